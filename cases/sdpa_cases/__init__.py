@@ -1,0 +1,7 @@
+"""What to test: attention problems, their memory layouts, and suites of both. Only building tensors imports torch."""
+
+from sdpa_cases.case import Case, grid
+from sdpa_cases.errors import CaseError
+from sdpa_cases.suites import suite
+
+__all__ = ["Case", "CaseError", "grid", "suite"]

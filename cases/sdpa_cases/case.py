@@ -1,0 +1,83 @@
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from sdpa_cases.errors import CaseError, require_choice
+from sdpa_cases.ids import format_id, parse_id
+from sdpa_cases.layouts import Layouts, Placement, layout_names, place
+from sdpa_cases.problem import NAMED_AXES, Problem
+
+if TYPE_CHECKING:
+    import torch
+
+    from sdpa_cases.tensors import Inputs
+
+_LAYOUT = "_layout"
+
+
+@dataclass(frozen=True, repr=False)
+class Case:
+    """A problem and the layout of each of its tensors."""
+
+    problem: Problem = field(default_factory=Problem)
+    layouts: Layouts = field(default_factory=Layouts)
+
+    def __post_init__(self) -> None:
+        self.layouts.check(self.problem)
+
+    @classmethod
+    def of(cls, **axes: Any) -> Case:
+        """Build a case from axes: `Case.of(dtype="bf16", q_len=65, v_layout="packed_qkv")`."""
+        for axis in axes:
+            require_choice("axis", axis, AXES)
+        layouts = {axis.removesuffix(_LAYOUT): axes.pop(axis) for axis in list(axes) if axis.endswith(_LAYOUT)}
+        return cls(Problem(**axes), Layouts(**layouts))
+
+    @classmethod
+    def from_id(cls, case_id: str) -> Case:
+        try:
+            return cls.of(**parse_id(case_id))
+        except CaseError as error:
+            raise CaseError(f"bad case id {case_id[:200]!r}: {error}") from None
+
+    @cached_property
+    def id(self) -> str:
+        return format_id(self.axes(), AXES)
+
+    def axes(self) -> dict[str, Any]:
+        """Every axis with its value; `Case.of(**case.axes())` is the same case."""
+        return {**vars(self.problem), **{tensor + _LAYOUT: name for tensor, name in vars(self.layouts).items()}}
+
+    def inputs(self, device: str | torch.device = "cpu") -> Inputs:
+        """Fresh tensors on `device`, with exactly this case's strides, offsets and shared storage."""
+        from sdpa_cases.tensors import build_inputs
+
+        return build_inputs(self.problem, self.placements(), device)
+
+    def placements(self) -> dict[str, Placement]:
+        return {tensor: place(self.problem, tensor, getattr(self.layouts, tensor)) for tensor in self.problem.tensors}
+
+    def __repr__(self) -> str:
+        return f"Case.from_id({self.id!r})"
+
+
+AXES = Case().axes()  # each axis with its default
+
+
+def axis_choices(axis: str) -> tuple[str, ...]:
+    """The values of an axis that takes one of a few names; empty for the others."""
+    if axis.endswith(_LAYOUT):
+        return layout_names(axis.removesuffix(_LAYOUT))
+    return NAMED_AXES.get(axis, ())
+
+
+def grid(**axes: Any) -> list[Case]:
+    """Every combination of the axes given as lists: `grid(dtype=["fp16", "bf16"], q_len=[1, 65], causal=True)`."""
+    choices = {axis: value if isinstance(value, list | tuple | range) else [value] for axis, value in axes.items()}
+    if empty := [axis for axis, values in choices.items() if not values]:
+        raise CaseError(f"no values given for {', '.join(empty)}")
+    combinations = itertools.product(*choices.values())
+    return list(dict.fromkeys(Case.of(**dict(zip(choices, values, strict=True))) for values in combinations))

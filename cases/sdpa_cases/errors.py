@@ -1,0 +1,10 @@
+from collections.abc import Collection
+
+
+class CaseError(ValueError):
+    """A case or suite that cannot be built as described."""
+
+
+def require_choice(what: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise CaseError(f"unknown {what} {value!r}; choose from {', '.join(choices)}")

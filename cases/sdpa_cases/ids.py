@@ -1,0 +1,80 @@
+"""Case ids: a case's axes as text that needs no quoting in a shell and that `pytest -k` accepts."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from sdpa_cases.errors import CaseError, require_choice
+from sdpa_cases.problem import DTYPES
+
+EXAMPLE = "bf16-b2-h4-lq33-lk65-d16-mask:padding-mshape:b11k-grad:qkv-v:bshd"
+
+# Prefix, axis and type of each part, in the order written. Stored ids rely on all three.
+_PARTS: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "b": ("batch", int),
+    "h": ("heads", int),
+    "hkv": ("kv_heads", int),
+    "lq": ("q_len", int),
+    "lk": ("kv_len", int),
+    "d": ("head_dim", int),
+    "dv": ("v_dim", int),
+    "causal": ("causal", lambda _: True),
+    "scale:": ("scale", float),
+    "mask:": ("mask", str),
+    "window": ("window", int),
+    "mtype:": ("mask_type", str),
+    "mshape:": ("mask_shape", str),
+    "fill:": ("mask_fill", str),
+    "grad:": ("grads", str),
+    "qrep:": ("q_repeats", str),
+    "krep:": ("k_repeats", str),
+    "vrep:": ("v_repeats", str),
+    "dorep:": ("grad_out_repeats", str),
+    "seed": ("seed", int),
+    "q:": ("q_layout", str),
+    "k:": ("k_layout", str),
+    "v:": ("v_layout", str),
+    "m:": ("mask_layout", str),
+    "do:": ("grad_out_layout", str),
+}
+_ALWAYS_WRITTEN = ("b", "h", "lq", "lk", "d")
+
+
+def format_id(axes: Mapping[str, Any], defaults: Mapping[str, Any]) -> str:
+    implied = {**defaults, "kv_heads": axes["heads"], "v_dim": axes["head_dim"]}
+    parts = [axes["dtype"]]
+    for prefix, (axis, _) in _PARTS.items():
+        if prefix in _ALWAYS_WRITTEN or axes[axis] != implied[axis]:
+            parts.append(prefix if axis == "causal" else f"{prefix}{axes[axis]}".removesuffix(".0"))
+    return "-".join(parts)
+
+
+def parse_id(text: str) -> dict[str, Any]:
+    # A dash after a colon or before a digit is a minus sign.
+    dtype, *parts = re.split(r"(?<!:)-(?!\d)", text.strip())
+    require_choice("dtype", dtype, DTYPES)
+    axes: dict[str, Any] = {"dtype": dtype}
+    for part in parts:
+        axis, value = _parse_part(part)
+        if axis in axes:
+            raise CaseError(f"{axis} is given twice")
+        axes[axis] = value
+    if missing := [f"{prefix}N" for prefix in _ALWAYS_WRITTEN if _PARTS[prefix][0] not in axes]:
+        raise CaseError(f"missing {', '.join(missing)}, as in {EXAMPLE}")
+    return axes
+
+
+def _parse_part(part: str) -> tuple[str, Any]:
+    match = re.fullmatch(r"([a-z]+:)(.+)|(?!causal)([a-z]+)([0-9]+)|(causal)()", part)
+    prefix, text = (group for group in match.groups() if group is not None) if match else ("", "")
+    if prefix not in _PARTS:
+        choices = (f"{prefix}N" if convert is int else prefix for prefix, (_, convert) in _PARTS.items())
+        raise CaseError(f"unknown part {part!r}; choose from {', '.join(choices)}")
+    axis, convert = _PARTS[prefix]
+    try:
+        value = convert(text)
+    except ValueError:
+        raise CaseError(f"{axis} must be a number, not {text!r}") from None
+    if convert is int and value == 0 and axis not in ("window", "seed"):
+        raise CaseError(f"{axis} must be at least 1")
+    return axis, value

@@ -1,0 +1,44 @@
+"""Random numbers as a function of an element's index.
+
+Integer arithmetic alone, so they are the same on every machine and library version. A smaller tensor is a corner of a
+larger one, so cutting a failing case down keeps its values.
+"""
+
+import zlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdpa_cases.problem import Shape
+
+Floats = NDArray[np.float64]
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def _scramble(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The output function of SplitMix64."""
+    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return state ^ (state >> np.uint64(31))
+
+
+def _bits(stream: str, seed: int, shape: Shape) -> NDArray[np.uint64]:
+    state = _scramble(np.array([zlib.crc32(stream.encode())], dtype=np.uint64)) + np.uint64(seed)
+    for size in shape:
+        state = _scramble(_scramble(state)[..., None] + np.arange(1, size + 1, dtype=np.uint64) * _GOLDEN)
+    return state.reshape(shape)
+
+
+def uniform(stream: str, seed: int, shape: Shape) -> Floats:
+    """In [0, 1)."""
+    return (_bits(stream, seed, shape) >> np.uint64(11)).astype(np.float64) / 2.0**53
+
+
+def normal(stream: str, seed: int, shape: Shape) -> Floats:
+    """Mean 0, variance 1, never 0: a sum of four uniforms, since log and cos round differently between platforms."""
+    bits = _bits(stream, seed, shape)
+    total = np.zeros(shape)
+    for shift in (0, 16, 32, 48):
+        total += (bits >> np.uint64(shift)) & np.uint64(0xFFFF)
+    return (total - (2 * 0xFFFF + 0.5)) * (1.7320508075688772 / 2**16)

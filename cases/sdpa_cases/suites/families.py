@@ -1,0 +1,77 @@
+"""Generators that each sweep one part of the space. Keyword arguments fix the other axes."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from sdpa_cases.case import Case
+
+Axes = dict[str, Any]
+
+
+def _qkv(q: str, k: str, v: str) -> Axes:
+    return {"q_layout": q, "k_layout": k, "v_layout": v}
+
+
+MODERNBERT = _qkv("bshd", "bshd", "packed_qkv")
+MODEL_LAYOUTS = (
+    _qkv("contiguous", "contiguous", "contiguous"),
+    _qkv("bshd", "bshd", "bshd"),
+    _qkv("sbhd", "sbhd", "sbhd"),
+    _qkv("packed_qkv", "packed_qkv", "packed_qkv"),
+    _qkv("bshd", "packed_kv", "packed_kv"),
+    _qkv("bshd", "cache", "cache"),
+    MODERNBERT,
+)
+STRIDED_LAYOUTS = ("bshd", "sbhd", "cache", "padded", "stride2", "swapped")
+MASK_SHAPES = tuple(
+    "".join(letters)
+    for rank in (2, 3, 4)
+    for letters in itertools.product(*((letter, "1") for letter in "bhqk"[-rank:]))
+)
+
+
+def model_layouts(**axes: Any) -> Iterator[Case]:
+    """Q, K and V as real models hand them over."""
+    for layouts in MODEL_LAYOUTS:
+        yield Case.of(**axes, **layouts)
+
+
+def one_strided_tensor(**axes: Any) -> Iterator[Case]:
+    """Each tensor in each layout while the others are contiguous, which shows a stride taken from the wrong tensor."""
+    for tensor in Case.of(**axes).problem.tensors:
+        for layout in STRIDED_LAYOUTS:
+            yield Case.of(**axes, **{f"{tensor}_layout": layout})
+
+
+def one_misaligned_tensor(**axes: Any) -> Iterator[Case]:
+    for tensor in Case.of(**axes).problem.tensors:
+        yield Case.of(**axes, **{f"{tensor}_layout": "misaligned"})
+
+
+def broadcasts(**axes: Any) -> Iterator[Case]:
+    """Stride 0: K and V shared by heads or by the batch, one Q for the batch, and the grad_out of a sum."""
+    for dims in ("h", "b"):
+        yield Case.of(**axes, k_repeats=dims, v_repeats=dims, k_layout="expanded", v_layout="expanded")
+    yield Case.of(**axes, q_repeats="b", q_layout="expanded")
+    yield Case.of(**axes, v_repeats="l", v_layout="expanded")
+    if axes.get("grads"):
+        yield Case.of(**axes, grad_out_repeats="bhld", grad_out_layout="expanded")
+
+
+def mask_broadcasts(**axes: Any) -> Iterator[Case]:
+    """Every mask shape of rank 2 to 4, with dims of size 1 and as an expanded view."""
+    for shape in MASK_SHAPES:
+        yield Case.of(**axes, mask_shape=shape)
+        if "1" in shape:
+            yield Case.of(**axes, mask_shape=shape, mask_layout="expanded")
+
+
+def model_masks(**axes: Any) -> Iterator[Case]:
+    """The patterns that models build, in the shapes that they use."""
+    yield Case.of(**axes, mask="padding", mask_shape="b11k")
+    yield Case.of(**axes, mask="padding", mask_shape="bh1k")
+    yield Case.of(**axes, mask="left_padding", mask_shape="b1qk")
+    yield Case.of(**axes, mask="window", window=5, mask_shape="11qk")
+    yield Case.of(**axes, mask="lower", mask_shape="qk")
+    yield Case.of(**axes, mask="dead_rows", mask_shape="b1qk")

@@ -1,0 +1,46 @@
+from collections.abc import Iterator
+
+from sdpa_cases.case import Case, grid
+from sdpa_cases.problem import DTYPES
+from sdpa_cases.suites import families
+
+
+def smoke() -> Iterator[Case]:
+    """Each layout, mask shape and flag at least once, at small sizes."""
+    # More than one block of keys: a stride fault can spare the first.
+    yield from families.model_layouts(dtype="fp32", q_len=133, heads=2, head_dim=32)
+    yield from families.model_layouts(dtype="fp16", q_len=72, heads=2, head_dim=64, causal=True, grads="qkv")
+    yield from families.model_layouts(dtype="bf16", q_len=19, kv_len=261, heads=4, kv_heads=2, grads="qkv")
+    yield Case.of(
+        q_len=264,
+        heads=2,
+        head_dim=64,
+        mask="padding",
+        mask_type="additive",
+        mask_shape="b1qk",
+        mask_fill="min",
+        **families.MODERNBERT,
+    )
+    yield from families.one_strided_tensor(dtype="fp16", q_len=24, kv_len=72)
+    yield from families.one_strided_tensor(
+        dtype="bf16", q_len=24, kv_len=72, mask="holes", mask_type="additive", grads="qkv"
+    )
+    yield from families.broadcasts(dtype="fp16", kv_len=40, grads="qkv")
+
+    yield from families.mask_broadcasts(dtype="fp32", q_len=9, kv_len=40, mask="holes", mask_type="additive")
+    yield from grid(dtype="bf16", q_len=9, kv_len=40, mask="dead_rows", mask_shape=families.MASK_SHAPES)
+    yield from families.model_masks(dtype="fp16", q_len=70, grads="qkv")
+    yield from families.model_masks(dtype="bf16", q_len=33, kv_len=70, mask_type="additive")
+    yield from grid(
+        kv_len=40, mask="dead_rows", mask_type="additive", mask_fill=["-inf", "min", "-1e9", "-1e4"], grads=["", "qkv"]
+    )
+    yield from grid(dtype=["fp16", "fp64"], kv_len=40, mask="holes", mask_type=["additive", "fp32"])
+
+    yield from grid(dtype=list(DTYPES), q_len=[1, 33, 70], kv_len=33, causal=[False, True], grads="qkv")
+    yield from grid(dtype="bf16", heads=4, kv_heads=[1, 2], q_len=[1, 40], kv_len=40, grads=["", "qkv"])
+    yield from grid(dtype=["fp16", "fp32"], kv_len=40, v_dim=[8, 32], grads=["", "qkv"])
+    yield from grid(dtype=["fp16", "fp32"], q_len=32, scale=[1, 0.05, 0, -0.5], causal=[False, True])
+    yield from grid(dtype="bf16", batch=1, heads=2, q_len=5, kv_len=[1, 600], head_dim=[8, 128], grads="qkv")
+
+    yield from families.one_misaligned_tensor(dtype="fp16", kv_len=40)
+    yield from families.one_misaligned_tensor(dtype="bf16", kv_len=40, mask="holes", mask_type="additive", grads="qkv")

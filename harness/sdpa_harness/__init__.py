@@ -1,0 +1,22 @@
+"""Tests attention kernels against a float64 reference.
+
+pytest imports this package in every run on the machine, so its names load on first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sdpa_harness.backends.support import supports
+    from sdpa_harness.testing import assert_conforms
+
+__version__ = "0.1.0"
+__all__ = ["assert_conforms", "supports"]
+
+_HOMES = {"assert_conforms": "sdpa_harness.testing", "supports": "sdpa_harness.backends.support"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,3 @@
+from sdpa_harness.cli import main
+
+main()

@@ -1,0 +1,63 @@
+"""What the runner needs from a backend, and the adapter that makes one of an SDPA-shaped callable."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from sdpa_cases.problem import Problem
+from sdpa_cases.tensors import Inputs
+from sdpa_harness.backends.support import Support
+from sdpa_harness.guards.layout import Attention
+
+Guard = Callable[[Attention], Attention]
+
+
+class Declined(Exception):
+    """The backend does not take this call. The message is its reason."""
+
+
+@dataclass
+class Answer:
+    """Filled in as a call proceeds, so that what came before an exception is kept."""
+
+    outputs: dict[str, Any] = field(default_factory=dict)  # out, dq, dk, dv
+    kernel: str | None = None  # what really ran, where that can be seen
+
+
+class Backend(ABC):
+    support = Support()
+    forced_kernel: str | None = None
+
+    def why_unavailable(self, device: torch.device) -> str | None:
+        return None
+
+    @abstractmethod
+    def run(self, problem: Problem, inputs: Inputs, guard: Guard | None, answer: Answer) -> None:
+        """Compute the problem's outputs into `answer`, or raise Declined."""
+
+
+class SdpaBackend(Backend):
+    """A backend with the signature of `F.scaled_dot_product_attention`, differentiated by autograd."""
+
+    @abstractmethod
+    def attention(self, answer: Answer) -> Attention:
+        """The callable that a guard wraps."""
+
+    def run(self, problem: Problem, inputs: Inputs, guard: Guard | None, answer: Answer) -> None:
+        attention = self.attention(answer)
+        if guard:
+            attention = guard(attention)
+        out = answer.outputs["out"] = attention(inputs.q, inputs.k, inputs.v, **inputs.options)
+        if inputs.grad_out is not None and isinstance(out, torch.Tensor) and out.shape == inputs.grad_out.shape:
+            leaves = {f"d{tensor}": getattr(inputs, tensor) for tensor in problem.grads}
+            answer.outputs.update(self.backward(out, leaves, inputs.grad_out))
+
+    def backward(self, out: torch.Tensor, leaves: dict[str, torch.Tensor], grad_out: torch.Tensor) -> dict[str, Any]:
+        if not out.requires_grad:
+            return dict.fromkeys(leaves)
+        # Unlike .backward(), this returns each gradient as the kernel made it.
+        gradients = torch.autograd.grad(out, list(leaves.values()), grad_out, allow_unused=True, materialize_grads=True)
+        return dict(zip(leaves, gradients, strict=True))

@@ -1,0 +1,98 @@
+"""What a user's kernel declares about itself."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+from sdpa_cases.errors import require_choice
+from sdpa_cases.problem import DTYPES, Problem
+from sdpa_harness.oracle.conventions import Conventions
+
+Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+
+_ATTRIBUTE = "_sdpa_harness_support"
+_MASK_KINDS = ("causal", "bool", "additive")
+
+
+@dataclass(frozen=True)
+class Support:
+    """None stands for "not declared"."""
+
+    dtypes: tuple[str, ...] | None = None
+    head_dims: tuple[int, ...] | None = None
+    masks: tuple[str, ...] | None = None
+    gqa: bool = True
+    gradients: bool | None = None
+    dropout: bool = True
+    conventions: Conventions = field(default_factory=Conventions)
+
+    def objection(self, problem: Problem) -> str | None:
+        """Why the problem lies outside the declaration, if it does."""
+        mask = "causal" if problem.causal else "bool" if problem.mask_type == "bool" else "additive"
+        if self.dtypes is not None and problem.dtype not in self.dtypes:
+            return f"dtype {problem.dtype}"
+        for size in (problem.head_dim, problem.v_dim):
+            if self.head_dims is not None and size not in self.head_dims:
+                return f"head dim {size}"
+        if self.masks is not None and (problem.causal or problem.mask != "none") and mask not in self.masks:
+            return f"{mask} masks"
+        if not self.gqa and problem.kv_heads != problem.heads:
+            return "GQA"
+        if self.gradients is False and problem.grads:
+            return "gradients"
+        return None
+
+
+def supports(
+    *,
+    dtypes: Collection[object] | None = None,
+    head_dims: Collection[int] | None = None,
+    masks: Collection[str] | None = None,
+    gqa: bool = True,
+    gradients: bool | None = None,
+    dropout: bool = True,
+    causal: Literal["top_left", "bottom_right"] = "top_left",
+    empty_rows: Literal["zeros", "mean", "undefined"] = "zeros",
+) -> Callable[[Kernel], Kernel]:
+    """Declare what a kernel takes and which conventions it follows. Other calls are `unsupported`.
+
+    Args:
+        dtypes: torch dtypes, or the names fp16, bf16, fp32 and fp64.
+        head_dims: sizes that the last dim of Q, K and V may have.
+        masks: any of "causal", "bool" and "additive".
+        gqa: whether K and V may have fewer heads than Q.
+        gradients: whether it has a backward. If declared True, an output without a gradient fails.
+        dropout: whether it takes `dropout_p`.
+        causal: the corner of the score matrix through which the diagonal of `is_causal` runs.
+        empty_rows: what a query that sees no key gets: zeros, the mean of V, or anything.
+    """
+    for name, given in (("dtypes", dtypes), ("head_dims", head_dims), ("masks", masks)):
+        if given is not None and (isinstance(given, str) or not isinstance(given, Collection)):
+            raise TypeError(f"{name} must be a list, such as [{given!r}]")
+    for mask in masks or ():
+        require_choice("mask kind", mask, _MASK_KINDS)
+    support = Support(
+        dtypes=None if dtypes is None else tuple(map(_dtype_name, dtypes)),
+        head_dims=None if head_dims is None else tuple(head_dims),
+        masks=None if masks is None else tuple(masks),
+        gqa=gqa,
+        gradients=gradients,
+        dropout=dropout,
+        conventions=Conventions(causal=causal, empty_rows=empty_rows),
+    )
+
+    def declare(kernel: Kernel) -> Kernel:
+        setattr(kernel, _ATTRIBUTE, support)
+        return kernel
+
+    return declare
+
+
+def declared_support(kernel: Callable[..., Any]) -> Support:
+    return getattr(kernel, _ATTRIBUTE, Support())
+
+
+def _dtype_name(dtype: object) -> str:
+    name = {f"torch.{long}": short for short, long in DTYPES.items()}.get(str(dtype), str(dtype))
+    require_choice("dtype", name, DTYPES)
+    return name

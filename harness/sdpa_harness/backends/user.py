@@ -1,0 +1,59 @@
+"""A user's own callable as a backend."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+
+from sdpa_cases.problem import Problem
+from sdpa_cases.tensors import Inputs
+from sdpa_harness.backends.base import Answer, Declined, Guard, SdpaBackend
+from sdpa_harness.backends.support import declared_support
+from sdpa_harness.guards.layout import Attention
+
+
+class UserBackend(SdpaBackend):
+    def __init__(self, function: Attention) -> None:
+        self._function = function
+        self.support = declared_support(function)
+        self._keywords = _accepted_keywords(function)
+
+    def run(self, problem: Problem, inputs: Inputs, guard: Guard | None, answer: Answer) -> None:
+        # A declaration speaks of the bare kernel, and the checks with a guard on are paired with those without.
+        if objection := self.support.objection(problem):
+            raise Declined(f"declares no support for {objection}")
+        super().run(problem, inputs, guard, answer)
+
+    def attention(self, answer: Answer) -> Attention:
+        def call(*tensors: Any, **options: Any) -> torch.Tensor:
+            if self._keywords is not None and (unknown := options.keys() - self._keywords):
+                raise Declined(f"has no parameter {', '.join(sorted(unknown))}")
+            with _declining():
+                return self._function(*tensors, **options)
+
+        return call
+
+    def backward(self, out: torch.Tensor, leaves: dict[str, torch.Tensor], grad_out: torch.Tensor) -> dict[str, Any]:
+        if not out.requires_grad and not self.support.gradients:
+            raise Declined("its output has no gradient")
+        with _declining():
+            return super().backward(out, leaves, grad_out)
+
+
+@contextmanager
+def _declining() -> Iterator[None]:
+    try:
+        yield
+    except NotImplementedError as error:
+        raise Declined(str(error) or "raised NotImplementedError") from error
+
+
+def _accepted_keywords(function: Attention) -> set[str] | None:
+    """None if it takes any, or does not say, as compiled functions do not."""
+    with suppress(ValueError, TypeError):
+        parameters = inspect.signature(function, follow_wrapped=False).parameters
+        if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):
+            return set(parameters)
+    return None

@@ -1,0 +1,45 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from sdpa_harness.cli.run import execute
+from sdpa_harness.errors import UsageError
+from sdpa_harness.option_help import HELP
+from sdpa_harness.report.summary import changes
+from sdpa_harness.report.terminal import plain_console, print_section
+from sdpa_harness.results.baseline import open_for_update
+from sdpa_harness.results.records import EXECUTED, FAILURES
+from sdpa_harness.results.run_file import read_run
+from sdpa_harness.runner.request import Request
+
+app = typer.Typer(no_args_is_help=True, help="Record how this platform behaves.")
+
+
+@app.command()
+def update(
+    run: Annotated[Path | None, Argument(help="A run's folder. Without it, a suite is run now.")] = None,
+    baseline: Annotated[Path | None, Option(metavar="PATH", help="A file or folder. Default: baselines/.")] = None,
+    suite: Annotated[str | None, Option(metavar="NAME", help=HELP["suite"])] = None,
+    backend: Annotated[list[str] | None, Option(metavar="NAME", help=HELP["backend"])] = None,
+    device: Annotated[str | None, Option(metavar="NAME", help=HELP["device"])] = None,
+) -> None:
+    """Accept a run, failures included, as its platform's baseline. Checks that it lacks are kept."""
+    if run and (suite or backend or device):
+        raise UsageError("give a run's folder, or --suite, --backend and --device for a new run, not both")
+    if run:
+        accepted = read_run(run)
+    else:
+        accepted, _ = execute(Request(suite=suite, backends=backend or (), device=device, baseline="none"))
+    if not accepted.header.complete:
+        raise UsageError("the run did not finish, so it cannot become a baseline")
+    if not any(result.status in EXECUTED for result in accepted.results):
+        raise UsageError("the run executed no check, so it cannot become a baseline")
+    stored = open_for_update(baseline, accepted)
+    section = changes(accepted, stored)
+    stored.accept(accepted)
+    console = plain_console()
+    print_section(section, console)
+    failing = sum(result.status in FAILURES for result in accepted.results)
+    console.print(f"\nrecorded {len(accepted.results):,} checks, {failing:,} of them failing, in {stored.path}")

@@ -1,0 +1,63 @@
+from contextlib import closing
+from typing import Annotated
+
+import typer
+
+import sdpa_cases
+from sdpa_cases.suites import SUITES
+from sdpa_harness import backends as built_in_backends
+from sdpa_harness.option_help import HELP
+from sdpa_harness.report.summary import Item, Section
+from sdpa_harness.report.terminal import plain_console, print_section
+from sdpa_harness.results.known_issues import load_known_issues
+from sdpa_harness.runner.messages import Target
+from sdpa_harness.runner.request import Request
+from sdpa_harness.runner.session import Session
+
+app = typer.Typer(no_args_is_help=True, help="Show backends, guards, suites, cases or known issues.")
+
+
+@app.command()
+def backends(device: Annotated[str | None, typer.Option(metavar="NAME", help=HELP["device"])] = None) -> None:
+    """Which backends are available, and why the rest are not."""
+    with closing(Session(Request(device=device))) as session:
+        survey = session.survey(map(Target, built_in_backends.BUILT_IN))
+    rows = [
+        [name, f"no: {survey.unavailable[name]}" if name in survey.unavailable else "yes", description]
+        for name, description in built_in_backends.BUILT_IN.items()
+    ]
+    environment = survey.environment
+    title = f"Backends on {environment.device} ({environment.platform}), torch {environment.torch}"
+    print_section(Section(title, ["backend", "available", "what it is"], rows), plain_console())
+
+
+@app.command()
+def guards() -> None:
+    """The built-in guards."""
+    from sdpa_harness.guards import BUILT_IN  # imports torch
+
+    rows = [[name, guard.__doc__ or ""] for name, guard in BUILT_IN.items()]
+    print_section(Section("Guards", ["guard", "what it does"], rows), plain_console())
+
+
+@app.command()
+def suites() -> None:
+    """The built-in suites."""
+    rows = [[name, f"{len(sdpa_cases.suite(name)):,}", build.__doc__ or ""] for name, build in SUITES.items()]
+    print_section(Section("Suites", ["suite", "cases", "what it holds"], rows), plain_console())
+
+
+@app.command()
+def cases(suite: Annotated[str | None, typer.Option(metavar="NAME", help="Default: smoke.")] = None) -> None:
+    """A suite's case ids, one on each line."""
+    print(*(case.id for case in Request(suite=suite).cases()), sep="\n")
+
+
+@app.command()
+def known_issues() -> None:
+    """The upstream faults that ship with the harness, each with a reproduction in plain torch."""
+    items = [
+        Item(issue.id, [issue.explanation, "", *(issue.reproduction or "").splitlines(), ""])
+        for issue in load_known_issues()
+    ]
+    print_section(Section("Known issues", items=items), plain_console())

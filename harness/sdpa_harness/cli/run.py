@@ -1,0 +1,91 @@
+import signal
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from sdpa_harness.errors import HarnessError
+from sdpa_harness.option_help import HELP
+from sdpa_harness.report.markdown import write_markdown
+from sdpa_harness.report.summary import summarize
+from sdpa_harness.report.terminal import plain_console, print_summary, progress
+from sdpa_harness.results.policy import Outcome
+from sdpa_harness.results.records import Run
+from sdpa_harness.results.run_file import RunRecorder
+from sdpa_harness.runner.request import Request
+from sdpa_harness.runner.session import Session, usable_cores
+from sdpa_harness.runner.worker import DEFAULT_TIMEOUT
+
+
+def run(
+    suite: Annotated[str | None, Option(metavar="NAME", help=HELP["suite"])] = None,
+    case: Annotated[list[str] | None, Option(metavar="ID", help=HELP["case"])] = None,
+    backend: Annotated[list[str] | None, Option(metavar="NAME", help=HELP["backend"])] = None,
+    guard: Annotated[list[str] | None, Option(metavar="NAME", help=HELP["guard"])] = None,
+    device: Annotated[str | None, Option(metavar="NAME", help=HELP["device"])] = None,
+    require: Annotated[list[str] | None, Option(metavar="NAME", help=HELP["require"])] = None,
+    gate: Annotated[str | None, Option(metavar="GUARD", help=HELP["gate"])] = None,
+    baseline: Annotated[str | None, Option(metavar="PATH", help=HELP["baseline"])] = None,
+    known_issues: Annotated[list[Path] | None, Option(metavar="FILE", help=HELP["known-issues"])] = None,
+    jobs: Annotated[int | None, Option(metavar="N", min=1, max=256, help="Worker processes. Default: 2.")] = None,
+    shard: Annotated[str | None, Option(metavar="I/N", help=HELP["shard"])] = None,
+    timeout: Annotated[float, Option(metavar="S", help=HELP["timeout"])] = DEFAULT_TIMEOUT,
+    max_failures: Annotated[int | None, Option(metavar="N", min=1, help="Stop after this many new failures.")] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help=HELP["out"])] = None,
+) -> None:
+    """Check attention kernels against the reference and the baseline, with guards off and on."""
+    request = Request(
+        suite=suite,
+        case_ids=case or (),
+        backends=backend or (),
+        guards=guard or (),
+        device=device,
+        required=require or (),
+        gate=gate,
+        baseline=baseline,
+        known_issues=known_issues or (),
+        shard=shard,
+        timeout=timeout,
+    )
+    _, outcome = execute(request, jobs=jobs, max_failures=max_failures, out=out)
+    raise typer.Exit(outcome.exit_code)
+
+
+def execute(
+    request: Request, *, jobs: int | None = None, max_failures: int | None = None, out: Path | None = None
+) -> tuple[Run, Outcome]:
+    """Run a request and report on it."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled job leaves the same files as Ctrl-C
+    with closing(Session(request, jobs=jobs or min(2, usable_cores()))) as session:
+        try:
+            plan = session.plan
+        except KeyboardInterrupt:
+            raise HarnessError("interrupted") from None
+        recorder = RunRecorder(plan.header, out)
+        cut_short = _record_results(session, recorder, max_failures)
+    finished = recorder.finish(complete=len(recorder.run.results) == len(plan.checks))
+    summary = summarize(finished, plan.policy, plan.policy.outcome(finished, cut_short=cut_short))
+    if out:
+        write_markdown(summary, out)
+    print_summary(summary, plain_console())
+    return finished, summary.outcome
+
+
+def _record_results(session: Session, recorder: RunRecorder, max_failures: int | None) -> str | None:
+    """Returns why the run was cut short, if it was."""
+    failing = 0
+    try:
+        with progress(len(session.plan.checks)) as show, closing(session.run_plan()) as results:
+            for done, result in enumerate(results, 1):
+                recorder.add(result)
+                failing += session.plan.policy.blames(result)
+                show(done, failing)
+                if failing == max_failures:
+                    break
+    except KeyboardInterrupt:
+        return "the run was interrupted"
+    except HarnessError as error:
+        return f"the harness failed: {error}"
+    return None

@@ -1,0 +1,16 @@
+"""Help for the options that the command line and pytest share."""
+
+HELP = {
+    "suite": "The suite to run. Default: smoke.",
+    "case": "A case id to run instead of a suite. Repeatable.",
+    "backend": "math, cpu, efficient, flash, cudnn, default or module:function. Repeatable. Default: all available.",
+    "guard": "A built-in guard, module:function, or none. Repeatable. Default: all built-in guards.",
+    "device": "cpu, cuda, cuda:N or another torch device. Default: the GPU if there is one.",
+    "require": "Exit with 2 unless this backend executes a check. Repeatable.",
+    "gate": "Let only the checks as they would ship with this guard decide the exit code.",
+    "baseline": "A baseline, a folder of them, an earlier run, or none. Default: this platform's, in baselines/.",
+    "known-issues": "A TOML file of further known issues. Repeatable.",
+    "shard": "Run only part I of N, counted from 1.",
+    "timeout": "Seconds that a kernel may take on one case.",
+    "out": "A folder for results.jsonl and report.md.",
+}

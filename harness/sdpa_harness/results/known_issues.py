@@ -1,0 +1,111 @@
+"""Known issues: described faults, each matched by a narrow predicate."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from sdpa_cases.case import AXES, Case, axis_choices
+from sdpa_cases.errors import require_choice
+from sdpa_harness.errors import UsageError
+from sdpa_harness.results.files import MEGABYTE, Versioned, blaming, read_text, require_schema
+from sdpa_harness.results.records import FINDING_KINDS, Environment, Finding, Result
+
+SHIPPED = Path(__file__).with_name("known_issues.toml")
+
+_Names = Annotated[list[str], Meta(min_length=1)]
+
+
+class Bounds(Struct, forbid_unknown_fields=True):
+    min: float = float("-inf")
+    max: float = float("inf")
+
+
+class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True):
+    """A condition that is left out matches anything."""
+
+    id: Annotated[str, Meta(min_length=1)]
+    explanation: str
+    link: str | None = None
+    reproduction: str | None = None
+    backends: _Names
+    findings: _Names
+    kernels: _Names | None = None
+    tensors: _Names | None = None
+    platforms: _Names | None = None
+    torch: str = ""
+    case: dict[str, list[bool | float | str] | Bounds] = {}
+
+    def __post_init__(self) -> None:
+        SpecifierSet(self.torch)
+        for kind in self.findings:
+            require_choice("finding", kind, FINDING_KINDS)
+        for axis, condition in self.case.items():
+            require_choice("axis", axis, AXES)
+            if choices := axis_choices(axis):
+                for value in condition if isinstance(condition, list) else [condition]:
+                    require_choice(axis, value, choices)
+
+    def applies_in(self, environment: Environment) -> bool:
+        release = Version(environment.torch).base_version  # a nightly counts as the release that it leads to
+        return _allows(self.platforms, environment.platform) and release in SpecifierSet(self.torch)
+
+    def covers(self, result: Result) -> bool:
+        """Whether the check is one on which this fault is expected."""
+        if result.backend not in self.backends or not _allows(self.kernels, result.kernel):
+            return False
+        axes = Case.from_id(result.case).axes()
+        return all(_satisfies(axes[axis], condition) for axis, condition in self.case.items())
+
+    def could_show_in(self, result: Result) -> bool:
+        """Whether a passing check is evidence that the fault is gone."""
+        if result.status != "pass" or not self.covers(result):
+            return False
+        outputs = ["out", *(f"d{tensor}" for tensor in Case.from_id(result.case).problem.grads)]
+        needs_padding_rows = self.findings == ["lost_normalizer"]
+        return any(_allows(self.tensors, name) for name in outputs) and bool(
+            result.padding_rows or not needs_padding_rows
+        )
+
+    def explains(self, finding: Finding) -> bool:
+        return finding.kind in self.findings and _allows(self.tensors, finding.tensor)
+
+
+class _File(Struct, forbid_unknown_fields=True):
+    schema: int
+    issue: list[KnownIssue] = []
+
+
+def _allows(allowed: list[str] | None, value: str | None) -> bool:
+    return allowed is None or value in allowed
+
+
+def _satisfies(value: Any, condition: list[bool | float | str] | Bounds) -> bool:
+    if isinstance(condition, Bounds):
+        return isinstance(value, int | float) and condition.min <= value <= condition.max
+    return value in condition
+
+
+def load_known_issues(extra_files: Iterable[Path] = ()) -> list[KnownIssue]:
+    issues: dict[str, KnownIssue] = {}
+    for path in (SHIPPED, *extra_files):
+        with blaming(path):
+            document = msgspec.toml.decode(read_text(path, MEGABYTE))
+            require_schema(msgspec.convert(document, Versioned).schema)
+            found = msgspec.convert(document, _File).issue
+        for issue in found:
+            if issues.setdefault(issue.id, issue) is not issue:
+                raise UsageError(f"{path}: there is already a known issue with the id {issue.id!r}")
+    return list(issues.values())
+
+
+def mark_known(result: Result, issues: Sequence[KnownIssue]) -> None:
+    """Name the issue behind each finding. The result is known only if all of its findings are."""
+    for finding in result.findings:
+        finding.known = next((issue.id for issue in issues if issue.explains(finding) and issue.covers(result)), None)
+    if result.findings and all(finding.known for finding in result.findings):
+        result.known = result.findings[0].known

@@ -1,0 +1,58 @@
+"""A process that has imported torch and forks a worker on demand, so that replacing a dead one is quick.
+
+It never computes or initialises CUDA, since a fork after either can hang. It lives as long as its control socket.
+"""
+
+import contextlib
+import faulthandler
+import os
+import resource
+import signal
+import socket
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+import torch.fx.experimental.symbolic_shapes  # noqa: F401  autograd would import it in every worker, for a second
+
+from sdpa_harness.runner import service
+
+
+def main(control_fd: int) -> NoReturn:
+    """Answer a connection with the pid of a worker that serves it, and the next message with its exit code."""
+    control = socket.socket(fileno=control_fd)
+    with contextlib.suppress(OSError):
+        while fds := socket.recv_fds(control, 1, 1)[1]:
+            if (pid := os.fork()) == 0:
+                control.close()
+                _work(fds[0])
+            os.close(fds[0])
+            try:
+                control.sendall(b"%d\n" % pid)
+                control.recv(1)
+            finally:
+                exit_code = _reap(pid)
+            control.sendall(b"%d\n" % exit_code)
+    os._exit(0)
+
+
+def _reap(pid: int) -> int:
+    os.kill(pid, signal.SIGKILL)
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)  # whatever the kernel started, such as a compiler
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _work(fd: int) -> NoReturn:
+    try:
+        os.setpgid(0, 0)
+        os.set_inheritable(fd, False)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        faulthandler.enable(sys.stderr, all_threads=False)
+        faulthandler.register(signal.SIGUSR1, sys.stderr, all_threads=False, chain=True)  # says where it hangs
+        service.serve(Connection(fd))
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)

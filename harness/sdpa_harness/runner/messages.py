@@ -1,0 +1,89 @@
+"""What the harness and its workers send each other."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import cloudpickle
+
+from sdpa_cases import Case
+from sdpa_harness.errors import UsageError, one_line
+from sdpa_harness.results.records import CheckKey, Environment, Result
+
+KERNEL_STARTED = "kernel started"
+KERNEL_RETURNED = "kernel returned"
+
+
+@dataclass(frozen=True)
+class Target:
+    """A backend or guard: a built-in name, `module:function`, or a callable that travels with its name."""
+
+    name: str
+    pickled: bytes | None = field(default=None, repr=False)
+    module_files: tuple[tuple[str, str | None], ...] = ()  # pytest imports tests from places that are not on sys.path
+
+    @classmethod
+    def of(cls, given: str | Callable[..., Any]) -> "Target":
+        if isinstance(given, str):
+            return cls(given)
+        if not callable(given):
+            raise UsageError(f"expected a name or a callable, not {given!r}")
+        named: Any = given.func if isinstance(given, functools.partial) else given
+        module = getattr(named, "__module__", None) or "builtins"
+        name = f"{module}:{getattr(named, '__name__', type(named).__name__)}"
+        try:
+            pickled = cloudpickle.dumps(given)
+        except Exception as error:
+            raise UsageError(
+                f"{name} cannot be sent to a worker process ({one_line(error)}); define it at the top of a module"
+            ) from None
+        packages = (module.rsplit(".", depth)[0] for depth in range(module.count(".") + 1))
+        files = tuple((package, getattr(sys.modules.get(package), "__file__", None)) for package in packages)
+        return cls(name, pickled, files)
+
+
+@dataclass(frozen=True)
+class Check:
+    case: Case
+    backend: Target
+    guard: Target | None = None
+
+    @property
+    def key(self) -> CheckKey:
+        return CheckKey(self.case.id, self.backend.name, self.guard.name if self.guard else None)
+
+    @property
+    def id(self) -> str:
+        return "-".join(part for part in (self.backend.name, self.guard and self.guard.name, self.case.id) if part)
+
+    def result(self, **fields: Any) -> Result:
+        return Result(**self.key._asdict(), **fields)
+
+
+@dataclass(frozen=True)
+class SurveyRequest:
+    backends: Sequence[Target]
+    guards: Sequence[Target] | None  # None for every built-in one
+    cases: Sequence[Case]
+
+
+@dataclass(frozen=True)
+class Survey:
+    environment: Environment
+    unavailable: dict[str, str]  # backend: reason
+    conventions: dict[str, str]  # backend: how it departs from torch's
+    guarded_cases: dict[str, frozenset[str]]  # guard: ids of the cases to run it on
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a worker takes over from the process that it works for."""
+
+    device: str | None
+    threads: int
+    path: list[str] = field(default_factory=lambda: list(sys.path))
+    folder: str = field(default_factory=os.getcwd)
+    environ: dict[str, str] = field(default_factory=lambda: dict(os.environ))

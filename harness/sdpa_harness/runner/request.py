@@ -1,0 +1,61 @@
+"""What a user asked for, checked as far as that is possible without torch."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import sdpa_cases
+from sdpa_cases import Case, CaseError
+from sdpa_harness import backends
+from sdpa_harness.errors import UsageError, require_name
+from sdpa_harness.runner.worker import DEFAULT_TIMEOUT
+
+DEFAULT_SUITE = "smoke"
+MAX_TIMEOUT = 86400
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    suite: str | None = None
+    case_ids: Sequence[str] = ()
+    backends: Sequence[str] = ()
+    guards: Sequence[str] = ()
+    device: str | None = None
+    required: Sequence[str] = ()
+    gate: str | None = None
+    baseline: str | None = None
+    known_issues: Sequence[Path] = ()
+    shard: str | None = None
+    timeout: float = DEFAULT_TIMEOUT
+
+    def __post_init__(self) -> None:
+        if self.suite and self.case_ids:
+            raise UsageError("give a suite or cases, not both")
+        for name in (*self.backends, *self.required):
+            require_name("backend", name, backends.BUILT_IN)
+        if self.backends and (left_out := [name for name in self.required if name not in self.backends]):
+            raise UsageError(f"{left_out[0]} is required, but the chosen backends are {', '.join(self.backends)}")
+        if self.gate == "none":
+            raise UsageError("a gate is a guard; for unguarded checks alone, choose the guard 'none'")
+        if not 0 < self.timeout <= MAX_TIMEOUT:
+            raise UsageError(f"the timeout must be above 0 and at most {MAX_TIMEOUT} seconds, not {self.timeout:g}")
+        self.shard_slice()
+
+    @property
+    def suite_name(self) -> str | None:
+        return None if self.case_ids else DEFAULT_SUITE if self.suite is None else self.suite
+
+    def cases(self) -> list[Case]:
+        try:
+            if self.suite_name is not None:
+                return sdpa_cases.suite(self.suite_name)
+            return list(dict.fromkeys(map(Case.from_id, self.case_ids)))
+        except CaseError as error:
+            raise UsageError(str(error)) from None
+
+    def shard_slice(self) -> slice:
+        match = re.fullmatch(r"([0-9]+)/([0-9]+)", self.shard or "1/1")
+        if not match or not 1 <= int(match[1]) <= int(match[2]):
+            raise UsageError(f"a shard is I/N with I from 1 to N, such as 2/4, not {self.shard!r}")
+        return slice(int(match[1]) - 1, None, int(match[2]))

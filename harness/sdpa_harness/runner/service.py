@@ -1,0 +1,55 @@
+"""A worker's loop: one request in, one reply out."""
+
+import contextlib
+import functools
+import os
+import sys
+import traceback
+from multiprocessing.connection import Connection
+
+import torch
+
+from sdpa_harness.backends.devices import open_device
+from sdpa_harness.errors import HarnessError, HarnessFault
+from sdpa_harness.results.records import Result
+from sdpa_harness.runner.check import run_check
+from sdpa_harness.runner.messages import Check, Context, Survey, SurveyRequest
+from sdpa_harness.runner.survey import survey
+
+_open_device = functools.cache(open_device)
+
+
+def serve(connection: Connection) -> None:
+    environ = dict(os.environ)
+    with contextlib.suppress(EOFError):
+        while True:
+            context, request = connection.recv()
+            reply: Survey | Result | HarnessError
+            try:
+                _adopt(context, environ)
+                environ = context.environ
+                reply = _answer(request, _open_device(context.device), connection)
+            except HarnessError as error:
+                reply = error
+            except Exception:
+                reply = HarnessFault(traceback.format_exc())
+            connection.send(reply)
+
+
+def _answer(request: SurveyRequest | Check, device: torch.device, connection: Connection) -> Survey | Result:
+    if isinstance(request, SurveyRequest):
+        return survey(request, device)
+    return run_check(request, device, notify=connection.send)
+
+
+def _adopt(context: Context, last_environ: dict[str, str]) -> None:
+    """Apply only what changed in the parent, so that what a kernel's module set for itself stays."""
+    os.chdir(context.folder)
+    sys.path[:0] = [entry for entry in context.path if entry not in sys.path]
+    if context.folder not in sys.path:
+        sys.path.insert(0, context.folder)
+    for name in last_environ.keys() - context.environ.keys():
+        os.environ.pop(name, None)
+    os.environ.update(dict(context.environ.items() - last_environ.items()))
+    if torch.get_num_threads() != context.threads:
+        torch.set_num_threads(context.threads)

@@ -1,0 +1,122 @@
+"""The one path from a request to checks and their results, shared by the command line and pytest."""
+
+import os
+import shlex
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+
+from sdpa_harness import __version__, backends
+from sdpa_harness.errors import UsageError
+from sdpa_harness.results.baseline import find_baseline
+from sdpa_harness.results.known_issues import load_known_issues, mark_known
+from sdpa_harness.results.policy import Policy
+from sdpa_harness.results.records import FAILURES, Result, RunHeader
+from sdpa_harness.runner.messages import Check, Survey, SurveyRequest, Target
+from sdpa_harness.runner.pool import by_problem, run_checks
+from sdpa_harness.runner.request import Request
+from sdpa_harness.runner.worker import DEFAULT_TIMEOUT, Worker
+
+MAX_THREADS = 4  # for each worker: more only slow small tensors down
+
+
+@dataclass(frozen=True)
+class Plan:
+    header: RunHeader
+    checks: list[Check]
+    policy: Policy
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Session:
+    def __init__(self, request: Request, *, jobs: int = 1, sessions_on_machine: int = 1) -> None:
+        self.request = request
+        self.cases = request.cases()
+        self._known_issues = load_known_issues(request.known_issues)
+        self._jobs = min(jobs, len({case.problem for case in self.cases}))
+        self._threads = min(MAX_THREADS, max(1, usable_cores() // (self._jobs * sessions_on_machine)))
+        self._workers: list[Worker] = []
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.pop().close()
+
+    def survey(self, targets: Iterable[Target], guards: Sequence[Target] | None = ()) -> Survey:
+        return self._started_workers()[0].survey(SurveyRequest(list(targets), guards, self.cases))
+
+    @cached_property
+    def plan(self) -> Plan:
+        request = self.request
+        names = list(dict.fromkeys(request.backends or [*backends.BUILT_IN, *request.required]))
+        survey = self.survey(map(Target, names), self._chosen_guards())
+        self._refuse_missing(request.required, survey)
+        if survey.unavailable.keys() >= set(names):
+            self._refuse_missing(names, survey)
+        environment = survey.environment
+        policy = Policy(
+            known_issues=[issue for issue in self._known_issues if issue.applies_in(environment)],
+            baseline=find_baseline(request.baseline, environment.platform),
+            required=request.required,
+            gate=request.gate,
+            gated_cases=survey.guarded_cases[request.gate] if request.gate else frozenset(),
+        )
+        # A backend that was named, or that this platform used to have, is reported check by check when it is missing.
+        expected = set(request.backends)
+        if policy.baseline and policy.baseline.header.environment.platform == environment.platform:
+            expected |= policy.baseline.passing_backends()
+        names = [name for name in names if name in expected or name not in survey.unavailable]
+        header = RunHeader(
+            harness=__version__,
+            environment=environment,
+            suite=request.suite_name,
+            guards=list(survey.guarded_cases),
+            unavailable=survey.unavailable,
+            conventions=survey.conventions,
+            shard=request.shard,
+        )
+        return Plan(header, self._checks(names, survey), policy)
+
+    def run_plan(self) -> Generator[Result, None, None]:
+        with closing(run_checks(self.plan.checks, self._started_workers())) as results:
+            yield from map(self._annotated, results)
+
+    def run_check(self, check: Check) -> Result:
+        return self._annotated(self._started_workers()[0].run(check))
+
+    def _started_workers(self) -> list[Worker]:
+        while len(self._workers) < self._jobs:
+            self._workers.append(Worker(self.request.device, self._threads, self.request.timeout))
+        return self._workers
+
+    def _chosen_guards(self) -> list[Target] | None:
+        request = self.request
+        names = dict.fromkeys([*request.guards, *([request.gate] if request.gate else [])])
+        return [Target(name) for name in names if name != "none"] if names else None
+
+    def _refuse_missing(self, needed: Sequence[str], survey: Survey) -> None:
+        for name in needed:
+            if reason := survey.unavailable.get(name):
+                unavailable = self.survey(map(Target, backends.BUILT_IN)).unavailable
+                choices = ", ".join(other for other in backends.BUILT_IN if other not in unavailable)
+                raise UsageError(f"the backend {name} is unavailable ({reason}); choose from {choices}")
+
+    def _checks(self, names: list[str], survey: Survey) -> list[Check]:
+        checks = []
+        for case in self.cases:
+            guards = [Target(guard) for guard, case_ids in survey.guarded_cases.items() if case.id in case_ids]
+            checks += [Check(case, Target(name), guard) for name in names for guard in (None, *guards)]
+        return [check for group in by_problem(checks)[self.request.shard_slice()] for check in group]
+
+    def _annotated(self, result: Result) -> Result:
+        mark_known(result, self.plan.policy.known_issues)
+        if result.status in FAILURES or self.plan.policy.blames(result):
+            words = ["sdpa-harness", "run", "--case", result.case, "--backend", result.backend]
+            words += ["--guard", result.guard or "none", "--device", self.plan.header.environment.device]
+            if self.request.timeout != DEFAULT_TIMEOUT:
+                words += ["--timeout", f"{self.request.timeout:g}"]
+            result.rerun = shlex.join(words)
+        return result

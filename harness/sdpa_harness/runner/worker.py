@@ -1,0 +1,160 @@
+"""The harness's handle on a worker process: it asks, waits, and replaces the process when that dies."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from multiprocessing.connection import Connection
+from typing import Any
+
+from sdpa_harness.errors import HarnessError, HarnessFault, UsageError
+from sdpa_harness.results.records import FAILURES, Finding, Result
+from sdpa_harness.runner.messages import KERNEL_RETURNED, KERNEL_STARTED, Check, Context, Survey, SurveyRequest
+
+DEFAULT_TIMEOUT = 60.0
+OWN_WORK_SECONDS = 1800.0  # for imports and references, which a kernel's timeout does not cover
+LOG_BYTES = 2000
+
+# Not multiprocessing's fork server: that one reruns the user's main script, and is shared with the user's own code.
+_BOOTSTRAP = (
+    "import sys; fd = int(sys.argv[1]); sys.path[:] = sys.argv[2:]; del sys.argv[1:];"
+    "from sdpa_harness.runner.fork_server import main; main(fd)"
+)
+
+
+class _Lost(Exception):
+    """The worker process died or hung."""
+
+    def __init__(self, how: str, *, hung: bool, kernel_ran: bool) -> None:
+        super().__init__(how)
+        self.hung, self.kernel_ran = hung, kernel_ran
+
+
+class Worker:
+    def __init__(self, device: str | None, threads: int, timeout: float) -> None:
+        self._device, self._threads, self._timeout = device, threads, timeout
+        self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115  closed in close()
+        self._control, theirs = socket.socketpair()
+        self._replies = self._control.makefile("rb")
+        with theirs:
+            self._server = subprocess.Popen(
+                [sys.executable, "-u", "-c", _BOOTSTRAP, str(theirs.fileno()), *map(str, sys.path)],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                start_new_session=True,  # Ctrl-C is for the harness, which then closes its workers
+            )
+        self._connection: Connection | None = None
+        self._pid = 0
+        self._last_check: Check | None = None  # in the current process
+
+    def survey(self, request: SurveyRequest) -> Survey:
+        try:
+            survey: Survey = self._ask(request)
+        except _Lost as lost:
+            raise UsageError(f"while loading the backends and guards, the process {lost}\n{self._log_tail()}") from None
+        return survey
+
+    def run(self, check: Check) -> Result:
+        previous = self._last_check
+        first = self._attempt(check)
+        if first.status != "crash" or previous is None:
+            return first
+        alone = self._attempt(check)
+        if alone.status in FAILURES:
+            return alone
+        message = (
+            f"{first.findings[0].message}, but not when run alone: it is flaky, or an earlier check damaged the"
+            f" process (the last was {previous.id})"
+        )
+        first.findings = [Finding("unconfirmed_crash", message)]
+        return first
+
+    def interrupt(self) -> None:
+        """End the server and its worker. Safe to call while another thread waits in run()."""
+        with contextlib.suppress(OSError):
+            self._control.shutdown(socket.SHUT_RDWR)
+        if not self._pid:
+            self._server.kill()  # it may still be importing torch, and has no worker to clean up
+
+    def close(self) -> None:
+        self.interrupt()
+        self._server.wait()
+        for resource in (self._connection, self._replies, self._control, self._log):
+            if resource:
+                resource.close()
+
+    def retire_process(self) -> int:
+        """End the worker process, freeing its memory, and return its exit code. The next request gets a new one."""
+        if self._connection is None:
+            return 0
+        connection, self._connection, self._last_check = self._connection, None, None
+        with connection:
+            return self._command()
+
+    def _attempt(self, check: Check) -> Result:
+        fresh = self._last_check is None
+        try:
+            result: Result = self._ask(check)
+            self._last_check = check
+        except _Lost as lost:
+            if not lost.kernel_ran and (fresh or lost.hung):
+                raise HarnessFault(f"before {check.id} could start, the process {lost}\n{self._log_tail()}") from None
+            status = "timeout" if lost.hung else "crash"
+            result = check.result(status=status, findings=[Finding(status, f"the process {lost}")])
+        if result.status in FAILURES:
+            result.log = self._log_tail() or None
+        if result.status in ("crash", "out_of_memory"):
+            self.retire_process()
+        return result
+
+    def _ask(self, request: SurveyRequest | Check) -> Any:
+        connection = self._connection or self._fork()
+        self._log.truncate(0)
+        patience, kernel_ran = OWN_WORK_SECONDS, False
+        try:
+            connection.send((Context(self._device, self._threads), request))
+            while connection.poll(patience):
+                reply = connection.recv()
+                if isinstance(reply, HarnessError):
+                    raise reply
+                if reply not in (KERNEL_STARTED, KERNEL_RETURNED):
+                    return reply
+                patience, kernel_ran = self._timeout if reply == KERNEL_STARTED else OWN_WORK_SECONDS, True
+        except (EOFError, OSError):
+            raise _Lost(_describe_exit(self.retire_process()), hung=False, kernel_ran=kernel_ran) from None
+        except HarnessError:
+            raise
+        except BaseException:  # such as pytest's own timeout: the late reply must not answer the next request
+            self.retire_process()
+            raise
+        os.kill(self._pid, signal.SIGUSR1)
+        connection.poll(0.5)  # time to print its stack and die
+        self.retire_process()
+        raise _Lost(f"gave no answer within {patience:g} s", hung=True, kernel_ran=kernel_ran)
+
+    def _fork(self) -> Connection:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            self._pid = self._command(theirs.fileno())
+            self._connection = Connection(ours.detach())
+        return self._connection
+
+    def _command(self, *fds: int) -> int:
+        try:
+            socket.send_fds(self._control, [b"."], fds)
+            return int(self._replies.readline())
+        except (OSError, ValueError):
+            raise HarnessFault(f"the process that starts workers has ended\n{self._log_tail()}") from None
+
+    def _log_tail(self) -> str:
+        size = os.fstat(self._log.fileno()).st_size
+        return os.pread(self._log.fileno(), LOG_BYTES, max(0, size - LOG_BYTES)).decode(errors="replace").strip()
+
+
+def _describe_exit(code: int) -> str:
+    return f"died of signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"

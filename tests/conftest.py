@@ -1,0 +1,49 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+
+TESTS = Path(__file__).parent
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def program(tmp_path):
+    """Runs a Python module as a user would: in a folder of their own, which holds their kernels."""
+    (tmp_path / "mine.py").write_text((TESTS / "sample_kernels.py").read_text())
+    roots = os.pathsep.join(str(TESTS.parent / root) for root in ("harness", "cases"))
+    environ = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+
+    def run(*words, wait=True):
+        process = subprocess.Popen(
+            [sys.executable, "-m", *map(str, words)],
+            cwd=tmp_path,
+            env={**environ, "PYTHONPATH": roots, "CUDA_VISIBLE_DEVICES": ""},
+            text=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+        )
+        if not wait:
+            return process
+        stdout, stderr = process.communicate(timeout=600)
+        return subprocess.CompletedProcess(words, process.returncode, stdout, stderr)
+
+    return run
+
+
+@pytest.fixture
+def cli(program):
+    return lambda *words, **options: program("sdpa_harness", *words, **options)

@@ -1,0 +1,36 @@
+from hypothesis import strategies as st
+
+from sdpa_cases import Case
+from sdpa_cases.layouts import layout_names
+from sdpa_cases.problem import DTYPES, NAMED_AXES, Problem
+from sdpa_cases.suites.families import MASK_SHAPES
+
+
+@st.composite
+def cases(draw):
+    kv_heads = draw(st.integers(1, 3))
+    axes = {
+        "dtype": draw(st.sampled_from(list(DTYPES))),
+        "batch": draw(st.integers(1, 3)),
+        "kv_heads": kv_heads,
+        "heads": kv_heads * draw(st.integers(1, 3)),
+        **{size: draw(st.integers(1, 40)) for size in ("q_len", "kv_len", "head_dim", "v_dim")},
+        "scale": draw(st.sampled_from([None, 1, 0.3, 1e-5, 0, -0.5])),
+        "mask": draw(st.sampled_from(NAMED_AXES["mask"])),
+        "grads": draw(st.sampled_from(["", "qkv", "k", "qv"])),
+        "seed": draw(st.integers(0, 3)),
+    }
+    if axes["mask"] == "none":
+        axes["causal"] = draw(st.booleans())
+    else:
+        axes["mask_shape"] = draw(st.sampled_from(MASK_SHAPES))
+        axes["mask_type"] = draw(st.sampled_from(NAMED_AXES["mask_type"]))
+        axes["window"] = draw(st.integers(0, 6)) if axes["mask"] == "window" else 0
+        if axes["mask_type"] != "bool":
+            fills = [fill for fill in NAMED_AXES["mask_fill"] if (fill, axes["dtype"]) != ("-1e9", "fp16")]
+            axes["mask_fill"] = draw(st.sampled_from(fills))
+    for tensor in Problem(**axes).tensors:
+        axes[f"{tensor}_layout"] = layout = draw(st.sampled_from(layout_names(tensor)))
+        if layout == "expanded" and tensor != "mask":
+            axes[f"{tensor}_repeats"] = draw(st.sampled_from(["b", "h", "l", "bh", "bhld"]))
+    return Case.of(**axes)

@@ -1,0 +1,180 @@
+import hashlib
+import re
+import shlex
+
+import pytest
+import torch
+from hypothesis import given
+
+from sdpa_cases import Case, CaseError, grid, suite
+from sdpa_cases.case import axis_choices
+from sdpa_cases.suites.families import MASK_SHAPES, MODERNBERT
+from strategies import cases
+
+
+def tensors(case, device="cpu"):
+    inputs = case.inputs(device)
+    found = {
+        "q": inputs.q,
+        "k": inputs.k,
+        "v": inputs.v,
+        "mask": inputs.options.get("attn_mask"),
+        "grad_out": inputs.grad_out,
+    }
+    return {name: tensor for name, tensor in found.items() if tensor is not None}
+
+
+@given(cases())
+def test_an_id_rebuilds_its_case_and_needs_no_quoting(case):
+    assert Case.from_id(case.id) == case == Case.of(**case.axes())
+    assert shlex.quote(case.id) == case.id
+
+
+def test_ids_and_values_stay_as_released():
+    case_id = (
+        "bf16-b2-h4-hkv2-lq5-lk7-d8-dv4-scale:-0.5-mask:holes-mtype:additive-mshape:b1qk-fill:-1e4-grad:qkv"
+        "-krep:h-seed3-q:bshd-k:expanded-v:packed_kv-m:padded-do:sbhd"
+    )
+    case = Case.from_id(case_id)
+    assert case.id == case_id
+    content = b"".join(tensor.detach().float().contiguous().numpy().tobytes() for tensor in tensors(case).values())
+    assert hashlib.sha256(content).hexdigest()[:16] == "PINNED"
+
+
+@pytest.mark.parametrize(
+    ("case_id", "message"),
+    [
+        ("fp8-b1-h1-lq1-lk1-d8", "choose from fp16, bf16, fp32, fp64"),
+        ("fp16-b1-h1-lq1-lk1-d8-v:bhsd", "choose from contiguous, bshd"),
+        ("fp16-b1-h1-lq1-lk1-d8-casual", "unknown part 'casual'; choose from bN"),
+        ("fp16-b1-h1-lq1-lk1-d8-causal1", "unknown part 'causal1'"),
+        ("fp16-b1-h1-lq1", "missing lkN, dN"),
+        ("fp16-b1-b2-h1-lq1-lk1-d8", "batch is given twice"),
+        ("fp16-b1-h1-lq1-lk0-d8", "kv_len must be at least 1"),
+        ("fp16-b1-h3-hkv2-lq1-lk1-d8", "must divide"),
+        ("fp16-b1-h1-lq1-lk1-d8-scale:big", "scale must be a number"),
+        ("fp16-b1-h1-lq1-lk1-d8-scale:nan", "scale must be finite"),
+        ("fp16-b1-h1-lq1-lk1-d8-causal-mask:holes", "either is_causal or a mask"),
+        ("fp16-b1-h1-lq1-lk1-d8-mask:holes-mshape:bqk", "unknown mask shape"),
+        ("fp16-b1-h1-lq1-lk1-d8-mask:holes-mtype:additive-fill:-1e9", "does not fit fp16"),
+        ("fp16-b1-h1-lq1-lk1-d8-m:padded", "needs a mask"),
+        ("fp16-b1-h1-lq1-lk1-d8-k:expanded", "needs k_repeats"),
+        ("fp16-b1-h1-lq999999-lk999999-d8", "at most 4,294,967,296"),
+        ("", "unknown dtype"),
+    ],
+)
+def test_a_bad_id_names_its_cause(case_id, message):
+    with pytest.raises(CaseError, match=re.escape(message)):
+        Case.from_id(case_id)
+
+
+@pytest.mark.parametrize(
+    ("layout", "strides", "offset"),
+    [
+        ("contiguous", (768, 192, 16, 1), 0),
+        ("bshd", (768, 16, 64, 1), 0),
+        ("sbhd", (64, 16, 128, 1), 0),
+        ("packed_qkv", (2304, 16, 192, 1), 128),
+        ("packed_kv", (1536, 16, 128, 1), 64),
+        ("cache", (1536, 384, 16, 1), 0),
+        ("padded", (1152, 288, 24, 1), 0),
+        ("stride2", (1536, 384, 32, 2), 0),
+        ("swapped", (768, 192, 1, 12), 0),
+        ("misaligned", (768, 192, 16, 1), 1),
+    ],
+)
+def test_layouts_have_the_strides_that_their_names_promise(layout, strides, offset):
+    inputs = Case.of(batch=2, heads=4, q_len=12, head_dim=16, v_layout=layout).inputs()
+    assert inputs.v.stride() == strides
+    assert inputs.v.storage_offset() - inputs.q.storage_offset() == offset
+    assert (inputs.v.data_ptr() % 16 == 0) == (layout != "misaligned")
+
+
+def test_packed_tensors_share_a_storage_and_modernbert_ones_do_not():
+    def storages(**layouts):
+        return {tensor.untyped_storage().data_ptr(): tensor for tensor in tensors(Case.of(**layouts)).values()}
+
+    assert len(storages(q_layout="packed_qkv", k_layout="packed_qkv", v_layout="packed_qkv")) == 1
+    assert len(storages(**MODERNBERT)) == 3
+
+
+@given(cases())
+def test_values_do_not_depend_on_layout(case):
+    plain = tensors(Case(case.problem))
+    for name, tensor in tensors(case).items():
+        assert torch.equal(tensor, plain[name].expand_as(tensor))
+        assert tensor.stride() == case.placements()[name].strides
+
+
+@given(cases())
+def test_everything_around_a_view_is_nan(case):
+    views = [tensor.detach() for tensor in tensors(case).values() if tensor.is_floating_point()]
+    for view in views:
+        view[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in view.stride())] = torch.nan
+    for view in views:
+        buffer = torch.empty(0, dtype=view.dtype).set_(view.untyped_storage())
+        assert buffer.isnan().all()
+        assert view.storage_offset() > 0
+
+
+@given(cases())
+def test_tensors_are_built_on_the_device_asked_for(case):
+    on_cpu = tensors(case)
+    for name, tensor in tensors(case, "meta").items():
+        assert tensor.device.type == "meta"
+        assert (tensor.stride(), tensor.storage_offset()) == (on_cpu[name].stride(), on_cpu[name].storage_offset())
+
+
+def test_values_are_standard_normal_independent_and_survive_cutting_down():
+    big = tensors(Case.of(q_len=200, head_dim=64))
+    q, k = big["q"].flatten(), big["k"].flatten()
+    assert abs(q.mean()) < 0.02
+    assert abs(q.std() - 1) < 0.02
+    assert abs((q * k).mean()) < 0.02
+    assert abs((q * q.roll(1)).mean()) < 0.02
+    assert torch.equal(Case.of(batch=1, q_len=7, head_dim=8).inputs().q, big["q"][:1, :, :7, :8])
+
+
+@pytest.mark.parametrize(
+    ("axes", "rows"),
+    [
+        ({"mask": "padding"}, ["1110", "1110", "1110"]),
+        ({"mask": "left_padding"}, ["0111", "0111", "0111"]),
+        ({"mask": "window", "window": 1}, ["1100", "1110", "0111"]),
+        ({"mask": "lower"}, ["1000", "1100", "1110"]),
+    ],
+)
+def test_mask_patterns(axes, rows):
+    mask = tensors(Case.of(q_len=3, kv_len=4, mask_shape="qk", **axes))["mask"]
+    assert ["".join(map(str, row)) for row in mask.int().tolist()] == rows
+
+
+def test_only_dead_rows_hides_whole_rows():
+    holes, dead = (tensors(Case.of(kv_len=2, mask=mask))["mask"].any(-1) for mask in ("holes", "dead_rows"))
+    assert holes.all()
+    assert 0 < dead.sum() < dead.numel()
+
+
+def test_grid_crosses_lists_and_refuses_an_empty_one():
+    assert len(grid(dtype=["fp16", "bf16"], q_len=[1, 2, 3], causal=True)) == 6
+    with pytest.raises(CaseError, match="no values given for q_len"):
+        grid(q_len=[])
+    with pytest.raises(CaseError, match="unknown axis 'length'"):
+        grid(length=3)
+
+
+def test_smoke_has_every_layout_mask_shape_and_dtype():
+    seen = {pair for case in suite("smoke") for pair in case.axes().items()}
+    for axis in ("dtype", "mask_type", "mask_fill", "v_layout", "mask_layout"):
+        assert {(axis, value) for value in axis_choices(axis)} <= seen
+    assert {("mask_shape", shape) for shape in MASK_SHAPES} <= seen
+    assert len(MASK_SHAPES) == 28
+
+
+@pytest.mark.parametrize("name", ["smoke", "pr"])
+def test_suites_have_no_duplicates_and_end_with_the_misaligned_cases(name):
+    ids = [case.id for case in suite(name)]
+    misaligned = ["misaligned" in case_id for case_id in ids]
+    assert len(set(ids)) == len(ids)
+    assert misaligned == sorted(misaligned)
+    assert 0 < sum(misaligned) <= 12

@@ -1,0 +1,135 @@
+import shlex
+from collections import Counter
+
+import pytest
+
+from sdpa_cases import Case
+from sdpa_cases.suites.families import MODERNBERT
+from sdpa_harness.results.run_file import read_run
+
+STRIDED = Case.of(**MODERNBERT).id
+BROADCAST = Case.of(mask="padding", mask_shape="b11k").id
+FIVE_ROWS = Case.of(q_len=5).id
+
+
+def test_smoke_is_clean_but_for_known_issues(cli, tmp_path):
+    done = cli("run", "--out", "out")
+    results = read_run(tmp_path / "out").results
+    assert done.returncode == 0, done.stdout
+    assert Counter(result.status for result in results)["pass"] >= 500
+    assert {result.backend for result in results} == {"math", "cpu", "default"}
+    assert {result.guard for result in results} == {None, "contiguous-qkv", "expand-mask"}
+    for text in (done.stdout, (tmp_path / "out/report.md").read_text()):
+        assert "no baseline for cpu-" in text
+        assert all(result.known in text for result in results if result.known)
+
+
+def test_a_failure_comes_with_a_command_that_reruns_it(cli, tmp_path):
+    done = cli("run", "--backend", "mine:v_with_k_row_stride", "--case", STRIDED, "--case", BROADCAST)
+    assert done.returncode == 1
+    assert ["contiguous-qkv", "mine:v_with_k_row_stride", "needed"] in [
+        line.split()[:3] for line in done.stdout.splitlines()
+    ]
+    (command,) = (line.partition("rerun: ")[2] for line in done.stdout.splitlines() if "rerun: " in line)
+    assert cli(*shlex.split(command)[1:], "--out", "again").returncode == 1
+    assert [(result.case, result.status) for result in read_run(tmp_path / "again").results] == [(STRIDED, "fail")]
+
+
+def test_a_gate_judges_what_would_ship(cli):
+    words = ["run", "--backend", "mine:masks_only_the_first_row", "--case", STRIDED, "--case", BROADCAST, "--gate"]
+    assert cli(*words, "expand-mask").returncode == 0
+    assert cli(*words, "contiguous-qkv").returncode == 1
+
+
+def test_a_users_guard_gets_a_verdict(cli):
+    done = cli("run", "--backend", "math", "--guard", "mine:doubles_output", "--case", FIVE_ROWS)
+    assert done.returncode == 1
+    assert "harmful" in done.stdout
+
+
+def test_a_baseline_accepts_failures_and_shows_what_changed(cli, tmp_path):
+    def run_with(kernel, *words):
+        (tmp_path / "current.py").write_text(f"from mine import {kernel} as kernel")
+        return cli("run", "--backend", "current:kernel", "--case", STRIDED, "--case", BROADCAST, *words)
+
+    assert run_with("v_with_k_row_stride", "--out", "out").returncode == 1
+    assert "1 of them failing" in cli("baseline", "update", "out").stdout
+    (baseline,) = (tmp_path / "baselines").iterdir()
+    assert run_with("v_with_k_row_stride").returncode == 0
+    changed = run_with("masks_only_the_first_row", "--baseline", baseline)
+    assert changed.returncode == 1
+    assert "new failure: 1 check" in changed.stdout
+    assert "fixed: 1 check" in changed.stdout
+
+
+def test_a_run_that_stopped_early_exits_1_and_is_no_baseline(cli, tmp_path):
+    assert cli("run", "--backend", "mine:unscaled", "--max-failures", 3, "--out", "out").returncode == 1
+    assert Counter(result.status for result in read_run(tmp_path / "out").results)["fail"] == 3
+    refused = cli("baseline", "update", "out")
+    assert (refused.returncode, "did not finish" in refused.stderr) == (2, True)
+
+
+def test_shards_split_a_run_without_changing_it(cli, tmp_path):
+    words = ["run", "--backend", "cpu", "--case", STRIDED, "--case", BROADCAST, "--case", FIVE_ROWS]
+    for out, extra in (("all", ["--jobs", 1]), ("one", ["--shard", "1/2"]), ("two", ["--shard", "2/2"])):
+        cli(*words, *extra, "--out", out)
+    whole, one, two = (
+        [(each.key, each.status) for each in read_run(tmp_path / out).results] for out in ("all", "one", "two")
+    )
+    assert one
+    assert two
+    assert Counter(one + two) == Counter(whole)
+
+
+def test_a_kernels_words_stay_text(cli, tmp_path):
+    done = cli("run", "--backend", "mine:raises", "--case", FIVE_ROWS, "--out", "out")
+    assert "[bold]size[/bold]" in done.stdout
+    assert "\x1b" not in done.stdout
+    quoting = [line for line in (tmp_path / "out/report.md").read_text().splitlines() if "@someone" in line]
+    assert quoting
+    assert all(line.startswith("    ") for line in quoting)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--suite", "smok"], "choose from smoke, pr"),
+        (["--backend", "flsh"], "choose from math, cpu, efficient, flash, cudnn, default, or module:function"),
+        (["--case", "fp16-b1-h1-lq4-lk4-d8-v:bhsd"], "choose from contiguous, bshd"),
+        (["--require", "flash"], "choose from math, cpu, default"),
+        (["--guard", "contiguous"], "choose from contiguous-qkv, expand-mask, none"),
+        (["--device", "cuda"], "choose from cpu"),
+        (["--backend", "mine:corect"], "choose from correct"),
+        (["--backend", "nowhere:kernel"], "No module named 'nowhere'"),
+        (["--guard", "mine:correct"], "must take an attention function"),
+        (["--baseline", "typo.jsonl"], "typo.jsonl: No such file"),
+        (["--shard", "0/2"], "I from 1 to N"),
+        (["--timeout", "0"], "must be above 0"),
+        (["--suite", "pr", "--case", FIVE_ROWS], "not both"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_exit_code_2(cli, tmp_path, words, message):
+    done = cli("run", *words, "--out", "out")
+    assert (done.returncode, done.stdout) == (2, "")
+    (line,) = done.stderr.splitlines()
+    assert message in line
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_run_that_executes_nothing_exits_2(cli):
+    done = cli("run", "--backend", "cpu", "--guard", "none", "--case", Case.of(v_layout="stride2").id)
+    assert done.returncode == 2
+    assert "no check was executed" in done.stdout
+
+
+def test_list_backends_says_why_not(cli):
+    rows = {line.split()[0]: line for line in cli("list", "backends").stdout.splitlines() if line.strip()}
+    assert rows["cpu"].split()[1] == "yes"
+    assert "no: needs a CUDA or ROCm device" in rows["flash"]
+
+
+@pytest.mark.parametrize(("what", "shown"), [("cases", "v:packed_qkv"), ("suites", "smoke"), ("known-issues", "cpu-")])
+def test_listing_needs_no_torch(cli, tmp_path, what, shown):
+    (tmp_path / "torch.py").write_text("raise ImportError")
+    done = cli("list", what)
+    assert (done.returncode, shown in done.stdout) == (0, True)

@@ -1,0 +1,94 @@
+import json
+import os
+import signal
+import time
+from contextlib import closing
+
+import pytest
+
+from sdpa_cases import Case
+from sdpa_harness.results.run_file import read_run
+from sdpa_harness.runner.messages import Check, Target
+from sdpa_harness.runner.pool import run_checks
+from sdpa_harness.runner.worker import Worker
+
+GOOD, BAD = Case.of(q_len=4), Case.of(q_len=5)
+
+
+def check(kernel, case):
+    return Check(case, Target(f"sample_kernels:{kernel}"))
+
+
+@pytest.fixture(scope="module")
+def worker():
+    with closing(Worker("cpu", threads=1, timeout=3)) as worker:
+        yield worker
+
+
+@pytest.mark.parametrize(
+    ("kernel", "status", "told"),
+    [
+        ("segfaults", "crash", "Segmentation fault"),
+        ("exits", "crash", "exited with code 3"),
+        ("poisons_device", "crash", "illegal memory access"),
+        ("hangs", "timeout", "within 3 s"),
+        ("raises", "error", "the forward raised ValueError"),
+        ("calls_sys_exit", "error", "SystemExit"),
+    ],
+)
+def test_a_bad_kernel_costs_one_result(worker, kernel, status, told):
+    before, during, after = (worker.run(check(kernel, case)) for case in (GOOD, BAD, GOOD))
+    assert [before.status, during.status, after.status] == ["pass", status, "pass"]
+    assert told in during.findings[0].message
+
+
+@pytest.mark.parametrize("kernel", ["segfaults", "hangs", "raises"])
+def test_the_log_says_where_it_happened(worker, kernel):
+    assert "sample_kernels.py" in worker.run(check(kernel, BAD)).log
+
+
+def test_a_crash_that_does_not_repeat_alone_says_so(worker):
+    first, second = (worker.run(check("crashes_on_second_call", case)) for case in (GOOD, BAD))
+    assert (first.status, second.status, second.findings[0].kind) == ("pass", "crash", "unconfirmed_crash")
+    assert GOOD.id in second.findings[0].message
+
+
+def test_running_out_of_memory_is_retried_alone_and_reported_once(worker):
+    with closing(Worker("cpu", threads=1, timeout=30)) as other:
+        results = list(run_checks([check("exhausts_memory", case) for case in (BAD, GOOD)], [worker, other]))
+    assert [(result.case, result.status) for result in results] == [(GOOD.id, "pass"), (BAD.id, "out_of_memory")]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def is_alive(pid):
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_an_interrupted_run_keeps_its_results_and_leaves_no_process(cli, tmp_path, how):
+    (tmp_path / "stuck.py").write_text(
+        "import os, pathlib, mine\n"
+        "def kernel(q, k, v):\n"
+        "    if q.shape[2] == 5:\n"
+        "        pathlib.Path('pid').write_text(f'{os.getpid()}\\n')\n"
+        "    return mine.hangs(q, k, v)\n"
+    )
+    process = cli("run", "--case", GOOD.id, "--case", BAD.id, "--backend", "stuck:kernel", "--out", "out", wait=False)
+    pid, results = tmp_path / "pid", tmp_path / "out/results.jsonl"
+    wait_until(lambda: pid.exists() and pid.read_text() and len(results.read_text().splitlines()) == 2)
+    process.send_signal(how)
+    process.communicate(timeout=60)
+    wait_until(lambda: not is_alive(json.loads(pid.read_text())))
+    run = read_run(results)
+    assert process.returncode == (-how if how == signal.SIGKILL else 2)
+    assert ([result.status for result in run.results], run.header.complete) == (["pass"], False)

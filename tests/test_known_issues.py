@@ -1,0 +1,101 @@
+import re
+
+import pytest
+
+from builders import check_here, make_environment, make_result, make_run
+from sdpa_cases import Case
+from sdpa_harness.errors import UsageError
+from sdpa_harness.report.summary import summarize
+from sdpa_harness.results.known_issues import load_known_issues, mark_known
+from sdpa_harness.results.policy import Policy
+from sdpa_harness.results.records import Finding
+
+SHIPPED = {issue.id: issue for issue in load_known_issues()}
+TRIGGERS = {
+    "cpu-padding-row-gradients": "fp32-b2-h3-lq17-lk40-d16-mask:dead_rows-mtype:additive-fill:-1e9-grad:qkv",
+    "cpu-fp64-with-fp32-mask": "fp64-b2-h3-lq17-lk40-d16-mask:holes-mtype:fp32",
+    "cpu-causal-nonpositive-scale": "fp32-b2-h3-lq32-lk32-d16-causal-scale:-0.5",
+}
+OWN_ISSUE = """
+schema = 1
+[[issue]]
+id = "mine"
+explanation = "Ours."
+backends = ["mine:kernel"]
+findings = ["mismatch"]
+torch = ">=2.13,<2.14"
+case = { dtype = ["fp32"], kv_len = { min = 4 } }
+"""
+
+
+def known(result, issues=tuple(SHIPPED.values())):
+    mark_known(result, issues)
+    return result.known
+
+
+@pytest.mark.parametrize("issue_id", SHIPPED)
+def test_the_harness_sees_an_issue_exactly_when_plain_torch_does(issue_id, program, tmp_path):
+    (tmp_path / "repro.py").write_text(SHIPPED[issue_id].reproduction)
+    plain = program("repro")
+    result = check_here("cpu", **Case.from_id(TRIGGERS[issue_id]).axes())
+    assert plain.returncode == 0 or "AssertionError" in plain.stderr
+    assert (result.status, known(result)) == (("fail", issue_id) if plain.returncode else ("pass", None))
+
+
+def test_an_issue_matches_no_other_backend_kernel_case_or_kind():
+    matching = {"status": "fail", "case": TRIGGERS["cpu-fp64-with-fp32-mask"], "backend": "default", "kernel": "cpu"}
+    assert known(make_result(**matching))
+    for change in (
+        {"backend": "mine:kernel"},
+        {"kernel": "math"},
+        {"case": matching["case"].replace("lk40", "lk7")},
+        {"status": "crash", "kind": "crash"},
+    ):
+        assert not known(make_result(**{**matching, **change}))
+
+
+def test_one_unexplained_finding_keeps_a_result_unknown():
+    result = make_result(
+        "fail", TRIGGERS["cpu-padding-row-gradients"], kind="lost_normalizer", tensor="dv", kernel="cpu"
+    )
+    result.findings.append(Finding("mismatch", "wrong", tensor="dq"))
+    assert known(result) is None
+    assert [finding.known for finding in result.findings] == ["cpu-padding-row-gradients", None]
+
+
+def test_an_issue_that_stops_failing_is_reported_as_fixed():
+    def report(case, **fields):
+        run, policy = make_run(make_result(case=case, kernel="cpu", **fields)), Policy(list(SHIPPED.values()))
+        return str(summarize(run, policy, policy.outcome(run)))
+
+    case = TRIGGERS["cpu-padding-row-gradients"]
+    assert "cpu-padding-row-gradients: looks fixed" in report(case, padding_rows="mean")
+    assert "looks fixed" not in report(case.removesuffix("-grad:qkv"), padding_rows="mean")
+
+
+def test_a_users_own_issue_holds_for_its_versions(tmp_path):
+    (path := tmp_path / "own.toml").write_text(OWN_ISSUE, encoding="utf-8-sig", newline="\r\n")
+    issue = load_known_issues([path])[-1]
+    assert known(make_result("fail", backend="mine:kernel"), [issue]) == "mine"
+    versions = ["2.12.1", "2.13.0.dev20260101+rocm7.0", "2.13.0a0+git1234", "2.14.0"]
+    assert [issue.applies_in(make_environment(torch=version)) for version in versions] == [False, True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("schema = 1", "", "missing required field `schema`"),
+        ("schema = 1", "schema = 2", "has schema 2"),
+        ("backends", "backend", "unknown field `backend`"),
+        ('"mismatch"', '"wrong"', "choose from mismatch"),
+        ("dtype", "type", "choose from dtype"),
+        ('"fp32"', '"float32"', "choose from fp16"),
+        (">=2.13,<2.14", "2.13", "Invalid specifier"),
+        ('"Ours."', "Ours.", "line 5"),
+        ('"mine"', '"cpu-fp64-with-fp32-mask"', "already a known issue"),
+    ],
+)
+def test_a_bad_file_names_its_cause(tmp_path, old, new, message):
+    (path := tmp_path / "own.toml").write_text(OWN_ISSUE.replace(old, new))
+    with pytest.raises(UsageError, match=f"own.toml.*{re.escape(message)}"):
+        load_known_issues([path])
