@@ -38,7 +38,7 @@ def test_ids_and_values_stay_as_released():
     case = Case.from_id(case_id)
     assert case.id == case_id
     content = b"".join(tensor.detach().float().contiguous().numpy().tobytes() for tensor in tensors(case).values())
-    assert hashlib.sha256(content).hexdigest()[:16] == "PINNED"
+    assert hashlib.sha256(content).hexdigest()[:16] == "f803516bd3020ff1"
 
 
 @pytest.mark.parametrize(

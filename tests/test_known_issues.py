@@ -28,8 +28,8 @@ case = { dtype = ["fp32"], kv_len = { min = 4 } }
 """
 
 
-def known(result, issues=tuple(SHIPPED.values())):
-    mark_known(result, issues)
+def known(result, issues=None):
+    mark_known(result, issues or list(SHIPPED.values()))
     return result.known
 
 

@@ -106,6 +106,8 @@ class PytestRun:
             self._fault = self._fault or "the run was interrupted"
         run = self._recorder.finish(complete=not (self._fault or stopped_at_limit))
         policy = self._session.plan.policy
+        if not (run.results or self._fault or policy.required or self._out):
+            return  # the tests only borrowed the cases
         self._summary = summarize(run, policy, policy.outcome(run, cut_short=self._fault))
         if self._out:
             write_markdown(self._summary, self._out)

@@ -99,7 +99,7 @@ def reason_under(heading: str, messages: Iterable[str]) -> str:
     """torch lists its reasons kernel by kernel, the disabled ones included."""
     reasons, relevant = [], True
     for message in messages:
-        text = " ".join(re.sub(r"\(Triggered internally at .*", "", message, flags=re.DOTALL).split())
+        text = " ".join(re.sub(r"\(Triggered internally.*", "", message, flags=re.DOTALL).split())
         if text.endswith("not used because:"):
             relevant = text.lower().startswith(heading)
         elif relevant and "runtime disabled" not in text:

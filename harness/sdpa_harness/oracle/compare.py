@@ -40,7 +40,7 @@ def compare(name: str, found: torch.Tensor, expected: Expected) -> Comparison:
     worst, wanted, wrong = float(found[index]), float(expected.value[index]), int((ratios > 1).sum())
     finite = math.isfinite(worst)
     ratio = ratio if finite else math.inf
-    digits = 6 if abs(worst - wanted) > 1e-4 * abs(wanted) else 17
+    digits = 17 if abs(worst - wanted) < 1e-4 * abs(wanted) else 6
     message = (
         f"{name}{list(index)} is {worst:.{digits}g}, expected {wanted:.{digits}g}: {ratio:.3g} times its budget"
         f" ({wrong:,} of {ratios.numel():,} elements are over)"
