@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from sdpa_cases.tensors import Inputs
 
 _LAYOUT = "_layout"
+_AFTER = "-after-"
+MAX_EARLIER_CALLS = 16
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,6 +26,7 @@ class Case:
 
     problem: Problem = field(default_factory=Problem)
     layouts: Layouts = field(default_factory=Layouts)
+    after: Case | None = None  # a call to make first, for faults in what a kernel remembers
 
     def __post_init__(self) -> None:
         self.layouts.check(self.problem)
@@ -34,22 +37,34 @@ class Case:
         for axis in axes:
             require_choice("axis", axis, AXES)
         layouts = {axis.removesuffix(_LAYOUT): axes.pop(axis) for axis in list(axes) if axis.endswith(_LAYOUT)}
-        return cls(Problem(**axes), Layouts(**layouts))
+        after = axes.pop("after", None)
+        return cls(Problem(**axes), Layouts(**layouts), after)
 
     @classmethod
     def from_id(cls, case_id: str) -> Case:
         try:
-            return cls.of(**parse_id(case_id))
+            *later, first = case_id.split(_AFTER)
+            if len(later) > MAX_EARLIER_CALLS:
+                raise CaseError(f"a case may name at most {MAX_EARLIER_CALLS} earlier calls")
+            case = cls.of(**parse_id(first))
+            for text in reversed(later):
+                case = cls.of(**parse_id(text), after=case)
+            return case
         except CaseError as error:
             raise CaseError(f"bad case id {case_id[:200]!r}: {error}") from None
 
     @cached_property
     def id(self) -> str:
-        return format_id(self.axes(), AXES)
+        return format_id(self.axes(), AXES) + (_AFTER + self.after.id if self.after else "")
+
+    def calls(self) -> list[Case]:
+        """The earlier calls in the order made, and then this one."""
+        return [*(self.after.calls() if self.after else ()), self]
 
     def axes(self) -> dict[str, Any]:
         """Every axis with its value; `Case.of(**case.axes())` is the same case."""
-        return {**vars(self.problem), **{tensor + _LAYOUT: name for tensor, name in vars(self.layouts).items()}}
+        layouts = {tensor + _LAYOUT: name for tensor, name in vars(self.layouts).items()}
+        return {**vars(self.problem), **layouts, "after": self.after}
 
     def inputs(self, device: str | torch.device = "cpu") -> Inputs:
         """Fresh tensors on `device`, with exactly this case's strides, offsets and shared storage."""

@@ -11,6 +11,19 @@ Shape = tuple[int, ...]
 DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 NAMED_AXES = {
     "dtype": tuple(DTYPES),
+    "values": (
+        "normal",
+        "large",
+        "negative",
+        "overflow",
+        "negative_overflow",
+        "wide",
+        "offset",
+        "pick",
+        "pair",
+        "count",
+    ),
+    "invalid": ("none", "long_v", "short_v", "no_kv_heads", "long_mask", "short_mask"),
     "mask": ("none", "all", "holes", "dead_rows", "padding", "left_padding", "window", "lower"),
     "mask_type": ("bool", "additive", "fp32"),
     "mask_fill": ("-inf", "min", "-1e9", "-1e4"),
@@ -19,6 +32,8 @@ SIZES = ("batch", "heads", "kv_heads", "q_len", "kv_len", "head_dim", "v_dim")
 
 MAX_TENSOR_ELEMENTS = 2**27
 MAX_SCORES = 2**32
+MAX_DROPOUT_SCORES = 2**20
+MAX_DROPOUT_KEYS = 4096
 
 _MASK_DEFAULTS = {"mask_type": "bool", "mask_shape": "bhqk", "mask_fill": "-inf"}
 
@@ -35,6 +50,7 @@ class Problem:
     kv_len: int = 0  # 0 stands for `q_len`
     head_dim: int = 16
     v_dim: int = 0  # 0 stands for `head_dim`
+    values: str = "normal"
     causal: bool = False
     scale: float | None = None
     mask: str = "none"
@@ -42,6 +58,8 @@ class Problem:
     mask_type: str = "bool"
     mask_shape: str = "bhqk"
     mask_fill: str = "-inf"
+    dropout: float = 0.0
+    invalid: str = "none"
     grads: str = ""
     q_repeats: str = ""
     k_repeats: str = ""
@@ -55,9 +73,15 @@ class Problem:
             require_choice(axis, getattr(self, axis), choices)
         self._check_sizes()
         self._check_mask()
+        self._check_dropout()
+        self._check_invalid_call()
+        if self.values == "wide" and self.dtype == "fp16":
+            raise CaseError("the values 'wide' do not fit fp16")
         if self.scale is not None and not math.isfinite(self.scale):
             raise CaseError(f"scale must be finite, not {self.scale}")
-        _require_letters("grads", self.grads, "qkv")
+        _require_letters("grads", self.grads, "qkvm")
+        if "m" in self.grads and self.mask_type == "bool":
+            raise CaseError("the mask's gradient needs a mask of the type additive or fp32")
         for tensor in ("q", "k", "v", "grad_out"):
             _require_letters(f"{tensor}_repeats", self.repeats(tensor), "bhld")
         if self.grad_out_repeats and not self.grads:
@@ -101,6 +125,31 @@ class Problem:
             raise CaseError("a bool mask has no fill; choose the mask type additive or fp32")
         if self.mask_fill == "-1e9" and self.mask_dtype == "fp16":
             raise CaseError("the mask fill -1e9 does not fit fp16; choose from -inf, min, -1e4")
+
+    def _check_dropout(self) -> None:
+        if not 0 <= self.dropout < 1:
+            raise CaseError(f"dropout must be at least 0 and below 1, not {self.dropout}")
+        if not self.dropout:
+            return
+        # The kept set is read off a one-hot V, which shows only weights that are not tiny.
+        if self.mask_fill != "-inf" or set(self.v_repeats) & set("ld"):
+            raise CaseError("dropout needs the mask fill -inf, and a V that does not repeat along l or d")
+        if math.prod(self.score_shape) > MAX_DROPOUT_SCORES or self.kv_len > MAX_DROPOUT_KEYS:
+            raise CaseError(f"dropout takes at most {MAX_DROPOUT_KEYS:,} keys and {MAX_DROPOUT_SCORES:,} scores")
+
+    def _check_invalid_call(self) -> None:
+        if self.invalid == "none":
+            return
+        if self.kv_len < 3 or self.grads or self.dropout:
+            raise CaseError("an invalid call needs at least 3 keys, no grads and no dropout")
+        if self.invalid.endswith("mask") and (self.mask == "none" or not self.mask_shape.endswith("k")):
+            raise CaseError(f"the invalid call {self.invalid} needs a mask with a key dim")
+
+    @property
+    def gradients(self) -> dict[str, str]:
+        """The name of each gradient, with the tensor that it belongs to."""
+        tensors = ("mask" if letter == "m" else letter for letter in self.grads)
+        return {f"d{tensor}": tensor for tensor in tensors}
 
     @property
     def tensors(self) -> tuple[str, ...]:

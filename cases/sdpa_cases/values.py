@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from sdpa_cases import masks, noise
+from sdpa_cases import distributions, masks, noise
 from sdpa_cases.problem import DTYPES, Problem
 
 
@@ -20,7 +20,7 @@ def values(problem: Problem) -> dict[str, torch.Tensor]:
 
 
 def _dense(problem: Problem, tensor: str) -> torch.Tensor:
-    distinct = noise.normal(tensor, problem.seed, problem.distinct_shape(tensor))
+    distinct = distributions.draw(problem, tensor)
     return _rounded(distinct, problem.dtype).expand(problem.shape(tensor))
 
 

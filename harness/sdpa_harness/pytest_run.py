@@ -72,13 +72,14 @@ class PytestRun:
             self._news.append(str(error))
             raise error.with_traceback(None) from None
         if result.rerun and any(target and target.pickled for target in (check.backend, check.guard)):
-            result.rerun = self._rerun_command(item, check)  # a test's callable may have no importable name
+            result.rerun = self._rerun_command(item, result)  # a test's callable may have no importable name
         self._news.append(msgspec.to_builtins(result))
         return result, self._session.plan.policy
 
-    def _rerun_command(self, item: pytest.Item, check: Check) -> str:
+    def _rerun_command(self, item: pytest.Item, result: Result) -> str:
+        case_id = result.reproducer or result.case
         test = f"{os.path.relpath(item.path, self._config.invocation_params.dir)}::{item.nodeid.partition('::')[2]}"
-        words = ["pytest", test, f"--sdpa-case={check.case.id}"]
+        words = ["pytest", test.replace(result.case, case_id), f"--sdpa-case={case_id}"]
         for name in ("device", "timeout"):
             if value := self._config.getoption(f"--sdpa-{name}"):
                 words.append(f"--sdpa-{name}={value}")

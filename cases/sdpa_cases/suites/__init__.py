@@ -16,6 +16,7 @@ def suite(name: str) -> list[Case]:
     require_choice("suite", name, SUITES)
     groups: dict[tuple[bool, Problem], list[Case]] = {}
     for case in dict.fromkeys(SUITES[name]()):
-        groups.setdefault(("misaligned" in vars(case.layouts).values(), case.problem), []).append(case)
-    # Misaligned tensors can end a CUDA context, so they come last.
+        risky = "misaligned" in vars(case.layouts).values() or case.problem.invalid != "none"
+        groups.setdefault((risky, case.problem), []).append(case)
+    # Misaligned tensors and invalid calls can end a CUDA context, so they come last.
     return [case for group in sorted(groups, key=lambda group: group[0]) for case in groups[group]]

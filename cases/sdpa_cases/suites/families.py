@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from sdpa_cases.case import Case
+from sdpa_cases.case import Case, axis_choices
 
 Axes = dict[str, Any]
 
@@ -75,3 +75,26 @@ def model_masks(**axes: Any) -> Iterator[Case]:
     yield Case.of(**axes, mask="window", window=5, mask_shape="11qk")
     yield Case.of(**axes, mask="lower", mask_shape="qk")
     yield Case.of(**axes, mask="dead_rows", mask_shape="b1qk")
+
+
+def hard_values(**axes: Any) -> Iterator[Case]:
+    """Each kind of values that the dtype can hold."""
+    for values in axis_choices("values")[1:]:
+        if (values, axes["dtype"]) != ("wide", "fp16"):
+            yield Case.of(**axes, values=values)
+
+
+def after_a_similar_call(*, q_len: int, **axes: Any) -> Iterator[Case]:
+    """A call that follows one of equal shape and other strides, scale, dtype or flags.
+
+    Each has a length of its own, from `q_len` up, so that the earlier call is the first that a plan cache sees.
+    """
+    other_dtype = "bf16" if axes["dtype"] == "fp16" else "fp16"
+    changes: list[Axes] = [_qkv("bshd", "cache", "packed_kv"), {"scale": 0.5}, {"dtype": other_dtype}, {"causal": True}]
+    for length, change in enumerate(changes, q_len):
+        yield Case.of(**{**axes, **change}, q_len=length, after=Case.of(**axes, q_len=length))
+
+
+def invalid_calls(**axes: Any) -> Iterator[Case]:
+    for invalid in axis_choices("invalid")[1:]:
+        yield Case.of(**axes, invalid=invalid, mask="holes" if invalid.endswith("mask") else "none")

@@ -13,6 +13,54 @@ _LENGTHS = ((1, 257), (62, 62), (64, 192), (129, 97), (128, 128), (261, 300), (3
 def pr() -> Iterator[Case]:
     """All of smoke, then its sweeps across dtypes, lengths around tile edges, and model-sized heads."""
     yield from smoke()
+    yield from _layouts_masks_and_sizes()
+    yield from _values()
+    yield from _dropout()
+    for dtype in ("bf16", "fp32"):
+        yield from families.after_a_similar_call(
+            dtype=dtype, q_len=45 if dtype == "bf16" else 49, kv_len=136, head_dim=64, grads="qkv"
+        )
+    for dtype, mask_shape in itertools.product(DTYPES, ("bhqk", "1hqk", "b11k", "qk")):
+        axes = {"dtype": dtype, "q_len": 35, "kv_len": 72, "mask": "dead_rows", "mask_type": "additive"}
+        yield from grid(
+            **axes,
+            mask_shape=mask_shape,
+            mask_layout=["contiguous", "expanded"][: 1 + ("1" in mask_shape)],
+            grads=["qkvm", "m"],
+        )
+    yield from grid(dtype=_GPU_DTYPES, q_len=[1, 5], kv_len=[1, 2, 7], head_dim=[8, 16, 32], grads="qkv")
+    yield from families.invalid_calls(dtype="fp16", kv_len=40)
+
+
+def _values() -> Iterator[Case]:
+    for dtype in DTYPES:
+        axes: families.Axes = {"dtype": dtype, "heads": 2, "head_dim": 64, "grads": "qkv"}
+        yield from families.hard_values(**axes, q_len=67, kv_len=261)
+        yield from families.hard_values(**axes, q_len=133, causal=True)
+        yield from families.hard_values(**axes, q_len=64, kv_len=192, mask="holes", mask_shape="b1qk")
+        yield from families.hard_values(
+            **axes, q_len=20, kv_len=136, mask="left_padding", mask_type="additive", mask_shape="b11k"
+        )
+        # Products beyond fp16's range with ordinary logits, and logits beyond it too.
+        yield from grid(**axes, q_len=40, kv_len=72, values="overflow", scale=[2.0**-19, 1])
+        yield from grid(**axes, batch=1, q_len=32, kv_len=[1025, 4099], values=["normal", "offset", "count", "pick"])
+    for dtype in ("fp16", "bf16"):
+        yield from grid(dtype=dtype, batch=1, heads=1, q_len=[1, 3], kv_len=[4096, 8193], head_dim=128, values="count")
+        yield Case.of(dtype=dtype, batch=1, heads=1, q_len=1030, head_dim=64, causal=True, values="count", grads="qkv")
+        yield Case.of(dtype=dtype, batch=1, heads=1, q_len=1030, kv_len=72, head_dim=64, grads="qkv")
+    # Each of four thousand keys carries half of some row's weight, in the forward and in the backward.
+    yield Case.of(dtype="bf16", batch=1, heads=1, q_len=2050, kv_len=4099, head_dim=128, values="pair", grads="qkv")
+
+
+def _dropout() -> Iterator[Case]:
+    for dtype in _GPU_DTYPES:
+        axes: families.Axes = {"dtype": dtype, "head_dim": 64, "grads": "qkv"}
+        yield from grid(**axes, q_len=136, kv_len=200, dropout=[0.125, 0.5])
+        yield Case.of(**axes, q_len=70, heads=4, kv_heads=2, causal=True, dropout=0.25, **families.MODERNBERT)
+        yield Case.of(**axes, q_len=40, kv_len=72, mask="padding", mask_shape="b11k", dropout=0.1)
+
+
+def _layouts_masks_and_sizes() -> Iterator[Case]:
     for dtype, (q_len, kv_len), causal in itertools.product(_GPU_DTYPES, _LENGTHS, (False, True)):
         yield from families.model_layouts(
             dtype=dtype, heads=2, q_len=q_len, kv_len=kv_len, head_dim=64, causal=causal, grads="qkv"

@@ -23,12 +23,13 @@ class Declined(Exception):
 class Answer:
     """Filled in as a call proceeds, so that what came before an exception is kept."""
 
-    outputs: dict[str, Any] = field(default_factory=dict)  # out, dq, dk, dv
+    outputs: dict[str, Any] = field(default_factory=dict)  # out, dq, dk, dv, dmask
     kernel: str | None = None  # what really ran, where that can be seen
+    declined: str | None = None  # the reason, if the call or its backward was
 
 
 class Backend(ABC):
-    support = Support()
+    support = Support(invalid_calls=True)
     forced_kernel: str | None = None
 
     def why_unavailable(self, device: torch.device) -> str | None:
@@ -52,8 +53,7 @@ class SdpaBackend(Backend):
             attention = guard(attention)
         out = answer.outputs["out"] = attention(inputs.q, inputs.k, inputs.v, **inputs.options)
         if inputs.grad_out is not None and isinstance(out, torch.Tensor) and out.shape == inputs.grad_out.shape:
-            leaves = {f"d{tensor}": getattr(inputs, tensor) for tensor in problem.grads}
-            answer.outputs.update(self.backward(out, leaves, inputs.grad_out))
+            answer.outputs.update(self.backward(out, inputs.leaves, inputs.grad_out))
 
     def backward(self, out: torch.Tensor, leaves: dict[str, torch.Tensor], grad_out: torch.Tensor) -> dict[str, Any]:
         if not out.requires_grad:

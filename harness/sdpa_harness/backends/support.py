@@ -7,11 +7,13 @@ from typing import Any, Literal, TypeVar
 from sdpa_cases.errors import require_choice
 from sdpa_cases.problem import DTYPES, Problem
 from sdpa_harness.oracle.conventions import Conventions
+from sdpa_harness.oracle.precision import FORMATS
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 _ATTRIBUTE = "_sdpa_harness_support"
 _MASK_KINDS = ("causal", "bool", "additive")
+_LARGEST_VALUE = {"overflow": 2**10, "negative_overflow": 2**10, "wide": 2**22}
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Support:
     gqa: bool = True
     gradients: bool | None = None
     dropout: bool = True
+    invalid_calls: bool = False
     conventions: Conventions = field(default_factory=Conventions)
 
     def objection(self, problem: Problem) -> str | None:
@@ -40,6 +43,12 @@ class Support:
             return "GQA"
         if self.gradients is False and problem.grads:
             return "gradients"
+        if not self.dropout and problem.dropout:
+            return "dropout"
+        if not self.invalid_calls and problem.invalid != "none":
+            return "invalid calls"
+        if (working := self.conventions.precision) and FORMATS[working].largest < _LARGEST_VALUE.get(problem.values, 0):
+            return f"values beyond the range of {working}"
         return None
 
 
@@ -51,6 +60,8 @@ def supports(
     gqa: bool = True,
     gradients: bool | None = None,
     dropout: bool = True,
+    invalid_calls: bool = False,
+    precision: str | None = None,
     causal: Literal["top_left", "bottom_right"] = "top_left",
     empty_rows: Literal["zeros", "mean", "undefined"] = "zeros",
 ) -> Callable[[Kernel], Kernel]:
@@ -63,6 +74,8 @@ def supports(
         gqa: whether K and V may have fewer heads than Q.
         gradients: whether it has a backward. If declared True, an output without a gradient fails.
         dropout: whether it takes `dropout_p`.
+        invalid_calls: True asks for the cases that are invalid calls, on which it must raise.
+        precision: the format in which an approximate kernel multiplies: tf32, fp16, bf16, fp8, fp8_e5m2 or int8.
         causal: the corner of the score matrix through which the diagonal of `is_causal` runs.
         empty_rows: what a query that sees no key gets: zeros, the mean of V, or anything.
     """
@@ -78,7 +91,8 @@ def supports(
         gqa=gqa,
         gradients=gradients,
         dropout=dropout,
-        conventions=Conventions(causal=causal, empty_rows=empty_rows),
+        invalid_calls=invalid_calls,
+        conventions=Conventions(causal=causal, empty_rows=empty_rows, precision=precision),
     )
 
     def declare(kernel: Kernel) -> Kernel:

@@ -1,188 +1,208 @@
-"""The reference's outputs, each element with the error that a correct kernel may have. docs/verdict.md derives it."""
+"""The reference's outputs, each element with the error that a correct kernel may have."""
 
-import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from sdpa_harness.oracle.precision import Precision
-from sdpa_harness.oracle.reference import Operands, Reading, Rows
+from sdpa_harness.oracle.reference import Operands, Reading
+from sdpa_harness.oracle.rounding import RowErrors
 
-FORWARD_MARGIN = 2
-BACKWARD_MARGIN = 4
-_LARGEST_EXPONENT = 50.0  # beyond it an error says nothing more, and its square could overflow
+MARGIN = 4  # times the noise. One rounding counts as its largest error, which is 2.4 times its rms
+KEYS_PER_ROUNDING = 512  # a kernel may keep dQ in the inputs' dtype between blocks of this many keys,
+ROWS_PER_ROUNDING = 32  # and dK and dV between blocks of this many rows
 
 
 @dataclass(frozen=True)
 class Expected:
     value: Tensor
-    budget: Tensor  # infinite where anything goes
+    noise: Tensor
+    slack: Tensor  # infinite where anything goes
+    lean: Tensor  # how far all elements together may err toward or away from zero, beyond the slack
+
+    @cached_property
+    def budget(self) -> Tensor:
+        return MARGIN * self.noise + self.slack
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Expected":
+        return Expected(*(function(getattr(self, field.name)) for field in fields(self)))
 
 
 @dataclass(frozen=True)
 class Expectation:
-    tensors: dict[str, Expected]
+    tensors: dict[str, Expected]  # the outputs, then `weights_sum` and `dv_sum` for the identities
     has_padding_rows: bool
+    ordinary_rows: Tensor  # those that see a key and are no padding
+    top_keys: Tensor  # the key with each row's largest weight
 
 
-def expect(operands: Operands, reading: Reading) -> Expectation:
-    problem, precision = operands.problem, operands.precision
-    group = problem.heads // problem.kv_heads
-    copies = _copies_of_each_key(operands.k)
-    by_rows: dict[str, list[Expected]] = {"out": [], "dq": []}
-    by_keys = {
-        name: _Product(precision, group * problem.q_len, group * -(-problem.q_len // 32)) for name in ("dk", "dv")
-    }
-    has_padding_rows = False
+@dataclass(frozen=True)
+class _Sum:
+    """A gradient as a sum of terms, and what goes wrong in it. Parts of one sum add field by field."""
 
-    for rows in operands.blocks(reading):
-        errors = _RowErrors(rows, copies)
-        has_padding_rows |= bool(rows.padding.any())
-        by_rows["out"].append(Expected(rows.out, FORWARD_MARGIN * errors.out() + errors.undefined))
-        if "q" in problem.grads:
-            by_rows["dq"].append(errors.dq())
-        if "k" in problem.grads:
-            errors.add_to_dk(by_keys["dk"])
-        if "v" in problem.grads:
-            errors.add_to_dv(by_keys["dv"])
+    value: Tensor
+    squares: Tensor  # of the terms
+    variance: Tensor  # of the terms' independent errors
+    shared: Tensor  # their sum if they all err in one direction
+    shift: Tensor  # the same for the error that comes from delta
+    slack: Tensor
 
-    tensors = {}
-    for name in ("out", *(f"d{tensor}" for tensor in problem.grads)):
-        if name in by_rows:
-            value = torch.cat([block.value for block in by_rows[name]], dim=-2).flatten(1, 2)
-            budget = torch.cat([block.budget for block in by_rows[name]], dim=-2).flatten(1, 2)
+    def __add__(self, other: "_Sum") -> "_Sum":
+        return _Sum(*(ours + theirs for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    def expected(self, precision: Precision, roundings: int, sensitivity: Tensor | float) -> Expected:
+        rounding = roundings * precision.unit**2 * (self.value.square() + self.squares)
+        noise = (rounding + self.variance + self.shared.square() + self.shift.square()).sqrt()
+        slack = self.slack + 2 * roundings * precision.underflow
+        return Expected(self.value, noise, slack, precision.unit * sensitivity * self.value.abs())
+
+
+def expect(operands: Operands, reading: Reading, keep: Tensor | None = None) -> Expectation:
+    """`keep` is dropout's kept set, in the shape of the scores."""
+    problem, precision = operands.problem, reading.precision(operands.problem)
+    by_rows: dict[str, list[Expected]] = {}
+    sums: dict[str, _Sum] = {}
+    padding, ordinary, top_keys, sensitivities = [], [], [], []
+
+    for rows in operands.blocks(reading, keep):
+        errors = RowErrors(rows)
+        padding.append(rows.padding)
+        ordinary.append(~(rows.padding | rows.empty))
+        top_keys.append(rows.p.argmax(-1, keepdim=True))
+        # A gradient's relative change with the scale, which a kernel may round: once directly, and through the weights.
+        sensitivities.append(1 + (rows.p * rows.centered_logits.square()).sum(-1, keepdim=True))
+        block = {"out": _out(errors), "weights_sum": _weights_sum(errors)}
+        if "dq" in problem.gradients:
+            block["dq"] = _dq(errors).expected(precision, -(-problem.kv_len // KEYS_PER_ROUNDING), sensitivities[-1])
+        for name, expected in block.items():
+            by_rows.setdefault(name, []).append(expected)
+        for name, part in _sums_over_rows(errors).items():
+            sums[name] = sums[name] + part if name in sums else part
+
+    tensors = {name: _joined(blocks) for name, blocks in by_rows.items()}
+    sensitivity = _join(sensitivities).mean()
+    roundings = problem.heads // problem.kv_heads * -(-problem.q_len // ROWS_PER_ROUNDING)
+    for name, total in sums.items():
+        if name == "dmask":
+            stored = Precision.of(problem.mask_dtype)
+            coarser = replace(precision, unit=max(precision.unit, stored.unit))
+            tensors[name] = total.expected(coarser, 2, sensitivity)
         else:
             # Kernels round each head's share before they add up a group, so the shares' errors add too.
-            shares = by_keys[name].total()
-            value, budget = shares.value.sum(2), shares.budget.sum(2)
-        tensors[name] = Expected(value, budget)
-    return Expectation(tensors, has_padding_rows)
+            tensors[name] = total.expected(precision, roundings, sensitivity).mapped(lambda shares: shares.sum(2))
+    return Expectation(tensors, bool(_join(padding).any()), _join(ordinary), _join(top_keys))
 
 
-def _copies_of_each_key(k: Tensor) -> Tensor:
-    """Equal keys get equal rounding errors, which do not average out."""
-    signature = (k * torch.arange(2, k.shape[-1] + 2, device=k.device, dtype=k.dtype).log()).sum(-1)
-    ordered = signature.sort().values
-    copies = torch.searchsorted(ordered, signature, right=True) - torch.searchsorted(ordered, signature)
-    return copies.unsqueeze(-2).double()
+def _join(blocks: list[Tensor]) -> Tensor:
+    return torch.cat(blocks, dim=-2).flatten(1, 2)
 
 
-class _Product:
-    """A gradient `left @ right`, summed over `terms` in parts and rounded to the dtype up to `roundings` times."""
-
-    def __init__(self, precision: Precision, terms: int, roundings: int) -> None:
-        self._precision, self._terms, self._roundings = precision, terms, roundings
-        self._sums: dict[str, Tensor] = {}
-
-    def add(self, left: Tensor, right: Tensor, *, noise: Tensor, slack: Tensor, drift: Tensor) -> None:
-        """`noise` and `slack` are errors of `left` that do and do not average out; `drift` is one of the product."""
-        parts = {
-            "value": left @ right,
-            "squares": left.square() @ right.square(),
-            "noise": noise.square() @ right.square(),
-            "slack": (slack + self._precision.sum_error(self._terms) * left.abs()) @ right.abs(),
-            "drift": drift,
-        }
-        self._sums = {name: self._sums.get(name, 0) + part for name, part in parts.items()}
-
-    def total(self) -> Expected:
-        sums, precision = self._sums, self._precision
-        rounding = precision.unit * (1 + math.sqrt(self._roundings)) * (sums["value"].abs() + sums["squares"].sqrt())
-        error = rounding + 2 * sums["noise"].sqrt() + sums["slack"] + sums["drift"].abs()
-        return Expected(sums["value"], BACKWARD_MARGIN * (error + self._roundings * precision.tiny))
+def _joined(blocks: list[Expected]) -> Expected:
+    return Expected(*(_join([getattr(block, field.name) for block in blocks]) for field in fields(Expected)))
 
 
-class _RowErrors:
-    """Follows a fused kernel's roundings through one block of rows."""
+def _out(errors: RowErrors) -> Expected:
+    rows, unit = errors.rows, errors.rows.precision.unit
+    variance, slack = errors.out()
+    change_with_scale = (rows.kept_p * rows.centered_logits) @ rows.operands.v
+    equal_weights = rows.padding | rows.empty  # they all round the same way
+    lean = unit * (change_with_scale.abs() + rows.out.abs() * equal_weights)
+    return Expected(rows.out, variance.sqrt(), slack + errors.unjudged_out, lean)
 
-    def __init__(self, rows: Rows, copies: Tensor) -> None:
-        self._rows, self._copies = rows, copies
-        self._k, self._v, self._scale = rows.operands.k, rows.operands.v, rows.operands.scale
-        self._problem, self._precision = rows.operands.problem, rows.operands.precision
-        unjudged = rows.empty & (rows.reading.conventions.empty_rows == "undefined")
-        self.undefined = torch.zeros_like(rows.lse).masked_fill(unjudged, math.inf)
 
-    @cached_property
-    def _score(self) -> Tensor:
-        """Absolute error of a score, which is the relative error of its weight."""
-        rows, precision = self._rows, self._precision
-        prescaling = precision.unit * (rows.q.square() @ self._k.square().mT).sqrt()
-        dot = precision.dot_error(self._problem.head_dim) * (rows.q.abs() @ self._k.abs().mT)
-        error = abs(self._scale) * (prescaling + dot) + 2 * precision.accumulator * rows.scores.abs()
-        return error.masked_fill((rows.p == 0) | rows.empty, 0).clamp(max=_LARGEST_EXPONENT)
+def _weights_sum(errors: RowErrors) -> Expected:
+    variance, slack = errors.weights_sum()
+    total = errors.rows.kept_p.sum(-1, keepdim=True)
+    return Expected(total, variance.sqrt(), slack, torch.zeros_like(total))
 
-    @cached_property
-    def _weight_slack(self) -> Tensor:
-        """What a weight loses to underflow and to summation."""
-        p, precision = self._rows.p, self._precision
-        underflow = torch.minimum(p, precision.underflow * p.amax(-1, keepdim=True))
-        return underflow + precision.sum_error(self._problem.kv_len) * p + precision.flush
 
-    @cached_property
-    def _mass(self) -> Tensor:
-        return self._copies * self._rows.p.square()
+def _product(
+    left: Tensor, right: Tensor, right_squares: Tensor, *, variance: Tensor, shared: Tensor, slack: Tensor
+) -> _Sum:
+    """`left @ right`, given the errors of `left`."""
+    value = left @ right
+    squares = left.square() @ right_squares
+    return _Sum(value, squares, variance @ right_squares, shared @ right, torch.zeros_like(value), slack @ right.abs())
 
-    def out(self) -> Tensor:
-        out, v, precision = self._rows.out, self._v, self._precision
-        moved = self._mass * self._score.square()
-        spread = moved @ v.square() - 2 * out * (moved @ v) + out.square() * moved.sum(-1, keepdim=True)
-        variance = precision.unit**2 * (self._mass @ v.square()) + spread.clamp(min=0)
-        return 2 * precision.unit * out.abs() + 2 * variance.sqrt() + self._weight_slack @ v.abs() + precision.tiny
 
-    @cached_property
-    def _lse(self) -> Tensor:
-        rows, precision = self._rows, self._precision
-        inherited = (rows.p * self._score).sum(-1, keepdim=True)
-        return inherited + 2 * precision.accumulator * rows.lse.abs() + precision.sum_error(self._problem.kv_len)
+def _dq(errors: RowErrors) -> _Sum:
+    rows, operands = errors.rows, errors.rows.operands
+    scale, summation = operands.scale, rows.precision.sum_error(operands.problem.kv_len)
+    product = _product(
+        scale * rows.ds,
+        operands.k,
+        errors.k_squares,
+        variance=scale**2 * errors.ds_variance * operands.key_copies,
+        shared=scale * errors.ds_shared,
+        slack=errors.ds_slack(abs(scale)) + summation * (scale * rows.ds).abs(),
+    )
+    return replace(product, shift=scale * errors.ds_shift @ operands.k, slack=product.slack + errors.unjudged_gradients)
 
-    @cached_property
-    def _rebuilt_weight(self) -> Tensor:
-        """Relative error of a weight that the backward rebuilds from the log-sum-exp."""
-        return self._precision.unit + (self._score + self._lse).clamp(max=_LARGEST_EXPONENT).expm1()
 
-    @cached_property
-    def _delta(self) -> Tensor:
-        """Error of the row sum of grad_out * out, which kernels take from the rounded output."""
-        rows, precision = self._rows, self._precision
-        terms = rows.grad_out * rows.out
-        weights = self._mass * ((precision.unit * rows.dp).square() + (self._score * rows.dp_centered).square())
-        variance = precision.unit**2 * terms.square().sum(-1, keepdim=True) + weights.sum(-1, keepdim=True)
-        summation = precision.sum_error(self._problem.v_dim) * terms.abs() + precision.tiny * rows.grad_out.abs()
-        slack = (self._weight_slack * rows.dp.abs()).sum(-1, keepdim=True) + summation.sum(-1, keepdim=True)
-        return 2 * precision.unit * rows.delta.abs() + 2 * variance.sqrt() + slack
+def _sums_over_rows(errors: RowErrors) -> dict[str, _Sum]:
+    problem = errors.rows.operands.problem
+    summation = errors.rows.precision.sum_error(problem.heads // problem.kv_heads * problem.q_len)
+    sums = {}
+    if "dk" in problem.gradients:
+        sums["dk"] = _dk(errors, summation)
+    if "dv" in problem.gradients:
+        sums["dv"], sums["dv_sum"] = _dv(errors, summation)
+    if "dmask" in problem.gradients:
+        sums["dmask"] = _dmask(errors)
+    return sums
 
-    @cached_property
-    def _ds_noise(self) -> Tensor:
-        rows = self._rows
-        dp = self._precision.dot_error(self._problem.v_dim) * (rows.grad_out.abs() @ self._v.abs().mT)
-        return rows.ds.abs() * self._rebuilt_weight + rows.p * dp
 
-    @cached_property
-    def _ds_slack(self) -> Tensor:
-        """Underflow of dS, which a kernel may round before or after it applies the scale."""
-        rows, precision, scale = self._rows, self._precision, abs(self._scale)
-        underflow = (scale * rows.ds.abs()).clamp(max=precision.underflow * max(scale, 1))
-        return underflow + scale * precision.flush * (1 + rows.dp_centered.abs())
+def _dk(errors: RowErrors, summation: float) -> _Sum:
+    rows, scale = errors.rows, errors.rows.operands.scale
+    product = _product(
+        scale * rows.ds.mT,
+        rows.q,
+        errors.q_squares,
+        variance=scale**2 * (errors.ds_variance + errors.ds_shift.square()).mT,
+        shared=scale * errors.ds_shared.mT,
+        slack=(errors.ds_slack(abs(scale)) + summation * (scale * rows.ds).abs()).mT,
+    )
+    unjudged = errors.unjudged_gradients.amax(-2, keepdim=True)
+    return replace(product, shift=scale * errors.ds_shift.mT @ rows.q, slack=product.slack + unjudged)
 
-    def dq(self) -> Expected:
-        rows, scale, keys = self._rows, abs(self._scale), self._problem.kv_len
-        product = _Product(self._precision, keys, -(-keys // 512))
-        ds = self._scale * rows.ds
-        drift = scale * self._delta * (rows.p @ self._k).abs() + self._lse * (ds @ self._k).abs() + self.undefined
-        product.add(ds, self._k, noise=scale * self._ds_noise * self._copies.sqrt(), slack=self._ds_slack, drift=drift)
-        return product.total()
 
-    def add_to_dk(self, product: _Product) -> None:
-        rows, scale = self._rows, abs(self._scale)
-        shift = scale * rows.p * self._delta
-        drift = shift.mT @ rows.q + self.undefined.amax(-2, keepdim=True)
-        noise = scale * self._ds_noise + shift
-        product.add(self._scale * rows.ds.mT, rows.q, noise=noise.mT, slack=self._ds_slack.mT, drift=drift)
+def _dv(errors: RowErrors, summation: float) -> tuple[_Sum, _Sum]:
+    """dV, and its sum over the keys."""
+    rows, precision = errors.rows, errors.rows.precision
+    noise = rows.dropped(errors.rebuilt_weight)
+    slack = rows.dropped(rows.p.clamp(max=precision.underflow + precision.floor)) + summation * rows.kept_p
+    unjudged = errors.unjudged_gradients.amax(-2, keepdim=True)
 
-    def add_to_dv(self, product: _Product) -> None:
-        p, precision = self._rows.p, self._precision
-        slack = p.clamp(max=precision.underflow) + precision.flush
-        drift = self.undefined.amax(-2, keepdim=True)
-        product.add(p.mT, self._rows.grad_out, noise=(p * self._rebuilt_weight).mT, slack=slack.mT, drift=drift)
+    def product(p: Tensor, noise: Tensor, slack: Tensor) -> _Sum:
+        total = _product(
+            p.mT, rows.grad_out, errors.grad_out_squares, variance=noise.square().mT, shared=noise.mT, slack=slack.mT
+        )
+        return replace(total, slack=total.slack + unjudged)
+
+    dv = product(rows.kept_p, noise, slack)
+    dv_sum = product(*(each.sum(-1, keepdim=True) for each in (rows.kept_p, noise, slack)))
+    # Each element of dV is rounded for itself, before the sum.
+    own_roundings = (rows.operands.key_copies.mT * dv.squares).sum(-2, keepdim=True) + dv_sum.squares
+    own_underflow = 2 * precision.underflow * rows.operands.problem.kv_len * -(-rows.q.shape[-2] // ROWS_PER_ROUNDING)
+    return dv, replace(dv_sum, squares=own_roundings, slack=dv_sum.slack + own_underflow)
+
+
+def _dmask(errors: RowErrors) -> _Sum:
+    """dS, summed over the dims along which the mask is broadcast."""
+    rows, problem = errors.rows, errors.rows.operands.problem
+    shape = problem.shape("mask")
+    terms = problem.batch * problem.heads * problem.q_len * problem.kv_len // torch.Size(shape).numel()
+
+    def summed(by_score: Tensor) -> Tensor:
+        if shape[-2] == 1:
+            return by_score.flatten(1, 2).sum_to_size(shape)
+        total = by_score.new_zeros(shape)
+        total[..., rows.rows, :] = by_score.flatten(1, 2).sum_to_size(total[..., rows.rows, :].shape)
+        return total
+
+    slack = errors.ds_slack(1) + rows.precision.sum_error(terms) * rows.ds.abs() + errors.unjudged_gradients
+    variance = errors.ds_variance * rows.operands.key_copies + errors.ds_shift.square()
+    return _Sum(*map(summed, (rows.ds, rows.ds.square(), variance, errors.ds_shared, errors.ds_shift, slack)))

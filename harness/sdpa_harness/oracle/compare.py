@@ -3,9 +3,11 @@
 import math
 from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 import torch
 
+from sdpa_harness.oracle.aggregates import Aggregates
 from sdpa_harness.oracle.budget import Expected
 from sdpa_harness.results.records import Finding
 
@@ -25,21 +27,38 @@ def check_form(name: str, found: object, shape: torch.Size, dtype: torch.dtype, 
     return None
 
 
-def compare(name: str, found: torch.Tensor, expected: Expected) -> Comparison:
+def compare(name: str, found: torch.Tensor, expected: Expected, aggregates: Aggregates | None = None) -> Comparison:
     largest = torch.finfo(found.dtype).max
     found = found.detach().to(expected.value.device).double()
     # Infinity is the right answer where the true value is within its budget of overflowing.
-    error = (found.clamp(-largest, largest) - expected.value.clamp(-largest, largest)).abs()
-    ratios = (error / expected.budget).nan_to_num(nan=math.inf, posinf=math.inf)
+    error = found.clamp(-largest, largest) - expected.value.clamp(-largest, largest)
+    ratios = (error.abs() / expected.budget).nan_to_num(nan=math.inf, posinf=math.inf)
     ratios = ratios.masked_fill(expected.budget == math.inf, 0)
     ratio = float(ratios.max())
-    if ratio <= 1:
+    if ratio > 1:
+        return _worst_element(name, found, expected.value.expand_as(found), ratios)
+    if aggregates is None:
         return Comparison(ratio)
 
-    index = tuple(int(position) for position in np.unravel_index(int(ratios.argmax()), ratios.shape))
-    worst, wanted, wrong = float(found[index]), float(expected.value[index]), int((ratios > 1).sum())
+    (bias, excess), noise = aggregates.bias(error), aggregates.noise(error)
+    if max(bias, noise) <= 1:
+        return Comparison(max(ratio, bias, noise))
+    if bias > noise:
+        message = f"{name} is {abs(excess):.3%} too {'large' if excess > 0 else 'small'} on average: {bias:.3g} times the limit"
+        return Comparison(bias, Finding("bias", message, tensor=name, ratio=bias))
+    message = f"the rms error of {name} is {noise:.3g} times the limit, though no element is over its budget"
+    return Comparison(noise, Finding("noise", message, tensor=name, ratio=noise))
+
+
+def index_of_largest(tensor: torch.Tensor) -> tuple[int, ...]:
+    return tuple(int(position) for position in np.unravel_index(int(tensor.double().argmax()), tensor.shape))
+
+
+def _worst_element(name: str, found: torch.Tensor, expected: torch.Tensor, ratios: torch.Tensor) -> Comparison:
+    index = index_of_largest(ratios)
+    worst, wanted, wrong = float(found[index]), float(expected[index]), int((ratios > 1).sum())
     finite = math.isfinite(worst)
-    ratio = ratio if finite else math.inf
+    ratio = float(ratios[index]) if finite else math.inf
     digits = 17 if abs(worst - wanted) < 1e-4 * abs(wanted) else 6
     message = (
         f"{name}{list(index)} is {worst:.{digits}g}, expected {wanted:.{digits}g}: {ratio:.3g} times its budget"
@@ -55,3 +74,7 @@ def compare(name: str, found: torch.Tensor, expected: Expected) -> Comparison:
         ratio=ratio if math.isfinite(ratio) else None,
     )
     return Comparison(ratio, finding)
+
+
+def renamed(finding: Finding, kind: str, context: str) -> Finding:
+    return msgspec.structs.replace(finding, kind=kind, message=f"{context}: {finding.message}")

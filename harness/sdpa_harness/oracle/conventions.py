@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 
 from sdpa_cases.errors import require_choice
+from sdpa_harness.oracle.precision import FORMATS
 
 
 @dataclass(frozen=True)
@@ -9,10 +10,13 @@ class Conventions:
 
     causal: str = "top_left"
     empty_rows: str = "zeros"
+    precision: str | None = None  # the format in which it multiplies, if that is not the inputs' dtype
 
     def __post_init__(self) -> None:
         require_choice("causal alignment", self.causal, ("top_left", "bottom_right"))
         require_choice("empty_rows convention", self.empty_rows, ("zeros", "mean", "undefined"))
+        if self.precision is not None:
+            require_choice("precision", self.precision, FORMATS)
 
     def departures(self) -> str:
         """Where these differ from torch's, for reports."""

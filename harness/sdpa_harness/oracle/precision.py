@@ -1,36 +1,57 @@
+"""How a correct kernel rounds."""
+
 import math
 from dataclasses import dataclass
 
-import torch
+FLUSH = 2.0**-126  # an accumulator may flush anything smaller to zero
 
-from sdpa_cases.values import torch_dtype
+
+@dataclass(frozen=True)
+class Format:
+    unit: float  # relative error of one rounding
+    underflow: float  # absolute error of a rounding near zero
+    largest: float
+    floor: float = 0.0  # absolute error as a share of a tensor's largest element, in formats that are scaled to it
+
+
+FORMATS = {
+    "fp64": Format(2.0**-52, FLUSH, math.inf),  # twice its unit roundoff, since the reference rounds as much
+    "fp32": Format(2.0**-21, FLUSH, math.inf),  # GPUs build a float32 product from three TF32 ones
+    "tf32": Format(2.0**-10, FLUSH, math.inf),  # tensor cores truncate to it
+    "fp16": Format(2.0**-11, 2.0**-25, 65504),
+    "bf16": Format(2.0**-8, FLUSH, math.inf),
+    "fp8": Format(2.0**-4, 2.0**-10, 448, floor=2.0**-10 / 448),
+    "fp8_e5m2": Format(2.0**-3, 2.0**-17, 57344),
+    "int8": Format(2.0**-8, FLUSH, math.inf, floor=2.0**-8),
+}
 
 
 @dataclass(frozen=True)
 class Precision:
-    """How a correct kernel for one dtype rounds."""
-
-    unit: float  # unit roundoff of the dtype
-    accumulator: float  # unit roundoff of sums and of the softmax
-    tiny: float  # the dtype's smallest subnormal
-    flush: float  # the accumulator may flush anything smaller to zero
+    unit: float  # of what is rounded for a matrix product, and of the results
+    operand: float  # of the inputs themselves; 0 where a product takes them as they are
+    accumulator: float  # of sums and of the softmax
+    underflow: float
+    floor: float
 
     @classmethod
-    def of(cls, dtype: str) -> "Precision":
-        info = torch.finfo(torch_dtype(dtype))
-        # The float64 reference rounds as much as a float64 kernel, so that accumulator counts twice.
-        accumulator = 2.0**-52 if dtype == "fp64" else 2.0**-24
-        return cls(info.eps / 2, accumulator, info.smallest_normal * info.eps, flush=2.0**-126)
-
-    @property
-    def underflow(self) -> float:
-        """The absolute error of rounding a number near zero to the dtype."""
-        return max(self.tiny / 2, self.flush)
+    def of(cls, dtype: str, working: str | None = None) -> "Precision":
+        """`working` is the format in which an approximate kernel multiplies."""
+        own, other = FORMATS[dtype], FORMATS[working or dtype]
+        converts = working not in (None, dtype)
+        unit = max(own.unit, other.unit)
+        return cls(
+            unit=unit,
+            operand=unit if converts or dtype == "fp32" else 0.0,
+            accumulator=2.0**-52 if dtype == "fp64" and not converts else 2.0**-24,
+            underflow=max(own.underflow, other.underflow),
+            floor=other.floor,
+        )
 
     def sum_error(self, terms: int) -> float:
-        """Error of a sum of like-signed terms, relative to the sum."""
-        return (4 + math.sqrt(terms) + terms / 16) * self.accumulator
+        """Error of a long sum, relative to the sum of its terms' magnitudes."""
+        return (8 + 2 * math.sqrt(terms) + terms / 8) * self.accumulator
 
     def dot_error(self, terms: int) -> float:
-        """Error of a short dot product, relative to the sum of its terms' magnitudes."""
+        """Noise of a short dot product, relative to the sum of its terms' magnitudes."""
         return (1 + math.sqrt(terms) / 2) * self.accumulator

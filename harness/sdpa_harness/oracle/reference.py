@@ -32,13 +32,15 @@ class Reading:
     padding_rows: str = "mean"
     lost_normalizer: bool = False
 
+    def precision(self, problem: Problem) -> Precision:
+        return Precision.of(problem.dtype, self.conventions.precision)
+
 
 class Operands:
     """A problem's values in float64."""
 
     def __init__(self, problem: Problem, device: torch.device) -> None:
         self.problem = problem
-        self.precision = Precision.of(problem.dtype)
         self.scale = problem.effective_scale
         given = values(problem)
         dense = {name: self.grouped(tensor.to(device).double()) for name, tensor in given.items() if name != "mask"}
@@ -49,22 +51,49 @@ class Operands:
     def grouped(self, tensor: Tensor) -> Tensor:
         return torch.unflatten(tensor, 1, (self.problem.kv_heads, -1))
 
-    def blocks(self, reading: Reading) -> Iterator["Rows"]:
+    @cached_property
+    def key_copies(self) -> Tensor:
+        """How many keys equal each key."""
+        k = self.k
+        signature = (k * torch.arange(2, k.shape[-1] + 2, device=k.device, dtype=k.dtype).log()).sum(-1)
+        ordered = signature.sort().values
+        copies = torch.searchsorted(ordered, signature, right=True) - torch.searchsorted(ordered, signature)
+        return copies.unsqueeze(-2).double()
+
+    def row_blocks(self) -> Iterator[slice]:
         problem = self.problem
         step = max(1, SCORES_PER_BLOCK // (problem.batch * problem.heads * problem.kv_len))
-        for start in range(0, problem.q_len, step):
-            yield Rows(self, slice(start, min(start + step, problem.q_len)), reading)
+        return (slice(start, min(start + step, problem.q_len)) for start in range(0, problem.q_len, step))
+
+    def blocks(self, reading: Reading, keep: Tensor | None = None) -> Iterator["Rows"]:
+        return (Rows(self, rows, reading, keep) for rows in self.row_blocks())
+
+    def hidden(self, rows: slice, conventions: Conventions) -> Tensor:
+        """Which keys is_causal, False or -inf hides from some rows. A finite fill hides nothing for certain."""
+        problem, device = self.problem, self.q.device
+        if self.mask is not None:
+            mask = self.mask[..., rows, :]
+            return ~mask if mask.dtype == torch.bool else mask == -math.inf
+        offset = problem.kv_len - problem.q_len if conventions.causal == "bottom_right" else 0
+        last_key = torch.arange(rows.start, rows.stop, device=device)[:, None] + offset
+        hidden = (torch.arange(problem.kv_len, device=device) > last_key) & problem.causal
+        return hidden.expand(*self.q.shape[:3], -1, -1)
 
 
 class Rows:
     """The forward and backward pass of some query rows, with every intermediate that the budget needs."""
 
-    def __init__(self, operands: Operands, rows: slice, reading: Reading) -> None:
+    def __init__(self, operands: Operands, rows: slice, reading: Reading, keep: Tensor | None = None) -> None:
         self.operands, self.rows, self.reading = operands, rows, reading
+        self.precision = reading.precision(operands.problem)
+        self._keep = (
+            None if keep is None else operands.grouped(keep)[..., rows, :].double() / (1 - operands.problem.dropout)
+        )
         self.q = operands.q[..., rows, :]
-        logits = operands.scale * (self.q @ operands.k.mT)
-        self.swamped = self.padding = torch.zeros_like(logits[..., :1], dtype=torch.bool)
-        self.scores = self._masked(logits)
+        self._logits = operands.scale * (self.q @ operands.k.mT)
+        self.swamped = self.padding = torch.zeros_like(self._logits[..., :1], dtype=torch.bool)
+        self.bias: Tensor | None = None
+        self.scores = self._masked(self._logits)
 
         peak = self.scores.amax(-1, keepdim=True)
         self.empty = peak == -math.inf
@@ -72,27 +101,31 @@ class Rows:
         weights = (self.scores - peak).exp()
         self.total = weights.sum(-1, keepdim=True).masked_fill(self.empty, 1)
         self.lse = peak + self.total.log()
+        self.log_p = self.scores - self.lse
         self.p = weights / self.total
         if reading.conventions.empty_rows == "mean":
             self.p = self.p.masked_fill(self.empty & ~self.padding, 1 / operands.problem.kv_len)
-        self.out = self.p @ operands.v
+        self.kept_p = self.dropped(self.p)
+        self.out = self.kept_p @ operands.v
+
+    @property
+    def ignores_logits(self) -> Tensor:
+        return self.padding & (self.reading.padding_rows != "softmax")
+
+    def dropped(self, by_score: Tensor) -> Tensor:
+        """With dropout applied."""
+        return by_score if self._keep is None else by_score * self._keep
 
     def _masked(self, logits: Tensor) -> Tensor:
-        problem = self.operands.problem
-        if problem.causal:
-            offset = problem.kv_len - problem.q_len if self.reading.conventions.causal == "bottom_right" else 0
-            last_key = torch.arange(self.rows.start, self.rows.stop, device=logits.device)[:, None] + offset
-            return logits.masked_fill(torch.arange(problem.kv_len, device=logits.device) > last_key, -math.inf)
-        if self.operands.mask is None:
-            return logits
-        mask = self.operands.mask[..., self.rows, :]
-        if mask.dtype == torch.bool:
-            return logits.masked_fill(~mask, -math.inf)
-        return self._biased(logits, mask.double(), torch.finfo(mask.dtype).min)
+        mask = self.operands.mask
+        if mask is None or mask.dtype == torch.bool:
+            return logits.masked_fill(self.operands.hidden(self.rows, self.reading.conventions), -math.inf)
+        self.bias = mask[..., self.rows, :].double()
+        return self._biased(logits, self.bias, torch.finfo(mask.dtype).min)
 
     def _biased(self, logits: Tensor, bias: Tensor, lowest: float) -> Tensor:
         top = bias.amax(-1, keepdim=True)
-        resolution = -top * self.operands.precision.accumulator
+        resolution = -top * self.precision.accumulator
         self.swamped = top.isfinite() & (resolution > 4 * logits.abs().amax(-1, keepdim=True).clamp(min=4))
         self.padding = self.swamped | (top == lowest)
         # Softmax ignores a constant. Left in, it would swamp the scores here too, and the budget with them.
@@ -103,6 +136,10 @@ class Rows:
         return scores.masked_fill(top == lowest, -math.inf) if self.reading.padding_rows == "zeros" else scores
 
     @cached_property
+    def centered_logits(self) -> Tensor:
+        return self._logits - (self.p * self._logits).sum(-1, keepdim=True)
+
+    @cached_property
     def grad_out(self) -> Tensor:
         assert self.operands.grad_out is not None
         grad_out = self.operands.grad_out[..., self.rows, :]
@@ -110,7 +147,7 @@ class Rows:
 
     @cached_property
     def dp(self) -> Tensor:
-        return self.grad_out @ self.operands.v.mT
+        return self.dropped(self.grad_out @ self.operands.v.mT)
 
     @cached_property
     def delta(self) -> Tensor:

@@ -14,21 +14,24 @@ MAX_SCORES = 2**24  # MATH keeps several copies of the whole score matrix
 
 def math_outputs(problem: Problem, device: torch.device) -> dict[str, torch.Tensor]:
     given = {name: tensor.to(device) for name, tensor in values(problem).items()}
-    leaves = {name: given[name].double().clone(memory_format=torch.contiguous_format) for name in "qkv"}
-    for name in problem.grads:
+    leaves = {
+        name: (tensor.double() if tensor.is_floating_point() else tensor).clone(memory_format=torch.contiguous_format)
+        for name, tensor in given.items()
+    }
+    for name in problem.gradients.values():
         leaves[name].requires_grad_()
     # Older releases have no enable_gqa, and give NaN for a row with no visible key. Neither is needed here.
     k, v = (leaves[name].repeat_interleave(problem.heads // problem.kv_heads, dim=1) for name in "kv")
-    mask, empty = given.get("mask"), torch.tensor(False, device=device)
+    mask, empty = leaves.get("mask"), torch.tensor(False, device=device)
     if mask is not None:
         hidden, shown = (False, True) if mask.dtype == torch.bool else (-math.inf, 0.0)
         empty = (mask == hidden).all(-1, keepdim=True)
-        mask = (mask if mask.dtype == torch.bool else mask.double()).masked_fill(empty, shown)
+        mask = mask.masked_fill(empty, shown)
     with sdpa_kernel(SDPBackend.MATH):
         out = F.scaled_dot_product_attention(leaves["q"], k, v, mask, is_causal=problem.causal, scale=problem.scale)
     outputs = {"out": out.masked_fill(empty, 0)}
     if problem.grads:
-        wanted = [leaves[name] for name in problem.grads]
-        gradients = torch.autograd.grad(outputs["out"], wanted, given["grad_out"].double())
-        outputs |= {f"d{name}": gradient for name, gradient in zip(problem.grads, gradients, strict=True)}
+        wanted = [leaves[name] for name in problem.gradients.values()]
+        gradients = torch.autograd.grad(outputs["out"], wanted, leaves["grad_out"])
+        outputs |= zip(problem.gradients, gradients, strict=True)
     return outputs

@@ -72,7 +72,7 @@ def _traits(case_id: str) -> frozenset[str]:
     named: dict[str, Any] = {
         axis: value
         for axis, value in case.axes().items()
-        if value != AXES[axis] and axis not in (*SIZES, "dtype", "causal", "grads", "seed")
+        if value != AXES[axis] and axis not in (*SIZES, "dtype", "causal", "grads", "seed", "after")
     }
     flags = {
         problem.dtype: True,

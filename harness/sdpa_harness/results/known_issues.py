@@ -65,7 +65,7 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True):
         """Whether a passing check is evidence that the fault is gone."""
         if result.status != "pass" or not self.covers(result):
             return False
-        outputs = ["out", *(f"d{tensor}" for tensor in Case.from_id(result.case).problem.grads)]
+        outputs = ["out", *Case.from_id(result.case).problem.gradients]
         needs_padding_rows = self.findings == ["lost_normalizer"]
         return any(_allows(self.tensors, name) for name in outputs) and bool(
             result.padding_rows or not needs_padding_rows

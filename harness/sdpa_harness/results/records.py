@@ -14,9 +14,12 @@ FAILURES: tuple[Status, ...] = ("error", "fail", "timeout", "crash")
 EXECUTED: tuple[Status, ...] = ("pass", *FAILURES)
 
 FINDING_KINDS = (
-    *("mismatch", "nonfinite", "lost_normalizer"),
+    *("mismatch", "nonfinite", "bias", "noise", "lost_normalizer"),
     *("type", "shape", "dtype", "device", "wrong_kernel"),
-    *("exception", "crash", "unconfirmed_crash", "timeout"),
+    *("input_changed", "out_of_bounds_write", "output_overwritten", "stale_memory", "not_repeatable", "earlier_call"),
+    *("hidden_keys", "nan_lost", "weights_sum", "dv_sum", "accepted_invalid"),
+    *("dropout_rate", "dropout_scale", "dropout_correlated", "dropout_frozen", "dropout_backward"),
+    *("exception", "crash", "timeout", "not_reproduced"),
 )
 
 
@@ -53,6 +56,7 @@ class Result(Struct, kw_only=True):
     ratio: float | None = None  # the largest error over budget; None where that is not a finite number
     padding_rows: str | None = None
     reason: str | None = None  # why it was not executed
+    reproducer: str | None = None  # the id that includes the earlier call on which a failure depends
     rerun: str | None = None
     log: str | None = None  # the end of what a failing kernel printed, tracebacks included
 

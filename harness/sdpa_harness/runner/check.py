@@ -1,32 +1,45 @@
 """One check, from its case to its result, inside a worker."""
 
+import contextlib
 import functools
 import math
 import traceback
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from sdpa_cases.problem import Problem
-from sdpa_cases.tensors import Inputs
 from sdpa_harness.backends.base import Answer, Backend, Declined
-from sdpa_harness.backends.devices import is_usable, synchronize
+from sdpa_harness.backends.devices import is_usable
 from sdpa_harness.errors import one_line
-from sdpa_harness.oracle.compare import check_form
-from sdpa_harness.oracle.judge import Oracle
+from sdpa_harness.oracle import dropout, invariants, memory
+from sdpa_harness.oracle.compare import renamed
+from sdpa_harness.oracle.judge import Oracle, Verdict
+from sdpa_harness.oracle.subject import Subject, differs
 from sdpa_harness.results.records import Finding, Result
+from sdpa_harness.runner.calls import Caller, KernelRaised, Malformed
 from sdpa_harness.runner.loading import load_backend, load_guard
-from sdpa_harness.runner.messages import KERNEL_RETURNED, KERNEL_STARTED, Check
+from sdpa_harness.runner.messages import Check
 
 
 def run_check(check: Check, device: torch.device, notify: Callable[[str], None] = lambda _: None) -> Result:
     """`notify` hears when the kernel starts and returns, since only that time counts toward the timeout."""
     try:
         return _run(check, device, notify)
+    except KernelRaised as raised:
+        return _raised(check, raised, device)
     except (MemoryError, RuntimeError) as error:
         if not _is_out_of_memory(error):
             raise
         return check.result(status="out_of_memory", reason=one_line(error))
+
+
+@functools.lru_cache(maxsize=1)  # the checks of one problem follow each other
+def oracle_for(problem: Problem, device: torch.device) -> Oracle:
+    oracle = Oracle(problem, device)
+    oracle.confirm()
+    return oracle
 
 
 def _run(check: Check, device: torch.device, notify: Callable[[str], None]) -> Result:
@@ -34,68 +47,106 @@ def _run(check: Check, device: torch.device, notify: Callable[[str], None]) -> R
     guard = load_guard(check.guard) if check.guard else None
     if reason := backend.why_unavailable(device):
         return check.result(status="unsupported", reason=reason)
-    inputs = check.case.inputs(device)
-    answer, declined = Answer(), None
+    for earlier in check.case.calls()[:-1]:
+        with contextlib.suppress(KernelRaised):  # only its effect on this call is judged here
+            Caller(earlier, backend, guard, device, notify).answer()
 
-    notify(KERNEL_STARTED)
-    try:
-        try:
-            backend.run(check.case.problem, inputs, guard, answer)
-        except Declined as refusal:
-            declined = str(refusal)
-        synchronize(device)
-    except BaseException as error:  # sys.exit() in a kernel is its fault too
-        if _is_out_of_memory(error):
-            raise
-        return _raised(check, answer, error, device)
-    notify(KERNEL_RETURNED)
-
+    caller = Caller(check.case, backend, guard, device, notify)
+    watch = memory.InputWatch(caller.inputs)
+    memory.dirty_allocator(caller.inputs)
+    answer = caller.answer()
     if "out" not in answer.outputs:
-        return check.result(status="unsupported", reason=declined)
-    result = _judged(check, backend, inputs, answer, device)
-    if declined and result.status == "pass":  # a wrong forward still fails when only the backward is declined
-        return check.result(status="unsupported", reason=declined)
-    return result
-
-
-def _raised(check: Check, answer: Answer, error: BaseException, device: torch.device) -> Result:
-    traceback.print_exc(limit=-6)
-    if not is_usable(device):
-        finding = Finding("crash", f"left {device} unusable: {one_line(error)}")
-        return check.result(status="crash", findings=[finding], kernel=answer.kernel)
-    finding = Finding("exception", f"the {'backward' if answer.outputs else 'forward'} raised {one_line(error)}")
-    return check.result(status="error", findings=[finding], kernel=answer.kernel)
-
-
-def _judged(check: Check, backend: Backend, inputs: Inputs, answer: Answer, device: torch.device) -> Result:
-    problem = check.case.problem
-    findings, outputs = [], {}
-    if backend.forced_kernel not in (None, answer.kernel):
-        findings.append(Finding("wrong_kernel", f"{answer.kernel or 'no kernel'} ran, not {backend.forced_kernel}"))
-    for name, found in answer.outputs.items():
-        shape = problem.shape("grad_out" if name == "out" else name.removeprefix("d"))
-        if finding := check_form(name, found, torch.Size(shape), inputs.q.dtype, inputs.q.device):
-            findings.append(finding)
-        else:
-            outputs[name] = found
-    if "out" not in outputs:
+        return check.result(status="unsupported", reason=answer.declined)
+    if caller.problem.invalid != "none":
+        findings = [
+            Finding("accepted_invalid", f"answered the invalid call {caller.problem.invalid}, and should raise")
+        ]
         return check.result(status="fail", findings=findings, kernel=answer.kernel)
-    verdict = _oracle(problem, device).judge(outputs, backend.support.conventions)
-    findings += verdict.findings
+
+    findings, verdict = _examine(caller, backend, answer, watch.findings(), device)
+    if answer.declined and not findings:  # a wrong forward still fails when only the backward is declined
+        return check.result(status="unsupported", reason=answer.declined)
     return check.result(
         status="fail" if findings else "pass",
         findings=findings,
         kernel=answer.kernel,
-        ratio=float(f"{verdict.ratio:.4g}") if math.isfinite(verdict.ratio) else None,
-        padding_rows=verdict.padding_rows,
+        ratio=float(f"{verdict.ratio:.4g}") if verdict and math.isfinite(verdict.ratio) else None,
+        padding_rows=verdict and verdict.padding_rows,
     )
 
 
-@functools.lru_cache(maxsize=1)  # the checks of one problem follow each other
-def _oracle(problem: Problem, device: torch.device) -> Oracle:
-    oracle = Oracle(problem, device)
-    oracle.confirm()
-    return oracle
+def _examine(
+    caller: Caller, backend: Backend, answer: Answer, damage: list[Finding], device: torch.device
+) -> tuple[list[Finding], Verdict | None]:
+    problem, conventions = caller.problem, backend.support.conventions
+    outputs, malformed = caller.well_formed(answer)
+    findings = [*malformed, *damage]
+    if backend.forced_kernel not in (None, answer.kernel):
+        findings.append(Finding("wrong_kernel", f"{answer.kernel or 'no kernel'} ran, not {backend.forced_kernel}"))
+    if "out" not in outputs:
+        return findings, None
+    oracle = oracle_for(problem, device)
+    verdict = None if problem.dropout else oracle.judge(outputs, conventions)
+    findings += verdict.findings if verdict else []
+    if malformed or damage or answer.declined:
+        return findings, verdict  # further calls would show only the consequences, or not count
+
+    subject = Subject(problem, caller.inputs, conventions, caller.outputs)
+    try:
+        if unstable := memory.repeats(subject, outputs):
+            return [*findings, unstable], verdict
+        if verdict is None:
+            recovered = dropout.examine(subject, oracle.device)
+            verdict = Oracle(problem, device, recovered.keep).judge(outputs, conventions)
+            findings += recovered.findings + _blame_dropout_backward(verdict.findings)
+        findings += _broken_invariants(subject, oracle, verdict, outputs)
+    except Malformed as later:
+        findings.append(renamed(later.finding, later.finding.kind, "in a later call"))
+    except Declined as refusal:
+        answer.declined = answer.declined if verdict else str(refusal)  # it may look at the values, which is its right
+    if differs(answer.outputs["out"].detach(), outputs["out"]).any():
+        findings.append(Finding("output_overwritten", "a later call changed the output of this one", tensor="out"))
+    return findings, verdict
+
+
+def _blame_dropout_backward(findings: list[Finding]) -> list[Finding]:
+    if any(finding.tensor == "out" for finding in findings):
+        return findings
+    context = "the gradients do not follow the weights that the forward kept"
+    return [renamed(each, "dropout_backward", context) if each.kind == "mismatch" else each for each in findings]
+
+
+def _broken_invariants(subject: Subject, oracle: Oracle, verdict: Verdict, outputs: dict[str, Tensor]) -> list[Finding]:
+    """Where the comparison has failed already, they run only if they can tell something new."""
+    kinds = {finding.kind for finding in verdict.findings}
+    out_is_right = all(finding.tensor != "out" for finding in verdict.findings)
+    expectation, found = verdict.expectation, []
+    if "lost_normalizer" not in kinds:
+        found.append(invariants.dv_sums_to_grad_out(outputs, expectation))
+    if out_is_right or "nonfinite" not in kinds:
+        found.append(invariants.weights_sum_to_one(subject, expectation))
+    if out_is_right:
+        found.append(invariants.hidden_keys_change_nothing(subject, oracle.operands, expectation))
+        try:
+            found.append(invariants.nan_reaches_the_output(subject, expectation))
+        except KernelRaised:  # refusing NaN aloud does not hide it
+            if not is_usable(subject.inputs.q.device):
+                raise
+    return [finding for finding in found if finding]
+
+
+def _raised(check: Check, raised: KernelRaised, device: torch.device) -> Result:
+    error, answer = raised.error, raised.answer
+    if _is_out_of_memory(error):
+        return check.result(status="out_of_memory", reason=one_line(error))
+    traceback.print_exception(error, limit=-6)
+    if not is_usable(device):
+        finding = Finding("crash", f"left {device} unusable: {one_line(error)}")
+        return check.result(status="crash", findings=[finding], kernel=answer.kernel)
+    if check.case.problem.invalid != "none":
+        return check.result(status="pass", kernel=answer.kernel)
+    finding = Finding("exception", f"the {'backward' if answer.outputs else 'forward'} raised {one_line(error)}")
+    return check.result(status="error", findings=[finding], kernel=answer.kernel)
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

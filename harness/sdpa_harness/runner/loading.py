@@ -18,7 +18,7 @@ from sdpa_harness.errors import UsageError, one_line, require_name
 from sdpa_harness.runner.messages import Target
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=256)
 def load_backend(target: Target) -> Backend:
     if target.name in backends.BUILT_IN:
         return TorchBackend(target.name)

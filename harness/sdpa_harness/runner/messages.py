@@ -64,6 +64,14 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Task:
+    """Any other work for a worker: `module:function`, called with a check, the device and a `notify`."""
+
+    function: str
+    check: Check
+
+
+@dataclass(frozen=True)
 class SurveyRequest:
     backends: Sequence[Target]
     guards: Sequence[Target] | None  # None for every built-in one

@@ -3,7 +3,7 @@
 import itertools
 import queue
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 from sdpa_harness.results.records import Result
 from sdpa_harness.runner.messages import Check
@@ -15,20 +15,37 @@ def by_problem(checks: Sequence[Check]) -> list[list[Check]]:
     return [list(group) for _, group in itertools.groupby(checks, key=lambda check: check.case.problem)]
 
 
-def run_checks(checks: Sequence[Check], workers: Sequence[Worker]) -> Generator[Result, None, None]:
-    """Yield results as they arrive. Stopping early leaves the workers fit only to be closed."""
-    groups = iter(by_problem(checks))
-    arrivals: queue.SimpleQueue[Result | Exception | None] = queue.SimpleQueue()
+def run_checks(
+    checks: Sequence[Check], workers: Sequence[Worker], run: Callable[[Worker, Check], Result | None]
+) -> Generator[Result, None, None]:
+    """Yield what `run` gives for each check, as it arrives. Stopping early leaves the workers fit only to be closed."""
     crowded_out: list[Check] = []
+
+    def run_beside_others(worker: Worker, check: Check) -> Result | None:
+        result = run(worker, check)
+        if result and result.status == "out_of_memory" and len(workers) > 1:
+            crowded_out.append(check)
+            return None
+        return result
+
+    yield from _spread(by_problem(checks), workers, run_beside_others)
+    if crowded_out:
+        for worker in workers:
+            worker.retire_process()
+        yield from _spread([crowded_out], workers[:1], run)
+
+
+def _spread(
+    groups: list[list[Check]], workers: Sequence[Worker], run: Callable[[Worker, Check], Result | None]
+) -> Iterator[Result]:
+    pending = iter(groups)
+    arrivals: queue.SimpleQueue[Result | Exception | None] = queue.SimpleQueue()
 
     def drive(worker: Worker) -> None:
         try:
-            for group in groups:
+            for group in pending:
                 for check in group:
-                    result = worker.run(check)
-                    if result.status == "out_of_memory" and len(workers) > 1:
-                        crowded_out.append(check)
-                    else:
+                    if (result := run(worker, check)) is not None:
                         arrivals.put(result)
             arrivals.put(None)
         except Exception as error:
@@ -50,8 +67,3 @@ def run_checks(checks: Sequence[Check], workers: Sequence[Worker]) -> Generator[
     finally:
         for thread in threads:
             thread.join()
-
-    if crowded_out:
-        for worker in workers:
-            worker.retire_process()
-        yield from map(workers[0].run, crowded_out)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import pkgutil
 import sys
 import traceback
 from multiprocessing.connection import Connection
@@ -11,9 +12,8 @@ import torch
 
 from sdpa_harness.backends.devices import open_device
 from sdpa_harness.errors import HarnessError, HarnessFault
-from sdpa_harness.results.records import Result
 from sdpa_harness.runner.check import run_check
-from sdpa_harness.runner.messages import Check, Context, Survey, SurveyRequest
+from sdpa_harness.runner.messages import Check, Context, SurveyRequest, Task
 from sdpa_harness.runner.survey import survey
 
 _open_device = functools.cache(open_device)
@@ -24,7 +24,6 @@ def serve(connection: Connection) -> None:
     with contextlib.suppress(EOFError):
         while True:
             context, request = connection.recv()
-            reply: Survey | Result | HarnessError
             try:
                 _adopt(context, environ)
                 environ = context.environ
@@ -36,10 +35,12 @@ def serve(connection: Connection) -> None:
             connection.send(reply)
 
 
-def _answer(request: SurveyRequest | Check, device: torch.device, connection: Connection) -> Survey | Result:
+def _answer(request: SurveyRequest | Task | Check, device: torch.device, connection: Connection) -> object:
     if isinstance(request, SurveyRequest):
         return survey(request, device)
-    return run_check(request, device, notify=connection.send)
+    if isinstance(request, Task):
+        return pkgutil.resolve_name(request.function)(request.check, device, connection.send)
+    return run_check(request, device, connection.send)
 
 
 def _adopt(context: Context, last_environ: dict[str, str]) -> None:

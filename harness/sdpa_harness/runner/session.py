@@ -3,7 +3,6 @@
 import os
 import shlex
 from collections.abc import Generator, Iterable, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,6 +12,7 @@ from sdpa_harness.results.baseline import find_baseline
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
 from sdpa_harness.results.policy import Policy
 from sdpa_harness.results.records import FAILURES, Result, RunHeader
+from sdpa_harness.runner.confirm import Confirmer
 from sdpa_harness.runner.messages import Check, Survey, SurveyRequest, Target
 from sdpa_harness.runner.pool import by_problem, run_checks
 from sdpa_harness.runner.request import Request
@@ -40,13 +40,14 @@ class Session:
         self._jobs = min(jobs, len({case.problem for case in self.cases}))
         self._threads = min(MAX_THREADS, max(1, usable_cores() // (self._jobs * sessions_on_machine)))
         self._workers: list[Worker] = []
+        self._confirmer = Confirmer()
 
     def close(self) -> None:
         while self._workers:
             self._workers.pop().close()
 
     def survey(self, targets: Iterable[Target], guards: Sequence[Target] | None = ()) -> Survey:
-        return self._started_workers()[0].survey(SurveyRequest(list(targets), guards, self.cases))
+        return self.workers()[0].survey(SurveyRequest(list(targets), guards, self.cases))
 
     @cached_property
     def plan(self) -> Plan:
@@ -81,13 +82,12 @@ class Session:
         return Plan(header, self._checks(names, survey), policy)
 
     def run_plan(self) -> Generator[Result, None, None]:
-        with closing(run_checks(self.plan.checks, self._started_workers())) as results:
-            yield from map(self._annotated, results)
+        return run_checks(self.plan.checks, self.workers(), self._run_on)
 
     def run_check(self, check: Check) -> Result:
-        return self._annotated(self._started_workers()[0].run(check))
+        return self._run_on(self.workers()[0], check)
 
-    def _started_workers(self) -> list[Worker]:
+    def workers(self) -> list[Worker]:
         while len(self._workers) < self._jobs:
             self._workers.append(Worker(self.request.device, self._threads, self.request.timeout))
         return self._workers
@@ -111,10 +111,15 @@ class Session:
             checks += [Check(case, Target(name), guard) for name in names for guard in (None, *guards)]
         return [check for group in by_problem(checks)[self.request.shard_slice()] for check in group]
 
-    def _annotated(self, result: Result) -> Result:
+    def _run_on(self, worker: Worker, check: Check) -> Result:
+        history, calls = worker.history, len(worker.history)
+        result = worker.run(check)
         mark_known(result, self.plan.policy.known_issues)
+        if result.status in FAILURES and not result.known:
+            result = self._confirmer.confirm(worker, check, result, history[:calls])
+            mark_known(result, self.plan.policy.known_issues)
         if result.status in FAILURES or self.plan.policy.blames(result):
-            words = ["sdpa-harness", "run", "--case", result.case, "--backend", result.backend]
+            words = ["sdpa-harness", "run", "--case", result.reproducer or result.case, "--backend", result.backend]
             words += ["--guard", result.guard or "none", "--device", self.plan.header.environment.device]
             if self.request.timeout != DEFAULT_TIMEOUT:
                 words += ["--timeout", f"{self.request.timeout:g}"]

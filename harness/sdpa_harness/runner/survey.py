@@ -15,11 +15,12 @@ from sdpa_harness.runner.messages import Survey, SurveyRequest, Target
 
 def survey(request: SurveyRequest, device: torch.device) -> Survey:
     backends = {target.name: load_backend(target) for target in request.backends}
+    valid = [case for case in request.cases if case.problem.invalid == "none"]
     guarded_cases = {}
     for target in map(Target, guards.BUILT_IN) if request.guards is None else request.guards:
         guard = load_guard(target)
         # A user's guard may change anything, so it runs on every case.
-        cases = [case for case in request.cases if target.name not in guards.BUILT_IN or alters(guard, case)]
+        cases = [case for case in valid if target.name not in guards.BUILT_IN or alters(guard, case)]
         guarded_cases[target.name] = frozenset(case.id for case in cases)
     return Survey(
         describe_environment(device),

@@ -10,9 +10,10 @@ import tempfile
 from multiprocessing.connection import Connection
 from typing import Any
 
+from sdpa_cases import Case
 from sdpa_harness.errors import HarnessError, HarnessFault, UsageError
 from sdpa_harness.results.records import FAILURES, Finding, Result
-from sdpa_harness.runner.messages import KERNEL_RETURNED, KERNEL_STARTED, Check, Context, Survey, SurveyRequest
+from sdpa_harness.runner.messages import KERNEL_RETURNED, KERNEL_STARTED, Check, Context, Survey, SurveyRequest, Task
 
 DEFAULT_TIMEOUT = 60.0
 OWN_WORK_SECONDS = 1800.0  # for imports and references, which a kernel's timeout does not cover
@@ -50,7 +51,7 @@ class Worker:
             )
         self._connection: Connection | None = None
         self._pid = 0
-        self._last_check: Check | None = None  # in the current process
+        self.history: list[Case] = []  # what the current process has run
 
     def survey(self, request: SurveyRequest) -> Survey:
         try:
@@ -60,19 +61,26 @@ class Worker:
         return survey
 
     def run(self, check: Check) -> Result:
-        previous = self._last_check
-        first = self._attempt(check)
-        if first.status != "crash" or previous is None:
-            return first
-        alone = self._attempt(check)
-        if alone.status in FAILURES:
-            return alone
-        message = (
-            f"{first.findings[0].message}, but not when run alone: it is flaky, or an earlier check damaged the"
-            f" process (the last was {previous.id})"
-        )
-        first.findings = [Finding("unconfirmed_crash", message)]
-        return first
+        fresh = not self.history
+        try:
+            result: Result = self._ask(check)
+            if result.status != "unsupported" and self.history[-1:] != [check.case]:
+                self.history.append(check.case)
+        except _Lost as lost:
+            if not lost.kernel_ran and (fresh or lost.hung):
+                raise HarnessFault(f"before {check.id} could start, the process {lost}\n{self._log_tail()}") from None
+            status = "timeout" if lost.hung else "crash"
+            result = check.result(status=status, findings=[Finding(status, f"the process {lost}")])
+        if result.status in FAILURES:
+            result.log = self._log_tail() or None
+        if result.status in ("crash", "out_of_memory"):
+            self.retire_process()
+        return result
+
+    def perform(self, task: Task) -> Any:
+        """The task's answer, or None if it cost the process."""
+        with contextlib.suppress(_Lost):
+            return self._ask(task)
 
     def interrupt(self) -> None:
         """End the server and its worker. Safe to call while another thread waits in run()."""
@@ -92,27 +100,11 @@ class Worker:
         """End the worker process, freeing its memory, and return its exit code. The next request gets a new one."""
         if self._connection is None:
             return 0
-        connection, self._connection, self._last_check = self._connection, None, None
+        connection, self._connection, self.history = self._connection, None, []
         with connection:
             return self._command()
 
-    def _attempt(self, check: Check) -> Result:
-        fresh = self._last_check is None
-        try:
-            result: Result = self._ask(check)
-            self._last_check = check
-        except _Lost as lost:
-            if not lost.kernel_ran and (fresh or lost.hung):
-                raise HarnessFault(f"before {check.id} could start, the process {lost}\n{self._log_tail()}") from None
-            status = "timeout" if lost.hung else "crash"
-            result = check.result(status=status, findings=[Finding(status, f"the process {lost}")])
-        if result.status in FAILURES:
-            result.log = self._log_tail() or None
-        if result.status in ("crash", "out_of_memory"):
-            self.retire_process()
-        return result
-
-    def _ask(self, request: SurveyRequest | Check) -> Any:
+    def _ask(self, request: SurveyRequest | Task | Check) -> Any:
         connection = self._connection or self._fork()
         self._log.truncate(0)
         patience, kernel_ran = OWN_WORK_SECONDS, False

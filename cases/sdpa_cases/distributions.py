@@ -1,0 +1,80 @@
+"""The kinds of values: each is meant to make one family of faults large. docs/cases.md lists them."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdpa_cases import noise
+from sdpa_cases.noise import Floats
+from sdpa_cases.problem import Problem
+
+_NEGATIVE_LOGIT = -120  # exp() of it underflows in float32
+_PICK_GAP = 12  # between the logits of a picked key and the runner-up
+
+
+def draw(problem: Problem, tensor: str) -> Floats:
+    """Q, K, V or grad_out in float64, in its distinct shape."""
+    shape = problem.distinct_shape(tensor)
+    normal = noise.normal(tensor, problem.seed, shape)
+    match problem.values, tensor:
+        case "large", "q" | "k":
+            return 3 * normal
+        case "negative", "q":
+            return _shared_offset(problem) + normal
+        case "negative", "k":
+            return normal / 4 - _shared_offset(problem)
+        case "overflow", "q" | "k":
+            return 256 * normal
+        case "negative_overflow", "q":
+            return 256 * abs(normal)
+        case "negative_overflow", "k":
+            return -256 * abs(normal)
+        case "wide", "q" | "v":
+            return 2**20 * normal
+        case "wide", "k":
+            return normal / 2**20
+        case "offset", "v":
+            return 64 + 12 * noise.normal("offset", problem.seed, (*shape[:2], 1, shape[3])) + normal
+        case "pick" | "pair", "q":
+            return _picking_queries(problem)[tuple(map(slice, shape))]
+        case "pick" | "pair", "k":
+            return np.broadcast_to(_codes(problem, np.arange(shape[2]))[:, : shape[3]], shape).copy()
+        case "count", "q":
+            return np.zeros(shape)
+        case "count", "v":
+            # Key j adds 1 to feature j mod Dv, with alternating signs: the sum is near 0, so one key stands out.
+            _, _, key, feature = np.indices(shape)
+            return np.where(key % problem.v_dim == feature, 1.0 - 2 * (key // problem.v_dim % 2), 0.0)
+    return normal
+
+
+def _shared_offset(problem: Problem) -> float:
+    return math.sqrt(-_NEGATIVE_LOGIT / math.sqrt(problem.head_dim))
+
+
+def _bit_of_feature(problem: Problem) -> NDArray[np.int_]:
+    return np.arange(problem.head_dim) % max(1, (problem.kv_len - 1).bit_length())
+
+
+def _codes(problem: Problem, keys: NDArray[np.int_]) -> Floats:
+    """Each key's index in binary as signs, repeated across the features."""
+    return np.asarray(1.0 - 2 * (keys[..., None] >> _bit_of_feature(problem) & 1))
+
+
+def _picking_queries(problem: Problem) -> Floats:
+    """Each query is the code of its target. For `pair` it lacks the lowest bit, so two keys tie."""
+    span = 2 if problem.values == "pair" else 1
+    query = np.arange(problem.batch * problem.heads * problem.q_len).reshape(problem.score_shape[:3])
+    if problem.causal:
+        # In turn the last visible key, and the first hidden one, which must not be picked.
+        targets = np.minimum(query % problem.q_len + query % 2, problem.kv_len - 1)
+    else:
+        # The ends of the row first, then the edges of ever smaller tiles, then the rest.
+        keys = np.arange(0, problem.kv_len, span)
+        tile = np.maximum(keys & -keys, (keys + span) & -(keys + span))
+        tile[[0, -1]] = 2 * problem.kv_len
+        targets = keys[np.argsort(-tile, kind="stable")][query % len(keys)]
+    bits = _bit_of_feature(problem)
+    strength = _PICK_GAP / 2 * math.sqrt(problem.head_dim) / np.bincount(bits).min()
+    return np.asarray(strength * _codes(problem, targets) * (bits >= span - 1))

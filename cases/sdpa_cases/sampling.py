@@ -1,0 +1,81 @@
+"""Random cases from the whole space. The same seed gives the same cases."""
+
+import contextlib
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+from sdpa_cases.case import Case, axis_choices
+from sdpa_cases.errors import CaseError
+from sdpa_cases.problem import Problem
+from sdpa_cases.suites.families import MASK_SHAPES
+
+Choice = TypeVar("Choice")
+
+
+class _Dice:
+    """Uses random() alone: the one method whose stream Python promises to keep."""
+
+    def __init__(self, seed: int) -> None:
+        self._random = random.Random(seed).random
+
+    def chance(self, probability: float) -> bool:
+        return self._random() < probability
+
+    def pick(self, choices: Sequence[Choice]) -> Choice:
+        return choices[int(self._random() * len(choices))]
+
+    def length(self, longest_power: int) -> int:
+        """Up to 2^longest_power + 1, each power of two as likely as the next, and often at a tile's edge."""
+        edge: int = 2 ** self.pick(range(1, longest_power + 1))
+        return edge + self.pick((-1, 0, 1)) if self.chance(0.4) else self.pick(range(edge // 2, edge + 1))
+
+
+def random_cases(count: int, seed: int) -> list[Case]:
+    return list(itertools.islice(_endless(_Dice(seed)), count))
+
+
+def _endless(dice: _Dice) -> Iterator[Case]:
+    while True:
+        with contextlib.suppress(CaseError):  # axes that do not go together
+            yield _with_layouts(dice, _problem_axes(dice))
+
+
+def _problem_axes(dice: _Dice) -> dict[str, Any]:
+    long_rows = dice.chance(0.02)
+    kv_heads, head_dim = dice.pick((1, 1, 2, 3)), dice.pick((1, 2, 4, 8, 16, 16, 24, 32, 40, 64, 64, 80, 128, 256))
+    axes: dict[str, Any] = {
+        "dtype": dice.pick(("fp16", "fp16", "bf16", "bf16", "fp32", "fp64")),
+        "batch": dice.pick((1, 1, 2, 3)),
+        "kv_heads": kv_heads,
+        "heads": kv_heads * dice.pick((1, 1, 1, 2, 4)),
+        "q_len": dice.length(4 if long_rows else 7),
+        "kv_len": dice.pick(range(500, 4200)) if long_rows else dice.length(8),
+        "head_dim": head_dim,
+        "v_dim": dice.pick((1, 8, 32, 72)) if dice.chance(0.15) else head_dim,
+        "values": "normal" if dice.chance(0.25) else dice.pick(axis_choices("values")),
+        "scale": dice.pick((1, 0.3, 0.02, 1e-5, 0, -0.2)) if dice.chance(0.25) else None,
+        "dropout": dice.pick((0.1, 0.25, 0.5)) if dice.chance(0.03) and not long_rows else 0.0,
+        "grads": dice.pick(("", "", "qkv", "qkv", "qkv", "q", "k", "v")),
+        "seed": dice.pick(range(10**6)),
+    }
+    if dice.chance(0.5):
+        return {**axes, "causal": dice.chance(0.5)}
+    axes["mask"] = dice.pick(axis_choices("mask")[1:])
+    axes["window"] = dice.pick((0, 1, 5, 20)) if axes["mask"] == "window" else 0
+    axes["mask_shape"] = dice.pick(MASK_SHAPES)
+    axes["mask_type"] = dice.pick(("bool", "bool", "additive", "additive", "fp32"))
+    if axes["mask_type"] != "bool":
+        axes["mask_fill"] = dice.pick(axis_choices("mask_fill"))
+        axes["grads"] += "m" if dice.chance(0.25) else ""
+    return axes
+
+
+def _with_layouts(dice: _Dice, axes: dict[str, Any]) -> Case:
+    for tensor in Problem(**axes).tensors:
+        layout = dice.pick(axis_choices(f"{tensor}_layout")) if dice.chance(0.5) else "contiguous"
+        axes[f"{tensor}_layout"] = layout
+        if layout == "expanded" and tensor != "mask":
+            axes[f"{tensor}_repeats"] = dice.pick(("b", "h", "l", "bh", "bhld"))
+    return Case.of(**axes)

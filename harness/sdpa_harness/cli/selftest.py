@@ -1,0 +1,53 @@
+import itertools
+from contextlib import closing
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from sdpa_cases import suite
+from sdpa_cases.sampling import random_cases
+from sdpa_harness.errors import HarnessError, UsageError
+from sdpa_harness.option_help import HELP
+from sdpa_harness.report.terminal import plain_console, print_summary, progress
+from sdpa_harness.runner.request import Request
+from sdpa_harness.runner.session import Session, usable_cores
+
+
+def selftest(
+    quick: Annotated[
+        bool, Option("--quick", help="Give the correct variants smoke alone, and skip the peers.")
+    ] = False,
+    random: Annotated[
+        int | None,
+        Option(
+            metavar="N", min=1, max=10**6, help="Look for false alarms on N random cases instead, math and cpu too."
+        ),
+    ] = None,
+    seed: Annotated[int, Option(metavar="S", help="Seed of the random cases.")] = 0,
+    device: Annotated[str | None, Option(metavar="NAME", help=HELP["device"])] = None,
+    jobs: Annotated[int | None, Option(metavar="N", min=1, max=256, help="Worker processes. Default: 2.")] = None,
+) -> None:
+    """Prove the verdict: correct kernels must pass the pr suite, and every planted fault must be caught."""
+    if quick and random:
+        raise UsageError("give --quick or --random, not both")
+    request = Request(backends=["math"], guards=["none"], baseline="none", device=device)
+    with closing(Session(request, jobs=jobs or min(2, usable_cores()))) as session:
+        session.workers()  # they import torch while this process does
+        from sdpa_harness.selftest.summary import summarize_trial
+        from sdpa_harness.selftest.trial import Trial
+
+        trial = Trial(session)
+        checks = trial.plan_random(random_cases(random, seed)) if random else trial.plan_suite(suite("pr"), quick=quick)
+        done = itertools.count(1)
+        try:
+            with progress(len(checks)) as show:
+                trial.run(checks, lambda: show(next(done), len(trial.tally.false_alarms)))
+        except KeyboardInterrupt:
+            raise HarnessError("interrupted") from None
+        environment = session.plan.header.environment
+    what = f"{random:,} random cases of seed {seed}" if random else "the suite pr, quick" if quick else "the suite pr"
+    context = f"self-test with {what} on {environment.device} ({environment.platform}), torch {environment.torch}"
+    summary = summarize_trial(trial.tally, context, with_faults=not random)
+    print_summary(summary, plain_console())
+    raise typer.Exit(summary.outcome.exit_code)

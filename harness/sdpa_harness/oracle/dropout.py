@@ -1,0 +1,117 @@
+"""Dropout, seen through the public call alone: a one-hot V turns the output into the weights themselves."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sdpa_harness.oracle.compare import index_of_largest
+from sdpa_harness.oracle.reference import Operands, Reading
+from sdpa_harness.oracle.subject import Subject, differs
+from sdpa_harness.results.records import Finding
+
+_SURPRISE = 35  # a fair coin fails one test with a chance of about exp(-35); there is a test for each offset
+_THRESHOLD_STEP = 2.0**-8  # flash attention compares 8 random bits with the rate
+
+
+@dataclass(frozen=True)
+class Dropout:
+    keep: Tensor
+    findings: list[Finding]
+
+
+def examine(subject: Subject, device: torch.device) -> Dropout:
+    """Recover the kept set under the check's seed, and test it."""
+    found, fair = _recover_weights(subject).to(device).double(), _weights_without_dropout(subject, device)
+    keep, seen = found != 0, fair > 0
+    findings = [
+        _rate(keep[seen], subject.problem.dropout),
+        _rescaling(subject, found[keep & seen], fair[keep & seen]),
+        _independence(keep, seen),
+        _advances(subject, int(seen.sum())),
+    ]
+    return Dropout(keep, [finding for finding in findings if finding])
+
+
+def _recover_weights(subject: Subject) -> Tensor:
+    """With Q = 0, since a weight that underflows would read as dropped."""
+    keys, width = subject.problem.kv_len, subject.problem.v_dim
+    parts = []
+    with subject.changing("q") as q, subject.changing("v") as v:
+        q.zero_()
+        for start in range(0, keys, width):
+            v.zero_()
+            v[..., start : start + width, :].diagonal(dim1=-2, dim2=-1).fill_(1)
+            parts.append(subject.forward()[..., : keys - start].clone())
+    return torch.cat(parts, dim=-1)
+
+
+def _weights_without_dropout(subject: Subject, device: torch.device) -> Tensor:
+    operands = Operands(subject.problem, device)
+    operands.q = torch.zeros_like(operands.q)
+    blocks = [rows.p.masked_fill(rows.empty, 0) for rows in operands.blocks(Reading(subject.conventions))]
+    return torch.cat(blocks, dim=-2).flatten(1, 2)
+
+
+def _chance_limit(variance: Tensor | float) -> Tensor | float:
+    """Bernstein's bound on a sum of independent terms, each at most 1 in size."""
+    return (2 * _SURPRISE * variance) ** 0.5 + 2 * _SURPRISE / 3
+
+
+def _rate(keep: Tensor, rate: float) -> Finding | None:
+    count, dropped = keep.numel(), int((~keep).sum())
+    if abs(dropped - rate * count) <= _chance_limit(count * rate * (1 - rate)) + _THRESHOLD_STEP * count:
+        return None
+    return Finding("dropout_rate", f"dropped {dropped / count:.2%} of {count:,} weights, not {rate:.2%}")
+
+
+def _rescaling(subject: Subject, found: Tensor, fair: Tensor) -> Finding | None:
+    if not found.numel():
+        return None
+    rate, precision = subject.problem.dropout, Reading(subject.conventions).precision(subject.problem)
+    factor = float(found.sum() / fair.sum())
+    # A kernel may rescale by the rate that its threshold really gives; the comparison that follows has the last word.
+    if abs(factor * (1 - rate) - 1) <= 8 * precision.unit + _THRESHOLD_STEP / (1 - rate):
+        return None
+    return Finding("dropout_scale", f"kept weights are multiplied by {factor:.4g}, not {1 / (1 - rate):.4g}")
+
+
+def _independence(keep: Tensor, seen: Tensor) -> Finding | None:
+    """Correlate the kept set with itself at every offset in batch, head, row and key."""
+    share = float(keep[seen].double().mean()) if seen.any() else 0.0
+    size = [2 * length - 1 for length in keep.shape]
+
+    def autocorrelation(tensor: Tensor) -> Tensor:
+        summed: Tensor = torch.fft.irfftn(torch.fft.rfftn(tensor, size).abs().square(), size)
+        return summed
+
+    pairs = autocorrelation(seen.double()).round().clamp(min=0)
+    covariance = autocorrelation((keep.double() - share) * seen)
+    excess = covariance.abs() / _chance_limit(pairs * (share * (1 - share)) ** 2)
+    excess[0, 0, 0, 0] = 0
+    if excess.max() <= 1:
+        return None
+    index = index_of_largest(excess)
+    offsets = (at if at < length else at - full for at, length, full in zip(index, keep.shape, size, strict=True))
+    apart = ", ".join(
+        f"{abs(offset)} in {dim}"
+        for offset, dim in zip(offsets, ("batch", "head", "row", "key"), strict=True)
+        if offset
+    )
+    correlation = float(covariance[index] / pairs[index]) / (share * (1 - share))
+    return Finding(
+        "dropout_correlated", f"the kept set has a correlation of {correlation:.2f} at a distance of {apart}"
+    )
+
+
+def _advances(subject: Subject, weights: int) -> Finding | None:
+    """Two calls in a row must not drop the same weights."""
+    rate = subject.problem.dropout
+    if weights * min(rate, 1 - rate) < 4 * _SURPRISE:
+        return None
+    with subject.changing("q") as q:
+        q.zero_()
+        first = subject.forward().clone()
+        if differs(first, subject.forward(reseed=False)).any():
+            return None
+    return Finding("dropout_frozen", "two calls in a row dropped the same weights")

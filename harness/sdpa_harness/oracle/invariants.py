@@ -1,0 +1,103 @@
+"""Invariants of attention's mathematics. Each changes the inputs in a way whose effect is known without a reference."""
+
+import math
+import zlib
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from sdpa_harness.oracle.budget import Expectation
+from sdpa_harness.oracle.compare import compare, renamed
+from sdpa_harness.oracle.reference import Operands
+from sdpa_harness.oracle.subject import Subject
+from sdpa_harness.results.records import Finding
+
+_JUNK_KEY_FACTOR = -16
+_JUNK_VALUE = {torch.float16: 2.0**14}
+_JUNK_VALUE_OTHERWISE = 2.0**40
+_JUNK_TIMES_FLUSH = 1e-20  # a fast exp may give the smallest normal number instead of 0
+
+
+def hidden_keys_change_nothing(subject: Subject, operands: Operands, expectation: Expectation) -> Finding | None:
+    """Put junk in the keys and values that the middle row cannot see, and judge every row that sees none of them.
+
+    The junk is finite, since 0 times NaN reaches the output even on MATH. The rows are judged by the budget and not bit
+    for bit, since a kernel may decide when to rescale for many rows at once.
+    """
+    problem, inputs = subject.problem, subject.inputs
+    if not problem.causal and problem.mask == "none":
+        return None
+    middle = (problem.q_len - 1) // 2
+    junk = operands.hidden(slice(middle, middle + 1), subject.conventions).all(2).mT
+    for dim in range(3):
+        if 0 in (inputs.k.stride(dim), inputs.v.stride(dim)):  # one stored element stands for many keys
+            junk = junk.all(dim, keepdim=True).expand_as(junk)
+    by_score = junk.mT.unsqueeze(2)
+    sees_junk = [
+        (by_score & ~operands.hidden(rows, subject.conventions)).any(-1, True) for rows in operands.row_blocks()
+    ]
+    judged = ~torch.cat(sees_junk, dim=-2).flatten(1, 2) & expectation.ordinary_rows
+    if not junk.any() or not judged.any():
+        return None
+
+    junk = junk.to(inputs.k.device)
+    with subject.changing("k") as k, subject.changing("v") as v:
+        if subject.conventions.precision:  # it may scale a whole tensor by its largest element
+            junk_k, junk_v = -k, -v
+        else:
+            junk_k = (_JUNK_KEY_FACTOR * k).nan_to_num()
+            junk_v = torch.full_like(v, _JUNK_VALUE.get(v.dtype, _JUNK_VALUE_OTHERWISE))
+        for tensor, replacement in ((k, junk_k), (v, junk_v)):
+            tensor.copy_(torch.where(junk[tuple(map(slice, tensor.shape[:3]))], replacement, tensor))
+        out = subject.forward()
+    expected = expectation.tensors["out"]
+    slack = (expected.slack + _JUNK_TIMES_FLUSH).masked_fill(~judged, math.inf)
+    finding = compare("out", out, replace(expected, slack=slack)).finding
+    return finding and renamed(finding, "hidden_keys", "with other values in hidden keys")
+
+
+def nan_reaches_the_output(subject: Subject, expectation: Expectation) -> Finding | None:
+    """Put one NaN in a row's query, or in its heaviest key or value. The problems take turns."""
+    problem = subject.problem
+    if subject.conventions.precision or problem.dropout or not expectation.ordinary_rows.any():
+        return None  # an integer format has no NaN, and dropout may drop it
+    item, head, row, _ = expectation.ordinary_rows.nonzero()[-1].tolist()
+    key, kv_head = int(expectation.top_keys[item, head, row]), head // (problem.heads // problem.kv_heads)
+    scores_matter = problem.effective_scale != 0 and problem.kv_len > 1
+    name = (
+        "qkv"[zlib.crc32(repr(problem.score_shape + (problem.head_dim, problem.seed)).encode()) % 3]
+        if scores_matter
+        else "v"
+    )
+    position = (item, head, row, 0) if name == "q" else (item, kv_head, key, 0)
+    with subject.changing(name) as tensor:
+        tensor[tuple(min(at, size - 1) for at, size in zip(position, tensor.shape, strict=True))] = math.nan
+        found = float(subject.forward()[item, head, row, 0])
+    if math.isnan(found):
+        return None
+    index = (item, head, row, 0)
+    message = f"with NaN in {name}{list(position)}, out{list(index)} is {found:g}, not NaN"
+    return Finding("nan_lost", message, tensor="out", index=index)
+
+
+def weights_sum_to_one(subject: Subject, expectation: Expectation) -> Finding | None:
+    with subject.changing("v") as v:
+        v.fill_(1)
+        out = subject.forward()
+    expected = expectation.tensors["weights_sum"]
+    slack = expected.slack.masked_fill(~expectation.ordinary_rows, math.inf)
+    finding = compare("out", out, replace(expected, slack=slack)).finding
+    return finding and renamed(finding, "weights_sum", "with V = 1, which gives the sum of a row's weights")
+
+
+def dv_sums_to_grad_out(outputs: Mapping[str, Tensor], expectation: Expectation) -> Finding | None:
+    if "dv" not in outputs:
+        return None
+    expected = expectation.tensors["dv_sum"]
+    dv = outputs["dv"].to(expected.value.device).double()
+    if not dv.isfinite().all():
+        return None  # overflow, which the comparison of dV has judged
+    finding = compare("dv", dv.sum(-2, keepdim=True), expected).finding
+    return finding and renamed(finding, "dv_sum", "summed over the keys, which gives the sum of grad_out")

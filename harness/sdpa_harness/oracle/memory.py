@@ -1,0 +1,87 @@
+"""Invariants about memory: a call leaves its inputs alone, and reads nothing that it has not written."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from sdpa_cases.tensors import Inputs
+from sdpa_harness.oracle.compare import index_of_largest
+from sdpa_harness.oracle.subject import Subject, differs
+from sdpa_harness.results.records import Finding
+
+_JUNK_BYTE = 0x7B  # large and finite in every float dtype
+
+
+class InputWatch:
+    """Remembers the inputs' memory, gaps and margins included."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        self._buffers = {name: (buffer, buffer.clone()) for name, buffer in inputs.buffers.items()}
+        given = {"q": inputs.q, "k": inputs.k, "v": inputs.v, "mask": inputs.options.get("attn_mask")}
+        given["grad_out"] = inputs.grad_out
+        self._views = {name: (view, _geometry(view)) for name, view in given.items() if view is not None}
+
+    def findings(self) -> list[Finding]:
+        found = [
+            Finding("input_changed", f"the call changed the shape, strides or storage of {name}", tensor=name)
+            for name, (view, geometry) in self._views.items()
+            if _geometry(view) != geometry
+        ]
+        for name, (buffer, before) in self._buffers.items():
+            if not found and not torch.equal(buffer.view(torch.uint8), before.view(torch.uint8)):
+                found.append(self._blame(name, buffer, before))
+        return found
+
+    def _blame(self, buffer_name: str, buffer: Tensor, before: Tensor) -> Finding:
+        for name, (view, (storage, *layout)) in self._views.items():
+            if storage == buffer.untyped_storage().data_ptr():
+                changed = differs(view.detach(), before.as_strided(*layout))
+                if changed.any():
+                    index = index_of_largest(changed)
+                    return Finding("input_changed", f"the call wrote to {name}{list(index)}", tensor=name, index=index)
+        return Finding("out_of_bounds_write", f"the call wrote to the gaps or margins around {buffer_name}")
+
+
+def _geometry(view: Tensor) -> tuple[int, torch.Size, tuple[int, ...], int]:
+    return (view.untyped_storage().data_ptr(), view.shape, view.stride(), int(view.storage_offset()))
+
+
+def dirty_allocator(inputs: Inputs) -> None:
+    """Free blocks of junk in the sizes that a kernel asks for. An allocator may or may not hand them out next."""
+    sizes = [tensor.numel() * tensor.element_size() for tensor in (inputs.q, inputs.q, inputs.k, inputs.v)]
+    blocks = [torch.full((size,), _JUNK_BYTE, dtype=torch.uint8, device=inputs.q.device) for size in sizes]
+    blocks.clear()
+
+
+@contextlib.contextmanager
+def _nan_in_new_tensors() -> Iterator[None]:
+    """In deterministic mode torch fills each uninitialised tensor with NaN. Warning only, it keeps the same kernels."""
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    # The public setter imports Inductor, which takes seconds.
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
+
+
+def repeats(subject: Subject, first: Mapping[str, Tensor]) -> Finding | None:
+    """The same call again, with NaN in all fresh memory. Gradients may vary, since kernels sum them with atomics."""
+    with _nan_in_new_tensors():
+        again = subject.call(backward=len(first) > 1)
+    for name in first.keys() & again.keys():
+        if (stale := again[name].isnan() & ~first[name].isnan()).any():
+            index = index_of_largest(stale)
+            message = f"{name}{list(index)} comes from uninitialised memory: it is NaN when that is"
+            return Finding("stale_memory", message, tensor=name, index=index)
+    if not differs(again["out"], first["out"]).any():
+        return None
+    # A kernel may take another path in deterministic mode, so only a plain call counts.
+    second = subject.forward()
+    if not (changed := differs(second, first["out"])).any():
+        return None
+    index = index_of_largest(changed)
+    message = f"the same call gave out{list(index)} = {float(first['out'][index])!r}, then {float(second[index])!r}"
+    return Finding("not_repeatable", message, tensor="out", index=index)

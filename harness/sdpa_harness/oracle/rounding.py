@@ -1,0 +1,162 @@
+"""Follows a fused kernel's roundings through one block of rows. docs/verdict.md derives each term.
+
+An error is either `noise`, which adds in squares because its terms are independent, or `slack`, which adds up.
+"""
+
+import math
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from sdpa_harness.oracle.precision import FLUSH
+from sdpa_harness.oracle.reference import Rows
+
+REACH = 3  # how many times its noise a score may move, where the softmax is not linear
+LOST_LSE = 1.0  # with a log-sum-exp this uncertain, a correct backward can return anything
+
+
+class RowErrors:
+    def __init__(self, rows: Rows) -> None:
+        self.rows = rows
+        self._operands, self._precision, self._problem = rows.operands, rows.precision, rows.operands.problem
+        self._copies = rows.operands.key_copies
+        scale = abs(rows.operands.scale)
+        self.q_squares = self._squares(rows.q, rows.operands.q, prescale=scale)
+        self.k_squares = self._squares(rows.operands.k, rows.operands.k, prescale=scale)
+        self.v_squares = self._squares(rows.operands.v, rows.operands.v)
+
+    def _squares(self, part: Tensor, whole: Tensor, prescale: float = 0.0) -> Tensor:
+        """Squares of an operand, raised so that `unit` times their root also covers its absolute errors."""
+        precision = self._precision
+        underflow = precision.underflow / min(prescale, 1) if prescale else 0.0
+        if precision.operand:
+            underflow = max(underflow, precision.underflow)
+        floor = precision.floor * whole.abs().max() if precision.floor else 0.0
+        return part.square() + (min(underflow, 1e30) + floor) ** 2 / precision.unit**2
+
+    @cached_property
+    def score(self) -> Tensor:
+        """Noise of a score, which is the relative noise of its weight."""
+        rows, precision = self.rows, self._precision
+        operands = precision.unit * (self.q_squares @ self.k_squares.mT).sqrt()
+        dot = precision.dot_error(self._problem.head_dim) * (rows.q.abs() @ self._operands.k.abs().mT)
+        noise = abs(self._operands.scale) * (operands + dot) + 2 * precision.accumulator * rows.scores.abs()
+        if rows.bias is not None:
+            # A kernel may round the bias. Entries equal to the row's largest move with it, which changes nothing.
+            top = rows.bias.amax(-1, keepdim=True)
+            noise = noise.hypot((precision.unit * rows.bias).masked_fill(rows.bias == top, 0))
+        return noise.masked_fill((rows.scores == -math.inf) | rows.ignores_logits, 0)
+
+    def _moved(self, noise: Tensor, shift: Tensor | float, ceiling: float) -> Tensor:
+        """`p * noise` while that is small. Beyond it, how far a weight can grow, since any near tie can flip."""
+        reach = REACH * noise
+        return (self.rows.log_p + reach + shift).clamp(max=ceiling).exp() * -(-reach).expm1() / REACH
+
+    @cached_property
+    def weight(self) -> Tensor:
+        """Noise of a weight in the forward, from that of the scores."""
+        others_shrink = -(self.rows.log_p - REACH * self.score).logsumexp(-1, keepdim=True)
+        return self._moved(self.score, others_shrink.masked_fill(self.rows.empty, 0), ceiling=0)
+
+    @cached_property
+    def weight_slack(self) -> Tensor:
+        """What a weight loses to underflow and to summation."""
+        p, precision = self.rows.p, self._precision
+        # A kernel rounds either the weights or their ratios to the largest, which underflow later.
+        underflow = p.clamp(max=precision.underflow + precision.floor)
+        return self.rows.dropped(underflow + precision.sum_error(self._problem.kv_len) * p) + FLUSH
+
+    @cached_property
+    def _rounded_weights(self) -> Tensor:
+        """Variance from rounding the weights. Equal keys get equal errors, which do not average out."""
+        return self._copies * (self._precision.unit * self.rows.kept_p).square()
+
+    @cached_property
+    def _moved_weights(self) -> Tensor:
+        return self._copies * self.weight.square()
+
+    def out(self) -> tuple[Tensor, Tensor]:
+        """Variance and slack of the output."""
+        rows, v, moved = self.rows, self._operands.v, self._moved_weights
+        kept = rows.dropped(moved)
+        # The sum over keys of moved * (V - out)^2, multiplied out so that it needs only matrix products.
+        spread = rows.dropped(kept) @ v.square() - 2 * rows.out * (kept @ v)
+        spread += rows.out.square() * moved.sum(-1, keepdim=True)
+        variance = (self._precision.unit * rows.out).square() + self._rounded_weights @ self.v_squares
+        return variance + spread.clamp(min=0), self.weight_slack @ v.abs() + 2 * self._precision.underflow
+
+    def weights_sum(self) -> tuple[Tensor, Tensor]:
+        """Variance and slack of the output when V is 1."""
+        variance = self._precision.unit**2 + self._rounded_weights.sum(-1, keepdim=True)
+        return variance, self.weight_slack.sum(-1, keepdim=True)
+
+    @cached_property
+    def lse(self) -> Tensor:
+        """Noise of the saved log-sum-exp."""
+        rows, precision = self.rows, self._precision
+        inherited = (rows.log_p + REACH * self.score).logsumexp(-1, keepdim=True).clamp(min=0) / REACH
+        return inherited + 2 * precision.accumulator * rows.lse.abs() + precision.sum_error(self._problem.kv_len)
+
+    @cached_property
+    def rebuilt_weight(self) -> Tensor:
+        """Noise of a weight that the backward rebuilds from the log-sum-exp, and rounds."""
+        return self._moved(self.score.hypot(self.lse), 0, ceiling=20).hypot(self._precision.unit * self.rows.p)
+
+    @cached_property
+    def grad_out_squares(self) -> Tensor:
+        assert self._operands.grad_out is not None
+        return self._squares(self.rows.grad_out, self._operands.grad_out)
+
+    @cached_property
+    def _dp(self) -> Tensor:
+        rows, precision = self.rows, self._precision
+        noise = precision.dot_error(self._problem.v_dim) * (rows.grad_out.abs() @ self._operands.v.abs().mT)
+        if precision.operand:
+            noise += precision.operand * (self.grad_out_squares @ self.v_squares.mT).sqrt()
+        return rows.dropped(noise)
+
+    @cached_property
+    def delta(self) -> Tensor:
+        """Noise of the row sum of grad_out * out, which kernels take from the rounded output."""
+        rows, precision = self.rows, self._precision
+        terms = rows.grad_out * rows.out
+        by_key = self._copies * (rows.p * (precision.unit * rows.dp).hypot(self._dp)).square()
+        by_key += self._moved_weights * rows.dp_centered.square()
+        variance = precision.unit**2 * (terms.square().sum(-1, keepdim=True) + rows.delta.square())
+        summation = precision.sum_error(self._problem.v_dim) * terms.abs() + precision.underflow * rows.grad_out.abs()
+        slack = (self.weight_slack * rows.dp.abs()).sum(-1, keepdim=True) + summation.sum(-1, keepdim=True)
+        return (variance + by_key.sum(-1, keepdim=True)).sqrt() + slack / 2
+
+    @cached_property
+    def ds_shared(self) -> Tensor:
+        """Error of dS if all weights err in the same direction, as they do when rows or keys are alike."""
+        return self.rebuilt_weight * self.rows.dp_centered
+
+    @cached_property
+    def ds_variance(self) -> Tensor:
+        return self.ds_shared.square() + (self.rows.p * self._dp).square()
+
+    @cached_property
+    def ds_shift(self) -> Tensor:
+        """Error of dS from that of delta, which a whole row shares."""
+        return self.rows.p * self.delta
+
+    def ds_slack(self, scale: float) -> Tensor:
+        """Underflow of `scale * dS`, which a kernel may round before or after it applies the scale."""
+        rows, precision = self.rows, self._precision
+        size = scale * rows.ds.abs()
+        step = precision.underflow * max(scale, 1) + precision.floor * size.max()
+        # dS may be made from weights that were already rounded.
+        inherited = scale * (rows.p.clamp(max=precision.underflow) + FLUSH) * rows.dp_centered.abs()
+        return size.clamp(max=step) + inherited + FLUSH
+
+    @cached_property
+    def unjudged_out(self) -> Tensor:
+        """Infinite for each row whose output may be anything, and 0 for the others."""
+        undefined = self.rows.empty & (self.rows.reading.conventions.empty_rows == "undefined")
+        return torch.zeros_like(self.rows.lse).masked_fill(undefined, math.inf)
+
+    @cached_property
+    def unjudged_gradients(self) -> Tensor:
+        return self.unjudged_out.masked_fill(self.lse > LOST_LSE, math.inf)

@@ -1,0 +1,77 @@
+"""Calls a backend on one case's tensors, as often as the invariants need."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from sdpa_cases import Case
+from sdpa_cases.values import torch_dtype
+from sdpa_harness.backends.base import Answer, Backend, Declined, Guard
+from sdpa_harness.backends.devices import synchronize
+from sdpa_harness.oracle.compare import check_form
+from sdpa_harness.results.records import Finding
+from sdpa_harness.runner.messages import KERNEL_RETURNED, KERNEL_STARTED
+
+
+class KernelRaised(Exception):
+    """Wraps what a kernel raised, so that it cannot be taken for a fault of the harness."""
+
+    def __init__(self, error: BaseException, answer: Answer) -> None:
+        self.error, self.answer = error, answer
+
+
+class Malformed(Exception):
+    """A later call gave an output of the wrong type, shape, dtype or device."""
+
+    def __init__(self, finding: Finding) -> None:
+        self.finding = finding
+
+
+class Caller:
+    def __init__(
+        self, case: Case, backend: Backend, guard: Guard | None, device: torch.device, notify: Callable[[str], None]
+    ) -> None:
+        self.problem, self.inputs = case.problem, case.inputs(device)
+        self._backend, self._guard, self._device, self._notify = backend, guard, device, notify
+        self._tensor_device = self.inputs.q.device  # with its index
+
+    def answer(self, *, backward: bool = True, reseed: bool = True) -> Answer:
+        answer, inputs = Answer(), self.inputs if backward else replace(self.inputs, grad_out=None)
+        if reseed and self.problem.dropout:
+            torch.manual_seed(self.problem.seed)
+        self._notify(KERNEL_STARTED)
+        try:
+            try:
+                self._backend.run(self.problem, inputs, self._guard, answer)
+            except Declined as refusal:
+                answer.declined = str(refusal)
+            synchronize(self._device)
+        except BaseException as error:  # sys.exit() in a kernel is its fault too
+            raise KernelRaised(error, answer) from None
+        finally:
+            self._notify(KERNEL_RETURNED)
+        return answer
+
+    def well_formed(self, answer: Answer) -> tuple[dict[str, Tensor], list[Finding]]:
+        """Copies of the outputs that can be judged, and what is wrong with the others."""
+        problem, outputs, findings = self.problem, {}, []
+        for name, found in answer.outputs.items():
+            like = problem.gradients.get(name, "grad_out")
+            dtype = torch_dtype(problem.mask_dtype if like == "mask" else problem.dtype)
+            if finding := check_form(name, found, torch.Size(problem.shape(like)), dtype, self._tensor_device):
+                findings.append(finding)
+            else:
+                outputs[name] = found.detach().clone()
+        return outputs, findings
+
+    def outputs(self, *, backward: bool, reseed: bool = True) -> dict[str, Tensor]:
+        """For a call that the backend has taken once."""
+        answer = self.answer(backward=backward, reseed=reseed)
+        if "out" not in answer.outputs:
+            raise Declined(answer.declined)
+        outputs, findings = self.well_formed(answer)
+        if findings:
+            raise Malformed(findings[0])
+        return outputs

@@ -1,0 +1,128 @@
+"""Scales, ranges and roundings."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from sdpa_harness.selftest.tiled import Call, Tiled, tf32
+
+
+def _truncated(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Toward zero, for bf16; the other dtypes are left to round."""
+    return (tensor.contiguous().view(torch.int32) & -(2**16)).view(torch.float32) if dtype == torch.bfloat16 else tensor
+
+
+class ScaleIgnored(Tiled):
+    """Always uses the default scale."""
+
+    def read(self, call: Call) -> None:
+        super().read(call)
+        call.scale = call.q.shape[3] ** -0.5
+
+
+class ScaleLosesItsSign(Tiled):
+    """Applies the square root of the scale's size to both Q and K."""
+
+    def read(self, call: Call) -> None:
+        super().read(call)
+        call.scale = abs(call.scale)
+
+
+class ScaleFromPaddedHeadDim(Tiled):
+    """Takes the default scale from the head dim after padding it to a multiple of 8."""
+
+    def read(self, call: Call) -> None:
+        super().read(call)
+        if call.scale == call.q.shape[3] ** -0.5:
+            call.scale = (call.q.shape[3] + -call.q.shape[3] % 8) ** -0.5
+
+
+class MaximumStartsAtZero(Tiled):
+    """Starts the running maximum at 0, so very negative rows underflow."""
+
+    def first_peak(self, call: Call) -> float:
+        return 0
+
+
+class MaximumStartsFinite(Tiled):
+    """Starts the running maximum at -50,000."""
+
+    def first_peak(self, call: Call) -> float:
+        return -5e4
+
+
+class ProductOverflowsHalf(Tiled):
+    """Lets Q·K overflow fp16 before the scale."""
+
+    def scores(self, call: Call, block: slice) -> Tensor:
+        scores = super().scores(call, block)
+        return scores.masked_fill(scores > 65504 * abs(call.scale), math.inf) if call.dtype == torch.float16 else scores
+
+
+class Bf16ThroughFp16(Tiled):
+    """Converts a bf16 V to fp16."""
+
+    def read(self, call: Call) -> None:
+        super().read(call)
+        if call.dtype == torch.bfloat16:
+            call.v = call.v.half()
+
+
+class OutputTruncated(Tiled):
+    """In bf16, truncates the output instead of rounding it."""
+
+    def store(self, call: Call, out: Tensor) -> Tensor:
+        return _truncated(out, call.dtype).to(call.dtype)
+
+
+class WeightsTruncated(Tiled):
+    """In bf16, truncates the weights instead of rounding them."""
+
+    def rounded(self, call: Call, weights: Tensor) -> Tensor:
+        return super().rounded(call, _truncated(weights, call.dtype))
+
+
+class HalfAccumulator(Tiled):
+    """Keeps the running sums in the inputs' dtype."""
+
+    def accumulate(self, call: Call, running: Tensor, decay: Tensor, addend: Tensor) -> Tensor:
+        return (running * decay + addend).to(call.dtype).to(call.work)
+
+
+class OutputLosesTwoBits(Tiled):
+    """In bf16, rounds the output to two bits fewer."""
+
+    def store(self, call: Call, out: Tensor) -> Tensor:
+        if call.dtype == torch.bfloat16:
+            mantissa, exponent = out.frexp()
+            out = torch.ldexp((mantissa * 64).round() / 64, exponent)
+        return out.to(call.dtype)
+
+
+class UndeclaredTf32(Tiled):
+    """Multiplies float32 in TF32."""
+
+    def product(self, call: Call, left: Tensor, right: Tensor) -> Tensor:
+        return tf32(left) @ tf32(right) if call.dtype == torch.float32 else left @ right
+
+
+class Fp64SoftmaxInFp32(Tiled):
+    """Takes float64 exponentials in float32."""
+
+    def exp(self, exponent: Tensor) -> Tensor:
+        return exponent.float().exp().to(exponent.dtype)
+
+
+class EpsilonInTheSum(Tiled):
+    """In fp16, adds 0.01 to the sum of the weights."""
+
+    def normalize(self, call: Call, out: Tensor, total: Tensor) -> Tensor:
+        return super().normalize(call, out, total + 0.01 * (call.dtype == torch.float16))
+
+
+class NanBecomesZero(Tiled):
+    """Takes NaN for a row with no visible key."""
+
+    def store(self, call: Call, out: Tensor) -> Tensor:
+        return out.masked_fill(out.isnan(), 0).to(call.dtype)

@@ -1,0 +1,105 @@
+"""Memory, caches and the process."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sdpa_harness.selftest.faults.layout import restrided
+from sdpa_harness.selftest.tiled import Call, Tiled
+
+
+class _Remembers(Tiled):
+    def __init__(self, **fields: Any) -> None:
+        super().__init__(**fields)
+        self._plans: dict[object, Any] = {}
+
+    def planned(self, call: Call, now: Any, *key: object) -> Any:
+        """What the first call of these shapes had."""
+        return self._plans.setdefault((call.q.shape, call.k.shape, call.v.shape, *key), now)
+
+
+class PlanIgnoresStrides(_Remembers):
+    """Caches V's strides by shape."""
+
+    def read(self, call: Call) -> None:
+        super().read(call)
+        if (strides := self.planned(call, call.v.stride())) != call.v.stride():
+            call.v = restrided(call.v, dict(enumerate(strides)))
+
+
+class PlanIgnoresScale(_Remembers):
+    """Caches the scale by shape."""
+
+    def read(self, call: Call) -> None:
+        super().read(call)
+        call.scale = self.planned(call, call.scale)
+
+
+class PlanIgnoresDtype(_Remembers):
+    """Caches by shape and element size whether V is fp16 or bf16."""
+
+    def read(self, call: Call) -> None:
+        super().read(call)
+        call.v = call.v.view(self.planned(call, call.dtype, call.v.element_size()))
+
+
+class OutputBufferReused(_Remembers):
+    """Returns the same buffer for every call of one shape."""
+
+    def store(self, call: Call, out: Tensor) -> Tensor:
+        buffer: Tensor = self.planned(call, out.to(call.dtype), call.dtype)
+        return buffer.copy_(out).detach()
+
+
+class ForwardVaries(_Remembers):
+    """Walks the blocks in another order on every other call."""
+
+    def read(self, call: Call) -> None:
+        super().read(call)
+        self.reverse = not self.reverse
+
+
+class EmptyRowsUnwritten(Tiled):
+    """Skips the store for rows with no visible key, into memory that happens to be zero."""
+
+    def store(self, call: Call, out: Tensor) -> Tensor:
+        stale = torch.empty_like(out)
+        return torch.where((out == 0).all(-1, keepdim=True), stale * 0, out).to(call.dtype)
+
+
+class ScalesQueryInPlace(Tiled):
+    """Leaves its scale in the caller's Q."""
+
+    def store(self, call: Call, out: Tensor) -> Tensor:
+        if call.q.is_contiguous() and not call.q.requires_grad:
+            call.q.mul_(call.scale)
+        return out.to(call.dtype)
+
+
+class WritesPastTheKeys(Tiled):
+    """Zeroes the element after K's last."""
+
+    def store(self, call: Call, out: Tensor) -> Tensor:
+        if call.k.is_contiguous():
+            call.k.detach().as_strided((1,), (1,), call.k.storage_offset() + call.k.numel()).zero_()
+        return out.to(call.dtype)
+
+
+class LengthsNotCompared(Tiled):
+    """Cuts K and V to the shorter of the two."""
+
+    def read(self, call: Call) -> None:
+        keys = min(call.keys, call.v.shape[2])
+        call.k, call.v = call.k[:, :, :keys], call.v[:, :, :keys]
+        super().read(call)
+
+
+class CrashesOnMisalignedKeys(Tiled):
+    """Ends the process when K is not aligned to 16 bytes."""
+
+    def read(self, call: Call) -> None:
+        super().read(call)
+        if call.k.data_ptr() % 16:
+            os.abort()

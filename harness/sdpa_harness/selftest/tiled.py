@@ -1,0 +1,246 @@
+"""A real tiled kernel: online softmax over blocks of keys, and a backward that rebuilds the weights.
+
+The fields choose among ways to be right. Each step is a method, so that a planted fault can replace one.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+LOG2_E = math.log2(math.e)
+
+
+@dataclass
+class Call:
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None
+    dropout: float
+    causal: bool
+    scale: float
+    saved: dict[str, Tensor] = field(default_factory=dict)  # for the backward
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.q.dtype
+
+    @property
+    def work(self) -> torch.dtype:
+        return torch.promote_types(self.dtype, torch.float32)
+
+    @property
+    def rows(self) -> int:
+        return self.q.shape[2]
+
+    @property
+    def keys(self) -> int:
+        return self.k.shape[2]
+
+    @property
+    def score_shape(self) -> tuple[int, ...]:
+        return (*self.q.shape[:3], self.keys)
+
+
+@dataclass(eq=False)
+class Tiled:
+    key_block: int = 64
+    row_block: int | None = None  # the backward adds up dK and dV in the inputs' dtype, this many rows at a time
+    reverse: bool = False
+    exp2: bool = False
+    round_weights: bool = True  # P and dS go to the inputs' dtype before their products
+    prescale: str = ""  # "q" or "k" takes the scale in the inputs' dtype
+    splits: int = 1  # split-KV, with partial outputs in the inputs' dtype
+    tf32x3: bool = False
+    lag: float = 0.0  # how far the running maximum may fall behind before the sums are rescaled
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        call = Call(query, key, value, attn_mask, dropout_p, is_causal, scale)
+        out: Tensor = _Autograd.apply(self, call, query, key, value, attn_mask)
+        return out
+
+    def read(self, call: Call) -> None:
+        """Take in the arguments."""
+        if call.keys != call.v.shape[2] or not call.k.shape[1]:
+            raise ValueError("K and V need the same length, and at least one head")
+
+    def per_query_head(self, call: Call, tensor: Tensor) -> Tensor:
+        group = call.q.shape[1] // tensor.shape[1]
+        return tensor if group == 1 else tensor.repeat_interleave(group, dim=1)
+
+    def per_kv_head(self, call: Call, gradient: Tensor) -> Tensor:
+        return torch.unflatten(gradient.to(call.dtype), 1, (call.k.shape[1], -1)).sum(2)
+
+    def causal_offset(self, call: Call) -> int:
+        return 0
+
+    def bias(self, call: Call) -> Tensor | None:
+        mask = call.mask
+        if call.causal:
+            mask = torch.ones(call.rows, call.keys, dtype=torch.bool, device=call.q.device).tril(
+                self.causal_offset(call)
+            )
+        if mask is None:
+            return None
+        if mask.dtype == torch.bool:
+            mask = torch.zeros_like(mask, dtype=call.work).masked_fill(~mask, -math.inf)
+        return mask.to(call.work).expand(call.score_shape)
+
+    def keep(self, call: Call) -> Tensor:
+        """Dropout's factor for each weight."""
+        return (torch.rand(call.score_shape, device=call.q.device) >= call.dropout).to(call.work) / (1 - call.dropout)
+
+    def blocks(self, call: Call) -> list[slice]:
+        blocks = [slice(start, start + self.key_block) for start in range(0, call.keys, self.key_block)]
+        return blocks[::-1] if self.reverse else blocks
+
+    def product(self, call: Call, left: Tensor, right: Tensor) -> Tensor:
+        if not (self.tf32x3 and call.dtype == torch.float32):
+            return left @ right
+        left_high, right_high = tf32(left), tf32(right)
+        return tf32(left - left_high) @ right_high + left_high @ tf32(right - right_high) + left_high @ right_high
+
+    def scores(self, call: Call, block: slice) -> Tensor:
+        saved, base = call.saved, LOG2_E if self.exp2 else 1.0
+        scores = self.product(call, saved["scoring_q"], saved["scoring_k"][:, :, block].mT)
+        if not self.prescale:
+            scores *= call.scale * base
+        return scores + base * saved["bias"][..., block] if "bias" in saved else scores
+
+    def exp(self, exponent: Tensor) -> Tensor:
+        return exponent.exp2() if self.exp2 else exponent.exp()
+
+    def rounded(self, call: Call, weights: Tensor) -> Tensor:
+        return weights.to(call.dtype).to(call.work) if self.round_weights else weights
+
+    def first_peak(self, call: Call) -> float:
+        return -math.inf
+
+    def accumulate(self, call: Call, running: Tensor, decay: Tensor, addend: Tensor) -> Tensor:
+        return running * decay + addend
+
+    def normalize(self, call: Call, out: Tensor, total: Tensor) -> Tensor:
+        return out / total.masked_fill(total == 0, 1)
+
+    def store(self, call: Call, out: Tensor) -> Tensor:
+        return out.to(call.dtype)
+
+    def forward(self, call: Call) -> Tensor:
+        self.read(call)
+        self._load(call)
+        blocks = self.blocks(call)
+        step = -(-len(blocks) // self.splits)
+        parts = [self._online_softmax(call, blocks[start : start + step]) for start in range(0, len(blocks), step)]
+        out, peak, total = parts[0] if len(parts) == 1 else self.combine(call, parts)
+        out = self.store(call, out)
+        # The maximum and the sum stay apart: a log-sum-exp would lose the sum beside a mask of -1e9.
+        call.saved |= {"out": out.detach(), "peak": _finite(peak), "total": total.masked_fill(total == 0, 1)}
+        return out
+
+    def combine(self, call: Call, parts: list[tuple[Tensor, Tensor, Tensor]]) -> tuple[Tensor, Tensor, Tensor]:
+        outs, peaks, totals = map(torch.stack, zip(*parts, strict=True))
+        peak = peaks.amax(0)
+        shares = totals * self.exp(peaks - _finite(peak))
+        total = shares.sum(0)
+        return self.normalize(call, (outs.to(call.dtype) * shares).sum(0), total), peak, total
+
+    def _load(self, call: Call) -> None:
+        loaded = {name: self.per_query_head(call, getattr(call, name)).to(call.work) for name in "qkv"}
+        call.saved |= {**loaded, "scoring_q": loaded["q"], "scoring_k": loaded["k"]}
+        if self.prescale:
+            scaled = loaded[self.prescale] * (call.scale * (LOG2_E if self.exp2 else 1.0))
+            call.saved[f"scoring_{self.prescale}"] = scaled.to(call.dtype).to(call.work)
+        if (bias := self.bias(call)) is not None:
+            call.saved["bias"] = bias
+        if call.dropout:
+            call.saved["keep"] = self.keep(call)
+
+    def _online_softmax(self, call: Call, blocks: list[slice]) -> tuple[Tensor, Tensor, Tensor]:
+        v = call.saved["v"]
+        peak = v.new_full((*call.q.shape[:3], 1), self.first_peak(call))
+        out = total = torch.zeros_like(peak)
+        for block in blocks:
+            scores = self.scores(call, block)
+            new_peak = peak.maximum(scores.amax(-1, keepdim=True))
+            if self.lag:
+                new_peak = torch.where(new_peak - peak < self.lag, peak, new_peak)
+            shift = _finite(new_peak)
+            weights, decay, peak = self.exp(scores - shift), self.exp(peak - shift), new_peak
+            total = self.accumulate(call, total, decay, weights.sum(-1, keepdim=True))
+            if call.dropout:
+                weights = weights * call.saved["keep"][..., block]
+            out = self.accumulate(call, out, decay, self.product(call, self.rounded(call, weights), v[:, :, block]))
+        return self.normalize(call, out, total), peak, total
+
+    def delta(self, call: Call, grad_out: Tensor) -> Tensor:
+        return (grad_out * call.saved["out"]).sum(-1, keepdim=True)
+
+    def dq_share(self, call: Call, ds: Tensor, block: slice) -> Tensor:
+        return self.product(call, ds, call.saved["k"][:, :, block])
+
+    def backward(self, call: Call, grad_out: Tensor) -> dict[str, Tensor]:
+        saved, grad_out = call.saved, grad_out.to(call.work)
+        delta = self.delta(call, grad_out)
+        dq, dk, dv = (torch.zeros(saved[name].shape, dtype=call.work, device=grad_out.device) for name in "qkv")
+        learns_mask = call.mask is not None and call.mask.requires_grad
+        dbias = grad_out.new_zeros(call.score_shape if learns_mask else 0)
+        for block in self.blocks(call):
+            keep = saved["keep"][..., block] if call.dropout else 1
+            weights = self.exp(self.scores(call, block) - saved["peak"]) / saved["total"]
+            dp = self.product(call, grad_out, saved["v"][:, :, block].mT) * keep
+            ds = self.rounded(call, weights * (dp - delta))
+            dq += self.dq_share(call, ds, block)
+            dk[:, :, block] = self._sum_over_rows(call, ds, saved["q"], call.scale)
+            dv[:, :, block] = self._sum_over_rows(call, self.rounded(call, weights * keep), grad_out, 1)
+            if learns_mask:
+                dbias[..., block] = ds
+        gradients = {
+            "q": (call.scale * dq).to(call.dtype),
+            "k": self.per_kv_head(call, dk),
+            "v": self.per_kv_head(call, dv),
+        }
+        if call.mask is not None and learns_mask:
+            gradients["mask"] = dbias.sum_to_size(call.mask.shape).to(call.mask.dtype)
+        return gradients
+
+    def _sum_over_rows(self, call: Call, left: Tensor, right: Tensor, scale: float) -> Tensor:
+        step, total = self.row_block or call.rows, left.new_zeros(())
+        for start in range(0, call.rows, step):
+            rows = slice(start, start + step)
+            total = (total + scale * self.product(call, left[:, :, rows].mT, right[:, :, rows])).to(call.dtype)
+        return total
+
+
+def tf32(tensor: Tensor) -> Tensor:
+    """Truncated to 10 bits of mantissa, as tensor cores read float32."""
+    return (tensor.contiguous().view(torch.int32) & -(2**13)).view(torch.float32)
+
+
+def _finite(peak: Tensor) -> Tensor:
+    return peak.masked_fill(peak == -math.inf, 0)
+
+
+class _Autograd(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernel: Tiled, call: Call, *tensors: Tensor | None) -> Tensor:
+        ctx.kernel, ctx.call = kernel, call
+        return kernel.forward(call)
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = ctx.kernel.backward(ctx.call, grad_out)
+        return None, None, *map(gradients.get, ("q", "k", "v", "mask"))

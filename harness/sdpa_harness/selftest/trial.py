@@ -1,0 +1,134 @@
+"""Runs the correct variants and the planted faults through the harness, and counts."""
+
+import threading
+import zlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+
+import cloudpickle
+import torch
+
+from sdpa_cases import Case, suite
+from sdpa_harness.backends.support import supports
+from sdpa_harness.results.known_issues import mark_known
+from sdpa_harness.results.records import EXECUTED, FAILURES, Result
+from sdpa_harness.runner.messages import Check, Target, Task
+from sdpa_harness.runner.pool import run_checks
+from sdpa_harness.runner.session import Session
+from sdpa_harness.runner.worker import Worker
+from sdpa_harness.selftest import peers
+from sdpa_harness.selftest.faults import FAULTS
+from sdpa_harness.selftest.variants import VARIANTS
+
+OURS = "sdpa-harness"
+
+
+def returns_zeros(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: object) -> torch.Tensor:
+    nothing = sum(0 * tensor[..., :0].sum() for tensor in (query, key, value))  # gives it gradients, all zero
+    return query.new_zeros(*query.shape[:3], value.shape[3]) + nothing
+
+
+def _target(name: str, kernel: Callable[..., torch.Tensor], *, invalid_calls: bool = True) -> Target:
+    return Target(f"selftest:{name}", cloudpickle.dumps(supports(invalid_calls=invalid_calls)(kernel)))
+
+
+def peer_subset() -> list[Case]:
+    """The cases of smoke that a rule for one call's outputs can judge."""
+    return [case for case in suite("smoke") if not (case.problem.dropout or case.after)]
+
+
+@dataclass
+class Tally:
+    correct_checks: Counter[str] = field(default_factory=Counter)
+    budget_used: dict[str, float] = field(default_factory=dict)
+    false_alarms: list[Result] = field(default_factory=list)
+    catches: dict[str, Result] = field(default_factory=dict)  # each fault's first
+    zeros: Counter[str] = field(
+        default_factory=Counter
+    )  # checks, those passed, and those that only an invariant failed
+    subset_checks: int = 0
+    subset_catches: dict[str, set[str]] = field(default_factory=dict)  # rule: faults
+    subset_false_alarms: Counter[str] = field(default_factory=Counter)
+
+
+class Trial:
+    def __init__(self, session: Session) -> None:
+        self.tally = Tally(subset_catches={rule: set() for rule in (OURS, *peers.RULES)})
+        self._session, self._known_issues = session, session.plan.policy.known_issues
+        self._lock = threading.Lock()  # each worker has a thread
+        self._correct = [_target(name, kernel) for name, kernel in VARIANTS.items()]
+        self._faults = {_target(name, fault(key_block=128)): name for name, fault in FAULTS.items()}
+        self._zeros = _target("zeros", returns_zeros, invalid_calls=False)
+        self._subset: set[Case] = set()
+
+    def plan_random(self, cases: Sequence[Case]) -> list[Check]:
+        targets = [*self._correct, Target("math"), Target("cpu"), self._zeros]
+        return [Check(case, target) for case in cases for target in targets]
+
+    def plan_suite(self, cases: Sequence[Case], *, quick: bool) -> list[Check]:
+        """Smoke comes first, since it is cheap. Shuffling the problems brings each fault's first catch closer."""
+        smoke = set(suite("smoke"))
+        self._subset = set() if quick else set(peer_subset())
+        checks = []
+        for case in sorted(cases, key=lambda case: (case not in smoke, zlib.crc32(repr(case.problem).encode()))):
+            targets = [*self._correct, self._zeros] if case in smoke or not quick else []
+            checks += [Check(case, target) for target in (*targets, *self._faults)]
+        return checks
+
+    def run(self, checks: Sequence[Check], advance: Callable[[], None]) -> None:
+        def run_one(worker: Worker, check: Check) -> Result | None:
+            advance()
+            if check.backend not in self._faults:
+                return self._run_other(worker, check)
+            self._run_fault(worker, check)
+            return None
+
+        with closing(run_checks(checks, self._session.workers(), run_one)) as results:
+            for result in results:
+                self._count(result)
+
+    def _run_fault(self, worker: Worker, check: Check) -> None:
+        name, tally = self._faults[check.backend], self.tally
+        in_subset = check.case in self._subset
+        if name not in (tally.subset_catches[OURS] if in_subset else tally.catches):
+            result = worker.run(check)
+            if result.status in FAILURES:
+                tally.catches.setdefault(name, result)
+                if in_subset:
+                    tally.subset_catches[OURS].add(name)
+        if in_subset and any(name not in tally.subset_catches[rule] for rule in peers.RULES):
+            for rule in _peer_objections(worker, check):
+                tally.subset_catches[rule].add(name)
+
+    def _run_other(self, worker: Worker, check: Check) -> Result:
+        result = worker.run(check)
+        if check.case in self._subset and check.backend in self._correct:
+            objections = _peer_objections(worker, check) | ({OURS} if result.status in FAILURES else set())
+            with self._lock:
+                self.tally.subset_checks += 1
+                self.tally.subset_false_alarms.update(objections)
+        return result
+
+    def _count(self, result: Result) -> None:
+        tally, name = self.tally, result.backend.removeprefix("selftest:")
+        if result.status not in EXECUTED:
+            return
+        if result.backend == self._zeros.name:
+            compared = any(finding.kind in ("mismatch", "bias", "noise") for finding in result.findings)
+            tally.zeros.update(
+                checks=1, passed=result.status == "pass", invariant_only=bool(result.findings) and not compared
+            )
+            return
+        mark_known(result, self._known_issues)
+        tally.correct_checks[name] += 1
+        if result.status == "pass":
+            tally.budget_used[name] = max(tally.budget_used.get(name, 0), result.ratio or 0)
+        elif not result.known:
+            tally.false_alarms.append(result)
+
+
+def _peer_objections(worker: Worker, check: Check) -> set[str]:
+    objections: set[str] | None = worker.perform(Task("sdpa_harness.selftest.peers:objections", check))
+    return set(peers.RULES) if objections is None else objections
