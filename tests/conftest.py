@@ -4,10 +4,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
-
-settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
-settings.load_profile("quick")
 
 TESTS = Path(__file__).parent
 

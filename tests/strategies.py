@@ -1,9 +1,13 @@
+from hypothesis import settings
 from hypothesis import strategies as st
 
 from sdpa_cases import Case
 from sdpa_cases.layouts import layout_names
 from sdpa_cases.problem import DTYPES, NAMED_AXES, Problem
 from sdpa_cases.suites.families import MASK_SHAPES
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
 
 
 @st.composite

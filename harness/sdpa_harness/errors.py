@@ -14,7 +14,12 @@ class HarnessFault(HarnessError):
 
 
 def one_line(error: BaseException) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":")[:500]
+    return storable(f"{type(error).__name__}: {error}").removesuffix(":")
+
+
+def storable(text: str) -> str:
+    """A kernel's words as one short line that can be encoded."""
+    return " ".join(text.split())[:500].encode(errors="backslashreplace").decode()
 
 
 def require_name(role: str, name: str, built_in: Collection[str]) -> None:

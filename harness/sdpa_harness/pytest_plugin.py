@@ -74,10 +74,10 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     if "sdpa_harness.testing" not in sys.modules and _RUN not in item.config.stash:
         return (yield)
-    from sdpa_harness.testing import active_checker
+    from sdpa_harness.testing import RunningTest, running_test
 
-    token = active_checker.set(lambda check: _run(item.config).check(item, check))
+    token = running_test.set(RunningTest(item.name, lambda check: _run(item.config).check(item, check)))
     try:
         return (yield)
     finally:
-        active_checker.reset(token)
+        running_test.reset(token)

@@ -2,9 +2,10 @@
 
 import atexit
 import functools
+import re
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 
@@ -16,10 +17,14 @@ from sdpa_harness.runner.messages import Check, Target
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
 
-Checker = Callable[[Check], tuple[Result, Policy]]
 
-# Set by the pytest plugin while a test runs, so that its options apply and its results are recorded.
-active_checker: ContextVar[Checker] = ContextVar("active_checker")
+class RunningTest(NamedTuple):
+    name: str
+    check: Callable[[Check], tuple[Result, Policy]]
+
+
+# Set by the pytest plugin, so that its options apply and its results are recorded.
+running_test: ContextVar[RunningTest] = ContextVar("running_test")
 
 
 def assert_conforms(
@@ -35,18 +40,18 @@ def assert_conforms(
         guard: a decorator of such a callable, or a guard's name.
     """
     __tracebackhide__ = True
+    test = running_test.get(None)
+    case = Case.from_id(case) if isinstance(case, str) else case
+    place = re.sub(f"-?{re.escape(case.id)}-?", "", test.name).removesuffix("[]") if test else ""
     check = Check(
-        Case.from_id(case) if isinstance(case, str) else case,
-        Target.of(backend),
-        None if guard is None or guard == "none" else Target.of(guard),
+        case, Target.of(backend, place), None if guard is None or guard == "none" else Target.of(guard, place)
     )
-    checker = active_checker.get(None)
-    result, policy = checker(check) if checker else _check_without_pytest(check)
+    result, policy = test.check(check) if test else _check_without_pytest(check)
     if policy.blames(result):
         raise AssertionError("\n".join(map(printable, [f"{result.status}: {check.id}", *failure_lines(result)])))
-    if checker and result.findings:
+    if test and result.findings:
         pytest.xfail(policy.excuse(result) or "")
-    if checker and result.status != "pass":
+    if test and result.status != "pass":
         pytest.skip(f"{result.status}: {result.reason}")
 
 

@@ -43,7 +43,9 @@ def _values() -> Iterator[Case]:
         )
         # Products beyond fp16's range with ordinary logits, and logits beyond it too.
         yield from grid(**axes, q_len=40, kv_len=72, values="overflow", scale=[2.0**-19, 1])
-        yield from grid(**axes, batch=1, q_len=32, kv_len=[1025, 4099], values=["normal", "offset", "count", "pick"])
+        yield from grid(
+            **axes, batch=1, q_len=32, kv_len=[1025, 4099], values=["normal", "negative", "offset", "count", "pick"]
+        )
     for dtype in ("fp16", "bf16"):
         yield from grid(dtype=dtype, batch=1, heads=1, q_len=[1, 3], kv_len=[4096, 8193], head_dim=128, values="count")
         yield Case.of(dtype=dtype, batch=1, heads=1, q_len=1030, head_dim=64, causal=True, values="count", grads="qkv")
@@ -89,6 +91,16 @@ def _layouts_masks_and_sizes() -> Iterator[Case]:
             yield from families.model_masks(
                 dtype=dtype, heads=4, q_len=q_len, kv_len=kv_len, mask_type=mask_type, grads="qkv"
             )
+        yield from grid(
+            dtype=dtype,
+            heads=8,
+            kv_heads=[1, 2],
+            kv_len=72,
+            mask="holes",
+            mask_type=mask_type,
+            mask_shape=["bhqk", "1h1k", "b1qk"],
+            grads="qkv",
+        )
         yield from families.model_masks(dtype=dtype, heads=4, kv_heads=2, kv_len=640, mask_type=mask_type)
     for dtype, fill in itertools.product(DTYPES, ("min", "-1e4")):
         yield from families.model_masks(dtype=dtype, q_len=72, mask_type="additive", mask_fill=fill, grads="qkv")

@@ -42,9 +42,23 @@ def smoke() -> Iterator[Case]:
     yield from grid(dtype=["fp16", "fp32"], q_len=32, scale=[1, 0.05, 0, -0.5], causal=[False, True])
     yield from grid(dtype="bf16", batch=1, heads=2, q_len=5, kv_len=[1, 600], head_dim=[8, 128], grads="qkv")
 
+    yield from grid(dtype="fp16", batch=1, heads=2, q_len=5, kv_len=1025, head_dim=[20, 256], grads="qkv")
+    yield Case.of(dtype="fp16", heads=4, kv_heads=2, kv_len=40, mask="holes", grads="qkv")
+    yield Case.of(
+        dtype="bf16", heads=1, q_len=192, mask="window", window=5, mask_shape="qk", values="negative", grads="qkv"
+    )
+
     yield from families.hard_values(dtype="fp16", heads=2, q_len=40, kv_len=140, head_dim=32, causal=True)
     yield from families.hard_values(dtype="bf16", heads=2, q_len=40, kv_len=140, head_dim=32, grads="qkv")
-    yield from grid(dtype="bf16", batch=1, heads=2, q_len=8, kv_len=4099, head_dim=64, values=["count", "pick"])
+    yield from grid(
+        dtype="bf16",
+        batch=1,
+        heads=2,
+        q_len=8,
+        kv_len=4099,
+        head_dim=64,
+        values=["count", "pick", "negative", "offset"],
+    )
     yield from grid(
         dtype="bf16", kv_len=40, mask="holes", mask_type="additive", mask_shape=["bhqk", "1h1k"], grads="qkvm"
     )

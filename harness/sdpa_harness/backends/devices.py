@@ -23,6 +23,15 @@ def open_device(name: str | None) -> torch.device:
     return device
 
 
+def why_not_held(dtype: torch.dtype, device: torch.device) -> str | None:
+    """Why the device has no tensors of this dtype, as MPS has none of float64."""
+    try:
+        torch.empty(0, dtype=dtype, device=device)
+    except TypeError as error:
+        return one_line(error)
+    return None
+
+
 def synchronize(device: torch.device) -> None:
     """Wait for the device, so that a kernel's fault is raised by its own check."""
     module = getattr(torch, device.type)

@@ -25,6 +25,7 @@ class Support:
     masks: tuple[str, ...] | None = None
     gqa: bool = True
     gradients: bool | None = None
+    mask_gradient: bool = True
     dropout: bool = True
     invalid_calls: bool = False
     conventions: Conventions = field(default_factory=Conventions)
@@ -43,6 +44,8 @@ class Support:
             return "GQA"
         if self.gradients is False and problem.grads:
             return "gradients"
+        if not self.mask_gradient and "m" in problem.grads:
+            return "the mask's gradient"
         if not self.dropout and problem.dropout:
             return "dropout"
         if not self.invalid_calls and problem.invalid != "none":
@@ -59,6 +62,7 @@ def supports(
     masks: Collection[str] | None = None,
     gqa: bool = True,
     gradients: bool | None = None,
+    mask_gradient: bool = True,
     dropout: bool = True,
     invalid_calls: bool = False,
     precision: str | None = None,
@@ -73,6 +77,7 @@ def supports(
         masks: any of "causal", "bool" and "additive".
         gqa: whether K and V may have fewer heads than Q.
         gradients: whether it has a backward. If declared True, an output without a gradient fails.
+        mask_gradient: whether its backward includes an additive mask.
         dropout: whether it takes `dropout_p`.
         invalid_calls: True asks for the cases that are invalid calls, on which it must raise.
         precision: the format in which an approximate kernel multiplies: tf32, fp16, bf16, fp8, fp8_e5m2 or int8.
@@ -90,6 +95,7 @@ def supports(
         masks=None if masks is None else tuple(masks),
         gqa=gqa,
         gradients=gradients,
+        mask_gradient=mask_gradient,
         dropout=dropout,
         invalid_calls=invalid_calls,
         conventions=Conventions(causal=causal, empty_rows=empty_rows, precision=precision),

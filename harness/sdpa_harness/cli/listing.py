@@ -50,7 +50,7 @@ def suites() -> None:
 @app.command()
 def cases(suite: Annotated[str | None, typer.Option(metavar="NAME", help="Default: smoke.")] = None) -> None:
     """A suite's case ids, one on each line."""
-    print(*(case.id for case in Request(suite=suite).cases()), sep="\n")
+    plain_console().out("\n".join(case.id for case in Request(suite=suite).cases()))
 
 
 @app.command()

@@ -21,6 +21,8 @@ class Comparison:
 def check_form(name: str, found: object, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Finding | None:
     if not isinstance(found, torch.Tensor):
         return Finding("type", f"{name} is {type(found).__name__}, expected a tensor", tensor=name)
+    if found.layout != torch.strided or found.is_nested:
+        return Finding("type", f"{name} is not a dense tensor", tensor=name)
     for kind, expected in {"shape": shape, "dtype": dtype, "device": device}.items():
         if getattr(found, kind) != expected:
             return Finding(kind, f"{name} has {kind} {getattr(found, kind)}, expected {expected}", tensor=name)
@@ -44,7 +46,8 @@ def compare(name: str, found: torch.Tensor, expected: Expected, aggregates: Aggr
     if max(bias, noise) <= 1:
         return Comparison(max(ratio, bias, noise))
     if bias > noise:
-        message = f"{name} is {abs(excess):.3%} too {'large' if excess > 0 else 'small'} on average: {bias:.3g} times the limit"
+        direction = "large" if excess > 0 else "small"
+        message = f"{name} is {abs(excess):.3%} too {direction} on average: {bias:.3g} times the limit"
         return Comparison(bias, Finding("bias", message, tensor=name, ratio=bias))
     message = f"the rms error of {name} is {noise:.3g} times the limit, though no element is over its budget"
     return Comparison(noise, Finding("noise", message, tensor=name, ratio=noise))

@@ -66,11 +66,8 @@ def nan_reaches_the_output(subject: Subject, expectation: Expectation) -> Findin
     item, head, row, _ = expectation.ordinary_rows.nonzero()[-1].tolist()
     key, kv_head = int(expectation.top_keys[item, head, row]), head // (problem.heads // problem.kv_heads)
     scores_matter = problem.effective_scale != 0 and problem.kv_len > 1
-    name = (
-        "qkv"[zlib.crc32(repr(problem.score_shape + (problem.head_dim, problem.seed)).encode()) % 3]
-        if scores_matter
-        else "v"
-    )
+    turn = zlib.crc32(f"{problem.dtype}{problem.score_shape}{problem.head_dim}{problem.seed}".encode())
+    name = "qkv"[turn % 3] if scores_matter else "v"
     position = (item, head, row, 0) if name == "q" else (item, kv_head, key, 0)
     with subject.changing(name) as tensor:
         tensor[tuple(min(at, size - 1) for at, size in zip(position, tensor.shape, strict=True))] = math.nan

@@ -11,6 +11,7 @@ from sdpa_harness.oracle.compare import index_of_largest
 from sdpa_harness.oracle.subject import Subject, differs
 from sdpa_harness.results.records import Finding
 
+_RETRIES = 4
 _JUNK_BYTE = 0x7B  # large and finite in every float dtype
 
 
@@ -35,9 +36,9 @@ class InputWatch:
         return found
 
     def _blame(self, buffer_name: str, buffer: Tensor, before: Tensor) -> Finding:
-        for name, (view, (storage, *layout)) in self._views.items():
+        for name, (view, (storage, shape, strides, offset)) in self._views.items():
             if storage == buffer.untyped_storage().data_ptr():
-                changed = differs(view.detach(), before.as_strided(*layout))
+                changed = differs(view.detach(), before.as_strided(shape, strides, offset))
                 if changed.any():
                     index = index_of_largest(changed)
                     return Finding("input_changed", f"the call wrote to {name}{list(index)}", tensor=name, index=index)
@@ -78,9 +79,12 @@ def repeats(subject: Subject, first: Mapping[str, Tensor]) -> Finding | None:
             return Finding("stale_memory", message, tensor=name, index=index)
     if not differs(again["out"], first["out"]).any():
         return None
-    # A kernel may take another path in deterministic mode, so only a plain call counts.
-    second = subject.forward()
-    if not (changed := differs(second, first["out"])).any():
+    # A kernel may take another path in deterministic mode, so only plain calls count.
+    for _ in range(_RETRIES):
+        second = subject.forward()
+        if (changed := differs(second, first["out"])).any():
+            break
+    else:
         return None
     index = index_of_largest(changed)
     message = f"the same call gave out{list(index)} = {float(first['out'][index])!r}, then {float(second[index])!r}"

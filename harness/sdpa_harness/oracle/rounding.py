@@ -42,6 +42,8 @@ class RowErrors:
         operands = precision.unit * (self.q_squares @ self.k_squares.mT).sqrt()
         dot = precision.dot_error(self._problem.head_dim) * (rows.q.abs() @ self._operands.k.abs().mT)
         noise = abs(self._operands.scale) * (operands + dot) + 2 * precision.accumulator * rows.scores.abs()
+        # A rounded scale, or features of Q that all round alike, stretch a whole row.
+        noise = noise.maximum(precision.unit * rows.centered_logits.abs() / 2)
         if rows.bias is not None:
             # A kernel may round the bias. Entries equal to the row's largest move with it, which changes nothing.
             top = rows.bias.amax(-1, keepdim=True)

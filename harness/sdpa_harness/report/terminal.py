@@ -1,3 +1,4 @@
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO
@@ -5,19 +6,23 @@ from typing import IO
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Column, Table
+from rich.table import Table
 
 from sdpa_harness.report.summary import Section, Summary, printable
 
 _STYLE_OF_EXIT_CODE = ("bold green", "bold red", "bold yellow")
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Go quiet. rich would exit with 1, which means a wrong kernel."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 def plain_console(file: IO[str] | None = None) -> Console:
-    """Prints text as it is, and never breaks a command across lines."""
-    console = Console(file=file, markup=False, emoji=False, highlight=False, soft_wrap=True)
-    if not console.is_terminal:
-        console.width = 200
-    return console
+    """Prints text as it is, and never breaks a command or a name to fit a narrow terminal."""
+    return _Console(file=file, markup=False, emoji=False, highlight=False, soft_wrap=True, width=1000)
 
 
 def print_summary(summary: Summary, console: Console) -> None:
@@ -26,18 +31,17 @@ def print_summary(summary: Summary, console: Console) -> None:
     for section in summary.sections:
         print_section(section, console)
     outcome = summary.outcome
-    console.print(f"\n{outcome.word}: {printable(outcome.verdict)}", style=_STYLE_OF_EXIT_CODE[outcome.exit_code])
+    verdict = "\n".join(map(printable, outcome.verdict.splitlines()))  # a fault of the harness has a traceback
+    console.print(f"\n{outcome.word}: {verdict}", style=_STYLE_OF_EXIT_CODE[outcome.exit_code])
 
 
 def print_section(section: Section, console: Console) -> None:
     console.print(f"\n{printable(section.title)}", style="bold underline")
     if section.rows:
-        table = Table(
-            *(Column(name, overflow="fold") for name in section.columns), box=box.SIMPLE_HEAD, show_edge=False
-        )
+        table = Table(*section.columns, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1))
         for row in section.rows:
             table.add_row(*map(printable, row))
-        console.print(table, soft_wrap=False)
+        console.print(table)
     for item in section.items:
         console.print(f" {printable(item.title)}", style="bold" if item.lines else None)
         for line in item.lines:
@@ -47,7 +51,7 @@ def print_section(section: Section, console: Console) -> None:
 @contextmanager
 def progress(total: int) -> Iterator[Callable[[int, int], None]]:
     """Yields `show(done, failing)`: a bar on a terminal, and a line for each fifth of the run in a log."""
-    console = Console(stderr=True, highlight=False)
+    console = _Console(stderr=True, highlight=False)
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}"))
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("", total=total)

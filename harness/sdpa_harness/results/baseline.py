@@ -15,6 +15,10 @@ from sdpa_harness.results.run_file import RESULTS_FILE, read_run
 
 DEFAULT_FOLDER = Path("baselines")
 
+_GROSS_KINDS = frozenset({"nonfinite", "type", "shape", "dtype", "device", "input_changed", "out_of_bounds_write"})
+_GROWTH = 10
+_HUGE_RATIO = 1000
+
 
 class Change(enum.Enum):
     NEW_FAILURE = "new failure"
@@ -22,6 +26,7 @@ class Change(enum.Enum):
     LOST_SUPPORT = "lost support"
     FIXED = "fixed"
     GAINED_SUPPORT = "gained support"
+    OUT_OF_MEMORY = "now out of memory"
     PADDING_ROWS = "padding rows changed"
     ADDED = "not in the baseline"
 
@@ -43,6 +48,7 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
     ratio: float | None = None
     padding_rows: str | None = None
     wrong: list[str] = []  # the tensors that its findings name
+    kinds: list[str] = []  # of its findings
 
     @classmethod
     def of(cls, result: Result) -> "Entry":
@@ -54,7 +60,17 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
             ratio=None if result.ratio is None else float(f"{result.ratio:.2g}"),
             padding_rows=result.padding_rows,
             wrong=sorted({finding.tensor for finding in result.findings if finding.tensor}),
+            kinds=sorted({finding.kind for finding in result.findings}),
         )
+
+    def is_worse_than(self, old: "Entry") -> bool:
+        """For two failures. Subtle kinds and huge errors vary from run to run, so they do not count."""
+        if self.status != old.status:
+            return FAILURES.index(self.status) > FAILURES.index(old.status)
+        spread = not set(self.wrong) <= set(old.wrong)
+        grosser = bool(_GROSS_KINDS.intersection(self.kinds).difference(old.kinds))
+        grew = bool(old.ratio and self.ratio and old.ratio < _HUGE_RATIO and self.ratio > _GROWTH * max(old.ratio, 1))
+        return spread or grosser or grew
 
 
 class _CaseLine(Struct):
@@ -75,12 +91,11 @@ class Baseline:
         if new.status in FAILURES:
             if old.status not in FAILURES:
                 return Change.NEW_FAILURE
-            spread = new.status == old.status and not set(new.wrong) <= set(old.wrong)
-            return Change.WORSE if spread or FAILURES.index(new.status) > FAILURES.index(old.status) else None
+            return Change.WORSE if new.is_worse_than(old) else None
         if new.status == "unsupported":
             return Change.LOST_SUPPORT if old.status == "pass" else None
-        if new.status != "pass":
-            return None
+        if new.status == "out_of_memory":
+            return Change.OUT_OF_MEMORY if old.status in EXECUTED else None
         if old.status in FAILURES:
             return Change.FIXED
         if old.status == "unsupported":

@@ -1,11 +1,11 @@
 """Which results count against a run, and the exit code that follows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from sdpa_harness.results.baseline import Baseline
 from sdpa_harness.results.known_issues import KnownIssue
-from sdpa_harness.results.records import EXECUTED, FAILURES, Result, Run
+from sdpa_harness.results.records import EXECUTED, FAILURES, CheckKey, Result, Run
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,11 @@ class Policy:
     baseline: Baseline | None = None
     required: Sequence[str] = ()
     gate: str | None = None
-    gated_cases: frozenset[str] = field(default_factory=frozenset)  # those on which the gate's guard runs
+    superseded: frozenset[CheckKey] = frozenset()  # unguarded checks that also run with the gate's guard
 
     def decides(self, result: Result) -> bool:
         """With a gate, only the checks as they would ship with that guard do."""
-        return self.gate is None or result.guard == (self.gate if result.case in self.gated_cases else None)
+        return self.gate is None or (result.guard in (self.gate, None) and result.key not in self.superseded)
 
     def excuse(self, result: Result) -> str | None:
         """Why a result does not count against the run, if it looks as though it should."""
@@ -48,7 +48,7 @@ class Policy:
         """`cut_short` says why the run ended early, unless that was at its limit of failures."""
         if cut_short:
             return Outcome(2, cut_short)
-        executed = [result for result in run.results if result.status in EXECUTED]
+        executed = [result for result in run.results if result.status in EXECUTED and self.decides(result)]
         blamed = sum(map(self.blames, run.results))
         if run.header.complete or not blamed:
             for backend in self.required:

@@ -10,6 +10,7 @@ from sdpa_cases import Case
 from sdpa_cases.values import torch_dtype
 from sdpa_harness.backends.base import Answer, Backend, Declined, Guard
 from sdpa_harness.backends.devices import synchronize
+from sdpa_harness.errors import storable
 from sdpa_harness.oracle.compare import check_form
 from sdpa_harness.results.records import Finding
 from sdpa_harness.runner.messages import KERNEL_RETURNED, KERNEL_STARTED
@@ -46,7 +47,7 @@ class Caller:
             try:
                 self._backend.run(self.problem, inputs, self._guard, answer)
             except Declined as refusal:
-                answer.declined = str(refusal)
+                answer.declined = storable(str(refusal))
             synchronize(self._device)
         except BaseException as error:  # sys.exit() in a kernel is its fault too
             raise KernelRaised(error, answer) from None

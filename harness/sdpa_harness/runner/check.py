@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from sdpa_cases.problem import Problem
+from sdpa_cases.values import torch_dtype
 from sdpa_harness.backends.base import Answer, Backend, Declined
-from sdpa_harness.backends.devices import is_usable
+from sdpa_harness.backends.devices import is_usable, why_not_held
+from sdpa_harness.backends.switches import restore_switches
 from sdpa_harness.errors import one_line
 from sdpa_harness.oracle import dropout, invariants, memory
 from sdpa_harness.oracle.compare import renamed
@@ -21,6 +23,9 @@ from sdpa_harness.results.records import Finding, Result
 from sdpa_harness.runner.calls import Caller, KernelRaised, Malformed
 from sdpa_harness.runner.loading import load_backend, load_guard
 from sdpa_harness.runner.messages import Check
+
+# Outside the CUDA allocator, a failed allocation is a plain RuntimeError.
+_PLAIN_OUT_OF_MEMORY = ("DefaultCPUAllocator", "backend out of memory", "error: out of memory", "STATUS_ALLOC_FAILED")
 
 
 def run_check(check: Check, device: torch.device, notify: Callable[[str], None] = lambda _: None) -> Result:
@@ -36,7 +41,8 @@ def run_check(check: Check, device: torch.device, notify: Callable[[str], None] 
 
 
 @functools.lru_cache(maxsize=1)  # the checks of one problem follow each other
-def oracle_for(problem: Problem, device: torch.device) -> Oracle:
+@torch.enable_grad()
+def _oracle(problem: Problem, device: torch.device) -> Oracle:
     oracle = Oracle(problem, device)
     oracle.confirm()
     return oracle
@@ -45,8 +51,9 @@ def oracle_for(problem: Problem, device: torch.device) -> Oracle:
 def _run(check: Check, device: torch.device, notify: Callable[[str], None]) -> Result:
     backend = load_backend(check.backend)
     guard = load_guard(check.guard) if check.guard else None
-    if reason := backend.why_unavailable(device):
+    if reason := backend.why_unavailable(device) or why_not_held(torch_dtype(check.case.problem.dtype), device):
         return check.result(status="unsupported", reason=reason)
+    restore_switches()
     for earlier in check.case.calls()[:-1]:
         with contextlib.suppress(KernelRaised):  # only its effect on this call is judged here
             Caller(earlier, backend, guard, device, notify).answer()
@@ -85,7 +92,7 @@ def _examine(
         findings.append(Finding("wrong_kernel", f"{answer.kernel or 'no kernel'} ran, not {backend.forced_kernel}"))
     if "out" not in outputs:
         return findings, None
-    oracle = oracle_for(problem, device)
+    oracle = _oracle(problem, device)
     verdict = None if problem.dropout else oracle.judge(outputs, conventions)
     findings += verdict.findings if verdict else []
     if malformed or damage or answer.declined:
@@ -150,8 +157,5 @@ def _raised(check: Check, raised: KernelRaised, device: torch.device) -> Result:
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
-    # The CPU and MPS allocators raise a plain RuntimeError.
-    plain = isinstance(error, RuntimeError) and any(
-        text in str(error) for text in ("DefaultCPUAllocator", "MPS backend out of memory")
-    )
+    plain = isinstance(error, RuntimeError) and any(text in str(error) for text in _PLAIN_OUT_OF_MEMORY)
     return plain or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)

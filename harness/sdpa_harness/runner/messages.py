@@ -26,7 +26,8 @@ class Target:
     module_files: tuple[tuple[str, str | None], ...] = ()  # pytest imports tests from places that are not on sys.path
 
     @classmethod
-    def of(cls, given: str | Callable[..., Any]) -> "Target":
+    def of(cls, given: str | Callable[..., Any], place: str = "") -> "Target":
+        """`place` tells apart callables whose names do not, such as lambdas and partials."""
         if isinstance(given, str):
             return cls(given)
         if not callable(given):
@@ -42,7 +43,8 @@ class Target:
             ) from None
         packages = (module.rsplit(".", depth)[0] for depth in range(module.count(".") + 1))
         files = tuple((package, getattr(sys.modules.get(package), "__file__", None)) for package in packages)
-        return cls(name, pickled, files)
+        importable = getattr(sys.modules.get(module), name.partition(":")[2], None) is given
+        return cls(name if importable else f"{name}@{place}".removesuffix("@"), pickled, files)
 
 
 @dataclass(frozen=True)

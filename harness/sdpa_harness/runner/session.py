@@ -58,17 +58,11 @@ class Session:
         if survey.unavailable.keys() >= set(names):
             self._refuse_missing(names, survey)
         environment = survey.environment
-        policy = Policy(
-            known_issues=[issue for issue in self._known_issues if issue.applies_in(environment)],
-            baseline=find_baseline(request.baseline, environment.platform),
-            required=request.required,
-            gate=request.gate,
-            gated_cases=survey.guarded_cases[request.gate] if request.gate else frozenset(),
-        )
+        baseline = find_baseline(request.baseline, environment.platform)
         # A backend that was named, or that this platform used to have, is reported check by check when it is missing.
         expected = set(request.backends)
-        if policy.baseline and policy.baseline.header.environment.platform == environment.platform:
-            expected |= policy.baseline.passing_backends()
+        if baseline and baseline.header.environment.platform == environment.platform:
+            expected |= baseline.passing_backends()
         names = [name for name in names if name in expected or name not in survey.unavailable]
         header = RunHeader(
             harness=__version__,
@@ -79,7 +73,16 @@ class Session:
             conventions=survey.conventions,
             shard=request.shard,
         )
-        return Plan(header, self._checks(names, survey), policy)
+        checks = self._checks(names, survey)
+        gated = (check.key for check in checks if check.guard and check.guard.name == request.gate)
+        policy = Policy(
+            known_issues=[issue for issue in self._known_issues if issue.applies_in(environment)],
+            baseline=baseline,
+            required=request.required,
+            gate=request.gate,
+            superseded=frozenset(key._replace(guard=None) for key in gated),
+        )
+        return Plan(header, checks, policy)
 
     def run_plan(self) -> Generator[Result, None, None]:
         return run_checks(self.plan.checks, self.workers(), self._run_on)

@@ -126,7 +126,9 @@ class Worker:
             raise
         os.kill(self._pid, signal.SIGUSR1)
         connection.poll(0.5)  # time to print its stack and die
-        self.retire_process()
+        if (code := self.retire_process()) not in (-signal.SIGUSR1, -signal.SIGKILL):
+            # It had died already, while a process of its own kept the connection open.
+            raise _Lost(_describe_exit(code), hung=False, kernel_ran=kernel_ran)
         raise _Lost(f"gave no answer within {patience:g} s", hung=True, kernel_ran=kernel_ran)
 
     def _fork(self) -> Connection:

@@ -46,7 +46,7 @@ def _largest_error(found: Tensor, reference: Tensor) -> float:
 
 @functools.lru_cache(maxsize=1)
 def _yardsticks(problem: Problem, device: torch.device) -> tuple[dict[str, Tensor], dict[str, dict[str, float]]]:
-    """Both projects scale the error of a low-precision attention: PyTorch's is MATH, flash-attention's all in the dtype."""
+    """Both projects allow a multiple of a yardstick's error: MATH, or attention wholly in the inputs' dtype."""
     reference = {name: tensor.detach() for name, tensor in math_outputs(problem, torch.device("cpu")).items()}
     by_math = Caller(Case(problem), load_backend(Target("math")), None, device, lambda _: None).answer().outputs
     in_dtype = _attention_in_dtype(problem, device)

@@ -52,5 +52,6 @@ def _peers(tally: Tally) -> Section:
 
 def _zeros(tally: Tally) -> Section:
     zeros = tally.zeros
-    text = f"passes {zeros['passed']:,} of {zeros['checks']:,} checks; {zeros['invariant_only']:,} more fail by an invariant alone"
+    text = f"passes {zeros['passed']:,} of {zeros['checks']:,} checks"
+    text += f"; without the invariants it would pass {zeros['invariant_only']:,} more"
     return Section("A kernel that returns zeros", items=[Item(text)])

@@ -70,7 +70,7 @@ class Tiled:
     ) -> Tensor:
         scale = query.shape[-1] ** -0.5 if scale is None else scale
         call = Call(query, key, value, attn_mask, dropout_p, is_causal, scale)
-        out: Tensor = _Autograd.apply(self, call, query, key, value, attn_mask)
+        out: Tensor = _Autograd.apply(self, call, query, key, value, attn_mask)  # type: ignore[no-untyped-call]
         return out
 
     def read(self, call: Call) -> None:

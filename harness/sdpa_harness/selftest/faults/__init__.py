@@ -10,5 +10,8 @@ FAULTS: dict[str, type[Tiled]] = {
     f"{module.__name__.rpartition('.')[2]}/{re.sub('(?<=.)(?=[A-Z])', '-', name).lower()}": fault
     for module in (layout, masks, indexing, numerics, gradients, dropout, state)
     for name, fault in vars(module).items()
-    if inspect.isclass(fault) and fault.__module__ == module.__name__ and not name.startswith("_")
+    if inspect.isclass(fault)
+    and issubclass(fault, Tiled)
+    and fault.__module__ == module.__name__
+    and not name.startswith("_")
 }

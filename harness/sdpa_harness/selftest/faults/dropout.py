@@ -28,7 +28,7 @@ class SameForEveryHead(Tiled):
         return super().keep(call)[:, :1].expand(call.score_shape)
 
 
-class RepeatsEvery64Rows(Tiled):
+class RepeatsInEachTile(Tiled):
     """Starts each tile of 64 rows at the same random offset."""
 
     def keep(self, call: Call) -> Tensor:

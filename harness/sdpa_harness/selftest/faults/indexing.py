@@ -76,7 +76,7 @@ class GridTooSmall(Tiled):
         return out.to(call.dtype)
 
 
-class FeaturesPast128Ignored(Tiled):
+class LateFeaturesIgnored(Tiled):
     """Leaves features past the 128th out of the scores."""
 
     def read(self, call: Call) -> None:

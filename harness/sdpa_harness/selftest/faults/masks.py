@@ -119,7 +119,7 @@ class CausalDroppedForOneRow(Tiled):
         return call.keys if call.rows == 1 and call.k.stride(1) == 0 else 0
 
 
-class OneFutureKeyPastRow1024(_EditsBias):
+class FutureKeyInLateRows(_EditsBias):
     """From row 1024 on, a causal row sees one key too many."""
 
     def edit(self, call: Call, bias: Tensor) -> Tensor:
