@@ -40,7 +40,7 @@ def smoke() -> Iterator[Case]:
     yield from grid(dtype="bf16", heads=4, kv_heads=[1, 2], q_len=[1, 40], kv_len=40, grads=["", "qkv"])
     yield from grid(dtype=["fp16", "fp32"], kv_len=40, v_dim=[8, 32], grads=["", "qkv"])
     yield from grid(dtype=["fp16", "fp32"], q_len=32, scale=[1, 0.05, 0, -0.5], causal=[False, True])
-    yield from grid(dtype="bf16", batch=1, heads=2, q_len=5, kv_len=[1, 600], head_dim=[8, 128], grads="qkv")
+    yield from grid(dtype="bf16", batch=1, heads=2, q_len=5, kv_len=[1, 3, 600], head_dim=[8, 128], grads="qkv")
 
     yield from grid(dtype="fp16", batch=1, heads=2, q_len=5, kv_len=1025, head_dim=[20, 256], grads="qkv")
     yield Case.of(dtype="fp16", heads=4, kv_heads=2, kv_len=40, mask="holes", grads="qkv")

@@ -59,24 +59,22 @@ def hidden_keys_change_nothing(subject: Subject, operands: Operands, expectation
 
 
 def nan_reaches_the_output(subject: Subject, expectation: Expectation) -> Finding | None:
-    """Put one NaN in a row's query, or in its heaviest key or value. The problems take turns."""
+    """Put one NaN in the last row's query, and then in its heaviest key or value, which take turns by problem."""
     problem = subject.problem
     if subject.conventions.precision or problem.dropout or not expectation.ordinary_rows.any():
         return None  # an integer format has no NaN, and dropout may drop it
-    item, head, row, _ = expectation.ordinary_rows.nonzero()[-1].tolist()
-    key, kv_head = int(expectation.top_keys[item, head, row]), head // (problem.heads // problem.kv_heads)
-    scores_matter = problem.effective_scale != 0 and problem.kv_len > 1
+    item, head, row, _ = index = tuple(expectation.ordinary_rows.nonzero()[-1].tolist())
+    key = (item, head // (problem.heads // problem.kv_heads), int(expectation.top_keys[item, head, row]), 0)
     turn = zlib.crc32(f"{problem.dtype}{problem.score_shape}{problem.head_dim}{problem.seed}".encode())
-    name = "qkv"[turn % 3] if scores_matter else "v"
-    position = (item, head, row, 0) if name == "q" else (item, kv_head, key, 0)
-    with subject.changing(name) as tensor:
-        tensor[tuple(min(at, size - 1) for at, size in zip(position, tensor.shape, strict=True))] = math.nan
-        found = float(subject.forward()[item, head, row, 0])
-    if math.isnan(found):
-        return None
-    index = (item, head, row, 0)
-    message = f"with NaN in {name}{list(position)}, out{list(index)} is {found:g}, not NaN"
-    return Finding("nan_lost", message, tensor="out", index=index)
+    scores_matter = problem.effective_scale != 0 and problem.kv_len > 1
+    for name, position in ({"q": index, "kv"[turn % 2]: key} if scores_matter else {"v": key}).items():
+        with subject.changing(name) as tensor:
+            tensor[tuple(min(at, size - 1) for at, size in zip(position, tensor.shape, strict=True))] = math.nan
+            found = float(subject.forward()[index])
+        if not math.isnan(found):
+            message = f"with NaN in {name}{list(position)}, out{list(index)} is {found:g}, not NaN"
+            return Finding("nan_lost", message, tensor="out", index=index)
+    return None
 
 
 def weights_sum_to_one(subject: Subject, expectation: Expectation) -> Finding | None:
