@@ -74,12 +74,12 @@ calls_sys_exit = _when_five_rows(sys.exit)
 poisons_device = _when_five_rows(_poison_device)
 exhausts_memory = _when_five_rows(lambda: torch.empty(2**60, dtype=torch.uint8))
 
-_calls = []
+_rows_seen = set()
 
 
-def crashes_on_second_call(query, key, value, **options):
-    _calls.append(None)
-    if len(_calls) == 2:
+def crashes_after_four_rows(query, key, value, **options):
+    _rows_seen.add(query.shape[2])
+    if query.shape[2] != 4 and 4 in _rows_seen:
         os.abort()
     return correct(query, key, value, **options)
 
@@ -94,3 +94,32 @@ def bottom_right(query, key, value, is_causal=False, **options):
 
 def doubles_output(attention):
     return lambda *args, **kwargs: 2 * attention(*args, **kwargs)
+
+
+_scale_of_shape = {}
+
+
+def caches_scale_by_shape(query, key, value, scale=None, **options):
+    return correct(query, key, value, scale=_scale_of_shape.setdefault(query.shape, scale), **options)
+
+
+def _quantized(tensor, precision):
+    """Rounded as an approximate kernel would, with the gradient passed straight through."""
+    exact = tensor.detach().float()
+    largest = exact.abs().max().clamp(min=1e-30)
+    if precision == "int8":
+        rounded = (exact / largest * 127).round() * largest / 127
+    elif precision == "fp8":
+        rounded = (exact / largest * 448).to(torch.float8_e4m3fn).float() * largest / 448
+    elif precision == "tf32":
+        rounded = (exact.contiguous().view(torch.int32) & -(2**13)).view(torch.float32)
+    else:
+        rounded = exact.to({"fp16": torch.float16, "bf16": torch.bfloat16}[precision]).float()
+    return tensor.float() + (rounded - exact)
+
+
+def approximate(precision, query, key, value, attn_mask=None, is_causal=False, scale=None, enable_gqa=False):
+    q, k, v = (_quantized(tensor, precision) for tensor in (query, key, value))
+    one_hot = torch.eye(key.shape[2]).expand(*key.shape[:2], -1, -1)
+    weights = _quantized(correct(q, k, one_hot, attn_mask, is_causal=is_causal, scale=scale), precision)
+    return (weights @ v.repeat_interleave(query.shape[1] // key.shape[1], dim=1)).to(query.dtype)

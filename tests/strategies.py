@@ -31,6 +31,7 @@ def cases(draw):
         axes["mask_type"] = draw(st.sampled_from(NAMED_AXES["mask_type"]))
         axes["window"] = draw(st.integers(0, 6)) if axes["mask"] == "window" else 0
         if axes["mask_type"] != "bool":
+            axes["grads"] += draw(st.sampled_from(["", "m"]))
             fills = [fill for fill in NAMED_AXES["mask_fill"] if (fill, axes["dtype"]) != ("-1e9", "fp16")]
             axes["mask_fill"] = draw(st.sampled_from(fills))
     for tensor in Problem(**axes).tensors:

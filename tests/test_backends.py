@@ -88,6 +88,25 @@ def test_a_gpu_platform_is_named_after_its_architecture(monkeypatch, hip, platfo
     assert devices.describe_environment(torch.device("cuda")).platform == platform
 
 
+def test_a_kernels_switches_do_not_reach_other_backends():
+    def switches_off(*tensors):
+        torch.backends.cuda.enable_flash_sdp(False)
+        torch.set_grad_enabled(False)
+        return correct(*tensors)
+
+    assert check_here(switches_off).status == "pass"
+    result = check_here("default", grads="qkv")
+    assert (result.status, result.kernel) == ("pass", "cpu")
+
+
+def test_a_dtype_that_the_device_lacks_is_unsupported(monkeypatch):
+    def empty(*size, dtype, device):  # stands in for MPS
+        raise TypeError("the MPS framework doesn't support float64")
+
+    monkeypatch.setattr(torch, "empty", empty)
+    assert "float64" in check_here("math", dtype="fp64").reason
+
+
 def test_a_users_kernel_declines_by_raising():
     def declines(*args, **kwargs):
         raise NotImplementedError("no bf16")
@@ -119,6 +138,8 @@ def test_a_forward_only_kernel_is_declined_for_gradients_but_still_judged():
         ({"masks": ["bool"]}, {"causal": True}),
         ({"masks": ["causal", "bool"]}, {"mask": "holes", "mask_type": "additive"}),
         ({"gqa": False}, {"kv_heads": 1}),
+        ({"dropout": False}, {"dropout": 0.5}),
+        ({"mask_gradient": False}, {"mask": "holes", "mask_type": "additive", "grads": "m"}),
         ({"gradients": False}, {"grads": "v"}),
     ],
 )

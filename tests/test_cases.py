@@ -60,6 +60,11 @@ def test_ids_and_values_stay_as_released():
         ("fp16-b1-h1-lq1-lk1-d8-m:padded", "needs a mask"),
         ("fp16-b1-h1-lq1-lk1-d8-k:expanded", "needs k_repeats"),
         ("fp16-b1-h1-lq999999-lk999999-d8", "at most 4,294,967,296"),
+        ("fp16-b1-h1-lq1-lk1-d8-values:wide", "do not fit fp16"),
+        ("fp16-b1-h1-lq1-lk1-d8-dropout:1", "below 1"),
+        ("fp16-b1-h1-lq1-lk1-d8-grad:m", "needs a mask of the type additive"),
+        ("fp16-b1-h1-lq1-lk4-d8-invalid:long_mask", "needs a mask with a key dim"),
+        ("fp16-b1-h1-lq1-lk1-d8-after-fp16", "missing bN"),
         ("", "unknown dtype"),
     ],
 )
@@ -165,16 +170,16 @@ def test_grid_crosses_lists_and_refuses_an_empty_one():
 
 def test_smoke_has_every_layout_mask_shape_and_dtype():
     seen = {pair for case in suite("smoke") for pair in case.axes().items()}
-    for axis in ("dtype", "mask_type", "mask_fill", "v_layout", "mask_layout"):
+    for axis in ("dtype", "values", "mask_type", "mask_fill", "v_layout", "mask_layout"):
         assert {(axis, value) for value in axis_choices(axis)} <= seen
     assert {("mask_shape", shape) for shape in MASK_SHAPES} <= seen
     assert len(MASK_SHAPES) == 28
 
 
 @pytest.mark.parametrize("name", ["smoke", "pr"])
-def test_suites_have_no_duplicates_and_end_with_the_misaligned_cases(name):
+def test_suites_have_no_duplicates_and_end_with_the_risky_cases(name):
     ids = [case.id for case in suite(name)]
-    misaligned = ["misaligned" in case_id for case_id in ids]
+    misaligned = ["misaligned" in case_id or "invalid" in case_id for case_id in ids]
     assert len(set(ids)) == len(ids)
     assert misaligned == sorted(misaligned)
-    assert 0 < sum(misaligned) <= 12
+    assert 0 < sum(misaligned) <= 15

@@ -35,6 +35,25 @@ def test_a_failure_comes_with_a_command_that_reruns_it(cli, tmp_path):
     assert [(result.case, result.status) for result in read_run(tmp_path / "again").results] == [(STRIDED, "fail")]
 
 
+def test_a_failure_that_needs_an_earlier_call_is_rerun_with_it(cli, tmp_path):
+    first, second = (Case.of(scale=scale).id for scale in (1, 0.1))
+    cli(
+        "run", "--backend", "mine:caches_scale_by_shape", "--case", first, "--case", second, "--jobs", 1, "--out", "out"
+    )
+    (failure,) = (result for result in read_run(tmp_path / "out").results if result.status == "fail")
+    assert (failure.case, failure.findings[-1].kind) == (second, "earlier_call")
+    again = cli(*shlex.split(failure.rerun)[1:])
+    assert again.returncode == 1
+    assert f"passes alone, and fails after {first}" in again.stdout
+
+
+def test_a_closed_pipe_is_no_failure(cli):
+    process = cli("run", "--case", FIVE_ROWS, wait=False)
+    process.stdout.close()
+    assert process.wait(timeout=120) == 0
+    process.stderr.close()
+
+
 def test_a_gate_judges_what_would_ship(cli):
     words = ["run", "--backend", "mine:masks_only_the_first_row", "--case", STRIDED, "--case", BROADCAST, "--gate"]
     assert cli(*words, "expand-mask").returncode == 0

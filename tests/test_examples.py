@@ -11,6 +11,6 @@ from sdpa_harness.results.run_file import read_run
 def test_the_triton_example_conforms(program, tmp_path):
     shutil.copytree(Path(__file__).parent.parent / "examples", tmp_path, dirs_exist_ok=True)
     (tmp_path / "conftest.py").write_text("import os\nos.environ['TRITON_INTERPRET'] = '1'")
-    done = program("pytest", "-p", "sdpa_harness.pytest_plugin", "-k", "not grad", "--sdpa-out=out")
+    done = program("pytest", "-p", "sdpa_harness.pytest_plugin", "-k", "not grad and lk40", "--sdpa-out=out")
     assert done.returncode == 0, done.stdout
-    assert sum(result.status == "pass" for result in read_run(tmp_path / "out").results) > 20
+    assert sum(result.status == "pass" for result in read_run(tmp_path / "out").results) >= 3

@@ -6,8 +6,10 @@ from contextlib import closing
 
 import pytest
 
+from builders import make_result
 from sdpa_cases import Case
 from sdpa_harness.results.run_file import read_run
+from sdpa_harness.runner.confirm import Confirmer
 from sdpa_harness.runner.messages import Check, Target
 from sdpa_harness.runner.pool import run_checks
 from sdpa_harness.runner.worker import Worker
@@ -47,15 +49,25 @@ def test_the_log_says_where_it_happened(worker, kernel):
     assert "sample_kernels.py" in worker.run(check(kernel, BAD)).log
 
 
-def test_a_crash_that_does_not_repeat_alone_says_so(worker):
-    first, second = (worker.run(check("crashes_on_second_call", case)) for case in (GOOD, BAD))
-    assert (first.status, second.status, second.findings[0].kind) == ("pass", "crash", "unconfirmed_crash")
-    assert GOOD.id in second.findings[0].message
+def test_a_crash_is_confirmed_alone_and_traced_to_the_call_before(worker):
+    worker.retire_process()
+    assert worker.run(check("crashes_after_four_rows", GOOD)).status == "pass"
+    crashing = check("crashes_after_four_rows", BAD)
+    result = Confirmer().confirm(worker, crashing, worker.run(crashing), [GOOD])
+    assert (result.status, result.findings[-1].kind) == ("crash", "earlier_call")
+    assert result.reproducer == f"{BAD.id}-after-{GOOD.id}"
+
+
+def test_a_failure_that_does_not_come_back_says_so(worker):
+    result = Confirmer().confirm(worker, check("correct", BAD), make_result("crash", kind="crash"), [GOOD])
+    assert (result.status, result.findings[-1].kind) == ("crash", "not_reproduced")
 
 
 def test_running_out_of_memory_is_retried_alone_and_reported_once(worker):
     with closing(Worker("cpu", threads=1, timeout=30)) as other:
-        results = list(run_checks([check("exhausts_memory", case) for case in (BAD, GOOD)], [worker, other]))
+        results = list(
+            run_checks([check("exhausts_memory", case) for case in (BAD, GOOD)], [worker, other], Worker.run)
+        )
     assert [(result.case, result.status) for result in results] == [(GOOD.id, "pass"), (BAD.id, "out_of_memory")]
 
 

@@ -1,20 +1,26 @@
 import re
+from contextlib import closing
 
 import pytest
 
-from builders import check_here, make_environment, make_result, make_run
+from builders import make_environment, make_result, make_run
 from sdpa_cases import Case
 from sdpa_harness.errors import UsageError
 from sdpa_harness.report.summary import summarize
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
 from sdpa_harness.results.policy import Policy
 from sdpa_harness.results.records import Finding
+from sdpa_harness.runner.messages import Check, Target
+from sdpa_harness.runner.worker import Worker
 
 SHIPPED = {issue.id: issue for issue in load_known_issues()}
 TRIGGERS = {
     "cpu-padding-row-gradients": "fp32-b2-h3-lq17-lk40-d16-mask:dead_rows-mtype:additive-fill:-1e9-grad:qkv",
     "cpu-fp64-with-fp32-mask": "fp64-b2-h3-lq17-lk40-d16-mask:holes-mtype:fp32",
     "cpu-causal-nonpositive-scale": "fp32-b2-h3-lq32-lk32-d16-causal-scale:-0.5",
+    "cpu-nan-lost-in-short-rows": "fp32-b2-h3-lq17-lk3-d16",
+    "cpu-accepts-unequal-kv-lengths": "fp32-b2-h3-lq17-lk40-d16-invalid:short_v",
+    "zero-key-heads-crash": "fp32-b2-h3-lq17-lk40-d16-invalid:no_kv_heads",
 }
 OWN_ISSUE = """
 schema = 1
@@ -33,13 +39,19 @@ def known(result, issues=None):
     return result.known
 
 
+@pytest.fixture(scope="module")
+def worker():
+    with closing(Worker("cpu", threads=1, timeout=60)) as worker:
+        yield worker
+
+
 @pytest.mark.parametrize("issue_id", SHIPPED)
-def test_the_harness_sees_an_issue_exactly_when_plain_torch_does(issue_id, program, tmp_path):
+def test_the_harness_sees_an_issue_exactly_when_plain_torch_does(issue_id, worker, program, tmp_path):
     (tmp_path / "repro.py").write_text(SHIPPED[issue_id].reproduction)
     plain = program("repro")
-    result = check_here("cpu", **Case.from_id(TRIGGERS[issue_id]).axes())
-    assert plain.returncode == 0 or "AssertionError" in plain.stderr
-    assert (result.status, known(result)) == (("fail", issue_id) if plain.returncode else ("pass", None))
+    result = worker.run(Check(Case.from_id(TRIGGERS[issue_id]), Target("default")))
+    assert plain.returncode <= 0 or "AssertionError" in plain.stderr
+    assert (result.status == "pass", known(result)) == ((False, issue_id) if plain.returncode else (True, None))
 
 
 def test_an_issue_matches_no_other_backend_kernel_case_or_kind():

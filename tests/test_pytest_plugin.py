@@ -104,6 +104,21 @@ def test_own(sdpa_case): pass
     assert 100 < listed.count("test_default[") < listed.count("test_marked[")
 
 
+def test_callables_without_a_name_are_told_apart_by_their_test(run_pytest, tmp_path):
+    source = """
+import mine, pytest, sdpa_harness
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_scaled(sdpa_case, factor):
+    sdpa_harness.assert_conforms(lambda *tensors: factor * mine.correct(*tensors), sdpa_case)
+"""
+    run_pytest(source, f"--sdpa-case={FIVE_ROWS}", "--sdpa-out=out", "--sdpa-gate=contiguous-qkv")
+    assert [(result.backend, result.status) for result in read_run(tmp_path / "out").results] == [
+        ("test_theirs:<lambda>@test_scaled[1]", "pass"),
+        ("test_theirs:<lambda>@test_scaled[2]", "fail"),
+    ]
+
+
 def test_an_unrelated_run_imports_nothing_heavy(run_pytest):
     source = "import sys\ndef test_light(): assert not {'torch', 'msgspec', 'sdpa_cases'} & set(sys.modules)"
     assert "1 passed" in run_pytest(source).stdout

@@ -78,6 +78,8 @@ def nan_reaches_the_output(subject: Subject, expectation: Expectation) -> Findin
 
 
 def weights_sum_to_one(subject: Subject, expectation: Expectation) -> Finding | None:
+    if subject.problem.dropout:
+        return None
     with subject.changing("v") as v:
         v.fill_(1)
         out = subject.forward()

@@ -49,8 +49,8 @@ class Precision:
         )
 
     def sum_error(self, terms: int) -> float:
-        """Error of a long sum, relative to the sum of its terms' magnitudes."""
-        return (8 + 2 * math.sqrt(terms) + terms / 8) * self.accumulator
+        """Error of a long sum, relative to the sum of its terms' magnitudes. Equal terms can reach it."""
+        return (8 + terms / 2) * self.accumulator
 
     def dot_error(self, terms: int) -> float:
         """Noise of a short dot product, relative to the sum of its terms' magnitudes."""

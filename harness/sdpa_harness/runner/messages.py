@@ -1,8 +1,11 @@
 """What the harness and its workers send each other."""
 
 import functools
+import importlib
+import io
 import os
 import sys
+import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +18,14 @@ from sdpa_harness.results.records import CheckKey, Environment, Result
 
 KERNEL_STARTED = "kernel started"
 KERNEL_RETURNED = "kernel returned"
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: object) -> Any:
+        # cloudpickle knows only plain modules, and some of torch's are subclasses.
+        if isinstance(obj, types.ModuleType) and sys.modules.get(obj.__name__) is obj:
+            return importlib.import_module, (obj.__name__,)
+        return super().reducer_override(obj)
 
 
 @dataclass(frozen=True)
@@ -36,7 +47,7 @@ class Target:
         module = getattr(named, "__module__", None) or "builtins"
         name = f"{module}:{getattr(named, '__name__', type(named).__name__)}"
         try:
-            pickled = cloudpickle.dumps(given)
+            _Pickler(pickled := io.BytesIO()).dump(given)
         except Exception as error:
             raise UsageError(
                 f"{name} cannot be sent to a worker process ({one_line(error)}); define it at the top of a module"
@@ -44,7 +55,7 @@ class Target:
         packages = (module.rsplit(".", depth)[0] for depth in range(module.count(".") + 1))
         files = tuple((package, getattr(sys.modules.get(package), "__file__", None)) for package in packages)
         importable = getattr(sys.modules.get(module), name.partition(":")[2], None) is given
-        return cls(name if importable else f"{name}@{place}".removesuffix("@"), pickled, files)
+        return cls(name if importable else f"{name}@{place}".removesuffix("@"), pickled.getvalue(), files)
 
 
 @dataclass(frozen=True)

@@ -125,6 +125,8 @@ class Trial:
         if result.status not in EXECUTED:
             return
         if result.backend == self._zeros.name:
+            if result.status == "pass" and result.ratio == 0:
+                return  # the reference is all zeros
             compared = any(finding.kind in ("mismatch", "bias", "noise") for finding in result.findings)
             tally.zeros.update(
                 checks=1, passed=result.status == "pass", invariant_only=bool(result.findings) and not compared

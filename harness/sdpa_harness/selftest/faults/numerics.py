@@ -100,6 +100,16 @@ class OutputLosesTwoBits(Tiled):
         return out.to(call.dtype)
 
 
+class RaisedNoiseFloor(Tiled):
+    """In fp16, every output element is off by 0.15% of its row's size, up and down in turn."""
+
+    def store(self, call: Call, out: Tensor) -> Tensor:
+        if call.dtype == torch.float16 and call.keys > 64:
+            signs = 1 - 2 * (torch.arange(out.shape[3], device=out.device) % 2)
+            out = out + 0.0015 * signs * out.square().mean(-1, keepdim=True).sqrt()
+        return out.to(call.dtype)
+
+
 class UndeclaredTf32(Tiled):
     """Multiplies float32 in TF32."""
 

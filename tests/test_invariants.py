@@ -1,0 +1,138 @@
+"""Each invariant is named by a kernel that breaks it. The planted faults serve as those kernels."""
+
+import functools
+import math
+
+import pytest
+import torch
+
+import sample_kernels
+from builders import check_here, kinds
+from sample_kernels import correct
+from sdpa_cases import Case
+from sdpa_harness import supports
+from sdpa_harness.selftest.faults import FAULTS
+from sdpa_harness.selftest.tiled import Tiled
+
+DROPOUT = {"dtype": "fp16", "q_len": 136, "head_dim": 64, "dropout": 0.25, "grads": "qkv"}
+LONG = {"dtype": "bf16", "batch": 1, "heads": 2, "q_len": 8, "kv_len": 4099, "head_dim": 64}
+
+
+@pytest.mark.parametrize(
+    ("fault", "axes", "kind"),
+    [
+        ("indexing/one-key-dropped", {**LONG, "values": "count"}, "mismatch"),
+        ("indexing/one-key-doubled", {**LONG, "values": "count"}, "mismatch"),
+        ("indexing/tail-padding-counted", {**LONG, "values": "negative"}, "weights_sum"),
+        ("numerics/output-truncated", {"dtype": "bf16", "q_len": 64, "values": "offset"}, "bias"),
+        ("gradients/dq-two-percent-off", {"dtype": "bf16", "q_len": 64, "grads": "q"}, "bias"),
+        ("numerics/raised-noise-floor", {"dtype": "fp16", "q_len": 128, "head_dim": 64}, "noise"),
+        ("masks/finite-fill-for-hidden-keys", {"dtype": "bf16", "causal": True}, "hidden_keys"),
+        ("numerics/nan-becomes-zero", {}, "nan_lost"),
+        ("gradients/group-keeps-one-head", {"kv_heads": 1, "grads": "v"}, "dv_sum"),
+        ("gradients/mask-gradient-scaled", {"mask": "holes", "mask_type": "additive", "grads": "m"}, "mismatch"),
+        ("state/scales-query-in-place", {}, "input_changed"),
+        ("state/writes-past-the-keys", {}, "out_of_bounds_write"),
+        ("state/output-buffer-reused", {}, "output_overwritten"),
+        ("state/forward-varies", {"kv_len": 300}, "not_repeatable"),
+        ("state/lengths-not-compared", {"invalid": "long_v"}, "accepted_invalid"),
+        ("state/plan-ignores-scale", {"scale": 1, "after": Case.of()}, "mismatch"),
+        ("dropout/rate-too-low", DROPOUT, "dropout_rate"),
+        ("dropout/not-rescaled", DROPOUT, "dropout_scale"),
+        ("dropout/same-for-every-head", DROPOUT, "dropout_correlated"),
+        ("dropout/repeats-in-each-tile", DROPOUT, "dropout_correlated"),
+        ("dropout/never-advances", DROPOUT, "dropout_frozen"),
+        ("dropout/backward-draws-again", DROPOUT, "dropout_backward"),
+    ],
+)
+def test_a_fault_is_named_and_its_host_passes(fault, axes, kind):
+    faulty, host = (supports(invalid_calls=True)(kernel(key_block=128)) for kernel in (FAULTS[fault], Tiled))
+    assert check_here(host, **axes).status == "pass"
+    assert kind in {finding.kind for finding in check_here(faulty, **axes).findings}
+
+
+def test_uninitialised_memory_is_seen_whatever_it_holds():
+    def adds_nothing_to_junk(query, key, value):
+        junk = torch.empty_like(query)
+        # Harmless for anything but the NaN that torch fills in on request.
+        return correct(query, key, value) + (junk if torch.are_deterministic_algorithms_enabled() else 0)
+
+    assert kinds(check_here(adds_nothing_to_junk)) == {("stale_memory", "out")}
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_a_kernel_may_take_another_path_in_deterministic_mode():
+    def two_paths(*tensors):
+        return Tiled(reverse=torch.are_deterministic_algorithms_enabled())(*tensors)
+
+    assert check_here(two_paths, kv_len=300).status == "pass"
+
+
+@pytest.mark.parametrize("error", [NotImplementedError, ValueError])
+def test_a_kernel_may_refuse_nan_aloud(error):
+    def careful(*tensors):
+        if any(tensor.isnan().any() for tensor in tensors):
+            raise error("NaN")
+        return correct(*tensors)
+
+    assert check_here(careful).status == "pass"
+
+
+def test_an_input_transposed_in_place_is_noticed():
+    def transposes(query, key, value):
+        out = correct(query, key, value)
+        key.transpose_(2, 3)
+        return out
+
+    assert kinds(check_here(transposes)) == {("input_changed", "k")}
+
+
+def test_a_users_kernel_gets_invalid_calls_only_on_request():
+    assert check_here(correct, invalid="short_v").status == "unsupported"
+    assert check_here(supports(invalid_calls=True)(Tiled()), invalid="short_v").status == "pass"
+
+
+@pytest.mark.parametrize("axes", [{}, {"causal": True}, {"mask": "dead_rows", "kv_heads": 1}])
+def test_torchs_dropout_passes(axes):
+    assert check_here("math", **DROPOUT, **axes).status == "pass"
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype"), [("tf32", "fp32"), ("bf16", "fp32"), ("fp16", "fp32"), ("fp8", "bf16"), ("int8", "fp16")]
+)
+def test_an_approximate_kernel_passes_once_it_declares_its_precision(precision, dtype):
+    def kernel(factor=1, **declared):
+        approximate = functools.partial(sample_kernels.approximate, precision)
+        return supports(**declared)(lambda *args, **kwargs: factor * approximate(*args, **kwargs))
+
+    axes = {"dtype": dtype, "q_len": 70, "head_dim": 64, "causal": True, "grads": "qkv"}
+    assert check_here(kernel(), **axes).status == "fail"
+    assert check_here(kernel(precision=precision), **axes).status == "pass"
+    assert check_here(kernel(2, precision=precision), **axes).status == "fail"
+
+
+def test_values_beyond_a_declared_precision_are_declined():
+    assert "range of fp16" in check_here(supports(precision="fp16")(Tiled()), values="wide").reason
+
+
+@pytest.mark.parametrize(("values", "weights"), [("pick", [1.0]), ("pair", [0.5, 0.5])])
+def test_probes_pick_every_key_in_turn(values, weights):
+    inputs = Case.of(batch=1, heads=1, q_len=300, head_dim=64, values=values).inputs()
+    top = (inputs.q @ inputs.k.mT / math.sqrt(64)).softmax(-1).topk(len(weights))
+    torch.testing.assert_close(top.values, torch.tensor(weights).expand_as(top.values), atol=1e-3, rtol=0)
+    assert set(top.indices.flatten().tolist()) == set(range(300))
+
+
+@pytest.mark.parametrize(
+    ("values", "holds"),
+    [
+        ("negative", lambda products, v: products.max() / 8 < -90),
+        ("overflow", lambda products, v: products.max() > 65504),
+        ("negative_overflow", lambda products, v: products.max() / 8 < -5e4),
+        ("wide", lambda products, v: v.abs().max() > 65504 and products.abs().max() < 100),
+        ("offset", lambda products, v: v.mean() > 50),
+    ],
+)
+def test_values_reach_the_range_that_they_are_for(values, holds):
+    inputs = Case.of(head_dim=64, values=values).inputs()
+    assert holds(inputs.q @ inputs.k.mT, inputs.v)
