@@ -26,7 +26,7 @@ LONG = {"dtype": "bf16", "batch": 1, "heads": 2, "q_len": 8, "kv_len": 4099, "he
         ("indexing/tail-padding-counted", {**LONG, "values": "negative"}, "weights_sum"),
         ("numerics/output-truncated", {"dtype": "bf16", "q_len": 64, "values": "offset"}, "bias"),
         ("gradients/dq-two-percent-off", {"dtype": "bf16", "q_len": 64, "grads": "q"}, "bias"),
-        ("numerics/raised-noise-floor", {"dtype": "fp16", "q_len": 128, "head_dim": 64}, "noise"),
+        ("numerics/raised-noise-floor", {"dtype": "fp16", "q_len": 128, "head_dim": 64, "values": "offset"}, "noise"),
         ("masks/finite-fill-for-hidden-keys", {"dtype": "bf16", "causal": True}, "hidden_keys"),
         ("numerics/nan-becomes-zero", {}, "nan_lost"),
         ("gradients/group-keeps-one-head", {"kv_heads": 1, "grads": "v"}, "dv_sum"),

@@ -9,7 +9,7 @@ from sdpa_harness.oracle.budget import Expected
 
 _RMS_OF_A_ROUNDING = 0.42  # as a share of the largest error, which is what the noise counts
 _SIGMAS = 6
-_NOISE_FLOOR = 2 * _RMS_OF_A_ROUNDING  # twice that of a kernel that makes every rounding in the budget
+_NOISE_FLOOR = 1.5 * _RMS_OF_A_ROUNDING  # half again that of a kernel that makes every rounding in the budget
 _LEAN_OF_EXP = 1 / 4  # in units of roundoff: fast approximations of exp err to one side
 
 

@@ -173,7 +173,7 @@ def _dv(errors: RowErrors, summation: float) -> tuple[_Sum, _Sum]:
     """dV, and its sum over the keys."""
     rows, precision = errors.rows, errors.rows.precision
     noise = rows.dropped(errors.rebuilt_weight)
-    slack = rows.dropped(rows.p.clamp(max=precision.underflow + precision.floor)) + summation * rows.kept_p
+    slack = errors.lost_weight + summation * rows.kept_p
     unjudged = errors.unjudged_gradients.amax(-2, keepdim=True)
 
     def product(p: Tensor, noise: Tensor, slack: Tensor) -> _Sum:

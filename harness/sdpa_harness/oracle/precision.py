@@ -2,6 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Count = TypeVar("Count", float, "Tensor")
 
 FLUSH = 2.0**-126  # an accumulator may flush anything smaller to zero
 
@@ -48,7 +54,7 @@ class Precision:
             floor=other.floor,
         )
 
-    def sum_error(self, terms: int) -> float:
+    def sum_error(self, terms: Count) -> Count:
         """Error of a long sum, relative to the sum of its terms' magnitudes. Equal terms can reach it."""
         return (8 + terms / 2) * self.accumulator
 

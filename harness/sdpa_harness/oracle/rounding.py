@@ -62,12 +62,13 @@ class RowErrors:
         return self._moved(self.score, others_shrink.masked_fill(self.rows.empty, 0), ceiling=0)
 
     @cached_property
-    def weight_slack(self) -> Tensor:
-        """What a weight loses to underflow and to summation."""
-        p, precision = self.rows.p, self._precision
-        # A kernel rounds either the weights or their ratios to the largest, which underflow later.
-        underflow = p.clamp(max=precision.underflow + precision.floor)
-        return self.rows.dropped(underflow + precision.sum_error(self._problem.kv_len) * p) + FLUSH
+    def lost_weight(self) -> Tensor:
+        """What a weight loses to underflow when it is rounded."""
+        return self.rows.dropped(self.rows.p.clamp(max=self._precision.underflow + self._precision.floor)) + FLUSH
+
+    @cached_property
+    def _weight_slack(self) -> Tensor:
+        return self.lost_weight + self._precision.sum_error(self._problem.kv_len) * self.rows.kept_p
 
     @cached_property
     def _rounded_weights(self) -> Tensor:
@@ -80,18 +81,23 @@ class RowErrors:
 
     def out(self) -> tuple[Tensor, Tensor]:
         """Variance and slack of the output."""
-        rows, v, moved = self.rows, self._operands.v, self._moved_weights
+        rows, v, moved, precision = self.rows, self._operands.v, self._moved_weights, self._precision
         kept = rows.dropped(moved)
         # The sum over keys of moved * (V - out)^2, multiplied out so that it needs only matrix products.
         spread = rows.dropped(kept) @ v.square() - 2 * rows.out * (kept @ v)
         spread += rows.out.square() * moved.sum(-1, keepdim=True)
-        variance = (self._precision.unit * rows.out).square() + self._rounded_weights @ self.v_squares
-        return variance + spread.clamp(min=0), self.weight_slack @ v.abs() + 2 * self._precision.underflow
+        # Twice, since a kernel that splits the keys may round its partial outputs too.
+        variance = 2 * (precision.unit * rows.out).square() + self._rounded_weights @ self.v_squares
+        # Adding a zero is exact, which keeps a sparse V sharp in long rows.
+        numerator = precision.sum_error((v != 0).sum(-2, keepdim=True).double()) * (rows.kept_p @ v.abs())
+        denominator = precision.sum_error(self._problem.kv_len) * rows.out.abs()
+        slack = numerator + denominator + self.lost_weight @ v.abs() + 2 * precision.underflow
+        return variance + spread.clamp(min=0), slack
 
     def weights_sum(self) -> tuple[Tensor, Tensor]:
         """Variance and slack of the output when V is 1."""
-        variance = self._precision.unit**2 + self._rounded_weights.sum(-1, keepdim=True)
-        return variance, self.weight_slack.sum(-1, keepdim=True)
+        variance = 2 * self._precision.unit**2 + self._rounded_weights.sum(-1, keepdim=True)
+        return variance, 2 * self._weight_slack.sum(-1, keepdim=True)
 
     @cached_property
     def lse(self) -> Tensor:
@@ -127,7 +133,7 @@ class RowErrors:
         by_key += self._moved_weights * rows.dp_centered.square()
         variance = precision.unit**2 * (terms.square().sum(-1, keepdim=True) + rows.delta.square())
         summation = precision.sum_error(self._problem.v_dim) * terms.abs() + precision.underflow * rows.grad_out.abs()
-        slack = (self.weight_slack * rows.dp.abs()).sum(-1, keepdim=True) + summation.sum(-1, keepdim=True)
+        slack = (self._weight_slack * rows.dp.abs()).sum(-1, keepdim=True) + summation.sum(-1, keepdim=True)
         return (variance + by_key.sum(-1, keepdim=True)).sqrt() + slack / 2
 
     @cached_property

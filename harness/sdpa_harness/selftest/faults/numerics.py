@@ -101,12 +101,11 @@ class OutputLosesTwoBits(Tiled):
 
 
 class RaisedNoiseFloor(Tiled):
-    """In fp16, every output element is off by 0.15% of its row's size, up and down in turn."""
+    """In fp16, the output is off by 0.15% of itself, up and down in turn."""
 
     def store(self, call: Call, out: Tensor) -> Tensor:
-        if call.dtype == torch.float16 and call.keys > 64:
-            signs = 1 - 2 * (torch.arange(out.shape[3], device=out.device) % 2)
-            out = out + 0.0015 * signs * out.square().mean(-1, keepdim=True).sqrt()
+        if call.dtype == torch.float16:
+            out = out * (1 + 0.0015 * (1 - 2 * (torch.arange(out.shape[3], device=out.device) % 2)))
         return out.to(call.dtype)
 
 
