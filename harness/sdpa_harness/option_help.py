@@ -11,6 +11,6 @@ HELP = {
     "baseline": "A baseline, a folder of them, an earlier run, or none. Default: this platform's, in baselines/.",
     "known-issues": "A TOML file of further known issues. Repeatable.",
     "shard": "Run only part I of N, counted from 1.",
-    "timeout": "Seconds that a kernel may take on one case.",
+    "timeout": "Seconds that a kernel may take on one call.",
     "out": "A folder for results.jsonl and report.md.",
 }

@@ -6,7 +6,7 @@ from sdpa_cases.suites import families
 
 
 def smoke() -> Iterator[Case]:
-    """Each layout, mask shape and flag at least once, at small sizes."""
+    """Each layout, mask shape, kind of values and flag at least once, at small sizes."""
     # More than one block of keys: a stride fault can spare the first.
     yield from families.model_layouts(dtype="fp32", q_len=133, heads=2, head_dim=32)
     yield from families.model_layouts(dtype="fp16", q_len=72, heads=2, head_dim=64, causal=True, grads="qkv")
