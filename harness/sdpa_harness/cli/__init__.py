@@ -1,5 +1,6 @@
 """The `sdpa-harness` command."""
 
+import io
 import sys
 import traceback
 
@@ -30,6 +31,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a kernel's words may not fit the locale
     # Exit code 1 means that a kernel is wrong, so nothing else may leave through it.
     try:
         app(prog_name="sdpa-harness")

@@ -91,7 +91,8 @@ class Baseline:
         if new.status in FAILURES:
             if old.status not in FAILURES:
                 return Change.NEW_FAILURE
-            return Change.WORSE if new.is_worse_than(old) else None
+            explained = result.known and new.status == old.status  # garbage may differ from run to run
+            return Change.WORSE if new.is_worse_than(old) and not explained else None
         if new.status == "unsupported":
             return Change.LOST_SUPPORT if old.status == "pass" else None
         if new.status == "out_of_memory":
