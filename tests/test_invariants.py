@@ -34,6 +34,7 @@ LONG = {"dtype": "bf16", "batch": 1, "heads": 2, "q_len": 8, "kv_len": 4099, "he
         ("state/scales-query-in-place", {}, "input_changed"),
         ("state/writes-past-the-keys", {}, "out_of_bounds_write"),
         ("state/output-buffer-reused", {}, "output_overwritten"),
+        ("state/statistics-shared-by-calls", {"grads": "qkv"}, "shared_state"),
         ("state/forward-varies", {"kv_len": 300}, "not_repeatable"),
         ("state/lengths-not-compared", {"invalid": "long_v"}, "accepted_invalid"),
         ("state/plan-ignores-scale", {"scale": 1, "after": Case.of()}, "mismatch"),
@@ -76,6 +77,18 @@ def test_a_kernel_may_refuse_nan_aloud(error):
         return correct(*tensors)
 
     assert check_here(careful).status == "pass"
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "fp32", "fp64"])
+def test_splits_may_be_merged_by_their_log_sum_exps(dtype):
+    class MergesByLse(Tiled):
+        def combine(self, call, parts):
+            outs, peaks, totals = map(torch.stack, zip(*parts, strict=True))
+            lses = peaks + totals.log()
+            return (outs * (lses - lses.logsumexp(0)).exp()).sum(0), *super().combine(call, parts)[1:]
+
+    axes = {"dtype": dtype, "q_len": 133, "head_dim": 64, "values": "negative_overflow", "grads": "qkv"}
+    assert check_here(MergesByLse(key_block=32, splits=4), **axes).findings == []
 
 
 def test_an_input_transposed_in_place_is_noticed():

@@ -37,9 +37,10 @@ def draw(problem: Problem, tensor: str) -> Floats:
         case "offset", "v":
             return 64 + 12 * noise.normal("offset", problem.seed, (*shape[:2], 1, shape[3])) + normal
         case "pick" | "pair", "q":
-            return _picking_queries(problem)[tuple(map(slice, shape))]
+            return (_picking_queries(problem) / _feature_sizes(problem))[tuple(map(slice, shape))]
         case "pick" | "pair", "k":
-            return np.broadcast_to(_codes(problem, np.arange(shape[2]))[:, : shape[3]], shape).copy()
+            keys = _codes(problem, np.arange(shape[2])) * _feature_sizes(problem)
+            return np.broadcast_to(keys[:, : shape[3]], shape).copy()
         case "count", "q":
             return np.zeros(shape)
         case "count", "v":
@@ -51,6 +52,11 @@ def draw(problem: Problem, tensor: str) -> Floats:
 
 def _shared_offset(problem: Problem) -> float:
     return math.sqrt(-_NEGATIVE_LOGIT / math.sqrt(problem.head_dim))
+
+
+def _feature_sizes(problem: Problem) -> Floats:
+    """Features of one size would all round the same way when a kernel scales them, which no model's do."""
+    return 1 + noise.uniform("feature", problem.seed, (problem.head_dim,))
 
 
 def _bit_of_feature(problem: Problem) -> NDArray[np.int_]:

@@ -2,47 +2,27 @@
 
 import contextlib
 import itertools
-import random
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 from sdpa_cases.case import Case, axis_choices
+from sdpa_cases.dice import Dice
 from sdpa_cases.errors import CaseError
 from sdpa_cases.problem import Problem
 from sdpa_cases.suites.families import MASK_SHAPES
 
-Choice = TypeVar("Choice")
-
-
-class _Dice:
-    """Uses random() alone: the one method whose stream Python promises to keep."""
-
-    def __init__(self, seed: int) -> None:
-        self._random = random.Random(seed).random
-
-    def chance(self, probability: float) -> bool:
-        return self._random() < probability
-
-    def pick(self, choices: Sequence[Choice]) -> Choice:
-        return choices[int(self._random() * len(choices))]
-
-    def length(self, longest_power: int) -> int:
-        """Up to 2^longest_power + 1, each power of two as likely as the next, and often at a tile's edge."""
-        edge: int = 2 ** self.pick(range(1, longest_power + 1))
-        return edge + self.pick((-1, 0, 1)) if self.chance(0.4) else self.pick(range(edge // 2, edge + 1))
-
 
 def random_cases(count: int, seed: int) -> list[Case]:
-    return list(itertools.islice(_endless(_Dice(seed)), count))
+    return list(itertools.islice(_endless(Dice(seed)), count))
 
 
-def _endless(dice: _Dice) -> Iterator[Case]:
+def _endless(dice: Dice) -> Iterator[Case]:
     while True:
         with contextlib.suppress(CaseError):  # axes that do not go together
             yield _with_layouts(dice, _problem_axes(dice))
 
 
-def _problem_axes(dice: _Dice) -> dict[str, Any]:
+def _problem_axes(dice: Dice) -> dict[str, Any]:
     long_rows = dice.chance(0.02)
     kv_heads, head_dim = dice.pick((1, 1, 2, 3)), dice.pick((1, 2, 4, 8, 16, 16, 24, 32, 40, 64, 64, 80, 128, 256))
     axes: dict[str, Any] = {
@@ -72,7 +52,7 @@ def _problem_axes(dice: _Dice) -> dict[str, Any]:
     return axes
 
 
-def _with_layouts(dice: _Dice, axes: dict[str, Any]) -> Case:
+def _with_layouts(dice: Dice, axes: dict[str, Any]) -> Case:
     for tensor in Problem(**axes).tensors:
         layout = dice.pick(axis_choices(f"{tensor}_layout")) if dice.chance(0.5) else "contiguous"
         axes[f"{tensor}_layout"] = layout

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from sdpa_cases.case import Case, grid
 from sdpa_cases.problem import DTYPES
 from sdpa_cases.suites import families
+from sdpa_cases.suites.mixtures import mixtures
 from sdpa_cases.suites.smoke import smoke
 
 _GPU_DTYPES = ("fp16", "bf16", "fp32")
@@ -11,25 +12,29 @@ _LENGTHS = ((1, 257), (62, 62), (64, 192), (129, 97), (128, 128), (261, 300), (3
 
 
 def pr() -> Iterator[Case]:
-    """All of smoke, then its sweeps across dtypes, lengths around tile edges, and model-sized heads."""
+    """All of smoke, its sweeps across dtypes and tile edges, long rows, and mixtures of all axes."""
     yield from smoke()
     yield from _layouts_masks_and_sizes()
     yield from _values()
     yield from _dropout()
-    for dtype in ("bf16", "fp32"):
-        yield from families.after_a_similar_call(
-            dtype=dtype, q_len=45 if dtype == "bf16" else 49, kv_len=136, head_dim=64, grads="qkv"
-        )
-    for dtype, mask_shape in itertools.product(DTYPES, ("bhqk", "1hqk", "b11k", "qk")):
-        axes = {"dtype": dtype, "q_len": 35, "kv_len": 72, "mask": "dead_rows", "mask_type": "additive"}
-        yield from grid(
-            **axes,
-            mask_shape=mask_shape,
-            mask_layout=["contiguous", "expanded"][: 1 + ("1" in mask_shape)],
-            grads=["qkvm", "m"],
-        )
+    yield from _head_dims()
+    yield from mixtures(400)
+    yield from families.after_a_similar_call(dtype="bf16", q_len=45, kv_len=136, head_dim=64, grads="qkv")
+    yield from families.after_a_similar_call(dtype="fp32", q_len=49, kv_len=136, head_dim=64, grads="qkv")
+    learned_bias: families.Axes = {"q_len": 35, "mask": "dead_rows", "mask_type": "additive", "grads": ["qkvm", "m"]}
+    yield from grid(**learned_bias, dtype=list(DTYPES), kv_len=133, mask_shape=["bhqk", "1hqk", "b11k", "qk"])
+    yield from grid(**learned_bias, dtype=list(DTYPES), kv_len=72, mask_shape=["1hqk", "b11k"], mask_layout="expanded")
     yield from grid(dtype=_GPU_DTYPES, q_len=[1, 5], kv_len=[1, 2, 7], head_dim=[8, 16, 32], grads="qkv")
     yield from families.invalid_calls(dtype="fp16", kv_len=40)
+
+
+def _head_dims() -> Iterator[Case]:
+    """Kernels are compiled for each head dim and dtype, so each gets the tails, both diagonals and a strided V."""
+    for dtype, head_dim in itertools.product(("fp16", "bf16"), (32, 64, 96, 128, 256)):
+        axes: families.Axes = {"dtype": dtype, "batch": 1, "heads": 2, "head_dim": head_dim, "grads": "qkv"}
+        for q_len, kv_len in ((65, 129), (130, 63)):
+            yield from grid(**axes, **families.MODERNBERT, q_len=q_len, kv_len=kv_len, causal=[False, True])
+        yield from grid(**axes, q_len=33, kv_len=72, values=["overflow", "negative"])
 
 
 def _values() -> Iterator[Case]:

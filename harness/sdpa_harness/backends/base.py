@@ -1,5 +1,6 @@
 """What the runner needs from a backend, and the adapter that makes one of an SDPA-shaped callable."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -36,8 +37,12 @@ class Backend(ABC):
         return None
 
     @abstractmethod
-    def run(self, problem: Problem, inputs: Inputs, guard: Guard | None, answer: Answer) -> None:
-        """Compute the problem's outputs into `answer`, or raise Declined."""
+    def run(self, problem: Problem, inputs: Inputs, guard: Guard | None, answer: Answer, *, interleave: bool) -> None:
+        """Compute the problem's outputs into `answer`, or raise Declined.
+
+        With `interleave`, a forward of other values comes between the forward and the backward, as a model's next
+        layer does.
+        """
 
 
 class SdpaBackend(Backend):
@@ -47,12 +52,15 @@ class SdpaBackend(Backend):
     def attention(self, answer: Answer) -> Attention:
         """The callable that a guard wraps."""
 
-    def run(self, problem: Problem, inputs: Inputs, guard: Guard | None, answer: Answer) -> None:
+    def run(self, problem: Problem, inputs: Inputs, guard: Guard | None, answer: Answer, *, interleave: bool) -> None:
         attention = self.attention(answer)
         if guard:
             attention = guard(attention)
         out = answer.outputs["out"] = attention(inputs.q, inputs.k, inputs.v, **inputs.options)
         if inputs.grad_out is not None and isinstance(out, torch.Tensor) and out.shape == inputs.grad_out.shape:
+            if interleave:
+                with contextlib.suppress(Declined):
+                    attention(-inputs.q, inputs.k, -inputs.v, **inputs.options)
             answer.outputs.update(self.backward(out, inputs.leaves, inputs.grad_out))
 
     def backward(self, out: torch.Tensor, leaves: dict[str, torch.Tensor], grad_out: torch.Tensor) -> dict[str, Any]:

@@ -20,11 +20,11 @@ class UserBackend(SdpaBackend):
         self.support = declared_support(function)
         self._keywords = _accepted_keywords(function)
 
-    def run(self, problem: Problem, inputs: Inputs, guard: Guard | None, answer: Answer) -> None:
+    def run(self, problem: Problem, inputs: Inputs, guard: Guard | None, answer: Answer, *, interleave: bool) -> None:
         # A declaration speaks of the bare kernel, and the checks with a guard on are paired with those without.
         if objection := self.support.objection(problem):
             raise Declined(f"declares no support for {objection}")
-        super().run(problem, inputs, guard, answer)
+        super().run(problem, inputs, guard, answer, interleave=interleave)
 
     def attention(self, answer: Answer) -> Attention:
         def call(*tensors: Any, **options: Any) -> torch.Tensor:

@@ -68,11 +68,14 @@ def _nan_in_new_tensors() -> Iterator[None]:
         torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
 
 
-def repeats(subject: Subject, first: Mapping[str, Tensor]) -> Finding | None:
-    """The same call again, with NaN in all fresh memory. Gradients may vary, since kernels sum them with atomics."""
+def call_on_nan_memory(subject: Subject) -> dict[str, Tensor]:
     with _nan_in_new_tensors():
-        again = subject.call(backward=len(first) > 1)
-    for name in first.keys() & again.keys():
+        return subject.call(backward=bool(subject.problem.grads))
+
+
+def repeats(subject: Subject, first: Mapping[str, Tensor], again: Mapping[str, Tensor]) -> Finding | None:
+    """`again` had NaN in all fresh memory. Its gradients may differ, since kernels sum them with atomics."""
+    for name in again:
         if (stale := again[name].isnan() & ~first[name].isnan()).any():
             index = index_of_largest(stale)
             message = f"{name}{list(index)} comes from uninitialised memory: it is NaN when that is"

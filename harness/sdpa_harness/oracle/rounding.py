@@ -79,6 +79,14 @@ class RowErrors:
     def _moved_weights(self) -> Tensor:
         return self._copies * self.weight.square()
 
+    @cached_property
+    def _row_factor(self) -> Tensor:
+        """Relative variance of an output row.
+
+        A kernel that splits the keys may round its partial outputs too, and weighs them by rounded log-sum-exps.
+        """
+        return 2 * self._precision.unit**2 + (2 * self._precision.accumulator * self.rows.lse).clamp(-1e6, 1e6).square()
+
     def out(self) -> tuple[Tensor, Tensor]:
         """Variance and slack of the output."""
         rows, v, moved, precision = self.rows, self._operands.v, self._moved_weights, self._precision
@@ -86,8 +94,7 @@ class RowErrors:
         # The sum over keys of moved * (V - out)^2, multiplied out so that it needs only matrix products.
         spread = rows.dropped(kept) @ v.square() - 2 * rows.out * (kept @ v)
         spread += rows.out.square() * moved.sum(-1, keepdim=True)
-        # Twice, since a kernel that splits the keys may round its partial outputs too.
-        variance = 2 * (precision.unit * rows.out).square() + self._rounded_weights @ self.v_squares
+        variance = self._row_factor * rows.out.square() + self._rounded_weights @ self.v_squares
         # Adding a zero is exact, which keeps a sparse V sharp in long rows.
         numerator = precision.sum_error((v != 0).sum(-2, keepdim=True).double()) * (rows.kept_p @ v.abs())
         denominator = precision.sum_error(self._problem.kv_len) * rows.out.abs()
@@ -96,7 +103,7 @@ class RowErrors:
 
     def weights_sum(self) -> tuple[Tensor, Tensor]:
         """Variance and slack of the output when V is 1."""
-        variance = 2 * self._precision.unit**2 + self._rounded_weights.sum(-1, keepdim=True)
+        variance = self._row_factor + self._rounded_weights.sum(-1, keepdim=True)
         return variance, 2 * self._weight_slack.sum(-1, keepdim=True)
 
     @cached_property
@@ -131,7 +138,7 @@ class RowErrors:
         terms = rows.grad_out * rows.out
         by_key = self._copies * (rows.p * (precision.unit * rows.dp).hypot(self._dp)).square()
         by_key += self._moved_weights * rows.dp_centered.square()
-        variance = precision.unit**2 * (terms.square().sum(-1, keepdim=True) + rows.delta.square())
+        variance = precision.unit**2 * terms.square().sum(-1, keepdim=True) + self._row_factor * rows.delta.square()
         summation = precision.sum_error(self._problem.v_dim) * terms.abs() + precision.underflow * rows.grad_out.abs()
         slack = (self._weight_slack * rows.dp.abs()).sum(-1, keepdim=True) + summation.sum(-1, keepdim=True)
         return (variance + by_key.sum(-1, keepdim=True)).sqrt() + slack / 2

@@ -16,7 +16,8 @@ EXECUTED: tuple[Status, ...] = ("pass", *FAILURES)
 FINDING_KINDS = (
     *("mismatch", "nonfinite", "bias", "noise", "lost_normalizer"),
     *("type", "shape", "dtype", "device", "wrong_kernel"),
-    *("input_changed", "out_of_bounds_write", "output_overwritten", "stale_memory", "not_repeatable", "earlier_call"),
+    *("input_changed", "out_of_bounds_write", "output_overwritten", "stale_memory", "not_repeatable"),
+    *("shared_state", "earlier_call"),
     *("hidden_keys", "nan_lost", "weights_sum", "dv_sum", "accepted_invalid"),
     *("dropout_rate", "dropout_scale", "dropout_correlated", "dropout_frozen", "dropout_backward"),
     *("exception", "crash", "timeout", "not_reproduced"),

@@ -38,14 +38,14 @@ class Caller:
         self._backend, self._guard, self._device, self._notify = backend, guard, device, notify
         self._tensor_device = self.inputs.q.device  # with its index
 
-    def answer(self, *, backward: bool = True, reseed: bool = True) -> Answer:
+    def answer(self, *, backward: bool = True, reseed: bool = True, interleave: bool = False) -> Answer:
         answer, inputs = Answer(), self.inputs if backward else replace(self.inputs, grad_out=None)
         if reseed and self.problem.dropout:
             torch.manual_seed(self.problem.seed)
         self._notify(KERNEL_STARTED)
         try:
             try:
-                self._backend.run(self.problem, inputs, self._guard, answer)
+                self._backend.run(self.problem, inputs, self._guard, answer, interleave=interleave)
             except Declined as refusal:
                 answer.declined = storable(str(refusal))
             synchronize(self._device)
@@ -68,8 +68,8 @@ class Caller:
         return outputs, findings
 
     def outputs(self, *, backward: bool, reseed: bool = True) -> dict[str, Tensor]:
-        """For a call that the backend has taken once."""
-        answer = self.answer(backward=backward, reseed=reseed)
+        """For a call that the backend has taken once. A backward comes after another forward this time."""
+        answer = self.answer(backward=backward, reseed=reseed, interleave=backward)
         if "out" not in answer.outputs:
             raise Declined(answer.declined)
         outputs, findings = self.well_formed(answer)

@@ -100,12 +100,19 @@ def _examine(
 
     subject = Subject(problem, caller.inputs, conventions, caller.outputs)
     try:
-        if unstable := memory.repeats(subject, outputs):
+        again = memory.call_on_nan_memory(subject)
+        if unstable := memory.repeats(subject, outputs, again):
             return [*findings, unstable], verdict
         if verdict is None:
             recovered = dropout.examine(subject, oracle.device)
-            verdict = Oracle(problem, device, recovered.keep).judge(outputs, conventions)
+            oracle = Oracle(problem, device, recovered.keep)
+            verdict = oracle.judge(outputs, conventions)
             findings += recovered.findings + _blame_dropout_backward(verdict.findings)
+        if not verdict.findings and any(differs(again[name], outputs[name]).any() for name in again):
+            later_findings = oracle.judge({**again, "out": outputs["out"]}, conventions).findings
+            findings += [
+                renamed(each, "shared_state", "with another forward before the backward") for each in later_findings
+            ]
         findings += _broken_invariants(subject, oracle, verdict, outputs)
     except Malformed as later:
         findings.append(renamed(later.finding, later.finding.kind, "in a later call"))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sdpa_harness.selftest.tiled import Call, Tiled
+from sdpa_harness.selftest.tiled import LOG2_E, Call, Tiled
 
 
 class _NormalizesFirst(Tiled):
@@ -18,11 +18,22 @@ class _NormalizesFirst(Tiled):
         return self.rounded(call, weights) @ call.saved["v"], peak, total
 
 
+class _PrescalesKInBackward(Tiled):
+    """Only the backward scales K in the inputs' dtype, so its scores differ from the forward's."""
+
+    def backward(self, call: Call, grad_out: Tensor) -> dict[str, Tensor]:
+        factor = call.scale * LOG2_E
+        if factor:
+            call.saved["scoring_k"] = (call.saved["k"] * factor).to(call.dtype).to(call.work) / factor
+        return super().backward(call, grad_out)
+
+
 VARIANTS: dict[str, Tiled] = {
     "float32-weights": Tiled(key_block=512, round_weights=False),
     "exp2-reversed": Tiled(key_block=128, exp2=True, reverse=True),
     "prescaled-q": Tiled(key_block=96, exp2=True, prescale="q"),
     "prescaled-k-lagging-max": Tiled(key_block=128, prescale="k", lag=5),
+    "prescaled-k-in-backward": _PrescalesKInBackward(key_block=256, exp2=True),
     "split-kv": Tiled(key_block=64, splits=4),
     "3xtf32-half-sums": Tiled(key_block=256, tf32x3=True, row_block=32),
     "normalizes-first": _NormalizesFirst(key_block=512),

@@ -53,6 +53,15 @@ class OutputBufferReused(_Remembers):
         return buffer.copy_(out).detach()
 
 
+class StatisticsSharedByCalls(_Remembers):
+    """Keeps the rows' maxima for the backward in one workspace for each shape."""
+
+    def forward(self, call: Call) -> Tensor:
+        out = super().forward(call)
+        call.saved["peak"] = self.planned(call, call.saved["peak"], call.dtype).copy_(call.saved["peak"])
+        return out
+
+
 class ForwardVaries(_Remembers):
     """Walks the blocks in another order on every other call."""
 
