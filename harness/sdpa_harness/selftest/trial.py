@@ -1,7 +1,6 @@
 """Runs the correct variants and the planted faults through the harness, and counts."""
 
 import threading
-import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -71,11 +70,15 @@ class Trial:
         return [Check(case, target) for case in cases for target in targets]
 
     def plan_suite(self, cases: Sequence[Case], *, quick: bool) -> list[Check]:
-        """Smoke comes first, since it is cheap. Shuffling the problems brings each fault's first catch closer."""
+        """Smoke comes first and then the most unusual problems, which brings each fault's first catch closer."""
+        problems = list(dict.fromkeys(case.problem for case in cases))
+        counts = Counter(axis for problem in problems for axis in vars(problem).items())
+        problems.sort(key=lambda problem: -sum(1 / counts[axis] for axis in vars(problem).items()))
+        rank = {problem: position for position, problem in enumerate(problems)}
         smoke = set(suite("smoke"))
         self._subset = set() if quick else set(peer_subset())
         checks = []
-        for case in sorted(cases, key=lambda case: (case not in smoke, zlib.crc32(repr(case.problem).encode()))):
+        for case in sorted(cases, key=lambda case: (case not in smoke, rank[case.problem])):
             targets = [*self._correct, self._zeros] if case in smoke or not quick else []
             checks += [Check(case, target) for target in (*targets, *self._faults)]
         return checks
