@@ -1,7 +1,7 @@
 """Generators that each sweep one part of the space. Keyword arguments fix the other axes."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from sdpa_cases.case import Case, axis_choices
@@ -98,3 +98,10 @@ def after_a_similar_call(*, q_len: int, **axes: Any) -> Iterator[Case]:
 def invalid_calls(**axes: Any) -> Iterator[Case]:
     for invalid in axis_choices("invalid")[1:]:
         yield Case.of(**axes, invalid=invalid, mask="holes" if invalid.endswith("mask") else "none")
+
+
+def also_without_gradients(cases: Iterable[Case]) -> Iterator[Case]:
+    """Kernels take another path for inference, and some have no other."""
+    for case in cases:
+        yield case
+        yield Case.of(**{**case.axes(), "grads": "", "grad_out_repeats": "", "grad_out_layout": "contiguous"})

@@ -15,9 +15,7 @@ def pr() -> Iterator[Case]:
     """All of smoke, its sweeps across dtypes and tile edges, long rows, and mixtures of all axes."""
     yield from smoke()
     yield from _layouts_masks_and_sizes()
-    yield from _values()
-    yield from _dropout()
-    yield from _head_dims()
+    yield from families.also_without_gradients([*_values(), *_dropout(), *_head_dims()])
     yield from mixtures(400)
     yield from families.after_a_similar_call(dtype="bf16", q_len=45, kv_len=136, head_dim=64, grads="qkv")
     yield from families.after_a_similar_call(dtype="fp32", q_len=49, kv_len=136, head_dim=64, grads="qkv")

@@ -49,7 +49,9 @@ def smoke() -> Iterator[Case]:
     )
 
     yield from families.hard_values(dtype="fp16", heads=2, q_len=40, kv_len=140, head_dim=32, causal=True)
-    yield from families.hard_values(dtype="bf16", heads=2, q_len=40, kv_len=140, head_dim=32, grads="qkv")
+    yield from families.also_without_gradients(
+        families.hard_values(dtype="bf16", heads=2, q_len=40, kv_len=140, head_dim=32, grads="qkv")
+    )
     yield from grid(
         dtype="bf16",
         batch=1,
@@ -62,8 +64,8 @@ def smoke() -> Iterator[Case]:
     yield from grid(
         dtype="bf16", kv_len=40, mask="holes", mask_type="additive", mask_shape=["bhqk", "1h1k"], grads="qkvm"
     )
-    yield from grid(dtype="fp16", q_len=72, head_dim=64, dropout=0.25, causal=[False, True], grads="qkv")
-    yield from families.after_a_similar_call(dtype="fp16", q_len=41, kv_len=56, grads="qkv")
+    yield from grid(dtype="fp16", q_len=72, head_dim=64, dropout=0.25, causal=[False, True], grads=["", "qkv"])
+    yield from families.after_a_similar_call(dtype="fp16", q_len=41, kv_len=56)
 
     yield from families.one_misaligned_tensor(dtype="fp16", kv_len=40)
     yield from families.one_misaligned_tensor(dtype="bf16", kv_len=40, mask="holes", mask_type="additive", grads="qkv")
