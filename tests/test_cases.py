@@ -24,6 +24,10 @@ def tensors(case, device="cpu"):
     return {name: tensor for name, tensor in found.items() if tensor is not None}
 
 
+def content_of(case):
+    return b"".join(tensor.detach().float().contiguous().numpy().tobytes() for tensor in tensors(case).values())
+
+
 @given(cases())
 def test_an_id_rebuilds_its_case_and_needs_no_quoting(case):
     assert Case.from_id(case.id) == case == Case.of(**case.axes())
@@ -37,8 +41,13 @@ def test_ids_and_values_stay_as_released():
     )
     case = Case.from_id(case_id)
     assert case.id == case_id
-    content = b"".join(tensor.detach().float().contiguous().numpy().tobytes() for tensor in tensors(case).values())
-    assert hashlib.sha256(content).hexdigest()[:16] == "f803516bd3020ff1"
+    assert hashlib.sha256(content_of(case)).hexdigest()[:16] == "f803516bd3020ff1"
+
+
+def test_each_kind_of_values_stays_as_released():
+    kinds = ("normal", "large", "negative", "overflow", "negative_overflow", "wide", "offset", "pick", "pair", "count")
+    content = b"".join(content_of(Case.of(dtype="bf16", q_len=9, kv_len=21, values=kind)) for kind in kinds)
+    assert hashlib.sha256(content).hexdigest()[:16] == "bd356dd316e05e68"
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import json
 import re
+from pathlib import Path
 
 import pytest
 
@@ -33,6 +34,15 @@ def test_results_are_on_disk_as_they_arrive(tmp_path):
     assert {"case", "backend", "guard", "status", "findings", "known"} <= line.keys()
     assert not read_run(tmp_path).header.complete
     assert recorder.finish(complete=True) == read_run(tmp_path)
+
+
+def test_files_of_schema_1_still_open():
+    stored = Path(__file__).parent / "schema_1"
+    run = read_run(stored)
+    baseline = find_baseline(str(stored / "baseline.jsonl"), "any")
+    assert [result.status for result in run.results] == ["fail", "pass", "unsupported", "pass"]
+    assert run.results[0].findings[0].found == "nan"
+    assert [baseline.change(result) for result in run.results] == [None] * 4
 
 
 def test_a_file_saved_on_windows_reads_the_same(tmp_path):
