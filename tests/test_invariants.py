@@ -13,6 +13,7 @@ from sdpa_cases import Case
 from sdpa_harness import supports
 from sdpa_harness.selftest.faults import FAULTS
 from sdpa_harness.selftest.tiled import Tiled
+from sdpa_harness.selftest.variants import VARIANTS
 
 DROPOUT = {"dtype": "fp16", "q_len": 136, "head_dim": 64, "dropout": 0.25, "grads": "qkv"}
 LONG = {"dtype": "bf16", "batch": 1, "heads": 2, "q_len": 8, "kv_len": 4099, "head_dim": 64}
@@ -89,6 +90,11 @@ def test_splits_may_be_merged_by_their_log_sum_exps(dtype):
 
     axes = {"dtype": dtype, "q_len": 133, "head_dim": 64, "values": "negative_overflow", "grads": "qkv"}
     assert check_here(MergesByLse(key_block=32, splits=4), **axes).findings == []
+
+
+def test_equal_features_may_all_round_the_same_way():
+    case = Case.from_id("bf16-b1-h3-lq2-lk1-d256-values:negative-grad:qkv-krep:bhld-seed369728")
+    assert check_here(VARIANTS["prescaled-k-in-backward"], **case.axes()).findings == []
 
 
 def test_an_input_transposed_in_place_is_noticed():

@@ -40,6 +40,10 @@ class RowErrors:
         """Noise of a score, which is the relative noise of its weight."""
         rows, precision = self.rows, self._precision
         operands = precision.unit * (self.q_squares @ self.k_squares.mT).sqrt()
+        # Equal features get equal rounding errors, which do not average out.
+        uniform_q, uniform_k = ((each == each[..., :1]).all(-1, keepdim=True) for each in (rows.q, self._operands.k))
+        coherent = precision.unit * (rows.q.sum(-1, keepdim=True) * self._operands.k.mean(-1).unsqueeze(-2)).abs()
+        operands = operands.maximum(coherent * (uniform_q | uniform_k.mT))
         dot = precision.dot_error(self._problem.head_dim) * (rows.q.abs() @ self._operands.k.abs().mT)
         noise = abs(self._operands.scale) * (operands + dot) + 2 * precision.accumulator * rows.scores.abs()
         # A rounded scale, or features of Q that all round alike, stretch a whole row.
