@@ -20,7 +20,7 @@ from sdpa_harness.runner.worker import Worker
 from sdpa_harness.selftest import peers
 from sdpa_harness.selftest.faults import FAULTS
 from sdpa_harness.selftest.tiled import Tiled
-from sdpa_harness.selftest.variants import VARIANTS
+from sdpa_harness.selftest.variants import LIKE_UNFUSED, VARIANTS
 
 FAULT_BLOCK = 128
 OURS = "sdpa-harness"
@@ -77,9 +77,11 @@ class Trial:
         rank = {problem: position for position, problem in enumerate(problems)}
         smoke = set(suite("smoke"))
         self._subset = set() if quick else set(peer_subset())
+        fused = [target for name, target in zip(VARIANTS, self._correct, strict=True) if name not in LIKE_UNFUSED]
+        beyond_smoke = [] if quick else [*fused, self._zeros]
         checks = []
         for case in sorted(cases, key=lambda case: (case not in smoke, rank[case.problem])):
-            targets = [*self._correct, self._zeros] if case in smoke or not quick else []
+            targets = [*self._correct, self._zeros] if case in smoke else beyond_smoke
             checks += [Check(case, target) for target in (*targets, *self._faults)]
         return checks
 

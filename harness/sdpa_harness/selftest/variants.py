@@ -38,3 +38,6 @@ VARIANTS: dict[str, Tiled] = {
     "3xtf32-half-sums": Tiled(key_block=256, tf32x3=True, row_block=32),
     "normalizes-first": _NormalizesFirst(key_block=512),
 }
+
+# These round least like a fused kernel. To save time they run on smoke and on random cases, not on all of pr.
+LIKE_UNFUSED = ("float32-weights", "normalizes-first")
