@@ -1,13 +1,14 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from sdpa_cases.errors import CaseError, require_choice
 from sdpa_cases.ids import format_id, parse_id
-from sdpa_cases.layouts import Layouts, Placement, layout_names, place
+from sdpa_cases.layouts import Layouts, element_bytes, layout_names, needed_overlap, parse_layout, place
+from sdpa_cases.placement import Placement
 from sdpa_cases.problem import NAMED_AXES, Problem
 
 if TYPE_CHECKING:
@@ -38,7 +39,13 @@ class Case:
             require_choice("axis", axis, AXES)
         layouts = {axis.removesuffix(_LAYOUT): axes.pop(axis) for axis in list(axes) if axis.endswith(_LAYOUT)}
         after = axes.pop("after", None)
-        return cls(Problem(**axes), Layouts(**layouts), after)
+        problem = Problem(**axes)
+        overlaps = {
+            f"{tensor}_overlap": overlap
+            for tensor, layout in layouts.items()
+            if not problem.overlap(tensor) and (overlap := needed_overlap(problem, tensor, layout))
+        }
+        return cls(replace(problem, **overlaps) if overlaps else problem, Layouts(**layouts), after)  # type: ignore[arg-type]
 
     @classmethod
     def from_id(cls, case_id: str) -> Case:
@@ -73,7 +80,27 @@ class Case:
         return build_inputs(self.problem, self.placements(), device)
 
     def placements(self) -> dict[str, Placement]:
+        """Each tensor as a call of rank 4 has it."""
         return {tensor: place(self.problem, tensor, getattr(self.layouts, tensor)) for tensor in self.problem.tensors}
+
+    def call_placements(self) -> dict[str, Placement]:
+        """Each tensor as it is passed."""
+        return {name: each.reshaped(self.problem.at_rank(each.shape)) for name, each in self.placements().items()}
+
+    @property
+    def is_misaligned(self) -> bool:
+        """Whether a layout moves rows off the 16 bytes that GPU kernels assume, where plain rows would be on them."""
+        for tensor, placement in self.placements().items():
+            size = element_bytes(self.problem, tensor)
+            # torch itself pads a mask's rows, and rows whose length is not aligned.
+            rows_count = tensor != "mask" and placement.strides[-1] == 1 and placement.shape[-1] * size % 16 == 0
+            if not rows_count and getattr(self.layouts, tensor).startswith("packed"):
+                continue
+            outer = zip(placement.shape[:-1], placement.strides, strict=False)
+            strides = [stride for length, stride in outer if rows_count and length > 1]
+            if any(step * size % 16 for step in (placement.offset, *strides)):
+                return True
+        return False
 
     def __repr__(self) -> str:
         return f"Case.from_id({self.id!r})"
@@ -87,6 +114,14 @@ def axis_choices(axis: str) -> tuple[str, ...]:
     if axis.endswith(_LAYOUT):
         return layout_names(axis.removesuffix(_LAYOUT))
     return NAMED_AXES.get(axis, ())
+
+
+def check_choice(axis: str, value: object) -> None:
+    """For an axis that has names for values."""
+    if axis.endswith(_LAYOUT):
+        parse_layout(axis.removesuffix(_LAYOUT), value)
+    elif axis in NAMED_AXES:
+        require_choice(axis, value, NAMED_AXES[axis])
 
 
 def grid(**axes: Any) -> list[Case]:

@@ -10,6 +10,7 @@ from sdpa_cases.noise import Floats
 from sdpa_cases.problem import Problem
 
 _NEGATIVE_LOGIT = -120  # exp() of it underflows in float32
+_CONSTANT = 133120.0  # exact in bf16, and one rounding of its logit is beyond what exp() can take
 _PICK_GAP = 12  # between the logits of a picked key and the runner-up
 
 
@@ -34,6 +35,8 @@ def draw(problem: Problem, tensor: str) -> Floats:
             return 2**20 * normal
         case "wide", "k":
             return normal / 2**20
+        case "constant", "q" | "k":
+            return np.full(shape, _CONSTANT)
         case "offset", "v":
             return 64 + 12 * noise.normal("offset", problem.seed, (*shape[:2], 1, shape[3])) + normal
         case "pick" | "pair", "q":

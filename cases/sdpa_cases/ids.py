@@ -6,6 +6,7 @@ from typing import Any
 
 from sdpa_cases.errors import CaseError, require_choice
 from sdpa_cases.problem import DTYPES
+from sdpa_cases.rules import TENSORS
 
 EXAMPLE = "bf16-b2-h4-lq33-lk65-d16-mask:padding-mshape:b11k-grad:qkv-v:bshd"
 
@@ -18,6 +19,9 @@ _PARTS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "lk": ("kv_len", int),
     "d": ("head_dim", int),
     "dv": ("v_dim", int),
+    "rank": ("rank", int),
+    "broadcast:": ("broadcast", str),
+    "huge": ("huge", lambda _: True),
     "values:": ("values", str),
     "causal": ("causal", lambda _: True),
     "scale:": ("scale", float),
@@ -29,10 +33,16 @@ _PARTS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "dropout:": ("dropout", float),
     "invalid:": ("invalid", str),
     "grad:": ("grads", str),
+    "autograd:": ("autograd", str),
     "qrep:": ("q_repeats", str),
     "krep:": ("k_repeats", str),
     "vrep:": ("v_repeats", str),
     "dorep:": ("grad_out_repeats", str),
+    "qover:": ("q_overlap", str),
+    "kover:": ("k_overlap", str),
+    "vover:": ("v_overlap", str),
+    "mover:": ("mask_overlap", str),
+    "doover:": ("grad_out_overlap", str),
     "seed": ("seed", int),
     "q:": ("q_layout", str),
     "k:": ("k_layout", str),
@@ -41,14 +51,20 @@ _PARTS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "do:": ("grad_out_layout", str),
 }
 _ALWAYS_WRITTEN = ("b", "h", "lq", "lk", "d")
+_FLAGS = ("causal", "huge")
 
 
 def format_id(axes: Mapping[str, Any], defaults: Mapping[str, Any]) -> str:
     implied = {**defaults, "kv_heads": axes["heads"], "v_dim": axes["head_dim"]}
+    if axes["mask_type"] == "causal_bias":
+        implied["mask_shape"] = axes["mask_shape"]
+    for tensor in TENSORS:
+        if axes[f"{tensor}_overlap"] == axes[f"{tensor}_layout"].partition("+")[0]:
+            implied[f"{tensor}_overlap"] = axes[f"{tensor}_overlap"]
     parts = [axes["dtype"]]
     for prefix, (axis, _) in _PARTS.items():
         if prefix in _ALWAYS_WRITTEN or axes[axis] != implied[axis]:
-            parts.append(prefix if axis == "causal" else f"{prefix}{axes[axis]}".removesuffix(".0"))
+            parts.append(prefix if axis in _FLAGS else f"{prefix}{axes[axis]}".removesuffix(".0"))
     return "-".join(parts)
 
 
@@ -68,7 +84,7 @@ def parse_id(text: str) -> dict[str, Any]:
 
 
 def _parse_part(part: str) -> tuple[str, Any]:
-    match = re.fullmatch(r"([a-z]+:)(.+)|(?!causal)([a-z]+)([0-9]+)|(causal)()", part)
+    match = re.fullmatch(r"([a-z]+:)(.+)|(?!causal|huge)([a-z]+)([0-9]+)|(causal|huge)()", part)
     prefix, text = (group for group in match.groups() if group is not None) if match else ("", "")
     if prefix not in _PARTS:
         choices = (f"{prefix}N" if convert is int else prefix for prefix, (_, convert) in _PARTS.items())
@@ -78,6 +94,6 @@ def _parse_part(part: str) -> tuple[str, Any]:
         value = convert(text)
     except ValueError:
         raise CaseError(f"{axis} must be a number, not {text!r}") from None
-    if convert is int and value == 0 and axis not in ("window", "seed"):
+    if value == 0 and axis in ("kv_heads", "v_dim"):
         raise CaseError(f"{axis} must be at least 1")
     return axis, value

@@ -6,6 +6,8 @@ from numpy.typing import NDArray
 from sdpa_cases import noise
 from sdpa_cases.problem import Problem, Shape
 
+_HIDDEN_BLOCK = 128  # keys: a whole first tile, so that the running maximum starts at -inf
+
 
 def visible_keys(problem: Problem) -> NDArray[np.bool_]:
     """In the mask's own shape. Along a dim of size 1 the pattern is that of index 0."""
@@ -25,6 +27,14 @@ def visible_keys(problem: Problem) -> NDArray[np.bool_]:
             visible = abs(row - key) <= problem.window
         case "lower":
             visible = key <= row
+        case "lower_right":
+            visible = key <= row + keys - shape[2]
+        case "padded_lower":
+            visible = (key <= row + keys - shape[2]) & (key >= keys - _unpadded_length(item, keys))
+        case "late":
+            visible = key >= min(_HIDDEN_BLOCK, keys - 1)
+        case "one_dead_row":
+            visible = (item > 0) | (head > 0) | (row != shape[2] // 2)
         case _:
             visible = np.ones(shape, dtype=np.bool_)
     return np.broadcast_to(visible, shape).reshape(problem.shape("mask")).copy()
@@ -38,7 +48,7 @@ def visible_bias(problem: Problem) -> noise.Floats:
 
 
 def _four_dims(problem: Problem) -> Shape:
-    return (1, 1, *problem.shape("mask"))[-4:]
+    return (1, 1, 1, *problem.shape("mask"))[-4:]
 
 
 def _unpadded_length(item: NDArray[np.int_], keys: int) -> NDArray[np.int_]:

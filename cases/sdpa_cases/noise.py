@@ -23,11 +23,16 @@ def _scramble(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return state ^ (state >> np.uint64(31))
 
 
-def _bits(stream: str, seed: int, shape: Shape) -> NDArray[np.uint64]:
+def bits_at(stream: str, seed: int, *indices: NDArray[np.int64]) -> NDArray[np.uint64]:
+    """An array of indices for each dim. They broadcast against each other."""
     state = _scramble(np.array([zlib.crc32(stream.encode())], dtype=np.uint64)) + np.uint64(seed)
-    for size in shape:
-        state = _scramble(_scramble(state)[..., None] + np.arange(1, size + 1, dtype=np.uint64) * _GOLDEN)
-    return state.reshape(shape)
+    for index in indices:
+        state = _scramble(_scramble(state) + (index.astype(np.uint64) + np.uint64(1)) * _GOLDEN)
+    return state
+
+
+def _bits(stream: str, seed: int, shape: Shape) -> NDArray[np.uint64]:
+    return bits_at(stream, seed, *np.indices(shape, dtype=np.int64, sparse=True))
 
 
 def uniform(stream: str, seed: int, shape: Shape) -> Floats:

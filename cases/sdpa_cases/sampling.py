@@ -1,4 +1,4 @@
-"""Random cases from the whole space. The same seed gives the same cases."""
+"""Random calls of rank 4, in the commoner layouts and masks. The same seed gives the same cases."""
 
 import contextlib
 import itertools
@@ -9,7 +9,10 @@ from sdpa_cases.case import Case, axis_choices
 from sdpa_cases.dice import Dice
 from sdpa_cases.errors import CaseError
 from sdpa_cases.problem import Problem
-from sdpa_cases.suites.families import MASK_SHAPES
+from sdpa_cases.suites.families import HARD_VALUES, MASK_SHAPES, STRIDED_LAYOUTS
+
+_MASKS = ("all", "holes", "dead_rows", "padding", "left_padding", "window", "lower")
+_LAYOUTS = ("contiguous", *STRIDED_LAYOUTS, "misaligned", "packed_qkv", "packed_kv", "expanded")
 
 
 def random_cases(count: int, seed: int) -> list[Case]:
@@ -34,7 +37,7 @@ def _problem_axes(dice: Dice) -> dict[str, Any]:
         "kv_len": dice.pick(range(500, 4200)) if long_rows else dice.length(8),
         "head_dim": head_dim,
         "v_dim": dice.pick((1, 8, 32, 72)) if dice.chance(0.15) else head_dim,
-        "values": "normal" if dice.chance(0.25) else dice.pick(axis_choices("values")),
+        "values": "normal" if dice.chance(0.25) else dice.pick(("normal", *HARD_VALUES)),
         "scale": dice.pick((1, 0.3, 0.02, 1e-5, 0, -0.2)) if dice.chance(0.25) else None,
         "dropout": dice.pick((0.1, 0.25, 0.5)) if dice.chance(0.03) and not long_rows else 0.0,
         "grads": dice.pick(("", "", "qkv", "qkv", "qkv", "q", "k", "v")),
@@ -42,7 +45,7 @@ def _problem_axes(dice: Dice) -> dict[str, Any]:
     }
     if dice.chance(0.5):
         return {**axes, "causal": dice.chance(0.5)}
-    axes["mask"] = dice.pick(axis_choices("mask")[1:])
+    axes["mask"] = dice.pick(_MASKS)
     axes["window"] = dice.pick((0, 1, 5, 20)) if axes["mask"] == "window" else 0
     axes["mask_shape"] = dice.pick(MASK_SHAPES)
     axes["mask_type"] = dice.pick(("bool", "bool", "additive", "additive", "fp32"))
@@ -54,7 +57,8 @@ def _problem_axes(dice: Dice) -> dict[str, Any]:
 
 def _with_layouts(dice: Dice, axes: dict[str, Any]) -> Case:
     for tensor in Problem(**axes).tensors:
-        layout = dice.pick(axis_choices(f"{tensor}_layout")) if dice.chance(0.5) else "contiguous"
+        layouts = [name for name in _LAYOUTS if name in axis_choices(f"{tensor}_layout")]
+        layout = dice.pick(layouts) if dice.chance(0.5) else "contiguous"
         axes[f"{tensor}_layout"] = layout
         if layout == "expanded" and tensor != "mask":
             axes[f"{tensor}_repeats"] = dice.pick(("b", "h", "l", "bh", "bhld"))

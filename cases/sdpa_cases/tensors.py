@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from sdpa_cases.layouts import Placement
+from sdpa_cases.huge_values import RowTable
+from sdpa_cases.placement import Placement
 from sdpa_cases.problem import Problem
-from sdpa_cases.values import values
+from sdpa_cases.values import torch_dtype, values
 
 MARGIN = 1024  # elements on each side of a buffer's contents; a power of two keeps the allocator's alignment
 
 # How each invalid call is cut from a valid one.
 _ONE_KEY_LESS = (..., slice(-1), slice(None))
 _CUTS: dict[str, dict[str, Any]] = {
-    "none": {},
     "long_v": {"k": _ONE_KEY_LESS},
     "short_v": {"v": _ONE_KEY_LESS},
     "no_kv_heads": {"k": (slice(None), slice(0))},
@@ -36,29 +36,40 @@ class Inputs:
     grad_out: torch.Tensor | None
     leaves: dict[str, torch.Tensor]  # what each gradient is taken of: dq, dk, dv, dmask
     buffers: dict[str, torch.Tensor]  # the memory behind the tensors, gaps and margins included
+    views: dict[str, torch.Tensor]  # the same tensors at rank 4, outside autograd
 
 
 def build_inputs(problem: Problem, placements: Mapping[str, Placement], device: str | torch.device) -> Inputs:
     buffers: dict[str, torch.Tensor] = {}
-    views = {}
+    views, passed = {}, {}
     for tensor, placement in placements.items():
-        content = values(problem)[tensor]
-        name = placement.shared or tensor
+        name, dtype = placement.shared or tensor, torch_dtype(problem.mask_dtype if tensor == "mask" else problem.dtype)
         if name not in buffers:
             # A wrong stride reads NaN. A bool cannot hold that, so there it shows keys that should be hidden.
-            poison = True if content.dtype == torch.bool else math.nan
-            buffers[name] = torch.full((placement.extent + 2 * MARGIN,), poison, dtype=content.dtype, device=device)
-        views[tensor] = _write_view(buffers[name], placement, content)
-    leaves = {name: views[tensor] for name, tensor in problem.gradients.items()}
-    if "dmask" in leaves:  # a learned bias is a leaf before it is expanded
-        leaves["dmask"] = stored_once(views["mask"]).detach().requires_grad_()
-        views["mask"] = leaves["dmask"].expand(views["mask"].shape) if 0 in views["mask"].stride() else leaves["dmask"]
+            poison = True if dtype == torch.bool else math.nan
+            buffers[name] = torch.full((placement.extent + 2 * MARGIN,), poison, dtype=dtype, device=device)
+        views[tensor] = _view(buffers[name], placement)
+        passed[tensor] = _view(buffers[name], placement.reshaped(problem.at_rank(placement.shape)))
+        _write(problem, tensor, views[tensor])
+    leaves = {name: passed[tensor] for name, tensor in problem.gradients.items()}
+    if "dmask" in leaves and placements["mask"].shape != problem.shape("mask"):
+        # A learned bias is a leaf before it is expanded.
+        own_shape = problem.at_rank(problem.shape("mask"))
+        leaves["dmask"] = passed["mask"][tuple(map(slice, own_shape))].detach().requires_grad_()
+        passed["mask"] = leaves["dmask"].expand(passed["mask"].shape)
     for leaf in leaves.values():
         leaf.requires_grad_()
-    for tensor, index in _CUTS[problem.invalid].items():
-        views[tensor] = views[tensor][index]
-    options = call_options(problem, views.get("mask"))
-    return Inputs(views["q"], views["k"], views["v"], options, views.get("grad_out"), leaves, buffers)
+    for tensor, index in _CUTS.get(problem.invalid, {}).items():
+        passed[tensor] = passed[tensor][index]
+    options = call_options(problem, _causal_bias(problem) if problem.mask_type == "causal_bias" else passed.get("mask"))
+    return Inputs(passed["q"], passed["k"], passed["v"], options, passed.get("grad_out"), leaves, buffers, views)
+
+
+def _causal_bias(problem: Problem) -> torch.Tensor:
+    from torch.nn.attention import bias  # it imports Dynamo, which takes seconds
+
+    make = bias.causal_lower_right if problem.mask == "lower_right" else bias.causal_upper_left
+    return make(problem.q_len, problem.kv_len)
 
 
 def stored_once(view: torch.Tensor) -> torch.Tensor:
@@ -74,14 +85,19 @@ def call_options(problem: Problem, mask: torch.Tensor | None) -> dict[str, Any]:
     options = {
         "attn_mask": mask,
         "dropout_p": problem.dropout or None,
-        "is_causal": problem.causal or None,
+        "is_causal": problem.causal or problem.invalid == "causal_mask" or None,
         "scale": problem.scale,
         "enable_gqa": problem.kv_heads != problem.heads or problem.invalid == "no_kv_heads" or None,
     }
     return {name: option for name, option in options.items() if option is not None}
 
 
-def _write_view(buffer: torch.Tensor, placement: Placement, content: torch.Tensor) -> torch.Tensor:
-    view = buffer.as_strided(placement.shape, placement.strides, MARGIN + placement.offset)
-    stored_once(view).copy_(content[_first_of_repeats(view)])
-    return view.detach()
+def _view(buffer: torch.Tensor, placement: Placement) -> torch.Tensor:
+    return buffer.as_strided(placement.shape, placement.strides, MARGIN + placement.offset).detach()
+
+
+def _write(problem: Problem, tensor: str, view: torch.Tensor) -> None:
+    if problem.huge:
+        RowTable(problem, tensor, view.device).fill(stored_once(view))
+    else:
+        stored_once(view).copy_(values(problem)[tensor][_first_of_repeats(view)])

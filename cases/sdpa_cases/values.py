@@ -2,9 +2,11 @@
 
 import functools
 
+import numpy as np
 import torch
 
 from sdpa_cases import distributions, masks, noise
+from sdpa_cases.layouts import place
 from sdpa_cases.problem import DTYPES, Problem
 
 
@@ -16,17 +18,32 @@ def torch_dtype(name: str) -> torch.dtype:
 @functools.lru_cache(maxsize=1)  # the checks of one problem follow each other
 def values(problem: Problem) -> dict[str, torch.Tensor]:
     """On the CPU, in the problem's shapes and dtypes. Callers share them, so they must not write to them."""
-    return {tensor: _mask(problem) if tensor == "mask" else _dense(problem, tensor) for tensor in problem.tensors}
+    return {tensor: _tied(problem, tensor, drawn(problem, tensor)) for tensor in problem.tensors}
 
 
-def _dense(problem: Problem, tensor: str) -> torch.Tensor:
-    distinct = distributions.draw(problem, tensor)
-    return _rounded(distinct, problem.dtype).expand(problem.shape(tensor))
+def drawn(problem: Problem, tensor: str) -> torch.Tensor:
+    if 0 in (shape := problem.shape(tensor)):
+        return torch.empty(shape, dtype=torch_dtype(problem.mask_dtype if tensor == "mask" else problem.dtype))
+    if tensor == "mask":
+        return _mask(problem)
+    return _rounded(distributions.draw(problem, tensor), problem.dtype).expand(shape)
+
+
+def _tied(problem: Problem, tensor: str, content: torch.Tensor) -> torch.Tensor:
+    """Elements that overlap take the value of the first of them."""
+    if not problem.overlap(tensor):
+        return content
+    strides = place(problem, tensor, problem.overlap(tensor)).strides
+    indices = np.indices(problem.distinct_shape(tensor), sparse=True)
+    addresses = np.asarray(sum(index * stride for index, stride in zip(indices, strides, strict=True)))
+    _, first, inverse = np.unique(addresses.ravel(), return_index=True, return_inverse=True)
+    distinct = content[tuple(map(slice, addresses.shape))].flatten()
+    return distinct[torch.from_numpy(first[inverse])].view(addresses.shape).expand(content.shape)
 
 
 def _mask(problem: Problem) -> torch.Tensor:
     visible = torch.from_numpy(masks.visible_keys(problem))
-    if problem.mask_type == "bool":
+    if problem.mask_dtype == "bool":
         return visible
     bias = _rounded(masks.visible_bias(problem), problem.mask_dtype)
     fill = torch.finfo(bias.dtype).min if problem.mask_fill == "min" else float(problem.mask_fill)

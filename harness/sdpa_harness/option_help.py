@@ -1,8 +1,8 @@
 """Help for the options that the command line and pytest share."""
 
 HELP = {
-    "suite": "The suite to run. Default: smoke.",
-    "case": "A case id to run instead of a suite. Repeatable.",
+    "suite": "smoke, pr, nightly, regressions, huge, a .toml file or module:name. Default: smoke.",
+    "case": "A case id, or the name of a report's case, to run instead of a suite. Repeatable.",
     "backend": "math, cpu, efficient, flash, cudnn, default or module:function. Repeatable. Default: all available.",
     "guard": "A built-in guard, module:function, or none. Repeatable. Default: all built-in guards.",
     "device": "cpu, cuda, cuda:N or another torch device. Default: the GPU if there is one.",

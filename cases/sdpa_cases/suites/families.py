@@ -24,6 +24,7 @@ MODEL_LAYOUTS = (
     MODERNBERT,
 )
 STRIDED_LAYOUTS = ("bshd", "sbhd", "cache", "padded", "stride2", "swapped")
+HARD_VALUES = tuple(kind for kind in axis_choices("values") if kind not in ("normal", "constant"))
 MASK_SHAPES = tuple(
     "".join(letters)
     for rank in (2, 3, 4)
@@ -78,8 +79,8 @@ def model_masks(**axes: Any) -> Iterator[Case]:
 
 
 def hard_values(**axes: Any) -> Iterator[Case]:
-    """Each kind of values that the dtype can hold."""
-    for values in axis_choices("values")[1:]:
+    """Each kind of values that the dtype can hold, and that has one right answer."""
+    for values in HARD_VALUES:
         if (values, axes["dtype"]) != ("wide", "fp16"):
             yield Case.of(**axes, values=values)
 

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.autograd.graph import save_on_cpu
 
+from sdpa_cases import Case
 from sdpa_cases.problem import Problem
 from sdpa_cases.tensors import Inputs
 from sdpa_harness.backends.support import Support
@@ -36,6 +38,10 @@ class Backend(ABC):
     def why_unavailable(self, device: torch.device) -> str | None:
         return None
 
+    def is_unfused(self, case: Case, device: torch.device) -> bool:
+        """Whether it is known to hold the whole score matrix in memory."""
+        return False
+
     @abstractmethod
     def run(self, problem: Problem, inputs: Inputs, guard: Guard | None, answer: Answer, *, interleave: bool) -> None:
         """Compute the problem's outputs into `answer`, or raise Declined.
@@ -56,7 +62,12 @@ class SdpaBackend(Backend):
         attention = self.attention(answer)
         if guard:
             attention = guard(attention)
-        out = answer.outputs["out"] = attention(inputs.q, inputs.k, inputs.v, **inputs.options)
+        if problem.autograd == "func" and inputs.grad_out is not None:
+            _differentiate_functionally(attention, inputs, answer)
+            return
+        # With pin_memory it saves contiguous copies, so the backward sees other strides than the forward.
+        with save_on_cpu(pin_memory=True) if problem.autograd == "save_on_cpu" else contextlib.nullcontext():
+            out = answer.outputs["out"] = attention(inputs.q, inputs.k, inputs.v, **inputs.options)
         if inputs.grad_out is not None and isinstance(out, torch.Tensor) and out.shape == inputs.grad_out.shape:
             if interleave:
                 with contextlib.suppress(Declined):
@@ -69,3 +80,16 @@ class SdpaBackend(Backend):
         # Unlike .backward(), this returns each gradient as the kernel made it.
         gradients = torch.autograd.grad(out, list(leaves.values()), grad_out, allow_unused=True, materialize_grads=True)
         return dict(zip(leaves, gradients, strict=True))
+
+
+def _differentiate_functionally(attention: Attention, inputs: Inputs, answer: Answer) -> None:
+    def of_leaves(leaves: dict[str, torch.Tensor]) -> torch.Tensor:
+        options = dict(inputs.options)
+        if "dmask" in leaves:
+            options["attn_mask"] = leaves["dmask"].expand(options["attn_mask"].shape)
+        return attention(*(leaves.get(f"d{name}", getattr(inputs, name)) for name in "qkv"), **options)
+
+    answer.outputs["out"], pull_back, *_ = torch.func.vjp(
+        of_leaves, {name: leaf.detach() for name, leaf in inputs.leaves.items()}
+    )
+    answer.outputs.update(pull_back(inputs.grad_out, create_graph=False)[0])

@@ -12,8 +12,8 @@ from sdpa_harness.oracle.precision import FORMATS
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 _ATTRIBUTE = "_sdpa_harness_support"
-_MASK_KINDS = ("causal", "bool", "additive")
-_LARGEST_VALUE = {"overflow": 2**10, "negative_overflow": 2**10, "wide": 2**22}
+_MASK_KINDS = ("causal", "bool", "additive", "causal_bias")
+_LARGEST_VALUE = {"overflow": 2**10, "negative_overflow": 2**10, "wide": 2**22, "constant": 2**18}
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,12 @@ class Support:
     mask_gradient: bool = True
     dropout: bool = True
     invalid_calls: bool = False
+    unusual_calls: bool | None = None
     conventions: Conventions = field(default_factory=Conventions)
 
     def objection(self, problem: Problem) -> str | None:
         """Why the problem lies outside the declaration, if it does."""
-        mask = "causal" if problem.causal else "bool" if problem.mask_type == "bool" else "additive"
+        mask = "causal" if problem.causal else "additive" if problem.mask_type == "fp32" else problem.mask_type
         if self.dtypes is not None and problem.dtype not in self.dtypes:
             return f"dtype {problem.dtype}"
         for size in (problem.head_dim, problem.v_dim):
@@ -40,6 +41,10 @@ class Support:
                 return f"head dim {size}"
         if self.masks is not None and (problem.causal or problem.mask != "none") and mask not in self.masks:
             return f"{mask} masks"
+        if mask == "causal_bias" and self.masks is None:  # it passes for a tensor, and holds no data
+            return "causal_bias masks"
+        if self.unusual_calls is False and problem.peculiarity:
+            return problem.peculiarity
         if not self.gqa and problem.kv_heads != problem.heads:
             return "GQA"
         if self.gradients is False and problem.grads:
@@ -65,6 +70,7 @@ def supports(
     mask_gradient: bool = True,
     dropout: bool = True,
     invalid_calls: bool = False,
+    unusual_calls: bool | None = None,
     precision: str | None = None,
     causal: Literal["top_left", "bottom_right"] = "top_left",
     empty_rows: Literal["zeros", "mean", "undefined"] = "zeros",
@@ -74,12 +80,14 @@ def supports(
     Args:
         dtypes: torch dtypes, or the names fp16, bf16, fp32 and fp64.
         head_dims: sizes that the last dim of Q, K and V may have.
-        masks: any of "causal", "bool" and "additive".
+        masks: any of "causal", "bool", "additive" and "causal_bias". The last is passed only if it is named.
         gqa: whether K and V may have fewer heads than Q.
         gradients: whether it has a backward. If declared True, an output without a gradient fails.
         mask_gradient: whether its backward includes an additive mask.
         dropout: whether it takes `dropout_p`.
         invalid_calls: True asks for the cases that are invalid calls, on which it must raise.
+        unusual_calls: whether it takes inputs that are not 4-D, are empty or broadcast, a 1-D mask, and torch.func.
+            Unless declared, any exception declines them.
         precision: the format in which an approximate kernel multiplies: tf32, fp16, bf16, fp8, fp8_e5m2 or int8.
         causal: the corner of the score matrix through which the diagonal of `is_causal` runs.
         empty_rows: what a query that sees no key gets: zeros, the mean of V, or anything.
@@ -98,6 +106,7 @@ def supports(
         mask_gradient=mask_gradient,
         dropout=dropout,
         invalid_calls=invalid_calls,
+        unusual_calls=unusual_calls,
         conventions=Conventions(causal=causal, empty_rows=empty_rows, precision=precision),
     )
 

@@ -12,6 +12,9 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from sdpa_cases import Case
+from sdpa_cases.tensors import call_options
+from sdpa_cases.values import torch_dtype
 from sdpa_harness.backends.base import Answer, Declined, SdpaBackend
 from sdpa_harness.guards.layout import Attention
 
@@ -23,6 +26,7 @@ _KERNEL_OF_OP = {
     "_scaled_dot_product_attention_math_for_mps": "math",
     "_scaled_dot_product_flash_attention_for_cpu": "cpu",
     "_scaled_dot_product_efficient_attention": "efficient",
+    "_efficient_attention_forward": "efficient",  # a lower-right causal bias calls it directly
     "_scaled_dot_product_flash_attention": "flash",
     "_scaled_dot_product_cudnn_attention": "cudnn",
 }
@@ -64,11 +68,30 @@ class TorchBackend(SdpaBackend):
         with self._forced():
             return refusal(self._fused.heading, plainest, plainest, plainest)
 
+    def is_unfused(self, case: Case, device: torch.device) -> bool:
+        if self.forced_kernel:
+            return self._fused is None
+        problem, rows = case.problem, {}
+        for name, placement in case.placements().items():  # one row stands for each tensor
+            dtype = torch_dtype(problem.mask_dtype if name == "mask" else problem.dtype)
+            row = torch.empty_strided(
+                placement.shape[-1:], (min(placement.strides[-1], 2),), dtype=dtype, device=device
+            )
+            rows[name] = row.expand(placement.shape).requires_grad_(name in problem.gradients.values())
+        options = call_options(problem, rows.get("mask"))
+        if not HAS_GQA:
+            options.pop("enable_gqa", None)
+        return SDPBackend(torch._fused_sdp_choice(rows["q"], rows["k"], rows["v"], **options)) == SDPBackend.MATH
+
     def attention(self, answer: Answer) -> Attention:
         def call(*tensors: Any, **options: Any) -> torch.Tensor:
             if not HAS_GQA and options.pop("enable_gqa", False):
                 raise Declined(f"torch {torch.__version__} has no enable_gqa")
             with self._forced():
+                if self._fused and _is_causal_bias(options.get("attn_mask")):
+                    # It makes a call of its own, so torch can be asked only by trying.
+                    with _declining(self._fused.heading), KernelWatch(answer):
+                        return F.scaled_dot_product_attention(*tensors, **options)
                 if self._fused and (reason := refusal(self._fused.heading, *tensors, **options)):
                     raise Declined(reason)
                 with KernelWatch(answer):
@@ -84,15 +107,27 @@ class TorchBackend(SdpaBackend):
 
 def refusal(heading: str, *tensors: Any, **options: Any) -> str | None:
     """Ask torch whether the one enabled kernel takes the call. Returns its reason if not."""
+    try:
+        with _declining(heading):
+            torch._fused_sdp_choice(*tensors, **options)
+    except Declined as declined:
+        return str(declined)
+    return None
+
+
+@contextlib.contextmanager
+def _declining(heading: str) -> Iterator[None]:
     with _all_warnings() as caught:
         try:
-            torch._fused_sdp_choice(*tensors, **options)
+            yield
         except RuntimeError as error:
             if not str(error).startswith(("No available kernel", "No viable backend")):
                 raise
-        else:
-            return None
-    return reason_under(heading, (str(warning.message) for warning in caught))
+            raise Declined(reason_under(heading, (str(warning.message) for warning in caught))) from None
+
+
+def _is_causal_bias(mask: object) -> bool:
+    return type(mask).__name__ == "CausalBias"  # by name, since importing it takes seconds
 
 
 def reason_under(heading: str, messages: Iterable[str]) -> str:

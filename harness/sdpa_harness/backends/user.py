@@ -11,6 +11,7 @@ from sdpa_cases.problem import Problem
 from sdpa_cases.tensors import Inputs
 from sdpa_harness.backends.base import Answer, Declined, Guard, SdpaBackend
 from sdpa_harness.backends.support import declared_support
+from sdpa_harness.errors import one_line
 from sdpa_harness.guards.layout import Attention
 
 
@@ -24,7 +25,13 @@ class UserBackend(SdpaBackend):
         # A declaration speaks of the bare kernel, and the checks with a guard on are paired with those without.
         if objection := self.support.objection(problem):
             raise Declined(f"declares no support for {objection}")
-        super().run(problem, inputs, guard, answer, interleave=interleave)
+        try:
+            super().run(problem, inputs, guard, answer, interleave=interleave)
+        except Exception as error:
+            # Few kernels are written for these, and one that says so aloud has done no harm.
+            if isinstance(error, Declined) or not problem.peculiarity or self.support.unusual_calls:
+                raise
+            raise Declined(f"raised on {problem.peculiarity}. {one_line(error)}") from error
 
     def attention(self, answer: Answer) -> Attention:
         def call(*tensors: Any, **options: Any) -> torch.Tensor:

@@ -3,11 +3,11 @@ from typing import Annotated
 
 import typer
 
-import sdpa_cases
 from sdpa_cases.suites import SUITES
 from sdpa_harness import backends as built_in_backends
 from sdpa_harness.option_help import HELP
-from sdpa_harness.report.summary import Item, Section
+from sdpa_harness.report.case_list import describe, matching
+from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.report.terminal import plain_console, print_section
 from sdpa_harness.results.known_issues import load_known_issues
 from sdpa_harness.runner.messages import Target
@@ -43,14 +43,26 @@ def guards() -> None:
 @app.command()
 def suites() -> None:
     """The built-in suites."""
-    rows = [[name, f"{len(sdpa_cases.suite(name)):,}", build.__doc__ or ""] for name, build in SUITES.items()]
-    print_section(Section("Suites", ["suite", "cases", "what it holds"], rows), plain_console())
+    rows = [[name, build.__doc__ or ""] for name, build in SUITES.items()]
+    print_section(Section("Suites", ["suite", "what it holds"], rows), plain_console())
 
 
 @app.command()
-def cases(suite: Annotated[str | None, typer.Option(metavar="NAME", help="Default: smoke.")] = None) -> None:
+def cases(
+    suite: Annotated[str | None, typer.Option(metavar="NAME", help=HELP["suite"])] = None,
+    case: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="A case in place of a suite. Repeatable.")
+    ] = None,
+    where: Annotated[
+        list[str] | None,
+        typer.Option(metavar="AXIS=VALUES", help="Such as dtype=fp16,bf16 or kv_len=128..512. Repeatable."),
+    ] = None,
+    long: Annotated[bool, typer.Option("--long", help="Add shapes, strides and offsets, as --case does.")] = False,
+) -> None:
     """A suite's case ids, one on each line."""
-    plain_console().out("\n".join(case.id for case in Request(suite=suite).cases()))
+    console = plain_console()
+    for each in matching(Request(suite=suite, case_ids=case or ()).cases(), where or ()):
+        console.out("\n    ".join([each.id, *(describe(each) if long or case else ())]))
 
 
 @app.command()

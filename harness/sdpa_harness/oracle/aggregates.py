@@ -17,7 +17,8 @@ def has_independent_errors(problem: Problem) -> bool:
     """These tests need many rows that differ from each other, with weights that differ too."""
     return (
         problem.values in ("normal", "large", "wide", "offset")
-        and not any(problem.repeats(tensor) for tensor in ("q", "k", "v", "grad_out"))
+        and not any(problem.repeats(tensor) or problem.overlap(tensor) for tensor in problem.tensors)
+        and problem.broadcast == "none"
         and min(problem.head_dim, problem.v_dim, problem.kv_len) >= 8
         and problem.batch * problem.heads * problem.q_len >= 16
         and abs(problem.effective_scale) * math.sqrt(problem.head_dim) >= 1 / 4

@@ -93,7 +93,14 @@ def expect(operands: Operands, reading: Reading, keep: Tensor | None = None) -> 
         else:
             # Kernels round each head's share before they add up a group, so the shares' errors add too.
             tensors[name] = total.expected(precision, roundings, sensitivity).mapped(lambda shares: shares.sum(2))
+    for name in tensors.keys() & {"dq", "dk", "dv", "dv_sum"} if problem.broadcast != "none" else ():
+        tensors[name] = _summed_to(tensors[name], problem.shape(name[1]))
     return Expectation(tensors, bool(_join(padding).any()), _join(ordinary), _join(top_keys))
+
+
+def _summed_to(shares: Expected, shape: tuple[int, ...]) -> Expected:
+    """The gradient of a tensor that is broadcast over the batch or the heads. As with GQA, the errors add."""
+    return shares.mapped(lambda each: each.sum_to_size(*shape[:2], *each.shape[2:]))
 
 
 def _join(blocks: list[Tensor]) -> Tensor:
@@ -197,7 +204,7 @@ def _dmask(errors: RowErrors) -> _Sum:
     terms = problem.batch * problem.heads * problem.q_len * problem.kv_len // torch.Size(shape).numel()
 
     def summed(by_score: Tensor) -> Tensor:
-        if shape[-2] == 1:
+        if shape[-2:-1] in ((), (1,)):
             return by_score.flatten(1, 2).sum_to_size(shape)
         total = by_score.new_zeros(shape)
         total[..., rows.rows, :] = by_score.flatten(1, 2).sum_to_size(total[..., rows.rows, :].shape)

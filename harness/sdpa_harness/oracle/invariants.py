@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from sdpa_cases.tensors import stored_once
 from sdpa_harness.oracle.budget import Expectation
 from sdpa_harness.oracle.compare import compare, renamed
 from sdpa_harness.oracle.reference import Operands
@@ -27,12 +28,12 @@ def hidden_keys_change_nothing(subject: Subject, operands: Operands, expectation
     for bit, since a kernel may decide when to rescale for many rows at once.
     """
     problem, inputs = subject.problem, subject.inputs
-    if not problem.causal and problem.mask == "none":
+    if (not problem.causal and problem.mask == "none") or problem.k_overlap or problem.v_overlap:
         return None
     middle = (problem.q_len - 1) // 2
     junk = operands.hidden(slice(middle, middle + 1), subject.conventions).all(2).mT
     for dim in range(3):
-        if 0 in (inputs.k.stride(dim), inputs.v.stride(dim)):  # one stored element stands for many keys
+        if any(stored_once(inputs.views[name]).shape[dim] == 1 for name in "kv"):  # one element stands for many keys
             junk = junk.all(dim, keepdim=True).expand_as(junk)
     by_score = junk.mT.unsqueeze(2)
     sees_junk = [

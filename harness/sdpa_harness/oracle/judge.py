@@ -28,11 +28,20 @@ class Verdict:
 class Oracle:
     """Holds a problem's reference and budget, for all of its layouts, backends and guards."""
 
-    def __init__(self, problem: Problem, device: torch.device, keep: torch.Tensor | None = None) -> None:
-        """Without `keep`, which is the set of weights that a kernel's dropout kept, dropout is left out."""
+    def __init__(
+        self,
+        problem: Problem,
+        device: torch.device,
+        keep: torch.Tensor | None = None,
+        given: Mapping[str, torch.Tensor] | None = None,
+    ) -> None:
+        """Without `keep`, which is the set of weights that a kernel's dropout kept, dropout is left out.
+
+        `given` stands in for the problem's own values.
+        """
         # Other accelerators may lack float64.
         self.device = device if device.type == "cuda" else torch.device("cpu")
-        self.operands = Operands(problem, self.device)
+        self.operands = Operands(problem, self.device, given)
         self._keep = None if keep is None else keep.to(self.device)
         self._expectations: dict[Reading, Expectation] = {}
         self._aggregates: dict[tuple[Reading, str, torch.dtype], Aggregates] = {}

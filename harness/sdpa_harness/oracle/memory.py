@@ -22,7 +22,8 @@ class InputWatch:
         self._buffers = {name: (buffer, buffer.clone()) for name, buffer in inputs.buffers.items()}
         given = {"q": inputs.q, "k": inputs.k, "v": inputs.v, "mask": inputs.options.get("attn_mask")}
         given["grad_out"] = inputs.grad_out
-        self._views = {name: (view, _geometry(view)) for name, view in given.items() if view is not None}
+        # A causal bias is a subclass that stands for a mask and has no data.
+        self._views = {name: (view, _geometry(view)) for name, view in given.items() if type(view) is Tensor}
 
     def findings(self) -> list[Finding]:
         found = [

@@ -4,7 +4,7 @@ Tensors have five dims, (batch, kv head, head within its group, row, column), so
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -39,14 +39,18 @@ class Reading:
 class Operands:
     """A problem's values in float64."""
 
-    def __init__(self, problem: Problem, device: torch.device) -> None:
+    def __init__(self, problem: Problem, device: torch.device, given: Mapping[str, Tensor] | None = None) -> None:
+        """`given` stands in for the problem's own values."""
         self.problem = problem
         self.scale = problem.effective_scale
-        given = values(problem)
-        dense = {name: self.grouped(tensor.to(device).double()) for name, tensor in given.items() if name != "mask"}
-        self.q, self.k, self.v = dense["q"], dense["k"], dense["v"]
-        self.grad_out = dense.get("grad_out")
-        self.mask = self.grouped(given["mask"].to(device).expand(problem.score_shape)) if "mask" in given else None
+        full = {
+            name: self.grouped(
+                (tensor if name == "mask" else tensor.double()).to(device).expand(problem.full_shape(name))
+            )
+            for name, tensor in (given or values(problem)).items()
+        }
+        self.q, self.k, self.v = full["q"], full["k"], full["v"]
+        self.grad_out, self.mask = full.get("grad_out"), full.get("mask")
 
     def grouped(self, tensor: Tensor) -> Tensor:
         return torch.unflatten(tensor, 1, (self.problem.kv_heads, -1))

@@ -24,7 +24,7 @@ class Subject:
     @contextlib.contextmanager
     def changing(self, name: str) -> Iterator[Tensor]:
         """Yields Q, K or V to write to, and restores it. In place, so that the kernel sees the same layout."""
-        stored = stored_once(getattr(self.inputs, name).detach())
+        stored = stored_once(self.inputs.views[name])
         original = stored.clone()
         try:
             yield stored

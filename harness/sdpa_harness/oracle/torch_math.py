@@ -21,14 +21,15 @@ def math_outputs(problem: Problem, device: torch.device) -> dict[str, torch.Tens
     for name in problem.gradients.values():
         leaves[name].requires_grad_()
     # Older releases have no enable_gqa, and give NaN for a row with no visible key. Neither is needed here.
-    k, v = (leaves[name].repeat_interleave(problem.heads // problem.kv_heads, dim=1) for name in "kv")
+    q, k, v = (leaves[name].expand(problem.full_shape(name)) for name in "qkv")
+    k, v = (tensor.repeat_interleave(problem.heads // problem.kv_heads, dim=1) for tensor in (k, v))
     mask, empty = leaves.get("mask"), torch.tensor(False, device=device)
     if mask is not None:
         hidden, shown = (False, True) if mask.dtype == torch.bool else (-math.inf, 0.0)
         empty = (mask == hidden).all(-1, keepdim=True)
         mask = mask.masked_fill(empty, shown)
     with sdpa_kernel(SDPBackend.MATH):
-        out = F.scaled_dot_product_attention(leaves["q"], k, v, mask, is_causal=problem.causal, scale=problem.scale)
+        out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=problem.causal, scale=problem.scale)
     outputs = {"out": out.masked_fill(empty, 0)}
     if problem.grads:
         wanted = [leaves[name] for name in problem.gradients.values()]

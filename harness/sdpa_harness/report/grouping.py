@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -40,8 +41,13 @@ def group_results(
 
 
 def size(result: Result) -> tuple[int, int, str]:
-    problem = _case(result.case).problem
+    problem = case_of(result.case).problem
     return (math.prod(problem.score_shape) * problem.head_dim, len(result.case), result.case)
+
+
+def short_reason(result: Result) -> str:
+    """Why a check was not executed, without the sizes that torch's reasons go on to quote."""
+    return re.split(r"[.,] (?:Got|but got)|\. ", result.reason or "")[0][:150]
 
 
 def _telling_traits(group: Sequence[Result], passing: Sequence[Result]) -> list[str]:
@@ -60,27 +66,29 @@ def _telling_traits(group: Sequence[Result], passing: Sequence[Result]) -> list[
 
 
 @functools.cache
-def _case(case_id: str) -> Case:
+def case_of(case_id: str) -> Case:
     return Case.from_id(case_id)
 
 
 @functools.cache
 def _traits(case_id: str) -> frozenset[str]:
-    case = _case(case_id)
+    case = case_of(case_id)
     problem, placements = case.problem, case.placements()
     masked = problem.mask != "none"
     named: dict[str, Any] = {
         axis: value
         for axis, value in case.axes().items()
-        if value != AXES[axis] and axis not in (*SIZES, "dtype", "causal", "grads", "seed", "after")
+        if value != AXES[axis]
+        and axis not in (*SIZES, "dtype", "causal", "grads", "seed", "after")
+        and not axis.endswith("_overlap")
     }
     flags = {
         problem.dtype: True,
         "causal": problem.causal,
         "backward": bool(problem.grads),
         "masked": masked,
-        "bool mask": masked and problem.mask_type == "bool",
-        "mask's query dim is 1": masked and placements["mask"].shape[-2] == 1,
+        "bool mask": masked and problem.mask_dtype == "bool",
+        "mask's query dim is 1": masked and placements["mask"].shape[-2:-1] == (1,),
         "mask's key dim is 1": masked and placements["mask"].shape[-1] == 1,
         "K and V strides differ": placements["k"].strides != placements["v"].strides,
         "GQA": problem.kv_heads != problem.heads,

@@ -5,7 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from sdpa_harness.report.grouping import Group, group_results, size
+from sdpa_cases.suites.regressions import names_of, reports
+from sdpa_harness.report import coverage
+from sdpa_harness.report.grouping import Group, group_results, short_reason, size
+from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.results.baseline import Baseline, Change
 from sdpa_harness.results.guard_verdicts import guard_verdicts
 from sdpa_harness.results.known_issues import KnownIssue
@@ -14,20 +17,7 @@ from sdpa_harness.results.records import FAILURES, Result, Run
 
 MAX_ITEMS = 20  # in a section
 LOG_LINES = 6
-
-
-@dataclass(frozen=True)
-class Item:
-    title: str
-    lines: Sequence[str] = ()
-
-
-@dataclass(frozen=True)
-class Section:
-    title: str
-    columns: Sequence[str] = ()
-    rows: Sequence[Sequence[str]] = ()
-    items: Sequence[Item] = ()
+_COVERING_SUITES = ("pr", "nightly")
 
 
 @dataclass(frozen=True)
@@ -46,6 +36,7 @@ def summarize(run: Run, policy: Policy, outcome: Outcome) -> Summary:
     sections = [
         _backends(run),
         _declined(run),
+        *([coverage.overview(coverage.coverage_of_run(run))] if run.header.suite in _COVERING_SUITES else []),
         _guards(run),
         _known_issues(run, policy.known_issues),
         *_failures(run, policy),
@@ -57,7 +48,13 @@ def summarize(run: Run, policy: Policy, outcome: Outcome) -> Summary:
 def failure_lines(result: Result) -> list[str]:
     lines = [finding.message for finding in result.findings] or [f"{result.status}: {result.reason}"]
     lines += [f"| {line}" for line in (result.log or "").splitlines()[-LOG_LINES:] if line.strip()]
-    return [*lines, *([f"rerun: {result.rerun}"] if result.rerun else [])]
+    return [*lines, *report_lines(result.case), *([f"rerun: {result.rerun}"] if result.rerun else [])]
+
+
+def report_lines(case_id: str) -> list[str]:
+    """Where a case holds the trigger of a reported fault."""
+    named = {name: reports()[name] for name in names_of(case_id)}
+    return [f"the case of {name}: {each.fault}. {each.link or ''}".rstrip() for name, each in named.items()]
 
 
 def _context(run: Run, policy: Policy) -> list[str]:
@@ -117,8 +114,7 @@ def _declined(run: Run) -> Section:
     items = []
     declined = (result for result in run.results if result.reason and result.backend not in run.header.unavailable)
     for backend, results in _by_backend(declined).items():
-        # torch's reasons go on to quote the call's sizes.
-        reasons = Counter(re.split(r"[.,] (?:Got|but got)|\. ", result.reason or "")[0][:150] for result in results)
+        reasons = Counter(map(short_reason, results))
         lines = [f"{count:,}: {reason}" for reason, count in reasons.most_common(5)]
         items.append(Item(f"{backend}: {_checks(len(results))}", lines))
     return Section("Not executed, by commonest reason", items=items)

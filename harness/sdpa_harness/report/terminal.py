@@ -8,7 +8,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from sdpa_harness.report.summary import Section, Summary, printable
+from sdpa_harness.report.sections import Section
+from sdpa_harness.report.summary import Summary, printable
 
 _STYLE_OF_EXIT_CODE = ("bold green", "bold red", "bold yellow")
 

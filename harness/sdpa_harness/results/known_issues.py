@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from sdpa_cases.case import AXES, Case, axis_choices
+from sdpa_cases.case import AXES, Case, check_choice
 from sdpa_cases.errors import require_choice
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.files import MEGABYTE, Versioned, blaming, read_text, require_schema
@@ -46,9 +46,8 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True):
             require_choice("finding", kind, FINDING_KINDS)
         for axis, condition in self.case.items():
             require_choice("axis", axis, AXES)
-            if choices := axis_choices(axis):
-                for value in condition if isinstance(condition, list) else [condition]:
-                    require_choice(axis, value, choices)
+            for value in condition if isinstance(condition, list) else [condition]:
+                check_choice(axis, value)
 
     def applies_in(self, environment: Environment) -> bool:
         release = Version(environment.torch).base_version  # a nightly counts as the release that it leads to

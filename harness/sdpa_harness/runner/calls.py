@@ -56,20 +56,21 @@ class Caller:
         return answer
 
     def well_formed(self, answer: Answer) -> tuple[dict[str, Tensor], list[Finding]]:
-        """Copies of the outputs that can be judged, and what is wrong with the others."""
+        """The outputs that can be judged, at rank 4, and what is wrong with the others."""
         problem, outputs, findings = self.problem, {}, []
         for name, found in answer.outputs.items():
             like = problem.gradients.get(name, "grad_out")
             dtype = torch_dtype(problem.mask_dtype if like == "mask" else problem.dtype)
-            if finding := check_form(name, found, torch.Size(problem.shape(like)), dtype, self._tensor_device):
+            shape = problem.shape(like)
+            if finding := check_form(name, found, torch.Size(problem.at_rank(shape)), dtype, self._tensor_device):
                 findings.append(finding)
-            else:
-                outputs[name] = found.detach().clone()
+            else:  # a copy, where that fits, since a later call may write to it
+                outputs[name] = (found.detach() if problem.huge else found.detach().clone()).reshape(shape)
         return outputs, findings
 
     def outputs(self, *, backward: bool, reseed: bool = True) -> dict[str, Tensor]:
         """For a call that the backend has taken once. A backward comes after another forward this time."""
-        answer = self.answer(backward=backward, reseed=reseed, interleave=backward)
+        answer = self.answer(backward=backward, reseed=reseed, interleave=backward and not self.problem.huge)
         if "out" not in answer.outputs:
             raise Declined(answer.declined)
         outputs, findings = self.well_formed(answer)

@@ -15,12 +15,13 @@ from sdpa_harness.backends.base import Answer, Backend, Declined
 from sdpa_harness.backends.devices import is_usable, why_not_held
 from sdpa_harness.backends.switches import restore_switches
 from sdpa_harness.errors import one_line
-from sdpa_harness.oracle import dropout, invariants, memory
+from sdpa_harness.oracle import dropout, empty, huge, invariants, memory
 from sdpa_harness.oracle.compare import renamed
 from sdpa_harness.oracle.judge import Oracle, Verdict
 from sdpa_harness.oracle.subject import Subject, differs
 from sdpa_harness.results.records import Finding, Result
 from sdpa_harness.runner.calls import Caller, KernelRaised, Malformed
+from sdpa_harness.runner.capacity import why_it_cannot_fit
 from sdpa_harness.runner.loading import load_backend, load_guard
 from sdpa_harness.runner.messages import Check
 
@@ -54,11 +55,16 @@ def _run(check: Check, device: torch.device, notify: Callable[[str], None]) -> R
     if reason := backend.why_unavailable(device) or why_not_held(torch_dtype(check.case.problem.dtype), device):
         return check.result(status="unsupported", reason=reason)
     restore_switches()
+    for call in check.case.calls():
+        if call.problem.huge and (reason := why_it_cannot_fit(call, device, unfused=backend.is_unfused(call, device))):
+            return check.result(status="out_of_memory", reason=reason)
     for earlier in check.case.calls()[:-1]:
         with contextlib.suppress(KernelRaised):  # only its effect on this call is judged here
             Caller(earlier, backend, guard, device, notify).answer()
 
     caller = Caller(check.case, backend, guard, device, notify)
+    if caller.problem.huge:
+        return _run_huge(check, caller, backend, device)
     watch = memory.InputWatch(caller.inputs)
     memory.dirty_allocator(caller.inputs)
     answer = caller.answer()
@@ -69,17 +75,56 @@ def _run(check: Check, device: torch.device, notify: Callable[[str], None]) -> R
             Finding("accepted_invalid", f"answered the invalid call {caller.problem.invalid}, and should raise")
         ]
         return check.result(status="fail", findings=findings, kernel=answer.kernel)
+    if caller.problem.is_empty:
+        outputs, findings = caller.well_formed(answer)
+        findings += watch.findings() + empty.examine(outputs, backend.support.conventions.empty_rows)
+        if backend.forced_kernel not in (None, answer.kernel):
+            answer.declined = "torch answered the empty call without running this kernel"
+        return _concluded(check, answer, findings)
 
     findings, verdict = _examine(caller, backend, answer, watch.findings(), device)
+    if verdict is None:
+        return _concluded(check, answer, findings)
+    return _concluded(check, answer, findings, verdict.ratio, verdict.padding_rows)
+
+
+def _concluded(
+    check: Check, answer: Answer, findings: list[Finding], ratio: float = math.inf, padding_rows: str | None = None
+) -> Result:
     if answer.declined and not findings:  # a wrong forward still fails when only the backward is declined
         return check.result(status="unsupported", reason=answer.declined)
     return check.result(
         status="fail" if findings else "pass",
         findings=findings,
         kernel=answer.kernel,
-        ratio=float(f"{verdict.ratio:.4g}") if verdict and math.isfinite(verdict.ratio) else None,
-        padding_rows=verdict and verdict.padding_rows,
+        ratio=float(f"{ratio:.4g}") if math.isfinite(ratio) else None,
+        padding_rows=padding_rows,
     )
+
+
+def _wrong_kernel(backend: Backend, answer: Answer) -> list[Finding]:
+    if backend.forced_kernel in (None, answer.kernel):
+        return []
+    return [Finding("wrong_kernel", f"{answer.kernel or 'no kernel'} ran, not {backend.forced_kernel}")]
+
+
+def _run_huge(check: Check, caller: Caller, backend: Backend, device: torch.device) -> Result:
+    answer = caller.answer()
+    if answer.declined:
+        return check.result(status="unsupported", reason=answer.declined)
+    outputs, findings = caller.well_formed(answer)
+    answer.outputs.clear()
+    if findings := findings + _wrong_kernel(backend, answer):
+        return _concluded(check, answer, findings)
+    subject = Subject(caller.problem, caller.inputs, backend.support.conventions, caller.outputs)
+    examiner = huge.Examiner(check.case, subject, device)
+    try:
+        findings = examiner.examine(outputs)
+    except Malformed as later:
+        findings = [renamed(later.finding, later.finding.kind, "in a later call")]
+    except Declined as refusal:
+        answer.declined = str(refusal)
+    return _concluded(check, answer, findings, examiner.ratio)
 
 
 def _examine(
@@ -87,9 +132,7 @@ def _examine(
 ) -> tuple[list[Finding], Verdict | None]:
     problem, conventions = caller.problem, backend.support.conventions
     outputs, malformed = caller.well_formed(answer)
-    findings = [*malformed, *damage]
-    if backend.forced_kernel not in (None, answer.kernel):
-        findings.append(Finding("wrong_kernel", f"{answer.kernel or 'no kernel'} ran, not {backend.forced_kernel}"))
+    findings = [*malformed, *damage, *_wrong_kernel(backend, answer)]
     if "out" not in outputs:
         return findings, None
     oracle = _oracle(problem, device)
@@ -118,7 +161,7 @@ def _examine(
         findings.append(renamed(later.finding, later.finding.kind, "in a later call"))
     except Declined as refusal:
         answer.declined = answer.declined if verdict else str(refusal)  # it may look at the values, which is its right
-    if differs(answer.outputs["out"].detach(), outputs["out"]).any():
+    if differs(answer.outputs["out"].detach().reshape_as(outputs["out"]), outputs["out"]).any():
         findings.append(Finding("output_overwritten", "a later call changed the output of this one", tensor="out"))
     return findings, verdict
 

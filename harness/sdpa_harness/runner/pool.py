@@ -19,7 +19,7 @@ def run_checks(
     checks: Sequence[Check], workers: Sequence[Worker], run: Callable[[Worker, Check], Result | None]
 ) -> Generator[Result, None, None]:
     """Yield what `run` gives for each check, as it arrives. Stopping early leaves the workers fit only to be closed."""
-    crowded_out: list[Check] = []
+    crowded_out = [check for check in checks if check.case.problem.huge]  # each wants all of the memory
 
     def run_beside_others(worker: Worker, check: Check) -> Result | None:
         result = run(worker, check)
@@ -28,7 +28,9 @@ def run_checks(
             return None
         return result
 
-    yield from _spread(by_problem(checks), workers, run_beside_others)
+    yield from _spread(
+        by_problem([check for check in checks if not check.case.problem.huge]), workers, run_beside_others
+    )
     if crowded_out:
         for worker in workers:
             worker.retire_process()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import sdpa_cases
 from sdpa_cases import Case, CaseError
+from sdpa_cases.suites.regressions import reports
 from sdpa_harness import backends
 from sdpa_harness.errors import UsageError, require_name
 from sdpa_harness.runner.worker import DEFAULT_TIMEOUT
@@ -50,7 +51,8 @@ class Request:
         try:
             if self.suite_name is not None:
                 return sdpa_cases.suite(self.suite_name)
-            return list(dict.fromkeys(map(Case.from_id, self.case_ids)))
+            named = {name: report.case for name, report in reports().items()}
+            return list(dict.fromkeys(Case.from_id(named.get(each, each)) for each in self.case_ids))
         except CaseError as error:
             raise UsageError(str(error)) from None
 

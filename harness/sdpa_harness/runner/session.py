@@ -37,7 +37,7 @@ class Session:
         self.request = request
         self.cases = request.cases()
         self._known_issues = load_known_issues(request.known_issues)
-        self._jobs = min(jobs, len({case.problem for case in self.cases}))
+        self._jobs = min(jobs, len({case.problem for case in self.cases if not case.problem.huge}) or 1)
         self._threads = min(MAX_THREADS, max(1, usable_cores() // (self._jobs * sessions_on_machine)))
         self._workers: list[Worker] = []
         self._confirmer = Confirmer()

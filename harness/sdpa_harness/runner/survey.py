@@ -36,7 +36,8 @@ def alters(guard: Guard, case: Case) -> bool:
     """Whether the guard passes on anything but the very arguments that it got. Tensors without data are enough."""
     views = {
         name: torch.empty_strided(placement.shape, placement.strides, device="meta")
-        for name, placement in case.placements().items()
+        for name, placement in case.call_placements().items()
+        if (name, case.problem.mask_type) != ("mask", "causal_bias")
     }
     tensors, options = [views[name] for name in "qkv"], call_options(case.problem, views.get("mask"))
     passed: list[Any] = []

@@ -1,6 +1,7 @@
 """The harness's handle on a worker process: it asks, waits, and replaces the process when that dies."""
 
 import contextlib
+import math
 import os
 import signal
 import socket
@@ -17,6 +18,7 @@ from sdpa_harness.runner.messages import KERNEL_RETURNED, KERNEL_STARTED, Check,
 
 DEFAULT_TIMEOUT = 60.0
 OWN_WORK_SECONDS = 1800.0  # for imports and references, which a kernel's timeout does not cover
+MULTIPLICATIONS_PER_TIMEOUT = 2**32
 LOG_BYTES = 2000
 
 # Not multiprocessing's fork server: that one reruns the user's main script, and is shared with the user's own code.
@@ -108,6 +110,7 @@ class Worker:
         connection = self._connection or self._fork()
         self._log.truncate(0)
         patience, kernel_ran = OWN_WORK_SECONDS, False
+        timeout = self._timeout * (_time_allowances(request.case) if isinstance(request, Check) else 1)
         try:
             connection.send((Context(self._device, self._threads), request))
             while connection.poll(patience):
@@ -116,7 +119,7 @@ class Worker:
                     raise reply
                 if reply not in (KERNEL_STARTED, KERNEL_RETURNED):
                     return reply
-                patience, kernel_ran = self._timeout if reply == KERNEL_STARTED else OWN_WORK_SECONDS, True
+                patience, kernel_ran = timeout if reply == KERNEL_STARTED else OWN_WORK_SECONDS, True
         except (EOFError, OSError):
             raise _Lost(_describe_exit(self.retire_process()), hung=False, kernel_ran=kernel_ran) from None
         except HarnessError:
@@ -148,6 +151,13 @@ class Worker:
     def _log_tail(self) -> str:
         size = os.fstat(self._log.fileno()).st_size
         return os.pread(self._log.fileno(), LOG_BYTES, max(0, size - LOG_BYTES)).decode(errors="replace").strip()
+
+
+def _time_allowances(case: Case) -> int:
+    """A huge call gets the timeout several times over."""
+    huge = (call.problem for call in case.calls() if call.problem.huge)
+    work = (math.prod(each.score_shape) * (each.head_dim + each.v_dim) for each in huge)
+    return 1 + max(work, default=0) // MULTIPLICATIONS_PER_TIMEOUT
 
 
 def _describe_exit(code: int) -> str:

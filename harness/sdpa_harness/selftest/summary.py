@@ -1,6 +1,7 @@
 """The self-test's report."""
 
-from sdpa_harness.report.summary import MAX_ITEMS, Item, Section, Summary, failure_lines
+from sdpa_harness.report.sections import Item, Section
+from sdpa_harness.report.summary import MAX_ITEMS, Summary, failure_lines
 from sdpa_harness.results.policy import Outcome
 from sdpa_harness.selftest.faults import FAULTS
 from sdpa_harness.selftest.trial import Tally, peer_subset

@@ -32,7 +32,9 @@ def returns_zeros(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *
 
 
 def _target(name: str, kernel: Callable[..., torch.Tensor], *, invalid_calls: bool = True) -> Target:
-    return Target(f"selftest:{name}", cloudpickle.dumps(supports(invalid_calls=invalid_calls)(kernel)))
+    return Target(
+        f"selftest:{name}", cloudpickle.dumps(supports(invalid_calls=invalid_calls, unusual_calls=False)(kernel))
+    )
 
 
 def peer_subset() -> list[Case]:

@@ -1,0 +1,31 @@
+"""An axis's values as people write them in files and on the command line."""
+
+import math
+from typing import Any
+
+import msgspec
+
+from sdpa_cases.case import AXES, Case, axis_choices, check_choice
+from sdpa_cases.errors import CaseError, require_choice
+
+_FILLS: dict[object, str] = {-math.inf: "-inf", -1e9: "-1e9", -1e4: "-1e4"}
+_TYPES: dict[type, str] = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
+# TOML has no null, and a shell makes an empty word awkward.
+_WORDS: dict[tuple[str, object], object] = {("scale", "default"): None, ("grads", "none"): "", ("after", "none"): None}
+
+
+def axis_value(axis: str, given: object) -> Any:
+    require_choice("axis", axis, AXES)
+    if isinstance(given, str) and (axis, given) in _WORDS:
+        return _WORDS[axis, given]
+    if axis == "mask_fill" and isinstance(given, int | float):
+        given = _FILLS.get(given, given)
+    check_choice(axis, given)
+    wanted = {"scale": float, "after": str}.get(axis, type(AXES[axis]))
+    try:
+        value: Any = msgspec.convert(given, wanted, strict=False)
+    except msgspec.ValidationError:
+        choices = ", ".join(axis_choices(axis)) or _TYPES[wanted]
+        words = "".join(f', or "{word}"' for name, word in _WORDS if name == axis)
+        raise CaseError(f"{axis} takes {choices}{words}, not {given!r}") from None
+    return Case.from_id(value) if axis == "after" else value

@@ -1,0 +1,143 @@
+"""Factors with levels, of which some conflict: the pairs and triples that exist, and rows that cover them."""
+
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdpa_cases import noise
+
+Level = tuple[str, str]  # a factor and one of its values
+Row = dict[str, str]
+Flags = NDArray[np.bool_]
+
+ABSENT = "-"  # the value of a factor that does not apply, such as the shape of no mask. It needs no covering
+_CHANCES = 2**20
+_IMPOSSIBLE = 2**20  # a cost
+
+
+class Space:
+    def __init__(
+        self,
+        factors: Mapping[str, Sequence[str]],
+        conflicts: Iterable[tuple[Collection[Level], Collection[Level]]],
+        interacting: Sequence[Collection[str]],
+    ) -> None:
+        """No row has a level from both sides of a conflict. A triple spans three of the `interacting` groups."""
+        self.levels = [(factor, value) for factor, values in factors.items() for value in values]
+        self._index = {level: position for position, level in enumerate(self.levels)}
+        sizes = [len(values) for values in factors.values()]
+        self._factor = np.repeat(np.arange(len(sizes)), sizes)
+        self._starts = np.cumsum([0, *sizes[:-1]])
+        self._real = np.array([value != ABSENT for _, value in self.levels])
+        groups = {factor: group for group, members in enumerate(interacting) for factor in members}
+        self._group = np.array([groups.get(factor, -1) for factor, _ in self.levels])
+
+        fits = (self._factor[:, None] != self._factor) | np.eye(len(self.levels), dtype=np.bool_)
+        for sides in conflicts:
+            fits[np.ix_(*map(self._known, sides))] = False
+        fits &= fits.T
+        # Two levels also conflict when no level of some third factor goes with both.
+        while ((closed := fits & self._completable(fits)) != fits).any():
+            fits = closed
+        self._fits = fits
+
+    def _known(self, levels: Iterable[Level]) -> NDArray[np.intp]:
+        return np.array([self._index[level] for level in levels if level in self._index], dtype=np.intp)
+
+    def _completable(self, fits: Flags) -> Flags:
+        parts = np.split(fits.astype(np.float32), self._starts[1:], axis=1)
+        return np.asarray(np.all([part @ part.T > 0 for part in parts], axis=0))
+
+    @cached_property
+    def _pairs(self) -> Flags:
+        return np.asarray(self._fits & (self._factor[:, None] != self._factor) & self._real[:, None] & self._real)
+
+    @cached_property
+    def _triples(self) -> Flags:
+        spans = self._pairs & (self._group[:, None] != self._group) & (self._group[:, None] >= 0) & (self._group >= 0)
+        triples = spans[:, :, None] & spans[:, None, :] & spans
+        for level in np.flatnonzero(spans.any(1)):
+            triples[level] &= self._completable(self._fits & self._fits[level])
+        return np.asarray(triples)
+
+    def uncovered(self, rows: Iterable[Row], strength: int) -> Flags:
+        """A flag for each ordering of each pair or triple."""
+        missing = (self._pairs if strength == 2 else self._triples).copy()
+        for row in rows:
+            missing[np.ix_(*[self._known(row.items())] * strength)] = False
+        return missing
+
+    def count(self, flags: Flags) -> int:
+        return int(np.count_nonzero(flags)) // math.factorial(flags.ndim)
+
+    def tuples(self, flags: Flags) -> list[tuple[Level, ...]]:
+        return [tuple(self.levels[position] for position in each) for each in _ascending(flags).tolist()]
+
+    def admits(self, row: Row) -> bool:
+        known = self._known(row.items())
+        return len(known) == len(self._starts) and bool(self._fits[np.ix_(known, known)].all())
+
+    def cover(
+        self,
+        earlier: Iterable[Row],
+        strength: int,
+        cost: Callable[[Level], int],
+        budget: int,
+        is_filler: Callable[[Level], bool],
+    ) -> Iterator[Row]:
+        """Rows for what `earlier` leaves uncovered. Integer arithmetic alone, so they are the same everywhere.
+
+        Each starts from one uncovered tuple and grows by the level that covers most, within a `budget` for the sum
+        of its costs. Where no level covers anything, a filler is taken.
+        """
+        missing = self.uncovered(filter(self.admits, earlier), strength)
+        costs = np.array([cost(level) for level in self.levels])
+        fillers = np.array([is_filler(level) for level in self.levels])
+        seeds, count = _ascending(missing), itertools.count()
+        for seed in seeds[np.argsort(_chance("seeds", 0, len(seeds)), kind="stable")].tolist():
+            if missing[tuple(seed)]:
+                taste = fillers * _CHANCES + _chance("taste", next(count), len(self.levels))
+                chosen = self._grow(seed, missing, taste, costs, budget)
+                missing[np.ix_(*[chosen] * strength)] = False
+                yield dict(self.levels[position] for position in sorted(chosen))
+
+    def _grow(
+        self, seed: list[int], missing: Flags, taste: NDArray[np.int64], costs: NDArray[np.int64], budget: int
+    ) -> list[int]:
+        chosen: list[int] = []
+        possible, open_, score = np.ones_like(self._real), np.ones_like(self._real), taste.copy()
+        while len(chosen) < len(self._starts):
+            if len(chosen) < len(seed):
+                level = seed[len(chosen)]
+            else:
+                cheapest = self._cheapest(possible, costs)
+                limit = max(budget, cheapest.sum())
+                affordable = costs - cheapest[self._factor] <= limit - cheapest.sum()
+                level = int(np.argmax(np.where(possible & open_ & affordable, score, -1)))
+                if limit >= _IMPOSSIBLE:
+                    raise AssertionError(f"no row holds {[self.levels[each] for each in chosen]}")
+                if self._cheapest(possible & self._fits[level], costs).sum() > limit:
+                    possible[level] = False  # it leaves some other factor no level, or only dear ones
+                    continue
+            gain = missing[level] if missing.ndim == 2 else missing[level, chosen].sum(0)
+            score += 2 * _CHANCES * gain
+            possible &= self._fits[level]
+            open_ &= self._factor != self._factor[level]
+            chosen.append(level)
+        return chosen
+
+    def _cheapest(self, possible: Flags, costs: NDArray[np.int64]) -> NDArray[np.int64]:
+        return np.asarray(np.minimum.reduceat(np.where(possible, costs, _IMPOSSIBLE), self._starts))
+
+
+def _chance(stream: str, seed: int, count: int) -> NDArray[np.int64]:
+    return (noise.bits_at(stream, seed, np.arange(count)) % np.uint64(_CHANCES)).astype(np.int64)
+
+
+def _ascending(flags: Flags) -> NDArray[np.intp]:
+    positions = np.argwhere(flags)
+    return np.asarray(positions[(np.diff(positions) > 0).all(1)])

@@ -1,0 +1,47 @@
+"""A view of a buffer, as numbers."""
+
+from dataclasses import dataclass, replace
+
+from sdpa_cases.problem import Shape
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A view of a buffer of `extent` elements. Tensors with the same `shared` name lie in one buffer."""
+
+    shape: Shape
+    strides: Shape
+    extent: int
+    offset: int = 0
+    shared: str | None = None
+
+    @classmethod
+    def dense(cls, shape: Shape, order: Shape = (0, 1, 2, 3), allocated: Shape | None = None) -> "Placement":
+        """The leading corner of an `allocated` block whose dims lie in memory in `order`, outermost first."""
+        strides, extent = [0] * len(shape), 1
+        for dim in reversed(order):
+            strides[dim] = extent
+            extent *= max(1, (allocated or shape)[dim])
+        return cls(shape, tuple(strides), extent)
+
+    @classmethod
+    def strided(cls, shape: Shape, strides: Shape) -> "Placement":
+        return cls(shape, strides, 1 + sum(max(0, size - 1) * step for size, step in zip(shape, strides, strict=True)))
+
+    def shifted(self, elements: int) -> "Placement":
+        return replace(self, offset=self.offset + elements, extent=self.extent + elements)
+
+    def reshaped(self, shape: Shape) -> "Placement":
+        """With leading dims of size 1 dropped, or the first dim split in two."""
+        split = (self.strides[0] * shape[1],) if len(shape) > len(self.shape) else ()
+        return replace(self, shape=shape, strides=(*split, *self.strides)[-len(shape) :])
+
+    def may_overlap(self, distinct: Shape) -> bool:
+        """Whether elements with values of their own can share an address. `distinct` is 1 where values repeat."""
+        reach = 0
+        for stride, size, kept in sorted(zip(self.strides, self.shape, distinct, strict=True)):
+            if size > 1 and (stride or kept > 1):
+                if stride <= reach:
+                    return 0 not in self.shape
+                reach += (size - 1) * stride
+        return False

@@ -1,0 +1,165 @@
+"""Which axes of a problem go together, and how large it may be."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import TYPE_CHECKING
+
+from sdpa_cases.errors import CaseError
+
+if TYPE_CHECKING:
+    from sdpa_cases.problem import Problem
+
+MAX_TENSOR_ELEMENTS = 2**27
+MAX_SCORES = 2**32
+MAX_HUGE_TENSOR_ELEMENTS = 2**34
+MAX_HUGE_SCORES = 2**36
+MAX_HUGE_HEAD_ELEMENTS = 2**24  # the reference takes all keys of a head at once
+MAX_DROPOUT_SCORES = 2**20
+MAX_DROPOUT_KEYS = 4096
+
+TENSORS = ("q", "k", "v", "mask", "grad_out")
+MASK_DEFAULTS = {"mask_type": "bool", "mask_shape": "bhqk", "mask_fill": "-inf"}
+_LEAST = {
+    **dict.fromkeys(("batch", "q_len", "kv_len", "window", "seed"), 0),
+    **dict.fromkeys(("heads", "kv_heads", "head_dim", "v_dim"), 1),
+}
+_HUGE_MASKS = ("none", "all", "holes", "padding", "left_padding")  # their rows can stand in for each other
+
+
+def check_problem(problem: Problem) -> None:
+    for check in (_sizes, _mask, _limits, _form, _values, _gradients, _dropout, _invalid_call, _huge):
+        check(problem)
+
+
+def _sizes(problem: Problem) -> None:
+    for name, least in _LEAST.items():
+        value = getattr(problem, name)
+        if type(value) is not int or not least <= value < 2**63:
+            raise CaseError(f"{name} must be a whole number from {least} to 2^63, not {value!r}")
+    if problem.heads % problem.kv_heads:
+        raise CaseError(f"kv_heads ({problem.kv_heads}) must divide heads ({problem.heads})")
+
+
+def _limits(problem: Problem) -> None:
+    elements, scores = (
+        (MAX_HUGE_TENSOR_ELEMENTS, MAX_HUGE_SCORES) if problem.huge else (MAX_TENSOR_ELEMENTS, MAX_SCORES)
+    )
+    hint = "" if problem.huge else "; a larger case needs the axis huge"
+    if max(math.prod(problem.full_shape(tensor)) for tensor in TENSORS if tensor != "mask") > elements or (
+        problem.mask != "none" and math.prod(problem.shape("mask")) > elements
+    ):
+        raise CaseError(f"a tensor may hold at most {elements:,} elements{hint}")
+    if math.prod(problem.score_shape) > scores:
+        raise CaseError(f"batch * heads * q_len * kv_len may be at most {scores:,}{hint}")
+
+
+def _mask(problem: Problem) -> None:
+    if not re.fullmatch(r"(([b1]?[h1])?[q1])?[k1]", problem.mask_shape):
+        raise CaseError(
+            f"unknown mask shape {problem.mask_shape!r}; choose from bhqk, hqk, qk, k, with 1 for any letter (b11k)"
+        )
+    if problem.mask == "none":
+        for name, default in MASK_DEFAULTS.items():
+            if getattr(problem, name) != default:
+                raise CaseError(f"{name} needs a mask")
+    elif problem.causal:
+        raise CaseError("SDPA takes either is_causal or a mask; the mask 'lower' spells out a causal one")
+    if problem.window and problem.mask != "window":
+        raise CaseError("window needs the mask 'window'")
+    if problem.mask_dtype == "bool" and problem.mask_fill != "-inf":
+        raise CaseError("a bool mask has no fill; choose the mask type additive or fp32")
+    if problem.mask_fill == "-1e9" and problem.mask_dtype == "fp16":
+        raise CaseError("the mask fill -1e9 does not fit fp16; choose from -inf, min, -1e4")
+    if problem.mask_type == "causal_bias":
+        if problem.mask not in ("lower", "lower_right") or problem.mask_overlap or problem.invalid != "none":
+            raise CaseError("the mask type causal_bias needs the mask 'lower' or 'lower_right', in a valid call")
+        if problem.mask == "lower_right" and problem.q_len > problem.kv_len:
+            raise CaseError("torch leaves the lower-right causal bias undefined for more queries than keys")
+
+
+def _form(problem: Problem) -> None:
+    rank = problem.rank
+    if type(rank) is not int or rank not in (2, 3, 4, 5):
+        raise CaseError(f"unknown rank {rank!r}; choose from 2, 3, 4, 5")
+    if rank < 4 and problem.batch != 1:
+        raise CaseError(f"rank {rank} has no batch dim, so it needs batch 1")
+    if rank < 3 and problem.heads != 1:
+        raise CaseError(f"rank {rank} has no head dim, so it needs heads 1")
+    if problem.mask != "none" and len(problem.mask_shape) > rank:
+        raise CaseError(f"rank {rank} needs a mask_shape of at most {rank} dims")
+    if problem.broadcast not in ("none", "kv_batch", "q_batch") and problem.kv_heads != problem.heads:
+        raise CaseError(f"the broadcast {problem.broadcast} takes the place of GQA; leave kv_heads out")
+    if problem.is_empty and (problem.values, problem.dropout, problem.broadcast) != ("normal", 0, "none"):
+        raise CaseError("an empty tensor needs the values 'normal', no dropout and no broadcast")
+
+
+def _values(problem: Problem) -> None:
+    if problem.values in ("wide", "constant") and problem.dtype == "fp16":
+        raise CaseError(f"the values {problem.values!r} do not fit fp16")
+    if problem.scale is not None and not math.isfinite(problem.scale):
+        raise CaseError(f"scale must be finite, not {problem.scale}")
+    for tensor in TENSORS:
+        _require_letters(f"{tensor}_repeats", problem.repeats(tensor), "bhld")
+        if problem.overlap(tensor) and tensor not in problem.tensors:
+            raise CaseError(f"{tensor}_overlap needs {'a mask' if tensor == 'mask' else 'grads'}")
+
+
+def _gradients(problem: Problem) -> None:
+    _require_letters("grads", problem.grads, "qkvm")
+    if "m" in problem.grads and problem.mask_dtype == "bool":
+        raise CaseError("the mask's gradient needs a mask of the type additive or fp32")
+    if problem.grad_out_repeats and not problem.grads:
+        raise CaseError("grad_out_repeats needs grads")
+    if problem.autograd != "plain" and not problem.grads:
+        raise CaseError("autograd needs grads")
+
+
+def _dropout(problem: Problem) -> None:
+    if not 0 <= problem.dropout < 1:
+        raise CaseError(f"dropout must be at least 0 and below 1, not {problem.dropout}")
+    if not problem.dropout:
+        return
+    # The kept set is read off a one-hot V, which shows only weights that are not tiny.
+    if problem.mask_fill != "-inf" or set(problem.v_repeats) & set("ld") or problem.v_overlap:
+        raise CaseError("dropout needs the mask fill -inf, and a V that neither overlaps nor repeats along l or d")
+    if math.prod(problem.score_shape) > MAX_DROPOUT_SCORES or problem.kv_len > MAX_DROPOUT_KEYS:
+        raise CaseError(f"dropout takes at most {MAX_DROPOUT_KEYS:,} keys and {MAX_DROPOUT_SCORES:,} scores")
+
+
+def _invalid_call(problem: Problem) -> None:
+    if problem.invalid == "none":
+        return
+    if problem.kv_len < 3 or problem.grads or problem.dropout:
+        raise CaseError("an invalid call needs at least 3 keys, no grads and no dropout")
+    if problem.peculiarity:
+        raise CaseError(f"an invalid call does not go with {problem.peculiarity}")
+    if problem.invalid.endswith("mask") and (problem.mask == "none" or not problem.mask_shape.endswith("k")):
+        raise CaseError(f"the invalid call {problem.invalid} needs a mask with a key dim")
+
+
+def _huge(problem: Problem) -> None:
+    if not problem.huge:
+        return
+    refused = {
+        problem.peculiarity: problem.peculiarity,
+        f"the values {problem.values!r}": problem.values != "normal",
+        f"the mask {problem.mask!r}": problem.mask not in _HUGE_MASKS,
+        "the mask's gradient": "m" in problem.grads,
+        "dropout": problem.dropout,
+        "an invalid call": problem.invalid != "none",
+        "repeats or overlaps": any(problem.repeats(tensor) or problem.overlap(tensor) for tensor in TENSORS),
+    }
+    if what := next((name for name, holds in refused.items() if holds), None):
+        raise CaseError(f"a huge case does not go with {what}")
+    head = problem.heads // problem.kv_heads * problem.kv_len * max(problem.head_dim, problem.v_dim)
+    if head > MAX_HUGE_HEAD_ELEMENTS:
+        raise CaseError(
+            f"in a huge case, heads / kv_heads * kv_len * head_dim may be at most {MAX_HUGE_HEAD_ELEMENTS:,}"
+        )
+
+
+def _require_letters(what: str, value: str, letters: str) -> None:
+    if value != "".join(letter for letter in letters if letter in value):
+        raise CaseError(f"unknown {what} {value!r}; choose letters from {letters}, in that order")

@@ -1,0 +1,123 @@
+"""Users' own suites: a TOML file of axes, or a list of cases in a Python module."""
+
+import contextlib
+import itertools
+import math
+import os
+import pkgutil
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from sdpa_cases.axis_values import axis_value
+from sdpa_cases.case import AXES, Case
+from sdpa_cases.errors import CaseError, require_choice
+from sdpa_cases.rules import MASK_DEFAULTS
+
+SCHEMA = 1
+MAX_FILE_BYTES = 4 * 2**20
+MAX_COMBINATIONS = 50_000
+
+Grid = dict[str, list[Any]]
+
+_MASK_AXES = (*MASK_DEFAULTS, "mask_layout", "mask_overlap")
+_GRADIENT_AXES = ("autograd", "grad_out_layout", "grad_out_repeats", "grad_out_overlap")
+
+
+class _File(msgspec.Struct):
+    schema: int = SCHEMA
+    cases: list[str] = []
+    grid: list[dict[str, Any]] = []
+
+
+def from_file(path: str) -> list[Case]:
+    with _blaming(path):
+        if Path(path).stat().st_size > MAX_FILE_BYTES:
+            raise CaseError(f"larger than the limit of {MAX_FILE_BYTES // 2**20} MB")
+        document = msgspec.toml.decode(Path(path).read_text(encoding="utf-8-sig"))
+        if (schema := document.get("schema", SCHEMA)) != SCHEMA:
+            raise CaseError(f"has schema {schema!r}, and this release reads schema {SCHEMA}")
+        for key in document:
+            require_choice("key", key, (*_File.__struct_fields__, *AXES))
+        file = msgspec.convert(document, _File)
+        shared = _grid({axis: given for axis, given in document.items() if axis in AXES})
+        grids = {"": shared} if shared and not file.grid else {}
+        for number, table in enumerate(file.grid, 1):
+            with _blaming(f"grid {number}"):
+                grids[f"grid {number}"] = shared | _grid(table)
+        count = len(file.cases) + sum(math.prod(map(len, grid.values())) for grid in grids.values())
+        if not 0 < count <= MAX_COMBINATIONS:
+            raise CaseError(f"describes {count:,} cases; give axes or `cases` for 1 to {MAX_COMBINATIONS:,}")
+        cases = list(map(Case.from_id, file.cases))
+        for place, grid in grids.items():
+            with _blaming(place):
+                cases += _combinations(grid)
+        return cases
+
+
+def from_module(name: str) -> list[Case]:
+    """`module:name` holds cases or their ids, or is a function that returns them."""
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        found = pkgutil.resolve_name(name)
+        found = found() if callable(found) else found
+        given = list(found) if isinstance(found, Iterable) and not isinstance(found, str) else [found]
+    except Exception as error:
+        raise CaseError(f"cannot load the suite {name}: {type(error).__name__}: {error}") from None
+    with _blaming(name):
+        if strangers := [each for each in given if not isinstance(each, Case | str)]:
+            raise CaseError(f"expected cases or their ids, found a {type(strangers[0]).__name__}")
+        if not given:
+            raise CaseError("holds no case")
+        return [Case.from_id(each) if isinstance(each, str) else each for each in given]
+
+
+@contextlib.contextmanager
+def _blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise CaseError(f"{place}: {getattr(error, 'strerror', None) or error}".removeprefix(": ")) from None
+
+
+def _grid(table: Mapping[str, Any]) -> Grid:
+    if empty := [axis for axis, given in table.items() if given == []]:
+        raise CaseError(f"no values given for {', '.join(empty)}")
+    return {
+        axis: [axis_value(axis, each) for each in (given if isinstance(given, list) else [given])]
+        for axis, given in table.items()
+    }
+
+
+def _combinations(grid: Grid) -> list[Case]:
+    """Combinations that are no case are left out, as long as each value still occurs in one."""
+    cases, used, objections = [], set[tuple[str, Any]](), dict[tuple[str, Any], str]()
+    for values in itertools.product(*grid.values()):
+        axes = _applicable(dict(zip(grid, values, strict=True)))
+        try:
+            cases.append(Case.of(**axes))
+            used.update(axes.items())
+        except CaseError as error:
+            objections = dict.fromkeys(axes.items(), str(error)) | objections
+    if not cases:
+        raise CaseError(next(iter(objections.values())))
+    for axis, values_of_axis in grid.items():
+        for value in values_of_axis:
+            if (axis, value) not in used:
+                needs = "grads" if axis in _GRADIENT_AXES else "a mask that has it"
+                raise CaseError(f"no case has {axis} = {value!r}: {objections.get((axis, value), f'it needs {needs}')}")
+    return cases
+
+
+def _applicable(axes: dict[str, Any]) -> dict[str, Any]:
+    """Without the axes that describe what this combination lacks, such as the shape of no mask."""
+    mask, absent = axes.get("mask", "none"), list[str]()
+    absent += _MASK_AXES if mask == "none" else ()
+    absent += ["window"] if mask != "window" else ()
+    absent += ["mask_fill"] if axes.get("mask_type", "bool") in ("bool", "causal_bias") else ()
+    absent += () if axes.get("grads") else _GRADIENT_AXES
+    return {axis: value for axis, value in axes.items() if axis not in absent or value == AXES[axis]}

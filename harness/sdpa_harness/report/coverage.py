@@ -1,0 +1,90 @@
+"""Which axis values, pairs and triples each backend really executed, and what it declined."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from sdpa_cases import Case
+from sdpa_cases.coverage.aims import AIMS, FACTORS, space
+from sdpa_cases.coverage.factors import row_of
+from sdpa_cases.coverage.space import ABSENT, Level, Row
+from sdpa_harness.report.grouping import case_of, short_reason
+from sdpa_harness.report.sections import Item, Section
+from sdpa_harness.results.records import EXECUTED, Run
+
+MAX_MISSING = 10
+_STRENGTHS = {"pairs": 2, "triples": 3}
+
+
+@dataclass
+class Coverage:
+    backend: str
+    executed: list[Row] = field(default_factory=list)
+    declined: list[Row] = field(default_factory=list)
+    reasons: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def aim(self) -> str:
+        """`default` and users' kernels are held against the whole space, as `math` is."""
+        return self.backend if self.backend in AIMS else "math"
+
+    def share(self, strength: int) -> str:
+        aimed = space(self.aim)
+        promised = aimed.count(aimed.uncovered([], strength))
+        return f"{promised - aimed.count(aimed.uncovered(self.executed, strength)):,} of {promised:,}"
+
+    def missing(self, strength: int) -> list[tuple[Level, ...]]:
+        return space(self.aim).tuples(space(self.aim).uncovered(self.executed, strength))
+
+
+def coverage_of_run(run: Run) -> list[Coverage]:
+    """A guard changes what the kernel gets, so only unguarded checks count."""
+    found: dict[str, Coverage] = {}
+    for result in run.results:
+        case = case_of(result.case)
+        if result.guard is None and case.problem.invalid == "none":
+            coverage = found.setdefault(result.backend, Coverage(result.backend))
+            if result.status not in EXECUTED:
+                coverage.declined.append(row_of(case))
+                coverage.reasons[short_reason(result)] += 1
+            elif not case.problem.is_empty:  # it reaches no kernel
+                coverage.executed.append(row_of(case))
+    return [found[backend] for backend in sorted(found)]
+
+
+def coverage_of_suite(cases: Iterable[Case]) -> list[Coverage]:
+    """What each kernel would execute if it takes what torch's source says."""
+    rows = [row_of(case) for case in cases if case.problem.invalid == "none" and not case.problem.is_empty]
+    return [Coverage(aim, list(filter(space(aim, misaligned=True).admits, rows))) for aim in sorted(AIMS)]
+
+
+def overview(coverages: Sequence[Coverage]) -> Section:
+    rows = [[each.backend, f"{len(each.executed):,}", *map(each.share, _STRENGTHS.values())] for each in coverages]
+    return Section("Coverage of what each kernel is meant to take", ["backend", "cases", *_STRENGTHS], rows)
+
+
+def details(coverage: Coverage) -> Section:
+    executed, declined = (
+        Counter(level for row in rows for level in row.items()) for rows in (coverage.executed, coverage.declined)
+    )
+    items = []
+    for factor, listed in FACTORS.items():
+        seen = sorted(value for name, value in executed + declined if name == factor)
+        values = [value for value in dict.fromkeys([*listed, *seen]) if value != ABSENT]
+        ran = ", ".join(f"{value} ({executed[factor, value]:,})" for value in values if executed[factor, value])
+        idle = [value for value in values if not executed[factor, value]]
+        never = {
+            "always declined": [value for value in idle if declined[factor, value]],
+            "not tried": [value for value in idle if not declined[factor, value]],
+        }
+        notes = (f"{why}: {', '.join(which)}" for why, which in never.items() if which)
+        items.append(Item(f"{factor}: {'; '.join([ran or 'none', *notes])}"))
+    for name, strength in _STRENGTHS.items():
+        if missing := coverage.missing(strength):
+            lines = [", ".join(f"{factor}={value}" for factor, value in each) for each in missing[:MAX_MISSING]]
+            items.append(Item(f"{len(missing):,} {name} are missing, such as", lines))
+            break  # each missing pair takes its triples with it
+    if coverage.reasons:
+        lines = [f"{count:,}: {reason}" for reason, count in coverage.reasons.most_common()]
+        items.append(Item(f"{len(coverage.declined):,} cases were not executed", lines))
+    return Section(f"{coverage.backend}: cases by value", items=items)
