@@ -28,14 +28,18 @@ def cases(draw):
         axes["causal"] = draw(st.booleans())
     else:
         axes["mask_shape"] = draw(st.sampled_from(MASK_SHAPES))
-        axes["mask_type"] = draw(st.sampled_from(NAMED_AXES["mask_type"]))
+        axes["mask_type"] = draw(st.sampled_from(["bool", "additive", "fp32"]))
         axes["window"] = draw(st.integers(0, 6)) if axes["mask"] == "window" else 0
         if axes["mask_type"] != "bool":
             axes["grads"] += draw(st.sampled_from(["", "m"]))
             fills = [fill for fill in NAMED_AXES["mask_fill"] if (fill, axes["dtype"]) != ("-1e9", "fp16")]
             axes["mask_fill"] = draw(st.sampled_from(fills))
-    for tensor in Problem(**axes).tensors:
-        axes[f"{tensor}_layout"] = layout = draw(st.sampled_from(layout_names(tensor)))
+    problem = Problem(**axes)
+    for tensor in problem.tensors:
+        rank = len(problem.shape(tensor))
+        strides = st.lists(st.integers(0, 300).map(str), min_size=rank, max_size=rank).map("x".join)
+        layout = draw(st.sampled_from(layout_names(tensor)) | strides)
+        axes[f"{tensor}_layout"] = layout + draw(st.sampled_from(["", "", "+3"]))
         if layout == "expanded" and tensor != "mask":
             axes[f"{tensor}_repeats"] = draw(st.sampled_from(["b", "h", "l", "bh", "bhld"]))
     return Case.of(**axes)

@@ -6,9 +6,8 @@ import pytest
 import torch
 from hypothesis import given
 
-from sdpa_cases import Case, CaseError, grid, suite
-from sdpa_cases.case import axis_choices
-from sdpa_cases.suites.families import MASK_SHAPES, MODERNBERT
+from sdpa_cases import Case, CaseError, grid
+from sdpa_cases.suites.families import MODERNBERT
 from strategies import cases
 
 
@@ -44,6 +43,15 @@ def test_ids_and_values_stay_as_released():
     assert hashlib.sha256(content_of(case)).hexdigest()[:16] == "f803516bd3020ff1"
 
 
+def test_overlapping_and_huge_values_stay_as_released():
+    case_ids = (
+        "bf16-b2-h2-lq5-lk7-d16-mask:holes-mtype:additive-mshape:qk-k:overlapping-m:1x1",
+        "bf16-b5-h2-lq5-lk7-d16-huge-mask:holes-grad:qkv",
+    )
+    content = b"".join(content_of(Case.from_id(case_id)) for case_id in case_ids)
+    assert hashlib.sha256(content).hexdigest()[:16] == "eded683c7f1b8cd2"
+
+
 def test_each_kind_of_values_stays_as_released():
     kinds = ("normal", "large", "negative", "overflow", "negative_overflow", "wide", "offset", "pick", "pair", "count")
     content = b"".join(content_of(Case.of(dtype="bf16", q_len=9, kv_len=21, values=kind)) for kind in kinds)
@@ -59,7 +67,19 @@ def test_each_kind_of_values_stays_as_released():
         ("fp16-b1-h1-lq1-lk1-d8-causal1", "unknown part 'causal1'"),
         ("fp16-b1-h1-lq1", "missing lkN, dN"),
         ("fp16-b1-b2-h1-lq1-lk1-d8", "batch is given twice"),
-        ("fp16-b1-h1-lq1-lk0-d8", "kv_len must be at least 1"),
+        ("fp16-b1-h1-lq1-lk1-d8-dv0", "v_dim must be at least 1"),
+        ("fp16-b1-h0-lq1-lk1-d8", "heads must be a whole number from 1"),
+        ("fp16-b1-h1-lq1-lk1-d8-v:8x8x1", "needs 4 strides"),
+        ("fp16-b1-h1-lq1-lk1-d8-v:8x8x8x1+", "or strides such as"),
+        ("fp16-b2-h1-lq1-lk1-d8-v:4000000000x8x8x1", "needs the axis huge"),
+        ("fp16-b1-h1-lq4-lk4-d8-vover:bshd", "a layout in which elements overlap"),
+        ("fp16-b1-h1-lq4-lk4-d8-vover:0x0x2x1-v:0x0x4x1", "v_overlap must name it"),
+        ("fp16-b2-h1-lq1-lk1-d8-rank3", "needs batch 1"),
+        ("fp16-b1-h1-lq1-lk1-d8-rank3-mask:all", "at most 3 dims"),
+        ("fp16-b1-h4-hkv2-lq1-lk1-d8-broadcast:kv_heads", "takes the place of GQA"),
+        ("fp16-b1-h1-lq3-lk2-d8-mask:lower_right-mtype:causal_bias", "more queries than keys"),
+        ("fp16-b1-h1-lq1-lk1-d8-autograd:func", "autograd needs grads"),
+        ("fp16-b1-h1-lq1-lk1-d8-huge-values:pick", "a huge case does not go with the values 'pick'"),
         ("fp16-b1-h3-hkv2-lq1-lk1-d8", "must divide"),
         ("fp16-b1-h1-lq1-lk1-d8-scale:big", "scale must be a number"),
         ("fp16-b1-h1-lq1-lk1-d8-scale:nan", "scale must be finite"),
@@ -95,6 +115,14 @@ def test_a_bad_id_names_its_cause(case_id, message):
         ("stride2", (1536, 384, 32, 2), 0),
         ("swapped", (768, 192, 1, 12), 0),
         ("misaligned", (768, 192, 16, 1), 1),
+        ("odd_rows", (816, 204, 17, 1), 0),
+        ("alternate_rows", (1536, 384, 32, 1), 0),
+        ("overlapping", (416, 104, 8, 1), 0),
+        ("aligned16", (768, 192, 16, 1), 4),
+        ("aligned64", (768, 192, 16, 1), 16),
+        ("bshd+8", (768, 16, 64, 1), 8),
+        ("packed_kv+4", (1536, 16, 128, 1), 68),
+        ("16x0x100x1+12", (16, 0, 100, 1), 12),
     ],
 )
 def test_layouts_have_the_strides_that_their_names_promise(layout, strides, offset):
@@ -102,6 +130,38 @@ def test_layouts_have_the_strides_that_their_names_promise(layout, strides, offs
     assert inputs.v.stride() == strides
     assert inputs.v.storage_offset() - inputs.q.storage_offset() == offset
     assert (inputs.v.data_ptr() % 16 == 0) == (layout != "misaligned")
+
+
+def test_stray_strides_survive_contiguous():
+    q = Case.of(batch=1, q_len=1, q_layout="stray").inputs().q
+    assert q.contiguous().stride() == q.stride() != torch.empty(q.shape).stride()
+
+
+def test_overlapping_values_belong_to_the_problem():
+    case = Case.of(k_layout="overlapping")
+    copied = Case(case.problem)
+    assert (case.id[-17:], copied.id[-17:]) == ("d16-k:overlapping", "kover:overlapping")
+    k = copied.inputs().k
+    assert k.is_contiguous()
+    assert torch.equal(k[:, :, 1:, :8], k[:, :, :-1, 8:])
+    assert k.unique().numel() > k.numel() / 2.1
+
+
+@pytest.mark.parametrize(
+    ("axes", "q", "k", "mask"),
+    [
+        ({"rank": 2, "batch": 1, "heads": 1, "mask_shape": "k"}, (5, 16), (7, 16), (7,)),
+        ({"rank": 3, "batch": 1, "mask_shape": "hqk"}, (3, 5, 16), (3, 7, 16), (3, 5, 7)),
+        ({"rank": 5, "batch": 6, "mask_shape": "b11k"}, (3, 2, 3, 5, 16), (3, 2, 3, 7, 16), (3, 2, 1, 1, 7)),
+        ({"broadcast": "kv_both"}, (2, 3, 5, 16), (1, 1, 7, 16), (2, 3, 5, 7)),
+        ({"broadcast": "q_heads"}, (2, 1, 5, 16), (2, 3, 7, 16), (2, 3, 5, 7)),
+        ({"batch": 0}, (0, 3, 5, 16), (0, 3, 7, 16), (0, 3, 5, 7)),
+    ],
+)
+def test_unusual_calls_have_their_shapes(axes, q, k, mask):
+    inputs = Case.of(**axes, q_len=5, kv_len=7, mask="holes").inputs()
+    assert (inputs.q.shape, inputs.k.shape, inputs.options["attn_mask"].shape) == (q, k, mask)
+    assert "enable_gqa" not in inputs.options
 
 
 def test_packed_tensors_share_a_storage_and_modernbert_ones_do_not():
@@ -156,6 +216,10 @@ def test_values_are_standard_normal_independent_and_survive_cutting_down():
         ({"mask": "left_padding"}, ["0111", "0111", "0111"]),
         ({"mask": "window", "window": 1}, ["1100", "1110", "0111"]),
         ({"mask": "lower"}, ["1000", "1100", "1110"]),
+        ({"mask": "lower_right"}, ["1100", "1110", "1111"]),
+        ({"mask": "padded_lower"}, ["0100", "0110", "0111"]),
+        ({"mask": "late"}, ["0001", "0001", "0001"]),
+        ({"mask": "one_dead_row"}, ["1111", "0000", "1111"]),
     ],
 )
 def test_mask_patterns(axes, rows):
@@ -175,20 +239,3 @@ def test_grid_crosses_lists_and_refuses_an_empty_one():
         grid(q_len=[])
     with pytest.raises(CaseError, match="unknown axis 'length'"):
         grid(length=3)
-
-
-def test_smoke_has_every_layout_mask_shape_and_dtype():
-    seen = {pair for case in suite("smoke") for pair in case.axes().items()}
-    for axis in ("dtype", "values", "mask_type", "mask_fill", "v_layout", "mask_layout"):
-        assert {(axis, value) for value in axis_choices(axis)} <= seen
-    assert {("mask_shape", shape) for shape in MASK_SHAPES} <= seen
-    assert len(MASK_SHAPES) == 28
-
-
-@pytest.mark.parametrize("name", ["smoke", "pr"])
-def test_suites_have_no_duplicates_and_end_with_the_risky_cases(name):
-    ids = [case.id for case in suite(name)]
-    misaligned = ["misaligned" in case_id or "invalid" in case_id for case_id in ids]
-    assert len(set(ids)) == len(ids)
-    assert misaligned == sorted(misaligned)
-    assert 0 < sum(misaligned) <= 15

@@ -2,9 +2,11 @@ import re
 from contextlib import closing
 
 import pytest
+import torch
 
 from builders import make_environment, make_result, make_run
 from sdpa_cases import Case
+from sdpa_cases.traits import TRAITS
 from sdpa_harness.errors import UsageError
 from sdpa_harness.report.summary import summarize
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
@@ -21,6 +23,14 @@ TRIGGERS = {
     "cpu-nan-lost-in-short-rows": "fp32-b2-h3-lq17-lk3-d16",
     "cpu-accepts-unequal-kv-lengths": "fp32-b2-h3-lq17-lk40-d16-invalid:short_v",
     "zero-key-heads-crash": "fp32-b2-h3-lq17-lk40-d16-invalid:no_kv_heads",
+    "cpu-accepts-mask-with-causal": "fp32-b2-h3-lq17-lk40-d16-mask:holes-invalid:causal_mask",
+    "cpu-1d-mask-raises": "fp32-b2-h3-lq17-lk40-d16-mask:holes-mshape:k",
+    "cpu-mask-key-dim-1": "fp32-b2-h3-lq17-lk40-d16-mask:all-mtype:additive-mshape:11q1",
+    "empty-rows-give-nan": "fp32-b2-h3-lq17-lk40-d16-mask:dead_rows",
+    "cpu-nan-lost-in-long-rows": "bf16-b1-h2-lq5-lk600-d128-grad:qkv",
+    "math-computes-in-half": "fp16-b2-h3-lq17-lk40-d16-values:overflow-v:stride2",
+    "math-raises-on-fp32-mask": "fp16-b2-h3-lq17-lk40-d16-mask:holes-mtype:fp32-v:stride2",
+    "cpu-overlapping-rows-in-half": "fp16-b2-h3-lq17-lk72-d16-values:overflow-k:overlapping",
 }
 OWN_ISSUE = """
 schema = 1
@@ -51,7 +61,21 @@ def test_the_harness_sees_an_issue_exactly_when_plain_torch_does(issue_id, worke
     plain = program("repro")
     result = worker.run(Check(Case.from_id(TRIGGERS[issue_id]), Target("default")))
     assert plain.returncode <= 0 or "AssertionError" in plain.stderr
-    assert (result.status == "pass", known(result)) == ((False, issue_id) if plain.returncode else (True, None))
+    issues = [issue for issue in SHIPPED.values() if issue.applies_in(make_environment(torch=torch.__version__))]
+    assert (result.status == "pass", known(result, issues)) == ((False, issue_id) if plain.returncode else (True, None))
+
+
+@pytest.mark.parametrize(
+    ("trait", "has_it", "lacks_it"),
+    [
+        ("empty_rows", {"mask": "dead_rows"}, {"mask": "dead_rows", "mask_type": "additive", "mask_fill": "min"}),
+        ("empty_rows", {"mask": "lower_right", "kv_len": 16}, {"mask": "lower_right", "kv_len": 17}),
+        ("rows_overlap", {"v_layout": "overlapping"}, {"v_layout": "swapped"}),
+        ("mask_broadcasts_keys", {"mask": "all", "mask_shape": "q1"}, {"mask": "all", "mask_shape": "1k"}),
+    ],
+)
+def test_traits(trait, has_it, lacks_it):
+    assert (TRAITS[trait](Case.of(**has_it)), TRAITS[trait](Case.of(**lacks_it))) == (True, False)
 
 
 def test_an_issue_matches_no_other_backend_kernel_case_or_kind():

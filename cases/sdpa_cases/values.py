@@ -2,11 +2,10 @@
 
 import functools
 
-import numpy as np
 import torch
 
 from sdpa_cases import distributions, masks, noise
-from sdpa_cases.layouts import place
+from sdpa_cases.overlap import first_at_address
 from sdpa_cases.problem import DTYPES, Problem
 
 
@@ -30,15 +29,10 @@ def drawn(problem: Problem, tensor: str) -> torch.Tensor:
 
 
 def _tied(problem: Problem, tensor: str, content: torch.Tensor) -> torch.Tensor:
-    """Elements that overlap take the value of the first of them."""
     if not problem.overlap(tensor):
         return content
-    strides = place(problem, tensor, problem.overlap(tensor)).strides
-    indices = np.indices(problem.distinct_shape(tensor), sparse=True)
-    addresses = np.asarray(sum(index * stride for index, stride in zip(indices, strides, strict=True)))
-    _, first, inverse = np.unique(addresses.ravel(), return_index=True, return_inverse=True)
-    distinct = content[tuple(map(slice, addresses.shape))].flatten()
-    return distinct[torch.from_numpy(first[inverse])].view(addresses.shape).expand(content.shape)
+    distinct = content[tuple(map(slice, problem.distinct_shape(tensor)))]
+    return distinct.flatten()[torch.from_numpy(first_at_address(problem, tensor))].expand(content.shape)
 
 
 def _mask(problem: Problem) -> torch.Tensor:

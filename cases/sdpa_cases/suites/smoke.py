@@ -66,9 +66,12 @@ def smoke() -> Iterator[Case]:
     )
     yield from grid(dtype="fp16", q_len=72, head_dim=64, dropout=0.25, causal=[False, True], grads=["", "qkv"])
     yield Case.of(dtype="bf16", q_len=9, kv_len=140, values="constant", scale=0.25)
-    yield from grid(dtype="bf16", q_len=24, kv_len=140, mask=["lower_right", "padded_lower", "late", "one_dead_row"])
-    for layout in ("alternate_rows", "overlapping", "stray", "aligned16", "aligned64"):
+    yield from grid(
+        dtype="bf16", q_len=24, kv_len=140, mask=["all", "lower_right", "padded_lower", "late", "one_dead_row"]
+    )
+    for layout in ("alternate_rows", "stray", "aligned16", "aligned64"):
         yield Case.of(dtype="fp16", batch=1, kv_len=72, q_layout=layout, v_layout=layout, grads="qkv")
+    yield Case.of(dtype="fp16", kv_len=72, values="overflow", k_layout="overlapping", v_layout="overlapping")
     yield from families.after_a_similar_call(dtype="fp16", q_len=41, kv_len=56)
 
     yield from families.one_misaligned_tensor(dtype="fp16", kv_len=40)

@@ -87,14 +87,13 @@ class TorchBackend(SdpaBackend):
         def call(*tensors: Any, **options: Any) -> torch.Tensor:
             if not HAS_GQA and options.pop("enable_gqa", False):
                 raise Declined(f"torch {torch.__version__} has no enable_gqa")
+            heading = self._fused.heading if self._fused else ""
             with self._forced():
-                if self._fused and _is_causal_bias(options.get("attn_mask")):
-                    # It makes a call of its own, so torch can be asked only by trying.
-                    with _declining(self._fused.heading), KernelWatch(answer):
-                        return F.scaled_dot_product_attention(*tensors, **options)
-                if self._fused and (reason := refusal(self._fused.heading, *tensors, **options)):
+                # The call itself has the last word: a causal bias, or 3-D inputs, reach the choice in another form.
+                asked = heading and not _is_causal_bias(options.get("attn_mask"))
+                if asked and (reason := refusal(heading, *tensors, **options)):
                     raise Declined(reason)
-                with KernelWatch(answer):
+                with _declining(heading) if heading else contextlib.nullcontext(), KernelWatch(answer):
                     return F.scaled_dot_product_attention(*tensors, **options)
 
         return call

@@ -11,6 +11,7 @@ from packaging.version import Version
 
 from sdpa_cases.case import AXES, Case, check_choice
 from sdpa_cases.errors import require_choice
+from sdpa_cases.traits import TRAITS
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.files import MEGABYTE, Versioned, blaming, read_text, require_schema
 from sdpa_harness.results.records import FINDING_KINDS, Environment, Finding, Result
@@ -45,7 +46,7 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True):
         for kind in self.findings:
             require_choice("finding", kind, FINDING_KINDS)
         for axis, condition in self.case.items():
-            require_choice("axis", axis, AXES)
+            require_choice("axis", axis, (*AXES, *TRAITS))
             for value in condition if isinstance(condition, list) else [condition]:
                 check_choice(axis, value)
 
@@ -57,8 +58,12 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True):
         """Whether the check is one on which this fault is expected."""
         if result.backend not in self.backends or not _allows(self.kernels, result.kernel):
             return False
-        axes = Case.from_id(result.case).axes()
-        return all(_satisfies(axes[axis], condition) for axis, condition in self.case.items())
+        case = Case.from_id(result.case)
+        axes = case.axes()
+        return all(
+            _satisfies(TRAITS[name](case) if name in TRAITS else axes[name], condition)
+            for name, condition in self.case.items()
+        )
 
     def could_show_in(self, result: Result) -> bool:
         """Whether a passing check is evidence that the fault is gone."""
