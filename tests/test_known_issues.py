@@ -29,7 +29,7 @@ TRIGGERS = {
     "empty-rows-give-nan": "fp32-b2-h3-lq17-lk40-d16-mask:dead_rows",
     "cpu-nan-lost-in-long-rows": "bf16-b1-h2-lq5-lk600-d128-grad:qkv",
     "math-computes-in-half": "fp16-b2-h3-lq17-lk40-d16-values:overflow-v:stride2",
-    "math-raises-on-fp32-mask": "fp16-b2-h3-lq17-lk40-d16-mask:holes-mtype:fp32-v:stride2",
+    "math-func-raises-on-fp32-mask": "fp16-b2-h3-lq17-lk40-d16-mask:holes-mtype:fp32-grad:q-autograd:func-v:stride2",
     "cpu-overlapping-rows-in-half": "fp16-b2-h3-lq17-lk72-d16-values:overflow-k:overlapping",
 }
 OWN_ISSUE = """

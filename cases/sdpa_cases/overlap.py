@@ -6,7 +6,7 @@ from sdpa_cases.problem import Problem
 
 
 def first_at_address(problem: Problem, tensor: str) -> NDArray[np.intp]:
-    """For each element of the distinct shape, the flat index of the first that overlaps it. It takes that one's value."""
+    """For each element of the distinct shape, the flat index of the first at its address, whose value it takes."""
     strides = place(problem, tensor, problem.overlap(tensor)).strides
     indices = np.indices(problem.distinct_shape(tensor), sparse=True)
     addresses = np.asarray(sum(index * stride for index, stride in zip(indices, strides, strict=True)))

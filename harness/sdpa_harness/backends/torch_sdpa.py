@@ -93,8 +93,8 @@ class TorchBackend(SdpaBackend):
                 asked = heading and not _is_causal_bias(options.get("attn_mask"))
                 if asked and (reason := refusal(heading, *tensors, **options)):
                     raise Declined(reason)
-                with _declining(heading) if heading else contextlib.nullcontext(), KernelWatch(answer):
-                    return F.scaled_dot_product_attention(*tensors, **options)
+                with _declining(heading) if heading else contextlib.nullcontext():
+                    return _watched_call(answer, *tensors, **options)
 
         return call
 
@@ -102,6 +102,18 @@ class TorchBackend(SdpaBackend):
         if self.forced_kernel is None:
             return contextlib.nullcontext()
         return sdpa_kernel(self._fused.flag if self._fused else SDPBackend.MATH)
+
+
+def _watched_call(answer: Answer, *tensors: Any, **options: Any) -> torch.Tensor:
+    answer.kernel = None
+    try:
+        with KernelWatch(answer):
+            return F.scaled_dot_product_attention(*tensors, **options)
+    except RuntimeError:
+        if answer.kernel != "math":
+            raise
+    # Any dispatch mode makes MATH add the mask out of place, which in torch 2.4 can raise where a plain call does not.
+    return F.scaled_dot_product_attention(*tensors, **options)
 
 
 def refusal(heading: str, *tensors: Any, **options: Any) -> str | None:
