@@ -74,6 +74,7 @@ def test_each_kind_of_values_stays_as_released():
         ("fp16-b2-h1-lq1-lk1-d8-v:4000000000x8x8x1", "needs the axis huge"),
         ("fp16-b1-h1-lq4-lk4-d8-vover:bshd", "a layout in which elements overlap"),
         ("fp16-b1-h1-lq4-lk4-d8-vover:0x0x2x1-v:0x0x4x1", "v_overlap must name it"),
+        ("fp16-b1-h1-lq4-lk4-d8-krep:l-k:overlapping", "only dims of stride 0"),
         ("fp16-b2-h1-lq1-lk1-d8-rank3", "needs batch 1"),
         ("fp16-b1-h1-lq1-lk1-d8-rank3-mask:all", "at most 3 dims"),
         ("fp16-b1-h4-hkv2-lq1-lk1-d8-broadcast:kv_heads", "takes the place of GQA"),

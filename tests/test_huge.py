@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from builders import check_here, kinds
-from sample_kernels import bottom_right, correct
+from sample_kernels import bottom_right, correct, forward_only
 from sdpa_cases import Case
 from sdpa_cases.huge_values import RowTable
 from sdpa_harness.oracle.huge import samples
@@ -82,3 +82,20 @@ def test_a_case_that_cannot_fit_says_so_before_it_allocates(monkeypatch):
         assert result.status == "out_of_memory"
         assert "GB, of 8" in result.reason
     assert capacity.bytes_needed(Case.of(**long_rows), unfused=False) < 3 * 2**30
+
+
+def test_a_kernel_that_needs_more_than_was_foreseen_is_refused_it(monkeypatch):
+    def greedy(query, key, value, **options):
+        torch.empty(6 * 2**30, dtype=torch.uint8)
+        return correct(query, key, value, **options)
+
+    monkeypatch.setattr(capacity, "free_bytes", lambda device: 3 * 2**30)
+    assert check_here(greedy, **SMALL).status == "out_of_memory"
+
+
+def test_a_wrong_forward_fails_though_the_backward_is_declined():
+    def doubled(*tensors, **options):
+        return 2 * forward_only(*tensors, **options)
+
+    assert check_here(forward_only, **SMALL, grads="qkv").status == "unsupported"
+    assert check_here(doubled, **SMALL, grads="qkv").status == "fail"

@@ -42,6 +42,11 @@ def test_grids_inherit_the_axes_at_the_top_and_ids_stand_alone(load):
     assert cases == [first, *grid(dtype="bf16", scale=[None, 1]), *grid(dtype="fp16", grads=["", "qkv"])]
 
 
+def test_an_axis_at_the_top_need_not_apply_to_every_grid(load):
+    cases = load('mask_shape = "b11k"\n[[grid]]\nmask = "padding"\n[[grid]]\ncausal = true')
+    assert cases == [Case.of(mask="padding", mask_shape="b11k"), Case.of(causal=True)]
+
+
 def test_axes_apply_only_where_they_can(load):
     cases = load(
         """
@@ -73,6 +78,9 @@ def test_axes_apply_only_where_they_can(load):
         ("q_len = []", "no values given for q_len"),
         ('cases = ["fp16"]', "bad case id 'fp16'"),
         ("dtype = fp16", "line 1"),
+        ("q_len = [16, 100000]\nkv_len = [16, 100000]", "a larger case needs the axis huge"),
+        ('cases = ["pytorch-11257"]', "there are pytorch-112577"),
+        ("grads = true", "choose letters from qkvm"),
         ("schema = 2", "has schema 2"),
         ("", "describes 0 cases"),
         ("\n".join(f"{axis} = {list(range(1, 101))}" for axis in ("q_len", "kv_len", "seed")), "1,000,000 cases"),

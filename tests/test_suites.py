@@ -1,6 +1,7 @@
 import functools
 import hashlib
 import itertools
+import re
 
 import pytest
 import torch
@@ -90,7 +91,7 @@ def test_an_array_covers_exactly_the_tuples_that_some_valid_row_has(strength):
 
 def test_pr_is_the_same_on_every_machine():
     # A deliberate change to the suite needs a new hash, and new baselines.
-    assert hashlib.sha256(" ".join(case.id for case in suite("pr")).encode()).hexdigest()[:16] == "PIN2"
+    assert hashlib.sha256(" ".join(case.id for case in suite("pr")).encode()).hexdigest()[:16] == "31458ffc854b1e03"
 
 
 def test_smoke_has_every_layout_mask_and_dtype():
@@ -121,8 +122,7 @@ def test_each_report_has_a_case_in_one_suite_and_a_link_if_it_is_public():
     listed = {case.id for case in (*suite("regressions"), *suite("huge"))}
     for name, report in reports().items():
         assert Case.from_id(report.case).id == report.case in listed
-        number = name.rpartition("-")[2]
-        assert (report.link or "").endswith(f"/{number}") == (len(number) > 1 and number.isdigit())
+        assert re.findall(r"(?<=-)\d{2,}", name) == re.findall(r"\d+$", report.link or "")
 
 
 def test_huge_passes_each_limit():

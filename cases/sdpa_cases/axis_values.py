@@ -5,8 +5,9 @@ from typing import Any
 
 import msgspec
 
-from sdpa_cases.case import AXES, Case, axis_choices, check_choice
+from sdpa_cases.case import AXES, Case, check_choice
 from sdpa_cases.errors import CaseError, require_choice
+from sdpa_cases.rules import require_letters, require_mask_shape
 
 _FILLS: dict[object, str] = {-math.inf: "-inf", -1e9: "-1e9", -1e4: "-1e4"}
 _TYPES: dict[type, str] = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
@@ -21,11 +22,14 @@ def axis_value(axis: str, given: object) -> Any:
     if axis == "mask_fill" and isinstance(given, int | float):
         given = _FILLS.get(given, given)
     check_choice(axis, given)
+    if axis == "mask_shape":
+        require_mask_shape(given)
+    elif axis == "grads" or axis.endswith("_repeats"):
+        require_letters(axis, given, "qkvm" if axis == "grads" else "bhld")
     wanted = {"scale": float, "after": str}.get(axis, type(AXES[axis]))
     try:
         value: Any = msgspec.convert(given, wanted, strict=False)
     except msgspec.ValidationError:
-        choices = ", ".join(axis_choices(axis)) or _TYPES[wanted]
         words = "".join(f', or "{word}"' for name, word in _WORDS if name == axis)
-        raise CaseError(f"{axis} takes {choices}{words}, not {given!r}") from None
+        raise CaseError(f"{axis} takes {_TYPES[wanted]}{words}, not {given!r}") from None
     return Case.from_id(value) if axis == "after" else value

@@ -39,6 +39,7 @@ class Case:
             require_choice("axis", axis, AXES)
         layouts = {axis.removesuffix(_LAYOUT): axes.pop(axis) for axis in list(axes) if axis.endswith(_LAYOUT)}
         after = axes.pop("after", None)
+        after = cls.from_id(after) if isinstance(after, str) else after
         problem = Problem(**axes)
         overlaps = {
             f"{tensor}_overlap": overlap

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from sdpa_cases.errors import CaseError
+from sdpa_cases.errors import CaseError, TooLarge
 from sdpa_cases.placement import Placement
 from sdpa_cases.problem import Problem, Shape
 from sdpa_cases.rules import MAX_HUGE_TENSOR_ELEMENTS, MAX_TENSOR_ELEMENTS, TENSORS
@@ -30,6 +30,10 @@ class Layouts:
             layout, overlap = getattr(self, tensor), problem.overlap(tensor)
             if overlap and (overlap != needed_overlap(problem, tensor, overlap)):
                 raise CaseError(f"{tensor}_overlap must be a layout in which elements overlap, not {overlap!r}")
+            if overlap and any(
+                place(problem, tensor, overlap).strides["bhld".index(dim)] for dim in problem.repeats(tensor)
+            ):
+                raise CaseError(f"where {tensor} overlaps, {tensor}_repeats may name only dims of stride 0")
             if layout == "contiguous":
                 continue
             base, _ = parse_layout(tensor, layout)
@@ -123,7 +127,7 @@ def place(problem: Problem, tensor: str, layout: str) -> Placement:
     limit = MAX_HUGE_TENSOR_ELEMENTS if problem.huge else 2 * MAX_TENSOR_ELEMENTS
     if (placement.extent if stated else offset) > limit:
         hint = "" if problem.huge else "; a larger case needs the axis huge"
-        raise CaseError(f"the {tensor} layout {layout!r} may span at most {limit:,} elements{hint}")
+        raise TooLarge(f"the {tensor} layout {layout!r} may span at most {limit:,} elements{hint}")
     return placement
 
 
@@ -160,7 +164,7 @@ def _expanded(shape: Shape, stored: Shape) -> Placement:
 def _packed(problem: Problem, tensor: str, name: str, offset: int) -> Placement:
     """A slice of a fused projection: each token's row holds all heads of one member after another."""
     if offset > MAX_TENSOR_ELEMENTS:
-        raise CaseError(f"the offset of the {tensor} layout {name!r} may be at most {MAX_TENSOR_ELEMENTS:,}")
+        raise TooLarge(f"the offset of the {tensor} layout {name!r} may be at most {MAX_TENSOR_ELEMENTS:,}")
     shapes = {member: problem.shape(member) for member in _PACKED[name]}
     widths = [heads * features for _, heads, _, features in shapes.values()]
     row = sum(widths)

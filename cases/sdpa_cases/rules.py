@@ -6,7 +6,7 @@ import math
 import re
 from typing import TYPE_CHECKING
 
-from sdpa_cases.errors import CaseError
+from sdpa_cases.errors import CaseError, TooLarge
 
 if TYPE_CHECKING:
     from sdpa_cases.problem import Problem
@@ -50,16 +50,18 @@ def _limits(problem: Problem) -> None:
     if max(math.prod(problem.full_shape(tensor)) for tensor in TENSORS if tensor != "mask") > elements or (
         problem.mask != "none" and math.prod(problem.shape("mask")) > elements
     ):
-        raise CaseError(f"a tensor may hold at most {elements:,} elements{hint}")
+        raise TooLarge(f"a tensor may hold at most {elements:,} elements{hint}")
     if math.prod(problem.score_shape) > scores:
-        raise CaseError(f"batch * heads * q_len * kv_len may be at most {scores:,}{hint}")
+        raise TooLarge(f"batch * heads * q_len * kv_len may be at most {scores:,}{hint}")
+
+
+def require_mask_shape(shape: object) -> None:
+    if not isinstance(shape, str) or not re.fullmatch(r"(([b1]?[h1])?[q1])?[k1]", shape):
+        raise CaseError(f"unknown mask shape {shape!r}; choose from bhqk, hqk, qk, k, with 1 for any letter (b11k)")
 
 
 def _mask(problem: Problem) -> None:
-    if not re.fullmatch(r"(([b1]?[h1])?[q1])?[k1]", problem.mask_shape):
-        raise CaseError(
-            f"unknown mask shape {problem.mask_shape!r}; choose from bhqk, hqk, qk, k, with 1 for any letter (b11k)"
-        )
+    require_mask_shape(problem.mask_shape)
     if problem.mask == "none":
         for name, default in MASK_DEFAULTS.items():
             if getattr(problem, name) != default:
@@ -101,17 +103,19 @@ def _values(problem: Problem) -> None:
     if problem.scale is not None and not math.isfinite(problem.scale):
         raise CaseError(f"scale must be finite, not {problem.scale}")
     for tensor in TENSORS:
-        _require_letters(f"{tensor}_repeats", problem.repeats(tensor), "bhld")
+        require_letters(f"{tensor}_repeats", problem.repeats(tensor), "bhld")
         if problem.overlap(tensor) and tensor not in problem.tensors:
             raise CaseError(f"{tensor}_overlap needs {'a mask' if tensor == 'mask' else 'grads'}")
 
 
 def _gradients(problem: Problem) -> None:
-    _require_letters("grads", problem.grads, "qkvm")
+    require_letters("grads", problem.grads, "qkvm")
     if "m" in problem.grads and problem.mask_dtype == "bool":
         raise CaseError("the mask's gradient needs a mask of the type additive or fp32")
     if problem.grad_out_repeats and not problem.grads:
         raise CaseError("grad_out_repeats needs grads")
+    if problem.grads == "m" and problem.is_empty:
+        raise CaseError("the output of an empty call does not depend on the mask, so grads needs one of q, k and v")
     if problem.autograd != "plain" and not problem.grads:
         raise CaseError("autograd needs grads")
 
@@ -125,7 +129,7 @@ def _dropout(problem: Problem) -> None:
     if problem.mask_fill != "-inf" or set(problem.v_repeats) & set("ld") or problem.v_overlap:
         raise CaseError("dropout needs the mask fill -inf, and a V that neither overlaps nor repeats along l or d")
     if math.prod(problem.score_shape) > MAX_DROPOUT_SCORES or problem.kv_len > MAX_DROPOUT_KEYS:
-        raise CaseError(f"dropout takes at most {MAX_DROPOUT_KEYS:,} keys and {MAX_DROPOUT_SCORES:,} scores")
+        raise TooLarge(f"dropout takes at most {MAX_DROPOUT_KEYS:,} keys and {MAX_DROPOUT_SCORES:,} scores")
 
 
 def _invalid_call(problem: Problem) -> None:
@@ -155,11 +159,11 @@ def _huge(problem: Problem) -> None:
         raise CaseError(f"a huge case does not go with {what}")
     head = problem.heads // problem.kv_heads * problem.kv_len * max(problem.head_dim, problem.v_dim)
     if head > MAX_HUGE_HEAD_ELEMENTS:
-        raise CaseError(
+        raise TooLarge(
             f"in a huge case, heads / kv_heads * kv_len * head_dim may be at most {MAX_HUGE_HEAD_ELEMENTS:,}"
         )
 
 
-def _require_letters(what: str, value: str, letters: str) -> None:
-    if value != "".join(letter for letter in letters if letter in value):
+def require_letters(what: str, value: object, letters: str) -> None:
+    if not isinstance(value, str) or value != "".join(letter for letter in letters if letter in value):
         raise CaseError(f"unknown {what} {value!r}; choose letters from {letters}, in that order")

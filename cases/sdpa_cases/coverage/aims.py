@@ -98,7 +98,7 @@ _CONFLICTS: list[Conflict] = [
 ]
 
 _UNFUSED = _is_not("form", "4-D") + _layout_is("q k v", *_LAST_STRIDE_NOT_1)
-_NOT_ON_GPU = _UNFUSED + _is("dtype", "fp64") + _is("autograd", "func") + _layout_is("mask", *_LAST_STRIDE_NOT_1)
+_NOT_ON_GPU = _UNFUSED + _is("dtype", "fp64") + _layout_is("mask", *_LAST_STRIDE_NOT_1)
 _ALIGNED_ROWS: list[Conflict] = [
     (_is("head_dim", "8"), _is("v_dim", "less")),
     (_is("mask_shape", "b1q1"), _is("mask_layout", "expanded")),

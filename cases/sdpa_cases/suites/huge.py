@@ -35,6 +35,8 @@ def _far_strides() -> Iterator[Case]:
         for tensor in ("q", "k", "v", "grad_out"):
             yield Case.of(**axes, grads="qkv", **{f"{tensor}_layout": by_batch})
         yield from (Case.of(**axes, grads="qkv", **{f"{tensor}_layout": by_row}) for tensor in "kv")
+        yield Case.of(**{**axes, "q_len": 136}, grads="qkv", q_layout=by_row)
+        yield Case.of(**{**axes, "batch": 2, "heads": 3}, grads="qkv", k_layout=f"16384x{reach // 2 + 64}x64x1")
         yield Case.of(**axes, mask="holes", mask_type="additive", mask_layout=f"{reach // 2 + 64}x8192x136x1")
 
 

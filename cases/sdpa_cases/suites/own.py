@@ -6,7 +6,7 @@ import math
 import os
 import pkgutil
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,9 @@ import msgspec
 
 from sdpa_cases.axis_values import axis_value
 from sdpa_cases.case import AXES, Case
-from sdpa_cases.errors import CaseError, require_choice
+from sdpa_cases.errors import CaseError, TooLarge, require_choice
 from sdpa_cases.rules import MASK_DEFAULTS
+from sdpa_cases.suites.regressions import find_case
 
 SCHEMA = 1
 MAX_FILE_BYTES = 4 * 2**20
@@ -30,7 +31,7 @@ _GRADIENT_AXES = ("autograd", "grad_out_layout", "grad_out_repeats", "grad_out_o
 class _File(msgspec.Struct):
     schema: int = SCHEMA
     cases: list[str] = []
-    grid: list[dict[str, Any]] = []
+    grid: list[dict[str, Any]] | dict[str, Any] = []
 
 
 def from_file(path: str) -> list[Case]:
@@ -44,18 +45,11 @@ def from_file(path: str) -> list[Case]:
             require_choice("key", key, (*_File.__struct_fields__, *AXES))
         file = msgspec.convert(document, _File)
         shared = _grid({axis: given for axis, given in document.items() if axis in AXES})
-        grids = {"": shared} if shared and not file.grid else {}
-        for number, table in enumerate(file.grid, 1):
-            with _blaming(f"grid {number}"):
-                grids[f"grid {number}"] = shared | _grid(table)
-        count = len(file.cases) + sum(math.prod(map(len, grid.values())) for grid in grids.values())
+        grids = _grids(shared, [file.grid] if isinstance(file.grid, dict) else file.grid)
+        count = len(file.cases) + sum(math.prod(map(len, grid.values())) for grid in grids)
         if not 0 < count <= MAX_COMBINATIONS:
             raise CaseError(f"describes {count:,} cases; give axes or `cases` for 1 to {MAX_COMBINATIONS:,}")
-        cases = list(map(Case.from_id, file.cases))
-        for place, grid in grids.items():
-            with _blaming(place):
-                cases += _combinations(grid)
-        return cases
+        return [*map(find_case, file.cases), *_combinations(grids)]
 
 
 def from_module(name: str) -> list[Case]:
@@ -66,22 +60,22 @@ def from_module(name: str) -> list[Case]:
         found = pkgutil.resolve_name(name)
         found = found() if callable(found) else found
         given = list(found) if isinstance(found, Iterable) and not isinstance(found, str) else [found]
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise CaseError(f"cannot load the suite {name}: {type(error).__name__}: {error}") from None
     with _blaming(name):
         if strangers := [each for each in given if not isinstance(each, Case | str)]:
             raise CaseError(f"expected cases or their ids, found a {type(strangers[0]).__name__}")
         if not given:
             raise CaseError("holds no case")
-        return [Case.from_id(each) if isinstance(each, str) else each for each in given]
+        return [find_case(each) if isinstance(each, str) else each for each in given]
 
 
 @contextlib.contextmanager
 def _blaming(place: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, msgspec.DecodeError) as error:
-        raise CaseError(f"{place}: {getattr(error, 'strerror', None) or error}".removeprefix(": ")) from None
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise CaseError(f"{place}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def _grid(table: Mapping[str, Any]) -> Grid:
@@ -93,23 +87,36 @@ def _grid(table: Mapping[str, Any]) -> Grid:
     }
 
 
-def _combinations(grid: Grid) -> list[Case]:
-    """Combinations that are no case are left out, as long as each value still occurs in one."""
-    cases, used, objections = [], set[tuple[str, Any]](), dict[tuple[str, Any], str]()
-    for values in itertools.product(*grid.values()):
-        axes = _applicable(dict(zip(grid, values, strict=True)))
-        try:
-            cases.append(Case.of(**axes))
-            used.update(axes.items())
-        except CaseError as error:
-            objections = dict.fromkeys(axes.items(), str(error)) | objections
-    if not cases:
-        raise CaseError(next(iter(objections.values())))
-    for axis, values_of_axis in grid.items():
-        for value in values_of_axis:
-            if (axis, value) not in used:
-                needs = "grads" if axis in _GRADIENT_AXES else "a mask that has it"
-                raise CaseError(f"no case has {axis} = {value!r}: {objections.get((axis, value), f'it needs {needs}')}")
+def _grids(shared: Grid, tables: Sequence[Mapping[str, Any]]) -> list[Grid]:
+    grids = [shared] if shared and not tables else []
+    for number, table in enumerate(tables, 1):
+        with _blaming(f"grid {number}"):
+            grids.append(shared | _grid(table))
+    return grids
+
+
+def _combinations(grids: Sequence[Grid]) -> list[Case]:
+    """Axes that do not go together are left out, as long as each grid gives a case and each value occurs in one."""
+    cases, used, objections = list[Case](), set[tuple[str, Any]](), dict[tuple[str, Any], str]()
+    for grid in grids:
+        before, objection = len(cases), ""
+        for values in itertools.product(*grid.values()):
+            axes = _applicable(dict(zip(grid, values, strict=True)))
+            try:
+                cases.append(Case.of(**axes))
+                used.update(axes.items())
+            except TooLarge:
+                raise
+            except CaseError as error:
+                objection = str(error)
+                objections |= dict.fromkeys(axes.items(), objection)
+        if len(cases) == before:
+            raise CaseError(objection)
+    given = [(axis, value) for grid in grids for axis in grid for value in grid[axis]]
+    for axis, value in given:
+        if (axis, value) not in used:
+            needs = "grads" if axis in _GRADIENT_AXES else "a mask that has it"
+            raise CaseError(f"no case has {axis} = {value!r}: {objections.get((axis, value), f'it needs {needs}')}")
     return cases
 
 

@@ -1,3 +1,4 @@
+import difflib
 import functools
 from collections.abc import Iterator
 from pathlib import Path
@@ -5,6 +6,7 @@ from pathlib import Path
 import msgspec
 
 from sdpa_cases.case import Case
+from sdpa_cases.errors import CaseError
 
 
 class Report(msgspec.Struct, forbid_unknown_fields=True):
@@ -22,6 +24,14 @@ def reports() -> dict[str, Report]:
 
 def names_of(case_id: str) -> list[str]:
     return [name for name, report in reports().items() if report.case == case_id]
+
+
+def find_case(name_or_id: str) -> Case:
+    if name_or_id in reports():
+        return Case.from_id(reports()[name_or_id].case)
+    if "-lq" not in name_or_id and (alike := difflib.get_close_matches(name_or_id, reports(), cutoff=0.8)):
+        raise CaseError(f"no case is named {name_or_id!r}; there are {', '.join(alike)}")
+    return Case.from_id(name_or_id)
 
 
 def reported_cases() -> list[Case]:

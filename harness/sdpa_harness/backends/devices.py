@@ -8,6 +8,9 @@ import torch
 from sdpa_harness.errors import UsageError, one_line
 from sdpa_harness.results.records import Environment
 
+# Outside the CUDA allocator, a failed allocation is a plain RuntimeError.
+_PLAIN_OUT_OF_MEMORY = ("DefaultCPUAllocator", "backend out of memory", "error: out of memory", "STATUS_ALLOC_FAILED")
+
 
 def open_device(name: str | None) -> torch.device:
     """The named device, or the GPU if there is one, made current."""
@@ -48,6 +51,11 @@ def is_usable(device: torch.device) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    plain = isinstance(error, RuntimeError) and any(text in str(error) for text in _PLAIN_OUT_OF_MEMORY)
+    return plain or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
 
 
 def describe_environment(device: torch.device) -> Environment:

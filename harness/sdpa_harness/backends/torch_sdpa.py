@@ -89,7 +89,7 @@ class TorchBackend(SdpaBackend):
                 raise Declined(f"torch {torch.__version__} has no enable_gqa")
             heading = self._fused.heading if self._fused else ""
             with self._forced():
-                # The call itself has the last word: a causal bias, or 3-D inputs, reach the choice in another form.
+                # torch cannot be asked about a causal bias, and may still refuse a call that it said it would take.
                 asked = heading and not _is_causal_bias(options.get("attn_mask"))
                 if asked and (reason := refusal(heading, *tensors, **options)):
                     raise Declined(reason)

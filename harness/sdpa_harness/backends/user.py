@@ -10,6 +10,7 @@ import torch
 from sdpa_cases.problem import Problem
 from sdpa_cases.tensors import Inputs
 from sdpa_harness.backends.base import Answer, Declined, Guard, SdpaBackend
+from sdpa_harness.backends.devices import is_out_of_memory
 from sdpa_harness.backends.support import declared_support
 from sdpa_harness.errors import one_line
 from sdpa_harness.guards.layout import Attention
@@ -29,7 +30,8 @@ class UserBackend(SdpaBackend):
             super().run(problem, inputs, guard, answer, interleave=interleave)
         except Exception as error:
             # Few kernels are written for these, and one that says so aloud has done no harm.
-            if isinstance(error, Declined) or not problem.peculiarity or self.support.unusual_calls:
+            expected = problem.peculiarity and not self.support.unusual_calls
+            if not expected or isinstance(error, Declined) or is_out_of_memory(error):
                 raise
             raise Declined(f"raised on {problem.peculiarity}. {one_line(error)}") from error
 

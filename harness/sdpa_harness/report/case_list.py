@@ -31,8 +31,8 @@ def _test(condition: str) -> Callable[[dict[str, Any]], bool]:
     low, high = (
         axis_value(axis, end) if end else open_ for end, open_ in zip(ends, (-math.inf, math.inf), strict=True)
     )
-    if not any(ends) or not all(isinstance(end, int | float) for end in (low, high)):
-        raise CaseError(f"a range needs an axis of numbers and at least one end, not {condition!r}")
+    if not any(ends) or not all(isinstance(end, int | float) for end in (low, high)) or low > high:
+        raise CaseError(f"a range is LOW..HIGH, LOW.. or ..HIGH on an axis of numbers, not {condition!r}")
     return lambda axes: axes[axis] is not None and low <= axes[axis] <= high
 
 

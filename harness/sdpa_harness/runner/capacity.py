@@ -1,6 +1,10 @@
-"""Whether a huge case fits, asked before anything is allocated: on a CPU, trying can get the process killed."""
+"""The memory and time that a huge case needs. On a CPU, merely trying one can get a process killed."""
 
+import contextlib
 import math
+import resource
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -10,7 +14,20 @@ from sdpa_cases.layouts import element_bytes
 
 _GIGABYTE = 2**30
 _OWN_WORK = 2 * _GIGABYTE  # the sampled reference, and pieces of tensors in float64
-_CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+_MULTIPLICATIONS_PER_TIMEOUT = {"cpu": 2**32}
+_MULTIPLICATIONS_ON_ACCELERATORS = 2**40
+# A container's limit, its statistics, and their line for memory that cannot be reclaimed; for cgroups 2 and 1.
+_CGROUPS = (
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+)
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+
+
+def time_factor(case: Case, device: torch.device) -> int:
+    problem = case.problem
+    work = math.prod(problem.score_shape) * (problem.head_dim + problem.v_dim)
+    return 1 + work // _MULTIPLICATIONS_PER_TIMEOUT.get(device.type, _MULTIPLICATIONS_ON_ACCELERATORS)
 
 
 def why_it_cannot_fit(case: Case, device: torch.device, *, unfused: bool) -> str | None:
@@ -48,5 +65,28 @@ def free_bytes(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0]
     import psutil  # a GPU runner can do without it
 
-    limits = (path.read_text().strip() for path in _CGROUP_LIMITS if path.exists())
-    return min([int(psutil.virtual_memory().available), *(int(limit) for limit in limits if limit.isdigit())])
+    free = [int(psutil.virtual_memory().available)]
+    for limit_file, statistics_file, used in _CGROUPS:
+        if (_CGROUP_ROOT / limit_file).exists() and (
+            limit := (_CGROUP_ROOT / limit_file).read_text().strip()
+        ).isdigit():
+            statistics = dict(map(str.split, (_CGROUP_ROOT / statistics_file).read_text().splitlines()))
+            free.append(int(limit) - int(statistics.get(used, 0)))
+    return min(free)
+
+
+@contextlib.contextmanager
+def refusing_overcommit(device: torch.device) -> Iterator[None]:
+    """A kernel that needs more than was foreseen gets an error from the allocator, where Linux would kill a process."""
+    if device.type != "cpu" or sys.platform != "linux":
+        yield
+        return
+    import psutil
+
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    limits = [psutil.Process().memory_info().data + free_bytes(device), *before]
+    resource.setrlimit(resource.RLIMIT_DATA, (min(set(limits) - {resource.RLIM_INFINITY}), before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)

@@ -20,6 +20,13 @@ KERNEL_STARTED = "kernel started"
 KERNEL_RETURNED = "kernel returned"
 
 
+@dataclass(frozen=True)
+class MoreTime:
+    """From here on, this check's calls may take `factor` times the timeout."""
+
+    factor: int
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: object) -> Any:
         # cloudpickle knows only plain modules, and some of torch's are subclasses.

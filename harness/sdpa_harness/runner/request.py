@@ -7,7 +7,7 @@ from pathlib import Path
 
 import sdpa_cases
 from sdpa_cases import Case, CaseError
-from sdpa_cases.suites.regressions import reports
+from sdpa_cases.suites.regressions import find_case
 from sdpa_harness import backends
 from sdpa_harness.errors import UsageError, require_name
 from sdpa_harness.runner.worker import DEFAULT_TIMEOUT
@@ -51,8 +51,7 @@ class Request:
         try:
             if self.suite_name is not None:
                 return sdpa_cases.suite(self.suite_name)
-            named = {name: report.case for name, report in reports().items()}
-            return list(dict.fromkeys(Case.from_id(named.get(each, each)) for each in self.case_ids))
+            return list(dict.fromkeys(map(find_case, self.case_ids)))
         except CaseError as error:
             raise UsageError(str(error)) from None
 

@@ -1,7 +1,6 @@
 """The harness's handle on a worker process: it asks, waits, and replaces the process when that dies."""
 
 import contextlib
-import math
 import os
 import signal
 import socket
@@ -14,11 +13,19 @@ from typing import Any
 from sdpa_cases import Case
 from sdpa_harness.errors import HarnessError, HarnessFault, UsageError
 from sdpa_harness.results.records import FAILURES, Finding, Result
-from sdpa_harness.runner.messages import KERNEL_RETURNED, KERNEL_STARTED, Check, Context, Survey, SurveyRequest, Task
+from sdpa_harness.runner.messages import (
+    KERNEL_RETURNED,
+    KERNEL_STARTED,
+    Check,
+    Context,
+    MoreTime,
+    Survey,
+    SurveyRequest,
+    Task,
+)
 
 DEFAULT_TIMEOUT = 60.0
 OWN_WORK_SECONDS = 1800.0  # for imports and references, which a kernel's timeout does not cover
-MULTIPLICATIONS_PER_TIMEOUT = 2**32
 LOG_BYTES = 2000
 
 # Not multiprocessing's fork server: that one reruns the user's main script, and is shared with the user's own code.
@@ -110,13 +117,16 @@ class Worker:
         connection = self._connection or self._fork()
         self._log.truncate(0)
         patience, kernel_ran = OWN_WORK_SECONDS, False
-        timeout = self._timeout * (_time_allowances(request.case) if isinstance(request, Check) else 1)
+        timeout = self._timeout
         try:
             connection.send((Context(self._device, self._threads), request))
             while connection.poll(patience):
                 reply = connection.recv()
                 if isinstance(reply, HarnessError):
                     raise reply
+                if isinstance(reply, MoreTime):
+                    timeout = self._timeout * reply.factor
+                    continue
                 if reply not in (KERNEL_STARTED, KERNEL_RETURNED):
                     return reply
                 patience, kernel_ran = timeout if reply == KERNEL_STARTED else OWN_WORK_SECONDS, True
@@ -151,13 +161,6 @@ class Worker:
     def _log_tail(self) -> str:
         size = os.fstat(self._log.fileno()).st_size
         return os.pread(self._log.fileno(), LOG_BYTES, max(0, size - LOG_BYTES)).decode(errors="replace").strip()
-
-
-def _time_allowances(case: Case) -> int:
-    """A huge call gets the timeout several times over."""
-    huge = (call.problem for call in case.calls() if call.problem.huge)
-    work = (math.prod(each.score_shape) * (each.head_dim + each.v_dim) for each in huge)
-    return 1 + max(work, default=0) // MULTIPLICATIONS_PER_TIMEOUT
 
 
 def _describe_exit(code: int) -> str:

@@ -1,0 +1,95 @@
+"""What is wrong with a call that a backend has answered: the comparison, then the invariants."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from sdpa_cases.problem import Problem
+from sdpa_harness.backends.base import Answer, Backend, Declined
+from sdpa_harness.backends.devices import is_usable
+from sdpa_harness.oracle import dropout, invariants, memory
+from sdpa_harness.oracle.compare import renamed
+from sdpa_harness.oracle.judge import Oracle, Verdict
+from sdpa_harness.oracle.subject import Subject, differs
+from sdpa_harness.results.records import Finding
+from sdpa_harness.runner.calls import Caller, KernelRaised, Malformed
+
+
+@functools.lru_cache(maxsize=1)  # the checks of one problem follow each other
+@torch.enable_grad()
+def _oracle(problem: Problem, device: torch.device) -> Oracle:
+    oracle = Oracle(problem, device)
+    oracle.confirm()
+    return oracle
+
+
+def examine(
+    caller: Caller, backend: Backend, answer: Answer, damage: list[Finding], device: torch.device
+) -> tuple[list[Finding], Verdict | None]:
+    problem, conventions = caller.problem, backend.support.conventions
+    outputs, malformed = caller.well_formed(answer)
+    findings = [*malformed, *damage, *wrong_kernel(backend, answer)]
+    if "out" not in outputs:
+        return findings, None
+    oracle = _oracle(problem, device)
+    verdict = None if problem.dropout else oracle.judge(outputs, conventions)
+    findings += verdict.findings if verdict else []
+    if malformed or damage or answer.declined:
+        return findings, verdict  # further calls would show only the consequences, or not count
+
+    subject = Subject(problem, caller.inputs, conventions, caller.outputs)
+    try:
+        again = memory.call_on_nan_memory(subject)
+        if unstable := memory.repeats(subject, outputs, again):
+            return [*findings, unstable], verdict
+        if verdict is None:
+            recovered = dropout.examine(subject, oracle.device)
+            oracle = Oracle(problem, device, recovered.keep)
+            verdict = oracle.judge(outputs, conventions)
+            findings += recovered.findings + _blame_dropout_backward(verdict.findings)
+        if not verdict.findings and any(differs(again[name], outputs[name]).any() for name in again):
+            later_findings = oracle.judge({**again, "out": outputs["out"]}, conventions).findings
+            findings += [
+                renamed(each, "shared_state", "with another forward before the backward") for each in later_findings
+            ]
+        findings += _broken_invariants(subject, oracle, verdict, outputs)
+    except Malformed as later:
+        findings.append(renamed(later.finding, later.finding.kind, "in a later call"))
+    except Declined as refusal:
+        answer.declined = answer.declined if verdict else str(refusal)  # it may look at the values, which is its right
+    if differs(answer.outputs["out"].detach().reshape_as(outputs["out"]), outputs["out"]).any():
+        findings.append(Finding("output_overwritten", "a later call changed the output of this one", tensor="out"))
+    return findings, verdict
+
+
+def _blame_dropout_backward(findings: list[Finding]) -> list[Finding]:
+    if any(finding.tensor == "out" for finding in findings):
+        return findings
+    context = "the gradients do not follow the weights that the forward kept"
+    return [renamed(each, "dropout_backward", context) if each.kind == "mismatch" else each for each in findings]
+
+
+def _broken_invariants(subject: Subject, oracle: Oracle, verdict: Verdict, outputs: dict[str, Tensor]) -> list[Finding]:
+    """Where the comparison has failed already, they run only if they can tell something new."""
+    kinds = {finding.kind for finding in verdict.findings}
+    out_is_right = all(finding.tensor != "out" for finding in verdict.findings)
+    expectation, found = verdict.expectation, []
+    if "lost_normalizer" not in kinds:
+        found.append(invariants.dv_sums_to_grad_out(outputs, expectation))
+    if out_is_right or "nonfinite" not in kinds:
+        found.append(invariants.weights_sum_to_one(subject, expectation))
+    if out_is_right:
+        found.append(invariants.hidden_keys_change_nothing(subject, oracle.operands, expectation))
+        try:
+            found.append(invariants.nan_reaches_the_output(subject, expectation))
+        except KernelRaised:  # refusing NaN aloud does not hide it
+            if not is_usable(subject.inputs.q.device):
+                raise
+    return [finding for finding in found if finding]
+
+
+def wrong_kernel(backend: Backend, answer: Answer) -> list[Finding]:
+    if backend.forced_kernel in (None, answer.kernel):
+        return []
+    return [Finding("wrong_kernel", f"{answer.kernel or 'no kernel'} ran, not {backend.forced_kernel}")]
