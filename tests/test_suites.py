@@ -89,9 +89,17 @@ def test_an_array_covers_exactly_the_tuples_that_some_valid_row_has(strength):
     assert len(rows) < len(valid)
 
 
+def test_a_row_with_a_blunt_level_covers_only_the_pairs_with_that_level():
+    small = Space({"a": "12", "b": "12", "c": "12"}, [], [], blunt=[("a", "2")])
+    missing = small.tuples(small.uncovered([{"a": "2", "b": "1", "c": "1"}], 2))
+    assert (("b", "1"), ("c", "1")) in missing
+    assert (("a", "2"), ("c", "1")) not in missing
+    assert not small.uncovered(small.cover([], 2, lambda level: 0, 0, lambda level: True), 2).any()
+
+
 def test_pr_is_the_same_on_every_machine():
     # A deliberate change to the suite needs a new hash, and new baselines.
-    assert hashlib.sha256(" ".join(case.id for case in suite("pr")).encode()).hexdigest()[:16] == "31458ffc854b1e03"
+    assert hashlib.sha256(" ".join(case.id for case in suite("pr")).encode()).hexdigest()[:16] == "86717d3efa9b4707"
 
 
 def test_smoke_has_every_layout_mask_and_dtype():

@@ -97,6 +97,9 @@ _CONFLICTS: list[Conflict] = [
     (_is("heads", "1/1", "4/1"), _layout_is("k v", "expanded:h")),
 ]
 
+# With near ties among huge logits most outputs are within budget. With one key or a scale of 0, Q and K do not matter.
+_BLUNT = _is("values", "overflow", "negative_overflow") + _is("kv_len", "1") + _is("scale", "0")
+
 _UNFUSED = _is_not("form", "4-D") + _layout_is("q k v", *_LAST_STRIDE_NOT_1)
 _NOT_ON_GPU = _UNFUSED + _is("dtype", "fp64") + _layout_is("mask", *_LAST_STRIDE_NOT_1)
 _ALIGNED_ROWS: list[Conflict] = [
@@ -138,4 +141,4 @@ def space(aim: str, *, misaligned: bool = False) -> Space:
     declined, conflicts = _DECLINED[aim]
     left_out = {*declined, *([] if misaligned else _layout_is(" ".join(TENSORS), *MISALIGNED))}
     factors = {name: [each for each in values if (name, each) not in left_out] for name, values in FACTORS.items()}
-    return Space(factors, _CONFLICTS + conflicts, INTERACTING)
+    return Space(factors, _CONFLICTS + conflicts, INTERACTING, _BLUNT)

@@ -119,7 +119,7 @@ def cost(level: Level) -> int:
 
 
 def is_filler(level: Level) -> bool:
-    """A level that hides nothing else in its row, as one key, a scale of 0 or an unfused form would."""
+    """A level that hides nothing else in its row, as one query or an unfused form would."""
     factor, value = level
     if factor in _FILLERS:
         return value in _FILLERS[factor]

@@ -25,14 +25,19 @@ class Space:
         factors: Mapping[str, Sequence[str]],
         conflicts: Iterable[tuple[Collection[Level], Collection[Level]]],
         interacting: Sequence[Collection[str]],
+        blunt: Collection[Level] = (),
     ) -> None:
-        """No row has a level from both sides of a conflict. A triple spans three of the `interacting` groups."""
+        """No row has a level from both sides of a conflict. A triple spans three of the `interacting` groups.
+
+        A `blunt` level can hide the faults of the others in its row, so that row covers only tuples that include it.
+        """
         self.levels = [(factor, value) for factor, values in factors.items() for value in values]
         self._index = {level: position for position, level in enumerate(self.levels)}
         sizes = [len(values) for values in factors.values()]
         self._factor = np.repeat(np.arange(len(sizes)), sizes)
         self._starts = np.cumsum([0, *sizes[:-1]])
         self._real = np.array([value != ABSENT for _, value in self.levels])
+        self._blunt = np.array([level in blunt for level in self.levels])
         groups = {factor: group for group, members in enumerate(interacting) for factor in members}
         self._group = np.array([groups.get(factor, -1) for factor, _ in self.levels])
 
@@ -68,8 +73,13 @@ class Space:
         """A flag for each ordering of each pair or triple."""
         missing = (self._pairs if strength == 2 else self._triples).copy()
         for row in rows:
-            missing[np.ix_(*[self._known(row.items())] * strength)] = False
+            self._strike(missing, self._known(row.items()))
         return missing
+
+    def _strike(self, missing: Flags, row: NDArray[np.intp]) -> None:
+        blunt = row[self._blunt[row]]
+        for dim in range(missing.ndim if len(blunt) else 1):
+            missing[np.ix_(*(blunt if len(blunt) and each == dim else row for each in range(missing.ndim)))] = False
 
     def count(self, flags: Flags) -> int:
         return int(np.count_nonzero(flags)) // math.factorial(flags.ndim)
@@ -102,14 +112,16 @@ class Space:
             if missing[tuple(seed)]:
                 taste = fillers * _CHANCES + _chance("taste", next(count), len(self.levels))
                 chosen = self._grow(seed, missing, taste, costs, budget)
-                missing[np.ix_(*[chosen] * strength)] = False
+                self._strike(missing, np.array(chosen))
                 yield dict(self.levels[position] for position in sorted(chosen))
 
     def _grow(
         self, seed: list[int], missing: Flags, taste: NDArray[np.int64], costs: NDArray[np.int64], budget: int
     ) -> list[int]:
         chosen: list[int] = []
-        possible, open_, score = np.ones_like(self._real), np.ones_like(self._real), taste.copy()
+        blunt = [level for level in seed if self._blunt[level]]
+        possible, open_, score = ~self._blunt, np.ones_like(self._real), taste.copy()
+        possible[seed] = True
         while len(chosen) < len(self._starts):
             if len(chosen) < len(seed):
                 level = seed[len(chosen)]
@@ -123,8 +135,11 @@ class Space:
                 if self._cheapest(possible & self._fits[level], costs).sum() > limit:
                     possible[level] = False  # it leaves some other factor no level, or only dear ones
                     continue
-            gain = missing[level] if missing.ndim == 2 else missing[level, chosen].sum(0)
-            score += 2 * _CHANCES * gain
+            counts = not blunt or level in blunt
+            if missing.ndim == 2:
+                score += 2 * _CHANCES * counts * missing[level]
+            else:
+                score += 2 * _CHANCES * missing[level, [each for each in chosen if counts or each in blunt]].sum(0)
             possible &= self._fits[level]
             open_ &= self._factor != self._factor[level]
             chosen.append(level)

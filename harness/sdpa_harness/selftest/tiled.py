@@ -77,6 +77,8 @@ class Tiled:
         """Take in the arguments."""
         if call.keys != call.v.shape[2] or not call.k.shape[1]:
             raise ValueError("K and V need the same length, and at least one head")
+        if call.causal and call.mask is not None:
+            raise ValueError("is_causal takes no mask")
 
     def per_query_head(self, call: Call, tensor: Tensor) -> Tensor:
         group = call.q.shape[1] // tensor.shape[1]

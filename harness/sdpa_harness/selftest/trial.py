@@ -10,6 +10,7 @@ import cloudpickle
 import torch
 
 from sdpa_cases import Case, suite
+from sdpa_cases.coverage import arrays
 from sdpa_harness.backends.support import supports
 from sdpa_harness.results.known_issues import mark_known
 from sdpa_harness.results.records import EXECUTED, FAILURES, Result
@@ -72,17 +73,17 @@ class Trial:
         return [Check(case, target) for case in cases for target in targets]
 
     def plan_suite(self, cases: Sequence[Case], *, quick: bool) -> list[Check]:
-        """Smoke comes first and then the most unusual problems, which brings each fault's first catch closer."""
+        """Smoke comes first, then the most unusual of the sweeps, which brings each fault's first catch closer."""
         problems = list(dict.fromkeys(case.problem for case in cases))
         counts = Counter(axis for problem in problems for axis in vars(problem).items())
         problems.sort(key=lambda problem: -sum(1 / counts[axis] for axis in vars(problem).items()))
         rank = {problem: position for position, problem in enumerate(problems)}
-        smoke = set(suite("smoke"))
+        smoke, in_arrays = set(suite("smoke")), set(arrays.PAIRS.cases())
         self._subset = set() if quick else set(peer_subset())
         fused = [target for name, target in zip(VARIANTS, self._correct, strict=True) if name not in LIKE_UNFUSED]
         beyond_smoke = [] if quick else [*fused, self._zeros]
         checks = []
-        for case in sorted(cases, key=lambda case: (case not in smoke, rank[case.problem])):
+        for case in sorted(cases, key=lambda case: (case not in smoke, case in in_arrays, rank[case.problem])):
             targets = [*self._correct, self._zeros] if case in smoke else beyond_smoke
             checks += [Check(case, target) for target in (*targets, *self._faults)]
         return checks
