@@ -62,7 +62,7 @@ def bytes_needed(case: Case, *, unfused: bool) -> int:
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(device)[0]
+        return torch.cuda.mem_get_info()[0]
     import psutil  # a GPU runner can do without it
 
     free = [int(psutil.virtual_memory().available)]
