@@ -9,7 +9,7 @@ from builders import check_here, kinds
 from sample_kernels import correct
 from sdpa_cases import CaseError
 from sdpa_harness import supports
-from sdpa_harness.backends import devices, torch_sdpa
+from sdpa_harness.backends import environment, torch_sdpa
 from sdpa_harness.backends.base import Answer
 from sdpa_harness.backends.torch_sdpa import KernelWatch, TorchBackend, reason_under
 
@@ -85,7 +85,7 @@ def test_a_gpu_platform_is_named_after_its_architecture(monkeypatch, hip, platfo
     gpu = types.SimpleNamespace(name="A GPU", major=9, minor=0, gcnArchName="gfx942:sramecc+:xnack-")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
     monkeypatch.setattr(torch.version, "hip", hip)
-    assert devices.describe_environment(torch.device("cuda")).platform == platform
+    assert environment.describe_environment(torch.device("cuda")).platform == platform
 
 
 def test_a_kernels_switches_do_not_reach_other_backends():

@@ -12,5 +12,5 @@ HELP = {
     "known-issues": "A TOML file of further known issues. Repeatable.",
     "shard": "Run only part I of N, counted from 1.",
     "timeout": "Seconds that a kernel may take on one call.",
-    "out": "A folder for results.jsonl and report.md.",
+    "out": "A folder for results.jsonl, report.md and report.html.",
 }

@@ -3,6 +3,7 @@
 import io
 import os
 import shlex
+import sys
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,13 @@ import pytest
 
 from sdpa_cases import Case
 from sdpa_harness.errors import HarnessError
-from sdpa_harness.report.markdown import write_markdown
-from sdpa_harness.report.summary import Summary, summarize
+from sdpa_harness.report.formats import write_reports
+from sdpa_harness.report.summary import Review, Summary
 from sdpa_harness.report.terminal import plain_console, print_summary
+from sdpa_harness.results.baseline import find_baseline
+from sdpa_harness.results.parts import mismatch
 from sdpa_harness.results.policy import Policy
-from sdpa_harness.results.records import Result
+from sdpa_harness.results.records import CheckKey, Result, RunHeader
 from sdpa_harness.results.run_file import RunRecorder
 from sdpa_harness.runner.messages import Check
 from sdpa_harness.runner.request import Request
@@ -41,7 +44,12 @@ class PytestRun:
             timeout=DEFAULT_TIMEOUT if option.sdpa_timeout is None else option.sdpa_timeout,
         )
         self._config = config
-        self._session = Session(request, sessions_on_machine=getattr(config, "workerinput", {}).get("workercount", 1))
+        worker = getattr(config, "workerinput", {})
+        slot = int("0" + "".join(filter(str.isdigit, worker.get("workerid", ""))))
+        self._session = Session(request, sessions_on_machine=worker.get("workercount", 1), first_slot=slot)
+        self._owes_header = bool(worker)
+        self._reporting = False
+        self._recorded: set[CheckKey] = set()
         config.add_cleanup(self._session.close)
         self._out: Path | None = folder / option.sdpa_out if option.sdpa_out else None
         self._recorder: RunRecorder | None = None
@@ -50,9 +58,17 @@ class PytestRun:
         self._news: list[Any] = []  # results and faults of the running test, on their way to the controller
 
     def start_reporting(self) -> None:
-        self._recorder = RunRecorder(self._session.plan.header, self._out)
+        self._reporting = True
+        if all(spec.rpartition("*")[2] == "popen" for spec in self._config.getoption("tx", None) or ()):
+            self._adopt(self._session.plan.header)  # otherwise the devices are elsewhere, and a worker sends the header
         if self._config.pluginmanager.has_plugin("dsession"):
             self._session.close()  # xdist's workers have their own, and this one would hold GPU memory
+
+    def _adopt(self, header: RunHeader) -> None:
+        if self._recorder is None:
+            self._recorder = RunRecorder(header, self._out)
+        elif why := mismatch(header, self._recorder.run.header):
+            self._fault = f"the workers differ: one has {why}"
 
     def cases(self, name: str | None = None) -> list[Case]:
         """`name` is the suite that a test's marker asks for. The options outrank it."""
@@ -73,6 +89,9 @@ class PytestRun:
             raise error.with_traceback(None) from None
         if result.rerun and any(target and target.pickled for target in (check.backend, check.guard)):
             result.rerun = self._rerun_command(item, result)  # a test's callable may have no importable name
+        if self._owes_header:
+            self._news.append(msgspec.to_builtins(self._session.plan.header))
+            self._owes_header = False
         self._news.append(msgspec.to_builtins(result))
         return result, self._session.plan.policy
 
@@ -96,22 +115,36 @@ class PytestRun:
         for news in getattr(report, "sdpa_news", ()):
             if isinstance(news, str):
                 self._fault = f"the harness failed: {news}"
+            elif self._reporting and "schema" in news:
+                self._adopt(msgspec.convert(news, RunHeader))
             elif self._recorder:
-                self._recorder.add(msgspec.convert(news, Result))
+                self._record(self._recorder, msgspec.convert(news, Result))
+
+    def _record(self, recorder: RunRecorder, result: Result) -> None:
+        if result.key not in self._recorded:  # two tests may make the same check
+            self._recorded.add(result.key)
+            recorder.add(result)
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        if self._recorder is None or self._config.option.collectonly:
+        if not self._reporting or self._config.option.collectonly:
+            return
+        if self._recorder is None:
+            print(f"\nsdpa-harness: {self._fault or 'no worker made a check'}", file=sys.stderr)
+            session.exitstatus = 2
             return
         stopped_at_limit = 0 < (self._config.option.maxfail or 0) <= session.testsfailed
         if exitstatus == pytest.ExitCode.INTERRUPTED and not stopped_at_limit:
             self._fault = self._fault or "the run was interrupted"
         run = self._recorder.finish(complete=not (self._fault or stopped_at_limit))
-        policy = self._session.plan.policy
+        environment = run.header.environment
+        baseline = find_baseline(self._session.request.baseline, environment.platform)
+        policy = self._session.policy(environment, baseline).gated(self._recorded)
         if not (run.results or self._fault or policy.required or self._out):
             return  # the tests only borrowed the cases
-        self._summary = summarize(run, policy, policy.outcome(run, cut_short=self._fault))
+        review = Review.of(run, policy, self._fault)
+        self._summary = review.summary
         if self._out:
-            write_markdown(self._summary, self._out)
+            write_reports([review], self._out)
         if self._summary.outcome.exit_code == 2:
             session.exitstatus = 2
 

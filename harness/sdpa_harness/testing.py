@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import pytest
 
 from sdpa_cases import Case
-from sdpa_harness.report.summary import failure_lines, printable
+from sdpa_harness.report.examples import failure_lines
+from sdpa_harness.report.summary import printable
 from sdpa_harness.results.policy import Policy
 from sdpa_harness.results.records import Result
 from sdpa_harness.runner.messages import Check, Target

@@ -7,11 +7,14 @@ import traceback
 import typer
 
 from sdpa_harness import __version__
-from sdpa_harness.cli import baseline, coverage, listing, run, selftest
+from sdpa_harness.cli import baseline, coverage, listing, reporting, run, selftest
 from sdpa_harness.errors import HarnessError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(run.run)
+app.command()(reporting.compare)
+app.command()(reporting.report)
+app.command()(reporting.merge)
 app.command()(coverage.coverage)
 app.command()(selftest.selftest)
 app.add_typer(listing.app, name="list")

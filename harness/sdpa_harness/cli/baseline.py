@@ -7,9 +7,11 @@ from typer import Argument, Option
 from sdpa_harness.cli.run import execute
 from sdpa_harness.errors import UsageError
 from sdpa_harness.option_help import HELP
-from sdpa_harness.report.summary import changes
+from sdpa_harness.report.changes import change_sections
 from sdpa_harness.report.terminal import plain_console, print_section
 from sdpa_harness.results.baseline import open_for_update
+from sdpa_harness.results.comparison import compare
+from sdpa_harness.results.policy import Policy
 from sdpa_harness.results.records import EXECUTED, FAILURES
 from sdpa_harness.results.run_file import read_run
 from sdpa_harness.runner.request import Request
@@ -37,9 +39,11 @@ def update(
     if not any(result.status in EXECUTED for result in accepted.results):
         raise UsageError("the run executed no check, so it cannot become a baseline")
     stored = open_for_update(baseline, accepted)
-    section = changes(accepted, stored)
+    sections = change_sections(accepted, stored, compare(stored, accepted), Policy(baseline=stored))
     stored.accept(accepted)
     console = plain_console()
-    print_section(section, console)
+    for section in sections:
+        if section.rows or section.items:
+            print_section(section, console)
     failing = sum(result.status in FAILURES for result in accepted.results)
     console.print(f"\nrecorded {len(accepted.results):,} checks, {failing:,} of them failing, in {stored.path}")

@@ -1,21 +1,26 @@
 import signal
+from collections.abc import Collection
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Option
 
-from sdpa_harness.errors import HarnessError
+from sdpa_harness.cli.reporting import FailOn
+from sdpa_harness.errors import HarnessError, UsageError
 from sdpa_harness.option_help import HELP
-from sdpa_harness.report.markdown import write_markdown
-from sdpa_harness.report.summary import summarize
+from sdpa_harness.report.formats import write_reports
+from sdpa_harness.report.summary import Review
 from sdpa_harness.report.terminal import plain_console, print_summary, progress
+from sdpa_harness.results.change import Change
+from sdpa_harness.results.parts import results_to_keep
 from sdpa_harness.results.policy import Outcome
 from sdpa_harness.results.records import Run
 from sdpa_harness.results.run_file import RunRecorder
 from sdpa_harness.runner.request import Request
-from sdpa_harness.runner.session import Session, usable_cores
+from sdpa_harness.runner.session import Session
 from sdpa_harness.runner.worker import DEFAULT_TIMEOUT
 
 
@@ -29,13 +34,19 @@ def run(
     gate: Annotated[str | None, Option(metavar="GUARD", help=HELP["gate"])] = None,
     baseline: Annotated[str | None, Option(metavar="PATH", help=HELP["baseline"])] = None,
     known_issues: Annotated[list[Path] | None, Option(metavar="FILE", help=HELP["known-issues"])] = None,
-    jobs: Annotated[int | None, Option(metavar="N", min=1, max=256, help="Worker processes. Default: 2.")] = None,
+    jobs: Annotated[
+        int | None, Option(metavar="N", min=1, max=256, help="Worker processes. Default: 2, or one for each GPU.")
+    ] = None,
     shard: Annotated[str | None, Option(metavar="I/N", help=HELP["shard"])] = None,
     timeout: Annotated[float, Option(metavar="S", help=HELP["timeout"])] = DEFAULT_TIMEOUT,
     max_failures: Annotated[int | None, Option(metavar="N", min=1, help="Stop after this many new failures.")] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help=HELP["out"])] = None,
+    resume: Annotated[bool, Option("--resume", help="Keep the results that --out holds, and make the rest.")] = False,
+    fail_on: FailOn = None,
 ) -> None:
     """Check attention kernels against the reference and the baseline, with guards off and on."""
+    if resume and not out:
+        raise UsageError("--resume needs --out, the folder of the run to continue")
     request = Request(
         suite=suite,
         case_ids=case or (),
@@ -49,36 +60,43 @@ def run(
         shard=shard,
         timeout=timeout,
     )
-    _, outcome = execute(request, jobs=jobs, max_failures=max_failures, out=out)
+    _, outcome = execute(request, jobs=jobs, max_failures=max_failures, out=out, resume=resume, fail_on=fail_on or ())
     raise typer.Exit(outcome.exit_code)
 
 
 def execute(
-    request: Request, *, jobs: int | None = None, max_failures: int | None = None, out: Path | None = None
+    request: Request,
+    *,
+    jobs: int | None = None,
+    max_failures: int | None = None,
+    out: Path | None = None,
+    resume: bool = False,
+    fail_on: Collection[Change] = (),
 ) -> tuple[Run, Outcome]:
     """Run a request and report on it."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled job leaves the same files as Ctrl-C
-    with closing(Session(request, jobs=jobs or min(2, usable_cores()))) as session:
+    with closing(Session(request, jobs=jobs)) as session:
         try:
             plan = session.plan
         except KeyboardInterrupt:
             raise HarnessError("interrupted") from None
-        recorder = RunRecorder(plan.header, out)
+        kept = results_to_keep(out, plan.header, {check.key for check in plan.checks}) if resume and out else []
+        recorder = RunRecorder(plan.header, out, kept)
         cut_short = _record_results(session, recorder, max_failures)
     finished = recorder.finish(complete=len(recorder.run.results) == len(plan.checks))
-    summary = summarize(finished, plan.policy, plan.policy.outcome(finished, cut_short=cut_short))
+    review = Review.of(finished, replace(plan.policy, fail_on=fail_on), cut_short)
     if out:
-        write_markdown(summary, out)
-    print_summary(summary, plain_console())
-    return finished, summary.outcome
+        write_reports([review], out)
+    print_summary(review.summary, plain_console())
+    return finished, review.summary.outcome
 
 
 def _record_results(session: Session, recorder: RunRecorder, max_failures: int | None) -> str | None:
     """Returns why the run was cut short, if it was."""
-    failing = 0
+    failing, kept = 0, {result.key for result in recorder.run.results}
     try:
-        with progress(len(session.plan.checks)) as show, closing(session.run_plan()) as results:
-            for done, result in enumerate(results, 1):
+        with progress(len(session.plan.checks)) as show, closing(session.run_plan(kept)) as results:
+            for done, result in enumerate(results, len(kept) + 1):
                 recorder.add(result)
                 failing += session.plan.policy.blames(result)
                 show(done, failing)

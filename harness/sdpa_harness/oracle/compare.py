@@ -11,6 +11,8 @@ from sdpa_harness.oracle.aggregates import Aggregates
 from sdpa_harness.oracle.budget import Expected
 from sdpa_harness.results.records import Finding
 
+_MAX_PARTS = 32
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -75,8 +77,17 @@ def _worst_element(name: str, found: torch.Tensor, expected: torch.Tensor, ratio
         found=worst if finite else str(worst),
         expected=wanted,
         ratio=ratio if math.isfinite(ratio) else None,
+        shape=tuple(ratios.shape),
+        where=[_strip(ratios > 1, dim) for dim in range(ratios.dim())],
     )
     return Comparison(ratio, finding)
+
+
+def _strip(wrong: torch.Tensor, dim: int) -> str:
+    size = wrong.shape[dim]
+    parts = min(size, _MAX_PARTS)
+    hit = set((wrong.movedim(dim, 0).reshape(size, -1).any(1).nonzero().flatten() * parts // size).tolist())
+    return "".join("#" if part in hit else "." for part in range(parts))
 
 
 def renamed(finding: Finding, kind: str, context: str) -> Finding:

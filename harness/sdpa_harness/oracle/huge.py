@@ -166,4 +166,6 @@ def _from_corner(index: tuple[int, ...], piece: tuple[slice, ...]) -> tuple[int,
 def _moved(finding: Finding, index: tuple[int, ...]) -> Finding:
     """With its index in the whole tensor, in place of that in the part that was judged."""
     message = re.sub(r"\[[0-9, ]+\]", str(list(index)), finding.message, count=1)
-    return msgspec.structs.replace(finding, index=index, message=message.replace("elements are", "judged here are"))
+    return msgspec.structs.replace(
+        finding, index=index, shape=None, where=[], message=message.replace("elements are", "judged here are")
+    )

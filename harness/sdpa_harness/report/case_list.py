@@ -8,7 +8,7 @@ from sdpa_cases import Case, CaseError
 from sdpa_cases.axis_values import axis_value
 from sdpa_cases.layouts import element_bytes
 from sdpa_harness.errors import UsageError
-from sdpa_harness.report.summary import report_lines
+from sdpa_harness.report.examples import report_lines
 
 
 def matching(cases: Iterable[Case], conditions: Sequence[str]) -> list[Case]:

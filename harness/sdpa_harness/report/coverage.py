@@ -8,9 +8,9 @@ from sdpa_cases import Case
 from sdpa_cases.coverage.aims import AIMS, FACTORS, space
 from sdpa_cases.coverage.factors import row_of
 from sdpa_cases.coverage.space import ABSENT, Level, Row
-from sdpa_harness.report.grouping import case_of, short_reason
+from sdpa_harness.report.grouping import short_reason
 from sdpa_harness.report.sections import Item, Section
-from sdpa_harness.results.records import EXECUTED, Run
+from sdpa_harness.results.records import EXECUTED, Run, case_of
 
 MAX_MISSING = 10
 _STRENGTHS = {"pairs": 2, "triples": 3}

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sdpa_cases.case import AXES, Case
+from sdpa_cases.case import AXES
 from sdpa_cases.problem import SIZES
-from sdpa_harness.results.records import EXECUTED, Result
+from sdpa_harness.results.records import CheckKey, Result, case_of
 
 MAX_TRAITS = 4
 
@@ -25,18 +25,28 @@ class Group:
 def group_results(
     results: Iterable[Result], everything: Sequence[Result], label: Callable[[Result], str]
 ) -> list[Group]:
-    """One group for each backend, guard and label, the largest first. `everything` shows what sets a group apart."""
+    """One group for each backend, guard and label, the largest first. `everything` shows what sets a group apart.
+
+    A check joins the group of the same case without its guard, and one of `default` that of the kernel that it reached.
+    """
+    labelled = {result.key: (result, label(result)) for result in results}
     members: dict[tuple[str, str | None, str], list[Result]] = {}
-    for result in results:
-        members.setdefault((result.backend, result.guard, label(result)), []).append(result)
+    for key, (result, text) in labelled.items():
+        kernel = result.kernel if result.backend == "default" and result.kernel else result.backend
+        twins = (CheckKey(key.case, kernel, None), key._replace(guard=None), key._replace(backend=kernel), key)
+        leader = next(twin for twin in twins if twin in labelled and labelled[twin][1] == text)
+        members.setdefault((leader.backend, leader.guard, text), []).append(result)
+    passing: dict[tuple[str, str | None], list[Result]] = {}
+    for other in everything:
+        if other.status == "pass" and other.key not in labelled:
+            passing.setdefault((other.backend, other.guard), []).append(other)
     groups = []
     for (backend, guard, text), group in members.items():
-        passing = [
-            other for other in everything if (other.backend, other.guard, other.status) == (backend, guard, "pass")
-        ]
-        who = f"{backend} with {guard}" if guard else backend
-        traits = _telling_traits(group, passing) if group[0].status in EXECUTED else []
-        groups.append(Group(f"{', '.join([who, *traits])}: {text}", len(group), min(group, key=size)))
+        own = [result for result in group if (result.backend, result.guard) == (backend, guard)] or group
+        who = " and ".join(dict.fromkeys([backend, *(result.backend for result in group)]))
+        who += f" with {guard}" if guard else ""
+        traits = _telling_traits(own, passing.get((backend, guard), []))
+        groups.append(Group(f"{', '.join([who, *traits])}: {text}", len(group), min(own, key=size)))
     return sorted(groups, key=lambda group: (-group.count, group.title))
 
 
@@ -63,11 +73,6 @@ def _telling_traits(group: Sequence[Result], passing: Sequence[Result]) -> list[
         chosen.append(best)
         lookalikes = [traits for traits in lookalikes if best in traits]
     return chosen
-
-
-@functools.cache
-def case_of(case_id: str) -> Case:
-    return Case.from_id(case_id)
 
 
 @functools.cache

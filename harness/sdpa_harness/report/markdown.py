@@ -1,28 +1,42 @@
+"""A report for a pull request's comment or a job's summary."""
+
 import re
-from pathlib import Path
+from collections.abc import Sequence
 
-import jinja2
+from sdpa_harness.report.summary import Review, overall, printable
+from sdpa_harness.report.templates import render
 
-from sdpa_harness.report.summary import Summary, printable
-from sdpa_harness.results.files import write_atomically
-from sdpa_harness.results.run_file import REPORT_FILE
+MAX_BYTES = 65_000  # GitHub takes 65,536 characters, and a workflow adds a line
+MAX_LINE = 2000
+# Ever shorter forms: items of an urgent section, items of a folded one, and lines or rows of each.
+_FORMS = ((21, 21, 40), (21, 5, 20), (8, 2, 16), (3, 0, 8), (1, 0, 4))
+_CUT = "\n\nThe rest does not fit here. report.html has it.\n"
 
 
-def write_markdown(summary: Summary, folder: Path) -> None:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent), trim_blocks=True, undefined=jinja2.StrictUndefined
-    )
-    environment.filters.update(code=_code, cell=_cell, printable=printable)
-    text = environment.get_template("report.md.jinja").render(summary=summary)
-    write_atomically(folder / REPORT_FILE, [text.encode()])
+def markdown(reviews: Sequence[Review]) -> str:
+    worst_first = sorted(reviews, key=lambda review: -review.summary.outcome.exit_code)
+    filters = {"code": _code, "cell": _cell, "line": _line}
+    for urgent, folded, lines in _FORMS:
+        limits = {"urgent": urgent, "folded": folded, "lines": lines}
+        text = render("report.md.jinja", filters, outcome=overall(reviews), reviews=worst_first, limits=limits)
+        if len(text.encode()) <= MAX_BYTES:
+            return text
+    return text.encode()[: MAX_BYTES - len(_CUT)].rpartition(b"\n")[0].decode() + _CUT
+
+
+def _line(text: str) -> str:
+    return printable(text) if len(text) <= MAX_LINE else f"{printable(text[:MAX_LINE])}..."
 
 
 def _code(text: str) -> str:
     """A code span, in which no markup, link or mention takes effect."""
+    text = _line(text) or " "
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     pad = " " if len(fence) > 1 else ""
-    return f"{fence}{pad}{printable(text)}{pad}{fence}"
+    return f"{fence}{pad}{text}{pad}{fence}"
 
 
 def _cell(text: str) -> str:
-    return text if re.fullmatch(r"[a-z ,]+|[0-9.,-]+", text) else _code(text).replace("|", "\\|")
+    """Plain words and numbers stay as they are."""
+    plain = re.fullmatch(r"-|[0-9][0-9.,]*( of [0-9,]+)?|[A-Za-z ,]+(: [0-9,]+ checks?)?", text)
+    return text if plain else _code(text).replace("|", "\\|")

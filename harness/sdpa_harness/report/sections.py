@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from sdpa_harness.results.records import Result
+
 
 @dataclass(frozen=True)
 class Item:
     title: str
     lines: Sequence[str] = ()
+    example: Result | None = None
 
 
 @dataclass(frozen=True)
@@ -16,3 +19,4 @@ class Section:
     columns: Sequence[str] = ()
     rows: Sequence[Sequence[str]] = ()
     items: Sequence[Item] = ()
+    urgent: bool = False  # it comes first, and is never folded away

@@ -29,7 +29,7 @@ def plain_console(file: IO[str] | None = None) -> Console:
 def print_summary(summary: Summary, console: Console) -> None:
     for line in summary.context:
         console.print(printable(line))
-    for section in summary.sections:
+    for section in sorted(summary.sections, key=lambda section: section.urgent):  # a terminal shows the end
         print_section(section, console)
     outcome = summary.outcome
     verdict = "\n".join(map(printable, outcome.verdict.splitlines()))  # a fault of the harness has a traceback

@@ -1,16 +1,31 @@
 """Baselines: how a platform behaved, and what has changed since."""
 
-import enum
 import itertools
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sdpa_harness.errors import UsageError
-from sdpa_harness.results.files import SCHEMA, json_line, read_jsonl, write_atomically
-from sdpa_harness.results.records import EXECUTED, FAILURES, CheckKey, Environment, Result, Run, Status
+from sdpa_harness.results.change import REGRESSIONS, Change
+from sdpa_harness.results.files import json_line, read_header, read_jsonl, write_atomically
+from sdpa_harness.results.records import (
+    EXECUTED,
+    FAILURES,
+    SCHEMA,
+    CheckKey,
+    Environment,
+    Finding,
+    ReferenceFingerprint,
+    Result,
+    Run,
+    RunHeader,
+    Status,
+)
 from sdpa_harness.results.run_file import RESULTS_FILE, read_run
 
 DEFAULT_FOLDER = Path("baselines")
@@ -18,17 +33,10 @@ DEFAULT_FOLDER = Path("baselines")
 _GROSS_KINDS = frozenset({"nonfinite", "type", "shape", "dtype", "device", "input_changed", "out_of_bounds_write"})
 _GROWTH = 10
 _HUGE_RATIO = 1000
-
-
-class Change(enum.Enum):
-    NEW_FAILURE = "new failure"
-    WORSE = "worse failure"
-    LOST_SUPPORT = "lost support"
-    FIXED = "fixed"
-    GAINED_SUPPORT = "gained support"
-    OUT_OF_MEMORY = "now out of memory"
-    PADDING_ROWS = "padding rows changed"
-    ADDED = "not in the baseline"
+# Accuracy has drifted when the share of the budget used moves by both. Gradients summed in another order stay below.
+_DRIFT_FACTOR = 2
+_DRIFT_STEP = 0.1
+_WOBBLE = 0.2
 
 
 class BaselineHeader(Struct, kw_only=True):
@@ -36,6 +44,8 @@ class BaselineHeader(Struct, kw_only=True):
     format: Literal["baseline"] = "baseline"
     harness: str
     environment: Environment
+    checks: int | None = None
+    reference: dict[str, ReferenceFingerprint] = {}
 
 
 class Entry(Struct, kw_only=True, omit_defaults=True):
@@ -46,7 +56,9 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
     status: Status
     kernel: str | None = None
     ratio: float | None = None
+    fp: int | None = None  # the fingerprint, under a short name since most lines hold several
     padding_rows: str | None = None
+    known: str | None = None
     wrong: list[str] = []  # the tensors that its findings name
     kinds: list[str] = []  # of its findings
 
@@ -58,10 +70,23 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
             status=result.status,
             kernel=result.kernel,
             ratio=None if result.ratio is None else float(f"{result.ratio:.2g}"),
+            fp=result.fingerprint,
             padding_rows=result.padding_rows,
+            known=result.known,
             wrong=sorted({finding.tensor for finding in result.findings if finding.tensor}),
             kinds=sorted({finding.kind for finding in result.findings}),
         )
+
+    def result(self, case: str) -> Result:
+        """As much of the result as it keeps."""
+        tensors: list[str | None] = [*self.wrong]
+        findings = [
+            Finding(kind, f"{kind} in {tensor}" if tensor else kind, tensor, known=self.known)
+            for kind in self.kinds
+            for tensor in tensors or [None]
+        ]
+        kept = {name: getattr(self, name) for name in ("backend", "guard", "status", "kernel", "ratio", "known")}
+        return Result(case=case, findings=findings, fingerprint=self.fp, padding_rows=self.padding_rows, **kept)
 
     def is_worse_than(self, old: "Entry") -> bool:
         """For two failures. Subtle kinds and huge errors vary from run to run, so they do not count."""
@@ -77,14 +102,19 @@ class _CaseLine(Struct):
     case: str
     checks: list[Entry]
 
+    def keys(self) -> list[CheckKey]:
+        return [CheckKey(self.case, entry.backend, entry.guard) for entry in self.checks]
+
 
 @dataclass
 class Baseline:
     path: Path
     header: BaselineHeader
     entries: dict[CheckKey, Entry]
+    complete: bool = True  # a run that serves as one may not be
 
     def change(self, result: Result) -> Change | None:
+        """Of its status, or of the way in which it fails."""
         old, new = self.entries.get(result.key), Entry.of(result)
         if old is None:
             return Change.ADDED
@@ -103,9 +133,33 @@ class Baseline:
             return Change.GAINED_SUPPORT
         return Change.PADDING_ROWS if old.status == "pass" and old.padding_rows != new.padding_rows else None
 
+    def side_changes(self, result: Result) -> Iterator[Change]:
+        """What else differs, where both were executed."""
+        old, new = self.entries.get(result.key), Entry.of(result)
+        if old is None:
+            return
+        if old.kernel and new.kernel and old.kernel != new.kernel:
+            yield Change.KERNEL
+        elif old.status == new.status == "pass" and old.padding_rows == new.padding_rows:
+            low, high = sorted((old.ratio or 0, new.ratio or 0))
+            if None not in (old.ratio, new.ratio) and high > max(_DRIFT_FACTOR * low, low + _DRIFT_STEP):
+                yield Change.LESS_ACCURATE if high == new.ratio else Change.MORE_ACCURATE
+            elif None not in (old.fp, new.fp) and old.fp != new.fp:
+                yield Change.OUTPUT
+
+    def as_run(self) -> Run:
+        header = RunHeader(
+            harness=self.header.harness,
+            environment=self.header.environment,
+            reference=self.header.reference,
+            suite=None,
+            complete=self.complete,
+        )
+        return Run(header, [entry.result(key.case) for key, entry in self.entries.items()])
+
     def regressed(self, result: Result) -> bool:
         old = self.entries.get(result.key)
-        return old is not None and old.status in EXECUTED and self.change(result) in _REGRESSIONS
+        return old is not None and old.status in EXECUTED and self.change(result) in REGRESSIONS
 
     def accounts_for(self, result: Result) -> bool:
         return result.status in FAILURES and self.change(result) is None
@@ -118,24 +172,41 @@ class Baseline:
         ours, theirs = self.header.environment.platform, run.header.environment.platform
         if ours != theirs:
             raise UsageError(f"{self.path} is the baseline of {ours}, and the run comes from {theirs}")
-        self.header = _header_of(run)
-        self.entries |= {result.key: Entry.of(result) for result in run.results}
+        for result in run.results:
+            # A figure that wobbles from run to run keeps its stored value, so that the diff shows only changes.
+            old, new = self.entries.get(result.key), Entry.of(result)
+            steady = (
+                old
+                and old.ratio is not None
+                and new.ratio is not None
+                and math.isclose(old.ratio, new.ratio, rel_tol=_WOBBLE)
+            )
+            self.entries[result.key] = replace(new, ratio=old.ratio) if old and steady else new
+        self.header = replace(_header_of(run), checks=len(self.entries))
         by_case = itertools.groupby(sorted(self.entries, key=CheckKey.order), key=lambda key: key.case)
         lines = (_CaseLine(case, [self.entries[key] for key in keys]) for case, keys in by_case)
         write_atomically(self.path, map(json_line, [self.header, *lines]))
 
 
-_REGRESSIONS = (Change.NEW_FAILURE, Change.WORSE, Change.LOST_SUPPORT)
-
-
 def _header_of(run: Run) -> BaselineHeader:
-    return BaselineHeader(harness=run.header.harness, environment=run.header.environment)
+    return BaselineHeader(
+        harness=run.header.harness, environment=run.header.environment, reference=run.header.reference
+    )
 
 
 def _read(path: Path) -> Baseline:
-    header, lines = read_jsonl(path, "baseline", BaselineHeader, _CaseLine)
-    entries = {CheckKey(line.case, entry.backend, entry.guard): entry for line in lines for entry in line.checks}
-    return Baseline(path, header, entries)
+    header, lines = read_jsonl(path, "baseline", BaselineHeader, _CaseLine, _CaseLine.keys)
+    return Baseline(
+        path, header, {key: entry for line in lines for key, entry in zip(line.keys(), line.checks, strict=True)}
+    )
+
+
+def _is_run(path: Path) -> bool:
+    return (path / RESULTS_FILE).exists() if path.is_dir() else read_header(path).format == "run"
+
+
+def read_run_or_baseline(path: Path) -> Run:
+    return read_run(path) if path.is_dir() or _is_run(path) else _read(path).as_run()
 
 
 def find_baseline(given: str | None, platform: str) -> Baseline | None:
@@ -143,9 +214,10 @@ def find_baseline(given: str | None, platform: str) -> Baseline | None:
     if given == "none":
         return None
     path = Path(given) if given else DEFAULT_FOLDER
-    if given and (path.name == RESULTS_FILE or (path / RESULTS_FILE).exists()):
+    if given and _is_run(path):
         run = read_run(path)
-        return Baseline(path, _header_of(run), {result.key: Entry.of(result) for result in run.results})
+        entries = {result.key: Entry.of(result) for result in run.results}
+        return Baseline(path, _header_of(run), entries, run.header.complete)
     if not given or path.is_dir():
         path /= f"{platform}.jsonl"
         if not path.exists():

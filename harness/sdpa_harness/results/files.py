@@ -1,7 +1,7 @@
 """Reading and writing the harness's files, with errors that name the file and the cause."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -9,11 +9,11 @@ from typing import TypeVar
 import msgspec
 
 from sdpa_harness.errors import UsageError
+from sdpa_harness.results.records import SCHEMA, CheckKey, case_of
 
 Header = TypeVar("Header", bound=msgspec.Struct)
 Line = TypeVar("Line")
 
-SCHEMA = 1
 MEGABYTE = 2**20
 MAX_JSONL_BYTES = 1024 * MEGABYTE
 
@@ -21,6 +21,8 @@ MAX_JSONL_BYTES = 1024 * MEGABYTE
 class Versioned(msgspec.Struct):
     schema: int
     format: str | None = None
+    complete: bool | None = None
+    checks: int | None = None
 
 
 @contextmanager
@@ -46,10 +48,26 @@ def require_schema(found: int) -> None:
         raise ValueError(f"has schema {found}, and this release reads schema {SCHEMA}; upgrade sdpa-harness")
 
 
-def read_jsonl(path: Path, kind: str, header_type: type[Header], line_type: type[Line]) -> tuple[Header, list[Line]]:
-    lines = [
-        (number, line) for number, line in enumerate(read_text(path, MAX_JSONL_BYTES).split("\n"), 1) if line.strip()
-    ]
+def read_header(path: Path) -> Versioned:
+    with blaming(path), path.open(encoding="utf-8-sig") as file:
+        while (line := file.readline(MEGABYTE)).isspace():
+            pass
+    if not line:
+        raise UsageError(f"{path}: the file is empty")
+    with blaming(f"{path}, line 1"):
+        return msgspec.json.decode(line, type=Versioned)
+
+
+def read_jsonl(
+    path: Path,
+    kind: str,
+    header_type: type[Header],
+    line_type: type[Line],
+    identify: Callable[[Line], Iterable[CheckKey]],
+) -> tuple[Header, list[Line]]:
+    """`identify` gives the checks of a line. Where the header counts them, none may be missing or come twice."""
+    text = read_text(path, MAX_JSONL_BYTES)
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines:
         raise UsageError(f"{path}: the file is empty")
     number, first = lines[0]
@@ -59,10 +77,22 @@ def read_jsonl(path: Path, kind: str, header_type: type[Header], line_type: type
         if versioned.format != kind:
             raise ValueError(f"expected a {kind}, found a {versioned.format or 'file of no known format'}")
         header = msgspec.json.decode(first, type=header_type)
-    decoder, records = msgspec.json.Decoder(line_type), []
+    if versioned.complete is False and versioned.checks is None and not text.endswith("\n"):
+        del lines[max(1, len(lines) - 1) :]  # the run was killed while it wrote this line
+    decoder, records, seen = msgspec.json.Decoder(line_type), [], dict[CheckKey, int]()
     for number, line in lines[1:]:
         with blaming(f"{path}, line {number}"):
             records.append(decoder.decode(line))
+            for key in identify(records[-1]):
+                case_of(key.case)
+                if key in seen and versioned.checks is not None:
+                    raise ValueError(f"repeats a check of line {seen[key]}: {key.backend} on {key.case}")
+                seen[key] = number
+    if versioned.checks not in (None, len(seen)):
+        raise UsageError(
+            f"{path}, line {number}: the file ends after {len(seen):,} checks, and its header counts"
+            f" {versioned.checks:,}; it was cut off or edited"
+        )
     return header, records
 
 

@@ -9,12 +9,12 @@ from msgspec import Meta, Struct
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from sdpa_cases.case import AXES, Case, check_choice
+from sdpa_cases.case import AXES, check_choice
 from sdpa_cases.errors import require_choice
 from sdpa_cases.traits import TRAITS
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.files import MEGABYTE, Versioned, blaming, read_text, require_schema
-from sdpa_harness.results.records import FINDING_KINDS, Environment, Finding, Result
+from sdpa_harness.results.records import FINDING_KINDS, Environment, Finding, Result, case_of
 
 SHIPPED = Path(__file__).with_name("known_issues.toml")
 
@@ -51,14 +51,15 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True):
                 check_choice(axis, value)
 
     def applies_in(self, environment: Environment) -> bool:
-        release = Version(environment.torch).base_version  # a nightly counts as the release that it leads to
+        with blaming("the run's torch version"):
+            release = Version(environment.torch).base_version  # a nightly counts as the release that it leads to
         return _allows(self.platforms, environment.platform) and release in SpecifierSet(self.torch)
 
     def covers(self, result: Result) -> bool:
         """Whether the check is one on which this fault is expected."""
         if result.backend not in self.backends or not _allows(self.kernels, result.kernel):
             return False
-        case = Case.from_id(result.case)
+        case = case_of(result.case)
         axes = case.axes()
         return all(
             _satisfies(TRAITS[name](case) if name in TRAITS else axes[name], condition)
@@ -69,7 +70,7 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True):
         """Whether a passing check is evidence that the fault is gone."""
         if result.status != "pass" or not self.covers(result):
             return False
-        outputs = ["out", *Case.from_id(result.case).problem.gradients]
+        outputs = ["out", *case_of(result.case).problem.gradients]
         needs_padding_rows = self.findings == ["lost_normalizer"]
         return any(_allows(self.tensors, name) for name in outputs) and bool(
             result.padding_rows or not needs_padding_rows

@@ -1,9 +1,11 @@
 """Which results count against a run, and the exit code that follows."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from sdpa_harness.results.baseline import Baseline
+from sdpa_harness.results.change import Change
+from sdpa_harness.results.comparison import compare
 from sdpa_harness.results.known_issues import KnownIssue
 from sdpa_harness.results.records import EXECUTED, FAILURES, CheckKey, Result, Run
 
@@ -25,6 +27,12 @@ class Policy:
     required: Sequence[str] = ()
     gate: str | None = None
     superseded: frozenset[CheckKey] = frozenset()  # unguarded checks that also run with the gate's guard
+    fail_on: Collection[Change] = ()  # beyond regressions
+
+    def gated(self, keys: Iterable[CheckKey]) -> "Policy":
+        """For a run of these checks."""
+        shipped = (key for key in keys if key.guard and key.guard == self.gate)
+        return replace(self, superseded=frozenset(key._replace(guard=None) for key in shipped))
 
     def decides(self, result: Result) -> bool:
         """With a gate, only the checks as they would ship with that guard do."""
@@ -48,6 +56,8 @@ class Policy:
         """`cut_short` says why the run ended early, unless that was at its limit of failures."""
         if cut_short:
             return Outcome(2, cut_short)
+        if self.baseline and not self.baseline.complete:
+            return Outcome(2, f"{self.baseline.path} is a run that did not finish, so it cannot serve as a baseline")
         executed = [result for result in run.results if result.status in EXECUTED and self.decides(result)]
         blamed = sum(map(self.blames, run.results))
         if run.header.complete or not blamed:
@@ -59,6 +69,9 @@ class Policy:
         if blamed:
             early = "" if run.header.complete else ", and the run stopped there"
             return Outcome(1, f"{blamed:,} of {len(run.results):,} checks show something new that is wrong{early}")
+        counts = compare(self.baseline, run).counts() if self.baseline and self.fail_on else {}
+        if unwanted := [f"{change.title} ({count:,})" for change, count in counts.items() if change in self.fail_on]:
+            return Outcome(1, f"no regression, but changes that --fail-on names: {', '.join(unwanted)}")
         return Outcome(0, f"nothing new is wrong in {len(executed):,} executed checks")
 
 

@@ -1,11 +1,15 @@
 """The records of a run, as they are stored."""
 
+import functools
+import shlex
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from sdpa_harness.results.files import SCHEMA
+from sdpa_cases import Case
+
+SCHEMA = 1
 
 Status = Literal["pass", "fail", "error", "crash", "timeout", "unsupported", "out_of_memory"]
 
@@ -22,6 +26,11 @@ FINDING_KINDS = (
     *("dropout_rate", "dropout_scale", "dropout_correlated", "dropout_frozen", "dropout_backward"),
     *("exception", "crash", "timeout", "not_reproduced"),
 )
+
+
+@functools.cache
+def case_of(case_id: str) -> Case:
+    return Case.from_id(case_id)
 
 
 class CheckKey(NamedTuple):
@@ -44,6 +53,8 @@ class Finding(Struct, omit_defaults=True):
     expected: float | None = None
     ratio: float | None = None
     known: str | None = None
+    shape: tuple[int, ...] | None = None
+    where: list[str] = []  # for each dim, cut into equal parts: "#" for one with a wrong element, "." for the others
 
 
 class Result(Struct, kw_only=True):
@@ -55,6 +66,7 @@ class Result(Struct, kw_only=True):
     known: str | None = None
     kernel: str | None = None
     ratio: float | None = None  # the largest error over budget; None where that is not a finite number
+    fingerprint: int | None = None  # of a right output; it moves when the output's roundings do
     padding_rows: str | None = None
     reason: str | None = None  # why it was not executed
     reproducer: str | None = None  # the id that includes the earlier call on which a failure depends
@@ -65,12 +77,29 @@ class Result(Struct, kw_only=True):
     def key(self) -> CheckKey:
         return CheckKey(self.case, self.backend, self.guard)
 
+    def command(self, device: str) -> str:
+        """One that makes this check again."""
+        options = {"case": self.reproducer or self.case, "backend": self.backend, "guard": self.guard or "none"}
+        words = (word for name, value in {**options, "device": device}.items() for word in (f"--{name}", value))
+        return shlex.join(["sdpa-harness", "run", *words])
+
 
 class Environment(Struct, kw_only=True):
     platform: str
     device: str
     torch: str
     details: dict[str, str] = {}
+
+    @property
+    def title(self) -> str:
+        return f"{self.platform}, torch {self.torch}"
+
+
+class ReferenceFingerprint(Struct, array_like=True):
+    """Of one fixed problem. Neither number depends on the platform."""
+
+    inputs: int  # a checksum of the generated values
+    math: float  # a weighted sum of what torch's MATH backend gives in float64
 
 
 class RunHeader(Struct, kw_only=True):
@@ -84,6 +113,8 @@ class RunHeader(Struct, kw_only=True):
     conventions: dict[str, str] = {}  # backend: how it departs from torch's
     shard: str | None = None
     complete: bool = False
+    checks: int | None = None  # how many lines follow, once the run has ended
+    reference: dict[str, ReferenceFingerprint] = {}
 
 
 @dataclass

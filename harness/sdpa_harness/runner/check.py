@@ -14,6 +14,7 @@ from sdpa_harness.backends.switches import restore_switches
 from sdpa_harness.errors import one_line
 from sdpa_harness.oracle import empty, huge, memory
 from sdpa_harness.oracle.compare import renamed
+from sdpa_harness.oracle.fingerprints import output_fingerprint
 from sdpa_harness.oracle.subject import Subject
 from sdpa_harness.results.records import Finding, Result
 from sdpa_harness.runner import capacity
@@ -81,7 +82,10 @@ def _call_and_judge(
     findings, verdict = examine(caller, backend, answer, watch.findings(), device)
     if verdict is None:
         return _concluded(check, answer, findings)
-    return _concluded(check, answer, findings, verdict.ratio, verdict.padding_rows)
+    result = _concluded(check, answer, findings, verdict.ratio, verdict.padding_rows)
+    if result.status == "pass":
+        result.fingerprint = output_fingerprint(answer.outputs["out"])
+    return result
 
 
 def _concluded(

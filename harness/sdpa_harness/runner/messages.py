@@ -14,7 +14,7 @@ import cloudpickle
 
 from sdpa_cases import Case
 from sdpa_harness.errors import UsageError, one_line
-from sdpa_harness.results.records import CheckKey, Environment, Result
+from sdpa_harness.results.records import CheckKey, Environment, ReferenceFingerprint, Result
 
 KERNEL_STARTED = "kernel started"
 KERNEL_RETURNED = "kernel returned"
@@ -104,6 +104,8 @@ class Survey:
     unavailable: dict[str, str]  # backend: reason
     conventions: dict[str, str]  # backend: how it departs from torch's
     guarded_cases: dict[str, frozenset[str]]  # guard: ids of the cases to run it on
+    reference: dict[str, ReferenceFingerprint]
+    devices: int  # that workers can spread over
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,7 @@ class Context:
 
     device: str | None
     threads: int
+    slot: int
     path: list[str] = field(default_factory=lambda: list(sys.path))
     folder: str = field(default_factory=os.getcwd)
     environ: dict[str, str] = field(default_factory=lambda: dict(os.environ))

@@ -27,7 +27,7 @@ def serve(connection: Connection) -> None:
             try:
                 _adopt(context, environ)
                 environ = context.environ
-                reply = _answer(request, _open_device(context.device), connection)
+                reply = _answer(request, _open_device(context.device, context.slot), connection)
             except HarnessError as error:
                 reply = error
             except Exception:

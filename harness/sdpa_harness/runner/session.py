@@ -1,17 +1,16 @@
 """The one path from a request to checks and their results, shared by the command line and pytest."""
 
 import os
-import shlex
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Collection, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from sdpa_harness import __version__, backends
 from sdpa_harness.errors import UsageError
-from sdpa_harness.results.baseline import find_baseline
+from sdpa_harness.results.baseline import Baseline, find_baseline
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
 from sdpa_harness.results.policy import Policy
-from sdpa_harness.results.records import FAILURES, Result, RunHeader
+from sdpa_harness.results.records import FAILURES, CheckKey, Environment, Result, RunHeader
 from sdpa_harness.runner.confirm import Confirmer
 from sdpa_harness.runner.messages import Check, Survey, SurveyRequest, Target
 from sdpa_harness.runner.pool import by_problem, run_checks
@@ -33,12 +32,18 @@ def usable_cores() -> int:
 
 
 class Session:
-    def __init__(self, request: Request, *, jobs: int = 1, sessions_on_machine: int = 1) -> None:
+    def __init__(
+        self, request: Request, *, jobs: int | None = 1, sessions_on_machine: int = 1, first_slot: int = 0
+    ) -> None:
+        """With `jobs` None there are two, or one for each GPU if that is more."""
         self.request = request
         self.cases = request.cases()
         self._known_issues = load_known_issues(request.known_issues)
-        self._jobs = min(jobs, len({case.problem for case in self.cases if not case.problem.huge}) or 1)
+        self._most_jobs = len({case.problem for case in self.cases if not case.problem.huge}) or 1
+        self._one_for_each_device = jobs is None
+        self._jobs = min(jobs or min(2, usable_cores()), self._most_jobs)
         self._threads = min(MAX_THREADS, max(1, usable_cores() // (self._jobs * sessions_on_machine)))
+        self._first_slot = first_slot
         self._workers: list[Worker] = []
         self._confirmer = Confirmer()
 
@@ -57,6 +62,8 @@ class Session:
         self._refuse_missing(request.required, survey)
         if survey.unavailable.keys() >= set(names):
             self._refuse_missing(names, survey)
+        if self._one_for_each_device:
+            self._jobs = max(self._jobs, min(survey.devices, self._most_jobs))
         environment = survey.environment
         baseline = find_baseline(request.baseline, environment.platform)
         # A backend that was named, or that this platform used to have, is reported check by check when it is missing.
@@ -72,27 +79,29 @@ class Session:
             unavailable=survey.unavailable,
             conventions=survey.conventions,
             shard=request.shard,
+            reference=survey.reference,
         )
         checks = self._checks(names, survey)
-        gated = (check.key for check in checks if check.guard and check.guard.name == request.gate)
-        policy = Policy(
+        return Plan(header, checks, self.policy(environment, baseline).gated(check.key for check in checks))
+
+    def policy(self, environment: Environment, baseline: Baseline | None) -> Policy:
+        return Policy(
             known_issues=[issue for issue in self._known_issues if issue.applies_in(environment)],
             baseline=baseline,
-            required=request.required,
-            gate=request.gate,
-            superseded=frozenset(key._replace(guard=None) for key in gated),
+            required=self.request.required,
+            gate=self.request.gate,
         )
-        return Plan(header, checks, policy)
 
-    def run_plan(self) -> Generator[Result, None, None]:
-        return run_checks(self.plan.checks, self.workers(), self._run_on)
+    def run_plan(self, done: Collection[CheckKey] = ()) -> Generator[Result, None, None]:
+        return run_checks([check for check in self.plan.checks if check.key not in done], self.workers(), self._run_on)
 
     def run_check(self, check: Check) -> Result:
         return self._run_on(self.workers()[0], check)
 
     def workers(self) -> list[Worker]:
         while len(self._workers) < self._jobs:
-            self._workers.append(Worker(self.request.device, self._threads, self.request.timeout))
+            slot = self._first_slot + len(self._workers)
+            self._workers.append(Worker(self.request.device, self._threads, self.request.timeout, slot))
         return self._workers
 
     def _chosen_guards(self) -> list[Target] | None:
@@ -122,9 +131,6 @@ class Session:
             result = self._confirmer.confirm(worker, check, result, history[:calls])
             mark_known(result, self.plan.policy.known_issues)
         if result.status in FAILURES or self.plan.policy.blames(result):
-            words = ["sdpa-harness", "run", "--case", result.reproducer or result.case, "--backend", result.backend]
-            words += ["--guard", result.guard or "none", "--device", self.plan.header.environment.device]
-            if self.request.timeout != DEFAULT_TIMEOUT:
-                words += ["--timeout", f"{self.request.timeout:g}"]
-            result.rerun = shlex.join(words)
+            timeout = "" if self.request.timeout == DEFAULT_TIMEOUT else f" --timeout {self.request.timeout:g}"
+            result.rerun = result.command(self.plan.header.environment.device) + timeout
         return result

@@ -8,7 +8,9 @@ from sdpa_cases import Case
 from sdpa_cases.tensors import call_options
 from sdpa_harness import guards
 from sdpa_harness.backends.base import Guard
-from sdpa_harness.backends.devices import describe_environment
+from sdpa_harness.backends.devices import like_devices
+from sdpa_harness.backends.environment import describe_environment
+from sdpa_harness.oracle.fingerprints import reference_fingerprints
 from sdpa_harness.runner.loading import load_backend, load_guard
 from sdpa_harness.runner.messages import Survey, SurveyRequest, Target
 
@@ -29,6 +31,8 @@ def survey(request: SurveyRequest, device: torch.device) -> Survey:
             name: how for name, backend in backends.items() if (how := backend.support.conventions.departures())
         },
         guarded_cases=guarded_cases,
+        reference=reference_fingerprints(),
+        devices=len(like_devices(device)),
     )
 
 

@@ -44,7 +44,8 @@ class _Lost(Exception):
 
 
 class Worker:
-    def __init__(self, device: str | None, threads: int, timeout: float) -> None:
+    def __init__(self, device: str | None, threads: int, timeout: float, slot: int = 0) -> None:
+        self._slot = slot
         self._device, self._threads, self._timeout = device, threads, timeout
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115  closed in close()
         self._control, theirs = socket.socketpair()
@@ -119,7 +120,7 @@ class Worker:
         patience, kernel_ran = OWN_WORK_SECONDS, False
         timeout = self._timeout
         try:
-            connection.send((Context(self._device, self._threads), request))
+            connection.send((Context(self._device, self._threads, self._slot), request))
             while connection.poll(patience):
                 reply = connection.recv()
                 if isinstance(reply, HarnessError):

@@ -1,7 +1,8 @@
 """The self-test's report."""
 
+from sdpa_harness.report.examples import MAX_ITEMS, failure_lines
 from sdpa_harness.report.sections import Item, Section
-from sdpa_harness.report.summary import MAX_ITEMS, Summary, failure_lines
+from sdpa_harness.report.summary import Summary
 from sdpa_harness.results.policy import Outcome
 from sdpa_harness.selftest.faults import FAULTS
 from sdpa_harness.selftest.trial import Tally, peer_subset

@@ -1,0 +1,85 @@
+"""The environment that a run records: whatever can change a kernel's answer."""
+
+import os
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sdpa_harness.results.records import Environment
+
+_VARIABLES = re.compile(
+    r"TORCH_(ROCM|CUDNN|ALLOW_TF32|BLAS)\w*|NVIDIA_TF32_OVERRIDE|HSA_OVERRIDE_GFX_VERSION|CUBLAS_WORKSPACE_CONFIG"
+    r"|ATEN_CPU_CAPABILITY|(ONEDNN|DNNL)_(MAX_CPU_ISA|DEFAULT_FPMATH_MODE)|MKL_(CBWR|ENABLE_INSTRUCTIONS)"
+)
+_MATMUL_SWITCHES = (
+    "allow_fp16_reduced_precision_reduction",
+    "allow_bf16_reduced_precision_reduction",
+    "allow_fp16_accumulation",
+)
+
+
+def describe_environment(device: torch.device) -> Environment:
+    details = {"python": platform.python_version(), "cpu_capability": torch.backends.cpu.get_cpu_capability()}
+    if device.type == "cpu":
+        name = f"cpu-{platform.machine()}-{details['cpu_capability']}"
+        details["cpu"] = _first_match(r"model name\s*: (.*)", "/proc/cpuinfo") or platform.processor()
+    elif device.type == "cuda":
+        name, gpu_details = _describe_gpu(torch.cuda.get_device_properties(device))
+        details |= gpu_details
+    else:
+        name = device.type
+    return Environment(
+        platform=name.lower().replace(" ", ""),
+        device=str(device),
+        torch=str(torch.__version__),
+        details={fact: value for fact, value in (details | _switches(device)).items() if value},
+    )
+
+
+def _describe_gpu(gpu: Any) -> tuple[str, dict[str, str]]:
+    if torch.version.hip:
+        name = f"rocm-{gpu.gcnArchName.split(':')[0]}"
+        library = getattr(torch.backends.cuda, "preferred_rocm_fa_library", None)  # absent in older releases
+        uses_ck = library and library().name.lower() == "ck"
+        name += "-ck" if uses_ck else ""
+        details = {"gpu": gpu.name, "hip": torch.version.hip, "kernels": "CK" if uses_ck else _aotriton()}
+        details["driver"] = _first_match(r"(.+)", "/sys/module/amdgpu/version")
+    else:
+        name = f"cuda-sm{gpu.major}{gpu.minor}"
+        details = {"gpu": gpu.name, "cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
+        details["driver"] = _first_match(r"\s(\d+\.[\d.]+)\s", "/proc/driver/nvidia/version")
+    implementation = getattr(torch.nn.attention, "current_flash_attention_impl", None)  # likewise
+    if implementation and implementation():
+        name += f"-{implementation()}"
+    return name, details
+
+
+def _aotriton() -> str:
+    """torch does not tell its version. The file name of the bundled library does, in some builds."""
+    libraries = (Path(torch.__file__).parent / "lib").glob("libaotriton*.so.*")
+    return " ".join(["AOTriton", *sorted({path.name.partition(".so.")[2] for path in libraries})])
+
+
+def _switches(device: torch.device) -> dict[str, str]:
+    cuda = torch.backends.cuda
+    switches: dict[str, object] = {
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        # Before torch 2.5 there was no switch, and MATH always did.
+        "math_in_half": getattr(cuda, "fp16_bf16_reduction_math_sdp_allowed", lambda: True)(),
+    }
+    matmul: Any = cuda.matmul if device.type == "cuda" else getattr(torch.backends.mkldnn, "matmul", None)
+    # The older getter raises once the newer setter has been used.
+    precision = getattr(matmul, "fp32_precision", None) or torch.get_float32_matmul_precision()
+    switches["fp32_matmul"] = "ieee" if precision in ("none", "highest") else precision
+    if device.type == "cuda":
+        switches |= {name: getattr(matmul, name) for name in _MATMUL_SWITCHES if hasattr(matmul, name)}
+    switches |= {name: value for name, value in sorted(os.environ.items()) if _VARIABLES.fullmatch(name)}
+    return {name: str(value) for name, value in switches.items()}
+
+
+def _first_match(pattern: str, file: str) -> str:
+    match = Path(file).exists() and re.search(pattern, Path(file).read_text())
+    return match[1] if match else ""

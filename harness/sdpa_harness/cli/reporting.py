@@ -1,0 +1,103 @@
+"""The commands that work on stored runs, without torch."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+from typer import Argument, Option
+
+from sdpa_harness.errors import UsageError
+from sdpa_harness.option_help import HELP
+from sdpa_harness.report.formats import write_reports
+from sdpa_harness.report.summary import Review, overall, printable
+from sdpa_harness.report.terminal import plain_console, print_summary
+from sdpa_harness.results.baseline import Baseline, find_baseline, read_run_or_baseline
+from sdpa_harness.results.change import Change
+from sdpa_harness.results.known_issues import load_known_issues
+from sdpa_harness.results.parts import merged
+from sdpa_harness.results.policy import Policy
+from sdpa_harness.results.records import Run
+from sdpa_harness.results.run_file import REPORT_FILES, RESULTS_FILE, RunRecorder, read_run, results_file
+
+FailOn = Annotated[
+    list[Change] | None,
+    Option(
+        metavar="CHANGE",
+        help=f"Exit with 1 on this change too. Repeatable: {', '.join(each.value for each in Change)}.",
+    ),
+]
+_Out = Annotated[Path | None, Option(metavar="DIR", help=f"A folder for {', '.join(REPORT_FILES.values())}.")]
+_Gate = Annotated[str | None, Option(metavar="GUARD", help=HELP["gate"])]
+_Require = Annotated[list[str] | None, Option(metavar="NAME", help=HELP["require"])]
+
+
+def compare(
+    old: Annotated[Path, Argument(help="A run's folder, a baseline, or a folder of baselines.")],
+    new: Annotated[Path, Argument(help="A run's folder or a baseline.")],
+    out: _Out = None,
+    fail_on: FailOn = None,
+    gate: _Gate = None,
+    require: _Require = None,
+) -> None:
+    """Show what has changed from OLD to NEW. Regressions exit with 1."""
+    run = read_run_or_baseline(new)
+    platform = run.header.environment.platform
+    if (baseline := find_baseline(str(old), platform)) is None:
+        raise UsageError(f"{old} holds neither a run nor a baseline for {platform}")
+    if baseline.entries.keys().isdisjoint(result.key for result in run.results):
+        raise UsageError(f"{old} and {new} have no check in common")
+    _conclude([_review(run, baseline, fail_on or (), gate, require or ())], out)
+
+
+def report(
+    runs: Annotated[list[Path], Argument(help="Runs' folders, such as one for each platform.")],
+    out: _Out = None,
+    baseline: Annotated[str | None, Option(metavar="PATH", help=HELP["baseline"])] = None,
+    fail_on: FailOn = None,
+    gate: _Gate = None,
+    require: _Require = None,
+) -> None:
+    """Report on stored runs, each against its platform's baseline."""
+    reviews = []
+    for run in map(read_run_or_baseline, runs):
+        found = find_baseline(baseline, run.header.environment.platform)
+        reviews.append(_review(run, found, fail_on or (), gate, require or ()))
+    _conclude(reviews, out)
+
+
+def merge(
+    shards: Annotated[list[Path], Argument(help="The folders of all shards of one run.")],
+    out: Annotated[Path, Option(metavar="DIR", help=f"A folder for the whole run's {RESULTS_FILE}.")],
+) -> None:
+    """Join shards into one run. A missing, repeated or unfinished shard is an error."""
+    files = [results_file(path).resolve() for path in shards]
+    if len(set(files)) < len(files):
+        raise UsageError("a shard is given twice")
+    if (out / RESULTS_FILE).resolve() in files:
+        raise UsageError(f"{out} is one of the shards; choose another folder")
+    run = merged({path: read_run(path) for path in shards})
+    RunRecorder(run.header, out, run.results).finish(complete=True)
+    plain_console().print(printable(f"merged {len(run.results):,} checks of {run.header.environment.title} into {out}"))
+
+
+def _review(
+    run: Run, baseline: Baseline | None, fail_on: Sequence[Change], gate: str | None, required: Sequence[str]
+) -> Review:
+    if gate and gate not in (guards := {*run.header.guards, *(each.guard for each in run.results if each.guard)}):
+        raise UsageError(f"the run has no guard {gate!r}; choose from {', '.join(sorted(guards)) or 'none'}")
+    issues = [issue for issue in load_known_issues() if issue.applies_in(run.header.environment)]
+    policy = Policy(known_issues=issues, baseline=baseline, required=required, gate=gate, fail_on=fail_on)
+    cut_short = None if run.header.complete else f"the run did not finish: it ends after {len(run.results):,} checks"
+    return Review.of(run, policy.gated(result.key for result in run.results), cut_short)
+
+
+def _conclude(reviews: Sequence[Review], out: Path | None) -> NoReturn:
+    if out:
+        write_reports(reviews, out, REPORT_FILES)
+    console, outcome = plain_console(), overall(reviews)
+    for review in reviews:
+        print_summary(review.summary, console)
+    if len(reviews) > 1:
+        console.print(f"\n{outcome.word}: {outcome.verdict}")
+    raise typer.Exit(outcome.exit_code)

@@ -1,0 +1,59 @@
+"""Small numbers that show whether an output, the generated values or torch's MATH backend have changed."""
+
+import functools
+import math
+import zlib
+
+import numpy as np
+import torch
+
+from sdpa_cases import Case, noise
+from sdpa_cases.problem import NAMED_AXES
+from sdpa_cases.values import values
+from sdpa_harness.oracle.torch_math import math_outputs
+from sdpa_harness.results.records import ReferenceFingerprint
+
+_WEIGHTS = 4099
+_STEPS_PER_ROUNDING = 64
+_DIGITS = 4
+
+
+@functools.cache
+def _weights() -> noise.Floats:
+    return noise.normal("fingerprint", 0, (_WEIGHTS,))
+
+
+def _projection(tensor: torch.Tensor, least_norm: float = 0.0) -> float:
+    """A weighted sum over the tensor's norm, so about 1 in size. numpy sums in one order, whatever the threads."""
+    flat = tensor.detach().cpu().double().numpy().ravel()
+    norm = max(least_norm, math.sqrt(np.square(flat).sum()))
+    return float((flat * np.resize(_weights(), flat.size)).sum()) / norm if 0 < norm < math.inf else 0.0
+
+
+def output_fingerprint(out: torch.Tensor) -> int:
+    """The last digits of the projection, in steps so fine that other roundings of the output all but surely show."""
+    return round(_projection(out) / torch.finfo(out.dtype).eps * _STEPS_PER_ROUNDING) % int(10**_DIGITS)
+
+
+def _reference_cases() -> list[Case]:
+    """Each kind of values and each mask. Where rounding decides among huge logits, only the inputs are compared."""
+    plain = {"dtype": "bf16", "heads": 2, "q_len": 5, "kv_len": 9, "head_dim": 8}
+    return [
+        *(Case.of(**plain, values=kind) for kind in NAMED_AXES["values"]),
+        *(Case.of(**plain, mask=mask, mask_type="additive", grads="qkvm") for mask in NAMED_AXES["mask"][1:]),
+        Case.of(**{**plain, "dtype": "fp16"}, kv_heads=1, causal=True, scale=-0.5, grads="qkv"),
+        Case.of(**{**plain, "dtype": "fp64"}, mask="dead_rows", k_layout="overlapping", grads="qkv"),
+    ]
+
+
+@functools.cache
+@torch.enable_grad()
+def reference_fingerprints() -> dict[str, ReferenceFingerprint]:
+    found = {}
+    for case in _reference_cases():
+        given = b"".join(tensor.double().numpy().astype("<f8").tobytes() for tensor in values(case.problem).values())
+        stable = case.problem.values not in ("overflow", "negative_overflow", "constant")
+        outputs = math_outputs(case.problem, torch.device("cpu")).values() if stable else ()
+        total = math.fsum(_projection(each, least_norm=1) for each in outputs)  # a gradient may be mere rounding
+        found[case.id] = ReferenceFingerprint(zlib.crc32(given), round(total, 11))
+    return found

@@ -1,0 +1,72 @@
+"""How a group of results reads: its title, and its smallest example with the command that repeats it."""
+
+import re
+from collections.abc import Callable, Sequence
+
+from sdpa_cases.suites.regressions import names_of, reports
+from sdpa_harness.report.grouping import group_results
+from sdpa_harness.report.sections import Item
+from sdpa_harness.results.records import Finding, Result, Run
+
+MAX_ITEMS = 20  # in a section
+LOG_LINES = 6
+_MAX_SPANS = 3
+
+
+def checks(count: int) -> str:
+    return f"{count:,} check{'' if count == 1 else 's'}"
+
+
+def grouped_items(
+    results: Sequence[Result], run: Run, label: Callable[[Result], str], lines: Callable[[Result], list[str]]
+) -> list[Item]:
+    groups = group_results(results, run.results, label)
+    items = [
+        Item(f"{each.title}: {checks(each.count)}", lines(each.example), each.example) for each in groups[:MAX_ITEMS]
+    ]
+    if hidden := groups[MAX_ITEMS:]:
+        items.append(Item(f"and {len(hidden):,} more groups, of {checks(sum(group.count for group in hidden))}"))
+    return items
+
+
+def failure_label(result: Result) -> str:
+    if result.known:
+        return f"known issue {result.known}"
+    findings = [finding for finding in result.findings if not finding.known] or result.findings
+    kinds = ", ".join(sorted({finding.kind for finding in findings})) or result.status
+    return kinds + (" in gradients" if findings and all(each.tensor not in (None, "out") for each in findings) else "")
+
+
+def failure_lines(result: Result) -> list[str]:
+    lines = [finding.message for finding in result.findings] or [f"{result.status}: {result.reason}"]
+    lines += [_where(finding) for finding in result.findings if finding.where][:1]
+    lines += [f"| {line}" for line in (result.log or "").splitlines()[-LOG_LINES:] if line.strip()]
+    return [*lines, *report_lines(result.case), *([f"rerun: {result.rerun}"] if result.rerun else [])]
+
+
+def report_lines(case_id: str) -> list[str]:
+    """Where a case holds the trigger of a reported fault."""
+    named = {name: reports()[name] for name in names_of(case_id)}
+    return [f"the case of {name}: {each.fault}. {each.link or ''}".rstrip() for name, each in named.items()]
+
+
+def dim_names(finding: Finding) -> tuple[str, ...]:
+    last = {"dk": ("keys", "features"), "dv": ("keys", "features"), "dmask": ("rows", "keys")}
+    return ("items", "heads", *last.get(finding.tensor or "", ("rows", "features")))[-len(finding.where) :]
+
+
+def _where(finding: Finding) -> str:
+    parts = []
+    for name, size, strip in zip(dim_names(finding), finding.shape or (), finding.where, strict=False):
+        edges = [-(-part * size // len(strip)) for part in range(len(strip) + 1)] if strip else []
+        runs = [(edges[run.start()], edges[run.end()] - 1) for run in re.finditer("#+", strip)]
+        spans = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+        if size > 1:
+            parts.append(
+                f"all {name}"
+                if "." not in strip
+                else f"scattered {name}"
+                if len(runs) > _MAX_SPANS
+                else f"{name} {spans} of {size}"
+            )
+    return f"where in {finding.tensor}: {'; '.join(parts) or 'its one element'}"

@@ -1,0 +1,75 @@
+"""A line or an element for each check: CSV and JUnit XML."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from xml.etree import ElementTree
+
+from sdpa_cases.case import AXES
+from sdpa_harness.report.examples import failure_label, failure_lines
+from sdpa_harness.report.summary import Review, printable
+from sdpa_harness.results.records import CheckKey, case_of
+
+_FIELDS = ("case", "backend", "guard", "status", "known", "kernel", "ratio", "fingerprint", "reason", "rerun")
+_AXES = tuple(axis for axis in AXES if axis != "after")
+
+
+def changes_by_check(review: Review) -> dict[CheckKey, list[str]]:
+    found: dict[CheckKey, list[str]] = {}
+    for change, results in review.comparison.checks.items() if review.comparison else ():
+        for result in results:
+            found.setdefault(result.key, []).append(change.value)
+    return found
+
+
+def csv_table(reviews: Sequence[Review]) -> str:
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(["platform", "torch", *_FIELDS, "fails_the_job", "changes", "findings", "messages", *_AXES])
+    for review in reviews:
+        environment, changes = review.run.header.environment, changes_by_check(review)
+        for result in review.run.results:
+            axes = case_of(result.case).axes()
+            row = [environment.platform, environment.torch, *(getattr(result, name) for name in _FIELDS)]
+            row += [review.policy.blames(result), " ".join(changes.get(result.key, ()))]
+            row += [
+                " ".join(each.kind for each in result.findings),
+                "; ".join(each.message for each in result.findings),
+            ]
+            writer.writerow(map(_inert, [*row, *(axes[axis] for axis in _AXES)]))
+    return text.getvalue()
+
+
+def _inert(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula. An apostrophe marks it as text."""
+    if not isinstance(value, str):
+        return value
+    return re.sub(r"^(?=\s*[=+@-])(?!-[0-9e.]+$)", "'", printable(value))
+
+
+def junit(reviews: Sequence[Review]) -> str:
+    root = ElementTree.Element("testsuites", name="sdpa-harness")
+    for review in reviews:
+        name, policy, outcome = printable(review.run.header.environment.title), review.policy, review.summary.outcome
+        suite = ElementTree.SubElement(root, "testsuite", name=name)
+        for result in review.run.results:
+            who = "-".join(filter(None, (result.backend, result.guard)))
+            test = ElementTree.SubElement(
+                suite, "testcase", classname=printable(f"{name}.{who}"), name=printable(result.case)
+            )
+            if policy.blames(result):
+                failure = ElementTree.SubElement(
+                    test, "failure", message=printable(failure_label(result)), type=result.status
+                )
+                failure.text = "\n".join(map(printable, failure_lines(result)))
+            elif result.status != "pass":
+                why = policy.excuse(result) if result.findings else result.reason
+                ElementTree.SubElement(test, "skipped", message=printable(why or result.status))
+        if outcome.exit_code == 2 or (outcome.exit_code and suite.find("testcase/failure") is None):
+            test = ElementTree.SubElement(suite, "testcase", classname=name, name="the run as a whole")
+            ElementTree.SubElement(test, "error", message=printable(outcome.verdict))
+        suite.set("tests", str(len(suite)))
+        for total, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+            suite.set(total, str(len(suite.findall(f"testcase/{tag}"))))
+    ElementTree.indent(root)
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, encoding="unicode") + "\n"

@@ -1,0 +1,17 @@
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+
+def render(name: str, filters: dict[str, Any], **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=".html" in name,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment.filters.update(filters)
+    return environment.get_template(name).render(values)

@@ -1,0 +1,37 @@
+import enum
+
+
+class Change(enum.Enum):
+    """From the most pressing. The values are the words of `--fail-on`."""
+
+    NEW_FAILURE = "new-failure"
+    WORSE = "worse-failure"
+    LOST_SUPPORT = "lost-support"
+    FIXED = "fixed"
+    STILL_FAILING = "still-failing"
+    GAINED_SUPPORT = "gained-support"
+    OUT_OF_MEMORY = "out-of-memory"
+    KERNEL = "other-kernel"
+    LESS_ACCURATE = "less-accurate"
+    MORE_ACCURATE = "more-accurate"
+    PADDING_ROWS = "padding-rows"
+    OUTPUT = "output-changed"
+    ADDED = "added"
+    MISSING = "missing"
+    GUARD_VERDICT = "guard-verdict"
+    REFERENCE = "reference-moved"
+
+    @property
+    def title(self) -> str:
+        return _TITLES.get(self.value, self.value.replace("-", " "))
+
+
+_TITLES = {
+    "other-kernel": "another kernel chosen",
+    "padding-rows": "padding rows changed",
+    "output-changed": "output changed within budget",
+    "added": "not in the baseline",
+    "missing": "only in the baseline",
+    "guard-verdict": "guard verdict changed",
+}
+REGRESSIONS = (Change.NEW_FAILURE, Change.WORSE, Change.LOST_SUPPORT)

@@ -1,0 +1,69 @@
+"""Runs that come in parts: shards to merge, and a killed run to resume."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from sdpa_harness.errors import UsageError
+from sdpa_harness.results.records import CheckKey, Result, Run, RunHeader
+from sdpa_harness.results.run_file import RESULTS_FILE, read_run
+
+
+def mismatch(one: RunHeader, other: RunHeader) -> str | None:
+    """Why two headers cannot be of one run. Machines of one platform may differ in their details."""
+    ours, theirs = (
+        {
+            "platform": header.environment.platform,
+            "torch": header.environment.torch,
+            "harness": header.harness,
+            "suite": header.suite,
+            "guards": header.guards,
+        }
+        for header in (one, other)
+    )
+    return next((f"{name} {ours[name]}, not {theirs[name]}" for name in ours if ours[name] != theirs[name]), None)
+
+
+def merged(shards: Mapping[Path, Run]) -> Run:
+    first_path, first = next(iter(shards.items()))
+    count = (first.header.shard or "1/1").partition("/")[2]
+    places: dict[int, Path] = {}
+    for path, shard in shards.items():
+        index, _, of = (shard.header.shard or "1/1").partition("/")
+        if why := mismatch(shard.header, first.header):
+            raise UsageError(f"{path} does not belong with {first_path}: it has {why}")
+        if not (index.isdecimal() and of.isdecimal() and int(of) == int(count) >= int(index) > 0):
+            raise UsageError(f"{path} is shard {index}/{of}, and {first_path} is one of {count}")
+        if places.setdefault(int(index), path) != path:
+            raise UsageError(f"{places[int(index)]} and {path} are both shard {index}/{of}")
+        if not shard.header.complete:
+            raise UsageError(f"{path} did not finish; continue it with --resume")
+    if len(places) < int(count):
+        missing = [
+            f"{index}/{count}" for index in range(1, min(int(count), len(places) + 20) + 1) if index not in places
+        ]
+        raise UsageError(f"missing shard {', '.join(missing)}")
+    results = [result for shard in shards.values() for result in shard.results]
+    for key, times in Counter(result.key for result in results).most_common(1):
+        if times > 1:
+            raise UsageError(f"two shards hold {key.backend} on {key.case}, so they were cut from different lists")
+    if len({frozenset(result.backend for result in shard.results) for shard in shards.values() if shard.results}) > 1:
+        raise UsageError("the shards ran different backends")
+    return Run(replace(first.header, shard=None), results)
+
+
+def results_to_keep(folder: Path, header: RunHeader, planned: Collection[CheckKey]) -> list[Result]:
+    """What an earlier attempt at the same run left in the folder, if there was one."""
+    if not (folder / RESULTS_FILE).exists():
+        return []
+    earlier = read_run(folder)
+    why = mismatch(earlier.header, header)
+    if earlier.header.shard != header.shard:
+        why = f"shard {earlier.header.shard}, not {header.shard}"
+    if stranger := next((result for result in earlier.results if result.key not in planned), None):
+        why = why or f"a check that this run lacks, {stranger.backend} on {stranger.case}"
+    if why:
+        raise UsageError(f"cannot resume {folder}: it has {why}")
+    return earlier.results
