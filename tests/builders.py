@@ -6,6 +6,7 @@ import torch
 
 from sdpa_cases import Case
 from sdpa_harness.results.records import Environment, Finding, Result, Run, RunHeader
+from sdpa_harness.results.run_file import RunRecorder
 from sdpa_harness.runner.check import run_check
 from sdpa_harness.runner.messages import Check, Target
 
@@ -29,6 +30,11 @@ def make_result(status="pass", case=CASE, backend="cpu", guard=None, kind="misma
 
 
 make_environment = functools.partial(Environment, platform="cpu-test", device="cpu", torch="2.13.0+cpu")
+
+
+def store(run, folder):
+    RunRecorder(run.header, folder, run.results).finish(complete=run.header.complete)
+    return folder
 
 
 def make_run(*results, complete=True, guards=(), **environment):

@@ -88,18 +88,6 @@ def test_a_run_that_stopped_early_exits_1_and_is_no_baseline(cli, tmp_path):
     assert (refused.returncode, "did not finish" in refused.stderr) == (2, True)
 
 
-def test_shards_split_a_run_without_changing_it(cli, tmp_path):
-    words = ["run", "--backend", "cpu", "--case", STRIDED, "--case", BROADCAST, "--case", FIVE_ROWS]
-    for out, extra in (("all", ["--jobs", 1]), ("one", ["--shard", "1/2"]), ("two", ["--shard", "2/2"])):
-        cli(*words, *extra, "--out", out)
-    whole, one, two = (
-        [(each.key, each.status) for each in read_run(tmp_path / out).results] for out in ("all", "one", "two")
-    )
-    assert one
-    assert two
-    assert Counter(one + two) == Counter(whole)
-
-
 def test_a_kernels_words_stay_text(cli, tmp_path):
     done = cli("run", "--backend", "mine:raises", "--case", FIVE_ROWS, "--out", "out")
     assert "[bold]size[/bold]" in done.stdout

@@ -1,13 +1,23 @@
-from builders import make_result, make_run
+import csv
+import io
+import re
+from xml.etree import ElementTree
+
+from builders import check_here, make_result, make_run
+from sample_kernels import correct
 from sdpa_cases import grid
-from sdpa_harness.report.markdown import write_markdown
-from sdpa_harness.report.summary import summarize
+from sdpa_harness.report.examples import failure_lines
+from sdpa_harness.report.markdown import markdown
+from sdpa_harness.report.summary import Review
+from sdpa_harness.report.tables import csv_table, junit
 from sdpa_harness.results.policy import Policy
+from sdpa_harness.results.records import Finding
+
+HOSTILE = "=cmd|' /C x'!A0 @me <b>`a`</b> [x](http://y) ]]> \x00\x1b\n# title"
 
 
-def summary_of(results):
-    run = make_run(*results)
-    return summarize(run, Policy(), Policy().outcome(run))
+def review_of(results, **fields):
+    return Review.of(make_run(*results, **fields), Policy())
 
 
 def test_failures_are_grouped_by_what_sets_them_apart():
@@ -16,13 +26,77 @@ def test_failures_are_grouped_by_what_sets_them_apart():
         make_result("fail" if case.problem.dtype == "bf16" and case.problem.grads else "pass", case.id, rerun=case.id)
         for case in cases
     ]
-    (group,) = summary_of(results).sections[-1].items
+    (group,) = review_of(results).summary.sections[-1].items
     assert group.title == "cpu, backward, bf16: mismatch: 6 checks"
     assert group.lines[-1] == "rerun: bf16-b2-h3-lq4-lk4-d16-grad:qkv"
 
 
-def test_markdown_puts_the_verdict_first_and_names_in_code_spans(tmp_path):
-    write_markdown(summary_of([make_result("fail", backend="@me:`a`|<b>")]), tmp_path)
-    text = (tmp_path / "report.md").read_text()
+def test_one_fault_is_one_group_across_guards_and_the_default_backend():
+    results = [
+        make_result("fail", backend=backend, guard=guard, kernel="cpu")
+        for backend in ("cpu", "default")
+        for guard in (None, "expand-mask")
+    ]
+    (group,) = review_of(results).summary.sections[-1].items
+    assert group.title == "cpu and default: mismatch: 4 checks"
+
+
+def test_a_failure_says_where_in_the_tensor_it_lies():
+    def wrong_tail(query, key, value):
+        out = correct(query, key, value)
+        out[1, :, 64:] += 1
+        return out
+
+    lines = failure_lines(check_here(wrong_tail, q_len=96))
+    assert "where in out: items 1 of 2; all heads; rows 63-95 of 96; all features" in lines
+
+
+def test_markdown_puts_the_verdict_first_and_names_in_code_spans():
+    text = markdown([review_of([make_result("fail", backend="@me:`a`|<b>")])])
     assert text.startswith("# SDPA harness: FAILED")
     assert "| `` @me:`a`\\|<b> `` |" in text
+
+
+def test_no_users_text_is_live_in_markdown():
+    failure = make_result("error", backend=HOSTILE, guard=HOSTILE, log=HOSTILE, kernel=HOSTILE)
+    failure.findings = [Finding("exception", HOSTILE)]
+    run = make_run(failure, make_result("unsupported", reason=HOSTILE), platform=HOSTILE)
+    run.header.suite = HOSTILE
+    text = markdown([Review.of(run, Policy())] * 2)
+    live = [re.sub(r"(`+).*?(?<!`)\1(?!`)", "", line) for line in text.splitlines() if not line.startswith("    ")]
+    assert "@me" in text
+    assert not [line for line in live if re.search("@me|<b>|http|# title", line)]
+
+
+def test_markdown_fits_a_comment_however_much_failed():
+    def failure(number):
+        result = make_result("error", backend=f"kernel{number}", rerun=f"command{number}")
+        result.findings = [Finding("exception", "\N{SNOWMAN}" * 500)] * 5
+        return result
+
+    review = review_of(map(failure, range(60)))
+    for runs in (1, 6, 500):
+        text = markdown([review] * runs)
+        assert len(text.encode()) < 65_536
+        assert text.startswith("# SDPA harness: FAILED")
+        assert "rerun: command0" in text or "does not fit" in text
+
+
+def test_junit_counts_what_fails_the_job_and_keeps_text():
+    failure = make_result("error", backend=HOSTILE)
+    failure.findings = [Finding("exception", HOSTILE)]
+    results = [failure, make_result(), make_result("fail", backend="math", known="some-issue")]
+    whole, partial = ElementTree.fromstring(junit([review_of(results), review_of(results[1:], complete=False)]))
+    assert [whole.get(total) for total in ("tests", "failures", "skipped", "errors")] == ["3", "1", "1", "0"]
+    assert "<b>`a`</b>" in whole.find("testcase/failure").text
+    assert partial.get("failures") == "0"
+    cut_short = Review.of(make_run(make_result(), complete=False), Policy(), "interrupted")
+    assert ElementTree.fromstring(junit([cut_short])).find(".//error").get("message") == "interrupted"
+
+
+def test_csv_has_the_axes_and_no_formula():
+    case = "fp32-b1-h1-lq4-lk4-d8-scale:-0.5"
+    results = [make_result("unsupported", case, backend=text, reason=text) for text in (HOSTILE, "+1+1", "-2+3", " @x")]
+    rows = list(csv.DictReader(io.StringIO(csv_table([review_of(results)]))))
+    assert [(row["q_len"], row["scale"]) for row in rows] == [("4", "-0.5")] * 4
+    assert all(row["backend"].startswith("'") and row["reason"].startswith("'") for row in rows)

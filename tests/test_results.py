@@ -7,7 +7,8 @@ import pytest
 from builders import CASE, make_result, make_run
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results import files
-from sdpa_harness.results.baseline import Change, find_baseline, open_for_update
+from sdpa_harness.results.baseline import find_baseline, open_for_update
+from sdpa_harness.results.change import Change
 from sdpa_harness.results.policy import Policy
 from sdpa_harness.results.run_file import RunRecorder, read_run
 
@@ -36,6 +37,13 @@ def test_results_are_on_disk_as_they_arrive(tmp_path):
     assert recorder.finish(complete=True) == read_run(tmp_path)
 
 
+def test_a_killed_run_opens_without_its_torn_line(tmp_path):
+    record(tmp_path, make_result(), make_result(case=OTHER))
+    path = tmp_path / "results.jsonl"
+    path.write_text(path.read_text()[:-20])
+    assert [result.case for result in read_run(path).results] == [CASE]
+
+
 def test_files_of_schema_1_still_open():
     stored = Path(__file__).parent / "schema_1"
     run = read_run(stored)
@@ -57,13 +65,16 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
     [
         (lambda text: "", "the file is empty"),
         (lambda text: text[:-20], "line 2: Input data was truncated"),
+        (lambda text: text.splitlines(True)[0], "line 1: the file ends after 0 checks, and its header counts 1"),
+        (lambda text: text + text.splitlines(True)[1], "line 3: repeats a check of line 2"),
+        (lambda text: text.replace("lq4", "lx4"), "line 2: bad case id"),
         (lambda text: text.replace('"schema":1', '"schema":9'), "line 1: has schema 9"),
         (lambda text: text.replace('"pass"', '"passed"'), "line 2: Invalid enum value 'passed'"),
         (lambda text: text.replace('"run"', '"baseline"'), "expected a run, found a baseline"),
     ],
 )
 def test_a_bad_file_names_the_line_and_cause(tmp_path, spoil, message):
-    record(tmp_path, make_result())
+    record(tmp_path, make_result()).finish(complete=True)
     path = tmp_path / "results.jsonl"
     path.write_text(spoil(path.read_text()))
     with pytest.raises(UsageError, match=re.escape(message)):
