@@ -16,7 +16,7 @@ from sdpa_harness.errors import UsageError
 from sdpa_harness.results.parts import merged
 from sdpa_harness.results.run_file import read_run
 
-CASES = [case.id for case in grid(dtype=["bf16", "fp32"], q_len=[6, 70], grads="qkv", v_layout="bshd")]
+CASES = [case.id for case in grid(dtype=["bf16", "fp32"], q_len=[20, 70], grads="qkv", v_layout="bshd")]
 CHOSEN = [word for case in CASES for word in ("--case", case)]
 
 

@@ -72,9 +72,7 @@ def _label(change: Change, baseline: Baseline, policy: Policy, result: Result) -
     label = failure_label(result) if result.status in FAILURES else short_reason(result) or change.title
     if change not in REGRESSIONS or policy.blames(result):
         return label
-    return (
-        f"{label} (does not count: {'it was not executed before' if policy.decides(result) else policy.excuse(result)})"
-    )
+    return f"{label} ({policy.excuse(result)})"
 
 
 def _lines(run: Run, baseline: Baseline) -> Callable[[Result], list[str]]:

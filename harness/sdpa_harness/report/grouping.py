@@ -10,7 +10,8 @@ from typing import Any
 
 from sdpa_cases.case import AXES
 from sdpa_cases.problem import SIZES
-from sdpa_harness.results.records import CheckKey, Result, case_of
+from sdpa_cases.traits import TRAITS
+from sdpa_harness.results.records import Result, case_of
 
 MAX_TRAITS = 4
 
@@ -27,15 +28,15 @@ def group_results(
 ) -> list[Group]:
     """One group for each backend, guard and label, the largest first. `everything` shows what sets a group apart.
 
-    A check joins the group of the same case without its guard, and one of `default` that of the kernel that it reached.
+    A guarded group joins its unguarded like, and one of `default` that of the kernel that it reached.
     """
     labelled = {result.key: (result, label(result)) for result in results}
+    present = {(key.backend, key.guard, text) for key, (_, text) in labelled.items()}
     members: dict[tuple[str, str | None, str], list[Result]] = {}
-    for key, (result, text) in labelled.items():
+    for result, text in labelled.values():
         kernel = result.kernel if result.backend == "default" and result.kernel else result.backend
-        twins = (CheckKey(key.case, kernel, None), key._replace(guard=None), key._replace(backend=kernel), key)
-        leader = next(twin for twin in twins if twin in labelled and labelled[twin][1] == text)
-        members.setdefault((leader.backend, leader.guard, text), []).append(result)
+        likes = ((backend, guard, text) for guard in (None, result.guard) for backend in (kernel, result.backend))
+        members.setdefault(next(like for like in likes if like in present), []).append(result)
     passing: dict[tuple[str, str | None], list[Result]] = {}
     for other in everything:
         if other.status == "pass" and other.key not in labelled:
@@ -51,8 +52,9 @@ def group_results(
 
 
 def size(result: Result) -> tuple[int, int, str]:
+    """Fewer axes come before smaller tensors: each is one more thing to rule out."""
     problem = case_of(result.case).problem
-    return (math.prod(problem.score_shape) * problem.head_dim, len(result.case), result.case)
+    return (result.case.count("-"), math.prod(problem.score_shape) * problem.head_dim, result.case)
 
 
 def short_reason(result: Result) -> str:
@@ -67,7 +69,7 @@ def _telling_traits(group: Sequence[Result], passing: Sequence[Result]) -> list[
     chosen: list[str] = []
     while shared and lookalikes and len(chosen) < MAX_TRAITS:
         counts = Counter(trait for traits in lookalikes for trait in traits & shared)
-        best = min(shared, key=lambda trait: (counts[trait], trait))
+        best = min(shared, key=lambda trait: (counts[trait], trait == "half", trait))
         if counts[best] == len(lookalikes):
             break
         chosen.append(best)
@@ -101,6 +103,12 @@ def _traits(case_id: str) -> frozenset[str]:
         "Lq < Lk": problem.q_len < problem.kv_len,
         "Lq > Lk": problem.q_len > problem.kv_len,
         "Lq = 1": problem.q_len == 1,
+        "Lk < 16": problem.kv_len < 16,
+        "Lk > 128": problem.kv_len > 128,
+        "Lk > 512": problem.kv_len > 512,
+        "half": problem.dtype in ("fp16", "bf16"),
+        "a row with no key": TRAITS["empty_rows"](case),
+        "rows overlap": TRAITS["rows_overlap"](case),
         "explicit scale": problem.scale is not None,
     }
     return frozenset(

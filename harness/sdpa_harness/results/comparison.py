@@ -31,6 +31,8 @@ def compare(baseline: Baseline, run: Run) -> Comparison:
         change = baseline.change(result)
         if change is Change.ADDED and result.status in FAILURES and not result.known:
             change = Change.NEW_FAILURE
+        elif change is Change.NEW_FAILURE and result.known and not baseline.regressed(result):
+            change = Change.GAINED_SUPPORT
         elif change is None and result.status in FAILURES:
             change = Change.STILL_FAILING
         for each in filter(None, (change, *baseline.side_changes(result))):

@@ -75,8 +75,8 @@ def _call_and_judge(
     if caller.problem.is_empty:
         outputs, findings = caller.well_formed(answer)
         findings += watch.findings() + empty.examine(outputs, backend.support.conventions.empty_rows)
-        if backend.forced_kernel not in (None, answer.kernel):
-            answer.declined = "torch answered the empty call without running this kernel"
+        if backend.forced_kernel not in (None, "math"):  # in all releases alike, or an upgrade would lose support
+            answer.declined = "torch may answer an empty call without running this kernel"
         return _concluded(check, answer, findings)
 
     findings, verdict = examine(caller, backend, answer, watch.findings(), device)
