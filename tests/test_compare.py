@@ -97,8 +97,9 @@ def test_an_update_leaves_a_wobbling_figure_alone(tmp_path):
     assert texts[0] == texts[1] != texts[2]
 
 
-def test_released_files_compare_with_each_other(cli):
-    stored = Path(__file__).parent / "schema_1"
+@pytest.mark.parametrize("folder", ["schema_1", "schema_1/fingerprinted"])
+def test_released_files_compare_with_each_other(cli, folder):
+    stored = Path(__file__).parent / folder
     assert len(read_run_or_baseline(stored / "baseline.jsonl").results) == 4
     for old, new in ((stored, stored / "baseline.jsonl"), (stored / "baseline.jsonl", stored)):
         done = cli("compare", old, new, "--out", "out")

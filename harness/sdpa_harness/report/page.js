@@ -51,13 +51,14 @@ function drawHeatMap(rows) {
     tally.ratio = Math.max(tally.ratio, valueAt("ratio", row) || 0);
   }
   const [across, along, table] = [byId("across").value, byId("along").value, byId("heat")];
+  const columns = inOrder(along).filter((x) => column(across).values.some((_, y) => cells.has(`${y},${x}`)));
   table.replaceChildren();
   const head = add(table, "tr");
-  for (const text of ["", ...inOrder(along).map((x) => column(along).values[x])]) add(head, "th", text);
+  for (const text of ["", ...columns.map((x) => column(along).values[x])]) add(head, "th", text);
   for (const y of inOrder(across)) {
     const line = add(table, "tr");
     add(line, "th", column(across).values[y]);
-    for (const x of inOrder(along)) drawCell(add(line, "td"), `${y},${x}`, cells.get(`${y},${x}`));
+    for (const x of columns) drawCell(add(line, "td"), `${y},${x}`, cells.get(`${y},${x}`));
   }
 }
 
@@ -65,8 +66,10 @@ function drawCell(element, key, tally) {
   if (!tally) return;
   element.textContent = tally.failing ? `${tally.failing} of ${tally.count}` : tally.ratio.toFixed(2);
   element.title = `${tally.count} checks; the largest finite error is ${tally.ratio} times its budget`;
-  if (tally.failing) element.className = "failing";
-  else element.style.background = `rgb(45 130 215 / ${0.05 + 0.7 * tally.ratio})`;
+  element.classList.toggle("failing", tally.failing > 0);
+  element.style.background = tally.failing
+    ? `rgb(225 60 45 / ${0.2 + (0.65 * tally.failing) / tally.count})`
+    : `rgb(45 130 215 / ${0.05 + 0.7 * tally.ratio})`;
   element.classList.toggle("chosen", key === cell);
   element.tabIndex = 0;
   element.onclick = () => draw(key === cell ? null : key);
