@@ -7,7 +7,7 @@ from sdpa_cases import Case
 from sdpa_cases.suites.families import MODERNBERT
 from sdpa_harness.guards import contiguous_qkv, expand_mask
 from sdpa_harness.results.guard_verdicts import guard_verdicts
-from sdpa_harness.runner.survey import alters
+from sdpa_harness.runner.guard_plan import alters
 
 
 @pytest.mark.parametrize(

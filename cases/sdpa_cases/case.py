@@ -9,7 +9,7 @@ from sdpa_cases.errors import CaseError, require_choice
 from sdpa_cases.ids import format_id, parse_id
 from sdpa_cases.layouts import Layouts, element_bytes, layout_names, needed_overlap, parse_layout, place
 from sdpa_cases.placement import Placement
-from sdpa_cases.problem import NAMED_AXES, Problem
+from sdpa_cases.problem import CHOICES, NAMED_AXES, Problem
 
 if TYPE_CHECKING:
     import torch
@@ -121,8 +121,8 @@ def check_choice(axis: str, value: object) -> None:
     """For an axis that has names for values."""
     if axis.endswith(_LAYOUT):
         parse_layout(axis.removesuffix(_LAYOUT), value)
-    elif axis in NAMED_AXES:
-        require_choice(axis, value, NAMED_AXES[axis])
+    elif axis in CHOICES:
+        require_choice(axis, value, CHOICES[axis])
 
 
 def grid(**axes: Any) -> list[Case]:

@@ -12,6 +12,7 @@ EXAMPLE = "bf16-b2-h4-lq33-lk65-d16-mask:padding-mshape:b11k-grad:qkv-v:bshd"
 
 # Prefix, axis and type of each part, in the order written. Stored ids rely on all three.
 _PARTS: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "model:": ("model", str),
     "b": ("batch", int),
     "h": ("heads", int),
     "hkv": ("kv_heads", int),
@@ -26,6 +27,7 @@ _PARTS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "causal": ("causal", lambda _: True),
     "scale:": ("scale", float),
     "mask:": ("mask", str),
+    "pattern:": ("pattern", str),
     "window": ("window", int),
     "mtype:": ("mask_type", str),
     "mshape:": ("mask_shape", str),
@@ -44,6 +46,7 @@ _PARTS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "mover:": ("mask_overlap", str),
     "doover:": ("grad_out_overlap", str),
     "seed": ("seed", int),
+    "data:": ("data", str),
     "q:": ("q_layout", str),
     "k:": ("k_layout", str),
     "v:": ("v_layout", str),

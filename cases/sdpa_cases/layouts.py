@@ -1,8 +1,9 @@
 """How a tensor lies in memory: a layout's name or its strides, and then an offset."""
 
+import itertools
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sdpa_cases.errors import CaseError, TooLarge
 from sdpa_cases.placement import Placement
@@ -12,7 +13,8 @@ from sdpa_cases.rules import MAX_HUGE_TENSOR_ELEMENTS, MAX_TENSOR_ELEMENTS, TENS
 ELEMENT_BYTES = {"bool": 1, "fp16": 2, "bf16": 2, "fp32": 4, "fp64": 8}
 
 _NUMBER = "(?:0|[1-9][0-9]{0,17})"
-_LAYOUT = re.compile(rf"(?P<base>[a-z][a-z0-9_]*|{_NUMBER}(?:x{_NUMBER})*)(?:\+(?P<offset>{_NUMBER}))?")
+_STRIDES = rf"{_NUMBER}(?:x{_NUMBER})*(?:\.[a-z])?"  # those with the same letter lie in one buffer
+_LAYOUT = re.compile(rf"(?P<base>[a-z][a-z0-9_]*|{_STRIDES})(?:\+(?P<offset>{_NUMBER}))?")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,12 +39,23 @@ class Layouts:
             if layout == "contiguous":
                 continue
             base, _ = parse_layout(tensor, layout)
+            if problem.model != "none":
+                raise CaseError("a model decides its layouts itself")
             if tensor not in problem.tensors or (tensor, problem.mask_type) == ("mask", "causal_bias"):
                 raise CaseError(f"a {tensor} layout needs {'a mask tensor' if tensor == 'mask' else 'grads'}")
             if base == "expanded" and tensor != "mask" and not problem.repeats(tensor):
                 raise CaseError(f"the {tensor} layout 'expanded' needs {tensor}_repeats: dims whose values are equal")
             if needed_overlap(problem, tensor, layout) not in ("", overlap):
                 raise CaseError(f"elements overlap in the {tensor} layout {layout!r}, so {tensor}_overlap must name it")
+        self._check_sharing(problem)
+
+    def _check_sharing(self, problem: Problem) -> None:
+        sharing = {tensor: place(problem, tensor, layout) for tensor, layout in vars(self).items() if "." in layout}
+        if sharing.keys() - set("qkv"):
+            raise CaseError("only Q, K and V can share a buffer")
+        for (one, ours), (other, theirs) in itertools.combinations(sharing.items(), 2):
+            if ours.shared == theirs.shared and ours.may_share_elements(theirs):
+                raise CaseError(f"{one} and {other} lie in one buffer, so they must have no element in common")
 
 
 def _padded(size: int) -> int:
@@ -132,10 +145,11 @@ def place(problem: Problem, tensor: str, layout: str) -> Placement:
 
 
 def _stated(problem: Problem, tensor: str, text: str) -> Placement:
-    shape, strides = problem.shape(tensor), tuple(map(int, text.split("x")))
+    numbers, _, buffer = text.partition(".")
+    shape, strides = problem.shape(tensor), tuple(map(int, numbers.split("x")))
     if len(strides) != len(shape):
         raise CaseError(f"the {tensor} layout {text!r} needs {len(shape)} strides, for the shape {shape}")
-    return Placement.strided(shape, strides)
+    return replace(Placement.strided(shape, strides), shared=f".{buffer}" if buffer else None)
 
 
 def _named(problem: Problem, tensor: str, name: str) -> Placement:

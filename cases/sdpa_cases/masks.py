@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from sdpa_cases import noise
+from sdpa_cases import captured, noise
 from sdpa_cases.problem import Problem, Shape
 
 _HIDDEN_BLOCK = 128  # keys: a whole first tile, so that the running maximum starts at -inf
@@ -11,6 +11,8 @@ _HIDDEN_BLOCK = 128  # keys: a whole first tile, so that the running maximum sta
 
 def visible_keys(problem: Problem) -> NDArray[np.bool_]:
     """In the mask's own shape. Along a dim of size 1 the pattern is that of index 0."""
+    if problem.pattern:
+        return captured.visible_keys(problem)
     shape = _four_dims(problem)
     item, head, row, key = np.indices(shape, sparse=True)
     keys = shape[3]
@@ -42,7 +44,7 @@ def visible_keys(problem: Problem) -> NDArray[np.bool_]:
 
 def visible_bias(problem: Problem) -> noise.Floats:
     """What an additive mask adds to visible scores: 0 in the patterns that models build, noise in the others."""
-    if problem.mask in ("all", "holes", "dead_rows"):
+    if problem.mask in ("all", "holes", "dead_rows", "captured_bias"):
         return noise.normal("bias", problem.seed, _four_dims(problem)).reshape(problem.shape("mask"))
     return np.zeros(problem.shape("mask"))
 

@@ -1,8 +1,13 @@
 """A view of a buffer, as numbers."""
 
+import contextlib
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from sdpa_cases.problem import Shape
+
+_MAX_WORK = 10**5
 
 
 @dataclass(frozen=True)
@@ -45,3 +50,14 @@ class Placement:
                     return 0 not in self.shape
                 reach += (size - 1) * stride
         return False
+
+    def may_share_elements(self, other: "Placement") -> bool:
+        """For two views of one buffer."""
+        byte = np.zeros(1, np.uint8)  # only addresses are compared, and nothing is read
+        ours, theirs = (
+            np.lib.stride_tricks.as_strided(byte, (2, *each.shape), (each.offset, *each.strides))[1]
+            for each in (self, other)
+        )
+        with contextlib.suppress(RuntimeError):  # too hard to tell
+            return bool(np.shares_memory(ours, theirs, _MAX_WORK))  # type: ignore[arg-type]
+        return True

@@ -33,7 +33,11 @@ NAMED_AXES = {
     "mask_fill": ("-inf", "min", "-1e9", "-1e4"),
     "broadcast": tuple(_BROADCASTS),
     "autograd": ("plain", "save_on_cpu", "func"),
+    "model": ("none", "modernbert", "llama", "llama_decode", "llama_static", "gpt2", "t5", "whisper", "unet", "dit"),
 }
+# These take their pattern from a capture, so no suite can generate them.
+CAPTURED_MASKS = ("captured", "captured_bias")
+CHOICES = {**NAMED_AXES, "mask": (*NAMED_AXES["mask"], *CAPTURED_MASKS)}
 SIZES = ("batch", "heads", "kv_heads", "q_len", "kv_len", "head_dim", "v_dim")
 
 
@@ -78,10 +82,13 @@ class Problem:
     mask_overlap: str = ""
     grad_out_overlap: str = ""
     seed: int = 0
+    pattern: str = ""
+    data: str = ""
+    model: str = "none"
 
     def __post_init__(self) -> None:
         self._normalize()
-        for axis, choices in NAMED_AXES.items():
+        for axis, choices in CHOICES.items():
             require_choice(axis, getattr(self, axis), choices)
         check_problem(self)
 
@@ -120,6 +127,11 @@ class Problem:
     @property
     def is_empty(self) -> bool:
         return 0 in self.score_shape
+
+    @property
+    def is_captured(self) -> bool:
+        """Whether building its tensors needs a capture."""
+        return bool(self.pattern or self.data)
 
     @property
     def effective_scale(self) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
 from typing import TYPE_CHECKING
@@ -18,6 +19,8 @@ MAX_HUGE_SCORES = 2**36
 MAX_HUGE_HEAD_ELEMENTS = 2**24  # the reference takes all keys of a head at once
 MAX_DROPOUT_SCORES = 2**20
 MAX_DROPOUT_KEYS = 4096
+MAX_MODEL_WIDTH = 1024
+MAX_MODEL_SCORES = 2**26
 
 TENSORS = ("q", "k", "v", "mask", "grad_out")
 MASK_DEFAULTS = {"mask_type": "bool", "mask_shape": "bhqk", "mask_fill": "-inf"}
@@ -26,10 +29,24 @@ _LEAST = {
     **dict.fromkeys(("heads", "kv_heads", "head_dim", "v_dim"), 1),
 }
 _HUGE_MASKS = ("none", "all", "holes", "padding", "left_padding")  # their rows can stand in for each other
+_MODEL_AXES = ("model", "dtype", "batch", "heads", "kv_heads", "q_len", "kv_len", "head_dim", "mask", "grads", "seed")
+_DECODING = ("llama_decode", "llama_static")
 
 
 def check_problem(problem: Problem) -> None:
-    for check in (_sizes, _mask, _limits, _form, _values, _gradients, _dropout, _invalid_call, _huge):
+    for check in (
+        _sizes,
+        _mask,
+        _limits,
+        _form,
+        _values,
+        _gradients,
+        _dropout,
+        _invalid_call,
+        _huge,
+        _captured,
+        _model,
+    ):
         check(problem)
 
 
@@ -162,6 +179,42 @@ def _huge(problem: Problem) -> None:
         raise TooLarge(
             f"in a huge case, heads / kv_heads * kv_len * head_dim may be at most {MAX_HUGE_HEAD_ELEMENTS:,}"
         )
+
+
+def _captured(problem: Problem) -> None:
+    if problem.mask.startswith("captured") != bool(problem.pattern):
+        raise CaseError("a captured mask and a pattern go together")
+    if problem.pattern and not re.fullmatch(r"[0-9a-f]{12}\.[0-9]{1,12}", problem.pattern):
+        raise CaseError(f"pattern must be as a capture names it, such as 3f2a9c01d4e7.0, not {problem.pattern!r}")
+    if problem.data and not re.fullmatch("[0-9a-f]{12}", problem.data):
+        raise CaseError(f"data must be as a capture names it, such as 3f2a9c01d4e7, not {problem.data!r}")
+    if problem.data and (problem.values != "normal" or problem.dropout or problem.huge):
+        raise CaseError("captured data goes with no other kind of values, no dropout and no huge case")
+
+
+def _model(problem: Problem) -> None:
+    model, rows, keys = problem.model, problem.q_len, problem.kv_len
+    if model == "none":
+        return
+    for field in dataclasses.fields(problem):
+        default = problem.head_dim if field.name == "v_dim" else field.default
+        if field.name not in _MODEL_AXES and getattr(problem, field.name) != default:
+            raise CaseError(f"a model decides {field.name} itself; it takes only {', '.join(_MODEL_AXES[1:])}")
+    needs = {
+        "no size of 0, and an even head_dim": not problem.is_empty and problem.head_dim % 2 == 0,
+        "the mask none, padding or left_padding": problem.mask in ("none", "padding", "left_padding"),
+        "no mask": problem.mask == "none" or model not in ("whisper", "dit"),
+        "grads qkv or none": problem.grads in ("", "qkv"),
+        "no grads, and more keys than queries": model not in _DECODING or (keys > rows and not problem.grads),
+        "as many keys as queries": keys == rows or model not in ("modernbert", "llama", "gpt2", "dit"),
+        "as many kv_heads as heads": problem.kv_heads == problem.heads or model.startswith("llama"),
+        "a square q_len": model != "dit" or math.isqrt(rows) ** 2 == rows,
+    }
+    if unmet := next((need for need, met in needs.items() if not met), None):
+        raise CaseError(f"the model {model} needs {unmet}")
+    scores = problem.batch * problem.heads * max(rows, keys) ** 2
+    if problem.heads * problem.head_dim > MAX_MODEL_WIDTH or scores > MAX_MODEL_SCORES:
+        raise TooLarge(f"a model may be {MAX_MODEL_WIDTH:,} wide, with {MAX_MODEL_SCORES:,} scores in a call")
 
 
 def require_letters(what: str, value: object, letters: str) -> None:

@@ -47,7 +47,8 @@ def build_inputs(problem: Problem, placements: Mapping[str, Placement], device: 
         if name not in buffers:
             # A wrong stride reads NaN. A bool cannot hold that, so there it shows keys that should be hidden.
             poison = True if dtype == torch.bool else math.nan
-            buffers[name] = torch.full((placement.extent + 2 * MARGIN,), poison, dtype=dtype, device=device)
+            extent = max(each.extent for other, each in placements.items() if (each.shared or other) == name)
+            buffers[name] = torch.full((extent + 2 * MARGIN,), poison, dtype=dtype, device=device)
         views[tensor] = _view(buffers[name], placement)
         passed[tensor] = _view(buffers[name], placement.reshaped(problem.at_rank(placement.shape)))
         _write(problem, tensor, views[tensor])

@@ -8,9 +8,16 @@ from sdpa_cases.overlap import first_at_address
 
 
 def _empty_rows(case: Case) -> bool:
+    return case.problem.kv_len == 0 or (case.problem.mask_fill == "-inf" and has_hidden_rows(case))
+
+
+def has_hidden_rows(case: Case) -> bool:
+    """Whether the mask hides every key from some row, by whatever fill."""
     problem = case.problem
-    if problem.mask == "none" or problem.mask_fill != "-inf" or problem.is_empty or problem.huge:
-        return problem.kv_len == 0
+    if problem.mask == "none" or problem.is_empty or problem.huge:
+        return False
+    if problem.pattern:  # its name counts them, so that reports need no capture
+        return not problem.pattern.endswith(".0")
     visible = masks.visible_keys(problem)
     if problem.mask_overlap:
         visible = visible.ravel()[first_at_address(problem, "mask")]

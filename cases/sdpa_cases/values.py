@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from sdpa_cases import distributions, masks, noise
+from sdpa_cases import captured, distributions, masks, noise
 from sdpa_cases.overlap import first_at_address
 from sdpa_cases.problem import DTYPES, Problem
 
@@ -17,6 +17,8 @@ def torch_dtype(name: str) -> torch.dtype:
 @functools.lru_cache(maxsize=1)  # the checks of one problem follow each other
 def values(problem: Problem) -> dict[str, torch.Tensor]:
     """On the CPU, in the problem's shapes and dtypes. Callers share them, so they must not write to them."""
+    if problem.data:
+        return captured.tensors(problem)
     return {tensor: _tied(problem, tensor, drawn(problem, tensor)) for tensor in problem.tensors}
 
 

@@ -8,12 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sdpa_harness.backends.support import supports
+    from sdpa_harness.capturing.recorder import capture
+    from sdpa_harness.errors import WrongCall
     from sdpa_harness.testing import assert_conforms
 
 __version__ = "0.1.0"
-__all__ = ["assert_conforms", "supports"]
+__all__ = ["WrongCall", "assert_conforms", "capture", "supports"]
 
-_HOMES = {"assert_conforms": "sdpa_harness.testing", "supports": "sdpa_harness.backends.support"}
+_HOMES = {
+    "WrongCall": "sdpa_harness.errors",
+    "assert_conforms": "sdpa_harness.testing",
+    "capture": "sdpa_harness.capturing.recorder",
+    "supports": "sdpa_harness.backends.support",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -13,6 +13,10 @@ class HarnessFault(HarnessError):
     """The harness itself went wrong, so no kernel is to blame."""
 
 
+class WrongCall(AssertionError):
+    """The live check has found a wrong SDPA call."""
+
+
 def one_line(error: BaseException) -> str:
     return storable(f"{type(error).__name__}: {error}").removesuffix(":")
 

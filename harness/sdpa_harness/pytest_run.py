@@ -40,6 +40,7 @@ class PytestRun:
             gate=option.sdpa_gate,
             baseline=option.sdpa_baseline,
             known_issues=[folder / path for path in option.sdpa_known_issues or ()],
+            values=option.sdpa_values,
             shard=option.sdpa_shard,
             timeout=DEFAULT_TIMEOUT if option.sdpa_timeout is None else option.sdpa_timeout,
         )

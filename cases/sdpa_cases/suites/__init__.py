@@ -7,24 +7,28 @@ from sdpa_cases.case import Case
 from sdpa_cases.errors import CaseError
 from sdpa_cases.problem import Problem
 from sdpa_cases.suites import own
+from sdpa_cases.suites.captures import from_capture
 from sdpa_cases.suites.huge import huge
+from sdpa_cases.suites.models import models
 from sdpa_cases.suites.nightly import nightly
 from sdpa_cases.suites.pr import pr
 from sdpa_cases.suites.regressions import regressions
 from sdpa_cases.suites.smoke import smoke
 
 SUITES: dict[str, Callable[[], Iterable[Case]]] = {
-    build.__name__: build for build in (smoke, pr, nightly, regressions, huge)
+    build.__name__: build for build in (smoke, pr, nightly, regressions, huge, models)
 }
 
 
 def suite(name: str | os.PathLike[str]) -> list[Case]:
-    """The cases of a built-in suite, a TOML file or `module:name`.
+    """The cases of a built-in suite, a TOML file, a capture or `module:name`."""
+    return in_running_order(_cases(os.fspath(name)))
 
-    Those of one problem stand side by side, so that they share a reference.
-    """
+
+def in_running_order(cases: Iterable[Case]) -> list[Case]:
+    """Those of one problem stand side by side, so that they share a reference."""
     groups: dict[tuple[bool, Problem], list[Case]] = {}
-    for case in dict.fromkeys(_cases(os.fspath(name))):
+    for case in dict.fromkeys(cases):
         groups.setdefault((case.is_misaligned or case.problem.invalid != "none", case.problem), []).append(case)
     # Misaligned tensors and invalid calls can end a CUDA context, so they come last.
     return [case for group in sorted(groups, key=lambda group: group[0]) for case in groups[group]]
@@ -35,6 +39,14 @@ def _cases(name: str) -> Iterable[Case]:
         return SUITES[name]()
     if name.lower().endswith(".toml"):
         return own.from_file(name)
+    if is_capture(name):
+        return from_capture(name)
     if ":" in name:
         return own.from_module(name)
-    raise CaseError(f"unknown suite {name!r}; choose from {', '.join(SUITES)}, a .toml file, or module:name")
+    raise CaseError(f"unknown suite {name!r}; choose from {', '.join(SUITES)}, a .toml file, a capture, or module:name")
+
+
+def is_capture(name: str) -> bool:
+    """A capture may have any name but that of another kind of suite."""
+    other = name in SUITES or name.lower().endswith(".toml")
+    return not other and (name.lower().endswith(".jsonl") or os.path.isfile(name))

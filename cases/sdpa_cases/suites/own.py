@@ -1,12 +1,11 @@
 """Users' own suites: a TOML file of axes, or a list of cases in a Python module."""
 
-import contextlib
 import itertools
 import math
 import os
 import pkgutil
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ import msgspec
 
 from sdpa_cases.axis_values import axis_value
 from sdpa_cases.case import AXES, Case
-from sdpa_cases.errors import CaseError, TooLarge, require_choice
+from sdpa_cases.errors import CaseError, TooLarge, blaming, require_choice
 from sdpa_cases.rules import MASK_DEFAULTS
 from sdpa_cases.suites.regressions import find_case
 
@@ -35,7 +34,7 @@ class _File(msgspec.Struct):
 
 
 def from_file(path: str) -> list[Case]:
-    with _blaming(path):
+    with blaming(path):
         if Path(path).stat().st_size > MAX_FILE_BYTES:
             raise CaseError(f"larger than the limit of {MAX_FILE_BYTES // 2**20} MB")
         document = msgspec.toml.decode(Path(path).read_text(encoding="utf-8-sig"))
@@ -62,20 +61,12 @@ def from_module(name: str) -> list[Case]:
         given = list(found) if isinstance(found, Iterable) and not isinstance(found, str) else [found]
     except (Exception, SystemExit) as error:
         raise CaseError(f"cannot load the suite {name}: {type(error).__name__}: {error}") from None
-    with _blaming(name):
+    with blaming(name):
         if strangers := [each for each in given if not isinstance(each, Case | str)]:
             raise CaseError(f"expected cases or their ids, found a {type(strangers[0]).__name__}")
         if not given:
             raise CaseError("holds no case")
         return [find_case(each) if isinstance(each, str) else each for each in given]
-
-
-@contextlib.contextmanager
-def _blaming(place: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
-        raise CaseError(f"{place}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def _grid(table: Mapping[str, Any]) -> Grid:
@@ -90,7 +81,7 @@ def _grid(table: Mapping[str, Any]) -> Grid:
 def _grids(shared: Grid, tables: Sequence[Mapping[str, Any]]) -> list[Grid]:
     grids = [shared] if shared and not tables else []
     for number, table in enumerate(tables, 1):
-        with _blaming(f"grid {number}"):
+        with blaming(f"grid {number}"):
             grids.append(shared | _grid(table))
     return grids
 

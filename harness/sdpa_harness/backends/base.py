@@ -2,7 +2,6 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,9 +12,7 @@ from sdpa_cases import Case
 from sdpa_cases.problem import Problem
 from sdpa_cases.tensors import Inputs
 from sdpa_harness.backends.support import Support
-from sdpa_harness.guards.layout import Attention
-
-Guard = Callable[[Attention], Attention]
+from sdpa_harness.guards.calls import Attention, Guard
 
 
 class Declined(Exception):
@@ -57,6 +54,10 @@ class SdpaBackend(Backend):
     @abstractmethod
     def attention(self, answer: Answer) -> Attention:
         """The callable that a guard wraps."""
+
+    def unwatched(self) -> contextlib.AbstractContextManager[Attention]:
+        """The same without the harness's own work around it, for timing."""
+        return contextlib.nullcontext(self.attention(Answer()))
 
     def run(self, problem: Problem, inputs: Inputs, guard: Guard | None, answer: Answer, *, interleave: bool) -> None:
         attention = self.attention(answer)

@@ -70,14 +70,23 @@ def _switches(device: torch.device) -> dict[str, str]:
         # Before torch 2.5 there was no switch, and MATH always did.
         "math_in_half": getattr(cuda, "fp16_bf16_reduction_math_sdp_allowed", lambda: True)(),
     }
-    matmul: Any = cuda.matmul if device.type == "cuda" else getattr(torch.backends.mkldnn, "matmul", None)
-    # The older getter raises once the newer setter has been used.
-    precision = getattr(matmul, "fp32_precision", None) or torch.get_float32_matmul_precision()
-    switches["fp32_matmul"] = "ieee" if precision in ("none", "highest") else precision
+    switches["fp32_matmul"], matmul = _float32_matmul(device), cuda.matmul
     if device.type == "cuda":
         switches |= {name: getattr(matmul, name) for name in _MATMUL_SWITCHES if hasattr(matmul, name)}
     switches |= {name: value for name, value in sorted(os.environ.items()) if _VARIABLES.fullmatch(name)}
     return {name: str(value) for name, value in switches.items()}
+
+
+def _float32_matmul(device: torch.device) -> str:
+    matmul = torch.backends.cuda.matmul if device.type == "cuda" else getattr(torch.backends.mkldnn, "matmul", None)
+    # The older getter raises once the newer setter has been used.
+    precision = getattr(matmul, "fp32_precision", None) or torch.get_float32_matmul_precision()
+    return "ieee" if precision in ("none", "highest") else precision
+
+
+def float32_matmul_format(device: torch.device) -> str | None:
+    """The coarser format in which the program lets torch multiply float32 matrices, if it does."""
+    return {"ieee": None, "high": "tf32", "medium": "bf16"}.get(setting := _float32_matmul(device), setting)
 
 
 def _first_match(pattern: str, file: str) -> str:

@@ -16,7 +16,7 @@ from sdpa_cases import Case
 from sdpa_cases.tensors import call_options
 from sdpa_cases.values import torch_dtype
 from sdpa_harness.backends.base import Answer, Declined, SdpaBackend
-from sdpa_harness.guards.layout import Attention
+from sdpa_harness.guards.calls import Attention, is_causal_bias
 
 HAS_GQA = "enable_gqa" in str(torch.ops.aten.scaled_dot_product_attention.default._schema)
 
@@ -71,17 +71,13 @@ class TorchBackend(SdpaBackend):
     def is_unfused(self, case: Case, device: torch.device) -> bool:
         if self.forced_kernel:
             return self._fused is None
-        problem, rows = case.problem, {}
-        for name, placement in case.placements().items():  # one row stands for each tensor
-            dtype = torch_dtype(problem.mask_dtype if name == "mask" else problem.dtype)
-            row = torch.empty_strided(
-                placement.shape[-1:], (min(placement.strides[-1], 2),), dtype=dtype, device=device
-            )
-            rows[name] = row.expand(placement.shape).requires_grad_(name in problem.gradients.values())
-        options = call_options(problem, rows.get("mask"))
-        if not HAS_GQA:
-            options.pop("enable_gqa", None)
-        return SDPBackend(torch._fused_sdp_choice(rows["q"], rows["k"], rows["v"], **options)) == SDPBackend.MATH
+        return default_kernel(case, device) == "math"
+
+    @contextlib.contextmanager
+    def unwatched(self) -> Iterator[Attention]:
+        with self._forced(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield F.scaled_dot_product_attention
 
     def attention(self, answer: Answer) -> Attention:
         def call(*tensors: Any, **options: Any) -> torch.Tensor:
@@ -90,7 +86,7 @@ class TorchBackend(SdpaBackend):
             heading = self._fused.heading if self._fused else ""
             with self._forced():
                 # torch cannot be asked about a causal bias, and may still refuse a call that it said it would take.
-                asked = heading and not _is_causal_bias(options.get("attn_mask"))
+                asked = heading and not is_causal_bias(options.get("attn_mask"))
                 if asked and (reason := refusal(heading, *tensors, **options)):
                     raise Declined(reason)
                 with _declining(heading) if heading else contextlib.nullcontext():
@@ -102,6 +98,30 @@ class TorchBackend(SdpaBackend):
         if self.forced_kernel is None:
             return contextlib.nullcontext()
         return sdpa_kernel(self._fused.flag if self._fused else SDPBackend.MATH)
+
+
+def default_kernel(case: Case, device: torch.device) -> str | None:
+    problem, rows = case.problem, {}
+    for name, placement in case.call_placements().items():  # one row stands for each tensor
+        dtype = torch_dtype(problem.mask_dtype if name == "mask" else problem.dtype)
+        row = torch.empty_strided(placement.shape[-1:], (min(placement.strides[-1], 2),), dtype=dtype, device=device)
+        rows[name] = row.expand(placement.shape).requires_grad_(name in problem.gradients.values())
+    options = call_options(problem, rows.get("mask"))
+    if not HAS_GQA:
+        options.pop("enable_gqa", None)
+    return chosen_kernel(rows["q"], rows["k"], rows["v"], **options)
+
+
+def chosen_kernel(query: torch.Tensor, *tensors: Any, **options: Any) -> str | None:
+    """The kernel that torch would choose for a call, where it can be asked."""
+    if query.device.type not in ("cpu", "cuda"):
+        return None
+    try:
+        flag = SDPBackend(torch._fused_sdp_choice(query, *tensors, **options))
+    except IndexError:  # a known fault of the fused CPU kernel's own test
+        return "cpu" if query.is_cpu else None
+    fused = (name for name, each in _FUSED.items() if (each.flag, each.device_type) == (flag, query.device.type))
+    return next(fused, "math")
 
 
 def _watched_call(answer: Answer, *tensors: Any, **options: Any) -> torch.Tensor:
@@ -137,10 +157,6 @@ def _declining(heading: str) -> Iterator[None]:
             raise Declined(reason_under(heading, (str(warning.message) for warning in caught))) from None
 
 
-def _is_causal_bias(mask: object) -> bool:
-    return type(mask).__name__ == "CausalBias"  # by name, since importing it takes seconds
-
-
 def reason_under(heading: str, messages: Iterable[str]) -> str:
     """torch lists its reasons kernel by kernel, the disabled ones included."""
     reasons, relevant = [], True
@@ -165,16 +181,21 @@ def _all_warnings() -> Iterator[list[warnings.WarningMessage]]:
         torch.set_warn_always(before)
 
 
-class KernelWatch(TorchDispatchMode):
-    """Notes which attention kernel the dispatcher reaches."""
-
-    def __init__(self, answer: Answer) -> None:
+class QuickMode(TorchDispatchMode):
+    def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._answer = answer
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or torch imports Dynamo here, which takes seconds
+
+
+class KernelWatch(QuickMode):
+    """Notes which attention kernel the dispatcher reaches."""
+
+    def __init__(self, answer: Answer) -> None:
+        super().__init__()
+        self._answer = answer
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op = func.overloadpacket.__name__

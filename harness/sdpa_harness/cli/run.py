@@ -27,6 +27,7 @@ from sdpa_harness.runner.worker import DEFAULT_TIMEOUT
 def run(
     suite: Annotated[str | None, Option(metavar="NAME", help=HELP["suite"])] = None,
     case: Annotated[list[str] | None, Option(metavar="ID", help=HELP["case"])] = None,
+    values: Annotated[str | None, Option(metavar="KIND", help=HELP["values"])] = None,
     backend: Annotated[list[str] | None, Option(metavar="NAME", help=HELP["backend"])] = None,
     guard: Annotated[list[str] | None, Option(metavar="NAME", help=HELP["guard"])] = None,
     device: Annotated[str | None, Option(metavar="NAME", help=HELP["device"])] = None,
@@ -59,6 +60,7 @@ def run(
         known_issues=known_issues or (),
         shard=shard,
         timeout=timeout,
+        values=values,
     )
     _, outcome = execute(request, jobs=jobs, max_failures=max_failures, out=out, resume=resume, fail_on=fail_on or ())
     raise typer.Exit(outcome.exit_code)

@@ -1,11 +1,13 @@
 """Guards that change how tensors lie in memory, and no value."""
 
-from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-Attention = Callable[..., Tensor]
+from sdpa_harness.guards.calls import Attention, by_name, is_causal_bias, mask_with_data
+
+_ROW_ALIGNMENT = 16  # elements
 
 
 def contiguous_qkv(attention: Attention) -> Attention:
@@ -17,19 +19,47 @@ def contiguous_qkv(attention: Attention) -> Attention:
     return guarded
 
 
+def _expanded(mask: Tensor | None, rows: int) -> Tensor | None:
+    if mask is None or is_causal_bias(mask) or mask.dim() < 2 or mask.shape[-2] != 1 or rows == 1:
+        return mask
+    return mask.expand(*mask.shape[:-2], rows, mask.shape[-1])
+
+
 def expand_mask(attention: Attention) -> Attention:
     """Turn a mask whose query dim is 1 into a stride-0 view of the query's length."""
 
-    def expanded(mask: Tensor | None, rows: int) -> Tensor | None:
-        if mask is None or mask.dim() < 2 or mask.shape[-2] != 1 or rows == 1:
-            return mask
-        return mask.expand(*mask.shape[:-2], rows, mask.shape[-1])
-
     def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args:
-            args = (expanded(args[0], query.shape[-2]), *args[1:])
+            args = (_expanded(args[0], query.shape[-2]), *args[1:])
         elif "attn_mask" in kwargs:
-            kwargs["attn_mask"] = expanded(kwargs["attn_mask"], query.shape[-2])
+            kwargs["attn_mask"] = _expanded(kwargs["attn_mask"], query.shape[-2])
         return attention(query, key, value, *args, **kwargs)
+
+    return guarded
+
+
+def align_mask(attention: Attention) -> Attention:
+    """Copy the mask out to the full shape of the scores, with each row on a multiple of 16 elements."""
+
+    def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        options = by_name(args, kwargs)
+        if (mask := mask_with_data(options)) is not None:
+            key_batch = (*key.shape[:-3], 1) if options.get("enable_gqa") else key.shape[:-2]
+            rows, keys = (*torch.broadcast_shapes(query.shape[:-2], key_batch), query.shape[-2]), key.shape[-2]
+            options["attn_mask"] = mask.new_zeros(*rows, keys + -keys % _ROW_ALIGNMENT)[..., :keys].copy_(mask)
+        return attention(query, key, value, **options)
+
+    return guarded
+
+
+def repeat_kv(attention: Attention) -> Attention:
+    """Repeat the heads of K and V in place of enable_gqa."""
+
+    def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        options = by_name(args, kwargs)
+        if options.get("enable_gqa") and not query.shape[-3] == key.shape[-3] == value.shape[-3]:
+            key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], dim=-3) for each in (key, value))
+            del options["enable_gqa"]
+        return attention(query, key, value, **options)
 
     return guarded

@@ -17,6 +17,7 @@ def has_independent_errors(problem: Problem) -> bool:
     """These tests need many rows that differ from each other, with weights that differ too."""
     return (
         problem.values in ("normal", "large", "wide", "offset")
+        and not problem.data
         and not any(problem.repeats(tensor) or problem.overlap(tensor) for tensor in problem.tensors)
         and problem.broadcast == "none"
         and min(problem.head_dim, problem.v_dim, problem.kv_len) >= 8

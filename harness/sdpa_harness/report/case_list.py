@@ -38,6 +38,8 @@ def _test(condition: str) -> Callable[[dict[str, Any]], bool]:
 
 def describe(case: Case) -> list[str]:
     problem, lines = case.problem, []
+    if problem.model != "none":
+        return [f"the model {problem.model}, which makes calls of its own"]
     for tensor, placement in case.call_placements().items():
         if (tensor, problem.mask_type) == ("mask", "causal_bias"):
             lines.append(f"mask      a CausalBias of {problem.q_len} by {problem.kv_len}, which holds no data")

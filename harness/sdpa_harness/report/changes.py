@@ -87,7 +87,11 @@ def _lines(run: Run, baseline: Baseline) -> Callable[[Result], list[str]]:
         return [
             history,
             *told,
-            *([] if told and result.rerun else [f"rerun: {result.command(run.header.environment.device)}"]),
+            *(
+                []
+                if told and result.rerun
+                else [f"rerun: {result.command(run.header.environment.device, run.header.suite)}"]
+            ),
         ]
 
     return lines

@@ -38,10 +38,27 @@ def failure_label(result: Result) -> str:
 
 
 def failure_lines(result: Result) -> list[str]:
-    lines = [finding.message for finding in result.findings] or [f"{result.status}: {result.reason}"]
+    lines = [_message(finding) for finding in result.findings] or [f"{result.status}: {result.reason}"]
     lines += [_where(finding) for finding in result.findings if finding.where][:1]
+    lines += [f"the first wrong call: {finding.call}" for finding in result.findings if finding.call][:1]
+    lines += [f"made by {some_modules(result.modules)}"] if result.modules else []
+    if result.model:
+        difference = result.model.difference
+        how = (
+            "is not finite" if difference is None else f"differs from MATH's by {difference:.2g} of its largest element"
+        )
+        lines.append(f"the model's output {how}")
     lines += [f"| {line}" for line in (result.log or "").splitlines()[-LOG_LINES:] if line.strip()]
     return [*lines, *report_lines(result.case), *([f"rerun: {result.rerun}"] if result.rerun else [])]
+
+
+def _message(finding: Finding) -> str:
+    return f"in {finding.module}: {finding.message}" if finding.module else finding.message
+
+
+def some_modules(modules: Sequence[str], most: int = 3) -> str:
+    names = list(dict.fromkeys(modules))
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
 def report_lines(case_id: str) -> list[str]:

@@ -86,7 +86,7 @@ def _traits(case_id: str) -> frozenset[str]:
         axis: value
         for axis, value in case.axes().items()
         if value != AXES[axis]
-        and axis not in (*SIZES, "dtype", "causal", "grads", "seed", "after")
+        and axis not in (*SIZES, "dtype", "causal", "grads", "seed", "after", "pattern", "data")
         and not axis.endswith("_overlap")
     }
     flags = {

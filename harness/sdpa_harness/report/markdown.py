@@ -38,5 +38,7 @@ def _code(text: str) -> str:
 
 def _cell(text: str) -> str:
     """Plain words and numbers stay as they are."""
-    plain = re.fullmatch(r"-|[0-9][0-9.,]*( of [0-9,]+)?|[A-Za-z ,]+(: [0-9,]+ checks?)?", text)
+    plain = re.fullmatch(
+        r"-|[-+][0-9][-+0-9.,% ]*(us|MB)|[0-9][0-9.,]*( of [0-9,]+)?|[A-Za-z ,]+(: [0-9,]+ checks?)?", text
+    )
     return text if plain else _code(text).replace("|", "\\|")

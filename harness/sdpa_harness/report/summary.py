@@ -9,9 +9,9 @@ from sdpa_harness.report import coverage
 from sdpa_harness.report.changes import change_sections
 from sdpa_harness.report.examples import checks, failure_label, failure_lines, grouped_items
 from sdpa_harness.report.grouping import short_reason, size
+from sdpa_harness.report.guards import guards_section, model_sections
 from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.results.comparison import Comparison, compare
-from sdpa_harness.results.guard_verdicts import guard_verdicts
 from sdpa_harness.results.known_issues import KnownIssue
 from sdpa_harness.results.policy import Outcome, Policy
 from sdpa_harness.results.records import FAILURES, Result, Run
@@ -61,7 +61,8 @@ def summarize(run: Run, policy: Policy, outcome: Outcome, comparison: Comparison
         _backends(run),
         _declined(run),
         *([coverage.overview(coverage.coverage_of_run(run))] if run.header.suite in _COVERING_SUITES else []),
-        _guards(run),
+        *model_sections(run),
+        guards_section(run),
         _known_issues(run, policy.known_issues),
         *(
             change_sections(run, policy.baseline, comparison, policy)
@@ -125,20 +126,6 @@ def _declined(run: Run) -> Section:
     return Section("Not executed, by commonest reason", items=items)
 
 
-def _guards(run: Run) -> Section:
-    rows = [
-        [
-            each.guard,
-            each.backend,
-            each.word,
-            *(f"{count:,}" for count in (each.pairs, each.mends, each.fails_to_mend, each.breaks, each.moves)),
-        ]
-        for each in guard_verdicts(run)
-    ]
-    title = f"Guards, on the suite {run.header.suite}" if run.header.suite else "Guards, on the chosen cases"
-    return Section(title, ["guard", "backend", "verdict", "pairs", "mends", "misses", "breaks", "moves"], rows)
-
-
 def _known_issues(run: Run, issues: Sequence[KnownIssue]) -> Section:
     items = []
     for issue in issues:
@@ -148,7 +135,7 @@ def _known_issues(run: Run, issues: Sequence[KnownIssue]) -> Section:
             lines = [
                 issue.explanation,
                 issue.link,
-                f"rerun: {smallest.rerun or smallest.command(run.header.environment.device)}",
+                f"rerun: {smallest.rerun or smallest.command(run.header.environment.device, run.header.suite)}",
             ]
             items.append(Item(title, [line for line in lines if line]))
         elif spared := sum(result.guard is None and issue.could_show_in(result) for result in run.results):

@@ -2,21 +2,21 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.change import REGRESSIONS, Change
 from sdpa_harness.results.files import json_line, read_header, read_jsonl, write_atomically
 from sdpa_harness.results.records import (
+    BASELINE_SCHEMA,
     EXECUTED,
     FAILURES,
-    SCHEMA,
     CheckKey,
     Environment,
     Finding,
@@ -40,7 +40,7 @@ _WOBBLE = 0.2
 
 
 class BaselineHeader(Struct, kw_only=True):
-    schema: int = SCHEMA
+    schema: int = BASELINE_SCHEMA
     format: Literal["baseline"] = "baseline"
     harness: str
     environment: Environment
@@ -98,12 +98,30 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
         return spread or grosser or grew
 
 
+class _StoredEntry(Entry, kw_only=True, omit_defaults=True):
+    also: list[str] = []  # further guards with the same result; since schema 2
+
+
 class _CaseLine(Struct):
     case: str
-    checks: list[Entry]
+    checks: list[_StoredEntry]
+
+    @classmethod
+    def of(cls, case: str, entries: Iterable[Entry]) -> "_CaseLine":
+        """From entries in order, so that an unguarded one comes before its likes."""
+        stored: dict[bytes, _StoredEntry] = {}
+        for entry in entries:
+            first = stored.setdefault(json_line(replace(entry, guard=None)), _StoredEntry(**asdict(entry)))
+            first.also += [entry.guard] if entry.guard and entry.guard != first.guard else []
+        return cls(case, list(stored.values()))
 
     def keys(self) -> list[CheckKey]:
-        return [CheckKey(self.case, entry.backend, entry.guard) for entry in self.checks]
+        return [CheckKey(self.case, each.backend, guard) for each in self.checks for guard in (each.guard, *each.also)]
+
+    def entries(self) -> Iterator[Entry]:
+        for each in self.checks:
+            fields = {name: getattr(each, name) for name in Entry.__struct_fields__}
+            yield from (Entry(**fields | {"guard": guard}) for guard in (each.guard, *each.also))
 
 
 @dataclass
@@ -117,7 +135,10 @@ class Baseline:
         """Of its status, or of the way in which it fails."""
         old, new = self.entries.get(result.key), Entry.of(result)
         if old is None:
-            return Change.ADDED
+            # A guard that the baseline never ran is not to blame for a failure that it accepted without one.
+            bare = self.entries.get(result.key._replace(guard=None))
+            inherited = bare and bare.status in FAILURES and new.status in FAILURES and not new.is_worse_than(bare)
+            return None if inherited else Change.ADDED
         if new.status in FAILURES:
             if old.status not in FAILURES:
                 return Change.NEW_FAILURE
@@ -184,7 +205,7 @@ class Baseline:
             self.entries[result.key] = replace(new, ratio=old.ratio) if old and steady else new
         self.header = replace(_header_of(run), checks=len(self.entries))
         by_case = itertools.groupby(sorted(self.entries, key=CheckKey.order), key=lambda key: key.case)
-        lines = (_CaseLine(case, [self.entries[key] for key in keys]) for case, keys in by_case)
+        lines = (_CaseLine.of(case, map(self.entries.__getitem__, keys)) for case, keys in by_case)
         write_atomically(self.path, map(json_line, [self.header, *lines]))
 
 
@@ -197,7 +218,7 @@ def _header_of(run: Run) -> BaselineHeader:
 def _read(path: Path) -> Baseline:
     header, lines = read_jsonl(path, "baseline", BaselineHeader, _CaseLine, _CaseLine.keys)
     return Baseline(
-        path, header, {key: entry for line in lines for key, entry in zip(line.keys(), line.checks, strict=True)}
+        path, header, {key: entry for line in lines for key, entry in zip(line.keys(), line.entries(), strict=True)}
     )
 
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from sdpa_harness.errors import UsageError
-from sdpa_harness.results.records import SCHEMA, CheckKey, case_of
+from sdpa_harness.results.records import BASELINE_SCHEMA, SCHEMA, CheckKey, case_of
 
 Header = TypeVar("Header", bound=msgspec.Struct)
 Line = TypeVar("Line")
@@ -43,9 +43,9 @@ def read_text(path: Path, max_bytes: int) -> str:
         return path.read_text(encoding="utf-8-sig")
 
 
-def require_schema(found: int) -> None:
-    if found != SCHEMA:
-        raise ValueError(f"has schema {found}, and this release reads schema {SCHEMA}; upgrade sdpa-harness")
+def require_schema(found: int, newest: int = SCHEMA) -> None:
+    if not 1 <= found <= newest:
+        raise ValueError(f"has schema {found}, and this release reads up to schema {newest}; upgrade sdpa-harness")
 
 
 def read_header(path: Path) -> Versioned:
@@ -73,7 +73,7 @@ def read_jsonl(
     number, first = lines[0]
     with blaming(f"{path}, line {number}"):
         versioned = msgspec.json.decode(first, type=Versioned)
-        require_schema(versioned.schema)
+        require_schema(versioned.schema, BASELINE_SCHEMA if versioned.format == "baseline" else SCHEMA)
         if versioned.format != kind:
             raise ValueError(f"expected a {kind}, found a {versioned.format or 'file of no known format'}")
         header = msgspec.json.decode(first, type=header_type)

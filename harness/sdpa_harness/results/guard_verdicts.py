@@ -1,8 +1,8 @@
 """Whether a guard is needed, from the pairs of checks with it off and on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from sdpa_harness.results.records import EXECUTED, FAILURES, Result, Run
+from sdpa_harness.results.records import EXECUTED, FAILURES, Cost, Result, Run
 
 
 @dataclass
@@ -14,11 +14,13 @@ class GuardVerdict:
     fails_to_mend: int = 0
     breaks: int = 0
     moves: int = 0  # to another kernel, or onto one that had declined
+    costs: list[Cost] = field(default_factory=list)
 
     def add(self, off: Result, on: Result) -> None:
         if "out_of_memory" in (off.status, on.status) or (off.status not in EXECUTED and on.status not in EXECUTED):
             return
         self.pairs += 1
+        self.costs += [on.cost] if on.cost else []
         self.moves += off.kernel != on.kernel
         if off.status in FAILURES:
             self.mends += on.status == "pass"

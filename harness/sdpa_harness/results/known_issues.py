@@ -55,12 +55,13 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True):
             release = Version(environment.torch).base_version  # a nightly counts as the release that it leads to
         return _allows(self.platforms, environment.platform) and release in SpecifierSet(self.torch)
 
-    def covers(self, result: Result) -> bool:
-        """Whether the check is one on which this fault is expected."""
-        if result.backend not in self.backends or not _allows(self.kernels, result.kernel):
+    def covers(self, result: Result, finding: Finding | None = None) -> bool:
+        """Whether the check is one on which this fault is expected. In a model, the call behind a finding counts."""
+        case_id, kernel = (finding.call, finding.kernel) if finding and finding.call else (result.case, result.kernel)
+        if result.backend not in self.backends or not _allows(self.kernels, kernel):
             return False
-        case = case_of(result.case)
-        axes = case.axes()
+        case = case_of(case_id)
+        axes = case.axes() | {"model": case_of(result.case).problem.model}
         return all(
             _satisfies(TRAITS[name](case) if name in TRAITS else axes[name], condition)
             for name, condition in self.case.items()
@@ -68,7 +69,7 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True):
 
     def could_show_in(self, result: Result) -> bool:
         """Whether a passing check is evidence that the fault is gone."""
-        if result.status != "pass" or not self.covers(result):
+        if result.status != "pass" or result.model or not self.covers(result):
             return False
         outputs = ["out", *case_of(result.case).problem.gradients]
         needs_padding_rows = self.findings == ["lost_normalizer"]
@@ -111,6 +112,8 @@ def load_known_issues(extra_files: Iterable[Path] = ()) -> list[KnownIssue]:
 def mark_known(result: Result, issues: Sequence[KnownIssue]) -> None:
     """Name the issue behind each finding. The result is known only if all of its findings are."""
     for finding in result.findings:
-        finding.known = next((issue.id for issue in issues if issue.explains(finding) and issue.covers(result)), None)
+        finding.known = next(
+            (issue.id for issue in issues if issue.explains(finding) and issue.covers(result, finding)), None
+        )
     if result.findings and all(finding.known for finding in result.findings):
         result.known = result.findings[0].known

@@ -2,6 +2,7 @@
 
 import functools
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -10,6 +11,7 @@ from msgspec import Struct
 from sdpa_cases import Case
 
 SCHEMA = 1
+BASELINE_SCHEMA = 2
 
 Status = Literal["pass", "fail", "error", "crash", "timeout", "unsupported", "out_of_memory"]
 
@@ -55,6 +57,36 @@ class Finding(Struct, omit_defaults=True):
     known: str | None = None
     shape: tuple[int, ...] | None = None
     where: list[str] = []  # for each dim, cut into equal parts: "#" for one with a wrong element, "." for the others
+    # In a model: the layer, its call as a case, and the kernel that ran.
+    module: str | None = None
+    call: str | None = None
+    kernel: str | None = None
+
+
+class ModelRun(Struct, kw_only=True):
+    calls: int  # that the backend took
+    declined: int
+    difference: float | None  # from the output under MATH, over that output's largest element; None if not finite
+
+
+class Cost(Struct, kw_only=True):
+    """Of a guard, on some calls."""
+
+    calls: int
+    seconds: float  # without the guard
+    added_seconds: float
+    added_bytes: int  # at the peak of the call where that is most
+
+    @classmethod
+    def total(cls, costs: Sequence["Cost"]) -> "Cost | None":
+        if not costs:
+            return None
+        return cls(
+            calls=sum(cost.calls for cost in costs),
+            seconds=sum(cost.seconds for cost in costs),
+            added_seconds=sum(cost.added_seconds for cost in costs),
+            added_bytes=max(cost.added_bytes for cost in costs),
+        )
 
 
 class Result(Struct, kw_only=True):
@@ -72,14 +104,19 @@ class Result(Struct, kw_only=True):
     reproducer: str | None = None  # the id that includes the earlier call on which a failure depends
     rerun: str | None = None
     log: str | None = None  # the end of what a failing kernel printed, tracebacks included
+    modules: list[str] = []  # that made a captured call which fails
+    model: ModelRun | None = None
+    cost: Cost | None = None
 
     @property
     def key(self) -> CheckKey:
         return CheckKey(self.case, self.backend, self.guard)
 
-    def command(self, device: str) -> str:
+    def command(self, device: str, suite: str | None = None) -> str:
         """One that makes this check again."""
-        options = {"case": self.reproducer or self.case, "backend": self.backend, "guard": self.guard or "none"}
+        case = self.reproducer or self.case
+        capture = {"suite": suite} if suite and any(call.problem.is_captured for call in case_of(case).calls()) else {}
+        options = {**capture, "case": case, "backend": self.backend, "guard": self.guard or "none"}
         words = (word for name, value in {**options, "device": device}.items() for word in (f"--{name}", value))
         return shlex.join(["sdpa-harness", "run", *words])
 

@@ -7,11 +7,15 @@ import torch
 from torch import Tensor
 
 from sdpa_cases import Case
+from sdpa_cases.problem import Problem
 from sdpa_cases.values import torch_dtype
-from sdpa_harness.backends.base import Answer, Backend, Declined, Guard
+from sdpa_harness.backends.base import Answer, Backend, Declined
 from sdpa_harness.backends.devices import synchronize
 from sdpa_harness.errors import storable
+from sdpa_harness.guards import rescue_rows
+from sdpa_harness.guards.calls import Guard
 from sdpa_harness.oracle.compare import check_form
+from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.results.records import Finding
 from sdpa_harness.runner.messages import KERNEL_RETURNED, KERNEL_STARTED
 
@@ -30,12 +34,19 @@ class Malformed(Exception):
         self.finding = finding
 
 
+def conventions_of(backend: Backend, guard: Guard | None, problem: Problem) -> Conventions:
+    """One guard answers rows with no visible key itself."""
+    rescued = rescue_rows in getattr(guard, "guards", [guard]) and problem.mask != "none"
+    return replace(backend.support.conventions, empty_rows="zeros") if rescued else backend.support.conventions
+
+
 class Caller:
     def __init__(
         self, case: Case, backend: Backend, guard: Guard | None, device: torch.device, notify: Callable[[str], None]
     ) -> None:
         self.problem, self.inputs = case.problem, case.inputs(device)
         self._backend, self._guard, self._device, self._notify = backend, guard, device, notify
+        self.conventions = conventions_of(backend, guard, self.problem)
         self._tensor_device = self.inputs.q.device  # with its index
 
     def answer(self, *, backward: bool = True, reseed: bool = True, interleave: bool = False) -> Answer:

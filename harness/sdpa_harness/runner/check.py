@@ -8,20 +8,23 @@ from collections.abc import Callable
 import torch
 
 from sdpa_cases.values import torch_dtype
-from sdpa_harness.backends.base import Answer, Backend, Declined, Guard
+from sdpa_harness.backends.base import Answer, Backend, Declined, SdpaBackend
 from sdpa_harness.backends.devices import is_out_of_memory, is_usable, why_not_held
 from sdpa_harness.backends.switches import restore_switches
+from sdpa_harness.capturing.intercept import Call
 from sdpa_harness.errors import one_line
+from sdpa_harness.guards.calls import Guard
 from sdpa_harness.oracle import empty, huge, memory
 from sdpa_harness.oracle.compare import renamed
 from sdpa_harness.oracle.fingerprints import output_fingerprint
 from sdpa_harness.oracle.subject import Subject
 from sdpa_harness.results.records import Finding, Result
-from sdpa_harness.runner import capacity
+from sdpa_harness.runner import capacity, cost
 from sdpa_harness.runner.calls import Caller, KernelRaised, Malformed
 from sdpa_harness.runner.examination import examine, wrong_kernel
 from sdpa_harness.runner.loading import load_backend, load_guard
 from sdpa_harness.runner.messages import Check, MoreTime
+from sdpa_harness.runner.model_check import run_model_check
 
 
 def run_check(check: Check, device: torch.device, notify: Callable[[object], None] = lambda _: None) -> Result:
@@ -42,6 +45,8 @@ def _run(check: Check, device: torch.device, notify: Callable[[object], None]) -
     if reason := backend.why_unavailable(device) or why_not_held(torch_dtype(check.case.problem.dtype), device):
         return check.result(status="unsupported", reason=reason)
     restore_switches()
+    if check.case.problem.model != "none" and isinstance(backend, SdpaBackend):
+        return run_model_check(check, backend, guard, device, notify)
     huge_calls = [call for call in check.case.calls() if call.problem.huge]
     for call in huge_calls:
         if reason := capacity.why_it_cannot_fit(call, device, unfused=backend.is_unfused(call, device)):
@@ -85,6 +90,9 @@ def _call_and_judge(
     result = _concluded(check, answer, findings, verdict.ratio, verdict.padding_rows)
     if result.status == "pass":
         result.fingerprint = output_fingerprint(answer.outputs["out"])
+    if guard and check.measured:
+        inputs = check.case.inputs(device)  # a faulty kernel may have written to the others
+        result.cost = cost.measure(backend, guard, Call(inputs.q, inputs.k, inputs.v, inputs.options), notify)
     return result
 
 
@@ -110,7 +118,7 @@ def _run_huge(check: Check, caller: Caller, backend: Backend, device: torch.devi
     answer.outputs.clear()
     if findings := findings + wrong_kernel(backend, answer):
         return _concluded(check, answer, findings)
-    subject = Subject(caller.problem, caller.inputs, backend.support.conventions, caller.outputs)
+    subject = Subject(caller.problem, caller.inputs, caller.conventions, caller.outputs)
     examiner = huge.Examiner(check.case, subject, device)
     try:
         findings = examiner.examine(outputs)

@@ -27,7 +27,7 @@ def _oracle(problem: Problem, device: torch.device) -> Oracle:
 def examine(
     caller: Caller, backend: Backend, answer: Answer, damage: list[Finding], device: torch.device
 ) -> tuple[list[Finding], Verdict | None]:
-    problem, conventions = caller.problem, backend.support.conventions
+    problem, conventions = caller.problem, caller.conventions
     outputs, malformed = caller.well_formed(answer)
     findings = [*malformed, *damage, *wrong_kernel(backend, answer)]
     if "out" not in outputs:

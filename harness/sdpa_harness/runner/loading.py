@@ -11,10 +11,11 @@ from collections.abc import Callable
 from typing import Any
 
 from sdpa_harness import backends, guards
-from sdpa_harness.backends.base import Backend, Guard
+from sdpa_harness.backends.base import Backend
 from sdpa_harness.backends.torch_sdpa import TorchBackend
 from sdpa_harness.backends.user import UserBackend
 from sdpa_harness.errors import UsageError, one_line, require_name
+from sdpa_harness.guards.calls import Guard
 from sdpa_harness.runner.messages import Target
 
 
@@ -30,6 +31,8 @@ def load_backend(target: Target) -> Backend:
 def load_guard(target: Target) -> Guard:
     if target.name in guards.BUILT_IN:
         return guards.BUILT_IN[target.name]
+    if "+" in target.name and not target.pickled:
+        return guards.compose(*(load_guard(Target(part)) for part in target.name.split("+")))
     require_name("guard", target.name, [*guards.BUILT_IN, "none"])
     guard = _load_callable("guard", target)
     rule = f"the guard {target.name} must take an attention function and return one"

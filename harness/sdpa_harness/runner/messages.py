@@ -8,11 +8,12 @@ import sys
 import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
-from sdpa_cases import Case
+from sdpa_cases import Case, captured
 from sdpa_harness.errors import UsageError, one_line
 from sdpa_harness.results.records import CheckKey, Environment, ReferenceFingerprint, Result
 
@@ -70,6 +71,7 @@ class Check:
     case: Case
     backend: Target
     guard: Target | None = None
+    measured: bool = False  # whether to find the guard's cost
 
     @property
     def key(self) -> CheckKey:
@@ -117,4 +119,5 @@ class Context:
     slot: int
     path: list[str] = field(default_factory=lambda: list(sys.path))
     folder: str = field(default_factory=os.getcwd)
+    captures: list[Path] = field(default_factory=lambda: list(captured.opened))
     environ: dict[str, str] = field(default_factory=lambda: dict(os.environ))

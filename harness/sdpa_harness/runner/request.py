@@ -3,10 +3,13 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import sdpa_cases
 from sdpa_cases import Case, CaseError
+from sdpa_cases.suites import in_running_order, is_capture
+from sdpa_cases.suites.captures import from_capture
 from sdpa_cases.suites.regressions import find_case
 from sdpa_harness import backends
 from sdpa_harness.errors import UsageError, require_name
@@ -29,10 +32,13 @@ class Request:
     known_issues: Sequence[Path] = ()
     shard: str | None = None
     timeout: float = DEFAULT_TIMEOUT
+    values: str | None = None
 
     def __post_init__(self) -> None:
-        if self.suite and self.case_ids:
+        if self.suite and self.case_ids and not self.capture:
             raise UsageError("give a suite or cases, not both")
+        if self.values not in (None, "real", "generated") or (self.values and not self.capture):
+            raise UsageError("values are real or generated, and need a capture as the suite")
         for name in (*self.backends, *self.required):
             require_name("backend", name, backends.BUILT_IN)
         if self.backends and (left_out := [name for name in self.required if name not in self.backends]):
@@ -44,14 +50,25 @@ class Request:
         self.shard_slice()
 
     @property
+    def capture(self) -> str | None:
+        return self.suite if self.suite and is_capture(self.suite) else None
+
+    @property
     def suite_name(self) -> str | None:
-        return None if self.case_ids else DEFAULT_SUITE if self.suite is None else self.suite
+        return self.capture if self.case_ids else DEFAULT_SUITE if self.suite is None else self.suite
+
+    @cached_property
+    def modules(self) -> dict[Case, list[str]]:
+        """That made each captured call."""
+        return from_capture(self.capture, "generated" if self.case_ids else self.values) if self.capture else {}
 
     def cases(self) -> list[Case]:
         try:
-            if self.suite_name is not None:
-                return sdpa_cases.suite(self.suite_name)
-            return list(dict.fromkeys(map(find_case, self.case_ids)))
+            if self.modules and not self.case_ids:
+                return in_running_order(self.modules)
+            if self.case_ids or self.suite_name is None:
+                return list(dict.fromkeys(map(find_case, self.case_ids)))
+            return sdpa_cases.suite(self.suite_name)
         except CaseError as error:
             raise UsageError(str(error)) from None
 

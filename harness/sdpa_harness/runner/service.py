@@ -10,8 +10,9 @@ from multiprocessing.connection import Connection
 
 import torch
 
+from sdpa_cases import CaseError, captured
 from sdpa_harness.backends.devices import open_device
-from sdpa_harness.errors import HarnessError, HarnessFault
+from sdpa_harness.errors import HarnessError, HarnessFault, UsageError
 from sdpa_harness.runner.check import run_check
 from sdpa_harness.runner.messages import Check, Context, SurveyRequest, Task
 from sdpa_harness.runner.survey import survey
@@ -30,6 +31,8 @@ def serve(connection: Connection) -> None:
                 reply = _answer(request, _open_device(context.device, context.slot), connection)
             except HarnessError as error:
                 reply = error
+            except CaseError as error:  # a capture's files are read late
+                reply = UsageError(str(error))
             except Exception:
                 reply = HarnessFault(traceback.format_exc())
             connection.send(reply)
@@ -52,5 +55,7 @@ def _adopt(context: Context, last_environ: dict[str, str]) -> None:
     for name in last_environ.keys() - context.environ.keys():
         os.environ.pop(name, None)
     os.environ.update(dict(context.environ.items() - last_environ.items()))
+    for path in set(context.captures) - captured.opened.keys():
+        captured.open_capture(path)
     if torch.get_num_threads() != context.threads:
         torch.set_num_threads(context.threads)

@@ -18,6 +18,8 @@ from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.worker import DEFAULT_TIMEOUT, Worker
 
 MAX_THREADS = 4  # for each worker: more only slow small tensors down
+MEASURED_CASES = 12
+MEASURED_REAL_CASES = 200
 
 
 @dataclass(frozen=True)
@@ -117,11 +119,30 @@ class Session:
                 raise UsageError(f"the backend {name} is unavailable ({reason}); choose from {choices}")
 
     def _checks(self, names: list[str], survey: Survey) -> list[Check]:
+        measured = {guard: self._measured(case_ids) for guard, case_ids in survey.guarded_cases.items()}
         checks = []
         for case in self.cases:
-            guards = [Target(guard) for guard, case_ids in survey.guarded_cases.items() if case.id in case_ids]
-            checks += [Check(case, Target(name), guard) for name in names for guard in (None, *guards)]
+            guards = [guard for guard, case_ids in survey.guarded_cases.items() if case.id in case_ids]
+            for name in names:
+                checks.append(Check(case, Target(name)))
+                checks += [
+                    Check(case, Target(name), Target(guard), case.id in measured[guard])
+                    for guard in guards
+                    if self._can_act(guard, name)
+                ]
         return [check for group in by_problem(checks)[self.request.shard_slice()] for check in group]
+
+    def _can_act(self, guard: str, backend: str) -> bool:
+        """Avoiding a kernel means nothing where one is forced. A user's backend may ask torch, if the user says so."""
+        avoids = all(part.startswith("avoid-") and ":" not in part for part in guard.split("+"))
+        named = guard in (*self.request.guards, self.request.gate)
+        return not avoids or backend == "default" or (named and backend not in backends.BUILT_IN)
+
+    def _measured(self, guarded: Collection[str]) -> set[str]:
+        """The cases on which a guard's cost is found: spread over the suite, and the same in every shard."""
+        plain = [case for case in self.cases if case.id in guarded and not (case.problem.huge or case.problem.is_empty)]
+        real = self.request.capture or any(case.problem.model != "none" for case in plain)
+        return {case.id for case in plain[:: 1 + len(plain) // (MEASURED_REAL_CASES if real else MEASURED_CASES)]}
 
     def _run_on(self, worker: Worker, check: Check) -> Result:
         history, calls = worker.history, len(worker.history)
@@ -132,5 +153,6 @@ class Session:
             mark_known(result, self.plan.policy.known_issues)
         if result.status in FAILURES or self.plan.policy.blames(result):
             timeout = "" if self.request.timeout == DEFAULT_TIMEOUT else f" --timeout {self.request.timeout:g}"
-            result.rerun = result.command(self.plan.header.environment.device) + timeout
+            result.rerun = result.command(self.plan.header.environment.device, self.request.capture) + timeout
+            result.modules = self.request.modules.get(check.case, [])
         return result

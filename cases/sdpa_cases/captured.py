@@ -1,0 +1,140 @@
+"""Capture files, and what cases take from them: mask patterns and real values, named by their content."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from sdpa_cases.errors import CaseError, blaming
+from sdpa_cases.problem import DTYPES, Problem
+
+if TYPE_CHECKING:
+    import torch
+
+SCHEMA = 1
+MAX_FILE_BYTES = 256 * 2**20
+MAX_VALUES_BYTES = 4 * 2**30
+
+
+class Header(msgspec.Struct):
+    schema: int
+    format: str = ""
+
+
+class Line(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """A call, or something to be said about calls."""
+
+    module: str = ""
+    case: str | None = None
+    data: str | None = None
+    note: str | None = None
+    wrong: list[str] = []  # what the live check found
+    calls: int = 0  # that one process made, on its last line
+    judged: int = 0
+    pattern: bytes | None = None  # on the first line that needs it
+
+
+@dataclass(frozen=True)
+class Capture:
+    path: Path
+    lines: dict[int, Line]  # by number
+
+
+opened: dict[Path, Capture] = {}  # where patterns and values are looked up
+
+
+def open_capture(path: str | Path) -> Capture:
+    with blaming(path):
+        if Path(path).stat().st_size > MAX_FILE_BYTES:
+            raise CaseError(f"larger than the limit of {MAX_FILE_BYTES // 2**20} MB")
+        texts = enumerate(Path(path).read_text(encoding="utf-8-sig").split("\n"), 1)
+        numbered = [(number, text) for number, text in texts if text.strip()]
+        if not numbered:
+            raise CaseError("the file is empty")
+    with blaming(f"{path} is no capture: line {numbered[0][0]}"):
+        header = msgspec.json.decode(numbered[0][1], type=Header)
+        if header.format != "capture":
+            raise CaseError(f"found a {header.format or 'file of no known format'}")
+    if header.schema != SCHEMA:
+        raise CaseError(f"{path}: has schema {header.schema}, and this release reads schema {SCHEMA}")
+    capture = Capture(Path(path).resolve(), {})
+    for number, text in numbered[1:]:
+        with blaming(f"{path}, line {number}"):
+            capture.lines[number] = msgspec.json.decode(text, type=Line)
+    opened[capture.path] = capture
+    _patterns.cache_clear()
+    return capture
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
+
+
+def pack_pattern(visible: NDArray[np.bool_]) -> tuple[str, bytes]:
+    """The pattern's name, which ends in the number of rows that see no key, and its bits."""
+    bits = np.packbits(visible).tobytes()
+    return f"{digest(bits)}.{np.count_nonzero(~visible.any(-1))}", bits
+
+
+@functools.cache
+def _patterns() -> dict[str, bytes]:
+    lines = (line for capture in opened.values() for line in capture.lines.values())
+    return {
+        line.case.partition("-pattern:")[2].partition(".")[0]: line.pattern
+        for line in lines
+        if line.case and line.pattern
+    }
+
+
+def visible_keys(problem: Problem) -> NDArray[np.bool_]:
+    name, shape = problem.pattern.partition(".")[0], problem.shape("mask")
+    if name not in _patterns():
+        raise CaseError(f"no capture in use holds the pattern {name}; name the case's capture as the suite")
+    size = -(-math.prod(shape) // 8)
+    try:
+        bits = zlib.decompressobj().decompress(_patterns()[name], size + 1)
+    except zlib.error:
+        bits = b""
+    if len(bits) != size or digest(bits) != name:
+        raise CaseError(f"the pattern {name} is damaged, or is not of the shape {shape}")
+    return np.unpackbits(np.frombuffer(bits, np.uint8), count=math.prod(shape)).reshape(shape).astype(np.bool_)
+
+
+def values_folder(capture: Path) -> Path:
+    return capture.with_name(f"{capture.stem}.values")
+
+
+def values_file(name: str) -> Path:
+    files = [values_folder(path) / f"{name}.safetensors" for path in opened]
+    if found := next((file for file in files if file.is_file()), None):
+        return found
+    if not files:
+        raise CaseError(f"the data {name} lies beside a capture; name that as the suite")
+    raise CaseError(f"{files[-1]} is missing; copy that folder with the capture, or replay with --values generated")
+
+
+def tensors(problem: Problem) -> dict[str, torch.Tensor]:
+    import safetensors.torch
+
+    with blaming(file := values_file(problem.data)):
+        if file.stat().st_size > MAX_VALUES_BYTES or digest(content := file.read_bytes()) != problem.data:
+            raise CaseError("its content does not match its name; it was cut off or changed")
+        try:
+            stored = safetensors.torch.load(content)
+        except safetensors.SafetensorError as error:
+            raise CaseError(str(error)) from None
+        for name in problem.tensors:
+            dtype = problem.mask_dtype if name == "mask" else problem.dtype
+            wanted = (problem.shape(name), f"torch.{DTYPES.get(dtype, dtype)}")
+            if name not in stored or (stored[name].shape, str(stored[name].dtype)) != wanted:
+                raise CaseError(f"holds no {name} of the shape {wanted[0]} in {dtype}")
+        return {name: stored[name] for name in problem.tensors}

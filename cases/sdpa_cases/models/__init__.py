@@ -1,0 +1,15 @@
+"""Real model classes, built small from a case's axes. Nothing is downloaded."""
+
+import importlib
+
+import torch
+
+from sdpa_cases.models.setting import Runnable, Setting
+from sdpa_cases.problem import Problem
+
+
+def build(problem: Problem, device: torch.device) -> Runnable:
+    """Raises ImportError if the model's library is missing."""
+    family = importlib.import_module(f"sdpa_cases.models.{'image' if problem.model in ('unet', 'dit') else 'text'}")
+    runnable: Runnable = getattr(family, problem.model)(Setting(problem, device))
+    return runnable

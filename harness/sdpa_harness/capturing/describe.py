@@ -1,0 +1,192 @@
+"""A real call as a case."""
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sdpa_cases import Case, CaseError
+from sdpa_cases.captured import pack_pattern
+from sdpa_cases.errors import TooLarge
+from sdpa_cases.layouts import layout_names, place
+from sdpa_cases.placement import Placement
+from sdpa_cases.problem import DTYPES, NAMED_AXES, Problem
+from sdpa_cases.rules import MAX_TENSOR_ELEMENTS
+from sdpa_cases.tensors import stored_once
+from sdpa_harness.capturing.intercept import Call
+
+_DTYPE_NAMES = {getattr(torch, long): short for short, long in DTYPES.items()}
+_HIDING = -(2**13)  # an additive mask hides a key below this, which is above -1e4 as bf16 rounds it
+_FAR_OFFSET = 2**24  # a view further into its storage keeps only its alignment,
+_ALIGNMENT = 2**12  # to this many elements
+
+
+@dataclass(frozen=True)
+class Described:
+    case: Case
+    values: dict[str, Tensor] = field(default_factory=dict)  # the call's own tensors, in the problem's shapes
+    pattern: bytes | None = None
+    note: str | None = None  # where the case departs from the call
+
+    def with_backward(self, learned: list[str], grad_out: Tensor) -> "Described":
+        view = _four_dims(grad_out.detach())
+        axes = {"grads": "".join(name[0] for name in learned), "grad_out_repeats": _repeats(view)}
+        problem = replace(self.case.problem, **axes)  # type: ignore[arg-type]
+        layout = _layouts(problem, (("grad_out", _placement(view)),))["grad_out_layout"]
+        case = Case.of(**{**self.case.axes(), **axes, "grad_out_layout": layout})
+        return replace(self, case=case, values={**self.values, "grad_out": view})
+
+
+def describe(call: Call) -> Described:
+    """Raises CaseError, with the reason, for a call that no case can stand for."""
+    for tensor in call.tensors.values():
+        if type(tensor) not in (Tensor, torch.nn.Parameter) or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            raise CaseError("it is made on a tensor subclass, or under torch.func")
+    if not 2 <= call.q.dim() == call.k.dim() == call.v.dim() <= 4:
+        raise CaseError("Q, K and V are not all 2-D, 3-D or 4-D, so no fused kernel takes it")
+    if call.q.dtype not in _DTYPE_NAMES or not call.q.dtype == call.k.dtype == call.v.dtype:
+        raise CaseError(f"its dtypes are {call.q.dtype}, {call.k.dtype} and {call.v.dtype}")
+    values = {name: _four_dims(call.tensors[name].detach()) for name in "qkv"}
+    placements = _sharing(
+        {name: (_placement(view), view.untyped_storage().data_ptr()) for name, view in values.items()}
+    )
+    problem, pattern, note = _unmasked_problem(call, values), None, None
+    if "mask" in call.tensors:
+        mask = call.tensors["mask"].detach()
+        placements["mask"] = _placement(mask)
+        values["mask"] = _unexpanded(mask, problem) if "mask" not in call.learned else mask
+        axes, pattern = _mask_axes(values["mask"], problem)
+        problem = replace(problem, **axes)
+    if dropout := call.options.get("dropout_p"):
+        try:
+            problem = replace(problem, dropout=dropout)
+        except CaseError as error:
+            note = f"recorded without its dropout: {error}"
+    if any(problem.shape(name) != view.shape for name, view in values.items()):
+        raise CaseError(f"no case has the shapes {', '.join(str(list(each.shape)) for each in call.tensors.values())}")
+    return Described(Case.of(**vars(problem), **_layouts(problem, tuple(placements.items()))), values, pattern, note)
+
+
+def _four_dims(tensor: Tensor) -> Tensor:
+    return tensor[(None,) * (4 - tensor.dim())]
+
+
+def _repeats(view: Tensor) -> str:
+    dims = zip("bhld", view.shape, view.stride(), strict=True)
+    return "".join(letter for letter, size, stride in dims if size > 1 and stride == 0)
+
+
+def _unmasked_problem(call: Call, views: dict[str, Tensor]) -> Problem:
+    q, k, v = views.values()
+    heads = q.shape[1] if call.options.get("enable_gqa") else max(q.shape[1], k.shape[1])
+    axes = {
+        "dtype": _DTYPE_NAMES[q.dtype],
+        "batch": max(q.shape[0], k.shape[0]),
+        "heads": heads,
+        "kv_heads": k.shape[1] if call.options.get("enable_gqa") else heads,
+        "q_len": q.shape[2],
+        "kv_len": k.shape[2],
+        "head_dim": q.shape[3],
+        "v_dim": v.shape[3],
+        "rank": call.q.dim(),
+        "causal": call.options.get("is_causal", False),
+        "scale": call.options.get("scale"),
+        **{f"{name}_repeats": _repeats(view) for name, view in views.items()},
+    }
+    try:
+        problem = Problem(**axes)
+    except TooLarge:
+        if "mask" in call.tensors:
+            raise
+        problem = Problem(**axes, huge=True)
+    for broadcast in NAMED_AXES["broadcast"]:
+        if (problem.shape("q"), problem.shape("k")) == (q.shape, k.shape):
+            break
+        if problem.kv_heads == heads or broadcast.endswith("batch"):
+            problem = replace(problem, broadcast=broadcast)
+    return problem
+
+
+def _unexpanded(mask: Tensor, problem: Problem) -> Tensor:
+    """As the layout `expanded` has it, where that fits."""
+    stored = stored_once(mask)
+    fits = mask.shape == problem.score_shape and stored.is_contiguous() and not mask.storage_offset()
+    return stored if fits else mask
+
+
+def _mask_axes(mask: Tensor, problem: Problem) -> tuple[dict[str, Any], bytes]:
+    if not 1 <= mask.dim() <= 4 or mask.dtype not in (torch.bool, torch.float32, getattr(torch, DTYPES[problem.dtype])):
+        raise CaseError(f"its mask is {mask.dim()}-D, in {mask.dtype}")
+    if mask.numel() > MAX_TENSOR_ELEMENTS:
+        raise TooLarge(f"a mask may hold at most {MAX_TENSOR_ELEMENTS:,} elements")
+    dims = zip("bhqk"[-mask.dim() :], mask.shape, problem.score_shape[-mask.dim() :], strict=True)
+    axes = {"mask": "captured", "mask_shape": "".join(letter if size == full else "1" for letter, size, full in dims)}
+    visible = mask if mask.dtype == torch.bool else ~(mask < _HIDING)
+    if mask.dtype != torch.bool:
+        axes["mask_type"] = "fp32" if mask.dtype == torch.float32 else "additive"
+        axes["mask_fill"] = _fill(mask.masked_fill(visible, -math.inf))
+        axes["mask"] = "captured_bias" if mask.masked_fill(~visible, 0).any() else "captured"
+    axes["pattern"], bits = pack_pattern(visible.cpu().numpy())
+    return axes, bits
+
+
+def _fill(hidden: Tensor) -> str:
+    """The nearest of the fills that a case can have."""
+    mildest = float(hidden.max()) if hidden.numel() else -math.inf
+    if mildest == -math.inf:
+        return "-inf"
+    return "min" if mildest < torch.finfo(hidden.dtype).min / 2 else "-1e9" if mildest < -1e6 else "-1e4"
+
+
+def _placement(view: Tensor) -> Placement:
+    return Placement(tuple(view.shape), tuple(view.stride()), 0, int(view.storage_offset()))
+
+
+def _sharing(found: dict[str, tuple[Placement, int]]) -> dict[str, Placement]:
+    """Marks those that lie in one storage. Ones with elements in common get a buffer each, for values of their own."""
+    placements = {name: placement for name, (placement, _) in found.items()}
+    pairs = [(one, other) for one, other in itertools.combinations(found, 2) if found[one][1] == found[other][1]]
+    if any(placements[one].may_share_elements(placements[other]) for one, other in pairs):
+        return placements
+    return placements | {name: replace(placements[name], shared="a") for pair in pairs for name in pair}
+
+
+@functools.lru_cache(maxsize=256)  # a model's layers repeat a few calls
+def _layouts(problem: Problem, found: tuple[tuple[str, Placement], ...]) -> dict[str, str]:
+    """By name where one has exactly these strides, offset and sharing."""
+    shared = {name: placement for name, placement in found if placement.shared}
+    packing = next((each for each in ("packed_qkv", "packed_kv") if _all_fit(problem, shared, each)), None)
+    layouts: dict[str, str] = {}
+    for name, placement in found:
+        if placement.shared:
+            layouts[name] = packing or _stated(placement, min(each.offset for each in shared.values()))
+            continue
+        taken = {each for each in (packing, *layouts.values()) if each and each.startswith("packed")}
+        unfit = {"expanded"} if name != "mask" and not problem.repeats(name) else set()
+        names = (each for each in layout_names(name) if each not in taken | unfit)
+        fitting = next((each for each in names if _all_fit(problem, {name: placement}, each)), None)
+        # An expanded mask's strides on dims of size 1 are its own, and no kernel steps along those.
+        expanded = name == "mask" and placement.shape != problem.shape(name)
+        layouts[name] = "expanded" if expanded else fitting or _stated(placement, placement.offset)
+    return {f"{name}_layout": layout for name, layout in layouts.items()}
+
+
+def _all_fit(problem: Problem, placements: dict[str, Placement], layout: str) -> bool:
+    def outline(placement: Placement) -> tuple[object, ...]:
+        return placement.shape, placement.strides[-problem.rank :], placement.offset
+
+    return bool(placements) and all(
+        layout in layout_names(name) and outline(place(problem, name, layout)) == outline(placement)
+        for name, placement in placements.items()
+    )
+
+
+def _stated(placement: Placement, start: int) -> str:
+    """`start` is the lowest offset in its buffer."""
+    offset = placement.offset - (start - start % _ALIGNMENT if start > _FAR_OFFSET else 0)
+    buffer = f".{placement.shared}" if placement.shared else ""
+    return "x".join(map(str, placement.strides)) + buffer + (f"+{offset}" if offset else "")

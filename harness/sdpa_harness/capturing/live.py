@@ -1,0 +1,93 @@
+"""Judges a call on its own tensors, while its program runs."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from sdpa_cases.tensors import stored_once
+from sdpa_harness.capturing.describe import Described
+from sdpa_harness.capturing.intercept import Call
+from sdpa_harness.oracle.compare import check_form
+from sdpa_harness.oracle.conventions import Conventions
+from sdpa_harness.oracle.judge import Oracle
+from sdpa_harness.results.records import Finding
+
+# Hears of the forward and of each gradient: the call, what was wrong, and the largest error over budget.
+Listener = Callable[[Described, list[Finding], float], None]
+
+
+def why_unjudged(call: Call, described: Described) -> str | None:
+    problem = described.case.problem
+    reasons = {
+        "it has dropout": call.options.get("dropout_p"),
+        "it is empty": problem.is_empty,
+        "it is huge": problem.huge,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def nonfinite_input(values: dict[str, Tensor]) -> str | None:
+    """The tensor that makes any answer right."""
+    for name, tensor in values.items():
+        if not (tensor < math.inf if name == "mask" else tensor.isfinite()).all():
+            return name
+    return None
+
+
+class LiveCall:
+    """Make `call`, which has the same layouts as the original, and pass its output to `judge`."""
+
+    def __init__(self, call: Call, described: Described, conventions: Conventions, listener: Listener) -> None:
+        # A tensor may have other uses, and only this call's share of its gradient is judged.
+        self.call = call.mapped(lambda tensor: torch.ops.aten.alias(tensor) if tensor.requires_grad else tensor)
+        copies = {name: stored_once(view).clone().expand(view.shape) for name, view in described.values.items()}
+        self._judge = _Judge(replace(described, values=copies), conventions, listener)
+
+    def judge(self, out: Tensor) -> bool:
+        """Whether the output is a tensor that the program can go on with."""
+        judge, learned = self._judge, self.call.learned
+        problem, q = judge.described.case.problem, self.call.q
+        shape = torch.Size(problem.at_rank(problem.shape("grad_out")))
+        if malformed := check_form("out", out, shape, q.dtype, q.device):
+            judge.listener(judge.described, [malformed], math.inf)
+            return False
+        if judge.forward(out) and learned and out.requires_grad:
+            out.register_hook(functools.partial(judge.start_backward, learned))
+            for name in learned:
+                self.call.tensors[name].register_hook(functools.partial(judge.gradient, name))
+        return True
+
+
+class _Judge:
+    """Holds nothing that is in the graph, since the graph's hooks hold it."""
+
+    def __init__(self, described: Described, conventions: Conventions, listener: Listener) -> None:
+        self.described, self._conventions, self.listener = described, conventions, listener
+        self._out = torch.empty(0)
+        self._awaited: dict[str, tuple[Described, Oracle]] = {}
+
+    def forward(self, out: Tensor) -> bool:
+        self._out = out.detach().clone().reshape(self.described.case.problem.shape("grad_out"))
+        verdict = self._oracle(self.described).judge({"out": self._out}, self._conventions, aggregates=False)
+        self.listener(self.described, verdict.findings, verdict.ratio)
+        return not verdict.findings
+
+    def start_backward(self, learned: list[str], grad_out: Tensor | None) -> None:
+        if grad_out is not None and grad_out.isfinite().all():  # loss scaling overflows on purpose
+            described = self.described.with_backward(learned, grad_out)
+            self._awaited = dict.fromkeys(learned, (described, self._oracle(described)))
+
+    def gradient(self, name: str, found: Tensor | None) -> None:
+        if name not in self._awaited or found is None:
+            return
+        described, oracle = self._awaited.pop(name)
+        outputs = {"out": self._out, f"d{name}": found.detach().reshape(described.case.problem.shape(name))}
+        verdict = oracle.judge(outputs, self._conventions, aggregates=False)
+        self.listener(described, verdict.findings, verdict.ratio)
+
+    def _oracle(self, described: Described) -> Oracle:
+        return Oracle(described.case.problem, self._out.device, given=described.values)

@@ -1,0 +1,85 @@
+"""What a guard adds to a call, in time and in memory."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
+
+from sdpa_harness.backends.base import Backend, SdpaBackend
+from sdpa_harness.backends.devices import is_usable, synchronize
+from sdpa_harness.backends.torch_sdpa import QuickMode
+from sdpa_harness.capturing.intercept import Call
+from sdpa_harness.guards.calls import Attention, Guard
+from sdpa_harness.results.records import Cost
+from sdpa_harness.runner.messages import KERNEL_RETURNED, KERNEL_STARTED
+
+MAX_ROUNDS = 7
+MIN_ROUNDS = 2
+ENOUGH_SECONDS = 0.02
+
+
+def measure(backend: Backend, guard: Guard, call: Call, notify: Callable[[object], None]) -> Cost | None:
+    """Of the forward, and the backward if the call has one. None unless both forms run."""
+    if not isinstance(backend, SdpaBackend):
+        return None
+    learned = [call.tensors[name] for name in call.learned]
+
+    def run(attention: Attention) -> float:
+        notify(KERNEL_STARTED)
+        start = time.perf_counter()
+        out = call.on(attention)
+        if learned:
+            torch.autograd.grad(out, learned, out.detach(), allow_unused=True)
+        synchronize(call.q.device)
+        return time.perf_counter() - start
+
+    try:
+        with backend.unwatched() as bare:
+            forms = (bare, guard(bare))
+            peaks = [_peak_bytes(call, run, form) for form in forms]  # also the warm-up
+            rounds: list[list[float]] = []
+            while len(rounds) < MIN_ROUNDS or (len(rounds) < MAX_ROUNDS and sum(map(sum, rounds)) < ENOUGH_SECONDS):
+                rounds.append([run(form) for form in forms])
+    except Exception:  # the checks report it
+        if not is_usable(call.q.device):
+            raise
+        return None
+    finally:
+        notify(KERNEL_RETURNED)
+    off, on = map(min, zip(*rounds, strict=True))
+    return Cost(calls=1, seconds=round(off, 7), added_seconds=round(on - off, 7), added_bytes=peaks[1] - peaks[0])
+
+
+def _peak_bytes(call: Call, run: Callable[[Attention], float], attention: Attention) -> int:
+    allocations = _Allocations(call)
+    with allocations:
+        run(attention)
+    return allocations.peak
+
+
+class _Allocations(QuickMode):
+    """The most bytes that new tensors hold at once, on any device. A kernel's own scratch memory is not seen."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__()
+        self._sizes: dict[StorageWeakRef, int] = {}
+        self._add(list(call.tensors.values()), counted=False)
+        self.peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self._add(tree_leaves(result), counted=True)
+        self.peak = max(self.peak, sum(size for storage, size in self._sizes.items() if not storage.expired()))
+        return result
+
+    def _add(self, leaves: list[Any], *, counted: bool) -> None:
+        for leaf in leaves:
+            if type(leaf) is Tensor:
+                with contextlib.suppress(NotImplementedError):  # it has no storage
+                    storage = leaf.untyped_storage()
+                    self._sizes.setdefault(StorageWeakRef(storage), storage.nbytes() * counted)

@@ -1,0 +1,72 @@
+"""Which checks each guard runs beside."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from sdpa_cases import Case
+from sdpa_cases.tensors import call_options
+from sdpa_cases.traits import has_hidden_rows
+from sdpa_harness import guards
+from sdpa_harness.backends.torch_sdpa import default_kernel
+from sdpa_harness.guards.calls import Guard
+from sdpa_harness.runner.model_check import calls_in_model
+
+# Where a guard changes what the kernel gets. These work on values, or are slow on tensors without data.
+_ALTERS: dict[str, Callable[[Case], bool]] = {
+    "align-mask": lambda case: _has_mask_tensor(case),
+    "repeat-kv": lambda case: case.problem.kv_heads != case.problem.heads,
+    "cast-mask": lambda case: _has_mask_tensor(case) and case.problem.mask_type == "fp32",
+    "rescue-rows": has_hidden_rows,
+    "fold-scale": lambda case: case.problem.scale not in (None, 1),
+}
+
+
+def guarded_cases(name: str, cases: Sequence[Case], device: torch.device) -> frozenset[str]:
+    """A built-in guard runs where it would alter a call. A user's may change anything, so it runs on every case."""
+
+    def is_altered(part: str, case: Case) -> bool:
+        if case.problem.invalid != "none" or part == "reject-invalid":
+            return case.problem.invalid != "none" and part == "reject-invalid"
+        if part not in guards.BUILT_IN:
+            return True
+        calls = [case] if case.problem.model == "none" else calls_in_model(case.problem, device)
+        return any(_built_in_alters(part, call, device) for call in calls)
+
+    return frozenset(case.id for case in cases if any(is_altered(part, case) for part in name.split("+")))
+
+
+def _built_in_alters(name: str, case: Case, device: torch.device) -> bool:
+    if name in _ALTERS:
+        return _ALTERS[name](case)
+    if name.startswith("avoid-"):
+        kernel = name.removeprefix("avoid-")
+        return (kernel == "cpu") == (device.type == "cpu") and _default_kernel(case, device) == kernel
+    return alters(guards.BUILT_IN[name], case)
+
+
+_default_kernel = functools.cache(default_kernel)
+
+
+def _has_mask_tensor(case: Case) -> bool:
+    problem = case.problem
+    return problem.mask != "none" and problem.mask_type != "causal_bias" and 0 not in problem.shape("mask")
+
+
+def alters(guard: Guard, case: Case) -> bool:
+    """Whether the guard passes on anything but the very arguments that it got. Tensors without data are enough."""
+    views = {
+        name: torch.empty_strided(placement.shape, placement.strides, device="meta")
+        for name, placement in case.call_placements().items()
+        if (name, case.problem.mask_type) != ("mask", "causal_bias")
+    }
+    tensors, options = [views[name] for name in "qkv"], call_options(case.problem, views.get("mask"))
+    passed: list[Any] = []
+
+    def spy(*args: Any, **kwargs: Any) -> Any:
+        passed.extend([*args, *kwargs.values()])
+
+    guard(spy)(*tensors, **options)
+    return list(map(id, passed)) != list(map(id, [*tensors, *options.values()]))
