@@ -5,6 +5,7 @@ import pytest
 
 from sdpa_cases import Case
 from sdpa_cases.suites.families import MODERNBERT
+from sdpa_harness.guards import BUILT_IN
 from sdpa_harness.results.run_file import read_run
 
 STRIDED = Case.of(**MODERNBERT).id
@@ -18,7 +19,9 @@ def test_smoke_is_clean_but_for_known_issues(cli, tmp_path):
     assert done.returncode == 0, done.stdout
     assert Counter(result.status for result in results)["pass"] >= 500
     assert {result.backend for result in results} == {"math", "cpu", "default"}
-    assert {result.guard for result in results} == {None, "contiguous-qkv", "expand-mask"}
+    assert {result.guard for result in results} == {None, *BUILT_IN} - {
+        f"avoid-{kernel}" for kernel in ("efficient", "flash", "cudnn")
+    }
     for text in (done.stdout, (tmp_path / "out/report.md").read_text()):
         assert "no baseline for cpu-" in text
         assert all(result.known in text for result in results if result.known)

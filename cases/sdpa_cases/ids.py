@@ -65,9 +65,10 @@ def format_id(axes: Mapping[str, Any], defaults: Mapping[str, Any]) -> str:
         if axes[f"{tensor}_overlap"] == axes[f"{tensor}_layout"].partition("+")[0]:
             implied[f"{tensor}_overlap"] = axes[f"{tensor}_overlap"]
     parts = [axes["dtype"]]
-    for prefix, (axis, _) in _PARTS.items():
+    for prefix, (axis, convert) in _PARTS.items():
         if prefix in _ALWAYS_WRITTEN or axes[axis] != implied[axis]:
-            parts.append(prefix if axis in _FLAGS else f"{prefix}{axes[axis]}".removesuffix(".0"))
+            text = str(axes[axis]).removesuffix(".0" if convert is float else "")
+            parts.append(prefix if axis in _FLAGS else prefix + text)
     return "-".join(parts)
 
 

@@ -64,9 +64,9 @@ def _decoding(setting: Setting, new_cache: Callable[[Any], Any]) -> Runnable:
     prompt = setting.problem.kv_len - setting.problem.q_len
 
     def run() -> Tensor:
-        cache = new_cache(model.config)
-        first = model(tokens[:, :prompt], None if mask is None else mask[:, :prompt], past_key_values=cache)[0]
-        return setting.unpadded(torch.cat([first, model(tokens[:, prompt:], mask, past_key_values=cache)[0]], dim=1))
+        cache = new_cache(model.config)  # passed by position, since its name differs between releases
+        first = model(tokens[:, :prompt], None if mask is None else mask[:, :prompt], None, cache)[0]
+        return setting.unpadded(torch.cat([first, model(tokens[:, prompt:], mask, None, cache)[0]], dim=1))
 
     return Runnable(model, run)
 

@@ -124,7 +124,10 @@ def _mask_axes(mask: Tensor, problem: Problem) -> tuple[dict[str, Any], bytes]:
     if mask.numel() > MAX_TENSOR_ELEMENTS:
         raise TooLarge(f"a mask may hold at most {MAX_TENSOR_ELEMENTS:,} elements")
     dims = zip("bhqk"[-mask.dim() :], mask.shape, problem.score_shape[-mask.dim() :], strict=True)
-    axes = {"mask": "captured", "mask_shape": "".join(letter if size == full else "1" for letter, size, full in dims)}
+    axes = {
+        "mask": "captured",
+        "mask_shape": "".join(letter if size == full != 1 else "1" for letter, size, full in dims),
+    }
     visible = mask if mask.dtype == torch.bool else ~(mask < _HIDING)
     if mask.dtype != torch.bool:
         axes["mask_type"] = "fp32" if mask.dtype == torch.float32 else "additive"

@@ -120,8 +120,8 @@ class _CaseLine(Struct):
 
     def entries(self) -> Iterator[Entry]:
         for each in self.checks:
-            fields = {name: getattr(each, name) for name in Entry.__struct_fields__}
-            yield from (Entry(**fields | {"guard": guard}) for guard in (each.guard, *each.also))
+            entry = Entry(**{name: getattr(each, name) for name in Entry.__struct_fields__})
+            yield from (replace(entry, guard=guard) for guard in (each.guard, *each.also))
 
 
 @dataclass
