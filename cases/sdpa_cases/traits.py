@@ -1,10 +1,12 @@
 """Facts about a case that follow from several axes at once."""
 
+import math
 from collections.abc import Callable
 
 from sdpa_cases import masks
 from sdpa_cases.case import Case
 from sdpa_cases.overlap import first_at_address
+from sdpa_cases.problem import Problem
 
 
 def _empty_rows(case: Case) -> bool:
@@ -34,6 +36,19 @@ def _rows_overlap(case: Case) -> bool:
 
 def _mask_broadcasts_keys(case: Case) -> bool:
     return case.problem.mask_shape.endswith("1") and case.problem.kv_len > 1
+
+
+def has_independent_errors(problem: Problem) -> bool:
+    """The tests of all errors together need many rows that differ from each other, in their weights too."""
+    return (
+        problem.values in ("normal", "large", "wide", "offset")
+        and not problem.data
+        and not any(problem.repeats(tensor) or problem.overlap(tensor) for tensor in problem.tensors)
+        and problem.broadcast == "none"
+        and min(problem.head_dim, problem.v_dim, problem.kv_len) >= 8
+        and problem.batch * problem.heads * problem.q_len >= 16
+        and abs(problem.effective_scale) * math.sqrt(problem.head_dim) >= 1 / 4
+    )
 
 
 TRAITS: dict[str, Callable[[Case], bool]] = {

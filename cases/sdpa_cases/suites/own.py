@@ -14,17 +14,14 @@ import msgspec
 from sdpa_cases.axis_values import axis_value
 from sdpa_cases.case import AXES, Case
 from sdpa_cases.errors import CaseError, TooLarge, blaming, require_choice
-from sdpa_cases.rules import MASK_DEFAULTS
 from sdpa_cases.suites.regressions import find_case
+from sdpa_cases.variation import GRADIENT_AXES, applicable
 
 SCHEMA = 1
 MAX_FILE_BYTES = 4 * 2**20
 MAX_COMBINATIONS = 50_000
 
 Grid = dict[str, list[Any]]
-
-_MASK_AXES = (*MASK_DEFAULTS, "mask_layout", "mask_overlap")
-_GRADIENT_AXES = ("autograd", "grad_out_layout", "grad_out_repeats", "grad_out_overlap")
 
 
 class _File(msgspec.Struct):
@@ -92,7 +89,7 @@ def _combinations(grids: Sequence[Grid]) -> list[Case]:
     for grid in grids:
         before, objection = len(cases), ""
         for values in itertools.product(*grid.values()):
-            axes = _applicable(dict(zip(grid, values, strict=True)))
+            axes = applicable(dict(zip(grid, values, strict=True)))
             try:
                 cases.append(Case.of(**axes))
                 used.update(axes.items())
@@ -106,16 +103,6 @@ def _combinations(grids: Sequence[Grid]) -> list[Case]:
     given = [(axis, value) for grid in grids for axis in grid for value in grid[axis]]
     for axis, value in given:
         if (axis, value) not in used:
-            needs = "grads" if axis in _GRADIENT_AXES else "a mask that has it"
+            needs = "grads" if axis in GRADIENT_AXES else "a mask that has it"
             raise CaseError(f"no case has {axis} = {value!r}: {objections.get((axis, value), f'it needs {needs}')}")
     return cases
-
-
-def _applicable(axes: dict[str, Any]) -> dict[str, Any]:
-    """Without the axes that describe what this combination lacks, such as the shape of no mask."""
-    mask, absent = axes.get("mask", "none"), list[str]()
-    absent += _MASK_AXES if mask == "none" else ()
-    absent += ["window"] if mask != "window" else ()
-    absent += ["mask_fill"] if axes.get("mask_type", "bool") in ("bool", "causal_bias") else ()
-    absent += () if axes.get("grads") else _GRADIENT_AXES
-    return {axis: value for axis, value in axes.items() if axis not in absent or value == AXES[axis]}

@@ -59,7 +59,7 @@ def describe(call: Call) -> Described:
         mask = call.tensors["mask"].detach()
         placements["mask"] = _placement(mask)
         values["mask"] = _unexpanded(mask, problem) if "mask" not in call.learned else mask
-        axes, pattern = _mask_axes(values["mask"], problem)
+        axes, pattern = mask_axes(values["mask"], problem)
         problem = replace(problem, **axes)
     if dropout := call.options.get("dropout_p"):
         try:
@@ -118,7 +118,7 @@ def _unexpanded(mask: Tensor, problem: Problem) -> Tensor:
     return stored if fits else mask
 
 
-def _mask_axes(mask: Tensor, problem: Problem) -> tuple[dict[str, Any], bytes]:
+def mask_axes(mask: Tensor, problem: Problem) -> tuple[dict[str, Any], bytes]:
     if not 1 <= mask.dim() <= 4 or mask.dtype not in (torch.bool, torch.float32, getattr(torch, DTYPES[problem.dtype])):
         raise CaseError(f"its mask is {mask.dim()}-D, in {mask.dtype}")
     if mask.numel() > MAX_TENSOR_ELEMENTS:

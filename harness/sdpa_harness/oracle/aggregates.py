@@ -2,9 +2,9 @@
 
 import math
 
+import torch
 from torch import Tensor
 
-from sdpa_cases.problem import Problem
 from sdpa_harness.oracle.budget import Expected
 
 _RMS_OF_A_ROUNDING = 0.42  # as a share of the largest error, which is what the noise counts
@@ -13,25 +13,14 @@ _NOISE_FLOOR = 1.5 * _RMS_OF_A_ROUNDING  # half again that of a kernel that make
 _LEAN_OF_EXP = 1 / 4  # in units of roundoff: fast approximations of exp err to one side
 
 
-def has_independent_errors(problem: Problem) -> bool:
-    """These tests need many rows that differ from each other, with weights that differ too."""
-    return (
-        problem.values in ("normal", "large", "wide", "offset")
-        and not problem.data
-        and not any(problem.repeats(tensor) or problem.overlap(tensor) for tensor in problem.tensors)
-        and problem.broadcast == "none"
-        and min(problem.head_dim, problem.v_dim, problem.kv_len) >= 8
-        and problem.batch * problem.heads * problem.q_len >= 16
-        and abs(problem.effective_scale) * math.sqrt(problem.head_dim) >= 1 / 4
-    )
-
-
 class Aggregates:
     """Both figures are errors over their limit, so that above 1 is a failure."""
 
-    def __init__(self, expected: Expected, rounded: Tensor, unit: float) -> None:
-        """`rounded` is the expected value in the output's dtype."""
+    def __init__(self, expected: Expected, rounded: Tensor, unit: float, *, weighted: bool = True) -> None:
+        """`rounded` is the expected value in the output's dtype. Unless `weighted`, all elements count alike."""
         self._scale = expected.noise + expected.slack
+        if not weighted:
+            self._scale = self._scale.square().mean().sqrt().expand_as(expected.value)
         self._judged = self._scale.isfinite() & rounded.isfinite() & (expected.value != 0)
         rows = int(self._judged.any(-1).sum())
         # The errors within one row share their causes, so rows count as the samples.
@@ -54,8 +43,19 @@ class Aggregates:
         squares = self._only_judged(error / self._scale).square().sum()
         return float((squares / self._judged.sum().clamp(min=1)).sqrt()) / self._noise_limit
 
+    def limits(self) -> tuple[float, float]:
+        """Of the relative bias and of the rms error."""
+        return self._lean_limit / self._energy if self._energy else math.inf, self._noise_limit * float(
+            self._scale.max()
+        )
+
     def _lean(self, error: Tensor) -> float:
         return float(self._only_judged(self._weights * error).sum())
 
     def _only_judged(self, tensor: Tensor) -> Tensor:
         return tensor.masked_fill(~self._judged, 0)
+
+
+def plain_limits(expected: Expected, dtype: torch.dtype, unit: float) -> tuple[float, float]:
+    """For a script, which has no budget to weigh the elements by."""
+    return Aggregates(expected, expected.value.to(dtype).double(), unit, weighted=False).limits()

@@ -92,7 +92,7 @@ def _independence(keep: Tensor, seen: Tensor) -> Finding | None:
     if excess.max() <= 1:
         return None
     index = index_of_largest(excess)
-    offsets = (at if at < length else at - full for at, length, full in zip(index, keep.shape, size, strict=True))
+    offsets = tuple(at if at < length else at - full for at, length, full in zip(index, keep.shape, size, strict=True))
     apart = ", ".join(
         f"{abs(offset)} in {dim}"
         for offset, dim in zip(offsets, ("batch", "head", "row", "key"), strict=True)
@@ -100,7 +100,9 @@ def _independence(keep: Tensor, seen: Tensor) -> Finding | None:
     )
     correlation = float(covariance[index] / pairs[index]) / (share * (1 - share))
     return Finding(
-        "dropout_correlated", f"the kept set has a correlation of {correlation:.2f} at a distance of {apart}"
+        "dropout_correlated",
+        f"the kept set has a correlation of {correlation:.2f} at a distance of {apart}",
+        index=offsets,
     )
 
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 import torch
 
 from sdpa_cases.problem import Problem
+from sdpa_cases.traits import has_independent_errors
 from sdpa_harness.errors import HarnessFault
 from sdpa_harness.oracle import torch_math
-from sdpa_harness.oracle.aggregates import Aggregates, has_independent_errors
+from sdpa_harness.oracle.aggregates import Aggregates
 from sdpa_harness.oracle.budget import Expectation, expect
 from sdpa_harness.oracle.compare import Comparison, compare, renamed
 from sdpa_harness.oracle.conventions import Conventions

@@ -87,10 +87,11 @@ class Check:
 
 @dataclass(frozen=True)
 class Task:
-    """Any other work for a worker: `module:function`, called with a check, the device and a `notify`."""
+    """Any other work for a worker: `module:function`, called with a check, the device, a `notify` and the rest."""
 
     function: str
     check: Check
+    arguments: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,10 @@ def run_model_check(
     )
 
 
+def grad_of_output(problem: Problem, out: Tensor) -> Tensor:
+    return torch.from_numpy(noise.normal("grad_out", problem.seed, out.shape)).float().to(out)
+
+
 def _stored(figure: float) -> float | None:
     return float(f"{figure:.4g}") if math.isfinite(figure) else None
 
@@ -158,10 +162,10 @@ class _Router:
         return out
 
     def backward(self, runnable: Runnable, out: Tensor) -> None:
-        grad_out = torch.from_numpy(noise.normal("grad_out", self._check.case.problem.seed, out.shape))
+        grad_out = grad_of_output(self._check.case.problem, out)
         try:
             with self._timed():
-                self._backend.backward(out, dict(runnable.model.named_parameters()), grad_out.float().to(out))
+                self._backend.backward(out, dict(runnable.model.named_parameters()), grad_out)
         except Declined as refusal:
             self.backward_declined = storable(str(refusal))
         except _Raised as raised:

@@ -42,7 +42,7 @@ def _answer(request: SurveyRequest | Task | Check, device: torch.device, connect
     if isinstance(request, SurveyRequest):
         return survey(request, device)
     if isinstance(request, Task):
-        return pkgutil.resolve_name(request.function)(request.check, device, connection.send)
+        return pkgutil.resolve_name(request.function)(request.check, device, connection.send, *request.arguments)
     return run_check(request, device, connection.send)
 
 

@@ -1,0 +1,55 @@
+"""A case with some axes changed, and with those that depend on them following."""
+
+from typing import Any
+
+from sdpa_cases.case import AXES, Case
+from sdpa_cases.errors import CaseError
+from sdpa_cases.problem import SIZES
+from sdpa_cases.rules import MASK_DEFAULTS, TENSORS
+
+MASK_AXES = (*MASK_DEFAULTS, "mask_layout", "mask_overlap")
+GRADIENT_AXES = ("autograd", "grad_out_layout", "grad_out_repeats", "grad_out_overlap")
+
+
+def applicable(axes: dict[str, Any]) -> dict[str, Any]:
+    """Without the axes that describe what this combination lacks, such as the shape of no mask."""
+    mask, absent = axes.get("mask", "none"), list[str]()
+    absent += MASK_AXES if mask == "none" else ()
+    absent += ["window"] if mask != "window" else ()
+    absent += ["mask_fill"] if axes.get("mask_type", "bool") in ("bool", "causal_bias") else ()
+    absent += () if axes.get("grads") else GRADIENT_AXES
+    return {axis: value for axis, value in axes.items() if axis not in absent or value == AXES[axis]}
+
+
+def changed(case: Case, **changes: Any) -> Case | None:
+    """None if that is no case. An earlier call follows on each axis where it agreed with this one."""
+    old = case.axes()
+    axes = old | changes
+    for size, leader in (("kv_heads", "heads"), ("v_dim", "head_dim")):
+        if size not in changes and old[size] == old[leader]:
+            axes[size] = axes[leader]
+    for tensor in TENSORS:
+        if old[f"{tensor}_overlap"] == old[f"{tensor}_layout"].partition("+")[0]:
+            axes[f"{tensor}_overlap"] = changes.get(f"{tensor}_overlap", "")  # the layout sets it again if need be
+    if not axes["mask"].startswith("captured"):
+        axes["pattern"] = ""
+    if axes["mask"] == "none" or axes["mask_type"] in ("bool", "causal_bias"):
+        axes["grads"] = axes["grads"].replace("m", "")
+    if old["mask_type"] == "causal_bias" and axes["mask"] not in ("lower", "lower_right"):
+        axes["mask_type"] = "bool"
+    stored = (*SIZES, "dtype", "mask", *MASK_DEFAULTS, "broadcast", *(f"{tensor}_repeats" for tensor in TENSORS))
+    if axes["data"] and (any(axes[axis] != old[axis] for axis in stored) or (axes["grads"] and not old["grads"])):
+        return None
+    if axes["pattern"] and any(axes[axis] != old[axis] for axis in (*SIZES[:5], "mask_shape")):
+        return None
+    if case.after and "after" not in changes:
+        earlier = case.after.axes()
+        axes["after"] = changed(
+            case.after, **{axis: new for axis, new in changes.items() if earlier[axis] == old[axis]}
+        )
+        if axes["after"] is None:
+            return None
+    try:
+        return Case.of(**applicable(axes))
+    except CaseError:
+        return None

@@ -1,0 +1,138 @@
+"""All that can be found out about one failure."""
+
+import itertools
+import tempfile
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from sdpa_cases import Case, captured, suite
+from sdpa_harness import backends
+from sdpa_harness.diagnose import shrink
+from sdpa_harness.diagnose.lab import Lab
+from sdpa_harness.diagnose.repro import Reproduction, write_reproduction
+from sdpa_harness.diagnose.trigger import Trigger, find_trigger
+from sdpa_harness.results.files import blaming
+from sdpa_harness.results.records import FAILURES, Result
+from sdpa_harness.runner.messages import Check, SurveyRequest, Target
+from sdpa_harness.runner.session import Session
+from sdpa_harness.runner.worker import Worker
+
+DEFAULT_SECONDS = 300.0
+CAPTURE = "capture.jsonl"
+
+
+@dataclass
+class Diagnosis:
+    check: Check
+    original: Result
+    rate: tuple[int, int]  # failures, of attempts
+    smallest: Result | None = None  # None if the failure did not come back
+    trigger: Trigger | None = None
+    explanation: str | None = None
+    mending_guards: list[str] = field(default_factory=list)
+    other_backends: dict[str, str] = field(default_factory=dict)  # with their status
+    reproduction: Reproduction | None = None
+    out_of_time: bool = False
+
+
+def diagnose(
+    session: Session, worker: Worker, check: Check, folder: Path, seconds: float = DEFAULT_SECONDS
+) -> Diagnosis:
+    """Writes the reproduction into the folder."""
+    with blaming(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    in_use = set(captured.opened)
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            return _diagnose(Lab(session, worker, check, seconds), folder, Path(scratch))
+        finally:
+            for path in captured.opened.keys() - in_use:
+                del captured.opened[path]
+
+
+def _diagnose(lab: Lab, folder: Path, scratch: Path) -> Diagnosis:
+    original = lab.reproduce()
+    diagnosis = Diagnosis(lab.check, original, lab.rate)
+    if original.status not in FAILURES:
+        return diagnosis
+    if lab.check.case.problem.model != "none":
+        if (call := _wrong_call_of_model(lab, scratch)) is None:
+            return diagnosis
+        inner = _diagnose(lab.on(call), folder, scratch)
+        return replace(inner, check=lab.check, original=original)
+    base, least = _shrunk(lab, scratch)
+    if not (lab.afresh or lab.is_flaky or all(_fails_afresh(lab, case) for case in (base, least))):
+        lab.start_over_afresh()
+        base, least = _shrunk(lab, scratch)
+    diagnosis.trigger, diagnosis.smallest = find_trigger(lab, base), lab.results[least]
+    diagnosis.out_of_time = lab.out_of_time
+    if least.problem.is_captured:
+        if kept := lab.perform("real_values:cut", least, "batch", 0, least.problem.batch, (folder / CAPTURE).resolve()):
+            captured.open_capture(folder / CAPTURE)
+            diagnosis.smallest = lab.run(replace(lab.check, case=kept))
+    if not (base.problem.huge or base.problem.is_empty or base.problem.dropout or base.problem.invalid != "none"):
+        diagnosis.explanation = lab.perform("explain:explanation", base)
+    diagnosis.mending_guards = [] if lab.is_flaky else _mending_guards(lab, base)
+    diagnosis.other_backends = _other_backends(lab, least)
+    diagnosis.reproduction = write_reproduction(lab, [least, base, lab.check.case], folder)
+    return diagnosis
+
+
+def _fails_afresh(lab: Lab, case: Case) -> bool:
+    return lab.is_alike(lab.run(replace(lab.check, case=case), afresh=True))
+
+
+def _shrunk(lab: Lab, scratch: Path) -> tuple[Case, Case]:
+    base = shrink.simplified(lab, lab.check.case)
+    return base, shrink.smallest(lab, _cut_down(lab, base, scratch) if base.problem.is_captured else base)
+
+
+def _cut_down(lab: Lab, case: Case, scratch: Path) -> Case:
+    """Halve the real tensors, since no generated ones will do."""
+    paths = (scratch / f"{number}.jsonl" for number in itertools.count(len(list(scratch.iterdir()))))
+    for axis in ("batch", "heads", "q_len", "kv_len"):
+        step = case.axes()[axis] // 2
+        while step and not lab.out_of_time:
+            size = case.axes()[axis]
+            for start, stop in ((0, size - step), (step, size)):
+                part = lab.perform("real_values:cut", case, axis, start, stop, path := next(paths))
+                if part and captured.open_capture(path) and lab.fails(part):
+                    case, step = part, min(step, (stop - start) // 2)
+                    break
+            else:
+                step //= 2
+    return case
+
+
+def _wrong_call_of_model(lab: Lab, scratch: Path) -> Case | None:
+    lab.perform("real_values:capture_model", lab.check.case, path := scratch / "model.jsonl")
+    return next((case for case in suite(path) if lab.run(replace(lab.check, case=case)).status in FAILURES), None)
+
+
+def _mending_guards(lab: Lab, base: Case) -> list[str]:
+    """Those under which the plain case passes, and the original one loses this fault."""
+    if lab.check.guard:
+        return []
+
+    def under(guard: str, case: Case) -> Result:
+        return lab.run(Check(case, lab.check.backend, Target(guard)))
+
+    cases = lab.worker.survey(SurveyRequest([], None, [base])).guarded_cases
+    tried = (
+        guard for guard, ids in cases.items() if ids and (lab.check.backend.name == "default" or "avoid-" not in guard)
+    )
+    return [
+        guard
+        for guard in tried
+        if under(guard, base).status == "pass" and not lab.is_alike(under(guard, lab.check.case))
+    ]
+
+
+def _other_backends(lab: Lab, least: Case) -> dict[str, str]:
+    statuses = {}
+    unavailable = lab.worker.survey(SurveyRequest(list(map(Target, backends.BUILT_IN)), (), [])).unavailable
+    for name in backends.BUILT_IN:
+        if name not in (*unavailable, lab.check.backend.name):
+            results = (lab.run(Check(case, Target(name))) for case in (least, lab.check.case))
+            statuses[name] = next((each.status for each in results if each.status != "unsupported"), "unsupported")
+    return statuses

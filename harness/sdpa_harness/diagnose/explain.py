@@ -1,0 +1,115 @@
+"""Which simple misreading of a call gives the wrong output, if one does. Runs in a worker."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from sdpa_cases.placement import Placement
+from sdpa_cases.problem import Problem
+from sdpa_harness.diagnose.conditions import NAMES
+from sdpa_harness.oracle.conventions import Conventions
+from sdpa_harness.oracle.reference import Operands, Reading
+from sdpa_harness.runner.calls import Caller, KernelRaised
+from sdpa_harness.runner.loading import load_backend, load_guard
+from sdpa_harness.runner.messages import Check
+
+Given = dict[str, Tensor]
+Misreading = tuple[str, Problem, Given]
+
+_TOLERANCE = 8  # roundings of the largest element
+_MARGIN = 4  # by which the right answer must fit worse
+
+
+def explanation(check: Check, device: torch.device, notify: Callable[[object], None]) -> str | None:
+    backend, guard = load_backend(check.backend), load_guard(check.guard) if check.guard else None
+    try:
+        for earlier in check.case.calls()[:-1]:
+            Caller(earlier, backend, guard, device, notify).answer()
+        caller = Caller(check.case, backend, guard, device, notify)
+        for buffer in caller.inputs.buffers.values():  # NaN would fit every wrong stride alike
+            buffer.copy_(torch.where(buffer != buffer, torch.randn(buffer.shape).to(buffer), buffer))
+        outputs, _ = caller.well_formed(caller.answer(backward=False))
+    except KernelRaised:
+        return None
+    if "out" not in outputs:
+        return None
+    problem, found = caller.problem, outputs["out"].cpu().double()
+    given = {name: view for name, view in caller.inputs.views.items() if name != "grad_out"}
+    if "mask" in given:
+        given["mask"] = given["mask"].expand(problem.score_shape)
+
+    def distance(problem: Problem, given: Given, conventions: Conventions = caller.conventions) -> float:
+        operands = Operands(problem, torch.device("cpu"), given)
+        out = torch.cat([rows.out for rows in operands.blocks(Reading(conventions))], dim=-2).flatten(1, 2)
+        return float(((found - out).abs().max() / out.abs().max()).nan_to_num(nan=math.inf))
+
+    fits = {text: distance(other, tensors) for text, other, tensors in _misreadings(problem, given)}
+    if problem.causal:
+        corner = "bottom_right" if caller.conventions.causal == "top_left" else "top_left"
+        text = f"the causal diagonal runs through the {corner.replace('_', '-')} corner"
+        fits[text] = distance(problem, given, replace(caller.conventions, causal=corner))
+    limit = min(_TOLERANCE * Reading(caller.conventions).precision(problem).unit, distance(problem, given) / _MARGIN)
+    return next(
+        (text for text, figure in fits.items() if figure < limit), None if found.any() else "the output is all zeros"
+    )
+
+
+def _misreadings(problem: Problem, given: Given) -> Iterator[Misreading]:
+    if (mask := given.get("mask")) is not None:
+        yield "the mask is ignored", problem, {name: given[name] for name in "qkv"}
+        visible = mask if mask.dtype == torch.bool else mask > -(2**13)
+        masks = {
+            "the mask is inverted": ~visible,
+            "the first batch item's mask is used for all": mask[:1],
+            "the first head's mask is used for all": mask[:, :1],
+            "the mask is applied to the first row alone": visible
+            | (torch.arange(problem.q_len) > 0)[:, None].to(mask.device),
+            "a bool mask is added to the scores as 0 and 1": mask.double(),
+            "the mask is scaled with the scores": mask.double() * problem.effective_scale,
+        }
+        yield from ((text, problem, given | {"mask": other}) for text, other in masks.items())
+    if problem.causal:
+        yield "is_causal is ignored", replace(problem, causal=False), given
+    scales = {
+        "the default scale is used": None,
+        "no scale is applied": 1.0,
+        "the scale's sign is lost": -problem.effective_scale,
+    }
+    yield from ((text, replace(problem, scale=scale), given) for text, scale in scales.items())
+    if problem.broadcast == "none":
+        heads = torch.arange(problem.heads)
+        pairings = {"head h reads KV head h mod Hkv": heads % problem.kv_heads, "every head reads KV head 0": heads * 0}
+        for text, index in pairings.items():
+            wrong = {name: given[name][:, index] for name in "kv"}
+            yield f"the wrong KV head: {text}", replace(problem, kv_heads=problem.heads), given | wrong
+    yield from ((text, problem, given | wrong) for text, wrong in _misread_strides(given))
+
+
+def _misread_strides(given: Given) -> Iterator[tuple[str, Given]]:
+    dense = {name: Placement.dense(tuple(given[name].shape)).strides for name in "qkv"}
+    for name in "qkv":
+        view, own = given[name], given[name].stride()
+        choices = {"is read as if it were contiguous": dense[name]}
+        for dim, word in enumerate(("batch", "head", "row", "last")):
+            donors = {"a contiguous": dense[name], **{f"{NAMES[other]}'s": given[other].stride() for other in "qkv"}}
+            choices |= {
+                f"is read with {whose} {word} stride": (*own[:dim], theirs[dim], *own[dim + 1 :])
+                for whose, theirs in donors.items()
+            }
+        choices |= {f"is read with {NAMES[other]}'s strides": given[other].stride() for other in "qkv"}
+        for text, strides in choices.items():
+            if strides != own:
+                yield f"strides are ignored: {NAMES[name]} {text}", {name: _read(view, strides)}
+    yield (
+        "strides are ignored: Q, K and V are read as if contiguous",
+        {name: _read(given[name], dense[name]) for name in "qkv"},
+    )
+
+
+def _read(view: Tensor, strides: tuple[int, ...]) -> Tensor:
+    memory = view.new_empty(0).set_(view.untyped_storage())
+    reach = int(view.storage_offset()) + Placement.strided(tuple(view.shape), strides).extent
+    return memory.repeat(-(-reach // len(memory))).as_strided(view.shape, strides, view.storage_offset())

@@ -1,0 +1,141 @@
+"""Experiments on one failure: does another case fail in the same way?"""
+
+import math
+import re
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from sdpa_cases import Case
+from sdpa_cases.traits import has_independent_errors
+from sdpa_cases.variation import changed
+from sdpa_harness.results.known_issues import mark_known
+from sdpa_harness.results.records import FAILURES, Finding, Result
+from sdpa_harness.runner.messages import Check, Task
+from sdpa_harness.runner.session import Session
+from sdpa_harness.runner.worker import Worker
+
+FRESH_ATTEMPTS = 3
+ATTEMPTS = 20
+MAX_REPEATS = 30
+# Kinds of values that make a faint fault plain.
+SHARP_VALUES = ("normal", "count", "offset", "large", "wide", "negative", "pick", "pair")
+# One fault shows as any of these, by the luck of the values.
+WRONG_NUMBERS = ("mismatch", "nonfinite", "bias", "noise", "weights_sum", "dv_sum", "hidden_keys")
+_STATISTICAL = {"bias", "noise"}
+_NEAR_MISS = 0.75  # of the budget: more than correct kernels use
+
+
+class Symptom(NamedTuple):
+    what: str
+    known: str | None
+
+
+def main_finding(result: Result) -> Finding:
+    """A new fault before a known one, and a cause before the wrong numbers that follow from it."""
+    return min(result.findings, key=lambda each: (bool(each.known), each.kind in WRONG_NUMBERS, each.tensor != "out"))
+
+
+def symptom_of(result: Result) -> Symptom | None:
+    if result.status not in FAILURES:
+        return None
+    finding = main_finding(result)
+    if finding.kind in WRONG_NUMBERS:
+        return Symptom("a wrong output" if finding.tensor == "out" else "a wrong gradient", finding.known)
+    raised = finding.kind == "exception" and re.match(r"the \w+ raised \w+", finding.message)
+    return Symptom(raised[0] if raised else finding.kind, finding.known)
+
+
+class Lab:
+    def __init__(self, session: Session, worker: Worker, check: Check, seconds: float) -> None:
+        self.session, self.worker, self.check = session, worker, check
+        self.results: dict[Case, Result] = {}
+        self.afresh = check.case.after is not None  # a process for each experiment, where a kernel remembers calls
+        self.rate = (0, 0)  # failures, of attempts
+        self._deadline, self._repeats = time.monotonic() + seconds, 1
+        self._first: Result | None = None
+
+    @property
+    def out_of_time(self) -> bool:
+        return time.monotonic() > self._deadline
+
+    @property
+    def is_flaky(self) -> bool:
+        return self.rate[0] < self.rate[1]
+
+    def run(self, check: Check, *, afresh: bool = False) -> Result:
+        if afresh or self.afresh:
+            self.worker.retire_process()
+        result = self.worker.run(check)
+        mark_known(result, self.session.plan.policy.known_issues)
+        return result
+
+    def perform(self, function: str, case: Case, *arguments: Any) -> Any:
+        """A function of this package, in a fresh process. None if it cost the process."""
+        self.worker.retire_process()
+        return self.worker.perform(Task(f"{__package__}.{function}", replace(self.check, case=case), arguments))
+
+    def reproduce(self) -> Result:
+        """The check's first failure in a number of attempts, or else its last result."""
+        attempts: list[Result] = []
+        failures: list[Result] = []
+        while len(attempts) < (FRESH_ATTEMPTS if failures == attempts else ATTEMPTS):
+            attempts.append(self.run(self.check, afresh=len(attempts) < FRESH_ATTEMPTS))
+            failures += [attempts[-1]] if attempts[-1].status in FAILURES else []
+            if attempts[-1].status in ("unsupported", "out_of_memory") or self.out_of_time:
+                break
+        self.rate = len(failures), len(attempts)
+        if not failures:
+            return attempts[-1]
+        if self.is_flaky:  # so that it shows 19 times in 20
+            self._repeats = min(MAX_REPEATS, math.ceil(math.log(0.05, 1 - len(failures) / len(attempts))))
+        self._first = self.results[self.check.case] = failures[0]
+        return failures[0]
+
+    def is_alike(self, result: Result) -> bool:
+        assert self._first
+        if self.is_flaky:  # which finding comes up is luck too
+            return result.status == self._first.status
+        return symptom_of(result) == symptom_of(self._first) and self._reached_the_same_kernel(result)
+
+    def _reached_the_same_kernel(self, result: Result) -> bool:
+        return bool(self._first and (self._first.kernel is None or result.kernel in (None, self._first.kernel)))
+
+    def fails(self, case: Case | None) -> bool:
+        if case is None or (case not in self.results and self.out_of_time):
+            return False
+        if case not in self.results:
+            for _ in range(self._repeats):
+                self.results[case] = self.run(replace(self.check, case=case))
+                if self.results[case].status != "pass":
+                    break
+        return self.is_alike(self.results[case])
+
+    def first_failing(self, cases: Iterable[Case | None]) -> Case | None:
+        return next(filter(self.fails, cases), None)
+
+    def failing_with_any_values(self, case: Case | None) -> Case | None:
+        if case is None or self.fails(case):
+            return case
+        if case not in self.results or self.results[case].status != "pass" or case.problem.data:
+            return None
+        return self.first_failing(changed(case, values=values) for values in SHARP_VALUES)
+
+    def is_clear(self, case: Case) -> bool:
+        """Whether its pass says that the fault is absent, and not just too faint."""
+        result = self.results[case]
+        assert self._first
+        blind = {each.kind for each in self._first.findings} <= _STATISTICAL and not has_independent_errors(
+            case.problem
+        )
+        near = (result.ratio or 0) > _NEAR_MISS
+        return result.status == "pass" and self._reached_the_same_kernel(result) and not (blind or near)
+
+    def on(self, case: Case) -> "Lab":
+        """For another case, in the time that is left."""
+        return Lab(self.session, self.worker, replace(self.check, case=case), self._deadline - time.monotonic())
+
+    def start_over_afresh(self) -> None:
+        """For when earlier experiments have turned out to affect later ones."""
+        self.afresh, self.results = True, {self.check.case: self.results[self.check.case]}

@@ -1,0 +1,150 @@
+"""Writes repro.py: drafts are tried until one fails on the backend and passes on a right kernel."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from sdpa_cases import Case
+from sdpa_harness import backends
+from sdpa_harness.diagnose.lab import Lab, main_finding
+from sdpa_harness.diagnose.script_inputs import HELPERS, VALUES_FILE, Source, call_text, input_lines, torch_dtype_name
+from sdpa_harness.diagnose.script_tests import Test, assertions, tests_for
+from sdpa_harness.oracle.conventions import Conventions
+from sdpa_harness.results.files import write_atomically
+from sdpa_harness.runner.messages import Check
+from sdpa_harness.runner.worker import OWN_WORK_SECONDS
+
+SCRIPT = "repro.py"
+_SEEDS = 3
+_FLAGS = {
+    "math": "MATH",
+    "cpu": "FLASH_ATTENTION",
+    "flash": "FLASH_ATTENTION",
+    "efficient": "EFFICIENT_ATTENTION",
+    "cudnn": "CUDNN_ATTENTION",
+}
+
+
+@dataclass(frozen=True)
+class Reproduction:
+    case: Case
+    source: str
+    output: str  # its last words, in a fresh process
+    needs_values: bool
+
+
+def write_reproduction(lab: Lab, cases: Sequence[Case], folder: Path) -> Reproduction | None:
+    """Of the first of these failing cases that allows one. A script with no file beside it is preferred."""
+    path = (folder / SCRIPT).resolve()
+    conventions = lab.perform("script_trials:conventions", cases[0])
+    cases = list(dict.fromkeys(cases))
+    drafts = [(case, Source(seed)) for case in cases for seed in range(_SEEDS)] + [
+        (case, Source(None)) for case in cases
+    ]
+    for case, source in drafts:
+        if not source.fits(case.problem) or (source.seed is None and case.problem.huge):
+            continue
+        if source.seed is None:
+            lab.perform("script_trials:write_values", case, path.with_name(VALUES_FILE))
+        for body, test in _bodies(lab, case, source, conventions, path):
+            script = _head(lab.check, case, source) + body
+            if not _ends_as_it_should(lab.perform("script_trials:ending", case, script, path, False), test):
+                continue
+            control = "import torch\nfrom pathlib import Path\n" + body
+            if (
+                conventions == Conventions()
+                and lab.perform("script_trials:ending", case, control, path, True) != "passed"
+            ):
+                continue
+            write_atomically(path, [script.encode()])
+            if output := _failure_in_a_fresh_process(path, test):
+                return Reproduction(case, script, output, source.seed is None)
+    for name in (SCRIPT, VALUES_FILE):
+        path.with_name(name).unlink(missing_ok=True)
+    return None
+
+
+def _ends_as_it_should(ending: str | None, test: Test) -> bool:
+    return ending == test.ends_in if test.ends_in else ending is None
+
+
+def _bodies(lab: Lab, case: Case, source: Source, conventions: Conventions, path: Path) -> Iterator[tuple[str, Test]]:
+    dtype, device = case.problem.dtype, lab.session.plan.header.environment.device
+    lines = [
+        f"dtype, device = {torch_dtype_name(dtype)}, {device!r}",
+        f"torch.manual_seed({source.seed or 0})",
+        HELPERS,
+    ]
+    for earlier in case.calls()[:-1]:
+        if not Source(0).fits(earlier.problem):  # only its form is likely to count
+            earlier = replace(earlier, problem=replace(earlier.problem, values="normal", data=""))
+        if not Source(0).fits(earlier.problem):
+            return
+        lines += [*input_lines(earlier, Source(0), dtype), f"{call_text(earlier.problem)}  # the earlier call", ""]
+    lines += [*input_lines(case, source, dtype)]
+    result = lab.results[case]
+    for finding in dict.fromkeys(map(result.findings.index, [main_finding(result), *result.findings])):
+        for test in tests_for(
+            case, result.findings[finding], conventions, lab.session.request.timeout, flaky=lab.is_flaky
+        ):
+            body = "\n".join([*lines, *test.changes, "", *test.lines, ""])
+            if test.tensor is None:
+                yield body, test
+                continue
+            limits = lab.perform("script_trials:limits", case, _head(lab.check, case, source) + body, path, test.tensor)
+            for assertion in assertions(test, limits or {}, exact=source.seed is None):
+                yield body + "\n".join([*assertion, ""]), test
+
+
+def _head(check: Check, case: Case, source: Source) -> str:
+    backend, guards = check.backend.name, check.guard.name.split("+") if check.guard else []
+    own = [name for name in (backend, *guards) if ":" in name]
+    lines = [f'"""Exits non-zero while the fault lives. {case.id}"""', *(["import sys"] if own else [])]
+    lines += [*(["from pathlib import Path"] if source.seed is None else []), "import torch"]
+    lines += ['sys.path.append(".")'] if own else []
+    if backend in backends.BUILT_IN:
+        lines.append("attention = torch.nn.functional.scaled_dot_product_attention")
+        if backend in _FLAGS:
+            lines.insert(-1, "from torch.nn.attention import SDPBackend, sdpa_kernel")
+            lines.append(f"attention = sdpa_kernel(SDPBackend.{_FLAGS[backend]})(attention)")
+    else:
+        lines += _importing(backend, "attention")
+    for guard in reversed(guards):
+        lines += _importing(guard if ":" in guard else f"sdpa_harness.guards:{guard.replace('-', '_')}", "guard")
+        lines.append("attention = guard(attention)")
+    return "\n".join([*lines, "", ""])
+
+
+def _importing(target: str, name: str) -> list[str]:
+    module, _, attributes = target.partition(":")
+    first, dot, rest = attributes.partition(".")
+    return [
+        f"from {module} import {first}{f' as {name}' * (first != name)}",
+        *([f"{name} = {name}.{rest}"] if dot else []),
+    ]
+
+
+def _failure_in_a_fresh_process(path: Path, test: Test) -> str | None:
+    environ = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    done = subprocess.run(
+        [sys.executable, str(path)],
+        env=environ,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=OWN_WORK_SECONDS,
+        check=False,
+    )
+    if not done.returncode or test.ends_in not in done.stderr:
+        return None
+    if done.returncode < 0:
+        return f"(the process dies of signal {-done.returncode})"
+    lines = done.stderr.strip().splitlines() or [f"(exit code {done.returncode})"]
+    return (
+        next((line for line in reversed(lines) if test.ends_in in line.partition(":")[0]), lines[-1])
+        if test.ends_in
+        else lines[0]
+    )

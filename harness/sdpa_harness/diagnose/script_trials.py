@@ -1,0 +1,99 @@
+"""Runs drafts of a reproduction, which the harness has just written itself. In a worker."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from sdpa_cases.traits import has_independent_errors
+from sdpa_cases.values import values
+from sdpa_harness import guards
+from sdpa_harness.oracle.aggregates import plain_limits
+from sdpa_harness.oracle.conventions import Conventions
+from sdpa_harness.oracle.judge import Oracle
+from sdpa_harness.oracle.reference import Reading
+from sdpa_harness.runner.calls import conventions_of
+from sdpa_harness.runner.loading import load_backend, load_guard
+from sdpa_harness.runner.messages import KERNEL_RETURNED, KERNEL_STARTED, Check
+
+Notify = Callable[[object], None]
+_ROUNDING_UP = 1.01  # a limit is printed with three digits
+
+
+def conventions(check: Check, device: torch.device, notify: Notify) -> Conventions:
+    guard = load_guard(check.guard) if check.guard else None
+    return conventions_of(load_backend(check.backend), guard, check.case.problem)
+
+
+def write_values(check: Check, device: torch.device, notify: Notify, path: Path) -> None:
+    path.write_bytes(
+        torch.cat([each.double().flatten() for each in values(check.case.problem).values()]).numpy().tobytes()
+    )
+
+
+def _run(source: str, path: Path, notify: Notify, **given: Any) -> dict[str, Any]:
+    names = {"__file__": str(path), **given}
+    notify(KERNEL_STARTED)
+    try:
+        exec(compile(source, path.name, "exec"), names)
+    finally:
+        notify(KERNEL_RETURNED)
+    return names
+
+
+def ending(check: Check, device: torch.device, notify: Notify, source: str, path: Path, control: bool) -> str:
+    """The name of what the script raises, or "passed". A control has a right kernel in place of the backend."""
+    try:
+        _run(source, path, notify, **({"attention": _right} if control else {}))
+    except (Exception, SystemExit) as error:
+        return type(error).__name__
+    return "passed"
+
+
+@guards.reject_invalid
+@guards.repeat_kv
+@guards.rescue_rows
+def _right(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: Any) -> Tensor:
+    if attn_mask is not None and type(attn_mask) is Tensor and attn_mask.is_floating_point():
+        attn_mask = attn_mask.double()
+    with sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(query.double(), key.double(), value.double(), attn_mask, **options).to(
+            query.dtype
+        )
+
+
+def limits(
+    check: Check, device: torch.device, notify: Notify, source: str, path: Path, tensor: str
+) -> dict[tuple[str, str], float]:
+    """What the error budget allows on the script's own tensors."""
+    try:
+        names = _run(source, path, notify)
+    except Exception:
+        return {}
+    problem = check.case.problem
+    if check.case.layouts.mask.startswith("expanded"):
+        problem = replace(problem, mask_shape="bhqk")
+    given = dict(values(problem))
+    given |= {
+        name: names[name].detach().reshape(each.shape) for name, each in given.items() if type(names[name]) is Tensor
+    }
+    keep = names["kept"].reshape(problem.score_shape) if problem.dropout else None
+    reading = Reading(conventions(check, device, notify))
+    expectation = Oracle(problem, device, keep, given).expectation(reading)
+    expected, found = expectation.tensors[tensor], names["found"].detach()
+    budget = expected.budget.expand_as(expected.value).flatten()
+    error = (found.to(budget).flatten() - expected.value.flatten()).abs()
+    index = int((error / budget).nan_to_num(nan=math.inf).argmax())
+    figures = {"largest": float(budget.max()), "element": float(budget[index])}
+    if tensor == "dv":
+        figures["sum"] = float(expectation.tensors["dv_sum"].budget.max())
+    if has_independent_errors(problem) and reading.conventions.precision is None:
+        figures["bias"], figures["rms"] = plain_limits(expected, found.dtype, reading.precision(problem).unit)
+    finite = {(tensor, measure): _ROUNDING_UP * limit for measure, limit in figures.items() if math.isfinite(limit)}
+    return finite | {(tensor, "index"): index}

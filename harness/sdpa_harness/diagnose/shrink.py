@@ -1,0 +1,130 @@
+"""Cuts a failing case down: first to a plain one that leaves room for experiments, then to the smallest."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from sdpa_cases import Case
+from sdpa_cases.case import AXES
+from sdpa_cases.rules import TENSORS
+from sdpa_cases.variation import changed
+from sdpa_harness.diagnose.lab import Lab
+
+Change = dict[str, Any]
+
+# No size is 1 and no two are equal, so that every layout and every broadcast differs from the plain one.
+ROOMY = {"batch": 2, "heads": 3, "q_len": 19, "kv_len": 40, "head_dim": 16}
+# Each line from the plainest on.
+_LADDERS: dict[str, tuple[Any, ...]] = {
+    "huge": (False,),
+    "data": ("",),
+    "invalid": ("none",),
+    "dropout": (0.0,),
+    "autograd": ("plain",),
+    "grads": ("", "v", "q", "k", "m", "qkv"),
+    "causal": (False,),
+    "mask": ("none", "padding", "left_padding", "lower", "holes", "one_dead_row", "dead_rows", "late"),
+    "rank": (4,),
+    "broadcast": ("none",),
+    "scale": (None, 1.0, -1.0),
+    **{f"{tensor}_layout": ("contiguous", "bshd", "padded", "cache", "stride2", "misaligned") for tensor in TENSORS},
+    **{
+        f"{tensor}_{kind}": ("",) for tensor in TENSORS for kind in ("repeats", "overlap") if f"{tensor}_{kind}" in AXES
+    },
+    "mask_type": ("bool", "additive"),
+    "mask_fill": ("-inf",),
+    "mask_shape": ("bhqk",),
+    "dtype": ("fp32",),
+    "seed": (0,),
+}
+_SHARPENED = ("grads", "causal", "mask", "scale")  # these may do no more than make the fault visible
+
+
+def simplified(lab: Lab, case: Case) -> Case:
+    """With no axis that the failure can do without, and ordinary sizes where it allows them."""
+    return _until_stable(case, lambda each: _plainer_axes(lab, _roomy_sizes(lab, _fewer_calls(lab, each))))
+
+
+def smallest(lab: Lab, case: Case) -> Case:
+    def cut(each: Case) -> Case:
+        for axes in (("batch",), ("heads",), ("kv_heads",), ("q_len", "kv_len"), ("q_len",), ("kv_len",)):
+            each = least(lab, each, axes, 1)
+        for axes in (("head_dim",), ("v_dim",)):
+            each = least(lab, each, axes, 1)
+        return _plainer_axes(lab, each)
+
+    return _until_stable(case, cut)
+
+
+def _until_stable(case: Case, step: Callable[[Case], Case]) -> Case:
+    seen = set()
+    while case not in seen:
+        seen.add(case)
+        case = step(case)
+    return case
+
+
+def _fewer_calls(lab: Lab, case: Case) -> Case:
+    if case.after is None:
+        return case
+    earlier = [replace(call, after=None) for call in case.after.calls()]
+    case = lab.first_failing(replace(case, after=after) for after in (None, *earlier)) or case
+    lab.afresh = case.after is not None
+    for axis, value in case.axes().items():
+        if case.after and axis != "after" and (after := changed(case.after, **{axis: value})):
+            case = lab.first_failing([replace(case, after=after)]) or case
+    return case
+
+
+def _plainer_axes(lab: Lab, case: Case) -> Case:
+    for axis, ladder in _LADDERS.items():
+        now = case.axes()[axis]
+        for value in ladder[: ladder.index(now)] if now in ladder else ladder:
+            plainer = changed(case, **{axis: value})
+            sharpen = axis in _SHARPENED and value == ladder[0]
+            if found := lab.failing_with_any_values(plainer) if sharpen else lab.first_failing([plainer]):
+                case = found
+                break
+    for change in _plainer_together(case):
+        case = lab.first_failing([changed(case, **change)]) or case
+    return case
+
+
+def _plainer_together(case: Case) -> Iterator[Change]:
+    problem = case.problem
+    yield {f"{tensor}_layout": "contiguous" for tensor in TENSORS}
+    yield from ({"kv_heads": problem.heads}, {"v_dim": problem.head_dim}, {"values": "normal"})
+    for tensor in ("q", "k", "v", "grad_out"):
+        if len(repeats := problem.repeats(tensor)) > 1:
+            yield from ({f"{tensor}_repeats": letter} for letter in repeats)
+
+
+def _roomy_sizes(lab: Lab, case: Case) -> Case:
+    grouped = case.problem.kv_heads != case.problem.heads
+    for change in (ROOMY, *([{"heads": 4, "kv_heads": 2}] if grouped else [])):
+        case = lab.first_failing([changed(case, **change)]) or case
+    for axis, size in ROOMY.items():
+        if found := lab.first_failing([changed(case, **{axis: size})]):
+            case = found
+        elif axis != "heads" or not grouped:
+            case = least(lab, case, (axis,), size)
+    return least(lab, case, ("q_len", "kv_len"), ROOMY["kv_len"])
+
+
+def least(lab: Lab, case: Case, axes: tuple[str, ...], floor: int) -> Case:
+    """Lower some sizes by the same amount, as far as the failure stays."""
+    start = min(case.axes()[axis] for axis in axes)
+
+    def at(size: int) -> Case | None:
+        return changed(case, **{axis: case.axes()[axis] - start + size for axis in axes})
+
+    # Bisection alone would miss a fault that needs a remainder.
+    edges = {2**power + step for power in range(start.bit_length()) for step in (0, 1)}
+    same_remainder = {start % 2**power + 2**power * step for power in range(3, start.bit_length()) for step in (0, 1)}
+    sizes = sorted(size for size in {floor, 3, *edges, *same_remainder} if floor <= size < start)
+    high = next((size for size in sizes if lab.fails(at(size))), start)
+    low = max((size for size in sizes if size < high), default=high)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if lab.fails(at(middle)) else (middle, high)
+    return at(high) or case

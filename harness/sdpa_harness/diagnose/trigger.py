@@ -1,0 +1,196 @@
+"""Finds what a failure needs: conditions that hold of every failing experiment, and rule out the passing ones."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sdpa_cases import Case
+from sdpa_cases.layouts import layout_names
+from sdpa_cases.problem import NAMED_AXES
+from sdpa_cases.variation import changed
+from sdpa_harness.diagnose.conditions import MODULI, SIZE_NAMES, Condition, shared_conditions
+from sdpa_harness.diagnose.lab import Lab
+from sdpa_harness.diagnose.shrink import Change
+
+_ROUNDS = 5
+_CHALLENGES = 2  # for each condition and round
+_SIZES = (1, 2, 3, 4, 7, 8, 9, 16, 24, 32, 33, 64, 65, 96, 127, 128, 129, 256, 257)
+_LARGEST = {"batch": 4, "heads": 9, "head_dim": 129, "v_dim": 33}  # of those that are tried unprompted
+_TOPICS: dict[str, Callable[[Case], Any]] = {
+    "dtype": lambda case: case.problem.dtype,
+    "mask": lambda case: case.problem.mask != "none",
+    "scale": lambda case: case.problem.scale,
+    "gradients": lambda case: bool(case.problem.grads),
+    "GQA": lambda case: case.problem.heads == case.problem.kv_heads,
+    "layout": lambda case: case.layouts,
+    **{
+        SIZE_NAMES[axis]: lambda case, axis=axis: case.axes()[axis]
+        for axis in ("batch", "heads", "q_len", "kv_len", "head_dim")
+    },  # type: ignore[misc]
+}
+
+
+@dataclass(frozen=True)
+class Trigger:
+    needs: list[str]
+    indifferent: list[str]
+    experiments: int
+
+    def __str__(self) -> str:
+        needs = f"needs {_listed(self.needs, ', and ')}" if self.needs else "needs nothing in particular"
+        verb = "does" if len(self.indifferent) == 1 else "do"
+        return needs + (f"; {_listed(self.indifferent, ' and ')} {verb} not matter" if self.indifferent else "")
+
+
+def _listed(words: list[str], last: str) -> str:
+    return last.join(filter(None, (", ".join(words[:-1]), words[-1])))
+
+
+def find_trigger(lab: Lab, base: Case) -> Trigger:
+    for change in _one_at_a_time(base):
+        lab.fails(changed(base, **change))
+    for axis in ("batch", "heads", "q_len", "kv_len", "head_dim"):
+        _find_edges(lab, base, axis)
+    conditions = _induced(lab)
+    for _ in range(_ROUNDS):
+        for condition in conditions:
+            _challenge(lab, base, condition, conditions)
+        conditions, before = _induced(lab), conditions
+        if conditions == before:
+            break
+    failing, topics = list(filter(lab.fails, list(lab.results))), {each.topic for each in conditions}
+    topics |= {"mask"} if "pattern" in topics else set()
+    topics |= {"Lq", "Lk"} if any("Lq" in each.text and "Lk" in each.text for each in conditions) else set()
+    indifferent = [
+        topic for topic, value in _TOPICS.items() if topic not in topics and len(set(map(value, failing))) > 1
+    ]
+    return Trigger([each.text for each in conditions], indifferent, len(lab.results))
+
+
+def _one_at_a_time(case: Case) -> Iterator[Change]:
+    problem = case.problem
+    choices: dict[str, tuple[Any, ...]] = {
+        "dtype": NAMED_AXES["dtype"],
+        "scale": (None, 1.0, 0.3, -0.5, *([0.0] if (problem.scale or 1) < 0 else [])),
+        "grads": ("", "q", "k", "v", "m", "qkv", "qkvm", "km"),
+        "kv_heads": (1, problem.heads),
+        "values": NAMED_AXES["values"] if problem.values != "normal" else (),
+        "invalid": NAMED_AXES["invalid"] if problem.invalid != "none" else (),
+        "v_dim": (8, 24, problem.head_dim),
+    }
+    if problem.mask != "none":
+        choices |= {axis: NAMED_AXES[axis] for axis in ("mask", "mask_type", "mask_fill")}
+        shape = f"111{problem.mask_shape}"[-4:]
+        flipped = (shape[:at] + ("bhqk"[at] if shape[at] == "1" else "1") + shape[at + 1 :] for at in range(4))
+        choices["mask_shape"] = (*flipped, shape, shape[1:], shape[2:], shape[3:], "bhqk")
+        yield {"mask_type": "fp32", "dtype": "fp16"}
+        yield from ({"mask": mask, "mask_type": "additive"} for mask in ("holes", "padding"))
+    yield from ({axis: value} for axis, values in choices.items() for value in values)
+    yield from ({"causal": False, "mask": mask} for mask in ("none", "lower", "padding", "holes"))
+    yield {"causal": False, "mask": "holes", "mask_type": "additive"}
+    yield from ({"causal": True, "mask": "none"}, {"heads": 4, "kv_heads": 2}, {"heads": 6, "kv_heads": 3})
+    yield from _layouts(case)
+    yield from _sizes(case)
+    if case.after:
+        alone = replace(case, after=None)
+        yield from ({"after": after} for after in (None, alone, changed(case.after, q_len=problem.q_len + 1)))
+
+
+def _layouts(case: Case) -> Iterator[Change]:
+    """Every layout for a tensor whose own matters, and a few for the others."""
+    plain = {
+        f"{tensor}_{axis}": value for tensor in "qkv" for axis, value in (("layout", "contiguous"), ("repeats", ""))
+    }
+    unusual = [tensor for tensor in case.problem.tensors if getattr(case.layouts, tensor) != "contiguous"]
+    for tensor in case.problem.tensors:
+        names = layout_names(tensor) if tensor in unusual else ("bshd", "stride2", "misaligned")
+        yield from ({f"{tensor}_layout": name} for name in names)
+        if tensor in unusual and tensor != "mask":
+            yield from ({f"{tensor}_layout": "expanded", f"{tensor}_repeats": dim} for dim in "bh")
+    for name in ("bshd", "padded", "packed_qkv") if set(unusual) & set("qkv") else ():
+        for count in (1, 2, 3):
+            for tensors in itertools.combinations("qkv", count):
+                yield plain | {f"{tensor}_layout": name for tensor in tensors}
+
+
+def _sizes(case: Case) -> Iterator[Change]:
+    for axis in ("batch", "heads", "q_len", "kv_len", "head_dim"):
+        now, largest = case.axes()[axis], _LARGEST.get(axis, _SIZES[-1])
+        steps = [step for step in (1, *MODULI) if step <= max(largest, now) // 2]
+        sizes = {
+            *(size for size in _SIZES if size <= largest),
+            *(now + sign * step for step in steps for sign in (1, -1)),
+        }
+        yield from ({axis: size} for size in sorted(sizes) if size > 0)
+    rows, keys = case.problem.q_len, case.problem.kv_len
+    yield from ({"q_len": rows // 2 + 1, "kv_len": 2 * keys}, {"q_len": 2 * rows, "kv_len": keys // 2 + 1})
+    yield from ({"q_len": keys}, {"kv_len": rows}, {"q_len": keys + 1, "kv_len": keys + 1})
+
+
+def _find_edges(lab: Lab, base: Case, axis: str) -> None:
+    """Bisect below the least failing size and above the greatest."""
+    line = {case.axes()[axis]: case for case in lab.results if case == changed(base, **{axis: case.axes()[axis]})}
+    failing = [size for size, case in line.items() if lab.fails(case)]
+    for edge, nearest in ((min, max), (max, min)) if failing else ():
+        inside = edge(failing)
+        beyond = [size for size in line if size != inside and edge(size, inside) == size]
+        outside = nearest(beyond, default=inside)
+        while abs(outside - inside) > 1:
+            middle = (inside + outside) // 2
+            inside, outside = (middle, outside) if lab.fails(changed(base, **{axis: middle})) else (inside, middle)
+
+
+def _induced(lab: Lab) -> list[Condition]:
+    failing = list(filter(lab.fails, list(lab.results)))
+    passing = set(filter(lab.is_clear, lab.results))
+    if any(case.problem.values == "normal" for case in failing):  # other values may well hide a fault
+        passing = {case for case in passing if case.problem.values == "normal"}
+    rules_out = {each: {case for case in passing if not each.holds(case)} for each in shared_conditions(failing)}
+    chosen: list[Condition] = []
+    for last_resort in (False, True):
+        while True:
+            left = {each: cases & passing for each, cases in rules_out.items() if each.last_resort == last_resort}
+            if last_resort:
+                left = {each: cases for each, cases in left.items() if _is_telling(each, cases, chosen)}
+            best = max(left, key=lambda each: len(left[each]), default=None)
+            if best is None or not left[best]:
+                break
+            chosen.append(best)
+            passing -= left[best]
+    return _without_the_needless(chosen, rules_out)
+
+
+def _is_telling(condition: Condition, ruled_out: set[Case], chosen: list[Condition]) -> bool:
+    """A list of what failed says something if it is short, and no plainer condition speaks of the same."""
+    listed = condition.text.count(" or ") + 1
+    plain = any(word in condition.text.split()[1:] for word in ("normal", "contiguous", "none", "None"))
+    return not plain and listed <= len(ruled_out) and all(each.topic != condition.topic for each in chosen)
+
+
+def _without_the_needless(chosen: list[Condition], rules_out: dict[Condition, set[Case]]) -> list[Condition]:
+    for condition in list(chosen):
+        others = [rules_out[each] for each in chosen if each != condition and not each.last_resort]
+        if rules_out[condition] <= set().union(*others):
+            chosen.remove(condition)
+    return sorted(chosen, key=list(rules_out).index)
+
+
+def _challenge(lab: Lab, base: Case, condition: Condition, conditions: list[Condition]) -> None:
+    """Try to get the failure without the condition, by other values and with more room."""
+    others = [each for each in conditions if each != condition]
+    lacking = [
+        case
+        for case in lab.results
+        if lab.is_clear(case) and not condition.holds(case) and all(each.holds(case) for each in others)
+    ]
+    lacking.sort(key=lambda case: sum(base.axes()[axis] != value for axis, value in case.axes().items()))
+    for case in lacking[:_CHALLENGES]:
+        sizes = {axis: case.axes()[axis] for axis in ("batch", "q_len", "kv_len", "head_dim")}
+        roomier = [
+            changed(case, **{axis: size * factor}) for axis, size in sizes.items() for factor in (2, 8) if size < 200
+        ]
+        candidates = [changed(case, seed=1), *roomier]
+        if not lab.first_failing(each for each in candidates if each and not condition.holds(each)):
+            if condition.topic != "values":
+                lab.failing_with_any_values(case)
