@@ -1,3 +1,4 @@
+import dataclasses
 import shlex
 import shutil
 import sys
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sample_kernels
 from builders import check_here
@@ -140,6 +142,32 @@ def test_the_live_check_stops_at_a_wrong_forward_a_wrong_backward_and_bad_input(
         F.scaled_dot_product_attention(X, X * torch.nan, X)
 
 
+def test_the_live_check_lets_unusual_but_right_programs_be(path):
+    @dataclasses.dataclass
+    class Unhashable(nn.Module):
+        def __post_init__(self):
+            super().__init__()
+
+        def forward(self, q):
+            return F.scaled_dot_product_attention(q, X, X)
+
+    q = X.clone().requires_grad_()
+    with capture(path, check=True), sdpa_kernel(SDPBackend.MATH):
+        (gradient,) = torch.autograd.grad(Unhashable()(q).square().sum(), q, create_graph=True)
+        gradient.square().sum().backward()
+        (out := Unhashable()(q)).register_hook(lambda grad: 2 * grad)
+        out.sum().backward()
+        torch.autograd.functional.jacobian(lambda q: Unhashable()(q)[0, 0, 0], q, vectorize=True)
+    assert {name for names in from_capture(str(path)).values() for name in names} == {"Unhashable"}
+
+
+def test_overflow_from_loss_scaling_is_no_wrong_call(path):
+    q, k, v = (each.half().requires_grad_() for each in (X, X.flip(2), 8 * X.flip(1)))
+    with capture(path, check=True):
+        F.scaled_dot_product_attention(q, k, v, is_causal=True).backward(14000 * X.flip(0).half().clamp(-4, 4))
+    assert not k.grad.isfinite().all()
+
+
 def test_an_earlier_capture_survives_a_program_that_records_nothing(path):
     with capture(path, values=True):
         call_of(Case.of())
@@ -193,6 +221,7 @@ def test_views_of_one_buffer_must_not_overlap():
 SCRIPT = """
 import os, sys
 assert "torch" not in sys.modules
+import sdpa_harness.guards  # it imports torch, and must finish before the recorder loads
 import torch
 
 class Layer(torch.nn.Module):

@@ -160,6 +160,24 @@ def test_the_guards_are_in_the_compiled_graph():
     assert graphs[0].count(".contiguous()") == 3
 
 
+def test_a_checkpoint_inside_a_guarded_module_is_refused():
+    class Attention(nn.Module):
+        def forward(self, x):
+            return checkpoint(F.scaled_dot_product_attention, x, x, x, scale=0.3, use_reentrant=False)
+
+    install(model := Attention(), "fold-scale")
+    with pytest.raises(GuardError, match="checkpoint the whole module"):
+        model(X)
+
+
+@torch.no_grad()
+def test_an_encoders_fast_path_does_not_pass_the_guard_by():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 16, batch_first=True), 2).eval()
+    install(model, "contiguous-qkv", force=True)
+    padding = torch.arange(5) >= torch.tensor([[3], [5]])
+    assert contiguity(lambda: model(torch.randn(2, 5, 16), src_key_padding_mask=padding)) == [True, True]
+
+
 def test_multi_head_attention_is_guarded_inside():
     model, x = nn.MultiheadAttention(16, 2), torch.randn(5, 3, 16)
     assert contiguity(lambda: model(x, x, x, need_weights=False)) == [False]

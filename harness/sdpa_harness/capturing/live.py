@@ -13,7 +13,7 @@ from sdpa_harness.capturing.describe import Described
 from sdpa_harness.capturing.intercept import Call
 from sdpa_harness.oracle.compare import check_form
 from sdpa_harness.oracle.conventions import Conventions
-from sdpa_harness.oracle.judge import Oracle
+from sdpa_harness.oracle.judge import Oracle, Verdict
 from sdpa_harness.results.records import Finding
 
 # Hears of the forward and of each gradient: the call, what was wrong, and the largest error over budget.
@@ -38,6 +38,18 @@ def nonfinite_input(values: dict[str, Tensor]) -> str | None:
     return None
 
 
+def on_backward(out: Tensor, listen: Callable[[Tensor], None]) -> None:
+    """Gives grad_out as the kernel gets it, after the program's own hooks. A vectorized Jacobian's is left out."""
+    position = out.output_nr
+
+    def hook(gradients: tuple[Tensor | None, ...]) -> None:
+        if (grad_out := gradients[position]) is not None and torch._C._has_storage(grad_out):
+            listen(grad_out)
+
+    if out.grad_fn:
+        out.grad_fn.register_prehook(hook)
+
+
 class LiveCall:
     """Make `call`, which has the same layouts as the original, and pass its output to `judge`."""
 
@@ -56,7 +68,7 @@ class LiveCall:
             judge.listener(judge.described, [malformed], math.inf)
             return False
         if judge.forward(out) and learned and out.requires_grad:
-            out.register_hook(functools.partial(judge.start_backward, learned))
+            on_backward(out, functools.partial(judge.start_backward, learned))
             for name in learned:
                 self.call.tensors[name].register_hook(functools.partial(judge.gradient, name))
         return True
@@ -67,7 +79,7 @@ class _Judge:
 
     def __init__(self, described: Described, conventions: Conventions, listener: Listener) -> None:
         self.described, self._conventions, self.listener = described, conventions, listener
-        self._out = torch.empty(0)
+        self._out, self._differentiated_again = torch.empty(0), False
         self._awaited: dict[str, tuple[Described, Oracle]] = {}
 
     def forward(self, out: Tensor) -> bool:
@@ -76,10 +88,12 @@ class _Judge:
         self.listener(self.described, verdict.findings, verdict.ratio)
         return not verdict.findings
 
-    def start_backward(self, learned: list[str], grad_out: Tensor | None) -> None:
-        if grad_out is not None and grad_out.isfinite().all():  # loss scaling overflows on purpose
+    def start_backward(self, learned: list[str], grad_out: Tensor) -> None:
+        self._awaited = {}
+        if not self._differentiated_again and grad_out.isfinite().all():  # loss scaling overflows on purpose
             described = self.described.with_backward(learned, grad_out)
             self._awaited = dict.fromkeys(learned, (described, self._oracle(described)))
+        self._differentiated_again |= torch.is_grad_enabled()  # later gradients then hold terms of second order
 
     def gradient(self, name: str, found: Tensor | None) -> None:
         if name not in self._awaited or found is None:
@@ -87,7 +101,17 @@ class _Judge:
         described, oracle = self._awaited.pop(name)
         outputs = {"out": self._out, f"d{name}": found.detach().reshape(described.case.problem.shape(name))}
         verdict = oracle.judge(outputs, self._conventions, aggregates=False)
-        self.listener(described, verdict.findings, verdict.ratio)
+        if not (verdict.findings and _may_have_overflowed(found, described, verdict)):
+            self.listener(described, verdict.findings, verdict.ratio)
 
     def _oracle(self, described: Described) -> Oracle:
         return Oracle(described.case.problem, self._out.device, given=described.values)
+
+
+def _may_have_overflowed(gradient: Tensor, described: Described, verdict: Verdict) -> bool:
+    """Loss scaling raises grad_out until fp16 overflows, in dP or in a partial sum, and then skips that step."""
+    if gradient.dtype != torch.float16 or gradient.isfinite().all():
+        return False
+    dp = math.prod(float(described.values[name].float().norm(dim=-1).max()) for name in ("grad_out", "v"))
+    sums = (float(expected.value.abs().max()) for expected in verdict.expectation.tensors.values())
+    return max(dp, *sums) > torch.finfo(torch.float16).max / 4

@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 
@@ -15,7 +16,7 @@ _MODULE_CALL = nn.Module._call_impl.__code__
 class Places:
     def __init__(self) -> None:
         # Kept, because checkpointing calls a layer again without its model on the stack.
-        self._names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+        self._names: dict[int, str] = {}
 
     def current(self) -> str:
         """Such as ModernBertModel.layers.1.attn, or a file and line where no module is running."""
@@ -31,8 +32,18 @@ class Places:
         if not modules:
             return line or "unknown"
         for outer in reversed(modules):
-            if modules[0] in self._names:
+            if id(modules[0]) in self._names:
                 break
-            for name, module in outer.named_modules(prefix=type(outer).__name__):
-                self._names.setdefault(module, name)
-        return self._names[modules[0]]
+            for name, module in _named(outer, type(outer).__name__):
+                if id(module) not in self._names:
+                    self._names[id(module)] = name
+                    weakref.finalize(module, self._names.pop, id(module))
+        return self._names[id(modules[0])]
+
+
+def _named(module: nn.Module, name: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, nn.Module]]:
+    """Unlike named_modules, this takes modules that cannot be hashed, as a dataclass cannot."""
+    yield name, module
+    for key, child in module._modules.items():
+        if child is not None and id(child) not in above:
+            yield from _named(child, f"{name}.{key}", (*above, id(module)))

@@ -19,7 +19,7 @@ from sdpa_harness.backends.torch_sdpa import chosen_kernel
 from sdpa_harness.capturing import files
 from sdpa_harness.capturing.describe import Described, describe
 from sdpa_harness.capturing.intercept import Call, intercepting
-from sdpa_harness.capturing.live import LiveCall, nonfinite_input, why_unjudged
+from sdpa_harness.capturing.live import LiveCall, nonfinite_input, on_backward, why_unjudged
 from sdpa_harness.capturing.places import Places
 from sdpa_harness.errors import WrongCall
 from sdpa_harness.oracle.conventions import Conventions
@@ -88,13 +88,12 @@ class _Recorder:
         out = self._checked(module, call, described) if self._check else call.on()
         if call.learned and out.requires_grad:
             kept = described if self._values else replace(described, values={})
-            out.register_hook(functools.partial(self._record_backward, module, kept, call.learned))
+            on_backward(out, functools.partial(self._record_backward, module, kept, call.learned))
         return out
 
-    def _record_backward(self, module: str, described: Described, learned: list[str], grad_out: Tensor | None) -> None:
+    def _record_backward(self, module: str, described: Described, learned: list[str], grad_out: Tensor) -> None:
         try:
-            if grad_out is not None:
-                self._record(module, described.with_backward(learned, grad_out))
+            self._record(module, described.with_backward(learned, grad_out))
         except CaseError as error:
             self._note(module, f"backward not recorded: {error}")
 

@@ -23,6 +23,10 @@ from sdpa_harness.results.policy import Outcome
 
 _STARTUP = Path(files.__file__).with_name("startup")
 _MAX_LISTED = 20
+_WHY_NONE = (
+    "transformers needs attn_implementation='sdpa', and nn.MultiheadAttention need_weights=False"
+    " and, for inference on a CPU, torch.backends.mha.set_fastpath_enabled(False)"
+)
 
 
 def capture(
@@ -74,7 +78,7 @@ def _summary(lines: list[captured.Line], path: Path, status: int, check: bool) -
         ending = f"died of signal {-status}" if status < 0 else f"exited with {status}"
         outcome = Outcome(2, f"the program {ending}" + (f"; its calls up to then are kept\n{replay}" if cases else ""))
     elif not cases:
-        outcome = Outcome(2, "no SDPA call was recorded; a transformers model needs attn_implementation='sdpa'")
+        outcome = Outcome(2, f"no SDPA call was recorded; {_WHY_NONE}")
     elif check and calls and not judged:
         outcome = Outcome(2, f"no call could be judged\n{replay}")
     else:

@@ -1,5 +1,6 @@
 """The words in which a trigger is told: what holds of a case, and what a set of cases has in common."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -44,7 +45,9 @@ def shared_conditions(failing: Sequence[Case]) -> Iterator[Condition]:
         yield _among(failing, "mask" if axis.startswith("mask") else axis, axis)
     for axis, name in SIZE_NAMES.items():
         yield from _bounds(failing, name, lambda problem, axis=axis: getattr(problem, axis))  # type: ignore[misc]
-    yield next(_bounds(failing, "Lq * Lk", lambda problem: problem.q_len * problem.kv_len))
+    rows, keys = ([getattr(case.problem, axis) for case in failing] for axis in ("q_len", "kv_len"))
+    if min(rows) * min(keys) < min(map(operator.mul, rows, keys)) / 1.5:  # one can make up for the other
+        yield next(_bounds(failing, "Lq * Lk", lambda problem: problem.q_len * problem.kv_len))
     for topic, axis in {"values": "values", "pattern": "mask", "scale": "scale"}.items():
         yield _among(failing, topic, axis, last_resort=True)
     for tensor in NAMES:
@@ -110,7 +113,8 @@ def _mask_shape_facts(case: Case) -> dict[tuple[str, str], bool]:
     shape = case.placements()["mask"].shape
     facts = {("mask", "a 1-D mask"): len(shape) == 1, ("mask", "a 4-D mask"): len(shape) == 4}
     for dim, size in zip(("batch", "head", "query", "key"), (1, 1, 1, *shape)[-4:], strict=True):
-        facts["mask", f"a mask whose {dim} dim is {'1' if size == 1 else 'not 1'}"] = True
+        if size == 1 or dim != "key":  # or it hides nothing but whole rows
+            facts["mask", f"a mask whose {dim} dim is {'1' if size == 1 else 'not 1'}"] = True
     return facts
 
 

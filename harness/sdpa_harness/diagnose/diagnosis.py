@@ -66,10 +66,10 @@ def _diagnose(lab: Lab, folder: Path, scratch: Path) -> Diagnosis:
         base, least = _shrunk(lab, scratch)
     diagnosis.trigger, diagnosis.smallest = find_trigger(lab, base), lab.results[least]
     diagnosis.out_of_time = lab.out_of_time
-    if least.problem.is_captured:
-        if kept := lab.perform("real_values:cut", least, "batch", 0, least.problem.batch, (folder / CAPTURE).resolve()):
-            captured.open_capture(folder / CAPTURE)
-            diagnosis.smallest = lab.run(replace(lab.check, case=kept))
+    everything = ("batch", 0, least.problem.batch, (folder / CAPTURE).resolve())
+    if least.problem.is_captured and (kept := lab.perform("real_values:cut", least, *everything)):
+        captured.open_capture(folder / CAPTURE)
+        diagnosis.smallest = lab.run(replace(lab.check, case=kept))
     if not (base.problem.huge or base.problem.is_empty or base.problem.dropout or base.problem.invalid != "none"):
         diagnosis.explanation = lab.perform("explain:explanation", base)
     diagnosis.mending_guards = [] if lab.is_flaky else _mending_guards(lab, base)

@@ -74,7 +74,7 @@ def _ends_as_it_should(ending: str | None, test: Test) -> bool:
 def _bodies(lab: Lab, case: Case, source: Source, conventions: Conventions, path: Path) -> Iterator[tuple[str, Test]]:
     dtype, device = case.problem.dtype, lab.session.plan.header.environment.device
     lines = [
-        f"dtype, device = {torch_dtype_name(dtype)}, {device!r}",
+        f'dtype, device = {torch_dtype_name(dtype)}, "{device}"',
         f"torch.manual_seed({source.seed or 0})",
         HELPERS,
     ]

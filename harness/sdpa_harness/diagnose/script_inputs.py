@@ -131,4 +131,5 @@ def call_text(problem: Problem, q: str = "q", k: str = "k", v: str = "v") -> str
         "scale": problem.scale,
         "enable_gqa": problem.kv_heads != problem.heads or problem.invalid == "no_kv_heads" or None,
     }
-    return f"attention({', '.join([q, k, v, *(f'{name}={value}' for name, value in options.items() if value is not None)])})"
+    keywords = (f"{name}={value}" for name, value in options.items() if value is not None)
+    return f"attention({', '.join([q, k, v, *keywords])})"

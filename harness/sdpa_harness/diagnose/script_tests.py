@@ -168,7 +168,7 @@ def _dropout_test(problem: Problem, finding: Finding) -> list[str]:
                 *_kept_lines(problem),
                 f"pairs = torch.stack([kept[{ours}].flatten(), kept[{theirs}].flatten()]).double()",
                 "correlation = torch.corrcoef(pairs)[0, 1]",
-                'assert correlation.abs() < 6 / pairs.shape[1] ** 0.5, f"dropout has a correlation of {correlation:.2f}"',
+                'assert correlation.abs() < 6 / pairs.shape[1] ** 0.5, f"a correlation of {correlation:.2f}"',
             ]
     return []
 
@@ -203,7 +203,8 @@ def _reference(case: Case, conventions: Conventions) -> list[str]:
     scores = f"Q @ {k}.mT * {problem.effective_scale!r}"
     if problem.causal or problem.mask_type == "causal_bias":
         right = problem.mask == "lower_right" or (problem.causal and conventions.causal == "bottom_right")
-        future = f"torch.ones({problem.q_len}, {problem.kv_len}, device=device).triu({1 + right * (problem.kv_len - problem.q_len)})"
+        diagonal = 1 + right * (problem.kv_len - problem.q_len)
+        future = f"torch.ones({problem.q_len}, {problem.kv_len}, device=device).triu({diagonal})"
         scores = f"({scores}).masked_fill({future}.bool(), -torch.inf)"
     elif problem.mask != "none":
         scores = f"({scores}).masked_fill(~mask, -torch.inf)" if problem.mask_dtype == "bool" else f"{scores} + MASK"

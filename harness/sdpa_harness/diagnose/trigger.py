@@ -1,6 +1,7 @@
 """Finds what a failure needs: conditions that hold of every failing experiment, and rule out the passing ones."""
 
 import itertools
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,8 +14,9 @@ from sdpa_harness.diagnose.conditions import MODULI, SIZE_NAMES, Condition, shar
 from sdpa_harness.diagnose.lab import Lab
 from sdpa_harness.diagnose.shrink import Change
 
-_ROUNDS = 5
-_CHALLENGES = 2  # for each condition and round
+_CHALLENGES = 2  # for each condition
+_SCANNED = ("batch", "heads", "q_len", "kv_len", "head_dim")
+_MAX_LISTED = 4
 _SIZES = (1, 2, 3, 4, 7, 8, 9, 16, 24, 32, 33, 64, 65, 96, 127, 128, 129, 256, 257)
 _LARGEST = {"batch": 4, "heads": 9, "head_dim": 129, "v_dim": 33}  # of those that are tried unprompted
 _TOPICS: dict[str, Callable[[Case], Any]] = {
@@ -24,10 +26,7 @@ _TOPICS: dict[str, Callable[[Case], Any]] = {
     "gradients": lambda case: bool(case.problem.grads),
     "GQA": lambda case: case.problem.heads == case.problem.kv_heads,
     "layout": lambda case: case.layouts,
-    **{
-        SIZE_NAMES[axis]: lambda case, axis=axis: case.axes()[axis]
-        for axis in ("batch", "heads", "q_len", "kv_len", "head_dim")
-    },  # type: ignore[misc]
+    **{SIZE_NAMES[axis]: operator.attrgetter(f"problem.{axis}") for axis in _SCANNED},
 }
 
 
@@ -48,17 +47,21 @@ def _listed(words: list[str], last: str) -> str:
 
 
 def find_trigger(lab: Lab, base: Case) -> Trigger:
-    for change in _one_at_a_time(base):
-        lab.fails(changed(base, **change))
-    for axis in ("batch", "heads", "q_len", "kv_len", "head_dim"):
-        _find_edges(lab, base, axis)
-    conditions = _induced(lab)
-    for _ in range(_ROUNDS):
-        for condition in conditions:
-            _challenge(lab, base, condition, conditions)
-        conditions, before = _induced(lab), conditions
-        if conditions == before:
-            break
+    # A pass counts only near this case: where the shrinker has been, many faults have no room to show.
+    varied = [changed(base, **change) for change in _sizes(base)]
+    for axis in _SCANNED:
+        varied += _edges(lab, base, axis, varied)
+    varied += [changed(base, **change) for change in _one_at_a_time(base)]
+    passing = [
+        case
+        for case in dict.fromkeys(varied)
+        if case and not lab.fails(case) and case in lab.results and lab.is_clear(case) and case.problem.kv_len != 1
+    ]
+    challenged: set[Condition] = set()
+    while unchallenged := [each for each in (_induced(lab, passing)) if each not in challenged]:
+        challenged.add(unchallenged[0])
+        passing = _after_challenge(lab, base, unchallenged[0], passing)
+    conditions = _induced(lab, passing)
     failing, topics = list(filter(lab.fails, list(lab.results))), {each.topic for each in conditions}
     topics |= {"mask"} if "pattern" in topics else set()
     topics |= {"Lq", "Lk"} if any("Lq" in each.text and "Lk" in each.text for each in conditions) else set()
@@ -91,7 +94,6 @@ def _one_at_a_time(case: Case) -> Iterator[Change]:
     yield {"causal": False, "mask": "holes", "mask_type": "additive"}
     yield from ({"causal": True, "mask": "none"}, {"heads": 4, "kv_heads": 2}, {"heads": 6, "kv_heads": 3})
     yield from _layouts(case)
-    yield from _sizes(case)
     if case.after:
         alone = replace(case, after=None)
         yield from ({"after": after} for after in (None, alone, changed(case.after, q_len=problem.q_len + 1)))
@@ -115,7 +117,7 @@ def _layouts(case: Case) -> Iterator[Change]:
 
 
 def _sizes(case: Case) -> Iterator[Change]:
-    for axis in ("batch", "heads", "q_len", "kv_len", "head_dim"):
+    for axis in _SCANNED:
         now, largest = case.axes()[axis], _LARGEST.get(axis, _SIZES[-1])
         steps = [step for step in (1, *MODULI) if step <= max(largest, now) // 2]
         sizes = {
@@ -128,24 +130,26 @@ def _sizes(case: Case) -> Iterator[Change]:
     yield from ({"q_len": keys}, {"kv_len": rows}, {"q_len": keys + 1, "kv_len": keys + 1})
 
 
-def _find_edges(lab: Lab, base: Case, axis: str) -> None:
-    """Bisect below the least failing size and above the greatest."""
-    line = {case.axes()[axis]: case for case in lab.results if case == changed(base, **{axis: case.axes()[axis]})}
-    failing = [size for size, case in line.items() if lab.fails(case)]
+def _edges(lab: Lab, base: Case, axis: str, varied: list[Case | None]) -> list[Case | None]:
+    """The cases met in bisecting below the least failing size, and above the greatest."""
+    sizes = {
+        case.axes()[axis] for case in (base, *varied) if case and case == changed(base, **{axis: case.axes()[axis]})
+    }
+    failing, met = [size for size in sizes if lab.fails(changed(base, **{axis: size}))], []
     for edge, nearest in ((min, max), (max, min)) if failing else ():
         inside = edge(failing)
-        beyond = [size for size in line if size != inside and edge(size, inside) == size]
-        outside = nearest(beyond, default=inside)
+        outside = nearest((size for size in sizes - {inside} if edge(size, inside) == size), default=inside)
         while abs(outside - inside) > 1:
             middle = (inside + outside) // 2
-            inside, outside = (middle, outside) if lab.fails(changed(base, **{axis: middle})) else (inside, middle)
+            met.append(changed(base, **{axis: middle}))
+            inside, outside = (middle, outside) if lab.fails(met[-1]) else (inside, middle)
+    return met
 
 
-def _induced(lab: Lab) -> list[Condition]:
-    failing = list(filter(lab.fails, list(lab.results)))
-    passing = set(filter(lab.is_clear, lab.results))
+def _induced(lab: Lab, evidence: list[Case]) -> list[Condition]:
+    failing, passing = list(filter(lab.fails, list(lab.results))), set(evidence)
     if any(case.problem.values == "normal" for case in failing):  # other values may well hide a fault
-        passing = {case for case in passing if case.problem.values == "normal"}
+        passing = {case for case in passing if case.problem.values == "normal"} or passing
     rules_out = {each: {case for case in passing if not each.holds(case)} for each in shared_conditions(failing)}
     chosen: list[Condition] = []
     for last_resort in (False, True):
@@ -165,7 +169,11 @@ def _is_telling(condition: Condition, ruled_out: set[Case], chosen: list[Conditi
     """A list of what failed says something if it is short, and no plainer condition speaks of the same."""
     listed = condition.text.count(" or ") + 1
     plain = any(word in condition.text.split()[1:] for word in ("normal", "contiguous", "none", "None"))
-    return not plain and listed <= len(ruled_out) and all(each.topic != condition.topic for each in chosen)
+    return (
+        not plain
+        and listed <= min(_MAX_LISTED, len(ruled_out))
+        and all(each.topic != condition.topic for each in chosen)
+    )
 
 
 def _without_the_needless(chosen: list[Condition], rules_out: dict[Condition, set[Case]]) -> list[Condition]:
@@ -176,21 +184,15 @@ def _without_the_needless(chosen: list[Condition], rules_out: dict[Condition, se
     return sorted(chosen, key=list(rules_out).index)
 
 
-def _challenge(lab: Lab, base: Case, condition: Condition, conditions: list[Condition]) -> None:
-    """Try to get the failure without the condition, by other values and with more room."""
-    others = [each for each in conditions if each != condition]
-    lacking = [
-        case
-        for case in lab.results
-        if lab.is_clear(case) and not condition.holds(case) and all(each.holds(case) for each in others)
-    ]
+def _after_challenge(lab: Lab, base: Case, condition: Condition, passing: list[Case]) -> list[Case]:
+    """Try to get the failure without the condition, by other values and with more room. If so, it explained luck."""
+    others = [each for each in _induced(lab, passing) if each != condition]
+    lacking = [case for case in passing if not condition.holds(case) and all(each.holds(case) for each in others)]
     lacking.sort(key=lambda case: sum(base.axes()[axis] != value for axis, value in case.axes().items()))
     for case in lacking[:_CHALLENGES]:
         sizes = {axis: case.axes()[axis] for axis in ("batch", "q_len", "kv_len", "head_dim")}
-        roomier = [
-            changed(case, **{axis: size * factor}) for axis, size in sizes.items() for factor in (2, 8) if size < 200
-        ]
-        candidates = [changed(case, seed=1), *roomier]
-        if not lab.first_failing(each for each in candidates if each and not condition.holds(each)):
-            if condition.topic != "values":
-                lab.failing_with_any_values(case)
+        roomier = [changed(case, **{axis: 4 * size}) for axis, size in sizes.items() if size < _SIZES[-1]]
+        candidates = (each for each in (changed(case, seed=1), *roomier) if each and not condition.holds(each))
+        if lab.first_failing(candidates) or (condition.topic != "values" and lab.failing_with_any_values(case)):
+            return [each for each in passing if each != case]
+    return passing

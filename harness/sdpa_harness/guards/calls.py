@@ -11,6 +11,10 @@ Guard = Callable[[Attention], Attention]
 _OPTIONS = ("attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
 
 
+class GuardError(ValueError):
+    """Guards cannot be installed, applied or removed as asked. The model is unchanged."""
+
+
 def by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments that follow Q, K and V."""
     return {**{_OPTIONS[position]: arg for position, arg in enumerate(args)}, **kwargs}

@@ -29,3 +29,10 @@ def _is_on_npu(query: Tensor) -> bool:
 
 # The others act everywhere.
 MEANT_FOR: dict[str, Callable[[Tensor], bool]] = {"contiguous-qkv": _reaches_rocm_efficient, "expand-mask": _is_on_npu}
+
+
+def could_act(guard: object) -> bool:
+    """On this build of torch. Where none could, a model runs exactly as it does without guards."""
+    if guard == "contiguous-qkv":
+        return bool(torch.version.hip)
+    return guard != "expand-mask" or hasattr(torch, "npu")

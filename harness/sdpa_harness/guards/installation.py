@@ -7,15 +7,13 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from sdpa_harness.guards.calls import Guard
+from sdpa_harness.guards.calls import Guard, GuardError
 from sdpa_harness.guards.catalog import BUILT_IN
 from sdpa_harness.guards.scope import Installed, guarded_forward
 
 _ATTENTION_CLASS = re.compile("attention|attn", re.IGNORECASE)
-
-
-class GuardError(ValueError):
-    """Guards cannot be installed or removed as asked. The model is unchanged."""
+# The last two have fast paths that never call their attention module.
+_TORCH_OWN = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
 
 class Handle:
@@ -59,7 +57,9 @@ def install(
     if not guards:
         raise GuardError(f"name at least one guard; choose from {', '.join(BUILT_IN)}")
     wanted = list(dict.fromkeys(Installed(part, force) for guard in guards for part in _parts(guard)))
-    classes = None if modules is None else tuple(modules)
+    classes = None if modules is None else (modules,) if isinstance(modules, type) else tuple(modules)
+    if not all(isinstance(each, type) for each in classes or ()):
+        raise GuardError(f"`modules` takes classes, not {modules!r}")
     chosen = {
         name: module
         for name, module in model.named_modules()
@@ -95,7 +95,7 @@ def _calls_attention(module: nn.Module) -> bool:
     named = [each for each in module.modules() if _ATTENTION_CLASS.search(type(each).__name__)]
     # diffusers' processors can be modules, which their owner calls without `forward`.
     named = [each for each in named if type(each).forward is not nn.Module.forward]
-    return named == [module] or isinstance(module, nn.MultiheadAttention) or _mentions_sdpa(type(module))
+    return named == [module] or isinstance(module, _TORCH_OWN) or _mentions_sdpa(type(module))
 
 
 def _mentions_sdpa(kind: type[nn.Module]) -> bool:

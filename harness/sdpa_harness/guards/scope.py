@@ -1,5 +1,6 @@
 """Applies guards to the SDPA calls that one thread makes while one module runs."""
 
+import sys
 import types
 from typing import Any, NamedTuple
 
@@ -8,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from sdpa_harness.guards.calls import Attention, Guard
-from sdpa_harness.guards.catalog import BUILT_IN, MEANT_FOR
+from sdpa_harness.guards.calls import Attention, Guard, GuardError
+from sdpa_harness.guards.catalog import BUILT_IN, MEANT_FOR, could_act
 
 
 class Installed(NamedTuple):
@@ -28,7 +29,7 @@ _open_multi_head = types.FunctionType(
 class _Guarding(TorchFunctionMode):
     def __init__(self, installed: tuple[Installed, ...]) -> None:
         super().__init__()
-        self.installed = installed
+        self.installed, self._trains = installed, torch.is_grad_enabled()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -48,9 +49,20 @@ class _Guarding(TorchFunctionMode):
             meant = not isinstance(guard, str) or guard not in MEANT_FOR or MEANT_FOR[guard](query)
             if (forced or meant) and guard not in acting:
                 acting.append(guard)
+        if acting and self._trains and not torch.compiler.is_compiling():
+            _refuse_inner_checkpoint()
         for guard in reversed(acting):
             attention = (BUILT_IN[guard] if isinstance(guard, str) else guard)(attention)
         return _with_sdpa_signature(attention)
+
+
+def _refuse_inner_checkpoint() -> None:
+    """Its recomputation would run outside the module, unguarded, and the gradients could be silently wrong."""
+    frame: types.FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name != "guarded_forward":
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            raise GuardError("SDPA is checkpointed inside a guarded module; checkpoint the whole module instead")
+        frame = frame.f_back
 
 
 def _with_sdpa_signature(attention: Attention) -> Attention:
@@ -59,6 +71,7 @@ def _with_sdpa_signature(attention: Attention) -> Attention:
 
 
 def guarded_forward(module: nn.Module, installed: tuple[Installed, ...], /, *args: Any, **kwargs: Any) -> Any:
+    installed = tuple(each for each in installed if each.forced or could_act(each.guard))
     # An attention module inside another must not apply a guard again.
     for mode in torch.overrides._get_current_function_mode_stack():
         if isinstance(mode, _Guarding):

@@ -2,11 +2,13 @@
 
 import atexit
 import contextlib
+import functools
 import importlib
 import importlib.util
 import json
 import os
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
@@ -27,26 +29,32 @@ def _start_recording() -> None:
 class _AfterTorch:
     """Not at once, since a program may set variables that torch reads on import."""
 
-    finding = False
+    def __init__(self) -> None:
+        self._finding = self._importing = False
 
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if name != "torch" or self.finding:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        # The harness's own modules import torch too, and cannot be used until they have loaded.
+        if name.partition(".")[0] not in ("torch", "sdpa_harness", "sdpa_cases") or self._finding or self._importing:
             return None
-        self.finding = True
+        self._finding = True
         try:
             spec = importlib.util.find_spec(name)
         finally:
-            self.finding = False
+            self._finding = False
         loader: Any = spec and spec.loader
         if loader:
-            execute = loader.exec_module
-
-            def execute_and_record(module: object) -> None:
-                execute(module)
-                _start_recording()
-
-            loader.exec_module = execute_and_record
+            loader.exec_module = functools.partial(self._execute, loader.exec_module)
         return spec
+
+    def _execute(self, execute: Callable[[object], None], module: object) -> None:
+        self._importing = True
+        try:
+            execute(module)
+        finally:
+            self._importing = False
+        if "torch" in sys.modules and self in sys.meta_path:
+            sys.meta_path.remove(self)
+            _start_recording()
 
 
 def _run_the_environments_own() -> None:
