@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from sdpa_cases import captured, noise
 from sdpa_cases.problem import Problem, Shape
 
+BIASED_MASKS = ("all", "holes", "dead_rows", "captured_bias")
 _HIDDEN_BLOCK = 128  # keys: a whole first tile, so that the running maximum starts at -inf
 
 
@@ -44,7 +45,7 @@ def visible_keys(problem: Problem) -> NDArray[np.bool_]:
 
 def visible_bias(problem: Problem) -> noise.Floats:
     """What an additive mask adds to visible scores: 0 in the patterns that models build, noise in the others."""
-    if problem.mask in ("all", "holes", "dead_rows", "captured_bias"):
+    if problem.mask in BIASED_MASKS:
         return noise.normal("bias", problem.seed, _four_dims(problem)).reshape(problem.shape("mask"))
     return np.zeros(problem.shape("mask"))
 

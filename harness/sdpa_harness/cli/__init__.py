@@ -7,7 +7,7 @@ import traceback
 import typer
 
 from sdpa_harness import __version__
-from sdpa_harness.cli import baseline, capture, coverage, listing, reporting, run, selftest
+from sdpa_harness.cli import baseline, capture, coverage, diagnosing, listing, reporting, run, selftest
 from sdpa_harness.errors import HarnessError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -16,6 +16,8 @@ app.command()(reporting.compare)
 app.command()(reporting.report)
 app.command()(reporting.merge)
 app.command(context_settings={"allow_interspersed_args": False})(capture.capture)
+app.command()(diagnosing.shrink)
+app.command()(diagnosing.fuzz)
 app.command()(coverage.coverage)
 app.command()(selftest.selftest)
 app.add_typer(listing.app, name="list")

@@ -24,30 +24,38 @@ def selftest(
             metavar="N", min=1, max=10**6, help="Look for false alarms on N random cases instead, math and cpu too."
         ),
     ] = None,
+    shrink: Annotated[bool, Option("--shrink", help="Shrink each planted fault, and check its trigger.")] = False,
     seed: Annotated[int, Option(metavar="S", help="Seed of the random cases.")] = 0,
     device: Annotated[str | None, Option(metavar="NAME", help=HELP["device"])] = None,
     jobs: Annotated[int | None, Option(metavar="N", min=1, max=256, help="Worker processes. Default: 2.")] = None,
 ) -> None:
     """Prove the verdict: correct kernels must pass the pr suite, and every planted fault must be caught."""
-    if quick and random:
-        raise UsageError("give --quick or --random, not both")
+    if quick + bool(random) + shrink > 1:
+        raise UsageError("give --quick, --random or --shrink, not several")
     request = Request(backends=["math"], guards=["none"], baseline="none", device=device)
     with closing(Session(request, jobs=jobs or min(2, usable_cores()))) as session:
         session.workers()  # they import torch while this process does
+        from sdpa_harness.selftest.shrinking import shrink_faults
         from sdpa_harness.selftest.summary import summarize_trial
         from sdpa_harness.selftest.trial import Trial
 
         trial = Trial(session)
-        checks = trial.plan_random(random_cases(random, seed)) if random else trial.plan_suite(suite("pr"), quick=quick)
+        checks = (
+            trial.plan_random(random_cases(random, seed))
+            if random
+            else trial.plan_suite(suite("pr"), quick=quick or shrink)
+        )
         done = itertools.count(1)
+        environment = session.plan.header.environment
+        what = f"{random:,} random cases of seed {seed}" if random else "the suite pr" + ", quick" * (quick or shrink)
+        context = f"self-test with {what} on {environment.device} ({environment.platform}), torch {environment.torch}"
         try:
             with progress(len(checks)) as show:
                 trial.run(checks, lambda: show(next(done), len(trial.tally.false_alarms)))
+            summary = summarize_trial(trial.tally, context, with_faults=not random)
+            if shrink and not summary.outcome.exit_code:
+                summary = shrink_faults(session, trial.tally.catches, context)
         except KeyboardInterrupt:
             raise HarnessError("interrupted") from None
-        environment = session.plan.header.environment
-    what = f"{random:,} random cases of seed {seed}" if random else "the suite pr, quick" if quick else "the suite pr"
-    context = f"self-test with {what} on {environment.device} ({environment.platform}), torch {environment.torch}"
-    summary = summarize_trial(trial.tally, context, with_faults=not random)
     print_summary(summary, plain_console())
     raise typer.Exit(summary.outcome.exit_code)

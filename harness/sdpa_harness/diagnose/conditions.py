@@ -8,6 +8,7 @@ from typing import Any
 
 from sdpa_cases import Case
 from sdpa_cases.layouts import element_bytes
+from sdpa_cases.masks import BIASED_MASKS, visible_keys
 from sdpa_cases.placement import Placement
 from sdpa_cases.problem import SIZES, Problem
 from sdpa_cases.traits import has_hidden_rows
@@ -93,6 +94,9 @@ def _facts(case: Case) -> dict[tuple[str, str], None]:
         ("mask", "a bool mask"): masked and problem.mask_dtype == "bool",
         ("mask", "an additive mask"): masked and problem.mask_dtype != "bool",
         ("pattern", "a row with no visible key"): has_hidden_rows(case),
+        ("pattern", "a mask that adds to the scores of visible keys"): problem.mask_dtype != "bool"
+        and problem.mask in BIASED_MASKS,
+        ("pattern", "a mask that differs between heads"): masked and _differs_between_heads(problem),
         **(_mask_shape_facts(case) if masked else {}),
         ("dropout", "dropout"): bool(problem.dropout),
         ("gradients", "a backward"): bool(problem.grads),
@@ -107,6 +111,15 @@ def _facts(case: Case) -> dict[tuple[str, str], None]:
         **{("layout", text): holds for text, holds in _layout_facts(case)},
     }
     return dict.fromkeys(fact for fact, holds in facts.items() if holds)
+
+
+def _differs_between_heads(problem: Problem) -> bool:
+    if "h" not in problem.mask_shape or problem.huge:
+        return False
+    visible = visible_keys(problem)
+    return bool((visible != visible[..., :1, :, :]).any()) or (
+        problem.mask_dtype != "bool" and problem.mask in BIASED_MASKS
+    )
 
 
 def _mask_shape_facts(case: Case) -> dict[tuple[str, str], bool]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from sdpa_cases import Case, captured, suite
 from sdpa_harness import backends
 from sdpa_harness.diagnose import shrink
-from sdpa_harness.diagnose.lab import Lab
+from sdpa_harness.diagnose.lab import WRONG_NUMBERS, Lab, main_finding
 from sdpa_harness.diagnose.repro import Reproduction, write_reproduction
 from sdpa_harness.diagnose.trigger import Trigger, find_trigger
 from sdpa_harness.results.files import blaming
@@ -70,7 +70,12 @@ def _diagnose(lab: Lab, folder: Path, scratch: Path) -> Diagnosis:
     if least.problem.is_captured and (kept := lab.perform("real_values:cut", least, *everything)):
         captured.open_capture(folder / CAPTURE)
         diagnosis.smallest = lab.run(replace(lab.check, case=kept))
-    if not (base.problem.huge or base.problem.is_empty or base.problem.dropout or base.problem.invalid != "none"):
+    finding, problem = main_finding(lab.results[base]), base.problem
+    if (
+        finding.kind in WRONG_NUMBERS
+        and finding.tensor == "out"
+        and not (problem.huge or problem.is_empty or problem.dropout)
+    ):
         diagnosis.explanation = lab.perform("explain:explanation", base)
     diagnosis.mending_guards = [] if lab.is_flaky else _mending_guards(lab, base)
     diagnosis.other_backends = _other_backends(lab, least)

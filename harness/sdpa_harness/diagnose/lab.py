@@ -1,9 +1,10 @@
 """Experiments on one failure: does another case fail in the same way?"""
 
+import contextlib
 import math
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,14 +17,16 @@ from sdpa_harness.runner.messages import Check, Task
 from sdpa_harness.runner.session import Session
 from sdpa_harness.runner.worker import Worker
 
-FRESH_ATTEMPTS = 3
+STEADY_ATTEMPTS = 3
 ATTEMPTS = 20
 MAX_REPEATS = 30
 # Kinds of values that make a faint fault plain.
 SHARP_VALUES = ("normal", "count", "offset", "large", "wide", "negative", "pick", "pair")
 # One fault shows as any of these, by the luck of the values.
 WRONG_NUMBERS = ("mismatch", "nonfinite", "bias", "noise", "weights_sum", "dv_sum", "hidden_keys")
+_FRESH_EVERY = 5  # attempts
 _STATISTICAL = {"bias", "noise"}
+_CLEAR_RATIO = 3
 _NEAR_MISS = 0.75  # of the budget: more than correct kernels use
 
 
@@ -53,6 +56,7 @@ class Lab:
         self.results: dict[Case, Result] = {}
         self.afresh = check.case.after is not None  # a process for each experiment, where a kernel remembers calls
         self.rate = (0, 0)  # failures, of attempts
+        self.least_ratio = 0.0  # a fainter failure does not count
         self._deadline, self._repeats = time.monotonic() + seconds, 1
         self._first: Result | None = None
 
@@ -80,8 +84,8 @@ class Lab:
         """The check's first failure in a number of attempts, or else its last result."""
         attempts: list[Result] = []
         failures: list[Result] = []
-        while len(attempts) < (FRESH_ATTEMPTS if failures == attempts else ATTEMPTS):
-            attempts.append(self.run(self.check, afresh=len(attempts) < FRESH_ATTEMPTS))
+        while len(attempts) < (STEADY_ATTEMPTS if failures == attempts else ATTEMPTS):
+            attempts.append(self.run(self.check, afresh=len(attempts) % _FRESH_EVERY == 0))
             failures += [attempts[-1]] if attempts[-1].status in FAILURES else []
             if attempts[-1].status in ("unsupported", "out_of_memory") or self.out_of_time:
                 break
@@ -110,7 +114,24 @@ class Lab:
                 self.results[case] = self.run(replace(self.check, case=case))
                 if self.results[case].status != "pass":
                     break
-        return self.is_alike(self.results[case])
+        result = self.results[case]
+        return self.is_alike(result) and not 1 < (result.ratio or 0) < self.least_ratio
+
+    @contextlib.contextmanager
+    def keeping_it_clear(self) -> Iterator[None]:
+        """Next to a case that barely fails, any change seems to matter."""
+        ratio = self.results[self.check.case].ratio or math.inf
+        self.least_ratio = min(0.9 * ratio, _CLEAR_RATIO) if ratio > 1 else 0
+        try:
+            yield
+        finally:
+            self.least_ratio = 0
+
+    @property
+    def is_statistical(self) -> bool:
+        """Whether it takes many elements to see the fault."""
+        kinds = {each.kind for each in self.results[self.check.case].findings}
+        return kinds <= {*_STATISTICAL, "dropout_rate", "dropout_correlated", "dropout_frozen"}
 
     def first_failing(self, cases: Iterable[Case | None]) -> Case | None:
         return next(filter(self.fails, cases), None)

@@ -1,5 +1,6 @@
 """Cuts a failing case down: first to a plain one that leaves room for experiments, then to the smallest."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ Change = dict[str, Any]
 
 # No size is 1 and no two are equal, so that every layout and every broadcast differs from the plain one.
 ROOMY = {"batch": 2, "heads": 3, "q_len": 19, "kv_len": 40, "head_dim": 16}
+_CHEAP_SCORES = 2**18
 # Each line from the plainest on.
 _LADDERS: dict[str, tuple[Any, ...]] = {
     "huge": (False,),
@@ -26,7 +28,7 @@ _LADDERS: dict[str, tuple[Any, ...]] = {
     "mask": ("none", "padding", "left_padding", "lower", "holes", "one_dead_row", "dead_rows", "late"),
     "rank": (4,),
     "broadcast": ("none",),
-    "scale": (None, 1.0, -1.0),
+    "scale": (None, 0.5, -0.5),
     **{f"{tensor}_layout": ("contiguous", "bshd", "padded", "cache", "stride2", "misaligned") for tensor in TENSORS},
     **{
         f"{tensor}_{kind}": ("",) for tensor in TENSORS for kind in ("repeats", "overlap") if f"{tensor}_{kind}" in AXES
@@ -42,7 +44,8 @@ _SHARPENED = ("grads", "causal", "mask", "scale")  # these may do no more than m
 
 def simplified(lab: Lab, case: Case) -> Case:
     """With no axis that the failure can do without, and ordinary sizes where it allows them."""
-    return _until_stable(case, lambda each: _plainer_axes(lab, _roomy_sizes(lab, _fewer_calls(lab, each))))
+    with lab.keeping_it_clear():
+        return _until_stable(case, lambda each: _plainer_axes(lab, _roomy_sizes(lab, _fewer_calls(lab, each))))
 
 
 def smallest(lab: Lab, case: Case) -> Case:
@@ -104,11 +107,13 @@ def _roomy_sizes(lab: Lab, case: Case) -> Case:
     for change in (ROOMY, *([{"heads": 4, "kv_heads": 2}] if grouped else [])):
         case = lab.first_failing([changed(case, **change)]) or case
     for axis, size in ROOMY.items():
-        if found := lab.first_failing([changed(case, **{axis: size})]):
-            case = found
-        elif axis != "heads" or not grouped:
+        if axis != "heads" or not grouped:
             case = least(lab, case, (axis,), size)
-    return least(lab, case, ("q_len", "kv_len"), ROOMY["kv_len"])
+    case = least(lab, case, ("q_len", "kv_len"), ROOMY["kv_len"])
+    for axis, size in ROOMY.items():
+        if case.axes()[axis] < size and math.prod(case.problem.score_shape) < _CHEAP_SCORES:
+            case = lab.first_failing([changed(case, **{axis: size})]) or case
+    return case
 
 
 def least(lab: Lab, case: Case, axes: tuple[str, ...], floor: int) -> Case:

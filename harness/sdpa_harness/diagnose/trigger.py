@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sdpa_cases import Case
+from sdpa_cases.case import AXES
 from sdpa_cases.layouts import layout_names
 from sdpa_cases.problem import NAMED_AXES
 from sdpa_cases.variation import changed
@@ -14,7 +15,7 @@ from sdpa_harness.diagnose.conditions import MODULI, SIZE_NAMES, Condition, shar
 from sdpa_harness.diagnose.lab import Lab
 from sdpa_harness.diagnose.shrink import Change
 
-_CHALLENGES = 2  # for each condition
+_OTHER_MASKS = ("holes", "dead_rows")
 _SCANNED = ("batch", "heads", "q_len", "kv_len", "head_dim")
 _MAX_LISTED = 4
 _SIZES = (1, 2, 3, 4, 7, 8, 9, 16, 24, 32, 33, 64, 65, 96, 127, 128, 129, 256, 257)
@@ -55,13 +56,13 @@ def find_trigger(lab: Lab, base: Case) -> Trigger:
     passing = [
         case
         for case in dict.fromkeys(varied)
-        if case and not lab.fails(case) and case in lab.results and lab.is_clear(case) and case.problem.kv_len != 1
+        if case and not lab.fails(case) and case in lab.results and lab.is_clear(case) and not _hides_keys(case, base)
     ]
     challenged: set[Condition] = set()
-    while unchallenged := [each for each in (_induced(lab, passing)) if each not in challenged]:
+    while unchallenged := [each for each in (_induced(lab, base, passing)) if each not in challenged]:
         challenged.add(unchallenged[0])
         passing = _after_challenge(lab, base, unchallenged[0], passing)
-    conditions = _induced(lab, passing)
+    conditions = _induced(lab, base, passing)
     failing, topics = list(filter(lab.fails, list(lab.results))), {each.topic for each in conditions}
     topics |= {"mask"} if "pattern" in topics else set()
     topics |= {"Lq", "Lk"} if any("Lq" in each.text and "Lk" in each.text for each in conditions) else set()
@@ -69,6 +70,12 @@ def find_trigger(lab: Lab, base: Case) -> Trigger:
         topic for topic, value in _TOPICS.items() if topic not in topics and len(set(map(value, failing))) > 1
     ]
     return Trigger([each.text for each in conditions], indifferent, len(lab.results))
+
+
+def _hides_keys(case: Case, base: Case) -> bool:
+    """One key leaves no softmax, and is_causal keeps few rows from seeing late keys, so neither's pass says much."""
+    problem = case.problem
+    return problem.kv_len == 1 or (problem.causal and not base.problem.causal and problem.q_len < problem.kv_len)
 
 
 def _one_at_a_time(case: Case) -> Iterator[Change]:
@@ -80,6 +87,7 @@ def _one_at_a_time(case: Case) -> Iterator[Change]:
         "kv_heads": (1, problem.heads),
         "values": NAMED_AXES["values"] if problem.values != "normal" else (),
         "invalid": NAMED_AXES["invalid"] if problem.invalid != "none" else (),
+        **{axis: (AXES[axis],) for axis in ("dropout", "autograd", "rank", "broadcast", "data", "huge")},
         "v_dim": (8, 24, problem.head_dim),
     }
     if problem.mask != "none":
@@ -87,15 +95,19 @@ def _one_at_a_time(case: Case) -> Iterator[Change]:
         shape = f"111{problem.mask_shape}"[-4:]
         flipped = (shape[:at] + ("bhqk"[at] if shape[at] == "1" else "1") + shape[at + 1 :] for at in range(4))
         choices["mask_shape"] = (*flipped, shape, shape[1:], shape[2:], shape[3:], "bhqk")
+        yield from ({"mask_type": "additive", "mask_fill": fill} for fill in NAMED_AXES["mask_fill"])
         yield {"mask_type": "fp32", "dtype": "fp16"}
         yield from ({"mask": mask, "mask_type": "additive"} for mask in ("holes", "padding"))
     yield from ({axis: value} for axis, values in choices.items() for value in values)
     yield from ({"causal": False, "mask": mask} for mask in ("none", "lower", "padding", "holes"))
     yield {"causal": False, "mask": "holes", "mask_type": "additive"}
     yield from ({"causal": True, "mask": "none"}, {"heads": 4, "kv_heads": 2}, {"heads": 6, "kv_heads": 3})
+    if problem.q_len < problem.kv_len <= 2 * _SIZES[-1]:
+        yield {"causal": True, "mask": "none", "q_len": problem.kv_len}
     yield from _layouts(case)
     if case.after:
         alone = replace(case, after=None)
+        yield case.after.axes() | {"after": alone}
         yield from ({"after": after} for after in (None, alone, changed(case.after, q_len=problem.q_len + 1)))
 
 
@@ -119,7 +131,7 @@ def _layouts(case: Case) -> Iterator[Change]:
 def _sizes(case: Case) -> Iterator[Change]:
     for axis in _SCANNED:
         now, largest = case.axes()[axis], _LARGEST.get(axis, _SIZES[-1])
-        steps = [step for step in (1, *MODULI) if step <= max(largest, now) // 2]
+        steps = [step for step in (1, *MODULI) if step <= (largest if axis.endswith("len") else max(largest, now) // 2)]
         sizes = {
             *(size for size in _SIZES if size <= largest),
             *(now + sign * step for step in steps for sign in (1, -1)),
@@ -146,10 +158,10 @@ def _edges(lab: Lab, base: Case, axis: str, varied: list[Case | None]) -> list[C
     return met
 
 
-def _induced(lab: Lab, evidence: list[Case]) -> list[Condition]:
+def _induced(lab: Lab, base: Case, evidence: list[Case]) -> list[Condition]:
     failing, passing = list(filter(lab.fails, list(lab.results))), set(evidence)
     if any(case.problem.values == "normal" for case in failing):  # other values may well hide a fault
-        passing = {case for case in passing if case.problem.values == "normal"} or passing
+        passing = {case for case in passing if case.problem.values == base.problem.values}
     rules_out = {each: {case for case in passing if not each.holds(case)} for each in shared_conditions(failing)}
     chosen: list[Condition] = []
     for last_resort in (False, True):
@@ -186,13 +198,23 @@ def _without_the_needless(chosen: list[Condition], rules_out: dict[Condition, se
 
 def _after_challenge(lab: Lab, base: Case, condition: Condition, passing: list[Case]) -> list[Case]:
     """Try to get the failure without the condition, by other values and with more room. If so, it explained luck."""
-    others = [each for each in _induced(lab, passing) if each != condition]
+    others = [each for each in _induced(lab, base, passing) if each != condition]
     lacking = [case for case in passing if not condition.holds(case) and all(each.holds(case) for each in others)]
-    lacking.sort(key=lambda case: sum(base.axes()[axis] != value for axis, value in case.axes().items()))
-    for case in lacking[:_CHALLENGES]:
+    lacking.sort(key=lambda case: _distance(base, case))
+    for case in (*lacking[:1], *lacking[1:][len(lacking) // 3 :][:1]):  # the nearest, and one further off
+        growth = 16 if lab.is_statistical else 4
         sizes = {axis: case.axes()[axis] for axis in ("batch", "q_len", "kv_len", "head_dim")}
-        roomier = [changed(case, **{axis: 4 * size}) for axis, size in sizes.items() if size < _SIZES[-1]]
-        candidates = (each for each in (changed(case, seed=1), *roomier) if each and not condition.holds(each))
+        changes: list[Change] = [{"seed": 1}, *({"mask": mask} for mask in _OTHER_MASKS if case.problem.mask != "none")]
+        changes += [{axis: growth * size} for axis, size in sizes.items() if growth * size < 4 * _SIZES[-1]]
+        candidates = (each for change in changes if (each := changed(case, **change)) and not condition.holds(each))
         if lab.first_failing(candidates) or (condition.topic != "values" and lab.failing_with_any_values(case)):
-            return [each for each in passing if each != case]
+            return [each for each in passing if each not in (lacking if lab.is_statistical else [case])]
     return passing
+
+
+def _distance(one: Case, other: Case) -> float:
+    pairs = zip(one.axes().values(), other.axes().values(), strict=True)
+    return sum(
+        abs(ours - theirs) / max(ours, theirs, 1) if type(ours) is type(theirs) is int else ours != theirs
+        for ours, theirs in pairs
+    )

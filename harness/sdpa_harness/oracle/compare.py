@@ -79,6 +79,10 @@ def _worst_element(name: str, found: torch.Tensor, expected: torch.Tensor, ratio
         ratio=ratio if math.isfinite(ratio) else None,
         shape=tuple(ratios.shape),
         where=[_strip(ratios > 1, dim) for dim in range(ratios.dim())],
+        first=tuple(
+            int((ratios > 1).movedim(dim, 0).reshape(size, -1).any(1).byte().argmax())
+            for dim, size in enumerate(ratios.shape)
+        ),
     )
     return Comparison(ratio, finding)
 

@@ -39,7 +39,7 @@ def failure_label(result: Result) -> str:
 
 def failure_lines(result: Result) -> list[str]:
     lines = [_message(finding) for finding in result.findings] or [f"{result.status}: {result.reason}"]
-    lines += [_where(finding) for finding in result.findings if finding.where][:1]
+    lines += [where(finding) for finding in result.findings if finding.where][:1]
     lines += [f"the first wrong call: {finding.call}" for finding in result.findings if finding.call][:1]
     lines += [f"made by {some_modules(result.modules)}"] if result.modules else []
     if result.model:
@@ -72,7 +72,7 @@ def dim_names(finding: Finding) -> tuple[str, ...]:
     return ("items", "heads", *last.get(finding.tensor or "", ("rows", "features")))[-len(finding.where) :]
 
 
-def _where(finding: Finding) -> str:
+def where(finding: Finding) -> str:
     parts = []
     for name, size, strip in zip(dim_names(finding), finding.shape or (), finding.where, strict=False):
         edges = [-(-part * size // len(strip)) for part in range(len(strip) + 1)] if strip else []

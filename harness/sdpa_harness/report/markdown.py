@@ -15,10 +15,9 @@ _CUT = "\n\nThe rest does not fit here. report.html has it.\n"
 
 def markdown(reviews: Sequence[Review]) -> str:
     worst_first = sorted(reviews, key=lambda review: -review.summary.outcome.exit_code)
-    filters = {"code": _code, "cell": _cell, "line": _line}
     for urgent, folded, lines in _FORMS:
         limits = {"urgent": urgent, "folded": folded, "lines": lines}
-        text = render("report.md.jinja", filters, outcome=overall(reviews), reviews=worst_first, limits=limits)
+        text = render("report.md.jinja", FILTERS, outcome=overall(reviews), reviews=worst_first, limits=limits)
         if len(text.encode()) <= MAX_BYTES:
             return text
     return text.encode()[: MAX_BYTES - len(_CUT)].rpartition(b"\n")[0].decode() + _CUT
@@ -42,3 +41,6 @@ def _cell(text: str) -> str:
         r"-|[-+][0-9][-+0-9.,% ]*(us|MB)|[0-9][0-9.,]*( of [0-9,]+)?|[A-Za-z ,]+(: [0-9,]+ checks?)?", text
     )
     return text if plain else _code(text).replace("|", "\\|")
+
+
+FILTERS = {"code": _code, "cell": _cell, "line": _line}

@@ -50,7 +50,7 @@ def print_section(section: Section, console: Console) -> None:
 
 
 @contextmanager
-def progress(total: int) -> Iterator[Callable[[int, int], None]]:
+def progress(total: int | None) -> Iterator[Callable[[int, int], None]]:
     """Yields `show(done, failing)`: a bar on a terminal, and a line for each fifth of the run in a log."""
     console = _Console(stderr=True, highlight=False)
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}"))
@@ -59,7 +59,7 @@ def progress(total: int) -> Iterator[Callable[[int, int], None]]:
 
         def show(done: int, failing: int) -> None:
             bar.update(task, completed=done, description=f"{failing:,} failing")
-            if not console.is_terminal and total >= 100 and 5 * done // total > 5 * (done - 1) // total:
+            if not console.is_terminal and total and total >= 100 and 5 * done // total > 5 * (done - 1) // total:
                 console.print(f"{done:,}/{total:,} checks, {failing:,} failing")
 
         yield show

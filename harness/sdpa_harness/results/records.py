@@ -57,6 +57,7 @@ class Finding(Struct, omit_defaults=True):
     known: str | None = None
     shape: tuple[int, ...] | None = None
     where: list[str] = []  # for each dim, cut into equal parts: "#" for one with a wrong element, "." for the others
+    first: tuple[int, ...] | None = None  # for each dim, the lowest index with a wrong element
     # In a model: the layer, its call as a case, and the kernel that ran.
     module: str | None = None
     call: str | None = None

@@ -3,11 +3,15 @@
 import itertools
 import queue
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from sdpa_harness.results.records import Result
 from sdpa_harness.runner.messages import Check
 from sdpa_harness.runner.worker import Worker
+
+Job = TypeVar("Job")
+Answer = TypeVar("Answer")
 
 
 def by_problem(checks: Sequence[Check]) -> list[list[Check]]:
@@ -28,27 +32,28 @@ def run_checks(
             return None
         return result
 
-    yield from _spread(
-        by_problem([check for check in checks if not check.case.problem.huge]), workers, run_beside_others
-    )
+    def each_of(run: Callable[[Worker, Check], Result | None]) -> Callable[[Worker, list[Check]], Iterable[Result]]:
+        return lambda worker, group: filter(None, (run(worker, check) for check in group))
+
+    groups = by_problem([check for check in checks if not check.case.problem.huge])
+    yield from spread(iter(groups), workers, each_of(run_beside_others))
     if crowded_out:
         for worker in workers:
             worker.retire_process()
-        yield from _spread([crowded_out], workers[:1], run)
+        yield from spread(iter([crowded_out]), workers[:1], each_of(run))
 
 
-def _spread(
-    groups: list[list[Check]], workers: Sequence[Worker], run: Callable[[Worker, Check], Result | None]
-) -> Iterator[Result]:
-    pending = iter(groups)
-    arrivals: queue.SimpleQueue[Result | Exception | None] = queue.SimpleQueue()
+def spread(
+    pending: Iterator[Job], workers: Sequence[Worker], work: Callable[[Worker, Job], Iterable[Answer]]
+) -> Generator[Answer, None, None]:
+    """Each worker takes the next job when it is free. Yields their answers as they arrive."""
+    arrivals: queue.SimpleQueue[Answer | Exception | None] = queue.SimpleQueue()
 
     def drive(worker: Worker) -> None:
         try:
-            for group in pending:
-                for check in group:
-                    if (result := run(worker, check)) is not None:
-                        arrivals.put(result)
+            for job in pending:
+                for answer in work(worker, job):
+                    arrivals.put(answer)
             arrivals.put(None)
         except Exception as error:
             arrivals.put(error)

@@ -35,13 +35,24 @@ def usable_cores() -> int:
 
 class Session:
     def __init__(
-        self, request: Request, *, jobs: int | None = 1, sessions_on_machine: int = 1, first_slot: int = 0
+        self,
+        request: Request,
+        *,
+        jobs: int | None = 1,
+        sessions_on_machine: int = 1,
+        first_slot: int = 0,
+        spread: bool = False,
     ) -> None:
-        """With `jobs` None there are two, or one for each GPU if that is more."""
+        """With `jobs` None there are two, or one for each GPU if that is more.
+
+        With `spread`, the work is not the request's own cases, so their number does not limit the jobs.
+        """
         self.request = request
         self.cases = request.cases()
         self._known_issues = load_known_issues(request.known_issues)
-        self._most_jobs = len({case.problem for case in self.cases if not case.problem.huge}) or 1
+        self._most_jobs = (
+            jobs if spread and jobs else len({case.problem for case in self.cases if not case.problem.huge}) or 1
+        )
         self._one_for_each_device = jobs is None
         self._jobs = min(jobs or min(2, usable_cores()), self._most_jobs)
         self._threads = min(MAX_THREADS, max(1, usable_cores() // (self._jobs * sessions_on_machine)))
@@ -95,10 +106,10 @@ class Session:
         )
 
     def run_plan(self, done: Collection[CheckKey] = ()) -> Generator[Result, None, None]:
-        return run_checks([check for check in self.plan.checks if check.key not in done], self.workers(), self._run_on)
+        return run_checks([check for check in self.plan.checks if check.key not in done], self.workers(), self.run_on)
 
     def run_check(self, check: Check) -> Result:
-        return self._run_on(self.workers()[0], check)
+        return self.run_on(self.workers()[0], check)
 
     def workers(self) -> list[Worker]:
         while len(self._workers) < self._jobs:
@@ -144,7 +155,7 @@ class Session:
         real = self.request.capture or any(case.problem.model != "none" for case in plain)
         return {case.id for case in plain[:: 1 + len(plain) // (MEASURED_REAL_CASES if real else MEASURED_CASES)]}
 
-    def _run_on(self, worker: Worker, check: Check) -> Result:
+    def run_on(self, worker: Worker, check: Check) -> Result:
         history, calls = worker.history, len(worker.history)
         result = worker.run(check)
         mark_known(result, self.plan.policy.known_issues)

@@ -20,10 +20,10 @@ from sdpa_harness.runner.session import Session
 from sdpa_harness.runner.worker import Worker
 from sdpa_harness.selftest import peers
 from sdpa_harness.selftest.faults import FAULTS
+from sdpa_harness.selftest.planted import KEY_BLOCK
 from sdpa_harness.selftest.tiled import Tiled
 from sdpa_harness.selftest.variants import LIKE_UNFUSED, VARIANTS
 
-FAULT_BLOCK = 128
 OURS = "sdpa-harness"
 
 
@@ -63,7 +63,7 @@ class Trial:
         self._session, self._known_issues = session, session.plan.policy.known_issues
         self._lock = threading.Lock()  # each worker has a thread
         self._correct = [_target(name, kernel) for name, kernel in VARIANTS.items()]
-        self._faults = {_target(name, fault(key_block=FAULT_BLOCK)): name for name, fault in FAULTS.items()}
+        self._faults = {_target(name, fault(key_block=KEY_BLOCK)): name for name, fault in FAULTS.items()}
         self._zeros = _target("zeros", returns_zeros, invalid_calls=False)
         self._unfounded: dict[Case, set[str]] = {}
         self._subset: set[Case] = set()
@@ -116,7 +116,7 @@ class Trial:
 
     def _objections_without_fault(self, worker: Worker, case: Case) -> set[str]:
         if case not in self._unfounded:
-            self._unfounded[case] = _peer_objections(worker, Check(case, _target("host", Tiled(key_block=FAULT_BLOCK))))
+            self._unfounded[case] = _peer_objections(worker, Check(case, _target("host", Tiled(key_block=KEY_BLOCK))))
         return self._unfounded[case]
 
     def _run_other(self, worker: Worker, check: Check) -> Result:

@@ -1,0 +1,53 @@
+"""Diagnoses several failures, each into a folder with its bug report."""
+
+from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
+
+from sdpa_harness.diagnose.diagnosis import Diagnosis, diagnose
+from sdpa_harness.diagnose.repro import SCRIPT
+from sdpa_harness.diagnose.script_inputs import VALUES_FILE
+from sdpa_harness.diagnose.telling import bug_report
+from sdpa_harness.report.examples import failure_label
+from sdpa_harness.report.grouping import group_results
+from sdpa_harness.results.files import blaming, write_atomically
+from sdpa_harness.results.records import FAILURES, Result, case_of
+from sdpa_harness.runner.messages import Check, Target
+from sdpa_harness.runner.pool import spread
+from sdpa_harness.runner.session import Session
+from sdpa_harness.runner.worker import Worker
+
+REPORT = "bug-report.md"
+
+
+def one_of_each_group(results: Sequence[Result]) -> list[Check]:
+    """New failures first, then known issues."""
+    groups = group_results([result for result in results if result.status in FAILURES], results, failure_label)
+    examples = sorted((group.example for group in groups), key=lambda result: result.known is not None)
+    return [
+        Check(case_of(each.reproducer or each.case), Target(each.backend), Target(each.guard) if each.guard else None)
+        for each in examples
+    ]
+
+
+def diagnose_all(
+    session: Session, folders: dict[Check, Path], seconds: float
+) -> Generator[tuple[Diagnosis, Path], None, None]:
+    def diagnose_one(worker: Worker, check: Check) -> Iterator[tuple[Diagnosis, Path]]:
+        folder = folders[check]
+        with blaming(folder):
+            for name in (SCRIPT, VALUES_FILE, REPORT):  # they would speak of an earlier failure
+                (folder / name).unlink(missing_ok=True)
+        diagnosis = diagnose(session, worker, check, folder, seconds)
+        if diagnosis.rate[0]:
+            write_atomically(folder / REPORT, [bug_report(diagnosis, session.plan.header.environment).encode()])
+        yield diagnosis, folder
+
+    # Captures that are in use belong to the process, and a huge case wants all of the memory.
+    alone = any(
+        each.is_captured or each.huge or each.model != "none" for each in (check.case.problem for check in folders)
+    )
+    return spread(iter(folders), session.workers()[: 1 if alone else None], diagnose_one)
+
+
+def numbered(checks: Sequence[Check], out: Path) -> dict[Check, Path]:
+    return {check: out / str(number) if len(checks) > 1 else out for number, check in enumerate(checks, 1)}

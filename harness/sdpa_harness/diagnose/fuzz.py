@@ -1,0 +1,38 @@
+"""Checks wild cases until time is up."""
+
+import itertools
+import time
+from collections.abc import Generator, Iterator, Sequence
+
+from sdpa_cases import Case
+from sdpa_cases.wild import tamer_cases, wild_case
+from sdpa_harness.results.records import Result
+from sdpa_harness.runner.messages import Check, Target
+from sdpa_harness.runner.pool import spread
+from sdpa_harness.runner.session import Session
+from sdpa_harness.runner.worker import Worker
+
+_UNTAMED = 5  # one case in this many stays as it is drawn
+
+
+def fuzz(
+    session: Session, backends: Sequence[str], seed: int, seconds: float, count: int | None = None
+) -> Generator[Result, None, None]:
+    """The cases depend on the seed and on what the backends decline, and on nothing else."""
+    deadline = time.monotonic() + seconds
+    choosy = [name for name in backends if name not in ("math", "default")] or backends
+
+    def check_one(worker: Worker, number: int) -> Iterator[Result]:
+        # In turn, a case is tamed until one backend takes it.
+        aim, drawn = choosy[number % len(choosy)], wild_case(seed, number)
+        tamable = number // len(choosy) % _UNTAMED and drawn.problem.invalid == "none"
+        cases: Iterator[Case] = itertools.chain([drawn], tamer_cases(drawn) if tamable else ())
+        for case in cases:
+            result = session.run_on(worker, Check(case, Target(aim)))
+            if result.status != "unsupported":
+                break
+        yield result
+        yield from (session.run_on(worker, Check(case, Target(name))) for name in backends if name != aim)
+
+    numbers = itertools.takewhile(lambda _: time.monotonic() < deadline, range(count or 2**32))
+    return spread(numbers, session.workers(), check_one)
