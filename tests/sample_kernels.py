@@ -123,3 +123,15 @@ def approximate(precision, query, key, value, attn_mask=None, is_causal=False, s
     one_hot = torch.eye(key.shape[2]).expand(*key.shape[:2], -1, -1)
     weights = _quantized(correct(q, k, one_hot, attn_mask, is_causal=is_causal, scale=scale), precision)
     return (weights @ v.repeat_interleave(query.shape[1] // key.shape[1], dim=1)).to(query.dtype)
+
+
+def sometimes_off(query, key, value, **options):
+    _calls.append(None)
+    return correct(query, key, value, **options) + (len(_calls) % 11 == 0)
+
+
+_calls = []
+
+
+def wrong_on_one_value(query, key, value, **options):
+    return correct(query, key, value.masked_fill(value == 1234, 0), **options)

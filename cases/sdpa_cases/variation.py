@@ -37,7 +37,7 @@ def changed(case: Case, **changes: Any) -> Case | None:
         axes["grads"] = axes["grads"].replace("m", "")
     if old["mask_type"] == "causal_bias" and axes["mask"] not in ("lower", "lower_right"):
         axes["mask_type"] = "bool"
-    stored = (*SIZES, "dtype", "mask", *MASK_DEFAULTS, "broadcast", *(f"{tensor}_repeats" for tensor in TENSORS))
+    stored = (*SIZES, "dtype", "mask", *MASK_DEFAULTS, "broadcast", *(axis for axis in AXES if "_repeats" in axis))
     if axes["data"] and (any(axes[axis] != old[axis] for axis in stored) or (axes["grads"] and not old["grads"])):
         return None
     if axes["pattern"] and any(axes[axis] != old[axis] for axis in (*SIZES[:5], "mask_shape")):

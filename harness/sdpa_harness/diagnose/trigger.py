@@ -190,7 +190,11 @@ def _is_telling(condition: Condition, ruled_out: set[Case], chosen: list[Conditi
 
 def _without_the_needless(chosen: list[Condition], rules_out: dict[Condition, set[Case]]) -> list[Condition]:
     for condition in list(chosen):
-        others = [rules_out[each] for each in chosen if each != condition and not each.last_resort]
+        others = [
+            rules_out[each]
+            for each in chosen
+            if each != condition and (each.topic == "pattern" or not each.last_resort)
+        ]
         if rules_out[condition] <= set().union(*others):
             chosen.remove(condition)
     return sorted(chosen, key=list(rules_out).index)
@@ -205,6 +209,7 @@ def _after_challenge(lab: Lab, base: Case, condition: Condition, passing: list[C
         growth = 16 if lab.is_statistical else 4
         sizes = {axis: case.axes()[axis] for axis in ("batch", "q_len", "kv_len", "head_dim")}
         changes: list[Change] = [{"seed": 1}, *({"mask": mask} for mask in _OTHER_MASKS if case.problem.mask != "none")]
+        changes += [{"mask_fill": "min"}] if case.problem.mask_fill != "-inf" else []
         changes += [{axis: growth * size} for axis, size in sizes.items() if growth * size < 4 * _SIZES[-1]]
         candidates = (each for change in changes if (each := changed(case, **change)) and not condition.holds(each))
         if lab.first_failing(candidates) or (condition.topic != "values" and lab.failing_with_any_values(case)):

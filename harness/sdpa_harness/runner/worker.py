@@ -28,8 +28,12 @@ DEFAULT_TIMEOUT = 60.0
 OWN_WORK_SECONDS = 1800.0  # for imports and references, which a kernel's timeout does not cover
 LOG_BYTES = 2000
 
-# glibc would hand each freed tensor back to the system, and page faults would take a third of the time.
-_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
+_ENVIRON = {
+    # glibc would hand each freed tensor back to the system, and page faults would take much of the time.
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**28),
+    "OMP_WAIT_POLICY": "passive",  # spinning threads make small calls ten times slower on a busy machine
+}
 
 # Not multiprocessing's fork server: that one reruns the user's main script, and is shared with the user's own code.
 _BOOTSTRAP = (
@@ -56,7 +60,7 @@ class Worker:
         with theirs:
             self._server = subprocess.Popen(
                 [sys.executable, "-u", "-c", _BOOTSTRAP, str(theirs.fileno()), *map(str, sys.path)],
-                env={**_ALLOCATOR, **os.environ},
+                env={**_ENVIRON, **os.environ},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
