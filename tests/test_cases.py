@@ -63,7 +63,7 @@ def test_each_kind_of_values_stays_as_released():
     [
         ("fp8-b1-h1-lq1-lk1-d8", "choose from fp16, bf16, fp32, fp64"),
         ("fp16-b1-h1-lq1-lk1-d8-v:bhsd", "choose from contiguous, bshd"),
-        ("fp16-b1-h1-lq1-lk1-d8-casual", "unknown part 'casual'; choose from bN"),
+        ("fp16-b1-h1-lq1-lk1-d8-casual", "unknown part 'casual'; choose from model:, bN"),
         ("fp16-b1-h1-lq1-lk1-d8-causal1", "unknown part 'causal1'"),
         ("fp16-b1-h1-lq1", "missing lkN, dN"),
         ("fp16-b1-b2-h1-lq1-lk1-d8", "batch is given twice"),

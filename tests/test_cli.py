@@ -19,9 +19,8 @@ def test_smoke_is_clean_but_for_known_issues(cli, tmp_path):
     assert done.returncode == 0, done.stdout
     assert Counter(result.status for result in results)["pass"] >= 500
     assert {result.backend for result in results} == {"math", "cpu", "default"}
-    assert {result.guard for result in results} == {None, *BUILT_IN} - {
-        f"avoid-{kernel}" for kernel in ("efficient", "flash", "cudnn")
-    }
+    idle = {"avoid-efficient", "avoid-flash", "avoid-cudnn", "reject-invalid"}
+    assert {result.guard for result in results} == {None, *BUILT_IN} - idle
     for text in (done.stdout, (tmp_path / "out/report.md").read_text()):
         assert "no baseline for cpu-" in text
         assert all(result.known in text for result in results if result.known)
@@ -107,7 +106,7 @@ def test_a_kernels_words_stay_text(cli, tmp_path):
         (["--backend", "flsh"], "choose from math, cpu, efficient, flash, cudnn, default, or module:function"),
         (["--case", "fp16-b1-h1-lq4-lk4-d8-v:bhsd"], "choose from contiguous, bshd"),
         (["--require", "flash"], "choose from math, cpu, default"),
-        (["--guard", "contiguous"], "choose from contiguous-qkv, expand-mask, none"),
+        (["--guard", "contiguous"], "choose from contiguous-qkv, expand-mask, "),
         (["--device", "cuda"], "choose from cpu"),
         (["--backend", "mine:corect"], "choose from correct"),
         (["--backend", "nowhere:kernel"], "No module named 'nowhere'"),

@@ -21,12 +21,16 @@ CHOSEN = [word for case in CASES for word in ("--case", case)]
 
 
 def test_shards_and_a_resumed_run_give_the_file_of_a_serial_run(cli, tmp_path):
+    def stored(folder):
+        """But for the guards' timings."""
+        return re.sub('seconds":[^,]+', 'seconds":1', (tmp_path / folder / "results.jsonl").read_text())
+
     cli("run", *CHOSEN, "--jobs", 1, "--out", "serial")
-    serial = (tmp_path / "serial/results.jsonl").read_text()
+    serial = stored("serial")
     for index in (1, 2):
         cli("run", *CHOSEN, "--shard", f"{index}/2", "--out", f"shard{index}")
     assert cli("merge", "shard2", "shard1", "--out", "merged").returncode == 0
-    assert (tmp_path / "merged/results.jsonl").read_text() == serial
+    assert stored("merged") == serial
 
     # As a kill leaves it: an open header, and a torn line. One result is marked, to see that it is kept.
     header, *lines = serial.splitlines(True)
@@ -35,11 +39,11 @@ def test_shards_and_a_resumed_run_give_the_file_of_a_serial_run(cli, tmp_path):
     (tmp_path / "merged/results.jsonl").write_text("".join([header, marked, *lines[1:7], lines[7][:30]]))
     assert cli("compare", "serial", "merged").returncode == 2
     assert cli("run", *CHOSEN, "--out", "merged", "--resume").returncode == 0
-    assert (tmp_path / "merged/results.jsonl").read_text() == serial.replace(lines[0], marked)
+    assert stored("merged") == serial.replace(lines[0], marked)
 
     refused = cli("run", *CHOSEN[:2], "--out", "serial", "--resume")
     assert (refused.returncode, "a check that this run lacks" in refused.stderr) == (2, True)
-    assert (tmp_path / "serial/results.jsonl").read_text() == serial
+    assert stored("serial") == serial
 
 
 def shard(name, case, backend="cpu", **fields):
@@ -107,4 +111,4 @@ def test_a_remote_worker_reports_to_a_controller_that_has_no_torch(program, tmp_
     assert done.returncode == 0, done.stdout + done.stderr
     run = read_run(tmp_path / "out")
     assert (run.header.environment.torch, run.header.complete) == (torch.__version__, True)
-    assert [result.status for result in run.results] == ["pass"] * 6
+    assert [result.status for result in run.results] == ["pass"] * 7
