@@ -32,6 +32,28 @@ TRIGGERS = {
     "math-func-raises-on-fp32-mask": "fp16-b2-h3-lq17-lk40-d16-mask:holes-mtype:fp32-grad:q-autograd:func-v:stride2",
     "cpu-overlapping-rows-in-half": "fp16-b2-h3-lq17-lk72-d16-values:overflow-k:overlapping",
 }
+SMALL = "fp32-b2-h3-lq9-lk21-d16"
+LIBRARY_TRIGGERS = {
+    "onnx-torch-softcap-leaks": f"{SMALL}-causal-softcap:2",
+    "onnx-torch-causal-ignores-past": f"{SMALL}-causal-past12",
+    "onnx-torch-scores-modes-swapped": f"{SMALL}-causal-scores:capped",
+    "onnx-torch-empty-rows-give-nan": f"{SMALL}-mask:dead_rows-mtype:additive",
+    "onnx-torch-causal-with-mask-raises": f"{SMALL}-mask:holes-mtype:additive-andcausal",
+    "onnx-torch-1d-mask-raises": f"{SMALL}-mask:holes-mshape:k",
+    "onnx-torch-causal-zero-scale": f"{SMALL}-causal-scale:0",
+    "onnx-torch-traced-shape": f"{SMALL}-dv8",
+    "onnx-negative-scale": f"{SMALL}-scale:-0.25",
+    "onnx-reference-causal-with-key-mask": f"{SMALL}-mask:padding-mshape:b11k-andcausal",
+    "onnx-reference-raw-scores-capped": f"{SMALL}-softcap:2-scores:raw",
+    "onnxruntime-refuses-mask-without-rows": f"{SMALL}-mask:padding-mshape:b11k",
+    "onnxruntime-refuses-short-mask": f"{SMALL}-mask:holes-mkeys16",
+    "onnxruntime-refuses-zero-scale": f"{SMALL}-scale:0",
+    "onnxruntime-fp64-default-scale": "fp64-b2-h3-lq9-lk21-d24",
+    "inductor-fuses-permuted-keys": "fp32-b1-h8-lq8-lk8-d16-k:bshd",
+    "xla-fp16-raises-under-jit": "fp16-b2-h3-lq9-lk21-d16",
+    "xla-fp64-softmax-in-fp32": "fp64-b2-h3-lq9-lk21-d16",
+    "xla-empty-rows-give-nan": f"{SMALL}-mask:dead_rows-mtype:additive",
+}
 OWN_ISSUE = """
 schema = 1
 [[issue]]
@@ -58,8 +80,11 @@ def worker():
 @pytest.mark.parametrize("issue_id", SHIPPED)
 def test_the_harness_sees_an_issue_exactly_when_plain_torch_does(issue_id, worker, program, tmp_path):
     (tmp_path / "repro.py").write_text(SHIPPED[issue_id].reproduction)
+    backend = "default" if issue_id in TRIGGERS else SHIPPED[issue_id].backends[0]
+    result = worker.run(Check(Case.from_id((TRIGGERS | LIBRARY_TRIGGERS)[issue_id]), Target(backend)))
+    if backend != "default" and (result.reason or "").startswith("needs"):
+        pytest.skip(result.reason)
     plain = program("repro")
-    result = worker.run(Check(Case.from_id(TRIGGERS[issue_id]), Target("default")))
     assert plain.returncode <= 0 or "AssertionError" in plain.stderr
     issues = [issue for issue in SHIPPED.values() if issue.applies_in(make_environment(torch=torch.__version__))]
     assert (result.status == "pass", known(result, issues)) == ((False, issue_id) if plain.returncode else (True, None))
@@ -115,6 +140,14 @@ def test_a_users_own_issue_holds_for_its_versions(tmp_path):
     assert known(make_result("fail", backend="mine:kernel"), [issue]) == "mine"
     versions = ["2.12.1", "2.13.0.dev20260101+rocm7.0", "2.13.0a0+git1234", "2.14.0"]
     assert [issue.applies_in(make_environment(torch=version)) for version in versions] == [False, True, True, False]
+
+
+def test_an_issue_can_name_a_librarys_versions_and_words_of_the_message(tmp_path):
+    (path := tmp_path / "own.toml").write_text(f'{OWN_ISSUE}message = "wrong"\nlibraries = {{ jax = "<0.11" }}')
+    issue = load_known_issues([path])[-1]
+    found = ({"jax": "0.10.2"}, {"jax": "0.11"}, {})
+    assert [issue.applies_in(make_environment(details=details)) for details in found] == [True, False, False]
+    assert [issue.explains(Finding("mismatch", text)) for text in ("it is wrong", "it is off")] == [True, False]
 
 
 @pytest.mark.parametrize(

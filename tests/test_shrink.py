@@ -72,7 +72,7 @@ def test_real_values_are_cut_down_and_go_beside_the_script(shrunk, tmp_path):
     assert (smallest.id, smallest.problem.score_shape) == (diagnosis.smallest.case, (1, 1, 1, 1))
     assert 1234 in smallest.inputs().v
     assert "the captured values" in diagnosis.trigger.needs
-    assert diagnosis.reproduction.needs_values
+    assert diagnosis.reproduction.files == ["values.bin"]
     captured.opened.clear()
 
 

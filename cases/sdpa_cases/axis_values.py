@@ -21,6 +21,7 @@ def axis_value(axis: str, given: object) -> Any:
         return _WORDS[axis, given]
     if axis == "mask_fill" and isinstance(given, int | float):
         given = _FILLS.get(given, given)
+    given = str(given) if axis == "offset" and type(given) is int else given
     check_choice(axis, given)
     if axis == "mask_shape":
         require_mask_shape(given)

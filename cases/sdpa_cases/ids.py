@@ -32,6 +32,22 @@ _PARTS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "mtype:": ("mask_type", str),
     "mshape:": ("mask_shape", str),
     "fill:": ("mask_fill", str),
+    "andcausal": ("and_causal", lambda _: True),
+    "mkeys": ("mask_keys", int),
+    "softcap:": ("softcap", float),
+    "left": ("left", int),
+    "right": ("right", int),
+    "past": ("past", int),
+    "offset:": ("offset", str),
+    "lengths:": ("lengths", str),
+    "rotary:": ("rotary", str),
+    "rdim": ("rotary_dim", int),
+    "positions": ("position_ids", lambda _: True),
+    "mergedheads": ("merged_heads", lambda _: True),
+    "scores:": ("scores", str),
+    "softmax:": ("softmax", str),
+    "opset": ("opset", int),
+    "prescaled": ("prescaled", lambda _: True),
     "dropout:": ("dropout", float),
     "invalid:": ("invalid", str),
     "grad:": ("grads", str),
@@ -54,7 +70,7 @@ _PARTS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "do:": ("grad_out_layout", str),
 }
 _ALWAYS_WRITTEN = ("b", "h", "lq", "lk", "d")
-_FLAGS = ("causal", "huge")
+_FLAGS = "|".join(("causal", "huge", "andcausal", "positions", "mergedheads", "prescaled"))
 
 
 def format_id(axes: Mapping[str, Any], defaults: Mapping[str, Any]) -> str:
@@ -68,7 +84,7 @@ def format_id(axes: Mapping[str, Any], defaults: Mapping[str, Any]) -> str:
     for prefix, (axis, convert) in _PARTS.items():
         if prefix in _ALWAYS_WRITTEN or axes[axis] != implied[axis]:
             text = str(axes[axis]).removesuffix(".0" if convert is float else "")
-            parts.append(prefix if axis in _FLAGS else prefix + text)
+            parts.append(prefix if isinstance(defaults[axis], bool) else prefix + text)
     return "-".join(parts)
 
 
@@ -88,7 +104,7 @@ def parse_id(text: str) -> dict[str, Any]:
 
 
 def _parse_part(part: str) -> tuple[str, Any]:
-    match = re.fullmatch(r"([a-z]+:)(.+)|(?!causal|huge)([a-z]+)([0-9]+)|(causal|huge)()", part)
+    match = re.fullmatch(rf"([a-z]+:)(.+)|(?!{_FLAGS})([a-z]+)([0-9]+)|({_FLAGS})()", part)
     prefix, text = (group for group in match.groups() if group is not None) if match else ("", "")
     if prefix not in _PARTS:
         choices = (f"{prefix}N" if convert is int else prefix for prefix, (_, convert) in _PARTS.items())

@@ -1,7 +1,9 @@
 """The mathematics of one attention call, apart from how its tensors lie in memory."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from itertools import dropwhile
+from typing import Any
 
 from sdpa_cases.errors import require_choice
 from sdpa_cases.rules import check_problem
@@ -34,6 +36,10 @@ NAMED_AXES = {
     "broadcast": tuple(_BROADCASTS),
     "autograd": ("plain", "save_on_cpu", "func"),
     "model": ("none", "modernbert", "llama", "llama_decode", "llama_static", "gpt2", "t5", "whisper", "unet", "dit"),
+    "lengths": ("none", "ragged", "empty"),
+    "rotary": ("none", "half", "interleaved"),
+    "scores": ("none", "raw", "capped", "masked", "weights"),
+    "softmax": ("none", *DTYPES),
 }
 # These take their pattern from a capture, so no suite can generate them.
 CAPTURED_MASKS = ("captured", "captured_bias")
@@ -85,6 +91,23 @@ class Problem:
     pattern: str = ""
     data: str = ""
     model: str = "none"
+    # Features, which SDPA lacks.
+    softcap: float = 0.0
+    left: int = -1
+    right: int = -1
+    past: int = 0
+    offset: str = ""
+    lengths: str = "none"
+    and_causal: bool = False
+    mask_keys: int = 0
+    rotary: str = "none"
+    rotary_dim: int = 0
+    position_ids: bool = False
+    merged_heads: bool = False
+    scores: str = "none"
+    softmax: str = "none"
+    opset: int = 0
+    prescaled: bool = False
 
     def __post_init__(self) -> None:
         self._normalize()
@@ -100,6 +123,8 @@ class Problem:
             object.__setattr__(self, "kv_len", self.q_len)
         if self.scale is not None:
             object.__setattr__(self, "scale", self.scale + 0.0)
+        object.__setattr__(self, "softcap", self.softcap + 0.0)
+        object.__setattr__(self, "offset", str(self.offset))
         if self.mask_type == self.dtype == "fp32":
             object.__setattr__(self, "mask_type", "additive")
         if self.mask_type == "causal_bias":
@@ -129,6 +154,23 @@ class Problem:
         return 0 in self.score_shape
 
     @property
+    def is_causal(self) -> bool:
+        return self.causal or self.and_causal
+
+    @property
+    def features(self) -> dict[str, Any]:
+        return {axis: value for axis, default in FEATURES.items() if (value := getattr(self, axis)) != default}
+
+    @property
+    def side_outputs(self) -> dict[str, str]:
+        """What the call returns besides its output, each with the tensor whose shape it has."""
+        return {
+            **({"present_key": "k", "present_value": "v"} if self.past else {}),
+            **({"rotated_q": "q", "rotated_k": "k"} if self.rotary != "none" else {}),
+            **({"scores": "scores"} if self.scores != "none" else {}),
+        }
+
+    @property
     def is_captured(self) -> bool:
         """Whether building its tensors needs a capture."""
         return bool(self.pattern or self.data)
@@ -156,6 +198,7 @@ class Problem:
             "k": (self.batch, self.kv_heads, self.kv_len, self.head_dim),
             "v": (self.batch, self.kv_heads, self.kv_len, self.v_dim),
             "mask": self.score_shape,
+            "scores": self.score_shape,
             "grad_out": (self.batch, self.heads, self.q_len, self.v_dim),
         }[tensor]
 
@@ -185,6 +228,9 @@ class Problem:
     def distinct_shape(self, tensor: str) -> Shape:
         """The shape with each dim along which values repeat cut to 1."""
         return self.shape(tensor) if tensor == "mask" else _cut(self.shape(tensor), self.repeats(tensor))
+
+
+FEATURES = {field.name: field.default for field in dropwhile(lambda field: field.name != "softcap", fields(Problem))}
 
 
 def _cut(shape: Shape, dims: str) -> Shape:

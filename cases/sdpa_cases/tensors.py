@@ -86,7 +86,7 @@ def call_options(problem: Problem, mask: torch.Tensor | None) -> dict[str, Any]:
     options = {
         "attn_mask": mask,
         "dropout_p": problem.dropout or None,
-        "is_causal": problem.causal or problem.invalid == "causal_mask" or None,
+        "is_causal": problem.is_causal or problem.invalid == "causal_mask" or None,
         "scale": problem.scale,
         "enable_gqa": problem.kv_heads != problem.heads or problem.invalid == "no_kv_heads" or None,
     }

@@ -3,13 +3,18 @@
 import math
 from collections.abc import Callable
 
-from sdpa_cases import masks
+from sdpa_cases import features, masks
 from sdpa_cases.case import Case
 from sdpa_cases.overlap import first_at_address
 from sdpa_cases.problem import Problem
 
 
 def _empty_rows(case: Case) -> bool:
+    problem = case.problem
+    if problem.features and not problem.pattern:
+        hidden = features.hidden_by_position(problem, slice(None))
+        by_mask = ~masks.visible_keys(problem) if problem.mask != "none" and problem.mask_fill == "-inf" else False
+        return bool((hidden | by_mask).all(-1).any())
     return case.problem.kv_len == 0 or (case.problem.mask_fill == "-inf" and has_hidden_rows(case))
 
 
@@ -55,4 +60,10 @@ TRAITS: dict[str, Callable[[Case], bool]] = {
     "empty_rows": _empty_rows,
     "rows_overlap": _rows_overlap,
     "mask_broadcasts_keys": _mask_broadcasts_keys,
+    "mask_broadcasts_rows": lambda case: (
+        case.problem.mask != "none" and "q" not in case.problem.mask_shape and case.problem.q_len > 1
+    ),
+    "is_causal": lambda case: case.problem.is_causal,
+    "hides_keys": lambda case: case.problem.is_causal or case.problem.mask != "none",
+    "v_dim_differs": lambda case: case.problem.v_dim != case.problem.head_dim,
 }

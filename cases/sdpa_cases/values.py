@@ -1,10 +1,11 @@
 """The values of a problem's tensors. They depend on the problem alone."""
 
 import functools
+from typing import Any
 
 import torch
 
-from sdpa_cases import captured, distributions, masks, noise
+from sdpa_cases import captured, distributions, features, masks, noise
 from sdpa_cases.overlap import first_at_address
 from sdpa_cases.problem import DTYPES, Problem
 
@@ -28,6 +29,17 @@ def drawn(problem: Problem, tensor: str) -> torch.Tensor:
     if tensor == "mask":
         return _mask(problem)
     return _rounded(distributions.draw(problem, tensor), problem.dtype).expand(shape)
+
+
+def rotation_tensors(problem: Problem) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The tables of cosines and sines, and each token's row in them."""
+    table = features.rotation(problem)
+    return _rounded(table.cos, problem.dtype), _rounded(table.sin, problem.dtype), torch.from_numpy(table.positions)
+
+
+def feature_keywords(problem: Problem) -> dict[str, Any]:
+    """As adapters take them."""
+    return features.keywords(problem) | ({"rotation": rotation_tensors(problem)} if problem.rotary != "none" else {})
 
 
 def _tied(problem: Problem, tensor: str, content: torch.Tensor) -> torch.Tensor:

@@ -35,6 +35,14 @@ def changed(case: Case, **changes: Any) -> Case | None:
         axes["pattern"] = ""
     if axes["mask"] == "none" or axes["mask_type"] in ("bool", "causal_bias"):
         axes["grads"] = axes["grads"].replace("m", "")
+    if axes["mask"] == "none":
+        axes |= {
+            "causal": changes.get("causal", axes["causal"] or axes["and_causal"]),
+            "and_causal": False,
+            "mask_keys": 0,
+        }
+    if axes["rotary"] == "none":
+        axes |= {"rotary_dim": 0, "position_ids": False}
     if old["mask_type"] == "causal_bias" and axes["mask"] not in ("lower", "lower_right"):
         axes["mask_type"] = "bool"
     stored = (*SIZES, "dtype", "mask", *MASK_DEFAULTS, "broadcast", *(axis for axis in AXES if "_repeats" in axis))

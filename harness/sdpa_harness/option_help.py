@@ -1,10 +1,10 @@
 """Help for the options that the command line and pytest share."""
 
 HELP = {
-    "suite": "smoke, pr, nightly, regressions, huge, models, a .toml file, a capture or module:name. Default: smoke.",
+    "suite": "One that `list suites` shows, a .toml file, a capture or module:name. Default: smoke.",
     "values": "For a capture: real or generated. Default: the real ones where it has them.",
     "case": "A case id, or the name of a report's case, to run instead of a suite. Repeatable.",
-    "backend": "math, cpu, efficient, flash, cudnn, default or module:function. Repeatable. Default: all available.",
+    "backend": "One that `list backends` shows, or module:function. Repeatable. Default: all that suit the suite.",
     "guard": "A built-in guard, module:function, several joined by +, or none. Repeatable. Default: all built-in.",
     "device": "cpu, cuda, cuda:N or another torch device. Default: the GPU if there is one.",
     "require": "Exit with 2 unless this backend executes a check. Repeatable.",

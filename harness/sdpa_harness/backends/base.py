@@ -13,6 +13,7 @@ from sdpa_cases.problem import Problem
 from sdpa_cases.tensors import Inputs
 from sdpa_harness.backends.support import Support
 from sdpa_harness.guards.calls import Attention, Guard
+from sdpa_harness.results.records import Finding
 
 
 class Declined(Exception):
@@ -26,11 +27,13 @@ class Answer:
     outputs: dict[str, Any] = field(default_factory=dict)  # out, dq, dk, dv, dmask
     kernel: str | None = None  # what really ran, where that can be seen
     declined: str | None = None  # the reason, if the call or its backward was
+    findings: list[Finding] = field(default_factory=list)  # that only the backend can see
 
 
 class Backend(ABC):
     support = Support(invalid_calls=True)
     forced_kernel: str | None = None
+    time_factor = 1  # times the timeout, for one that compiles
 
     def why_unavailable(self, device: torch.device) -> str | None:
         return None
@@ -52,15 +55,17 @@ class SdpaBackend(Backend):
     """A backend with the signature of `F.scaled_dot_product_attention`, differentiated by autograd."""
 
     @abstractmethod
-    def attention(self, answer: Answer) -> Attention:
+    def attention(self, answer: Answer, problem: Problem) -> Attention:
         """The callable that a guard wraps."""
 
-    def unwatched(self) -> contextlib.AbstractContextManager[Attention]:
+    def unwatched(self, problem: Problem) -> contextlib.AbstractContextManager[Attention]:
         """The same without the harness's own work around it, for timing."""
-        return contextlib.nullcontext(self.attention(Answer()))
+        return contextlib.nullcontext(self.attention(Answer(), problem))
 
     def run(self, problem: Problem, inputs: Inputs, guard: Guard | None, answer: Answer, *, interleave: bool) -> None:
-        attention = self.attention(answer)
+        if objection := self.support.lacking_feature(problem):
+            raise Declined(f"has no {objection}")
+        attention = self.attention(answer, problem)
         if guard:
             attention = guard(attention)
         if problem.autograd == "func" and inputs.grad_out is not None:
@@ -69,6 +74,8 @@ class SdpaBackend(Backend):
         # With pin_memory it saves contiguous copies, so the backward sees other strides than the forward.
         with save_on_cpu(pin_memory=True) if problem.autograd == "save_on_cpu" else contextlib.nullcontext():
             out = answer.outputs["out"] = attention(inputs.q, inputs.k, inputs.v, **inputs.options)
+        for name in problem.side_outputs if guard else ():
+            del answer.outputs[name]  # a guard answers for the output alone
         if inputs.grad_out is not None and isinstance(out, torch.Tensor) and out.shape == inputs.grad_out.shape:
             if interleave:
                 with contextlib.suppress(Declined):

@@ -30,6 +30,10 @@ class Support:
     invalid_calls: bool = False
     unusual_calls: bool | None = None
     conventions: Conventions = field(default_factory=Conventions)
+    features: tuple[str, ...] = ()
+
+    def lacking_feature(self, problem: Problem) -> str | None:
+        return next((name for name in problem.features if name not in self.features), None)
 
     def objection(self, problem: Problem) -> str | None:
         """Why the problem lies outside the declaration, if it does."""
@@ -43,7 +47,9 @@ class Support:
             return f"{mask} masks"
         if mask == "causal_bias" and self.masks is None:  # it passes for a tensor, and holds no data
             return "causal_bias masks"
-        if self.unusual_calls is False and problem.peculiarity:
+        if self.conventions.unfused and problem.dtype == "fp16" and problem.values in _LARGEST_VALUE:
+            return "scores beyond the range of fp16"
+        if self.unusual_calls is False and problem.peculiarity and problem.peculiarity not in self.features:
             return problem.peculiarity
         if not self.gqa and problem.kv_heads != problem.heads:
             return "GQA"

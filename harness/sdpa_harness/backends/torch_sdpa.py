@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sdpa_cases import Case
+from sdpa_cases.problem import Problem
 from sdpa_cases.tensors import call_options
 from sdpa_cases.values import torch_dtype
 from sdpa_harness.backends.base import Answer, Declined, SdpaBackend
@@ -74,12 +75,12 @@ class TorchBackend(SdpaBackend):
         return default_kernel(case, device) == "math"
 
     @contextlib.contextmanager
-    def unwatched(self) -> Iterator[Attention]:
+    def unwatched(self, problem: Problem) -> Iterator[Attention]:
         with self._forced(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield F.scaled_dot_product_attention
 
-    def attention(self, answer: Answer) -> Attention:
+    def attention(self, answer: Answer, problem: Problem) -> Attention:
         def call(*tensors: Any, **options: Any) -> torch.Tensor:
             if not HAS_GQA and options.pop("enable_gqa", False):
                 raise Declined(f"torch {torch.__version__} has no enable_gqa")

@@ -30,16 +30,16 @@ class UserBackend(SdpaBackend):
             super().run(problem, inputs, guard, answer, interleave=interleave)
         except Exception as error:
             # Few kernels are written for these, and one that says so aloud has done no harm.
-            expected = problem.peculiarity and not self.support.unusual_calls
+            expected = problem.peculiarity and self.support.unusual_calls is None
             if not expected or isinstance(error, Declined) or is_out_of_memory(error):
                 raise
             raise Declined(f"raised on {problem.peculiarity}. {one_line(error)}") from error
 
-    def attention(self, answer: Answer) -> Attention:
+    def attention(self, answer: Answer, problem: Problem) -> Attention:
         def call(*tensors: Any, **options: Any) -> torch.Tensor:
             if self._keywords is not None and (unknown := options.keys() - self._keywords):
                 raise Declined(f"has no parameter {', '.join(sorted(unknown))}")
-            with _declining():
+            with declining():
                 return self._function(*tensors, **options)
 
         return call
@@ -47,12 +47,12 @@ class UserBackend(SdpaBackend):
     def backward(self, out: torch.Tensor, leaves: dict[str, torch.Tensor], grad_out: torch.Tensor) -> dict[str, Any]:
         if not out.requires_grad and not self.support.gradients:
             raise Declined("its output has no gradient")
-        with _declining():
+        with declining():
             return super().backward(out, leaves, grad_out)
 
 
 @contextmanager
-def _declining() -> Iterator[None]:
+def declining() -> Iterator[None]:
     try:
         yield
     except NotImplementedError as error:

@@ -11,12 +11,24 @@ from sdpa_cases.layouts import element_bytes
 from sdpa_cases.masks import BIASED_MASKS, visible_keys
 from sdpa_cases.placement import Placement
 from sdpa_cases.problem import SIZES, Problem
-from sdpa_cases.traits import has_hidden_rows
+from sdpa_cases.traits import TRAITS, has_hidden_rows
 
 NAMES = {"q": "Q", "k": "K", "v": "V", "mask": "the mask", "grad_out": "grad_out"}
 SIZE_NAMES = dict(zip(SIZES, ("batch", "heads", "KV heads", "Lq", "Lk", "D", "Dv"), strict=True))
 MODULI = tuple(2**power for power in range(1, 10))
 _DIMS = ("batch", "head", "row")
+_LISTED_FEATURES = ("scores", "softmax", "opset")
+_FEATURE_WORDS = {
+    "softcap": "a softcap",
+    "left": "a window to the left",
+    "right": "a window to the right",
+    "past": "a past",
+    "offset": "a causal offset",
+    "lengths": "key lengths",
+    "mask_keys": "a short mask",
+    "rotary": "rotary embedding",
+    "rotary_dim": "a partial rotation",
+}
 _RELATIONS: dict[tuple[str, str], Callable[[Problem], bool]] = {
     ("GQA", "GQA"): lambda problem: problem.kv_heads != problem.heads,
     ("GQA", "no GQA"): lambda problem: problem.kv_heads == problem.heads,
@@ -42,7 +54,7 @@ def shared_conditions(failing: Sequence[Case]) -> Iterator[Condition]:
     for topic, text in _facts(failing[0]):
         if all((topic, text) in _facts(case) for case in failing):
             yield Condition(topic, text, lambda case, fact=(topic, text): fact in _facts(case))  # type: ignore[misc]
-    for axis in ("dtype", "mask_type", "mask_fill", "invalid", "autograd", "rank", "broadcast"):
+    for axis in ("dtype", "mask_type", "mask_fill", "invalid", "autograd", "rank", "broadcast", *_LISTED_FEATURES):
         yield _among(failing, "mask" if axis.startswith("mask") else axis, axis)
     for axis, name in SIZE_NAMES.items():
         yield from _bounds(failing, name, lambda problem, axis=axis: getattr(problem, axis))  # type: ignore[misc]
@@ -83,17 +95,19 @@ def _bounds(failing: Sequence[Case], name: str, size: Callable[[Problem], int]) 
 def _facts(case: Case) -> dict[tuple[str, str], None]:
     problem, scale = case.problem, case.problem.scale
     masked = problem.mask != "none"
+    features = [axis for axis in problem.features if axis not in (*_LISTED_FEATURES, "and_causal")]
     facts = {
         **_earlier_call_facts(case),
         ("values", "the captured values"): bool(problem.data),
-        ("mask", "is_causal"): problem.causal,
+        **{(axis, _FEATURE_WORDS.get(axis, axis.replace("_", " "))): True for axis in features},
+        ("mask", "is_causal"): problem.is_causal,
         ("mask", "a mask"): masked,
         ("mask", "a mask or is_causal"): masked or problem.causal,
         ("mask", "no mask"): not masked,
-        ("mask", "no is_causal"): not problem.causal,
+        ("mask", "no is_causal"): not problem.is_causal,
         ("mask", "a bool mask"): masked and problem.mask_dtype == "bool",
         ("mask", "an additive mask"): masked and problem.mask_dtype != "bool",
-        ("pattern", "a row with no visible key"): has_hidden_rows(case),
+        ("pattern", "a row with no visible key"): has_hidden_rows(case) or TRAITS["empty_rows"](case),
         ("pattern", "a mask that adds to the scores of visible keys"): problem.mask_dtype != "bool"
         and problem.mask in BIASED_MASKS,
         ("pattern", "a mask that differs between heads"): masked and _differs_between_heads(problem),

@@ -134,9 +134,10 @@ def _mending_guards(lab: Lab, base: Case) -> list[str]:
 
 
 def _other_backends(lab: Lab, least: Case) -> dict[str, str]:
-    statuses = {}
-    unavailable = lab.worker.survey(SurveyRequest(list(map(Target, backends.BUILT_IN)), (), [])).unavailable
-    for name in backends.BUILT_IN:
+    statuses, library = {}, backends.LIBRARIES.get(lab.check.backend.name)
+    names = dict.fromkeys([*backends.TORCH, *backends.for_suite(library and library.suite)])
+    unavailable = lab.worker.survey(SurveyRequest(list(map(Target, names)), (), [])).unavailable
+    for name in names:
         if name not in (*unavailable, lab.check.backend.name):
             results = (lab.run(Check(case, Target(name))) for case in (least, lab.check.case))
             statuses[name] = next((each.status for each in results if each.status != "unsupported"), "unsupported")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +22,12 @@ Misreading = tuple[str, Problem, Given]
 
 _TOLERANCE = 8  # roundings of the largest element
 _MARGIN = 4  # by which the right answer must fit worse
+_IGNORED_FEATURES: dict[str, dict[str, Any]] = {
+    "the softcap is ignored": {"softcap": 0.0},
+    "the window is ignored": {"left": -1, "right": -1},
+    "the causal diagonal runs through the top-left corner": {"past": 0, "offset": ""},
+    "the key lengths are ignored": {"lengths": "none"},
+}
 
 
 def explanation(check: Check, device: torch.device, notify: Callable[[object], None]) -> str | None:
@@ -71,8 +78,11 @@ def _misreadings(problem: Problem, given: Given) -> Iterator[Misreading]:
             "the mask is scaled with the scores": mask.double() * problem.effective_scale,
         }
         yield from ((text, problem, given | {"mask": other}) for text, other in masks.items())
-    if problem.causal:
-        yield "is_causal is ignored", replace(problem, causal=False), given
+    if problem.is_causal:
+        yield "is_causal is ignored", replace(problem, causal=False, and_causal=False), given
+    for text, change in _IGNORED_FEATURES.items():
+        if change.keys() & problem.features.keys() and problem.rotary == "none":
+            yield text, replace(problem, **change), given
     scales = {
         "the default scale is used": None,
         "no scale is applied": 1.0,

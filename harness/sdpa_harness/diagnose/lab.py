@@ -12,7 +12,7 @@ from sdpa_cases import Case
 from sdpa_cases.traits import has_independent_errors
 from sdpa_cases.variation import changed
 from sdpa_harness.results.known_issues import mark_known
-from sdpa_harness.results.records import FAILURES, Finding, Result
+from sdpa_harness.results.records import FAILURES, GRADIENTS, Finding, Result
 from sdpa_harness.runner.messages import Check, Task
 from sdpa_harness.runner.session import Session
 from sdpa_harness.runner.worker import Worker
@@ -45,7 +45,8 @@ def symptom_of(result: Result) -> Symptom | None:
         return None
     finding = main_finding(result)
     if finding.kind in WRONG_NUMBERS:
-        return Symptom("a wrong output" if finding.tensor == "out" else "a wrong gradient", finding.known)
+        what = "gradient" if finding.tensor in GRADIENTS else "output" if finding.tensor == "out" else finding.tensor
+        return Symptom(f"a wrong {what}", finding.known)
     raised = finding.kind == "exception" and re.match(r"the \w+ raised \w+", finding.message)
     return Symptom(raised[0] if raised else finding.kind, finding.known)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sdpa_cases import Case
-from sdpa_harness import backends
+from sdpa_harness import adapters, backends
 from sdpa_harness.diagnose.lab import Lab, main_finding
 from sdpa_harness.diagnose.script_inputs import HELPERS, VALUES_FILE, Source, call_text, input_lines, torch_dtype_name
 from sdpa_harness.diagnose.script_tests import Test, assertions, tests_for
@@ -33,13 +33,16 @@ class Reproduction:
     case: Case
     source: str
     output: str  # its last words, in a fresh process
-    needs_values: bool
+    files: list[str]  # that must lie beside it
 
 
 def write_reproduction(lab: Lab, cases: Sequence[Case], folder: Path) -> Reproduction | None:
     """Of the first of these failing cases that allows one. A script with no file beside it is preferred."""
     path = (folder / SCRIPT).resolve()
     conventions = lab.perform("script_trials:conventions", cases[0])
+    if library := backends.LIBRARIES.get(lab.check.backend.name):
+        adapter = Path(adapters.__file__).with_name(f"{library.adapter}.py")
+        write_atomically(path.with_name(adapter.name), [adapter.read_bytes()])
     cases = list(dict.fromkeys(cases))
     drafts = [(case, Source(seed)) for case in cases for seed in range(_SEEDS)] + [
         (case, Source(None)) for case in cases
@@ -56,12 +59,14 @@ def write_reproduction(lab: Lab, cases: Sequence[Case], folder: Path) -> Reprodu
             control = "import torch\nfrom pathlib import Path\n" + body
             if (
                 conventions == Conventions()
+                and not case.problem.features
                 and lab.perform("script_trials:ending", case, control, path, True) != "passed"
             ):
                 continue
             write_atomically(path, [script.encode()])
             if output := _failure_in_a_fresh_process(path, test):
-                return Reproduction(case, script, output, source.seed is None)
+                files = [*([VALUES_FILE] if source.seed is None else []), *([adapter.name] if library else [])]
+                return Reproduction(case, script, output, files)
     for name in (SCRIPT, VALUES_FILE):
         path.with_name(name).unlink(missing_ok=True)
     return None
@@ -105,7 +110,9 @@ def _head(check: Check, case: Case, source: Source) -> str:
     lines = [f'"""Exits non-zero while the fault lives. {case.id}"""', *(["import sys"] if own else [])]
     lines += [*(["from pathlib import Path"] if source.seed is None else []), "import torch"]
     lines += ['sys.path.append(".")'] if own else []
-    if backend in backends.BUILT_IN:
+    if library := backends.LIBRARIES.get(backend):
+        lines += _importing(f"{library.adapter}:{backend.replace('-', '_')}", "attention")
+    elif backend in backends.TORCH:
         lines.append("attention = torch.nn.functional.scaled_dot_product_attention")
         if backend in _FLAGS:
             lines.insert(-1, "from torch.nn.attention import SDPBackend, sdpa_kernel")

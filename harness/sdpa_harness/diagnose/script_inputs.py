@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from sdpa_cases import Case, masks
+from sdpa_cases import Case, features, masks
 from sdpa_cases.problem import DTYPES, Problem, Shape
 
 VALUES_FILE = "values.bin"
@@ -58,7 +58,8 @@ class Source:
 
     def fits(self, problem: Problem) -> bool:
         known_mask = problem.mask in (*_PATTERNS, "none") or math.prod(problem.shape("mask")) <= _MAX_LITERAL
-        return self.seed is None or (problem.values in _RECIPES and known_mask and not problem.data)
+        drawn = problem.values in _RECIPES and known_mask and not problem.data and problem.rotary == "none"
+        return self.seed is None or drawn
 
 
 def torch_dtype_name(name: str) -> str:
@@ -71,8 +72,14 @@ def input_lines(case: Case, source: Source, dtype: str) -> list[str]:
     lines, buffers = [], dict[str, str]()
     if source.seed is None:
         sizes = [math.prod(problem.shape(name)) for name in problem.tensors]
+        tables = vars(features.rotation(problem)) if problem.rotary != "none" else {}
+        sizes += [table.size for table in tables.values()]
         lines.append(f'stored = bytearray(Path(__file__).with_name("{VALUES_FILE}").read_bytes())')
         lines.append(f"stored = torch.frombuffer(stored, dtype=torch.float64).split({sizes})")
+        lines += [
+            f"{name} = stored[{at}].view({table.shape}).to(device, {'torch.int64' if name == 'positions' else 'dtype'})"
+            for at, (name, table) in enumerate(tables.items(), len(problem.tensors))
+        ]
     for number, (name, placement) in enumerate(placements.items()):
         if (name, problem.mask_type) == ("mask", "causal_bias"):
             corner = "lower_right" if problem.mask == "lower_right" else "upper_left"
@@ -127,9 +134,11 @@ def call_text(problem: Problem, q: str = "q", k: str = "k", v: str = "v") -> str
     options = {
         "attn_mask": "mask" if problem.mask != "none" else None,
         "dropout_p": problem.dropout or None,
-        "is_causal": problem.causal or problem.invalid == "causal_mask" or None,
+        "is_causal": problem.is_causal or problem.invalid == "causal_mask" or None,
         "scale": problem.scale,
         "enable_gqa": problem.kv_heads != problem.heads or problem.invalid == "no_kv_heads" or None,
     }
+    options |= {name: repr(value) for name, value in features.keywords(problem).items()}
+    options |= {"rotation": "(cos, sin, positions)"} if problem.rotary != "none" else {}
     keywords = (f"{name}={value}" for name, value in options.items() if value is not None)
     return f"attention({', '.join([q, k, v, *keywords])})"

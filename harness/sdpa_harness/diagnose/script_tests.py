@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from sdpa_cases import Case
 from sdpa_cases.problem import Problem
-from sdpa_cases.traits import TRAITS
 from sdpa_harness.diagnose.script_inputs import call_text, torch_dtype_name
+from sdpa_harness.diagnose.script_reference import reference_lines
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.results.records import Finding
 
@@ -55,9 +55,9 @@ def tests_for(case: Case, finding: Finding, conventions: Conventions, timeout: f
     elif lines := _plain_test(problem, finding) or _dropout_test(problem, finding):
         yield Test(lines)
     elif kind != "wrong_kernel" and not problem.huge:
-        lines = [*_reference(case, conventions), *_calling(problem, name, interleave=kind == "shared_state")]
-        if name != "out":
-            lines.append(f"expected = torch.autograd.grad(expected, {name[1:].upper()}, grad_out.double())[0]")
+        lines = [*reference_lines(case, conventions, name), *_calling(problem, name, interleave=kind == "shared_state")]
+        if name == "scores":
+            lines.append("found, expected = (each.clamp(min=torch.finfo(dtype).min) for each in (found, expected))")
         yield Test(lines, _changes(problem, kind), name)
 
 
@@ -75,6 +75,8 @@ def assertions(test: Test, limits: Limits, *, exact: bool) -> Iterator[list[str]
 def _calling(problem: Problem, name: str, *, interleave: bool = False) -> list[str]:
     """Leaves the tensor `name` in `found`."""
     call, leaves = call_text(problem), list(problem.gradients.values())
+    if name in problem.side_outputs or name == "traced_shape":
+        return [f"{call[:-1]}, report=(report := {{}}))", f'found = report["{name}"]']
     listed = ", ".join(leaves)
     if problem.autograd == "func":
         lines = [f"found, backward = torch.func.vjp(lambda {listed}: {call}, {listed})"]
@@ -96,8 +98,10 @@ def _plain_test(problem: Problem, finding: Finding) -> list[str]:
         case "accepted_invalid":
             refusal = '    raise AssertionError("this invalid call was answered, and should raise")'
             return ["try:", f"    {call}", "except Exception:", "    pass", "else:", refusal]
+        case "traced_shape":
+            return [*_calling(problem, finding.kind), 'assert found[0] == found[1], f"traced and real shapes: {found}"']
         case "type" | "shape" | "dtype" | "device":
-            like = problem.gradients.get(name, "grad_out")
+            like = (problem.gradients | problem.side_outputs).get(name, "grad_out")
             dtype = torch_dtype_name(problem.mask_dtype if like == "mask" else problem.dtype)
             return [
                 *_calling(problem, name),
@@ -192,31 +196,3 @@ def _changes(problem: Problem, kind: str) -> list[str]:
             f"v[..., hidden, :] = {junk}",
         ]
     return ["v.fill_(1)"] if kind == "weights_sum" else []
-
-
-def _reference(case: Case, conventions: Conventions) -> list[str]:
-    problem = case.problem
-    names = ["q", "k", "v", *(["mask"] if problem.mask != "none" and problem.mask_dtype != "bool" else [])]
-    learning = ".requires_grad_()" if problem.grads else ""
-    group = problem.heads // problem.kv_heads
-    k, v = (f"{name}.repeat_interleave({group}, -3)" if group > 1 else name for name in "KV")
-    scores = f"Q @ {k}.mT * {problem.effective_scale!r}"
-    if problem.causal or problem.mask_type == "causal_bias":
-        right = problem.mask == "lower_right" or (problem.causal and conventions.causal == "bottom_right")
-        diagonal = 1 + right * (problem.kv_len - problem.q_len)
-        future = f"torch.ones({problem.q_len}, {problem.kv_len}, device=device).triu({diagonal})"
-        scores = f"({scores}).masked_fill({future}.bool(), -torch.inf)"
-    elif problem.mask != "none":
-        scores = f"({scores}).masked_fill(~mask, -torch.inf)" if problem.mask_dtype == "bool" else f"{scores} + MASK"
-    weights = "scores.softmax(-1)"
-    if TRAITS["empty_rows"](case) or problem.mask in ("holes", "dead_rows") or conventions.causal != "top_left":
-        weights = "scores.clamp(min=-1e300).softmax(-1)" + (
-            "" if conventions.empty_rows == "mean" else " * ~scores.isinf()"
-        )
-    weights += f" * kept / {1 - problem.dropout:g}" if problem.dropout else ""
-    return [
-        f"{', '.join(names).upper()} = (each.double().clone(){learning} for each in ({', '.join(names)}))",
-        f"scores = {scores}",
-        f"expected = ({weights}) @ {v}" if " " in weights else f"expected = {weights} @ {v}",
-        *(["torch.manual_seed(0)"] if problem.dropout else []),
-    ]

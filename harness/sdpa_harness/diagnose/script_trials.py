@@ -1,6 +1,7 @@
 """Runs drafts of a reproduction, which the harness has just written itself. In a worker."""
 
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -12,9 +13,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sdpa_cases.traits import has_independent_errors
-from sdpa_cases.values import values
+from sdpa_cases.values import rotation_tensors, values
 from sdpa_harness import guards
 from sdpa_harness.oracle.aggregates import plain_limits
+from sdpa_harness.oracle.compare import compare
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.oracle.judge import Oracle
 from sdpa_harness.oracle.reference import Reading
@@ -32,13 +34,14 @@ def conventions(check: Check, device: torch.device, notify: Notify) -> Conventio
 
 
 def write_values(check: Check, device: torch.device, notify: Notify, path: Path) -> None:
-    path.write_bytes(
-        torch.cat([each.double().flatten() for each in values(check.case.problem).values()]).numpy().tobytes()
-    )
+    problem = check.case.problem
+    tensors = [*values(problem).values(), *(rotation_tensors(problem) if problem.rotary != "none" else ())]
+    path.write_bytes(torch.cat([each.double().flatten() for each in tensors]).numpy().tobytes())
 
 
 def _run(source: str, path: Path, notify: Notify, **given: Any) -> dict[str, Any]:
     names = {"__file__": str(path), **given}
+    sys.path.insert(0, str(path.parent))  # as Python does for a script
     notify(KERNEL_STARTED)
     try:
         exec(compile(source, path.name, "exec"), names)
@@ -88,7 +91,9 @@ def limits(
     expectation = Oracle(problem, device, keep, given).expectation(reading)
     expected, found = expectation.tensors[tensor], names["found"].detach()
     budget = expected.budget.expand_as(expected.value).flatten()
-    error = (found.to(budget).flatten() - expected.value.flatten()).abs()
+    if problem.features and compare(tensor, names["expected"].to(found.dtype), expected).finding:
+        return {}  # no kernel of torch's can serve as a control, so the script's formula is held against ours
+    error = (found.to(budget).flatten() - names["expected"].detach().to(budget).flatten()).abs()
     index = int((error / budget).nan_to_num(nan=math.inf).argmax())
     figures = {"largest": float(budget.max()), "element": float(budget[index])}
     if tensor == "dv":

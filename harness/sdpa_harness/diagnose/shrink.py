@@ -7,6 +7,7 @@ from typing import Any
 
 from sdpa_cases import Case
 from sdpa_cases.case import AXES
+from sdpa_cases.problem import FEATURES
 from sdpa_cases.rules import TENSORS
 from sdpa_cases.variation import changed
 from sdpa_harness.diagnose.lab import Lab
@@ -19,6 +20,7 @@ _CHEAP_SCORES = 2**18
 # Each line from the plainest on.
 _LADDERS: dict[str, tuple[Any, ...]] = {
     "huge": (False,),
+    **{axis: (default,) for axis, default in FEATURES.items()},
     "data": ("",),
     "invalid": ("none",),
     "dropout": (0.0,),
@@ -50,6 +52,8 @@ def simplified(lab: Lab, case: Case) -> Case:
 
 def smallest(lab: Lab, case: Case) -> Case:
     def cut(each: Case) -> Case:
+        for axes in (("past", "kv_len"), ("past",), ("mask_keys",)):
+            each = least(lab, each, axes, 1)
         for axes in (("batch",), ("heads",), ("kv_heads",), ("q_len", "kv_len"), ("q_len",), ("kv_len",)):
             each = least(lab, each, axes, 1)
         for axes in (("head_dim",), ("v_dim",)):
@@ -97,6 +101,7 @@ def _plainer_together(case: Case) -> Iterator[Change]:
     problem = case.problem
     yield {f"{tensor}_layout": "contiguous" for tensor in TENSORS}
     yield from ({"kv_heads": problem.heads}, {"v_dim": problem.head_dim}, {"values": "normal"})
+    yield {"lengths": "none", "offset": ""}
     for tensor in ("q", "k", "v", "grad_out"):
         if len(repeats := problem.repeats(tensor)) > 1:
             yield from ({f"{tensor}_repeats": letter} for letter in repeats)

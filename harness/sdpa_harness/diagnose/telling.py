@@ -5,7 +5,6 @@ from pathlib import Path
 from sdpa_harness.diagnose.diagnosis import CAPTURE, Diagnosis
 from sdpa_harness.diagnose.lab import main_finding, symptom_of
 from sdpa_harness.diagnose.repro import SCRIPT
-from sdpa_harness.diagnose.script_inputs import VALUES_FILE
 from sdpa_harness.report.case_list import describe
 from sdpa_harness.report.examples import dim_names, where
 from sdpa_harness.report.markdown import FILTERS
@@ -71,7 +70,6 @@ def bug_report(diagnosis: Diagnosis, environment: Environment) -> str:
         symptom=symptom.what.replace("_", " ") if symptom else "",
         facts=facts(diagnosis),
         script=script,
-        values_file=VALUES_FILE,
         tensors=describe(case),
         environment={"platform": environment.platform, "device": environment.device, "torch": environment.torch}
         | environment.details,

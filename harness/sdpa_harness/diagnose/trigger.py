@@ -10,6 +10,7 @@ from sdpa_cases import Case
 from sdpa_cases.case import AXES
 from sdpa_cases.layouts import layout_names
 from sdpa_cases.problem import NAMED_AXES
+from sdpa_cases.suites.libraries import OPSETS
 from sdpa_cases.variation import changed
 from sdpa_harness.diagnose.conditions import MODULI, SIZE_NAMES, Condition, shared_conditions
 from sdpa_harness.diagnose.lab import Lab
@@ -89,6 +90,8 @@ def _one_at_a_time(case: Case) -> Iterator[Change]:
         "invalid": NAMED_AXES["invalid"] if problem.invalid != "none" else (),
         **{axis: (AXES[axis],) for axis in ("dropout", "autograd", "rank", "broadcast", "data", "huge")},
         "v_dim": (8, 24, problem.head_dim),
+        **{axis: NAMED_AXES.get(axis, (AXES[axis],)) for axis in problem.features},
+        "opset": OPSETS if problem.opset else (),
     }
     if problem.mask != "none":
         choices |= {axis: NAMED_AXES[axis] for axis in ("mask", "mask_type", "mask_fill")}
@@ -104,6 +107,8 @@ def _one_at_a_time(case: Case) -> Iterator[Change]:
     yield from ({"causal": True, "mask": "none"}, {"heads": 4, "kv_heads": 2}, {"heads": 6, "kv_heads": 3})
     if problem.q_len < problem.kv_len <= 2 * _SIZES[-1]:
         yield {"causal": True, "mask": "none", "q_len": problem.kv_len}
+    if problem.features:
+        yield from ({"causal": False, "and_causal": False}, {"lengths": "none", "offset": ""}, {"past": 0})
     yield from _layouts(case)
     if case.after:
         alone = replace(case, after=None)

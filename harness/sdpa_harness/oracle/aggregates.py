@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from sdpa_harness.oracle.budget import Expected
+from sdpa_harness.oracle.expected import Expected
 
 _RMS_OF_A_ROUNDING = 0.42  # as a share of the largest error, which is what the noise counts
 _SIGMAS = 6

@@ -1,34 +1,18 @@
 """The reference's outputs, each element with the error that a correct kernel may have."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from sdpa_harness.oracle import side_outputs
+from sdpa_harness.oracle.expected import Expected
 from sdpa_harness.oracle.precision import Precision
 from sdpa_harness.oracle.reference import Operands, Reading
 from sdpa_harness.oracle.rounding import RowErrors
 
-MARGIN = 4  # times the noise. One rounding counts as its largest error, which is 2.4 times its rms
 KEYS_PER_ROUNDING = 512  # a kernel may keep dQ in the inputs' dtype between blocks of this many keys,
 ROWS_PER_ROUNDING = 32  # and dK and dV between blocks of this many rows
-
-
-@dataclass(frozen=True)
-class Expected:
-    value: Tensor
-    noise: Tensor
-    slack: Tensor  # infinite where anything goes
-    lean: Tensor  # how far all elements together may err toward or away from zero, beyond the slack
-
-    @cached_property
-    def budget(self) -> Tensor:
-        return MARGIN * self.noise + self.slack
-
-    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Expected":
-        return Expected(*(function(getattr(self, field.name)) for field in fields(self)))
 
 
 @dataclass(frozen=True)
@@ -75,6 +59,8 @@ def expect(operands: Operands, reading: Reading, keep: Tensor | None = None) -> 
         # A gradient's relative change with the scale, which a kernel may round: once directly, and through the weights.
         sensitivities.append(1 + (rows.p * rows.centered_logits.square()).sum(-1, keepdim=True))
         block = {"out": _out(errors), "weights_sum": _weights_sum(errors)}
+        if problem.scores != "none":
+            block["scores"] = side_outputs.scores(errors)
         if "dq" in problem.gradients:
             block["dq"] = _dq(errors).expected(precision, -(-problem.kv_len // KEYS_PER_ROUNDING), sensitivities[-1])
         for name, expected in block.items():
@@ -83,6 +69,7 @@ def expect(operands: Operands, reading: Reading, keep: Tensor | None = None) -> 
             sums[name] = sums[name] + part if name in sums else part
 
     tensors = {name: _joined(blocks) for name, blocks in by_rows.items()}
+    tensors |= side_outputs.operands_returned(operands, precision)
     sensitivity = _join(sensitivities).mean()
     roundings = problem.heads // problem.kv_heads * -(-problem.q_len // ROWS_PER_ROUNDING)
     for name, total in sums.items():
@@ -139,14 +126,18 @@ def _dq(errors: RowErrors) -> _Sum:
     rows, operands = errors.rows, errors.rows.operands
     scale, summation = operands.scale, rows.precision.sum_error(operands.problem.kv_len)
     product = _product(
-        scale * rows.ds,
+        scale * rows.uncapping(rows.ds),
         operands.k,
         errors.k_squares,
         variance=scale**2 * errors.ds_variance * operands.key_copies,
-        shared=scale * errors.ds_shared,
+        shared=scale * rows.uncapping(errors.ds_shared),
         slack=errors.ds_slack(abs(scale)) + summation * (scale * rows.ds).abs(),
     )
-    return replace(product, shift=scale * errors.ds_shift @ operands.k, slack=product.slack + errors.unjudged_gradients)
+    return replace(
+        product,
+        shift=scale * rows.uncapping(errors.ds_shift) @ operands.k,
+        slack=product.slack + errors.unjudged_gradients,
+    )
 
 
 def _sums_over_rows(errors: RowErrors) -> dict[str, _Sum]:
@@ -165,15 +156,15 @@ def _sums_over_rows(errors: RowErrors) -> dict[str, _Sum]:
 def _dk(errors: RowErrors, summation: float) -> _Sum:
     rows, scale = errors.rows, errors.rows.operands.scale
     product = _product(
-        scale * rows.ds.mT,
+        scale * rows.uncapping(rows.ds).mT,
         rows.q,
         errors.q_squares,
         variance=scale**2 * (errors.ds_variance + errors.ds_shift.square()).mT,
-        shared=scale * errors.ds_shared.mT,
+        shared=scale * rows.uncapping(errors.ds_shared).mT,
         slack=(errors.ds_slack(abs(scale)) + summation * (scale * rows.ds).abs()).mT,
     )
     unjudged = errors.unjudged_gradients.amax(-2, keepdim=True)
-    return replace(product, shift=scale * errors.ds_shift.mT @ rows.q, slack=product.slack + unjudged)
+    return replace(product, shift=scale * rows.uncapping(errors.ds_shift).mT @ rows.q, slack=product.slack + unjudged)
 
 
 def _dv(errors: RowErrors, summation: float) -> tuple[_Sum, _Sum]:

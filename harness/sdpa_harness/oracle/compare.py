@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from sdpa_harness.oracle.aggregates import Aggregates
-from sdpa_harness.oracle.budget import Expected
+from sdpa_harness.oracle.expected import Expected
 from sdpa_harness.results.records import Finding
 
 _MAX_PARTS = 32

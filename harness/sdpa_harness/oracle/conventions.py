@@ -11,6 +11,7 @@ class Conventions:
     causal: str = "top_left"
     empty_rows: str = "zeros"
     precision: str | None = None  # the format in which it multiplies, if that is not the inputs' dtype
+    unfused: bool = False  # it may keep scores in the inputs' dtype, as ONNX allows
 
     def __post_init__(self) -> None:
         require_choice("causal alignment", self.causal, ("top_left", "bottom_right"))

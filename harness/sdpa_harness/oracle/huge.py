@@ -13,8 +13,9 @@ from torch import Tensor
 
 from sdpa_cases import Case
 from sdpa_cases.huge_values import RowTable, pieces
-from sdpa_harness.oracle.budget import MARGIN, ROWS_PER_ROUNDING, Expected
+from sdpa_harness.oracle.budget import ROWS_PER_ROUNDING
 from sdpa_harness.oracle.compare import compare, index_of_largest, renamed
+from sdpa_harness.oracle.expected import MARGIN, Expected
 from sdpa_harness.oracle.judge import Oracle
 from sdpa_harness.oracle.precision import Precision
 from sdpa_harness.oracle.subject import Subject

@@ -28,7 +28,11 @@ def hidden_keys_change_nothing(subject: Subject, operands: Operands, expectation
     for bit, since a kernel may decide when to rescale for many rows at once.
     """
     problem, inputs = subject.problem, subject.inputs
-    if (not problem.causal and problem.mask == "none") or problem.k_overlap or problem.v_overlap:
+    if (
+        (not problem.causal and problem.mask == "none" and not problem.features)
+        or problem.k_overlap
+        or problem.v_overlap
+    ):
         return None
     middle = (problem.q_len - 1) // 2
     junk = operands.hidden(slice(middle, middle + 1), subject.conventions).all(2).mT

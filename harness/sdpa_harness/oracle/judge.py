@@ -14,6 +14,7 @@ from sdpa_harness.oracle.aggregates import Aggregates
 from sdpa_harness.oracle.budget import Expectation, expect
 from sdpa_harness.oracle.compare import Comparison, compare, renamed
 from sdpa_harness.oracle.conventions import Conventions
+from sdpa_harness.oracle.precision import FORMATS
 from sdpa_harness.oracle.reference import Operands, Reading
 from sdpa_harness.results.records import Finding
 
@@ -55,7 +56,7 @@ class Oracle:
     def confirm(self) -> None:
         """Hold the reference against torch's MATH backend, wherever that can take the problem."""
         problem = self.operands.problem
-        if math.prod(problem.score_shape) > torch_math.MAX_SCORES:
+        if math.prod(problem.score_shape) > torch_math.MAX_SCORES or problem.features:
             return
         outputs = torch_math.math_outputs(problem, self.device)
         if findings := self.judge(outputs, Conventions(), aggregates=False).findings:
@@ -67,7 +68,9 @@ class Oracle:
         """Judge `out` and whichever gradients are given. They must all follow one reading."""
         # An approximate kernel rounds K and V once for all rows, so its errors are not independent.
         aggregates &= conventions.precision is None and has_independent_errors(self.operands.problem)
-        first = Reading(conventions)
+        first, problem = Reading(conventions), self.operands.problem
+        aggregates &= not (conventions.unfused and first.precision(problem).unit > FORMATS["fp32"].unit)
+        aggregates &= problem.rotary == "none"
         if not self.expectation(first).has_padding_rows:
             return self._verdict(self._compare(outputs, first, aggregates), first, None)
         attempts = []
@@ -85,10 +88,13 @@ class Oracle:
     def _compare(
         self, outputs: Mapping[str, torch.Tensor], reading: Reading, aggregates: bool
     ) -> dict[str, Comparison]:
-        expected = self.expectation(reading).tensors
+        expected, side = self.expectation(reading).tensors, self.operands.problem.side_outputs
         return {
             name: compare(
-                name, found, expected[name], self._aggregate(reading, name, found.dtype) if aggregates else None
+                name,
+                found,
+                expected[name],
+                self._aggregate(reading, name, found.dtype) if aggregates and name not in side else None,
             )
             for name, found in outputs.items()
         }

@@ -4,17 +4,19 @@ Tensors have five dims, (batch, kv head, head within its group, row, column), so
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from sdpa_cases.features import hidden_by_position
 from sdpa_cases.problem import Problem
 from sdpa_cases.values import values
 from sdpa_harness.oracle.conventions import Conventions
-from sdpa_harness.oracle.precision import Precision
+from sdpa_harness.oracle.precision import FORMATS, Precision
+from sdpa_harness.oracle.rotary import rotated_operand
 
 SCORES_PER_BLOCK = 2**20
 
@@ -33,22 +35,32 @@ class Reading:
     lost_normalizer: bool = False
 
     def precision(self, problem: Problem) -> Precision:
-        return Precision.of(problem.dtype, self.conventions.precision)
+        coarser_softmax = problem.softmax != "none" and FORMATS[problem.softmax].unit > FORMATS[problem.dtype].unit
+        return Precision.of(problem.dtype, problem.softmax if coarser_softmax else self.conventions.precision)
 
 
 class Operands:
     """A problem's values in float64."""
 
-    def __init__(self, problem: Problem, device: torch.device, given: Mapping[str, Tensor] | None = None) -> None:
-        """`given` stands in for the problem's own values."""
-        self.problem = problem
+    def __init__(
+        self,
+        problem: Problem,
+        device: torch.device,
+        given: Mapping[str, Tensor] | None = None,
+        lengths: Sequence[int] | None = None,
+    ) -> None:
+        """`given` and `lengths` stand in for the problem's own values and key lengths."""
+        self.problem, self._lengths = problem, lengths
         self.scale = problem.effective_scale
         full = {
-            name: self.grouped(
-                (tensor if name == "mask" else tensor.double()).to(device).expand(problem.full_shape(name))
-            )
+            name: (tensor if name == "mask" else tensor.double()).to(device).expand(problem.full_shape(name))
             for name, tensor in (given or values(problem)).items()
         }
+        self.rotated_sizes: dict[str, Tensor] = {}
+        for name in "qk" if problem.rotary != "none" else "":
+            full[name], size = rotated_operand(problem, name, full[name])
+            self.rotated_sizes[name] = self.grouped(size)
+        full = {name: self.grouped(tensor) for name, tensor in full.items()}
         self.q, self.k, self.v = full["q"], full["k"], full["v"]
         self.grad_out, self.mask = full.get("grad_out"), full.get("mask")
 
@@ -73,11 +85,15 @@ class Operands:
         return (Rows(self, rows, reading, keep) for rows in self.row_blocks())
 
     def hidden(self, rows: slice, conventions: Conventions) -> Tensor:
-        """Which keys is_causal, False or -inf hides from some rows. A finite fill hides nothing for certain."""
+        """Which keys their position, False or -inf hides from some rows. A finite fill hides nothing for certain."""
         problem, device = self.problem, self.q.device
-        if self.mask is not None:
-            mask = self.mask[..., rows, :]
-            return ~mask if mask.dtype == torch.bool else mask == -math.inf
+        mask = None if self.mask is None else self.mask[..., rows, :]
+        by_mask = None if mask is None else ~mask if mask.dtype == torch.bool else mask == -math.inf
+        if problem.features:
+            hidden = torch.from_numpy(hidden_by_position(problem, rows, self._lengths)).to(device).unsqueeze(1)
+            return hidden.expand(*self.q.shape[:3], -1, -1) if by_mask is None else hidden | by_mask
+        if by_mask is not None:
+            return by_mask
         offset = problem.kv_len - problem.q_len if conventions.causal == "bottom_right" else 0
         last_key = torch.arange(rows.start, rows.stop, device=device)[:, None] + offset
         hidden = (torch.arange(problem.kv_len, device=device) > last_key) & problem.causal
@@ -94,10 +110,11 @@ class Rows:
             None if keep is None else operands.grouped(keep)[..., rows, :].double() / (1 - operands.problem.dropout)
         )
         self.q = operands.q[..., rows, :]
-        self._logits = operands.scale * (self.q @ operands.k.mT)
-        self.swamped = self.padding = torch.zeros_like(self._logits[..., :1], dtype=torch.bool)
+        self.uncapped, cap = operands.scale * (self.q @ operands.k.mT), operands.problem.softcap
+        self.logits = cap * (self.uncapped / cap).tanh() if cap else self.uncapped
+        self.swamped = self.padding = torch.zeros_like(self.logits[..., :1], dtype=torch.bool)
         self.bias: Tensor | None = None
-        self.scores = self._masked(self._logits)
+        self.scores = self._masked(self.logits)
 
         peak = self.scores.amax(-1, keepdim=True)
         self.empty = peak == -math.inf
@@ -120,11 +137,18 @@ class Rows:
         """With dropout applied."""
         return by_score if self._keep is None else by_score * self._keep
 
+    def uncapping(self, by_score: Tensor) -> Tensor:
+        """A gradient carried back through the softcap."""
+        cap = self.operands.problem.softcap
+        return by_score * (1 - (self.logits / cap).square()) if cap else by_score
+
     def _masked(self, logits: Tensor) -> Tensor:
         mask = self.operands.mask
         if mask is None or mask.dtype == torch.bool:
             return logits.masked_fill(self.operands.hidden(self.rows, self.reading.conventions), -math.inf)
         self.bias = mask[..., self.rows, :].double()
+        if self.operands.problem.features:
+            self.bias = self.bias.masked_fill(self.operands.hidden(self.rows, self.reading.conventions), -math.inf)
         return self._biased(logits, self.bias, torch.finfo(mask.dtype).min)
 
     def _biased(self, logits: Tensor, bias: Tensor, lowest: float) -> Tensor:
@@ -141,7 +165,7 @@ class Rows:
 
     @cached_property
     def centered_logits(self) -> Tensor:
-        return self._logits - (self.p * self._logits).sum(-1, keepdim=True)
+        return self.logits - (self.p * self.logits).sum(-1, keepdim=True)
 
     @cached_property
     def grad_out(self) -> Tensor:

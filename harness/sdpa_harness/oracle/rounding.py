@@ -24,6 +24,9 @@ class RowErrors:
         scale = abs(rows.operands.scale)
         self.q_squares = self._squares(rows.q, rows.operands.q, prescale=scale)
         self.k_squares = self._squares(rows.operands.k, rows.operands.k, prescale=scale)
+        if sizes := rows.operands.rotated_sizes:  # each element has been rounded three times already
+            self.q_squares = 2 * self.q_squares + sizes["q"][..., rows.rows, :].square()
+            self.k_squares = 2 * self.k_squares + sizes["k"].square()
         self.v_squares = self._squares(rows.operands.v, rows.operands.v)
 
     def _squares(self, part: Tensor, whole: Tensor, prescale: float = 0.0) -> Tensor:
@@ -36,8 +39,8 @@ class RowErrors:
         return part.square() + (min(underflow, 1e30) + floor) ** 2 / precision.unit**2
 
     @cached_property
-    def score(self) -> Tensor:
-        """Noise of a score, which is the relative noise of its weight."""
+    def logit(self) -> Tensor:
+        """Noise of a score before the mask."""
         rows, precision = self.rows, self._precision
         operands = precision.unit * (self.q_squares @ self.k_squares.mT).sqrt()
         # Equal features get equal rounding errors, which do not average out.
@@ -45,7 +48,19 @@ class RowErrors:
         coherent = precision.unit * (rows.q.sum(-1, keepdim=True) * self._operands.k.mean(-1).unsqueeze(-2)).abs()
         operands = operands.maximum(coherent * (uniform_q | uniform_k.mT))
         dot = precision.dot_error(self._problem.head_dim) * (rows.q.abs() @ self._operands.k.abs().mT)
-        noise = abs(self._operands.scale) * (operands + dot) + 2 * precision.accumulator * rows.scores.abs()
+        noise = abs(self._operands.scale) * (operands + dot)
+        if cap := self._problem.softcap:
+            noise = noise.hypot(precision.unit * rows.logits) + 2 * precision.accumulator * cap
+        # It scales both Q and K, by a rounded root, and rounds the product.
+        return noise.hypot(2 * precision.unit * rows.uncapped) if rows.reading.conventions.unfused else noise
+
+    @cached_property
+    def score(self) -> Tensor:
+        """Noise of a score, which is the relative noise of its weight."""
+        rows, precision = self.rows, self._precision
+        noise = self.logit + 2 * precision.accumulator * rows.scores.abs()
+        if rows.reading.conventions.unfused:  # the masked score, its distance from the largest, and its exponential
+            noise = noise.hypot(precision.unit * rows.scores.hypot(rows.log_p.abs() + 1))
         # A rounded scale, or features of Q that all round alike, stretch a whole row.
         noise = noise.maximum(precision.unit * rows.centered_logits.abs() / 2)
         if rows.bias is not None:
@@ -154,7 +169,9 @@ class RowErrors:
 
     @cached_property
     def ds_variance(self) -> Tensor:
-        return self.ds_shared.square() + (self.rows.p * self._dp).square()
+        variance = self.ds_shared.square() + (self.rows.p * self._dp).square()
+        cap = self._problem.softcap  # its slope moves with the score
+        return variance + (2 * self.score / cap * self.rows.ds).square() if cap else variance
 
     @cached_property
     def ds_shift(self) -> Tensor:

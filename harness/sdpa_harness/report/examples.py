@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from sdpa_cases.suites.regressions import names_of, reports
 from sdpa_harness.report.grouping import group_results
 from sdpa_harness.report.sections import Item
-from sdpa_harness.results.records import Finding, Result, Run
+from sdpa_harness.results.records import GRADIENTS, Finding, Result, Run
 
 MAX_ITEMS = 20  # in a section
 LOG_LINES = 6
@@ -34,7 +34,10 @@ def failure_label(result: Result) -> str:
         return f"known issue {result.known}"
     findings = [finding for finding in result.findings if not finding.known] or result.findings
     kinds = ", ".join(sorted({finding.kind for finding in findings})) or result.status
-    return kinds + (" in gradients" if findings and all(each.tensor not in (None, "out") for each in findings) else "")
+    tensors = {finding.tensor or "out" for finding in findings}
+    if not tensors or "out" in tensors:
+        return kinds
+    return f"{kinds} in {'gradients' if tensors <= set(GRADIENTS) else ', '.join(sorted(tensors))}"
 
 
 def failure_lines(result: Result) -> list[str]:
@@ -68,7 +71,8 @@ def report_lines(case_id: str) -> list[str]:
 
 
 def dim_names(finding: Finding) -> tuple[str, ...]:
-    last = {"dk": ("keys", "features"), "dv": ("keys", "features"), "dmask": ("rows", "keys")}
+    last = dict.fromkeys(("dk", "dv", "present_key", "present_value", "rotated_k"), ("keys", "features"))
+    last |= dict.fromkeys(("dmask", "scores"), ("rows", "keys"))
     return ("items", "heads", *last.get(finding.tensor or "", ("rows", "features")))[-len(finding.where) :]
 
 

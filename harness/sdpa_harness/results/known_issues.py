@@ -16,7 +16,7 @@ from sdpa_harness.errors import UsageError
 from sdpa_harness.results.files import MEGABYTE, Versioned, blaming, read_text, require_schema
 from sdpa_harness.results.records import FINDING_KINDS, Environment, Finding, Result, case_of
 
-SHIPPED = Path(__file__).with_name("known_issues.toml")
+SHIPPED = [Path(__file__).with_name("known") / f"{name}.toml" for name in ("sdpa", "onnx", "compiled")]
 
 _Names = Annotated[list[str], Meta(min_length=1)]
 
@@ -38,11 +38,14 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True):
     kernels: _Names | None = None
     tensors: _Names | None = None
     platforms: _Names | None = None
+    message: str = ""
     torch: str = ""
+    libraries: dict[str, str] = {}
     case: dict[str, list[bool | float | str] | Bounds] = {}
 
     def __post_init__(self) -> None:
-        SpecifierSet(self.torch)
+        for versions in (self.torch, *self.libraries.values()):
+            SpecifierSet(versions)
         for kind in self.findings:
             require_choice("finding", kind, FINDING_KINDS)
         for axis, condition in self.case.items():
@@ -51,9 +54,13 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True):
                 check_choice(axis, value)
 
     def applies_in(self, environment: Environment) -> bool:
-        with blaming("the run's torch version"):
-            release = Version(environment.torch).base_version  # a nightly counts as the release that it leads to
-        return _allows(self.platforms, environment.platform) and release in SpecifierSet(self.torch)
+        found = {**environment.details, "torch": environment.torch}
+        for library, versions in {**self.libraries, "torch": self.torch}.items():
+            with blaming(f"the run's {library} version"):
+                # A nightly counts as the release that it leads to.
+                if library not in found or Version(found[library]).base_version not in SpecifierSet(versions):
+                    return False
+        return _allows(self.platforms, environment.platform)
 
     def covers(self, result: Result, finding: Finding | None = None) -> bool:
         """Whether the check is one on which this fault is expected. In a model, the call behind a finding counts."""
@@ -71,14 +78,16 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True):
         """Whether a passing check is evidence that the fault is gone."""
         if result.status != "pass" or result.model or not self.covers(result):
             return False
-        outputs = ["out", *case_of(result.case).problem.gradients]
+        outputs = ["out", *(problem := case_of(result.case).problem).gradients, *problem.side_outputs]
         needs_padding_rows = self.findings == ["lost_normalizer"]
         return any(_allows(self.tensors, name) for name in outputs) and bool(
             result.padding_rows or not needs_padding_rows
         )
 
     def explains(self, finding: Finding) -> bool:
-        return finding.kind in self.findings and _allows(self.tensors, finding.tensor)
+        return (
+            finding.kind in self.findings and _allows(self.tensors, finding.tensor) and self.message in finding.message
+        )
 
 
 class _File(Struct, forbid_unknown_fields=True):
@@ -98,7 +107,7 @@ def _satisfies(value: Any, condition: list[bool | float | str] | Bounds) -> bool
 
 def load_known_issues(extra_files: Iterable[Path] = ()) -> list[KnownIssue]:
     issues: dict[str, KnownIssue] = {}
-    for path in (SHIPPED, *extra_files):
+    for path in (*SHIPPED, *extra_files):
         with blaming(path):
             document = msgspec.toml.decode(read_text(path, MEGABYTE))
             require_schema(msgspec.convert(document, Versioned).schema)

@@ -19,9 +19,10 @@ Status = Literal["pass", "fail", "error", "crash", "timeout", "unsupported", "ou
 FAILURES: tuple[Status, ...] = ("error", "fail", "timeout", "crash")
 EXECUTED: tuple[Status, ...] = ("pass", *FAILURES)
 
+GRADIENTS = ("dq", "dk", "dv", "dmask")
 FINDING_KINDS = (
     *("mismatch", "nonfinite", "bias", "noise", "lost_normalizer"),
-    *("type", "shape", "dtype", "device", "wrong_kernel"),
+    *("type", "shape", "dtype", "device", "wrong_kernel", "traced_shape"),
     *("input_changed", "out_of_bounds_write", "output_overwritten", "stale_memory", "not_repeatable"),
     *("shared_state", "earlier_call"),
     *("hidden_keys", "nan_lost", "weights_sum", "dv_sum", "accepted_invalid"),

@@ -36,7 +36,7 @@ class Malformed(Exception):
 
 def conventions_of(backend: Backend, guard: Guard | None, problem: Problem) -> Conventions:
     """One guard answers rows with no visible key itself."""
-    rescued = rescue_rows in getattr(guard, "guards", [guard]) and problem.mask != "none"
+    rescued = rescue_rows in getattr(guard, "guards", [guard]) and problem.mask != "none" and not problem.features
     return replace(backend.support.conventions, empty_rows="zeros") if rescued else backend.support.conventions
 
 
@@ -70,7 +70,7 @@ class Caller:
         """The outputs that can be judged, at rank 4, and what is wrong with the others."""
         problem, outputs, findings = self.problem, {}, []
         for name, found in answer.outputs.items():
-            like = problem.gradients.get(name, "grad_out")
+            like = (problem.gradients | problem.side_outputs).get(name, "grad_out")
             dtype = torch_dtype(problem.mask_dtype if like == "mask" else problem.dtype)
             shape = problem.shape(like)
             if finding := check_form(name, found, torch.Size(problem.at_rank(shape)), dtype, self._tensor_device):

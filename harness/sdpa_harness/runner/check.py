@@ -52,7 +52,7 @@ def _run(check: Check, device: torch.device, notify: Callable[[object], None]) -
         if reason := capacity.why_it_cannot_fit(call, device, unfused=backend.is_unfused(call, device)):
             return check.result(status="out_of_memory", reason=reason)
     if huge_calls:
-        notify(MoreTime(max(capacity.time_factor(call, device) for call in huge_calls)))
+        notify(MoreTime(backend.time_factor * max(capacity.time_factor(call, device) for call in huge_calls)))
     with capacity.refusing_overcommit(device) if huge_calls else contextlib.nullcontext():
         return _call_and_judge(check, backend, guard, device, notify)
 
@@ -92,7 +92,9 @@ def _call_and_judge(
         result.fingerprint = output_fingerprint(answer.outputs["out"])
     if guard and check.measured:
         inputs = check.case.inputs(device)  # a faulty kernel may have written to the others
-        result.cost = cost.measure(backend, guard, Call(inputs.q, inputs.k, inputs.v, inputs.options), notify)
+        result.cost = cost.measure(
+            backend, guard, caller.problem, Call(inputs.q, inputs.k, inputs.v, inputs.options), notify
+        )
     return result
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
+from sdpa_cases.problem import Problem
 from sdpa_harness.backends.base import Backend, SdpaBackend
 from sdpa_harness.backends.devices import is_usable, synchronize
 from sdpa_harness.backends.torch_sdpa import QuickMode
@@ -23,7 +24,9 @@ MIN_ROUNDS = 2
 ENOUGH_SECONDS = 0.02
 
 
-def measure(backend: Backend, guard: Guard, call: Call, notify: Callable[[object], None]) -> Cost | None:
+def measure(
+    backend: Backend, guard: Guard, problem: Problem, call: Call, notify: Callable[[object], None]
+) -> Cost | None:
     """Of the forward, and the backward if the call has one. None unless both forms run."""
     if not isinstance(backend, SdpaBackend):
         return None
@@ -39,7 +42,7 @@ def measure(backend: Backend, guard: Guard, call: Call, notify: Callable[[object
         return time.perf_counter() - start
 
     try:
-        with backend.unwatched() as bare:
+        with backend.unwatched(problem) as bare:
             forms = (bare, guard(bare))
             peaks = [_peak_bytes(call, run, form) for form in forms]  # also the warm-up
             rounds: list[list[float]] = []

@@ -29,7 +29,7 @@ def examine(
 ) -> tuple[list[Finding], Verdict | None]:
     problem, conventions = caller.problem, caller.conventions
     outputs, malformed = caller.well_formed(answer)
-    findings = [*malformed, *damage, *wrong_kernel(backend, answer)]
+    findings = [*malformed, *answer.findings, *damage, *wrong_kernel(backend, answer)]
     if "out" not in outputs:
         return findings, None
     oracle = _oracle(problem, device)

@@ -134,7 +134,7 @@ class _Router:
             return _on_math(call)
         problem = described.case.problem
         live = LiveCall(call, described, conventions_of(self._backend, self._guard, problem), hear)
-        attention = self._backend.attention(answer)
+        attention = self._backend.attention(answer, problem)
         try:
             if objection := self._backend.support.objection(problem):
                 raise Declined(f"declares no support for {objection}")
@@ -158,7 +158,7 @@ class _Router:
             self.backward_declined = "its output has no gradient"
         if self._guard and self._check.measured:
             apart = call.mapped(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad))
-            self.costs += filter(None, [cost.measure(self._backend, self._guard, apart, self._notify)])
+            self.costs += filter(None, [cost.measure(self._backend, self._guard, problem, apart, self._notify)])
         return out
 
     def backward(self, runnable: Runnable, out: Tensor) -> None:

@@ -14,7 +14,8 @@ from sdpa_cases import CaseError, captured
 from sdpa_harness.backends.devices import open_device
 from sdpa_harness.errors import HarnessError, HarnessFault, UsageError
 from sdpa_harness.runner.check import run_check
-from sdpa_harness.runner.messages import Check, Context, SurveyRequest, Task
+from sdpa_harness.runner.loading import load_backend
+from sdpa_harness.runner.messages import Check, Context, MoreTime, SurveyRequest, Task
 from sdpa_harness.runner.survey import survey
 
 _open_device = functools.cache(open_device)
@@ -41,6 +42,9 @@ def serve(connection: Connection) -> None:
 def _answer(request: SurveyRequest | Task | Check, device: torch.device, connection: Connection) -> object:
     if isinstance(request, SurveyRequest):
         return survey(request, device)
+    check = request.check if isinstance(request, Task) else request
+    if (factor := load_backend(check.backend).time_factor) > 1:
+        connection.send(MoreTime(factor))
     if isinstance(request, Task):
         return pkgutil.resolve_name(request.function)(request.check, device, connection.send, *request.arguments)
     return run_check(request, device, connection.send)

@@ -70,7 +70,7 @@ class Session:
     @cached_property
     def plan(self) -> Plan:
         request = self.request
-        names = list(dict.fromkeys(request.backends or [*backends.BUILT_IN, *request.required]))
+        names = list(dict.fromkeys(request.backends or [*backends.for_suite(request.suite), *request.required]))
         survey = self.survey(map(Target, names), self._chosen_guards())
         self._refuse_missing(request.required, survey)
         if survey.unavailable.keys() >= set(names):
@@ -82,7 +82,7 @@ class Session:
         # A backend that was named, or that this platform used to have, is reported check by check when it is missing.
         expected = set(request.backends)
         if baseline and baseline.header.environment.platform == environment.platform:
-            expected |= baseline.passing_backends()
+            expected |= baseline.passing_backends() - backends.LIBRARIES.keys()  # an extra may be left out
         names = [name for name in names if name in expected or name not in survey.unavailable]
         header = RunHeader(
             harness=__version__,
@@ -125,8 +125,8 @@ class Session:
     def _refuse_missing(self, needed: Sequence[str], survey: Survey) -> None:
         for name in needed:
             if reason := survey.unavailable.get(name):
-                unavailable = self.survey(map(Target, backends.BUILT_IN)).unavailable
-                choices = ", ".join(other for other in backends.BUILT_IN if other not in unavailable)
+                unavailable = self.survey(map(Target, backends.TORCH)).unavailable
+                choices = ", ".join(other for other in backends.TORCH if other not in unavailable)
                 raise UsageError(f"the backend {name} is unavailable ({reason}); choose from {choices}")
 
     def _checks(self, names: list[str], survey: Survey) -> list[Check]:

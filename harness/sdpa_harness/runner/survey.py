@@ -1,8 +1,12 @@
 """What planning has to ask torch: which backends there are, and which cases each guard would alter."""
 
+import importlib
+from importlib.util import find_spec
+
 import torch
 
 from sdpa_harness import guards
+from sdpa_harness.backends import LIBRARIES
 from sdpa_harness.backends.devices import like_devices
 from sdpa_harness.backends.environment import describe_environment
 from sdpa_harness.oracle.fingerprints import reference_fingerprints
@@ -16,8 +20,13 @@ def survey(request: SurveyRequest, device: torch.device) -> Survey:
     chosen = list(map(Target, guards.BUILT_IN) if request.guards is None else request.guards)
     for target in chosen:
         load_guard(target)
+    environment = describe_environment(device)
+    packages = {package for name in backends.keys() & LIBRARIES.keys() for package in LIBRARIES[name].packages}
+    environment.details |= {
+        name: importlib.import_module(name).__version__ for name in sorted(packages) if find_spec(name)
+    }
     return Survey(
-        describe_environment(device),
+        environment,
         unavailable={name: why for name, backend in backends.items() if (why := backend.why_unavailable(device))},
         conventions={
             name: how for name, backend in backends.items() if (how := backend.support.conventions.departures())

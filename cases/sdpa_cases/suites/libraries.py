@@ -1,0 +1,116 @@
+"""Suites for backends that pay for each new shape, and so reuse a few."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from sdpa_cases.case import Case, grid
+
+Axes = dict[str, Any]
+
+OPSETS = (23, 24, 25)
+_SMALL: Axes = {"heads": 4, "q_len": 9, "kv_len": 21}
+_MASKS: list[Axes] = [
+    {"mask": "holes"},
+    {"mask": "dead_rows", "mask_shape": "qk"},
+    {"mask": "holes", "mask_type": "additive", "mask_shape": "1hqk"},
+    {"mask": "dead_rows", "mask_type": "additive", "mask_shape": "b1qk"},
+    {"mask": "padding", "mask_shape": "b11k"},
+]
+_MASKINGS: list[Axes] = [{}, {"causal": True}, *_MASKS, *({**mask, "and_causal": True} for mask in _MASKS[::2])]
+_WINDOWS: list[Axes] = [{"left": 3}, {"left": 2, "right": 1}, {"left": 0, "right": 0}]
+
+
+def _crossed(*choices: list[Axes]) -> Iterator[Case]:
+    for parts in itertools.product(*choices):
+        yield from grid(**{axis: value for part in (_SMALL, *parts) for axis, value in part.items()})
+
+
+def onnx() -> Iterator[Case]:
+    """ONNX's Attention and RotaryEmbedding, opset by opset. Needs the extra `onnx`."""
+    each_opset: list[Axes] = [{"opset": opset} for opset in OPSETS]
+    forms: list[Axes] = [{"merged_heads": [False, True], "kv_heads": [4, 2]}]
+    caches: list[Axes] = [{}, {"past": 12}, {"past": 20, "q_len": 1}, {"past": 5}]
+    yield from _crossed(each_opset, forms, _MASKINGS, caches, [{"softcap": [0.0, 2.0]}])
+    yield from _crossed(
+        each_opset, _MASKINGS, caches[:2], [{"scores": ["raw", "capped", "masked", "weights"], "softcap": [0.0, 2.0]}]
+    )
+    precisions: list[Axes] = [
+        {"dtype": ["fp16", "bf16", "fp64"]},
+        {"dtype": ["fp16", "fp32"], "softmax": ["fp16", "fp32", "fp64"]},
+    ]
+    yield from _crossed(
+        each_opset, precisions, _MASKINGS[:3], [{"merged_heads": True}, {"past": 12, "scores": "weights"}]
+    )
+    others: list[Axes] = [
+        {"scale": [1, 0.0625, 0, -0.25]},
+        {"v_dim": [8, 24]},
+        {"kv_heads": 1},
+        {"values": ["large", "negative", "pick", "count"], "kv_len": 300},
+        {"q_len": 30},
+    ]
+    yield from _crossed(each_opset, others, [{"merged_heads": True, "causal": [False, True]}])
+    yield from _crossed(each_opset, others[1:2], [{"past": [0, 12]}])
+    exported: list[Axes] = [{"scale": [0.0625, 0, -0.25]}, {"dtype": ["fp16", "bf16"]}]
+    yield from _crossed(each_opset[:1], exported)
+    yield from _crossed(each_opset, [{"dtype": "fp64", "head_dim": 24}])  # its default scale is no float32
+    shapes: list[Axes] = [{"mask": "holes", "mask_shape": ["k", "1k", "hqk", "11qk", "bh1k"]}]
+    padding: list[Axes] = [{"mask": "dead_rows", "mask_type": "additive", "mask_fill": ["min", "-1e4"]}]
+    yield from _crossed(each_opset, [*shapes, *padding], [{"merged_heads": True}])
+
+    lengths: list[Axes] = [{"lengths": ["ragged", "empty"], "offset": "end", "batch": 3}]
+    yield from _crossed(each_opset[1:], forms, _MASKINGS, lengths)
+    yield from _crossed(each_opset[1:], _MASKS, [{"mask_keys": 16}], [*caches[:2], {"lengths": "ragged"}])
+    yield from _crossed(each_opset[2:], _WINDOWS, [_MASKINGS[0], *_MASKS[:3]], [*caches, *lengths], [{"kv_heads": 2}])
+    yield from _crossed(each_opset[2:], [{"left": 3, "causal": True, "softcap": [0.0, 2.0]}], [*caches, *lengths])
+
+    rotary: Axes = {
+        "rotary": ["half", "interleaved"],
+        "rotary_dim": [0, 8],
+        "position_ids": [False, True],
+        "kv_heads": 2,
+    }
+    yield from _crossed([rotary], [{"merged_heads": [False, True], "dtype": ["fp32", "fp16", "bf16"], "past": [0, 12]}])
+    yield from _crossed(each_opset[1:], [rotary])
+
+
+def compiled() -> Iterator[Case]:
+    """XLA, flex_attention and attention under torch.compile. XLA needs the extra `jax`."""
+    # Two blocks of keys, and a ragged last one.
+    base: list[Axes] = [{"heads": 2, "q_len": 130, "kv_len": 200}]
+    by_token = {f"{tensor}_layout": "bshd" for tensor in "qkv"}
+    yield from _crossed(base, [{"values": ["normal", "large", "negative", "pick", "count"], "causal": [False, True]}])
+    yield from _crossed(base, [{"mask": ["holes", "dead_rows", "padding", "late", "window"], "mask_shape": "b1qk"}])
+    yield from _crossed(
+        base, [{"mask": ["holes", "dead_rows", "window"], "mask_type": "additive", "mask_shape": "b1qk"}]
+    )
+    yield from _crossed(
+        base, [*_WINDOWS, {"left": 70, "causal": True}, {"lengths": ["ragged", "empty"], "causal": [False, True]}]
+    )
+    yield from _crossed(
+        base,
+        [{"causal": True, "offset": ["end", "3", "-2"]}, {"mask": "holes", "mask_shape": "b1qk", "and_causal": True}],
+    )
+    yield from _crossed(base, [{"softcap": 2.0, "values": "large", "causal": [False, True]}])
+    yield from _crossed(base, [{"heads": 4, "kv_heads": 2, "scale": 0.5, "dtype": "bf16"}, {"grads": "qkv"}])
+    # With as many heads as keys, a confusion of the two dims passes every check of shapes.
+    yield from _crossed([{"batch": 1, "heads": 8, "q_len": 8, "kv_len": [8, 12], **by_token}])
+
+    # What front ends hand to cuDNN: a dense bias, which may be all zeros, and the scale folded into K.
+    dense: Axes = {
+        "mask_type": "additive",
+        "mask_fill": "-1e4",
+        "prescaled": True,
+        "q_len": 64,
+        "kv_len": 128,
+        "heads": 2,
+    }
+    biases: list[Axes] = [{"mask": "window", "window": 128}, {"mask": "padding"}, {"mask": "lower_right"}]
+    sizes: list[Axes] = [{"dtype": ["fp16", "bf16"], "head_dim": 64}, {"dtype": "bf16", "head_dim": [8, 128, 136]}]
+    yield from _crossed([dense], sizes, biases, [{"grads": ["", "qkv"]}])
+    yield from _crossed(
+        [dense], [{"dtype": "bf16", "head_dim": 64, "mask": "padding", "mask_shape": "b11k", "grads": "qkvm"}]
+    )
+    yield from _crossed(
+        [{"prescaled": True, "dtype": ["fp64", "bf16"], "causal": True, "grads": "qkv", "kv_len": 16, "q_len": 16}]
+    )

@@ -1,0 +1,191 @@
+"""Attention under torch.compile. Dynamo falls back silently, so each call proves that compiled code ran."""
+
+import functools
+import math
+import re
+import types
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch._inductor.compile_fx
+from torch import Tensor
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+Report = dict[str, Any]
+
+_KERNEL_OP = re.compile(r"aten::_scaled_dot_product_(\w+)")
+_KERNELS = {
+    "flash_attention_for_cpu": "cpu",
+    "flash_attention": "flash",
+    "efficient_attention": "efficient",
+    "cudnn_attention": "cudnn",
+}
+# How torch says that it has no such kernel.
+_REFUSAL = re.compile(r"(NotImplementedError|NYI): (.*)")
+
+
+class _Compiled:
+    """One function for one form of call, so that no limit on recompilation is reached."""
+
+    def __init__(self, function: Any) -> None:
+        own = types.FunctionType(function.__code__.replace(), function.__globals__, argdefs=function.__defaults__)
+        self._function = torch.compile(own, backend=self._inductor, fullgraph=True, dynamic=False)
+        self._runs = 0
+        self._refusal: str | None = None
+        self.kernel: str | None = None  # the fused SDPA kernel in the compiled code, if it has one
+
+    def _inductor(self, graph: Any, examples: Any) -> Callable[..., Any]:
+        compiled: Any = torch._inductor.compile_fx.compile_fx(graph, examples)
+
+        def counted(*args: Any) -> Any:
+            self._runs += 1
+            return compiled(*args)
+
+        return counted
+
+    def __call__(self, *args: Any) -> Tensor:
+        if self._refusal:
+            raise NotImplementedError(self._refusal)
+        before = self._runs
+        try:
+            out: Tensor = self._function(*args)
+        except Exception as error:
+            if refusal := _REFUSAL.search(f"{type(error).__name__}: {error}"):
+                self._refusal = refusal[2]
+                raise NotImplementedError(self._refusal) from None
+            raise
+        if self._runs == before:
+            raise RuntimeError("the call ran without its compiled code")
+        if not before:
+            with torch.autograd.profiler.profile() as profile:
+                self._function(*args)
+            ops = (found[1] for event in profile.function_events if (found := _KERNEL_OP.fullmatch(event.name)))
+            self.kernel = next((_KERNELS[op] for op in ops if op in _KERNELS), None)
+        return out
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(function: Any, form: object) -> _Compiled:
+    return _Compiled(function)
+
+
+def _compiled_for(function: Any, *args: Any) -> _Compiled:
+    def form(arg: Any) -> object:
+        return (arg.shape, arg.stride(), arg.dtype, arg.device, arg.requires_grad) if torch.is_tensor(arg) else arg
+
+    return _compiled(function, tuple(map(form, args)))
+
+
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Any) -> Tensor:
+    return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, **dict(options))
+
+
+def compiled(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    *,
+    report: Report | None = None,
+    **options: Any,
+) -> Tensor:
+    args = (query, key, value, attn_mask, tuple(options.items()))
+    out = (function := _compiled_for(_sdpa, *args))(*args)
+    ({} if report is None else report)["kernel"] = function.kernel or "math"
+    return out
+
+
+def _by_hand(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, divisor: float, order: Any) -> Tensor:
+    """As models write it. Tensors that lie token by token are permuted here, where the pattern matcher sees it."""
+    query = query.permute(0, 2, 1, 3) if order[0] else query
+    key = key.permute(0, 2, 3, 1) if order[1] else key.transpose(-2, -1)
+    value = value.permute(0, 2, 1, 3) if order[2] else value
+    scores = torch.matmul(query, key) / divisor
+    return torch.matmul((scores if mask is None else scores + mask).softmax(dim=-1), value)
+
+
+def inductor_fused(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+    *,
+    report: Report | None = None,
+) -> Tensor:
+    if scale == 0:
+        raise NotImplementedError("hand-written attention divides by the inverse of the scale")
+    order = tuple(not each.is_contiguous() and each.transpose(1, 2).is_contiguous() for each in (query, key, value))
+    given = (
+        each.transpose(1, 2) if by_token else each for each, by_token in zip((query, key, value), order, strict=True)
+    )
+    args = (*given, attn_mask, query.shape[-1] ** 0.5 if scale is None else 1 / scale, order)
+    out = (function := _compiled_for(_by_hand, *args))(*args)
+    if function.kernel is None:
+        raise NotImplementedError("Inductor did not rewrite it into a fused SDPA kernel")
+    ({} if report is None else report)["kernel"] = function.kernel
+    return out
+
+
+def _flex(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, options: Any, blocks: Any) -> Any:
+    scale, softcap, enable_gqa = options
+
+    def modified(score: Tensor, item: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
+        score = softcap * torch.tanh(score / softcap) if softcap else score
+        return score if bias is None else score + bias[item, head, row, column]
+
+    return flex_attention(query, key, value, modified, blocks, scale=scale, enable_gqa=enable_gqa)
+
+
+def _visible(shape: Sequence[int], device: torch.device, is_causal: bool, more: dict[str, Any]) -> Tensor:
+    length = torch.tensor(more.get("lengths", [shape[3]]), device=device).view(-1, 1, 1, 1)
+    offset = length - shape[2] if more.get("offset") == "end" else int(more.get("offset", 0))
+    key = torch.arange(shape[3], device=device)
+    ahead = key - torch.arange(shape[2], device=device)[:, None] - offset
+    left, right = more.get("left", math.inf), 0 if is_causal else more.get("right", math.inf)
+    visible: Tensor = (key < length) & (ahead >= -left) & (ahead <= right)
+    return visible
+
+
+def _flex_attention(
+    compiling: bool,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    report: Report | None = None,
+    softcap: float = 0.0,
+    **more: Any,
+) -> Tensor:
+    """Which keys are visible is data here, so that all patterns of one shape share a kernel."""
+    shape = (*query.shape[:3], key.shape[2])
+    visible, bias = _visible(shape, query.device, is_causal, more), None
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        visible = visible & attn_mask
+    elif attn_mask is not None:
+        bias = attn_mask.expand(shape)
+    visible = visible.expand(shape).clone(memory_format=torch.contiguous_format)
+    blocks = create_block_mask(
+        lambda item, head, row, column: visible[item, head, row, column],
+        shape[0],
+        shape[1],
+        shape[2],
+        shape[3],
+        device=str(query.device),
+    )
+    args = (query, key, value, bias, (scale, softcap, enable_gqa))
+    ({} if report is None else report)["kernel"] = "flex" if compiling else "flex-eager"
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that it is not compiled
+        out: Tensor = (_compiled_for(_flex, *args) if compiling else _flex)(*args, blocks)
+    return out
+
+
+flex = functools.partial(_flex_attention, True)
+flex_eager = functools.partial(_flex_attention, False)
