@@ -7,6 +7,7 @@ import torch
 from builders import make_environment, make_result, make_run
 from sdpa_cases import Case
 from sdpa_cases.traits import TRAITS
+from sdpa_harness.backends.environment import describe_environment
 from sdpa_harness.errors import UsageError
 from sdpa_harness.report.summary import summarize
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
@@ -50,6 +51,9 @@ LIBRARY_TRIGGERS = {
     "onnxruntime-refuses-zero-scale": f"{SMALL}-scale:0",
     "onnxruntime-fp64-default-scale": "fp64-b2-h3-lq9-lk21-d24",
     "inductor-fuses-permuted-keys": "fp32-b1-h8-lq8-lk8-d16-k:bshd",
+    "flex-cpu-loses-nan": "fp32-b2-h2-lq130-lk200-d16",
+    "flex-cpu-reads-past-the-keys": "fp32-b1-h2-lq8-lk8-d16",
+    "nested-math-computes-in-half": "fp16-b2-h3-lq1-lk20-d16-values:overflow-requests:1x20.1x9",
     "xla-fp16-raises-under-jit": "fp16-b2-h3-lq9-lk21-d16",
     "xla-fp64-softmax-in-fp32": "fp64-b2-h3-lq9-lk21-d16",
     "xla-empty-rows-give-nan": f"{SMALL}-mask:dead_rows-mtype:additive",
@@ -86,8 +90,9 @@ def test_the_harness_sees_an_issue_exactly_when_plain_torch_does(issue_id, worke
         pytest.skip(result.reason)
     plain = program("repro")
     assert plain.returncode <= 0 or "AssertionError" in plain.stderr
-    issues = [issue for issue in SHIPPED.values() if issue.applies_in(make_environment(torch=torch.__version__))]
-    assert (result.status == "pass", known(result, issues)) == ((False, issue_id) if plain.returncode else (True, None))
+    issues = [issue for issue in SHIPPED.values() if issue.applies_in(describe_environment(torch.device("cpu")))]
+    assert known(result, issues) or result.status == "pass"
+    assert (issue_id in {finding.known for finding in result.findings}) == bool(plain.returncode)
 
 
 @pytest.mark.parametrize(

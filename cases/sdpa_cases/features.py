@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sdpa_cases import noise
+from sdpa_cases import noise, requests
 from sdpa_cases.problem import Problem
 
 _QUARTERS = {"ragged": (3, 1, 2, 4), "empty": (0, 3, 4, 1)}
@@ -15,6 +15,8 @@ _QUARTERS = {"ragged": (3, 1, 2, 4), "empty": (0, 3, 4, 1)}
 
 def key_lengths(problem: Problem) -> list[int]:
     """How many keys of each batch item are no padding."""
+    if problem.requests:
+        return [each.keys for each in requests.parse(problem.requests)[0]]
     quarters = _QUARTERS.get(problem.lengths, (4,))
     return [-(-problem.kv_len * quarters[item % len(quarters)] // 4) for item in range(problem.batch)]
 
@@ -27,10 +29,14 @@ def keywords(problem: Problem) -> dict[str, Any]:
 def hidden_by_position(problem: Problem, rows: slice, lengths: Sequence[int] | None = None) -> NDArray[np.bool_]:
     """Of the shape (batch, 1, rows, keys). `lengths` stands in for the problem's own."""
     length = np.array(key_lengths(problem) if lengths is None else lengths).reshape(-1, 1, 1, 1)
-    offset = length - problem.q_len if problem.offset == "end" else int(problem.offset or problem.past)
-    key = np.arange(problem.kv_len)
-    ahead = key - (np.arange(problem.q_len)[rows, None] + offset)
-    hidden = (key >= length) | (problem.is_causal & (ahead > 0))
+    queries = np.array(
+        [each.queries for each in requests.parse(problem.requests)[0]] if problem.requests else [problem.q_len]
+    )
+    queries = queries.reshape(-1, 1, 1, 1)
+    offset = length - queries if problem.offset == "end" or problem.requests else int(problem.offset or problem.past)
+    key, row = np.arange(problem.kv_len), np.arange(problem.q_len)[rows, None]
+    ahead = key - (row + offset)
+    hidden = (key >= length) | (row >= queries) | (problem.is_causal & (ahead > 0))
     hidden |= (problem.left >= 0) & (ahead < -problem.left)
     hidden |= (problem.right >= 0) & (ahead > problem.right)
     return np.asarray(hidden | (key >= (problem.mask_keys or problem.kv_len)))

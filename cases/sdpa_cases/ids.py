@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from sdpa_cases import requests
 from sdpa_cases.errors import CaseError, require_choice
 from sdpa_cases.problem import DTYPES
 from sdpa_cases.rules import TENSORS
@@ -48,6 +49,16 @@ _PARTS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "softmax:": ("softmax", str),
     "opset": ("opset", int),
     "prescaled": ("prescaled", lambda _: True),
+    "requests:": ("requests", str),
+    "prefix": ("prefix", int),
+    "block": ("block", int),
+    "shuffled": ("shuffled", lambda _: True),
+    "fused": ("fused", lambda _: True),
+    "flattened": ("flattened", lambda _: True),
+    "pad": ("pad_tokens", int),
+    "unused:": ("unused", str),
+    "host": ("host_excess", int),
+    "replays": ("replays", int),
     "dropout:": ("dropout", float),
     "invalid:": ("invalid", str),
     "grad:": ("grads", str),
@@ -70,7 +81,9 @@ _PARTS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "do:": ("grad_out_layout", str),
 }
 _ALWAYS_WRITTEN = ("b", "h", "lq", "lk", "d")
-_FLAGS = "|".join(("causal", "huge", "andcausal", "positions", "mergedheads", "prescaled"))
+_FLAGS = "|".join(
+    ("causal", "huge", "andcausal", "positions", "mergedheads", "prescaled", "shuffled", "fused", "flattened")
+)
 
 
 def format_id(axes: Mapping[str, Any], defaults: Mapping[str, Any]) -> str:
@@ -100,6 +113,9 @@ def parse_id(text: str) -> dict[str, Any]:
         axes[axis] = value
     if missing := [f"{prefix}N" for prefix in _ALWAYS_WRITTEN if _PARTS[prefix][0] not in axes]:
         raise CaseError(f"missing {', '.join(missing)}, as in {EXAMPLE}")
+    for size, value in requests.sizes(axes.get("requests", "")).items():
+        if axes[size] != value:
+            raise CaseError(f"these requests have the {size} {value}, not {axes[size]}")
     return axes
 
 

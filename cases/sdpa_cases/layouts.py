@@ -41,6 +41,8 @@ class Layouts:
             base, _ = parse_layout(tensor, layout)
             if problem.model != "none":
                 raise CaseError("a model decides its layouts itself")
+            if problem.requests:
+                raise CaseError("requests are laid out by the axes block, shuffled and fused")
             if tensor not in problem.tensors or (tensor, problem.mask_type) == ("mask", "causal_bias"):
                 raise CaseError(f"a {tensor} layout needs {'a mask tensor' if tensor == 'mask' else 'grads'}")
             if base == "expanded" and tensor != "mask" and not problem.repeats(tensor):

@@ -1,10 +1,11 @@
 """The mathematics of one attention call, apart from how its tensors lie in memory."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import dropwhile
 from typing import Any
 
+from sdpa_cases import requests
 from sdpa_cases.errors import require_choice
 from sdpa_cases.rules import check_problem
 
@@ -40,6 +41,7 @@ NAMED_AXES = {
     "rotary": ("none", "half", "interleaved"),
     "scores": ("none", "raw", "capped", "masked", "weights"),
     "softmax": ("none", *DTYPES),
+    "unused": ("junk", "nan"),
 }
 # These take their pattern from a capture, so no suite can generate them.
 CAPTURED_MASKS = ("captured", "captured_bias")
@@ -91,6 +93,7 @@ class Problem:
     pattern: str = ""
     data: str = ""
     model: str = "none"
+    replays: int = 0
     # Features, which SDPA lacks.
     softcap: float = 0.0
     left: int = -1
@@ -108,6 +111,16 @@ class Problem:
     softmax: str = "none"
     opset: int = 0
     prescaled: bool = False
+    requests: str = ""
+    prefix: int = 0
+    # How requests are handed over. These change no value.
+    block: int = 0
+    shuffled: bool = False
+    fused: bool = False
+    flattened: bool = False
+    pad_tokens: int = 0
+    unused: str = "junk"
+    host_excess: int = 0
 
     def __post_init__(self) -> None:
         self._normalize()
@@ -117,6 +130,8 @@ class Problem:
 
     def _normalize(self) -> None:
         """Give one problem one spelling, so that equal problems have equal ids."""
+        for size, value in requests.sizes(self.requests).items():
+            object.__setattr__(self, size, value)
         for size, default in (("kv_heads", self.heads), ("v_dim", self.head_dim)):
             object.__setattr__(self, size, getattr(self, size) or default)
         if isinstance(self.kv_len, _Unset):
@@ -160,6 +175,16 @@ class Problem:
     @property
     def features(self) -> dict[str, Any]:
         return {axis: value for axis, default in FEATURES.items() if (value := getattr(self, axis)) != default}
+
+    @property
+    def steps(self) -> list["Problem"]:
+        """The calls of a replay, each with values of its own. Any other problem is its one step."""
+        texts = self.requests.split("+") if self.requests else [""] * (self.replays or 1)
+        return [replace(self, requests=text, replays=0, seed=self.seed + at) for at, text in enumerate(texts)]
+
+    @property
+    def is_replay(self) -> bool:
+        return bool(self.replays) or "+" in self.requests
 
     @property
     def side_outputs(self) -> dict[str, str]:

@@ -8,6 +8,7 @@ import re
 from typing import TYPE_CHECKING
 
 from sdpa_cases.errors import CaseError, TooLarge
+from sdpa_cases.feature_rules import check_features, check_replays
 
 if TYPE_CHECKING:
     from sdpa_cases.problem import Problem
@@ -46,9 +47,10 @@ def check_problem(problem: Problem) -> None:
         _huge,
         _captured,
         _model,
-        _features,
     ):
         check(problem)
+    check_features(problem)
+    check_replays(problem)
 
 
 def _sizes(problem: Problem) -> None:
@@ -216,45 +218,6 @@ def _model(problem: Problem) -> None:
     scores = problem.batch * problem.heads * max(rows, keys) ** 2
     if problem.heads * problem.head_dim > MAX_MODEL_WIDTH or scores > MAX_MODEL_SCORES:
         raise TooLarge(f"a model may be {MAX_MODEL_WIDTH:,} wide, with {MAX_MODEL_SCORES:,} scores in a call")
-
-
-def _features(problem: Problem) -> None:
-    features = problem.features
-    if not features:
-        return
-    for name, least in {"left": -1, "right": -1, "past": 0, "mask_keys": 0, "rotary_dim": 0, "opset": 0}.items():
-        if type(value := getattr(problem, name)) is not int or not least <= value < 2**31:
-            raise CaseError(f"{name} must be a whole number from {least} to 2^31, not {value!r}")
-    unusual = problem.peculiarity not in (None, "a 1-D mask") or problem.autograd == "func"
-    if unusual or problem.huge or problem.dropout or problem.invalid != "none" or problem.mask_type == "causal_bias":
-        raise CaseError(f"{next(iter(features))} goes with no huge, unusual or invalid call, dropout or causal bias")
-    rotated = problem.rotary_dim or problem.head_dim
-    needs = {
-        "softcap": ("a finite number above 0", 0 < problem.softcap < math.inf),
-        "past": ("more keys than that", problem.past < problem.kv_len),
-        "offset": (
-            "end or a whole number, and no past",
-            re.fullmatch("end|-?[1-9][0-9]{0,8}", problem.offset) and not problem.past,
-        ),
-        "and_causal": ("a mask", problem.mask != "none"),
-        "mask_keys": (
-            "a mask with more keys than that",
-            problem.mask != "none" and problem.mask_keys < problem.shape("mask")[-1],
-        ),
-        "rotary": (
-            "an even number of features, up to head_dim, and no grads",
-            rotated % 2 == 0 and rotated <= problem.head_dim and not problem.grads,
-        ),
-        **dict.fromkeys(("rotary_dim", "position_ids"), ("rotary", problem.rotary != "none")),
-        "scores": (
-            "the mask fill -inf, and at most 2^24 scores",
-            problem.mask_fill == "-inf" and math.prod(problem.score_shape) <= 2**24,
-        ),
-        "opset": ("a number from 23 on", problem.opset >= 23),
-    }
-    for name in features.keys() & needs.keys():
-        if not needs[name][1]:
-            raise CaseError(f"{name} needs {needs[name][0]}")
 
 
 def require_letters(what: str, value: object, letters: str) -> None:

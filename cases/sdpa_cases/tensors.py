@@ -51,7 +51,7 @@ def build_inputs(problem: Problem, placements: Mapping[str, Placement], device: 
             buffers[name] = torch.full((extent + 2 * MARGIN,), poison, dtype=dtype, device=device)
         views[tensor] = _view(buffers[name], placement)
         passed[tensor] = _view(buffers[name], placement.reshaped(problem.at_rank(placement.shape)))
-        _write(problem, tensor, views[tensor])
+        write(problem, tensor, views[tensor])
     leaves = {name: passed[tensor] for name, tensor in problem.gradients.items()}
     if "dmask" in leaves and placements["mask"].shape != problem.shape("mask"):
         # A learned bias is a leaf before it is expanded.
@@ -97,7 +97,7 @@ def _view(buffer: torch.Tensor, placement: Placement) -> torch.Tensor:
     return buffer.as_strided(placement.shape, placement.strides, MARGIN + placement.offset).detach()
 
 
-def _write(problem: Problem, tensor: str, view: torch.Tensor) -> None:
+def write(problem: Problem, tensor: str, view: torch.Tensor) -> None:
     if problem.huge:
         RowTable(problem, tensor, view.device).fill(stored_once(view))
     else:

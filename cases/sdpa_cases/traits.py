@@ -11,6 +11,8 @@ from sdpa_cases.problem import Problem
 
 def _empty_rows(case: Case) -> bool:
     problem = case.problem
+    if problem.requests:
+        return False  # the dense form has some, and no kernel sees them
     if problem.features and not problem.pattern:
         hidden = features.hidden_by_position(problem, slice(None))
         by_mask = ~masks.visible_keys(problem) if problem.mask != "none" and problem.mask_fill == "-inf" else False

@@ -43,6 +43,9 @@ def feature_keywords(problem: Problem) -> dict[str, Any]:
 
 
 def _tied(problem: Problem, tensor: str, content: torch.Tensor) -> torch.Tensor:
+    if problem.prefix and tensor in ("k", "v"):
+        content = content.clone()
+        content[1:, :, : problem.prefix] = content[:1, :, : problem.prefix]
     if not problem.overlap(tensor):
         return content
     distinct = content[tuple(map(slice, problem.distinct_shape(tensor)))]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from sdpa_cases import requests
 from sdpa_cases.case import AXES, Case
 from sdpa_cases.errors import CaseError
 from sdpa_cases.problem import SIZES
@@ -25,6 +26,9 @@ def changed(case: Case, **changes: Any) -> Case | None:
     """None if that is no case. An earlier call follows on each axis where it agreed with this one."""
     old = case.axes()
     axes = old | changes
+    if old["requests"] and "requests" not in changes:
+        axes["requests"] = requests.resized(old["requests"], axes["batch"], axes["q_len"], axes["kv_len"])
+    axes["shuffled"] &= bool(axes["block"])
     for size, leader in (("kv_heads", "heads"), ("v_dim", "head_dim")):
         if size not in changes and old[size] == old[leader]:
             axes[size] = axes[leader]

@@ -7,18 +7,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sdpa_harness.backends.packed import packed
     from sdpa_harness.backends.support import supports
     from sdpa_harness.capturing.recorder import capture
     from sdpa_harness.errors import WrongCall
     from sdpa_harness.testing import assert_conforms
 
 __version__ = "0.1.0"
-__all__ = ["WrongCall", "assert_conforms", "capture", "supports"]
+__all__ = ["WrongCall", "assert_conforms", "capture", "packed", "supports"]
 
 _HOMES = {
     "WrongCall": "sdpa_harness.errors",
     "assert_conforms": "sdpa_harness.testing",
     "capture": "sdpa_harness.capturing.recorder",
+    "packed": "sdpa_harness.backends.packed",
     "supports": "sdpa_harness.backends.support",
 }
 

@@ -8,6 +8,7 @@ from sdpa_cases.errors import CaseError
 from sdpa_cases.problem import Problem
 from sdpa_cases.suites import own
 from sdpa_cases.suites.captures import from_capture
+from sdpa_cases.suites.decode import decode
 from sdpa_cases.suites.huge import huge
 from sdpa_cases.suites.libraries import compiled, onnx
 from sdpa_cases.suites.models import models
@@ -17,7 +18,7 @@ from sdpa_cases.suites.regressions import regressions
 from sdpa_cases.suites.smoke import smoke
 
 SUITES: dict[str, Callable[[], Iterable[Case]]] = {
-    build.__name__: build for build in (smoke, pr, nightly, regressions, huge, models, onnx, compiled)
+    build.__name__: build for build in (smoke, pr, nightly, regressions, huge, models, onnx, compiled, decode)
 }
 
 

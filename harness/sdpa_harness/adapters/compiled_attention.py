@@ -23,7 +23,7 @@ _KERNELS = {
     "cudnn_attention": "cudnn",
 }
 # How torch says that it has no such kernel.
-_REFUSAL = re.compile(r"(NotImplementedError|NYI): (.*)")
+_REFUSAL = re.compile(r"(NotImplementedError|NYI)(?:: |\(')([^'\n]*)")
 
 
 class _Compiled:
@@ -181,7 +181,9 @@ def _flex_attention(
     )
     args = (query, key, value, bias, (scale, softcap, enable_gqa))
     ({} if report is None else report)["kernel"] = "flex" if compiling else "flex-eager"
-    with warnings.catch_warnings():
+    # Even uncompiled, it has Dynamo trace each new form of call, and breaks at the limit of those.
+    limits = torch._dynamo.config.patch(cache_size_limit=2**16, accumulated_cache_size_limit=2**16)
+    with warnings.catch_warnings(), limits:
         warnings.simplefilter("ignore")  # that it is not compiled
         out: Tensor = (_compiled_for(_flex, *args) if compiling else _flex)(*args, blocks)
     return out

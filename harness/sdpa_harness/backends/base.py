@@ -2,6 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.autograd.graph import save_on_cpu
 
 from sdpa_cases import Case
 from sdpa_cases.problem import Problem
-from sdpa_cases.tensors import Inputs
+from sdpa_cases.tensors import Inputs, write
 from sdpa_harness.backends.support import Support
 from sdpa_harness.guards.calls import Attention, Guard
 from sdpa_harness.results.records import Finding
@@ -30,10 +31,46 @@ class Answer:
     findings: list[Finding] = field(default_factory=list)  # that only the backend can see
 
 
+class Stage(ABC):
+    """One set of buffers, through which the steps of a replay go."""
+
+    @abstractmethod
+    def load(self, step: Problem) -> None:
+        """Write a step's values into the buffers, and do what a graph cannot."""
+
+    @abstractmethod
+    def launch(self) -> None:
+        """The work that a graph captures."""
+
+    @abstractmethod
+    def collect(self) -> None:
+        """Put the step's outputs into the answer."""
+
+    def buffers(self) -> dict[str, torch.Tensor]:
+        """The backend's own, which must stay where they are."""
+        return {}
+
+
+class _DenseStage(Stage):
+    def __init__(self, inputs: Inputs, run: Callable[[], None]) -> None:
+        self._inputs, self._run = inputs, run
+
+    def load(self, step: Problem) -> None:
+        for name, view in self._inputs.views.items():
+            write(step, name, view)
+
+    def launch(self) -> None:
+        self._run()
+
+    def collect(self) -> None:
+        """The outputs of the captured call are those of every replay."""
+
+
 class Backend(ABC):
-    support = Support(invalid_calls=True)
+    support = Support(invalid_calls=True, replay=True)
     forced_kernel: str | None = None
     time_factor = 1  # times the timeout, for one that compiles
+    replays_eagerly = False
 
     def why_unavailable(self, device: torch.device) -> str | None:
         return None
@@ -49,6 +86,12 @@ class Backend(ABC):
         With `interleave`, a forward of other values comes between the forward and the backward, as a model's next
         layer does.
         """
+
+    def stage(self, problem: Problem, inputs: Inputs, answer: Answer) -> Stage:
+        """For a replay. Raises Declined unless the backend claims to take it."""
+        if not self.support.replay:
+            raise Declined("declares no support for replay")
+        return _DenseStage(inputs, lambda: self.run(problem, inputs, None, answer, interleave=False))
 
 
 class SdpaBackend(Backend):

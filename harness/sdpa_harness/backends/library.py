@@ -73,7 +73,7 @@ class LibraryBackend(UserBackend):
         return None if self._adapter().runtime_provider(device) else f"onnxruntime has no provider for {device} here"
 
     def attention(self, answer: Answer, problem: Problem) -> Attention:
-        function, features = getattr(self._adapter(), self._name.replace("-", "_")), feature_keywords(problem)
+        function, features = getattr(self._adapter(), self._library.function), feature_keywords(problem)
 
         def call(*tensors: torch.Tensor, **options: Any) -> torch.Tensor:
             report: dict[str, Any] = {}

@@ -29,6 +29,7 @@ class Support:
     dropout: bool = True
     invalid_calls: bool = False
     unusual_calls: bool | None = None
+    replay: bool = False
     conventions: Conventions = field(default_factory=Conventions)
     features: tuple[str, ...] = ()
 
@@ -77,6 +78,7 @@ def supports(
     dropout: bool = True,
     invalid_calls: bool = False,
     unusual_calls: bool | None = None,
+    replay: bool = False,
     precision: str | None = None,
     causal: Literal["top_left", "bottom_right"] = "top_left",
     empty_rows: Literal["zeros", "mean", "undefined"] = "zeros",
@@ -94,6 +96,7 @@ def supports(
         invalid_calls: True asks for the cases that are invalid calls, on which it must raise.
         unusual_calls: whether it takes inputs that are not 4-D, are empty or broadcast, a 1-D mask, and torch.func.
             Unless declared, any exception declines them.
+        replay: whether a CUDA or HIP graph can capture it, and replay it on changed values.
         precision: the format in which an approximate kernel multiplies: tf32, fp16, bf16, fp8, fp8_e5m2 or int8.
         causal: the corner of the score matrix through which the diagonal of `is_causal` runs.
         empty_rows: what a query that sees no key gets: zeros, the mean of V, or anything.
@@ -113,6 +116,7 @@ def supports(
         dropout=dropout,
         invalid_calls=invalid_calls,
         unusual_calls=unusual_calls,
+        replay=replay,
         conventions=Conventions(causal=causal, empty_rows=empty_rows, precision=precision),
     )
 

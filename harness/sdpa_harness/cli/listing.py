@@ -67,7 +67,7 @@ def cases(
 
 @app.command()
 def known_issues() -> None:
-    """The upstream faults that ship with the harness, each with a reproduction in plain torch."""
+    """The upstream faults that ship with the harness, each with a reproduction."""
     items = [
         Item(issue.id, [issue.explanation, "", *(issue.reproduction or "").splitlines(), ""])
         for issue in load_known_issues()

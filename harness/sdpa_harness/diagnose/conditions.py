@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from sdpa_cases import Case
+from sdpa_cases import Case, requests
 from sdpa_cases.layouts import element_bytes
 from sdpa_cases.masks import BIASED_MASKS, visible_keys
+from sdpa_cases.packing import rows_of
 from sdpa_cases.placement import Placement
 from sdpa_cases.problem import SIZES, Problem
 from sdpa_cases.traits import TRAITS, has_hidden_rows
@@ -28,6 +29,14 @@ _FEATURE_WORDS = {
     "mask_keys": "a short mask",
     "rotary": "rotary embedding",
     "rotary_dim": "a partial rotation",
+    "prefix": "a shared prefix",
+    "block": "a paged cache",
+    "shuffled": "a shuffled block table",
+    "fused": "slices of fused tensors",
+    "flattened": "flattened requests",
+    "pad_tokens": "padding tokens",
+    "unused": "NaN in unused slots",
+    "host_excess": "host lengths above the device's",
 }
 _RELATIONS: dict[tuple[str, str], Callable[[Problem], bool]] = {
     ("GQA", "GQA"): lambda problem: problem.kv_heads != problem.heads,
@@ -100,6 +109,8 @@ def _facts(case: Case) -> dict[tuple[str, str], None]:
         **_earlier_call_facts(case),
         ("values", "the captured values"): bool(problem.data),
         **{(axis, _FEATURE_WORDS.get(axis, axis.replace("_", " "))): True for axis in features},
+        ("replay", "several steps"): problem.is_replay,
+        **(_request_facts(problem) if problem.requests else {}),
         ("mask", "is_causal"): problem.is_causal,
         ("mask", "a mask"): masked,
         ("mask", "a mask or is_causal"): masked or problem.causal,
@@ -125,6 +136,20 @@ def _facts(case: Case) -> dict[tuple[str, str], None]:
         **{("layout", text): holds for text, holds in _layout_facts(case)},
     }
     return dict.fromkeys(fact for fact, holds in facts.items() if holds)
+
+
+def _request_facts(problem: Problem) -> dict[tuple[str, str], bool]:
+    steps, block = requests.parse(problem.requests), problem.block
+    rows = [row for step in steps for row in rows_of(step, 0, flattened=problem.flattened)]
+    remainders = [row.keys % block for row in rows if block and row.queries]
+    facts = {
+        "a row with several queries": any(row.queries > 1 for row in rows),
+        "a request with no query": not all(each.queries for step in steps for each in step),
+        "a split that changes between steps": len({tuple(each.queries for each in step) for step in steps}) > 1,
+        "a partly filled last block": any(remainders),
+        "a request that fills its last block": not all(remainders),
+    }
+    return {("requests", text): holds for text, holds in facts.items()}
 
 
 def _differs_between_heads(problem: Problem) -> bool:

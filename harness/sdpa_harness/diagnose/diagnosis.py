@@ -74,7 +74,7 @@ def _diagnose(lab: Lab, folder: Path, scratch: Path) -> Diagnosis:
     if (
         finding.kind in WRONG_NUMBERS
         and finding.tensor == "out"
-        and not (problem.huge or problem.is_empty or problem.dropout)
+        and not (problem.huge or problem.is_empty or problem.dropout or problem.is_replay)
     ):
         diagnosis.explanation = lab.perform("explain:explanation", base)
     diagnosis.mending_guards = [] if lab.is_flaky else _mending_guards(lab, base)
@@ -136,6 +136,8 @@ def _mending_guards(lab: Lab, base: Case) -> list[str]:
 def _other_backends(lab: Lab, least: Case) -> dict[str, str]:
     statuses, library = {}, backends.LIBRARIES.get(lab.check.backend.name)
     names = dict.fromkeys([*backends.TORCH, *backends.for_suite(library and library.suite)])
+    if least.problem.requests:
+        names = dict.fromkeys(name for name in backends.for_suite("decode") if name not in backends.TORCH)
     unavailable = lab.worker.survey(SurveyRequest(list(map(Target, names)), (), [])).unavailable
     for name in names:
         if name not in (*unavailable, lab.check.backend.name):

@@ -11,7 +11,8 @@ from sdpa_cases import Case
 from sdpa_harness import adapters, backends
 from sdpa_harness.diagnose.lab import Lab, main_finding
 from sdpa_harness.diagnose.script_inputs import HELPERS, VALUES_FILE, Source, call_text, input_lines, torch_dtype_name
-from sdpa_harness.diagnose.script_tests import Test, assertions, tests_for
+from sdpa_harness.diagnose.script_packed import packed_body
+from sdpa_harness.diagnose.script_tests import Test, assertions, ending_of, tests_for
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.results.files import write_atomically
 from sdpa_harness.runner.messages import Check
@@ -48,18 +49,23 @@ def write_reproduction(lab: Lab, cases: Sequence[Case], folder: Path) -> Reprodu
         (case, Source(None)) for case in cases
     ]
     for case, source in drafts:
-        if not source.fits(case.problem) or (source.seed is None and case.problem.huge):
+        if not source.fits(case.problem) or (source.seed is None and (case.problem.huge or case.problem.requests)):
             continue
         if source.seed is None:
             lab.perform("script_trials:write_values", case, path.with_name(VALUES_FILE))
-        for body, test in _bodies(lab, case, source, conventions, path):
+        bodies = (
+            _packed_bodies(lab, case, source)
+            if case.problem.requests
+            else _bodies(lab, case, source, conventions, path)
+        )
+        for body, test in bodies:
             script = _head(lab.check, case, source) + body
             if not _ends_as_it_should(lab.perform("script_trials:ending", case, script, path, False), test):
                 continue
             control = "import torch\nfrom pathlib import Path\n" + body
             if (
                 conventions == Conventions()
-                and not case.problem.features
+                and not (case.problem.softcap if case.problem.requests else case.problem.features)
                 and lab.perform("script_trials:ending", case, control, path, True) != "passed"
             ):
                 continue
@@ -74,6 +80,13 @@ def write_reproduction(lab: Lab, cases: Sequence[Case], folder: Path) -> Reprodu
 
 def _ends_as_it_should(ending: str | None, test: Test) -> bool:
     return ending == test.ends_in if test.ends_in else ending is None
+
+
+def _packed_bodies(lab: Lab, case: Case, source: Source) -> Iterator[tuple[str, Test]]:
+    limit, device = lab.perform("script_trials:limit_for_any_draw", case), lab.session.plan.header.environment.device
+    result = lab.results[case]
+    body = packed_body(case.problem, device, source.seed or 0, limit, graphed=result.replay == "graph")
+    yield body, Test(ends_in=ending_of(main_finding(result)))
 
 
 def _bodies(lab: Lab, case: Case, source: Source, conventions: Conventions, path: Path) -> Iterator[tuple[str, Test]]:
@@ -110,15 +123,14 @@ def _head(check: Check, case: Case, source: Source) -> str:
     lines = [f'"""Exits non-zero while the fault lives. {case.id}"""', *(["import sys"] if own else [])]
     lines += [*(["from pathlib import Path"] if source.seed is None else []), "import torch"]
     lines += ['sys.path.append(".")'] if own else []
-    if library := backends.LIBRARIES.get(backend):
-        lines += _importing(f"{library.adapter}:{backend.replace('-', '_')}", "attention")
-    elif backend in backends.TORCH:
+    library = backends.LIBRARIES.get(backend)
+    if backend in backends.TORCH:
         lines.append("attention = torch.nn.functional.scaled_dot_product_attention")
-        if backend in _FLAGS:
-            lines.insert(-1, "from torch.nn.attention import SDPBackend, sdpa_kernel")
-            lines.append(f"attention = sdpa_kernel(SDPBackend.{_FLAGS[backend]})(attention)")
     else:
-        lines += _importing(backend, "attention")
+        lines += _importing(f"{library.adapter}:{library.function}" if library else backend, "attention")
+    if flag := _FLAGS.get(library.kernel or "" if library else backend):
+        lines.insert(-1, "from torch.nn.attention import SDPBackend, sdpa_kernel")
+        lines.append(f"attention = sdpa_kernel(SDPBackend.{flag})(attention)")
     for guard in reversed(guards):
         lines += _importing(guard if ":" in guard else f"sdpa_harness.guards:{guard.replace('-', '_')}", "guard")
         lines.append("attention = guard(attention)")

@@ -90,7 +90,7 @@ def input_lines(case: Case, source: Source, dtype: str) -> list[str]:
         if source.seed is None:
             values = f"stored[{number}].view({own})"
         else:
-            values = _mask(problem, own, lines) if name == "mask" else _drawn(problem, name, own)
+            values = _mask(problem, own, lines) if name == "mask" else drawn(problem, name, own)
         values = values if own == placement.shape else f"({values}).expand({placement.shape})"
         kind = problem.mask_dtype if name == "mask" else problem.dtype
         sharers = [each for each in placements.values() if each is placement or each.shared == (placement.shared or "")]
@@ -107,7 +107,7 @@ def input_lines(case: Case, source: Source, dtype: str) -> list[str]:
     return lines + ([_CUTS[problem.invalid]] if problem.invalid in _CUTS else [])
 
 
-def _drawn(problem: Problem, name: str, shape: Shape) -> str:
+def drawn(problem: Problem, name: str, shape: Shape | str) -> str:
     noise = f"torch.randn{shape}"
     shift = math.sqrt(120 / math.sqrt(problem.head_dim))
     return _RECIPES[problem.values].get(name, "{}").format(noise, shape=shape, shift=shift)

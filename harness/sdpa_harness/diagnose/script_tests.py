@@ -36,6 +36,12 @@ class Test:
     ends_in: str = "AssertionError"
 
 
+def ending_of(finding: Finding) -> str:
+    """The exception in which a script should end; empty if its process should die."""
+    raised = re.match(r"the \w+ raised (\w+)", finding.message)
+    return raised[1] if raised else "" if finding.kind in ("crash", "timeout") else "AssertionError"
+
+
 def tests_for(case: Case, finding: Finding, conventions: Conventions, timeout: float, *, flaky: bool) -> Iterator[Test]:
     problem, kind, name = case.problem, finding.kind, finding.tensor or "out"
     call = call_text(problem)
@@ -45,8 +51,7 @@ def tests_for(case: Case, finding: Finding, conventions: Conventions, timeout: f
         if problem.invalid != "none":
             lines = ["try:", f"    {call}", "except Exception:", "    pass  # as it should, on an invalid call"]
         alarm = ["import faulthandler", f"faulthandler.dump_traceback_later({timeout:g}, exit=True)"]
-        raised = re.match(r"the \w+ raised (\w+)", finding.message)
-        yield Test([*(alarm if kind == "timeout" else []), *lines], ends_in=raised[1] if raised else "")
+        yield Test([*(alarm if kind == "timeout" else []), *lines], ends_in=ending_of(finding))
     elif kind == "not_repeatable" or flaky:
         lines = [f"first = {call}.clone()", f"for _ in range({_FLAKY_CALLS if flaky else 20}):"]
         yield Test(

@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from sdpa_cases.traits import has_independent_errors
 from sdpa_cases.values import rotation_tensors, values
 from sdpa_harness import guards
+from sdpa_harness.adapters import packed_attention
 from sdpa_harness.oracle.aggregates import plain_limits
 from sdpa_harness.oracle.compare import compare
 from sdpa_harness.oracle.conventions import Conventions
@@ -26,6 +27,7 @@ from sdpa_harness.runner.messages import KERNEL_RETURNED, KERNEL_STARTED, Check
 
 Notify = Callable[[object], None]
 _ROUNDING_UP = 1.01  # a limit is printed with three digits
+_OTHER_DRAW = 4
 
 
 def conventions(check: Check, device: torch.device, notify: Notify) -> Conventions:
@@ -52,8 +54,9 @@ def _run(source: str, path: Path, notify: Notify, **given: Any) -> dict[str, Any
 
 def ending(check: Check, device: torch.device, notify: Notify, source: str, path: Path, control: bool) -> str:
     """The name of what the script raises, or "passed". A control has a right kernel in place of the backend."""
+    right = packed_attention.gather if check.case.problem.requests else _right
     try:
-        _run(source, path, notify, **({"attention": _right} if control else {}))
+        _run(source, path, notify, **({"attention": right} if control else {}))
     except (Exception, SystemExit) as error:
         return type(error).__name__
     return "passed"
@@ -69,6 +72,13 @@ def _right(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None =
         return F.scaled_dot_product_attention(query.double(), key.double(), value.double(), attn_mask, **options).to(
             query.dtype
         )
+
+
+def limit_for_any_draw(check: Check, device: torch.device, notify: Notify) -> float:
+    """For a script that draws other values than the case's, of the same kind."""
+    reading = Reading(conventions(check, device, notify))
+    budgets = (Oracle(step, device).expectation(reading).tensors["out"].budget for step in check.case.problem.steps)
+    return _OTHER_DRAW * max(float(budget.max()) for budget in budgets)
 
 
 def limits(

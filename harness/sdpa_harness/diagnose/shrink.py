@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from sdpa_cases import Case
+from sdpa_cases import Case, requests
 from sdpa_cases.case import AXES
 from sdpa_cases.problem import FEATURES
 from sdpa_cases.rules import TENSORS
@@ -20,7 +20,8 @@ _CHEAP_SCORES = 2**18
 # Each line from the plainest on.
 _LADDERS: dict[str, tuple[Any, ...]] = {
     "huge": (False,),
-    **{axis: (default,) for axis, default in FEATURES.items()},
+    "replays": (0, 2),
+    **{axis: (default,) for axis, default in FEATURES.items() if axis != "requests"},
     "data": ("",),
     "invalid": ("none",),
     "dropout": (0.0,),
@@ -47,12 +48,15 @@ _SHARPENED = ("grads", "causal", "mask", "scale")  # these may do no more than m
 def simplified(lab: Lab, case: Case) -> Case:
     """With no axis that the failure can do without, and ordinary sizes where it allows them."""
     with lab.keeping_it_clear():
-        return _until_stable(case, lambda each: _plainer_axes(lab, _roomy_sizes(lab, _fewer_calls(lab, each))))
+        return _until_stable(
+            case, lambda each: _plainer_axes(lab, _roomy_sizes(lab, _fewer_calls(lab, _fewer_steps(lab, each))))
+        )
 
 
 def smallest(lab: Lab, case: Case) -> Case:
     def cut(each: Case) -> Case:
-        for axes in (("past", "kv_len"), ("past",), ("mask_keys",)):
+        each = _fewer_requests(lab, each)
+        for axes in (("past", "kv_len"), ("past",), ("mask_keys",), ("block",), ("pad_tokens",), ("host_excess",)):
             each = least(lab, each, axes, 1)
         for axes in (("batch",), ("heads",), ("kv_heads",), ("q_len", "kv_len"), ("q_len",), ("kv_len",)):
             each = least(lab, each, axes, 1)
@@ -81,6 +85,25 @@ def _fewer_calls(lab: Lab, case: Case) -> Case:
         if case.after and axis != "after" and (after := changed(case.after, **{axis: value})):
             case = lab.first_failing([replace(case, after=after)]) or case
     return case
+
+
+def without_a_step(case: Case) -> Iterator[Change]:
+    steps = requests.parse(case.problem.requests) if "+" in case.problem.requests else ()
+    return ({"requests": requests.written(steps[:at] + steps[at + 1 :])} for at in range(len(steps)))
+
+
+def without_a_request(case: Case) -> Iterator[Change]:
+    steps = requests.parse(case.problem.requests) if case.problem.requests else ()
+    places = range(case.problem.batch if steps and case.problem.batch > 1 else 0)
+    return ({"requests": requests.written(step[:at] + step[at + 1 :] for step in steps)} for at in places)
+
+
+def _fewer_steps(lab: Lab, case: Case) -> Case:
+    return lab.first_failing(changed(case, **change) for change in without_a_step(case)) or case
+
+
+def _fewer_requests(lab: Lab, case: Case) -> Case:
+    return lab.first_failing(changed(case, **change) for change in without_a_request(case)) or case
 
 
 def _plainer_axes(lab: Lab, case: Case) -> Case:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sdpa_cases import Case
+from sdpa_cases import Case, requests
 from sdpa_cases.case import AXES
 from sdpa_cases.layouts import layout_names
 from sdpa_cases.problem import NAMED_AXES
@@ -14,7 +14,7 @@ from sdpa_cases.suites.libraries import OPSETS
 from sdpa_cases.variation import changed
 from sdpa_harness.diagnose.conditions import MODULI, SIZE_NAMES, Condition, shared_conditions
 from sdpa_harness.diagnose.lab import Lab
-from sdpa_harness.diagnose.shrink import Change
+from sdpa_harness.diagnose.shrink import Change, without_a_request, without_a_step
 
 _OTHER_MASKS = ("holes", "dead_rows")
 _SCANNED = ("batch", "heads", "q_len", "kv_len", "head_dim")
@@ -90,7 +90,8 @@ def _one_at_a_time(case: Case) -> Iterator[Change]:
         "invalid": NAMED_AXES["invalid"] if problem.invalid != "none" else (),
         **{axis: (AXES[axis],) for axis in ("dropout", "autograd", "rank", "broadcast", "data", "huge")},
         "v_dim": (8, 24, problem.head_dim),
-        **{axis: NAMED_AXES.get(axis, (AXES[axis],)) for axis in problem.features},
+        **{axis: NAMED_AXES.get(axis, (AXES[axis],)) for axis in problem.features if axis != "requests"},
+        "replays": (0,),
         "opset": OPSETS if problem.opset else (),
     }
     if problem.mask != "none":
@@ -109,11 +110,23 @@ def _one_at_a_time(case: Case) -> Iterator[Change]:
         yield {"causal": True, "mask": "none", "q_len": problem.kv_len}
     if problem.features:
         yield from ({"causal": False, "and_causal": False}, {"lengths": "none", "offset": ""}, {"past": 0})
+    if problem.requests:
+        yield from _other_requests(case)
     yield from _layouts(case)
     if case.after:
         alone = replace(case, after=None)
         yield case.after.axes() | {"after": alone}
         yield from ({"after": after} for after in (None, alone, changed(case.after, q_len=problem.q_len + 1)))
+
+
+def _other_requests(case: Case) -> Iterator[Change]:
+    steps, block = requests.parse(case.problem.requests), case.problem.block or 16
+    yield from itertools.chain(without_a_step(case), without_a_request(case))
+    yield from ({"block": size} for size in (1, 7, 16, 256))
+    yield from ({"flattened": not case.problem.flattened}, {"requests": requests.written([steps[0]] * len(steps))})
+    for rest in (0, 1):  # of the last block
+        lengths = ([(queries, keys and keys + (rest - keys) % block) for queries, keys in step] for step in steps)
+        yield {"requests": requests.written(lengths)}
 
 
 def _layouts(case: Case) -> Iterator[Change]:

@@ -7,6 +7,7 @@ from typing import Any
 from sdpa_cases import Case, CaseError
 from sdpa_cases.axis_values import axis_value
 from sdpa_cases.layouts import element_bytes
+from sdpa_cases.packing import Packing
 from sdpa_harness.errors import UsageError
 from sdpa_harness.report.examples import report_lines
 
@@ -40,6 +41,16 @@ def describe(case: Case) -> list[str]:
     problem, lines = case.problem, []
     if problem.model != "none":
         return [f"the model {problem.model}, which makes calls of its own"]
+    if problem.requests:
+        packing = Packing(problem)
+        forms = {name: packing.placement(name) for name in ("q", "k", "v", "out")}
+        lines = [
+            f"{name:9} {problem.dtype}, shape {each.shape}, strides {each.strides}" for name, each in forms.items()
+        ]
+        steps = [packing.step(step).metadata for step in problem.steps]
+        return lines + [
+            f"step {at}    {name} {each}" for at, step in enumerate(steps, 1) for name, each in step.items()
+        ]
     for tensor, placement in case.call_placements().items():
         if (tensor, problem.mask_type) == ("mask", "causal_bias"):
             lines.append(f"mask      a CausalBias of {problem.q_len} by {problem.kv_len}, which holds no data")

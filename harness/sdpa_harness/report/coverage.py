@@ -42,7 +42,7 @@ def coverage_of_run(run: Run) -> list[Coverage]:
     found: dict[str, Coverage] = {}
     for result in run.results:
         case = case_of(result.case)
-        if result.guard is None and case.problem.invalid == case.problem.model == "none":
+        if result.guard is None and case.problem.invalid == case.problem.model == "none" and not case.problem.requests:
             coverage = found.setdefault(result.backend, Coverage(result.backend))
             if result.status not in EXECUTED:
                 coverage.declined.append(row_of(case))

@@ -86,12 +86,13 @@ def _traits(case_id: str) -> frozenset[str]:
         axis: value
         for axis, value in case.axes().items()
         if value != AXES[axis]
-        and axis not in (*SIZES, "dtype", "causal", "grads", "seed", "after", "pattern", "data")
+        and axis not in (*SIZES, "dtype", "causal", "grads", "seed", "after", "pattern", "data", "requests")
         and not axis.endswith("_overlap")
     }
     flags = {
         problem.dtype: True,
         "causal": problem.causal,
+        "replay": problem.is_replay,
         "backward": bool(problem.grads),
         "masked": masked,
         "bool mask": masked and problem.mask_dtype == "bool",

@@ -17,6 +17,10 @@ from sdpa_harness.results.policy import Outcome, Policy
 from sdpa_harness.results.records import FAILURES, Result, Run
 
 _COVERING_SUITES = ("pr", "nightly")
+_REPLAYS = {
+    "graph": "of one captured graph",
+    "eager": "eager calls on the same buffers, since this device has no graphs",
+}
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,8 @@ def _context(run: Run, policy: Policy) -> list[str]:
         lines.append(f"no baseline for {environment.platform} is in use")
     if policy.gate:
         lines.append(f"gate: only the checks as they would ship with {policy.gate} decide")
+    for how, count in sorted(Counter(result.replay for result in run.results if result.replay).items()):
+        lines.append(f"replays, in {checks(count)}: {_REPLAYS.get(how, how)}")
     return lines + [f"{backend} is judged by its own conventions: {how}" for backend, how in header.conventions.items()]
 
 

@@ -16,7 +16,7 @@ from sdpa_harness.errors import UsageError
 from sdpa_harness.results.files import MEGABYTE, Versioned, blaming, read_text, require_schema
 from sdpa_harness.results.records import FINDING_KINDS, Environment, Finding, Result, case_of
 
-SHIPPED = [Path(__file__).with_name("known") / f"{name}.toml" for name in ("sdpa", "onnx", "compiled")]
+SHIPPED = [Path(__file__).with_name("known") / f"{name}.toml" for name in ("sdpa", "onnx", "compiled", "decode")]
 
 _Names = Annotated[list[str], Meta(min_length=1)]
 
@@ -24,6 +24,7 @@ _Names = Annotated[list[str], Meta(min_length=1)]
 class Bounds(Struct, forbid_unknown_fields=True):
     min: float = float("-inf")
     max: float = float("inf")
+    step: Annotated[int, Meta(gt=0)] | None = None  # only every so many, from `min` on
 
 
 class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -101,7 +102,8 @@ def _allows(allowed: list[str] | None, value: str | None) -> bool:
 
 def _satisfies(value: Any, condition: list[bool | float | str] | Bounds) -> bool:
     if isinstance(condition, Bounds):
-        return isinstance(value, int | float) and condition.min <= value <= condition.max
+        within = isinstance(value, int | float) and condition.min <= value <= condition.max
+        return within and (condition.step is None or (value - max(condition.min, 0)) % condition.step == 0)
     return value in condition
 
 

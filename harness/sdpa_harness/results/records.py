@@ -27,6 +27,7 @@ FINDING_KINDS = (
     *("shared_state", "earlier_call"),
     *("hidden_keys", "nan_lost", "weights_sum", "dv_sum", "accepted_invalid"),
     *("dropout_rate", "dropout_scale", "dropout_correlated", "dropout_frozen", "dropout_backward"),
+    *("unused_nan", "left_over", "buffer_moved", "not_capturable"),
     *("exception", "crash", "timeout", "not_reproduced"),
 )
 
@@ -108,6 +109,7 @@ class Result(Struct, kw_only=True):
     log: str | None = None  # the end of what a failing kernel printed, tracebacks included
     modules: list[str] = []  # that made a captured call which fails
     model: ModelRun | None = None
+    replay: str | None = None  # graph or eager
     cost: Cost | None = None
 
     @property

@@ -1,6 +1,7 @@
 """Calls a backend on one case's tensors, as often as the invariants need."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -40,6 +41,22 @@ def conventions_of(backend: Backend, guard: Guard | None, problem: Problem) -> C
     return replace(backend.support.conventions, empty_rows="zeros") if rescued else backend.support.conventions
 
 
+@contextlib.contextmanager
+def as_kernel(answer: Answer, device: torch.device, notify: Callable[[str], None]) -> Iterator[None]:
+    """The time inside counts toward the timeout, and what is raised there is the kernel's doing."""
+    notify(KERNEL_STARTED)
+    try:
+        try:
+            yield
+        except Declined as refusal:
+            answer.declined = storable(str(refusal))
+        synchronize(device)
+    except BaseException as error:  # sys.exit() in a kernel is its fault too
+        raise KernelRaised(error, answer) from None
+    finally:
+        notify(KERNEL_RETURNED)
+
+
 class Caller:
     def __init__(
         self, case: Case, backend: Backend, guard: Guard | None, device: torch.device, notify: Callable[[str], None]
@@ -53,17 +70,8 @@ class Caller:
         answer, inputs = Answer(), self.inputs if backward else replace(self.inputs, grad_out=None)
         if reseed and self.problem.dropout:
             torch.manual_seed(self.problem.seed)
-        self._notify(KERNEL_STARTED)
-        try:
-            try:
-                self._backend.run(self.problem, inputs, self._guard, answer, interleave=interleave)
-            except Declined as refusal:
-                answer.declined = storable(str(refusal))
-            synchronize(self._device)
-        except BaseException as error:  # sys.exit() in a kernel is its fault too
-            raise KernelRaised(error, answer) from None
-        finally:
-            self._notify(KERNEL_RETURNED)
+        with as_kernel(answer, self._device, self._notify):
+            self._backend.run(self.problem, inputs, self._guard, answer, interleave=interleave)
         return answer
 
     def well_formed(self, answer: Answer) -> tuple[dict[str, Tensor], list[Finding]]:

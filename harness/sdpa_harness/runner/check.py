@@ -4,6 +4,7 @@ import contextlib
 import math
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -25,18 +26,28 @@ from sdpa_harness.runner.examination import examine, wrong_kernel
 from sdpa_harness.runner.loading import load_backend, load_guard
 from sdpa_harness.runner.messages import Check, MoreTime
 from sdpa_harness.runner.model_check import run_model_check
+from sdpa_harness.runner.replay import replay
 
 
 def run_check(check: Check, device: torch.device, notify: Callable[[object], None] = lambda _: None) -> Result:
     """`notify` hears when the kernel starts and returns, since only that time counts toward the timeout."""
     try:
-        return _run(check, device, notify)
+        return _apart_from_nan(_run(check, device, notify), check, device, notify)
     except KernelRaised as raised:
         return _raised(check, raised, device)
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
         return check.result(status="out_of_memory", reason=one_line(error))
+
+
+def _apart_from_nan(result: Result, check: Check, device: torch.device, notify: Callable[[object], None]) -> Result:
+    """Some kernels tolerate only finite junk in unused slots, which is a lesser fault."""
+    if result.status == "fail" and (problem := check.case.problem).unused == "nan":
+        finite = replace(check, case=replace(check.case, problem=replace(problem, unused="junk")))
+        if _run(finite, device, notify).status == "pass":
+            result.findings = [renamed(each, "unused_nan", "it is right with finite junk") for each in result.findings]
+    return result
 
 
 def _run(check: Check, device: torch.device, notify: Callable[[object], None]) -> Result:
@@ -64,6 +75,13 @@ def _call_and_judge(
         with contextlib.suppress(KernelRaised):  # only its effect on this call is judged here
             Caller(earlier, backend, guard, device, notify).answer()
 
+    if guard and (check.case.problem.requests or check.case.problem.is_replay):
+        return check.result(status="unsupported", reason="a guard wraps one SDPA call, not requests or a replay")
+    if check.case.problem.is_replay:
+        replayed = replay(check.case, backend, device, notify)
+        result = _concluded(check, replayed.answer, replayed.findings, replayed.ratio)
+        result.replay = replayed.how if result.status != "unsupported" else None
+        return result
     caller = Caller(check.case, backend, guard, device, notify)
     if caller.problem.huge:
         return _run_huge(check, caller, backend, device)

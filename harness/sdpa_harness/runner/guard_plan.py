@@ -28,6 +28,8 @@ def guarded_cases(name: str, cases: Sequence[Case], device: torch.device) -> fro
     """A built-in guard runs where it would alter a call. A user's may change anything, so it runs on every case."""
 
     def is_altered(part: str, case: Case) -> bool:
+        if case.problem.requests or case.problem.is_replay:
+            return False
         if case.problem.invalid != "none" or part == "reject-invalid":
             return case.problem.invalid != "none" and part == "reject-invalid"
         if part not in guards.BUILT_IN:

@@ -12,7 +12,9 @@ from typing import Any
 
 from sdpa_harness import backends, guards
 from sdpa_harness.backends.base import Backend
+from sdpa_harness.backends.engines import EngineBackend
 from sdpa_harness.backends.library import LibraryBackend
+from sdpa_harness.backends.packed import PackedBackend, claims_of
 from sdpa_harness.backends.torch_sdpa import TorchBackend
 from sdpa_harness.backends.user import UserBackend
 from sdpa_harness.errors import UsageError, one_line, require_name
@@ -22,12 +24,13 @@ from sdpa_harness.runner.messages import Target
 
 @functools.lru_cache(maxsize=256)
 def load_backend(target: Target) -> Backend:
-    if target.name in backends.LIBRARIES:
-        return LibraryBackend(target.name)
+    if library := backends.LIBRARIES.get(target.name):
+        return (EngineBackend if library.is_packed else LibraryBackend)(target.name)
     if target.name in backends.TORCH:
         return TorchBackend(target.name)
     require_name("backend", target.name, backends.BUILT_IN)
-    return UserBackend(_load_callable("backend", target))
+    function = _load_callable("backend", target)
+    return PackedBackend(function, claims) if (claims := claims_of(function)) else UserBackend(function)
 
 
 @functools.lru_cache(maxsize=64)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from sdpa_cases import Case
 from sdpa_harness import __version__, backends
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.baseline import Baseline, find_baseline
@@ -31,6 +32,10 @@ class Plan:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _suits(backend: str, case: Case) -> bool:
+    return backend not in backends.BUILT_IN or bool(case.problem.requests) == (backend not in backends.TORCH)
 
 
 class Session:
@@ -135,6 +140,8 @@ class Session:
         for case in self.cases:
             guards = [guard for guard, case_ids in survey.guarded_cases.items() if case.id in case_ids]
             for name in names:
+                if name not in self.request.backends and self.request.suite == "decode" and not _suits(name, case):
+                    continue
                 checks.append(Check(case, Target(name)))
                 checks += [
                     Check(case, Target(name), Target(guard), case.id in measured[guard])

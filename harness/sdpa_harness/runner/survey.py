@@ -1,7 +1,6 @@
 """What planning has to ask torch: which backends there are, and which cases each guard would alter."""
 
-import importlib
-from importlib.util import find_spec
+from importlib import metadata
 
 import torch
 
@@ -22,9 +21,7 @@ def survey(request: SurveyRequest, device: torch.device) -> Survey:
         load_guard(target)
     environment = describe_environment(device)
     packages = {package for name in backends.keys() & LIBRARIES.keys() for package in LIBRARIES[name].packages}
-    environment.details |= {
-        name: importlib.import_module(name).__version__ for name in sorted(packages) if find_spec(name)
-    }
+    environment.details |= _versions(packages) if packages else {}
     return Survey(
         environment,
         unavailable={name: why for name, backend in backends.items() if (why := backend.why_unavailable(device))},
@@ -35,3 +32,9 @@ def survey(request: SurveyRequest, device: torch.device) -> Survey:
         reference=reference_fingerprints(),
         devices=len(like_devices(device)),
     )
+
+
+def _versions(packages: set[str]) -> dict[str, str]:
+    """Without importing them, which would settle whether Triton interprets. onnxruntime comes under several names."""
+    distributions = metadata.packages_distributions()
+    return {name: metadata.version(distributions[name][0]) for name in sorted(packages & distributions.keys())}

@@ -4,7 +4,7 @@ from sdpa_harness.report.examples import MAX_ITEMS, failure_lines
 from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.report.summary import Summary
 from sdpa_harness.results.policy import Outcome
-from sdpa_harness.selftest.faults import FAULTS
+from sdpa_harness.selftest.faults import DENSE_FAULTS, FAULTS
 from sdpa_harness.selftest.trial import Tally, peer_subset
 
 MAX_SHARE_OF_ZEROS = 0.01
@@ -43,7 +43,11 @@ def _faults(tally: Tally, missed: list[str]) -> Section:
 
 def _peers(tally: Tally) -> Section:
     rows = [
-        [rule, f"{len(caught)} of {len(FAULTS)}", f"{tally.subset_false_alarms[rule]:,} of {tally.subset_checks:,}"]
+        [
+            rule,
+            f"{len(caught)} of {len(DENSE_FAULTS)}",
+            f"{tally.subset_false_alarms[rule]:,} of {tally.subset_checks:,}",
+        ]
         for rule, caught in tally.subset_catches.items()
         if tally.subset_checks
     ]

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from typing import Any
 
 import cloudpickle
 import torch
@@ -19,12 +20,14 @@ from sdpa_harness.runner.pool import run_checks
 from sdpa_harness.runner.session import Session
 from sdpa_harness.runner.worker import Worker
 from sdpa_harness.selftest import peers
-from sdpa_harness.selftest.faults import FAULTS
-from sdpa_harness.selftest.planted import KEY_BLOCK
+from sdpa_harness.selftest.faults import DENSE_FAULTS, FAULTS
+from sdpa_harness.selftest.paged import Flattening, Paged
+from sdpa_harness.selftest.planted import KEY_BLOCK, declared, planted
 from sdpa_harness.selftest.tiled import Tiled
 from sdpa_harness.selftest.variants import LIKE_UNFUSED, VARIANTS
 
 OURS = "sdpa-harness"
+_QUICK_STRIDE = 11
 
 
 def returns_zeros(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: object) -> torch.Tensor:
@@ -32,10 +35,8 @@ def returns_zeros(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *
     return query.new_zeros(*query.shape[:3], value.shape[3]) + nothing
 
 
-def _target(name: str, kernel: Callable[..., torch.Tensor], *, invalid_calls: bool = True) -> Target:
-    return Target(
-        f"selftest:{name}", cloudpickle.dumps(supports(invalid_calls=invalid_calls, unusual_calls=False)(kernel))
-    )
+def _target(name: str, kernel: Callable[..., Any]) -> Target:
+    return Target(f"selftest:{name}", cloudpickle.dumps(kernel))
 
 
 def peer_subset() -> list[Case]:
@@ -62,9 +63,9 @@ class Trial:
         self.tally = Tally(subset_catches={rule: set() for rule in (OURS, *peers.RULES)})
         self._session, self._known_issues = session, session.plan.policy.known_issues
         self._lock = threading.Lock()  # each worker has a thread
-        self._correct = [_target(name, kernel) for name, kernel in VARIANTS.items()]
-        self._faults = {_target(name, fault(key_block=KEY_BLOCK)): name for name, fault in FAULTS.items()}
-        self._zeros = _target("zeros", returns_zeros, invalid_calls=False)
+        self._correct = [_target(name, declared(kernel)) for name, kernel in VARIANTS.items()]
+        self._faults = {_target(name, planted(name)): name for name in FAULTS}
+        self._zeros = _target("zeros", supports(unusual_calls=False)(returns_zeros))
         self._unfounded: dict[Case, set[str]] = {}
         self._subset: set[Case] = set()
 
@@ -82,11 +83,24 @@ class Trial:
         self._subset = set() if quick else set(peer_subset())
         fused = [target for name, target in zip(VARIANTS, self._correct, strict=True) if name not in LIKE_UNFUSED]
         beyond_smoke = [] if quick else [*fused, self._zeros]
-        checks = []
+        checks, dense = [], [target for target, name in self._faults.items() if name in DENSE_FAULTS]
         for case in sorted(cases, key=lambda case: (case not in smoke, case in in_arrays, rank[case.problem])):
             targets = [*self._correct, self._zeros] if case in smoke else beyond_smoke
-            checks += [Check(case, target) for target in (*targets, *self._faults)]
-        return checks
+            checks += [Check(case, target) for target in (*targets, *dense)]
+        return checks + self._plan_decode(quick=quick)
+
+    def _plan_decode(self, *, quick: bool) -> list[Check]:
+        correct = [_target(kernel.__name__.lower(), declared(kernel())) for kernel in (Paged, Flattening)]
+        faults = [target for target, name in self._faults.items() if name not in DENSE_FAULTS]
+        # Replays first, or the faults that only they show would run on all other cases.
+        cases = sorted(
+            (case for case in suite("decode") if case.problem.requests), key=lambda case: not case.problem.is_replay
+        )
+        return [
+            Check(case, target)
+            for at, case in enumerate(cases)
+            for target in (*faults, *(() if quick and at % _QUICK_STRIDE else correct))
+        ]
 
     def run(self, checks: Sequence[Check], advance: Callable[[], None]) -> None:
         def run_one(worker: Worker, check: Check) -> Result | None:
@@ -116,7 +130,9 @@ class Trial:
 
     def _objections_without_fault(self, worker: Worker, case: Case) -> set[str]:
         if case not in self._unfounded:
-            self._unfounded[case] = _peer_objections(worker, Check(case, _target("host", Tiled(key_block=KEY_BLOCK))))
+            self._unfounded[case] = _peer_objections(
+                worker, Check(case, _target("host", declared(Tiled(key_block=KEY_BLOCK))))
+            )
         return self._unfounded[case]
 
     def _run_other(self, worker: Worker, check: Check) -> Result:

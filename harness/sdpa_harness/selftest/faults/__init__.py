@@ -1,17 +1,20 @@
-"""Planted faults: each is the tiled kernel with one step replaced. A class's docstring says what is wrong with it."""
+"""Planted faults: each is a correct kernel with one step replaced. A class's docstring says what is wrong with it."""
 
 import inspect
 import re
+from typing import Any
 
-from sdpa_harness.selftest.faults import dropout, gradients, indexing, layout, masks, numerics, state
+from sdpa_harness.selftest.faults import dropout, gradients, indexing, layout, masks, numerics, paged, state
+from sdpa_harness.selftest.paged import Paged
 from sdpa_harness.selftest.tiled import Tiled
 
-FAULTS: dict[str, type[Tiled]] = {
+FAULTS: dict[str, type[Any]] = {
     f"{module.__name__.rpartition('.')[2]}/{re.sub('(?<=.)(?=[A-Z])', '-', name).lower()}": fault
-    for module in (layout, masks, indexing, numerics, gradients, dropout, state)
+    for module in (layout, masks, indexing, numerics, gradients, dropout, state, paged)
     for name, fault in vars(module).items()
     if inspect.isclass(fault)
-    and issubclass(fault, Tiled)
+    and issubclass(fault, Tiled | Paged)
     and fault.__module__ == module.__name__
     and not name.startswith("_")
 }
+DENSE_FAULTS = [name for name, fault in FAULTS.items() if issubclass(fault, Tiled)]

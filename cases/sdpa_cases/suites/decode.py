@@ -1,0 +1,64 @@
+"""What serving engines ask of attention."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from sdpa_cases.case import Case, grid
+
+Axes = dict[str, Any]
+
+_BATCHES = (
+    "7x20.1x20.0x0",  # speculation, decode and an idle slot
+    "1x1.1x16.1x17.1x33",  # decode, around a block's edge
+    "4x19.4x32.4x4",  # uniform speculation
+    "0x0.33x33.0x9.1x70.5x40",  # prefill beside decode, and a request that sits a step out
+)
+_LONG = "1x700.1x257.1x256"
+_PREFILL = "130x130.65x300.1x129"
+_REPLAYS = (
+    "7x20.1x20.0x0+1x21.7x27.0x0",
+    "1x40.1x15.1x31+1x41.1x16.1x32+1x42.1x17.1x33+1x3.1x18.0x0",  # blocks fill, and requests leave and arrive
+    "3x18.3x30+3x21.3x33+3x5.0x0",
+    "1x9.0x0.0x0+2x50.5x5.1x17+0x0.0x0.8x25",
+)
+_CACHES: list[Axes] = [{}, {"block": 16}, {"block": 16, "shuffled": True, "prefix": 16}]
+_DTYPES = ["fp32", "fp16", "bf16"]
+
+
+def _crossed(*choices: list[Axes]) -> Iterator[Case]:
+    for parts in itertools.product(*choices):
+        axes: Axes = {"dtype": "fp16", "heads": 4, "kv_heads": 2, "head_dim": 32, "causal": True}
+        yield from grid(**axes | {axis: value for part in parts for axis, value in part.items()})
+
+
+def decode() -> Iterator[Case]:
+    """Packed requests, paged caches, flattening, and replay through stable buffers."""
+    batches: list[Axes] = [{"requests": _BATCHES, "flattened": [False, True], "pad_tokens": 2}]
+    paged: list[Axes] = [{"block": 16, "shuffled": True}]
+    yield from _crossed(batches, _CACHES, [{"dtype": _DTYPES, "unused": ["junk", "nan"]}])
+    yield from _crossed(batches, [{"block": [1, 5, 32, 256], "shuffled": True, "prefix": [0, 18]}])
+    variants: list[Axes] = [
+        {"left": [0, 3, 16]},
+        {"softcap": 2.0, "values": "large"},
+        {"kv_heads": [4, 1]},
+        {"heads": 6},
+        {"head_dim": [64, 80, 128]},
+        {"v_dim": 16},
+        {"scale": 0.5},
+        {"fused": True},
+        {"pad_tokens": 0},
+        {"host_excess": [3, 16]},
+        {"values": ["large", "negative", "count"]},
+    ]
+    yield from _crossed(batches, [{}, *paged], variants)
+    yield from _crossed([{"requests": [*_BATCHES, "5x3.2x40"], "causal": False, "dtype": _DTYPES}], _CACHES)
+    yield from _crossed([{"requests": ["9x9.33x33.1x1", "16x16.16x16"], "dtype": _DTYPES, "kv_heads": 4}])
+    sharp: list[Axes] = [{"dtype": _DTYPES, "values": ["normal", "count"]}, {"left": 100}]
+    yield from _crossed([{"requests": [_LONG, _PREFILL]}], [{}, *paged, {"block": 256, "shuffled": True}], sharp)
+
+    replays: list[Axes] = [{"requests": _REPLAYS, "flattened": [False, True], "pad_tokens": 2}]
+    replayed: list[Axes] = [{"dtype": _DTYPES}, {"unused": "nan"}, {"host_excess": 3}, {"left": 16}]
+    yield from _crossed(replays, [*_CACHES, {"block": 256, "shuffled": True}], replayed)
+    dense: list[Axes] = [{}, {"causal": False, "mask": "holes"}, {"causal": False, "q_len": 1, "kv_len": 300}]
+    yield from _crossed([{"replays": 3, "q_len": 65, "kv_heads": 4, "dtype": _DTYPES, "grads": ["", "qkv"]}], dense)

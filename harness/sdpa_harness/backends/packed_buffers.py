@@ -1,0 +1,87 @@
+"""An engine's buffers, filled from the dense form of its requests."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from sdpa_cases import requests
+from sdpa_cases.packing import JUNK, Packing
+from sdpa_cases.problem import Problem
+from sdpa_cases.values import torch_dtype
+from sdpa_harness.oracle.subject import differs
+
+
+@dataclass(kw_only=True)
+class Batch:
+    """What a packed kernel is told of its rows. The tensors are int32, on the device, and never move."""
+
+    query_start: Tensor  # (rows + 1): where each row's tokens start. Any after the last are padding
+    kv_lens: Tensor  # (rows): its keys, its own tokens included
+    block_table: Tensor | None = None  # (rows, blocks), for K and V of (blocks, block size, KV heads, features)
+    key_start: Tensor | None = None  # (rows + 1), for K and V of (keys, KV heads, features)
+    host_kv_lens: list[int]  # for planning: no less than kv_lens, and maybe more
+    max_queries: int  # bounds that hold for all steps
+    max_keys: int
+    causal: bool  # a row's last query sees its last key
+    window: int | None  # how many keys before its own a query sees
+    softcap: float | None
+    scale: float
+    buffers: dict[str, Tensor] = field(default_factory=dict)  # for the kernel's own, kept from step to step
+
+
+class PackedBuffers:
+    def __init__(self, problem: Problem, device: torch.device) -> None:
+        self._packing, self._device = Packing(problem), device
+        self._junk = math.nan if problem.unused == "nan" else JUNK
+        self._memory: dict[str, Tensor] = {}
+        self.tensors: dict[str, Tensor] = {}
+        for name in ("q", "k", "v", "out"):
+            placement = self._packing.placement(name)
+            self._memory[name] = torch.full(
+                (placement.extent,), math.nan, dtype=torch_dtype(problem.dtype), device=device
+            )
+            self.tensors[name] = self._memory[name].as_strided(placement.shape, placement.strides)
+        first = self._packing.step(problem.steps[0]).metadata
+        self._metadata = {name: torch.tensor(each, dtype=torch.int32, device=device) for name, each in first.items()}
+        self.batch = Batch(**self._metadata, host_kv_lens=[], **self._packing.settings())  # type: ignore[arg-type]
+
+    def load(self, step: Problem, dense: Mapping[str, Tensor]) -> None:
+        """`out` keeps what the step before left in it."""
+        # An invariant may have changed one request's copy of the prefix.
+        prefixes = (dense[name][:, :, : step.prefix] for name in "kv")
+        packed = self._packing.step(step, sharing=not any(differs(each, each[:1]).any() for each in prefixes))
+        for name, numbers in packed.metadata.items():
+            self._metadata[name].copy_(torch.tensor(numbers))
+        self.batch.host_kv_lens = [row.keys and row.keys + step.host_excess for row in packed.rows]
+        for name in "qkv":
+            self._memory[name].fill_(self._junk)
+        (given,) = requests.parse(step.requests)
+        self._tokens = self._index([(item, at) for item, each in enumerate(given) for at in range(each.queries)])
+        self._dense_shape = step.shape("grad_out")
+        self.tensors["q"][: self._tokens.shape[1]] = dense["q"].to(self._device)[self._tokens[0], :, self._tokens[1]]
+        places = {
+            slot: (row.owner, at)
+            for row, slots in zip(packed.rows, packed.slots, strict=True)
+            for at, slot in enumerate(slots)
+        }
+        (item, key), slots = self._index(list(places.values())), torch.tensor(list(places), device=self._device)
+        for name in "kv":
+            cache = self.tensors[name]
+            cache.view(-1, *cache.shape[-2:])[slots] = dense[name].to(self._device)[item, :, key]
+
+    def _index(self, pairs: list[tuple[int, int]]) -> Tensor:
+        return torch.tensor(pairs, device=self._device).T
+
+    def dense_output(self) -> Tensor:
+        """With zeros where a request has no query. What the padding tokens got does not count."""
+        out, (item, row) = self.tensors["out"], self._tokens
+        dense = out.new_zeros(self._dense_shape)
+        dense[item, :, row] = out[: len(item)]
+        return dense
+
+    def inputs(self) -> dict[str, Tensor]:
+        """All that a kernel must leave alone."""
+        return {name: self._memory[name] for name in "qkv"} | self._metadata

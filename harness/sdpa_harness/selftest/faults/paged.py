@@ -1,0 +1,77 @@
+"""Block tables, lengths and buffers of packed requests."""
+
+import torch
+from torch import Tensor
+
+from sdpa_harness.backends.packed_buffers import Batch
+from sdpa_harness.selftest.paged import Flattening, Paged
+
+
+class BlockTableIgnored(Paged):
+    """Takes a row's blocks to follow its first."""
+
+    def blocks(self, batch: Batch, row: int, count: int) -> Tensor:
+        blocks = super().blocks(batch, row, count)
+        return blocks[0] + torch.arange(count, device=blocks.device)
+
+
+class StaleLengths(Paged):
+    """Keeps the first step's lengths."""
+
+    def prepare(self, batch: Batch) -> None:
+        if not batch.buffers:
+            super().prepare(batch)
+
+
+class LengthsFromTheHost(Paged):
+    """Takes the host's upper bounds for the lengths."""
+
+    def prepare(self, batch: Batch) -> None:
+        self.keep(batch, "lengths", batch.kv_lens.new_tensor(batch.host_kv_lens))
+
+
+class ReadsPastTheLastBlock(Paged):
+    """Reads one more block when the last is full, and hides only the keys that the length leaves in a block."""
+
+    def read(self, cache: Tensor, batch: Batch, row: int, keys: int) -> Tensor:
+        return super().read(cache, batch, row, keys + (cache.dim() == 4 and keys % cache.shape[1] == 0))
+
+    def visible(self, batch: Batch, queries: int, keys: int, columns: Tensor) -> Tensor:
+        return super().visible(batch, queries, keys, columns) | (columns >= keys)
+
+
+class UnusedSlotsTimesZero(Paged):
+    """Reads its last block whole, and gives the unused slots a weight of 0."""
+
+    def read(self, cache: Tensor, batch: Batch, row: int, keys: int) -> Tensor:
+        return super().read(cache, batch, row, keys + (-keys % cache.shape[1] if cache.dim() == 4 else 0))
+
+
+class FlatteningOffByOne(Flattening):
+    """Gives each token but a request's last one key too many."""
+
+    def length(self, keys: int, later_tokens: int) -> int:
+        return min(keys, keys - later_tokens + 1)
+
+
+class BufferReallocated(Paged):
+    """Makes its metadata anew for each step."""
+
+    def keep(self, batch: Batch, name: str, tensor: Tensor) -> None:
+        batch.buffers[name] = tensor.clone()
+
+
+class SplitAssumedUniform(Paged):
+    """Claims to replay any split, and keeps the first step's."""
+
+    def rows(self, batch: Batch) -> list[tuple[int, slice, int]]:
+        first = batch.buffers.setdefault("starts", batch.query_start.clone()).tolist()
+        return [(row, slice(first[row], first[row + 1]), keys) for row, _, keys in super().rows(batch)]
+
+
+class WindowOneShort(Paged):
+    """Counts the query's own key toward the window."""
+
+    def visible(self, batch: Batch, queries: int, keys: int, columns: Tensor) -> Tensor:
+        oldest = torch.arange(keys - queries, keys, device=columns.device)[:, None] - (batch.window or keys)
+        return super().visible(batch, queries, keys, columns) & (columns != oldest)
