@@ -48,6 +48,7 @@ def build_inputs(problem: Problem, placements: Mapping[str, Placement], device: 
             # A wrong stride reads NaN. A bool cannot hold that, so there it shows keys that should be hidden.
             poison = True if dtype == torch.bool else math.nan
             extent = max(each.extent for other, each in placements.items() if (each.shared or other) == name)
+            extent += -extent % 8  # whole words compare quickly
             buffers[name] = torch.full((extent + 2 * MARGIN,), poison, dtype=dtype, device=device)
         views[tensor] = _view(buffers[name], placement)
         passed[tensor] = _view(buffers[name], placement.reshaped(problem.at_rank(placement.shape)))

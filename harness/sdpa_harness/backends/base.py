@@ -29,6 +29,7 @@ class Answer:
     kernel: str | None = None  # what really ran, where that can be seen
     declined: str | None = None  # the reason, if the call or its backward was
     findings: list[Finding] = field(default_factory=list)  # that only the backend can see
+    watched: bool = True  # False for a call of a form that has been answered, whose kernel is known
 
 
 class Stage(ABC):

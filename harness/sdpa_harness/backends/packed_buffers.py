@@ -11,7 +11,7 @@ from sdpa_cases import requests
 from sdpa_cases.packing import JUNK, Packing
 from sdpa_cases.problem import Problem
 from sdpa_cases.values import torch_dtype
-from sdpa_harness.oracle.subject import differs
+from sdpa_harness.oracle.subject import same
 
 
 @dataclass(kw_only=True)
@@ -52,7 +52,7 @@ class PackedBuffers:
         """`out` keeps what the step before left in it."""
         # An invariant may have changed one request's copy of the prefix.
         prefixes = (dense[name][:, :, : step.prefix] for name in "kv")
-        packed = self._packing.step(step, sharing=not any(differs(each, each[:1]).any() for each in prefixes))
+        packed = self._packing.step(step, sharing=all(same(each, each[:1]) for each in prefixes))
         for name, numbers in packed.metadata.items():
             self._metadata[name].copy_(torch.tensor(numbers))
         self.batch.host_kv_lens = [row.keys and row.keys + step.host_excess for row in packed.rows]

@@ -86,6 +86,8 @@ class TorchBackend(SdpaBackend):
                 raise Declined(f"torch {torch.__version__} has no enable_gqa")
             heading = self._fused.heading if self._fused else ""
             with self._forced():
+                if not answer.watched:
+                    return F.scaled_dot_product_attention(*tensors, **options)
                 # torch cannot be asked about a causal bias, and may still refuse a call that it said it would take.
                 asked = heading and not is_causal_bias(options.get("attn_mask"))
                 if asked and (reason := refusal(heading, *tensors, **options)):

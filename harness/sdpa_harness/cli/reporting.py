@@ -28,6 +28,10 @@ FailOn = Annotated[
     ),
 ]
 _Out = Annotated[Path | None, Option(metavar="DIR", help=f"A folder for {', '.join(REPORT_FILES.values())}.")]
+_Formats = Annotated[
+    list[str] | None,
+    Option("--format", metavar="NAME", help=f"Write only this: {', '.join(REPORT_FILES)}. Repeatable."),
+]
 _Gate = Annotated[str | None, Option(metavar="GUARD", help=HELP["gate"])]
 _Require = Annotated[list[str] | None, Option(metavar="NAME", help=HELP["require"])]
 
@@ -39,6 +43,7 @@ def compare(
     fail_on: FailOn = None,
     gate: _Gate = None,
     require: _Require = None,
+    formats: _Formats = None,
 ) -> None:
     """Show what has changed from OLD to NEW. Regressions exit with 1."""
     run = read_run_or_baseline(new)
@@ -47,7 +52,7 @@ def compare(
         raise UsageError(f"{old} holds neither a run nor a baseline for {platform}")
     if baseline.entries.keys().isdisjoint(result.key for result in run.results):
         raise UsageError(f"{old} and {new} have no check in common")
-    _conclude([_review(run, baseline, fail_on or (), gate, require or ())], out)
+    _conclude([_review(run, baseline, fail_on or (), gate, require or ())], out, formats)
 
 
 def report(
@@ -57,13 +62,14 @@ def report(
     fail_on: FailOn = None,
     gate: _Gate = None,
     require: _Require = None,
+    formats: _Formats = None,
 ) -> None:
     """Report on stored runs, each against its platform's baseline."""
     reviews = []
     for run in map(read_run_or_baseline, runs):
         found = find_baseline(baseline, run.header.environment.platform)
         reviews.append(_review(run, found, fail_on or (), gate, require or ()))
-    _conclude(reviews, out)
+    _conclude(reviews, out, formats)
 
 
 def merge(
@@ -92,9 +98,11 @@ def _review(
     return Review.of(run, policy.gated(result.key for result in run.results), cut_short)
 
 
-def _conclude(reviews: Sequence[Review], out: Path | None) -> NoReturn:
+def _conclude(reviews: Sequence[Review], out: Path | None, formats: Sequence[str] | None) -> NoReturn:
+    if formats and not (out and set(formats) <= REPORT_FILES.keys()):
+        raise UsageError(f"--format needs --out, and is one of {', '.join(REPORT_FILES)}")
     if out:
-        write_reports(reviews, out, REPORT_FILES)
+        write_reports(reviews, out, formats or REPORT_FILES)
     console, outcome = plain_console(), overall(reviews)
     for review in reviews:
         print_summary(review.summary, console)

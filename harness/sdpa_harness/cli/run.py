@@ -77,7 +77,7 @@ def execute(
 ) -> tuple[Run, Outcome]:
     """Run a request and report on it."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled job leaves the same files as Ctrl-C
-    with closing(Session(request, jobs=jobs)) as session:
+    with closing(Session(request, jobs=jobs, head_start=True)) as session:
         try:
             plan = session.plan
         except KeyboardInterrupt:

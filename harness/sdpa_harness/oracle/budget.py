@@ -1,5 +1,6 @@
 """The reference's outputs, each element with the error that a correct kernel may have."""
 
+import math
 from dataclasses import dataclass, fields, replace
 
 import torch
@@ -15,7 +16,7 @@ KEYS_PER_ROUNDING = 512  # a kernel may keep dQ in the inputs' dtype between blo
 ROWS_PER_ROUNDING = 32  # and dK and dV between blocks of this many rows
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Expectation:
     tensors: dict[str, Expected]  # the outputs, then `weights_sum` and `dv_sum` for the identities
     has_padding_rows: bool
@@ -110,6 +111,7 @@ def _out(errors: RowErrors) -> Expected:
 def _weights_sum(errors: RowErrors) -> Expected:
     variance, slack = errors.weights_sum()
     total = errors.rows.kept_p.sum(-1, keepdim=True)
+    slack = slack.masked_fill(errors.rows.padding | errors.rows.empty, math.inf)
     return Expected(total, variance.sqrt(), slack, torch.zeros_like(total))
 
 

@@ -32,15 +32,16 @@ def check_form(name: str, found: object, shape: torch.Size, dtype: torch.dtype, 
 
 
 def compare(name: str, found: torch.Tensor, expected: Expected, aggregates: Aggregates | None = None) -> Comparison:
-    largest = torch.finfo(found.dtype).max
-    found = found.detach().to(expected.value.device).double()
-    # Infinity is the right answer where the true value is within its budget of overflowing.
-    error = found.clamp(-largest, largest) - expected.value.clamp(-largest, largest)
-    ratios = (error.abs() / expected.budget).nan_to_num(nan=math.inf, posinf=math.inf)
-    ratios = ratios.masked_fill(expected.budget == math.inf, 0)
-    ratio = float(ratios.max())
-    if ratio > 1:
-        return _worst_element(name, found, expected.value.expand_as(found), ratios)
+    found = found.detach().to(expected.value.device)
+    error = found - expected.value
+    if not (ratio := float((error / expected.budget).abs_().max())) <= 1:
+        # Infinity is the right answer where the true value is within its budget of overflowing.
+        largest, found = torch.finfo(found.dtype).max, found.double()
+        error = found.clamp(-largest, largest) - expected.value.clamp(-largest, largest)
+        ratios = (error.abs() / expected.budget).nan_to_num(nan=math.inf, posinf=math.inf)
+        ratios = ratios.masked_fill(expected.budget == math.inf, 0)
+        if (ratio := float(ratios.max())) > 1:
+            return _worst_element(name, found, expected.value.expand_as(found), ratios)
     if aggregates is None:
         return Comparison(ratio)
 

@@ -79,7 +79,7 @@ def _rescaling(subject: Subject, found: Tensor, fair: Tensor) -> Finding | None:
 def _independence(keep: Tensor, seen: Tensor) -> Finding | None:
     """Correlate the kept set with itself at every offset in batch, head, row and key."""
     share = float(keep[seen].double().mean()) if seen.any() else 0.0
-    size = [2 * length - 1 for length in keep.shape]
+    size = [_quick_to_transform(2 * length - 1) for length in keep.shape]
 
     def autocorrelation(tensor: Tensor) -> Tensor:
         summed: Tensor = torch.fft.irfftn(torch.fft.rfftn(tensor, size).abs().square(), size)
@@ -104,6 +104,10 @@ def _independence(keep: Tensor, seen: Tensor) -> Finding | None:
         f"the kept set has a correlation of {correlation:.2f} at a distance of {apart}",
         index=offsets,
     )
+
+
+def _quick_to_transform(least: int) -> int:
+    return min(factor << ((least - 1) // factor).bit_length() for factor in (1, 3, 5, 9))
 
 
 def _advances(subject: Subject, weights: int) -> Finding | None:

@@ -1,5 +1,6 @@
 """Invariants of attention's mathematics. Each changes the inputs in a way whose effect is known without a reference."""
 
+import functools
 import math
 import zlib
 from collections.abc import Mapping
@@ -11,6 +12,8 @@ from torch import Tensor
 from sdpa_cases.tensors import stored_once
 from sdpa_harness.oracle.budget import Expectation
 from sdpa_harness.oracle.compare import compare, renamed
+from sdpa_harness.oracle.conventions import Conventions
+from sdpa_harness.oracle.expected import Expected
 from sdpa_harness.oracle.reference import Operands
 from sdpa_harness.oracle.subject import Subject
 from sdpa_harness.results.records import Finding
@@ -34,19 +37,10 @@ def hidden_keys_change_nothing(subject: Subject, operands: Operands, expectation
         or problem.v_overlap
     ):
         return None
-    middle = (problem.q_len - 1) // 2
-    junk = operands.hidden(slice(middle, middle + 1), subject.conventions).all(2).mT
-    for dim in range(3):
-        if any(stored_once(inputs.views[name]).shape[dim] == 1 for name in "kv"):  # one element stands for many keys
-            junk = junk.all(dim, keepdim=True).expand_as(junk)
-    by_score = junk.mT.unsqueeze(2)
-    sees_junk = [
-        (by_score & ~operands.hidden(rows, subject.conventions)).any(-1, True) for rows in operands.row_blocks()
-    ]
-    judged = ~torch.cat(sees_junk, dim=-2).flatten(1, 2) & expectation.ordinary_rows
-    if not junk.any() or not judged.any():
+    shared = tuple(dim for dim in range(3) if any(stored_once(inputs.views[name]).shape[dim] == 1 for name in "kv"))
+    if (found := _hidden_from_the_middle_row(operands, expectation, subject.conventions, shared)) is None:
         return None
-
+    junk, expected = found
     junk = junk.to(inputs.k.device)
     with subject.changing("k") as k, subject.changing("v") as v:
         if subject.conventions.precision:  # it may scale a whole tensor by its largest element
@@ -57,10 +51,26 @@ def hidden_keys_change_nothing(subject: Subject, operands: Operands, expectation
         for tensor, replacement in ((k, junk_k), (v, junk_v)):
             tensor.copy_(torch.where(junk[tuple(map(slice, tensor.shape[:3]))], replacement, tensor))
         out = subject.forward()
-    expected = expectation.tensors["out"]
-    slack = (expected.slack + _JUNK_TIMES_FLUSH).masked_fill(~judged, math.inf)
-    finding = compare("out", out, replace(expected, slack=slack)).finding
+    finding = compare("out", out, expected).finding
     return finding and renamed(finding, "hidden_keys", "with other values in hidden keys")
+
+
+@functools.lru_cache(maxsize=2)  # the checks of one problem follow each other
+def _hidden_from_the_middle_row(
+    operands: Operands, expectation: Expectation, conventions: Conventions, shared: tuple[int, ...]
+) -> tuple[Tensor, Expected] | None:
+    """Those keys, and what is expected of the rows that see none. Along `shared` dims, one element is many keys."""
+    middle = (operands.problem.q_len - 1) // 2
+    junk = operands.hidden(slice(middle, middle + 1), conventions).all(2).mT
+    for dim in shared:
+        junk = junk.all(dim, keepdim=True).expand_as(junk)
+    by_score = junk.mT.unsqueeze(2)
+    sees_junk = [(by_score & ~operands.hidden(rows, conventions)).any(-1, True) for rows in operands.row_blocks()]
+    judged = ~torch.cat(sees_junk, dim=-2).flatten(1, 2) & expectation.ordinary_rows
+    if not junk.any() or not judged.any():
+        return None
+    expected = expectation.tensors["out"]
+    return junk, replace(expected, slack=(expected.slack + _JUNK_TIMES_FLUSH).masked_fill(~judged, math.inf))
 
 
 def nan_reaches_the_output(subject: Subject, expectation: Expectation) -> Finding | None:
@@ -88,9 +98,7 @@ def weights_sum_to_one(subject: Subject, expectation: Expectation) -> Finding | 
     with subject.changing("v") as v:
         v.fill_(1)
         out = subject.forward()
-    expected = expectation.tensors["weights_sum"]
-    slack = expected.slack.masked_fill(~expectation.ordinary_rows, math.inf)
-    finding = compare("out", out, replace(expected, slack=slack)).finding
+    finding = compare("out", out, expectation.tensors["weights_sum"]).finding
     return finding and renamed(finding, "weights_sum", "with V = 1, which gives the sum of a row's weights")
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sdpa_cases.tensors import Inputs
 from sdpa_harness.oracle.compare import index_of_largest
-from sdpa_harness.oracle.subject import Subject, differs
+from sdpa_harness.oracle.subject import Subject, differs, same
 from sdpa_harness.results.records import Finding
 
 _RETRIES = 4
@@ -32,7 +32,7 @@ class InputWatch:
             if _geometry(view) != geometry
         ]
         for name, (buffer, before) in self._buffers.items():
-            if not found and not torch.equal(buffer.view(torch.uint8), before.view(torch.uint8)):
+            if not found and not torch.equal(buffer.view(torch.int64), before.view(torch.int64)):
                 found.append(self._blame(name, buffer, before))
         return found
 
@@ -77,15 +77,15 @@ def call_on_nan_memory(subject: Subject) -> dict[str, Tensor]:
 def repeats(subject: Subject, first: Mapping[str, Tensor], again: Mapping[str, Tensor]) -> Finding | None:
     """`again` had NaN in all fresh memory. Its gradients may differ, since kernels sum them with atomics."""
     for name in again:
-        if (stale := again[name].isnan() & ~first[name].isnan()).any():
+        if not again[name].equal(first[name]) and (stale := again[name].isnan() & ~first[name].isnan()).any():
             index = index_of_largest(stale)
             message = f"{name}{list(index)} comes from uninitialised memory: it is NaN when that is"
             return Finding("stale_memory", message, tensor=name, index=index)
-    if not differs(again["out"], first["out"]).any():
+    if same(again["out"], first["out"]):
         return None
     # A kernel may take another path in deterministic mode, so only plain calls count.
     for _ in range(_RETRIES):
-        second = subject.forward()
+        second = subject.call(backward=False)["out"]  # watched as the first was, which can change MATH's roundings
         if (changed := differs(second, first["out"])).any():
             break
     else:

@@ -16,10 +16,10 @@ class Subject:
     problem: Problem
     inputs: Inputs
     conventions: Conventions
-    call: Callable[..., dict[str, Tensor]]  # takes `backward` and `reseed`
+    call: Callable[..., dict[str, Tensor]]  # takes `backward`, `reseed` and `watched`
 
     def forward(self, *, reseed: bool = True) -> Tensor:
-        return self.call(backward=False, reseed=reseed)["out"]
+        return self.call(backward=False, reseed=reseed, watched=False)["out"]
 
     @contextlib.contextmanager
     def changing(self, name: str) -> Iterator[Tensor]:
@@ -35,3 +35,7 @@ class Subject:
 def differs(one: Tensor, other: Tensor) -> Tensor:
     """Elementwise, with NaN equal to NaN."""
     return (one != other) & ((one == one) | (other == other))
+
+
+def same(one: Tensor, other: Tensor) -> bool:
+    return one.equal(other) or not differs(one, other).any()

@@ -64,10 +64,13 @@ class Caller:
         self.problem, self.inputs = case.problem, case.inputs(device)
         self._backend, self._guard, self._device, self._notify = backend, guard, device, notify
         self.conventions = conventions_of(backend, guard, self.problem)
+        self._forward_inputs = replace(self.inputs, grad_out=None)
         self._tensor_device = self.inputs.q.device  # with its index
 
-    def answer(self, *, backward: bool = True, reseed: bool = True, interleave: bool = False) -> Answer:
-        answer, inputs = Answer(), self.inputs if backward else replace(self.inputs, grad_out=None)
+    def answer(
+        self, *, backward: bool = True, reseed: bool = True, interleave: bool = False, watched: bool = True
+    ) -> Answer:
+        answer, inputs = Answer(watched=watched), self.inputs if backward else self._forward_inputs
         if reseed and self.problem.dropout:
             torch.manual_seed(self.problem.seed)
         with as_kernel(answer, self._device, self._notify):
@@ -87,9 +90,10 @@ class Caller:
                 outputs[name] = (found.detach() if problem.huge else found.detach().clone()).reshape(shape)
         return outputs, findings
 
-    def outputs(self, *, backward: bool, reseed: bool = True) -> dict[str, Tensor]:
+    def outputs(self, *, backward: bool, reseed: bool = True, watched: bool = True) -> dict[str, Tensor]:
         """For a call that the backend has taken once. A backward comes after another forward this time."""
-        answer = self.answer(backward=backward, reseed=reseed, interleave=backward and not self.problem.huge)
+        interleave = backward and not self.problem.huge
+        answer = self.answer(backward=backward, reseed=reseed, interleave=interleave, watched=watched)
         if "out" not in answer.outputs:
             raise Declined(answer.declined)
         outputs, findings = self.well_formed(answer)

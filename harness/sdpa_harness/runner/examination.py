@@ -11,7 +11,7 @@ from sdpa_harness.backends.devices import is_usable
 from sdpa_harness.oracle import dropout, invariants, memory
 from sdpa_harness.oracle.compare import renamed
 from sdpa_harness.oracle.judge import Oracle, Verdict
-from sdpa_harness.oracle.subject import Subject, differs
+from sdpa_harness.oracle.subject import Subject, same
 from sdpa_harness.results.records import Finding
 from sdpa_harness.runner.calls import Caller, KernelRaised, Malformed
 
@@ -48,7 +48,7 @@ def examine(
             oracle = Oracle(problem, device, recovered.keep)
             verdict = oracle.judge(outputs, conventions)
             findings += recovered.findings + _blame_dropout_backward(verdict.findings)
-        if not verdict.findings and any(differs(again[name], outputs[name]).any() for name in again):
+        if not verdict.findings and not all(same(again[name], outputs[name]) for name in again):
             later_findings = oracle.judge({**again, "out": outputs["out"]}, conventions).findings
             findings += [
                 renamed(each, "shared_state", "with another forward before the backward") for each in later_findings
@@ -58,7 +58,7 @@ def examine(
         findings.append(renamed(later.finding, later.finding.kind, "in a later call"))
     except Declined as refusal:
         answer.declined = answer.declined if verdict else str(refusal)  # it may look at the values, which is its right
-    if differs(answer.outputs["out"].detach().reshape_as(outputs["out"]), outputs["out"]).any():
+    if not same(answer.outputs["out"].detach().reshape_as(outputs["out"]), outputs["out"]):
         findings.append(Finding("output_overwritten", "a later call changed the output of this one", tensor="out"))
     return findings, verdict
 

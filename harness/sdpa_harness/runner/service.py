@@ -6,6 +6,7 @@ import os
 import pkgutil
 import sys
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 import torch
@@ -14,6 +15,7 @@ from sdpa_cases import CaseError, captured
 from sdpa_harness.backends.devices import open_device
 from sdpa_harness.errors import HarnessError, HarnessFault, UsageError
 from sdpa_harness.runner.check import run_check
+from sdpa_harness.runner.clock import Clock
 from sdpa_harness.runner.loading import load_backend
 from sdpa_harness.runner.messages import Check, Context, MoreTime, SurveyRequest, Task
 from sdpa_harness.runner.survey import survey
@@ -21,15 +23,17 @@ from sdpa_harness.runner.survey import survey
 _open_device = functools.cache(open_device)
 
 
-def serve(connection: Connection) -> None:
-    environ = dict(os.environ)
+def serve(connection: Connection, clock: Clock) -> None:
+    environ, context = dict(os.environ), Context(None, 1, 0)
     with contextlib.suppress(EOFError):
         while True:
-            context, request = connection.recv()
+            changed, request = connection.recv()
+            context = changed or context
+            clock.reset()
             try:
                 _adopt(context, environ)
                 environ = context.environ
-                reply = _answer(request, _open_device(context.device, context.slot), connection)
+                reply = _answer(request, _open_device(context.device, context.slot), clock.notify)
             except HarnessError as error:
                 reply = error
             except CaseError as error:  # a capture's files are read late
@@ -39,15 +43,14 @@ def serve(connection: Connection) -> None:
             connection.send(reply)
 
 
-def _answer(request: SurveyRequest | Task | Check, device: torch.device, connection: Connection) -> object:
+def _answer(request: SurveyRequest | Task | Check, device: torch.device, notify: Callable[[object], None]) -> object:
     if isinstance(request, SurveyRequest):
         return survey(request, device)
     check = request.check if isinstance(request, Task) else request
-    if (factor := load_backend(check.backend).time_factor) > 1:
-        connection.send(MoreTime(factor))
+    notify(MoreTime(load_backend(check.backend).time_factor))
     if isinstance(request, Task):
-        return pkgutil.resolve_name(request.function)(request.check, device, connection.send, *request.arguments)
-    return run_check(request, device, connection.send)
+        return pkgutil.resolve_name(request.function)(request.check, device, notify, *request.arguments)
+    return run_check(request, device, notify)
 
 
 def _adopt(context: Context, last_environ: dict[str, str]) -> None:
@@ -56,9 +59,10 @@ def _adopt(context: Context, last_environ: dict[str, str]) -> None:
     sys.path[:0] = [entry for entry in context.path if entry not in sys.path]
     if context.folder not in sys.path:
         sys.path.insert(0, context.folder)
-    for name in last_environ.keys() - context.environ.keys():
-        os.environ.pop(name, None)
-    os.environ.update(dict(context.environ.items() - last_environ.items()))
+    if context.environ is not last_environ:
+        for name in last_environ.keys() - context.environ.keys():
+            os.environ.pop(name, None)
+        os.environ.update(dict(context.environ.items() - last_environ.items()))
     for path in set(context.captures) - captured.opened.keys():
         captured.open_capture(path)
     if torch.get_num_threads() != context.threads:

@@ -47,14 +47,21 @@ class Session:
         sessions_on_machine: int = 1,
         first_slot: int = 0,
         spread: bool = False,
+        head_start: bool = False,
     ) -> None:
         """With `jobs` None there are two, or one for each GPU if that is more.
 
-        With `spread`, the work is not the request's own cases, so their number does not limit the jobs.
+        With `spread`, the work is not the request's own cases, so their number does not limit the jobs. With
+        `head_start`, a worker imports torch while the suite is built.
         """
         self.request = request
-        self.cases = request.cases()
         self._known_issues = load_known_issues(request.known_issues)
+        self._workers = [Worker(request.device, 1, request.timeout, first_slot)] if head_start else []
+        try:
+            self.cases = request.cases()
+        except BaseException:
+            self.close()
+            raise
         self._most_jobs = (
             jobs if spread and jobs else len({case.problem for case in self.cases if not case.problem.huge}) or 1
         )
@@ -62,7 +69,8 @@ class Session:
         self._jobs = min(jobs or min(2, usable_cores()), self._most_jobs)
         self._threads = min(MAX_THREADS, max(1, usable_cores() // (self._jobs * sessions_on_machine)))
         self._first_slot = first_slot
-        self._workers: list[Worker] = []
+        for worker in self._workers:
+            worker.threads = self._threads
         self._confirmer = Confirmer()
 
     def close(self) -> None:

@@ -7,26 +7,20 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from multiprocessing.connection import Connection
 from typing import Any
 
 from sdpa_cases import Case
 from sdpa_harness.errors import HarnessError, HarnessFault, UsageError
 from sdpa_harness.results.records import FAILURES, Finding, Result
-from sdpa_harness.runner.messages import (
-    KERNEL_RETURNED,
-    KERNEL_STARTED,
-    Check,
-    Context,
-    MoreTime,
-    Survey,
-    SurveyRequest,
-    Task,
-)
+from sdpa_harness.runner import clock
+from sdpa_harness.runner.messages import Check, Context, Survey, SurveyRequest, Task
 
 DEFAULT_TIMEOUT = 60.0
 OWN_WORK_SECONDS = 1800.0  # for imports and references, which a kernel's timeout does not cover
 LOG_BYTES = 2000
+_TICK = 0.25  # seconds between looks at the clock
 
 _ENVIRON = {
     # glibc would hand each freed tensor back to the system, and page faults would take much of the time.
@@ -37,8 +31,8 @@ _ENVIRON = {
 
 # Not multiprocessing's fork server: that one reruns the user's main script, and is shared with the user's own code.
 _BOOTSTRAP = (
-    "import sys; fd = int(sys.argv[1]); sys.path[:] = sys.argv[2:]; del sys.argv[1:];"
-    "from sdpa_harness.runner.fork_server import main; main(fd)"
+    "import sys; fds = sys.argv[1:3]; sys.path[:] = sys.argv[3:]; del sys.argv[1:];"
+    "from sdpa_harness.runner.fork_server import main; main(*map(int, fds))"
 )
 
 
@@ -53,15 +47,17 @@ class _Lost(Exception):
 class Worker:
     def __init__(self, device: str | None, threads: int, timeout: float, slot: int = 0) -> None:
         self._slot = slot
-        self._device, self._threads, self._timeout = device, threads, timeout
+        self._device, self.threads, self._timeout = device, threads, timeout
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115  closed in close()
         self._control, theirs = socket.socketpair()
         self._replies = self._control.makefile("rb")
-        with theirs:
+        with theirs, tempfile.TemporaryFile() as shared:
+            shared.truncate(clock.BYTES)
+            self._clock, fds = clock.Clock(shared.fileno()), (theirs.fileno(), shared.fileno())
             self._server = subprocess.Popen(
-                [sys.executable, "-u", "-c", _BOOTSTRAP, str(theirs.fileno()), *map(str, sys.path)],
+                [sys.executable, "-u", "-c", _BOOTSTRAP, *map(str, [*fds, *sys.path])],
                 env={**_ENVIRON, **os.environ},
-                pass_fds=[theirs.fileno()],
+                pass_fds=fds,
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -69,6 +65,7 @@ class Worker:
             )
         self._connection: Connection | None = None
         self._pid = 0
+        self._context: Context | None = None  # the last that the current process got
         self.history: list[Case] = []  # what the current process has run
 
     def survey(self, request: SurveyRequest) -> Survey:
@@ -110,7 +107,7 @@ class Worker:
     def close(self) -> None:
         self.interrupt()
         self._server.wait()
-        for resource in (self._connection, self._replies, self._control, self._log):
+        for resource in (self._connection, self._replies, self._control, self._log, self._clock):
             if resource:
                 resource.close()
 
@@ -118,29 +115,25 @@ class Worker:
         """End the worker process, freeing its memory, and return its exit code. The next request gets a new one."""
         if self._connection is None:
             return 0
-        connection, self._connection, self.history = self._connection, None, []
+        connection, self._connection, self._context, self.history = self._connection, None, None, []
         with connection:
             return self._command()
 
     def _ask(self, request: SurveyRequest | Task | Check) -> Any:
         connection = self._connection or self._fork()
         self._log.truncate(0)
-        patience, kernel_ran = OWN_WORK_SECONDS, False
-        timeout = self._timeout
+        self._clock.reset()
+        context, asked = Context(self._device, self.threads, self._slot), time.monotonic()
         try:
-            connection.send((Context(self._device, self._threads, self._slot), request))
-            while connection.poll(patience):
-                reply = connection.recv()
-                if isinstance(reply, HarnessError):
-                    raise reply
-                if isinstance(reply, MoreTime):
-                    timeout = self._timeout * reply.factor
-                    continue
-                if reply not in (KERNEL_STARTED, KERNEL_RETURNED):
+            connection.send((None if context == self._context else context, request))
+            self._context = context
+            while not (patience := self._clock.overrun(asked, self._timeout, OWN_WORK_SECONDS)):
+                if connection.poll(min(_TICK, self._timeout / 2)):
+                    if isinstance(reply := connection.recv(), HarnessError):
+                        raise reply
                     return reply
-                patience, kernel_ran = timeout if reply == KERNEL_STARTED else OWN_WORK_SECONDS, True
         except (EOFError, OSError):
-            raise _Lost(_describe_exit(self.retire_process()), hung=False, kernel_ran=kernel_ran) from None
+            raise _Lost(_describe_exit(self.retire_process()), hung=False, kernel_ran=self._clock.kernel_ran) from None
         except HarnessError:
             raise
         except BaseException:  # such as pytest's own timeout: the late reply must not answer the next request
@@ -150,8 +143,8 @@ class Worker:
         connection.poll(0.5)  # time to print its stack and die
         if (code := self.retire_process()) not in (-signal.SIGUSR1, -signal.SIGKILL):
             # It had died already, while a process of its own kept the connection open.
-            raise _Lost(_describe_exit(code), hung=False, kernel_ran=kernel_ran)
-        raise _Lost(f"gave no answer within {patience:g} s", hung=True, kernel_ran=kernel_ran)
+            raise _Lost(_describe_exit(code), hung=False, kernel_ran=self._clock.kernel_ran)
+        raise _Lost(f"gave no answer within {patience:g} s", hung=True, kernel_ran=self._clock.kernel_ran)
 
     def _fork(self) -> Connection:
         ours, theirs = socket.socketpair()

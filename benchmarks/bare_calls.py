@@ -1,0 +1,23 @@
+"""A check's kernel calls with nothing around them."""
+
+import contextlib
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from sdpa_harness.guards import BUILT_IN
+
+_FLAGS = {"math": SDPBackend.MATH, "cpu": SDPBackend.FLASH_ATTENTION}
+
+
+def call(inputs, backend, guard, forwards, backwards):
+    """The last output, and the gradients."""
+    attention = BUILT_IN[guard](F.scaled_dot_product_attention) if guard else F.scaled_dot_product_attention
+    gradients = ()
+    with sdpa_kernel(_FLAGS[backend]) if backend in _FLAGS else contextlib.nullcontext():
+        for number in range(forwards):
+            out = attention(inputs.q, inputs.k, inputs.v, **inputs.options)
+            if number < backwards:
+                gradients = torch.autograd.grad(out, list(inputs.leaves.values()), inputs.grad_out, allow_unused=True)
+    return out, gradients

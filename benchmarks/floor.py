@@ -1,0 +1,62 @@
+"""For half of a run's problems: counts each check's kernel calls, and times those, the reference and the budget."""
+
+import itertools
+import json
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import bare_calls
+import torch
+
+from sdpa_harness.oracle.budget import expect
+from sdpa_harness.oracle.conventions import Conventions
+from sdpa_harness.oracle.reference import Operands, Reading
+from sdpa_harness.oracle.torch_math import math_outputs
+from sdpa_harness.results.records import case_of
+from sdpa_harness.results.run_file import read_run
+from sdpa_harness.runner.calls import Caller
+from sdpa_harness.runner.check import run_check
+from sdpa_harness.runner.messages import Check, Target
+
+CPU = torch.device("cpu")
+counts, seconds, calls = Counter(), Counter(), []
+uncounted = Caller.answer
+
+
+def counted(caller, *, backward=True, interleave=False, **options):
+    backward = backward and bool(caller.problem.grads)
+    counts.update(forwards=1 + (backward and interleave), backwards=backward)
+    return uncounted(caller, backward=backward, interleave=interleave, **options)
+
+
+def clocked(name, function, *arguments):
+    start = time.perf_counter()
+    function(*arguments)
+    seconds[name] += time.perf_counter() - start
+
+
+def measure(problem, results):
+    if not problem.is_empty:
+        clocked("references", math_outputs, problem, CPU)
+        clocked("budgets", expect, Operands(problem, CPU), Reading(Conventions()))  # which includes a reference
+    for result in results:
+        case = case_of(result.case)
+        counts.clear()
+        run_check(Check(case, Target(result.backend), result.guard and Target(result.guard)), CPU)
+        made = (result.backend, result.guard, counts["forwards"], counts["backwards"])
+        clocked("kernels", bare_calls.call, case.inputs(), *made)
+        calls.append((case.id, *made))
+
+
+if __name__ == "__main__":
+    Caller.answer, half = counted, int(sys.argv[2])
+    by_problem = {}
+    for result in read_run(Path(sys.argv[1])).results:
+        problem = case_of(result.case).problem
+        if result.status in ("pass", "fail") and problem.invalid == "none":
+            by_problem.setdefault(problem, []).append(result)
+    for problem, results in itertools.islice(by_problem.items(), half, None, 2):
+        measure(problem, results)
+    Path(f"floor{half}.json").write_text(json.dumps({**seconds, "calls": calls}))
