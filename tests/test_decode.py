@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -142,7 +143,7 @@ def test_a_graph_replays_any_split_and_refutes_a_false_claim():
 
 
 def test_families_decline_each_others_cases():
-    assert check_here("cpu", **STEP).reason == "has no requests"
+    assert "marked with @sdpa_harness.packed" in check_here("sample_kernels:correct", **UNEVEN).reason
     assert check_here(packed()(Paged())).reason == "takes only packed requests"
 
 
@@ -167,7 +168,7 @@ def test_sizes_follow_the_requests_and_requests_follow_the_sizes():
     case = Case.of(**UNEVEN)
     assert (case.problem.score_shape, changed(case, kv_len=5).problem.requests) == (
         (3, 4, 7, 27),
-        "5x5.1x5.0x0+1x5.5x5.0x0",
+        "3x3.1x3.0x0+1x4.5x5.0x0",
     )
     assert all(Case.from_id(each.id) == each for each in suite("decode"))
     with pytest.raises(CaseError, match="these requests have the kv_len 27, not 28"):
@@ -191,3 +192,12 @@ def test_sizes_follow_the_requests_and_requests_follow_the_sizes():
 def test_requests_that_make_no_case_name_the_cause(axes, message):
     with pytest.raises(CaseError, match=message):
         Case.of(**axes)
+
+
+def test_a_kernel_without_state_is_not_blamed_for_what_is_left_over():
+    def takes_the_bound(query, key, value, out, batch):
+        gather(query, key, value, out, replace(batch, kv_lens=torch.full_like(batch.kv_lens, batch.max_keys)))
+
+    assert kinds(check_here(packed(replay="any")(takes_the_bound), requests="1x9+1x3", block=4)) == {
+        ("mismatch", "out")
+    }

@@ -42,6 +42,7 @@ LIBRARY_TRIGGERS = {
     "onnx-torch-causal-with-mask-raises": f"{SMALL}-mask:holes-mtype:additive-andcausal",
     "onnx-torch-1d-mask-raises": f"{SMALL}-mask:holes-mshape:k",
     "onnx-torch-causal-zero-scale": f"{SMALL}-causal-scale:0",
+    "onnx-torch-nan-lost-in-short-rows": "fp32-b2-h3-lq9-lk3-d16",
     "onnx-torch-traced-shape": f"{SMALL}-dv8",
     "onnx-negative-scale": f"{SMALL}-scale:-0.25",
     "onnx-reference-causal-with-key-mask": f"{SMALL}-mask:padding-mshape:b11k-andcausal",

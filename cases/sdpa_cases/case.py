@@ -74,6 +74,11 @@ class Case:
         layouts = {tensor + _LAYOUT: name for tensor, name in vars(self.layouts).items()}
         return {**vars(self.problem), **layouts, "after": self.after}
 
+    def axis(self, name: str) -> Any:
+        if name.endswith(_LAYOUT):
+            return getattr(self.layouts, name.removesuffix(_LAYOUT))
+        return self.after if name == "after" else getattr(self.problem, name)
+
     def inputs(self, device: str | torch.device = "cpu") -> Inputs:
         """Fresh tensors on `device`, with exactly this case's strides, offsets and shared storage."""
         from sdpa_cases.tensors import build_inputs

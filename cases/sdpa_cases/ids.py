@@ -1,5 +1,6 @@
 """Case ids: a case's axes as text that needs no quoting in a shell and that `pytest -k` accepts."""
 
+import functools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -113,12 +114,11 @@ def parse_id(text: str) -> dict[str, Any]:
         axes[axis] = value
     if missing := [f"{prefix}N" for prefix in _ALWAYS_WRITTEN if _PARTS[prefix][0] not in axes]:
         raise CaseError(f"missing {', '.join(missing)}, as in {EXAMPLE}")
-    for size, value in requests.sizes(axes.get("requests", "")).items():
-        if axes[size] != value:
-            raise CaseError(f"these requests have the {size} {value}, not {axes[size]}")
+    requests.require_sizes(axes)
     return axes
 
 
+@functools.lru_cache(maxsize=4096)
 def _parse_part(part: str) -> tuple[str, Any]:
     match = re.fullmatch(rf"([a-z]+:)(.+)|(?!{_FLAGS})([a-z]+)([0-9]+)|({_FLAGS})()", part)
     prefix, text = (group for group in match.groups() if group is not None) if match else ("", "")

@@ -1,5 +1,6 @@
 """How a tensor lies in memory: a layout's name or its strides, and then an offset."""
 
+import functools
 import itertools
 import re
 from collections.abc import Callable
@@ -104,6 +105,7 @@ _OFFSET_BYTES = {"aligned16": 16, "aligned64": 64}
 _PACKED = {"packed_qkv": ("q", "k", "v"), "packed_kv": ("k", "v")}
 
 
+@functools.cache
 def layout_names(tensor: str) -> tuple[str, ...]:
     return (*_OWN_BUFFER, *_OFFSET_BYTES, *(name for name, members in _PACKED.items() if tensor in members), "expanded")
 
@@ -127,7 +129,9 @@ def needed_overlap(problem: Problem, tensor: str, layout: str) -> str:
     """The layout without its offset if it puts different elements at one address; otherwise empty."""
     if layout == "contiguous" or tensor not in problem.tensors:
         return ""
-    base, _ = parse_layout(tensor, layout)
+    base, offset = parse_layout(tensor, layout)
+    if not (offset or base in ("overlapping", "expanded") or base[0].isdigit()):
+        return ""
     placement = place(problem, tensor, layout)
     return base if placement.may_overlap(problem.distinct_shape(tensor)) else ""
 

@@ -1,6 +1,7 @@
 """The mathematics of one attention call, apart from how its tensors lie in memory."""
 
 import math
+import operator
 from dataclasses import dataclass, fields, replace
 from itertools import dropwhile
 from typing import Any
@@ -174,7 +175,9 @@ class Problem:
 
     @property
     def features(self) -> dict[str, Any]:
-        return {axis: value for axis, default in FEATURES.items() if (value := getattr(self, axis)) != default}
+        if (values := _features_of(self)) == _NO_FEATURES:
+            return {}
+        return {axis: value for axis, value in zip(FEATURES, values, strict=True) if value != FEATURES[axis]}
 
     @property
     def steps(self) -> list["Problem"]:
@@ -256,6 +259,7 @@ class Problem:
 
 
 FEATURES = {field.name: field.default for field in dropwhile(lambda field: field.name != "softcap", fields(Problem))}
+_features_of, _NO_FEATURES = operator.attrgetter(*FEATURES), tuple(FEATURES.values())
 
 
 def _cut(shape: Shape, dims: str) -> Shape:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from sdpa_cases.errors import CaseError, TooLarge
@@ -49,18 +49,32 @@ def sizes(text: object) -> dict[str, int]:
     return {"batch": len(parse(text)[0]), "q_len": max(queries), "kv_len": max(keys)}
 
 
+def require_sizes(axes: Mapping[str, object]) -> None:
+    for size, value in sizes(axes.get("requests", "")).items():
+        if axes.get(size, value) != value:
+            raise CaseError(f"these requests have the {size} {value}, not {axes[size]}")
+
+
 def is_uniform(text: str) -> bool:
     """Whether every request that has queries has as many as every other, in all steps."""
     return len({each.queries for step in parse(text) for each in step} - {0}) == 1
 
 
 def resized(text: str, batch: int, q_len: int, kv_len: int) -> str:
-    """The longest requests take the new lengths, and no other exceeds them."""
-    old = sizes(text)
+    """The longest requests take the new lengths. The others stay below them, and differ where there is room."""
+    old, every = sizes(text), [each for step in parse(text) for each in step]
+
+    def lengths(found: Iterable[int], longest: int) -> dict[int, int]:
+        first, *others = sorted(set(found), reverse=True)
+        return {first: longest} | {each: min(each, max(1, longest - rank)) for rank, each in enumerate(others, 1)}
+
+    queries_of, keys_of = (
+        lengths((each.queries for each in every), q_len),
+        lengths((each.keys for each in every), kv_len),
+    )
 
     def fitted(request: Request) -> tuple[int, int]:
-        queries = q_len if request.queries == old["q_len"] else min(request.queries, q_len)
-        keys = kv_len if request.keys == old["kv_len"] else min(request.keys, kv_len)
+        queries, keys = queries_of[request.queries], keys_of[request.keys]
         if request.queries > request.keys:  # without a causal mask, that is allowed
             return queries, keys
         return (min(queries, keys), keys) if kv_len < old["kv_len"] else (queries, max(queries, keys))

@@ -36,6 +36,7 @@ class Space:
         sizes = [len(values) for values in factors.values()]
         self._factor = np.repeat(np.arange(len(sizes)), sizes)
         self._starts = np.cumsum([0, *sizes[:-1]])
+        self._bit = np.array([1 << place for size in sizes for place in range(size)], dtype=np.uint64)
         self._real = np.array([value != ABSENT for _, value in self.levels])
         self._blunt = np.array([level in blunt for level in self.levels])
         groups = {factor: group for group, members in enumerate(interacting) for factor in members}
@@ -54,8 +55,9 @@ class Space:
         return np.array([self._index[level] for level in levels if level in self._index], dtype=np.intp)
 
     def _completable(self, fits: Flags) -> Flags:
-        parts = np.split(fits.astype(np.float32), self._starts[1:], axis=1)
-        return np.asarray(np.all([part @ part.T > 0 for part in parts], axis=0))
+        """For each two of these rows, whether every factor has a level that fits both."""
+        bits = np.add.reduceat(fits * self._bit, self._starts, axis=1)
+        return np.asarray((bits[:, None] & bits).all(-1))
 
     @cached_property
     def _pairs(self) -> Flags:
@@ -66,20 +68,23 @@ class Space:
         spans = self._pairs & (self._group[:, None] != self._group) & (self._group[:, None] >= 0) & (self._group >= 0)
         triples = spans[:, :, None] & spans[:, None, :] & spans
         for level in np.flatnonzero(spans.any(1)):
-            triples[level] &= self._completable(self._fits & self._fits[level])
+            others = np.flatnonzero(spans[level])
+            triples[level][np.ix_(others, others)] &= self._completable(self._fits[others] & self._fits[level])
         return np.asarray(triples)
 
     def uncovered(self, rows: Iterable[Row], strength: int) -> Flags:
         """A flag for each ordering of each pair or triple."""
         missing = (self._pairs if strength == 2 else self._triples).copy()
-        for row in rows:
-            self._strike(missing, self._known(row.items()))
+        for row in {tuple(row.items()) for row in rows}:
+            self._strike(missing, self._known(row))
         return missing
 
     def _strike(self, missing: Flags, row: NDArray[np.intp]) -> None:
         blunt = row[self._blunt[row]]
+        row = row[self._group[row] >= 0] if missing.ndim == 3 else row
         for dim in range(missing.ndim if len(blunt) else 1):
-            missing[np.ix_(*(blunt if len(blunt) and each == dim else row for each in range(missing.ndim)))] = False
+            sides = (blunt if len(blunt) and each == dim else row for each in range(missing.ndim))
+            missing[tuple(side.reshape(-1, *[1] * at) for at, side in enumerate(sides))] = False
 
     def count(self, flags: Flags) -> int:
         return int(np.count_nonzero(flags)) // math.factorial(flags.ndim)

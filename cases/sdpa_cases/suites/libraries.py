@@ -48,6 +48,7 @@ def onnx() -> Iterator[Case]:
         {"kv_heads": 1},
         {"values": ["large", "negative", "pick", "count"], "kv_len": 300},
         {"q_len": 30},
+        {"kv_len": 3},
     ]
     yield from _crossed(each_opset, others, [{"merged_heads": True, "causal": [False, True]}])
     yield from _crossed(each_opset, others[1:2], [{"past": [0, 12]}])

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from sdpa_cases import requests
 from sdpa_cases.axis_values import axis_value
 from sdpa_cases.case import AXES, Case
 from sdpa_cases.errors import CaseError, TooLarge, blaming, require_choice
@@ -91,6 +92,7 @@ def _combinations(grids: Sequence[Grid]) -> list[Case]:
         for values in itertools.product(*grid.values()):
             axes = applicable(dict(zip(grid, values, strict=True)))
             try:
+                requests.require_sizes(axes)
                 cases.append(Case.of(**axes))
                 used.update(axes.items())
             except TooLarge:

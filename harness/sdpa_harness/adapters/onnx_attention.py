@@ -55,6 +55,7 @@ def _attention(
     oldest = 25 if windows else 24 if lengths or "mask_keys" in more else 23
     if (opset := more.get("opset", oldest)) < oldest:
         raise NotImplementedError(f"this call needs opset {oldest}")
+    _require_known(opset)
 
     heads = {"q": query.shape[1], "k": key.shape[1], "v": value.shape[1]}
     new = {"q": query, "k": key[:, :, past:], "v": value[:, :, past:]}
@@ -90,6 +91,11 @@ def _attention(
     report |= dict(zip(("present_key", "present_value"), others, strict=False)) if past else {}
     report |= {"scores": others[-1]} if "scores" in more else {}
     return by_head("q", out)
+
+
+def _require_known(opset: int) -> None:
+    if opset > onnx.defs.onnx_opset_version():
+        raise NotImplementedError(f"this onnx has no opset {opset}")
 
 
 def _rotated(engine: Engine, opset: int, x: Tensor, heads: int, more: dict[str, Any], report: Report) -> Tensor:
@@ -247,6 +253,7 @@ def onnx_export(
     **options: Any,
 ) -> Tensor:
     """An SDPA module through torch.onnx.export, run by onnxruntime."""
+    _require_known(opset)
     tensors = [each for each in (query, key, value, attn_mask) if each is not None]
     model = _exported(tuple((each.shape, each.dtype) for each in tensors), tuple(options.items()), opset)
     return _run(

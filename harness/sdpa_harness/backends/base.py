@@ -88,8 +88,15 @@ class Backend(ABC):
         layer does.
         """
 
+    def require_features(self, problem: Problem) -> None:
+        if problem.requests:
+            raise Declined("takes no packed requests; a kernel that does is marked with @sdpa_harness.packed")
+        if lacking := next((name for name in problem.features if name not in self.support.features), None):
+            raise Declined(f"has no {lacking}")
+
     def stage(self, problem: Problem, inputs: Inputs, answer: Answer) -> Stage:
         """For a replay. Raises Declined unless the backend claims to take it."""
+        self.require_features(problem)
         if not self.support.replay:
             raise Declined("declares no support for replay")
         return _DenseStage(inputs, lambda: self.run(problem, inputs, None, answer, interleave=False))
@@ -107,8 +114,7 @@ class SdpaBackend(Backend):
         return contextlib.nullcontext(self.attention(Answer(), problem))
 
     def run(self, problem: Problem, inputs: Inputs, guard: Guard | None, answer: Answer, *, interleave: bool) -> None:
-        if objection := self.support.lacking_feature(problem):
-            raise Declined(f"has no {objection}")
+        self.require_features(problem)
         attention = self.attention(answer, problem)
         if guard:
             attention = guard(attention)

@@ -1,5 +1,6 @@
 """Backends that take packed requests: `kernel(query, key, value, out, batch)`."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -49,7 +50,8 @@ def packed(
 
 
 def claims_of(kernel: object) -> Claims | None:
-    return getattr(kernel, _ATTRIBUTE, None)
+    inner = claims_of(kernel.func) if isinstance(kernel, functools.partial) else None
+    return getattr(kernel, _ATTRIBUTE, inner)
 
 
 class PackedBackend(Backend):
@@ -90,7 +92,8 @@ class _PackedStage(Stage):
     def load(self, step: Problem, dense: dict[str, torch.Tensor] | None = None) -> None:
         self._buffers.load(step, dense or values(step))
         self._before = {name: tensor.clone() for name, tensor in self._buffers.inputs().items()}
-        if prepare := getattr(self._kernel, "prepare", None):
+        inner = self._kernel.func if isinstance(self._kernel, functools.partial) else None
+        if prepare := getattr(self._kernel, "prepare", getattr(inner, "prepare", None)):
             with declining():
                 prepare(self._buffers.batch)
 

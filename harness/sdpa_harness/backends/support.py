@@ -33,9 +33,6 @@ class Support:
     conventions: Conventions = field(default_factory=Conventions)
     features: tuple[str, ...] = ()
 
-    def lacking_feature(self, problem: Problem) -> str | None:
-        return next((name for name in problem.features if name not in self.features), None)
-
     def objection(self, problem: Problem) -> str | None:
         """Why the problem lies outside the declaration, if it does."""
         mask = "causal" if problem.causal else "additive" if problem.mask_type == "fp32" else problem.mask_type

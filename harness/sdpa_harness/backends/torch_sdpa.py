@@ -30,6 +30,7 @@ _KERNEL_OF_OP = {
     "_efficient_attention_forward": "efficient",  # a lower-right causal bias calls it directly
     "_scaled_dot_product_flash_attention": "flash",
     "_scaled_dot_product_cudnn_attention": "cudnn",
+    "_varlen_attn": "varlen",
 }
 
 

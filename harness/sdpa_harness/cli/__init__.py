@@ -1,5 +1,6 @@
 """The `sdpa-harness` command."""
 
+import gc
 import io
 import sys
 import traceback
@@ -38,6 +39,7 @@ def _options(
 
 
 def main() -> None:
+    gc.set_threshold(200_000)  # results hold no cycles, and there may be millions to walk
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a kernel's words may not fit the locale
     # Exit code 1 means that a kernel is wrong, so nothing else may leave through it.

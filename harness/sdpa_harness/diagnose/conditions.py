@@ -77,9 +77,9 @@ def shared_conditions(failing: Sequence[Case]) -> Iterator[Condition]:
 
 
 def _among(failing: Sequence[Case], topic: str, axis: str, *, last_resort: bool = False) -> Condition:
-    seen = {case.axes()[axis] for case in failing}
+    seen = {case.axis(axis) for case in failing}
     text = f"{axis.replace('_', ' ')} {' or '.join(sorted(map(str, seen)))}"
-    return Condition(topic, text, lambda case: case.axes()[axis] in seen, last_resort)
+    return Condition(topic, text, lambda case: case.axis(axis) in seen, last_resort)
 
 
 def _bounds(failing: Sequence[Case], name: str, size: Callable[[Problem], int]) -> Iterator[Condition]:

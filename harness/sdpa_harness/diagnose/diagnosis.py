@@ -96,9 +96,9 @@ def _cut_down(lab: Lab, case: Case, scratch: Path) -> Case:
     """Halve the real tensors, since no generated ones will do."""
     paths = (scratch / f"{number}.jsonl" for number in itertools.count(len(list(scratch.iterdir()))))
     for axis in ("batch", "heads", "q_len", "kv_len"):
-        step = case.axes()[axis] // 2
+        step = case.axis(axis) // 2
         while step and not lab.out_of_time:
-            size = case.axes()[axis]
+            size = case.axis(axis)
             for start, stop in ((0, size - step), (step, size)):
                 part = lab.perform("real_values:cut", case, axis, start, stop, path := next(paths))
                 if part and captured.open_capture(path) and lab.fails(part):

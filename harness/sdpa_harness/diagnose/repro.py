@@ -84,9 +84,13 @@ def _ends_as_it_should(ending: str | None, test: Test) -> bool:
 
 def _packed_bodies(lab: Lab, case: Case, source: Source) -> Iterator[tuple[str, Test]]:
     limit, device = lab.perform("script_trials:limit_for_any_draw", case), lab.session.plan.header.environment.device
-    result = lab.results[case]
-    body = packed_body(case.problem, device, source.seed or 0, limit, graphed=result.replay == "graph")
-    yield body, Test(ends_in=ending_of(main_finding(result)))
+    result, seed = lab.results[case], source.seed or 0
+    finding = main_finding(result)
+    graphed = result.replay == "graph"
+    yield (
+        packed_body(case.problem, device, seed, limit, finding.kind, graphed=graphed),
+        Test(ends_in=ending_of(finding)),
+    )
 
 
 def _bodies(lab: Lab, case: Case, source: Source, conventions: Conventions, path: Path) -> Iterator[tuple[str, Test]]:

@@ -5,7 +5,7 @@ from sdpa_cases.problem import Problem
 from sdpa_harness.diagnose.script_inputs import drawn, torch_dtype_name
 
 
-def packed_body(problem: Problem, device: str, seed: int, limit: float, *, graphed: bool) -> str:
+def packed_body(problem: Problem, device: str, seed: int, limit: float, kind: str, *, graphed: bool) -> str:
     packing = Packing(problem)
     forms = [(each.shape, each.strides) for each in map(packing.placement, ("q", "k", "v", "out"))]
     junk = "torch.nan" if problem.unused == "nan" else JUNK
@@ -39,9 +39,15 @@ def packed_body(problem: Problem, device: str, seed: int, limit: float, *, graph
         '    starts, used = step["query_start"], sum(slots, [])',
         f"    q.copy_({drawn(problem, 'q', '(q.shape)')})[starts[-1] :] = {junk}",
         *(f"    {name}.fill_({junk}).flatten(0, -3)[used] = ({keys[name]}).to({name})" for name in "kv"),
+        *(
+            ["    before = [(each, each.clone()) for each in (q, k, v, *tensors.values())]"]
+            if kind == "input_changed"
+            else []
+        ),
         '    getattr(attention, "prepare", lambda batch: None)(batch)',
         *(_graph_replay() if graphed else ["    attention(q, k, v, out, batch)"]),
-        *(_buffers_stay() if problem.is_replay else []),
+        *(_buffers_stay() if kind == "buffer_moved" else []),
+        *(_inputs_stay() if kind == "input_changed" else []),
         "    for first, last, row in filter(lambda row: row[1] > row[0] and row[2], zip(starts, starts[1:], slots)):",
         f"        K, V = (each.flatten(0, -3)[row].double().repeat_interleave({group}, 1) for each in (k, v))",
         f"        scores = {scores}",
@@ -71,6 +77,11 @@ def _graph_replay() -> list[str]:
 
 def _buffers_stay() -> list[str]:
     return [
-        "    kept = kept if number else dict(batch.buffers)",
-        '    assert all(batch.buffers[name].is_set_to(kept[name]) for name in kept), "a buffer has moved"',
+        "    now = {key: x.detach() for key, x in (vars(batch) | batch.buffers).items() if torch.is_tensor(x)}",
+        "    kept = kept if number else now",
+        '    assert all(name in kept and now[name].is_set_to(kept[name]) for name in now), "a buffer has moved"',
     ]
+
+
+def _inputs_stay() -> list[str]:
+    return ['    assert all(now.allclose(then, 0, 0, True) for now, then in before), "the call wrote to its inputs"']

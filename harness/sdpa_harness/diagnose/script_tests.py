@@ -38,7 +38,7 @@ class Test:
 
 def ending_of(finding: Finding) -> str:
     """The exception in which a script should end; empty if its process should die."""
-    raised = re.match(r"the \w+ raised (\w+)", finding.message)
+    raised = re.match(r"(?:the \w+|.* its capture) raised (\w+)", finding.message)
     return raised[1] if raised else "" if finding.kind in ("crash", "timeout") else "AssertionError"
 
 

@@ -108,7 +108,7 @@ def _fewer_requests(lab: Lab, case: Case) -> Case:
 
 def _plainer_axes(lab: Lab, case: Case) -> Case:
     for axis, ladder in _LADDERS.items():
-        now = case.axes()[axis]
+        now = case.axis(axis)
         for value in ladder[: ladder.index(now)] if now in ladder else ladder:
             plainer = changed(case, **{axis: value})
             sharpen = axis in _SHARPENED and value == ladder[0]
@@ -139,17 +139,17 @@ def _roomy_sizes(lab: Lab, case: Case) -> Case:
             case = least(lab, case, (axis,), size)
     case = least(lab, case, ("q_len", "kv_len"), ROOMY["kv_len"])
     for axis, size in ROOMY.items():
-        if case.axes()[axis] < size and math.prod(case.problem.score_shape) < _CHEAP_SCORES:
+        if case.axis(axis) < size and math.prod(case.problem.score_shape) < _CHEAP_SCORES:
             case = lab.first_failing([changed(case, **{axis: size})]) or case
     return case
 
 
 def least(lab: Lab, case: Case, axes: tuple[str, ...], floor: int) -> Case:
     """Lower some sizes by the same amount, as far as the failure stays."""
-    start = min(case.axes()[axis] for axis in axes)
+    start = min(case.axis(axis) for axis in axes)
 
     def at(size: int) -> Case | None:
-        return changed(case, **{axis: case.axes()[axis] - start + size for axis in axes})
+        return changed(case, **{axis: case.axis(axis) - start + size for axis in axes})
 
     # Bisection alone would miss a fault that needs a remainder.
     edges = {2**power + step for power in range(start.bit_length()) for step in (0, 1)}

@@ -148,7 +148,7 @@ def _layouts(case: Case) -> Iterator[Change]:
 
 def _sizes(case: Case) -> Iterator[Change]:
     for axis in _SCANNED:
-        now, largest = case.axes()[axis], _LARGEST.get(axis, _SIZES[-1])
+        now, largest = case.axis(axis), _LARGEST.get(axis, _SIZES[-1])
         steps = [step for step in (1, *MODULI) if step <= (largest if axis.endswith("len") else max(largest, now) // 2)]
         sizes = {
             *(size for size in _SIZES if size <= largest),
@@ -162,9 +162,7 @@ def _sizes(case: Case) -> Iterator[Change]:
 
 def _edges(lab: Lab, base: Case, axis: str, varied: list[Case | None]) -> list[Case | None]:
     """The cases met in bisecting below the least failing size, and above the greatest."""
-    sizes = {
-        case.axes()[axis] for case in (base, *varied) if case and case == changed(base, **{axis: case.axes()[axis]})
-    }
+    sizes = {case.axis(axis) for case in (base, *varied) if case and case == changed(base, **{axis: case.axis(axis)})}
     failing, met = [size for size in sizes if lab.fails(changed(base, **{axis: size}))], []
     for edge, nearest in ((min, max), (max, min)) if failing else ():
         inside = edge(failing)
@@ -225,7 +223,7 @@ def _after_challenge(lab: Lab, base: Case, condition: Condition, passing: list[C
     lacking.sort(key=lambda case: _distance(base, case))
     for case in (*lacking[:1], *lacking[1:][len(lacking) // 3 :][:1]):  # the nearest, and one further off
         growth = 16 if lab.is_statistical else 4
-        sizes = {axis: case.axes()[axis] for axis in ("batch", "q_len", "kv_len", "head_dim")}
+        sizes = {axis: case.axis(axis) for axis in ("batch", "q_len", "kv_len", "head_dim")}
         changes: list[Change] = [{"seed": 1}, *({"mask": mask} for mask in _OTHER_MASKS if case.problem.mask != "none")]
         changes += [{"mask_fill": "min"}] if case.problem.mask_fill != "-inf" else []
         changes += [{axis: growth * size} for axis, size in sizes.items() if growth * size < 4 * _SIZES[-1]]

@@ -1,5 +1,6 @@
 """Which axis values, pairs and triples each backend really executed, and what it declined."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -40,15 +41,22 @@ class Coverage:
 def coverage_of_run(run: Run) -> list[Coverage]:
     """A guard changes what the kernel gets, so only unguarded checks count."""
     found: dict[str, Coverage] = {}
-    for result in run.results:
+    distinct: dict[tuple[Level, ...], Row] = {}
+
+    @functools.lru_cache(maxsize=1)  # a case's results follow each other
+    def shared_row(case_id: str) -> Row:
+        row = row_of(case_of(case_id))
+        return distinct.setdefault(tuple(row.items()), row)
+
+    for result in (each for each in run.results if each.guard is None):
         case = case_of(result.case)
-        if result.guard is None and case.problem.invalid == case.problem.model == "none" and not case.problem.requests:
+        if case.problem.invalid == case.problem.model == "none" and not case.problem.requests:
             coverage = found.setdefault(result.backend, Coverage(result.backend))
             if result.status not in EXECUTED:
-                coverage.declined.append(row_of(case))
+                coverage.declined.append(shared_row(result.case))
                 coverage.reasons[short_reason(result)] += 1
             elif not case.problem.is_empty:  # it reaches no kernel
-                coverage.executed.append(row_of(case))
+                coverage.executed.append(shared_row(result.case))
     return [found[backend] for backend in sorted(found)]
 
 

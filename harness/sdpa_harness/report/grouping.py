@@ -14,6 +14,7 @@ from sdpa_cases.traits import TRAITS
 from sdpa_harness.results.records import Result, case_of
 
 MAX_TRAITS = 4
+_MAX_LOOKALIKES = 10_000
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,12 @@ def group_results(
         kernel = result.kernel if result.backend == "default" and result.kernel else result.backend
         likes = ((backend, guard, text) for guard in (None, result.guard) for backend in (kernel, result.backend))
         members.setdefault(next(like for like in likes if like in present), []).append(result)
+    if not members:
+        return []
     passing: dict[tuple[str, str | None], list[Result]] = {}
+    wanted = {(backend, guard) for backend, guard, _ in members}
     for other in everything:
-        if other.status == "pass" and other.key not in labelled:
+        if other.status == "pass" and (other.backend, other.guard) in wanted and other.key not in labelled:
             passing.setdefault((other.backend, other.guard), []).append(other)
     groups = []
     for (backend, guard, text), group in members.items():
@@ -64,8 +68,11 @@ def short_reason(result: Result) -> str:
 
 def _telling_traits(group: Sequence[Result], passing: Sequence[Result]) -> list[str]:
     """The few traits that all of the group has, chosen one by one to rule out the most passing checks."""
-    shared = frozenset.intersection(*(_traits(result.case) for result in group))
-    lookalikes = [_traits(result.case) for result in passing]
+    shared = _traits(group[0].case)
+    for result in group:
+        if not (shared := shared & _traits(result.case)):
+            return []
+    lookalikes = [_traits(result.case) for result in passing[:: 1 + len(passing) // _MAX_LOOKALIKES]]
     chosen: list[str] = []
     while shared and lookalikes and len(chosen) < MAX_TRAITS:
         counts = Counter(trait for traits in lookalikes for trait in traits & shared)
@@ -77,7 +84,7 @@ def _telling_traits(group: Sequence[Result], passing: Sequence[Result]) -> list[
     return chosen
 
 
-@functools.cache
+@functools.lru_cache(maxsize=2**15)
 def _traits(case_id: str) -> frozenset[str]:
     case = case_of(case_id)
     problem, placements = case.problem, case.placements()

@@ -133,9 +133,11 @@ def _declined(run: Run) -> Section:
 
 
 def _known_issues(run: Run, issues: Sequence[KnownIssue]) -> Section:
-    items = []
+    items, failing = [], [result for result in run.results if result.findings]
+    unguarded = _by_backend(result for result in run.results if result.guard is None)
     for issue in issues:
-        if seen := [result for result in run.results if any(each.known == issue.id for each in result.findings)]:
+        candidates = (result for backend in issue.backends for result in unguarded.get(backend, ()))
+        if seen := [result for result in failing if any(each.known == issue.id for each in result.findings)]:
             title = f"{issue.id}: {checks(len(seen))} on {', '.join(_by_backend(seen))}"
             smallest = min(seen, key=size)
             lines = [
@@ -144,7 +146,7 @@ def _known_issues(run: Run, issues: Sequence[KnownIssue]) -> Section:
                 f"rerun: {smallest.rerun or smallest.command(run.header.environment.device, run.header.suite)}",
             ]
             items.append(Item(title, [line for line in lines if line]))
-        elif spared := sum(result.guard is None and issue.could_show_in(result) for result in run.results):
+        elif spared := sum(map(issue.could_show_in, candidates)):
             items.append(Item(f"{issue.id}: looks fixed, since it spared the {checks(spared)} that it covers"))
     return Section("Known issues", items=items)
 

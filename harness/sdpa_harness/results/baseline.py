@@ -59,8 +59,8 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
     fp: int | None = None  # the fingerprint, under a short name since most lines hold several
     padding_rows: str | None = None
     known: str | None = None
-    wrong: list[str] = []  # the tensors that its findings name
-    kinds: list[str] = []  # of its findings
+    wrong: tuple[str, ...] = ()  # the tensors that its findings name
+    kinds: tuple[str, ...] = ()  # of its findings
 
     @classmethod
     def of(cls, result: Result) -> "Entry":
@@ -73,8 +73,8 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
             fp=result.fingerprint,
             padding_rows=result.padding_rows,
             known=result.known,
-            wrong=sorted({finding.tensor for finding in result.findings if finding.tensor}),
-            kinds=sorted({finding.kind for finding in result.findings}),
+            wrong=tuple(sorted({each.tensor for each in result.findings if each.tensor})) if result.findings else (),
+            kinds=tuple(sorted({each.kind for each in result.findings})) if result.findings else (),
         )
 
     def result(self, case: str) -> Result:
@@ -85,8 +85,18 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
             for kind in self.kinds
             for tensor in tensors or [None]
         ]
-        kept = {name: getattr(self, name) for name in ("backend", "guard", "status", "kernel", "ratio", "known")}
-        return Result(case=case, findings=findings, fingerprint=self.fp, padding_rows=self.padding_rows, **kept)
+        return Result(
+            case=case,
+            backend=self.backend,
+            guard=self.guard,
+            status=self.status,
+            findings=findings,
+            known=self.known,
+            kernel=self.kernel,
+            ratio=self.ratio,
+            fingerprint=self.fp,
+            padding_rows=self.padding_rows,
+        )
 
     def is_worse_than(self, old: "Entry") -> bool:
         """For two failures. Subtle kinds and huge errors vary from run to run, so they do not count."""
@@ -136,7 +146,7 @@ class Baseline:
         old, new = self.entries.get(result.key), Entry.of(result)
         if old is None:
             # A guard that the baseline never ran is not to blame for a failure that it accepted without one.
-            bare = self.entries.get(result.key._replace(guard=None))
+            bare = self.entries.get(result.key.unguarded())
             inherited = bare and bare.status in FAILURES and new.status in FAILURES and not new.is_worse_than(bare)
             return None if inherited else Change.ADDED
         if new.status in FAILURES:
@@ -179,7 +189,7 @@ class Baseline:
         return Run(header, [entry.result(key.case) for key, entry in self.entries.items()])
 
     def regressed(self, result: Result) -> bool:
-        old = self.entries.get(result.key)
+        old = None if result.status == "pass" else self.entries.get(result.key)
         return old is not None and old.status in EXECUTED and self.change(result) in REGRESSIONS
 
     def accounts_for(self, result: Result) -> bool:

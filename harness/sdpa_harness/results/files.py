@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 import msgspec
 
@@ -36,11 +36,15 @@ def blaming(place: object) -> Iterator[None]:
         raise UsageError(f"{place}: {error}") from None
 
 
+def _opened(path: Path, max_bytes: int) -> TextIO:
+    if path.stat().st_size > max_bytes:
+        raise ValueError(f"larger than the limit of {max_bytes // MEGABYTE} MB")
+    return path.open(encoding="utf-8-sig")
+
+
 def read_text(path: Path, max_bytes: int) -> str:
-    with blaming(path):
-        if path.stat().st_size > max_bytes:
-            raise ValueError(f"larger than the limit of {max_bytes // MEGABYTE} MB")
-        return path.read_text(encoding="utf-8-sig")
+    with blaming(path), _opened(path, max_bytes) as file:
+        return file.read()
 
 
 def require_schema(found: int, newest: int = SCHEMA) -> None:
@@ -66,28 +70,30 @@ def read_jsonl(
     identify: Callable[[Line], Iterable[CheckKey]],
 ) -> tuple[Header, list[Line]]:
     """`identify` gives the checks of a line. Where the header counts them, none may be missing or come twice."""
-    text = read_text(path, MAX_JSONL_BYTES)
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if not lines:
-        raise UsageError(f"{path}: the file is empty")
-    number, first = lines[0]
-    with blaming(f"{path}, line {number}"):
-        versioned = msgspec.json.decode(first, type=Versioned)
-        require_schema(versioned.schema, BASELINE_SCHEMA if versioned.format == "baseline" else SCHEMA)
-        if versioned.format != kind:
-            raise ValueError(f"expected a {kind}, found a {versioned.format or 'file of no known format'}")
-        header = msgspec.json.decode(first, type=header_type)
-    if versioned.complete is False and versioned.checks is None and not text.endswith("\n"):
-        del lines[max(1, len(lines) - 1) :]  # the run was killed while it wrote this line
-    decoder, records, seen = msgspec.json.Decoder(line_type), [], dict[CheckKey, int]()
-    for number, line in lines[1:]:
+    with blaming(path), _opened(path, MAX_JSONL_BYTES) as file:
+        lines = ((number, line) for number, line in enumerate(file, 1) if not line.isspace())
+        number, first = next(lines, (0, ""))
+        if not first:
+            raise ValueError("the file is empty")
         with blaming(f"{path}, line {number}"):
-            records.append(decoder.decode(line))
-            for key in identify(records[-1]):
-                case_of(key.case)
-                if key in seen and versioned.checks is not None:
-                    raise ValueError(f"repeats a check of line {seen[key]}: {key.backend} on {key.case}")
-                seen[key] = number
+            versioned = msgspec.json.decode(first, type=Versioned)
+            require_schema(versioned.schema, BASELINE_SCHEMA if versioned.format == "baseline" else SCHEMA)
+            if versioned.format != kind:
+                raise ValueError(f"expected a {kind}, found a {versioned.format or 'file of no known format'}")
+            header = msgspec.json.decode(first, type=header_type)
+        was_killed = versioned.complete is False and versioned.checks is None
+        decoder, records, seen = msgspec.json.Decoder(line_type), [], dict[CheckKey, int]()
+        for number, line in lines:
+            if was_killed and not line.endswith("\n"):
+                break
+            try:
+                records.append(decoder.decode(line))
+                for key in identify(records[-1]):
+                    case_of(key.case)
+                    if seen.setdefault(key, number) != number and versioned.checks is not None:
+                        raise ValueError(f"repeats a check of line {seen[key]}: {key.backend} on {key.case}")
+            except (msgspec.DecodeError, ValueError) as error:
+                raise UsageError(f"{path}, line {number}: {error}") from None
     if versioned.checks not in (None, len(seen)):
         raise UsageError(
             f"{path}, line {number}: the file ends after {len(seen):,} checks, and its header counts"

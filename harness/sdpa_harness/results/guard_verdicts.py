@@ -45,6 +45,6 @@ def guard_verdicts(run: Run) -> list[GuardVerdict]:
     backends = sorted({result.backend for result in run.results})
     verdicts = {(guard, backend): GuardVerdict(guard, backend) for guard in guards for backend in backends}
     for on in run.results:
-        if on.guard and (off := unguarded.get(on.key._replace(guard=None))):
+        if on.guard and (off := unguarded.get(on.key.unguarded())):
             verdicts[on.guard, on.backend].add(off, on)
     return list(verdicts.values())

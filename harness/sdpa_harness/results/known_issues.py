@@ -69,11 +69,14 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True):
         if result.backend not in self.backends or not _allows(self.kernels, kernel):
             return False
         case = case_of(case_id)
-        axes = case.axes() | {"model": case_of(result.case).problem.model}
-        return all(
-            _satisfies(TRAITS[name](case) if name in TRAITS else axes[name], condition)
-            for name, condition in self.case.items()
-        )
+        for name, condition in self.case.items():
+            if name in TRAITS:
+                value = TRAITS[name](case)
+            else:
+                value = (case_of(result.case) if name == "model" else case).axis(name)
+            if not _satisfies(value, condition):
+                return False
+        return True
 
     def could_show_in(self, result: Result) -> bool:
         """Whether a passing check is evidence that the fault is gone."""

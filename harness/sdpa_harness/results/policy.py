@@ -32,7 +32,7 @@ class Policy:
     def gated(self, keys: Iterable[CheckKey]) -> "Policy":
         """For a run of these checks."""
         shipped = (key for key in keys if key.guard and key.guard == self.gate)
-        return replace(self, superseded=frozenset(key._replace(guard=None) for key in shipped))
+        return replace(self, superseded=frozenset(key.unguarded() for key in shipped))
 
     def decides(self, result: Result) -> bool:
         """With a gate, only the checks as they would ship with that guard do."""

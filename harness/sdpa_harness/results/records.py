@@ -42,6 +42,9 @@ class CheckKey(NamedTuple):
     backend: str
     guard: str | None
 
+    def unguarded(self) -> "CheckKey":
+        return CheckKey(self.case, self.backend, None)
+
     def order(self) -> tuple[str, str, str]:
         return (self.case, self.backend, self.guard or "")
 
@@ -107,14 +110,14 @@ class Result(Struct, kw_only=True):
     reproducer: str | None = None  # the id that includes the earlier call on which a failure depends
     rerun: str | None = None
     log: str | None = None  # the end of what a failing kernel printed, tracebacks included
-    modules: list[str] = []  # that made a captured call which fails
+    modules: tuple[str, ...] = ()  # that made a captured call which fails
     model: ModelRun | None = None
     replay: str | None = None  # graph or eager
     cost: Cost | None = None
 
     @property
     def key(self) -> CheckKey:
-        return CheckKey(self.case, self.backend, self.guard)
+        return tuple.__new__(CheckKey, (self.case, self.backend, self.guard))  # its own constructor is slow
 
     def command(self, device: str, suite: str | None = None) -> str:
         """One that makes this check again."""

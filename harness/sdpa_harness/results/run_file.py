@@ -1,12 +1,13 @@
 """A run's folder: results.jsonl, with a header line and then a line for each check."""
 
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from sdpa_harness.results.files import blaming, json_line, read_jsonl, write_atomically
-from sdpa_harness.results.records import Result, Run, RunHeader
+from sdpa_harness.results.records import CheckKey, Result, Run, RunHeader
 
 RESULTS_FILE = "results.jsonl"
 REPORT_FILES = {"markdown": "report.md", "html": "report.html", "junit": "junit.xml", "csv": "results.csv"}
@@ -18,7 +19,14 @@ def results_file(path: Path) -> Path:
 
 def read_run(path: Path) -> Run:
     """From a run's folder or its results file."""
-    return Run(*read_jsonl(results_file(path), "run", RunHeader, Result, lambda result: [result.key]))
+    return Run(*read_jsonl(results_file(path), "run", RunHeader, Result, _interned_key))
+
+
+def _interned_key(result: Result) -> list[CheckKey]:
+    """A million results hold few distinct names."""
+    result.case, result.backend = sys.intern(result.case), sys.intern(result.backend)
+    result.guard, result.kernel = result.guard and sys.intern(result.guard), result.kernel and sys.intern(result.kernel)
+    return [result.key]
 
 
 class RunRecorder:

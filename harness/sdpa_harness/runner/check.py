@@ -159,5 +159,6 @@ def _raised(check: Check, raised: KernelRaised, device: torch.device) -> Result:
         return check.result(status="crash", findings=[finding], kernel=answer.kernel)
     if check.case.problem.invalid != "none":
         return check.result(status="pass", kernel=answer.kernel)
-    finding = Finding("exception", f"the {'backward' if answer.outputs else 'forward'} raised {one_line(error)}")
+    part = "backward" if answer.outputs and check.case.problem.grads else "forward"
+    finding = Finding("exception", f"the {part} raised {one_line(error)}")
     return check.result(status="error", findings=[finding], kernel=answer.kernel)

@@ -1,11 +1,12 @@
 """A sequence of steps through one set of buffers: replays of one graph on a GPU, and eager calls elsewhere."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 
 from sdpa_cases import Case
+from sdpa_cases.problem import Problem
 from sdpa_harness.backends.base import Answer, Backend, Stage
 from sdpa_harness.backends.devices import is_out_of_memory, is_usable, synchronize
 from sdpa_harness.errors import one_line
@@ -39,12 +40,12 @@ def captured(launch: Callable[[], None], device: torch.device) -> Callable[[], N
         launch()  # compiles and tunes, which a capture forbids
     synchronize(device)
     try:
-        with torch.cuda.graph(graph, stream=stream):
+        with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):  # a failed capture leaves its stream on
             launch()
     except RuntimeError as error:
         if is_out_of_memory(error) or not is_usable(device):
             raise
-        raise _NotCapturable(one_line(error.__context__ or error)) from None
+        raise _NotCapturable(one_line(error)) from None
     return graph.replay
 
 
@@ -73,10 +74,10 @@ def replay(case: Case, backend: Backend, device: torch.device, notify: Callable[
         first = first or {name: tensor.detach() for name, tensor in stage.buffers().items()}
         caller.problem = step
         findings, ratio = _judged(caller, backend, answer, device)
-        if findings and number > 1 and _is_right_alone(replace(case, problem=step), backend, device, notify):
+        if findings and number > 1 and _is_right_alone(case, step, backend, device, notify):
             findings = [renamed(each, "left_over", "it is right in fresh buffers") for each in findings]
         findings += [
-            Finding("buffer_moved", f"the buffer {name} has moved, and a graph would read the old one")
+            Finding("buffer_moved", f"the buffer {name} is not where the first step left it, so a graph would miss it")
             for name, tensor in stage.buffers().items()
             if name not in first or tensor.data_ptr() != first[name].data_ptr()
         ]
@@ -96,7 +97,15 @@ def _judged(caller: Caller, backend: Backend, answer: Answer, device: torch.devi
     return findings + verdict.findings, verdict.ratio
 
 
-def _is_right_alone(step: Case, backend: Backend, device: torch.device, notify: Callable[[object], None]) -> bool:
-    caller = Caller(step, backend, None, device, notify)
-    answer = caller.answer()
+def _is_right_alone(
+    case: Case, step: Problem, backend: Backend, device: torch.device, notify: Callable[[object], None]
+) -> bool:
+    """In fresh buffers of the same sizes."""
+    caller, answer = Caller(case, backend, None, device, notify), Answer()
+    with as_kernel(answer, device, notify):
+        stage = backend.stage(case.problem, caller.inputs, answer)
+        stage.load(step)
+        stage.launch()
+        stage.collect()
+    caller.problem = step
     return not answer.declined and not _judged(caller, backend, answer, device)[0]

@@ -180,5 +180,5 @@ class Session:
         if result.status in FAILURES or self.plan.policy.blames(result):
             timeout = "" if self.request.timeout == DEFAULT_TIMEOUT else f" --timeout {self.request.timeout:g}"
             result.rerun = result.command(self.plan.header.environment.device, self.request.capture) + timeout
-            result.modules = self.request.modules.get(check.case, [])
+            result.modules = tuple(self.request.modules.get(check.case, ()))
         return result

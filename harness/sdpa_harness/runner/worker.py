@@ -88,7 +88,10 @@ class Worker:
             result = check.result(status=status, findings=[Finding(status, f"the process {lost}")])
         if result.status in FAILURES:
             result.log = self._log_tail() or None
-        if result.status in ("crash", "out_of_memory"):
+        # A failed capture can leave torch's generator in capture mode.
+        if result.status in ("crash", "out_of_memory") or any(
+            each.kind == "not_capturable" for each in result.findings
+        ):
             self.retire_process()
         return result
 
