@@ -22,6 +22,7 @@ TRIGGERS = {
     "cpu-fp64-with-fp32-mask": "fp64-b2-h3-lq17-lk40-d16-mask:holes-mtype:fp32",
     "cpu-causal-nonpositive-scale": "fp32-b2-h3-lq32-lk32-d16-causal-scale:-0.5",
     "cpu-nan-lost-in-short-rows": "fp32-b2-h3-lq17-lk3-d16",
+    "cpu-query-strides-tie": "fp32-b2-h3-lq5-lk20-d16-q:60x20x1x1",
     "cpu-accepts-unequal-kv-lengths": "fp32-b2-h3-lq17-lk40-d16-invalid:short_v",
     "zero-key-heads-crash": "fp32-b2-h3-lq17-lk40-d16-invalid:no_kv_heads",
     "cpu-accepts-mask-with-causal": "fp32-b2-h3-lq17-lk40-d16-mask:holes-invalid:causal_mask",

@@ -87,7 +87,8 @@ def _stray(shape: Shape) -> Placement:
     return Placement.strided(shape, (*outer, 1))
 
 
-_OWN_BUFFER: dict[str, Callable[[Shape], Placement]] = {
+# In none but `overlapping` do two elements share an address.
+LAYOUTS: dict[str, Callable[[Shape], Placement]] = {
     "contiguous": Placement.dense,
     "bshd": lambda shape: Placement.dense(shape, order=(0, 2, 1, 3)),
     "sbhd": lambda shape: Placement.dense(shape, order=(2, 0, 1, 3)),
@@ -107,7 +108,7 @@ _PACKED = {"packed_qkv": ("q", "k", "v"), "packed_kv": ("k", "v")}
 
 @functools.cache
 def layout_names(tensor: str) -> tuple[str, ...]:
-    return (*_OWN_BUFFER, *_OFFSET_BYTES, *(name for name, members in _PACKED.items() if tensor in members), "expanded")
+    return (*LAYOUTS, *_OFFSET_BYTES, *(name for name, members in _PACKED.items() if tensor in members), "expanded")
 
 
 def element_bytes(problem: Problem, tensor: str) -> int:
@@ -169,7 +170,7 @@ def _named(problem: Problem, tensor: str, name: str) -> Placement:
         offset = _OFFSET_BYTES[name] // element_bytes(problem, tensor)
         placement = Placement.dense(leading + problem.shape(tensor)).shifted(offset)
     else:
-        placement = _OWN_BUFFER[name](leading + problem.shape(tensor))
+        placement = LAYOUTS[name](leading + problem.shape(tensor))
     return placement.reshaped(placement.shape[-rank:])
 
 

@@ -45,6 +45,18 @@ def _mask_broadcasts_keys(case: Case) -> bool:
     return case.problem.mask_shape.endswith("1") and case.problem.kv_len > 1
 
 
+def _query_strides_tie(case: Case) -> bool:
+    """Whether a dim of Q that is shorter than its last has the stride 1 too."""
+    q = case.placements()["q"]
+    return q.strides[3] == 1 and any(
+        step == 1 < size < q.shape[3] for size, step in zip(q.shape, q.strides, strict=True)
+    )
+
+
+def _bias_becomes_is_causal(problem: Problem) -> bool:
+    return problem.mask_type == "causal_bias" and (problem.mask == "lower" or problem.q_len == problem.kv_len)
+
+
 def has_independent_errors(problem: Problem) -> bool:
     """The tests of all errors together need many rows that differ from each other, in their weights too."""
     return (
@@ -65,7 +77,9 @@ TRAITS: dict[str, Callable[[Case], bool]] = {
     "mask_broadcasts_rows": lambda case: (
         case.problem.mask != "none" and "q" not in case.problem.mask_shape and case.problem.q_len > 1
     ),
-    "is_causal": lambda case: case.problem.is_causal,
+    "is_causal": lambda case: case.problem.is_causal or _bias_becomes_is_causal(case.problem),
+    "passes_a_mask": lambda case: case.problem.mask != "none" and not _bias_becomes_is_causal(case.problem),
+    "query_strides_tie": _query_strides_tie,
     "hides_keys": lambda case: case.problem.is_causal or case.problem.mask != "none",
     "v_dim_differs": lambda case: case.problem.v_dim != case.problem.head_dim,
 }

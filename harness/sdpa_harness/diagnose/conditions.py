@@ -184,6 +184,7 @@ def _layout_facts(case: Case) -> Iterator[tuple[str, bool]]:
         yield f"{name} to have a storage offset", placement.offset != 0
         for dim, word in enumerate(_DIMS):
             yield f"{name}'s {word} stride to be 0", departs[dim] and strides[dim] == 0
+            yield f"{name}'s {word} stride to be 1", departs[dim] and strides[dim] == strides[3] == 1
             yield f"{name}'s {word} stride to differ from a contiguous one", departs[dim]
         yield f"{name}'s row stride to exceed its width", departs[2] and strides[2] > shape[3]
         yield f"{name}'s rows to overlap", departs[2] and strides[3] == 1 and strides[2] < shape[3]
