@@ -14,6 +14,7 @@ from sdpa_harness.runner.guard_plan import alters, guarded_cases
 from sdpa_harness.runner.messages import Check, Target
 
 CPU = torch.device("cpu")
+SLIDING_KEYS = {"dtype": "bf16", "q_len": 40, "k_layout": "overlapping", "grads": "qkv"}
 DEAD_ROWS = {"mask": "dead_rows", "mask_type": "additive", "grads": "qkv"}
 
 
@@ -86,6 +87,8 @@ def test_verdicts(pairs, word):
         ("cast-mask", "cpu-fp64-with-fp32-mask", {"dtype": "fp64", "mask": "holes", "mask_type": "fp32"}),
         ("fold-scale", "cpu-causal-nonpositive-scale", {"causal": True, "scale": -0.5}),
         ("align-mask", "cpu-1d-mask-raises", {"mask": "holes", "mask_shape": "k"}),
+        ("contiguous-qkv", "cpu-query-strides-tie", {"q_len": 5, "kv_len": 20, "q_layout": "60x20x1x1"}),
+        ("contiguous-qkv", "cpu-sliding-rows-raise-in-backward", SLIDING_KEYS),
         ("avoid-cpu", "cpu-nan-lost-in-short-rows", {"q_len": 3}),
         ("reject-invalid", "cpu-accepts-unequal-kv-lengths", {"invalid": "short_v"}),
         ("reject-invalid", "cpu-accepts-mask-with-causal", {"invalid": "causal_mask", "mask": "holes"}),
@@ -159,3 +162,16 @@ def test_the_cost_in_memory_is_that_of_the_copies():
     cost = run_check(check, CPU).cost
     assert (cost.calls, cost.added_bytes) == (1, 2 * 3 * 64 * 16 * 4)
     assert cost.seconds > 0
+
+
+def test_a_compiled_kernel_stays_compiled_after_its_cost_is_measured(tmp_path, monkeypatch):
+    (tmp_path / "compiled_kernel.py").write_text(
+        "import torch\n"
+        "@torch.compile(backend=lambda graph, _: lambda *args: [-out for out in graph(*args)], dynamic=False)\n"
+        "def attention(q, k, v):\n"
+        "    return torch.softmax(q @ k.mT * q.shape[-1] ** -0.5, -1) @ v\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    backend, guard = Target("compiled_kernel:attention"), Target("contiguous-qkv")
+    checks = [Check(Case.of(q_len=length, v_layout="bshd"), backend, guard, measured=True) for length in (17, 18)]
+    assert [run_check(check, CPU).status for check in checks] == ["fail", "fail"]  # only its compiled form is wrong

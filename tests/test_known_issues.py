@@ -23,6 +23,7 @@ TRIGGERS = {
     "cpu-causal-nonpositive-scale": "fp32-b2-h3-lq32-lk32-d16-causal-scale:-0.5",
     "cpu-nan-lost-in-short-rows": "fp32-b2-h3-lq17-lk3-d16",
     "cpu-query-strides-tie": "fp32-b2-h3-lq5-lk20-d16-q:60x20x1x1",
+    "cpu-sliding-rows-raise-in-backward": "bf16-b2-h3-lq17-lk40-d16-grad:qkv-k:overlapping",
     "cpu-accepts-unequal-kv-lengths": "fp32-b2-h3-lq17-lk40-d16-invalid:short_v",
     "zero-key-heads-crash": "fp32-b2-h3-lq17-lk40-d16-invalid:no_kv_heads",
     "cpu-accepts-mask-with-causal": "fp32-b2-h3-lq17-lk40-d16-mask:holes-invalid:causal_mask",
@@ -103,6 +104,7 @@ def test_the_harness_sees_an_issue_exactly_when_plain_torch_does(issue_id, worke
         ("empty_rows", {"mask": "dead_rows"}, {"mask": "dead_rows", "mask_type": "additive", "mask_fill": "min"}),
         ("empty_rows", {"mask": "lower_right", "kv_len": 16}, {"mask": "lower_right", "kv_len": 17}),
         ("rows_overlap", {"v_layout": "overlapping"}, {"v_layout": "swapped"}),
+        ("backward_of_sliding_rows", {"k_layout": "overlapping", "grads": "q"}, {"k_layout": "overlapping"}),
         ("mask_broadcasts_keys", {"mask": "all", "mask_shape": "q1"}, {"mask": "all", "mask_shape": "1k"}),
     ],
 )

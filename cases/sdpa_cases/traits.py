@@ -41,6 +41,14 @@ def _rows_overlap(case: Case) -> bool:
     )
 
 
+def _backward_of_sliding_rows(case: Case) -> bool:
+    """Whether there is a backward, and each row of Q or K starts partway into the one before."""
+    q_and_k = (case.placements()[tensor] for tensor in "qk")
+    return bool(case.problem.grads) and any(
+        each.shape[2] > 1 and 0 < each.strides[2] < each.shape[3] for each in q_and_k
+    )
+
+
 def _mask_broadcasts_keys(case: Case) -> bool:
     return case.problem.mask_shape.endswith("1") and case.problem.kv_len > 1
 
@@ -73,6 +81,7 @@ def has_independent_errors(problem: Problem) -> bool:
 TRAITS: dict[str, Callable[[Case], bool]] = {
     "empty_rows": _empty_rows,
     "rows_overlap": _rows_overlap,
+    "backward_of_sliding_rows": _backward_of_sliding_rows,
     "mask_broadcasts_keys": _mask_broadcasts_keys,
     "mask_broadcasts_rows": lambda case: (
         case.problem.mask != "none" and "q" not in case.problem.mask_shape and case.problem.q_len > 1
