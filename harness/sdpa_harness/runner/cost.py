@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from sdpa_cases.problem import Problem
 from sdpa_harness.backends.base import Backend, SdpaBackend
 from sdpa_harness.backends.devices import is_usable, synchronize
-from sdpa_harness.backends.torch_sdpa import QuickMode
+from sdpa_harness.backends.torch_sdpa import QuickMode, TorchBackend
 from sdpa_harness.capturing.intercept import Call
 from sdpa_harness.guards.calls import Attention, Guard
 from sdpa_harness.results.records import Cost
@@ -43,8 +44,8 @@ def measure(
 
     try:
         with backend.unwatched(problem) as bare:
-            forms = (bare, guard(bare))
-            peaks = [_peak_bytes(call, run, form) for form in forms]  # also the warm-up
+            forms, seen = (bare, guard(bare)), bare if isinstance(backend, TorchBackend) else _opaque(bare)
+            peaks = [_peak_bytes(call, run, form) for form in (seen, guard(seen))]  # also the warm-up
             rounds: list[list[float]] = []
             while len(rounds) < MIN_ROUNDS or (len(rounds) < MAX_ROUNDS and sum(map(sum, rounds)) < ENOUGH_SECONDS):
                 rounds.append([run(form) for form in forms])
@@ -56,6 +57,17 @@ def measure(
         notify(KERNEL_RETURNED)
     off, on = map(min, zip(*rounds, strict=True))
     return Cost(calls=1, seconds=round(off, 7), added_seconds=round(on - off, 7), added_bytes=peaks[1] - peaks[0])
+
+
+def _opaque(attention: Attention) -> Attention:
+    """Dynamo never again compiles a function that it has met under a dispatch mode, and a kernel may use Dynamo."""
+
+    def call(*tensors: Any, **options: Any) -> Tensor:
+        with _disable_current_modes():
+            out = attention(*tensors, **options)
+        return out.view_as(out)  # so that the output counts
+
+    return call
 
 
 def _peak_bytes(call: Call, run: Callable[[Attention], float], attention: Attention) -> int:
