@@ -10,6 +10,7 @@ from pathlib import Path
 import bare_calls
 import torch
 
+from sdpa_cases.values import values
 from sdpa_harness.oracle.budget import expect
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.oracle.reference import Operands, Reading
@@ -21,7 +22,7 @@ from sdpa_harness.runner.check import run_check
 from sdpa_harness.runner.messages import Check, Target
 
 CPU = torch.device("cpu")
-counts, seconds, calls = Counter(), Counter(), []
+counts, seconds = Counter(), Counter()
 uncounted = Caller.answer
 
 
@@ -37,17 +38,11 @@ def clocked(name, function, *arguments):
     seconds[name] += time.perf_counter() - start
 
 
-def measure(problem, results):
-    if not problem.is_empty:
-        clocked("references", math_outputs, problem, CPU)
-        clocked("budgets", expect, Operands(problem, CPU), Reading(Conventions()))  # which includes a reference
-    for result in results:
-        case = case_of(result.case)
-        counts.clear()
-        run_check(Check(case, Target(result.backend), result.guard and Target(result.guard)), CPU)
-        made = (result.backend, result.guard, counts["forwards"], counts["backwards"])
-        clocked("kernels", bare_calls.call, case.inputs(), *made)
-        calls.append((case.id, *made))
+def count_calls(result):
+    case = case_of(result.case)
+    counts.clear()
+    run_check(Check(case, Target(result.backend), result.guard and Target(result.guard)), CPU)
+    return case.id, result.backend, result.guard, counts["forwards"], counts["backwards"]
 
 
 if __name__ == "__main__":
@@ -57,6 +52,13 @@ if __name__ == "__main__":
         problem = case_of(result.case).problem
         if result.status in ("pass", "fail") and problem.invalid == "none":
             by_problem.setdefault(problem, []).append(result)
-    for problem, results in itertools.islice(by_problem.items(), half, None, 2):
-        measure(problem, results)
-    Path(f"floor{half}.json").write_text(json.dumps({**seconds, "calls": calls}))
+    # Counted in a pass of their own, so that the timed calls find no kernel's caches warm.
+    calls = {problem: list(map(count_calls, by_problem[problem])) for problem in list(by_problem)[half::2]}
+    for problem, made in calls.items():
+        values(problem)
+        if not problem.is_empty:
+            clocked("references", math_outputs, problem, CPU)
+            clocked("budgets", expect, Operands(problem, CPU), Reading(Conventions()))  # which includes a reference
+        for case_id, *how in made:
+            clocked("kernels", bare_calls.call, case_of(case_id).inputs(), *how)
+    Path(f"floor{half}.json").write_text(json.dumps({**seconds, "calls": list(itertools.chain(*calls.values()))}))

@@ -11,7 +11,7 @@ import pytest
 
 from sdpa_cases import Case
 from sdpa_harness.report.examples import failure_lines
-from sdpa_harness.report.summary import printable
+from sdpa_harness.report.sections import printable
 from sdpa_harness.results.policy import Policy
 from sdpa_harness.results.records import Result
 from sdpa_harness.runner.messages import Check, Target

@@ -1,28 +1,45 @@
 """The `sdpa-harness` command."""
 
 import gc
+import importlib
 import io
 import sys
 import traceback
+from collections.abc import Sequence
 
 import typer
 
 from sdpa_harness import __version__
-from sdpa_harness.cli import baseline, capture, coverage, diagnosing, listing, reporting, run, selftest
 from sdpa_harness.errors import HarnessError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(run.run)
-app.command()(reporting.compare)
-app.command()(reporting.report)
-app.command()(reporting.merge)
-app.command(context_settings={"allow_interspersed_args": False})(capture.capture)
-app.command()(diagnosing.shrink)
-app.command()(diagnosing.fuzz)
-app.command()(coverage.coverage)
-app.command()(selftest.selftest)
-app.add_typer(listing.app, name="list")
-app.add_typer(baseline.app, name="baseline")
+# Each command's module and summary. Only the one that is typed is imported, so that --help is quick.
+_COMMANDS = {
+    "run": ("run", "Check attention kernels against the reference and the baseline, with guards off and on."),
+    "compare": ("reporting", "Show what has changed from OLD to NEW. Regressions exit with 1."),
+    "report": ("reporting", "Report on stored runs, each against its platform's baseline."),
+    "merge": ("reporting", "Join shards into one run. A missing, repeated or unfinished shard is an error."),
+    "capture": ("capture", "Record the distinct SDPA calls of a program, as a suite for `run --suite FILE`."),
+    "shrink": ("diagnosing", "Cut a failure down, find its trigger, and write a reproduction and a bug report."),
+    "fuzz": ("diagnosing", "Look for new faults on random cases from the whole space, and shrink what is found."),
+    "coverage": ("coverage", "Show which axis values, pairs and triples each backend executed, and what it declined."),
+    "selftest": ("selftest", "Prove the verdict: correct kernels must pass, and every planted fault must be caught."),
+    "list": ("listing", "Show backends, guards, suites, cases or known issues."),
+    "baseline": ("baseline", "Record how this platform behaves."),
+}
+
+
+def _app(words: Sequence[str]) -> typer.Typer:
+    app = typer.Typer(callback=_options, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    typed = next((word for word in words if not word.startswith("-")), None)
+    for name, (module_name, summary) in _COMMANDS.items():
+        if name != typed:
+            app.command(name, help=summary)(lambda: None)
+        elif hasattr(module := importlib.import_module(f"{__name__}.{module_name}"), "app"):
+            app.add_typer(module.app, name=name, help=summary)
+        else:
+            settings = {"allow_interspersed_args": name != "capture"}  # its program has options of its own
+            app.command(help=summary, context_settings=settings)(getattr(module, name))
+    return app
 
 
 def _print_version(wanted: bool) -> None:
@@ -31,7 +48,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: bool = typer.Option(False, "--version", callback=_print_version, help="Show the version."),
 ) -> None:
@@ -44,7 +60,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a kernel's words may not fit the locale
     # Exit code 1 means that a kernel is wrong, so nothing else may leave through it.
     try:
-        app(prog_name="sdpa-harness")
+        _app(sys.argv[1:])(prog_name="sdpa-harness")
     except HarnessError as error:
         print(f"sdpa-harness: {error}", file=sys.stderr)
         sys.exit(2)

@@ -16,7 +16,7 @@ from sdpa_harness.results.records import EXECUTED, FAILURES
 from sdpa_harness.results.run_file import read_run
 from sdpa_harness.runner.request import Request
 
-app = typer.Typer(no_args_is_help=True, help="Record how this platform behaves.")
+app = typer.Typer(no_args_is_help=True)
 
 
 @app.command()

@@ -35,7 +35,6 @@ def capture(
     values: Annotated[bool, Option("--values", help="Store the real tensors too, in a folder beside it.")] = False,
     check: Annotated[bool, Option("--check", help="Judge each call, and stop at the first wrong one.")] = False,
 ) -> None:
-    """Record the distinct SDPA calls of a program, as a suite for `run --suite FILE`."""
     with files.replacing(out) as path:
         roots = [str(Path(sdpa_cases.__file__).parents[1]), str(_STARTUP.parents[2])]
         settings = json.dumps({"path": str(path), "values": values, "check": check, "roots": roots})

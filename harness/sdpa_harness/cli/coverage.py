@@ -17,7 +17,6 @@ def coverage(
     ] = None,
     backend: Annotated[list[str] | None, Option(metavar="NAME", help="Only this backend. Repeatable.")] = None,
 ) -> None:
-    """Show which axis values, pairs and triples each backend executed, and what it declined."""
     if (run is None) == (suite is None):
         raise UsageError("give a run's folder or --suite, and not both")
     found = coverage_of_run(read_run(run)) if run else coverage_of_suite(Request(suite=suite).cases())

@@ -53,7 +53,6 @@ def shrink(
     minutes: Annotated[float, Option(metavar="N", min=0, help="For the experiments on one failure.")] = DEFAULT_SECONDS
     / 60,
 ) -> None:
-    """Cut a failure down, find its trigger, and write a reproduction and a bug report."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     request = Request(
         backends=backend or (),
@@ -125,7 +124,6 @@ def fuzz(
     jobs: Jobs = 2,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
-    """Look for new faults on random cases from the whole space, and shrink what is found."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     request = Request(
         backends=backend or (),

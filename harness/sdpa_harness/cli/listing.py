@@ -1,3 +1,5 @@
+"""Each list imports what it needs, so that the plain ones are quick."""
+
 from contextlib import closing
 from typing import Annotated
 
@@ -6,20 +8,19 @@ import typer
 from sdpa_cases.suites import SUITES
 from sdpa_harness import backends as built_in_backends
 from sdpa_harness.option_help import HELP
-from sdpa_harness.report.case_list import describe, matching
 from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.report.terminal import plain_console, print_section
-from sdpa_harness.results.known_issues import load_known_issues
-from sdpa_harness.runner.messages import Target
-from sdpa_harness.runner.request import Request
-from sdpa_harness.runner.session import Session
 
-app = typer.Typer(no_args_is_help=True, help="Show backends, guards, suites, cases or known issues.")
+app = typer.Typer(no_args_is_help=True)
 
 
 @app.command()
 def backends(device: Annotated[str | None, typer.Option(metavar="NAME", help=HELP["device"])] = None) -> None:
     """Which backends are available, and why the rest are not."""
+    from sdpa_harness.runner.messages import Target
+    from sdpa_harness.runner.request import Request
+    from sdpa_harness.runner.session import Session
+
     with closing(Session(Request(device=device))) as session:
         survey = session.survey(map(Target, built_in_backends.BUILT_IN))
     rows = [
@@ -60,6 +61,9 @@ def cases(
     long: Annotated[bool, typer.Option("--long", help="Add shapes, strides and offsets, as --case does.")] = False,
 ) -> None:
     """A suite's case ids, one on each line."""
+    from sdpa_harness.report.case_list import describe, matching
+    from sdpa_harness.runner.request import Request
+
     console = plain_console()
     for each in matching(Request(suite=suite, case_ids=case or ()).cases(), where or ()):
         console.out("\n    ".join([each.id, *(describe(each) if long or case else ())]))
@@ -68,6 +72,8 @@ def cases(
 @app.command()
 def known_issues() -> None:
     """The upstream faults that ship with the harness, each with a reproduction."""
+    from sdpa_harness.results.known_issues import load_known_issues
+
     items = [
         Item(issue.id, [issue.explanation, "", *(issue.reproduction or "").splitlines(), ""])
         for issue in load_known_issues()

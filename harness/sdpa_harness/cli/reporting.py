@@ -10,7 +10,8 @@ from typer import Argument, Option
 from sdpa_harness.errors import UsageError
 from sdpa_harness.option_help import HELP
 from sdpa_harness.report.formats import write_reports
-from sdpa_harness.report.summary import Review, overall, printable
+from sdpa_harness.report.sections import printable
+from sdpa_harness.report.summary import Review, overall
 from sdpa_harness.report.terminal import plain_console, print_summary
 from sdpa_harness.results.baseline import Baseline, find_baseline, read_run_or_baseline
 from sdpa_harness.results.change import Change
@@ -45,7 +46,6 @@ def compare(
     require: _Require = None,
     formats: _Formats = None,
 ) -> None:
-    """Show what has changed from OLD to NEW. Regressions exit with 1."""
     run = read_run_or_baseline(new)
     platform = run.header.environment.platform
     if (baseline := find_baseline(str(old), platform)) is None:
@@ -64,7 +64,6 @@ def report(
     require: _Require = None,
     formats: _Formats = None,
 ) -> None:
-    """Report on stored runs, each against its platform's baseline."""
     reviews = []
     for run in map(read_run_or_baseline, runs):
         found = find_baseline(baseline, run.header.environment.platform)
@@ -76,7 +75,6 @@ def merge(
     shards: Annotated[list[Path], Argument(help="The folders of all shards of one run.")],
     out: Annotated[Path, Option(metavar="DIR", help=f"A folder for the whole run's {RESULTS_FILE}.")],
 ) -> None:
-    """Join shards into one run. A missing, repeated or unfinished shard is an error."""
     files = [results_file(path).resolve() for path in shards]
     if len(set(files)) < len(files):
         raise UsageError("a shard is given twice")

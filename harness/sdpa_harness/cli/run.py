@@ -45,7 +45,6 @@ def run(
     resume: Annotated[bool, Option("--resume", help="Keep the results that --out holds, and make the rest.")] = False,
     fail_on: FailOn = None,
 ) -> None:
-    """Check attention kernels against the reference and the baseline, with guards off and on."""
     if resume and not out:
         raise UsageError("--resume needs --out, the folder of the run to continue")
     request = Request(

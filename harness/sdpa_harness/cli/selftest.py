@@ -29,7 +29,6 @@ def selftest(
     device: Annotated[str | None, Option(metavar="NAME", help=HELP["device"])] = None,
     jobs: Annotated[int | None, Option(metavar="N", min=1, max=256, help="Worker processes. Default: 2.")] = None,
 ) -> None:
-    """Prove the verdict: correct kernels must pass the pr suite, and every planted fault must be caught."""
     if quick + bool(random) + shrink > 1:
         raise UsageError("give --quick, --random or --shrink, not several")
     request = Request(backends=["math"], guards=["none"], baseline="none", device=device)

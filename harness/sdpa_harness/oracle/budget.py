@@ -1,7 +1,8 @@
 """The reference's outputs, each element with the error that a correct kernel may have."""
 
 import math
-from dataclasses import dataclass, fields, replace
+from collections import defaultdict
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -45,33 +46,51 @@ class _Sum:
         return Expected(self.value, noise, slack, precision.unit * sensitivity * self.value.abs())
 
 
+class _ByRows:
+    """Tensors at rank 4, filled in block by block. Kept apart, the blocks would pin gigabytes of freed heap."""
+
+    def __init__(self, q_len: int) -> None:
+        self._q_len = q_len
+        self.whole: dict[str, Tensor] = {}
+
+    def put(self, rows: slice, **blocks: Tensor) -> None:
+        for name, grouped in blocks.items():
+            block = grouped.flatten(1, 2)
+            if name not in self.whole:
+                self.whole[name] = block.new_empty(*block.shape[:2], self._q_len, block.shape[3])
+            self.whole[name][:, :, rows] = block
+
+
 def expect(operands: Operands, reading: Reading, keep: Tensor | None = None) -> Expectation:
     """`keep` is dropout's kept set, in the shape of the scores."""
     problem, precision = operands.problem, reading.precision(operands.problem)
-    by_rows: dict[str, list[Expected]] = {}
+    by_rows, expected_by_rows = _ByRows(problem.q_len), defaultdict[str, _ByRows](lambda: _ByRows(problem.q_len))
     sums: dict[str, _Sum] = {}
-    padding, ordinary, top_keys, sensitivities = [], [], [], []
 
     for rows in operands.blocks(reading, keep):
         errors = RowErrors(rows)
-        padding.append(rows.padding)
-        ordinary.append(~(rows.padding | rows.empty))
-        top_keys.append(rows.p.argmax(-1, keepdim=True))
         # A gradient's relative change with the scale, which a kernel may round: once directly, and through the weights.
-        sensitivities.append(1 + (rows.p * rows.centered_logits.square()).sum(-1, keepdim=True))
+        sensitivity = 1 + (rows.p * rows.centered_logits.square()).sum(-1, keepdim=True)
+        by_rows.put(
+            rows.rows,
+            padding=rows.padding,
+            ordinary=~(rows.padding | rows.empty),
+            top_keys=rows.p.argmax(-1, keepdim=True),
+            sensitivity=sensitivity,
+        )
         block = {"out": _out(errors), "weights_sum": _weights_sum(errors)}
         if problem.scores != "none":
             block["scores"] = side_outputs.scores(errors)
         if "dq" in problem.gradients:
-            block["dq"] = _dq(errors).expected(precision, -(-problem.kv_len // KEYS_PER_ROUNDING), sensitivities[-1])
+            block["dq"] = _dq(errors).expected(precision, -(-problem.kv_len // KEYS_PER_ROUNDING), sensitivity)
         for name, expected in block.items():
-            by_rows.setdefault(name, []).append(expected)
+            expected_by_rows[name].put(rows.rows, **vars(expected))
         for name, part in _sums_over_rows(errors).items():
             sums[name] = sums[name] + part if name in sums else part
 
-    tensors = {name: _joined(blocks) for name, blocks in by_rows.items()}
+    tensors = {name: Expected(**each.whole) for name, each in expected_by_rows.items()}
     tensors |= side_outputs.operands_returned(operands, precision)
-    sensitivity = _join(sensitivities).mean()
+    sensitivity = by_rows.whole["sensitivity"].mean()
     roundings = problem.heads // problem.kv_heads * -(-problem.q_len // ROWS_PER_ROUNDING)
     for name, total in sums.items():
         if name == "dmask":
@@ -83,20 +102,13 @@ def expect(operands: Operands, reading: Reading, keep: Tensor | None = None) -> 
             tensors[name] = total.expected(precision, roundings, sensitivity).mapped(lambda shares: shares.sum(2))
     for name in tensors.keys() & {"dq", "dk", "dv", "dv_sum"} if problem.broadcast != "none" else ():
         tensors[name] = _summed_to(tensors[name], problem.shape(name[1]))
-    return Expectation(tensors, bool(_join(padding).any()), _join(ordinary), _join(top_keys))
+    whole = by_rows.whole
+    return Expectation(tensors, bool(whole["padding"].any()), whole["ordinary"], whole["top_keys"])
 
 
 def _summed_to(shares: Expected, shape: tuple[int, ...]) -> Expected:
     """The gradient of a tensor that is broadcast over the batch or the heads. As with GQA, the errors add."""
     return shares.mapped(lambda each: each.sum_to_size(*shape[:2], *each.shape[2:]))
-
-
-def _join(blocks: list[Tensor]) -> Tensor:
-    return torch.cat(blocks, dim=-2).flatten(1, 2)
-
-
-def _joined(blocks: list[Expected]) -> Expected:
-    return Expected(*(_join([getattr(block, field.name) for block in blocks]) for field in fields(Expected)))
 
 
 def _out(errors: RowErrors) -> Expected:

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from sdpa_harness.report.summary import Review, overall, printable
+from sdpa_harness.report.sections import printable
+from sdpa_harness.report.summary import Review, overall
 from sdpa_harness.report.templates import render
 
 MAX_BYTES = 65_000  # GitHub takes 65,536 characters, and a workflow adds a line

@@ -1,5 +1,6 @@
 """The parts of a report, apart from how the terminal or Markdown shows them."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -20,3 +21,8 @@ class Section:
     rows: Sequence[Sequence[str]] = ()
     items: Sequence[Item] = ()
     urgent: bool = False  # it comes first, and is never folded away
+
+
+def printable(text: str) -> str:
+    """A kernel's words must not move the cursor or recolour the terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]", " ", text)

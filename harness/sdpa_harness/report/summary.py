@@ -1,6 +1,5 @@
 """What a report says, apart from how the terminal or Markdown shows it."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -53,11 +52,6 @@ def overall(reviews: Sequence[Review]) -> Outcome:
         return worst
     words = Counter(review.summary.outcome.word for review in reviews)
     return Outcome(worst.exit_code, f"of {len(reviews)} runs, " + ", ".join(f"{n} {word}" for word, n in words.items()))
-
-
-def printable(text: str) -> str:
-    """A kernel's words must not move the cursor or recolour the terminal."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]", " ", text)
 
 
 def summarize(run: Run, policy: Policy, outcome: Outcome, comparison: Comparison | None = None) -> Summary:

@@ -8,7 +8,8 @@ from xml.etree import ElementTree
 
 from sdpa_cases.case import AXES
 from sdpa_harness.report.examples import failure_label, failure_lines
-from sdpa_harness.report.summary import Review, printable
+from sdpa_harness.report.sections import printable
+from sdpa_harness.report.summary import Review
 from sdpa_harness.results.records import CheckKey, case_of
 
 _FIELDS = ("case", "backend", "guard", "status", "known", "kernel", "ratio", "fingerprint", "reason", "rerun")

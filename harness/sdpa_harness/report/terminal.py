@@ -1,15 +1,17 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from sdpa_harness.report.sections import Section
-from sdpa_harness.report.summary import Summary, printable
+from sdpa_harness.report.sections import Section, printable
+
+if TYPE_CHECKING:  # a plain list needs none of what a summary imports
+    from sdpa_harness.report.summary import Summary
 
 _STYLE_OF_EXIT_CODE = ("bold green", "bold red", "bold yellow")
 
@@ -26,7 +28,7 @@ def plain_console(file: IO[str] | None = None) -> Console:
     return _Console(file=file, markup=False, emoji=False, highlight=False, soft_wrap=True, width=1000)
 
 
-def print_summary(summary: Summary, console: Console) -> None:
+def print_summary(summary: "Summary", console: Console) -> None:
     for line in summary.context:
         console.print(printable(line))
     for section in sorted(summary.sections, key=lambda section: section.urgent):  # a terminal shows the end

@@ -72,7 +72,8 @@ class Caller:
     ) -> Answer:
         answer, inputs = Answer(watched=watched), self.inputs if backward else self._forward_inputs
         if reseed and self.problem.dropout:
-            torch.manual_seed(self.problem.seed)
+            # torch.manual_seed formats a stack trace for each accelerator that is not in use.
+            (torch.default_generator if self._device.type == "cpu" else torch).manual_seed(self.problem.seed)
         with as_kernel(answer, self._device, self._notify):
             self._backend.run(self.problem, inputs, self._guard, answer, interleave=interleave)
         return answer
