@@ -11,6 +11,7 @@ import typer
 from typer import Argument, Option
 
 from sdpa_cases.suites import is_capture, own
+from sdpa_harness.cli.run import record_results
 from sdpa_harness.diagnose import folders, telling
 from sdpa_harness.diagnose import fuzz as fuzzing
 from sdpa_harness.diagnose.diagnosis import DEFAULT_SECONDS, Diagnosis
@@ -19,7 +20,7 @@ from sdpa_harness.option_help import HELP
 from sdpa_harness.report.formats import write_reports
 from sdpa_harness.report.sections import Section
 from sdpa_harness.report.summary import Review, Summary
-from sdpa_harness.report.terminal import plain_console, print_section, print_summary, progress
+from sdpa_harness.report.terminal import plain_console, print_section, print_summary
 from sdpa_harness.results.files import write_atomically
 from sdpa_harness.results.policy import Outcome
 from sdpa_harness.results.records import Result
@@ -138,7 +139,8 @@ def fuzz(
         with closing(Session(request, jobs=jobs, spread=True)) as session:
             recorder = RunRecorder(msgspec.structs.replace(session.plan.header, suite=f"fuzz, seed {seed}"), out)
             (out / FINDINGS).unlink(missing_ok=True)
-            cut_short = _search(session, recorder, seed, 60 * minutes, cases)
+            results = fuzzing.fuzz(session, seed, 60 * minutes, cases)
+            cut_short = record_results(results, recorder, session.plan.policy, None, MAX_FUZZ_FAILURES)
             review = Review.of(recorder.finish(complete=not cut_short), session.plan.policy, cut_short)
             write_reports([review], out)
             print_summary(review.summary, plain_console())
@@ -155,27 +157,6 @@ def fuzz(
     except KeyboardInterrupt:
         raise HarnessError("interrupted") from None
     raise typer.Exit(review.summary.outcome.exit_code)
-
-
-def _search(session: Session, recorder: RunRecorder, seed: int, seconds: float, cases: int | None) -> str | None:
-    """Returns why it was cut short, if it was."""
-    names = list(dict.fromkeys(check.backend.name for check in session.plan.checks))
-    failing, seen = 0, set()
-    try:
-        with progress(None) as show, closing(fuzzing.fuzz(session, names, seed, seconds, cases)) as results:
-            for result in results:
-                if result.key not in seen:
-                    seen.add(result.key)
-                    recorder.add(result)
-                    failing += session.plan.policy.blames(result)
-                show(len(seen), failing)
-                if failing >= MAX_FUZZ_FAILURES:
-                    break
-    except KeyboardInterrupt:
-        return "the run was interrupted"
-    except HarnessError as error:
-        return f"the harness failed: {error}"
-    return None
 
 
 def _write_findings(out: Path, smallest: list[Result], checks: list[Check]) -> None:

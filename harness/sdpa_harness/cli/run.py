@@ -1,5 +1,5 @@
 import signal
-from collections.abc import Collection
+from collections.abc import Collection, Generator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -16,8 +16,8 @@ from sdpa_harness.report.summary import Review
 from sdpa_harness.report.terminal import plain_console, print_summary, progress
 from sdpa_harness.results.change import Change
 from sdpa_harness.results.parts import results_to_keep
-from sdpa_harness.results.policy import Outcome
-from sdpa_harness.results.records import Run
+from sdpa_harness.results.policy import Outcome, Policy
+from sdpa_harness.results.records import Result, Run
 from sdpa_harness.results.run_file import RunRecorder
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
@@ -83,7 +83,8 @@ def execute(
             raise HarnessError("interrupted") from None
         kept = results_to_keep(out, plan.header, {check.key for check in plan.checks}) if resume and out else []
         recorder = RunRecorder(plan.header, out, kept)
-        cut_short = _record_results(session, recorder, max_failures)
+        results = session.run_plan({result.key for result in kept})
+        cut_short = record_results(results, recorder, plan.policy, len(plan.checks), max_failures)
     finished = recorder.finish(complete=len(recorder.run.results) == len(plan.checks))
     review = Review.of(finished, replace(plan.policy, fail_on=fail_on), cut_short)
     if out:
@@ -92,15 +93,21 @@ def execute(
     return finished, review.summary.outcome
 
 
-def _record_results(session: Session, recorder: RunRecorder, max_failures: int | None) -> str | None:
+def record_results(
+    results: Generator[Result, None, None],
+    recorder: RunRecorder,
+    policy: Policy,
+    total: int | None,
+    max_failures: int | None,
+) -> str | None:
     """Returns why the run was cut short, if it was."""
-    failing, kept = 0, {result.key for result in recorder.run.results}
+    failing = 0
     try:
-        with progress(len(session.plan.checks)) as show, closing(session.run_plan(kept)) as results:
-            for done, result in enumerate(results, len(kept) + 1):
+        with progress(total) as show, closing(results):
+            for result in results:
                 recorder.add(result)
-                failing += session.plan.policy.blames(result)
-                show(done, failing)
+                failing += policy.blames(result)
+                show(len(recorder.run.results), failing)
                 if failing == max_failures:
                     break
     except KeyboardInterrupt:

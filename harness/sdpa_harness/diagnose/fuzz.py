@@ -2,7 +2,8 @@
 
 import itertools
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
+from contextlib import closing
 
 from sdpa_cases import Case
 from sdpa_cases.wild import tamer_cases, wild_case
@@ -15,11 +16,10 @@ from sdpa_harness.runner.worker import Worker
 _UNTAMED = 5  # one case in this many stays as it is drawn
 
 
-def fuzz(
-    session: Session, backends: Sequence[str], seed: int, seconds: float, count: int | None = None
-) -> Generator[Result, None, None]:
+def fuzz(session: Session, seed: int, seconds: float, count: int | None = None) -> Generator[Result, None, None]:
     """The cases depend on the seed and on what the backends decline, and on nothing else."""
     deadline = time.monotonic() + seconds
+    backends = list(dict.fromkeys(check.backend.name for check in session.plan.checks))
     choosy = [name for name in backends if name not in ("math", "default")] or backends
 
     def check_one(worker: Worker, number: int) -> Iterator[Result]:
@@ -35,4 +35,9 @@ def fuzz(
         yield from (session.run_on(worker, Check(case, Target(name))) for name in backends if name != aim)
 
     numbers = itertools.takewhile(lambda _: time.monotonic() < deadline, range(count or 2**32))
-    return spread(numbers, session.workers(), check_one)
+    seen = set()
+    with closing(spread(numbers, session.workers(), check_one)) as results:
+        for result in results:
+            if result.key not in seen:  # two draws may be tamed into one case
+                seen.add(result.key)
+                yield result
