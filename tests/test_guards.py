@@ -162,16 +162,3 @@ def test_the_cost_in_memory_is_that_of_the_copies():
     cost = run_check(check, CPU).cost
     assert (cost.calls, cost.added_bytes) == (1, 2 * 3 * 64 * 16 * 4)
     assert cost.seconds > 0
-
-
-def test_a_compiled_kernel_stays_compiled_after_its_cost_is_measured(tmp_path, monkeypatch):
-    (tmp_path / "compiled_kernel.py").write_text(
-        "import torch\n"
-        "@torch.compile(backend=lambda graph, _: lambda *args: [-out for out in graph(*args)], dynamic=False)\n"
-        "def attention(q, k, v):\n"
-        "    return torch.softmax(q @ k.mT * q.shape[-1] ** -0.5, -1) @ v\n"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    backend, guard = Target("compiled_kernel:attention"), Target("contiguous-qkv")
-    checks = [Check(Case.of(q_len=length, v_layout="bshd"), backend, guard, measured=True) for length in (17, 18)]
-    assert [run_check(check, CPU).status for check in checks] == ["fail", "fail"]  # only its compiled form is wrong

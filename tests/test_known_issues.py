@@ -1,5 +1,6 @@
 import re
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 import torch
@@ -149,6 +150,11 @@ def test_a_users_own_issue_holds_for_its_versions(tmp_path):
     assert known(make_result("fail", backend="mine:kernel"), [issue]) == "mine"
     versions = ["2.12.1", "2.13.0.dev20260101+rocm7.0", "2.13.0a0+git1234", "2.14.0"]
     assert [issue.applies_in(make_environment(torch=version)) for version in versions] == [False, True, True, False]
+
+
+def test_none_leaves_out_the_issues_that_ship(tmp_path):
+    (path := tmp_path / "own.toml").write_text(OWN_ISSUE)
+    assert [issue.id for issue in load_known_issues([Path("none"), path])] == ["mine"]
 
 
 def test_an_issue_can_name_a_librarys_versions_and_words_of_the_message(tmp_path):

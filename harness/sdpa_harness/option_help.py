@@ -10,7 +10,7 @@ HELP = {
     "require": "Exit with 2 unless this backend executes a check. Repeatable.",
     "gate": "Let only the checks as they would ship with this guard decide the exit code.",
     "baseline": "A baseline, a folder of them, an earlier run, or none. Default: this platform's, in baselines/.",
-    "known-issues": "A TOML file of further known issues. Repeatable.",
+    "known-issues": "A TOML file of further known issues, or none to leave out those that ship. Repeatable.",
     "shard": "Run only part I of N, counted from 1.",
     "timeout": "Seconds that a kernel may take on one call.",
     "out": "A folder for results.jsonl, report.md and report.html.",

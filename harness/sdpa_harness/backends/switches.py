@@ -1,7 +1,10 @@
 """torch's process-wide switches, which a user's kernel shares with every other backend in its worker."""
 
+import sys
+
 import torch
 
+_RECOMPILES = 2**16
 _KERNELS = ("math", "flash", "mem_efficient", "cudnn")
 _AT_START = {kernel: getattr(torch.backends.cuda, f"{kernel}_sdp_enabled")() for kernel in _KERNELS}
 
@@ -10,3 +13,6 @@ def restore_switches() -> None:
     torch.set_grad_enabled(True)
     for kernel, enabled in _AT_START.items():
         getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(enabled)
+    # Past its limit of eight forms of call, Dynamo runs a compiled kernel eagerly, and says nothing.
+    if dynamo := sys.modules.get("torch._dynamo"):
+        dynamo.config.cache_size_limit = dynamo.config.accumulated_cache_size_limit = _RECOMPILES

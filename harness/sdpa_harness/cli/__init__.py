@@ -29,7 +29,8 @@ _COMMANDS = {
 
 
 def _app(words: Sequence[str]) -> typer.Typer:
-    app = typer.Typer(callback=_options, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app.callback(context_settings={"help_option_names": ["-h", "--help"]})(_options)
     typed = next((word for word in words if not word.startswith("-")), None)
     for name, (module_name, summary) in _COMMANDS.items():
         if name != typed:

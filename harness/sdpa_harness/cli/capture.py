@@ -81,9 +81,9 @@ def _summary(lines: list[captured.Line], path: Path, status: int, check: bool) -
     elif check and calls and not judged:
         outcome = Outcome(2, f"no call could be judged\n{replay}")
     else:
-        counted = f" among {calls:,}" if calls else ""  # a process that is forked or ends abruptly gives no count
-        right = f"; {f'{judged:,} were' if calls else 'they were'} judged, and none is wrong" if check else ""
-        outcome = Outcome(0, f"distinct calls: {len(cases):,}{counted}{right}\n{replay}")
+        counted = f"calls: {calls:,}; " if calls else ""  # a process that is forked or ends abruptly gives no count
+        right = f"; judged: {f'{judged:,}' if calls else 'all'}, and none is wrong" if check else ""
+        outcome = Outcome(0, f"{counted}distinct forwards and backwards: {len(cases):,}{right}\n{replay}")
     return Summary(outcome, [], [section for section in sections if section.items])
 
 

@@ -103,6 +103,7 @@ def _failing_checks(session: Session, guard: str | None) -> list[Check]:
 
 def _diagnosed(session: Session, checks: list[Check], out: Path, seconds: float) -> list[Diagnosis]:
     console, diagnoses, device = plain_console(), [], session.plan.header.environment.device
+    folders.clear(out)
     if checks[MAX_GROUPS:]:
         console.print(f"{len(checks)} groups of failures; the first {MAX_GROUPS} are shrunk")
     with closing(folders.diagnose_all(session, folders.numbered(checks[:MAX_GROUPS], out), seconds)) as found:

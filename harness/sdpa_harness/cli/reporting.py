@@ -97,8 +97,10 @@ def _review(
 
 
 def _conclude(reviews: Sequence[Review], out: Path | None, formats: Sequence[str] | None) -> NoReturn:
-    if formats and not (out and set(formats) <= REPORT_FILES.keys()):
-        raise UsageError(f"--format needs --out, and is one of {', '.join(REPORT_FILES)}")
+    if formats and not out:
+        raise UsageError("--format needs --out")
+    if unknown := set(formats or ()) - REPORT_FILES.keys():
+        raise UsageError(f"unknown format {min(unknown)!r}; choose from {', '.join(REPORT_FILES)}, one to a --format")
     if out:
         write_reports(reviews, out, formats or REPORT_FILES)
     console, outcome = plain_console(), overall(reviews)

@@ -1,6 +1,7 @@
 """All that can be found out about one failure."""
 
 import itertools
+import math
 import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -64,7 +65,9 @@ def _diagnose(lab: Lab, folder: Path, scratch: Path) -> Diagnosis:
     if not (lab.afresh or lab.is_flaky or all(_fails_afresh(lab, case) for case in (base, least))):
         lab.start_over_afresh()
         base, least = _shrunk(lab, scratch)
-    diagnosis.trigger, diagnosis.smallest = find_trigger(lab, base), lab.results[least]
+    if lab.out_of_time:  # it may have got no further than to ordinary sizes, which can be larger
+        least = min(least, lab.check.case, key=lambda case: math.prod(case.problem.score_shape))
+    diagnosis.trigger, diagnosis.smallest = None if lab.out_of_time else find_trigger(lab, base), lab.results[least]
     diagnosis.out_of_time = lab.out_of_time
     everything = ("batch", 0, least.problem.batch, (folder / CAPTURE).resolve())
     if least.problem.is_captured and (kept := lab.perform("real_values:cut", least, *everything)):

@@ -34,9 +34,6 @@ def diagnose_all(
 ) -> Generator[tuple[Diagnosis, Path], None, None]:
     def diagnose_one(worker: Worker, check: Check) -> Iterator[tuple[Diagnosis, Path]]:
         folder = folders[check]
-        with blaming(folder):
-            for name in (SCRIPT, VALUES_FILE, REPORT):  # they would speak of an earlier failure
-                (folder / name).unlink(missing_ok=True)
         diagnosis = diagnose(session, worker, check, folder, seconds)
         if diagnosis.rate[0]:
             write_atomically(folder / REPORT, [bug_report(diagnosis, session.plan.header.environment).encode()])
@@ -47,6 +44,16 @@ def diagnose_all(
         each.is_captured or each.huge or each.model != "none" for each in (check.case.problem for check in folders)
     )
     return spread(iter(folders), session.workers()[: 1 if alone else None], diagnose_one)
+
+
+def clear(out: Path) -> None:
+    """Remove what would speak of an earlier failure. A capture stays, since it may be what is shrunk now."""
+    with blaming(out):
+        for folder in (out, *(each for each in out.glob("*/") if each.is_dir() and each.name.isdecimal())):
+            for name in (SCRIPT, VALUES_FILE, REPORT):
+                (folder / name).unlink(missing_ok=True)
+            if folder != out and not any(folder.iterdir()):
+                folder.rmdir()
 
 
 def numbered(checks: Sequence[Check], out: Path) -> dict[Check, Path]:

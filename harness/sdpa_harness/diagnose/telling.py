@@ -20,9 +20,8 @@ def facts(diagnosis: Diagnosis) -> dict[str, str]:
     original, (failures, attempts) = diagnosis.original, diagnosis.rate
     if not failures:
         unexecuted = original.reason and f"{original.status}: {original.reason}"
-        return (
-            {"not run": unexecuted} if unexecuted else {"flaky": f"it did not come back: 0 of {attempts} attempts fail"}
-        )
+        passes = f"0 of {attempts} attempts fail; if it has failed before, it is flaky"
+        return {"not run": unexecuted} if unexecuted else {"no failure": passes}
     finding, smallest = main_finding(original), diagnosis.smallest
     others = (f"{name}: {_WORDS.get(status, status)}" for name, status in diagnosis.other_backends.items())
     found = {
@@ -35,7 +34,7 @@ def facts(diagnosis: Diagnosis) -> dict[str, str]:
         "fits": diagnosis.explanation,
         "mended by": smallest and (", ".join(diagnosis.mending_guards) or "no built-in guard"),
         "other backends": "; ".join(others),
-        "out of time": diagnosis.out_of_time and "the case may shrink further, and the trigger may lack conditions",
+        "out of time": diagnosis.out_of_time and "the case may shrink further, and a trigger may lack conditions",
     }
     return {label: text for label, text in found.items() if text}
 

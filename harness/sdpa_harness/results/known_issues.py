@@ -1,6 +1,6 @@
 """Known issues: described faults, each matched by a narrow predicate."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -110,9 +110,11 @@ def _satisfies(value: Any, condition: list[bool | float | str] | Bounds) -> bool
     return value in condition
 
 
-def load_known_issues(extra_files: Iterable[Path] = ()) -> list[KnownIssue]:
+def load_known_issues(extra_files: Sequence[Path] = ()) -> list[KnownIssue]:
+    """The name `none` among the files leaves out those that ship."""
     issues: dict[str, KnownIssue] = {}
-    for path in (*SHIPPED, *extra_files):
+    own = [path for path in extra_files if path.name != "none"]
+    for path in [*SHIPPED, *own] if len(own) == len(extra_files) else own:
         with blaming(path):
             document = msgspec.toml.decode(read_text(path, MEGABYTE))
             require_schema(msgspec.convert(document, Versioned).schema)

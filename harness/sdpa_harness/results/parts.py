@@ -61,7 +61,7 @@ def results_to_keep(folder: Path, header: RunHeader, planned: Collection[CheckKe
     earlier = read_run(folder)
     why = mismatch(earlier.header, header)
     if earlier.header.shard != header.shard:
-        why = f"shard {earlier.header.shard}, not {header.shard}"
+        why = f"shard {earlier.header.shard or '1/1'}, not {header.shard or '1/1'}"
     if stranger := next((result for result in earlier.results if result.key not in planned), None):
         why = why or f"a check that this run lacks, {stranger.backend} on {stranger.case}"
     if why:

@@ -72,7 +72,8 @@ class Policy:
         counts = compare(self.baseline, run).counts() if self.baseline and self.fail_on else {}
         if unwanted := [f"{change.title} ({count:,})" for change, count in counts.items() if change in self.fail_on]:
             return Outcome(1, f"no regression, but changes that --fail-on names: {', '.join(unwanted)}")
-        return Outcome(0, f"nothing new is wrong in {len(executed):,} executed checks")
+        gated = f", as they would ship with {self.gate}" if self.gate else ""
+        return Outcome(0, f"nothing new is wrong in {len(executed):,} executed checks{gated}")
 
 
 def _why(run: Run, backend: str | None = None) -> str:
