@@ -25,6 +25,11 @@ def test_random_cases_raise_no_false_alarm(cli):
     assert done.returncode == 0, done.stdout
 
 
+def test_rounding_ds_is_no_fault_where_dp_hardly_varies():
+    axes = Case.from_id("bf16-b1-h13-lq426-lk2-d16-values:pair-grad:q-seed2442").axes()
+    assert check_here(VARIANTS["exp2-reversed"], **axes).ratio < 0.5
+
+
 def test_a_seed_gives_the_same_random_cases():
     assert random_cases(50, 1) == random_cases(50, 1) != random_cases(50, 2)
     assert all(Case.from_id(case.id) == case for case in random_cases(300, 1))

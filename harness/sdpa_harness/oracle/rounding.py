@@ -170,6 +170,8 @@ class RowErrors:
     @cached_property
     def ds_variance(self) -> Tensor:
         variance = self.ds_shared.square() + (self.rows.p * self._dp).square()
+        # The shift may cancel over the keys, but not its rounding, which is all there is where dP hardly varies.
+        variance += (self._precision.unit * self.ds_shift).square()
         cap = self._problem.softcap  # its slope moves with the score
         return variance + (2 * self.score / cap * self.rows.ds).square() if cap else variance
 
