@@ -15,6 +15,7 @@ from sdpa_harness import packed, supports
 from sdpa_harness.adapters.packed_attention import gather, gather_each
 from sdpa_harness.backends.packed_buffers import PackedBuffers
 from sdpa_harness.diagnose.diagnosis import diagnose
+from sdpa_harness.diagnose.explain import explanation
 from sdpa_harness.results.run_file import read_run
 from sdpa_harness.runner import replay
 from sdpa_harness.runner.messages import Check, Target
@@ -152,6 +153,13 @@ def test_the_example_kernel_runs_from_the_command_line(cli, tmp_path):
     done = cli("run", "--suite", EXAMPLES / "decode.toml", "--backend", "paged_attention:attention", "--out", "out")
     assert done.returncode == 0, done.stdout
     assert sum(result.status == "pass" for result in read_run(tmp_path / "out").results) == 2
+
+
+@pytest.mark.parametrize("needs_causal", [{"left": 4}, {"block": 16, "flattened": True}])
+def test_requests_that_must_be_causal_can_be_explained(needs_causal):
+    case = Case.of(requests="7x20.1x20", causal=True, **needs_causal)
+    kernel = planted("paged/flattening-off-by-one" if "left" in needs_causal else "paged/window-one-short")
+    assert explanation(Check(case, Target.of(kernel)), torch.device("cpu"), lambda _: None) is None
 
 
 def test_a_failure_on_replay_shrinks_to_a_script(tmp_path):

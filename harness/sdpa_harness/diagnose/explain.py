@@ -1,5 +1,6 @@
 """Which simple misreading of a call gives the wrong output, if one does. Runs in a worker."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdpa_cases import CaseError
 from sdpa_cases.placement import Placement
 from sdpa_cases.problem import Problem
 from sdpa_harness.diagnose.conditions import NAMES
@@ -78,10 +80,15 @@ def _misreadings(problem: Problem, given: Given) -> Iterator[Misreading]:
             "the mask is scaled with the scores": mask.double() * problem.effective_scale,
         }
         yield from ((text, problem, given | {"mask": other}) for text, other in masks.items())
-    if problem.is_causal:
-        yield "is_causal is ignored", replace(problem, causal=False, and_causal=False), given
-    for text, change in _IGNORED_FEATURES.items():
-        if change.keys() & problem.features.keys() and problem.rotary == "none":
+    ignored: dict[str, dict[str, Any]] = (
+        {"is_causal is ignored": {"causal": False, "and_causal": False}} if problem.is_causal else {}
+    )
+    if problem.rotary == "none":
+        ignored |= {
+            text: change for text, change in _IGNORED_FEATURES.items() if change.keys() & problem.features.keys()
+        }
+    for text, change in ignored.items():
+        with contextlib.suppress(CaseError):  # some features cannot do without it
             yield text, replace(problem, **change), given
     scales = {
         "the default scale is used": None,

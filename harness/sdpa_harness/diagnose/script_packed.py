@@ -60,7 +60,8 @@ def packed_body(problem: Problem, device: str, seed: int, limit: float, kind: st
             else []
         ),
         '        error = (out[first:last] - torch.einsum("hqk,khd->qhd", scores.softmax(-1), V)).abs().max()',
-        f'        assert error <= {limit:.3g}, f"step {{number + 1}}, row at token {{first}}: off by {{error:.3g}}"',
+        f'        assert error <= {limit:.3g}, f"in step {{number + 1}}, the row at token {{first}}'
+        ' is off by {error:.3g}"',
     ]
     return "\n".join([*lines, ""])
 
