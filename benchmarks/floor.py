@@ -60,5 +60,5 @@ if __name__ == "__main__":
             clocked("references", math_outputs, problem, CPU)
             clocked("budgets", expect, Operands(problem, CPU), Reading(Conventions()))  # which includes a reference
         for case_id, *how in made:
-            clocked("kernels", bare_calls.call, case_of(case_id).inputs(), *how)
+            clocked("kernels", bare_calls.call, problem, case_of(case_id).inputs(), *how)
     Path(f"floor{half}.json").write_text(json.dumps({**seconds, "calls": list(itertools.chain(*calls.values()))}))

@@ -18,7 +18,7 @@ def test_attention(made):
     values.cache_clear()  # each test builds its own
     inputs = case.inputs()
     expected = math_outputs(case.problem, torch.device("cpu"))
-    out, gradients = bare_calls.call(inputs, *made[1:])
+    out, gradients = bare_calls.call(case.problem, inputs, *made[1:])
     for found, wanted in zip((out, *gradients), expected.values(), strict=False):
         if not case.problem.dropout:
             torch.testing.assert_close(found.double().reshape(wanted.shape), wanted, atol=2e-2, rtol=2e-2)
