@@ -103,7 +103,7 @@ def test_released_files_compare_with_each_other(cli, folder):
     assert len(read_run_or_baseline(stored / "baseline.jsonl").results) == 4
     for old, new in ((stored, stored / "baseline.jsonl"), (stored / "baseline.jsonl", stored)):
         done = cli("compare", old, new, "--out", "out")
-        assert (done.returncode, "no change in 4 checks" in done.stdout) == (0, True)
+        assert (done.returncode, "4 checks, each as in the baseline" in done.stdout) == (0, True)
 
 
 def test_exit_codes_and_warnings_of_the_command(cli, tmp_path):

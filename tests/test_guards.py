@@ -98,7 +98,7 @@ def test_verdicts(pairs, word):
 )
 def test_each_live_cpu_fault_has_a_guard_that_mends_it(guard, issue, axes):
     case = Case.of(**axes)
-    assert guarded_cases(guard, [case], CPU) == {case.id}
+    assert guarded_cases([guard], [case], CPU) == {guard: {case.id}}
     assert check_here("default", guard, **axes).status == "pass"
     if issue and (bare := check_here("default", **axes)).findings:  # a later torch may have mended it
         mark_known(bare, load_known_issues())
@@ -115,7 +115,7 @@ def test_the_plan_knows_where_a_guard_changes_the_call(name):
 
     masks = grid(mask=["padding", "dead_rows"], mask_type=["bool", "additive", "fp32"], dtype="fp16", q_len=3)
     cases = [*masks, Case.of(**DEAD_ROWS, mask_fill="-1e4"), *grid(q_len=3, kv_heads=[1, 3], scale=[None, 1, 0.5])]
-    planned = guarded_cases(name, cases, CPU)
+    planned = guarded_cases([name], cases, CPU)[name]
     for case in cases:
         inputs, seen = case.inputs(), []
         for attention in (contents, BUILT_IN[name](contents)):

@@ -155,3 +155,23 @@ def test_probes_pick_every_key_in_turn(values, weights):
 def test_values_reach_the_range_that_they_are_for(values, holds):
     inputs = Case.of(head_dim=64, values=values).inputs()
     assert holds(inputs.q @ inputs.k.mT, inputs.v)
+
+
+def _with_last_element(change):
+    def kernel(query, key, value, **options):
+        out = correct(query, key, value, **options).clone()
+        out[-1, -1, 0, -1] += change
+        return out
+
+    return kernel
+
+
+def test_an_output_is_judged_anew_when_one_element_differs_from_an_earlier_one():
+    right, wrong, again = (check_here(_with_last_element(change)) for change in (0, 1e-3, 0))
+    assert (right.status, again.status, again.fingerprint) == ("pass", "pass", right.fingerprint)
+    assert {("mismatch", "out"), ("weights_sum", "out")} <= kinds(wrong)
+
+
+def test_a_kernel_that_writes_to_its_inputs_does_not_spoil_the_next_check_of_the_case():
+    assert ("input_changed", "q") in kinds(check_here(FAULTS["state/scales-query-in-place"]()))
+    assert check_here(correct).status == "pass"

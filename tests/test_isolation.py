@@ -49,6 +49,18 @@ def test_the_log_says_where_it_happened(worker, kernel):
     assert "sample_kernels.py" in worker.run(check(kernel, BAD)).log
 
 
+@pytest.mark.parametrize(("kernel", "status"), [("segfaults", "crash"), ("hangs", "timeout"), ("raises", "error")])
+def test_a_failure_inside_a_batch_falls_on_its_own_check(worker, kernel, status):
+    worker.retire_process()
+    cases = [Case.of(q_len=3), GOOD, BAD, Case.of(q_len=6)]
+    ran = list(worker.run_all([check(kernel, case) for case in cases]))
+    assert len(ran) == len(cases)
+    assert {each.result.case: each.result.status for each in ran} == {
+        case.id: status if case == BAD else "pass" for case in cases
+    }
+    assert [each.history for each in ran if each.check.case == BAD] == [cases[:2]]
+
+
 def test_a_crash_is_confirmed_alone_and_traced_to_the_call_before(worker):
     worker.retire_process()
     assert worker.run(check("crashes_after_four_rows", GOOD)).status == "pass"
@@ -65,9 +77,8 @@ def test_a_failure_that_does_not_come_back_says_so(worker):
 
 def test_running_out_of_memory_is_retried_alone_and_reported_once(worker):
     with closing(Worker("cpu", threads=1, timeout=30)) as other:
-        results = list(
-            run_checks([check("exhausts_memory", case) for case in (BAD, GOOD)], [worker, other], Worker.run)
-        )
+        checks = [check("exhausts_memory", case) for case in (BAD, GOOD)]
+        results = list(run_checks(checks, [worker, other], lambda worker, group: map(worker.run, group)))
     assert [(result.case, result.status) for result in results] == [(GOOD.id, "pass"), (BAD.id, "out_of_memory")]
 
 

@@ -54,6 +54,6 @@ def test_the_page_stands_alone_filters_and_keeps_text_as_text(page):
     page.click("#checks summary")
     first = page.locator("#checks details").first
     assert HOSTILE in first.inner_text()
-    assert "rows 3 of 4" in first.inner_text()
+    assert "row 3 (of 0-3)" in first.inner_text()
     assert first.locator(".strip").nth(2).locator(".wrong").count() == 1
     assert (page.locator("img").count(), page.trouble) == (0, [])

@@ -48,7 +48,7 @@ def test_a_failure_says_where_in_the_tensor_it_lies():
         return out
 
     lines = failure_lines(check_here(wrong_tail, q_len=96))
-    assert "where in out: items 1 of 2; all heads; rows 63-95 of 96; all features" in lines
+    assert "where in out: item 1 (of 0-1); all heads; rows 63-95 (of 0-95); all features" in lines
 
 
 def test_markdown_puts_the_verdict_first_and_names_in_code_spans():

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from sdpa_cases.errors import CaseError, require_choice
@@ -81,13 +81,14 @@ class Case:
 
     def inputs(self, device: str | torch.device = "cpu") -> Inputs:
         """Fresh tensors on `device`, with exactly this case's strides, offsets and shared storage."""
-        from sdpa_cases.tensors import build_inputs
+        from sdpa_cases.tensors import filled_buffers, inputs_in
 
-        return build_inputs(self.problem, self.placements(), device)
+        placements = self.placements()
+        return inputs_in(filled_buffers(self.problem, placements, device), self.problem, placements)
 
     def placements(self) -> dict[str, Placement]:
         """Each tensor as a call of rank 4 has it."""
-        return {tensor: place(self.problem, tensor, getattr(self.layouts, tensor)) for tensor in self.problem.tensors}
+        return dict(_placements(self.problem, self.layouts))
 
     def call_placements(self) -> dict[str, Placement]:
         """Each tensor as it is passed."""
@@ -110,6 +111,11 @@ class Case:
 
     def __repr__(self) -> str:
         return f"Case.from_id({self.id!r})"
+
+
+@lru_cache(maxsize=4)  # the questions about one case follow each other
+def _placements(problem: Problem, layouts: Layouts) -> dict[str, Placement]:
+    return {tensor: place(problem, tensor, getattr(layouts, tensor)) for tensor in problem.tensors}
 
 
 AXES = Case().axes()  # each axis with its default

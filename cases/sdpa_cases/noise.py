@@ -18,9 +18,12 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 def _scramble(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """The output function of SplitMix64."""
-    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return state ^ (state >> np.uint64(31))
+    state = state ^ (state >> np.uint64(30))
+    state *= np.uint64(0xBF58476D1CE4E5B9)
+    state ^= state >> np.uint64(27)
+    state *= np.uint64(0x94D049BB133111EB)
+    state ^= state >> np.uint64(31)
+    return state
 
 
 def bits_at(stream: str, seed: int, *indices: NDArray[np.int64]) -> NDArray[np.uint64]:
@@ -42,8 +45,8 @@ def uniform(stream: str, seed: int, shape: Shape) -> Floats:
 
 def normal(stream: str, seed: int, shape: Shape) -> Floats:
     """Mean 0, variance 1, never 0: a sum of four uniforms, since log and cos round differently between platforms."""
-    bits = _bits(stream, seed, shape)
-    total = np.zeros(shape)
-    for shift in (0, 16, 32, 48):
-        total += (bits >> np.uint64(shift)) & np.uint64(0xFFFF)
+    quarters = _bits(stream, seed, shape)[..., None].view(np.uint16)
+    total = quarters[..., 0].astype(np.float64)
+    for quarter in (1, 2, 3):
+        total += quarters[..., quarter]
     return (total - (2 * 0xFFFF + 0.5)) * (1.7320508075688772 / 2**16)

@@ -34,10 +34,12 @@ class Placement:
         return cls(shape, strides, 1 + sum(max(0, size - 1) * step for size, step in zip(shape, strides, strict=True)))
 
     def shifted(self, elements: int) -> "Placement":
-        return replace(self, offset=self.offset + elements, extent=self.extent + elements)
+        return replace(self, offset=self.offset + elements, extent=self.extent + elements) if elements else self
 
     def reshaped(self, shape: Shape) -> "Placement":
         """With leading dims of size 1 dropped, or the first dim split in two."""
+        if shape == self.shape:
+            return self
         split = (self.strides[0] * shape[1],) if len(shape) > len(self.shape) else ()
         return replace(self, shape=shape, strides=(*split, *self.strides)[-len(shape) :])
 

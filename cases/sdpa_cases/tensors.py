@@ -39,9 +39,10 @@ class Inputs:
     views: dict[str, torch.Tensor]  # the same tensors at rank 4, outside autograd
 
 
-def build_inputs(problem: Problem, placements: Mapping[str, Placement], device: str | torch.device) -> Inputs:
+def filled_buffers(
+    problem: Problem, placements: Mapping[str, Placement], device: str | torch.device
+) -> dict[str, torch.Tensor]:
     buffers: dict[str, torch.Tensor] = {}
-    views, passed = {}, {}
     for tensor, placement in placements.items():
         name, dtype = placement.shared or tensor, torch_dtype(problem.mask_dtype if tensor == "mask" else problem.dtype)
         if name not in buffers:
@@ -50,9 +51,18 @@ def build_inputs(problem: Problem, placements: Mapping[str, Placement], device: 
             extent = max(each.extent for other, each in placements.items() if (each.shared or other) == name)
             extent += -extent % 8  # whole words compare quickly
             buffers[name] = torch.full((extent + 2 * MARGIN,), poison, dtype=dtype, device=device)
-        views[tensor] = _view(buffers[name], placement)
-        passed[tensor] = _view(buffers[name], placement.reshaped(problem.at_rank(placement.shape)))
-        write(problem, tensor, views[tensor])
+        write(problem, tensor, _view(buffers[name], placement))
+    return buffers
+
+
+def inputs_in(buffers: dict[str, torch.Tensor], problem: Problem, placements: Mapping[str, Placement]) -> Inputs:
+    views, passed = {}, {}
+    for tensor, placement in placements.items():
+        buffer = buffers[placement.shared or tensor]
+        view = views[tensor] = _view(buffer, placement)
+        passed[tensor] = (
+            view.detach() if problem.rank == 4 else _view(buffer, placement.reshaped(problem.at_rank(placement.shape)))
+        )
     leaves = {name: passed[tensor] for name, tensor in problem.gradients.items()}
     if "dmask" in leaves and placements["mask"].shape != problem.shape("mask"):
         # A learned bias is a leaf before it is expanded.
@@ -76,7 +86,7 @@ def _causal_bias(problem: Problem) -> torch.Tensor:
 
 def stored_once(view: torch.Tensor) -> torch.Tensor:
     """The view with its stride-0 dims cut to 1, which can be written to."""
-    return view[_first_of_repeats(view)]
+    return view[_first_of_repeats(view)] if 0 in view.stride() else view
 
 
 def _first_of_repeats(view: torch.Tensor) -> tuple[slice, ...]:

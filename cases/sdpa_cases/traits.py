@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from sdpa_cases import features, masks
 from sdpa_cases.case import Case
+from sdpa_cases.layouts import place
 from sdpa_cases.overlap import first_at_address
 from sdpa_cases.problem import Problem
 
@@ -55,7 +56,7 @@ def _mask_broadcasts_keys(case: Case) -> bool:
 
 def _query_strides_tie(case: Case) -> bool:
     """Whether a dim of Q that is shorter than its last has the stride 1 too."""
-    q = case.placements()["q"]
+    q = place(case.problem, "q", case.layouts.q)
     return q.strides[3] == 1 and any(
         step == 1 < size < q.shape[3] for size, step in zip(q.shape, q.strides, strict=True)
     )

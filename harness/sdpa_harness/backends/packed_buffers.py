@@ -11,7 +11,7 @@ from sdpa_cases import requests
 from sdpa_cases.packing import JUNK, Packing
 from sdpa_cases.problem import Problem
 from sdpa_cases.values import torch_dtype
-from sdpa_harness.oracle.subject import same
+from sdpa_harness.oracle.bits import same
 
 
 @dataclass(kw_only=True)

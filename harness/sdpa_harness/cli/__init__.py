@@ -56,7 +56,7 @@ def _options(
 
 
 def main() -> None:
-    gc.set_threshold(200_000)  # results hold no cycles, and there may be millions to walk
+    gc.set_threshold(1_000_000)  # results hold no cycles, and there may be millions to walk
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a kernel's words may not fit the locale
     # Exit code 1 means that a kernel is wrong, so nothing else may leave through it.
@@ -68,3 +68,5 @@ def main() -> None:
     except Exception:
         traceback.print_exc()
         sys.exit(2)
+    finally:
+        gc.freeze()  # or the interpreter walks them again on its way out

@@ -65,6 +65,10 @@ def shrink(
     from_run = "-lq" not in what and ("/" in what or Path(what).exists())
     if from_run:
         run = read_run(Path(what))
+        if not run.header.complete:
+            plain_console().print(
+                f"the run did not finish, so it may lack failures; it has {len(run.results):,} checks"
+            )
         checks = folders.one_of_each_group([each for each in run.results if not backend or each.backend in backend])
         stored = run.header.suite if run.header.suite and is_capture(run.header.suite) else None
         needs_capture = any(check.case.problem.is_captured for check in checks)

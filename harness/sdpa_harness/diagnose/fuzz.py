@@ -28,11 +28,11 @@ def fuzz(session: Session, seed: int, seconds: float, count: int | None = None) 
         tamable = number // len(choosy) % _UNTAMED and drawn.problem.invalid == "none"
         cases: Iterator[Case] = itertools.chain([drawn], tamer_cases(drawn) if tamable else ())
         for case in cases:
-            result = session.run_on(worker, Check(case, Target(aim)))
+            (result,) = session.run_on(worker, [Check(case, Target(aim))])
             if result.status != "unsupported":
                 break
         yield result
-        yield from (session.run_on(worker, Check(case, Target(name))) for name in backends if name != aim)
+        yield from session.run_on(worker, [Check(case, Target(name)) for name in backends if name != aim])
 
     numbers = itertools.takewhile(lambda _: time.monotonic() < deadline, range(count or 2**32))
     seen = set()

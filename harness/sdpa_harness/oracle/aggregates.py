@@ -21,8 +21,10 @@ class Aggregates:
         self._scale = expected.noise + expected.slack
         if not weighted:
             self._scale = self._scale.square().mean().sqrt().expand_as(expected.value)
-        self._judged = self._scale.isfinite() & rounded.isfinite() & (expected.value != 0)
-        rows = int(self._judged.any(-1).sum())
+        judged = (self._scale < math.inf) & (rounded.abs() < math.inf) & (expected.value != 0)
+        in_each_row = judged.sum(-1)
+        rows, self._count = int(in_each_row.count_nonzero()), int(in_each_row.sum())
+        self._unjudged = None if self._count == judged.numel() else ~judged
         # The errors within one row share their causes, so rows count as the samples.
         self._noise_limit = _NOISE_FLOOR + _SIGMAS * _RMS_OF_A_ROUNDING / math.sqrt(2 * rows) if rows else math.inf
 
@@ -40,8 +42,8 @@ class Aggregates:
         return (abs(lean) / self._lean_limit, lean / self._energy) if self._energy else (0.0, 0.0)
 
     def noise(self, error: Tensor) -> float:
-        squares = self._only_judged(error / self._scale).square().sum()
-        return float((squares / self._judged.sum().clamp(min=1)).sqrt()) / self._noise_limit
+        norm = float(torch.linalg.vector_norm(self._only_judged(error / self._scale)))
+        return norm / math.sqrt(max(1, self._count)) / self._noise_limit
 
     def limits(self) -> tuple[float, float]:
         """Of the relative bias and of the rms error."""
@@ -53,7 +55,8 @@ class Aggregates:
         return float(self._only_judged(self._weights * error).sum())
 
     def _only_judged(self, tensor: Tensor) -> Tensor:
-        return tensor.masked_fill(~self._judged, 0)
+        """Changes the tensor itself."""
+        return tensor if self._unjudged is None else tensor.masked_fill_(self._unjudged, 0)
 
 
 def plain_limits(expected: Expected, dtype: torch.dtype, unit: float) -> tuple[float, float]:

@@ -2,12 +2,13 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from sdpa_harness.oracle import side_outputs
+from sdpa_harness.oracle.bits import Memo
 from sdpa_harness.oracle.expected import Expected
 from sdpa_harness.oracle.precision import Precision
 from sdpa_harness.oracle.reference import Operands, Reading
@@ -23,6 +24,7 @@ class Expectation:
     has_padding_rows: bool
     ordinary_rows: Tensor  # those that see a key and are no padding
     top_keys: Tensor  # the key with each row's largest weight
+    memo: Memo = field(default_factory=Memo)  # what else has been found of the outputs
 
 
 @dataclass(frozen=True)

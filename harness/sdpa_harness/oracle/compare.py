@@ -25,7 +25,7 @@ def check_form(name: str, found: object, shape: torch.Size, dtype: torch.dtype, 
         return Finding("type", f"{name} is {type(found).__name__}, expected a tensor", tensor=name)
     if found.layout != torch.strided or found.is_nested:
         return Finding("type", f"{name} is not a dense tensor", tensor=name)
-    for kind, expected in {"shape": shape, "dtype": dtype, "device": device}.items():
+    for kind, expected in (("shape", shape), ("dtype", dtype), ("device", device)):
         if getattr(found, kind) != expected:
             return Finding(kind, f"{name} has {kind} {getattr(found, kind)}, expected {expected}", tensor=name)
     return None
@@ -33,7 +33,7 @@ def check_form(name: str, found: object, shape: torch.Size, dtype: torch.dtype, 
 
 def compare(name: str, found: torch.Tensor, expected: Expected, aggregates: Aggregates | None = None) -> Comparison:
     found = found.detach().to(expected.value.device)
-    error = found - expected.value
+    error = found.double() - expected.value
     if not (ratio := float((error / expected.budget).abs_().max())) <= 1:
         # Infinity is the right answer where the true value is within its budget of overflowing.
         largest, found = torch.finfo(found.dtype).max, found.double()

@@ -1,13 +1,15 @@
 """Dropout, seen through the public call alone: a one-hot V turns the output into the weights themselves."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from sdpa_harness.oracle.bits import same
 from sdpa_harness.oracle.compare import index_of_largest
+from sdpa_harness.oracle.judge import Oracle
 from sdpa_harness.oracle.reference import Operands, Reading
-from sdpa_harness.oracle.subject import Subject, differs
+from sdpa_harness.oracle.subject import Subject
 from sdpa_harness.results.records import Finding
 
 _SURPRISE = 35  # a fair coin fails one test with a chance of about exp(-35); there is a test for each offset
@@ -16,33 +18,42 @@ _THRESHOLD_STEP = 2.0**-8  # flash attention compares 8 random bits with the rat
 
 @dataclass(frozen=True)
 class Dropout:
-    keep: Tensor
+    oracle: Oracle  # for the weights that were kept
+    weights: int  # that could have been dropped
     findings: list[Finding]
 
 
-def examine(subject: Subject, device: torch.device) -> Dropout:
+def examine(subject: Subject, without_dropout: Oracle) -> Dropout:
     """Recover the kept set under the check's seed, and test it."""
-    found, fair = _recover_weights(subject).to(device).double(), _weights_without_dropout(subject, device)
+    weights = _recover_weights(subject)
+    tested = without_dropout.memo.answer(
+        ("dropout", subject.conventions), [weights], lambda: _tested(subject, weights, without_dropout.device)
+    )
+    frozen = _advances(subject, tested.weights)
+    return replace(tested, findings=[*tested.findings, frozen]) if frozen else tested
+
+
+def _tested(subject: Subject, weights: Tensor, device: torch.device) -> Dropout:
+    found, fair = weights.to(device).double(), _weights_without_dropout(subject, device)
     keep, seen = found != 0, fair > 0
     findings = [
         _rate(keep[seen], subject.problem.dropout),
         _rescaling(subject, found[keep & seen], fair[keep & seen]),
         _independence(keep, seen),
-        _advances(subject, int(seen.sum())),
     ]
-    return Dropout(keep, [finding for finding in findings if finding])
+    return Dropout(Oracle(subject.problem, device, keep), int(seen.sum()), [finding for finding in findings if finding])
 
 
 def _recover_weights(subject: Subject) -> Tensor:
     """With Q = 0, since a weight that underflows would read as dropped."""
     keys, width = subject.problem.kv_len, subject.problem.v_dim
     parts = []
-    with subject.changing("q") as q, subject.changing("v") as v:
+    with subject.changing("qv") as (q, v):
         q.zero_()
         for start in range(0, keys, width):
             v.zero_()
             v[..., start : start + width, :].diagonal(dim1=-2, dim2=-1).fill_(1)
-            parts.append(subject.forward()[..., : keys - start].clone())
+            parts.append(subject.forward()[..., : keys - start])
     return torch.cat(parts, dim=-1)
 
 
@@ -82,7 +93,9 @@ def _independence(keep: Tensor, seen: Tensor) -> Finding | None:
     size = [_quick_to_transform(2 * length - 1) for length in keep.shape]
 
     def autocorrelation(tensor: Tensor) -> Tensor:
-        summed: Tensor = torch.fft.irfftn(torch.fft.rfftn(tensor, size).abs().square(), size)
+        spectrum = torch.fft.rfftn(tensor, size)
+        power = spectrum.real.square() + spectrum.imag.square()
+        summed: Tensor = torch.fft.irfftn(power, size)
         return summed
 
     pairs = autocorrelation(seen.double()).round().clamp(min=0)
@@ -115,9 +128,8 @@ def _advances(subject: Subject, weights: int) -> Finding | None:
     rate = subject.problem.dropout
     if weights * min(rate, 1 - rate) < 4 * _SURPRISE:
         return None
-    with subject.changing("q") as q:
+    with subject.changing("q") as (q,):
         q.zero_()
-        first = subject.forward().clone()
-        if differs(first, subject.forward(reseed=False)).any():
+        if not same(subject.forward(), subject.forward(reseed=False)):
             return None
     return Finding("dropout_frozen", "two calls in a row dropped the same weights")

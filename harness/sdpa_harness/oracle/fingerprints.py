@@ -18,16 +18,19 @@ _STEPS_PER_ROUNDING = 64
 _DIGITS = 4
 
 
-@functools.cache
-def _weights() -> noise.Floats:
-    return noise.normal("fingerprint", 0, (_WEIGHTS,))
+_period = functools.cache(lambda: noise.normal("fingerprint", 0, (_WEIGHTS,)))
+
+
+@functools.lru_cache(maxsize=1)
+def _weights(size: int) -> noise.Floats:
+    return np.resize(_period(), size)
 
 
 def _projection(tensor: torch.Tensor, least_norm: float = 0.0) -> float:
     """A weighted sum over the tensor's norm, so about 1 in size. numpy sums in one order, whatever the threads."""
     flat = tensor.detach().cpu().double().numpy().ravel()
     norm = max(least_norm, math.sqrt(np.square(flat).sum()))
-    return float((flat * np.resize(_weights(), flat.size)).sum()) / norm if 0 < norm < math.inf else 0.0
+    return float((flat * _weights(flat.size)).sum()) / norm if 0 < norm < math.inf else 0.0
 
 
 def output_fingerprint(out: torch.Tensor) -> int:

@@ -37,21 +37,21 @@ def hidden_keys_change_nothing(subject: Subject, operands: Operands, expectation
         or problem.v_overlap
     ):
         return None
-    shared = tuple(dim for dim in range(3) if any(stored_once(inputs.views[name]).shape[dim] == 1 for name in "kv"))
+    stored = [stored_once(inputs.views[name]).shape for name in "kv"]
+    shared = tuple(dim for dim in range(3) if any(shape[dim] == 1 for shape in stored))
     if (found := _hidden_from_the_middle_row(operands, expectation, subject.conventions, shared)) is None:
         return None
     junk, expected = found
-    junk = junk.to(inputs.k.device)
-    with subject.changing("k") as k, subject.changing("v") as v:
+    with subject.changing("kv") as (k, v):
+        in_k, in_v = (junk[tuple(map(slice, each.shape[:3]))].to(each.device) for each in (k, v))
         if subject.conventions.precision:  # it may scale a whole tensor by its largest element
-            junk_k, junk_v = -k, -v
+            k.mul_(torch.where(in_k, -1, 1))
+            v.mul_(torch.where(in_v, -1, 1))
         else:
-            junk_k = (_JUNK_KEY_FACTOR * k).nan_to_num()
-            junk_v = torch.full_like(v, _JUNK_VALUE.get(v.dtype, _JUNK_VALUE_OTHERWISE))
-        for tensor, replacement in ((k, junk_k), (v, junk_v)):
-            tensor.copy_(torch.where(junk[tuple(map(slice, tensor.shape[:3]))], replacement, tensor))
+            k.mul_(torch.where(in_k, _JUNK_KEY_FACTOR, 1)).nan_to_num_()
+            v.masked_fill_(in_v, _JUNK_VALUE.get(v.dtype, _JUNK_VALUE_OTHERWISE))
         out = subject.forward()
-    finding = compare("out", out, expected).finding
+    finding = expectation.memo.answer(("hidden_keys", shared), [out], lambda: compare("out", out, expected).finding)
     return finding and renamed(finding, "hidden_keys", "with other values in hidden keys")
 
 
@@ -76,14 +76,15 @@ def _hidden_from_the_middle_row(
 def nan_reaches_the_output(subject: Subject, expectation: Expectation) -> Finding | None:
     """Put one NaN in the last row's query, and then in its heaviest key or value, which take turns by problem."""
     problem = subject.problem
-    if subject.conventions.precision or problem.dropout or not expectation.ordinary_rows.any():
+    if subject.conventions.precision or problem.dropout or not (last := _last_ordinary_row(expectation)):
         return None  # an integer format has no NaN, and dropout may drop it
-    item, head, row, _ = index = tuple(expectation.ordinary_rows.nonzero()[-1].tolist())
-    key = (item, head // (problem.heads // problem.kv_heads), int(expectation.top_keys[item, head, row]), 0)
+    item, head, row, top_key = last
+    index = (item, head, row, 0)
+    key = (item, head // (problem.heads // problem.kv_heads), top_key, 0)
     turn = zlib.crc32(f"{problem.dtype}{problem.score_shape}{problem.head_dim}{problem.seed}".encode())
     scores_matter = problem.effective_scale != 0 and problem.kv_len > 1
     for name, position in ({"q": index, "kv"[turn % 2]: key} if scores_matter else {"v": key}).items():
-        with subject.changing(name) as tensor:
+        with subject.changing(name) as (tensor,):
             tensor[tuple(min(at, size - 1) for at, size in zip(position, tensor.shape, strict=True))] = math.nan
             found = float(subject.forward()[index])
         if not math.isnan(found):
@@ -92,22 +93,35 @@ def nan_reaches_the_output(subject: Subject, expectation: Expectation) -> Findin
     return None
 
 
+@functools.lru_cache(maxsize=2)
+def _last_ordinary_row(expectation: Expectation) -> tuple[int, ...]:
+    """Its item, head and row, and its heaviest key. Empty if there is none."""
+    if not (rows := expectation.ordinary_rows.nonzero()[-1:, :3].tolist()):
+        return ()
+    return (*rows[0], int(expectation.top_keys[tuple(rows[0])]))
+
+
 def weights_sum_to_one(subject: Subject, expectation: Expectation) -> Finding | None:
     if subject.problem.dropout:
         return None
-    with subject.changing("v") as v:
+    with subject.changing("v") as (v,):
         v.fill_(1)
         out = subject.forward()
-    finding = compare("out", out, expectation.tensors["weights_sum"]).finding
+    expected = expectation.tensors["weights_sum"]
+    finding = expectation.memo.answer("weights_sum", [out], lambda: compare("out", out, expected).finding)
     return finding and renamed(finding, "weights_sum", "with V = 1, which gives the sum of a row's weights")
 
 
 def dv_sums_to_grad_out(outputs: Mapping[str, Tensor], expectation: Expectation) -> Finding | None:
     if "dv" not in outputs:
         return None
-    expected = expectation.tensors["dv_sum"]
-    dv = outputs["dv"].to(expected.value.device).double()
-    if not dv.isfinite().all():
+    dv = outputs["dv"]
+    return expectation.memo.answer("dv_sum", [dv], lambda: _wrong_sum(dv, expectation.tensors["dv_sum"]))
+
+
+def _wrong_sum(dv: Tensor, expected: Expected) -> Finding | None:
+    total = dv.to(expected.value.device).sum(-2, keepdim=True, dtype=torch.float64)
+    if not total.isfinite().all():
         return None  # overflow, which the comparison of dV has judged
-    finding = compare("dv", dv.sum(-2, keepdim=True), expected).finding
+    finding = compare("dv", total, expected).finding
     return finding and renamed(finding, "dv_sum", "summed over the keys, which gives the sum of grad_out")

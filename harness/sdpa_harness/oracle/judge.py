@@ -11,6 +11,7 @@ from sdpa_cases.traits import has_independent_errors
 from sdpa_harness.errors import HarnessFault
 from sdpa_harness.oracle import torch_math
 from sdpa_harness.oracle.aggregates import Aggregates
+from sdpa_harness.oracle.bits import Memo
 from sdpa_harness.oracle.budget import Expectation, expect
 from sdpa_harness.oracle.compare import Comparison, compare, renamed
 from sdpa_harness.oracle.conventions import Conventions
@@ -47,6 +48,7 @@ class Oracle:
         self._keep = None if keep is None else keep.to(self.device)
         self._expectations: dict[Reading, Expectation] = {}
         self._aggregates: dict[tuple[Reading, str, torch.dtype], Aggregates] = {}
+        self.memo = Memo()
 
     def expectation(self, reading: Reading) -> Expectation:
         if reading not in self._expectations:
@@ -84,6 +86,10 @@ class Oracle:
         if comparisons["out"].finding:
             return self._verdict(comparisons, reading, None)
         return self._verdict(self._name_lost_normalizer(outputs, reading, comparisons), reading, reading.padding_rows)
+
+    def judge_once(self, outputs: Mapping[str, torch.Tensor], conventions: Conventions) -> Verdict:
+        """Outputs that were judged before, bit for bit, get the same verdict."""
+        return self.memo.answer((conventions, *outputs), outputs.values(), lambda: self.judge(outputs, conventions))
 
     def _compare(
         self, outputs: Mapping[str, torch.Tensor], reading: Reading, aggregates: bool

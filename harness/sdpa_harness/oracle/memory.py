@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from sdpa_cases.tensors import Inputs
+from sdpa_harness.oracle.bits import differs, same
 from sdpa_harness.oracle.compare import index_of_largest
-from sdpa_harness.oracle.subject import Subject, differs, same
+from sdpa_harness.oracle.subject import Subject
 from sdpa_harness.results.records import Finding
 
 _RETRIES = 4
@@ -16,10 +17,10 @@ _JUNK_BYTE = 0x7B  # large and finite in every float dtype
 
 
 class InputWatch:
-    """Remembers the inputs' memory, gaps and margins included."""
+    """Holds the inputs' memory against its `originals`, gaps and margins included."""
 
-    def __init__(self, inputs: Inputs) -> None:
-        self._buffers = {name: (buffer, buffer.clone()) for name, buffer in inputs.buffers.items()}
+    def __init__(self, inputs: Inputs, originals: Mapping[str, Tensor]) -> None:
+        self._buffers = {name: (buffer, originals[name]) for name, buffer in inputs.buffers.items()}
         given = {"q": inputs.q, "k": inputs.k, "v": inputs.v, "mask": inputs.options.get("attn_mask")}
         given["grad_out"] = inputs.grad_out
         # A causal bias is a subclass that stands for a mask and has no data.
@@ -69,27 +70,29 @@ def _nan_in_new_tensors() -> Iterator[None]:
         torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
 
 
-def call_on_nan_memory(subject: Subject) -> dict[str, Tensor]:
+def changed_on_nan_memory(subject: Subject, first: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Calls again, and returns the outputs that differ from the first call's."""
     with _nan_in_new_tensors():
-        return subject.call(backward=bool(subject.problem.grads))
+        again = subject.call(backward=bool(subject.problem.grads), watched=False)
+    return {name: tensor for name, tensor in again.items() if not same(tensor, first[name])}
 
 
-def repeats(subject: Subject, first: Mapping[str, Tensor], again: Mapping[str, Tensor]) -> Finding | None:
-    """`again` had NaN in all fresh memory. Its gradients may differ, since kernels sum them with atomics."""
-    for name in again:
-        if not again[name].equal(first[name]) and (stale := again[name].isnan() & ~first[name].isnan()).any():
+def repeats(subject: Subject, first: Mapping[str, Tensor], changed: Mapping[str, Tensor]) -> Finding | None:
+    """`changed` had NaN in all fresh memory. Gradients may differ, since kernels sum them with atomics."""
+    for name in changed:
+        if (stale := changed[name].isnan() & ~first[name].isnan()).any():
             index = index_of_largest(stale)
             message = f"{name}{list(index)} comes from uninitialised memory: it is NaN when that is"
             return Finding("stale_memory", message, tensor=name, index=index)
-    if same(again["out"], first["out"]):
+    if "out" not in changed:
         return None
     # A kernel may take another path in deterministic mode, so only plain calls count.
     for _ in range(_RETRIES):
         second = subject.call(backward=False)["out"]  # watched as the first was, which can change MATH's roundings
-        if (changed := differs(second, first["out"])).any():
+        if (moved := differs(second, first["out"])).any():
             break
     else:
         return None
-    index = index_of_largest(changed)
+    index = index_of_largest(moved)
     message = f"the same call gave out{list(index)} = {float(first['out'][index])!r}, then {float(second[index])!r}"
     return Finding("not_repeatable", message, tensor="out", index=index)

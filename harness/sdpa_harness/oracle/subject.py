@@ -17,25 +17,16 @@ class Subject:
     inputs: Inputs
     conventions: Conventions
     call: Callable[..., dict[str, Tensor]]  # takes `backward`, `reseed` and `watched`
+    restore: Callable[[str], None]  # gives Q, K or V its values back, and whatever shares its buffer
 
     def forward(self, *, reseed: bool = True) -> Tensor:
         return self.call(backward=False, reseed=reseed, watched=False)["out"]
 
     @contextlib.contextmanager
-    def changing(self, name: str) -> Iterator[Tensor]:
-        """Yields Q, K or V to write to, and restores it. In place, so that the kernel sees the same layout."""
-        stored = stored_once(self.inputs.views[name])
-        original = stored.clone()
+    def changing(self, names: str) -> Iterator[list[Tensor]]:
+        """Yields some of Q, K and V to write to, and restores them. In place, so the kernel sees the same layout."""
         try:
-            yield stored
+            yield [stored_once(self.inputs.views[name]) for name in names]
         finally:
-            stored.copy_(original)
-
-
-def differs(one: Tensor, other: Tensor) -> Tensor:
-    """Elementwise, with NaN equal to NaN."""
-    return (one != other) & ((one == one) | (other == other))
-
-
-def same(one: Tensor, other: Tensor) -> bool:
-    return one.equal(other) or not differs(one, other).any()
+            for name in names:
+                self.restore(name)

@@ -56,7 +56,7 @@ def _tally(run: Run, comparison: Comparison, policy: Policy) -> Section:
         failing = count if change in policy.fail_on else failing
         rows.append([change.title, f"{count:,}", f"{failing:,}" if failing else "-"])
     unchanged = counts.keys() <= {Change.STILL_FAILING, Change.MISSING}
-    items = [Item(f"no change in {checks(len(run.results))}")] if unchanged else []
+    items = [Item(f"{checks(len(run.results))}, each as in the baseline")] if unchanged else []
     return Section("Against the baseline", ["change", "count", "of which fail the job"], rows, items, urgent=True)
 
 

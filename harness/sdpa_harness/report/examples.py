@@ -88,6 +88,6 @@ def where(finding: Finding) -> str:
                 if "." not in strip
                 else f"scattered {name}"
                 if len(runs) > _MAX_SPANS
-                else f"{name} {spans} of {size}"
+                else f"{name.removesuffix('s') if spans.isdecimal() else name} {spans} (of 0-{size - 1})"
             )
     return f"where in {finding.tensor}: {'; '.join(parts) or 'its one element'}"

@@ -48,7 +48,7 @@ class BaselineHeader(Struct, kw_only=True):
     reference: dict[str, ReferenceFingerprint] = {}
 
 
-class Entry(Struct, kw_only=True, omit_defaults=True):
+class Entry(Struct, kw_only=True, omit_defaults=True, gc=False):
     """What a baseline keeps of one result."""
 
     backend: str
@@ -140,6 +140,10 @@ class Baseline:
     header: BaselineHeader
     entries: dict[CheckKey, Entry]
     complete: bool = True  # a run that serves as one may not be
+
+    def holds(self, result: Result) -> bool:
+        """Whether it has this very result."""
+        return self.entries.get(result.key) == Entry.of(result)
 
     def change(self, result: Result) -> Change | None:
         """Of its status, or of the way in which it fails."""

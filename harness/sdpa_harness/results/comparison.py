@@ -28,6 +28,8 @@ class Comparison:
 def compare(baseline: Baseline, run: Run) -> Comparison:
     checks: dict[Change, list[Result]] = defaultdict(list)
     for result in run.results:
+        if result.status == "pass" and baseline.holds(result):
+            continue  # as nearly all of a million do
         change = baseline.change(result)
         if change is Change.ADDED and result.status in FAILURES and not result.known:
             change = Change.NEW_FAILURE

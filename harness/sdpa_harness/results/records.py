@@ -95,7 +95,7 @@ class Cost(Struct, kw_only=True):
         )
 
 
-class Result(Struct, kw_only=True):
+class Result(Struct, kw_only=True, gc=False):
     case: str
     backend: str
     guard: str | None

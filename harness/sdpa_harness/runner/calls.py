@@ -1,14 +1,17 @@
 """Calls a backend on one case's tensors, as often as the invariants need."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sdpa_cases import Case
-from sdpa_cases.problem import Problem
+from sdpa_cases.problem import Problem, Shape
+from sdpa_cases.tensors import filled_buffers, inputs_in
 from sdpa_cases.values import torch_dtype
 from sdpa_harness.backends.base import Answer, Backend, Declined
 from sdpa_harness.backends.devices import synchronize
@@ -17,6 +20,7 @@ from sdpa_harness.guards import rescue_rows
 from sdpa_harness.guards.calls import Guard
 from sdpa_harness.oracle.compare import check_form
 from sdpa_harness.oracle.conventions import Conventions
+from sdpa_harness.oracle.subject import Subject
 from sdpa_harness.results.records import Finding
 from sdpa_harness.runner.messages import KERNEL_RETURNED, KERNEL_STARTED
 
@@ -57,11 +61,38 @@ def as_kernel(answer: Answer, device: torch.device, notify: Callable[[str], None
         notify(KERNEL_RETURNED)
 
 
+@functools.lru_cache(maxsize=1)  # the checks of one case follow each other
+def _originals(case: Case, device: torch.device) -> dict[str, Tensor]:
+    return filled_buffers(case.problem, case.placements(), device)
+
+
+class _Form(NamedTuple):
+    passed: torch.Size
+    shape: Shape  # at rank 4
+    dtype: torch.dtype
+
+
+@functools.lru_cache(maxsize=1)
+def _forms(problem: Problem) -> dict[str, _Form]:
+    return {
+        name: _Form(
+            torch.Size(problem.at_rank(problem.shape(like))),
+            problem.shape(like),
+            torch_dtype(problem.mask_dtype if like == "mask" else problem.dtype),
+        )
+        for name, like in {"out": "grad_out", **problem.gradients, **problem.side_outputs}.items()
+    }
+
+
 class Caller:
     def __init__(
         self, case: Case, backend: Backend, guard: Guard | None, device: torch.device, notify: Callable[[str], None]
     ) -> None:
-        self.problem, self.inputs = case.problem, case.inputs(device)
+        self.problem, self._placements = case.problem, case.placements()
+        self.originals = {} if case.problem.huge else _originals(case, device)  # which no kernel ever gets
+        copies = {name: buffer.clone() for name, buffer in self.originals.items()}
+        self.inputs = inputs_in(copies, case.problem, self._placements) if copies else case.inputs(device)
+        self._forms = _forms(case.problem)
         self._backend, self._guard, self._device, self._notify = backend, guard, device, notify
         self.conventions = conventions_of(backend, guard, self.problem)
         self._forward_inputs = replace(self.inputs, grad_out=None)
@@ -80,18 +111,26 @@ class Caller:
 
     def well_formed(self, answer: Answer) -> tuple[dict[str, Tensor], list[Finding]]:
         """The outputs that can be judged, at rank 4, and what is wrong with the others."""
-        problem, outputs, findings = self.problem, {}, []
+        outputs, findings = {}, []
         for name, found in answer.outputs.items():
-            like = (problem.gradients | problem.side_outputs).get(name, "grad_out")
-            dtype = torch_dtype(problem.mask_dtype if like == "mask" else problem.dtype)
-            shape = problem.shape(like)
-            if finding := check_form(name, found, torch.Size(problem.at_rank(shape)), dtype, self._tensor_device):
+            form = self._forms[name]
+            if finding := check_form(name, found, form.passed, form.dtype, self._tensor_device):
                 findings.append(finding)
-            else:  # a copy, where that fits, since a later call may write to it
-                outputs[name] = (found.detach() if problem.huge else found.detach().clone()).reshape(shape)
+                continue
+            found = found.detach()
+            if not self.problem.huge:  # a later call may write to it
+                found = found.clone(memory_format=torch.contiguous_format)
+            outputs[name] = found if form.passed == form.shape else found.reshape(form.shape)
         return outputs, findings
 
-    def outputs(self, *, backward: bool, reseed: bool = True, watched: bool = True) -> dict[str, Tensor]:
+    def subject(self) -> Subject:
+        return Subject(self.problem, self.inputs, self.conventions, self._outputs, self._restore)
+
+    def _restore(self, tensor: str) -> None:
+        name = self._placements[tensor].shared or tensor
+        self.inputs.buffers[name].copy_(self.originals[name])
+
+    def _outputs(self, *, backward: bool, reseed: bool = True, watched: bool = True) -> dict[str, Tensor]:
         """For a call that the backend has taken once. A backward comes after another forward this time."""
         interleave = backward and not self.problem.huge
         answer = self.answer(backward=backward, reseed=reseed, interleave=interleave, watched=watched)

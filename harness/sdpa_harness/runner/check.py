@@ -18,7 +18,6 @@ from sdpa_harness.guards.calls import Guard
 from sdpa_harness.oracle import empty, huge, memory
 from sdpa_harness.oracle.compare import renamed
 from sdpa_harness.oracle.fingerprints import output_fingerprint
-from sdpa_harness.oracle.subject import Subject
 from sdpa_harness.results.records import Finding, Result
 from sdpa_harness.runner import capacity, cost
 from sdpa_harness.runner.calls import Caller, KernelRaised, Malformed
@@ -85,7 +84,7 @@ def _call_and_judge(
     caller = Caller(check.case, backend, guard, device, notify)
     if caller.problem.huge:
         return _run_huge(check, caller, backend, device)
-    watch = memory.InputWatch(caller.inputs)
+    watch = memory.InputWatch(caller.inputs, caller.originals)
     memory.dirty_allocator(caller.inputs)
     answer = caller.answer()
     if "out" not in answer.outputs:
@@ -107,7 +106,8 @@ def _call_and_judge(
         return _concluded(check, answer, findings)
     result = _concluded(check, answer, findings, verdict.ratio, verdict.padding_rows)
     if result.status == "pass":
-        result.fingerprint = output_fingerprint(answer.outputs["out"])
+        out = answer.outputs["out"]
+        result.fingerprint = verdict.expectation.memo.answer("fingerprint", [out], lambda: output_fingerprint(out))
     if guard and check.measured:
         inputs = check.case.inputs(device)  # a faulty kernel may have written to the others
         result.cost = cost.measure(
@@ -138,8 +138,7 @@ def _run_huge(check: Check, caller: Caller, backend: Backend, device: torch.devi
     answer.outputs.clear()
     if findings := findings + wrong_kernel(backend, answer):
         return _concluded(check, answer, findings)
-    subject = Subject(caller.problem, caller.inputs, caller.conventions, caller.outputs)
-    examiner = huge.Examiner(check.case, subject, device)
+    examiner = huge.Examiner(check.case, caller.subject(), device)
     try:
         findings = examiner.examine(outputs)
     except Malformed as later:

@@ -9,9 +9,10 @@ from sdpa_cases.problem import Problem
 from sdpa_harness.backends.base import Answer, Backend, Declined
 from sdpa_harness.backends.devices import is_usable
 from sdpa_harness.oracle import dropout, invariants, memory
+from sdpa_harness.oracle.bits import same
 from sdpa_harness.oracle.compare import renamed
 from sdpa_harness.oracle.judge import Oracle, Verdict
-from sdpa_harness.oracle.subject import Subject, same
+from sdpa_harness.oracle.subject import Subject
 from sdpa_harness.results.records import Finding
 from sdpa_harness.runner.calls import Caller, KernelRaised, Malformed
 
@@ -33,23 +34,23 @@ def examine(
     if "out" not in outputs:
         return findings, None
     oracle = _oracle(problem, device)
-    verdict = None if problem.dropout else oracle.judge(outputs, conventions)
+    verdict = None if problem.dropout else oracle.judge_once(outputs, conventions)
     findings += verdict.findings if verdict else []
     if malformed or damage or answer.declined:
         return findings, verdict  # further calls would show only the consequences, or not count
 
-    subject = Subject(problem, caller.inputs, conventions, caller.outputs)
+    subject = caller.subject()
     try:
-        again = memory.call_on_nan_memory(subject)
-        if unstable := memory.repeats(subject, outputs, again):
+        changed = memory.changed_on_nan_memory(subject, outputs)
+        if unstable := memory.repeats(subject, outputs, changed):
             return [*findings, unstable], verdict
         if verdict is None:
-            recovered = dropout.examine(subject, oracle.device)
-            oracle = Oracle(problem, device, recovered.keep)
-            verdict = oracle.judge(outputs, conventions)
+            recovered = dropout.examine(subject, oracle)
+            oracle = recovered.oracle
+            verdict = oracle.judge_once(outputs, conventions)
             findings += recovered.findings + _blame_dropout_backward(verdict.findings)
-        if not verdict.findings and not all(same(again[name], outputs[name]) for name in again):
-            later_findings = oracle.judge({**again, "out": outputs["out"]}, conventions).findings
+        if changed and not verdict.findings:
+            later_findings = oracle.judge_once({**outputs, **changed, "out": outputs["out"]}, conventions).findings
             findings += [
                 renamed(each, "shared_state", "with another forward before the backward") for each in later_findings
             ]

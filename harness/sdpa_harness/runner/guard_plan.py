@@ -1,6 +1,7 @@
 """Which checks each guard runs beside."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ _ALTERS: dict[str, Callable[[Case], bool]] = {
 }
 
 
-def guarded_cases(name: str, cases: Sequence[Case], device: torch.device) -> frozenset[str]:
+def guarded_cases(names: Sequence[str], cases: Sequence[Case], device: torch.device) -> dict[str, frozenset[str]]:
     """A built-in guard runs where it would alter a call. A user's may change anything, so it runs on every case."""
 
     def is_altered(part: str, case: Case) -> bool:
@@ -37,7 +38,11 @@ def guarded_cases(name: str, cases: Sequence[Case], device: torch.device) -> fro
         calls = [case] if case.problem.model == "none" else calls_in_model(case.problem, device)
         return any(_built_in_alters(part, call, device) for call in calls)
 
-    return frozenset(case.id for case in cases if any(is_altered(part, case) for part in name.split("+")))
+    found: dict[str, set[str]] = {name: set() for name in names}
+    for case, name in itertools.product(cases, names):  # case by case, while its placements are at hand
+        if any(is_altered(part, case) for part in name.split("+")):
+            found[name].add(case.id)
+    return {name: frozenset(ids) for name, ids in found.items()}
 
 
 def _built_in_alters(name: str, case: Case, device: torch.device) -> bool:

@@ -86,6 +86,13 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Batch:
+    """Answered with the results of its first checks, of which only the last may have gone wrong."""
+
+    checks: Sequence[Check]
+
+
+@dataclass(frozen=True)
 class Task:
     """Any other work for a worker: `module:function`, called with a check, the device, a `notify` and the rest."""
 

@@ -20,27 +20,24 @@ def by_problem(checks: Sequence[Check]) -> list[list[Check]]:
 
 
 def run_checks(
-    checks: Sequence[Check], workers: Sequence[Worker], run: Callable[[Worker, Check], Result | None]
+    checks: Sequence[Check], workers: Sequence[Worker], run: Callable[[Worker, list[Check]], Iterable[Result]]
 ) -> Generator[Result, None, None]:
-    """Yield what `run` gives for each check, as it arrives. Stopping early leaves the workers fit only to be closed."""
+    """Yield what `run` gives for each problem, as it arrives. Stopping early leaves the workers fit only to close."""
     crowded_out = [check for check in checks if check.case.problem.huge]  # each wants all of the memory
 
-    def run_beside_others(worker: Worker, check: Check) -> Result | None:
-        result = run(worker, check)
-        if result and result.status == "out_of_memory" and len(workers) > 1:
-            crowded_out.append(check)
-            return None
-        return result
-
-    def each_of(run: Callable[[Worker, Check], Result | None]) -> Callable[[Worker, list[Check]], Iterable[Result]]:
-        return lambda worker, group: filter(None, (run(worker, check) for check in group))
+    def run_beside_others(worker: Worker, group: list[Check]) -> Iterator[Result]:
+        for result in run(worker, group):
+            if result.status == "out_of_memory" and len(workers) > 1:
+                crowded_out.append(next(check for check in group if check.key == result.key))
+            else:
+                yield result
 
     groups = by_problem([check for check in checks if not check.case.problem.huge])
-    yield from spread(iter(groups), workers, each_of(run_beside_others))
+    yield from spread(iter(groups), workers, run_beside_others)
     if crowded_out:
         for worker in workers:
             worker.retire_process()
-        yield from spread(iter([crowded_out]), workers[:1], each_of(run))
+        yield from spread(iter([crowded_out]), workers[:1], run)
 
 
 def spread(

@@ -5,8 +5,9 @@ import functools
 import os
 import pkgutil
 import sys
+import time
 import traceback
-from collections.abc import Callable
+import warnings
 from multiprocessing.connection import Connection
 
 import torch
@@ -17,23 +18,25 @@ from sdpa_harness.errors import HarnessError, HarnessFault, UsageError
 from sdpa_harness.runner.check import run_check
 from sdpa_harness.runner.clock import Clock
 from sdpa_harness.runner.loading import load_backend
-from sdpa_harness.runner.messages import Check, Context, MoreTime, SurveyRequest, Task
+from sdpa_harness.runner.messages import Batch, Check, Context, MoreTime, SurveyRequest, Task
 from sdpa_harness.runner.survey import survey
 
 _open_device = functools.cache(open_device)
+_BATCH_SECONDS = 0.25  # for which finished results may wait
 
 
 def serve(connection: Connection, clock: Clock) -> None:
-    environ, context = dict(os.environ), Context(None, 1, 0)
+    # Why a kernel declines a call is asked for where it matters, and would only fill the log elsewhere.
+    warnings.filterwarnings("ignore", message=r"(?s).*Triggered internally at \S*sdp_utils")
+    environ, context, log = dict(os.environ), Context(None, 1, 0), os.dup(sys.stderr.fileno())
     with contextlib.suppress(EOFError):
         while True:
             changed, request = connection.recv()
             context = changed or context
-            clock.reset()
             try:
                 _adopt(context, environ)
                 environ = context.environ
-                reply = _answer(request, _open_device(context.device, context.slot), clock.notify)
+                reply = _answer(request, _open_device(context.device, context.slot), clock, log)
             except HarnessError as error:
                 reply = error
             except CaseError as error:  # a capture's files are read late
@@ -43,14 +46,24 @@ def serve(connection: Connection, clock: Clock) -> None:
             connection.send(reply)
 
 
-def _answer(request: SurveyRequest | Task | Check, device: torch.device, notify: Callable[[object], None]) -> object:
+def _answer(request: SurveyRequest | Task | Batch, device: torch.device, clock: Clock, log: int) -> object:
+    def begin(check: Check, position: int = 0) -> None:
+        clock.reset(position)
+        os.ftruncate(log, 0)
+        clock.notify(MoreTime(load_backend(check.backend).time_factor))
+
     if isinstance(request, SurveyRequest):
         return survey(request, device)
-    check = request.check if isinstance(request, Task) else request
-    notify(MoreTime(load_backend(check.backend).time_factor))
     if isinstance(request, Task):
-        return pkgutil.resolve_name(request.function)(request.check, device, notify, *request.arguments)
-    return run_check(request, device, notify)
+        begin(request.check)
+        return pkgutil.resolve_name(request.function)(request.check, device, clock.notify, *request.arguments)
+    results, deadline = [], time.monotonic() + _BATCH_SECONDS
+    for position, check in enumerate(request.checks):
+        begin(check, position)
+        results.append(run_check(check, device, clock.notify))
+        if results[-1].status not in ("pass", "unsupported") or time.monotonic() > deadline:
+            break
+    return results
 
 
 def _adopt(context: Context, last_environ: dict[str, str]) -> None:

@@ -1,7 +1,7 @@
 """The one path from a request to checks and their results, shared by the command line and pytest."""
 
 import os
-from collections.abc import Collection, Generator, Iterable, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -122,7 +122,7 @@ class Session:
         return run_checks([check for check in self.plan.checks if check.key not in done], self.workers(), self.run_on)
 
     def run_check(self, check: Check) -> Result:
-        return self.run_on(self.workers()[0], check)
+        return next(self.run_on(self.workers()[0], [check]))
 
     def workers(self) -> list[Worker]:
         while len(self._workers) < self._jobs:
@@ -170,12 +170,13 @@ class Session:
         real = self.request.capture or any(case.problem.model != "none" for case in plain)
         return {case.id for case in plain[:: 1 + len(plain) // (MEASURED_REAL_CASES if real else MEASURED_CASES)]}
 
-    def run_on(self, worker: Worker, check: Check) -> Result:
-        history, calls = worker.history, len(worker.history)
-        result = worker.run(check)
+    def run_on(self, worker: Worker, checks: Sequence[Check]) -> Iterator[Result]:
+        return (self._settled(worker, *ran) for ran in worker.run_all(checks))
+
+    def _settled(self, worker: Worker, check: Check, result: Result, history: Sequence[Case]) -> Result:
         mark_known(result, self.plan.policy.known_issues)
         if result.status in FAILURES and not result.known:
-            result = self._confirmer.confirm(worker, check, result, history[:calls])
+            result = self._confirmer.confirm(worker, check, result, history)
             mark_known(result, self.plan.policy.known_issues)
         if result.status in FAILURES or self.plan.policy.blames(result):
             timeout = "" if self.request.timeout == DEFAULT_TIMEOUT else f" --timeout {self.request.timeout:g}"

@@ -28,7 +28,7 @@ def survey(request: SurveyRequest, device: torch.device) -> Survey:
         conventions={
             name: how for name, backend in backends.items() if (how := backend.support.conventions.departures())
         },
-        guarded_cases={target.name: guarded_cases(target.name, request.cases, device) for target in chosen},
+        guarded_cases=guarded_cases([target.name for target in chosen], request.cases, device),
         reference=reference_fingerprints(),
         devices=len(like_devices(device)),
     )

@@ -8,18 +8,20 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 from sdpa_cases import Case
 from sdpa_harness.errors import HarnessError, HarnessFault, UsageError
 from sdpa_harness.results.records import FAILURES, Finding, Result
 from sdpa_harness.runner import clock
-from sdpa_harness.runner.messages import Check, Context, Survey, SurveyRequest, Task
+from sdpa_harness.runner.messages import Batch, Check, Context, Survey, SurveyRequest, Task
 
 DEFAULT_TIMEOUT = 60.0
 OWN_WORK_SECONDS = 1800.0  # for imports and references, which a kernel's timeout does not cover
 LOG_BYTES = 2000
+_BATCH_CHECKS = 32
 _TICK = 0.25  # seconds between looks at the clock
 
 _ENVIRON = {
@@ -39,9 +41,15 @@ _BOOTSTRAP = (
 class _Lost(Exception):
     """The worker process died or hung."""
 
-    def __init__(self, how: str, *, hung: bool, kernel_ran: bool) -> None:
+    def __init__(self, how: str, *, hung: bool, stopped: clock.Clock) -> None:
         super().__init__(how)
-        self.hung, self.kernel_ran = hung, kernel_ran
+        self.hung, self.kernel_ran, self.position = hung, stopped.kernel_ran, stopped.position
+
+
+class Ran(NamedTuple):
+    check: Check
+    result: Result
+    history: list[Case]  # of a failure: what its process had run before
 
 
 class Worker:
@@ -76,16 +84,34 @@ class Worker:
         return survey
 
     def run(self, check: Check) -> Result:
-        fresh = not self.history
-        try:
-            result: Result = self._ask(check)
-            if result.status != "unsupported" and self.history[-1:] != [check.case]:
-                self.history.append(check.case)
-        except _Lost as lost:
-            if not lost.kernel_ran and (fresh or lost.hung):
-                raise HarnessFault(f"before {check.id} could start, the process {lost}\n{self._log_tail()}") from None
-            status = "timeout" if lost.hung else "crash"
-            result = check.result(status=status, findings=[Finding(status, f"the process {lost}")])
+        return next(self.run_all([check])).result
+
+    def run_all(self, checks: Sequence[Check]) -> Iterator[Ran]:
+        """In batches, since a message for each check costs too much. After a failure the worker is free for others."""
+        pending = list(checks)
+        while pending:
+            history = self.history  # it outlives the process
+            try:
+                results: list[Result] = self._ask(Batch(pending[:_BATCH_CHECKS]))
+            except _Lost as lost:  # and with it the results of the checks before, which stay pending
+                history += dict.fromkeys(earlier.case for earlier in pending[: lost.position])
+                check = pending.pop(lost.position)
+                yield Ran(check, self._concluded(self._loss(check, lost, fresh=not history)), history)
+                continue
+            for result in results:
+                check = pending.pop(0)
+                before = history.copy() if result.status in FAILURES else []
+                if result.status != "unsupported" and history[-1:] != [check.case]:
+                    history.append(check.case)
+                yield Ran(check, self._concluded(result), before)
+
+    def _loss(self, check: Check, lost: _Lost, *, fresh: bool) -> Result:
+        if not lost.kernel_ran and (fresh or lost.hung):
+            raise HarnessFault(f"before {check.id} could start, the process {lost}\n{self._log_tail()}") from None
+        status = "timeout" if lost.hung else "crash"
+        return check.result(status=status, findings=[Finding(status, f"the process {lost}")])
+
+    def _concluded(self, result: Result) -> Result:
         if result.status in FAILURES:
             result.log = self._log_tail() or None
         # A failed capture can leave torch's generator in capture mode.
@@ -122,7 +148,7 @@ class Worker:
         with connection:
             return self._command()
 
-    def _ask(self, request: SurveyRequest | Task | Check) -> Any:
+    def _ask(self, request: SurveyRequest | Task | Batch) -> Any:
         connection = self._connection or self._fork()
         self._log.truncate(0)
         self._clock.reset()
@@ -136,7 +162,7 @@ class Worker:
                         raise reply
                     return reply
         except (EOFError, OSError):
-            raise _Lost(_describe_exit(self.retire_process()), hung=False, kernel_ran=self._clock.kernel_ran) from None
+            raise _Lost(_describe_exit(self.retire_process()), hung=False, stopped=self._clock) from None
         except HarnessError:
             raise
         except BaseException:  # such as pytest's own timeout: the late reply must not answer the next request
@@ -146,8 +172,8 @@ class Worker:
         connection.poll(0.5)  # time to print its stack and die
         if (code := self.retire_process()) not in (-signal.SIGUSR1, -signal.SIGKILL):
             # It had died already, while a process of its own kept the connection open.
-            raise _Lost(_describe_exit(code), hung=False, kernel_ran=self._clock.kernel_ran)
-        raise _Lost(f"gave no answer within {patience:g} s", hung=True, kernel_ran=self._clock.kernel_ran)
+            raise _Lost(_describe_exit(code), hung=False, stopped=self._clock)
+        raise _Lost(f"gave no answer within {patience:g} s", hung=True, stopped=self._clock)
 
     def _fork(self) -> Connection:
         ours, theirs = socket.socketpair()

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -103,14 +103,15 @@ class Trial:
         ]
 
     def run(self, checks: Sequence[Check], advance: Callable[[], None]) -> None:
-        def run_one(worker: Worker, check: Check) -> Result | None:
-            advance()
-            if check.backend not in self._faults:
-                return self._run_other(worker, check)
-            self._run_fault(worker, check)
-            return None
+        def run_each(worker: Worker, group: list[Check]) -> Iterator[Result]:
+            for check in group:
+                advance()
+                if check.backend in self._faults:
+                    self._run_fault(worker, check)
+                else:
+                    yield self._run_other(worker, check)
 
-        with closing(run_checks(checks, self._session.workers(), run_one)) as results:
+        with closing(run_checks(checks, self._session.workers(), run_each)) as results:
             for result in results:
                 self._count(result)
 
