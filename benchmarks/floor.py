@@ -4,7 +4,6 @@ import itertools
 import json
 import sys
 import time
-import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -47,7 +46,6 @@ def count_calls(result):
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
     Caller.answer, half = counted, int(sys.argv[2])
     by_problem = {}
     for result in read_run(Path(sys.argv[1])).results:

@@ -139,7 +139,10 @@ def scaling(options):
 
 
 def million(options):
-    """Made-up results on nightly's cases with 13 seeds each: 3 backends, 2 guards, and 1 case in 50 failing."""
+    """Made-up results on nightly's cases with 13 seeds each: 3 backends, 2 guards, and 1 case in 50 failing.
+
+    In the later run, a thousand more checks fail.
+    """
     cases = [Case.of(**case.axes() | {"seed": seed}).id for case in suite("nightly") for seed in range(1000, 1013)]
     keys = (
         CheckKey(case, backend, guard)
@@ -156,10 +159,12 @@ def million(options):
     header = RunHeader(harness="0", environment=environment, suite="nightly")
     for half, part in enumerate((results[:499_995], results[499_995:]), 1):
         RunRecorder(replace(header, shard=f"{half}/2"), Path(f"shard{half}"), part).finish(complete=True)
+    results[::997] = [replace(result, **wrong) for result in results[::997]]
+    RunRecorder(header, Path("later"), results).finish(complete=True)
     del results, part
     commands = {
         "merge": ["merge", "shard1", "shard2", "--out", "whole"],
-        "compare": ["compare", "whole", "whole"],
+        "compare": ["compare", "whole", "later"],
         "Markdown": ["report", "whole", "--baseline", "none", "--out", "report", "--format", "markdown"],
     }
     for name, words in commands.items():

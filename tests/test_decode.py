@@ -209,3 +209,8 @@ def test_a_kernel_without_state_is_not_blamed_for_what_is_left_over():
     assert kinds(check_here(packed(replay="any")(takes_the_bound), requests="1x9+1x3", block=4)) == {
         ("mismatch", "out")
     }
+
+
+def test_each_step_of_a_replay_has_its_own_shape():
+    case = Case.from_id("fp32-b3-h4-hkv2-lq8-lk50-d32-causal-requests:1x9.0x0.0x0+2x50.5x5.1x17+0x0.0x0.8x25-pad2")
+    assert check_here("gather-math", **case.axes()).status == "pass"

@@ -175,3 +175,7 @@ def test_an_output_is_judged_anew_when_one_element_differs_from_an_earlier_one()
 def test_a_kernel_that_writes_to_its_inputs_does_not_spoil_the_next_check_of_the_case():
     assert ("input_changed", "q") in kinds(check_here(FAULTS["state/scales-query-in-place"]()))
     assert check_here(correct).status == "pass"
+
+
+def test_an_output_whose_memory_does_not_hold_its_values_is_judged_by_its_values():
+    assert check_here(lambda query, key, value: torch._neg_view(-correct(query, key, value))).status == "pass"

@@ -54,11 +54,21 @@ def test_a_failure_inside_a_batch_falls_on_its_own_check(worker, kernel, status)
     worker.retire_process()
     cases = [Case.of(q_len=3), GOOD, BAD, Case.of(q_len=6)]
     ran = list(worker.run_all([check(kernel, case) for case in cases]))
-    assert len(ran) == len(cases)
-    assert {each.result.case: each.result.status for each in ran} == {
-        case.id: status if case == BAD else "pass" for case in cases
-    }
+    assert [(each.result.case, each.result.status) for each in ran] == [
+        (case.id, status if case == BAD else "pass") for case in cases
+    ]
     assert [each.history for each in ran if each.check.case == BAD] == [cases[:2]]
+
+
+def test_a_call_that_poisons_the_process_costs_one_later_check_of_its_batch(worker):
+    worker.retire_process()
+    checks = [check("crashes_after_four_rows", Case.of(q_len=rows)) for rows in (4, 5, 6, 7)]
+    assert [each.result.status for each in worker.run_all(checks)] == ["pass", "crash", "pass", "pass"]
+
+
+def test_a_log_holds_only_what_its_own_check_printed(worker):
+    first, second = (each.result.log for each in worker.run_all([check("raises", BAD)] * 2))
+    assert first == second
 
 
 def test_a_crash_is_confirmed_alone_and_traced_to_the_call_before(worker):

@@ -21,7 +21,6 @@ from sdpa_harness.guards.calls import Attention, is_causal_bias
 
 HAS_GQA = "enable_gqa" in str(torch.ops.aten.scaled_dot_product_attention.default._schema)
 
-_NO_KERNEL = ("No available kernel", "No viable backend")
 _KERNEL_OF_OP = {
     "_safe_softmax": "math",
     "_softmax": "math",
@@ -88,18 +87,14 @@ class TorchBackend(SdpaBackend):
                 raise Declined(f"torch {torch.__version__} has no enable_gqa")
             heading = self._fused.heading if self._fused else ""
             with self._forced():
-                if not answer.watched:
-                    try:
-                        return F.scaled_dot_product_attention(*tensors, **options)
-                    except RuntimeError as error:
-                        if not str(error).startswith(_NO_KERNEL):
-                            raise
                 # torch cannot be asked about a causal bias, and may still refuse a call that it said it would take.
-                asked = heading and not is_causal_bias(options.get("attn_mask"))
+                asked = answer.watched and heading and not is_causal_bias(options.get("attn_mask"))
                 if asked and (reason := refusal(heading, *tensors, **options)):
                     raise Declined(reason)
                 with _declining(heading) if heading else contextlib.nullcontext():
-                    return _watched_call(answer, *tensors, **options)
+                    if answer.watched:
+                        return _watched_call(answer, *tensors, **options)
+                    return F.scaled_dot_product_attention(*tensors, **options)
 
         return call
 
@@ -161,7 +156,7 @@ def _declining(heading: str) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
-            if not str(error).startswith(_NO_KERNEL):
+            if not str(error).startswith(("No available kernel", "No viable backend")):
                 raise
             raise Declined(reason_under(heading, (str(warning.message) for warning in caught))) from None
 

@@ -13,8 +13,10 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _REMEMBERED = 6  # answers to one question: about one for each kernel, and for each guard that changes roundings
 
 
-def _content(tensor: Tensor) -> bytes:
+def _content(tensor: Tensor) -> object:
     """Bytes compare ten times as fast as `torch.equal`, and cost a device one synchronization."""
+    if type(tensor) is not Tensor or tensor.is_neg():
+        return object()  # its memory need not hold its values, so it equals nothing
     return tensor.contiguous().view(_INTEGERS[tensor.element_size()]).numpy(force=True).tobytes()
 
 
@@ -31,7 +33,7 @@ class Memo:
     """What has been found of tensors with these very bits."""
 
     def __init__(self) -> None:
-        self._answers: dict[Hashable, deque[tuple[list[bytes], Any]]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
+        self._answers: dict[Hashable, deque[tuple[list[object], Any]]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
 
     def answer(self, question: Hashable, tensors: Iterable[Tensor], find: Callable[[], Found]) -> Found:
         """`question` holds all else that the answer depends on, and settles the tensors' shapes and dtypes."""

@@ -141,10 +141,6 @@ class Baseline:
     entries: dict[CheckKey, Entry]
     complete: bool = True  # a run that serves as one may not be
 
-    def holds(self, result: Result) -> bool:
-        """Whether it has this very result."""
-        return self.entries.get(result.key) == Entry.of(result)
-
     def change(self, result: Result) -> Change | None:
         """Of its status, or of the way in which it fails."""
         old, new = self.entries.get(result.key), Entry.of(result)

@@ -2,12 +2,13 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from sdpa_harness.results.baseline import Baseline
+from sdpa_harness.results.baseline import Baseline, BaselineHeader, Entry
 from sdpa_harness.results.change import Change
 from sdpa_harness.results.guard_verdicts import GuardVerdict, guard_verdicts
-from sdpa_harness.results.records import FAILURES, Environment, Result, Run
+from sdpa_harness.results.records import FAILURES, Environment, Result, Run, RunHeader
 
 _MATH_TOLERANCE = 1e-9  # far above the rounding of float64, and far below any change of meaning
 
@@ -27,51 +28,61 @@ class Comparison:
 
 def compare(baseline: Baseline, run: Run) -> Comparison:
     checks: dict[Change, list[Result]] = defaultdict(list)
+    unmatched = dict(baseline.entries)
+    then: list[Result] = []  # the checks that both have
+    now: list[Result] = []
     for result in run.results:
-        if result.status == "pass" and baseline.holds(result):
-            continue  # as nearly all of a million do
-        change = baseline.change(result)
-        if change is Change.ADDED and result.status in FAILURES and not result.known:
-            change = Change.NEW_FAILURE
-        elif change is Change.NEW_FAILURE and result.known and not baseline.regressed(result):
-            change = Change.GAINED_SUPPORT
-        elif change is None and result.status in FAILURES:
-            change = Change.STILL_FAILING
-        for each in filter(None, (change, *baseline.side_changes(result))):
-            checks[each].append(result)
-    old, present = baseline.as_run(), {result.key for result in run.results}
-    checks[Change.MISSING] = [result for result in old.results if result.key not in present]
+        old = unmatched.pop(result.key, None)
+        if old is not None:
+            then.append(result if old.status == result.status else old.result(result.case))
+            now.append(result)
+        if result.status != "pass" or old != Entry.of(result):
+            for change in _changes(baseline, result):
+                checks[change].append(result)
+    checks[Change.MISSING] = [entry.result(key.case) for key, entry in unmatched.items()]
     return Comparison(
         {change: checks[change] for change in Change if checks[change]},
-        _guard_changes(
-            Run(old.header, [result for result in old.results if result.key in present]),
-            Run(run.header, [result for result in run.results if result.key in baseline.entries]),
-        ),
-        _environment_changes(old, run),
-        _moved_references(old, run),
+        _guard_changes(then, now, run.header),
+        _environment_changes(baseline.header, run.header),
+        _moved_references(baseline.header, run.header),
     )
 
 
-def _guard_changes(old: Run, new: Run) -> list[tuple[GuardVerdict, GuardVerdict]]:
-    before = {(each.guard, each.backend): each for each in guard_verdicts(old)}
-    pairs = ((before.get((each.guard, each.backend)), each) for each in guard_verdicts(new))
-    return [(then, now) for then, now in pairs if then and then.word != now.word]
+def _changes(baseline: Baseline, result: Result) -> Iterator[Change]:
+    change = baseline.change(result)
+    if change is Change.ADDED and result.status in FAILURES and not result.known:
+        change = Change.NEW_FAILURE
+    elif change is Change.NEW_FAILURE and result.known and not baseline.regressed(result):
+        change = Change.GAINED_SUPPORT
+    elif change is None and result.status in FAILURES:
+        change = Change.STILL_FAILING
+    return filter(None, (change, *baseline.side_changes(result)))
+
+
+def _guard_changes(then: list[Result], now: list[Result], header: RunHeader) -> list[tuple[GuardVerdict, GuardVerdict]]:
+    """A verdict's word depends on statuses alone."""
+    moved = {new.backend for old, new in zip(then, now, strict=True) if old is not new}
+    before, after = (
+        guard_verdicts(Run(header, [result for result in results if result.backend in moved]))
+        for results in (then, now)
+    )
+    return [(old, new) for old, new in zip(before, after, strict=True) if old.word != new.word]
 
 
 def _facts(environment: Environment) -> dict[str, str]:
     return {"platform": environment.platform, "torch": environment.torch, **environment.details}
 
 
-def _environment_changes(old: Run, new: Run) -> dict[str, tuple[str, str]]:
-    then, now = ({"harness": run.header.harness, **_facts(run.header.environment)} for run in (old, new))
+def _environment_changes(old: BaselineHeader, new: RunHeader) -> dict[str, tuple[str, str]]:
+    then, now = ({"harness": header.harness, **_facts(header.environment)} for header in (old, new))
     values = {name: (then.get(name, "-"), now.get(name, "-")) for name in now | then}
     return {name: pair for name, pair in values.items() if pair[0] != pair[1]}
 
 
-def _moved_references(old: Run, new: Run) -> dict[str, list[str]]:
+def _moved_references(old: BaselineHeader, new: RunHeader) -> dict[str, list[str]]:
     moved = defaultdict(list)
-    for case, now in new.header.reference.items():
-        then = old.header.reference.get(case, now)
+    for case, now in new.reference.items():
+        then = old.reference.get(case, now)
         if then.inputs != now.inputs:
             moved["inputs"].append(case)
         elif not math.isclose(then.math, now.math, abs_tol=_MATH_TOLERANCE):

@@ -87,8 +87,8 @@ def read_jsonl(
             if was_killed and not line.endswith("\n"):
                 break
             try:
-                records.append(decoder.decode(line))
-                for key in identify(records[-1]):
+                records.append(record := decoder.decode(line))
+                for key in identify(record):
                     case_of(key.case)
                     if seen.setdefault(key, number) != number and versioned.checks is not None:
                         raise ValueError(f"repeats a check of line {seen[key]}: {key.backend} on {key.case}")

@@ -40,11 +40,11 @@ class GuardVerdict:
 
 
 def guard_verdicts(run: Run) -> list[GuardVerdict]:
-    unguarded = {result.key: result for result in run.results if result.guard is None}
+    unguarded = {(result.case, result.backend): result for result in run.results if result.guard is None}
     guards = dict.fromkeys([*run.header.guards, *(result.guard for result in run.results if result.guard)])
     backends = sorted({result.backend for result in run.results})
     verdicts = {(guard, backend): GuardVerdict(guard, backend) for guard in guards for backend in backends}
     for on in run.results:
-        if on.guard and (off := unguarded.get(on.key.unguarded())):
+        if on.guard and (off := unguarded.get((on.case, on.backend))):
             verdicts[on.guard, on.backend].add(off, on)
     return list(verdicts.values())

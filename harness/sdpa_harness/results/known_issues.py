@@ -80,13 +80,13 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True):
 
     def could_show_in(self, result: Result) -> bool:
         """Whether a passing check is evidence that the fault is gone."""
-        if result.status != "pass" or result.model or not self.covers(result):
+        needs_padding_rows = self.findings == ["lost_normalizer"]
+        if result.status != "pass" or result.model or (needs_padding_rows and not result.padding_rows):
+            return False
+        if not self.covers(result):
             return False
         outputs = ["out", *(problem := case_of(result.case).problem).gradients, *problem.side_outputs]
-        needs_padding_rows = self.findings == ["lost_normalizer"]
-        return any(_allows(self.tensors, name) for name in outputs) and bool(
-            result.padding_rows or not needs_padding_rows
-        )
+        return any(_allows(self.tensors, name) for name in outputs)
 
     def explains(self, finding: Finding) -> bool:
         return (

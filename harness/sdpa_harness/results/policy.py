@@ -31,7 +31,7 @@ class Policy:
 
     def gated(self, keys: Iterable[CheckKey]) -> "Policy":
         """For a run of these checks."""
-        shipped = (key for key in keys if key.guard and key.guard == self.gate)
+        shipped = (key for key in keys if key.guard == self.gate) if self.gate else ()
         return replace(self, superseded=frozenset(key.unguarded() for key in shipped))
 
     def decides(self, result: Result) -> bool:

@@ -92,7 +92,6 @@ class Caller:
         self.originals = {} if case.problem.huge else _originals(case, device)  # which no kernel ever gets
         copies = {name: buffer.clone() for name, buffer in self.originals.items()}
         self.inputs = inputs_in(copies, case.problem, self._placements) if copies else case.inputs(device)
-        self._forms = _forms(case.problem)
         self._backend, self._guard, self._device, self._notify = backend, guard, device, notify
         self.conventions = conventions_of(backend, guard, self.problem)
         self._forward_inputs = replace(self.inputs, grad_out=None)
@@ -111,9 +110,9 @@ class Caller:
 
     def well_formed(self, answer: Answer) -> tuple[dict[str, Tensor], list[Finding]]:
         """The outputs that can be judged, at rank 4, and what is wrong with the others."""
-        outputs, findings = {}, []
+        forms, outputs, findings = _forms(self.problem), {}, []  # a replay changes the problem with each step
         for name, found in answer.outputs.items():
-            form = self._forms[name]
+            form = forms[name]
             if finding := check_form(name, found, form.passed, form.dtype, self._tensor_device):
                 findings.append(finding)
                 continue

@@ -7,15 +7,15 @@ import time
 from sdpa_harness.runner.messages import KERNEL_STARTED, MoreTime
 
 _STATE = struct.Struct("ddd")
-BYTES = _STATE.size + 1  # and the position in a batch
+BYTES = _STATE.size
 
 
 class Clock:
     def __init__(self, fd: int) -> None:
         self._memory, self._factor = mmap.mmap(fd, BYTES), 1
 
-    def reset(self, position: int = 0) -> None:
-        self._factor, self._memory[-1] = 1, position
+    def reset(self) -> None:
+        self._factor = 1
         _STATE.pack_into(self._memory, 0, 0, 0, 0)
 
     def notify(self, event: object) -> None:
@@ -23,10 +23,6 @@ class Clock:
             self._factor = event.factor
         else:
             _STATE.pack_into(self._memory, 0, time.monotonic(), self._factor * (event == KERNEL_STARTED), 1)
-
-    @property
-    def position(self) -> int:
-        return self._memory[-1]
 
     @property
     def kernel_ran(self) -> bool:

@@ -21,7 +21,7 @@ from sdpa_harness.runner import service
 from sdpa_harness.runner.clock import Clock
 
 
-def main(control_fd: int, clock_fd: int) -> NoReturn:
+def main(control_fd: int, clock_fd: int, spool_fd: int) -> NoReturn:
     """Answer a connection with the pid of a worker that serves it, and the next message with its exit code."""
     control = socket.socket(fileno=control_fd)
     gc.freeze()  # or every worker's collector walks, and so copies, all of torch's objects
@@ -29,7 +29,7 @@ def main(control_fd: int, clock_fd: int) -> NoReturn:
         while fds := socket.recv_fds(control, 1, 1)[1]:
             if (pid := os.fork()) == 0:
                 control.close()
-                _work(fds[0], Clock(clock_fd))
+                _work(fds[0], Clock(clock_fd), spool_fd)
             os.close(fds[0])
             try:
                 control.sendall(b"%d\n" % pid)
@@ -47,14 +47,14 @@ def _reap(pid: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def _work(fd: int, clock: Clock) -> NoReturn:
+def _work(fd: int, clock: Clock, spool_fd: int) -> NoReturn:
     try:
         os.setpgid(0, 0)
         os.set_inheritable(fd, False)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         faulthandler.enable(sys.stderr, all_threads=False)
         faulthandler.register(signal.SIGUSR1, sys.stderr, all_threads=False, chain=True)  # says where it hangs
-        service.serve(Connection(fd), clock)
+        service.serve(Connection(fd), clock, spool_fd)
     except BaseException:
         traceback.print_exc()
     finally:

@@ -87,7 +87,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Batch:
-    """Answered with the results of its first checks, of which only the last may have gone wrong."""
+    """Run until a check goes wrong or a moment has passed. Its answer is the last result; the others are spooled."""
 
     checks: Sequence[Check]
 

@@ -7,7 +7,6 @@ import pkgutil
 import sys
 import time
 import traceback
-import warnings
 from multiprocessing.connection import Connection
 
 import torch
@@ -15,6 +14,7 @@ import torch
 from sdpa_cases import CaseError, captured
 from sdpa_harness.backends.devices import open_device
 from sdpa_harness.errors import HarnessError, HarnessFault, UsageError
+from sdpa_harness.runner import spool
 from sdpa_harness.runner.check import run_check
 from sdpa_harness.runner.clock import Clock
 from sdpa_harness.runner.loading import load_backend
@@ -23,12 +23,33 @@ from sdpa_harness.runner.survey import survey
 
 _open_device = functools.cache(open_device)
 _BATCH_SECONDS = 0.25  # for which finished results may wait
+_UNEVENTFUL = ("pass", "unsupported")
 
 
-def serve(connection: Connection, clock: Clock) -> None:
-    # Why a kernel declines a call is asked for where it matters, and would only fill the log elsewhere.
-    warnings.filterwarnings("ignore", message=r"(?s).*Triggered internally at \S*sdp_utils")
+def serve(connection: Connection, clock: Clock, spool_fd: int) -> None:
     environ, context, log = dict(os.environ), Context(None, 1, 0), os.dup(sys.stderr.fileno())
+
+    def begin(check: Check) -> None:
+        clock.reset()
+        os.ftruncate(log, 0)
+        _adopt(context, context.environ)  # the last kernel may have changed the folder or the threads
+        clock.notify(MoreTime(load_backend(check.backend).time_factor))
+
+    def answer(request: SurveyRequest | Task | Batch, device: torch.device) -> object:
+        if isinstance(request, SurveyRequest):
+            return survey(request, device)
+        if isinstance(request, Task):
+            begin(request.check)
+            return pkgutil.resolve_name(request.function)(request.check, device, clock.notify, *request.arguments)
+        deadline = time.monotonic() + _BATCH_SECONDS
+        for number, check in enumerate(request.checks, 1):
+            begin(check)
+            result = run_check(check, device, clock.notify)
+            if result.status not in _UNEVENTFUL or number == len(request.checks) or time.monotonic() > deadline:
+                break
+            spool.put(spool_fd, result)
+        return result
+
     with contextlib.suppress(EOFError):
         while True:
             changed, request = connection.recv()
@@ -36,7 +57,7 @@ def serve(connection: Connection, clock: Clock) -> None:
             try:
                 _adopt(context, environ)
                 environ = context.environ
-                reply = _answer(request, _open_device(context.device, context.slot), clock, log)
+                reply = answer(request, _open_device(context.device, context.slot))
             except HarnessError as error:
                 reply = error
             except CaseError as error:  # a capture's files are read late
@@ -44,26 +65,6 @@ def serve(connection: Connection, clock: Clock) -> None:
             except Exception:
                 reply = HarnessFault(traceback.format_exc())
             connection.send(reply)
-
-
-def _answer(request: SurveyRequest | Task | Batch, device: torch.device, clock: Clock, log: int) -> object:
-    def begin(check: Check, position: int = 0) -> None:
-        clock.reset(position)
-        os.ftruncate(log, 0)
-        clock.notify(MoreTime(load_backend(check.backend).time_factor))
-
-    if isinstance(request, SurveyRequest):
-        return survey(request, device)
-    if isinstance(request, Task):
-        begin(request.check)
-        return pkgutil.resolve_name(request.function)(request.check, device, clock.notify, *request.arguments)
-    results, deadline = [], time.monotonic() + _BATCH_SECONDS
-    for position, check in enumerate(request.checks):
-        begin(check, position)
-        results.append(run_check(check, device, clock.notify))
-        if results[-1].status not in ("pass", "unsupported") or time.monotonic() > deadline:
-            break
-    return results
 
 
 def _adopt(context: Context, last_environ: dict[str, str]) -> None:

@@ -1,6 +1,7 @@
 """The harness's handle on a worker process: it asks, waits, and replaces the process when that dies."""
 
 import contextlib
+import itertools
 import os
 import signal
 import socket
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -15,7 +17,7 @@ from typing import Any, NamedTuple
 from sdpa_cases import Case
 from sdpa_harness.errors import HarnessError, HarnessFault, UsageError
 from sdpa_harness.results.records import FAILURES, Finding, Result
-from sdpa_harness.runner import clock
+from sdpa_harness.runner import clock, spool
 from sdpa_harness.runner.messages import Batch, Check, Context, Survey, SurveyRequest, Task
 
 DEFAULT_TIMEOUT = 60.0
@@ -33,7 +35,7 @@ _ENVIRON = {
 
 # Not multiprocessing's fork server: that one reruns the user's main script, and is shared with the user's own code.
 _BOOTSTRAP = (
-    "import sys; fds = sys.argv[1:3]; sys.path[:] = sys.argv[3:]; del sys.argv[1:];"
+    "import sys; fds = sys.argv[1:4]; sys.path[:] = sys.argv[4:]; del sys.argv[1:];"
     "from sdpa_harness.runner.fork_server import main; main(*map(int, fds))"
 )
 
@@ -41,9 +43,9 @@ _BOOTSTRAP = (
 class _Lost(Exception):
     """The worker process died or hung."""
 
-    def __init__(self, how: str, *, hung: bool, stopped: clock.Clock) -> None:
+    def __init__(self, how: str, *, hung: bool, kernel_ran: bool) -> None:
         super().__init__(how)
-        self.hung, self.kernel_ran, self.position = hung, stopped.kernel_ran, stopped.position
+        self.hung, self.kernel_ran = hung, kernel_ran
 
 
 class Ran(NamedTuple):
@@ -56,12 +58,12 @@ class Worker:
     def __init__(self, device: str | None, threads: int, timeout: float, slot: int = 0) -> None:
         self._slot = slot
         self._device, self.threads, self._timeout = device, threads, timeout
-        self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115  closed in close()
+        self._log, self._spool = spool.new_file(), spool.new_file()
         self._control, theirs = socket.socketpair()
         self._replies = self._control.makefile("rb")
         with theirs, tempfile.TemporaryFile() as shared:
             shared.truncate(clock.BYTES)
-            self._clock, fds = clock.Clock(shared.fileno()), (theirs.fileno(), shared.fileno())
+            self._clock, fds = clock.Clock(shared.fileno()), (theirs.fileno(), shared.fileno(), self._spool.fileno())
             self._server = subprocess.Popen(
                 [sys.executable, "-u", "-c", _BOOTSTRAP, *map(str, [*fds, *sys.path])],
                 env={**_ENVIRON, **os.environ},
@@ -88,18 +90,16 @@ class Worker:
 
     def run_all(self, checks: Sequence[Check]) -> Iterator[Ran]:
         """In batches, since a message for each check costs too much. After a failure the worker is free for others."""
-        pending = list(checks)
+        pending = deque(checks)
         while pending:
             history = self.history  # it outlives the process
             try:
-                results: list[Result] = self._ask(Batch(pending[:_BATCH_CHECKS]))
-            except _Lost as lost:  # and with it the results of the checks before, which stay pending
-                history += dict.fromkeys(earlier.case for earlier in pending[: lost.position])
-                check = pending.pop(lost.position)
-                yield Ran(check, self._concluded(self._loss(check, lost, fresh=not history)), history)
-                continue
-            for result in results:
-                check = pending.pop(0)
+                last: Result | _Lost = self._ask(Batch(list(itertools.islice(pending, _BATCH_CHECKS))))
+            except _Lost as lost:
+                last = lost
+            for ended in [*spool.read(self._spool.fileno()), last]:
+                check = pending.popleft()
+                result = self._loss(check, ended, fresh=not history) if isinstance(ended, _Lost) else ended
                 before = history.copy() if result.status in FAILURES else []
                 if result.status != "unsupported" and history[-1:] != [check.case]:
                     history.append(check.case)
@@ -136,7 +136,7 @@ class Worker:
     def close(self) -> None:
         self.interrupt()
         self._server.wait()
-        for resource in (self._connection, self._replies, self._control, self._log, self._clock):
+        for resource in (self._connection, self._replies, self._control, self._log, self._spool, self._clock):
             if resource:
                 resource.close()
 
@@ -151,6 +151,7 @@ class Worker:
     def _ask(self, request: SurveyRequest | Task | Batch) -> Any:
         connection = self._connection or self._fork()
         self._log.truncate(0)
+        self._spool.truncate(0)
         self._clock.reset()
         context, asked = Context(self._device, self.threads, self._slot), time.monotonic()
         try:
@@ -162,7 +163,7 @@ class Worker:
                         raise reply
                     return reply
         except (EOFError, OSError):
-            raise _Lost(_describe_exit(self.retire_process()), hung=False, stopped=self._clock) from None
+            raise _Lost(_describe_exit(self.retire_process()), hung=False, kernel_ran=self._clock.kernel_ran) from None
         except HarnessError:
             raise
         except BaseException:  # such as pytest's own timeout: the late reply must not answer the next request
@@ -172,8 +173,8 @@ class Worker:
         connection.poll(0.5)  # time to print its stack and die
         if (code := self.retire_process()) not in (-signal.SIGUSR1, -signal.SIGKILL):
             # It had died already, while a process of its own kept the connection open.
-            raise _Lost(_describe_exit(code), hung=False, stopped=self._clock)
-        raise _Lost(f"gave no answer within {patience:g} s", hung=True, stopped=self._clock)
+            raise _Lost(_describe_exit(code), hung=False, kernel_ran=self._clock.kernel_ran)
+        raise _Lost(f"gave no answer within {patience:g} s", hung=True, kernel_ran=self._clock.kernel_ran)
 
     def _fork(self) -> Connection:
         ours, theirs = socket.socketpair()
