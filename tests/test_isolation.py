@@ -8,6 +8,7 @@ import pytest
 
 from builders import make_result
 from sdpa_cases import Case
+from sdpa_harness.report.examples import failure_lines
 from sdpa_harness.results.run_file import read_run
 from sdpa_harness.runner.confirm import Confirmer
 from sdpa_harness.runner.messages import Check, Target
@@ -46,7 +47,7 @@ def test_a_bad_kernel_costs_one_result(worker, kernel, status, told):
 
 @pytest.mark.parametrize("kernel", ["segfaults", "hangs", "raises"])
 def test_the_log_says_where_it_happened(worker, kernel):
-    assert "sample_kernels.py" in worker.run(check(kernel, BAD)).log
+    assert "sample_kernels.py" in "".join(failure_lines(worker.run(check(kernel, BAD))))
 
 
 @pytest.mark.parametrize(("kernel", "status"), [("segfaults", "crash"), ("hangs", "timeout"), ("raises", "error")])

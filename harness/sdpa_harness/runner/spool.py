@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import tempfile
 from typing import IO
 
@@ -10,6 +11,12 @@ import msgspec
 from sdpa_harness.results.files import json_line
 from sdpa_harness.results.records import Result
 
+LOG_BYTES = 2000
+_READ_BYTES = 2**16
+# The end of Python's dump after a crash, which would crowd out the kernel's own frames.
+_DUMP_NOISE = re.compile(
+    rb'^(Extension modules: .*|  File "(.*sdpa_harness/runner/\w+\.py|<string>)", line \d+ in .*)\n?', re.MULTILINE
+)
 _DECODER = msgspec.json.Decoder(Result)
 
 
@@ -27,3 +34,8 @@ def put(fd: int, result: Result) -> None:
 def read(fd: int) -> list[Result]:
     lines = os.pread(fd, os.fstat(fd).st_size, 0)
     return _DECODER.decode_lines(lines[: lines.rfind(b"\n") + 1])
+
+
+def log_tail(fd: int) -> str:
+    text = os.pread(fd, _READ_BYTES, max(0, os.fstat(fd).st_size - _READ_BYTES))
+    return _DUMP_NOISE.sub(b"", text)[-LOG_BYTES:].decode(errors="replace").strip()

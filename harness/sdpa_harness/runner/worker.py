@@ -22,7 +22,6 @@ from sdpa_harness.runner.messages import Batch, Check, Context, Survey, SurveyRe
 
 DEFAULT_TIMEOUT = 60.0
 OWN_WORK_SECONDS = 1800.0  # for imports and references, which a kernel's timeout does not cover
-LOG_BYTES = 2000
 _BATCH_CHECKS = 32
 _TICK = 0.25  # seconds between looks at the clock
 
@@ -191,8 +190,7 @@ class Worker:
             raise HarnessFault(f"the process that starts workers has ended\n{self._log_tail()}") from None
 
     def _log_tail(self) -> str:
-        size = os.fstat(self._log.fileno()).st_size
-        return os.pread(self._log.fileno(), LOG_BYTES, max(0, size - LOG_BYTES)).decode(errors="replace").strip()
+        return spool.log_tail(self._log.fileno())
 
 
 def _describe_exit(code: int) -> str:
