@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     ["sdpa_cases"],
     ["errors", "option_help", "__version__"],
-    ["guards", "adapters", "results"],
+    ["guards", "adapters", "results", "devices"],
     ["oracle"],
     ["backends"],
     ["capturing"],

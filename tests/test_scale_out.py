@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from builders import make_result, make_run
 from sdpa_cases import grid
-from sdpa_harness.backends.devices import open_device
+from sdpa_harness.devices import open_device
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.parts import merged
 from sdpa_harness.results.run_file import read_run

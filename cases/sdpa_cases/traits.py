@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from sdpa_cases import features, masks
 from sdpa_cases.case import Case
-from sdpa_cases.layouts import place
+from sdpa_cases.layouts import element_bytes, place
 from sdpa_cases.overlap import first_at_address
 from sdpa_cases.problem import Problem
 
@@ -62,6 +62,18 @@ def _query_strides_tie(case: Case) -> bool:
     )
 
 
+def _unaligned_input(case: Case) -> bool:
+    """Whether the address of an input, or an outer stride of Q, K or V, is no multiple of 16 bytes."""
+    placements = {tensor: each for tensor, each in case.placements().items() if tensor != "grad_out"}
+    if case.problem.mask_dtype == "bool":
+        placements.pop("mask", None)  # torch makes a new tensor of it
+    return any(
+        step * element_bytes(case.problem, tensor) % 16
+        for tensor, each in placements.items()
+        for step in (each.offset, *(each.strides[:-1] if tensor != "mask" else ()))
+    )
+
+
 def _bias_becomes_is_causal(problem: Problem) -> bool:
     return problem.mask_type == "causal_bias" and (problem.mask == "lower" or problem.q_len == problem.kv_len)
 
@@ -90,6 +102,7 @@ TRAITS: dict[str, Callable[[Case], bool]] = {
     "is_causal": lambda case: case.problem.is_causal or _bias_becomes_is_causal(case.problem),
     "passes_a_mask": lambda case: case.problem.mask != "none" and not _bias_becomes_is_causal(case.problem),
     "query_strides_tie": _query_strides_tie,
+    "unaligned_input": _unaligned_input,
     "hides_keys": lambda case: case.problem.is_causal or case.problem.mask != "none",
     "v_dim_differs": lambda case: case.problem.v_dim != case.problem.head_dim,
 }

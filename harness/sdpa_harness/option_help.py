@@ -6,7 +6,7 @@ HELP = {
     "case": "A case id, or the name of a report's case, to run instead of a suite. Repeatable.",
     "backend": "One that `list backends` shows, or module:function. Repeatable. Default: all that suit the suite.",
     "guard": "A built-in guard, module:function, several joined by +, or none. Repeatable. Default: all built-in.",
-    "device": "cpu, cuda, cuda:N or another torch device. Default: the GPU if there is one.",
+    "device": "cpu, cuda, cuda:N or another torch device. Default: the accelerator if there is one.",
     "require": "Exit with 2 unless this backend executes a check. Repeatable.",
     "gate": "Let only the checks as they would ship with this guard decide the exit code.",
     "baseline": "A baseline, a folder of them, an earlier run, or none. Default: this platform's, in baselines/.",

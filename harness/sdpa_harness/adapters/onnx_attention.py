@@ -181,9 +181,11 @@ def _session(model: bytes, device: torch.device) -> Any:
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
     if device.type != "cpu":
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    provider = (runtime_provider(device), {} if device.type == "cpu" else {"device_id": device.index})
+    provider, settings = runtime_provider(device), {} if device.type == "cpu" else {"device_id": device.index}
+    if provider == "CUDAExecutionProvider":  # It would multiply float32 in TF32.
+        settings["use_tf32"] = 0
     with _plain_errors():
-        return runtime.InferenceSession(model, options, [provider], enable_fallback=0)
+        return runtime.InferenceSession(model, options, [(provider, settings)], enable_fallback=0)
 
 
 @contextlib.contextmanager

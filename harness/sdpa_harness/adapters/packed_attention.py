@@ -12,6 +12,15 @@ from torch import Tensor
 
 Sdpa = Callable[..., Tensor]
 _REFUSALS = ("No viable backend", "No available kernel", "Nested tensors for query / key are not supported")
+# It cannot be asked beforehand, and this is how it says that it lacks something.
+_VARLEN_REFUSALS = (
+    "unexpected keyword",  # an older release
+    "must be divisible by",  # the block size
+    "multiple of 8",  # the head dim
+    "head dimension at most",
+    "must be nullopt",  # ROCm
+    "not supported on",  # XPU
+)
 
 
 def _lacking(batch: Any, *features: str) -> None:
@@ -101,18 +110,21 @@ def varlen(query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any) -
         "window_size": (-1 if batch.window is None else batch.window, 0 if batch.causal else -1),
     }
     options |= {"enable_gqa": True} if query.shape[1] != key.shape[-2] else {}
-    options |= {} if batch.block_table is None else {"block_table": batch.block_table, "seqused_k": batch.kv_lens}
+    key_start = batch.key_start
+    if batch.block_table is not None:
+        if torch.version.hip and str(torch.backends.cuda.preferred_rocm_fa_library()).endswith(".Ck"):
+            raise NotImplementedError("torch gives CK no block table")
+        options |= {"block_table": batch.block_table, "seqused_k": batch.kv_lens}
+        # It wants these too, though the table says where the keys lie. They are summed on the device, for a graph.
+        key_start = F.pad(batch.kv_lens.cumsum(0, dtype=torch.int32), (1, 0))
     function = importlib.import_module("torch.nn.attention.varlen").varlen_attn
     try:
-        out.copy_(
-            function(
-                query, key, value, batch.query_start, batch.key_start, batch.max_queries, batch.max_keys, **options
-            )
-        )
-    except (TypeError, RuntimeError) as error:  # an older release's keywords, or a block size
-        if "unexpected keyword" in str(error) or "must be divisible by" in str(error):
+        found = function(query, key, value, batch.query_start, key_start, batch.max_queries, batch.max_keys, **options)
+    except (TypeError, RuntimeError) as error:
+        if any(words in str(error) for words in _VARLEN_REFUSALS):
             raise NotImplementedError(str(error)) from None
         raise
+    out.copy_(found)
 
 
 def vllm(query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any) -> None:

@@ -27,9 +27,9 @@ def functions(settings: Settings) -> tuple[Any, Any]:
     def forward(learned: dict[str, Any], fixed: dict[str, Any]) -> Any:
         arrays = learned | fixed
         q, k, v = (arrays.pop(name).swapaxes(1, 2) for name in "qkv")
-        return jax.nn.dot_product_attention(q, k if factor is None else k * factor, v, **arrays, **options).swapaxes(
-            1, 2
-        )
+        with jax.default_matmul_precision("highest"):  # On a GPU, XLA would multiply float32 in TF32.
+            out = jax.nn.dot_product_attention(q, k if factor is None else k * factor, v, **arrays, **options)
+        return out.swapaxes(1, 2)
 
     def backward(learned: dict[str, Any], fixed: dict[str, Any], grad_out: Any) -> Any:
         return jax.vjp(lambda each: forward(each, fixed), learned)[1](grad_out)[0]

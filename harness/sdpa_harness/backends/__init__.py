@@ -8,6 +8,7 @@ TORCH = {
     "efficient": "memory-efficient attention",
     "flash": "flash attention",
     "cudnn": "cuDNN attention",
+    "overrideable": "an accelerator's own fused kernel, such as oneDNN on XPU",
     "default": "torch's own choice, which is what models get",
 }
 

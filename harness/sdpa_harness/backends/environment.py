@@ -3,12 +3,15 @@
 import os
 import platform
 import re
+import subprocess
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from sdpa_harness.results.records import Environment
+from sdpa_harness.devices import device_module
+from sdpa_harness.errors import UsageError
+from sdpa_harness.results.records import STAND_IN, Environment
 
 _VARIABLES = re.compile(
     r"TORCH_(ROCM|CUDNN|ALLOW_TF32|BLAS)\w*|NVIDIA_TF32_OVERRIDE|HSA_OVERRIDE_GFX_VERSION|CUBLAS_WORKSPACE_CONFIG"
@@ -30,7 +33,8 @@ def describe_environment(device: torch.device) -> Environment:
         name, gpu_details = _describe_gpu(torch.cuda.get_device_properties(device))
         details |= gpu_details
     else:
-        name = device.type
+        details["gpu"] = _chip(device)
+        name = "-".join([device.type, *re.findall(r"[^\W_]+", re.sub(r"\((R|TM)\)", "", details["gpu"]))])
     return Environment(
         platform=name.lower().replace(" ", ""),
         device=str(device),
@@ -42,19 +46,43 @@ def describe_environment(device: torch.device) -> Environment:
 def _describe_gpu(gpu: Any) -> tuple[str, dict[str, str]]:
     if torch.version.hip:
         name = f"rocm-{gpu.gcnArchName.split(':')[0]}"
-        library = getattr(torch.backends.cuda, "preferred_rocm_fa_library", None)  # absent in older releases
-        uses_ck = library and library().name.lower() == "ck"
-        name += "-ck" if uses_ck else ""
-        details = {"gpu": gpu.name, "hip": torch.version.hip, "kernels": "CK" if uses_ck else _aotriton()}
+        name += "-ck" if _uses_ck() else ""
+        details = {"gpu": gpu.name, "hip": torch.version.hip, "kernels": "CK" if _uses_ck() else _aotriton()}
         details["driver"] = _first_match(r"(.+)", "/sys/module/amdgpu/version")
     else:
         name = f"cuda-sm{gpu.major}{gpu.minor}"
         details = {"gpu": gpu.name, "cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
         details["driver"] = _first_match(r"\s(\d+\.[\d.]+)\s", "/proc/driver/nvidia/version")
-    implementation = getattr(torch.nn.attention, "current_flash_attention_impl", None)  # likewise
+    implementation = getattr(torch.nn.attention, "current_flash_attention_impl", None)  # absent in older releases
     if implementation and implementation():
         name += f"-{implementation()}"
-    return name, details
+    return name + (f"-{STAND_IN}" if f"({STAND_IN})" in gpu.name else ""), details
+
+
+def _chip(device: torch.device) -> str:
+    """Empty where the accelerator does not tell."""
+    if device.type != "mps":
+        return str(getattr(device_module(device.type), "get_device_name", lambda _: "")(device.index))
+    if hasattr(torch.backends.mps, "get_name"):
+        return torch.backends.mps.get_name()
+    return subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
+
+
+def _uses_ck() -> bool:
+    """Older releases lack both functions, and some name CK as preferred in a build without it."""
+    preferred = getattr(torch.backends.cuda, "preferred_rocm_fa_library", None)
+    is_built = getattr(torch.backends.cuda, "is_ck_sdpa_available", lambda: True)
+    return bool(preferred and preferred().name.lower() == "ck" and is_built())
+
+
+def require_chosen_kernels(device: torch.device) -> None:
+    """torch only warns when it cannot follow this variable."""
+    asked = os.environ.get("TORCH_ROCM_FA_PREFER_CK") == "1"
+    if asked and device.type == "cuda" and torch.version.hip and not _uses_ck():
+        raise UsageError(
+            "TORCH_ROCM_FA_PREFER_CK=1 asks for CK, but this build of torch has none for this GPU, and would run"
+            " AOTriton; unset it, or install a build with CK"
+        )
 
 
 def _aotriton() -> str:

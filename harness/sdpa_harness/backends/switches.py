@@ -1,5 +1,6 @@
 """torch's process-wide switches, which a user's kernel shares with every other backend in its worker."""
 
+import os
 import sys
 
 import torch
@@ -9,10 +10,20 @@ _KERNELS = ("math", "flash", "mem_efficient", "cudnn")
 _AT_START = {kernel: getattr(torch.backends.cuda, f"{kernel}_sdp_enabled")() for kernel in _KERNELS}
 
 
-def restore_switches() -> None:
+def restore_switches(declared_precision: str | None) -> None:
+    _ask_for_precision(declared_precision)
     torch.set_grad_enabled(True)
     for kernel, enabled in _AT_START.items():
         getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(enabled)
     # Past its limit of eight forms of call, Dynamo runs a compiled kernel eagerly, and says nothing.
     if dynamo := sys.modules.get("torch._dynamo"):
         dynamo.config.cache_size_limit = dynamo.config.accumulated_cache_size_limit = _RECOMPILES
+
+
+def _ask_for_precision(declared: str | None) -> None:
+    """Triton multiplies float32 in TF32 by default, and many containers and modules tell torch to."""
+    torch.set_float32_matmul_precision("high" if declared == "tf32" else "highest")
+    if declared:
+        os.environ.pop("TRITON_F32_DEFAULT", None)
+    else:
+        os.environ["TRITON_F32_DEFAULT"] = "ieee"

@@ -17,6 +17,7 @@ from sdpa_cases.problem import Problem
 from sdpa_cases.tensors import call_options
 from sdpa_cases.values import torch_dtype
 from sdpa_harness.backends.base import Answer, Declined, SdpaBackend
+from sdpa_harness.errors import one_line
 from sdpa_harness.guards.calls import Attention, is_causal_bias
 
 HAS_GQA = "enable_gqa" in str(torch.ops.aten.scaled_dot_product_attention.default._schema)
@@ -29,23 +30,26 @@ _KERNEL_OF_OP = {
     "_scaled_dot_product_efficient_attention": "efficient",
     "_efficient_attention_forward": "efficient",  # a lower-right causal bias calls it directly
     "_scaled_dot_product_flash_attention": "flash",
+    "_flash_attention_forward": "flash",  # nested tensors call it directly
     "_scaled_dot_product_cudnn_attention": "cudnn",
+    "_scaled_dot_product_fused_attention_overrideable": "overrideable",
     "_varlen_attn": "varlen",
 }
+_CAN_BE_ASKED = ("cpu", "cuda", "xpu")  # which kernel torch would choose
 
 
 @dataclass(frozen=True)
 class _Fused:
-    flag: SDPBackend
-    device_type: str
+    flag: str  # in SDPBackend
     heading: str  # how torch starts its list of reasons against this kernel
 
 
 _FUSED = {
-    "cpu": _Fused(SDPBackend.FLASH_ATTENTION, "cpu", "flash"),
-    "efficient": _Fused(SDPBackend.EFFICIENT_ATTENTION, "cuda", "memory efficient"),
-    "flash": _Fused(SDPBackend.FLASH_ATTENTION, "cuda", "flash"),
-    "cudnn": _Fused(SDPBackend.CUDNN_ATTENTION, "cuda", "cudnn"),
+    "cpu": _Fused("FLASH_ATTENTION", "flash"),
+    "efficient": _Fused("EFFICIENT_ATTENTION", "memory efficient"),
+    "flash": _Fused("FLASH_ATTENTION", "flash"),
+    "cudnn": _Fused("CUDNN_ATTENTION", "cudnn"),
+    "overrideable": _Fused("OVERRIDEABLE", "overrideable"),
 }
 
 
@@ -61,14 +65,29 @@ class TorchBackend(SdpaBackend):
         return self._unavailable[device]
 
     def _probe(self, device: torch.device) -> str | None:
+        name = self.forced_kernel
+        if name is None:
+            return None
+        if needed := _needed_device(name, device):
+            return f"needs {needed}, and the device is {device}"
+        if device.type not in ("cpu", "cuda"):
+            return self._why_not_reached(device)
         if self._fused is None:
             return None
-        if device.type != self._fused.device_type:
-            needed = "a CUDA or ROCm device" if self._fused.device_type == "cuda" else "the device cpu"
-            return f"needs {needed}, and the device is {device}"
-        plainest = torch.empty(1, 2, 128, 64, dtype=torch.float16, device=device)
         with self._forced():
-            return refusal(self._fused.heading, plainest, plainest, plainest)
+            return refusal(self._fused.heading, *_plainest_call(device))
+
+    def _why_not_reached(self, device: torch.device) -> str | None:
+        """Other accelerators may ignore torch's switches, and run the kernel that they always do."""
+        try:
+            with self._forced(), _declining(self._fused.heading if self._fused else ""), _StopAtKernel():
+                F.scaled_dot_product_attention(*_plainest_call(device))
+        except _Reached as reached:
+            kernel = str(reached)
+            return None if kernel == self.forced_kernel else f"torch runs {kernel} in its place on {device}"
+        except Exception as error:  # each accelerator refuses in a way of its own
+            return one_line(error).removeprefix("Declined: ") if self._fused else None
+        return f"torch runs no kernel that can be recognised on {device}"
 
     def is_unfused(self, case: Case, device: torch.device) -> bool:
         if self.forced_kernel:
@@ -88,8 +107,8 @@ class TorchBackend(SdpaBackend):
             heading = self._fused.heading if self._fused else ""
             with self._forced():
                 # torch cannot be asked about a causal bias, and may still refuse a call that it said it would take.
-                asked = answer.watched and heading and not is_causal_bias(options.get("attn_mask"))
-                if asked and (reason := refusal(heading, *tensors, **options)):
+                can_ask = tensors[0].device.type in _CAN_BE_ASKED and not is_causal_bias(options.get("attn_mask"))
+                if answer.watched and heading and can_ask and (reason := refusal(heading, *tensors, **options)):
                     raise Declined(reason)
                 with _declining(heading) if heading else contextlib.nullcontext():
                     if answer.watched:
@@ -101,7 +120,21 @@ class TorchBackend(SdpaBackend):
     def _forced(self) -> contextlib.AbstractContextManager[Any]:
         if self.forced_kernel is None:
             return contextlib.nullcontext()
-        return sdpa_kernel(self._fused.flag if self._fused else SDPBackend.MATH)
+        return sdpa_kernel(getattr(SDPBackend, self._fused.flag) if self._fused else SDPBackend.MATH)
+
+
+def _needed_device(kernel: str, device: torch.device) -> str | None:
+    """What the kernel needs, where this device is certain not to have it."""
+    if kernel == "overrideable" and device.type in ("cpu", "cuda"):
+        return "XPU or another accelerator with a kernel of its own"
+    if kernel == "cpu":
+        return None if device.type == "cpu" else "the device cpu"
+    return "a CUDA or ROCm device or another accelerator" if kernel != "math" and device.type == "cpu" else None
+
+
+def _plainest_call(device: torch.device) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    tensor = torch.empty(1, 2, 128, 64, dtype=torch.float16, device=device)
+    return tensor, tensor, tensor
 
 
 def default_kernel(case: Case, device: torch.device) -> str | None:
@@ -118,13 +151,15 @@ def default_kernel(case: Case, device: torch.device) -> str | None:
 
 def chosen_kernel(query: torch.Tensor, *tensors: Any, **options: Any) -> str | None:
     """The kernel that torch would choose for a call, where it can be asked."""
-    if query.device.type not in ("cpu", "cuda"):
+    if query.device.type not in _CAN_BE_ASKED:
         return None
     try:
         flag = SDPBackend(torch._fused_sdp_choice(query, *tensors, **options))
-    except IndexError:  # a known fault of the fused CPU kernel's own test
-        return "cpu" if query.is_cpu else None
-    fused = (name for name, each in _FUSED.items() if (each.flag, each.device_type) == (flag, query.device.type))
+    except IndexError:  # A 1-D mask raises it in the test for the fused CPU kernel, which cuDNN's shares.
+        return {"cpu": "cpu", "cuda": "cudnn"}.get(query.device.type)
+    except NotImplementedError:  # an XPU build from before torch 2.7
+        return None
+    fused = (name for name, each in _FUSED.items() if each.flag == flag.name and not _needed_device(name, query.device))
     return next(fused, "math")
 
 
@@ -202,7 +237,23 @@ class KernelWatch(QuickMode):
         self._answer = answer
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        op = func.overloadpacket.__name__
-        if op in _KERNEL_OF_OP or "attention" in op:
-            self._answer.kernel = _KERNEL_OF_OP.get(op, op)
+        self._answer.kernel = _kernel_of(func) or self._answer.kernel
         return func(*args, **(kwargs or {}))
+
+
+class _Reached(Exception):
+    """Its message is the name of a kernel."""
+
+
+class _StopAtKernel(QuickMode):
+    """Raises in place of the first attention kernel, since a fault there would end the planning of a run."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if kernel := _kernel_of(func):
+            raise _Reached(kernel)
+        return func(*args, **(kwargs or {}))
+
+
+def _kernel_of(func: Any) -> str | None:
+    op: str = func.overloadpacket.__name__
+    return _KERNEL_OF_OP.get(op, op if "attention" in op else None)

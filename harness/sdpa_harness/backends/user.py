@@ -10,8 +10,8 @@ import torch
 from sdpa_cases.problem import Problem
 from sdpa_cases.tensors import Inputs
 from sdpa_harness.backends.base import Answer, Declined, SdpaBackend
-from sdpa_harness.backends.devices import is_out_of_memory
 from sdpa_harness.backends.support import declared_support
+from sdpa_harness.devices import is_out_of_memory
 from sdpa_harness.errors import one_line
 from sdpa_harness.guards.calls import Attention, Guard
 

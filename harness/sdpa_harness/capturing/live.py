@@ -11,6 +11,7 @@ from torch import Tensor
 from sdpa_cases.tensors import stored_once
 from sdpa_harness.capturing.describe import Described
 from sdpa_harness.capturing.intercept import Call
+from sdpa_harness.devices import device_fault
 from sdpa_harness.oracle.compare import check_form
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.oracle.judge import Oracle, Verdict
@@ -59,6 +60,9 @@ class LiveCall:
         copies = {name: stored_once(view).clone().expand(view.shape) for name, view in described.values.items()}
         self._judge = _Judge(replace(described, values=copies), conventions, listener)
 
+    def report_a_device_fault(self) -> None:
+        self._judge.reports_a_fault(self._judge.described, self.call.q.device)
+
     def judge(self, out: Tensor) -> bool:
         """Whether the output is a tensor that the program can go on with."""
         judge, learned = self._judge, self.call.learned
@@ -99,10 +103,19 @@ class _Judge:
         if name not in self._awaited or found is None:
             return
         described, oracle = self._awaited.pop(name)
+        if self.reports_a_fault(described, found.device):
+            return
         outputs = {"out": self._out, f"d{name}": found.detach().reshape(described.case.problem.shape(name))}
         verdict = oracle.judge(outputs, self._conventions, aggregates=False)
         if not (verdict.findings and _may_have_overflowed(found, described, verdict)):
             self.listener(described, verdict.findings, verdict.ratio)
+
+    def reports_a_fault(self, described: Described, device: torch.device) -> bool:
+        if fault := device_fault(device):  # The tensors' values are lost with the device.
+            self.listener(
+                replace(described, values={}), [Finding("crash", f"left {device} unusable: {fault}")], math.inf
+            )
+        return bool(fault)
 
     def _oracle(self, described: Described) -> Oracle:
         return Oracle(described.case.problem, self._out.device, given=described.values)

@@ -23,6 +23,7 @@ from sdpa_harness.capturing.live import LiveCall, nonfinite_input, on_backward, 
 from sdpa_harness.capturing.places import Places
 from sdpa_harness.errors import WrongCall
 from sdpa_harness.oracle.conventions import Conventions
+from sdpa_harness.oracle.precision import FORMATS
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
 from sdpa_harness.results.records import Finding, Result
 
@@ -104,8 +105,7 @@ class _Recorder:
         if name := nonfinite_input(described.values):
             self._stop(module, described, [f"{name} holds NaN or infinity before this call, so the cause lies earlier"])
         kernel, device = chosen_kernel(call.q, call.k, call.v, **call.options), call.q.device
-        # MATH follows the program's setting for float32 products.
-        lowered = float32_matmul_format(device) if kernel == "math" and call.q.dtype == torch.float32 else None
+        lowered = _precision_of_math(described.case.problem.dtype, device) if kernel == "math" else None
 
         def hear(judged: Described, findings: list[Finding], _: float) -> None:
             if findings:
@@ -113,7 +113,11 @@ class _Recorder:
 
         live = LiveCall(call, described, Conventions(precision=lowered), hear)
         self.judged += 1
-        live.judge(out := live.call.on())
+        try:
+            out = live.call.on()
+        finally:
+            live.report_a_device_fault()
+        live.judge(out)
         return out
 
     def _stop(self, module: str, described: Described, wrong: list[str]) -> None:
@@ -133,7 +137,7 @@ class _Recorder:
                 return
             self._modules.setdefault(case_id, set()).add(module)
             line = Line(module=module, case=case_id, note=described.note, wrong=wrong or [])
-            line.data = self._stored(module, described) if self._values else None
+            line.data = self._stored(module, described) if self._values and described.values else None
             if pattern is not None and (name := captured.digest(pattern).encode()) not in self._patterns:
                 self._patterns.add(name)
                 line.pattern = zlib.compress(pattern)
@@ -157,6 +161,12 @@ class _Recorder:
         if (module, note) not in self._notes and len(self._notes) < MAX_CASES:
             self._notes.add((module, note))
             files.append(self._path, Line(module=module, note=note))
+
+
+def _precision_of_math(dtype: str, device: torch.device) -> str | None:
+    """MATH follows the program's setting for float32 products, and it makes float32 of half inputs too."""
+    setting = float32_matmul_format(device)
+    return setting if setting and dtype != "fp64" and FORMATS[setting].unit > FORMATS[dtype].unit else None
 
 
 def _explained(described: Described, findings: list[Finding], kernel: str | None, device: torch.device) -> list[str]:

@@ -75,7 +75,7 @@ def known_issues() -> None:
     from sdpa_harness.results.known_issues import load_known_issues
 
     items = [
-        Item(issue.id, [issue.explanation, "", *(issue.reproduction or "").splitlines(), ""])
+        Item(issue.id, [*issue.description, "", *(issue.reproduction or "").splitlines(), ""])
         for issue in load_known_issues()
     ]
     print_section(Section("Known issues", items=items), plain_console())

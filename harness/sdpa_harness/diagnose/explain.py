@@ -76,8 +76,8 @@ def _misreadings(problem: Problem, given: Given) -> Iterator[Misreading]:
             "the first head's mask is used for all": mask[:, :1],
             "the mask is applied to the first row alone": visible
             | (torch.arange(problem.q_len) > 0)[:, None].to(mask.device),
-            "a bool mask is added to the scores as 0 and 1": mask.double(),
-            "the mask is scaled with the scores": mask.double() * problem.effective_scale,
+            "a bool mask is added to the scores as 0 and 1": mask.cpu().double(),
+            "the mask is scaled with the scores": mask.cpu().double() * problem.effective_scale,
         }
         yield from ((text, problem, given | {"mask": other}) for text, other in masks.items())
     ignored: dict[str, dict[str, Any]] = (

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import re
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 from sdpa_cases import Case
 from sdpa_cases.traits import has_independent_errors
 from sdpa_cases.variation import changed
+from sdpa_harness.results.causes import cause
 from sdpa_harness.results.known_issues import mark_known
 from sdpa_harness.results.records import FAILURES, GRADIENTS, Finding, Result
 from sdpa_harness.runner.messages import Check, Task
@@ -46,9 +46,8 @@ def symptom_of(result: Result) -> Symptom | None:
     finding = main_finding(result)
     if finding.kind in WRONG_NUMBERS:
         what = "gradient" if finding.tensor in GRADIENTS else "output" if finding.tensor == "out" else finding.tensor
-        return Symptom(f"a wrong {what}", finding.known)
-    raised = finding.kind == "exception" and re.match(r"the \w+ raised \w+", finding.message)
-    return Symptom(raised[0] if raised else finding.kind, finding.known)
+        return Symptom(f"a wrong {what}".replace("_", " "), finding.known)
+    return Symptom(cause(finding) or finding.kind.replace("_", " "), finding.known)
 
 
 class Lab:
@@ -100,8 +99,8 @@ class Lab:
 
     def is_alike(self, result: Result) -> bool:
         assert self._first
-        if self.is_flaky:  # which finding comes up is luck too
-            return result.status == self._first.status
+        if self.is_flaky and self._first.status == "fail":  # which wrong answer comes up is luck too
+            return result.status == "fail"
         return symptom_of(result) == symptom_of(self._first) and self._reached_the_same_kernel(result)
 
     def _reached_the_same_kernel(self, result: Result) -> bool:

@@ -12,10 +12,9 @@ from sdpa_harness import adapters, backends
 from sdpa_harness.diagnose.lab import Lab, main_finding
 from sdpa_harness.diagnose.script_inputs import HELPERS, VALUES_FILE, Source, call_text, input_lines, torch_dtype_name
 from sdpa_harness.diagnose.script_packed import packed_body
-from sdpa_harness.diagnose.script_tests import Test, assertions, ending_of, tests_for
+from sdpa_harness.diagnose.script_tests import Ending, Test, assertions, ending_of, tests_for
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.results.files import write_atomically
-from sdpa_harness.runner.messages import Check
 from sdpa_harness.runner.worker import OWN_WORK_SECONDS
 
 SCRIPT = "repro.py"
@@ -26,6 +25,7 @@ _FLAGS = {
     "flash": "FLASH_ATTENTION",
     "efficient": "EFFICIENT_ATTENTION",
     "cudnn": "CUDNN_ATTENTION",
+    "overrideable": "OVERRIDEABLE",
 }
 
 
@@ -59,8 +59,8 @@ def write_reproduction(lab: Lab, cases: Sequence[Case], folder: Path) -> Reprodu
             else _bodies(lab, case, source, conventions, path)
         )
         for body, test in bodies:
-            script = _head(lab.check, case, source) + body
-            if not _ends_as_it_should(lab.perform("script_trials:ending", case, script, path, False), test):
+            script = _head(lab, case, source, conventions) + body
+            if not _ends_as_it_should(lab.perform("script_trials:ending", case, script, path, False), test.ending):
                 continue
             control = "import torch\nfrom pathlib import Path\n" + body
             if (
@@ -70,7 +70,7 @@ def write_reproduction(lab: Lab, cases: Sequence[Case], folder: Path) -> Reprodu
             ):
                 continue
             write_atomically(path, [script.encode()])
-            if output := _failure_in_a_fresh_process(path, test):
+            if output := _failure_in_a_fresh_process(path, test.ending):
                 files = [*([VALUES_FILE] if source.seed is None else []), *([adapter.name] if library else [])]
                 return Reproduction(case, script, output, files)
     for name in (SCRIPT, VALUES_FILE):
@@ -78,8 +78,10 @@ def write_reproduction(lab: Lab, cases: Sequence[Case], folder: Path) -> Reprodu
     return None
 
 
-def _ends_as_it_should(ending: str | None, test: Test) -> bool:
-    return ending == test.ends_in if test.ends_in else ending is None
+def _ends_as_it_should(found: str | None, ending: Ending) -> bool:
+    if found is None or not ending.exception:
+        return found is None and not ending.exception
+    return found == ending.error if ending.error else found.partition(":")[0] == ending.exception
 
 
 def _packed_bodies(lab: Lab, case: Case, source: Source) -> Iterator[tuple[str, Test]]:
@@ -89,7 +91,7 @@ def _packed_bodies(lab: Lab, case: Case, source: Source) -> Iterator[tuple[str, 
     graphed = result.replay == "graph"
     yield (
         packed_body(case.problem, device, seed, limit, finding.kind, graphed=graphed),
-        Test(ends_in=ending_of(finding)),
+        Test(ending=ending_of(finding)),
     )
 
 
@@ -116,12 +118,14 @@ def _bodies(lab: Lab, case: Case, source: Source, conventions: Conventions, path
             if test.tensor is None:
                 yield body, test
                 continue
-            limits = lab.perform("script_trials:limits", case, _head(lab.check, case, source) + body, path, test.tensor)
+            draft = _head(lab, case, source, conventions) + body
+            limits = lab.perform("script_trials:limits", case, draft, path, test.tensor)
             for assertion in assertions(test, limits or {}, exact=source.seed is None):
                 yield body + "\n".join([*assertion, ""]), test
 
 
-def _head(check: Check, case: Case, source: Source) -> str:
+def _head(lab: Lab, case: Case, source: Source, conventions: Conventions) -> str:
+    check = lab.check
     backend, guards = check.backend.name, check.guard.name.split("+") if check.guard else []
     own = [name for name in (backend, *guards) if ":" in name]
     lines = [f'"""Exits non-zero while the fault lives. {case.id}"""', *(["import sys"] if own else [])]
@@ -138,6 +142,10 @@ def _head(check: Check, case: Case, source: Source) -> str:
     for guard in reversed(guards):
         lines += _importing(guard if ":" in guard else f"sdpa_harness.guards:{guard.replace('-', '_')}", "guard")
         lines.append("attention = guard(attention)")
+    on_cpu = lab.session.plan.header.environment.device.startswith("cpu")
+    if case.problem.dtype == "fp32" and not (on_cpu or conventions.precision):
+        lines.append('torch.set_float32_matmul_precision("highest")  # no TF32')
+        lines += [] if backend in backends.TORCH else ['import os; os.environ["TRITON_F32_DEFAULT"] = "ieee"']
     return "\n".join([*lines, "", ""])
 
 
@@ -150,7 +158,7 @@ def _importing(target: str, name: str) -> list[str]:
     ]
 
 
-def _failure_in_a_fresh_process(path: Path, test: Test) -> str | None:
+def _failure_in_a_fresh_process(path: Path, ending: Ending) -> str | None:
     environ = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     done = subprocess.run(
         [sys.executable, str(path)],
@@ -161,13 +169,10 @@ def _failure_in_a_fresh_process(path: Path, test: Test) -> str | None:
         timeout=OWN_WORK_SECONDS,
         check=False,
     )
-    if not done.returncode or test.ends_in not in done.stderr:
+    if not done.returncode or ending.exception not in done.stderr or ending.signal not in (None, -done.returncode):
         return None
     if done.returncode < 0:
         return f"(the process dies of signal {-done.returncode})"
     lines = done.stderr.strip().splitlines() or [f"(exit code {done.returncode})"]
-    return (
-        next((line for line in reversed(lines) if test.ends_in in line.partition(":")[0]), lines[-1])
-        if test.ends_in
-        else lines[0]
-    )
+    raising = (line for line in reversed(lines) if ending.exception in line.partition(":")[0])
+    return next(raising, lines[-1]) if ending.exception else lines[0]

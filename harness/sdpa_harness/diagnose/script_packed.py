@@ -15,7 +15,7 @@ def packed_body(problem: Problem, device: str, seed: int, limit: float, kind: st
         if problem.block
         else '[list(range(first, first + keys)) for first, keys in zip(step["key_start"], step["kv_lens"])]'
     )
-    scores = f'torch.einsum("qhd,khd->hqk", q[first:last].double(), K) * {problem.effective_scale!r}'
+    scores = f'torch.einsum("qhd,khd->hqk", q[first:last].cpu().double(), K) * {problem.effective_scale!r}'
     scores = f"{problem.softcap} * torch.tanh({scores} / {problem.softcap})" if problem.softcap else scores
     hidden = "ahead > 0" if problem.left < 0 else f"(ahead > 0) | (ahead < -{problem.left})"
     keys = {name: drawn(problem, name, f"(len(used), *{name}.shape[-2:])") for name in "kv"}
@@ -49,17 +49,17 @@ def packed_body(problem: Problem, device: str, seed: int, limit: float, kind: st
         *(_buffers_stay() if kind == "buffer_moved" else []),
         *(_inputs_stay() if kind == "input_changed" else []),
         "    for first, last, row in filter(lambda row: row[1] > row[0] and row[2], zip(starts, starts[1:], slots)):",
-        f"        K, V = (each.flatten(0, -3)[row].double().repeat_interleave({group}, 1) for each in (k, v))",
+        f"        K, V = (each.flatten(0, -3)[row].cpu().double().repeat_interleave({group}, 1) for each in (k, v))",
         f"        scores = {scores}",
         *(
             [
                 "        ahead = torch.arange(len(row)) - torch.arange(len(row) - last + first, len(row))[:, None]",
-                f"        scores = scores.masked_fill(({hidden}).to(device), -torch.inf)",
+                f"        scores = scores.masked_fill({hidden}, -torch.inf)",
             ]
             if problem.causal
             else []
         ),
-        '        error = (out[first:last] - torch.einsum("hqk,khd->qhd", scores.softmax(-1), V)).abs().max()',
+        '        error = (out[first:last].cpu() - torch.einsum("hqk,khd->qhd", scores.softmax(-1), V)).abs().max()',
         f'        assert error <= {limit:.3g}, f"in step {{number + 1}}, the row at token {{first}}'
         ' is off by {error:.3g}"',
     ]

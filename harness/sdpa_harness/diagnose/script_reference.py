@@ -1,4 +1,4 @@
-"""The part of a reproduction that works out the right answer, in float64."""
+"""The part of a reproduction that works out the right answer, in float64 on the CPU."""
 
 from sdpa_cases import Case
 from sdpa_cases.features import key_lengths
@@ -12,7 +12,7 @@ def reference_lines(case: Case, conventions: Conventions, name: str) -> list[str
     problem = case.problem
     names = ["q", "k", "v", *(["mask"] if problem.mask != "none" and problem.mask_dtype != "bool" else [])]
     learning = ".requires_grad_()" if problem.grads else ""
-    lines = [f"{', '.join(names).upper()} = (each.double().clone(){learning} for each in ({', '.join(names)}))"]
+    lines = [f"{', '.join(names).upper()} = (each.cpu().double().clone(){learning} for each in ({', '.join(names)}))"]
     lines += _rotation(problem) if problem.rotary != "none" else []
     if problem.side_outputs.get(name, "scores") != "scores":
         return [*lines, f"expected = {problem.side_outputs[name].upper()}"]
@@ -30,19 +30,21 @@ def reference_lines(case: Case, conventions: Conventions, name: str) -> list[str
         weights += "" if conventions.empty_rows == "mean" else " * ~scores.isinf()"
     if stage:
         return [*lines, f"expected = {weights if stage == 'weights' else 'scores'}"]
-    weights += f" * kept / {1 - problem.dropout:g}" if problem.dropout else ""
+    weights += f" * kept.cpu() / {1 - problem.dropout:g}" if problem.dropout else ""
     lines.append(f"expected = ({weights}) @ {v}" if " " in weights else f"expected = {weights} @ {v}")
     if name != "out":
-        lines.append(f"expected = torch.autograd.grad(expected, {name[1:].upper()}, grad_out.double())[0]")
+        lines.append(f"expected = torch.autograd.grad(expected, {name[1:].upper()}, grad_out.cpu().double())[0]")
     return lines + (["torch.manual_seed(0)"] if problem.dropout else [])
 
 
 def _masking(problem: Problem, conventions: Conventions, scores: str) -> list[str]:
     if problem.mask != "none" and problem.mask_type != "causal_bias":
-        scores = f"({scores}).masked_fill(~mask, -torch.inf)" if problem.mask_dtype == "bool" else f"{scores} + MASK"
+        scores = (
+            f"({scores}).masked_fill(~mask.cpu(), -torch.inf)" if problem.mask_dtype == "bool" else f"{scores} + MASK"
+        )
     right = problem.mask_type == "causal_bias" and problem.mask == "lower_right"
     right |= problem.causal and conventions.causal == "bottom_right"
-    length = f"torch.tensor({key_lengths(problem)}, device=device).view(-1, 1, 1, 1)"
+    length = f"torch.tensor({key_lengths(problem)}).view(-1, 1, 1, 1)"
     offset = problem.kv_len - problem.q_len if right else problem.offset or problem.past
     row = f"row + {length} - {problem.q_len}" if offset == "end" else f"row + {offset}" if offset else "row"
     hidden = {
@@ -56,7 +58,7 @@ def _masking(problem: Problem, conventions: Conventions, scores: str) -> list[st
         return [f"scores = {scores}"]
     either = terms[0] if len(terms) == 1 else " | ".join(f"({term})" for term in terms)
     return [
-        f"row, key = torch.arange({problem.q_len}).to(device)[:, None], torch.arange({problem.kv_len}).to(device)",
+        f"row, key = torch.arange({problem.q_len})[:, None], torch.arange({problem.kv_len})",
         f"scores = ({scores}).masked_fill({either}, -torch.inf)",
     ]
 
@@ -71,6 +73,6 @@ def _rotation(problem: Problem) -> list[str]:
     first, second = (f"x[..., {half}]" for half in halves)
     return [
         f"for x in (Q, K[:, :, {problem.past}:]):",
-        "    c, s = (table[positions[:, None, : x.shape[2]]].double() for table in (cos, sin))",
+        "    c, s = (table[positions[:, None, : x.shape[2]]].cpu().double() for table in (cos, sin))",
         f"    {first}, {second} = c * {first} - s * {second}, s * {first} + c * {second}",
     ]

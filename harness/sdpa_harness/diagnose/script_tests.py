@@ -9,6 +9,7 @@ from sdpa_cases.problem import Problem
 from sdpa_harness.diagnose.script_inputs import call_text, torch_dtype_name
 from sdpa_harness.diagnose.script_reference import reference_lines
 from sdpa_harness.oracle.conventions import Conventions
+from sdpa_harness.results.causes import raised_error
 from sdpa_harness.results.records import Finding
 
 Limits = Mapping[tuple[str, str], float]  # by tensor and measure
@@ -27,19 +28,29 @@ _FLAKY_CALLS = 500
 
 
 @dataclass(frozen=True)
+class Ending:
+    """How a script must end to show its fault. With no exception, its process must die."""
+
+    exception: str = "AssertionError"
+    error: str | None = None  # the exception with its words, where they tell this fault from others
+    signal: int | None = None
+
+
+@dataclass(frozen=True)
 class Test:
     """`changes` are made to the inputs first. A test with `tensor` still needs limits from the error budget."""
 
     lines: list[str] = field(default_factory=list)
     changes: list[str] = field(default_factory=list)
     tensor: str | None = None
-    ends_in: str = "AssertionError"
+    ending: Ending = Ending()
 
 
-def ending_of(finding: Finding) -> str:
-    """The exception in which a script should end; empty if its process should die."""
-    raised = re.match(r"(?:the \w+|.* its capture) raised (\w+)", finding.message)
-    return raised[1] if raised else "" if finding.kind in ("crash", "timeout") else "AssertionError"
+def ending_of(finding: Finding) -> Ending:
+    if error := raised_error(finding):
+        return Ending(error.partition(":")[0], error)
+    signal = re.search(r"died of signal (\d+)", finding.message)
+    return Ending("", signal=int(signal[1]) if signal else None) if finding.kind in ("crash", "timeout") else Ending()
 
 
 def tests_for(case: Case, finding: Finding, conventions: Conventions, timeout: float, *, flaky: bool) -> Iterator[Test]:
@@ -51,7 +62,8 @@ def tests_for(case: Case, finding: Finding, conventions: Conventions, timeout: f
         if problem.invalid != "none":
             lines = ["try:", f"    {call}", "except Exception:", "    pass  # as it should, on an invalid call"]
         alarm = ["import faulthandler", f"faulthandler.dump_traceback_later({timeout:g}, exit=True)"]
-        yield Test([*(alarm if kind == "timeout" else []), *lines], ends_in=ending_of(finding))
+        wait = "getattr(torch, q.device.type).synchronize()  # a device reports a fault late"
+        yield Test([*(alarm if kind == "timeout" else []), *lines, wait], ending=ending_of(finding))
     elif kind == "not_repeatable" or flaky:
         lines = [f"first = {call}.clone()", f"for _ in range({_FLAKY_CALLS if flaky else 20}):"]
         yield Test(
@@ -61,6 +73,7 @@ def tests_for(case: Case, finding: Finding, conventions: Conventions, timeout: f
         yield Test(lines)
     elif kind != "wrong_kernel" and not problem.huge:
         lines = [*reference_lines(case, conventions, name), *_calling(problem, name, interleave=kind == "shared_state")]
+        lines[-1] += ".cpu()"  # The reference lies there, since some devices have no float64.
         if name == "scores":
             lines.append("found, expected = (each.clamp(min=torch.finfo(dtype).min) for each in (found, expected))")
         yield Test(lines, _changes(problem, kind), name)
@@ -165,7 +178,7 @@ def _dropout_test(problem: Problem, finding: Finding) -> list[str]:
         case "dropout_rate" if problem.mask == "none" and not problem.causal:
             limit = 6 * (rate * (1 - rate) / scores) ** 0.5 + 2**-8
             test = f'assert abs(dropped - {rate}) < {limit:.3g}, f"{{dropped:.2%}} of the weights were dropped"'
-            return [*_kept_lines(problem), "dropped = 1 - kept.double().mean()", test]
+            return [*_kept_lines(problem), "dropped = 1 - kept.float().mean()", test]
         case "dropout_correlated" if finding.index and problem.rank == 4:
             ours, theirs = (
                 ", ".join(
@@ -175,7 +188,7 @@ def _dropout_test(problem: Problem, finding: Finding) -> list[str]:
             )
             return [
                 *_kept_lines(problem),
-                f"pairs = torch.stack([kept[{ours}].flatten(), kept[{theirs}].flatten()]).double()",
+                f"pairs = torch.stack([kept[{ours}].flatten(), kept[{theirs}].flatten()]).float()",
                 "correlation = torch.corrcoef(pairs)[0, 1]",
                 'assert correlation.abs() < 6 / pairs.shape[1] ** 0.5, f"a correlation of {correlation:.2f}"',
             ]

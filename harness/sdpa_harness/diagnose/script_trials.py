@@ -16,11 +16,14 @@ from sdpa_cases.traits import has_independent_errors
 from sdpa_cases.values import rotation_tensors, values
 from sdpa_harness import guards
 from sdpa_harness.adapters import packed_attention
+from sdpa_harness.devices import device_fault, reference_device
+from sdpa_harness.errors import one_line
 from sdpa_harness.oracle.aggregates import plain_limits
 from sdpa_harness.oracle.compare import compare
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.oracle.judge import Oracle
 from sdpa_harness.oracle.reference import Reading
+from sdpa_harness.results.causes import without_particulars
 from sdpa_harness.runner.calls import conventions_of
 from sdpa_harness.runner.loading import load_backend, load_guard
 from sdpa_harness.runner.messages import KERNEL_RETURNED, KERNEL_STARTED, Check
@@ -53,12 +56,12 @@ def _run(source: str, path: Path, notify: Notify, **given: Any) -> dict[str, Any
 
 
 def ending(check: Check, device: torch.device, notify: Notify, source: str, path: Path, control: bool) -> str:
-    """The name of what the script raises, or "passed". A control has a right kernel in place of the backend."""
+    """The error in which the script ends, or "passed". A control has a right kernel in place of the backend."""
     right = packed_attention.gather if check.case.problem.requests else _right
     try:
         _run(source, path, notify, **({"attention": right} if control else {}))
     except (Exception, SystemExit) as error:
-        return type(error).__name__
+        return without_particulars(device_fault(device) or one_line(error))
     return "passed"
 
 
@@ -66,12 +69,14 @@ def ending(check: Check, device: torch.device, notify: Notify, source: str, path
 @guards.repeat_kv
 @guards.rescue_rows
 def _right(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: Any) -> Tensor:
-    if attn_mask is not None and type(attn_mask) is Tensor and attn_mask.is_floating_point():
-        attn_mask = attn_mask.double()
+    def widened(tensor: Tensor) -> Tensor:
+        tensor = tensor.to(reference_device(query.device))
+        return tensor.double() if tensor.is_floating_point() else tensor
+
+    mask = widened(attn_mask) if type(attn_mask) is Tensor else attn_mask
     with sdpa_kernel(SDPBackend.MATH):
-        return F.scaled_dot_product_attention(query.double(), key.double(), value.double(), attn_mask, **options).to(
-            query.dtype
-        )
+        out = F.scaled_dot_product_attention(widened(query), widened(key), widened(value), mask, **options)
+    return out.to(query.dtype).to(query.device)
 
 
 def limit_for_any_draw(check: Check, device: torch.device, notify: Notify) -> float:

@@ -66,7 +66,7 @@ def bug_report(diagnosis: Diagnosis, environment: Environment) -> str:
         "bug_report.md.jinja",
         FILTERS,
         check=diagnosis.check,
-        symptom=symptom.what.replace("_", " ") if symptom else "",
+        symptom=symptom.what if symptom else "",
         facts=facts(diagnosis),
         script=script,
         tensors=describe(case),

@@ -24,7 +24,7 @@ def _constant_when_compiled(function: Function) -> Function:
 
 @_constant_when_compiled
 def is_enabled(switch: str) -> bool:
-    return bool(getattr(torch.backends.cuda, f"{switch}_sdp_enabled")())
+    return bool(getattr(torch._C, f"_get_{switch}_sdp_enabled")())  # `overrideable` has no public getter
 
 
 _SWITCHES = {
@@ -32,6 +32,8 @@ _SWITCHES = {
     "mem_efficient": SDPBackend.EFFICIENT_ATTENTION,
     "cudnn": SDPBackend.CUDNN_ATTENTION,
 }
+if hasattr(SDPBackend, "OVERRIDEABLE"):  # XPU's own kernel, which older releases lack
+    _SWITCHES["overrideable"] = SDPBackend.OVERRIDEABLE
 
 
 def _avoiding(switch: str, attention: Attention, *, on_cpu: bool = False) -> Attention:

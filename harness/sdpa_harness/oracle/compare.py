@@ -57,7 +57,7 @@ def compare(name: str, found: torch.Tensor, expected: Expected, aggregates: Aggr
 
 
 def index_of_largest(tensor: torch.Tensor) -> tuple[int, ...]:
-    return tuple(int(position) for position in np.unravel_index(int(tensor.double().argmax()), tensor.shape))
+    return tuple(int(position) for position in np.unravel_index(int(tensor.cpu().double().argmax()), tensor.shape))
 
 
 def _worst_element(name: str, found: torch.Tensor, expected: torch.Tensor, ratios: torch.Tensor) -> Comparison:

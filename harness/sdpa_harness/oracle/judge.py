@@ -8,6 +8,7 @@ import torch
 
 from sdpa_cases.problem import Problem
 from sdpa_cases.traits import has_independent_errors
+from sdpa_harness.devices import reference_device
 from sdpa_harness.errors import HarnessFault
 from sdpa_harness.oracle import torch_math
 from sdpa_harness.oracle.aggregates import Aggregates
@@ -42,8 +43,7 @@ class Oracle:
 
         `given` stands in for the problem's own values.
         """
-        # Other accelerators may lack float64.
-        self.device = device if device.type == "cuda" else torch.device("cpu")
+        self.device = reference_device(device)
         self.operands = Operands(problem, self.device, given)
         self._keep = None if keep is None else keep.to(self.device)
         self._expectations: dict[Reading, Expectation] = {}

@@ -59,7 +59,7 @@ def dirty_allocator(inputs: Inputs) -> None:
 
 
 @contextlib.contextmanager
-def _nan_in_new_tensors() -> Iterator[None]:
+def nan_in_new_tensors() -> Iterator[None]:
     """In deterministic mode torch fills each uninitialised tensor with NaN. Warning only, it keeps the same kernels."""
     before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
     # The public setter imports Inductor, which takes seconds.
@@ -70,10 +70,9 @@ def _nan_in_new_tensors() -> Iterator[None]:
         torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
 
 
-def changed_on_nan_memory(subject: Subject, first: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def changed_in_another_call(subject: Subject, first: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Calls again, and returns the outputs that differ from the first call's."""
-    with _nan_in_new_tensors():
-        again = subject.call(backward=bool(subject.problem.grads), watched=False)
+    again = subject.call(backward=bool(subject.problem.grads), watched=False)
     return {name: tensor for name, tensor in again.items() if not same(tensor, first[name])}
 
 

@@ -53,7 +53,7 @@ class Operands:
         self.problem, self._lengths = problem, lengths
         self.scale = problem.effective_scale
         full = {
-            name: (tensor if name == "mask" else tensor.double()).to(device).expand(problem.full_shape(name))
+            name: (tensor.to(device) if name == "mask" else tensor.to(device).double()).expand(problem.full_shape(name))
             for name, tensor in (given or values(problem)).items()
         }
         self.rotated_sizes: dict[str, Tensor] = {}

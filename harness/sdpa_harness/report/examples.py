@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from sdpa_cases.suites.regressions import names_of, reports
 from sdpa_harness.report.grouping import group_results
 from sdpa_harness.report.sections import Item
+from sdpa_harness.results.causes import cause
 from sdpa_harness.results.records import GRADIENTS, Finding, Result, Run
 
 MAX_ITEMS = 20  # in a section
@@ -33,7 +34,8 @@ def failure_label(result: Result) -> str:
     if result.known:
         return f"known issue {result.known}"
     findings = [finding for finding in result.findings if not finding.known] or result.findings
-    kinds = ", ".join(sorted({finding.kind for finding in findings})) or result.status
+    named = {f"{each.kind} ({words})" if (words := cause(each)) else each.kind for each in findings}
+    kinds = ", ".join(sorted(named)) or result.status
     tensors = {finding.tensor or "out" for finding in findings}
     if not tensors or "out" in tensors:
         return kinds

@@ -77,6 +77,8 @@ def _context(run: Run, policy: Policy) -> list[str]:
     chosen = f"suite {header.suite}" if header.suite else "chosen cases"
     shard = f", shard {header.shard}" if header.shard else ""
     lines = [f"{chosen}{shard} on {environment.device} ({environment.platform}), torch {environment.torch}"]
+    if environment.is_stand_in:
+        lines.append("the device is emulated: torch's host code ran, and no real kernel")
     if baseline:
         old = baseline.header.environment
         lines.append(f"baseline: {baseline.path}, recorded with torch {old.torch}")
@@ -136,12 +138,8 @@ def _known_issues(run: Run, issues: Sequence[KnownIssue]) -> Section:
         if seen := [result for result in failing if any(each.known == issue.id for each in result.findings)]:
             title = f"{issue.id}: {checks(len(seen))} on {', '.join(_by_backend(seen))}"
             smallest = min(seen, key=size)
-            lines = [
-                issue.explanation,
-                issue.link,
-                f"rerun: {smallest.rerun or smallest.command(run.header.environment.device, run.header.suite)}",
-            ]
-            items.append(Item(title, [line for line in lines if line]))
+            rerun = smallest.rerun or smallest.command(run.header.environment.device, run.header.suite)
+            items.append(Item(title, [*issue.description, f"rerun: {rerun}"]))
         elif spared := sum(map(issue.could_show_in, candidates)):
             items.append(Item(f"{issue.id}: looks fixed, since it spared the {checks(spared)} that it covers"))
     return Section("Known issues", items=items)

@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from sdpa_harness.errors import UsageError
+from sdpa_harness.results.causes import cause
 from sdpa_harness.results.change import REGRESSIONS, Change
 from sdpa_harness.results.files import json_line, read_header, read_jsonl, write_atomically
 from sdpa_harness.results.records import (
@@ -25,6 +26,7 @@ from sdpa_harness.results.records import (
     Run,
     RunHeader,
     Status,
+    family_of,
 )
 from sdpa_harness.results.run_file import RESULTS_FILE, read_run
 
@@ -61,6 +63,7 @@ class Entry(Struct, kw_only=True, omit_defaults=True, gc=False):
     known: str | None = None
     wrong: tuple[str, ...] = ()  # the tensors that its findings name
     kinds: tuple[str, ...] = ()  # of its findings
+    errors: tuple[str, ...] = ()  # what it raised, in the words that do not depend on the case
 
     @classmethod
     def of(cls, result: Result) -> "Entry":
@@ -75,6 +78,7 @@ class Entry(Struct, kw_only=True, omit_defaults=True, gc=False):
             known=result.known,
             wrong=tuple(sorted({each.tensor for each in result.findings if each.tensor})) if result.findings else (),
             kinds=tuple(sorted({each.kind for each in result.findings})) if result.findings else (),
+            errors=_errors(result) if result.findings else (),
         )
 
     def result(self, case: str) -> Result:
@@ -83,8 +87,10 @@ class Entry(Struct, kw_only=True, omit_defaults=True, gc=False):
         findings = [
             Finding(kind, f"{kind} in {tensor}" if tensor else kind, tensor, known=self.known)
             for kind in self.kinds
+            if not (kind == "exception" and self.errors)
             for tensor in tensors or [None]
         ]
+        findings += [Finding("exception", error, known=self.known) for error in self.errors]
         return Result(
             case=case,
             backend=self.backend,
@@ -105,7 +111,13 @@ class Entry(Struct, kw_only=True, omit_defaults=True, gc=False):
         spread = not set(self.wrong) <= set(old.wrong)
         grosser = bool(_GROSS_KINDS.intersection(self.kinds).difference(old.kinds))
         grew = bool(old.ratio and self.ratio and old.ratio < _HUGE_RATIO and self.ratio > _GROWTH * max(old.ratio, 1))
-        return spread or grosser or grew
+        other_error = bool(old.errors) and not set(self.errors) <= set(old.errors)
+        return spread or grosser or grew or other_error
+
+
+def _errors(result: Result) -> tuple[str, ...]:
+    """Crashes are left out, since one memory fault ends in either of several signals."""
+    return tuple(sorted({words for each in result.findings if each.kind == "exception" and (words := cause(each))}))
 
 
 class _StoredEntry(Entry, kw_only=True, omit_defaults=True):
@@ -201,7 +213,9 @@ class Baseline:
     def accept(self, run: Run) -> None:
         """Take in a run's results and save. Checks that the run did not include stay as they were."""
         ours, theirs = self.header.environment.platform, run.header.environment.platform
-        if ours != theirs:
+        if run.header.environment.is_stand_in:
+            raise UsageError(f"{theirs} is an emulated device, so its run cannot become a baseline")
+        if ours not in (theirs, family_of(theirs)):
             raise UsageError(f"{self.path} is the baseline of {ours}, and the run comes from {theirs}")
         for result in run.results:
             # A figure that wobbles from run to run keeps its stored value, so that the diff shows only changes.
@@ -242,17 +256,21 @@ def read_run_or_baseline(path: Path) -> Run:
 
 def find_baseline(given: str | None, platform: str) -> Baseline | None:
     """`given` is a baseline, a folder of them, a run, or "none". Without it, baselines/ is searched."""
-    if given == "none":
-        return None
+    baseline = _find(given, platform) if given != "none" else None
+    if baseline and baseline.header.environment.is_stand_in and baseline.header.environment.platform != platform:
+        raise UsageError(f"{baseline.path} comes from an emulated device, so it is no baseline for {platform}")
+    return baseline
+
+
+def _find(given: str | None, platform: str) -> Baseline | None:
     path = Path(given) if given else DEFAULT_FOLDER
     if given and _is_run(path):
         run = read_run(path)
         entries = {result.key: Entry.of(result) for result in run.results}
         return Baseline(path, _header_of(run), entries, run.header.complete)
     if not given or path.is_dir():
-        path /= f"{platform}.jsonl"
-        if not path.exists():
-            return None
+        files = (path / f"{name}.jsonl" for name in (platform, family_of(platform)))
+        return next((_read(file) for file in files if file.exists()), None)
     return _read(path)
 
 

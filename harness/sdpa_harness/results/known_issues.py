@@ -14,9 +14,9 @@ from sdpa_cases.errors import require_choice
 from sdpa_cases.traits import TRAITS
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.files import MEGABYTE, Versioned, blaming, read_text, require_schema
-from sdpa_harness.results.records import FINDING_KINDS, Environment, Finding, Result, case_of
+from sdpa_harness.results.records import FINDING_KINDS, Environment, Finding, Result, case_of, family_of
 
-SHIPPED = [Path(__file__).with_name("known") / f"{name}.toml" for name in ("sdpa", "onnx", "compiled", "decode")]
+SHIPPED = [Path(__file__).with_name("known") / f"{name}.toml" for name in ("sdpa", "gpu", "onnx", "compiled", "decode")]
 
 _Names = Annotated[list[str], Meta(min_length=1)]
 
@@ -34,12 +34,13 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True):
     explanation: str
     link: str | None = None
     reproduction: str | None = None
+    seen_on_hardware: bool = True
     backends: _Names
     findings: _Names
     kernels: _Names | None = None
     tensors: _Names | None = None
     platforms: _Names | None = None
-    message: str = ""
+    message: str | _Names = ""
     torch: str = ""
     libraries: dict[str, str] = {}
     case: dict[str, list[bool | float | str] | Bounds] = {}
@@ -61,7 +62,7 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True):
                 # A nightly counts as the release that it leads to.
                 if library not in found or Version(found[library]).base_version not in SpecifierSet(versions):
                     return False
-        return _allows(self.platforms, environment.platform)
+        return _allows(self.platforms, environment.platform) or _allows(self.platforms, family_of(environment.platform))
 
     def covers(self, result: Result, finding: Finding | None = None) -> bool:
         """Whether the check is one on which this fault is expected. In a model, the call behind a finding counts."""
@@ -89,9 +90,14 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True):
         return any(_allows(self.tensors, name) for name in outputs)
 
     def explains(self, finding: Finding) -> bool:
-        return (
-            finding.kind in self.findings and _allows(self.tensors, finding.tensor) and self.message in finding.message
-        )
+        phrases = [self.message] if isinstance(self.message, str) else self.message
+        has_a_phrase = any(phrase in finding.message for phrase in phrases)
+        return finding.kind in self.findings and _allows(self.tensors, finding.tensor) and has_a_phrase
+
+    @property
+    def description(self) -> list[str]:
+        caveat = "Not yet seen on hardware: it is known from torch's source and a stand-in GPU."
+        return [self.explanation, *([] if self.seen_on_hardware else [caveat]), *([self.link] if self.link else [])]
 
 
 class _File(Struct, forbid_unknown_fields=True):

@@ -12,6 +12,7 @@ from sdpa_cases import Case
 
 SCHEMA = 1
 BASELINE_SCHEMA = 2
+STAND_IN = "stand-in"  # ends the name of a platform that is emulated
 
 Status = Literal["pass", "fail", "error", "crash", "timeout", "unsupported", "out_of_memory"]
 
@@ -137,6 +138,15 @@ class Environment(Struct, kw_only=True):
     @property
     def title(self) -> str:
         return f"{self.platform}, torch {self.torch}"
+
+    @property
+    def is_stand_in(self) -> bool:
+        return self.platform.endswith(f"-{STAND_IN}")
+
+
+def family_of(platform: str) -> str:
+    """Such as cuda, rocm or mps. Earlier releases gave all chips of MPS, XPU or an NPU this one name."""
+    return platform.partition("-")[0]
 
 
 class ReferenceFingerprint(Struct, array_like=True):

@@ -14,7 +14,7 @@ from sdpa_cases.problem import Problem, Shape
 from sdpa_cases.tensors import filled_buffers, inputs_in
 from sdpa_cases.values import torch_dtype
 from sdpa_harness.backends.base import Answer, Backend, Declined
-from sdpa_harness.backends.devices import synchronize
+from sdpa_harness.devices import device_fault, raise_pending_errors
 from sdpa_harness.errors import storable
 from sdpa_harness.guards import rescue_rows
 from sdpa_harness.guards.calls import Guard
@@ -54,11 +54,21 @@ def as_kernel(answer: Answer, device: torch.device, notify: Callable[[str], None
             yield
         except Declined as refusal:
             answer.declined = storable(str(refusal))
-        synchronize(device)
+        raise_pending_errors(device)
     except BaseException as error:  # sys.exit() in a kernel is its fault too
         raise KernelRaised(error, answer) from None
     finally:
         notify(KERNEL_RETURNED)
+
+
+@contextlib.contextmanager
+def ignoring_exceptions(device: torch.device) -> Iterator[None]:
+    """For a call on which a kernel may raise. A fault that ends the device's context is never ignored."""
+    try:
+        yield
+    except KernelRaised:
+        if device_fault(device):
+            raise
 
 
 @functools.lru_cache(maxsize=1)  # the checks of one case follow each other

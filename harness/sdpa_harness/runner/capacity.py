@@ -11,6 +11,7 @@ import torch
 
 from sdpa_cases import Case
 from sdpa_cases.layouts import element_bytes
+from sdpa_harness.devices import device_module
 
 _GIGABYTE = 2**30
 _OWN_WORK = 2 * _GIGABYTE  # the sampled reference, and pieces of tensors in float64
@@ -60,9 +61,9 @@ def bytes_needed(case: Case, *, unfused: bool) -> int:
 
 
 def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info()[0]
+    if hasattr(module := device_module(device.type), "mem_get_info"):  # The CPU and MPS have the host's memory.
+        module.empty_cache()
+        return int(module.mem_get_info()[0])
     import psutil  # a GPU runner can do without it
 
     free = [int(psutil.virtual_memory().available)]

@@ -10,17 +10,16 @@ import torch
 
 from sdpa_cases.values import torch_dtype
 from sdpa_harness.backends.base import Answer, Backend, Declined, SdpaBackend
-from sdpa_harness.backends.devices import is_out_of_memory, is_usable, why_not_held
 from sdpa_harness.backends.switches import restore_switches
-from sdpa_harness.capturing.intercept import Call
+from sdpa_harness.devices import device_fault, is_out_of_memory, why_not_held
 from sdpa_harness.errors import one_line
 from sdpa_harness.guards.calls import Guard
 from sdpa_harness.oracle import empty, huge, memory
 from sdpa_harness.oracle.compare import renamed
 from sdpa_harness.oracle.fingerprints import output_fingerprint
 from sdpa_harness.results.records import Finding, Result
-from sdpa_harness.runner import capacity, cost
-from sdpa_harness.runner.calls import Caller, KernelRaised, Malformed
+from sdpa_harness.runner import capacity
+from sdpa_harness.runner.calls import Caller, KernelRaised, Malformed, ignoring_exceptions
 from sdpa_harness.runner.examination import examine, wrong_kernel
 from sdpa_harness.runner.loading import load_backend, load_guard
 from sdpa_harness.runner.messages import Check, MoreTime
@@ -34,10 +33,13 @@ def run_check(check: Check, device: torch.device, notify: Callable[[object], Non
         return _apart_from_nan(_run(check, device, notify), check, device, notify)
     except KernelRaised as raised:
         return _raised(check, raised, device)
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-        return check.result(status="out_of_memory", reason=one_line(error))
+    except Exception as error:
+        if is_out_of_memory(error):
+            return check.result(status="out_of_memory", reason=one_line(error))
+        if fault := device_fault(device):  # work that a kernel left running, for instance
+            finding = Finding("crash", f"{device} became unusable outside a kernel's call: {fault}")
+            return check.result(status="crash", findings=[finding])
+        raise
 
 
 def _apart_from_nan(result: Result, check: Check, device: torch.device, notify: Callable[[object], None]) -> Result:
@@ -54,7 +56,7 @@ def _run(check: Check, device: torch.device, notify: Callable[[object], None]) -
     guard = load_guard(check.guard) if check.guard else None
     if reason := backend.why_unavailable(device) or why_not_held(torch_dtype(check.case.problem.dtype), device):
         return check.result(status="unsupported", reason=reason)
-    restore_switches()
+    restore_switches(backend.support.conventions.precision)
     if check.case.problem.model != "none" and isinstance(backend, SdpaBackend):
         return run_model_check(check, backend, guard, device, notify)
     huge_calls = [call for call in check.case.calls() if call.problem.huge]
@@ -71,7 +73,7 @@ def _call_and_judge(
     check: Check, backend: Backend, guard: Guard | None, device: torch.device, notify: Callable[[object], None]
 ) -> Result:
     for earlier in check.case.calls()[:-1]:
-        with contextlib.suppress(KernelRaised):  # only its effect on this call is judged here
+        with ignoring_exceptions(device):  # only its effect on this call is judged here
             Caller(earlier, backend, guard, device, notify).answer()
 
     if guard and (check.case.problem.requests or check.case.problem.is_replay):
@@ -108,11 +110,6 @@ def _call_and_judge(
     if result.status == "pass":
         out = answer.outputs["out"]
         result.fingerprint = verdict.expectation.memo.answer("fingerprint", [out], lambda: output_fingerprint(out))
-    if guard and check.measured:
-        inputs = check.case.inputs(device)  # a faulty kernel may have written to the others
-        result.cost = cost.measure(
-            backend, guard, caller.problem, Call(inputs.q, inputs.k, inputs.v, inputs.options), notify
-        )
     return result
 
 
@@ -153,8 +150,8 @@ def _raised(check: Check, raised: KernelRaised, device: torch.device) -> Result:
     if is_out_of_memory(error):
         return check.result(status="out_of_memory", reason=one_line(error))
     traceback.print_exception(error, limit=-6)
-    if not is_usable(device):
-        finding = Finding("crash", f"left {device} unusable: {one_line(error)}")
+    if fault := device_fault(device):  # Which call raises it first is luck, so the device's own words are given.
+        finding = Finding("crash", f"left {device} unusable: {fault}")
         return check.result(status="crash", findings=[finding], kernel=answer.kernel)
     if check.case.problem.invalid != "none":
         return check.result(status="pass", kernel=answer.kernel)

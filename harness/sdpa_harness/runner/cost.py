@@ -12,29 +12,51 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from sdpa_cases.problem import Problem
-from sdpa_harness.backends.base import Backend, SdpaBackend
-from sdpa_harness.backends.devices import is_usable, synchronize
+from sdpa_harness.backends.base import Answer, SdpaBackend
 from sdpa_harness.backends.torch_sdpa import QuickMode, TorchBackend
+from sdpa_harness.capturing.describe import describe
 from sdpa_harness.capturing.intercept import Call
+from sdpa_harness.devices import synchronize
 from sdpa_harness.guards.calls import Attention, Guard
 from sdpa_harness.results.records import Cost
-from sdpa_harness.runner.messages import KERNEL_RETURNED, KERNEL_STARTED
+from sdpa_harness.runner.calls import as_kernel, ignoring_exceptions
+from sdpa_harness.runner.loading import load_backend, load_guard
+from sdpa_harness.runner.messages import KERNEL_STARTED, Check
+from sdpa_harness.runner.model_check import visit_calls
+
+Notify = Callable[[object], None]
 
 MAX_ROUNDS = 7
 MIN_ROUNDS = 2
 ENOUGH_SECONDS = 0.02
 
 
-def measure(
-    backend: Backend, guard: Guard, problem: Problem, call: Call, notify: Callable[[object], None]
-) -> Cost | None:
-    """Of the forward, and the backward if the call has one. None unless both forms run."""
-    if not isinstance(backend, SdpaBackend):
+def of_check(check: Check, device: torch.device, notify: Notify) -> Cost | None:
+    """A task of its own, since it calls the kernel without the guard, which may be what keeps that from crashing."""
+    backend, problem = load_backend(check.backend), check.case.problem
+    if not check.guard or not isinstance(backend, SdpaBackend) or problem.invalid != "none":
         return None
+    guard, costs = load_guard(check.guard), list[Cost]()
+
+    def measure(call: Call, form: Problem) -> None:
+        apart = call.mapped(lambda tensor: tensor.detach().requires_grad_() if tensor.requires_grad else tensor)
+        with ignoring_exceptions(device):  # the checks report them
+            costs.extend([] if backend.support.objection(form) else _measured(backend, guard, form, apart, notify))
+
+    if problem.model == "none":
+        inputs = check.case.inputs(device)
+        measure(Call(inputs.q, inputs.k, inputs.v, inputs.options), problem)
+    else:
+        visit_calls(problem, device, lambda call: measure(call, describe(call).case.problem))
+    return Cost.total(costs)
+
+
+def _measured(backend: SdpaBackend, guard: Guard, problem: Problem, call: Call, notify: Notify) -> list[Cost]:
+    """Of the forward, and the backward if the call has one. Empty if either form is declined."""
     learned = [call.tensors[name] for name in call.learned]
 
     def run(attention: Attention) -> float:
-        notify(KERNEL_STARTED)
+        notify(KERNEL_STARTED)  # each call has the whole timeout
         start = time.perf_counter()
         out = call.on(attention)
         if learned:
@@ -42,21 +64,16 @@ def measure(
         synchronize(call.q.device)
         return time.perf_counter() - start
 
-    try:
-        with backend.unwatched(problem) as bare:
-            forms, seen = (bare, guard(bare)), bare if isinstance(backend, TorchBackend) else _opaque(bare)
-            peaks = [_peak_bytes(call, run, form) for form in (seen, guard(seen))]  # also the warm-up
-            rounds: list[list[float]] = []
-            while len(rounds) < MIN_ROUNDS or (len(rounds) < MAX_ROUNDS and sum(map(sum, rounds)) < ENOUGH_SECONDS):
-                rounds.append([run(form) for form in forms])
-    except Exception:  # the checks report it
-        if not is_usable(call.q.device):
-            raise
-        return None
-    finally:
-        notify(KERNEL_RETURNED)
-    off, on = map(min, zip(*rounds, strict=True))
-    return Cost(calls=1, seconds=round(off, 7), added_seconds=round(on - off, 7), added_bytes=peaks[1] - peaks[0])
+    with as_kernel(Answer(), call.q.device, notify), backend.unwatched(problem) as bare:
+        forms, seen = (bare, guard(bare)), bare if isinstance(backend, TorchBackend) else _opaque(bare)
+        peaks = [_peak_bytes(call, run, form) for form in (seen, guard(seen))]  # also the warm-up
+        rounds: list[list[float]] = []
+        while len(rounds) < MIN_ROUNDS or (len(rounds) < MAX_ROUNDS and sum(map(sum, rounds)) < ENOUGH_SECONDS):
+            rounds.append([run(form) for form in forms])
+        off, on = map(min, zip(*rounds, strict=True))
+        added_bytes = peaks[1] - peaks[0]
+        return [Cost(calls=1, seconds=round(off, 7), added_seconds=round(on - off, 7), added_bytes=added_bytes)]
+    return []
 
 
 def _opaque(attention: Attention) -> Attention:

@@ -7,14 +7,13 @@ from torch import Tensor
 
 from sdpa_cases.problem import Problem
 from sdpa_harness.backends.base import Answer, Backend, Declined
-from sdpa_harness.backends.devices import is_usable
 from sdpa_harness.oracle import dropout, invariants, memory
 from sdpa_harness.oracle.bits import same
 from sdpa_harness.oracle.compare import renamed
 from sdpa_harness.oracle.judge import Oracle, Verdict
 from sdpa_harness.oracle.subject import Subject
 from sdpa_harness.results.records import Finding
-from sdpa_harness.runner.calls import Caller, KernelRaised, Malformed
+from sdpa_harness.runner.calls import Caller, Malformed, ignoring_exceptions
 
 
 @functools.lru_cache(maxsize=1)  # the checks of one problem follow each other
@@ -41,7 +40,7 @@ def examine(
 
     subject = caller.subject()
     try:
-        changed = memory.changed_on_nan_memory(subject, outputs)
+        changed = _changed_in_a_second_call(subject, outputs)
         if unstable := memory.repeats(subject, outputs, changed):
             return [*findings, unstable], verdict
         if verdict is None:
@@ -64,6 +63,14 @@ def examine(
     return findings, verdict
 
 
+def _changed_in_a_second_call(subject: Subject, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    try:
+        with memory.nan_in_new_tensors():
+            return memory.changed_in_another_call(subject, outputs)
+    except Declined:  # oneDNN declines in deterministic mode, and the other invariants still apply to it.
+        return memory.changed_in_another_call(subject, outputs)
+
+
 def _blame_dropout_backward(findings: list[Finding]) -> list[Finding]:
     if any(finding.tensor == "out" for finding in findings):
         return findings
@@ -82,11 +89,8 @@ def _broken_invariants(subject: Subject, oracle: Oracle, verdict: Verdict, outpu
         found.append(invariants.weights_sum_to_one(subject, expectation))
     if out_is_right:
         found.append(invariants.hidden_keys_change_nothing(subject, oracle.operands, expectation))
-        try:
+        with ignoring_exceptions(subject.inputs.q.device):  # refusing NaN aloud does not hide it
             found.append(invariants.nan_reaches_the_output(subject, expectation))
-        except KernelRaised:  # refusing NaN aloud does not hide it
-            if not is_usable(subject.inputs.q.device):
-                raise
     return [finding for finding in found if finding]
 
 

@@ -20,6 +20,8 @@ import torch.fx.experimental.symbolic_shapes  # noqa: F401  autograd would impor
 from sdpa_harness.runner import service
 from sdpa_harness.runner.clock import Clock
 
+_FORK_IS_UNSAFE = sys.platform == "darwin"  # Apple's frameworks, Metal among them, do not work in a mere fork.
+
 
 def main(control_fd: int, clock_fd: int, spool_fd: int) -> NoReturn:
     """Answer a connection with the pid of a worker that serves it, and the next message with its exit code."""
@@ -29,7 +31,7 @@ def main(control_fd: int, clock_fd: int, spool_fd: int) -> NoReturn:
         while fds := socket.recv_fds(control, 1, 1)[1]:
             if (pid := os.fork()) == 0:
                 control.close()
-                _work(fds[0], Clock(clock_fd), spool_fd)
+                (_work_afresh if _FORK_IS_UNSAFE else work)(fds[0], clock_fd, spool_fd)
             os.close(fds[0])
             try:
                 control.sendall(b"%d\n" % pid)
@@ -47,14 +49,20 @@ def _reap(pid: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def _work(fd: int, clock: Clock, spool_fd: int) -> NoReturn:
+def _work_afresh(fd: int, clock_fd: int, spool_fd: int) -> NoReturn:
+    os.set_inheritable(fd, True)
+    program = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import work; work{fd, clock_fd, spool_fd}"
+    os.execv(sys.executable, [sys.executable, "-u", "-c", program])
+
+
+def work(fd: int, clock_fd: int, spool_fd: int) -> NoReturn:
     try:
         os.setpgid(0, 0)
         os.set_inheritable(fd, False)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         faulthandler.enable(sys.stderr, all_threads=False)
         faulthandler.register(signal.SIGUSR1, sys.stderr, all_threads=False, chain=True)  # says where it hangs
-        service.serve(Connection(fd), clock, spool_fd)
+        service.serve(Connection(fd), Clock(clock_fd), spool_fd)
     except BaseException:
         traceback.print_exc()
     finally:

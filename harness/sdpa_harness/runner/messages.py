@@ -71,7 +71,7 @@ class Check:
     case: Case
     backend: Target
     guard: Target | None = None
-    measured: bool = False  # whether to find the guard's cost
+    measured: bool = False  # whether a task for the guard's cost follows it
 
     @property
     def key(self) -> CheckKey:
@@ -99,6 +99,13 @@ class Task:
     function: str
     check: Check
     arguments: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True)
+class LastAnswer:
+    """That of a task which has left the device unusable, so that its process must be replaced."""
+
+    answer: Any
 
 
 @dataclass(frozen=True)

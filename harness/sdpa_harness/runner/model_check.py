@@ -14,18 +14,17 @@ from sdpa_cases import Case, models, noise
 from sdpa_cases.models.setting import Runnable
 from sdpa_cases.problem import Problem
 from sdpa_harness.backends.base import Answer, Declined, SdpaBackend
-from sdpa_harness.backends.devices import is_out_of_memory, is_usable, synchronize
 from sdpa_harness.capturing.describe import Described, describe
 from sdpa_harness.capturing.intercept import Call, intercepting
 from sdpa_harness.capturing.live import LiveCall, nonfinite_input
 from sdpa_harness.capturing.places import Places
-from sdpa_harness.errors import UsageError, one_line, storable
+from sdpa_harness.devices import device_fault, is_out_of_memory
+from sdpa_harness.errors import UsageError, one_line
 from sdpa_harness.guards.calls import Guard
-from sdpa_harness.results.records import Cost, Finding, ModelRun, Result, Status
-from sdpa_harness.runner import cost
-from sdpa_harness.runner.calls import KernelRaised, conventions_of
+from sdpa_harness.results.records import Finding, ModelRun, Result, Status
+from sdpa_harness.runner.calls import KernelRaised, as_kernel, conventions_of
 from sdpa_harness.runner.examination import wrong_kernel
-from sdpa_harness.runner.messages import KERNEL_RETURNED, KERNEL_STARTED, Check
+from sdpa_harness.runner.messages import Check
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ def _model(problem: Problem, device: torch.device) -> _Model | str:
     try:
         runnable = models.build(problem, device)
         with torch.no_grad(), intercepting(on_math):
-            under_math = runnable.run()
+            under_math = runnable.run().cpu().double()
     except ImportError as error:
         return f"needs pip install 'sdpa-harness[models]'. {one_line(error)}"
     except Exception as error:
@@ -60,6 +59,19 @@ def _model(problem: Problem, device: torch.device) -> _Model | str:
 def calls_in_model(problem: Problem, device: torch.device) -> list[Case]:
     model = _model(problem, device)
     return [] if isinstance(model, str) else model.calls
+
+
+def visit_calls(problem: Problem, device: torch.device, visit: Callable[[Call], None]) -> None:
+    """Runs a model that is known to run here under MATH, and shows each of its calls to `visit`."""
+
+    def on_math(call: Call) -> Tensor:
+        visit(call)
+        return _on_math(call)
+
+    model = _model(problem, device)
+    assert not isinstance(model, str)
+    with torch.set_grad_enabled(bool(problem.grads)), intercepting(on_math):
+        model.runnable.run()
 
 
 def _on_math(call: Call) -> Tensor:
@@ -80,7 +92,7 @@ def run_model_check(
         router.backward(model.runnable, out)
     if not router.findings and (not router.taken or router.backward_declined):
         return check.result(status="unsupported", reason=router.backward_declined or router.declined[0])
-    difference = float((out.detach().double() - model.under_math).abs().max() / model.under_math.abs().max())
+    difference = float((out.detach().cpu().double() - model.under_math).abs().max() / model.under_math.abs().max())
     kinds = {finding.kind for finding in router.findings}
     status: Status = "fail" if kinds - {"exception"} else "error" if kinds else "pass"
     return check.result(
@@ -89,7 +101,6 @@ def run_model_check(
         kernel="+".join(sorted(router.kernels)) or None,
         ratio=_stored(router.ratio),
         model=ModelRun(calls=router.taken, declined=len(router.declined), difference=_stored(difference)),
-        cost=Cost.total(router.costs),
     )
 
 
@@ -118,7 +129,6 @@ class _Router:
         self.declined: list[str] = []
         self.backward_declined: str | None = None
         self.kernels: set[str] = set()
-        self.costs: list[Cost] = []
         self.taken, self.ratio = 0, 0.0
 
     def __call__(self, call: Call) -> Tensor:
@@ -141,7 +151,7 @@ class _Router:
             with self._timed():
                 out = live.call.on(self._guard(attention) if self._guard else attention)
         except Declined as refusal:
-            self.declined.append(storable(str(refusal)))
+            self.declined.append(str(refusal))
             return _on_math(call)
         except _Raised as raised:
             self.taken += 1
@@ -156,9 +166,6 @@ class _Router:
             if self._backend.support.gradients:
                 hear(described, [Finding("type", "out has no gradient", tensor="out")], math.inf)
             self.backward_declined = "its output has no gradient"
-        if self._guard and self._check.measured:
-            apart = call.mapped(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad))
-            self.costs += filter(None, [cost.measure(self._backend, self._guard, problem, apart, self._notify)])
         return out
 
     def backward(self, runnable: Runnable, out: Tensor) -> None:
@@ -167,24 +174,22 @@ class _Router:
             with self._timed():
                 self._backend.backward(out, dict(runnable.model.named_parameters()), grad_out)
         except Declined as refusal:
-            self.backward_declined = storable(str(refusal))
+            self.backward_declined = str(refusal)
         except _Raised as raised:
             self.findings.append(Finding("exception", f"the backward raised {raised}"))
 
     @contextlib.contextmanager
     def _timed(self) -> Iterator[None]:
-        self._notify(KERNEL_STARTED)
+        answer = Answer()
         try:
-            yield
-            synchronize(self._device)
-        except Declined:
-            raise
-        except (Exception, SystemExit) as error:
-            if is_out_of_memory(error) or not is_usable(self._device):
-                raise KernelRaised(error, Answer()) from None
-            raise _Raised(one_line(error)) from None
-        finally:
-            self._notify(KERNEL_RETURNED)
+            with as_kernel(answer, self._device, self._notify):
+                yield
+        except KernelRaised as raised:
+            if is_out_of_memory(raised.error) or device_fault(self._device):
+                raise
+            raise _Raised(one_line(raised.error)) from None
+        if answer.declined is not None:
+            raise Declined(answer.declined)
 
 
 class _Raised(Exception):

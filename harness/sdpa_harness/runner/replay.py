@@ -8,7 +8,7 @@ import torch
 from sdpa_cases import Case
 from sdpa_cases.problem import Problem
 from sdpa_harness.backends.base import Answer, Backend, Stage
-from sdpa_harness.backends.devices import is_out_of_memory, is_usable, synchronize
+from sdpa_harness.devices import device_fault, is_out_of_memory, synchronize
 from sdpa_harness.errors import one_line
 from sdpa_harness.oracle.compare import renamed
 from sdpa_harness.oracle.judge import Oracle
@@ -43,7 +43,7 @@ def captured(launch: Callable[[], None], device: torch.device) -> Callable[[], N
         with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):  # a failed capture leaves its stream on
             launch()
     except RuntimeError as error:
-        if is_out_of_memory(error) or not is_usable(device):
+        if is_out_of_memory(error) or device_fault(device):
             raise
         raise _NotCapturable(one_line(error)) from None
     return graph.replay

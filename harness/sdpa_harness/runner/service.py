@@ -12,13 +12,14 @@ from multiprocessing.connection import Connection
 import torch
 
 from sdpa_cases import CaseError, captured
-from sdpa_harness.backends.devices import open_device
+from sdpa_harness.backends.switches import restore_switches
+from sdpa_harness.devices import device_fault, open_device
 from sdpa_harness.errors import HarnessError, HarnessFault, UsageError
 from sdpa_harness.runner import spool
 from sdpa_harness.runner.check import run_check
 from sdpa_harness.runner.clock import Clock
 from sdpa_harness.runner.loading import load_backend
-from sdpa_harness.runner.messages import Batch, Check, Context, MoreTime, SurveyRequest, Task
+from sdpa_harness.runner.messages import Batch, Check, Context, LastAnswer, MoreTime, SurveyRequest, Task
 from sdpa_harness.runner.survey import survey
 
 _open_device = functools.cache(open_device)
@@ -40,12 +41,13 @@ def serve(connection: Connection, clock: Clock, spool_fd: int) -> None:
             return survey(request, device)
         if isinstance(request, Task):
             begin(request.check)
-            return pkgutil.resolve_name(request.function)(request.check, device, clock.notify, *request.arguments)
+            return _perform(request, device, clock)
         deadline = time.monotonic() + _BATCH_SECONDS
         for number, check in enumerate(request.checks, 1):
             begin(check)
             result = run_check(check, device, clock.notify)
-            if result.status not in _UNEVENTFUL or number == len(request.checks) or time.monotonic() > deadline:
+            parent_must_act = result.status not in _UNEVENTFUL or check.measured
+            if parent_must_act or number == len(request.checks) or time.monotonic() > deadline:
                 break
             spool.put(spool_fd, result)
         return result
@@ -65,6 +67,17 @@ def serve(connection: Connection, clock: Clock, spool_fd: int) -> None:
             except Exception:
                 reply = HarnessFault(traceback.format_exc())
             connection.send(reply)
+
+
+def _perform(task: Task, device: torch.device, clock: Clock) -> object:
+    restore_switches(load_backend(task.check.backend).support.conventions.precision)
+    answer = None
+    try:
+        answer = pkgutil.resolve_name(task.function)(task.check, device, clock.notify, *task.arguments)
+    except Exception:
+        if not device_fault(device):
+            raise
+    return LastAnswer(answer) if device_fault(device) else answer
 
 
 def _adopt(context: Context, last_environ: dict[str, str]) -> None:

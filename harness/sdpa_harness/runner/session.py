@@ -13,7 +13,7 @@ from sdpa_harness.results.known_issues import load_known_issues, mark_known
 from sdpa_harness.results.policy import Policy
 from sdpa_harness.results.records import FAILURES, CheckKey, Environment, Result, RunHeader
 from sdpa_harness.runner.confirm import Confirmer
-from sdpa_harness.runner.messages import Check, Survey, SurveyRequest, Target
+from sdpa_harness.runner.messages import Check, Survey, SurveyRequest, Target, Task
 from sdpa_harness.runner.pool import by_problem, run_checks
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.worker import DEFAULT_TIMEOUT, Worker
@@ -171,7 +171,14 @@ class Session:
         return {case.id for case in plain[:: 1 + len(plain) // (MEASURED_REAL_CASES if real else MEASURED_CASES)]}
 
     def run_on(self, worker: Worker, checks: Sequence[Check]) -> Iterator[Result]:
-        return (self._settled(worker, *ran) for ran in worker.run_all(checks))
+        unanswered: set[CheckKey] = set()  # A guard's cost needs an answer with the guard and one without it.
+        for check, result, history in worker.run_all(checks):
+            result = self._settled(worker, check, result, history)
+            if result.status not in ("pass", "fail"):
+                unanswered.add(check.key)
+            elif check.measured and check.key.unguarded() not in unanswered:
+                result.cost = worker.perform(Task("sdpa_harness.runner.cost:of_check", check))
+            yield result
 
     def _settled(self, worker: Worker, check: Check, result: Result, history: Sequence[Case]) -> Result:
         mark_known(result, self.plan.policy.known_issues)

@@ -6,8 +6,9 @@ import torch
 
 from sdpa_harness import guards
 from sdpa_harness.backends import LIBRARIES
-from sdpa_harness.backends.devices import like_devices
-from sdpa_harness.backends.environment import describe_environment
+from sdpa_harness.backends.environment import describe_environment, require_chosen_kernels
+from sdpa_harness.backends.switches import restore_switches
+from sdpa_harness.devices import like_devices
 from sdpa_harness.oracle.fingerprints import reference_fingerprints
 from sdpa_harness.runner.guard_plan import guarded_cases
 from sdpa_harness.runner.loading import load_backend, load_guard
@@ -19,6 +20,8 @@ def survey(request: SurveyRequest, device: torch.device) -> Survey:
     chosen = list(map(Target, guards.BUILT_IN) if request.guards is None else request.guards)
     for target in chosen:
         load_guard(target)
+    restore_switches(None)  # as the checks have them
+    require_chosen_kernels(device)
     environment = describe_environment(device)
     packages = {package for name in backends.keys() & LIBRARIES.keys() for package in LIBRARIES[name].packages}
     environment.details |= _versions(packages) if packages else {}

@@ -18,7 +18,7 @@ from sdpa_cases import Case
 from sdpa_harness.errors import HarnessError, HarnessFault, UsageError
 from sdpa_harness.results.records import FAILURES, Finding, Result
 from sdpa_harness.runner import clock, spool
-from sdpa_harness.runner.messages import Batch, Check, Context, Survey, SurveyRequest, Task
+from sdpa_harness.runner.messages import Batch, Check, Context, LastAnswer, Survey, SurveyRequest, Task
 
 DEFAULT_TIMEOUT = 60.0
 OWN_WORK_SECONDS = 1800.0  # for imports and references, which a kernel's timeout does not cover
@@ -122,8 +122,14 @@ class Worker:
 
     def perform(self, task: Task) -> Any:
         """The task's answer, or None if it cost the process."""
-        with contextlib.suppress(_Lost):
-            return self._ask(task)
+        try:
+            answer = self._ask(task)
+        except _Lost:
+            return None
+        if isinstance(answer, LastAnswer):
+            self.retire_process()
+            return answer.answer
+        return answer
 
     def interrupt(self) -> None:
         """End the server and its worker. Safe to call while another thread waits in run()."""

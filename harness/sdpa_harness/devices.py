@@ -1,0 +1,101 @@
+"""The device under test: choosing it, what it can hold, and whether it still works."""
+
+from typing import Any
+
+import torch
+
+from sdpa_harness.errors import UsageError, one_line
+
+HOST = torch.device("cpu")
+
+# Outside the CUDA allocator, a failed allocation is a plain RuntimeError.
+_PLAIN_OUT_OF_MEMORY = ("DefaultCPUAllocator", "backend out of memory", "error: out of memory", "STATUS_ALLOC_FAILED")
+
+
+def device_module(device_type: str) -> Any:
+    """Such as torch.cuda. None for a type that no installed extension provides."""
+    return getattr(torch, device_type, None)
+
+
+def accelerator() -> str | None:
+    """The type of the accelerator that torch can use here, if there is one."""
+    if hasattr(torch, "accelerator"):
+        return str(torch.accelerator.current_accelerator()) if torch.accelerator.is_available() else None
+    types = (torch._C._get_privateuse1_backend_name(), "cuda", "xpu", "mps")  # torch before 2.6 has no one answer
+    modules = {name: torch.backends.mps if name == "mps" else device_module(name) for name in types}
+    return next((name for name, module in modules.items() if module and module.is_available()), None)
+
+
+def _can_be_several(device: torch.device) -> bool:
+    return hasattr(device_module(device.type), "get_device_name")
+
+
+def like_devices(device: torch.device) -> list[int]:
+    """The chips that a name with no index stands for: those of the first one's model, since a run has one platform."""
+    if device.index is not None or not _can_be_several(device):
+        return [device.index or 0]
+    module = device_module(device.type)
+    models = [module.get_device_name(index) for index in range(module.device_count())]
+    return [index for index, model in enumerate(models) if model == models[0]] or [0]
+
+
+def open_device(name: str | None, slot: int = 0) -> torch.device:
+    """The named device, or else the accelerator, made current. Workers take its chips in turn, by their `slot`."""
+    name = name or accelerator() or "cpu"
+    try:
+        device = torch.device(name)
+        if _can_be_several(device):
+            indices = like_devices(device)
+            device_module(device.type).set_device(indices[slot % len(indices)])
+        torch.ones(1, device=device).item()
+    except Exception as error:  # torch raises a different type for each kind of missing device
+        found = accelerator()
+        chips = [f"{found}:{index}" for index in range(device_module(found).device_count())] if found else []
+        choices = ", ".join(["cpu", *chips])
+        raise UsageError(f"cannot use the device {name!r} ({one_line(error)[:120]}); choose from {choices}") from None
+    return device
+
+
+def why_not_held(dtype: torch.dtype, device: torch.device) -> str | None:
+    """Why the device cannot compute in this dtype. MPS refuses float64, and Ascend replaces it with float32."""
+    try:
+        held = torch.empty(1, dtype=dtype, device=device).fill_(1).dtype
+    except (TypeError, RuntimeError) as error:
+        if is_out_of_memory(error) or device_fault(device):
+            raise
+        return one_line(error)
+    return None if held == dtype else f"{device} turns {dtype} into {held}"
+
+
+def reference_device(device: torch.device) -> torch.device:
+    """Where the float64 reference is computed. Beyond CUDA and ROCm, float64 is missing, emulated or patchy."""
+    return device if device.type == "cuda" and not why_not_held(torch.float64, device) else HOST
+
+
+def synchronize(device: torch.device) -> None:
+    module = device_module(device.type)
+    if device.index is None or device.type == "mps":
+        module.synchronize()
+    else:
+        module.synchronize(device)
+
+
+def raise_pending_errors(device: torch.device) -> None:
+    """Called after a kernel, so that its fault is raised by its own check."""
+    if device.type != "cpu":
+        torch.ones(1, device=device)  # A launch that failed unchecked is reported by the next one, and not by waiting.
+    synchronize(device)
+
+
+def device_fault(device: torch.device) -> str | None:
+    """The error that has ended the device's context, if one has. Every later call raises it again."""
+    try:
+        synchronize(device)
+    except RuntimeError as error:
+        return one_line(error)
+    return None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    plain = isinstance(error, RuntimeError) and any(text in str(error) for text in _PLAIN_OUT_OF_MEMORY)
+    return plain or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)

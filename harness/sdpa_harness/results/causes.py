@@ -1,0 +1,37 @@
+"""Tells one error or crash from another, by the words of its message that do not depend on the case."""
+
+import re
+
+from sdpa_harness.results.records import Finding
+
+_KINDS = ("exception", "crash", "not_capturable")
+_MAX_LENGTH = 160
+_ERROR = re.compile(r"(?P<context>.*?(?: raised| unusable[^:]*:) )(?P<error>\w.*)")
+_DTYPE = r"\b(?:torch\.|c10::)?(?:b?float\d*|half|double(?! free)|bf16|fp(?:16|32|64))\b"
+# The same error quotes other paths, dtypes, addresses, sizes and shapes on another case.
+_PARTICULARS = [
+    (re.compile(r"(?<![\w/:])(?:/[\w.+-]+){2,}"), "<path>"),
+    (re.compile(_DTYPE, re.IGNORECASE), "<dtype>"),
+    (re.compile(r"\b0x[0-9a-f]+|(?<![\w#])-?\d+(?:[.x]\d+|e[-+]?\d+)*"), "#"),
+    (re.compile(r"#(?:, ?#)*(?:,(?=\)))?"), "#"),
+]
+
+
+def without_particulars(error: str) -> str:
+    for pattern, placeholder in _PARTICULARS:
+        error = pattern.sub(placeholder, error)
+    return error[:_MAX_LENGTH]
+
+
+def raised_error(finding: Finding) -> str | None:
+    """The exception behind a finding, from its type on, without particulars."""
+    parts = _ERROR.match(finding.message) if finding.kind in _KINDS else None
+    return without_particulars(parts["error"]) if parts else None
+
+
+def cause(finding: Finding) -> str | None:
+    """Equal for two findings of the same error or crash. None for other kinds, and where a baseline kept no words."""
+    if finding.kind not in _KINDS or finding.message == finding.kind:
+        return None
+    parts = _ERROR.match(finding.message)
+    return parts["context"] + without_particulars(parts["error"]) if parts else finding.message
