@@ -179,3 +179,12 @@ def test_a_kernel_that_writes_to_its_inputs_does_not_spoil_the_next_check_of_the
 
 def test_an_output_whose_memory_does_not_hold_its_values_is_judged_by_its_values():
     assert check_here(lambda query, key, value: torch._neg_view(-correct(query, key, value))).status == "pass"
+
+
+def test_every_call_of_a_check_has_the_cases_own_strides():
+    def minds_its_layout(query, key, value):
+        assert (query.stride(), value.storage_offset() % 2) == ((128, 1, 8, 1), 1)
+        return correct(query, key, value)
+
+    axes = {"heads": 8, "q_len": 16, "head_dim": 1, "q_layout": "bshd", "v_layout": "misaligned", "grads": "qkv"}
+    assert check_here(minds_its_layout, **axes).status == "pass"

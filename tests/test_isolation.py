@@ -126,3 +126,14 @@ def test_an_interrupted_run_keeps_its_results_and_leaves_no_process(cli, tmp_pat
     run = read_run(results)
     assert process.returncode == (-how if how == signal.SIGKILL else 2)
     assert ([result.status for result in run.results], run.header.complete) == (["pass"], False)
+
+
+def test_a_guard_that_keeps_a_kernel_from_segfaulting_is_needed(cli, tmp_path):
+    (tmp_path / "fragile.py").write_text(
+        "import ctypes, mine\n"
+        "def kernel(q, k, v):\n"
+        "    return mine.correct(q, k, v) if v.is_contiguous() else ctypes.string_at(0)\n"
+    )
+    case = Case.of(v_layout="bshd").id
+    done = cli("run", "--case", case, "--backend", "fragile:kernel", "--gate", "contiguous-qkv", "--out", "out")
+    assert (done.returncode, [each.status for each in read_run(tmp_path / "out").results]) == (0, ["crash", "pass"])

@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -62,6 +64,20 @@ LIBRARY_TRIGGERS = {
     "xla-fp64-softmax-in-fp32": "fp64-b2-h3-lq9-lk21-d16",
     "xla-empty-rows-give-nan": f"{SMALL}-mask:dead_rows-mtype:additive",
 }
+GPU_TRIGGERS = {
+    "efficient-mask-key-dim-1-raises": f"{SMALL}-mask:all-mtype:additive-mshape:q1",
+    "efficient-fp32-mask-raises": "fp16-b2-h3-lq9-lk21-d16-mask:holes-mtype:fp32",
+    "efficient-unaligned-input-raises": f"{SMALL}-k:odd_rows",
+    "efficient-mask-only-gradient-raises": f"{SMALL}-mask:holes-mtype:additive-grad:m",
+    "efficient-mask-only-gradient-faults": "fp32-b1-h1-lq9-lk21-d16-mask:holes-mtype:additive-grad:m",
+    "efficient-saved-mask-loses-padding": f"{SMALL}-mask:holes-mtype:additive-grad:qkv-autograd:save_on_cpu",
+    "flash-head-dim-1-raises": "fp16-b2-h4-lq9-lk9-d1-q:36x1x4x4",
+    "gpu-padding-row-gradients": f"{SMALL}-mask:dead_rows-mtype:additive-fill:-1e9-grad:qkv",
+    "gpu-accepts-mask-with-causal": f"{SMALL}-mask:holes-invalid:causal_mask",
+    "cudnn-1d-mask-raises": "fp16-b2-h3-lq9-lk21-d16-mask:holes-mshape:k",
+    "gpu-zero-key-heads-crash": "fp16-b2-h3-lq9-lk21-d16-invalid:no_kv_heads",
+    "cudnn-bool-mask-fill-is-finite": "fp16-b2-h3-lq9-lk21-d16-mask:dead_rows",
+}
 OWN_ISSUE = """
 schema = 1
 [[issue]]
@@ -85,7 +101,7 @@ def worker():
         yield worker
 
 
-@pytest.mark.parametrize("issue_id", SHIPPED)
+@pytest.mark.parametrize("issue_id", [each for each in SHIPPED if each not in GPU_TRIGGERS])
 def test_the_harness_sees_an_issue_exactly_when_plain_torch_does(issue_id, worker, program, tmp_path):
     (tmp_path / "repro.py").write_text(SHIPPED[issue_id].reproduction)
     backend = "default" if issue_id in TRIGGERS else SHIPPED[issue_id].backends[0]
@@ -99,6 +115,26 @@ def test_the_harness_sees_an_issue_exactly_when_plain_torch_does(issue_id, worke
     assert (issue_id in {finding.known for finding in result.findings}) == bool(plain.returncode)
 
 
+@pytest.fixture(scope="module")
+def gpu_worker():
+    with closing(Worker("cuda", threads=1, timeout=60)) as worker:
+        yield worker
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("issue_id", GPU_TRIGGERS)
+def test_on_a_gpu_the_harness_sees_an_issue_exactly_when_plain_torch_does(issue_id, gpu_worker):
+    issue = SHIPPED[issue_id]
+    result = gpu_worker.run(Check(Case.from_id(GPU_TRIGGERS[issue_id]), Target(issue.backends[0])))
+    if result.status == "unsupported":
+        pytest.skip(result.reason)
+    plain = subprocess.run([sys.executable, "-c", issue.reproduction], capture_output=True, text=True)
+    assert plain.returncode <= 0 or "AssertionError" in plain.stderr
+    issues = [issue for issue in SHIPPED.values() if issue.applies_in(describe_environment(torch.device("cuda")))]
+    assert known(result, issues) or result.status == "pass"
+    assert (issue_id in {finding.known for finding in result.findings}) == bool(plain.returncode)
+
+
 @pytest.mark.parametrize(
     ("trait", "has_it", "lacks_it"),
     [
@@ -106,6 +142,8 @@ def test_the_harness_sees_an_issue_exactly_when_plain_torch_does(issue_id, worke
         ("empty_rows", {"mask": "lower_right", "kv_len": 16}, {"mask": "lower_right", "kv_len": 17}),
         ("rows_overlap", {"v_layout": "overlapping"}, {"v_layout": "swapped"}),
         ("backward_of_sliding_rows", {"k_layout": "overlapping", "grads": "q"}, {"k_layout": "overlapping"}),
+        ("unaligned_input", {"v_layout": "odd_rows"}, {"v_layout": "aligned16"}),
+        ("unaligned_input", {"mask": "all", "mask_type": "additive", "mask_layout": "misaligned"}, {"mask": "all"}),
         ("mask_broadcasts_keys", {"mask": "all", "mask_shape": "q1"}, {"mask": "all", "mask_shape": "1k"}),
     ],
 )

@@ -9,6 +9,7 @@ from builders import check_here, kinds
 from sdpa_cases import Case, CaseError, suite
 from sdpa_cases.values import values
 from sdpa_harness import backends
+from sdpa_harness.backends.environment import describe_environment
 from sdpa_harness.diagnose.diagnosis import diagnose
 from sdpa_harness.diagnose.explain import explanation
 from sdpa_harness.oracle.conventions import Conventions
@@ -116,6 +117,8 @@ def test_xla_lowers_to_cudnns_custom_call(monkeypatch, axes, call):
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["xla", "xla-cudnn", "flex", "compiled"])
 def test_on_a_gpu(backend):
+    if describe_environment(torch.device("cuda")).is_stand_in:
+        pytest.skip("the stand-in GPU runs no compiled kernel")
     result = check_here(backend, device="cuda", dtype="bf16", q_len=128, head_dim=64, causal=True, grads="qkv")
     if result.status == "unsupported":
         pytest.skip(result.reason)

@@ -1,21 +1,25 @@
 """Runs the workflows' own scripts, on the CPU and a tiny suite."""
 
+import datetime
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 ROOT = Path(__file__).parent.parent
 WORKFLOWS = {path.stem: yaml.safe_load(path.read_text()) for path in (ROOT / ".github/workflows").glob("*.yml")}
+CHOOSE, VERIFY = "Choose the newest wheels", "Verify that this leg is what its name says"
 SCRIPTS = {
     (name, step["name"]): step["run"]
     for name, workflow in WORKFLOWS.items()
     for job in workflow["jobs"].values()
-    for step in job["steps"]
-    if "sdpa-harness " in step.get("run", "") or step.get("name") == "Summarize"
+    for step in job.get("steps", ())
+    if "sdpa-harness " in step.get("run", "") or step.get("name") in ("Summarize", CHOOSE)
 }
 
 
@@ -41,7 +45,8 @@ def step(tmp_path):
 
 
 def test_no_step_calls_the_harness_untested():
-    tested = {"pr": ["Check", "Summarize"], "pr-comment": ["Render"], "nightly": ["Check", "Merge", "Report"]}
+    nightly = [CHOOSE, VERIFY, "Check", "Merge", "Report"]
+    tested = {"pr": ["Check", "Summarize"], "pr-comment": ["Render"], "nightly": nightly}
     assert SCRIPTS.keys() == {(workflow, name) for workflow, names in tested.items() for name in names}
 
 
@@ -76,3 +81,42 @@ def test_a_night(step, tmp_path):
     assert [step("nightly", "Merge", RUNS="cpu-stable"), step("nightly", "Report")] == [0, 0]
     assert "# SDPA harness: OK" in (tmp_path / "summary.md").read_text()
     assert not (tmp_path / "baselines").exists()
+
+
+@pytest.mark.parametrize(("kind", "wheels"), [("rocm", "rocm10.0"), ("cuda", "cu132")])
+def test_a_leg_takes_the_newest_wheels_that_pytorch_builds(step, tmp_path, kind, wheels):
+    versions = {"cpu": "", "cu126": "12.6", "cu132": "13.2", "rocm10.0": "10.0", "rocm7.14": "7.14"}
+    kinds = {"cp": "cpu", "cu": "cuda", "ro": "rocm"}
+    builds = [
+        {"desired_cuda": name, "gpu_arch_type": kinds[name[:2]], "gpu_arch_version": number, "stable_version": "2.14.1"}
+        for name, number in versions.items()
+    ]
+    assert step("nightly", CHOOSE, BUILDS=json.dumps({"include": builds}), KIND=kind, GITHUB_ENV="env") == 0
+    assert (tmp_path / "env").read_text().split() == [f"WHEELS={wheels}", "LATEST=2.14.1"]
+
+
+def test_a_leg_reads_its_platform_and_torch_from_the_harness(step):
+    latest, _, wheels = torch.__version__.partition("+")
+    leg = {"DEVICE": "cpu", "WHEELS": wheels, "LATEST": latest}
+    assert [step("nightly", VERIFY, **leg, RUN=name) for name in ("cpu-stable", "cuda-stable")] == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("run", "platform", "version", "code"),
+    [
+        ("rocm-ck-stable", "rocm-gfx942-ck", "2.14.1+rocm7.14", 0),
+        ("rocm-ck-stable", "rocm-gfx942", "2.14.1+rocm7.14", 2),
+        ("rocm-aotriton-stable", "rocm-gfx90a", "2.14.1+rocm7.14", 0),
+        ("rocm-aotriton-stable", "rocm-gfx942-ck", "2.14.1+rocm7.14", 2),
+        ("rocm-aotriton-stable", "rocm-gfx942", "2.13.0+rocm7.14", 2),
+        ("rocm-aotriton-stable", "rocm-gfx942", "2.14.1+rocm7.2", 2),
+        ("rocm-aotriton-nightly", "rocm-gfx942", "2.15.0.dev{today}+rocm7.14", 0),
+        ("rocm-aotriton-nightly", "rocm-gfx942", "2.15.0.dev20260828+rocm7.14", 2),
+        ("rocm-aotriton-nightly", "rocm-gfx942", "2.14.1+rocm7.14", 2),
+        ("cuda-stable", "rocm-gfx942", "2.14.1+rocm7.14", 2),
+    ],
+)
+def test_a_leg_fails_unless_it_has_what_its_name_says(step, tmp_path, run, platform, version, code):
+    version = version.format(today=f"{datetime.date.today():%Y%m%d}")
+    (tmp_path / "sdpa-harness").write_text(f"#!/bin/sh\necho 'Backends on cuda ({platform}), torch {version}'\n")
+    assert step("nightly", VERIFY, DEVICE="cuda", RUN=run, WHEELS="rocm7.14", LATEST="2.14.1") == code

@@ -13,7 +13,17 @@ env:
   RUNS: cuda-stable cuda-nightly rocm-aotriton-stable rocm-aotriton-nightly rocm-ck-stable rocm-ck-nightly
 
 jobs:
+  # PyTorch moves to a new ROCm or CUDA every few months, and an abandoned index keeps serving old wheels.
+  stable-builds:
+    uses: pytorch/test-infra/.github/workflows/generate_binary_build_matrix.yml@main
+    with: { channel: release }
+  nightly-builds:
+    needs: stable-builds # The two share a concurrency group, so one would cancel the other.
+    uses: pytorch/test-infra/.github/workflows/generate_binary_build_matrix.yml@main
+    with: { channel: nightly }
+
   shard:
+    needs: [stable-builds, nightly-builds]
     strategy:
       fail-fast: false
       matrix:
@@ -21,9 +31,9 @@ jobs:
         torch: [stable, nightly]
         shard: [1, 2, 3, 4]
         include:
-          - { target: cuda, runner: cuda, wheels: cu130, ck: "0", required: efficient flash cudnn }
-          - { target: rocm-aotriton, runner: rocm, wheels: rocm7.2, ck: "0", required: efficient flash }
-          - { target: rocm-ck, runner: rocm, wheels: rocm7.2, ck: "1", required: efficient flash }
+          - { target: cuda, runner: cuda, ck: "0", required: efficient flash cudnn }
+          - { target: rocm-aotriton, runner: rocm, ck: "0", required: efficient flash }
+          - { target: rocm-ck, runner: rocm, ck: "1", required: efficient flash }
     runs-on: [self-hosted, "${{ matrix.runner }}"]
     timeout-minutes: 120
     env:
@@ -36,15 +46,45 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+      - name: Choose the newest wheels
+        env:
+          BUILDS: ${{ matrix.torch == 'nightly' && needs.nightly-builds.outputs.matrix || needs.stable-builds.outputs.matrix }}
+          KIND: ${{ matrix.runner }}
+        run: |
+          python3 - >> "$GITHUB_ENV" <<'END'
+          import json, os, re
+          builds = [each for each in json.loads(os.environ["BUILDS"])["include"] if each["gpu_arch_type"] == os.environ["KIND"]]
+          build = max(builds, key=lambda each: [int(part) for part in each["gpu_arch_version"].split(".")])
+          for name, key in (("WHEELS", "desired_cuda"), ("LATEST", "stable_version")):
+              print(f"{name}={re.fullmatch('[a-z0-9.]+', build[key])[0]}")
+          END
       - name: Install
         env:
-          INDEX: https://download.pytorch.org/whl/${{ matrix.torch == 'nightly' && 'nightly/' || '' }}${{ matrix.wheels }}
+          INDEX: https://download.pytorch.org/whl/${{ matrix.torch == 'nightly' && 'nightly/' || '' }}${{ env.WHEELS }}
           PIP_PRE: ${{ matrix.torch == 'nightly' }}
         run: |
           python3 -m venv --clear "$RUNNER_TEMP/venv"
           "$RUNNER_TEMP/venv/bin/pip" install torch --index-url "$INDEX"
           PIP_PRE=false "$RUNNER_TEMP/venv/bin/pip" install .
           echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
+      - name: Verify that this leg is what its name says
+        run: |
+          found=$(sdpa-harness list backends --device "$DEVICE")
+          [[ $found =~ \(([^\)]+)\),\ torch\ ([^[:space:]]+) ]]
+          platform=${BASH_REMATCH[1]} torch=${BASH_REMATCH[2]}
+          refuse() { echo "::error::$RUN has torch $torch on $platform, and needs $1"; exit 2; }
+          case $RUN in
+            cuda-*) [[ $platform =~ ^cuda-sm[0-9]+$ ]] || refuse "an NVIDIA GPU" ;;
+            rocm-aotriton-*) [[ $platform =~ ^rocm-gfx[0-9a-f]+$ ]] || refuse "ROCm with AOTriton" ;;
+            rocm-ck-*) [[ $platform =~ ^rocm-gfx[0-9a-f]+-ck$ ]] || refuse "ROCm with CK" ;;
+          esac
+          [[ $torch == *+"$WHEELS"* ]] || refuse "a $WHEELS build"
+          if [[ $RUN == *-nightly ]]; then
+            [[ $torch =~ dev([0-9]{8}) && ${BASH_REMATCH[1]} -ge $(date -d '7 days ago' +%Y%m%d) ]] ||
+              refuse "a nightly of the last 7 days"
+          else
+            [[ $torch == "$LATEST"+* ]] || refuse "the latest release, $LATEST"
+          fi
       - name: Check
         run: |
           required=()

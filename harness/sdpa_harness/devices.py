@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from sdpa_harness.errors import UsageError, one_line
+from sdpa_harness.errors import UsageError, one_line, storable
 
 HOST = torch.device("cpu")
 
@@ -92,7 +92,7 @@ def device_fault(device: torch.device) -> str | None:
     try:
         synchronize(device)
     except RuntimeError as error:
-        return one_line(error)
+        return storable(f"{type(error).__name__}: {error}".partition("\n")[0])  # General advice follows that line.
     return None
 
 

@@ -129,7 +129,7 @@ class SdpaBackend(Backend):
         if inputs.grad_out is not None and isinstance(out, torch.Tensor) and out.shape == inputs.grad_out.shape:
             if interleave:
                 with contextlib.suppress(Declined):
-                    attention(-inputs.q, inputs.k, -inputs.v, **inputs.options)
+                    attention(_negated(inputs.q), inputs.k, _negated(inputs.v), **inputs.options)
             answer.outputs.update(self.backward(out, inputs.leaves, inputs.grad_out))
 
     def backward(self, out: torch.Tensor, leaves: dict[str, torch.Tensor], grad_out: torch.Tensor) -> dict[str, Any]:
@@ -138,6 +138,12 @@ class SdpaBackend(Backend):
         # Unlike .backward(), this returns each gradient as the kernel made it.
         gradients = torch.autograd.grad(out, list(leaves.values()), grad_out, allow_unused=True, materialize_grads=True)
         return dict(zip(leaves, gradients, strict=True))
+
+
+def _negated(view: torch.Tensor) -> torch.Tensor:
+    """In the very same layout. `-view` has other strides, on which a kernel could fail for another reason."""
+    memory = view.detach().as_strided((view.untyped_storage().nbytes() // view.element_size(),), (1,), 0)
+    return (-memory).as_strided(view.shape, view.stride(), view.storage_offset()).requires_grad_(view.requires_grad)
 
 
 def _differentiate_functionally(attention: Attention, inputs: Inputs, answer: Answer) -> None:

@@ -34,4 +34,4 @@ def cause(finding: Finding) -> str | None:
     if finding.kind not in _KINDS or finding.message == finding.kind:
         return None
     parts = _ERROR.match(finding.message)
-    return parts["context"] + without_particulars(parts["error"]) if parts else finding.message
+    return without_particulars(parts["context"]) + without_particulars(parts["error"]) if parts else finding.message

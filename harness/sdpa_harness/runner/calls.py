@@ -106,16 +106,19 @@ class Caller:
         self.conventions = conventions_of(backend, guard, self.problem)
         self._forward_inputs = replace(self.inputs, grad_out=None)
         self._tensor_device = self.inputs.q.device  # with its index
+        self._kernel: str | None = None  # that the last call reached
 
     def answer(
         self, *, backward: bool = True, reseed: bool = True, interleave: bool = False, watched: bool = True
     ) -> Answer:
-        answer, inputs = Answer(watched=watched), self.inputs if backward else self._forward_inputs
+        answer = Answer(watched=watched, kernel=None if watched else self._kernel)
+        inputs = self.inputs if backward else self._forward_inputs
         if reseed and self.problem.dropout:
             # torch.manual_seed formats a stack trace for each accelerator that is not in use.
             (torch.default_generator if self._device.type == "cpu" else torch).manual_seed(self.problem.seed)
         with as_kernel(answer, self._device, self._notify):
             self._backend.run(self.problem, inputs, self._guard, answer, interleave=interleave)
+        self._kernel = answer.kernel
         return answer
 
     def well_formed(self, answer: Answer) -> tuple[dict[str, Tensor], list[Finding]]:

@@ -18,4 +18,5 @@ class AfterTorch:
         importlib.import_module("stand_in.setup")
 
 
-sys.meta_path.insert(0, AfterTorch())
+# Other import hooks, such as that of `capture`, come first and ask this one.
+sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), AfterTorch())
