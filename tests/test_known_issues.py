@@ -77,6 +77,7 @@ GPU_TRIGGERS = {
     "cudnn-1d-mask-raises": "fp16-b2-h3-lq9-lk21-d16-mask:holes-mshape:k",
     "gpu-zero-key-heads-crash": "fp16-b2-h3-lq9-lk21-d16-invalid:no_kv_heads",
     "cudnn-bool-mask-fill-is-finite": "fp16-b2-h3-lq9-lk21-d16-mask:dead_rows",
+    "cudnn-bool-mask-leaks-large-scores": "fp16-b2-h3-lq21-lk21-d16-values:overflow-mask:lower",
 }
 OWN_ISSUE = """
 schema = 1

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -93,10 +94,9 @@ def _independence(keep: Tensor, seen: Tensor) -> Finding | None:
     size = [_quick_to_transform(2 * length - 1) for length in keep.shape]
 
     def autocorrelation(tensor: Tensor) -> Tensor:
-        spectrum = torch.fft.rfftn(tensor, size)
-        power = spectrum.real.square() + spectrum.imag.square()
-        summed: Tensor = torch.fft.irfftn(power, size)
-        return summed
+        # Not torch.fft: on Intel CPUs with AVX-512, MKL's transform over four dims corrupts the heap.
+        spectrum = np.fft.rfftn(tensor.cpu().numpy(), size, range(4))
+        return torch.from_numpy(np.fft.irfftn(np.square(spectrum.real) + np.square(spectrum.imag), size, range(4)))
 
     pairs = autocorrelation(seen.double()).round().clamp(min=0)
     covariance = autocorrelation((keep.double() - share) * seen)
