@@ -47,9 +47,12 @@ RUNS: dict[str, tuple[str, tuple[str, ...], tuple[str, ...]]] = {
 STAGES = ["smoke", "tests", *list(RUNS)[1:], "selftest"]
 
 _PROBE = """
-import json, msgspec, psutil, sdpa_harness.cli.run, sdpa_harness.runner.service, torch
-print(json.dumps([torch.cuda.get_device_name(), torch.__version__, bool(torch.version.hip)]))
+import msgspec, psutil, sdpa_harness.cli.run, sdpa_harness.runner.service, torch
+from sdpa_harness.backends.environment import describe_environment
+print(msgspec.json.encode(describe_environment(torch.device("cuda"))).decode())
 """
+_CODE_FOLDERS = ("harness", "cases", "tests", "baselines")
+_SETTINGS = ("TORCH", "CUDNN", "CUBLAS", "TRITON", "XLA", "HSA", "FAKE")  # how the variables that matter begin
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Job:
     jobs: int
     run_options: list[str]
     is_rocm: bool
-    made_with: str  # Results of other code, another torch, another GPU or other options are not kept.
+    made_with: str  # Results of other code, another environment or other options are not kept.
 
     def command(self, stage: str) -> list[str]:
         shared = ["--device", "cuda", "--jobs", str(self.jobs)]
@@ -87,7 +90,7 @@ class Job:
     def run(self, stage: str) -> None:
         folder = self.work / stage
         if folder.exists() and self._state(stage).get("made_with") != self.made_with:
-            print(f"{stage} starts over, since the code, torch, the GPU or the options have changed")
+            print(f"{stage} starts over, since the code, the environment or the options have changed")
             shutil.rmtree(folder)
         folder.mkdir(exist_ok=True)
         code = self._execute(self.command(stage), folder / "log.txt")
@@ -161,20 +164,21 @@ def install_missing(wheels: Path, target: Path) -> None:
             fail(f"pip could not install the wheels in {wheels}")
 
 
-def probe() -> tuple[str, str, bool]:
-    """The GPU's name, torch's version, and whether that is a ROCm build."""
+def probe() -> dict:
+    """The environment, as a run records it."""
     done = subprocess.run([sys.executable, "-c", _PROBE], capture_output=True, text=True, check=False)
     if done.returncode:
         error = done.stderr.strip().rpartition("\n")[2]
         fail(f"{error}; bring its wheel with --wheels" if "ModuleNotFoundError" in error else f"no usable GPU: {error}")
-    name, torch, is_rocm = json.loads(done.stdout.splitlines()[-1])
-    return name, torch, is_rocm
+    return json.loads(done.stdout.splitlines()[-1])
 
 
-def digest(*facts: object) -> str:
-    sources = (path for folder in ("harness", "cases") for path in sorted((ROOT / folder).rglob("*")))
-    contents = b"".join(path.read_bytes() for path in sources if path.suffix in (".py", ".toml"))
-    return hashlib.sha256(contents + repr(facts).encode()).hexdigest()[:16]
+def digest(environment: dict, run_options: list[str]) -> str:
+    files = [path for folder in _CODE_FOLDERS for path in sorted((ROOT / folder).rglob("*"))]
+    files += [ROOT / word.rpartition("=")[2] for word in run_options]
+    contents = [path.read_bytes() for path in files if path.suffix in (".py", ".toml", ".jsonl") and path.is_file()]
+    settings = sorted(each for each in os.environ.items() if each[0].startswith(_SETTINGS))
+    return hashlib.sha256(b"".join(contents) + repr((environment, settings, run_options)).encode()).hexdigest()[:16]
 
 
 def hand_over(job: Job, stages: list[str], title: str, out: Path) -> str:
@@ -233,12 +237,16 @@ def main(scratch: Path) -> int:
         install_missing(options.wheels, scratch / "packages")
     paths = (ROOT / "harness", ROOT / "cases", os.environ.get("PYTHONPATH"), scratch / "packages")
     os.environ["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
-    gpu, torch, is_rocm = probe()
-    job = Job(work, start + seconds, options.jobs, run_options, is_rocm, digest(gpu, torch, run_options))
-    title = f"{gpu}, torch {torch}"
+    environment = probe()
+    is_rocm = environment["platform"].startswith("rocm")
+    job = Job(work, start + seconds, options.jobs, run_options, is_rocm, digest(environment, run_options))
+    title = f"{environment['details']['gpu']} ({environment['platform']}), torch {environment['torch']}"
+    names_a_module = any(":" in word for word in run_options)  # Only `run --resume` can tell whether that has changed.
 
     for stage in stages:
-        if job.exit_code(stage) not in (0, 1) and time.monotonic() < job.deadline:
+        if job.exit_code(stage) in (0, 1) and not names_a_module:
+            print(f"{stage} is kept from an earlier call")
+        elif time.monotonic() < job.deadline:
             print(f"{stage}, after {time.monotonic() - start:.0f} s", flush=True)
             job.run(stage)
             hand_over(job, stages, title, out)

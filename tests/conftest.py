@@ -45,3 +45,13 @@ def program(tmp_path):
 @pytest.fixture
 def cli(program):
     return lambda *words, **options: program("sdpa_harness", *words, **options)
+
+
+@pytest.fixture
+def run_pytest(program, tmp_path):
+    def run(source, *words):
+        (tmp_path / "checks").mkdir(exist_ok=True)
+        (tmp_path / "checks/test_theirs.py").write_text(source)
+        return program("pytest", "-p", "sdpa_harness.pytest_plugin", "-q", *words)
+
+    return run

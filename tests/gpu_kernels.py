@@ -54,6 +54,13 @@ def fails_to_launch(query, key, value, **options):
     return out
 
 
+def fails_to_launch_and_raises(query, key, value, **options):
+    if query.shape[2] == 4:
+        device.launch_error.value = device.INVALID_VALUE
+        raise RuntimeError("no launch")
+    return correct(query, key, value, **options)
+
+
 def tells_its_device(query, key, value, **options):
     """It waits for another worker, so that one cannot take every case."""
     Path(f"worker{os.getpid()}").touch()

@@ -135,3 +135,9 @@ _calls = []
 
 def wrong_on_one_value(query, key, value, **options):
     return correct(query, key, value.masked_fill(value == 1234, 0), **options)
+
+
+def asserts_in_two_ways(query, key, value, **options):
+    assert query.shape[2] <= 20
+    assert query.shape[2] >= 20
+    return correct(query, key, value, **options)

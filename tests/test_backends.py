@@ -1,3 +1,4 @@
+import functools
 import types
 
 import pytest
@@ -149,9 +150,14 @@ def test_calls_outside_a_declaration_are_unsupported(declared, outside):
     assert check_here(kernel, **outside).status == "unsupported"
 
 
+def test_a_partial_keeps_what_its_kernel_declares():
+    kernel = functools.partial(functools.partial(sample_kernels.bottom_right), scale=None)
+    assert check_here(kernel, causal=True, q_len=5, kv_len=9).status == "pass"
+
+
 def test_a_bad_declaration_is_refused_where_it_is_made():
     with pytest.raises(CaseError, match="choose from fp16"):
-        supports(dtypes=["half"])
+        supports(dtypes=["fp17"])
     with pytest.raises(TypeError, match="must be a list"):
         supports(dtypes="fp16")
 

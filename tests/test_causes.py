@@ -32,6 +32,9 @@ CAUSES = [
     [f"{RAISED}no tile for (4,) at 0x7f3a", f"{RAISED}no tile for (16x32, 8) at 0x10"],
     [f"{RAISED}expected Half, not torch.bfloat16", f"{RAISED}expected Float, not torch.float64"],
     [f"{RAISED}cannot load /tmp/ab1/k.so", f"{RAISED}cannot load /tmp/zz/other.so"],
+    [f"{RAISED}no kernel_9f3c0a7be1 in c4xk2m7q5z", f"{RAISED}no kernel_0e5ab2c6d4 in zy3v6w2n8p"],
+    [f"{RAISED}hipError 719"],
+    [f"{RAISED}hipError 1"],
     [f"{RAISED}Check failed. Too wide"],
     [f"{RAISED}Check failed. Too long"],
     ["the process died of signal 8 (Floating point exception)"],
@@ -82,9 +85,16 @@ def dies_in_two_ways(query, key, value, **options):
     return correct(query, key, value, **options)
 
 
-@pytest.mark.parametrize(("kernel", "ending"), [("raises_in_two_ways", "21 rows"), ("dies_in_two_ways", "signal 7")])
+@pytest.mark.parametrize(
+    ("kernel", "ending"),
+    [
+        ("test_causes:raises_in_two_ways", "21 rows"),
+        ("test_causes:dies_in_two_ways", "signal 7"),
+        ("sample_kernels:asserts_in_two_ways", "AssertionError"),
+    ],
+)
 def test_the_shrinker_keeps_to_its_error(tmp_path, kernel, ending):
-    check = Check(Case.of(q_len=40), Target(f"test_causes:{kernel}"))
+    check = Check(Case.of(q_len=40), Target(kernel))
     with closing(Session(Request(backends=["math"], guards=["none"], baseline="none", device="cpu"))) as session:
         diagnosis = diagnose(session, session.workers()[0], check, tmp_path)
     assert case_of(diagnosis.smallest.case).problem.q_len == 21

@@ -96,14 +96,14 @@ def test_a_kernels_words_stay_text(cli, tmp_path):
     assert "\x1b" not in done.stdout
     quoting = [line for line in (tmp_path / "out/report.md").read_text().splitlines() if "@someone" in line]
     assert quoting
-    assert all(line.startswith("    ") for line in quoting)
+    assert all(line.startswith(("    ", "`` ")) for line in quoting)
 
 
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         (["--suite", "smok"], "choose from smoke, pr"),
-        (["--backend", "flsh"], "choose from math, cpu, efficient, flash, cudnn, default, onnx-torch"),
+        (["--backend", "flsh"], "choose from math, cpu, efficient, flash, cudnn, overrideable, default, onnx-torch"),
         (["--case", "fp16-b1-h1-lq4-lk4-d8-v:bhsd"], "choose from contiguous, bshd"),
         (["--require", "flash"], "choose from math, cpu, default"),
         (["--guard", "contiguous"], "choose from contiguous-qkv, expand-mask, "),

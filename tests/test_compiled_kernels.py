@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from sdpa_cases import Case
-from sdpa_harness.runner.messages import Check, Target
+from sdpa_harness.runner.messages import Check, Target, Task
 from sdpa_harness.runner.worker import Worker
 
 WRONG_WHEN_COMPILED = """
@@ -27,6 +27,6 @@ def worker(tmp_path, monkeypatch):
 
 
 def test_it_stays_compiled_after_a_guards_cost_and_many_shapes(worker):
-    measured = worker.run(Check(Case.of(v_layout="bshd"), KERNEL, Target("contiguous-qkv"), measured=True))
-    assert measured.cost
+    guarded = Check(Case.of(v_layout="bshd"), KERNEL, Target("contiguous-qkv"))
+    assert worker.perform(Task("sdpa_harness.runner.cost:of_check", guarded))
     assert {worker.run(Check(Case.of(q_len=length), KERNEL)).status for length in range(20, 30)} == {"fail"}

@@ -58,8 +58,10 @@ def test_what_was_stored_for_a_whole_family_of_chips_still_applies(tmp_path):
     old, new = (make_run(make_result("fail"), platform=name) for name in ("mps", "mps-apple-m3"))
     open_for_update(tmp_path, old).accept(old)
     assert find_baseline(str(tmp_path), "mps-apple-m3").accounts_for(new.results[0])
-    open_for_update(tmp_path, new).accept(new)
-    assert find_baseline(str(tmp_path), "mps-apple-m3").path.name == "mps-apple-m3.jsonl"
+    other = make_run(make_result(backend="math"), platform="mps-apple-m3")
+    open_for_update(tmp_path, other).accept(other)
+    own = find_baseline(str(tmp_path), "mps-apple-m3")
+    assert (own.path.name, len(own.entries)) == ("mps-apple-m3.jsonl", 2)
     open_for_update(tmp_path / "mps.jsonl", new).accept(new)
     issue = KnownIssue(id="a", explanation="", backends=["math"], findings=["mismatch"], platforms=["mps", "cuda-sm90"])
     names = ["mps-apple-m3", "cuda-sm90", "cuda-sm90-fa3", "xpu-mps"]

@@ -9,7 +9,7 @@ from sdpa_harness import supports
 from sdpa_harness.guards import BUILT_IN, align_mask, compose, contiguous_qkv, expand_mask
 from sdpa_harness.results.guard_verdicts import guard_verdicts
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
-from sdpa_harness.runner.check import run_check
+from sdpa_harness.runner.cost import of_check
 from sdpa_harness.runner.guard_plan import alters, guarded_cases
 from sdpa_harness.runner.messages import Check, Target
 
@@ -158,7 +158,7 @@ def test_composed_guards_see_the_call_in_order():
 
 
 def test_the_cost_in_memory_is_that_of_the_copies():
-    check = Check(Case.of(q_len=64, k_layout="bshd"), Target("cpu"), Target("contiguous-qkv"), measured=True)
-    cost = run_check(check, CPU).cost
+    check = Check(Case.of(q_len=64, k_layout="bshd"), Target("cpu"), Target("contiguous-qkv"))
+    cost = of_check(check, CPU, lambda _: None)
     assert (cost.calls, cost.added_bytes) == (1, 2 * 3 * 64 * 16 * 4)
     assert cost.seconds > 0

@@ -1,12 +1,11 @@
 import json
-import os
 import signal
-import time
 from contextlib import closing
 
 import pytest
 
 from builders import make_result
+from processes import is_alive, wait_until
 from sdpa_cases import Case
 from sdpa_harness.report.examples import failure_lines
 from sdpa_harness.results.run_file import read_run
@@ -91,21 +90,6 @@ def test_running_out_of_memory_is_retried_alone_and_reported_once(worker):
         checks = [check("exhausts_memory", case) for case in (BAD, GOOD)]
         results = list(run_checks(checks, [worker, other], lambda worker, group: map(worker.run, group)))
     assert [(result.case, result.status) for result in results] == [(GOOD.id, "pass"), (BAD.id, "out_of_memory")]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def is_alive(pid):
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    return True
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

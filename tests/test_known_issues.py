@@ -7,12 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from builders import make_environment, make_result, make_run
+from builders import make_environment, make_result, make_run, store
 from sdpa_cases import Case
 from sdpa_cases.traits import TRAITS
+from sdpa_harness.backends import BUILT_IN
 from sdpa_harness.backends.environment import describe_environment
 from sdpa_harness.errors import UsageError
 from sdpa_harness.report.summary import summarize
+from sdpa_harness.results.baseline import find_baseline
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
 from sdpa_harness.results.policy import Policy
 from sdpa_harness.results.records import Finding
@@ -173,14 +175,18 @@ def test_one_unexplained_finding_keeps_a_result_unknown():
     assert [finding.known for finding in result.findings] == ["cpu-padding-row-gradients", None]
 
 
-def test_an_issue_that_stops_failing_is_reported_as_fixed():
-    def report(case, **fields):
-        run, policy = make_run(make_result(case=case, kernel="cpu", **fields)), Policy(list(SHIPPED.values()))
+def test_an_issue_looks_fixed_only_where_it_has_shown(tmp_path):
+    issue = "cpu-padding-row-gradients"
+    run = make_run(make_result(case=TRIGGERS[issue], kernel="cpu", padding_rows="mean"))
+
+    def report(before):
+        baseline = before and find_baseline(str(store(make_run(before), tmp_path)), "cpu-test")
+        policy = Policy(list(SHIPPED.values()), baseline)
         return str(summarize(run, policy, policy.outcome(run)))
 
-    case = TRIGGERS["cpu-padding-row-gradients"]
-    assert "cpu-padding-row-gradients: looks fixed" in report(case, padding_rows="mean")
-    assert "looks fixed" not in report(case.removesuffix("-grad:qkv"), padding_rows="mean")
+    assert f"{issue}: looks fixed" in report(make_result("fail", TRIGGERS[issue], known=issue))
+    assert f"{issue}: did not show" in report(run.results[0])
+    assert f"{issue}: did not show" in report(None)
 
 
 def test_a_users_own_issue_holds_for_its_versions(tmp_path):
@@ -212,7 +218,15 @@ def test_an_issue_can_name_a_librarys_versions_and_words_of_the_message(tmp_path
         ("backends", "backend", "unknown field `backend`"),
         ('"mismatch"', '"wrong"', "choose from mismatch"),
         ("dtype", "type", "choose from dtype"),
-        ('"fp32"', '"float32"', "choose from fp16"),
+        ('"fp32"', '"int8"', "choose from fp16"),
+        ('"mine:kernel"', '"flsh"', "unknown backend 'flsh'"),
+        ("findings =", 'tensors = ["output"]\nfindings =', "unknown tensor 'output'"),
+        ("findings =", 'kernels = ["flsh"]\nfindings =', "unknown kernel 'flsh'"),
+        ("findings =", 'statuses = ["fail"]\nfindings =', "unknown field `statuses`"),
+        ('dtype = ["fp32"]', 'causal = ["false"]', "causal takes true or false"),
+        ('dtype = ["fp32"]', "q_len = { min = 9, max = 3 }", "above its max"),
+        ('["fp32"]', "[]", "at least one value"),
+        ('["fp32"]', "[" * 5000 + "]" * 5000, "nested too deeply"),
         (">=2.13,<2.14", "2.13", "Invalid specifier"),
         ('"Ours."', "Ours.", "line 5"),
         ('"mine"', '"cpu-fp64-with-fp32-mask"', "already a known issue"),
@@ -221,4 +235,4 @@ def test_an_issue_can_name_a_librarys_versions_and_words_of_the_message(tmp_path
 def test_a_bad_file_names_its_cause(tmp_path, old, new, message):
     (path := tmp_path / "own.toml").write_text(OWN_ISSUE.replace(old, new))
     with pytest.raises(UsageError, match=f"own.toml.*{re.escape(message)}"):
-        load_known_issues([path])
+        load_known_issues([path], BUILT_IN)

@@ -50,6 +50,14 @@ def test_a_wrong_reference_is_a_fault_of_the_harness(monkeypatch):
         Oracle(Case.of(causal=True).problem, CPU).confirm()
 
 
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+def test_the_reference_is_held_to_the_budget_of_float64(monkeypatch, dtype):
+    masked = reference.Rows._masked
+    monkeypatch.setattr(reference.Rows, "_masked", lambda self, logits: masked(self, logits * (1 + 1e-9)))
+    with pytest.raises(HarnessFault, match="disagree"):
+        Oracle(Case.of(dtype=dtype).problem, CPU).confirm()
+
+
 @given(cases())
 def test_a_correct_kernel_passes(case):
     assert check_here(correct, **case.axes()).findings == []

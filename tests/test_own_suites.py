@@ -26,6 +26,18 @@ def test_a_file_of_axes_is_their_grid_however_it_was_saved(load):
     assert load(SHORT) == load(f"schema = 1{SHORT}", encoding="utf-8-sig", newline="\r\n") == expected
 
 
+@pytest.mark.parametrize("name", ["FP16", "float16", "Float16", "torch.float16", "half"])
+def test_a_dtype_is_read_as_people_type_it(load, name):
+    expected = Case.of(dtype="fp16")
+    assert load(f'dtype = "{name}"') == [Case.of(dtype=name)] == [expected]
+    assert Case.from_id(expected.id.replace("fp16", name)) == expected
+
+
+def test_text_is_no_boolean_in_python_either():
+    with pytest.raises(CaseError, match="causal takes true or false"):
+        Case.of(causal="false")
+
+
 def test_grids_inherit_the_axes_at_the_top_and_ids_stand_alone(load):
     cases = load(
         """
@@ -63,7 +75,7 @@ def test_axes_apply_only_where_they_can(load):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('dtype = ["fp16", "half"]', "unknown dtype 'half'; choose from fp16, bf16, fp32, fp64"),
+        ('dtype = ["fp16", "int8"]', "unknown dtype 'int8'; choose from fp16, bf16, fp32, fp64"),
         ("seq_len = 5", "unknown key 'seq_len'; choose from schema, cases, grid, dtype"),
         ('[[grid]]\n[[grid]]\nv_layout = "bhsd"', "grid 2: unknown v layout 'bhsd'; choose from contiguous, bshd"),
         ('q_len = "long"', "q_len takes a whole number, not 'long'"),
@@ -71,6 +83,8 @@ def test_axes_apply_only_where_they_can(load):
         ("q_len = 1.5", "q_len takes a whole number"),
         ("q_len = [4, -4]", "no case has q_len = -4: q_len must be a whole number from 0"),
         ('causal = "maybe"', "causal takes true or false"),
+        ('causal = "false"', "causal takes true or false"),
+        (f"q_len = {'[' * 5000}{']' * 5000}", "nested too deeply"),
         ('scale = "big"', 'scale takes a number, or "default"'),
         ('grads = "all"', "unknown grads 'all'; choose letters from qkvm"),
         ('mask_shape = "b11k"', "no case has mask_shape = 'b11k': it needs a mask"),
@@ -114,7 +128,7 @@ def test_cases_are_listed_by_axis(cli):
         for case in suite("smoke")
         if case.problem.dtype in ("fp16", "bf16") and case.problem.kv_len >= 200 and not case.problem.causal
     ]
-    assert "choose from fp16" in cli("list", "cases", "--where", "dtype=half").stderr
+    assert "choose from fp16" in cli("list", "cases", "--where", "dtype=int8").stderr
     assert "AXIS=VALUES" in cli("list", "cases", "--where", "causal").stderr
 
 

@@ -27,16 +27,6 @@ def test_kernel(sdpa_case):
 """
 
 
-@pytest.fixture
-def run_pytest(program, tmp_path):
-    def run(source, *words):
-        (tmp_path / "checks").mkdir(exist_ok=True)
-        (tmp_path / "checks/test_theirs.py").write_text(source)
-        return program("pytest", "-p", "sdpa_harness.pytest_plugin", "-q", *words)
-
-    return run
-
-
 def each(option, values):
     return [f"{option}={value}" for value in values]
 

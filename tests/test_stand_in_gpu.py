@@ -124,6 +124,7 @@ def test_a_device_fault_costs_one_result_wherever_it_happens(run):
         "faults_in_the_backward": ["crash", "unsupported", "pass", "pass"],
         "faults_on_nan": ["crash", "unsupported", "crash", "crash"],
         "fails_to_launch": ["error", "unsupported", "error", "error"],
+        "fails_to_launch_and_raises": ["error", "unsupported", "pass", "pass"],
     }
     code, found = run(case=cases, backend=[f"gpu_kernels:{name}" for name in expected], jobs=1)
     results = {(result.backend.partition(":")[2], result.case): result for result in found.results}
@@ -187,8 +188,10 @@ def test_the_tests_that_need_a_gpu_pass(launch, tmp_path):
 
 
 def test_the_stages_for_a_borrowed_gpu_stop_in_time_and_continue(launch, tmp_path):
-    def slot(folder, *words):
-        done = launch(TESTS.parent / ".ci/gpu", folder, "--stage=smoke", "--stage=pr-flash", "--jobs=1", *words)
+    def slot(folder, *words, **variables):
+        done = launch(
+            TESTS.parent / ".ci/gpu", folder, "--stage=smoke", "--stage=pr-flash", "--jobs=1", *words, **variables
+        )
         return done.returncode, (tmp_path / folder / "summary.txt").read_text()
 
     # A shard keeps the suites small. The first slot has time for nothing, and the last needs none.
@@ -198,5 +201,5 @@ def test_the_stages_for_a_borrowed_gpu_stop_in_time_and_continue(launch, tmp_pat
     code, summary = slot("second", "--from=first/runs.zip", *small)
     assert (code, summary.count("OK: nothing new is wrong")) == (0, 2)
     assert slot("third", "--from=second/runs.zip", "--minutes=0.42", *small) == (0, summary)
-    assert slot("fourth", "--from=second/runs.zip", "--minutes=0.42", "--shard=2/40")[0] == 2
+    assert slot("fourth", "--from=second/runs.zip", "--minutes=0.42", *small, FAKE_WRONG_KERNEL="flash")[0] == 2
     assert sorted(path.name for path in (tmp_path / "second").rglob("*")) == ["runs.zip", "summary.txt"]

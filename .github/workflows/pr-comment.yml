@@ -38,9 +38,10 @@ jobs:
       - name: Render
         run: |
           mkdir -p "$RUNNER_TEMP/out/baselines" report
-          echo "# SDPA harness: the job left no readable run" > report/report.md
           # The exit code is the verdict, which the PR workflow has already given.
-          sdpa-harness report "$RUNNER_TEMP/out/run" --baseline "$RUNNER_TEMP/out/baselines" --out report > /dev/null || true
+          # It runs where the pull request's baselines lie, and uses this platform's if there is one.
+          (cd "$RUNNER_TEMP/out" && sdpa-harness report run --out "$OLDPWD/report" > /dev/null) || true
+          [ -e report/report.md ] || echo "# SDPA harness: the job left no readable run" > report/report.md
       - name: Post
         env:
           GH_TOKEN: ${{ github.token }}

@@ -6,7 +6,8 @@ from typing import Any
 import msgspec
 
 from sdpa_cases.case import AXES, Case, check_choice
-from sdpa_cases.errors import CaseError, require_choice
+from sdpa_cases.errors import CaseError, as_flag, require_choice
+from sdpa_cases.problem import DTYPE_AXES, dtype_name
 from sdpa_cases.rules import require_letters, require_mask_shape
 
 _FILLS: dict[object, str] = {-math.inf: "-inf", -1e9: "-1e9", -1e4: "-1e4"}
@@ -15,8 +16,12 @@ _TYPES: dict[type, str] = {bool: "true or false", int: "a whole number", float: 
 _WORDS: dict[tuple[str, object], object] = {("scale", "default"): None, ("grads", "none"): "", ("after", "none"): None}
 
 
-def axis_value(axis: str, given: object) -> Any:
+def axis_value(axis: str, given: object, *, all_text: bool = False) -> Any:
+    """A file has true and false of its own. On the command line everything is text, which `all_text` says."""
     require_choice("axis", axis, AXES)
+    if isinstance(AXES[axis], bool) and not all_text:
+        return as_flag(axis, given)
+    given = dtype_name(given) if axis in DTYPE_AXES else given
     if isinstance(given, str) and (axis, given) in _WORDS:
         return _WORDS[axis, given]
     if axis == "mask_fill" and isinstance(given, int | float):

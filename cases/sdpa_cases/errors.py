@@ -17,10 +17,19 @@ def require_choice(what: str, value: object, choices: Collection[str]) -> None:
         raise CaseError(f"unknown {what} {value!r}; choose from {', '.join(choices)}")
 
 
+def as_flag(what: str, value: object) -> bool:
+    """Text is refused, since "false" would count as true."""
+    if value not in (True, False):
+        raise CaseError(f"{what} takes true or false, not {value!r}")
+    return bool(value)
+
+
 @contextlib.contextmanager
 def blaming(place: object) -> Iterator[None]:
     """Report a failure to read or decode as an error at `place`."""
     try:
         yield
-    except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
+    except RecursionError:
+        raise CaseError(f"{place}: its values are nested too deeply") from None
+    except (OSError, ValueError, msgspec.DecodeError) as error:
         raise CaseError(f"{place}: {getattr(error, 'strerror', None) or error}") from None

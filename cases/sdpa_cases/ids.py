@@ -7,7 +7,7 @@ from typing import Any
 
 from sdpa_cases import requests
 from sdpa_cases.errors import CaseError, require_choice
-from sdpa_cases.problem import DTYPES
+from sdpa_cases.problem import DTYPES, dtype_name
 from sdpa_cases.rules import TENSORS
 
 EXAMPLE = "bf16-b2-h4-lq33-lk65-d16-mask:padding-mshape:b11k-grad:qkv-v:bshd"
@@ -105,7 +105,7 @@ def format_id(axes: Mapping[str, Any], defaults: Mapping[str, Any]) -> str:
 def parse_id(text: str) -> dict[str, Any]:
     # A dash after a colon or before a digit is a minus sign.
     dtype, *parts = re.split(r"(?<!:)-(?!\d)", text.strip())
-    require_choice("dtype", dtype, DTYPES)
+    require_choice("dtype", dtype := dtype_name(dtype), DTYPES)
     axes: dict[str, Any] = {"dtype": dtype}
     for part in parts:
         axis, value = _parse_part(part)

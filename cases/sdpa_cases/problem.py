@@ -7,12 +7,14 @@ from itertools import dropwhile
 from typing import Any
 
 from sdpa_cases import requests
-from sdpa_cases.errors import require_choice
+from sdpa_cases.errors import as_flag, require_choice
 from sdpa_cases.rules import check_problem
 
 Shape = tuple[int, ...]
 
 DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+_DTYPE_ALIASES = {**{long: short for short, long in DTYPES.items()}, "half": "fp16", "double": "fp64"}
+DTYPE_AXES = ("dtype", "softmax", "mask_type")
 # The tensors that are passed with size 1, and along which dims.
 _BROADCASTS = {
     "none": ((), ""),
@@ -48,6 +50,12 @@ NAMED_AXES = {
 CAPTURED_MASKS = ("captured", "captured_bias")
 CHOICES = {**NAMED_AXES, "mask": (*NAMED_AXES["mask"], *CAPTURED_MASKS)}
 SIZES = ("batch", "heads", "kv_heads", "q_len", "kv_len", "head_dim", "v_dim")
+
+
+def dtype_name(given: Any) -> Any:
+    """Ours for a torch dtype, or for a name such as FP32 or float16. Anything else comes back as it is."""
+    name = str(given).lower().removeprefix("torch.")
+    return name if name in DTYPES else _DTYPE_ALIASES.get(name, given)
 
 
 class _Unset(int):
@@ -131,6 +139,12 @@ class Problem:
 
     def _normalize(self) -> None:
         """Give one problem one spelling, so that equal problems have equal ids."""
+        for axis in DTYPE_AXES:
+            if getattr(self, axis) not in NAMED_AXES[axis]:
+                object.__setattr__(self, axis, dtype_name(getattr(self, axis)))
+        for axis in _FLAGS:
+            if type(flag := getattr(self, axis)) is not bool:
+                object.__setattr__(self, axis, as_flag(axis, flag))
         for size, value in requests.sizes(self.requests).items():
             object.__setattr__(self, size, value)
         for size, default in (("kv_heads", self.heads), ("v_dim", self.head_dim)):
@@ -259,6 +273,7 @@ class Problem:
 
 
 FEATURES = {field.name: field.default for field in dropwhile(lambda field: field.name != "softcap", fields(Problem))}
+_FLAGS = tuple(field.name for field in fields(Problem) if isinstance(field.default, bool))
 _features_of, _NO_FEATURES = operator.attrgetter(*FEATURES), tuple(FEATURES.values())
 
 

@@ -1,15 +1,17 @@
 """The device under test: choosing it, what it can hold, and whether it still works."""
 
+import re
 from typing import Any
 
 import torch
 
-from sdpa_harness.errors import UsageError, one_line, storable
+from sdpa_harness.errors import UsageError, one_line, storable, words_of
 
 HOST = torch.device("cpu")
 
 # Outside the CUDA allocator, a failed allocation is a plain RuntimeError.
 _PLAIN_OUT_OF_MEMORY = ("DefaultCPUAllocator", "backend out of memory", "error: out of memory", "STATUS_ALLOC_FAILED")
+_LACKS_DTYPE = re.compile("support|implemented", re.IGNORECASE)
 
 
 def device_module(device_type: str) -> Any:
@@ -61,7 +63,7 @@ def why_not_held(dtype: torch.dtype, device: torch.device) -> str | None:
     try:
         held = torch.empty(1, dtype=dtype, device=device).fill_(1).dtype
     except (TypeError, RuntimeError) as error:
-        if is_out_of_memory(error) or device_fault(device):
+        if not _LACKS_DTYPE.search(str(error)):
             raise
         return one_line(error)
     return None if held == dtype else f"{device} turns {dtype} into {held}"
@@ -97,5 +99,5 @@ def device_fault(device: torch.device) -> str | None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    plain = isinstance(error, RuntimeError) and any(text in str(error) for text in _PLAIN_OUT_OF_MEMORY)
+    plain = isinstance(error, RuntimeError) and any(text in words_of(error) for text in _PLAIN_OUT_OF_MEMORY)
     return plain or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)

@@ -1,3 +1,4 @@
+import traceback
 from collections.abc import Collection
 
 
@@ -17,8 +18,17 @@ class WrongCall(AssertionError):
     """The live check has found a wrong SDPA call."""
 
 
+def words_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "(its __str__ raised too)"
+
+
 def one_line(error: BaseException) -> str:
-    return storable(f"{type(error).__name__}: {error}").removesuffix(":")
+    """An error with no words, such as a bare assert, is known by the line that raised it."""
+    words = words_of(error) or "".join(frame.line or "" for frame in traceback.extract_tb(error.__traceback__)[-1:])
+    return storable(f"{type(error).__name__}: {words}").removesuffix(":")
 
 
 def storable(text: str) -> str:

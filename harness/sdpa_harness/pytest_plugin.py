@@ -29,6 +29,18 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "sdpa_suite(name): the suite for sdpa_case, unless an option names another")
+    config.pluginmanager.register(_Listener(config))
+
+
+class _Listener:
+    """Under xdist, the controller learns only from a test's report that the harness is in use."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if (_RUN in self._config.stash or hasattr(report, "sdpa_news")) and not hasattr(self._config, "workerinput"):
+            _run(self._config).hear(report)
 
 
 def _run(config: pytest.Config) -> PytestRun:
@@ -44,10 +56,15 @@ def _run(config: pytest.Config) -> PytestRun:
 def pytest_sessionstart(session: pytest.Session) -> None:
     # Before xdist starts its workers, so that a mistake is reported once.
     config = session.config
-    if not hasattr(config, "workerinput") and any(config.getoption(f"--sdpa-{name}") is not None for name in HELP):
+    if hasattr(config, "workerinput"):
+        if config.option.sdpa_out:
+            _run(config)  # It must hear of the tests that are deselected.
+    elif any(config.getoption(f"--sdpa-{name}") is not None for name in HELP):
         from sdpa_harness.errors import HarnessError
+        from sdpa_harness.pytest_run import claim_out_folder
 
         try:
+            claim_out_folder(config)
             _run(config).start_reporting()
         except HarnessError as error:
             pytest.exit(f"sdpa-harness: {error}", returncode=2)

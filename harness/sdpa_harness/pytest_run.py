@@ -1,10 +1,12 @@
 """The harness's part in one pytest run. Under xdist, workers check and the controller reports."""
 
+import contextlib
 import io
 import os
 import shlex
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +19,33 @@ from sdpa_harness.report.formats import write_reports
 from sdpa_harness.report.summary import Review, Summary
 from sdpa_harness.report.terminal import plain_console, print_summary
 from sdpa_harness.results.baseline import find_baseline
+from sdpa_harness.results.out_folder import claimed
 from sdpa_harness.results.parts import mismatch
 from sdpa_harness.results.policy import Policy
-from sdpa_harness.results.records import CheckKey, Result, RunHeader
+from sdpa_harness.results.records import FAILURES, CheckKey, Result, RunHeader
 from sdpa_harness.results.run_file import RunRecorder
 from sdpa_harness.runner.messages import Check
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
 from sdpa_harness.runner.worker import DEFAULT_TIMEOUT
+
+_SOME_TESTS = "pytest ran only some of its tests"
+
+
+def _out_folder(config: pytest.Config) -> Path | None:
+    given = config.option.sdpa_out
+    return config.invocation_params.dir / given if given and not config.option.collectonly else None
+
+
+def claim_out_folder(config: pytest.Config) -> None:
+    claim = contextlib.ExitStack()
+    claim.enter_context(claimed(_out_folder(config), inputs=[config.option.sdpa_baseline]))
+    config.add_cleanup(claim.close)
+
+
+def _uses_the_harness(item: pytest.Item) -> bool:
+    imported = vars(getattr(item, "module", None) or object).keys() & {"assert_conforms", "sdpa_harness"}
+    return bool(imported or {"sdpa_case", "sdpa_check"} & set(getattr(item, "fixturenames", ())))
 
 
 class PytestRun:
@@ -48,15 +69,19 @@ class PytestRun:
         worker = getattr(config, "workerinput", {})
         slot = int("0" + "".join(filter(str.isdigit, worker.get("workerid", ""))))
         self._session = Session(request, sessions_on_machine=worker.get("workercount", 1), first_slot=slot)
-        self._owes_header = bool(worker)
-        self._reporting = False
-        self._recorded: set[CheckKey] = set()
+        self._owes_header = True
+        self._reporting = False  # Without an option, the harness speaks only if a kernel executed nothing.
+        self._recorded: dict[CheckKey, Result] = {}
+        self._callables: set[str] = set()  # that tests have passed, each of which must execute a check
+        self._made: dict[CheckKey, list[Check]] = {}  # by the running test
+        only_some = config.getoption("lf", False) or config.getoption("stepwise", False)
+        self._partial = _SOME_TESTS if only_some or any("[" in word for word in config.args) else None
         config.add_cleanup(self._session.close)
-        self._out: Path | None = folder / option.sdpa_out if option.sdpa_out else None
+        self._out = _out_folder(config)
         self._recorder: RunRecorder | None = None
         self._summary: Summary | None = None
         self._fault: str | None = None
-        self._news: list[Any] = []  # results and faults of the running test, on their way to the controller
+        self._news: list[tuple[str, Any]] = []  # of the running test, by kind, on their way to the controller
 
     def start_reporting(self) -> None:
         self._reporting = True
@@ -83,18 +108,32 @@ class PytestRun:
 
     def check(self, item: pytest.Item, check: Check) -> tuple[Result, Policy]:
         __tracebackhide__ = True
+        check = self._told_apart(check)
         try:
             result = self._session.run_check(check)
         except HarnessError as error:
-            self._news.append(str(error))
+            self._news.append(("fault", str(error)))
             raise error.with_traceback(None) from None
         if result.rerun and any(target and target.pickled for target in (check.backend, check.guard)):
             result.rerun = self._rerun_command(item, result)  # a test's callable may have no importable name
         if self._owes_header:
-            self._news.append(msgspec.to_builtins(self._session.plan.header))
+            self._news.append(("header", msgspec.to_builtins(self._session.plan.header)))
+            self._news += [("partial", self._partial)] if self._partial else []
             self._owes_header = False
-        self._news.append(msgspec.to_builtins(result))
+        self._news += [("callable", check.backend.name.partition("@")[0])] if check.backend.pickled else []
+        self._news.append(("result", msgspec.to_builtins(result)))
         return result, self._session.plan.policy
+
+    def _told_apart(self, check: Check) -> Check:
+        """Two lambdas in one test have the same name, so the second is numbered."""
+        alike = self._made.setdefault(check.key, [])
+        if check not in alike:
+            alike.append(check)
+        if not (number := alike.index(check)):
+            return check
+        role = "backend" if check.backend != alike[0].backend else "guard"
+        target = getattr(check, role)
+        return replace(check, **{role: replace(target, name=f"{target.name}#{number + 1}")})
 
     def _rerun_command(self, item: pytest.Item, result: Result) -> str:
         case_id = result.reproducer or result.case
@@ -105,49 +144,87 @@ class PytestRun:
                 words.append(f"--sdpa-{name}={value}")
         return shlex.join(words)
 
+    def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
+        if any(map(_uses_the_harness, items)):
+            self._partial = _SOME_TESTS
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self._partial = f"pytest could not collect {report.nodeid}"
+
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
         report = yield
         if self._news:
             report.sdpa_news, self._news = self._news, []  # xdist carries a report's attributes along
+        self._made = {}
         return report
 
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        for news in getattr(report, "sdpa_news", ()):
-            if isinstance(news, str):
+    def hear(self, report: pytest.TestReport) -> None:
+        """Of each test, in the process that reports."""
+        is_explained = not report.failed
+        for kind, news in getattr(report, "sdpa_news", ()):
+            if kind == "fault" and self._reporting:
                 self._fault = f"the harness failed: {news}"
-            elif self._reporting and "schema" in news:
+            elif kind == "partial":
+                self._partial = news
+            elif kind == "callable":
+                self._callables.add(news)
+            elif kind == "header":
                 self._adopt(msgspec.convert(news, RunHeader))
-            elif self._recorder:
-                self._record(self._recorder, msgspec.convert(news, Result))
+            elif kind == "result":
+                self._record(result := msgspec.convert(news, Result))
+                is_explained |= result.status != "pass"
+        if not is_explained:  # Its worker died, for instance.
+            self._partial = f"{report.nodeid} failed, and not by a check"
 
-    def _record(self, recorder: RunRecorder, result: Result) -> None:
-        if result.key not in self._recorded:  # two tests may make the same check
-            self._recorded.add(result.key)
-            recorder.add(result)
+    def _record(self, result: Result) -> None:
+        assert self._recorder
+        first = self._recorded.setdefault(result.key, result)
+        if first is result:
+            self._recorder.add(result)
+        elif result.is_wrong:  # Two tests may make the same check, and neither's failure may be lost.
+            worse = not first.is_wrong or FAILURES.index(result.status) > FAILURES.index(first.status)
+            first.findings += [finding for finding in result.findings if finding not in first.findings]
+            first.known = result.known if first.known or not first.is_wrong else None
+            if worse:
+                first.status, first.ratio = result.status, result.ratio
+                first.rerun, first.log = result.rerun, result.log
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        if not self._reporting or self._config.option.collectonly:
+        if self._config.option.collectonly or hasattr(self._config, "workerinput"):
             return
         if self._recorder is None:
-            print(f"\nsdpa-harness: {self._fault or 'no worker made a check'}", file=sys.stderr)
-            session.exitstatus = 2
+            if self._reporting:
+                print(f"\nsdpa-harness: {self._fault or 'no worker made a check'}", file=sys.stderr)
+                session.exitstatus = 2
             return
         stopped_at_limit = 0 < (self._config.option.maxfail or 0) <= session.testsfailed
-        if exitstatus == pytest.ExitCode.INTERRUPTED and not stopped_at_limit:
-            self._fault = self._fault or "the run was interrupted"
-        run = self._recorder.finish(complete=not (self._fault or stopped_at_limit))
+        if exitstatus not in (0, 1, pytest.ExitCode.NO_TESTS_COLLECTED) and not stopped_at_limit:
+            self._fault = self._fault or self._partial or "the run was interrupted"
+        run = self._recorder.finish(complete=not (self._fault or stopped_at_limit), why_not=self._fault)
         environment = run.header.environment
         baseline = find_baseline(self._session.request.baseline, environment.platform)
         policy = self._session.policy(environment, baseline).gated(self._recorded)
+        policy = replace(policy, required=[*policy.required, *sorted(self._callables)])
         if not (run.results or self._fault or policy.required or self._out):
             return  # the tests only borrowed the cases
+        # pytest's exit code speaks of the tests that it was asked for, and the stored run of the whole suite.
         review = Review.of(run, policy, self._fault)
+        if review.summary.outcome.exit_code == 2 and not (stopped_at_limit and not self._fault):
+            session.exitstatus = 2
+        elif not self._reporting:
+            return
+        if self._out and (why := self._partial or self._why_not_stored_as_whole(review)):
+            review = Review.of(self._recorder.finish(complete=False, why_not=why), policy, self._fault or why)
         self._summary = review.summary
         if self._out:
             write_reports([review], self._out)
-        if self._summary.outcome.exit_code == 2:
-            session.exitstatus = 2
+
+    def _why_not_stored_as_whole(self, review: Review) -> str | None:
+        """A later `report` does not know which kernels the tests had passed."""
+        outcome = review.summary.outcome
+        return outcome.verdict if outcome.exit_code == 2 and review.run.header.complete else None
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._summary:

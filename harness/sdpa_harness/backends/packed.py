@@ -1,6 +1,5 @@
 """Backends that take packed requests: `kernel(query, key, value, out, batch)`."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -8,13 +7,13 @@ from typing import Any, Literal
 import torch
 
 from sdpa_cases import requests
-from sdpa_cases.errors import require_choice
+from sdpa_cases.errors import as_flag, require_choice
 from sdpa_cases.problem import Problem
 from sdpa_cases.tensors import Inputs
 from sdpa_cases.values import values
 from sdpa_harness.backends.base import Answer, Backend, Declined, Stage
 from sdpa_harness.backends.packed_buffers import PackedBuffers
-from sdpa_harness.backends.support import Kernel, declared_support
+from sdpa_harness.backends.support import Kernel, declaration, declared_support
 from sdpa_harness.backends.user import declining
 from sdpa_harness.guards.calls import Guard
 from sdpa_harness.results.records import Finding
@@ -43,15 +42,15 @@ def packed(
     require_choice("replay", replay, ("any", "uniform", "nothing"))
 
     def declare(kernel: Kernel) -> Kernel:
-        setattr(kernel, _ATTRIBUTE, Claims(replay, nan_in_unused))
+        setattr(kernel, _ATTRIBUTE, Claims(replay, as_flag("nan_in_unused", nan_in_unused)))
         return kernel
 
     return declare
 
 
 def claims_of(kernel: object) -> Claims | None:
-    inner = claims_of(kernel.func) if isinstance(kernel, functools.partial) else None
-    return getattr(kernel, _ATTRIBUTE, inner)
+    claims: Claims | None = declaration(kernel, _ATTRIBUTE)
+    return claims
 
 
 class PackedBackend(Backend):
@@ -92,8 +91,7 @@ class _PackedStage(Stage):
     def load(self, step: Problem, dense: dict[str, torch.Tensor] | None = None) -> None:
         self._buffers.load(step, dense or values(step))
         self._before = {name: tensor.clone() for name, tensor in self._buffers.inputs().items()}
-        inner = self._kernel.func if isinstance(self._kernel, functools.partial) else None
-        if prepare := getattr(self._kernel, "prepare", getattr(inner, "prepare", None)):
+        if prepare := declaration(self._kernel, "prepare"):
             with declining():
                 prepare(self._buffers.batch)
 

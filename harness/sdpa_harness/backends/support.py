@@ -1,11 +1,12 @@
 """What a user's kernel declares about itself."""
 
+import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-from sdpa_cases.errors import require_choice
-from sdpa_cases.problem import DTYPES, Problem
+from sdpa_cases.errors import as_flag, require_choice
+from sdpa_cases.problem import DTYPES, Problem, dtype_name
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.oracle.precision import FORMATS
 
@@ -114,8 +115,11 @@ def supports(
         invalid_calls=invalid_calls,
         unusual_calls=unusual_calls,
         replay=replay,
-        conventions=Conventions(causal=causal, empty_rows=empty_rows, precision=precision),
+        conventions=Conventions(causal=causal, empty_rows=empty_rows, precision=dtype_name(precision)),
     )
+    for name in ("gqa", "gradients", "mask_gradient", "dropout", "invalid_calls", "unusual_calls", "replay"):
+        if getattr(support, name) is not None:
+            as_flag(name, getattr(support, name))
 
     def declare(kernel: Kernel) -> Kernel:
         setattr(kernel, _ATTRIBUTE, support)
@@ -125,10 +129,17 @@ def supports(
 
 
 def declared_support(kernel: Callable[..., Any]) -> Support:
-    return getattr(kernel, _ATTRIBUTE, Support())
+    support: Support = declaration(kernel, _ATTRIBUTE) or Support()
+    return support
+
+
+def declaration(kernel: object, attribute: str) -> Any:
+    """A partial has what the function inside it has, unless it has its own."""
+    inner = declaration(kernel.func, attribute) if isinstance(kernel, functools.partial) else None
+    return getattr(kernel, attribute, inner)
 
 
 def _dtype_name(dtype: object) -> str:
-    name = {f"torch.{long}": short for short, long in DTYPES.items()}.get(str(dtype), str(dtype))
+    name = str(dtype_name(dtype))
     require_choice("dtype", name, DTYPES)
     return name

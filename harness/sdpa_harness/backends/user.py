@@ -12,7 +12,7 @@ from sdpa_cases.tensors import Inputs
 from sdpa_harness.backends.base import Answer, Declined, SdpaBackend
 from sdpa_harness.backends.support import declared_support
 from sdpa_harness.devices import is_out_of_memory
-from sdpa_harness.errors import one_line
+from sdpa_harness.errors import one_line, words_of
 from sdpa_harness.guards.calls import Attention, Guard
 
 
@@ -56,7 +56,7 @@ def declining() -> Iterator[None]:
     try:
         yield
     except NotImplementedError as error:
-        raise Declined(str(error) or "raised NotImplementedError") from error
+        raise Declined(words_of(error) or "raised NotImplementedError") from error
 
 
 def _accepted_keywords(function: Attention) -> set[str] | None:

@@ -1,32 +1,56 @@
 """Writing a capture's files."""
 
 import contextlib
+import shutil
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from sdpa_cases import CaseError, captured
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.files import blaming, json_line, write_atomically
+from sdpa_harness.results.locks import locked
 
 DEFAULT_PATH = Path("capture.jsonl")
 
 
+@dataclass
+class Draft:
+    path: Path  # that is being written
+    stays_apart: bool = False  # Set this to keep the earlier capture, and this one beside it.
+
+
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Starts a capture. An earlier one there comes back if the block records nothing."""
+def replacing(path: Path) -> Iterator[Draft]:
+    """Starts a capture. An earlier one there stays untouched until the block ends with something recorded."""
     if path.suffix.lower() == ".toml":
         raise UsageError(f"{path} would be read as a TOML suite; name a capture such as {DEFAULT_PATH}")
-    earlier, path = _earlier_capture(path), path.resolve()
-    header = json_line(captured.Header(captured.SCHEMA, "capture"))
-    write_atomically(path, [header])
-    try:
-        yield path
-    finally:
-        if earlier and path.exists():
-            if path.stat().st_size == len(header):
-                write_atomically(path, [earlier])
-            else:
-                _drop_unused_values(path, earlier)
+    with locked(path.resolve()):
+        earlier, path = _earlier_capture(path), path.resolve()
+        draft = Draft(path.with_name(f"{path.stem}.partial.jsonl") if earlier else path)
+        _earlier_capture(draft.path)
+        header = json_line(captured.Header(captured.SCHEMA, "capture"))
+        write_atomically(draft.path, [header])
+        try:
+            yield draft
+        finally:
+            if earlier and draft.path.exists():
+                if draft.path.stat().st_size == len(header):
+                    draft.path.unlink()
+                elif not draft.stays_apart:
+                    _promote(draft.path, path, earlier)
+
+
+def _promote(draft: Path, path: Path, earlier: bytes) -> None:
+    with blaming(path):
+        values, content = captured.values_folder(draft), draft.read_bytes()
+        for file in values.glob("*.safetensors"):
+            if f'"{file.stem}"'.encode() in content:
+                captured.values_folder(path).mkdir(exist_ok=True)
+                file.replace(captured.values_folder(path) / file.name)
+        draft.replace(path)
+        shutil.rmtree(values, ignore_errors=True)
+        _drop_unused_values(path, earlier)
 
 
 def _earlier_capture(path: Path) -> bytes | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import threading
 import zlib
 from collections.abc import Iterator
@@ -39,7 +40,7 @@ def capture(path: str | Path = files.DEFAULT_PATH, *, values: bool = False, chec
         values: also store the tensors of each module's first such call, in a folder beside it.
         check: judge each call as it is made, and raise WrongCall at the first that is wrong.
     """
-    with files.replacing(Path(path)) as target, recording(target, values=values, check=check):
+    with files.replacing(Path(path)) as draft, recording(draft.path, values=values, check=check):
         yield
 
 
@@ -67,7 +68,7 @@ def _without_compiling() -> contextlib.AbstractContextManager[object]:
 class _Recorder:
     def __init__(self, path: Path, values: bool, check: bool) -> None:
         self._path, self._values, self._check = path, values, check
-        self.calls = self.judged = 0
+        self.calls = self.judged = self._judging_process = 0
         self._places, self._lock = Places(), threading.RLock()
         self._modules: dict[str, set[str]] = {}  # that made each case
         self._patterns: set[bytes] = set()
@@ -112,7 +113,11 @@ class _Recorder:
                 self._stop(module, judged, _explained(judged, findings, kernel, device))
 
         live = LiveCall(call, described, Conventions(precision=lowered), hear)
-        self.judged += 1
+        if self._judging_process == os.getpid():
+            self.judged += 1
+        else:  # The first is written at once, since a process that is forked or ends abruptly gives no count.
+            self._judging_process = os.getpid()
+            files.append(self._path, Line(judged=1))
         try:
             out = live.call.on()
         finally:

@@ -35,16 +35,19 @@ def capture(
     values: Annotated[bool, Option("--values", help="Store the real tensors too, in a folder beside it.")] = False,
     check: Annotated[bool, Option("--check", help="Judge each call, and stop at the first wrong one.")] = False,
 ) -> None:
-    with files.replacing(out) as path:
+    with files.replacing(out) as draft:
+        path = draft.path
         roots = [str(Path(sdpa_cases.__file__).parents[1]), str(_STARTUP.parents[2])]
         settings = json.dumps({"path": str(path), "values": values, "check": check, "roots": roots})
         search = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
         status = _run(command, {**os.environ, "PYTHONPATH": search, "SDPA_HARNESS_CAPTURE": settings})
+        # A program that was killed may lack most of its calls.
+        draft.stays_apart = status < 0 and path != out.resolve()
         try:
             lines = list(captured.open_capture(path).lines.values())
         except sdpa_cases.CaseError as error:
             raise UsageError(str(error)) from None
-    summary = _summary(lines, out, status, check)
+    summary = _summary(lines, out.with_name(path.name) if draft.stays_apart else out, status, check)
     print_summary(summary, plain_console())
     raise typer.Exit(summary.outcome.exit_code)
 
@@ -71,19 +74,21 @@ def _summary(lines: list[captured.Line], path: Path, status: int, check: bool) -
     ]
     calls, judged = sum(line.calls for line in lines), sum(line.judged for line in lines)
     replay = f"replay: {shlex.join(['sdpa-harness', 'run', '--suite', str(path)])}"
-    if wrong:
-        outcome = Outcome(1, f"a call is wrong\n{replay}")
-    elif status:
-        ending = f"died of signal {-status}" if status < 0 else f"exited with {status}"
-        outcome = Outcome(2, f"the program {ending}" + (f"; its calls up to then are kept\n{replay}" if cases else ""))
-    elif not cases:
-        outcome = Outcome(2, f"no SDPA call was recorded; {_WHY_NONE}")
-    elif check and calls and not judged:
-        outcome = Outcome(2, f"no call could be judged\n{replay}")
-    else:
-        counted = f"calls: {calls:,}; " if calls else ""  # a process that is forked or ends abruptly gives no count
-        right = f"; judged: {f'{judged:,}' if calls else 'all'}, and none is wrong" if check else ""
-        outcome = Outcome(0, f"{counted}distinct forwards and backwards: {len(cases):,}{right}\n{replay}")
+    ending = f"died of signal {-status}" if status < 0 else f"exited with {status}"
+    gaps = {
+        f"the program {ending}" + ("; its calls up to then are kept" if cases else ""): status,
+        f"no SDPA call was recorded; {_WHY_NONE}": not cases,
+        "no call could be judged": check and not judged,
+    }
+    counted = f"calls: {calls:,}; " if calls else ""  # a process that is forked or ends abruptly gives no count
+    right = f"; judged: {'' if calls else 'at least '}{judged:,}, and none is wrong" if check else ""
+    left_out = "; the notes name calls that were left out" if any(note.startswith("not ") for note in notes) else ""
+    outcome = Outcome.of(
+        gaps=[gap for gap, holds in gaps.items() if holds and not wrong],  # A wrong call ends the program on purpose.
+        wrong="a call is wrong" if wrong else None,
+        otherwise=f"{counted}distinct forwards and backwards: {len(cases):,}{right}{left_out}",
+    )
+    outcome = Outcome(outcome.exit_code, f"{outcome.verdict}\n{replay}") if cases else outcome
     return Summary(outcome, [], [section for section in sections if section.items])
 
 

@@ -22,6 +22,7 @@ from sdpa_harness.report.sections import Section
 from sdpa_harness.report.summary import Review, Summary
 from sdpa_harness.report.terminal import plain_console, print_section, print_summary
 from sdpa_harness.results.files import write_atomically
+from sdpa_harness.results.out_folder import claimed
 from sdpa_harness.results.policy import Outcome
 from sdpa_harness.results.records import Result
 from sdpa_harness.results.run_file import RunRecorder, read_run
@@ -141,12 +142,14 @@ def fuzz(
         timeout=timeout,
     )
     try:
-        with closing(Session(request, jobs=jobs, spread=True)) as session:
+        with claimed(out), closing(Session(request, jobs=jobs, spread=True)) as session:
             recorder = RunRecorder(msgspec.structs.replace(session.plan.header, suite=f"fuzz, seed {seed}"), out)
             (out / FINDINGS).unlink(missing_ok=True)
             results = fuzzing.fuzz(session, seed, 60 * minutes, cases)
             cut_short = record_results(results, recorder, session.plan.policy, None, MAX_FUZZ_FAILURES)
-            review = Review.of(recorder.finish(complete=not cut_short), session.plan.policy, cut_short)
+            review = Review.of(
+                recorder.finish(complete=not cut_short, why_not=cut_short), session.plan.policy, cut_short
+            )
             write_reports([review], out)
             print_summary(review.summary, plain_console())
             checks = folders.one_of_each_group([each for each in review.run.results if not each.known])

@@ -1,6 +1,7 @@
 """The commands that work on stored runs, without torch."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -13,9 +14,11 @@ from sdpa_harness.report.formats import write_reports
 from sdpa_harness.report.sections import printable
 from sdpa_harness.report.summary import Review, overall
 from sdpa_harness.report.terminal import plain_console, print_summary
-from sdpa_harness.results.baseline import Baseline, find_baseline, read_run_or_baseline
+from sdpa_harness.results.baseline import find_baseline, read_run_or_baseline
 from sdpa_harness.results.change import Change
+from sdpa_harness.results.files import blaming
 from sdpa_harness.results.known_issues import load_known_issues
+from sdpa_harness.results.out_folder import claimed
 from sdpa_harness.results.parts import merged
 from sdpa_harness.results.policy import Policy
 from sdpa_harness.results.records import Run
@@ -46,13 +49,13 @@ def compare(
     require: _Require = None,
     formats: _Formats = None,
 ) -> None:
+    chosen = _cleared_formats(out, formats)
     run = read_run_or_baseline(new)
-    platform = run.header.environment.platform
-    if (baseline := find_baseline(str(old), platform)) is None:
-        raise UsageError(f"{old} holds neither a run nor a baseline for {platform}")
-    if baseline.entries.keys().isdisjoint(result.key for result in run.results):
+    baseline = find_baseline(str(old), run.header.environment.platform)
+    if baseline is None or baseline.entries.keys().isdisjoint(result.key for result in run.results):
         raise UsageError(f"{old} and {new} have no check in common")
-    _conclude([_review(run, baseline, fail_on or (), gate, require or ())], out, formats)
+    policy = Policy(baseline=baseline, required=require or (), gate=gate, fail_on=fail_on or (), asks_for_baseline=True)
+    _conclude([_review(run, policy)], out, chosen)
 
 
 def report(
@@ -64,11 +67,11 @@ def report(
     require: _Require = None,
     formats: _Formats = None,
 ) -> None:
-    reviews = []
+    chosen, reviews = _cleared_formats(out, formats), []
     for run in map(read_run_or_baseline, runs):
         found = find_baseline(baseline, run.header.environment.platform)
-        reviews.append(_review(run, found, fail_on or (), gate, require or ()))
-    _conclude(reviews, out, formats)
+        reviews.append(_review(run, Policy(baseline=found, required=require or (), gate=gate, fail_on=fail_on or ())))
+    _conclude(reviews, out, chosen)
 
 
 def merge(
@@ -76,33 +79,39 @@ def merge(
     out: Annotated[Path, Option(metavar="DIR", help=f"A folder for the whole run's {RESULTS_FILE}.")],
 ) -> None:
     files = [results_file(path).resolve() for path in shards]
-    if len(set(files)) < len(files):
-        raise UsageError("a shard is given twice")
-    if (out / RESULTS_FILE).resolve() in files:
-        raise UsageError(f"{out} is one of the shards; choose another folder")
-    run = merged({path: read_run(path) for path in shards})
-    RunRecorder(run.header, out, run.results).finish(complete=True)
+    with claimed(out, inputs=shards):
+        if len(set(files)) < len(files):
+            raise UsageError("a shard is given twice")
+        run = merged({path: read_run(path) for path in shards})
+        RunRecorder(run.header, out, run.results).finish(complete=True)
     plain_console().print(printable(f"merged {len(run.results):,} checks of {run.header.environment.title} into {out}"))
 
 
-def _review(
-    run: Run, baseline: Baseline | None, fail_on: Sequence[Change], gate: str | None, required: Sequence[str]
-) -> Review:
-    if gate and gate not in (guards := {*run.header.guards, *(each.guard for each in run.results if each.guard)}):
-        raise UsageError(f"the run has no guard {gate!r}; choose from {', '.join(sorted(guards)) or 'none'}")
+def _review(run: Run, policy: Policy) -> Review:
+    guards = {*run.header.guards, *(each.guard for each in run.results if each.guard)}
+    if policy.gate is not None and policy.gate not in guards:
+        raise UsageError(f"the run has no guard {policy.gate!r}; choose from {', '.join(sorted(guards)) or 'none'}")
     issues = [issue for issue in load_known_issues() if issue.applies_in(run.header.environment)]
-    policy = Policy(known_issues=issues, baseline=baseline, required=required, gate=gate, fail_on=fail_on)
-    cut_short = None if run.header.complete else f"the run did not finish: it ends after {len(run.results):,} checks"
-    return Review.of(run, policy.gated(result.key for result in run.results), cut_short)
+    policy = replace(policy, known_issues=issues).gated(result.key for result in run.results)
+    return Review.of(run, policy, None if run.header.complete else run.why_unfinished)
 
 
-def _conclude(reviews: Sequence[Review], out: Path | None, formats: Sequence[str] | None) -> NoReturn:
+def _cleared_formats(out: Path | None, formats: Sequence[str] | None) -> Sequence[str]:
+    """Those to write. Their earlier files go at once, or a failure from here on would leave them to be believed."""
     if formats and not out:
         raise UsageError("--format needs --out")
     if unknown := set(formats or ()) - REPORT_FILES.keys():
         raise UsageError(f"unknown format {min(unknown)!r}; choose from {', '.join(REPORT_FILES)}, one to a --format")
+    chosen = formats or list(REPORT_FILES)
+    for file in (out / REPORT_FILES[name] for name in chosen) if out else ():
+        with blaming(file):
+            file.unlink(missing_ok=True)
+    return chosen
+
+
+def _conclude(reviews: Sequence[Review], out: Path | None, formats: Sequence[str]) -> NoReturn:
     if out:
-        write_reports(reviews, out, formats or REPORT_FILES)
+        write_reports(reviews, out, formats)
     console, outcome = plain_console(), overall(reviews)
     for review in reviews:
         print_summary(review.summary, console)

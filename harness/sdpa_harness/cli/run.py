@@ -1,6 +1,7 @@
 import signal
-from collections.abc import Collection, Generator
-from contextlib import closing
+import sys
+from collections.abc import Collection, Generator, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -15,13 +16,15 @@ from sdpa_harness.report.formats import write_reports
 from sdpa_harness.report.summary import Review
 from sdpa_harness.report.terminal import plain_console, print_summary, progress
 from sdpa_harness.results.change import Change
+from sdpa_harness.results.known_issues import mark_known
+from sdpa_harness.results.out_folder import claimed
 from sdpa_harness.results.parts import results_to_keep
 from sdpa_harness.results.policy import Outcome, Policy
 from sdpa_harness.results.records import Result, Run
 from sdpa_harness.results.run_file import RunRecorder
 from sdpa_harness.runner.request import Request
-from sdpa_harness.runner.session import Session
-from sdpa_harness.runner.worker import DEFAULT_TIMEOUT
+from sdpa_harness.runner.session import Plan, Session
+from sdpa_harness.runner.worker import DEFAULT_TIMEOUT, import_seconds, too_slow_an_import
 
 
 def run(
@@ -47,21 +50,24 @@ def run(
 ) -> None:
     if resume and not out:
         raise UsageError("--resume needs --out, the folder of the run to continue")
-    request = Request(
-        suite=suite,
-        case_ids=case or (),
-        backends=backend or (),
-        guards=guard or (),
-        device=device,
-        required=require or (),
-        gate=gate,
-        baseline=baseline,
-        known_issues=known_issues or (),
-        shard=shard,
-        timeout=timeout,
-        values=values,
-    )
-    _, outcome = execute(request, jobs=jobs, max_failures=max_failures, out=out, resume=resume, fail_on=fail_on or ())
+    with claimed(out, inputs=[baseline]):
+        request = Request(
+            suite=suite,
+            case_ids=case or (),
+            backends=backend or (),
+            guards=guard or (),
+            device=device,
+            required=require or (),
+            gate=gate,
+            baseline=baseline,
+            known_issues=known_issues or (),
+            shard=shard,
+            timeout=timeout,
+            values=values,
+        )
+        _, outcome = execute(
+            request, jobs=jobs, max_failures=max_failures, out=out, resume=resume, fail_on=fail_on or ()
+        )
     raise typer.Exit(outcome.exit_code)
 
 
@@ -76,21 +82,48 @@ def execute(
 ) -> tuple[Run, Outcome]:
     """Run a request and report on it."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled job leaves the same files as Ctrl-C
-    with closing(Session(request, jobs=jobs, head_start=True)) as session:
+    with _in_time_for_imports(request):
+        session = Session(request, jobs=jobs, head_start=True)
+    with closing(session):
         try:
             plan = session.plan
         except KeyboardInterrupt:
             raise HarnessError("interrupted") from None
-        kept = results_to_keep(out, plan.header, {check.key for check in plan.checks}) if resume and out else []
+        policy = replace(plan.policy, fail_on=fail_on)
+        kept = _resumed(out, plan) if resume and out else []
         recorder = RunRecorder(plan.header, out, kept)
         results = session.run_plan({result.key for result in kept})
-        cut_short = record_results(results, recorder, plan.policy, len(plan.checks), max_failures)
-    finished = recorder.finish(complete=len(recorder.run.results) == len(plan.checks))
-    review = Review.of(finished, replace(plan.policy, fail_on=fail_on), cut_short)
+        cut_short = record_results(results, recorder, policy, len(plan.checks), max_failures)
+    finished = recorder.finish(complete=len(recorder.run.results) == len(plan.checks), why_not=cut_short)
+    review = Review.of(finished, policy, cut_short)
     if out:
         write_reports([review], out)
     print_summary(review.summary, plain_console())
     return finished, review.summary.outcome
+
+
+@contextmanager
+def _in_time_for_imports(request: Request) -> Iterator[None]:
+    """A suite may be a user's module, which this process imports itself."""
+
+    def give_up(*_: object) -> None:
+        raise TimeoutError(too_slow_an_import(request.timeout))
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.setitimer(signal.ITIMER_REAL, import_seconds(request.timeout))
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def _resumed(out: Path, plan: Plan) -> list[Result]:
+    kept, outdated = results_to_keep(out, plan.header, {check.key for check in plan.checks})
+    if outdated:
+        print(f"{outdated:,} results are made again: their code or environment has changed", file=sys.stderr)
+    for result in kept:
+        mark_known(result, plan.policy.known_issues)
+    return kept
 
 
 def record_results(

@@ -9,11 +9,11 @@ from pathlib import Path
 from sdpa_cases import Case, captured, suite
 from sdpa_harness import backends
 from sdpa_harness.diagnose import shrink
-from sdpa_harness.diagnose.lab import WRONG_NUMBERS, Lab, main_finding
+from sdpa_harness.diagnose.lab import Lab, main_finding
 from sdpa_harness.diagnose.repro import Reproduction, write_reproduction
 from sdpa_harness.diagnose.trigger import Trigger, find_trigger
 from sdpa_harness.results.files import blaming
-from sdpa_harness.results.records import FAILURES, Result
+from sdpa_harness.results.records import FAILURES, WRONG_NUMBERS, Result
 from sdpa_harness.runner.messages import Check, SurveyRequest, Target
 from sdpa_harness.runner.session import Session
 from sdpa_harness.runner.worker import Worker

@@ -12,7 +12,7 @@ from sdpa_cases.traits import has_independent_errors
 from sdpa_cases.variation import changed
 from sdpa_harness.results.causes import cause
 from sdpa_harness.results.known_issues import mark_known
-from sdpa_harness.results.records import FAILURES, GRADIENTS, Finding, Result
+from sdpa_harness.results.records import FAILURES, GRADIENTS, WRONG_NUMBERS, Finding, Result
 from sdpa_harness.runner.messages import Check, Task
 from sdpa_harness.runner.session import Session
 from sdpa_harness.runner.worker import Worker
@@ -22,8 +22,6 @@ ATTEMPTS = 20
 MAX_REPEATS = 30
 # Kinds of values that make a faint fault plain.
 SHARP_VALUES = ("normal", "count", "offset", "large", "wide", "negative", "pick", "pair")
-# One fault shows as any of these, by the luck of the values.
-WRONG_NUMBERS = ("mismatch", "nonfinite", "bias", "noise", "weights_sum", "dv_sum", "hidden_keys")
 _FRESH_EVERY = 5  # attempts
 _STATISTICAL = {"bias", "noise"}
 _CLEAR_RATIO = 3

@@ -58,10 +58,10 @@ def cut(
             case, line.pattern = replace(case, problem=replace(case.problem, **named, window=0)), zlib.compress(bits)
         if any(case.problem.shape(name) != each.shape for name, each in tensors.items()):
             return None
-        with files.replacing(path):
-            line.data = files.store_values(path, safetensors.torch.save(tensors))
+        with files.replacing(path) as draft:
+            line.data = files.store_values(draft.path, safetensors.torch.save(tensors))
             line.case = replace(case, problem=replace(case.problem, data=""), after=None).id
-            files.append(path, line)
+            files.append(draft.path, line)
         return replace(case, problem=replace(case.problem, data=line.data))
     except CaseError:
         return None

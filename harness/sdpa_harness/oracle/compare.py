@@ -20,9 +20,29 @@ class Comparison:
     finding: Finding | None = None
 
 
+def _changes_operators(kind: type) -> bool:
+    """Whether a subclass's values may differ from those in its memory."""
+    ours = (torch.Tensor, torch.nn.Parameter, *torch.Tensor.__mro__)
+    return any(
+        hook in vars(base)
+        for base in kind.__mro__
+        if base not in ours
+        for hook in ("__torch_function__", "__torch_dispatch__")
+    )
+
+
+def as_plain_tensor(found: object) -> object:
+    """A subclass that is no more than a label loses it, so that none of its methods is called."""
+    if type(found) is torch.Tensor or not isinstance(found, torch.Tensor) or _changes_operators(type(found)):
+        return found
+    return torch.Tensor.as_subclass(found, torch.Tensor)
+
+
 def check_form(name: str, found: object, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Finding | None:
     if not isinstance(found, torch.Tensor):
         return Finding("type", f"{name} is {type(found).__name__}, expected a tensor", tensor=name)
+    if type(found) is not torch.Tensor and _changes_operators(type(found)):
+        return Finding("type", f"{name} is the tensor subclass {type(found).__name__}, expected a plain tensor", name)
     if found.layout != torch.strided or found.is_nested:
         return Finding("type", f"{name} is not a dense tensor", tensor=name)
     for kind, expected in (("shape", shape), ("dtype", dtype), ("device", device)):

@@ -8,6 +8,7 @@ import torch
 
 from sdpa_cases.problem import Problem
 from sdpa_cases.traits import has_independent_errors
+from sdpa_cases.values import values
 from sdpa_harness.devices import reference_device
 from sdpa_harness.errors import HarnessFault
 from sdpa_harness.oracle import torch_math
@@ -27,6 +28,11 @@ class Verdict:
     ratio: float  # the largest error over budget
     expectation: Expectation  # under the reading that fits best
     padding_rows: str | None  # what the kernel gave for them, if there are any
+
+
+def _agree_to_rounding(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Within 64 roundings of the largest element, which is about what the float64 budget of a short row allows."""
+    return bool((one - other).abs().max() <= 64 * FORMATS["fp64"].unit * other.abs().max())
 
 
 class Oracle:
@@ -56,12 +62,16 @@ class Oracle:
         return self._expectations[reading]
 
     def confirm(self) -> None:
-        """Hold the reference against torch's MATH backend, wherever that can take the problem."""
+        """Hold the reference against torch's MATH backend, within float64's budget, wherever it takes the problem."""
         problem = self.operands.problem
         if math.prod(problem.score_shape) > torch_math.MAX_SCORES or problem.features:
             return
         outputs = torch_math.math_outputs(problem, self.device)
-        if findings := self.judge(outputs, Conventions(), aggregates=False).findings:
+        ours = self.expectation(Reading(Conventions())).tensors
+        if all(_agree_to_rounding(found, ours[name].value) for name, found in outputs.items()):
+            return  # This spares most problems a second budget.
+        in_float64 = Oracle(replace(problem, dtype="fp64"), self.device, given=values(problem))
+        if findings := in_float64.judge(outputs, Conventions(), aggregates=False).findings:
             raise HarnessFault(f"the reference and torch's MATH backend in float64 disagree: {findings[0].message}")
 
     def judge(

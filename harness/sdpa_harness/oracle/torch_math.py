@@ -3,7 +3,6 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sdpa_cases.problem import Problem
@@ -29,7 +28,8 @@ def math_outputs(problem: Problem, device: torch.device) -> dict[str, torch.Tens
         empty = (mask == hidden).all(-1, keepdim=True)
         mask = mask.masked_fill(empty, shown)
     with sdpa_kernel(SDPBackend.MATH):
-        out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=problem.causal, scale=problem.scale)
+        # Not through F, where a user's module may have replaced it.
+        out = torch._C._nn.scaled_dot_product_attention(q, k, v, mask, is_causal=problem.causal, scale=problem.scale)
     outputs = {"out": out.masked_fill(empty, 0)}
     if problem.grads:
         wanted = [leaves[name] for name in problem.gradients.values()]

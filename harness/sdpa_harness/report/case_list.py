@@ -26,11 +26,12 @@ def _test(condition: str) -> Callable[[dict[str, Any]], bool]:
     if not equals:
         raise CaseError(f"a condition is AXIS=VALUES, such as dtype=fp16,bf16 or kv_len=128..512, not {condition!r}")
     if ".." not in text:
-        values = [axis_value(axis, each.strip()) for each in text.split(",")]
+        values = [axis_value(axis, each.strip(), all_text=True) for each in text.split(",")]
         return lambda axes: axes[axis] in values
     ends = text.split("..", 1)
     low, high = (
-        axis_value(axis, end) if end else open_ for end, open_ in zip(ends, (-math.inf, math.inf), strict=True)
+        axis_value(axis, end, all_text=True) if end else open_
+        for end, open_ in zip(ends, (-math.inf, math.inf), strict=True)
     )
     if not any(ends) or not all(isinstance(end, int | float) for end in (low, high)) or low > high:
         raise CaseError(f"a range is LOW..HIGH, LOW.. or ..HIGH on an axis of numbers, not {condition!r}")

@@ -70,9 +70,8 @@ def _label(change: Change, baseline: Baseline, policy: Policy, result: Result) -
     if change is Change.PADDING_ROWS:
         return f"{before.padding_rows} became {result.padding_rows}"
     label = failure_label(result) if result.status in FAILURES else short_reason(result) or change.title
-    if change not in REGRESSIONS or policy.blames(result):
-        return label
-    return f"{label} ({policy.excuse(result)})"
+    excuse = policy.excuse(result) if change in REGRESSIONS else None
+    return f"{label} ({excuse})" if excuse else label
 
 
 def _lines(run: Run, baseline: Baseline) -> Callable[[Result], list[str]]:

@@ -2,26 +2,31 @@
 
 from sdpa_harness.report.examples import some_modules
 from sdpa_harness.report.sections import Item, Section
-from sdpa_harness.results.guard_verdicts import guard_verdicts
+from sdpa_harness.results.guard_verdicts import guard_verdicts, untested_purposes
 from sdpa_harness.results.records import Cost, Result, Run
 
 _COLUMNS = ("guard", "backend", "verdict", "pairs", "mends", "misses", "breaks", "moves", "added time", "added memory")
 
 
 def guards_section(run: Run) -> Section:
-    rows, untested = [], dict[str, list[str]]()
+    rows, untested, purposes, caveats = [], dict[str, list[str]](), untested_purposes(run), dict[str, None]()
     for each in guard_verdicts(run):
         counts = (each.pairs, each.mends, each.fails_to_mend, each.breaks, each.moves)
         if each.pairs:
-            rows.append(
-                [each.guard, each.backend, each.word, *(f"{n:,}" for n in counts), *_cost(Cost.total(each.costs))]
-            )
+            elsewhere = [part for part in each.guard.split("+") if part in purposes and each.word == "not needed"]
+            caveats |= dict.fromkeys(elsewhere)
+            word = f"{each.word} here" if elsewhere else each.word
+            rows.append([each.guard, each.backend, word, *(f"{n:,}" for n in counts), *_cost(Cost.total(each.costs))])
         else:
             untested.setdefault(each.guard, []).append(each.backend)
     guards_of: dict[str, list[str]] = {}
     for guard, backends in untested.items():
         guards_of.setdefault(", ".join(backends), []).append(guard)
     notes = [
+        Item(f"{guard} was written for {purposes[guard]}. That did not run, so this is no reason to drop the guard")
+        for guard in caveats
+    ]
+    notes += [
         Item(f"{', '.join(guards)}: untested on {backends}, which ran no call that it would alter")
         for backends, guards in guards_of.items()
     ]

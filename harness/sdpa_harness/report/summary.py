@@ -12,7 +12,6 @@ from sdpa_harness.report.grouping import short_reason, size
 from sdpa_harness.report.guards import guards_section, model_sections
 from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.results.comparison import Comparison, compare
-from sdpa_harness.results.known_issues import KnownIssue
 from sdpa_harness.results.policy import Outcome, Policy
 from sdpa_harness.results.records import FAILURES, Result, Run
 
@@ -62,7 +61,7 @@ def summarize(run: Run, policy: Policy, outcome: Outcome, comparison: Comparison
         *([coverage.overview(coverage.coverage_of_run(run))] if run.header.suite in _COVERING_SUITES else []),
         *model_sections(run),
         guards_section(run),
-        _known_issues(run, policy.known_issues),
+        _known_issues(run, policy),
         *(
             change_sections(run, policy.baseline, comparison, policy)
             if policy.baseline and comparison
@@ -100,10 +99,12 @@ def _by_backend(results: Iterable[Result]) -> dict[str, list[Result]]:
 
 def _backends(run: Run) -> Section:
     def column(result: Result) -> str:
-        return "known" if result.known else result.status
+        return "known" if result.known else "no verdict" if result.is_unjudged else result.status
 
     present = {"pass", "known", "fail", "unsupported", *map(column, run.results)}
-    counted = [name for name in ("pass", "known", *FAILURES, "unsupported", "out_of_memory") if name in present]
+    counted = [
+        name for name in ("pass", "known", *FAILURES, "no verdict", "unsupported", "out_of_memory") if name in present
+    ]
     rows = []
     for backend, results in _by_backend(run.results).items():
         counts = Counter(map(column, results))
@@ -130,18 +131,24 @@ def _declined(run: Run) -> Section:
     return Section("Not executed, by commonest reason", items=items)
 
 
-def _known_issues(run: Run, issues: Sequence[KnownIssue]) -> Section:
+def _known_issues(run: Run, policy: Policy) -> Section:
     items, failing = [], [result for result in run.results if result.findings]
     unguarded = _by_backend(result for result in run.results if result.guard is None)
-    for issue in issues:
+    before = policy.baseline.entries if policy.baseline else {}
+    for issue in policy.known_issues:
         candidates = (result for backend in issue.backends for result in unguarded.get(backend, ()))
         if seen := [result for result in failing if any(each.known == issue.id for each in result.findings)]:
             title = f"{issue.id}: {checks(len(seen))} on {', '.join(_by_backend(seen))}"
             smallest = min(seen, key=size)
             rerun = smallest.rerun or smallest.command(run.header.environment.device, run.header.suite)
             items.append(Item(title, [*issue.description, f"rerun: {rerun}"]))
-        elif spared := sum(map(issue.could_show_in, candidates)):
-            items.append(Item(f"{issue.id}: looks fixed, since it spared the {checks(spared)} that it covers"))
+        elif spared := [result for result in candidates if issue.could_show_in(result)]:
+            # A predicate is wider than its fault, so only a check on which the fault has shown can speak of a fix.
+            if mended := sum(result.key in before and before[result.key].known == issue.id for result in spared):
+                title = f"looks fixed, since it spared the {checks(mended)} that it failed in the baseline"
+            else:
+                title = f"did not show in the {checks(len(spared))} that it covers, which may lack its trigger"
+            items.append(Item(f"{issue.id}: {title}"))
     return Section("Known issues", items=items)
 
 

@@ -1,9 +1,9 @@
 """Baselines: how a platform behaved, and what has changed since."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -12,10 +12,11 @@ from msgspec.structs import asdict, replace
 
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.causes import cause
-from sdpa_harness.results.change import REGRESSIONS, Change
+from sdpa_harness.results.change import Change
 from sdpa_harness.results.files import json_line, read_header, read_jsonl, write_atomically
 from sdpa_harness.results.records import (
     BASELINE_SCHEMA,
+    CIRCUMSTANCES,
     EXECUTED,
     FAILURES,
     CheckKey,
@@ -32,7 +33,11 @@ from sdpa_harness.results.run_file import RESULTS_FILE, read_run
 
 DEFAULT_FOLDER = Path("baselines")
 
-_GROSS_KINDS = frozenset({"nonfinite", "type", "shape", "dtype", "device", "input_changed", "out_of_bounds_write"})
+# A tensor's comparison gives just one of these kinds: the worst that applies.
+_HELD_BY = {
+    "mismatch": ("mismatch", "nonfinite"),
+    **dict.fromkeys(("bias", "noise"), ("bias", "noise", "mismatch", "nonfinite")),
+}
 _GROWTH = 10
 _HUGE_RATIO = 1000
 # Accuracy has drifted when the share of the budget used moves by both. Gradients summed in another order stay below.
@@ -63,6 +68,7 @@ class Entry(Struct, kw_only=True, omit_defaults=True, gc=False):
     known: str | None = None
     wrong: tuple[str, ...] = ()  # the tensors that its findings name
     kinds: tuple[str, ...] = ()  # of its findings
+    found: tuple[str, ...] = ()  # each kind with its tensor, such as mismatch:dq. Older files lack it
     errors: tuple[str, ...] = ()  # what it raised, in the words that do not depend on the case
 
     @classmethod
@@ -78,17 +84,16 @@ class Entry(Struct, kw_only=True, omit_defaults=True, gc=False):
             known=result.known,
             wrong=tuple(sorted({each.tensor for each in result.findings if each.tensor})) if result.findings else (),
             kinds=tuple(sorted({each.kind for each in result.findings})) if result.findings else (),
+            found=_pairs(result.findings) if result.findings else (),
             errors=_errors(result) if result.findings else (),
         )
 
     def result(self, case: str) -> Result:
         """As much of the result as it keeps."""
-        tensors: list[str | None] = [*self.wrong]
         findings = [
             Finding(kind, f"{kind} in {tensor}" if tensor else kind, tensor, known=self.known)
-            for kind in self.kinds
+            for kind, tensor in self._findings()
             if not (kind == "exception" and self.errors)
-            for tensor in tensors or [None]
         ]
         findings += [Finding("exception", error, known=self.known) for error in self.errors]
         return Result(
@@ -104,15 +109,31 @@ class Entry(Struct, kw_only=True, omit_defaults=True, gc=False):
             padding_rows=self.padding_rows,
         )
 
-    def is_worse_than(self, old: "Entry") -> bool:
-        """For two failures. Subtle kinds and huge errors vary from run to run, so they do not count."""
-        if self.status != old.status:
-            return FAILURES.index(self.status) > FAILURES.index(old.status)
-        spread = not set(self.wrong) <= set(old.wrong)
-        grosser = bool(_GROSS_KINDS.intersection(self.kinds).difference(old.kinds))
-        grew = bool(old.ratio and self.ratio and old.ratio < _HUGE_RATIO and self.ratio > _GROWTH * max(old.ratio, 1))
-        other_error = bool(old.errors) and not set(self.errors) <= set(old.errors)
-        return spread or grosser or grew or other_error
+    def holds(self, finding: Finding) -> bool:
+        """Whether it has this finding, or wrong numbers in the same tensor that are at least as bad."""
+        if finding.kind == "exception" and self.errors:
+            return cause(finding) in (None, *self.errors)
+        kinds = _HELD_BY.get(finding.kind, (finding.kind,))
+        if not (self.found or finding.tensor):  # An older file does not say which of its kinds named no tensor.
+            return finding.kind in self.kinds
+        return any(kind in kinds and tensor == finding.tensor for kind, tensor in self._findings())
+
+    def _findings(self) -> list[tuple[str, str | None]]:
+        if self.found:
+            return [(kind, tensor or None) for kind, _, tensor in (each.partition(":") for each in self.found)]
+        return [(kind, tensor) for kind in self.kinds for tensor in self.wrong or (None,)]
+
+    def accounts_for(self, result: Result) -> bool:
+        """Whether each finding that no known issue explains is one of these, and its error has not grown."""
+        unexplained = [each for each in result.findings if not each.known and each.kind not in CIRCUMSTANCES]
+        # Huge errors are garbage, which varies from run to run.
+        grew = self.ratio and result.ratio and self.ratio < _HUGE_RATIO and result.ratio > _GROWTH * max(self.ratio, 1)
+        same_way = bool(unexplained) or result.status == self.status
+        return self.status in FAILURES and same_way and all(map(self.holds, unexplained)) and not grew
+
+
+def _pairs(findings: list[Finding]) -> tuple[str, ...]:
+    return tuple(sorted({f"{each.kind}:{each.tensor or ''}".removesuffix(":") for each in findings}))
 
 
 def _errors(result: Result) -> tuple[str, ...]:
@@ -146,35 +167,33 @@ class _CaseLine(Struct):
             yield from (replace(entry, guard=guard) for guard in (each.guard, *each.also))
 
 
-@dataclass
+@dataclasses.dataclass
 class Baseline:
     path: Path
     header: BaselineHeader
     entries: dict[CheckKey, Entry]
     complete: bool = True  # a run that serves as one may not be
+    selection: tuple[str | None, str | None] | None = None  # the suite and shard of such a run
 
     def change(self, result: Result) -> Change | None:
         """Of its status, or of the way in which it fails."""
-        old, new = self.entries.get(result.key), Entry.of(result)
-        if old is None:
-            # A guard that the baseline never ran is not to blame for a failure that it accepted without one.
-            bare = self.entries.get(result.key.unguarded())
-            inherited = bare and bare.status in FAILURES and new.status in FAILURES and not new.is_worse_than(bare)
-            return None if inherited else Change.ADDED
-        if new.status in FAILURES:
+        if (old := self.entries.get(result.key)) is None:
+            return None if self.accounts_for(result) else Change.ADDED
+        if result.is_wrong:
             if old.status not in FAILURES:
                 return Change.NEW_FAILURE
-            explained = result.known and new.status == old.status  # garbage may differ from run to run
-            return Change.WORSE if new.is_worse_than(old) and not explained else None
-        if new.status == "unsupported":
+            if not _is_worse(result.status, old.status) and (result.is_known or old.accounts_for(result)):
+                return None
+            return Change.OTHER_FAILURE if _is_worse(old.status, result.status) else Change.WORSE
+        if result.status == "unsupported":
             return Change.LOST_SUPPORT if old.status == "pass" else None
-        if new.status == "out_of_memory":
+        if result.status == "out_of_memory":
             return Change.OUT_OF_MEMORY if old.status in EXECUTED else None
         if old.status in FAILURES:
             return Change.FIXED
         if old.status == "unsupported":
             return Change.GAINED_SUPPORT
-        return Change.PADDING_ROWS if old.status == "pass" and old.padding_rows != new.padding_rows else None
+        return Change.PADDING_ROWS if old.status == "pass" and old.padding_rows != result.padding_rows else None
 
     def side_changes(self, result: Result) -> Iterator[Change]:
         """What else differs, where both were executed."""
@@ -201,11 +220,14 @@ class Baseline:
         return Run(header, [entry.result(key.case) for key, entry in self.entries.items()])
 
     def regressed(self, result: Result) -> bool:
-        old = None if result.status == "pass" else self.entries.get(result.key)
-        return old is not None and old.status in EXECUTED and self.change(result) in REGRESSIONS
+        """From a pass to anything else, or to a worse status. No known issue excuses that."""
+        old = None if result.status == "pass" and not result.findings else self.entries.get(result.key)
+        return old is not None and (old.status == "pass" or _is_worse(result.status, old.status))
 
     def accounts_for(self, result: Result) -> bool:
-        return result.status in FAILURES and self.change(result) is None
+        # A guard that the baseline never ran is not to blame for a failure that it accepted without one.
+        old = self.entries.get(result.key) or self.entries.get(result.key.unguarded())
+        return bool(old and result.is_wrong and not _is_worse(result.status, old.status) and old.accounts_for(result))
 
     def passing_backends(self) -> set[str]:
         return {entry.backend for entry in self.entries.values() if entry.status == "pass"}
@@ -215,6 +237,8 @@ class Baseline:
         ours, theirs = self.header.environment.platform, run.header.environment.platform
         if run.header.environment.is_stand_in:
             raise UsageError(f"{theirs} is an emulated device, so its run cannot become a baseline")
+        if unjudged := sum(result.is_unjudged for result in run.results):
+            raise UsageError(f"{unjudged:,} checks of the run have no verdict, so it cannot become a baseline")
         if ours not in (theirs, family_of(theirs)):
             raise UsageError(f"{self.path} is the baseline of {ours}, and the run comes from {theirs}")
         for result in run.results:
@@ -231,6 +255,10 @@ class Baseline:
         by_case = itertools.groupby(sorted(self.entries, key=CheckKey.order), key=lambda key: key.case)
         lines = (_CaseLine.of(case, map(self.entries.__getitem__, keys)) for case, keys in by_case)
         write_atomically(self.path, map(json_line, [self.header, *lines]))
+
+
+def _is_worse(status: Status, other: Status) -> bool:
+    return status in FAILURES and other in FAILURES and FAILURES.index(status) > FAILURES.index(other)
 
 
 def _header_of(run: Run) -> BaselineHeader:
@@ -256,6 +284,8 @@ def read_run_or_baseline(path: Path) -> Run:
 
 def find_baseline(given: str | None, platform: str) -> Baseline | None:
     """`given` is a baseline, a folder of them, a run, or "none". Without it, baselines/ is searched."""
+    if given == "":
+        raise UsageError("the baseline's path is empty; give one, or none")
     baseline = _find(given, platform) if given != "none" else None
     if baseline and baseline.header.environment.is_stand_in and baseline.header.environment.platform != platform:
         raise UsageError(f"{baseline.path} comes from an emulated device, so it is no baseline for {platform}")
@@ -267,10 +297,13 @@ def _find(given: str | None, platform: str) -> Baseline | None:
     if given and _is_run(path):
         run = read_run(path)
         entries = {result.key: Entry.of(result) for result in run.results}
-        return Baseline(path, _header_of(run), entries, run.header.complete)
+        return Baseline(path, _header_of(run), entries, run.header.complete, (run.header.suite, run.header.shard))
     if not given or path.is_dir():
         files = (path / f"{name}.jsonl" for name in (platform, family_of(platform)))
-        return next((_read(file) for file in files if file.exists()), None)
+        found = next((_read(file) for file in files if file.exists()), None)
+        if given and not found:
+            raise UsageError(f"{given} holds neither a run nor a baseline for {platform}")
+        return found
     return _read(path)
 
 
@@ -278,5 +311,8 @@ def open_for_update(given: Path | None, run: Run) -> Baseline:
     """The baseline that a run belongs in, empty if there is none yet. A path with no suffix is a folder."""
     path = given or DEFAULT_FOLDER
     if path.is_dir() or not (path.suffix or path.exists()):
-        path /= f"{run.header.environment.platform}.jsonl"
+        platform = run.header.environment.platform
+        path, of_family = path / f"{platform}.jsonl", path / f"{family_of(platform)}.jsonl"
+        if of_family.exists() and not path.exists():  # The chip's own file starts from all that this one holds.
+            return dataclasses.replace(_read(of_family), path=path)
     return _read(path) if path.exists() else Baseline(path, _header_of(run), {})

@@ -4,15 +4,20 @@ import re
 
 from sdpa_harness.results.records import Finding
 
-_KINDS = ("exception", "crash", "not_capturable")
+_KINDS = ("exception", "crash", "not_capturable", "process_state")
 _MAX_LENGTH = 160
 _ERROR = re.compile(r"(?P<context>.*?(?: raised| unusable[^:]*:) )(?P<error>\w.*)")
 _DTYPE = r"\b(?:torch\.|c10::)?(?:b?float\d*|half|double(?! free)|bf16|fp(?:16|32|64))\b"
-# The same error quotes other paths, dtypes, addresses, sizes and shapes on another case.
+_NO_CODE = "".join(f"(?<!{word})" for word in ("[Ee]rror ", "rrno ", "[Cc]ode[ =]", "[Cc]ode: ", "tatus[ =]"))
+# The same error quotes other paths, dtypes, generated names, addresses, sizes and shapes on another case.
 _PARTICULARS = [
     (re.compile(r"(?<![\w/:])(?:/[\w.+-]+){2,}"), "<path>"),
     (re.compile(_DTYPE, re.IGNORECASE), "<dtype>"),
-    (re.compile(r"\b0x[0-9a-f]+|(?<![\w#])-?\d+(?:[.x]\d+|e[-+]?\d+)*"), "#"),
+    (
+        re.compile(r"(?<![a-z0-9])(?:(?=[a-z]*\d)[a-z0-9]{8,}|[a-f]{8,})(?:-[0-9a-f]{4,})*(?![A-Za-z0-9])"),
+        "#",
+    ),  # a hash
+    (re.compile(rf"\b0x[0-9a-f]+|(?<![\w#-]){_NO_CODE}-?\d+(?:[.x]\d+|e[-+]?\d+)*|(?<=[a-z]-)\d+"), "#"),
     (re.compile(r"#(?:, ?#)*(?:,(?=\)))?"), "#"),
 ]
 

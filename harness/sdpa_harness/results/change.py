@@ -6,6 +6,7 @@ class Change(enum.Enum):
 
     NEW_FAILURE = "new-failure"
     WORSE = "worse-failure"
+    OTHER_FAILURE = "other-failure"
     LOST_SUPPORT = "lost-support"
     FIXED = "fixed"
     STILL_FAILING = "still-failing"
@@ -34,4 +35,4 @@ _TITLES = {
     "missing": "only in the baseline",
     "guard-verdict": "guard verdict changed",
 }
-REGRESSIONS = (Change.NEW_FAILURE, Change.WORSE, Change.LOST_SUPPORT)
+REGRESSIONS = (Change.NEW_FAILURE, Change.WORSE, Change.OTHER_FAILURE, Change.LOST_SUPPORT, Change.OUT_OF_MEMORY)

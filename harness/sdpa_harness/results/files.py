@@ -34,6 +34,8 @@ def blaming(place: object) -> Iterator[None]:
         raise UsageError(f"{place}: {error.strerror or error}") from None
     except (msgspec.DecodeError, ValueError) as error:
         raise UsageError(f"{place}: {error}") from None
+    except RecursionError:
+        raise UsageError(f"{place}: its values are nested too deeply") from None
 
 
 def _opened(path: Path, max_bytes: int) -> TextIO:
@@ -92,8 +94,9 @@ def read_jsonl(
                     case_of(key.case)
                     if seen.setdefault(key, number) != number and versioned.checks is not None:
                         raise ValueError(f"repeats a check of line {seen[key]}: {key.backend} on {key.case}")
-            except (msgspec.DecodeError, ValueError) as error:
-                raise UsageError(f"{path}, line {number}: {error}") from None
+            except (msgspec.DecodeError, ValueError, RecursionError):
+                with blaming(f"{path}, line {number}"):  # Only now, since a million of them would take seconds.
+                    raise
     if versioned.checks not in (None, len(seen)):
         raise UsageError(
             f"{path}, line {number}: the file ends after {len(seen):,} checks, and its header counts"

@@ -1,8 +1,23 @@
 """Whether a guard is needed, from the pairs of checks with it off and on."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from sdpa_harness.results.records import EXECUTED, FAILURES, Cost, Result, Run
+from sdpa_harness.results.records import EXECUTED, FAILURES, Cost, Result, Run, family_of
+
+
+class Purpose(NamedTuple):
+    """The kernel that a guard was written for."""
+
+    description: str
+    family: str  # of platforms
+    kernel: str | None = None
+
+
+_PURPOSES = {
+    "contiguous-qkv": Purpose("ROCm's efficient kernel", "rocm", "efficient"),
+    "expand-mask": Purpose("Ascend's kernel", "npu"),
+}
 
 
 @dataclass
@@ -18,6 +33,8 @@ class GuardVerdict:
 
     def add(self, off: Result, on: Result) -> None:
         if "out_of_memory" in (off.status, on.status) or (off.status not in EXECUTED and on.status not in EXECUTED):
+            return
+        if not (_stands_alone(off) and _stands_alone(on)):
             return
         self.pairs += 1
         self.costs += [on.cost] if on.cost else []
@@ -37,6 +54,29 @@ class GuardVerdict:
         if self.mends:
             return "needed"
         return "ineffective" if self.fails_to_mend else "not needed"
+
+
+def _stands_alone(result: Result) -> bool:
+    """False for a failure that this case does not repeat by itself, which a guard can only seem to mend."""
+    elsewhere = result.reproducer not in (None, result.case)
+    return not (elsewhere or any(each.kind in ("not_reproduced", "outside_kernel") for each in result.findings))
+
+
+def untested_purposes(run: Run) -> dict[str, str]:
+    """The built-in guards whose own kernel the run did not try them on, each with that kernel."""
+    family = family_of(run.header.environment.platform)
+    tried = {
+        (part, kernel)
+        for result in (run.results if any(each.family == family for each in _PURPOSES.values()) else ())
+        if result.guard and result.status in EXECUTED
+        for part in result.guard.split("+")
+        for kernel in (result.kernel, None)
+    }
+    return {
+        guard: purpose.description
+        for guard, purpose in _PURPOSES.items()
+        if purpose.family != family or (guard, purpose.kernel) not in tried
+    }
 
 
 def guard_verdicts(run: Run) -> list[GuardVerdict]:

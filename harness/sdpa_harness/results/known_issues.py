@@ -1,6 +1,7 @@
 """Known issues: described faults, each matched by a narrow predicate."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,14 +10,25 @@ from msgspec import Meta, Struct
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from sdpa_cases.case import AXES, check_choice
-from sdpa_cases.errors import require_choice
+from sdpa_cases.axis_values import axis_value
+from sdpa_cases.case import AXES
+from sdpa_cases.errors import CaseError, require_choice
 from sdpa_cases.traits import TRAITS
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.files import MEGABYTE, Versioned, blaming, read_text, require_schema
-from sdpa_harness.results.records import FINDING_KINDS, Environment, Finding, Result, case_of, family_of
+from sdpa_harness.results.records import FINDING_KINDS, GRADIENTS, Environment, Finding, Result, case_of, family_of
 
 SHIPPED = [Path(__file__).with_name("known") / f"{name}.toml" for name in ("sdpa", "gpu", "onnx", "compiled", "decode")]
+
+_TENSORS = (
+    *("out", *GRADIENTS, "scores", "present_key", "present_value", "rotated_q", "rotated_k"),
+    *("q", "k", "v", "mask", "grad_out", "query_start", "kv_lens", "key_start", "block_table"),  # written to
+)
+_KERNELS = (
+    *("math", "cpu", "efficient", "flash", "cudnn", "overrideable", "varlen"),
+    *("flex", "flex-eager", "xla", "triton", "triton-interpreter"),
+)
+_OTHER_KERNELS = re.compile(r"attention|ExecutionProvider$|^__cudnn\$|\+")  # These are named by their libraries.
 
 _Names = Annotated[list[str], Meta(min_length=1)]
 
@@ -43,17 +55,19 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True):
     message: str | _Names = ""
     torch: str = ""
     libraries: dict[str, str] = {}
-    case: dict[str, list[bool | float | str] | Bounds] = {}
+    case: dict[str, list[bool | int | float | str] | Bounds] = {}
 
     def __post_init__(self) -> None:
         for versions in (self.torch, *self.libraries.values()):
             SpecifierSet(versions)
         for kind in self.findings:
             require_choice("finding", kind, FINDING_KINDS)
-        for axis, condition in self.case.items():
-            require_choice("axis", axis, (*AXES, *TRAITS))
-            for value in condition if isinstance(condition, list) else [condition]:
-                check_choice(axis, value)
+        for tensor in self.tensors or ():
+            require_choice("tensor", tensor, _TENSORS)
+        for kernel in self.kernels or ():
+            if not _OTHER_KERNELS.search(kernel):
+                require_choice("kernel", kernel, _KERNELS)
+        self.case = {name: _checked(name, condition) for name, condition in self.case.items()}
 
     def applies_in(self, environment: Environment) -> bool:
         found = {**environment.details, "torch": environment.torch}
@@ -80,7 +94,7 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True):
         return True
 
     def could_show_in(self, result: Result) -> bool:
-        """Whether a passing check is evidence that the fault is gone."""
+        """Whether the check passed, and is of the kind on which the fault is expected."""
         needs_padding_rows = self.findings == ["lost_normalizer"]
         if result.status != "pass" or result.model or (needs_padding_rows and not result.padding_rows):
             return False
@@ -105,19 +119,33 @@ class _File(Struct, forbid_unknown_fields=True):
     issue: list[KnownIssue] = []
 
 
+def _checked(name: str, condition: list[Any] | Bounds) -> list[Any] | Bounds:
+    """A condition that no case can meet is a mistake, and would excuse nothing in silence."""
+    require_choice("axis", name, (*AXES, *TRAITS))
+    if isinstance(condition, Bounds):
+        if name != "scale" and type(AXES.get(name)) not in (int, float):
+            raise CaseError(f"{name} takes a list of values, since it is no number")
+        if condition.min > condition.max:
+            raise CaseError(f"the min of {name} is above its max")
+        return condition
+    if not condition or (name in TRAITS and not all(isinstance(value, bool) for value in condition)):
+        raise CaseError(f"{name} takes {'[true] or [false]' if name in TRAITS else 'at least one value'}")
+    return condition if name in TRAITS else [axis_value(name, value) for value in condition]
+
+
 def _allows(allowed: list[str] | None, value: str | None) -> bool:
     return allowed is None or value in allowed
 
 
-def _satisfies(value: Any, condition: list[bool | float | str] | Bounds) -> bool:
+def _satisfies(value: Any, condition: list[Any] | Bounds) -> bool:
     if isinstance(condition, Bounds):
         within = isinstance(value, int | float) and condition.min <= value <= condition.max
         return within and (condition.step is None or (value - max(condition.min, 0)) % condition.step == 0)
     return value in condition
 
 
-def load_known_issues(extra_files: Sequence[Path] = ()) -> list[KnownIssue]:
-    """The name `none` among the files leaves out those that ship."""
+def load_known_issues(extra_files: Sequence[Path] = (), backends: Collection[str] | None = None) -> list[KnownIssue]:
+    """The name `none` among the files leaves out those that ship. `backends` are the built-in ones."""
     issues: dict[str, KnownIssue] = {}
     own = [path for path in extra_files if path.name != "none"]
     for path in [*SHIPPED, *own] if len(own) == len(extra_files) else own:
@@ -125,6 +153,8 @@ def load_known_issues(extra_files: Sequence[Path] = ()) -> list[KnownIssue]:
             document = msgspec.toml.decode(read_text(path, MEGABYTE))
             require_schema(msgspec.convert(document, Versioned).schema)
             found = msgspec.convert(document, _File).issue
+            for backend in (name for issue in found for name in issue.backends if ":" not in name) if backends else ():
+                require_choice("backend", backend, (*(backends or ()), "module:function"))
         for issue in found:
             if issues.setdefault(issue.id, issue) is not issue:
                 raise UsageError(f"{path}: there is already a known issue with the id {issue.id!r}")
@@ -137,5 +167,5 @@ def mark_known(result: Result, issues: Sequence[KnownIssue]) -> None:
         finding.known = next(
             (issue.id for issue in issues if issue.explains(finding) and issue.covers(result, finding)), None
         )
-    if result.findings and all(finding.known for finding in result.findings):
-        result.known = result.findings[0].known
+    is_explained = result.findings and all(finding.known for finding in result.findings) and not result.is_unjudged
+    result.known = result.findings[0].known if is_explained else None

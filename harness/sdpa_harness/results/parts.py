@@ -7,8 +7,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from sdpa_harness.errors import UsageError
+from sdpa_harness.results.out_folder import put_back
 from sdpa_harness.results.records import CheckKey, Result, Run, RunHeader
-from sdpa_harness.results.run_file import RESULTS_FILE, read_run
+from sdpa_harness.results.run_file import REPLACED, RESULTS_FILE, read_run
+
+_MACHINE = ("cpu", "driver")  # A job may be continued on another machine of its platform.
 
 
 def mismatch(one: RunHeader, other: RunHeader) -> str | None:
@@ -20,6 +23,7 @@ def mismatch(one: RunHeader, other: RunHeader) -> str | None:
             "harness": header.harness,
             "suite": header.suite,
             "guards": header.guards,
+            "source checksum": header.code and f"{header.code.harness:08x}-{header.code.source:08x}",
         }
         for header in (one, other)
     )
@@ -54,16 +58,27 @@ def merged(shards: Mapping[Path, Run]) -> Run:
     return Run(replace(first.header, shard=None), results)
 
 
-def results_to_keep(folder: Path, header: RunHeader, planned: Collection[CheckKey]) -> list[Result]:
-    """What an earlier attempt at the same run left in the folder, if there was one."""
-    if not (folder / RESULTS_FILE).exists():
-        return []
+def results_to_keep(folder: Path, header: RunHeader, planned: Collection[CheckKey]) -> tuple[list[Result], int]:
+    """What an earlier attempt at the same run left in a claimed folder, and how many of its results are out of date."""
+    if not (folder / REPLACED / RESULTS_FILE).exists():
+        return [], 0
+    put_back(folder)  # It stays as it is if it is refused.
     earlier = read_run(folder)
-    why = mismatch(earlier.header, header)
+    why = mismatch(replace(earlier.header, code=header.code), header)
     if earlier.header.shard != header.shard:
         why = f"shard {earlier.header.shard or '1/1'}, not {header.shard or '1/1'}"
     if stranger := next((result for result in earlier.results if result.key not in planned), None):
         why = why or f"a check that this run lacks, {stranger.backend} on {stranger.case}"
     if why:
         raise UsageError(f"cannot resume {folder}: it has {why}")
-    return earlier.results
+    kept = [result for result in earlier.results if _still_holds(result, earlier.header, header)]
+    return kept, len(earlier.results) - len(kept)
+
+
+def _still_holds(result: Result, then: RunHeader, now: RunHeader) -> bool:
+    if then.code is None or now.code is None or then.code.harness != now.code.harness or result.is_unjudged:
+        return False
+    was, is_now = then.environment.details, now.environment.details
+    if was != is_now and any(was.get(name) != is_now.get(name) for name in (was | is_now).keys() - set(_MACHINE)):
+        return False
+    return then.code == now.code or ":" not in f"{result.backend}{result.guard}"

@@ -1,19 +1,31 @@
-"""Which results count against a run, and the exit code that follows."""
+"""What green means: all that was asked for ran, and each thing that is wrong has an excuse of its own.
 
-from collections.abc import Collection, Iterable, Sequence
+`run`, pytest, `report`, `compare` and `capture` all take their exit code from here.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from sdpa_harness.errors import UsageError
 from sdpa_harness.results.baseline import Baseline
 from sdpa_harness.results.change import Change
 from sdpa_harness.results.comparison import compare
 from sdpa_harness.results.known_issues import KnownIssue
-from sdpa_harness.results.records import EXECUTED, FAILURES, CheckKey, Result, Run
+from sdpa_harness.results.records import EXECUTED, CheckKey, Result, Run, case_of
 
 
 @dataclass(frozen=True)
 class Outcome:
     exit_code: int
     verdict: str
+
+    @classmethod
+    def of(cls, *, gaps: Iterable[str], wrong: str | None, otherwise: str) -> "Outcome":
+        """`gaps` are the ways in which what was asked for did not run. They outrank what is `wrong`."""
+        if gap := next(iter(gaps), None):
+            return cls(2, f"{gap}; besides, {wrong}" if wrong else gap)
+        return cls(1, wrong) if wrong else cls(0, otherwise)
 
     @property
     def word(self) -> str:
@@ -28,6 +40,11 @@ class Policy:
     gate: str | None = None
     superseded: frozenset[CheckKey] = frozenset()  # unguarded checks that also run with the gate's guard
     fail_on: Collection[Change] = ()  # beyond regressions
+    asks_for_baseline: bool = False  # whether the baseline's checks count as asked for, as in `compare`
+
+    def __post_init__(self) -> None:
+        if self.fail_on and not self.baseline:
+            raise UsageError("--fail-on names changes against a baseline, and there is none for this platform")
 
     def gated(self, keys: Iterable[CheckKey]) -> "Policy":
         """For a run of these checks."""
@@ -42,40 +59,79 @@ class Policy:
         """Why a result does not count against the run, if it looks as though it should."""
         if not self.decides(result):
             return f"not as shipped with {self.gate}"
-        if self.baseline and self.baseline.regressed(result):
+        if result.is_unjudged or (self.baseline and self.baseline.regressed(result)):
             return None
-        if result.known:
+        if result.is_known:
             return f"known issue {result.known}"
         return "failing in the baseline too" if self.baseline and self.baseline.accounts_for(result) else None
 
     def blames(self, result: Result) -> bool:
-        wrong = result.status in FAILURES or bool(self.baseline and self.baseline.regressed(result))
+        wrong = result.is_wrong or bool(self.baseline and self.baseline.regressed(result))
         return wrong and self.excuse(result) is None
 
     def outcome(self, run: Run, *, cut_short: str | None = None) -> Outcome:
         """`cut_short` says why the run ended early, unless that was at its limit of failures."""
-        if cut_short:
-            return Outcome(2, cut_short)
-        if self.baseline and not self.baseline.complete:
-            return Outcome(2, f"{self.baseline.path} is a run that did not finish, so it cannot serve as a baseline")
         executed = [result for result in run.results if result.status in EXECUTED and self.decides(result)]
-        blamed = sum(map(self.blames, run.results))
-        if run.header.complete or not blamed:
-            for backend in self.required:
-                if not any(result.backend == backend for result in executed):
-                    return Outcome(2, f"the required backend {backend} executed nothing{_why(run, backend)}")
-            if not executed:
-                return Outcome(2, f"no check was executed{_why(run)}")
-        if blamed:
-            early = "" if run.header.complete else ", and the run stopped there"
-            return Outcome(1, f"{blamed:,} of {len(run.results):,} checks show something new that is wrong{early}")
-        counts = compare(self.baseline, run).counts() if self.baseline and self.fail_on else {}
-        if unwanted := [f"{change.title} ({count:,})" for change, count in counts.items() if change in self.fail_on]:
-            return Outcome(1, f"no regression, but changes that --fail-on names: {', '.join(unwanted)}")
+        wrong = self._wrong(run)
+        gaps = [cut_short] if cut_short else self._gaps(run, executed, stopped_at_a_failure=bool(wrong))
         gated = f", as they would ship with {self.gate}" if self.gate else ""
-        return Outcome(0, f"nothing new is wrong in {len(executed):,} executed checks{gated}")
+        return Outcome.of(
+            gaps=gaps, wrong=wrong, otherwise=f"nothing new is wrong in {len(executed):,} executed checks{gated}"
+        )
+
+    def _wrong(self, run: Run) -> str | None:
+        if blamed := sum(self.blames(result) and not result.is_unjudged for result in run.results):
+            early = "" if run.header.complete else ", and the run stopped there"
+            return f"{blamed:,} of {len(run.results):,} checks show something new that is wrong{early}"
+        counts = compare(self.baseline, run).counts() if self.baseline and self.fail_on else {}
+        unwanted = [f"{change.title} ({count:,})" for change, count in counts.items() if change in self.fail_on]
+        return f"no regression, but changes that --fail-on names: {', '.join(unwanted)}" if unwanted else None
+
+    def _gaps(self, run: Run, executed: Sequence[Result], *, stopped_at_a_failure: bool) -> Iterator[str]:
+        if self.baseline and not self.baseline.complete:
+            yield f"{self.baseline.path} is a run that did not finish, so it cannot serve as a baseline"
+        if unjudged := sum(result.is_unjudged and self.decides(result) for result in run.results):
+            yield f"{unjudged:,} of {len(run.results):,} checks broke off outside a kernel's call, and have no verdict"
+        if not run.header.complete:
+            if not stopped_at_a_failure:
+                yield run.why_unfinished
+            return
+        names = {name for result in executed for name in _names(result)} if self.required else set()
+        for backend in self.required:
+            if backend not in names:
+                yield f"the required backend {backend} executed nothing{_why(run, backend)}"
+        if not executed:
+            yield f"no check was executed{_why(run)}"
+        if self.baseline and (absent := Counter(key.backend for key in self._absent(run, self.baseline))):
+            counts = ", ".join(f"{count:,} of {backend}" for backend, count in absent.items())
+            yield f"the run lacks checks of {self.baseline.path}: {counts}"
+
+    def _absent(self, run: Run, baseline: Baseline) -> Iterator[CheckKey]:
+        """Those of the baseline that the run should have. It may have another suite or shard, or fewer guards."""
+        header, present = run.header, {result.key for result in run.results}
+        cases, same_cases = {key.case for key in present}, baseline.selection == (header.suite, header.shard)
+        for key, entry in baseline.entries.items():
+            if key in present:
+                continue
+            if not self.asks_for_baseline:
+                is_lost = entry.status in EXECUTED and key.backend in header.unavailable
+                asked = is_lost and key.case in cases and not key.guard
+            else:
+                asked = (same_cases or key.case in cases) and (not key.guard or _is_always_planned(key, header.guards))
+            if asked:
+                yield key
+
+
+def _is_always_planned(key: CheckKey, guards: Collection[str]) -> bool:
+    """Where these guards act depends on torch's choice of kernel, and in a model on its library."""
+    return key.guard in guards and "avoid-" not in (key.guard or "") and case_of(key.case).problem.model == "none"
+
+
+def _names(result: Result) -> tuple[str, str]:
+    """A callable that has no name of its own is followed by that of its test."""
+    return result.backend, result.backend.partition("@")[0]
 
 
 def _why(run: Run, backend: str | None = None) -> str:
-    reasons = (result.reason for result in run.results if result.reason and backend in (None, result.backend))
+    reasons = (result.reason for result in run.results if result.reason and backend in (None, *_names(result)))
     return f": {reason}" if (reason := next(reasons, None)) else ""

@@ -21,6 +21,8 @@ FAILURES: tuple[Status, ...] = ("error", "fail", "timeout", "crash")
 EXECUTED: tuple[Status, ...] = ("pass", *FAILURES)
 
 GRADIENTS = ("dq", "dk", "dv", "dmask")
+# One fault shows as any of these, by the luck of the values.
+WRONG_NUMBERS = ("mismatch", "nonfinite", "bias", "noise", "weights_sum", "dv_sum", "hidden_keys")
 FINDING_KINDS = (
     *("mismatch", "nonfinite", "bias", "noise", "lost_normalizer"),
     *("type", "shape", "dtype", "device", "wrong_kernel", "traced_shape"),
@@ -29,8 +31,10 @@ FINDING_KINDS = (
     *("hidden_keys", "nan_lost", "weights_sum", "dv_sum", "accepted_invalid"),
     *("dropout_rate", "dropout_scale", "dropout_correlated", "dropout_frozen", "dropout_backward"),
     *("unused_nan", "left_over", "buffer_moved", "not_capturable"),
-    *("exception", "crash", "timeout", "not_reproduced"),
+    *("exception", "crash", "timeout", "not_reproduced", "process_state", "outside_kernel"),
 )
+# These say when the other findings show, and are no fault themselves.
+CIRCUMSTANCES = ("earlier_call", "not_reproduced")
 
 
 @functools.cache
@@ -68,6 +72,11 @@ class Finding(Struct, omit_defaults=True):
     module: str | None = None
     call: str | None = None
     kernel: str | None = None
+
+
+def outside_a_kernel(what: str) -> Finding:
+    why = "The fault is the harness's, unless a kernel had damaged the process before"
+    return Finding("outside_kernel", f"outside a kernel's call, {what}. {why}")
 
 
 class ModelRun(Struct, kw_only=True):
@@ -120,6 +129,21 @@ class Result(Struct, kw_only=True, gc=False):
     def key(self) -> CheckKey:
         return tuple.__new__(CheckKey, (self.case, self.backend, self.guard))  # its own constructor is slow
 
+    @property
+    def is_wrong(self) -> bool:
+        return self.status in FAILURES or bool(self.findings)
+
+    @property
+    def is_known(self) -> bool:
+        """Whether a known issue explains each finding. Another tool may have named it for the result alone."""
+        marks = [finding.known for finding in self.findings]
+        return bool(self.known) and (all(marks) or not any(marks))
+
+    @property
+    def is_unjudged(self) -> bool:
+        """Whether the check broke off outside a kernel's call, so that the kernel is neither blamed nor cleared."""
+        return bool(self.findings) and any(finding.kind == "outside_kernel" for finding in self.findings)
+
     def command(self, device: str, suite: str | None = None) -> str:
         """One that makes this check again."""
         case = self.reproducer or self.case
@@ -156,6 +180,14 @@ class ReferenceFingerprint(Struct, array_like=True):
     math: float  # a weighted sum of what torch's MATH backend gives in float64
 
 
+class Code(Struct, kw_only=True):
+    """Checksums of what made a run."""
+
+    harness: int
+    source: int  # of the user's kernels and guards
+    binaries: int  # likewise
+
+
 class RunHeader(Struct, kw_only=True):
     schema: int = SCHEMA
     format: Literal["run"] = "run"
@@ -168,6 +200,8 @@ class RunHeader(Struct, kw_only=True):
     shard: str | None = None
     complete: bool = False
     checks: int | None = None  # how many lines follow, once the run has ended
+    unfinished: str | None = None  # why it is not complete, where that is known
+    code: Code | None = None
     reference: dict[str, ReferenceFingerprint] = {}
 
 
@@ -175,3 +209,7 @@ class RunHeader(Struct, kw_only=True):
 class Run:
     header: RunHeader
     results: list[Result]
+
+    @property
+    def why_unfinished(self) -> str:
+        return f"the run did not finish: {self.header.unfinished or f'it ends after {len(self.results):,} checks'}"

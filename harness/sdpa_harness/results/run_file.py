@@ -1,5 +1,6 @@
 """A run's folder: results.jsonl, with a header line and then a line for each check."""
 
+import shutil
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,6 +11,7 @@ from sdpa_harness.results.files import blaming, json_line, read_jsonl, write_ato
 from sdpa_harness.results.records import CheckKey, Result, Run, RunHeader
 
 RESULTS_FILE = "results.jsonl"
+REPLACED = ".replaced"  # holds the folder's earlier run, from the start of a command until its own run is on disk
 REPORT_FILES = {"markdown": "report.md", "html": "report.html", "junit": "junit.xml", "csv": "results.csv"}
 
 
@@ -33,11 +35,13 @@ class RunRecorder:
     """Collects a run. With a folder, each result is on disk as soon as it arrives."""
 
     def __init__(self, header: RunHeader, folder: Path | None, earlier: Iterable[Result] = ()) -> None:
-        self.run = Run(replace(header, complete=False, checks=None), list(earlier))
+        self.run = Run(replace(header, complete=False, unfinished=None, checks=None), list(earlier))
         self._folder = folder
         self._write()
-        for name in REPORT_FILES.values() if folder else ():
-            (self._file.parent / name).unlink(missing_ok=True)  # it speaks of the run that this one replaces
+        if folder:  # These speak of the run that this one replaces.
+            for name in REPORT_FILES.values():
+                (folder / name).unlink(missing_ok=True)
+            shutil.rmtree(folder / REPLACED, ignore_errors=True)
 
     def add(self, result: Result) -> None:
         self.run.results.append(result)
@@ -45,7 +49,8 @@ class RunRecorder:
             with blaming(self._folder), self._file.open("ab") as file:
                 file.write(json_line(result))
 
-    def finish(self, *, complete: bool) -> Run:
+    def finish(self, *, complete: bool, why_not: str | None = None) -> Run:
+        self.run.header.unfinished = None if complete else why_not
         self.run.header.complete, self.run.header.checks = complete, len(self.run.results)
         self.run.results.sort(key=lambda result: result.key.order())
         self._write()

@@ -13,12 +13,13 @@ from sdpa_cases import Case
 from sdpa_cases.problem import Problem, Shape
 from sdpa_cases.tensors import filled_buffers, inputs_in
 from sdpa_cases.values import torch_dtype
+from sdpa_harness.backends import process_state
 from sdpa_harness.backends.base import Answer, Backend, Declined
 from sdpa_harness.devices import device_fault, raise_pending_errors
 from sdpa_harness.errors import storable
 from sdpa_harness.guards import rescue_rows
 from sdpa_harness.guards.calls import Guard
-from sdpa_harness.oracle.compare import check_form
+from sdpa_harness.oracle.compare import as_plain_tensor, check_form
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.oracle.subject import Subject
 from sdpa_harness.results.records import Finding
@@ -30,6 +31,14 @@ class KernelRaised(Exception):
 
     def __init__(self, error: BaseException, answer: Answer) -> None:
         self.error, self.answer = error, answer
+        self.findings: list[Finding] = []  # what was found of the check before this
+
+    def ends_the_process(self, device: torch.device) -> bool:
+        return isinstance(self.error, ProcessSpoilt) or bool(device_fault(device))
+
+
+class ProcessSpoilt(Exception):
+    """A kernel has changed state that all later calls depend on."""
 
 
 class Malformed(Exception):
@@ -48,26 +57,32 @@ def conventions_of(backend: Backend, guard: Guard | None, problem: Problem) -> C
 @contextlib.contextmanager
 def as_kernel(answer: Answer, device: torch.device, notify: Callable[[str], None]) -> Iterator[None]:
     """The time inside counts toward the timeout, and what is raised there is the kernel's doing."""
+    before, error = process_state.read(), None
     notify(KERNEL_STARTED)
     try:
-        try:
-            yield
-        except Declined as refusal:
-            answer.declined = storable(str(refusal))
+        yield
+    except Declined as refusal:
+        answer.declined = storable(str(refusal))
+    except BaseException as raised:  # sys.exit() in a kernel is its fault too
+        error = raised
+    try:
         raise_pending_errors(device)
-    except BaseException as error:  # sys.exit() in a kernel is its fault too
+    except Exception as pending:
+        error = error or pending
+    notify(KERNEL_RETURNED)
+    if changes := process_state.changes_since(before):
+        raise KernelRaised(ProcessSpoilt(f"the call {' and '.join(changes)}"), answer) from None
+    if error:
         raise KernelRaised(error, answer) from None
-    finally:
-        notify(KERNEL_RETURNED)
 
 
 @contextlib.contextmanager
 def ignoring_exceptions(device: torch.device) -> Iterator[None]:
-    """For a call on which a kernel may raise. A fault that ends the device's context is never ignored."""
+    """For a call on which a kernel may raise. What would spoil later calls is never ignored."""
     try:
         yield
-    except KernelRaised:
-        if device_fault(device):
+    except KernelRaised as raised:
+        if raised.ends_the_process(device):
             raise
 
 
@@ -119,6 +134,7 @@ class Caller:
         with as_kernel(answer, self._device, self._notify):
             self._backend.run(self.problem, inputs, self._guard, answer, interleave=interleave)
         self._kernel = answer.kernel
+        answer.outputs.update({name: as_plain_tensor(found) for name, found in answer.outputs.items()})
         return answer
 
     def well_formed(self, answer: Answer) -> tuple[dict[str, Tensor], list[Finding]]:

@@ -8,19 +8,20 @@ from dataclasses import replace
 
 import torch
 
+from sdpa_cases import CaseError
 from sdpa_cases.values import torch_dtype
 from sdpa_harness.backends.base import Answer, Backend, Declined, SdpaBackend
 from sdpa_harness.backends.switches import restore_switches
 from sdpa_harness.devices import device_fault, is_out_of_memory, why_not_held
-from sdpa_harness.errors import one_line
+from sdpa_harness.errors import HarnessError, one_line
 from sdpa_harness.guards.calls import Guard
 from sdpa_harness.oracle import empty, huge, memory
 from sdpa_harness.oracle.compare import renamed
 from sdpa_harness.oracle.fingerprints import output_fingerprint
-from sdpa_harness.results.records import Finding, Result
+from sdpa_harness.results.records import Finding, Result, Status, outside_a_kernel
 from sdpa_harness.runner import capacity
-from sdpa_harness.runner.calls import Caller, KernelRaised, Malformed, ignoring_exceptions
-from sdpa_harness.runner.examination import examine, wrong_kernel
+from sdpa_harness.runner.calls import Caller, KernelRaised, Malformed, ProcessSpoilt, ignoring_exceptions
+from sdpa_harness.runner.examination import examine, examine_forward, wrong_kernel
 from sdpa_harness.runner.loading import load_backend, load_guard
 from sdpa_harness.runner.messages import Check, MoreTime
 from sdpa_harness.runner.model_check import run_model_check
@@ -36,10 +37,12 @@ def run_check(check: Check, device: torch.device, notify: Callable[[object], Non
     except Exception as error:
         if is_out_of_memory(error):
             return check.result(status="out_of_memory", reason=one_line(error))
-        if fault := device_fault(device):  # work that a kernel left running, for instance
-            finding = Finding("crash", f"{device} became unusable outside a kernel's call: {fault}")
-            return check.result(status="crash", findings=[finding])
-        raise
+        fault = device_fault(device)  # from work that a kernel left running, for instance
+        if isinstance(error, HarnessError | CaseError) and not fault:
+            raise
+        _log(error)
+        what = f"{device} became unusable ({fault})" if fault else f"the harness raised {one_line(error)}"
+        return check.result(status="crash" if fault else "error", findings=[outside_a_kernel(what)])
 
 
 def _apart_from_nan(result: Result, check: Check, device: torch.device, notify: Callable[[object], None]) -> Result:
@@ -88,7 +91,12 @@ def _call_and_judge(
         return _run_huge(check, caller, backend, device)
     watch = memory.InputWatch(caller.inputs, caller.originals)
     memory.dirty_allocator(caller.inputs)
-    answer = caller.answer()
+    try:
+        answer = caller.answer()
+    except KernelRaised as raised:
+        if not raised.ends_the_process(device):
+            raised.findings = watch.findings() + examine_forward(caller, raised.answer, device)
+        raise
     if "out" not in answer.outputs:
         return check.result(status="unsupported", reason=answer.declined)
     if caller.problem.invalid != "none":
@@ -146,15 +154,24 @@ def _run_huge(check: Check, caller: Caller, backend: Backend, device: torch.devi
 
 
 def _raised(check: Check, raised: KernelRaised, device: torch.device) -> Result:
-    error, answer = raised.error, raised.answer
+    error, answer, earlier = raised.error, raised.answer, raised.findings
+
+    def result(status: Status, *last: Finding) -> Result:
+        return check.result(status=status, findings=[*last, *earlier], kernel=answer.kernel)
+
+    if isinstance(error, ProcessSpoilt):
+        return result("fail", Finding("process_state", str(error)))
     if is_out_of_memory(error):
-        return check.result(status="out_of_memory", reason=one_line(error))
-    traceback.print_exception(error, limit=-6)
+        return result("fail") if earlier else check.result(status="out_of_memory", reason=one_line(error))
+    _log(error)
     if fault := device_fault(device):  # Which call raises it first is luck, so the device's own words are given.
-        finding = Finding("crash", f"left {device} unusable: {fault}")
-        return check.result(status="crash", findings=[finding], kernel=answer.kernel)
+        return result("crash", Finding("crash", f"left {device} unusable: {fault}"))
     if check.case.problem.invalid != "none":
-        return check.result(status="pass", kernel=answer.kernel)
+        return result("fail" if earlier else "pass")
     part = "backward" if answer.outputs and check.case.problem.grads else "forward"
-    finding = Finding("exception", f"the {part} raised {one_line(error)}")
-    return check.result(status="error", findings=[finding], kernel=answer.kernel)
+    return result("error", Finding("exception", f"the {part} raised {one_line(error)}"))
+
+
+def _log(error: BaseException) -> None:
+    with contextlib.suppress(Exception):  # Printing runs the exception's own code.
+        traceback.print_exception(error, limit=-6)

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sdpa_cases import Case
-from sdpa_harness.results.records import FAILURES, Finding, Result
+from sdpa_harness.results.causes import cause
+from sdpa_harness.results.records import WRONG_NUMBERS, Finding, Result
 from sdpa_harness.runner.messages import Check
 from sdpa_harness.runner.worker import Worker
 
 # A fresh process costs seconds on a GPU. Once this many of a backend's failures have stood alone, the rest are trusted.
 MAX_NEEDLESS_RERUNS = 8
-_EXPLAINED = {"timeout", "stale_memory", "not_repeatable"}
+_EXPLAINED = {"stale_memory", "not_repeatable"}
 
 
 class Confirmer:
@@ -21,28 +22,44 @@ class Confirmer:
     def confirm(self, worker: Worker, check: Check, failure: Result, history: Sequence[Case]) -> Result:
         """`history` is what the worker's process had run before the check."""
         case = check.case
-        if not (history or case.after) or any(finding.kind in _EXPLAINED for finding in failure.findings):
+        if any(finding.kind in _EXPLAINED for finding in failure.findings):
             return failure
-        if failure.status != "crash" and not case.after and self._needless[failure.backend] >= MAX_NEEDLESS_RERUNS:
+        is_routine = failure.status != "crash" and not (case.after or failure.is_unjudged)
+        if is_routine and self._needless[failure.backend] >= MAX_NEEDLESS_RERUNS:
             return failure
 
         def afresh(after: Case | None) -> Result:
             worker.retire_process()
             return worker.run(replace(check, case=replace(case, after=after)))
 
-        if (alone := afresh(None)).status in FAILURES:
+        if _repeats(alone := afresh(None), failure):
             self._needless[failure.backend] += 1
-            return failure if case.after else alone
+            return failure
+        # Where it fails in another way alone, both are kept, so that an excuse for one does not cover the other.
+        how = "fails in another way" if alone.findings else "passes"
         for suspect in _suspects(case, history):
-            if afresh(suspect).status in FAILURES:
+            if _repeats(afresh(suspect), failure):
                 failure.reproducer = replace(case, after=suspect).id
-                failure.findings.append(Finding("earlier_call", f"it passes alone, and fails after {suspect.id}"))
+                failure.findings.append(Finding("earlier_call", f"it {how} alone, and fails after {suspect.id}"))
                 break
         else:
-            message = "it passes alone in a fresh process: it is flaky, or depends on several earlier calls"
+            message = f"it {how} alone in a fresh process: it is flaky, or depends on several earlier calls"
             failure.findings.append(Finding("not_reproduced", message))
+        failure.findings += [each for each in alone.findings if _way(each) not in set(map(_way, failure.findings))]
         worker.retire_process()  # or what the suspect left behind would fail the next checks too
         return failure
+
+
+def _way(finding: Finding) -> str:
+    """Wrong numbers show as one kind or another, and a memory fault as one signal or another."""
+    if finding.kind in WRONG_NUMBERS:
+        return "wrong numbers"
+    return finding.kind if finding.kind == "crash" else cause(finding) or finding.kind
+
+
+def _repeats(rerun: Result, failure: Result) -> bool:
+    unexplained = [finding for finding in failure.findings if not finding.known]
+    return bool(rerun.findings) and set(map(_way, unexplained)) <= set(map(_way, rerun.findings))
 
 
 def _suspects(case: Case, history: Sequence[Case]) -> list[Case]:

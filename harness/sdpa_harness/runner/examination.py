@@ -9,11 +9,11 @@ from sdpa_cases.problem import Problem
 from sdpa_harness.backends.base import Answer, Backend, Declined
 from sdpa_harness.oracle import dropout, invariants, memory
 from sdpa_harness.oracle.bits import same
-from sdpa_harness.oracle.compare import renamed
+from sdpa_harness.oracle.compare import as_plain_tensor, renamed
 from sdpa_harness.oracle.judge import Oracle, Verdict
 from sdpa_harness.oracle.subject import Subject
 from sdpa_harness.results.records import Finding
-from sdpa_harness.runner.calls import Caller, Malformed, ignoring_exceptions
+from sdpa_harness.runner.calls import Caller, KernelRaised, Malformed, ignoring_exceptions
 
 
 @functools.lru_cache(maxsize=1)  # the checks of one problem follow each other
@@ -56,11 +56,23 @@ def examine(
         findings += _broken_invariants(subject, oracle, verdict, outputs)
     except Malformed as later:
         findings.append(renamed(later.finding, later.finding.kind, "in a later call"))
+    except KernelRaised as raised:
+        raised.findings = findings
+        raise
     except Declined as refusal:
         answer.declined = answer.declined if verdict else str(refusal)  # it may look at the values, which is its right
     if not same(answer.outputs["out"].detach().reshape_as(outputs["out"]), outputs["out"]):
         findings.append(Finding("output_overwritten", "a later call changed the output of this one", tensor="out"))
     return findings, verdict
+
+
+def examine_forward(caller: Caller, answer: Answer, device: torch.device) -> list[Finding]:
+    """For a call whose backward has raised. An excuse for that must not cover its output."""
+    problem = caller.problem
+    if "out" not in answer.outputs or problem.dropout or problem.is_empty or problem.invalid != "none":
+        return []
+    outputs, malformed = caller.well_formed(Answer({"out": as_plain_tensor(answer.outputs["out"])}))
+    return malformed or _oracle(problem, device).judge_once(outputs, caller.conventions).findings
 
 
 def _changed_in_a_second_call(subject: Subject, outputs: dict[str, Tensor]) -> dict[str, Tensor]:

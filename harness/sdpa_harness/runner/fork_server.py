@@ -4,10 +4,12 @@ It never computes or initialises CUDA, since a fork after either can hang. It li
 """
 
 import contextlib
+import ctypes
 import faulthandler
 import gc
 import os
 import resource
+import select
 import signal
 import socket
 import sys
@@ -17,9 +19,12 @@ from typing import NoReturn
 
 import torch.fx.experimental.symbolic_shapes  # noqa: F401  autograd would import it in every worker, for a second
 
-from sdpa_harness.runner import service
+from sdpa_harness.runner import service, spool
 from sdpa_harness.runner.clock import Clock
 
+_PARENT = os.getppid()
+_TICK = 0.1  # seconds
+_PR_SET_PDEATHSIG = 1
 _FORK_IS_UNSAFE = sys.platform == "darwin"  # Apple's frameworks, Metal among them, do not work in a mere fork.
 
 
@@ -28,18 +33,33 @@ def main(control_fd: int, clock_fd: int, spool_fd: int) -> NoReturn:
     control = socket.socket(fileno=control_fd)
     gc.freeze()  # or every worker's collector walks, and so copies, all of torch's objects
     with contextlib.suppress(OSError):
-        while fds := socket.recv_fds(control, 1, 1)[1]:
+        while fds := _next_message(control):
             if (pid := os.fork()) == 0:
                 control.close()
                 (_work_afresh if _FORK_IS_UNSAFE else work)(fds[0], clock_fd, spool_fd)
             os.close(fds[0])
             try:
                 control.sendall(b"%d\n" % pid)
-                control.recv(1)
+                _next_message(control)
             finally:
                 exit_code = _reap(pid)
             control.sendall(b"%d\n" % exit_code)
     os._exit(0)
+
+
+def _next_message(control: socket.socket) -> list[int]:
+    """Its descriptors. While it waits, it keeps the worker's log from filling the disk."""
+    while not select.select([control], [], [], _TICK)[0]:
+        if os.getppid() != _PARENT:  # A process that the harness's had forked may hold the socket open.
+            raise ConnectionError
+        spool.trim_log(sys.stderr.fileno())
+    return socket.recv_fds(control, 1, 1)[1]
+
+
+def _die_with_the_server() -> None:
+    """For when the server is killed too, and cannot end its worker."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _reap(pid: int) -> int:
@@ -58,6 +78,7 @@ def _work_afresh(fd: int, clock_fd: int, spool_fd: int) -> NoReturn:
 def work(fd: int, clock_fd: int, spool_fd: int) -> NoReturn:
     try:
         os.setpgid(0, 0)
+        _die_with_the_server()
         os.set_inheritable(fd, False)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         faulthandler.enable(sys.stderr, all_threads=False)

@@ -35,7 +35,7 @@ def guarded_cases(names: Sequence[str], cases: Sequence[Case], device: torch.dev
             return case.problem.invalid != "none" and part == "reject-invalid"
         if part not in guards.BUILT_IN:
             return True
-        calls = [case] if case.problem.model == "none" else calls_in_model(case.problem, device)
+        calls = [case] if case.problem.model == "none" else calls_in_model(case.problem)
         return any(_built_in_alters(part, call, device) for call in calls)
 
     found: dict[str, set[str]] = {name: set() for name in names}

@@ -10,7 +10,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch.nn.functional as F
+
 from sdpa_harness import backends, guards
+from sdpa_harness.backends import process_state
 from sdpa_harness.backends.base import Backend
 from sdpa_harness.backends.engines import EngineBackend
 from sdpa_harness.backends.library import LibraryBackend
@@ -20,6 +23,9 @@ from sdpa_harness.backends.user import UserBackend
 from sdpa_harness.errors import UsageError, one_line, require_name
 from sdpa_harness.guards.calls import Guard
 from sdpa_harness.runner.messages import Target
+
+_TORCHS_SDPA = F.scaled_dot_product_attention
+_users_sdpa = [_TORCHS_SDPA]  # and then each replacement
 
 
 @functools.lru_cache(maxsize=256)
@@ -51,7 +57,24 @@ def load_guard(target: Target) -> Guard:
     return guard
 
 
+def use_the_sdpa_of(backend: Target) -> None:
+    """A user's module may replace F.scaled_dot_product_attention on import. Only the user's kernels get that."""
+    F.scaled_dot_product_attention = _TORCHS_SDPA if backend.name in backends.BUILT_IN else _users_sdpa[-1]
+
+
 def _load_callable(role: str, target: Target) -> Callable[..., Any]:
+    before = process_state.read()
+    found = _imported(role, target)
+    if F.scaled_dot_product_attention is not before[process_state.REPLACED_SDPA]:
+        _users_sdpa.append(F.scaled_dot_product_attention)
+    if changes := [
+        each for each in process_state.changes_since(before) if each not in process_state.HARMLESS_ON_IMPORT
+    ]:
+        raise UsageError(f"importing the {role} {target.name} {' and '.join(changes)}, which would spoil every check")
+    return found
+
+
+def _imported(role: str, target: Target) -> Callable[..., Any]:
     try:
         if target.pickled:  # sent by the parent process, never read from a file
             sys.meta_path.append(_ModuleFiles(dict(target.module_files)))

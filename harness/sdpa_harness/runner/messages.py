@@ -15,7 +15,7 @@ import cloudpickle
 
 from sdpa_cases import Case, captured
 from sdpa_harness.errors import UsageError, one_line
-from sdpa_harness.results.records import CheckKey, Environment, ReferenceFingerprint, Result
+from sdpa_harness.results.records import CheckKey, Code, Environment, ReferenceFingerprint, Result
 
 KERNEL_STARTED = "kernel started"
 KERNEL_RETURNED = "kernel returned"
@@ -103,7 +103,7 @@ class Task:
 
 @dataclass(frozen=True)
 class LastAnswer:
-    """That of a task which has left the device unusable, so that its process must be replaced."""
+    """That of a task which has left its process unfit for more, so that it must be replaced."""
 
     answer: Any
 
@@ -123,6 +123,7 @@ class Survey:
     guarded_cases: dict[str, frozenset[str]]  # guard: ids of the cases to run it on
     reference: dict[str, ReferenceFingerprint]
     devices: int  # that workers can spread over
+    code: Code
 
 
 @dataclass(frozen=True)

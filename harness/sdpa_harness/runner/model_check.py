@@ -18,7 +18,7 @@ from sdpa_harness.capturing.describe import Described, describe
 from sdpa_harness.capturing.intercept import Call, intercepting
 from sdpa_harness.capturing.live import LiveCall, nonfinite_input
 from sdpa_harness.capturing.places import Places
-from sdpa_harness.devices import device_fault, is_out_of_memory
+from sdpa_harness.devices import HOST, device_fault, is_out_of_memory
 from sdpa_harness.errors import UsageError, one_line
 from sdpa_harness.guards.calls import Guard
 from sdpa_harness.results.records import Finding, ModelRun, Result, Status
@@ -50,14 +50,17 @@ def _model(problem: Problem, device: torch.device) -> _Model | str:
     except ImportError as error:
         return f"needs pip install 'sdpa-harness[models]'. {one_line(error)}"
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or device_fault(device):
             raise
+        if device != HOST:  # It has run on the host, when the run was planned.
+            return f"the model does not run under MATH on {device}. {one_line(error)}"
         raise UsageError(f"{Case(problem).id} does not run under MATH: {one_line(error)}") from None
     return _Model(runnable, under_math, list(dict.fromkeys(calls))) if calls else "this model makes no SDPA call here"
 
 
-def calls_in_model(problem: Problem, device: torch.device) -> list[Case]:
-    model = _model(problem, device)
+def calls_in_model(problem: Problem) -> list[Case]:
+    """From a run on the host, since a fault of the device would end the planning."""
+    model = _model(problem, HOST)
     return [] if isinstance(model, str) else model.calls
 
 
@@ -185,7 +188,7 @@ class _Router:
             with as_kernel(answer, self._device, self._notify):
                 yield
         except KernelRaised as raised:
-            if is_out_of_memory(raised.error) or device_fault(self._device):
+            if is_out_of_memory(raised.error) or raised.ends_the_process(self._device):
                 raise
             raise _Raised(one_line(raised.error)) from None
         if answer.declined is not None:

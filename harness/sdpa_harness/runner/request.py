@@ -43,7 +43,7 @@ class Request:
             require_name("backend", name, backends.BUILT_IN)
         if self.backends and (left_out := [name for name in self.required if name not in self.backends]):
             raise UsageError(f"{left_out[0]} is required, but the chosen backends are {', '.join(self.backends)}")
-        if self.gate == "none":
+        if self.gate in ("none", ""):
             raise UsageError("a gate is a guard; for unguarded checks alone, choose the guard 'none'")
         if not 0 < self.timeout <= MAX_TIMEOUT:
             raise UsageError(f"the timeout must be above 0 and at most {MAX_TIMEOUT} seconds, not {self.timeout:g}")

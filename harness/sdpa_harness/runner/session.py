@@ -55,7 +55,7 @@ class Session:
         `head_start`, a worker imports torch while the suite is built.
         """
         self.request = request
-        self._known_issues = load_known_issues(request.known_issues)
+        self._known_issues = load_known_issues(request.known_issues, backends.BUILT_IN)
         self._workers = [Worker(request.device, 1, request.timeout, first_slot)] if head_start else []
         try:
             self.cases = request.cases()
@@ -95,7 +95,7 @@ class Session:
         # A backend that was named, or that this platform used to have, is reported check by check when it is missing.
         expected = set(request.backends)
         if baseline and baseline.header.environment.platform == environment.platform:
-            expected |= baseline.passing_backends() - backends.LIBRARIES.keys()  # an extra may be left out
+            expected |= baseline.passing_backends()
         names = [name for name in names if name in expected or name not in survey.unavailable]
         header = RunHeader(
             harness=__version__,
@@ -106,6 +106,7 @@ class Session:
             conventions=survey.conventions,
             shard=request.shard,
             reference=survey.reference,
+            code=survey.code,
         )
         checks = self._checks(names, survey)
         return Plan(header, checks, self.policy(environment, baseline).gated(check.key for check in checks))

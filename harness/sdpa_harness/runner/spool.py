@@ -13,6 +13,7 @@ from sdpa_harness.results.records import Result
 
 LOG_BYTES = 2000
 _READ_BYTES = 2**16
+_MAX_LOG_BYTES = 2**22
 # The end of Python's dump after a crash, which would crowd out the kernel's own frames.
 _DUMP_NOISE = re.compile(
     rb'^(Extension modules: .*|  File "(.*sdpa_harness/runner/\w+\.py|<string>)", line \d+ in .*)\n?', re.MULTILINE
@@ -34,6 +35,13 @@ def put(fd: int, result: Result) -> None:
 def read(fd: int) -> list[Result]:
     lines = os.pread(fd, os.fstat(fd).st_size, 0)
     return _DECODER.decode_lines(lines[: lines.rfind(b"\n") + 1])
+
+
+def trim_log(fd: int) -> None:
+    if (size := os.fstat(fd).st_size) > _MAX_LOG_BYTES:
+        tail = os.pread(fd, _READ_BYTES, size - _READ_BYTES)
+        os.ftruncate(fd, 0)
+        os.write(fd, tail)
 
 
 def log_tail(fd: int) -> str:

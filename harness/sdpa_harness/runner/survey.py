@@ -1,5 +1,6 @@
 """What planning has to ask torch: which backends there are, and which cases each guard would alter."""
 
+from collections.abc import Collection
 from importlib import metadata
 
 import torch
@@ -10,16 +11,17 @@ from sdpa_harness.backends.environment import describe_environment, require_chos
 from sdpa_harness.backends.switches import restore_switches
 from sdpa_harness.devices import like_devices
 from sdpa_harness.oracle.fingerprints import reference_fingerprints
+from sdpa_harness.runner.code_digest import code_digest
 from sdpa_harness.runner.guard_plan import guarded_cases
-from sdpa_harness.runner.loading import load_backend, load_guard
+from sdpa_harness.runner.loading import load_backend
 from sdpa_harness.runner.messages import Survey, SurveyRequest, Target
 
 
-def survey(request: SurveyRequest, device: torch.device) -> Survey:
+def survey(request: SurveyRequest, device: torch.device, modules: Collection[str]) -> Survey:
+    """`modules` are those that loading the request's backends and guards has imported."""
     backends = {target.name: load_backend(target) for target in request.backends}
     chosen = list(map(Target, guards.BUILT_IN) if request.guards is None else request.guards)
-    for target in chosen:
-        load_guard(target)
+    own = [part for name in (*backends, *(each.name for each in chosen)) for part in name.split("+") if ":" in part]
     restore_switches(None)  # as the checks have them
     require_chosen_kernels(device)
     environment = describe_environment(device)
@@ -34,6 +36,7 @@ def survey(request: SurveyRequest, device: torch.device) -> Survey:
         guarded_cases=guarded_cases([target.name for target in chosen], request.cases, device),
         reference=reference_fingerprints(),
         devices=len(like_devices(device)),
+        code=code_digest(own, modules if own else ()),
     )
 
 

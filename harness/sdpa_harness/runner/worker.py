@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
@@ -16,13 +15,16 @@ from typing import Any, NamedTuple
 
 from sdpa_cases import Case
 from sdpa_harness.errors import HarnessError, HarnessFault, UsageError
-from sdpa_harness.results.records import FAILURES, Finding, Result
+from sdpa_harness.results.records import FAILURES, Finding, Result, outside_a_kernel
 from sdpa_harness.runner import clock, spool
 from sdpa_harness.runner.messages import Batch, Check, Context, LastAnswer, Survey, SurveyRequest, Task
 
 DEFAULT_TIMEOUT = 60.0
-OWN_WORK_SECONDS = 1800.0  # for imports and references, which a kernel's timeout does not cover
+IMPORT_SECONDS = 180.0
+OWN_WORK_SECONDS = 1800.0  # for references, which a kernel's timeout does not cover
 _BATCH_CHECKS = 32
+# A failed capture can leave torch's generator in capture mode.
+_SPOILING = ("not_capturable", "process_state", "outside_kernel")
 _TICK = 0.25  # seconds between looks at the clock
 
 _ENVIRON = {
@@ -39,12 +41,20 @@ _BOOTSTRAP = (
 )
 
 
+def import_seconds(timeout: float) -> float:
+    return max(IMPORT_SECONDS, timeout)
+
+
+def too_slow_an_import(timeout: float) -> str:
+    return f"did not finish an import within {import_seconds(timeout):g} s; a larger --timeout raises that limit"
+
+
 class _Lost(Exception):
     """The worker process died or hung."""
 
-    def __init__(self, how: str, *, hung: bool, kernel_ran: bool) -> None:
+    def __init__(self, how: str, state: clock.Clock, *, hung: bool) -> None:
         super().__init__(how)
-        self.hung, self.kernel_ran = hung, kernel_ran
+        self.hung, self.kernel_ran, self.in_kernel = hung, state.kernel_ran, state.in_kernel
 
 
 class Ran(NamedTuple):
@@ -59,6 +69,7 @@ class Worker:
         self._device, self.threads, self._timeout = device, threads, timeout
         self._log, self._spool = spool.new_file(), spool.new_file()
         self._control, theirs = socket.socketpair()
+        self._control.settimeout(import_seconds(timeout))  # Its first reply comes once it has imported torch.
         self._replies = self._control.makefile("rb")
         with theirs, tempfile.TemporaryFile() as shared:
             shared.truncate(clock.BYTES)
@@ -108,15 +119,15 @@ class Worker:
         if not lost.kernel_ran and (fresh or lost.hung):
             raise HarnessFault(f"before {check.id} could start, the process {lost}\n{self._log_tail()}") from None
         status = "timeout" if lost.hung else "crash"
-        return check.result(status=status, findings=[Finding(status, f"the process {lost}")])
+        what = f"the process {lost}"
+        return check.result(
+            status=status, findings=[Finding(status, what) if lost.in_kernel else outside_a_kernel(what)]
+        )
 
     def _concluded(self, result: Result) -> Result:
         if result.status in FAILURES:
             result.log = self._log_tail() or None
-        # A failed capture can leave torch's generator in capture mode.
-        if result.status in ("crash", "out_of_memory") or any(
-            each.kind == "not_capturable" for each in result.findings
-        ):
+        if result.status in ("crash", "out_of_memory") or any(each.kind in _SPOILING for each in result.findings):
             self.retire_process()
         return result
 
@@ -158,17 +169,17 @@ class Worker:
         self._log.truncate(0)
         self._spool.truncate(0)
         self._clock.reset()
-        context, asked = Context(self._device, self.threads, self._slot), time.monotonic()
+        context = Context(self._device, self.threads, self._slot)
         try:
             connection.send((None if context == self._context else context, request))
             self._context = context
-            while not (patience := self._clock.overrun(asked, self._timeout, OWN_WORK_SECONDS)):
+            while not (patience := self._clock.overrun(self._timeout, import_seconds(self._timeout), OWN_WORK_SECONDS)):
                 if connection.poll(min(_TICK, self._timeout / 2)):
                     if isinstance(reply := connection.recv(), HarnessError):
                         raise reply
                     return reply
         except (EOFError, OSError):
-            raise _Lost(_describe_exit(self.retire_process()), hung=False, kernel_ran=self._clock.kernel_ran) from None
+            raise _Lost(_describe_exit(self.retire_process()), self._clock, hung=False) from None
         except HarnessError:
             raise
         except BaseException:  # such as pytest's own timeout: the late reply must not answer the next request
@@ -178,8 +189,9 @@ class Worker:
         connection.poll(0.5)  # time to print its stack and die
         if (code := self.retire_process()) not in (-signal.SIGUSR1, -signal.SIGKILL):
             # It had died already, while a process of its own kept the connection open.
-            raise _Lost(_describe_exit(code), hung=False, kernel_ran=self._clock.kernel_ran)
-        raise _Lost(f"gave no answer within {patience:g} s", hung=True, kernel_ran=self._clock.kernel_ran)
+            raise _Lost(_describe_exit(code), self._clock, hung=False)
+        how = too_slow_an_import(self._timeout) if self._clock.is_importing else f"gave no answer within {patience:g} s"
+        raise _Lost(how, self._clock, hung=True)
 
     def _fork(self) -> Connection:
         ours, theirs = socket.socketpair()
@@ -192,6 +204,9 @@ class Worker:
         try:
             socket.send_fds(self._control, [b"."], fds)
             return int(self._replies.readline())
+        except TimeoutError:
+            self._server.kill()
+            raise HarnessFault(f"the process that starts workers {too_slow_an_import(self._timeout)}") from None
         except (OSError, ValueError):
             raise HarnessFault(f"the process that starts workers has ended\n{self._log_tail()}") from None
 

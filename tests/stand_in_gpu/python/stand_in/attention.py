@@ -63,6 +63,8 @@ def _efficient_forward(call, out, lse, seed, *_):
 
 
 def _efficient_backward(call, grad_q, grad_k, grad_v, grad_bias):
+    if not call.query.numel():
+        return
     if not call.logsumexp.numel():  # The real kernel reads through a null pointer here (pytorch#148476).
         device.fault.value = device.ILLEGAL_ADDRESS
         return

@@ -1,0 +1,43 @@
+"""State of the process that a kernel must leave as it found it, since every later call would be spoilt by it."""
+
+import os
+import sys
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+
+State = dict[str, object]
+
+REPLACED_SDPA = "replaced F.scaled_dot_product_attention"
+_DTYPE, _DETERMINISTIC = "changed the default dtype", "changed deterministic mode"
+HARMLESS_ON_IMPORT = (REPLACED_SDPA, _DTYPE, _DETERMINISTIC)  # They are then the same for all checks of a run.
+
+
+def _stream(fd: int, name: str) -> object:
+    try:
+        return os.fstat(fd).st_ino, getattr(getattr(sys, name), "closed", False)
+    except OSError:
+        return None
+
+
+# Each is named by what a change to it says of the kernel.
+_READERS: dict[str, Callable[[], object]] = {
+    "left inference mode on": torch.is_inference_mode_enabled,
+    "left autocast on": lambda: (torch._C._is_any_autocast_enabled(), torch.is_autocast_enabled("mps")),
+    "left a default device or a TorchFunctionMode on": torch._C._len_torch_function_stack,
+    "left a TorchDispatchMode on": torch._C._len_torch_dispatch_stack,
+    _DTYPE: torch.get_default_dtype,
+    _DETERMINISTIC: torch.are_deterministic_algorithms_enabled,
+    REPLACED_SDPA: lambda: F.scaled_dot_product_attention,
+    "closed or redirected stdout": lambda: _stream(1, "stdout"),
+    "closed or redirected stderr": lambda: _stream(2, "stderr"),
+}
+
+
+def read() -> State:
+    return {change: reader() for change, reader in _READERS.items()}
+
+
+def changes_since(before: State) -> list[str]:
+    return [change for change, reader in _READERS.items() if reader() != before[change]]

@@ -1,0 +1,36 @@
+"""Keeps two commands from writing to one place."""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from sdpa_harness.errors import UsageError
+from sdpa_harness.results.files import blaming
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """The lock is a hidden file beside the path. It ends with its process, however that ends."""
+    lock = path.with_name(f".{path.name}.lock")
+    with contextlib.ExitStack() as stack:
+        with blaming(path):
+            if not path.parent.exists():
+                stack.callback(_remove_if_empty, path.parent)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(lock.open("a"))
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                is_ours = os.path.samestat(os.fstat(file.fileno()), lock.stat())  # Its last holder may have removed it.
+            except (BlockingIOError, FileNotFoundError):
+                is_ours = False
+        if not is_ours:
+            raise UsageError(f"another command is writing {path}; wait for it, or choose another --out")
+        stack.callback(lock.unlink, missing_ok=True)
+        yield
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()

@@ -1,0 +1,55 @@
+"""Checksums of the code behind a run, so that results of other code are not resumed or merged."""
+
+import sys
+import sysconfig
+import zlib
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+import sdpa_cases
+from sdpa_harness.results.records import Code
+
+_SOURCES = frozenset({".py", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".hip", ".metal"})
+_BINARIES = frozenset({".so", ".dylib", ".cubin", ".ptx", ".hsaco"})
+_CHUNK = 2**24
+
+
+def code_digest(targets: Collection[str], modules: Collection[str]) -> Code:
+    """`targets` are a user's `module:function`, and `modules` the names of all that importing them has loaded."""
+    ours = [Path(sdpa_cases.__file__).parent, Path(__file__).parents[1]]
+    files = {Path(file) for name in modules if (file := _file_of(name))}
+    files.update(file for target in targets for file in _neighbours(target.partition(":")[0].partition(".")[0]))
+    return Code(
+        harness=_digest(file for folder in ours for file in folder.rglob("*.py")),
+        source=_digest(file for file in files if file.suffix in _SOURCES),
+        binaries=_digest(file for file in files if file.suffix in _BINARIES),
+    )
+
+
+def _file_of(module: str) -> str | None:
+    """Python, torch and the harness have versions of their own in a run."""
+    if module.partition(".")[0] in (*sys.stdlib_module_names, "torch", "sdpa_cases", "sdpa_harness"):
+        return None
+    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")  # A lazy module answers any getattr.
+    return file if isinstance(file, str) else None
+
+
+def _neighbours(package: str) -> Iterable[Path]:
+    """What a kernel may import or compile only when it is called. An installed package is left to its imports."""
+    file = _file_of(package)
+    if file is None or Path(file).is_relative_to(sysconfig.get_path("platlib")):
+        return ()
+    return Path(file).parent.glob("**/*" if Path(file).name == "__init__.py" else "*")
+
+
+def _digest(files: Iterable[Path]) -> int:
+    """It depends on neither paths nor order, which differ between the machines of one run."""
+    return sum(_checksum(file) for file in files if file.is_file()) % 2**32
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum

@@ -1,0 +1,75 @@
+"""No earlier result passes for a new one, and no command destroys what it has not replaced."""
+
+import signal
+import sys
+
+import pytest
+
+from builders import CASE, make_result, make_run, store
+from processes import wait_until
+from sdpa_cases import Case
+from sdpa_harness.results.run_file import read_run
+
+FIVE_ROWS = Case.of(q_len=5).id
+
+
+@pytest.mark.parametrize("mistake", [["--backend", "absent:kernel"], ["--suite", "smok"], ["--timeout", "0"]])
+def test_a_run_that_cannot_start_sets_the_earlier_one_aside(cli, tmp_path, mistake):
+    earlier = read_run(store(make_run(make_result()), tmp_path / "out"))
+    (tmp_path / "out/report.md").write_text("OK")
+    assert cli("run", *mistake, "--out", "out").returncode == 2
+    assert [path.name for path in (tmp_path / "out").iterdir()] == [".replaced"]
+    assert cli("report", "out").returncode == 2
+    assert read_run(tmp_path / "out/.replaced") == earlier
+
+
+def test_a_report_that_fails_leaves_no_earlier_one(cli, tmp_path):
+    store(make_run(make_result()), tmp_path / "run")
+    assert cli("report", "run", "--out", "report").returncode == 0
+    assert cli("report", "absent", "--out", "report").returncode == 2
+    assert list((tmp_path / "report").iterdir()) == []
+
+
+@pytest.mark.parametrize("edited", ["outer", "inner"])
+def test_resuming_makes_the_results_of_an_edited_kernel_again(cli, tmp_path, edited):
+    (tmp_path / "outer.py").write_text(
+        "import mine\nFACTOR = 1\n"
+        "def kernel(q, k, v):\n    import inner\n    return mine.correct(q, k, v) * FACTOR * inner.FACTOR\n"
+    )
+    (tmp_path / "inner.py").write_text("FACTOR = 1\n")
+    words = ("run", "--case", CASE, "--backend", "outer:kernel", "--backend", "math", "--out", "out", "--resume")
+    assert cli(*words).returncode == 0
+    path = tmp_path / f"{edited}.py"
+    path.write_text(path.read_text().replace("FACTOR = 1", "FACTOR = 2.0"))
+    done = cli(*words)
+    assert (done.returncode, "1 results are made again" in done.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("baseline", ["out", "./out/results.jsonl", "link"])
+def test_a_run_does_not_overwrite_its_own_baseline(cli, tmp_path, baseline):
+    earlier = read_run(store(make_run(make_result()), tmp_path / "out"))
+    (tmp_path / "link").symlink_to("out")
+    done = cli("run", "--case", CASE, "--baseline", baseline, "--out", "out")
+    assert (done.returncode, "would overwrite it" in done.stderr) == (2, True)
+    assert read_run(tmp_path / "out") == earlier
+
+
+def test_one_run_at_a_time_writes_to_a_folder(cli, tmp_path):
+    first = cli("run", "--case", FIVE_ROWS, "--backend", "mine:hangs", "--out", "out", wait=False)
+    wait_until((tmp_path / "out/results.jsonl").exists)
+    second = cli("run", "--case", CASE, "--out", "out")
+    first.kill()
+    first.communicate()
+    assert (second.returncode, "another command is writing" in second.stderr) == (2, True)
+    assert cli("run", "--case", CASE, "--out", "out").returncode == 0
+
+
+@pytest.mark.parametrize("victim", ["os.getpid()", "os.getppid()"])
+def test_a_killed_capture_leaves_the_one_before_it(cli, tmp_path, victim):
+    call = "import os, torch; x = torch.ones(1, 1, {}, 8); torch.nn.functional.scaled_dot_product_attention(x, x, x)"
+    assert cli("capture", "--", sys.executable, "-c", call.format(3)).returncode == 0
+    before = (tmp_path / "capture.jsonl").read_text()
+    done = cli("capture", "--", sys.executable, "-c", f"{call.format(7)}; os.kill({victim}, {signal.SIGKILL.value})")
+    assert done.returncode != 0
+    assert (tmp_path / "capture.jsonl").read_text() == before
+    assert "lq7" in (tmp_path / "capture.partial.jsonl").read_text()
