@@ -12,7 +12,7 @@ from sdpa_cases import Case
 from sdpa_harness.diagnose.diagnosis import diagnose
 from sdpa_harness.diagnose.folders import one_of_each_group
 from sdpa_harness.report.summary import Review
-from sdpa_harness.results.baseline import find_baseline, open_for_update
+from sdpa_harness.results.baseline import Entry, find_baseline, open_for_update
 from sdpa_harness.results.causes import cause
 from sdpa_harness.results.policy import Policy
 from sdpa_harness.results.records import Finding, case_of
@@ -69,6 +69,12 @@ def test_a_baseline_accounts_only_for_the_error_that_it_holds(tmp_path, as_basel
     baseline = find_baseline(str(tmp_path), "cpu-test")
     assert [Policy(baseline=baseline).blames(each) for each in (again, other)] == [False, True]
     assert cause(baseline.as_run().results[0].findings[0]) == cause(first.findings[0])
+
+
+def test_a_stored_error_without_words_holds_the_same_error_with_its_line():
+    stored = Entry(backend="cpu", status="error", errors=("the forward raised AssertionError",))
+    errors = ("AssertionError: assert rows > 1", "AssertionErrorOfMine")
+    assert [stored.holds(Finding("exception", f"the forward raised {each}")) for each in errors] == [True, False]
 
 
 def raises_in_two_ways(query, key, value, **options):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from builders import make_result, make_run, store
 from sdpa_cases import Case
 from sdpa_harness.results.run_file import read_run
 
@@ -48,6 +49,7 @@ def test_both(sdpa_case):
         ("def test_broken(sdpa_case): raise KeyError", [], 1, "failed, and not by a check"),
         ("", ["-k", "lq4"], 0, "only some of its tests"),
         ("", ["-k", "lq4", "-n", 2], 0, "only some of its tests"),
+        ("", ["checks/test_theirs.py::test_right"], 0, "only some of its tests"),
         ("", ["--lf"], 0, "only some of its tests"),
         ("", [f"checks/test_theirs.py::test_right[{CASES[0]}]"], 0, "only some of its tests"),
     ],
@@ -63,3 +65,54 @@ def test_a_whole_session_is_stored_as_complete(run_pytest, cli, tmp_path):
     (tmp_path / "test_other.py").write_text("def test_unrelated(): pass")
     assert run_pytest(START, "--sdpa-out=out", "-k", "not unrelated").returncode == 0
     assert cli("report", "out").returncode == 0
+
+
+def test_a_declined_check_does_not_hide_the_later_ones_of_its_test(run_pytest):
+    source = f"""{START}
+def test_two(sdpa_case):
+    assert_conforms(declines, sdpa_case)
+    assert_conforms(lambda *qkv: 2 * mine.correct(*qkv), sdpa_case)
+
+def test_only_declined(sdpa_case):
+    assert_conforms(declines, sdpa_case)
+    raise KeyError("this relies on the check")
+"""
+    assert "2 failed, 2 passed, 2 skipped" in run_pytest(source).stdout
+
+
+def test_a_lambda_that_declines_is_not_covered_by_another(run_pytest, cli):
+    source = f"""{START}
+def test_one(sdpa_case): assert_conforms(lambda *qkv: mine.correct(*qkv), sdpa_case)
+def test_other(sdpa_case): assert_conforms(lambda *qkv: declines(*qkv), sdpa_case)
+"""
+    assert run_pytest(source, "--sdpa-out=out").returncode == 2
+    done = cli("report", "out")
+    assert (done.returncode, "test_other executed nothing" in done.stdout) == (2, True), done.stdout
+
+
+def test_a_conftest_that_cannot_be_imported_sets_the_earlier_run_aside(run_pytest, tmp_path):
+    store(make_run(make_result()), tmp_path / "out")
+    (tmp_path / "conftest.py").write_text("import absent")
+    assert run_pytest(START, "--sdpa-out=out").returncode != 0
+    assert [path.name for path in (tmp_path / "out").iterdir()] == [".replaced"]
+
+
+def test_a_test_that_checks_through_a_helper_counts_when_it_is_deselected(run_pytest, tmp_path):
+    (tmp_path / "helper.py").write_text("from sdpa_harness import assert_conforms as conforms")
+    tests = "".join(f"def test_{at}(): helper.conforms('math', {case!r})\n" for at, case in enumerate(CASES))
+    assert run_pytest(f"import helper\n{tests}", "--sdpa-out=out", "-k", "test_0").returncode == 0
+    assert not read_run(tmp_path / "out").header.complete
+
+
+def test_a_check_that_is_declined_once_and_then_passes_is_stored_as_passed(run_pytest, tmp_path):
+    source = f"""{START}
+def moody(*qkv):
+    return mine.correct(*qkv) if os.path.exists("ready") else declines(*qkv)
+
+def test_twice(sdpa_case):
+    assert_conforms(moody, sdpa_case)
+    open("ready", "w").close()
+    assert_conforms(moody, sdpa_case)
+"""
+    run_pytest(source, "--sdpa-out=out")
+    assert [each.status for each in read_run(tmp_path / "out").results] == ["pass"] * 4

@@ -73,3 +73,28 @@ def test_a_killed_capture_leaves_the_one_before_it(cli, tmp_path, victim):
     assert done.returncode != 0
     assert (tmp_path / "capture.jsonl").read_text() == before
     assert "lq7" in (tmp_path / "capture.partial.jsonl").read_text()
+
+
+def test_a_capture_that_is_killed_under_a_shell_leaves_the_one_before_it(cli, tmp_path):
+    (tmp_path / "capture.jsonl").write_text("earlier")
+    assert cli("capture", "--", "sh", "-c", "sh -c 'kill -9 $$'; exit $?").returncode == 2
+    assert (tmp_path / "capture.jsonl").read_text() == "earlier"
+
+
+def test_resuming_notices_an_edit_in_a_package_without_an_init_file(cli, tmp_path):
+    (tmp_path / "space/tuning").mkdir(parents=True)
+    (tmp_path / "space/kernels.py").write_text(
+        "import mine\ndef kernel(q, k, v):\n    from space.tuning import table\n"
+        "    return mine.correct(q, k, v) * table.FACTOR\n"
+    )
+    for factor, exit_code in (("1", 0), ("2.0", 1)):
+        (tmp_path / "space/tuning/table.py").write_text(f"FACTOR = {factor}")
+        done = cli("run", "--case", CASE, "--backend", "space.kernels:kernel", "--out", "out", "--resume")
+        assert done.returncode == exit_code
+
+
+def test_a_stored_run_remembers_the_backends_that_it_required(cli, tmp_path):
+    words = ("--case", Case.of(v_dim=8).id, "--backend", "math", "--backend", "cpu", "--require", "cpu")
+    assert cli("run", *words, "--out", "out").returncode == 2
+    done = cli("report", "out")
+    assert (done.returncode, "the required backend cpu executed nothing" in done.stdout) == (2, True)

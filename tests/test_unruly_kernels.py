@@ -52,8 +52,9 @@ def test_it_costs_one_result_with_a_clear_cause(worker, kernel, kind, told):
     assert (during.findings[0].kind, told in during.findings[0].message) == (kind, True), during.findings
 
 
-def test_a_subclass_that_is_only_a_label_is_judged_by_its_values(worker):
-    assert worker.run(check("labels_its_output", BAD)).status == "pass"
+@pytest.mark.parametrize("kernel", ["labels_its_output", "returns_an_unhooked_subclass"])
+def test_a_subclass_that_is_only_a_label_is_judged_by_its_values(worker, kernel):
+    assert worker.run(check(kernel, BAD)).status == "pass"
 
 
 def test_endless_printing_does_not_fill_the_disk(worker):

@@ -13,6 +13,10 @@ class _Label(torch.Tensor):
     pass
 
 
+class _Unhooked(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+
 class _Hostile(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func, types, args=(), kwargs=None):
@@ -53,6 +57,7 @@ def _entering(make):
 
 
 labels_its_output = _returning(_Label)
+returns_an_unhooked_subclass = _returning(_Unhooked)
 returns_a_hostile_subclass = _returning(_Hostile)
 raises_the_unspeakable = _when_five_rows(_raise)
 closes_stderr = _when_five_rows(lambda: sys.stderr.close())

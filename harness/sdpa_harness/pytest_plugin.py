@@ -5,6 +5,7 @@ pytest loads this in every run on the machine, so the harness itself is imported
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Generator
 from typing import TYPE_CHECKING
@@ -25,6 +26,22 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     for name, text in HELP.items():
         action = "append" if name in _REPEATABLE else "store"
         group.addoption(f"--sdpa-{name}", action=action, type=float if name == "timeout" else str, help=text)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
+    """If a conftest.py cannot be imported, no session starts that would set the earlier run aside."""
+    try:
+        return (yield)
+    except BaseException:
+        if (option := early_config.known_args_namespace).sdpa_out:
+            from sdpa_harness.errors import HarnessError
+            from sdpa_harness.results.out_folder import claimed
+
+            folder = early_config.invocation_params.dir / option.sdpa_out
+            with contextlib.suppress(HarnessError), claimed(folder, inputs=[option.sdpa_baseline]):
+                pass
+        raise
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -91,10 +108,18 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     if "sdpa_harness.testing" not in sys.modules and _RUN not in item.config.stash:
         return (yield)
+    from sdpa_harness.errors import HarnessError
     from sdpa_harness.testing import RunningTest, running_test
 
-    token = running_test.set(RunningTest(item.name, lambda check: _run(item.config).check(item, check)))
+    test = RunningTest(item.name, lambda check: _run(item.config).check(item, check), postponed=[])
+    token = running_test.set(test)
     try:
-        return (yield)
+        yield
+    except Exception as error:
+        # What follows a declined or excused check may rely on its having passed.
+        if not test.postponed or isinstance(error, HarnessError):
+            raise
     finally:
         running_test.reset(token)
+    if test.postponed:
+        raise test.postponed[0]

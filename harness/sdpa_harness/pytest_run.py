@@ -22,7 +22,7 @@ from sdpa_harness.results.baseline import find_baseline
 from sdpa_harness.results.out_folder import claimed
 from sdpa_harness.results.parts import mismatch
 from sdpa_harness.results.policy import Policy
-from sdpa_harness.results.records import FAILURES, CheckKey, Result, RunHeader
+from sdpa_harness.results.records import EXECUTED, FAILURES, CheckKey, Result, RunHeader
 from sdpa_harness.results.run_file import RunRecorder
 from sdpa_harness.runner.messages import Check
 from sdpa_harness.runner.request import Request
@@ -72,10 +72,11 @@ class PytestRun:
         self._owes_header = True
         self._reporting = False  # Without an option, the harness speaks only if a kernel executed nothing.
         self._recorded: dict[CheckKey, Result] = {}
-        self._callables: set[str] = set()  # that tests have passed, each of which must execute a check
+        self._callables: dict[str, str] = {}  # The name of each one that a test has passed, and its origin.
+        self._thinned_files: set[Path] = set()  # Those with a deselected test.
         self._made: dict[CheckKey, list[Check]] = {}  # by the running test
         only_some = config.getoption("lf", False) or config.getoption("stepwise", False)
-        self._partial = _SOME_TESTS if only_some or any("[" in word for word in config.args) else None
+        self._partial = _SOME_TESTS if only_some or any("::" in word for word in config.args) else None
         config.add_cleanup(self._session.close)
         self._out = _out_folder(config)
         self._recorder: RunRecorder | None = None
@@ -118,9 +119,11 @@ class PytestRun:
             result.rerun = self._rerun_command(item, result)  # a test's callable may have no importable name
         if self._owes_header:
             self._news.append(("header", msgspec.to_builtins(self._session.plan.header)))
-            self._news += [("partial", self._partial)] if self._partial else []
             self._owes_header = False
-        self._news += [("callable", check.backend.name.partition("@")[0])] if check.backend.pickled else []
+        if why := _SOME_TESTS if item.path in self._thinned_files else self._partial:
+            self._news.append(("partial", why))
+        if check.backend.origin:
+            self._news.append(("callable", {check.backend.name: check.backend.origin}))
         self._news.append(("result", msgspec.to_builtins(result)))
         return result, self._session.plan.policy
 
@@ -145,6 +148,7 @@ class PytestRun:
         return shlex.join(words)
 
     def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
+        self._thinned_files.update(item.path for item in items)
         if any(map(_uses_the_harness, items)):
             self._partial = _SOME_TESTS
 
@@ -169,7 +173,7 @@ class PytestRun:
             elif kind == "partial":
                 self._partial = news
             elif kind == "callable":
-                self._callables.add(news)
+                self._callables.update(news)
             elif kind == "header":
                 self._adopt(msgspec.convert(news, RunHeader))
             elif kind == "result":
@@ -183,6 +187,9 @@ class PytestRun:
         first = self._recorded.setdefault(result.key, result)
         if first is result:
             self._recorder.add(result)
+        elif result.status == "pass" and first.status not in EXECUTED:
+            for field in Result.__struct_fields__:
+                setattr(first, field, getattr(result, field))
         elif result.is_wrong:  # Two tests may make the same check, and neither's failure may be lost.
             worse = not first.is_wrong or FAILURES.index(result.status) > FAILURES.index(first.status)
             first.findings += [finding for finding in result.findings if finding not in first.findings]
@@ -202,12 +209,12 @@ class PytestRun:
         stopped_at_limit = 0 < (self._config.option.maxfail or 0) <= session.testsfailed
         if exitstatus not in (0, 1, pytest.ExitCode.NO_TESTS_COLLECTED) and not stopped_at_limit:
             self._fault = self._fault or self._partial or "the run was interrupted"
+        self._recorder.run.header.required = [*self._session.request.required, *self._idle_callables()]
         run = self._recorder.finish(complete=not (self._fault or stopped_at_limit), why_not=self._fault)
         environment = run.header.environment
         baseline = find_baseline(self._session.request.baseline, environment.platform)
         policy = self._session.policy(environment, baseline).gated(self._recorded)
-        policy = replace(policy, required=[*policy.required, *sorted(self._callables)])
-        if not (run.results or self._fault or policy.required or self._out):
+        if not (run.results or self._fault or run.header.required or self._out):
             return  # the tests only borrowed the cases
         # pytest's exit code speaks of the tests that it was asked for, and the stored run of the whole suite.
         review = Review.of(run, policy, self._fault)
@@ -215,16 +222,18 @@ class PytestRun:
             session.exitstatus = 2
         elif not self._reporting:
             return
-        if self._out and (why := self._partial or self._why_not_stored_as_whole(review)):
-            review = Review.of(self._recorder.finish(complete=False, why_not=why), policy, self._fault or why)
+        if self._out and self._partial:
+            run = self._recorder.finish(complete=False, why_not=self._partial)
+            review = Review.of(run, policy, self._fault or self._partial)
         self._summary = review.summary
         if self._out:
             write_reports([review], self._out)
 
-    def _why_not_stored_as_whole(self, review: Review) -> str | None:
-        """A later `report` does not know which kernels the tests had passed."""
-        outcome = review.summary.outcome
-        return outcome.verdict if outcome.exit_code == 2 and review.run.header.complete else None
+    def _idle_callables(self) -> list[str]:
+        """Those that executed no check in any test. A lambda has another name in each test, but one origin."""
+        executed = (result.backend for result in self._recorded.values() if result.status in EXECUTED)
+        busy = set(map(self._callables.get, executed))
+        return sorted(name for name, origin in self._callables.items() if origin not in busy)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._summary:

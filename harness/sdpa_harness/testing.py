@@ -22,6 +22,8 @@ from sdpa_harness.runner.session import Session
 class RunningTest(NamedTuple):
     name: str
     check: Callable[[Check], tuple[Result, Policy]]
+    # Skips and expected failures wait for the test's end, so that its later checks are made too.
+    postponed: list[BaseException]
 
 
 # Set by the pytest plugin, so that its options apply and its results are recorded.
@@ -33,7 +35,8 @@ def assert_conforms(
 ) -> None:
     """Check one case in a worker process, and raise AssertionError if the kernel is wrong, raises, crashes or hangs.
 
-    Under pytest, a declined case is skipped and a known issue is an expected failure. Elsewhere both just return.
+    Under pytest, a declined case is skipped and a known issue is an expected failure, once the test has ended.
+    Elsewhere both just return.
 
     Args:
         backend: a callable with the signature of `F.scaled_dot_product_attention`, or a backend's name.
@@ -49,11 +52,13 @@ def assert_conforms(
     )
     result, policy = test.check(check) if test else _check_without_pytest(check)
     if policy.blames(result):
+        if test:
+            test.postponed.clear()
         raise AssertionError("\n".join(map(printable, [f"{result.status}: {check.id}", *failure_lines(result)])))
     if test and result.findings:
-        pytest.xfail(policy.excuse(result) or "")
-    if test and result.status != "pass":
-        pytest.skip(f"{result.status}: {result.reason}")
+        test.postponed.insert(0, pytest.xfail.Exception(policy.excuse(result) or ""))
+    elif test and result.status != "pass":
+        test.postponed.append(pytest.skip.Exception(f"{result.status}: {result.reason}", _use_item_location=True))
 
 
 def _check_without_pytest(check: Check) -> tuple[Result, Policy]:

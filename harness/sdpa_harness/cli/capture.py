@@ -41,8 +41,8 @@ def capture(
         settings = json.dumps({"path": str(path), "values": values, "check": check, "roots": roots})
         search = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
         status = _run(command, {**os.environ, "PYTHONPATH": search, "SDPA_HARNESS_CAPTURE": settings})
-        # A program that was killed may lack most of its calls.
-        draft.stays_apart = status < 0 and path != out.resolve()
+        # A program that was killed may lack most of its calls. A shell reports that as 128 plus the signal.
+        draft.stays_apart = not 0 <= status <= 128 and path != out.resolve()
         try:
             lines = list(captured.open_capture(path).lines.values())
         except sdpa_cases.CaseError as error:

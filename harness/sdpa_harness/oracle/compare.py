@@ -23,8 +23,9 @@ class Comparison:
 def _changes_operators(kind: type) -> bool:
     """Whether a subclass's values may differ from those in its memory."""
     ours = (torch.Tensor, torch.nn.Parameter, *torch.Tensor.__mro__)
+    switched_off = torch._C._disabled_torch_function_impl
     return any(
-        hook in vars(base)
+        vars(base).get(hook, switched_off) is not switched_off
         for base in kind.__mro__
         if base not in ours
         for hook in ("__torch_function__", "__torch_dispatch__")

@@ -112,7 +112,9 @@ class Entry(Struct, kw_only=True, omit_defaults=True, gc=False):
     def holds(self, finding: Finding) -> bool:
         """Whether it has this finding, or wrong numbers in the same tensor that are at least as bad."""
         if finding.kind == "exception" and self.errors:
-            return cause(finding) in (None, *self.errors)
+            # An error with no words of its own quotes its line of source, if the baseline's release did so.
+            words = cause(finding)
+            return words is None or any(words == error or words.startswith(f"{error}: ") for error in self.errors)
         kinds = _HELD_BY.get(finding.kind, (finding.kind,))
         if not (self.found or finding.tensor):  # An older file does not say which of its kinds named no tensor.
             return finding.kind in self.kinds

@@ -96,8 +96,8 @@ class Policy:
             if not stopped_at_a_failure:
                 yield run.why_unfinished
             return
-        names = {name for result in executed for name in _names(result)} if self.required else set()
-        for backend in self.required:
+        names = {result.backend for result in executed}
+        for backend in (*self.required, *run.header.required):
             if backend not in names:
                 yield f"the required backend {backend} executed nothing{_why(run, backend)}"
         if not executed:
@@ -127,11 +127,6 @@ def _is_always_planned(key: CheckKey, guards: Collection[str]) -> bool:
     return key.guard in guards and "avoid-" not in (key.guard or "") and case_of(key.case).problem.model == "none"
 
 
-def _names(result: Result) -> tuple[str, str]:
-    """A callable that has no name of its own is followed by that of its test."""
-    return result.backend, result.backend.partition("@")[0]
-
-
 def _why(run: Run, backend: str | None = None) -> str:
-    reasons = (result.reason for result in run.results if result.reason and backend in (None, *_names(result)))
+    reasons = (result.reason for result in run.results if result.reason and backend in (None, result.backend))
     return f": {reason}" if (reason := next(reasons, None)) else ""

@@ -195,6 +195,7 @@ class RunHeader(Struct, kw_only=True):
     environment: Environment
     suite: str | None  # None for cases given by id
     guards: list[str] = []
+    required: list[str] = []  # the backends that had to execute a check
     unavailable: dict[str, str] = {}  # backend: reason
     conventions: dict[str, str] = {}  # backend: how it departs from torch's
     shard: str | None = None

@@ -18,7 +18,7 @@ def code_digest(targets: Collection[str], modules: Collection[str]) -> Code:
     """`targets` are a user's `module:function`, and `modules` the names of all that importing them has loaded."""
     ours = [Path(sdpa_cases.__file__).parent, Path(__file__).parents[1]]
     files = {Path(file) for name in modules if (file := _file_of(name))}
-    files.update(file for target in targets for file in _neighbours(target.partition(":")[0].partition(".")[0]))
+    files.update(file for target in targets for file in _neighbours(target.partition(":")[0]))
     return Code(
         harness=_digest(file for folder in ours for file in folder.rglob("*.py")),
         source=_digest(file for file in files if file.suffix in _SOURCES),
@@ -34,12 +34,14 @@ def _file_of(module: str) -> str | None:
     return file if isinstance(file, str) else None
 
 
-def _neighbours(package: str) -> Iterable[Path]:
+def _neighbours(module: str) -> set[Path]:
     """What a kernel may import or compile only when it is called. An installed package is left to its imports."""
-    file = _file_of(package)
+    file = _file_of(module)
     if file is None or Path(file).is_relative_to(sysconfig.get_path("platlib")):
-        return ()
-    return Path(file).parent.glob("**/*" if Path(file).name == "__init__.py" else "*")
+        return set()
+    # A package need not have an __init__.py, but it has a __path__.
+    folders = getattr(sys.modules.get(module.partition(".")[0]), "__dict__", {}).get("__path__", ())
+    return {*Path(file).parent.glob("*"), *(found for folder in folders for found in Path(folder).rglob("*"))}
 
 
 def _digest(files: Iterable[Path]) -> int:

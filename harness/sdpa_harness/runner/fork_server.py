@@ -9,7 +9,7 @@ import faulthandler
 import gc
 import os
 import resource
-import select
+import selectors
 import signal
 import socket
 import sys
@@ -49,10 +49,12 @@ def main(control_fd: int, clock_fd: int, spool_fd: int) -> NoReturn:
 
 def _next_message(control: socket.socket) -> list[int]:
     """Its descriptors. While it waits, it keeps the worker's log from filling the disk."""
-    while not select.select([control], [], [], _TICK)[0]:
-        if os.getppid() != _PARENT:  # A process that the harness's had forked may hold the socket open.
-            raise ConnectionError
-        spool.trim_log(sys.stderr.fileno())
+    with selectors.PollSelector() as selector:  # Unlike select, it takes descriptors above 1023.
+        selector.register(control, selectors.EVENT_READ)
+        while not selector.select(_TICK):
+            if os.getppid() != _PARENT:  # A process that the harness's had forked may hold the socket open.
+                raise ConnectionError
+            spool.trim_log(sys.stderr.fileno())
     return socket.recv_fds(control, 1, 1)[1]
 
 

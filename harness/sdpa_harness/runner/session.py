@@ -102,6 +102,7 @@ class Session:
             environment=environment,
             suite=request.suite_name,
             guards=list(survey.guarded_cases),
+            required=list(request.required),
             unavailable=survey.unavailable,
             conventions=survey.conventions,
             shard=request.shard,
