@@ -32,7 +32,7 @@ MAX_JOBS = 12  # cuDNN builds its plans on the CPU, so workers help even on one 
 WORDS = {0: "OK", 1: "FAILED", 2: "BROKEN", None: "UNFINISHED"}
 
 FUSED = ("efficient", "flash", "cudnn")
-# From the most telling. Each has its suite, the backends that it keeps to, and those that must execute a check.
+# The most informative come first. Each has a suite, the backends that it keeps to, and those that must execute.
 RUNS: dict[str, tuple[str, tuple[str, ...], tuple[str, ...]]] = {
     "smoke": ("smoke", (), FUSED),
     "regressions": ("regressions", (), FUSED),
@@ -47,7 +47,7 @@ RUNS: dict[str, tuple[str, tuple[str, ...], tuple[str, ...]]] = {
 STAGES = ["smoke", "tests", *list(RUNS)[1:], "selftest"]
 
 _PROBE = """
-import msgspec, psutil, sdpa_harness.cli.run, sdpa_harness.runner.service, torch
+import msgspec, psutil, sdpa_harness.cli.run, sdpa_harness.runner.handler, torch
 from sdpa_harness.backends.environment import describe_environment
 print(msgspec.json.encode(describe_environment(torch.device("cuda"))).decode())
 """

@@ -10,26 +10,31 @@ from pathlib import Path
 import bare_calls
 import torch
 
-from sdpa_cases.values import values
+from sdpa_cases.operands.values import values
+from sdpa_harness.checks.calls import Caller
+from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.pipeline import run_check
+from sdpa_harness.checks.setup import Setup
 from sdpa_harness.oracle.budget import expect
 from sdpa_harness.oracle.conventions import Conventions
-from sdpa_harness.oracle.reference import Operands, Reading
+from sdpa_harness.oracle.reference import Interpretation, Operands
 from sdpa_harness.oracle.torch_math import math_outputs
 from sdpa_harness.results.records import case_of
 from sdpa_harness.results.run_file import read_run
-from sdpa_harness.runner.calls import Caller
-from sdpa_harness.runner.check import run_check
-from sdpa_harness.runner.messages import Check, Target
 
 CPU = torch.device("cpu")
 counts, seconds = Counter(), Counter()
 uncounted = Caller.answer
 
 
-def counted(caller, *, backward=True, interleave=False, **options):
+class Untimed:
+    start_call = end_call = allow = staticmethod(lambda *_: None)
+
+
+def counted(caller, into=None, *, backward=True, interleave=False, **options):
     backward = backward and bool(caller.problem.grads)
     counts.update(forwards=1 + (backward and interleave), backwards=backward)
-    return uncounted(caller, backward=backward, interleave=interleave, **options)
+    return uncounted(caller, into, backward=backward, interleave=interleave, **options)
 
 
 def clocked(name, function, *arguments):
@@ -41,7 +46,8 @@ def clocked(name, function, *arguments):
 def count_calls(result):
     case = case_of(result.case)
     counts.clear()
-    run_check(Check(case, Target(result.backend), result.guard and Target(result.guard)), CPU)
+    check = Check(case, Target(result.backend), result.guard and Target(result.guard))
+    run_check(Setup.load(check, CPU, Untimed))
     return case.id, result.backend, result.guard, counts["forwards"], counts["backwards"]
 
 
@@ -58,7 +64,9 @@ if __name__ == "__main__":
         values(problem)
         if not problem.is_empty:
             clocked("references", math_outputs, problem, CPU)
-            clocked("budgets", expect, Operands(problem, CPU), Reading(Conventions()))  # which includes a reference
+            clocked(
+                "budgets", expect, Operands(problem, CPU), Interpretation(Conventions())
+            )  # which includes a reference
         for case_id, *how in made:
             clocked("kernels", bare_calls.call, problem, case_of(case_id).inputs(), *how)
     Path(f"floor{half}.json").write_text(json.dumps({**seconds, "calls": list(itertools.chain(*calls.values()))}))

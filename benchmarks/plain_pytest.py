@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from sdpa_cases import Case
-from sdpa_cases.values import values
+from sdpa_cases.operands.values import values
 from sdpa_harness.oracle.torch_math import math_outputs
 
 

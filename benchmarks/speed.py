@@ -18,9 +18,9 @@ from rich.console import Console
 from rich.table import Table
 
 from sdpa_cases import Case, suite
+from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.results.records import CheckKey, Environment, Finding, Result, RunHeader
 from sdpa_harness.results.run_file import RunRecorder, read_run
-from sdpa_harness.runner.messages import Check, Target
 from sdpa_harness.runner.worker import Worker
 
 HERE = Path(__file__).parent.resolve()

@@ -5,18 +5,26 @@ import functools
 import torch
 
 from sdpa_cases import Case
+from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.pipeline import run_check
+from sdpa_harness.checks.setup import Setup
 from sdpa_harness.results.records import Environment, Finding, Result, Run, RunHeader
 from sdpa_harness.results.run_file import RunRecorder
-from sdpa_harness.runner.check import run_check
-from sdpa_harness.runner.messages import Check, Target
 
 CASE = "fp32-b1-h1-lq4-lk4-d8"
 
 
+class Untimed:
+    start_call = end_call = allow = staticmethod(lambda *_: None)
+
+
+def setup_of(check, device="cpu"):
+    return Setup.load(check, torch.device(device), Untimed)
+
+
 def check_here(backend, guard=None, device="cpu", **axes):
     """Runs in the test's own process."""
-    check = Check(Case.of(**axes), Target.of(backend), guard and Target.of(guard))
-    return run_check(check, torch.device(device))
+    return run_check(setup_of(Check(Case.of(**axes), Target.of(backend), guard and Target.of(guard)), device))
 
 
 def kinds(result):

@@ -2,11 +2,17 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-TESTS = Path(__file__).parent
+from folders import TESTS
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"program", "worker", "session"} & set(item.fixturenames):  # Each of these starts a process.
+            item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):

@@ -14,8 +14,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from sdpa_cases.axes import DTYPES
 from sdpa_cases.errors import CaseError, blaming
-from sdpa_cases.problem import DTYPES, Problem
+from sdpa_cases.problem import Problem
 
 if TYPE_CHECKING:
     import torch

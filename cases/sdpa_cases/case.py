@@ -1,3 +1,5 @@
+"""A case: a problem, the layout of each of its tensors, and any calls that come before it."""
+
 from __future__ import annotations
 
 import itertools
@@ -5,16 +7,19 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
+from sdpa_cases.axes import DEFAULTS, NAMED_AXES
 from sdpa_cases.errors import CaseError, require_choice
 from sdpa_cases.ids import format_id, parse_id
-from sdpa_cases.layouts import Layouts, element_bytes, layout_names, needed_overlap, parse_layout, place
-from sdpa_cases.placement import Placement
-from sdpa_cases.problem import CHOICES, NAMED_AXES, Problem
+from sdpa_cases.kinds import problem_of
+from sdpa_cases.kinds.dense import DenseProblem
+from sdpa_cases.operands.layouts import Layouts, element_bytes, layout_names, needed_overlap, place
+from sdpa_cases.operands.placement import Placement
+from sdpa_cases.problem import Problem
 
 if TYPE_CHECKING:
     import torch
 
-    from sdpa_cases.tensors import Inputs
+    from sdpa_cases.operands.tensors import Inputs
 
 _LAYOUT = "_layout"
 _AFTER = "-after-"
@@ -25,7 +30,7 @@ MAX_EARLIER_CALLS = 16
 class Case:
     """A problem and the layout of each of its tensors."""
 
-    problem: Problem = field(default_factory=Problem)
+    problem: Problem = field(default_factory=DenseProblem)
     layouts: Layouts = field(default_factory=Layouts)
     after: Case | None = None  # a call to make first, for faults in what a kernel remembers
 
@@ -35,12 +40,12 @@ class Case:
     @classmethod
     def of(cls, **axes: Any) -> Case:
         """Build a case from axes: `Case.of(dtype="bf16", q_len=65, v_layout="packed_qkv")`."""
-        for axis in axes:
-            require_choice("axis", axis, AXES)
-        layouts = {axis.removesuffix(_LAYOUT): axes.pop(axis) for axis in list(axes) if axis.endswith(_LAYOUT)}
         after = axes.pop("after", None)
+        for axis in axes:
+            require_choice("axis", axis, DEFAULTS)
+        layouts = {axis.removesuffix(_LAYOUT): axes.pop(axis) for axis in list(axes) if axis.endswith(_LAYOUT)}
         after = cls.from_id(after) if isinstance(after, str) else after
-        problem = Problem(**axes)
+        problem = problem_of(**axes)
         overlaps = {
             f"{tensor}_overlap": overlap
             for tensor, layout in layouts.items()
@@ -63,7 +68,7 @@ class Case:
 
     @cached_property
     def id(self) -> str:
-        return format_id(self.axes(), AXES) + (_AFTER + self.after.id if self.after else "")
+        return format_id(self.axes()) + (_AFTER + self.after.id if self.after else "")
 
     def calls(self) -> list[Case]:
         """The earlier calls in the order made, and then this one."""
@@ -72,7 +77,7 @@ class Case:
     def axes(self) -> dict[str, Any]:
         """Every axis with its value; `Case.of(**case.axes())` is the same case."""
         layouts = {tensor + _LAYOUT: name for tensor, name in vars(self.layouts).items()}
-        return {**vars(self.problem), **layouts, "after": self.after}
+        return {**DEFAULTS, **vars(self.problem), **layouts, "after": self.after}
 
     def axis(self, name: str) -> Any:
         if name.endswith(_LAYOUT):
@@ -81,7 +86,7 @@ class Case:
 
     def inputs(self, device: str | torch.device = "cpu") -> Inputs:
         """Fresh tensors on `device`, with exactly this case's strides, offsets and shared storage."""
-        from sdpa_cases.tensors import filled_buffers, inputs_in
+        from sdpa_cases.operands.tensors import filled_buffers, inputs_in
 
         placements = self.placements()
         return inputs_in(filled_buffers(self.problem, placements, device), self.problem, placements)
@@ -118,22 +123,11 @@ def _placements(problem: Problem, layouts: Layouts) -> dict[str, Placement]:
     return {tensor: place(problem, tensor, getattr(layouts, tensor)) for tensor in problem.tensors}
 
 
-AXES = Case().axes()  # each axis with its default
-
-
 def axis_choices(axis: str) -> tuple[str, ...]:
     """The values of an axis that takes one of a few names; empty for the others."""
     if axis.endswith(_LAYOUT):
         return layout_names(axis.removesuffix(_LAYOUT))
     return NAMED_AXES.get(axis, ())
-
-
-def check_choice(axis: str, value: object) -> None:
-    """For an axis that has names for values."""
-    if axis.endswith(_LAYOUT):
-        parse_layout(axis.removesuffix(_LAYOUT), value)
-    elif axis in CHOICES:
-        require_choice(axis, value, CHOICES[axis])
 
 
 def grid(**axes: Any) -> list[Case]:

@@ -1,20 +1,19 @@
-"""The mathematics of one attention call, apart from how its tensors lie in memory."""
+"""The mathematics of one attention call, apart from how its tensors lie in memory.
+
+This module derives shapes and other facts from a problem's axes. Each module of `kinds` adds the rules of its kind.
+"""
 
 import math
-import operator
-from dataclasses import dataclass, fields, replace
-from itertools import dropwhile
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from sdpa_cases import requests
-from sdpa_cases.errors import as_flag, require_choice
-from sdpa_cases.rules import check_problem
+from sdpa_cases.axes import AXES, DEFAULTS, SIZES, DenseAxes, SameAsAnother
 
 Shape = tuple[int, ...]
 
-DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
-_DTYPE_ALIASES = {**{long: short for short, long in DTYPES.items()}, "half": "fp16", "double": "fp64"}
-DTYPE_AXES = ("dtype", "softmax", "mask_type")
+_FEATURES = {name: row.default for name, row in AXES.items() if row.is_feature}
+_QUARTERS_OF_KEYS = {"none": (4,), "ragged": (3, 1, 2, 4), "empty": (0, 3, 4, 1)}
 # The tensors that are passed with size 1, and along which dims.
 _BROADCASTS = {
     "none": ((), ""),
@@ -24,141 +23,41 @@ _BROADCASTS = {
     "q_batch": (("q",), "b"),
     "q_heads": (("q",), "h"),
 }
-NAMED_AXES = {
-    "dtype": tuple(DTYPES),
-    "values": (
-        *("normal", "large", "negative", "overflow", "negative_overflow", "wide", "offset"),
-        *("pick", "pair", "count", "constant"),
-    ),
-    "invalid": ("none", "long_v", "short_v", "no_kv_heads", "long_mask", "short_mask", "causal_mask"),
-    "mask": (
-        *("none", "all", "holes", "dead_rows", "padding", "left_padding", "window", "lower"),
-        *("lower_right", "padded_lower", "late", "one_dead_row"),
-    ),
-    "mask_type": ("bool", "additive", "fp32", "causal_bias"),
-    "mask_fill": ("-inf", "min", "-1e9", "-1e4"),
-    "broadcast": tuple(_BROADCASTS),
-    "autograd": ("plain", "save_on_cpu", "func"),
-    "model": ("none", "modernbert", "llama", "llama_decode", "llama_static", "gpt2", "t5", "whisper", "unet", "dit"),
-    "lengths": ("none", "ragged", "empty"),
-    "rotary": ("none", "half", "interleaved"),
-    "scores": ("none", "raw", "capped", "masked", "weights"),
-    "softmax": ("none", *DTYPES),
-    "unused": ("junk", "nan"),
-}
-# These take their pattern from a capture, so no suite can generate them.
-CAPTURED_MASKS = ("captured", "captured_bias")
-CHOICES = {**NAMED_AXES, "mask": (*NAMED_AXES["mask"], *CAPTURED_MASKS)}
-SIZES = ("batch", "heads", "kv_heads", "q_len", "kv_len", "head_dim", "v_dim")
-
-
-def dtype_name(given: Any) -> Any:
-    """Ours for a torch dtype, or for a name such as FP32 or float16. Anything else comes back as it is."""
-    name = str(given).lower().removeprefix("torch.")
-    return name if name in DTYPES else _DTYPE_ALIASES.get(name, given)
-
-
-class _Unset(int):
-    """A size that was not given, where 0 is a size too."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Problem:
-    """Sizes, dtype, values, mask, scale and flags. docs/cases.md describes each field."""
+class Problem(DenseAxes):
+    """What all kinds of problem have in common. `kinds.problem_of` makes one of the right kind."""
 
-    dtype: str = "fp32"
-    batch: int = 2
-    heads: int = 3
-    kv_heads: int = 0  # 0 stands for `heads`
-    q_len: int = 17
-    kv_len: int = _Unset()  # `q_len` if not given
-    head_dim: int = 16
-    v_dim: int = 0  # 0 stands for `head_dim`
-    rank: int = 4
-    broadcast: str = "none"
-    huge: bool = False
-    values: str = "normal"
-    causal: bool = False
-    scale: float | None = None
-    mask: str = "none"
-    window: int = 0
-    mask_type: str = "bool"
-    mask_shape: str = "bhqk"
-    mask_fill: str = "-inf"
-    dropout: float = 0.0
-    invalid: str = "none"
-    grads: str = ""
-    autograd: str = "plain"
-    q_repeats: str = ""
-    k_repeats: str = ""
-    v_repeats: str = ""
-    grad_out_repeats: str = ""
-    q_overlap: str = ""
-    k_overlap: str = ""
-    v_overlap: str = ""
-    mask_overlap: str = ""
-    grad_out_overlap: str = ""
-    seed: int = 0
-    pattern: str = ""
-    data: str = ""
-    model: str = "none"
-    replays: int = 0
-    # Features, which SDPA lacks.
-    softcap: float = 0.0
-    left: int = -1
-    right: int = -1
-    past: int = 0
-    offset: str = ""
-    lengths: str = "none"
-    and_causal: bool = False
-    mask_keys: int = 0
-    rotary: str = "none"
-    rotary_dim: int = 0
-    position_ids: bool = False
-    merged_heads: bool = False
-    scores: str = "none"
-    softmax: str = "none"
-    opset: int = 0
-    prescaled: bool = False
-    requests: str = ""
-    prefix: int = 0
-    # How requests are handed over. These change no value.
-    block: int = 0
-    shuffled: bool = False
-    fused: bool = False
-    flattened: bool = False
-    pad_tokens: int = 0
-    unused: str = "junk"
-    host_excess: int = 0
+    why_no_layouts: ClassVar[str] = ""  # A kind that arranges its own memory says so here.
 
     def __post_init__(self) -> None:
-        self._normalize()
-        for axis, choices in CHOICES.items():
-            require_choice(axis, getattr(self, axis), choices)
-        check_problem(self)
-
-    def _normalize(self) -> None:
-        """Give one problem one spelling, so that equal problems have equal ids."""
-        for axis in DTYPE_AXES:
-            if getattr(self, axis) not in NAMED_AXES[axis]:
-                object.__setattr__(self, axis, dtype_name(getattr(self, axis)))
-        for axis in _FLAGS:
-            if type(flag := getattr(self, axis)) is not bool:
-                object.__setattr__(self, axis, as_flag(axis, flag))
-        for size, value in requests.sizes(self.requests).items():
-            object.__setattr__(self, size, value)
-        for size, default in (("kv_heads", self.heads), ("v_dim", self.head_dim)):
-            object.__setattr__(self, size, getattr(self, size) or default)
-        if isinstance(self.kv_len, _Unset):
-            object.__setattr__(self, "kv_len", self.q_len)
-        if self.scale is not None:
-            object.__setattr__(self, "scale", self.scale + 0.0)
-        object.__setattr__(self, "softcap", self.softcap + 0.0)
-        object.__setattr__(self, "offset", str(self.offset))
+        axes = vars(self)  # The dataclass is frozen, so this is the way to give one problem one spelling.
+        axes.update(self.implied_sizes())
+        axes.update(kv_heads=self.kv_heads or self.heads, v_dim=self.v_dim or self.head_dim, offset=str(self.offset))
+        if isinstance(self.kv_len, SameAsAnother):
+            axes["kv_len"] = self.q_len
+        for name, value in axes.items():
+            if value is not DEFAULTS[name] or name in SIZES:
+                axes[name] = AXES[name].checked(name, value)
         if self.mask_type == self.dtype == "fp32":
-            object.__setattr__(self, "mask_type", "additive")
+            axes["mask_type"] = "additive"
         if self.mask_type == "causal_bias":
-            object.__setattr__(self, "mask_shape", "qk")
+            axes["mask_shape"] = "qk"
+        self.check_rules()
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            """An axis of another kind reads as its default. mypy is not told, so that our own code asks the kind."""
+            return DEFAULTS[name] if name in DEFAULTS else object.__getattribute__(self, name)
+
+    def implied_sizes(self) -> dict[str, int]:
+        return {}
+
+    def check_rules(self) -> None:
+        """Raises CaseError if the axes do not go together, and TooLarge above a size limit."""
+        raise NotImplementedError
 
     @property
     def gradients(self) -> dict[str, str]:
@@ -189,19 +88,41 @@ class Problem:
 
     @property
     def features(self) -> dict[str, Any]:
-        if (values := _features_of(self)) == _NO_FEATURES:
-            return {}
-        return {axis: value for axis, value in zip(FEATURES, values, strict=True) if value != FEATURES[axis]}
+        return {name: value for name, value in vars(self).items() if value != _FEATURES.get(name, value)}
 
     @property
-    def steps(self) -> list["Problem"]:
+    def steps(self) -> Sequence["Problem"]:
         """The calls of a replay, each with values of its own. Any other problem is its one step."""
-        texts = self.requests.split("+") if self.requests else [""] * (self.replays or 1)
-        return [replace(self, requests=text, replays=0, seed=self.seed + at) for at, text in enumerate(texts)]
+        return [replace(self, replays=0, seed=self.seed + at) for at in range(self.replays or 1)]
 
     @property
     def is_replay(self) -> bool:
-        return bool(self.replays) or "+" in self.requests
+        return bool(self.replays)
+
+    @property
+    def can_be_guarded(self) -> bool:
+        """A guard wraps single SDPA calls."""
+        return not self.is_replay
+
+    @property
+    def query_lengths(self) -> list[int]:
+        """How many queries of each batch item are no padding."""
+        return [self.q_len] * self.batch
+
+    @property
+    def key_lengths(self) -> list[int]:
+        quarters = _QUARTERS_OF_KEYS[self.lengths]
+        return [-(-self.kv_len * quarters[item % len(quarters)] // 4) for item in range(self.batch)]
+
+    @property
+    def causal_offset(self) -> int | None:
+        """The position of the first query among the keys. None if an item's last query lies at its last key."""
+        return None if self.offset == "end" else int(self.offset or self.past)
+
+    @property
+    def shared_keys(self) -> int:
+        """How many leading keys and values are the same in all batch items."""
+        return 0
 
     @property
     def side_outputs(self) -> dict[str, str]:
@@ -222,7 +143,7 @@ class Problem:
         return 1 / math.sqrt(self.head_dim) if self.scale is None else self.scale
 
     @property
-    def peculiarity(self) -> str | None:
+    def unusual_form(self) -> str | None:
         """What sets the call apart from those that fused kernels are written for, though SDPA takes it."""
         found = {
             f"{self.rank}-D inputs": self.rank != 4,
@@ -261,7 +182,7 @@ class Problem:
 
     def repeats(self, tensor: str) -> str:
         """The dims, as letters of "bhld", along which the values of Q, K, V or grad_out do not change."""
-        return str(getattr(self, f"{tensor}_repeats", ""))
+        return "" if tensor == "mask" else str(getattr(self, f"{tensor}_repeats"))
 
     def overlap(self, tensor: str) -> str:
         """A layout. Elements that it puts at one address have equal values, in whichever layout they are passed."""
@@ -270,11 +191,6 @@ class Problem:
     def distinct_shape(self, tensor: str) -> Shape:
         """The shape with each dim along which values repeat cut to 1."""
         return self.shape(tensor) if tensor == "mask" else _cut(self.shape(tensor), self.repeats(tensor))
-
-
-FEATURES = {field.name: field.default for field in dropwhile(lambda field: field.name != "softcap", fields(Problem))}
-_FLAGS = tuple(field.name for field in fields(Problem) if isinstance(field.default, bool))
-_features_of, _NO_FEATURES = operator.attrgetter(*FEATURES), tuple(FEATURES.values())
 
 
 def _cut(shape: Shape, dims: str) -> Shape:

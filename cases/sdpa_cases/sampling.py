@@ -8,7 +8,7 @@ from typing import Any
 from sdpa_cases.case import Case, axis_choices
 from sdpa_cases.dice import Dice
 from sdpa_cases.errors import CaseError
-from sdpa_cases.problem import Problem
+from sdpa_cases.kinds.dense import DenseProblem
 from sdpa_cases.suites.families import HARD_VALUES, MASK_SHAPES, STRIDED_LAYOUTS
 
 _MASKS = ("all", "holes", "dead_rows", "padding", "left_padding", "window", "lower")
@@ -56,7 +56,7 @@ def _problem_axes(dice: Dice) -> dict[str, Any]:
 
 
 def _with_layouts(dice: Dice, axes: dict[str, Any]) -> Case:
-    for tensor in Problem(**axes).tensors:
+    for tensor in DenseProblem(**axes).tensors:
         layouts = [name for name in _LAYOUTS if name in axis_choices(f"{tensor}_layout")]
         layout = dice.pick(layouts) if dice.chance(0.5) else "contiguous"
         axes[f"{tensor}_layout"] = layout

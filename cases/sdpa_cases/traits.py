@@ -3,16 +3,17 @@
 import math
 from collections.abc import Callable
 
-from sdpa_cases import features, masks
 from sdpa_cases.case import Case
-from sdpa_cases.layouts import element_bytes, place
-from sdpa_cases.overlap import first_at_address
+from sdpa_cases.kinds.packed import PackedProblem
+from sdpa_cases.operands import features, masks
+from sdpa_cases.operands.layouts import element_bytes, place
+from sdpa_cases.operands.overlap import first_at_address
 from sdpa_cases.problem import Problem
 
 
 def _empty_rows(case: Case) -> bool:
     problem = case.problem
-    if problem.requests:
+    if isinstance(problem, PackedProblem):
         return False  # the dense form has some, and no kernel sees them
     if problem.features and not problem.pattern:
         hidden = features.hidden_by_position(problem, slice(None))

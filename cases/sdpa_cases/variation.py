@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from sdpa_cases import requests
-from sdpa_cases.case import AXES, Case
+from sdpa_cases.axes import AXES, DEFAULTS, MASK_DEFAULTS, SIZES, TENSORS
+from sdpa_cases.case import Case
 from sdpa_cases.errors import CaseError
-from sdpa_cases.problem import SIZES
-from sdpa_cases.rules import MASK_DEFAULTS, TENSORS
+from sdpa_cases.kinds import requests
 
 MASK_AXES = (*MASK_DEFAULTS, "mask_layout", "mask_overlap")
 GRADIENT_AXES = ("autograd", "grad_out_layout", "grad_out_repeats", "grad_out_overlap")
@@ -19,7 +18,7 @@ def applicable(axes: dict[str, Any]) -> dict[str, Any]:
     absent += ["window"] if mask != "window" else ()
     absent += ["mask_fill"] if axes.get("mask_type", "bool") in ("bool", "causal_bias") else ()
     absent += () if axes.get("grads") else GRADIENT_AXES
-    return {axis: value for axis, value in axes.items() if axis not in absent or value == AXES[axis]}
+    return {axis: value for axis, value in axes.items() if axis not in absent or value == DEFAULTS[axis]}
 
 
 def changed(case: Case, **changes: Any) -> Case | None:

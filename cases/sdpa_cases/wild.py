@@ -7,43 +7,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from sdpa_cases.axes import TENSORS
 from sdpa_cases.case import Case, axis_choices
 from sdpa_cases.dice import Dice
 from sdpa_cases.errors import CaseError
-from sdpa_cases.problem import Problem, Shape
-from sdpa_cases.rules import TENSORS
+from sdpa_cases.kinds.dense import DenseProblem
+from sdpa_cases.problem import Shape
 from sdpa_cases.variation import applicable, changed
 
 MAX_WORK = 2**25  # multiplications of one product, which keeps a check within a second on a CPU
 _TILES = (8, 16, 32, 64, 128, 256, 512)
-_HEAD_DIMS = (
-    1,
-    2,
-    3,
-    4,
-    8,
-    8,
-    12,
-    16,
-    16,
-    20,
-    24,
-    32,
-    32,
-    40,
-    48,
-    64,
-    64,
-    64,
-    72,
-    80,
-    96,
-    128,
-    128,
-    136,
-    192,
-    256,
-    264,
+_HEAD_DIMS = (  # The common ones are listed more than once.
+    *(1, 2, 3, 4, 8, 8, 12, 16, 16, 20, 24, 32, 32, 40, 48),
+    *(64, 64, 64, 72, 80, 96, 128, 128, 136, 192, 256, 264),
 )
 # Each takes away something that fused kernels commonly decline.
 _TAMERS: tuple[dict[str, Any], ...] = (
@@ -138,7 +114,7 @@ def _flags(dice: Dice) -> dict[str, Any]:
 
 
 def _with_layouts(dice: Dice, axes: dict[str, Any]) -> Case:
-    problem, shared = Problem(**axes), dice.pick(("bshd", "packed_qkv")) if dice.chance(0.15) else None
+    problem, shared = DenseProblem(**axes), dice.pick(("bshd", "packed_qkv")) if dice.chance(0.15) else None
     for tensor in problem.tensors:
         if (tensor, problem.mask_type) == ("mask", "causal_bias"):
             continue

@@ -14,6 +14,7 @@ import msgspec
 import pytest
 
 from sdpa_cases import Case
+from sdpa_harness.checks.check import Check
 from sdpa_harness.errors import HarnessError
 from sdpa_harness.report.formats import write_reports
 from sdpa_harness.report.summary import Review, Summary
@@ -24,7 +25,6 @@ from sdpa_harness.results.parts import mismatch
 from sdpa_harness.results.policy import Policy
 from sdpa_harness.results.records import EXECUTED, FAILURES, CheckKey, Result, RunHeader
 from sdpa_harness.results.run_file import RunRecorder
-from sdpa_harness.runner.messages import Check
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
 from sdpa_harness.runner.worker import DEFAULT_TIMEOUT

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import pytest
 
 from sdpa_cases import Case
+from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.report.examples import failure_lines
 from sdpa_harness.report.sections import printable
 from sdpa_harness.results.policy import Policy
 from sdpa_harness.results.records import Result
-from sdpa_harness.runner.messages import Check, Target
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
 

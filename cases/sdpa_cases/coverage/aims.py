@@ -6,11 +6,10 @@ This only aims the suites. At run time, the installed torch is asked.
 import functools
 from collections.abc import Iterator
 
+from sdpa_cases.axes import NAMED_AXES, TENSORS
 from sdpa_cases.coverage.factors import SAME, SCALES, TAILS
 from sdpa_cases.coverage.space import ABSENT, Level, Space
-from sdpa_cases.layouts import layout_names
-from sdpa_cases.problem import NAMED_AXES
-from sdpa_cases.rules import TENSORS
+from sdpa_cases.operands.layouts import layout_names
 
 MISALIGNED = ("misaligned", "odd_rows")
 LAYOUT_FACTORS = tuple(f"{tensor}_layout" for tensor in TENSORS)

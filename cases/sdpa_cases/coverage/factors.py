@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
+from sdpa_cases.axes import TENSORS
 from sdpa_cases.case import Case
 from sdpa_cases.coverage.space import ABSENT, Level, Row
 from sdpa_cases.dice import Dice
 from sdpa_cases.problem import Problem
-from sdpa_cases.rules import TENSORS
 
 SAME = "same"  # as kv_len, for q_len; as head_dim, for v_dim
 TAILS = {

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from sdpa_cases import noise
+from sdpa_cases.operands import noise
 
 Level = tuple[str, str]  # a factor and one of its values
 Row = dict[str, str]
@@ -115,17 +115,17 @@ class Space:
         seeds, count = _ascending(missing), itertools.count()
         for seed in seeds[np.argsort(_chance("seeds", 0, len(seeds)), kind="stable")].tolist():
             if missing[tuple(seed)]:
-                taste = fillers * _CHANCES + _chance("taste", next(count), len(self.levels))
-                chosen = self._grow(seed, missing, taste, costs, budget)
+                preference = fillers * _CHANCES + _chance("taste", next(count), len(self.levels))
+                chosen = self._grow(seed, missing, preference, costs, budget)
                 self._strike(missing, np.array(chosen))
                 yield dict(self.levels[position] for position in sorted(chosen))
 
     def _grow(
-        self, seed: list[int], missing: Flags, taste: NDArray[np.int64], costs: NDArray[np.int64], budget: int
+        self, seed: list[int], missing: Flags, preference: NDArray[np.int64], costs: NDArray[np.int64], budget: int
     ) -> list[int]:
         chosen: list[int] = []
         blunt = [level for level in seed if self._blunt[level]]
-        possible, open_, score = ~self._blunt, np.ones_like(self._real), taste.copy()
+        possible, open_, score = ~self._blunt, np.ones_like(self._real), preference.copy()
         possible[seed] = True
         while len(chosen) < len(self._starts):
             if len(chosen) < len(seed):

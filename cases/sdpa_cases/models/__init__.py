@@ -4,11 +4,11 @@ import importlib
 
 import torch
 
+from sdpa_cases.kinds.model import ModelProblem
 from sdpa_cases.models.setting import Runnable, Setting
-from sdpa_cases.problem import Problem
 
 
-def build(problem: Problem, device: torch.device) -> Runnable:
+def build(problem: ModelProblem, device: torch.device) -> Runnable:
     """Raises ImportError if the model's library is missing."""
     family = importlib.import_module(f"sdpa_cases.models.{'image' if problem.model in ('unet', 'dit') else 'text'}")
     runnable: Runnable = getattr(family, problem.model)(Setting(problem, device))

@@ -1,14 +1,15 @@
 """A model's weights and inputs. Like all values, they depend on the problem alone."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from sdpa_cases import masks, noise
+from sdpa_cases.kinds.dense import DenseProblem
+from sdpa_cases.operands import masks, noise
+from sdpa_cases.operands.values import torch_dtype
 from sdpa_cases.problem import Problem
-from sdpa_cases.values import torch_dtype
 
 LAYERS = 2
 VOCABULARY = 100
@@ -24,7 +25,8 @@ class Setting:
     def __init__(self, problem: Problem, device: torch.device) -> None:
         self.problem, self.device = problem, device
         self.width = problem.heads * problem.head_dim
-        keys = masks.visible_keys(replace(problem, model="none", mask_shape="b11k")) if problem.mask != "none" else None
+        padding = DenseProblem(batch=problem.batch, heads=1, q_len=1, kv_len=problem.kv_len, mask=problem.mask)
+        keys = masks.visible_keys(padding) if problem.mask != "none" else None
         self.padding_mask = None if keys is None else torch.from_numpy(keys[:, 0, 0]).long().to(device)
 
     def normal(self, name: str, *shape: int) -> Tensor:

@@ -8,12 +8,11 @@ from sdpa_cases.errors import CaseError
 from sdpa_cases.problem import Problem
 from sdpa_cases.suites import own
 from sdpa_cases.suites.captures import from_capture
+from sdpa_cases.suites.committed import nightly, pr
 from sdpa_cases.suites.decode import decode
 from sdpa_cases.suites.huge import huge
 from sdpa_cases.suites.libraries import compiled, onnx
 from sdpa_cases.suites.models import models
-from sdpa_cases.suites.nightly import nightly
-from sdpa_cases.suites.pr import pr
 from sdpa_cases.suites.regressions import regressions
 from sdpa_cases.suites.smoke import smoke
 

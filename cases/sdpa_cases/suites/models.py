@@ -26,5 +26,5 @@ def models() -> Iterator[Case]:
         # Flash attention and cuDNN take no fp32.
         for case in grid(**{"heads": 2, "head_dim": 32, "dtype": ["fp32", "fp16"], **variant}):
             yield case
-            if (case.problem.model, case.problem.mask) in _TRAINED and case.problem.dtype == "fp16":
+            if (variant["model"], case.problem.mask) in _TRAINED and case.problem.dtype == "fp16":
                 yield Case.of(**{**case.axes(), "dtype": "bf16", "grads": "qkv"})

@@ -11,10 +11,10 @@ from typing import Any
 
 import msgspec
 
-from sdpa_cases import requests
-from sdpa_cases.axis_values import axis_value
-from sdpa_cases.case import AXES, Case
+from sdpa_cases.axis_values import CASE_AXES, axis_value
+from sdpa_cases.case import Case
 from sdpa_cases.errors import CaseError, TooLarge, blaming, require_choice
+from sdpa_cases.kinds import requests
 from sdpa_cases.suites.regressions import find_case
 from sdpa_cases.variation import GRADIENT_AXES, applicable
 
@@ -39,9 +39,9 @@ def from_file(path: str) -> list[Case]:
         if (schema := document.get("schema", SCHEMA)) != SCHEMA:
             raise CaseError(f"has schema {schema!r}, and this release reads schema {SCHEMA}")
         for key in document:
-            require_choice("key", key, (*_File.__struct_fields__, *AXES))
+            require_choice("key", key, (*_File.__struct_fields__, *CASE_AXES))
         file = msgspec.convert(document, _File)
-        shared = _grid({axis: given for axis, given in document.items() if axis in AXES})
+        shared = _grid({axis: given for axis, given in document.items() if axis in CASE_AXES})
         grids = _grids(shared, [file.grid] if isinstance(file.grid, dict) else file.grid)
         count = len(file.cases) + sum(math.prod(map(len, grid.values())) for grid in grids)
         if not 0 < count <= MAX_COMBINATIONS:

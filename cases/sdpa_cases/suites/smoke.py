@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
+from sdpa_cases.axes import DTYPES
 from sdpa_cases.case import Case, grid
-from sdpa_cases.problem import DTYPES
 from sdpa_cases.suites import families
 
 

@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
+from sdpa_cases.axes import DTYPES
 from sdpa_cases.case import Case, grid
-from sdpa_cases.problem import DTYPES
 from sdpa_cases.suites import families
 
 _GPU_DTYPES = ("fp16", "bf16", "fp32")

@@ -10,8 +10,9 @@ import torch
 from torch.autograd.graph import save_on_cpu
 
 from sdpa_cases import Case
+from sdpa_cases.kinds.packed import PackedProblem
+from sdpa_cases.operands.tensors import Inputs, write
 from sdpa_cases.problem import Problem
-from sdpa_cases.tensors import Inputs, write
 from sdpa_harness.backends.support import Support
 from sdpa_harness.guards.calls import Attention, Guard
 from sdpa_harness.results.records import Finding
@@ -68,9 +69,18 @@ class _DenseStage(Stage):
 
 
 class Backend(ABC):
+    """Other code asks these attributes, and never tests a backend's name."""
+
+    name = description = ""  # Only a built-in backend has these.
+    function_name = ""  # A reproduction imports a built-in backend as this `module:function`.
+    suites: tuple[str, ...] = ()  # It runs on these without being named.
+    runs_by_default = False  # It runs on every suite that has no backends of its own.
+    packages: tuple[str, ...] = ()  # A run records their versions.
     support = Support(invalid_calls=True, replay=True)
     forced_kernel: str | None = None
-    time_factor = 1  # times the timeout, for one that compiles
+    sdpa_flag: str | None = None  # This member of torch's SDPBackend forces that kernel.
+    is_torchs_own = is_packed = chooses_a_kernel = takes_every_call = False
+    time_factor = 1  # A backend that compiles gets this many times the timeout.
     replays_eagerly = False
 
     def why_unavailable(self, device: torch.device) -> str | None:
@@ -89,7 +99,7 @@ class Backend(ABC):
         """
 
     def require_features(self, problem: Problem) -> None:
-        if problem.requests:
+        if isinstance(problem, PackedProblem):
             raise Declined("takes no packed requests; a kernel that does is marked with @sdpa_harness.packed")
         if lacking := next((name for name in problem.features if name not in self.support.features), None):
             raise Declined(f"has no {lacking}")

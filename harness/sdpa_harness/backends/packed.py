@@ -6,23 +6,23 @@ from typing import Any, Literal
 
 import torch
 
-from sdpa_cases import requests
 from sdpa_cases.errors import as_flag, require_choice
+from sdpa_cases.kinds import requests
+from sdpa_cases.kinds.packed import PackedProblem
+from sdpa_cases.operands.tensors import Inputs
+from sdpa_cases.operands.values import values
 from sdpa_cases.problem import Problem
-from sdpa_cases.tensors import Inputs
-from sdpa_cases.values import values
 from sdpa_harness.backends.base import Answer, Backend, Declined, Stage
 from sdpa_harness.backends.packed_buffers import PackedBuffers
 from sdpa_harness.backends.support import Kernel, declaration, declared_support
 from sdpa_harness.backends.user import declining
 from sdpa_harness.guards.calls import Guard
-from sdpa_harness.results.records import Finding
 
 _ATTRIBUTE = "_sdpa_harness_packed"
 
 
 @dataclass(frozen=True)
-class Claims:
+class PackedSupport:
     replay: str = "nothing"
     nan_in_unused: bool = True
 
@@ -42,20 +42,22 @@ def packed(
     require_choice("replay", replay, ("any", "uniform", "nothing"))
 
     def declare(kernel: Kernel) -> Kernel:
-        setattr(kernel, _ATTRIBUTE, Claims(replay, as_flag("nan_in_unused", nan_in_unused)))
+        setattr(kernel, _ATTRIBUTE, PackedSupport(replay, as_flag("nan_in_unused", nan_in_unused)))
         return kernel
 
     return declare
 
 
-def claims_of(kernel: object) -> Claims | None:
-    claims: Claims | None = declaration(kernel, _ATTRIBUTE)
-    return claims
+def packed_support_of(kernel: object) -> PackedSupport | None:
+    declared: PackedSupport | None = declaration(kernel, _ATTRIBUTE)
+    return declared
 
 
 class PackedBackend(Backend):
-    def __init__(self, function: Callable[..., Any], claims: Claims) -> None:
-        self._function, self._claims, self.support = function, claims, declared_support(function)
+    is_packed = True
+
+    def __init__(self, function: Callable[..., Any], declared: PackedSupport) -> None:
+        self._function, self._packed_support, self.support = function, declared, declared_support(function)
         self.replays_eagerly = getattr(function, "_replays_eagerly", False)
 
     def kernel(self, answer: Answer, problem: Problem) -> Callable[..., Any]:
@@ -68,18 +70,18 @@ class PackedBackend(Backend):
         stage.collect()
 
     def stage(self, problem: Problem, inputs: Inputs, answer: Answer) -> "_PackedStage":
+        if not isinstance(problem, PackedProblem):
+            raise Declined("takes only packed requests")
         if objection := self._objection(problem):
             raise Declined(objection)
         return _PackedStage(self.kernel(answer, problem), PackedBuffers(problem, inputs.q.device), answer)
 
-    def _objection(self, problem: Problem) -> str | None:
-        if not problem.requests:
-            return "takes only packed requests"
+    def _objection(self, problem: PackedProblem) -> str | None:
         replays = {"any": True, "uniform": requests.is_uniform(problem.requests) or problem.flattened}
         lacks = {
             self.support.objection(problem): True,
-            "NaN in unused slots": problem.unused == "nan" and not self._claims.nan_in_unused,
-            "this replay": problem.is_replay and not replays.get(self._claims.replay),
+            "NaN in unused slots": problem.unused == "nan" and not self._packed_support.nan_in_unused,
+            "this replay": problem.is_replay and not replays.get(self._packed_support.replay),
         }
         return next((f"declares no support for {what}" for what, holds in lacks.items() if what and holds), None)
 
@@ -89,8 +91,9 @@ class _PackedStage(Stage):
         self._kernel, self._buffers, self._answer = kernel, buffers, answer
 
     def load(self, step: Problem, dense: dict[str, torch.Tensor] | None = None) -> None:
+        assert isinstance(step, PackedProblem)
         self._buffers.load(step, dense or values(step))
-        self._before = {name: tensor.clone() for name, tensor in self._buffers.inputs().items()}
+        self._watch = self._buffers.watch()
         if prepare := declaration(self._kernel, "prepare"):
             with declining():
                 prepare(self._buffers.batch)
@@ -101,11 +104,7 @@ class _PackedStage(Stage):
 
     def collect(self) -> None:
         self._answer.outputs["out"] = self._buffers.dense_output()
-        self._answer.findings = [
-            Finding("input_changed", f"the call wrote to {name}", tensor=name)
-            for name, tensor in self._buffers.inputs().items()
-            if not torch.equal(tensor.view(torch.uint8), self._before[name].view(torch.uint8))
-        ]
+        self._answer.findings = self._watch.findings()
 
     def buffers(self) -> dict[str, torch.Tensor]:
         batch = self._buffers.batch

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from sdpa_cases import requests
-from sdpa_cases.packing import JUNK, Packing
-from sdpa_cases.problem import Problem
-from sdpa_cases.values import torch_dtype
+from sdpa_cases.kinds.packed import PackedProblem
+from sdpa_cases.operands.packing import JUNK, Packing
+from sdpa_cases.operands.tensors import MARGIN, poisoned_buffer
+from sdpa_cases.operands.values import torch_dtype
 from sdpa_harness.oracle.bits import same
+from sdpa_harness.oracle.input_watch import InputWatch, margins
 
 
 @dataclass(kw_only=True)
@@ -33,22 +34,20 @@ class Batch:
 
 
 class PackedBuffers:
-    def __init__(self, problem: Problem, device: torch.device) -> None:
+    def __init__(self, problem: PackedProblem, device: torch.device) -> None:
         self._packing, self._device = Packing(problem), device
         self._junk = math.nan if problem.unused == "nan" else JUNK
         self._memory: dict[str, Tensor] = {}
         self.tensors: dict[str, Tensor] = {}
         for name in ("q", "k", "v", "out"):
             placement = self._packing.placement(name)
-            self._memory[name] = torch.full(
-                (placement.extent,), math.nan, dtype=torch_dtype(problem.dtype), device=device
-            )
-            self.tensors[name] = self._memory[name].as_strided(placement.shape, placement.strides)
+            self._memory[name] = poisoned_buffer(placement.extent, torch_dtype(problem.dtype), device)
+            self.tensors[name] = self._memory[name].as_strided(placement.shape, placement.strides, MARGIN)
         first = self._packing.step(problem.steps[0]).metadata
         self._metadata = {name: torch.tensor(each, dtype=torch.int32, device=device) for name, each in first.items()}
         self.batch = Batch(**self._metadata, host_kv_lens=[], **self._packing.settings())  # type: ignore[arg-type]
 
-    def load(self, step: Problem, dense: Mapping[str, Tensor]) -> None:
+    def load(self, step: PackedProblem, dense: Mapping[str, Tensor]) -> None:
         """`out` keeps what the step before left in it."""
         # An invariant may have changed one request's copy of the prefix.
         prefixes = (dense[name][:, :, : step.prefix] for name in "kv")
@@ -57,8 +56,8 @@ class PackedBuffers:
             self._metadata[name].copy_(torch.tensor(numbers))
         self.batch.host_kv_lens = [row.keys and row.keys + step.host_excess for row in packed.rows]
         for name in "qkv":
-            self._memory[name].fill_(self._junk)
-        (given,) = requests.parse(step.requests)
+            self._memory[name][MARGIN:][: self._packing.placement(name).extent].fill_(self._junk)
+        (given,) = step.requests_by_step
         self._tokens = self._index([(item, at) for item, each in enumerate(given) for at in range(each.queries)])
         self._dense_shape = step.shape("grad_out")
         self.tensors["q"][: self._tokens.shape[1]] = dense["q"].to(self._device)[self._tokens[0], :, self._tokens[1]]
@@ -82,6 +81,7 @@ class PackedBuffers:
         dense[item, :, row] = out[: len(item)]
         return dense
 
-    def inputs(self) -> dict[str, Tensor]:
-        """All that a kernel must leave alone."""
-        return {name: self._memory[name] for name in "qkv"} | self._metadata
+    def watch(self) -> InputWatch:
+        """A kernel may write only to `out`, and not to the margins around that."""
+        views = {name: self.tensors[name] for name in "qkv"} | self._metadata
+        return InputWatch(views, self._memory | {"out": margins(self._memory["out"])} | self._metadata)

@@ -5,8 +5,9 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
+from sdpa_cases.axes import DTYPES, dtype_name
 from sdpa_cases.errors import as_flag, require_choice
-from sdpa_cases.problem import DTYPES, Problem, dtype_name
+from sdpa_cases.problem import Problem
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.oracle.precision import FORMATS
 
@@ -48,8 +49,8 @@ class Support:
             return "causal_bias masks"
         if self.conventions.unfused and problem.dtype == "fp16" and problem.values in _LARGEST_VALUE:
             return "scores beyond the range of fp16"
-        if self.unusual_calls is False and problem.peculiarity and problem.peculiarity not in self.features:
-            return problem.peculiarity
+        if self.unusual_calls is False and problem.unusual_form and problem.unusual_form not in self.features:
+            return problem.unusual_form
         if not self.gqa and problem.kv_heads != problem.heads:
             return "GQA"
         if self.gradients is False and problem.grads:

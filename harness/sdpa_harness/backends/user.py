@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from sdpa_cases.operands.tensors import Inputs
 from sdpa_cases.problem import Problem
-from sdpa_cases.tensors import Inputs
 from sdpa_harness.backends.base import Answer, Declined, SdpaBackend
 from sdpa_harness.backends.support import declared_support
 from sdpa_harness.devices import is_out_of_memory
@@ -30,10 +30,10 @@ class UserBackend(SdpaBackend):
             super().run(problem, inputs, guard, answer, interleave=interleave)
         except Exception as error:
             # Few kernels are written for these, and one that says so aloud has done no harm.
-            expected = problem.peculiarity and self.support.unusual_calls is None
+            expected = problem.unusual_form and self.support.unusual_calls is None
             if not expected or isinstance(error, Declined) or is_out_of_memory(error):
                 raise
-            raise Declined(f"raised on {problem.peculiarity}. {one_line(error)}") from error
+            raise Declined(f"raised on {problem.unusual_form}. {one_line(error)}") from error
 
     def attention(self, answer: Answer, problem: Problem) -> Attention:
         def call(*tensors: Any, **options: Any) -> torch.Tensor:

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from sdpa_cases import Case, CaseError
+from sdpa_cases.axes import DTYPES, NAMED_AXES
 from sdpa_cases.captured import pack_pattern
 from sdpa_cases.errors import TooLarge
-from sdpa_cases.layouts import layout_names, place
-from sdpa_cases.placement import Placement
-from sdpa_cases.problem import DTYPES, NAMED_AXES, Problem
-from sdpa_cases.rules import MAX_TENSOR_ELEMENTS
-from sdpa_cases.tensors import stored_once
+from sdpa_cases.kinds.dense import MAX_TENSOR_ELEMENTS, DenseProblem
+from sdpa_cases.operands.layouts import layout_names, place
+from sdpa_cases.operands.placement import Placement
+from sdpa_cases.operands.tensors import stored_once
+from sdpa_cases.problem import Problem
 from sdpa_harness.capturing.intercept import Call
 
 _DTYPE_NAMES = {getattr(torch, long): short for short, long in DTYPES.items()}
@@ -98,11 +99,11 @@ def _unmasked_problem(call: Call, views: dict[str, Tensor]) -> Problem:
         **{f"{name}_repeats": _repeats(view) for name, view in views.items()},
     }
     try:
-        problem = Problem(**axes)
+        problem = DenseProblem(**axes)
     except TooLarge:
         if "mask" in call.tensors:
             raise
-        problem = Problem(**axes, huge=True)
+        problem = DenseProblem(**axes, huge=True)
     for broadcast in NAMED_AXES["broadcast"]:
         if (problem.shape("q"), problem.shape("k")) == (q.shape, k.shape):
             break

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sdpa_cases.tensors import stored_once
+from sdpa_cases.operands.tensors import stored_once
 from sdpa_harness.capturing.describe import Described
 from sdpa_harness.capturing.intercept import Call
 from sdpa_harness.devices import device_fault
@@ -112,9 +112,8 @@ class _Judge:
 
     def reports_a_fault(self, described: Described, device: torch.device) -> bool:
         if fault := device_fault(device):  # The tensors' values are lost with the device.
-            self.listener(
-                replace(described, values={}), [Finding("crash", f"left {device} unusable: {fault}")], math.inf
-            )
+            crash = Finding.of_error("crash", f"left {device} unusable: ", fault)
+            self.listener(replace(described, values={}), [crash], math.inf)
         return bool(fault)
 
     def _oracle(self, described: Described) -> Oracle:

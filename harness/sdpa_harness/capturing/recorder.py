@@ -16,7 +16,7 @@ from torch import Tensor
 from sdpa_cases import CaseError, captured
 from sdpa_cases.captured import Line
 from sdpa_harness.backends.environment import describe_environment, float32_matmul_format
-from sdpa_harness.backends.torch_sdpa import chosen_kernel
+from sdpa_harness.backends.families.torch_sdpa import chosen_kernel
 from sdpa_harness.capturing import files
 from sdpa_harness.capturing.describe import Described, describe
 from sdpa_harness.capturing.intercept import Call, intercepting

@@ -11,8 +11,9 @@ import typer
 from typer import Argument, Option
 
 from sdpa_cases.suites import is_capture, own
+from sdpa_harness.checks.check import Check
 from sdpa_harness.cli.run import record_results
-from sdpa_harness.diagnose import folders, telling
+from sdpa_harness.diagnose import folders, wording
 from sdpa_harness.diagnose import fuzz as fuzzing
 from sdpa_harness.diagnose.diagnosis import DEFAULT_SECONDS, Diagnosis
 from sdpa_harness.errors import HarnessError, UsageError
@@ -26,7 +27,6 @@ from sdpa_harness.results.out_folder import claimed
 from sdpa_harness.results.policy import Outcome
 from sdpa_harness.results.records import Result
 from sdpa_harness.results.run_file import RunRecorder, read_run
-from sdpa_harness.runner.messages import Check
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
 from sdpa_harness.runner.worker import DEFAULT_TIMEOUT
@@ -114,7 +114,7 @@ def _diagnosed(session: Session, checks: list[Check], out: Path, seconds: float)
     with closing(folders.diagnose_all(session, folders.numbered(checks[:MAX_GROUPS], out), seconds)) as found:
         for diagnosis, folder in found:
             diagnoses.append(diagnosis)
-            print_section(Section(str(folder), items=[telling.item(diagnosis, folder, device)]), console)
+            print_section(Section(str(folder), items=[wording.item(diagnosis, folder, device)]), console)
     return diagnoses
 
 

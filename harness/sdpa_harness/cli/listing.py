@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from sdpa_cases.suites import SUITES
-from sdpa_harness import backends as built_in_backends
 from sdpa_harness.option_help import HELP
 from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.report.terminal import plain_console, print_section
@@ -17,15 +16,14 @@ app = typer.Typer(no_args_is_help=True)
 @app.command()
 def backends(device: Annotated[str | None, typer.Option(metavar="NAME", help=HELP["device"])] = None) -> None:
     """Which backends are available, and why the rest are not."""
-    from sdpa_harness.runner.messages import Target
-    from sdpa_harness.runner.request import Request
-    from sdpa_harness.runner.session import Session
+    from sdpa_harness.checks.check import Target
+    from sdpa_harness.runner.worker import DEFAULT_TIMEOUT, Worker
 
-    with closing(Session(Request(device=device))) as session:
-        survey = session.survey(map(Target, built_in_backends.BUILT_IN))
+    with closing(Worker(device, 1, DEFAULT_TIMEOUT)) as worker:
+        survey = worker.survey(list(map(Target, worker.survey().built_in_backends)))
     rows = [
-        [name, f"no: {survey.unavailable[name]}" if name in survey.unavailable else "yes", description]
-        for name, description in built_in_backends.BUILT_IN.items()
+        [name, f"no: {facts.why_unavailable}" if facts.why_unavailable else "yes", facts.description]
+        for name, facts in survey.backends.items()
     ]
     environment = survey.environment
     title = f"Backends on {environment.device} ({environment.platform}), torch {environment.torch}"

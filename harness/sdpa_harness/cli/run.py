@@ -24,7 +24,8 @@ from sdpa_harness.results.records import Result, Run
 from sdpa_harness.results.run_file import RunRecorder
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Plan, Session
-from sdpa_harness.runner.worker import DEFAULT_TIMEOUT, import_seconds, too_slow_an_import
+from sdpa_harness.runner.worker import DEFAULT_TIMEOUT
+from sdpa_harness.workers.process import import_seconds, too_slow_an_import
 
 
 def run(

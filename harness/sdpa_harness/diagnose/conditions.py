@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from sdpa_cases import Case, requests
-from sdpa_cases.layouts import element_bytes
-from sdpa_cases.masks import BIASED_MASKS, visible_keys
-from sdpa_cases.packing import rows_of
-from sdpa_cases.placement import Placement
-from sdpa_cases.problem import SIZES, Problem
+from sdpa_cases import Case
+from sdpa_cases.axes import AXES, SIZES
+from sdpa_cases.kinds.packed import PackedProblem
+from sdpa_cases.operands.layouts import element_bytes
+from sdpa_cases.operands.masks import BIASED_MASKS, visible_keys
+from sdpa_cases.operands.packing import rows_of
+from sdpa_cases.operands.placement import Placement
+from sdpa_cases.problem import Problem
 from sdpa_cases.traits import TRAITS, has_hidden_rows
 
 NAMES = {"q": "Q", "k": "K", "v": "V", "mask": "the mask", "grad_out": "grad_out"}
@@ -19,25 +21,6 @@ SIZE_NAMES = dict(zip(SIZES, ("batch", "heads", "KV heads", "Lq", "Lk", "D", "Dv
 MODULI = tuple(2**power for power in range(1, 10))
 _DIMS = ("batch", "head", "row")
 _LISTED_FEATURES = ("scores", "softmax", "opset")
-_FEATURE_WORDS = {
-    "softcap": "a softcap",
-    "left": "a window to the left",
-    "right": "a window to the right",
-    "past": "a past",
-    "offset": "a causal offset",
-    "lengths": "key lengths",
-    "mask_keys": "a short mask",
-    "rotary": "rotary embedding",
-    "rotary_dim": "a partial rotation",
-    "prefix": "a shared prefix",
-    "block": "a paged cache",
-    "shuffled": "a shuffled block table",
-    "fused": "slices of fused tensors",
-    "flattened": "flattened requests",
-    "pad_tokens": "padding tokens",
-    "unused": "NaN in unused slots",
-    "host_excess": "host lengths above the device's",
-}
 _RELATIONS: dict[tuple[str, str], Callable[[Problem], bool]] = {
     ("GQA", "GQA"): lambda problem: problem.kv_heads != problem.heads,
     ("GQA", "no GQA"): lambda problem: problem.kv_heads == problem.heads,
@@ -55,7 +38,12 @@ class Condition:
     topic: str
     text: str
     holds: Callable[[Case], bool] = field(compare=False)
-    last_resort: bool = False  # it only lists what was seen to fail
+    last_resort: bool = False  # It only lists what was seen to fail.
+    listed: frozenset[object] = frozenset()
+
+    @property
+    def relates_both_lengths(self) -> bool:
+        return self.topic == "Lq * Lk" or (self.topic == "Lq" and (self.topic, self.text) in _RELATIONS)
 
 
 def shared_conditions(failing: Sequence[Case]) -> Iterator[Condition]:
@@ -79,7 +67,7 @@ def shared_conditions(failing: Sequence[Case]) -> Iterator[Condition]:
 def _among(failing: Sequence[Case], topic: str, axis: str, *, last_resort: bool = False) -> Condition:
     seen = {case.axis(axis) for case in failing}
     text = f"{axis.replace('_', ' ')} {' or '.join(sorted(map(str, seen)))}"
-    return Condition(topic, text, lambda case: case.axis(axis) in seen, last_resort)
+    return Condition(topic, text, lambda case: case.axis(axis) in seen, last_resort, frozenset(seen))
 
 
 def _bounds(failing: Sequence[Case], name: str, size: Callable[[Problem], int]) -> Iterator[Condition]:
@@ -108,9 +96,9 @@ def _facts(case: Case) -> dict[tuple[str, str], None]:
     facts = {
         **_earlier_call_facts(case),
         ("values", "the captured values"): bool(problem.data),
-        **{(axis, _FEATURE_WORDS.get(axis, axis.replace("_", " "))): True for axis in features},
+        **{(axis, AXES[axis].phrase or axis.replace("_", " ")): True for axis in features},
         ("replay", "several steps"): problem.is_replay,
-        **(_request_facts(problem) if problem.requests else {}),
+        **(_request_facts(problem) if isinstance(problem, PackedProblem) else {}),
         ("mask", "is_causal"): problem.is_causal,
         ("mask", "a mask"): masked,
         ("mask", "a mask or is_causal"): masked or problem.causal,
@@ -138,8 +126,8 @@ def _facts(case: Case) -> dict[tuple[str, str], None]:
     return dict.fromkeys(fact for fact, holds in facts.items() if holds)
 
 
-def _request_facts(problem: Problem) -> dict[tuple[str, str], bool]:
-    steps, block = requests.parse(problem.requests), problem.block
+def _request_facts(problem: PackedProblem) -> dict[tuple[str, str], bool]:
+    steps, block = problem.requests_by_step, problem.block
     rows = [row for step in steps for row in rows_of(step, 0, flattened=problem.flattened)]
     remainders = [row.keys % block for row in rows if block and row.queries]
     facts = {

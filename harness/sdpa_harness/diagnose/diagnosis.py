@@ -7,14 +7,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sdpa_cases import Case, captured, suite
-from sdpa_harness import backends
-from sdpa_harness.diagnose import shrink
+from sdpa_cases.kinds.model import ModelProblem
+from sdpa_cases.kinds.packed import PackedProblem
+from sdpa_harness.backends import registry
+from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.diagnose import explain, real_values, shrink
 from sdpa_harness.diagnose.lab import Lab, main_finding
 from sdpa_harness.diagnose.repro import Reproduction, write_reproduction
 from sdpa_harness.diagnose.trigger import Trigger, find_trigger
 from sdpa_harness.results.files import blaming
-from sdpa_harness.results.records import FAILURES, WRONG_NUMBERS, Result
-from sdpa_harness.runner.messages import Check, SurveyRequest, Target
+from sdpa_harness.results.records import FAILURES, WRONG_NUMBERS, Result, avoids_a_kernel
 from sdpa_harness.runner.session import Session
 from sdpa_harness.runner.worker import Worker
 
@@ -56,7 +58,7 @@ def _diagnose(lab: Lab, folder: Path, scratch: Path) -> Diagnosis:
     diagnosis = Diagnosis(lab.check, original, lab.rate)
     if original.status not in FAILURES:
         return diagnosis
-    if lab.check.case.problem.model != "none":
+    if isinstance(lab.check.case.problem, ModelProblem):
         if (call := _wrong_call_of_model(lab, scratch)) is None:
             return diagnosis
         inner = _diagnose(lab.on(call), folder, scratch)
@@ -70,7 +72,7 @@ def _diagnose(lab: Lab, folder: Path, scratch: Path) -> Diagnosis:
     diagnosis.trigger, diagnosis.smallest = None if lab.out_of_time else find_trigger(lab, base), lab.results[least]
     diagnosis.out_of_time = lab.out_of_time
     everything = ("batch", 0, least.problem.batch, (folder / CAPTURE).resolve())
-    if least.problem.is_captured and (kept := lab.perform("real_values:cut", least, *everything)):
+    if least.problem.is_captured and (kept := lab.perform(real_values.cut, least, *everything)):
         captured.open_capture(folder / CAPTURE)
         diagnosis.smallest = lab.run(replace(lab.check, case=kept))
     finding, problem = main_finding(lab.results[base]), base.problem
@@ -79,7 +81,7 @@ def _diagnose(lab: Lab, folder: Path, scratch: Path) -> Diagnosis:
         and finding.tensor == "out"
         and not (problem.huge or problem.is_empty or problem.dropout or problem.is_replay)
     ):
-        diagnosis.explanation = lab.perform("explain:explanation", base)
+        diagnosis.explanation = lab.perform(explain.explanation, base)
     diagnosis.mending_guards = [] if lab.is_flaky else _mending_guards(lab, base)
     diagnosis.other_backends = _other_backends(lab, least)
     diagnosis.reproduction = write_reproduction(lab, [least, base, lab.check.case], folder)
@@ -103,7 +105,7 @@ def _cut_down(lab: Lab, case: Case, scratch: Path) -> Case:
         while step and not lab.out_of_time:
             size = case.axis(axis)
             for start, stop in ((0, size - step), (step, size)):
-                part = lab.perform("real_values:cut", case, axis, start, stop, path := next(paths))
+                part = lab.perform(real_values.cut, case, axis, start, stop, path := next(paths))
                 if part and captured.open_capture(path) and lab.fails(part):
                     case, step = part, min(step, (stop - start) // 2)
                     break
@@ -113,7 +115,7 @@ def _cut_down(lab: Lab, case: Case, scratch: Path) -> Case:
 
 
 def _wrong_call_of_model(lab: Lab, scratch: Path) -> Case | None:
-    lab.perform("real_values:capture_model", lab.check.case, path := scratch / "model.jsonl")
+    lab.perform(real_values.capture_model, lab.check.case, path := scratch / "model.jsonl")
     return next((case for case in suite(path) if lab.run(replace(lab.check, case=case)).status in FAILURES), None)
 
 
@@ -125,10 +127,9 @@ def _mending_guards(lab: Lab, base: Case) -> list[str]:
     def under(guard: str, case: Case) -> Result:
         return lab.run(Check(case, lab.check.backend, Target(guard)))
 
-    cases = lab.worker.survey(SurveyRequest([], None, [base])).guarded_cases
-    tried = (
-        guard for guard, ids in cases.items() if ids and (lab.check.backend.name == "default" or "avoid-" not in guard)
-    )
+    survey = lab.worker.survey([lab.check.backend], guards=None, cases=[base])
+    can_avoid = survey.backends[lab.check.backend.name].chooses_a_kernel
+    tried = (guard for guard, ids in survey.guarded_cases.items() if ids and (can_avoid or not avoids_a_kernel(guard)))
     return [
         guard
         for guard in tried
@@ -137,11 +138,12 @@ def _mending_guards(lab: Lab, base: Case) -> list[str]:
 
 
 def _other_backends(lab: Lab, least: Case) -> dict[str, str]:
-    statuses, library = {}, backends.LIBRARIES.get(lab.check.backend.name)
-    names = dict.fromkeys([*backends.TORCH, *backends.for_suite(library and library.suite)])
-    if least.problem.requests:
-        names = dict.fromkeys(name for name in backends.for_suite("decode") if name not in backends.TORCH)
-    unavailable = lab.worker.survey(SurveyRequest(list(map(Target, names)), (), [])).unavailable
+    """Returns the status of each backend that takes such a case, and is torch's own or shares a suite with this one."""
+    own, is_packed = registry.BUILT_IN.get(lab.check.backend.name), isinstance(least.problem, PackedProblem)
+    suites = {"decode"} if is_packed else set(own.suites if own else ())
+    alike = (each for each in registry.BUILT_IN.values() if each.runs_by_default or suites & set(each.suites))
+    statuses, names = {}, [each.name for each in alike if each.is_packed == is_packed]
+    unavailable = lab.worker.survey(list(map(Target, names))).unavailable
     for name in names:
         if name not in (*unavailable, lab.check.backend.name):
             results = (lab.run(Check(case, Target(name))) for case in (least, lab.check.case))

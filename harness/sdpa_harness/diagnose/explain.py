@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from sdpa_cases import CaseError
-from sdpa_cases.placement import Placement
+from sdpa_cases.operands.placement import Placement
 from sdpa_cases.problem import Problem
+from sdpa_harness.checks.calls import Caller, KernelRaised
+from sdpa_harness.checks.setup import Setup
 from sdpa_harness.diagnose.conditions import NAMES
 from sdpa_harness.oracle.conventions import Conventions
-from sdpa_harness.oracle.reference import Operands, Reading
-from sdpa_harness.runner.calls import Caller, KernelRaised
-from sdpa_harness.runner.loading import load_backend, load_guard
-from sdpa_harness.runner.messages import Check
+from sdpa_harness.oracle.reference import Interpretation, Operands
 
 Given = dict[str, Tensor]
 Misreading = tuple[str, Problem, Given]
@@ -32,12 +31,11 @@ _IGNORED_FEATURES: dict[str, dict[str, Any]] = {
 }
 
 
-def explanation(check: Check, device: torch.device, notify: Callable[[object], None]) -> str | None:
-    backend, guard = load_backend(check.backend), load_guard(check.guard) if check.guard else None
+def explanation(setup: Setup) -> str | None:
     try:
-        for earlier in check.case.calls()[:-1]:
-            Caller(earlier, backend, guard, device, notify).answer()
-        caller = Caller(check.case, backend, guard, device, notify)
+        for earlier in setup.case.calls()[:-1]:
+            Caller(setup.on(earlier)).answer()
+        caller = Caller(setup)
         for buffer in caller.inputs.buffers.values():  # NaN would fit every wrong stride alike
             buffer.copy_(torch.where(buffer != buffer, torch.randn(buffer.shape).to(buffer), buffer))
         outputs, _ = caller.well_formed(caller.answer(backward=False))
@@ -52,7 +50,7 @@ def explanation(check: Check, device: torch.device, notify: Callable[[object], N
 
     def distance(problem: Problem, given: Given, conventions: Conventions = caller.conventions) -> float:
         operands = Operands(problem, torch.device("cpu"), given)
-        out = torch.cat([rows.out for rows in operands.blocks(Reading(conventions))], dim=-2).flatten(1, 2)
+        out = torch.cat([rows.out for rows in operands.blocks(Interpretation(conventions))], dim=-2).flatten(1, 2)
         return float(((found - out).abs().max() / out.abs().max()).nan_to_num(nan=math.inf))
 
     fits = {text: distance(other, tensors) for text, other, tensors in _misreadings(problem, given)}
@@ -60,7 +58,9 @@ def explanation(check: Check, device: torch.device, notify: Callable[[object], N
         corner = "bottom_right" if caller.conventions.causal == "top_left" else "top_left"
         text = f"the causal diagonal runs through the {corner.replace('_', '-')} corner"
         fits[text] = distance(problem, given, replace(caller.conventions, causal=corner))
-    limit = min(_TOLERANCE * Reading(caller.conventions).precision(problem).unit, distance(problem, given) / _MARGIN)
+    limit = min(
+        _TOLERANCE * Interpretation(caller.conventions).precision(problem).unit, distance(problem, given) / _MARGIN
+    )
     return next(
         (text for text, figure in fits.items() if figure < limit), None if found.any() else "the output is all zeros"
     )

@@ -3,18 +3,19 @@
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 
+from sdpa_cases.kinds.model import ModelProblem
+from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.diagnose.diagnosis import Diagnosis, diagnose
 from sdpa_harness.diagnose.repro import SCRIPT
-from sdpa_harness.diagnose.script_inputs import VALUES_FILE
-from sdpa_harness.diagnose.telling import bug_report
+from sdpa_harness.diagnose.scripts.inputs import VALUES_FILE
+from sdpa_harness.diagnose.wording import bug_report
 from sdpa_harness.report.examples import failure_label
 from sdpa_harness.report.grouping import group_results
 from sdpa_harness.results.files import blaming, write_atomically
 from sdpa_harness.results.records import FAILURES, Result, case_of
-from sdpa_harness.runner.messages import Check, Target
-from sdpa_harness.runner.pool import spread
 from sdpa_harness.runner.session import Session
 from sdpa_harness.runner.worker import Worker
+from sdpa_harness.workers.pool import spread
 
 REPORT = "bug-report.md"
 
@@ -40,9 +41,8 @@ def diagnose_all(
         yield diagnosis, folder
 
     # Captures that are in use belong to the process, and a huge case wants all of the memory.
-    alone = any(
-        each.is_captured or each.huge or each.model != "none" for each in (check.case.problem for check in folders)
-    )
+    problems = (check.case.problem for check in folders)
+    alone = any(each.is_captured or each.huge or isinstance(each, ModelProblem) for each in problems)
     return spread(iter(folders), session.workers()[: 1 if alone else None], diagnose_one)
 
 

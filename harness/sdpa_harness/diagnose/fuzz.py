@@ -7,11 +7,11 @@ from contextlib import closing
 
 from sdpa_cases import Case
 from sdpa_cases.wild import tamer_cases, wild_case
+from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.results.records import Result
-from sdpa_harness.runner.messages import Check, Target
-from sdpa_harness.runner.pool import spread
 from sdpa_harness.runner.session import Session
 from sdpa_harness.runner.worker import Worker
+from sdpa_harness.workers.pool import spread
 
 _UNTAMED = 5  # one case in this many stays as it is drawn
 
@@ -20,7 +20,7 @@ def fuzz(session: Session, seed: int, seconds: float, count: int | None = None) 
     """The cases depend on the seed and on what the backends decline, and on nothing else."""
     deadline = time.monotonic() + seconds
     backends = list(dict.fromkeys(check.backend.name for check in session.plan.checks))
-    choosy = [name for name in backends if name not in ("math", "default")] or backends
+    choosy = [name for name in backends if not session.backends[name].takes_every_call] or backends
 
     def check_one(worker: Worker, number: int) -> Iterator[Result]:
         # In turn, a case is tamed until one backend takes it.

@@ -3,19 +3,21 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Concatenate, NamedTuple
 
 from sdpa_cases import Case
 from sdpa_cases.traits import has_independent_errors
 from sdpa_cases.variation import changed
+from sdpa_harness.checks.check import Check
+from sdpa_harness.checks.setup import Setup
 from sdpa_harness.results.causes import cause
 from sdpa_harness.results.known_issues import mark_known
 from sdpa_harness.results.records import FAILURES, GRADIENTS, WRONG_NUMBERS, Finding, Result
-from sdpa_harness.runner.messages import Check, Task
 from sdpa_harness.runner.session import Session
-from sdpa_harness.runner.worker import Worker
+from sdpa_harness.runner.worker import More, Worker
+from sdpa_harness.workers.messages import Reply
 
 STEADY_ATTEMPTS = 3
 ATTEMPTS = 20
@@ -73,10 +75,12 @@ class Lab:
         mark_known(result, self.session.plan.policy.known_issues)
         return result
 
-    def perform(self, function: str, case: Case, *arguments: Any) -> Any:
-        """A function of this package, in a fresh process. None if it cost the process."""
+    def perform(
+        self, function: Callable[Concatenate[Setup, More], Reply], case: Case, *args: More.args, **kwargs: More.kwargs
+    ) -> Reply | None:
+        """Calls the function in a fresh process. Returns None if it cost the process."""
         self.worker.retire_process()
-        return self.worker.perform(Task(f"{__package__}.{function}", replace(self.check, case=case), arguments))
+        return self.worker.perform(replace(self.check, case=case), function, *args, **kwargs)
 
     def reproduce(self) -> Result:
         """The check's first failure in a number of attempts, or else its last result."""

@@ -1,7 +1,6 @@
 """Makes and cuts cases that rest on real tensors. In a worker; each new case gets a capture of its own."""
 
 import zlib
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,15 +8,15 @@ import safetensors.torch
 import torch
 
 from sdpa_cases import Case, CaseError, captured, models
-from sdpa_cases.values import values
+from sdpa_cases.kinds.model import ModelProblem
+from sdpa_cases.operands.values import values
 from sdpa_cases.variation import applicable
 from sdpa_harness.capturing import files
 from sdpa_harness.capturing.describe import mask_axes
 from sdpa_harness.capturing.recorder import capture
-from sdpa_harness.runner.messages import Check
-from sdpa_harness.runner.model_check import grad_of_output
+from sdpa_harness.checks.model_runs import grad_of_output
+from sdpa_harness.checks.setup import Setup
 
-Notify = Callable[[object], None]
 _DIMS = {
     "batch": dict.fromkeys(("q", "k", "v", "mask", "grad_out"), -4),
     "heads": dict.fromkeys(("q", "k", "v", "mask", "grad_out"), -3),
@@ -26,27 +25,26 @@ _DIMS = {
 }
 
 
-def capture_model(check: Check, device: torch.device, notify: Notify, path: Path) -> None:
-    problem = check.case.problem
-    runnable = models.build(problem, device)
+def capture_model(setup: Setup, path: Path) -> None:
+    problem = setup.case.problem
+    assert isinstance(problem, ModelProblem)
+    runnable = models.build(problem, setup.device)
     with capture(path, values=True), torch.set_grad_enabled(bool(problem.grads)):
         out = runnable.run()
         if problem.grads:
             out.backward(grad_of_output(problem, out))
 
 
-def cut(
-    check: Check, device: torch.device, notify: Notify, axis: str, start: int, stop: int, path: Path
-) -> Case | None:
+def cut(setup: Setup, axis: str, start: int, stop: int, path: Path) -> Case | None:
     """The case with one range of its batch, heads, rows or keys."""
-    problem, tensors = check.case.problem, dict(values(check.case.problem))
+    problem, tensors = setup.case.problem, dict(values(setup.case.problem))
     group = problem.heads // problem.kv_heads
     for name, dim in _DIMS[axis].items():
         if name in tensors and tensors[name].dim() >= -dim and tensors[name].shape[dim] > 1:
             first, last = (start // group, -(-stop // group)) if axis == "heads" and name in "kv" else (start, stop)
             tensors[name] = tensors[name].narrow(dim, first, last - first)
     tensors = {name: each.clone(memory_format=torch.contiguous_format) for name, each in tensors.items()}
-    axes = check.case.axes() | {axis: stop - start, "values": "normal"}
+    axes = setup.case.axes() | {axis: stop - start, "values": "normal"}
     axes |= {"kv_heads": tensors["k"].shape[1]} if axis == "heads" and group > 1 else {}
     axes |= {"kv_heads": stop - start} if axis == "heads" and group == 1 else {}
     axes |= {name: "" for name in axes if name.endswith("_overlap")}

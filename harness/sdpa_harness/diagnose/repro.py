@@ -8,25 +8,26 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sdpa_cases import Case
-from sdpa_harness import adapters, backends
+from sdpa_cases.kinds.packed import PackedProblem
+from sdpa_cases.operands.masks import unpadded
+from sdpa_cases.operands.tensors import MARGIN, poisoned_buffer
+from sdpa_cases.operands.values import torch_dtype
+from sdpa_harness import adapters
+from sdpa_harness.backends.registry import BUILT_IN
 from sdpa_harness.diagnose.lab import Lab, main_finding
-from sdpa_harness.diagnose.script_inputs import HELPERS, VALUES_FILE, Source, call_text, input_lines, torch_dtype_name
-from sdpa_harness.diagnose.script_packed import packed_body
-from sdpa_harness.diagnose.script_tests import Ending, Test, assertions, ending_of, tests_for
+from sdpa_harness.diagnose.scripts import trials
+from sdpa_harness.diagnose.scripts.assertions import CALL, Ending, assertions, script_test
+from sdpa_harness.diagnose.scripts.inputs import VALUES_FILE, Source, input_lines, view
+from sdpa_harness.diagnose.scripts.packed import packed_lines
+from sdpa_harness.diagnose.scripts.quoting import Function, definition
+from sdpa_harness.diagnose.scripts.symptoms import snapshot
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.results.files import write_atomically
-from sdpa_harness.runner.worker import OWN_WORK_SECONDS
+from sdpa_harness.workers.process import OWN_WORK_SECONDS
 
 SCRIPT = "repro.py"
 _SEEDS = 3
-_FLAGS = {
-    "math": "MATH",
-    "cpu": "FLASH_ATTENTION",
-    "flash": "FLASH_ATTENTION",
-    "efficient": "EFFICIENT_ATTENTION",
-    "cudnn": "CUDNN_ATTENTION",
-    "overrideable": "OVERRIDEABLE",
-}
+_HELPERS: tuple[Function, ...] = (poisoned_buffer, view, unpadded, snapshot)
 
 
 @dataclass(frozen=True)
@@ -40,42 +41,40 @@ class Reproduction:
 def write_reproduction(lab: Lab, cases: Sequence[Case], folder: Path) -> Reproduction | None:
     """Of the first of these failing cases that allows one. A script with no file beside it is preferred."""
     path = (folder / SCRIPT).resolve()
-    conventions = lab.perform("script_trials:conventions", cases[0])
-    if library := backends.LIBRARIES.get(lab.check.backend.name):
-        adapter = Path(adapters.__file__).with_name(f"{library.adapter}.py")
+    conventions = lab.perform(trials.conventions, cases[0]) or Conventions()
+    function, adapter = _function_of(lab.check.backend.name)
+    if adapter:
         write_atomically(path.with_name(adapter.name), [adapter.read_bytes()])
     cases = list(dict.fromkeys(cases))
-    drafts = [(case, Source(seed)) for case in cases for seed in range(_SEEDS)] + [
-        (case, Source(None)) for case in cases
+    drawing = [(case, Source(seed)) for case in cases for seed in range(_SEEDS)]
+    storing = [
+        (case, Source(None)) for case in cases if not (case.problem.huge or isinstance(case.problem, PackedProblem))
     ]
-    for case, source in drafts:
-        if not source.fits(case.problem) or (source.seed is None and (case.problem.huge or case.problem.requests)):
-            continue
+    for case, source in (draft for draft in drawing + storing if draft[1].fits(draft[0].problem)):
         if source.seed is None:
-            lab.perform("script_trials:write_values", case, path.with_name(VALUES_FILE))
-        bodies = (
-            _packed_bodies(lab, case, source)
-            if case.problem.requests
-            else _bodies(lab, case, source, conventions, path)
-        )
-        for body, test in bodies:
-            script = _head(lab, case, source, conventions) + body
-            if not _ends_as_it_should(lab.perform("script_trials:ending", case, script, path, False), test.ending):
+            lab.perform(trials.write_values, case, path.with_name(VALUES_FILE))
+        head = _head(lab, function, case, source, conventions)
+        for body, ending in _bodies(lab, case, source, conventions, head, path):
+            if not _ends_as_it_should(lab.perform(trials.ending, case, head + body, path, control=False), ending):
                 continue
             control = "import torch\nfrom pathlib import Path\n" + body
-            if (
-                conventions == Conventions()
-                and not (case.problem.softcap if case.problem.requests else case.problem.features)
-                and lab.perform("script_trials:ending", case, control, path, True) != "passed"
-            ):
+            has_a_control = conventions == Conventions() and trials.has_a_right_kernel(case.problem)
+            if has_a_control and lab.perform(trials.ending, case, control, path, control=True) != trials.PASSED:
                 continue
-            write_atomically(path, [script.encode()])
-            if output := _failure_in_a_fresh_process(path, test.ending):
-                files = [*([VALUES_FILE] if source.seed is None else []), *([adapter.name] if library else [])]
-                return Reproduction(case, script, output, files)
+            write_atomically(path, [(head + body).encode()])
+            if output := _failure_in_a_fresh_process(path, ending):
+                files = [*([VALUES_FILE] if source.seed is None else []), *([adapter.name] if adapter else [])]
+                return Reproduction(case, head + body, output, files)
     for name in (SCRIPT, VALUES_FILE):
         path.with_name(name).unlink(missing_ok=True)
     return None
+
+
+def _function_of(backend: str) -> tuple[str, Path | None]:
+    """Returns the `module:function` that a script imports, and the adapter that has to be copied beside it."""
+    function = BUILT_IN[backend].function_name if backend in BUILT_IN else backend
+    name = function.removeprefix(f"{adapters.__name__}.")
+    return name, None if name == function else Path(adapters.__file__).with_name(f"{name.partition(':')[0]}.py")
 
 
 def _ends_as_it_should(found: str | None, ending: Ending) -> bool:
@@ -84,68 +83,58 @@ def _ends_as_it_should(found: str | None, ending: Ending) -> bool:
     return found == ending.error if ending.error else found.partition(":")[0] == ending.exception
 
 
-def _packed_bodies(lab: Lab, case: Case, source: Source) -> Iterator[tuple[str, Test]]:
-    limit, device = lab.perform("script_trials:limit_for_any_draw", case), lab.session.plan.header.environment.device
-    result, seed = lab.results[case], source.seed or 0
-    finding = main_finding(result)
-    graphed = result.replay == "graph"
-    yield (
-        packed_body(case.problem, device, seed, limit, finding.kind, graphed=graphed),
-        Test(ending=ending_of(finding)),
-    )
+def _bodies(
+    lab: Lab, case: Case, source: Source, conventions: Conventions, head: str, path: Path
+) -> Iterator[tuple[str, Ending]]:
+    dtype, device, result = case.problem.dtype, lab.session.plan.header.environment.device, lab.results[case]
 
+    def body(lines: list[str]) -> str:
+        used = (helper for helper in _HELPERS if any(f"{helper.__name__}(" in line for line in lines))
+        start = [f'dtype, device = {torch_dtype(dtype)}, "{device}"', f"torch.manual_seed({source.seed or 0})", ""]
+        return "\n".join([*start, *(line for helper in used for line in definition(helper, MARGIN=MARGIN)), *lines, ""])
 
-def _bodies(lab: Lab, case: Case, source: Source, conventions: Conventions, path: Path) -> Iterator[tuple[str, Test]]:
-    dtype, device = case.problem.dtype, lab.session.plan.header.environment.device
-    lines = [
-        f'dtype, device = {torch_dtype_name(dtype)}, "{device}"',
-        f"torch.manual_seed({source.seed or 0})",
-        HELPERS,
-    ]
+    if isinstance(case.problem, PackedProblem):
+        limit, finding = lab.perform(trials.limit_for_any_draw, case) or 0.0, main_finding(result)
+        yield (
+            body(packed_lines(case.problem, limit, finding.kind, graphed=result.replay == "graph")),
+            Ending.of(finding),
+        )
+        return
+    inputs = []
     for earlier in case.calls()[:-1]:
-        if not Source(0).fits(earlier.problem):  # only its form is likely to count
+        if not Source(0).fits(earlier.problem):  # Only its form is likely to count.
             earlier = replace(earlier, problem=replace(earlier.problem, values="normal", data=""))
         if not Source(0).fits(earlier.problem):
             return
-        lines += [*input_lines(earlier, Source(0), dtype), f"{call_text(earlier.problem)}  # the earlier call", ""]
-    lines += [*input_lines(case, source, dtype)]
-    result = lab.results[case]
-    for finding in dict.fromkeys(map(result.findings.index, [main_finding(result), *result.findings])):
-        for test in tests_for(
-            case, result.findings[finding], conventions, lab.session.request.timeout, flaky=lab.is_flaky
-        ):
-            body = "\n".join([*lines, *test.changes, "", *test.lines, ""])
-            if test.tensor is None:
-                yield body, test
-                continue
-            draft = _head(lab, case, source, conventions) + body
-            limits = lab.perform("script_trials:limits", case, draft, path, test.tensor)
-            for assertion in assertions(test, limits or {}, exact=source.seed is None):
-                yield body + "\n".join([*assertion, ""]), test
+        inputs += [*input_lines(earlier, Source(0), dtype), f"{CALL}  # the earlier call", ""]
+    inputs += [*input_lines(case, source, dtype), ""]
+    for finding in sorted(result.findings, key=lambda each: each is not main_finding(result)):
+        test = script_test(case, finding, conventions, lab.session.request.timeout, flaky=lab.is_flaky)
+        if test and test.tensor:
+            limits = lab.perform(trials.limits, case, head + body(inputs + test.lines), path, test.tensor)
+            for assertion in assertions(test.tensor, limits or {}, exact=source.seed is None):
+                yield body(inputs + test.lines + assertion), test.ending
+        elif test:
+            yield body(inputs + test.lines), test.ending
 
 
-def _head(lab: Lab, case: Case, source: Source, conventions: Conventions) -> str:
+def _head(lab: Lab, function: str, case: Case, source: Source, conventions: Conventions) -> str:
     check = lab.check
-    backend, guards = check.backend.name, check.guard.name.split("+") if check.guard else []
-    own = [name for name in (backend, *guards) if ":" in name]
+    built_in, guards = BUILT_IN.get(check.backend.name), check.guard.name.split("+") if check.guard else []
+    own = [name for name in (check.backend.name, *guards) if ":" in name]
     lines = [f'"""Exits non-zero while the fault lives. {case.id}"""', *(["import sys"] if own else [])]
     lines += [*(["from pathlib import Path"] if source.seed is None else []), "import torch"]
-    lines += ['sys.path.append(".")'] if own else []
-    library = backends.LIBRARIES.get(backend)
-    if backend in backends.TORCH:
-        lines.append("attention = torch.nn.functional.scaled_dot_product_attention")
-    else:
-        lines += _importing(f"{library.adapter}:{library.function}" if library else backend, "attention")
-    if flag := _FLAGS.get(library.kernel or "" if library else backend):
-        lines.insert(-1, "from torch.nn.attention import SDPBackend, sdpa_kernel")
-        lines.append(f"attention = sdpa_kernel(SDPBackend.{flag})(attention)")
+    lines += [*(['sys.path.append(".")'] if own else []), *_importing(function, "attention")]
+    if built_in and built_in.sdpa_flag:
+        lines.append("from torch.nn.attention import SDPBackend, sdpa_kernel")
+        lines.append(f"attention = sdpa_kernel(SDPBackend.{built_in.sdpa_flag})(attention)")
     for guard in reversed(guards):
         lines += _importing(guard if ":" in guard else f"sdpa_harness.guards:{guard.replace('-', '_')}", "guard")
         lines.append("attention = guard(attention)")
     on_cpu = lab.session.plan.header.environment.device.startswith("cpu")
     if case.problem.dtype == "fp32" and not (on_cpu or conventions.precision):
         lines.append('torch.set_float32_matmul_precision("highest")  # no TF32')
-        lines += [] if backend in backends.TORCH else ['import os; os.environ["TRITON_F32_DEFAULT"] = "ieee"']
+        lines += [] if built_in and built_in.is_torchs_own else ['import os; os.environ["TRITON_F32_DEFAULT"] = "ieee"']
     return "\n".join([*lines, "", ""])
 
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from sdpa_cases import Case, requests
-from sdpa_cases.case import AXES
-from sdpa_cases.problem import FEATURES
-from sdpa_cases.rules import TENSORS
+from sdpa_cases import Case
+from sdpa_cases.axes import AXES, TENSORS, Simplify
+from sdpa_cases.kinds import requests
+from sdpa_cases.kinds.packed import PackedProblem
 from sdpa_cases.variation import changed
 from sdpa_harness.diagnose.lab import Lab
 
@@ -17,30 +17,10 @@ Change = dict[str, Any]
 # No size is 1 and no two are equal, so that every layout and every broadcast differs from the plain one.
 ROOMY = {"batch": 2, "heads": 3, "q_len": 19, "kv_len": 40, "head_dim": 16}
 _CHEAP_SCORES = 2**18
-# Each line from the plainest on.
-_LADDERS: dict[str, tuple[Any, ...]] = {
-    "huge": (False,),
-    "replays": (0, 2),
-    **{axis: (default,) for axis, default in FEATURES.items() if axis != "requests"},
-    "data": ("",),
-    "invalid": ("none",),
-    "dropout": (0.0,),
-    "autograd": ("plain",),
-    "grads": ("", "v", "q", "k", "m", "qkv"),
-    "causal": (False,),
-    "mask": ("none", "padding", "left_padding", "lower", "holes", "one_dead_row", "dead_rows", "late"),
-    "rank": (4,),
-    "broadcast": ("none",),
-    "scale": (None, 0.5, -0.5),
-    **{f"{tensor}_layout": ("contiguous", "bshd", "padded", "cache", "stride2", "misaligned") for tensor in TENSORS},
-    **{
-        f"{tensor}_{kind}": ("",) for tensor in TENSORS for kind in ("repeats", "overlap") if f"{tensor}_{kind}" in AXES
-    },
-    "mask_type": ("bool", "additive"),
-    "mask_fill": ("-inf",),
-    "mask_shape": ("bhqk",),
-    "dtype": ("fp32",),
-    "seed": (0,),
+_SIMPLEST_FIRST = {
+    name: (row.default, *row.simpler)
+    for name, row in sorted(AXES.items(), key=lambda item: item[1].simplify)
+    if row.simplify is not Simplify.NEVER
 }
 _SHARPENED = ("grads", "causal", "mask", "scale")  # these may do no more than make the fault visible
 
@@ -87,13 +67,17 @@ def _fewer_calls(lab: Lab, case: Case) -> Case:
     return case
 
 
+def _steps(case: Case) -> requests.Steps:
+    return case.problem.requests_by_step if isinstance(case.problem, PackedProblem) else ()
+
+
 def without_a_step(case: Case) -> Iterator[Change]:
-    steps = requests.parse(case.problem.requests) if "+" in case.problem.requests else ()
+    steps = _steps(case) if case.problem.is_replay else ()
     return ({"requests": requests.written(steps[:at] + steps[at + 1 :])} for at in range(len(steps)))
 
 
 def without_a_request(case: Case) -> Iterator[Change]:
-    steps = requests.parse(case.problem.requests) if case.problem.requests else ()
+    steps = _steps(case)
     places = range(case.problem.batch if steps and case.problem.batch > 1 else 0)
     return ({"requests": requests.written(step[:at] + step[at + 1 :] for step in steps)} for at in places)
 
@@ -107,11 +91,11 @@ def _fewer_requests(lab: Lab, case: Case) -> Case:
 
 
 def _plainer_axes(lab: Lab, case: Case) -> Case:
-    for axis, ladder in _LADDERS.items():
+    for axis, values in _SIMPLEST_FIRST.items():
         now = case.axis(axis)
-        for value in ladder[: ladder.index(now)] if now in ladder else ladder:
+        for value in values[: values.index(now)] if now in values else values:
             plainer = changed(case, **{axis: value})
-            sharpen = axis in _SHARPENED and value == ladder[0]
+            sharpen = axis in _SHARPENED and value == values[0]
             if found := lab.failing_with_any_values(plainer) if sharpen else lab.first_failing([plainer]):
                 case = found
                 break

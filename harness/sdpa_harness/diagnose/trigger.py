@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sdpa_cases import Case, requests
-from sdpa_cases.case import AXES
-from sdpa_cases.layouts import layout_names
-from sdpa_cases.problem import NAMED_AXES
+from sdpa_cases import Case
+from sdpa_cases.axes import DEFAULTS, NAMED_AXES
+from sdpa_cases.kinds import requests
+from sdpa_cases.kinds.packed import PackedProblem
+from sdpa_cases.operands.layouts import layout_names
 from sdpa_cases.suites.libraries import OPSETS
 from sdpa_cases.variation import changed
 from sdpa_harness.diagnose.conditions import MODULI, SIZE_NAMES, Condition, shared_conditions
@@ -66,7 +67,7 @@ def find_trigger(lab: Lab, base: Case) -> Trigger:
     conditions = _induced(lab, base, passing)
     failing, topics = list(filter(lab.fails, list(lab.results))), {each.topic for each in conditions}
     topics |= {"mask"} if "pattern" in topics else set()
-    topics |= {"Lq", "Lk"} if any("Lq" in each.text and "Lk" in each.text for each in conditions) else set()
+    topics |= {"Lq", "Lk"} if any(each.relates_both_lengths for each in conditions) else set()
     indifferent = [
         topic for topic, value in _TOPICS.items() if topic not in topics and len(set(map(value, failing))) > 1
     ]
@@ -88,9 +89,9 @@ def _one_at_a_time(case: Case) -> Iterator[Change]:
         "kv_heads": (1, problem.heads),
         "values": NAMED_AXES["values"] if problem.values != "normal" else (),
         "invalid": NAMED_AXES["invalid"] if problem.invalid != "none" else (),
-        **{axis: (AXES[axis],) for axis in ("dropout", "autograd", "rank", "broadcast", "data", "huge")},
+        **{axis: (DEFAULTS[axis],) for axis in ("dropout", "autograd", "rank", "broadcast", "data", "huge")},
         "v_dim": (8, 24, problem.head_dim),
-        **{axis: NAMED_AXES.get(axis, (AXES[axis],)) for axis in problem.features if axis != "requests"},
+        **{axis: NAMED_AXES.get(axis, (DEFAULTS[axis],)) for axis in problem.features if axis != "requests"},
         "replays": (0,),
         "opset": OPSETS if problem.opset else (),
     }
@@ -110,8 +111,8 @@ def _one_at_a_time(case: Case) -> Iterator[Change]:
         yield {"causal": True, "mask": "none", "q_len": problem.kv_len}
     if problem.features:
         yield from ({"causal": False, "and_causal": False}, {"lengths": "none", "offset": ""}, {"past": 0})
-    if problem.requests:
-        yield from _other_requests(case)
+    if isinstance(problem, PackedProblem):
+        yield from _other_requests(case, problem)
     yield from _layouts(case)
     if case.after:
         alone = replace(case, after=None)
@@ -119,11 +120,11 @@ def _one_at_a_time(case: Case) -> Iterator[Change]:
         yield from ({"after": after} for after in (None, alone, changed(case.after, q_len=problem.q_len + 1)))
 
 
-def _other_requests(case: Case) -> Iterator[Change]:
-    steps, block = requests.parse(case.problem.requests), case.problem.block or 16
+def _other_requests(case: Case, problem: PackedProblem) -> Iterator[Change]:
+    steps, block = problem.requests_by_step, problem.block or 16
     yield from itertools.chain(without_a_step(case), without_a_request(case))
     yield from ({"block": size} for size in (1, 7, 16, 256))
-    yield from ({"flattened": not case.problem.flattened}, {"requests": requests.written([steps[0]] * len(steps))})
+    yield from ({"flattened": not problem.flattened}, {"requests": requests.written([steps[0]] * len(steps))})
     for rest in (0, 1):  # of the last block
         lengths = ([(queries, keys and keys + (rest - keys) % block) for queries, keys in step] for step in steps)
         yield {"requests": requests.written(lengths)}
@@ -184,7 +185,7 @@ def _induced(lab: Lab, base: Case, evidence: list[Case]) -> list[Condition]:
         while True:
             left = {each: cases & passing for each, cases in rules_out.items() if each.last_resort == last_resort}
             if last_resort:
-                left = {each: cases for each, cases in left.items() if _is_telling(each, cases, chosen)}
+                left = {each: cases for each, cases in left.items() if _is_informative(each, cases, chosen)}
             best = max(left, key=lambda each: len(left[each]), default=None)
             if best is None or not left[best]:
                 break
@@ -193,15 +194,11 @@ def _induced(lab: Lab, base: Case, evidence: list[Case]) -> list[Condition]:
     return _without_the_needless(chosen, rules_out)
 
 
-def _is_telling(condition: Condition, ruled_out: set[Case], chosen: list[Condition]) -> bool:
+def _is_informative(condition: Condition, ruled_out: set[Case], chosen: list[Condition]) -> bool:
     """A list of what failed says something if it is short, and no plainer condition speaks of the same."""
-    listed = condition.text.count(" or ") + 1
-    plain = any(word in condition.text.split()[1:] for word in ("normal", "contiguous", "none", "None"))
-    return (
-        not plain
-        and listed <= min(_MAX_LISTED, len(ruled_out))
-        and all(each.topic != condition.topic for each in chosen)
-    )
+    is_short = len(condition.listed) <= min(_MAX_LISTED, len(ruled_out))
+    is_new = all(each.topic != condition.topic for each in chosen)
+    return is_short and is_new and not condition.listed & {"normal", "contiguous", "none", None}
 
 
 def _without_the_needless(chosen: list[Condition], rules_out: dict[Condition, set[Case]]) -> list[Condition]:

@@ -10,7 +10,7 @@ from sdpa_harness.oracle.expected import Expected
 _RMS_OF_A_ROUNDING = 0.42  # as a share of the largest error, which is what the noise counts
 _SIGMAS = 6
 _NOISE_FLOOR = 1.5 * _RMS_OF_A_ROUNDING  # half again that of a kernel that makes every rounding in the budget
-_LEAN_OF_EXP = 1 / 4  # in units of roundoff: fast approximations of exp err to one side
+_BIAS_OF_EXP = 1 / 4  # in units of roundoff: fast approximations of exp err to one side
 
 
 class Aggregates:
@@ -31,15 +31,15 @@ class Aggregates:
         self._weights = self._only_judged(expected.value / self._scale.square())
         size = self._weights.abs()
         self._energy = float((self._weights * expected.value).sum())
-        allowed = self._only_judged(size * (expected.lean + expected.slack)).sum()
+        allowed = self._only_judged(size * (expected.allowed_bias + expected.slack)).sum()
         chance = _SIGMAS * _RMS_OF_A_ROUNDING * self._only_judged(size * expected.noise).sum(-1).square().sum().sqrt()
-        ideal = self._lean(rounded - expected.value)
-        self._lean_limit = float(allowed + chance) + abs(ideal) + _LEAN_OF_EXP * unit * self._energy
+        ideal = self._regression(rounded - expected.value)
+        self._bias_limit = float(allowed + chance) + abs(ideal) + _BIAS_OF_EXP * unit * self._energy
 
     def bias(self, error: Tensor) -> tuple[float, float]:
         """The figure, and the relative amount by which the tensor is too large."""
-        lean = self._lean(error)
-        return (abs(lean) / self._lean_limit, lean / self._energy) if self._energy else (0.0, 0.0)
+        regression = self._regression(error)
+        return (abs(regression) / self._bias_limit, regression / self._energy) if self._energy else (0.0, 0.0)
 
     def noise(self, error: Tensor) -> float:
         norm = float(torch.linalg.vector_norm(self._only_judged(error / self._scale)))
@@ -47,11 +47,11 @@ class Aggregates:
 
     def limits(self) -> tuple[float, float]:
         """Of the relative bias and of the rms error."""
-        return self._lean_limit / self._energy if self._energy else math.inf, self._noise_limit * float(
+        return self._bias_limit / self._energy if self._energy else math.inf, self._noise_limit * float(
             self._scale.max()
         )
 
-    def _lean(self, error: Tensor) -> float:
+    def _regression(self, error: Tensor) -> float:
         return float(self._only_judged(self._weights * error).sum())
 
     def _only_judged(self, tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from sdpa_harness.oracle import side_outputs
 from sdpa_harness.oracle.bits import Memo
 from sdpa_harness.oracle.expected import Expected
 from sdpa_harness.oracle.precision import Precision
-from sdpa_harness.oracle.reference import Operands, Reading
+from sdpa_harness.oracle.reference import Interpretation, Operands
 from sdpa_harness.oracle.rounding import RowErrors
 
 KEYS_PER_ROUNDING = 512  # a kernel may keep dQ in the inputs' dtype between blocks of this many keys,
@@ -63,13 +63,13 @@ class _ByRows:
             self.whole[name][:, :, rows] = block
 
 
-def expect(operands: Operands, reading: Reading, keep: Tensor | None = None) -> Expectation:
+def expect(operands: Operands, interpretation: Interpretation, keep: Tensor | None = None) -> Expectation:
     """`keep` is dropout's kept set, in the shape of the scores."""
-    problem, precision = operands.problem, reading.precision(operands.problem)
+    problem, precision = operands.problem, interpretation.precision(operands.problem)
     by_rows, expected_by_rows = _ByRows(problem.q_len), defaultdict[str, _ByRows](lambda: _ByRows(problem.q_len))
     sums: dict[str, _Sum] = {}
 
-    for rows in operands.blocks(reading, keep):
+    for rows in operands.blocks(interpretation, keep):
         errors = RowErrors(rows)
         # A gradient's relative change with the scale, which a kernel may round: once directly, and through the weights.
         sensitivity = 1 + (rows.p * rows.centered_logits.square()).sum(-1, keepdim=True)
@@ -118,8 +118,8 @@ def _out(errors: RowErrors) -> Expected:
     variance, slack = errors.out()
     change_with_scale = (rows.kept_p * rows.centered_logits) @ rows.operands.v
     equal_weights = rows.padding | rows.empty  # they all round the same way
-    lean = unit * (change_with_scale.abs() + rows.out.abs() * equal_weights)
-    return Expected(rows.out, variance.sqrt(), slack + errors.unjudged_out, lean)
+    allowed_bias = unit * (change_with_scale.abs() + rows.out.abs() * equal_weights)
+    return Expected(rows.out, variance.sqrt(), slack + errors.unjudged_out, allowed_bias)
 
 
 def _weights_sum(errors: RowErrors) -> Expected:

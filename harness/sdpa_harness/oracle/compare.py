@@ -9,7 +9,7 @@ import torch
 
 from sdpa_harness.oracle.aggregates import Aggregates
 from sdpa_harness.oracle.expected import Expected
-from sdpa_harness.results.records import Finding
+from sdpa_harness.results.records import Finding, Kind
 
 _MAX_PARTS = 32
 
@@ -46,7 +46,8 @@ def check_form(name: str, found: object, shape: torch.Size, dtype: torch.dtype, 
         return Finding("type", f"{name} is the tensor subclass {type(found).__name__}, expected a plain tensor", name)
     if found.layout != torch.strided or found.is_nested:
         return Finding("type", f"{name} is not a dense tensor", tensor=name)
-    for kind, expected in (("shape", shape), ("dtype", dtype), ("device", device)):
+    wanted: dict[Kind, object] = {"shape": shape, "dtype": dtype, "device": device}
+    for kind, expected in wanted.items():
         if getattr(found, kind) != expected:
             return Finding(kind, f"{name} has {kind} {getattr(found, kind)}, expected {expected}", tensor=name)
     return None
@@ -116,5 +117,5 @@ def _strip(wrong: torch.Tensor, dim: int) -> str:
     return "".join("#" if part in hit else "." for part in range(parts))
 
 
-def renamed(finding: Finding, kind: str, context: str) -> Finding:
+def renamed(finding: Finding, kind: Kind, context: str) -> Finding:
     return msgspec.structs.replace(finding, kind=kind, message=f"{context}: {finding.message}")

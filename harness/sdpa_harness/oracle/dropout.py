@@ -9,7 +9,7 @@ from torch import Tensor
 from sdpa_harness.oracle.bits import same
 from sdpa_harness.oracle.compare import index_of_largest
 from sdpa_harness.oracle.judge import Oracle
-from sdpa_harness.oracle.reference import Operands, Reading
+from sdpa_harness.oracle.reference import Interpretation, Operands
 from sdpa_harness.oracle.subject import Subject
 from sdpa_harness.results.records import Finding
 
@@ -61,7 +61,7 @@ def _recover_weights(subject: Subject) -> Tensor:
 def _weights_without_dropout(subject: Subject, device: torch.device) -> Tensor:
     operands = Operands(subject.problem, device)
     operands.q = torch.zeros_like(operands.q)
-    blocks = [rows.p.masked_fill(rows.empty, 0) for rows in operands.blocks(Reading(subject.conventions))]
+    blocks = [rows.p.masked_fill(rows.empty, 0) for rows in operands.blocks(Interpretation(subject.conventions))]
     return torch.cat(blocks, dim=-2).flatten(1, 2)
 
 
@@ -80,7 +80,7 @@ def _rate(keep: Tensor, rate: float) -> Finding | None:
 def _rescaling(subject: Subject, found: Tensor, fair: Tensor) -> Finding | None:
     if not found.numel():
         return None
-    rate, precision = subject.problem.dropout, Reading(subject.conventions).precision(subject.problem)
+    rate, precision = subject.problem.dropout, Interpretation(subject.conventions).precision(subject.problem)
     factor = float(found.sum() / fair.sum())
     # A kernel may rescale by the rate that its threshold really gives; the comparison that follows has the last word.
     if abs(factor * (1 - rate) - 1) <= 8 * precision.unit + _THRESHOLD_STEP / (1 - rate):

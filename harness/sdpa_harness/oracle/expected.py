@@ -12,7 +12,7 @@ class Expected:
     value: Tensor
     noise: Tensor
     slack: Tensor  # infinite where anything goes
-    lean: Tensor  # how far all elements together may err toward or away from zero, beyond the slack
+    allowed_bias: Tensor  # how far all elements together may err toward or away from zero, beyond the slack
 
     @cached_property
     def budget(self) -> Tensor:

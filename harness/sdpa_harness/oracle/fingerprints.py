@@ -7,9 +7,10 @@ import zlib
 import numpy as np
 import torch
 
-from sdpa_cases import Case, noise
-from sdpa_cases.problem import NAMED_AXES
-from sdpa_cases.values import values
+from sdpa_cases import Case
+from sdpa_cases.axes import NAMED_AXES
+from sdpa_cases.operands import noise
+from sdpa_cases.operands.values import values
 from sdpa_harness.oracle.torch_math import math_outputs
 from sdpa_harness.results.records import ReferenceFingerprint
 

@@ -2,8 +2,7 @@
 
 import itertools
 import math
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import msgspec
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sdpa_cases import Case
-from sdpa_cases.huge_values import RowTable, pieces
+from sdpa_cases.operands.huge_values import RowTable, pieces
 from sdpa_harness.oracle.budget import ROWS_PER_ROUNDING
 from sdpa_harness.oracle.compare import compare, index_of_largest, renamed
 from sdpa_harness.oracle.expected import MARGIN, Expected
@@ -54,20 +53,21 @@ class Examiner:
         self._precision = Precision.of(case.problem.dtype, subject.conventions.precision)
         self._group = case.problem.heads // case.problem.kv_heads
         self.ratio = 0.0
+        self.wrong_dv_sum: Finding | None = None  # It is found while dV is still at hand.
 
     def examine(self, outputs: dict[str, Tensor]) -> list[Finding]:
         """Empties `outputs`, to make room for those of further calls."""
         by_rows = len(self._rows) < self._problem.q_len
         left_for_later = outputs.keys() & {"dk", "dv"} if by_rows else set()
         findings = self._sampled({name: outputs[name] for name in outputs if name not in left_for_later})
-        findings = findings or _first(_nonfinite(name, found) for name, found in outputs.items())
+        findings = findings or list(itertools.islice(filter(None, itertools.starmap(_nonfinite, outputs.items())), 1))
         if "dv" in outputs and not findings:
-            findings = _first(self._dv_sums(outputs["dv"]))
+            self.wrong_dv_sum = next(filter(None, self._dv_sums(outputs["dv"])), None)
         outputs.clear()
-        if left_for_later and not findings:
+        if left_for_later and not (findings or self.wrong_dv_sum):
             self._silence_other_rows()
             findings = self._sampled(self._subject.call(backward=True))
-        return findings or _first(self._weight_sums())
+        return findings
 
     def _silence_other_rows(self) -> None:
         """With grad_out zero elsewhere, dK and dV are those of the sampled rows alone."""
@@ -107,7 +107,7 @@ class Examiner:
             given["mask"] = torch.from_numpy(keys <= rows[:, None] + shift)
         return Oracle(part, self._device, given=given)
 
-    def _weight_sums(self) -> Iterator[Finding | None]:
+    def weight_sums(self) -> Iterator[Finding | None]:
         problem, precision = self._problem, self._precision
         if problem.causal and self._subject.conventions.causal == "bottom_right" and problem.q_len > problem.kv_len:
             return  # some rows see no key
@@ -142,10 +142,6 @@ class Examiner:
             yield finding and renamed(finding, "dv_sum", "summed over the keys, which gives the sum of grad_out")
 
 
-def _first(findings: Iterable[Finding | None]) -> list[Finding]:
-    return list(itertools.islice(filter(None, findings), 1))
-
-
 def _nonfinite(name: str, found: Tensor) -> Finding | None:
     for piece in pieces(found.shape):
         if not found[piece].isfinite().all():
@@ -166,7 +162,7 @@ def _from_corner(index: tuple[int, ...], piece: tuple[slice, ...]) -> tuple[int,
 
 def _moved(finding: Finding, index: tuple[int, ...]) -> Finding:
     """With its index in the whole tensor, in place of that in the part that was judged."""
-    message = re.sub(r"\[[0-9, ]+\]", str(list(index)), finding.message, count=1)
+    message = finding.message.replace(str(list(finding.index or ())), str(list(index)), 1)
     return msgspec.structs.replace(
         finding, index=index, shape=None, where=[], message=message.replace("elements are", "judged here are")
     )

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sdpa_cases.tensors import stored_once
+from sdpa_cases.operands.tensors import stored_once
 from sdpa_harness.oracle.budget import Expectation
 from sdpa_harness.oracle.compare import compare, renamed
 from sdpa_harness.oracle.conventions import Conventions
@@ -85,11 +85,12 @@ def nan_reaches_the_output(subject: Subject, expectation: Expectation) -> Findin
     scores_matter = problem.effective_scale != 0 and problem.kv_len > 1
     for name, position in ({"q": index, "kv"[turn % 2]: key} if scores_matter else {"v": key}).items():
         with subject.changing(name) as (tensor,):
-            tensor[tuple(min(at, size - 1) for at, size in zip(position, tensor.shape, strict=True))] = math.nan
+            stored = tuple(min(at, size - 1) for at, size in zip(position, tensor.shape, strict=True))
+            tensor[stored] = math.nan
             found = float(subject.forward()[index])
         if not math.isnan(found):
             message = f"with NaN in {name}{list(position)}, out{list(index)} is {found:g}, not NaN"
-            return Finding("nan_lost", message, tensor="out", index=index)
+            return Finding("nan_lost", message, tensor="out", index=index, nan_in=(name, stored))
     return None
 
 

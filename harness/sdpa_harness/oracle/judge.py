@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from sdpa_cases.operands.values import values
 from sdpa_cases.problem import Problem
 from sdpa_cases.traits import has_independent_errors
-from sdpa_cases.values import values
 from sdpa_harness.devices import reference_device
 from sdpa_harness.errors import HarnessFault
 from sdpa_harness.oracle import torch_math
@@ -18,7 +18,7 @@ from sdpa_harness.oracle.budget import Expectation, expect
 from sdpa_harness.oracle.compare import Comparison, compare, renamed
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.oracle.precision import FORMATS
-from sdpa_harness.oracle.reference import Operands, Reading
+from sdpa_harness.oracle.reference import Interpretation, Operands
 from sdpa_harness.results.records import Finding
 
 
@@ -26,7 +26,7 @@ from sdpa_harness.results.records import Finding
 class Verdict:
     findings: list[Finding]
     ratio: float  # the largest error over budget
-    expectation: Expectation  # under the reading that fits best
+    expectation: Expectation  # under the interpretation that fits best
     padding_rows: str | None  # what the kernel gave for them, if there are any
 
 
@@ -52,14 +52,14 @@ class Oracle:
         self.device = reference_device(device)
         self.operands = Operands(problem, self.device, given)
         self._keep = None if keep is None else keep.to(self.device)
-        self._expectations: dict[Reading, Expectation] = {}
-        self._aggregates: dict[tuple[Reading, str, torch.dtype], Aggregates] = {}
+        self._expectations: dict[Interpretation, Expectation] = {}
+        self._aggregates: dict[tuple[Interpretation, str, torch.dtype], Aggregates] = {}
         self.memo = Memo()
 
-    def expectation(self, reading: Reading) -> Expectation:
-        if reading not in self._expectations:
-            self._expectations[reading] = expect(self.operands, reading, self._keep)
-        return self._expectations[reading]
+    def expectation(self, interpretation: Interpretation) -> Expectation:
+        if interpretation not in self._expectations:
+            self._expectations[interpretation] = expect(self.operands, interpretation, self._keep)
+        return self._expectations[interpretation]
 
     def confirm(self) -> None:
         """Hold the reference against torch's MATH backend, within float64's budget, wherever it takes the problem."""
@@ -67,7 +67,7 @@ class Oracle:
         if math.prod(problem.score_shape) > torch_math.MAX_SCORES or problem.features:
             return
         outputs = torch_math.math_outputs(problem, self.device)
-        ours = self.expectation(Reading(Conventions())).tensors
+        ours = self.expectation(Interpretation(Conventions())).tensors
         if all(_agree_to_rounding(found, ours[name].value) for name, found in outputs.items()):
             return  # This spares most problems a second budget.
         in_float64 = Oracle(replace(problem, dtype="fp64"), self.device, given=values(problem))
@@ -77,55 +77,64 @@ class Oracle:
     def judge(
         self, outputs: Mapping[str, torch.Tensor], conventions: Conventions, *, aggregates: bool = True
     ) -> Verdict:
-        """Judge `out` and whichever gradients are given. They must all follow one reading."""
+        """Judge `out` and whichever gradients are given. They must all follow one interpretation."""
         # An approximate kernel rounds K and V once for all rows, so its errors are not independent.
         aggregates &= conventions.precision is None and has_independent_errors(self.operands.problem)
-        first, problem = Reading(conventions), self.operands.problem
+        first, problem = Interpretation(conventions), self.operands.problem
         aggregates &= not (conventions.unfused and first.precision(problem).unit > FORMATS["fp32"].unit)
         aggregates &= problem.rotary == "none"
         if not self.expectation(first).has_padding_rows:
             return self._verdict(self._compare(outputs, first, aggregates), first, None)
         attempts = []
         for padding_rows in ("mean", "softmax", "zeros"):
-            reading = Reading(conventions, padding_rows)
-            comparisons = self._compare(outputs, reading, aggregates)
+            interpretation = Interpretation(conventions, padding_rows)
+            comparisons = self._compare(outputs, interpretation, aggregates)
             if not any(comparison.finding for comparison in comparisons.values()):
-                return self._verdict(comparisons, reading, padding_rows)
-            attempts.append((max(comparisons["out"].ratio, 1), reading, comparisons))
-        _, reading, comparisons = min(attempts, key=lambda attempt: attempt[0])
+                return self._verdict(comparisons, interpretation, padding_rows)
+            attempts.append((max(comparisons["out"].ratio, 1), interpretation, comparisons))
+        _, interpretation, comparisons = min(attempts, key=lambda attempt: attempt[0])
         if comparisons["out"].finding:
-            return self._verdict(comparisons, reading, None)
-        return self._verdict(self._name_lost_normalizer(outputs, reading, comparisons), reading, reading.padding_rows)
+            return self._verdict(comparisons, interpretation, None)
+        return self._verdict(
+            self._name_lost_normalizer(outputs, interpretation, comparisons),
+            interpretation,
+            interpretation.padding_rows,
+        )
 
     def judge_once(self, outputs: Mapping[str, torch.Tensor], conventions: Conventions) -> Verdict:
         """Outputs that were judged before, bit for bit, get the same verdict."""
         return self.memo.answer((conventions, *outputs), outputs.values(), lambda: self.judge(outputs, conventions))
 
     def _compare(
-        self, outputs: Mapping[str, torch.Tensor], reading: Reading, aggregates: bool
+        self, outputs: Mapping[str, torch.Tensor], interpretation: Interpretation, aggregates: bool
     ) -> dict[str, Comparison]:
-        expected, side = self.expectation(reading).tensors, self.operands.problem.side_outputs
+        expected, side = self.expectation(interpretation).tensors, self.operands.problem.side_outputs
         return {
             name: compare(
                 name,
                 found,
                 expected[name],
-                self._aggregate(reading, name, found.dtype) if aggregates and name not in side else None,
+                self._aggregate(interpretation, name, found.dtype) if aggregates and name not in side else None,
             )
             for name, found in outputs.items()
         }
 
-    def _aggregate(self, reading: Reading, name: str, dtype: torch.dtype) -> Aggregates:
-        if (reading, name, dtype) not in self._aggregates:
-            expected, unit = self.expectation(reading).tensors[name], reading.precision(self.operands.problem).unit
-            self._aggregates[reading, name, dtype] = Aggregates(expected, expected.value.to(dtype).double(), unit)
-        return self._aggregates[reading, name, dtype]
+    def _aggregate(self, interpretation: Interpretation, name: str, dtype: torch.dtype) -> Aggregates:
+        if (interpretation, name, dtype) not in self._aggregates:
+            expected, unit = (
+                self.expectation(interpretation).tensors[name],
+                interpretation.precision(self.operands.problem).unit,
+            )
+            self._aggregates[interpretation, name, dtype] = Aggregates(
+                expected, expected.value.to(dtype).double(), unit
+            )
+        return self._aggregates[interpretation, name, dtype]
 
     def _name_lost_normalizer(
-        self, outputs: Mapping[str, torch.Tensor], reading: Reading, comparisons: dict[str, Comparison]
+        self, outputs: Mapping[str, torch.Tensor], interpretation: Interpretation, comparisons: dict[str, Comparison]
     ) -> dict[str, Comparison]:
         """Give this fault its own kind, so that accepting it as a known issue hides no other."""
-        if_lost = self._compare(outputs, replace(reading, lost_normalizer=True), aggregates=False)
+        if_lost = self._compare(outputs, replace(interpretation, lost_normalizer=True), aggregates=False)
         named = dict(comparisons)
         for name, comparison in comparisons.items():
             if comparison.finding and not if_lost[name].finding:
@@ -133,7 +142,9 @@ class Oracle:
                 named[name] = replace(comparison, finding=renamed(comparison.finding, "lost_normalizer", context))
         return named
 
-    def _verdict(self, comparisons: dict[str, Comparison], reading: Reading, padding_rows: str | None) -> Verdict:
+    def _verdict(
+        self, comparisons: dict[str, Comparison], interpretation: Interpretation, padding_rows: str | None
+    ) -> Verdict:
         findings = [comparison.finding for comparison in comparisons.values() if comparison.finding]
         ratio = max(comparison.ratio for comparison in comparisons.values())
-        return Verdict(findings, ratio, self.expectation(reading), padding_rows)
+        return Verdict(findings, ratio, self.expectation(interpretation), padding_rows)

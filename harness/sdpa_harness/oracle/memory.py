@@ -1,4 +1,4 @@
-"""Invariants about memory: a call leaves its inputs alone, and reads nothing that it has not written."""
+"""Invariants about memory: a call reads nothing that it has not written, and so it can be repeated."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from sdpa_cases.tensors import Inputs
+from sdpa_cases.operands.tensors import Inputs
 from sdpa_harness.oracle.bits import differs, same
 from sdpa_harness.oracle.compare import index_of_largest
 from sdpa_harness.oracle.subject import Subject
@@ -14,41 +14,6 @@ from sdpa_harness.results.records import Finding
 
 _RETRIES = 4
 _JUNK_BYTE = 0x7B  # large and finite in every float dtype
-
-
-class InputWatch:
-    """Holds the inputs' memory against its `originals`, gaps and margins included."""
-
-    def __init__(self, inputs: Inputs, originals: Mapping[str, Tensor]) -> None:
-        self._buffers = {name: (buffer, originals[name]) for name, buffer in inputs.buffers.items()}
-        given = {"q": inputs.q, "k": inputs.k, "v": inputs.v, "mask": inputs.options.get("attn_mask")}
-        given["grad_out"] = inputs.grad_out
-        # A causal bias is a subclass that stands for a mask and has no data.
-        self._views = {name: (view, _geometry(view)) for name, view in given.items() if type(view) is Tensor}
-
-    def findings(self) -> list[Finding]:
-        found = [
-            Finding("input_changed", f"the call changed the shape, strides or storage of {name}", tensor=name)
-            for name, (view, geometry) in self._views.items()
-            if _geometry(view) != geometry
-        ]
-        for name, (buffer, before) in self._buffers.items():
-            if not found and not torch.equal(buffer.view(torch.int64), before.view(torch.int64)):
-                found.append(self._blame(name, buffer, before))
-        return found
-
-    def _blame(self, buffer_name: str, buffer: Tensor, before: Tensor) -> Finding:
-        for name, (view, (storage, shape, strides, offset)) in self._views.items():
-            if storage == buffer.untyped_storage().data_ptr():
-                changed = differs(view.detach(), before.as_strided(shape, strides, offset))
-                if changed.any():
-                    index = index_of_largest(changed)
-                    return Finding("input_changed", f"the call wrote to {name}{list(index)}", tensor=name, index=index)
-        return Finding("out_of_bounds_write", f"the call wrote to the gaps or margins around {buffer_name}")
-
-
-def _geometry(view: Tensor) -> tuple[int, torch.Size, tuple[int, ...], int]:
-    return (view.untyped_storage().data_ptr(), view.shape, view.stride(), int(view.storage_offset()))
 
 
 def dirty_allocator(inputs: Inputs) -> None:

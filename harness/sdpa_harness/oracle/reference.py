@@ -11,9 +11,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from sdpa_cases.features import hidden_by_position
+from sdpa_cases.operands.features import hidden_by_position
+from sdpa_cases.operands.values import values
 from sdpa_cases.problem import Problem
-from sdpa_cases.values import values
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.oracle.precision import FORMATS, Precision
 from sdpa_harness.oracle.rotary import rotated_operand
@@ -22,7 +22,7 @@ SCORES_PER_BLOCK = 2**20
 
 
 @dataclass(frozen=True)
-class Reading:
+class Interpretation:
     """One legitimate meaning of a problem.
 
     A padding row is one whose mask is finfo.min throughout, or so large that adding it swamps the scores. Kernels give
@@ -81,8 +81,8 @@ class Operands:
         step = max(1, SCORES_PER_BLOCK // (problem.batch * problem.heads * problem.kv_len))
         return (slice(start, min(start + step, problem.q_len)) for start in range(0, problem.q_len, step))
 
-    def blocks(self, reading: Reading, keep: Tensor | None = None) -> Iterator["Rows"]:
-        return (Rows(self, rows, reading, keep) for rows in self.row_blocks())
+    def blocks(self, interpretation: Interpretation, keep: Tensor | None = None) -> Iterator["Rows"]:
+        return (Rows(self, rows, interpretation, keep) for rows in self.row_blocks())
 
     def hidden(self, rows: slice, conventions: Conventions) -> Tensor:
         """Which keys their position, False or -inf hides from some rows. A finite fill hides nothing for certain."""
@@ -103,9 +103,11 @@ class Operands:
 class Rows:
     """The forward and backward pass of some query rows, with every intermediate that the budget needs."""
 
-    def __init__(self, operands: Operands, rows: slice, reading: Reading, keep: Tensor | None = None) -> None:
-        self.operands, self.rows, self.reading = operands, rows, reading
-        self.precision = reading.precision(operands.problem)
+    def __init__(
+        self, operands: Operands, rows: slice, interpretation: Interpretation, keep: Tensor | None = None
+    ) -> None:
+        self.operands, self.rows, self.interpretation = operands, rows, interpretation
+        self.precision = interpretation.precision(operands.problem)
         self._keep = (
             None if keep is None else operands.grouped(keep)[..., rows, :].double() / (1 - operands.problem.dropout)
         )
@@ -124,14 +126,14 @@ class Rows:
         self.lse = peak + self.total.log()
         self.log_p = self.scores - self.lse
         self.p = weights / self.total
-        if reading.conventions.empty_rows == "mean":
+        if interpretation.conventions.empty_rows == "mean":
             self.p = self.p.masked_fill(self.empty & ~self.padding, 1 / operands.problem.kv_len)
         self.kept_p = self.dropped(self.p)
         self.out = self.kept_p @ operands.v
 
     @property
     def ignores_logits(self) -> Tensor:
-        return self.padding & (self.reading.padding_rows != "softmax")
+        return self.padding & (self.interpretation.padding_rows != "softmax")
 
     def dropped(self, by_score: Tensor) -> Tensor:
         """With dropout applied."""
@@ -145,10 +147,12 @@ class Rows:
     def _masked(self, logits: Tensor) -> Tensor:
         mask = self.operands.mask
         if mask is None or mask.dtype == torch.bool:
-            return logits.masked_fill(self.operands.hidden(self.rows, self.reading.conventions), -math.inf)
+            return logits.masked_fill(self.operands.hidden(self.rows, self.interpretation.conventions), -math.inf)
         self.bias = mask[..., self.rows, :].double()
         if self.operands.problem.features:
-            self.bias = self.bias.masked_fill(self.operands.hidden(self.rows, self.reading.conventions), -math.inf)
+            self.bias = self.bias.masked_fill(
+                self.operands.hidden(self.rows, self.interpretation.conventions), -math.inf
+            )
         return self._biased(logits, self.bias, torch.finfo(mask.dtype).min)
 
     def _biased(self, logits: Tensor, bias: Tensor, lowest: float) -> Tensor:
@@ -158,10 +162,10 @@ class Rows:
         self.padding = self.swamped | (top == lowest)
         # Softmax ignores a constant. Left in, it would swamp the scores here too, and the budget with them.
         shifted = bias - top.masked_fill(~self.padding, 0)
-        if self.reading.padding_rows == "softmax":
+        if self.interpretation.padding_rows == "softmax":
             return logits + torch.where(self.swamped, shifted, bias)
         scores = logits.masked_fill(self.padding, 0) + shifted
-        return scores.masked_fill(top == lowest, -math.inf) if self.reading.padding_rows == "zeros" else scores
+        return scores.masked_fill(top == lowest, -math.inf) if self.interpretation.padding_rows == "zeros" else scores
 
     @cached_property
     def centered_logits(self) -> Tensor:
@@ -171,7 +175,11 @@ class Rows:
     def grad_out(self) -> Tensor:
         assert self.operands.grad_out is not None
         grad_out = self.operands.grad_out[..., self.rows, :]
-        return torch.where(self.swamped, grad_out * self.total, grad_out) if self.reading.lost_normalizer else grad_out
+        return (
+            torch.where(self.swamped, grad_out * self.total, grad_out)
+            if self.interpretation.lost_normalizer
+            else grad_out
+        )
 
     @cached_property
     def dp(self) -> Tensor:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from sdpa_cases.operands.values import rotation_tensors
 from sdpa_cases.problem import Problem
-from sdpa_cases.values import rotation_tensors
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> tuple[Tensor, Tensor]:

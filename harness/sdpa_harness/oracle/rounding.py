@@ -52,14 +52,16 @@ class RowErrors:
         if cap := self._problem.softcap:
             noise = noise.hypot(precision.unit * rows.logits) + 2 * precision.accumulator * cap
         # It scales both Q and K, by a rounded root, and rounds the product.
-        return noise.hypot(2 * precision.unit * rows.uncapped) if rows.reading.conventions.unfused else noise
+        return noise.hypot(2 * precision.unit * rows.uncapped) if rows.interpretation.conventions.unfused else noise
 
     @cached_property
     def score(self) -> Tensor:
         """Noise of a score, which is the relative noise of its weight."""
         rows, precision = self.rows, self._precision
         noise = self.logit + 2 * precision.accumulator * rows.scores.abs()
-        if rows.reading.conventions.unfused:  # the masked score, its distance from the largest, and its exponential
+        if (
+            rows.interpretation.conventions.unfused
+        ):  # the masked score, its distance from the largest, and its exponential
             noise = noise.hypot(precision.unit * rows.scores.hypot(rows.log_p.abs() + 1))
         # A rounded scale, or features of Q that all round alike, stretch a whole row.
         noise = noise.maximum(precision.unit * rows.centered_logits.abs() / 2)
@@ -192,7 +194,7 @@ class RowErrors:
     @cached_property
     def unjudged_out(self) -> Tensor:
         """Infinite for each row whose output may be anything, and 0 for the others."""
-        undefined = self.rows.empty & (self.rows.reading.conventions.empty_rows == "undefined")
+        undefined = self.rows.empty & (self.rows.interpretation.conventions.empty_rows == "undefined")
         return torch.zeros_like(self.rows.lse).masked_fill(undefined, math.inf)
 
     @cached_property

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from sdpa_cases.operands.tensors import Inputs, stored_once
 from sdpa_cases.problem import Problem
-from sdpa_cases.tensors import Inputs, stored_once
 from sdpa_harness.oracle.conventions import Conventions
 
 

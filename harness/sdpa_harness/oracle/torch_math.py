@@ -5,8 +5,8 @@ import math
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from sdpa_cases.operands.values import values
 from sdpa_cases.problem import Problem
-from sdpa_cases.values import values
 
 MAX_SCORES = 2**24  # MATH keeps several copies of the whole score matrix
 

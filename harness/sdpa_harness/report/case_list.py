@@ -6,8 +6,10 @@ from typing import Any
 
 from sdpa_cases import Case, CaseError
 from sdpa_cases.axis_values import axis_value
-from sdpa_cases.layouts import element_bytes
-from sdpa_cases.packing import Packing
+from sdpa_cases.kinds.model import ModelProblem
+from sdpa_cases.kinds.packed import PackedProblem
+from sdpa_cases.operands.layouts import element_bytes
+from sdpa_cases.operands.packing import Packing
 from sdpa_harness.errors import UsageError
 from sdpa_harness.report.examples import report_lines
 
@@ -40,9 +42,9 @@ def _test(condition: str) -> Callable[[dict[str, Any]], bool]:
 
 def describe(case: Case) -> list[str]:
     problem, lines = case.problem, []
-    if problem.model != "none":
+    if isinstance(problem, ModelProblem):
         return [f"the model {problem.model}, which makes calls of its own"]
-    if problem.requests:
+    if isinstance(problem, PackedProblem):
         packing = Packing(problem)
         forms = {name: packing.placement(name) for name in ("q", "k", "v", "out")}
         lines = [

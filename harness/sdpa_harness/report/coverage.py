@@ -9,6 +9,7 @@ from sdpa_cases import Case
 from sdpa_cases.coverage.aims import AIMS, FACTORS, space
 from sdpa_cases.coverage.factors import row_of
 from sdpa_cases.coverage.space import ABSENT, Level, Row
+from sdpa_cases.kinds.dense import DenseProblem
 from sdpa_harness.report.grouping import short_reason
 from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.results.records import EXECUTED, Run, case_of
@@ -50,7 +51,7 @@ def coverage_of_run(run: Run) -> list[Coverage]:
 
     for result in (each for each in run.results if each.guard is None):
         case = case_of(result.case)
-        if case.problem.invalid == case.problem.model == "none" and not case.problem.requests:
+        if type(case.problem) is DenseProblem and case.problem.invalid == "none":
             coverage = found.setdefault(result.backend, Coverage(result.backend))
             if result.status not in EXECUTED:
                 coverage.declined.append(shared_row(result.case))

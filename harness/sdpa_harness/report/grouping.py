@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sdpa_cases.case import AXES
-from sdpa_cases.problem import SIZES
+from sdpa_cases.axes import DEFAULTS, SIZES
 from sdpa_cases.traits import TRAITS
 from sdpa_harness.results.records import Result, case_of
 
@@ -50,7 +49,7 @@ def group_results(
         own = [result for result in group if (result.backend, result.guard) == (backend, guard)] or group
         who = " and ".join(dict.fromkeys([backend, *(result.backend for result in group)]))
         who += f" with {guard}" if guard else ""
-        traits = _telling_traits(own, passing.get((backend, guard), []))
+        traits = _distinguishing_traits(own, passing.get((backend, guard), []))
         groups.append(Group(f"{', '.join([who, *traits])}: {text}", len(group), min(own, key=size)))
     return sorted(groups, key=lambda group: (-group.count, group.title))
 
@@ -66,7 +65,7 @@ def short_reason(result: Result) -> str:
     return re.split(r"[.,] (?:Got|but got)|\. ", result.reason or "")[0][:150]
 
 
-def _telling_traits(group: Sequence[Result], passing: Sequence[Result]) -> list[str]:
+def _distinguishing_traits(group: Sequence[Result], passing: Sequence[Result]) -> list[str]:
     """The few traits that all of the group has, chosen one by one to rule out the most passing checks."""
     shared = _traits(group[0].case)
     for result in group:
@@ -92,8 +91,8 @@ def _traits(case_id: str) -> frozenset[str]:
     named: dict[str, Any] = {
         axis: value
         for axis, value in case.axes().items()
-        if value != AXES[axis]
-        and axis not in (*SIZES, "dtype", "causal", "grads", "seed", "after", "pattern", "data", "requests")
+        if axis not in (*SIZES, "dtype", "causal", "grads", "seed", "after", "pattern", "data", "requests")
+        and value != DEFAULTS[axis]
         and not axis.endswith("_overlap")
     }
     flags = {

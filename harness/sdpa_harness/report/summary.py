@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from sdpa_harness.backends import BUILT_IN
 from sdpa_harness.report import coverage
 from sdpa_harness.report.changes import change_sections
 from sdpa_harness.report.examples import checks, failure_label, failure_lines, grouped_items
@@ -114,7 +113,7 @@ def _backends(run: Run) -> Section:
             [backend, *(f"{counts[name]:,}" for name in counted), f"{max(ratios):.2f}" if ratios else "-", kernels]
         )
     missing: dict[str, list[str]] = {}
-    only_own_kernels = rows and not any(backend in BUILT_IN for backend, *_ in rows)
+    only_own_kernels = rows and all(":" in backend for backend, *_ in rows)
     for backend, reason in () if only_own_kernels else run.header.unavailable.items():
         missing.setdefault(reason, []).append(backend)
     notes = [Item(f"unavailable: {', '.join(names)} ({reason})") for reason, names in missing.items()]

@@ -6,14 +6,22 @@ import re
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
-from sdpa_cases.case import AXES
+from sdpa_cases.axes import AXES
 from sdpa_harness.report.examples import failure_label, failure_lines
 from sdpa_harness.report.sections import printable
 from sdpa_harness.report.summary import Review
 from sdpa_harness.results.records import CheckKey, case_of
 
 _FIELDS = ("case", "backend", "guard", "status", "known", "kernel", "ratio", "fingerprint", "reason", "rerun")
-_AXES = tuple(axis for axis in AXES if axis != "after")
+# Released columns keep their places, for scripts that count them. New axes follow in the order of their table.
+_RELEASED_COLUMNS = """
+    dtype batch heads kv_heads q_len kv_len head_dim v_dim rank broadcast huge values causal scale mask window mask_type
+    mask_shape mask_fill dropout invalid grads autograd q_repeats k_repeats v_repeats grad_out_repeats q_overlap
+    k_overlap v_overlap mask_overlap grad_out_overlap seed pattern data model replays softcap left right past offset
+    lengths and_causal mask_keys rotary rotary_dim position_ids merged_heads scores softmax opset prescaled requests
+    prefix block shuffled fused flattened pad_tokens unused host_excess q_layout k_layout v_layout mask_layout
+    grad_out_layout"""
+_AXES = tuple(dict.fromkeys([*_RELEASED_COLUMNS.split(), *AXES]))
 
 
 def changes_by_check(review: Review) -> dict[CheckKey, list[str]]:

@@ -5,13 +5,13 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from sdpa_harness.errors import UsageError
-from sdpa_harness.results.causes import cause
+from sdpa_harness.results.causes import cause, with_error
 from sdpa_harness.results.change import Change
 from sdpa_harness.results.files import json_line, read_header, read_jsonl, write_atomically
 from sdpa_harness.results.records import (
@@ -22,6 +22,7 @@ from sdpa_harness.results.records import (
     CheckKey,
     Environment,
     Finding,
+    Kind,
     ReferenceFingerprint,
     Result,
     Run,
@@ -91,11 +92,11 @@ class Entry(Struct, kw_only=True, omit_defaults=True, gc=False):
     def result(self, case: str) -> Result:
         """As much of the result as it keeps."""
         findings = [
-            Finding(kind, f"{kind} in {tensor}" if tensor else kind, tensor, known=self.known)
+            Finding(cast(Kind, kind), f"{kind} in {tensor}" if tensor else kind, tensor, known=self.known)
             for kind, tensor in self._findings()
             if not (kind == "exception" and self.errors)
         ]
-        findings += [Finding("exception", error, known=self.known) for error in self.errors]
+        findings += [with_error(Finding("exception", error, known=self.known)) for error in self.errors]
         return Result(
             case=case,
             backend=self.backend,

@@ -6,7 +6,7 @@ from sdpa_harness.results.records import Finding
 
 _KINDS = ("exception", "crash", "not_capturable", "process_state")
 _MAX_LENGTH = 160
-_ERROR = re.compile(r"(?P<context>.*?(?: raised| unusable[^:]*:) )(?P<error>\w.*)")
+_ERROR = re.compile(r".*?(?: raised| unusable[^:]*:) (?P<error>\w.*)")
 _DTYPE = r"\b(?:torch\.|c10::)?(?:b?float\d*|half|double(?! free)|bf16|fp(?:16|32|64))\b"
 _NO_CODE = "".join(f"(?<!{word})" for word in ("[Ee]rror ", "rrno ", "[Cc]ode[ =]", "[Cc]ode: ", "tatus[ =]"))
 # The same error quotes other paths, dtypes, generated names, addresses, sizes and shapes on another case.
@@ -28,15 +28,17 @@ def without_particulars(error: str) -> str:
     return error[:_MAX_LENGTH]
 
 
-def raised_error(finding: Finding) -> str | None:
-    """The exception behind a finding, from its type on, without particulars."""
-    parts = _ERROR.match(finding.message) if finding.kind in _KINDS else None
-    return without_particulars(parts["error"]) if parts else None
-
-
 def cause(finding: Finding) -> str | None:
     """Equal for two findings of the same error or crash. None for other kinds, and where a baseline kept no words."""
     if finding.kind not in _KINDS or finding.message == finding.kind:
         return None
-    parts = _ERROR.match(finding.message)
-    return without_particulars(parts["context"]) + without_particulars(parts["error"]) if parts else finding.message
+    if finding.error is None:
+        return finding.message
+    return without_particulars(finding.message.removesuffix(finding.error)) + without_particulars(finding.error)
+
+
+def with_error(finding: Finding) -> Finding:
+    """Baselines, and the runs of earlier releases, keep a finding's error only inside its message."""
+    if finding.error is None and finding.kind in _KINDS and (parts := _ERROR.match(finding.message)):
+        finding.error = parts["error"]
+    return finding

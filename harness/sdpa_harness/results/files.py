@@ -1,4 +1,4 @@
-"""Reading and writing the harness's files, with errors that name the file and the cause."""
+"""Interpretation and writing the harness's files, with errors that name the file and the cause."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator

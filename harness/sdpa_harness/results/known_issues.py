@@ -10,8 +10,8 @@ from msgspec import Meta, Struct
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from sdpa_cases.axis_values import axis_value
-from sdpa_cases.case import AXES
+from sdpa_cases.axes import AXES
+from sdpa_cases.axis_values import CASE_AXES, axis_value
 from sdpa_cases.errors import CaseError, require_choice
 from sdpa_cases.traits import TRAITS
 from sdpa_harness.errors import UsageError
@@ -121,9 +121,9 @@ class _File(Struct, forbid_unknown_fields=True):
 
 def _checked(name: str, condition: list[Any] | Bounds) -> list[Any] | Bounds:
     """A condition that no case can meet is a mistake, and would excuse nothing in silence."""
-    require_choice("axis", name, (*AXES, *TRAITS))
+    require_choice("axis", name, (*CASE_AXES, *TRAITS))
     if isinstance(condition, Bounds):
-        if name != "scale" and type(AXES.get(name)) not in (int, float):
+        if name not in AXES or AXES[name].type not in (int, float):
             raise CaseError(f"{name} takes a list of values, since it is no number")
         if condition.min > condition.max:
             raise CaseError(f"the min of {name} is above its max")

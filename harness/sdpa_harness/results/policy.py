@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from sdpa_cases.kinds.model import ModelProblem
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.baseline import Baseline
 from sdpa_harness.results.change import Change
@@ -124,7 +125,8 @@ class Policy:
 
 def _is_always_planned(key: CheckKey, guards: Collection[str]) -> bool:
     """Where these guards act depends on torch's choice of kernel, and in a model on its library."""
-    return key.guard in guards and "avoid-" not in (key.guard or "") and case_of(key.case).problem.model == "none"
+    in_a_model = isinstance(case_of(key.case).problem, ModelProblem)
+    return key.guard in guards and "avoid-" not in (key.guard or "") and not in_a_model
 
 
 def _why(run: Run, backend: str | None = None) -> str:

@@ -1,10 +1,11 @@
 """The records of a run, as they are stored."""
 
 import functools
+import math
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 from msgspec import Struct
 
@@ -21,20 +22,30 @@ FAILURES: tuple[Status, ...] = ("error", "fail", "timeout", "crash")
 EXECUTED: tuple[Status, ...] = ("pass", *FAILURES)
 
 GRADIENTS = ("dq", "dk", "dv", "dmask")
+_Kind = Literal[
+    "mismatch", "nonfinite", "bias", "noise", "lost_normalizer",
+    "type", "shape", "dtype", "device", "wrong_kernel", "traced_shape",
+    "input_changed", "out_of_bounds_write", "output_overwritten", "stale_memory", "not_repeatable",
+    "shared_state", "earlier_call", "hidden_keys", "nan_lost", "weights_sum", "dv_sum", "accepted_invalid",
+    "dropout_rate", "dropout_scale", "dropout_correlated", "dropout_frozen", "dropout_backward",
+    "unused_nan", "left_over", "buffer_moved", "not_capturable",
+    "exception", "crash", "timeout", "not_reproduced", "process_state", "outside_kernel",
+]  # fmt: skip
+if TYPE_CHECKING:
+    Kind = _Kind
+else:
+    Kind = str  # A file may hold kinds that another tool or a later release has written.
+FINDING_KINDS: tuple[Kind, ...] = get_args(_Kind)
 # One fault shows as any of these, by the luck of the values.
-WRONG_NUMBERS = ("mismatch", "nonfinite", "bias", "noise", "weights_sum", "dv_sum", "hidden_keys")
-FINDING_KINDS = (
-    *("mismatch", "nonfinite", "bias", "noise", "lost_normalizer"),
-    *("type", "shape", "dtype", "device", "wrong_kernel", "traced_shape"),
-    *("input_changed", "out_of_bounds_write", "output_overwritten", "stale_memory", "not_repeatable"),
-    *("shared_state", "earlier_call"),
-    *("hidden_keys", "nan_lost", "weights_sum", "dv_sum", "accepted_invalid"),
-    *("dropout_rate", "dropout_scale", "dropout_correlated", "dropout_frozen", "dropout_backward"),
-    *("unused_nan", "left_over", "buffer_moved", "not_capturable"),
-    *("exception", "crash", "timeout", "not_reproduced", "process_state", "outside_kernel"),
-)
+WRONG_NUMBERS: tuple[Kind, ...] = ("mismatch", "nonfinite", "bias", "noise", "weights_sum", "dv_sum", "hidden_keys")
+UNREPEATABLE: tuple[Kind, ...] = ("stale_memory", "not_repeatable")
 # These say when the other findings show, and are no fault themselves.
-CIRCUMSTANCES = ("earlier_call", "not_reproduced")
+CIRCUMSTANCES: tuple[Kind, ...] = ("earlier_call", "not_reproduced")
+
+
+def stored_figure(figure: float | None) -> float | None:
+    """JSON has no infinity, and more digits would be noise."""
+    return float(f"{figure:.4g}") if figure is not None and math.isfinite(figure) else None
 
 
 @functools.cache
@@ -57,7 +68,7 @@ class CheckKey(NamedTuple):
 class Finding(Struct, omit_defaults=True):
     """One thing that was wrong."""
 
-    kind: str
+    kind: Kind
     message: str
     tensor: str | None = None
     index: tuple[int, ...] | None = None
@@ -72,6 +83,13 @@ class Finding(Struct, omit_defaults=True):
     module: str | None = None
     call: str | None = None
     kernel: str | None = None
+    error: str | None = None  # The exception that was raised, with its type. The message ends in it.
+    signal: int | None = None  # The process died of this.
+    nan_in: tuple[str, tuple[int, ...]] | None = None  # This element of an input held the NaN that was lost.
+
+    @classmethod
+    def of_error(cls, kind: Kind, context: str, error: str) -> "Finding":
+        return cls(kind, context + error, error=error)
 
 
 def outside_a_kernel(what: str) -> Finding:
@@ -166,6 +184,11 @@ class Environment(Struct, kw_only=True):
     @property
     def is_stand_in(self) -> bool:
         return self.platform.endswith(f"-{STAND_IN}")
+
+
+def avoids_a_kernel(guard: str) -> bool:
+    """Whether the guard does nothing but steer torch's choice of kernel."""
+    return all(part.startswith("avoid-") and ":" not in part for part in guard.split("+"))
 
 
 def family_of(platform: str) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from sdpa_harness.results.causes import with_error
 from sdpa_harness.results.files import blaming, json_line, read_jsonl, write_atomically
 from sdpa_harness.results.records import CheckKey, Result, Run, RunHeader
 
@@ -28,6 +29,8 @@ def _interned_key(result: Result) -> list[CheckKey]:
     """A million results hold few distinct names."""
     result.case, result.backend = sys.intern(result.case), sys.intern(result.backend)
     result.guard, result.kernel = result.guard and sys.intern(result.guard), result.kernel and sys.intern(result.kernel)
+    for finding in result.findings:
+        with_error(finding)
     return [result.key]
 
 

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sdpa_cases import Case
+from sdpa_harness.checks.check import Check
 from sdpa_harness.results.causes import cause
-from sdpa_harness.results.records import WRONG_NUMBERS, Finding, Result
-from sdpa_harness.runner.messages import Check
+from sdpa_harness.results.records import UNREPEATABLE, WRONG_NUMBERS, Finding, Result
 from sdpa_harness.runner.worker import Worker
 
 # A fresh process costs seconds on a GPU. Once this many of a backend's failures have stood alone, the rest are trusted.
 MAX_NEEDLESS_RERUNS = 8
-_EXPLAINED = {"stale_memory", "not_repeatable"}
 
 
 class Confirmer:
@@ -22,7 +21,7 @@ class Confirmer:
     def confirm(self, worker: Worker, check: Check, failure: Result, history: Sequence[Case]) -> Result:
         """`history` is what the worker's process had run before the check."""
         case = check.case
-        if any(finding.kind in _EXPLAINED for finding in failure.findings):
+        if any(finding.kind in UNREPEATABLE for finding in failure.findings):
             return failure
         is_routine = failure.status != "crash" and not (case.after or failure.is_unjudged)
         if is_routine and self._needless[failure.backend] >= MAX_NEEDLESS_RERUNS:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from sdpa_cases import Case
-from sdpa_cases.tensors import call_options
+from sdpa_cases.kinds.model import ModelProblem
+from sdpa_cases.operands.tensors import call_options
 from sdpa_cases.traits import has_hidden_rows
 from sdpa_harness import guards
-from sdpa_harness.backends.torch_sdpa import default_kernel
+from sdpa_harness.backends.families.torch_sdpa import default_kernel
+from sdpa_harness.checks.model_runs import calls_in_model
 from sdpa_harness.guards.calls import Guard
-from sdpa_harness.runner.model_check import calls_in_model
 
 # Where a guard changes what the kernel gets. These work on values, or are slow on tensors without data.
 _ALTERS: dict[str, Callable[[Case], bool]] = {
@@ -29,13 +30,13 @@ def guarded_cases(names: Sequence[str], cases: Sequence[Case], device: torch.dev
     """A built-in guard runs where it would alter a call. A user's may change anything, so it runs on every case."""
 
     def is_altered(part: str, case: Case) -> bool:
-        if case.problem.requests or case.problem.is_replay:
+        if not case.problem.can_be_guarded:
             return False
         if case.problem.invalid != "none" or part == "reject-invalid":
             return case.problem.invalid != "none" and part == "reject-invalid"
         if part not in guards.BUILT_IN:
             return True
-        calls = [case] if case.problem.model == "none" else calls_in_model(case.problem)
+        calls = calls_in_model(case.problem) if isinstance(case.problem, ModelProblem) else [case]
         return any(_built_in_alters(part, call, device) for call in calls)
 
     found: dict[str, set[str]] = {name: set() for name in names}

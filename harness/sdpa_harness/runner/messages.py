@@ -1,141 +1,89 @@
-"""What the harness and its workers send each other."""
+"""The requests that a run sends to its workers, and their replies. `runner.handler` answers them."""
 
-import functools
-import importlib
-import io
-import os
-import sys
-import types
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Generic
 
-import cloudpickle
-
-from sdpa_cases import Case, captured
-from sdpa_harness.errors import UsageError, one_line
-from sdpa_harness.results.records import CheckKey, Code, Environment, ReferenceFingerprint, Result
-
-KERNEL_STARTED = "kernel started"
-KERNEL_RETURNED = "kernel returned"
+from sdpa_cases import Case
+from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.results.records import Code, Cost, Environment, ReferenceFingerprint, Result
+from sdpa_harness.workers.messages import Reply, Request
 
 
 @dataclass(frozen=True)
-class MoreTime:
-    """From here on, this check's calls may take `factor` times the timeout."""
-
-    factor: int
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, obj: object) -> Any:
-        # cloudpickle knows only plain modules, and some of torch's are subclasses.
-        if isinstance(obj, types.ModuleType) and sys.modules.get(obj.__name__) is obj:
-            return importlib.import_module, (obj.__name__,)
-        return super().reducer_override(obj)
+class Settings:
+    device: str | None
+    slot: int  # Workers take a machine's devices in turn, by this number.
+    threads: int
+    captures: list[Path]
 
 
 @dataclass(frozen=True)
-class Target:
-    """A backend or guard: a built-in name, `module:function`, or a callable that travels with its name."""
+class BackendFacts:
+    """What planning needs to know of a backend, since it cannot import one."""
 
-    name: str
-    pickled: bytes | None = field(default=None, repr=False)
-    module_files: tuple[tuple[str, str | None], ...] = ()  # pytest imports tests from places that are not on sys.path
-    origin: str = ""  # where a callable is defined, which is the same in every test that passes it
-
-    @classmethod
-    def of(cls, given: str | Callable[..., Any], place: str = "") -> "Target":
-        """`place` tells apart callables whose names do not, such as lambdas and partials."""
-        if isinstance(given, str):
-            return cls(given)
-        if not callable(given):
-            raise UsageError(f"expected a name or a callable, not {given!r}")
-        named: Any = given.func if isinstance(given, functools.partial) else given
-        module = getattr(named, "__module__", None) or "builtins"
-        name = f"{module}:{getattr(named, '__name__', type(named).__name__)}"
-        try:
-            _Pickler(pickled := io.BytesIO()).dump(given)
-        except Exception as error:
-            raise UsageError(
-                f"{name} cannot be sent to a worker process ({one_line(error)}); define it at the top of a module"
-            ) from None
-        packages = (module.rsplit(".", depth)[0] for depth in range(module.count(".") + 1))
-        files = tuple((package, getattr(sys.modules.get(package), "__file__", None)) for package in packages)
-        importable = getattr(sys.modules.get(module), name.partition(":")[2], None) is given
-        origin = f"{name}:{getattr(getattr(named, '__code__', None), 'co_firstlineno', '')}"
-        return cls(name if importable else f"{name}@{place}".removesuffix("@"), pickled.getvalue(), files, origin)
-
-
-@dataclass(frozen=True)
-class Check:
-    case: Case
-    backend: Target
-    guard: Target | None = None
-    measured: bool = False  # whether a task for the guard's cost follows it
-
-    @property
-    def key(self) -> CheckKey:
-        return CheckKey(self.case.id, self.backend.name, self.guard.name if self.guard else None)
-
-    @property
-    def id(self) -> str:
-        return "-".join(part for part in (self.backend.name, self.guard and self.guard.name, self.case.id) if part)
-
-    def result(self, **fields: Any) -> Result:
-        return Result(**self.key._asdict(), **fields)
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Run until a check goes wrong or a moment has passed. Its answer is the last result; the others are spooled."""
-
-    checks: Sequence[Check]
-
-
-@dataclass(frozen=True)
-class Task:
-    """Any other work for a worker: `module:function`, called with a check, the device, a `notify` and the rest."""
-
-    function: str
-    check: Check
-    arguments: tuple[Any, ...] = ()
-
-
-@dataclass(frozen=True)
-class LastAnswer:
-    """That of a task which has left its process unfit for more, so that it must be replaced."""
-
-    answer: Any
-
-
-@dataclass(frozen=True)
-class SurveyRequest:
-    backends: Sequence[Target]
-    guards: Sequence[Target] | None  # None for every built-in one
-    cases: Sequence[Case]
+    description: str
+    why_unavailable: str | None
+    suites: tuple[str, ...]
+    is_packed: bool
+    chooses_a_kernel: bool
+    takes_every_call: bool
+    conventions: str  # It departs from torch's conventions in these ways.
 
 
 @dataclass(frozen=True)
 class Survey:
     environment: Environment
-    unavailable: dict[str, str]  # backend: reason
-    conventions: dict[str, str]  # backend: how it departs from torch's
-    guarded_cases: dict[str, frozenset[str]]  # guard: ids of the cases to run it on
+    backends: dict[str, BackendFacts]
+    built_in_backends: list[str]
+    guarded_cases: dict[str, frozenset[str]]  # Each guard runs on the cases with these ids.
     reference: dict[str, ReferenceFingerprint]
-    devices: int  # that workers can spread over
+    devices: int
     code: Code
+
+    @property
+    def unavailable(self) -> dict[str, str]:
+        return {name: facts.why_unavailable for name, facts in self.backends.items() if facts.why_unavailable}
 
 
 @dataclass(frozen=True)
-class Context:
-    """What a worker takes over from the process that it works for."""
+class SurveyRequest(Request[Survey]):
+    settings: Settings
+    backends: Sequence[Target]
+    backends_of_suite: str | None  # The backends that run on this suite without being named are surveyed too.
+    guards: Sequence[Target] | None  # None stands for every built-in guard.
+    cases: Sequence[Case]
 
-    device: str | None
-    threads: int
-    slot: int
-    path: list[str] = field(default_factory=lambda: list(sys.path))
-    folder: str = field(default_factory=os.getcwd)
-    captures: list[Path] = field(default_factory=lambda: list(captured.opened))
-    environ: dict[str, str] = field(default_factory=lambda: dict(os.environ))
+
+@dataclass(frozen=True)
+class Batch(Request[Result]):
+    """Runs checks until one goes wrong or a moment has passed. The reply is the last result; the rest are spooled."""
+
+    settings: Settings
+    checks: Sequence[Check]
+
+
+@dataclass(frozen=True)
+class TaskReply(Generic[Reply]):
+    answer: Reply | None
+    spoilt_the_process: bool
+
+
+@dataclass(frozen=True)
+class Task(Request[TaskReply[Reply]]):
+    """Calls a function with the check's `Setup` and further arguments."""
+
+    settings: Settings
+    check: Check
+    function: Callable[..., Reply]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+
+
+@dataclass(frozen=True)
+class MeasureCost(Request[TaskReply[Cost]]):
+    """This task has its own request, since naming its function would import torch into every run's parent."""
+
+    settings: Settings
+    check: Check

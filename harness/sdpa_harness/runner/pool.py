@@ -1,17 +1,12 @@
-"""Spreads checks over workers."""
+"""Decides which checks run side by side, and which need the machine to themselves."""
 
 import itertools
-import queue
-import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import TypeVar
 
+from sdpa_harness.checks.check import Check
 from sdpa_harness.results.records import Result
-from sdpa_harness.runner.messages import Check
 from sdpa_harness.runner.worker import Worker
-
-Job = TypeVar("Job")
-Answer = TypeVar("Answer")
+from sdpa_harness.workers.pool import spread
 
 
 def by_problem(checks: Sequence[Check]) -> list[list[Check]]:
@@ -38,36 +33,3 @@ def run_checks(
         for worker in workers:
             worker.retire_process()
         yield from spread(iter([crowded_out]), workers[:1], run)
-
-
-def spread(
-    pending: Iterator[Job], workers: Sequence[Worker], work: Callable[[Worker, Job], Iterable[Answer]]
-) -> Generator[Answer, None, None]:
-    """Each worker takes the next job when it is free. Yields their answers as they arrive."""
-    arrivals: queue.SimpleQueue[Answer | Exception | None] = queue.SimpleQueue()
-
-    def drive(worker: Worker) -> None:
-        try:
-            for job in pending:
-                for answer in work(worker, job):
-                    arrivals.put(answer)
-            arrivals.put(None)
-        except Exception as error:
-            arrivals.put(error)
-
-    threads = [threading.Thread(target=drive, args=(worker,), daemon=True) for worker in workers]
-    for thread in threads:
-        thread.start()
-    try:
-        for _ in threads:
-            while (arrival := arrivals.get()) is not None:
-                if isinstance(arrival, Exception):
-                    raise arrival
-                yield arrival
-    except BaseException:
-        for worker in workers:
-            worker.interrupt()
-        raise
-    finally:
-        for thread in threads:
-            thread.join()

@@ -11,8 +11,7 @@ from sdpa_cases import Case, CaseError
 from sdpa_cases.suites import in_running_order, is_capture
 from sdpa_cases.suites.captures import from_capture
 from sdpa_cases.suites.regressions import find_case
-from sdpa_harness import backends
-from sdpa_harness.errors import UsageError, require_name
+from sdpa_harness.errors import UsageError
 from sdpa_harness.runner.worker import DEFAULT_TIMEOUT
 
 DEFAULT_SUITE = "smoke"
@@ -39,8 +38,6 @@ class Request:
             raise UsageError("give a suite or cases, not both")
         if self.values not in (None, "real", "generated") or (self.values and not self.capture):
             raise UsageError("values are real or generated, and need a capture as the suite")
-        for name in (*self.backends, *self.required):
-            require_name("backend", name, backends.BUILT_IN)
         if self.backends and (left_out := [name for name in self.required if name not in self.backends]):
             raise UsageError(f"{left_out[0]} is required, but the chosen backends are {', '.join(self.backends)}")
         if self.gate in ("none", ""):

@@ -1,21 +1,24 @@
 """The one path from a request to checks and their results, shared by the command line and pytest."""
 
 import os
-from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from sdpa_cases import Case
-from sdpa_harness import __version__, backends
+from sdpa_cases.kinds.model import ModelProblem
+from sdpa_cases.kinds.packed import PackedProblem
+from sdpa_harness import __version__
+from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.baseline import Baseline, find_baseline
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
 from sdpa_harness.results.policy import Policy
-from sdpa_harness.results.records import FAILURES, CheckKey, Environment, Result, RunHeader
+from sdpa_harness.results.records import FAILURES, CheckKey, Environment, Result, RunHeader, avoids_a_kernel
 from sdpa_harness.runner.confirm import Confirmer
-from sdpa_harness.runner.messages import Check, Survey, SurveyRequest, Target, Task
+from sdpa_harness.runner.messages import BackendFacts, Survey
 from sdpa_harness.runner.pool import by_problem, run_checks
-from sdpa_harness.runner.request import Request
+from sdpa_harness.runner.request import DEFAULT_SUITE, Request
 from sdpa_harness.runner.worker import DEFAULT_TIMEOUT, Worker
 
 MAX_THREADS = 4  # for each worker: more only slow small tensors down
@@ -32,10 +35,6 @@ class Plan:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _suits(backend: str, case: Case) -> bool:
-    return backend not in backends.BUILT_IN or bool(case.problem.requests) == (backend not in backends.TORCH)
 
 
 class Session:
@@ -55,7 +54,7 @@ class Session:
         `head_start`, a worker imports torch while the suite is built.
         """
         self.request = request
-        self._known_issues = load_known_issues(request.known_issues, backends.BUILT_IN)
+        self._known_issues = load_known_issues(request.known_issues)
         self._workers = [Worker(request.device, 1, request.timeout, first_slot)] if head_start else []
         try:
             self.cases = request.cases()
@@ -77,14 +76,26 @@ class Session:
         while self._workers:
             self._workers.pop().close()
 
-    def survey(self, targets: Iterable[Target], guards: Sequence[Target] | None = ()) -> Survey:
-        return self.workers()[0].survey(SurveyRequest(list(targets), guards, self.cases))
+    @cached_property
+    def _survey(self) -> Survey:
+        request = self.request
+        return self.workers()[0].survey(
+            list(map(Target, request.backends or request.required)),
+            of_suite=None if request.backends else request.suite or DEFAULT_SUITE,
+            guards=self._chosen_guards(),
+            cases=self.cases,
+        )
+
+    @property
+    def backends(self) -> dict[str, BackendFacts]:
+        return self._survey.backends
 
     @cached_property
     def plan(self) -> Plan:
-        request = self.request
-        names = list(dict.fromkeys(request.backends or [*backends.for_suite(request.suite), *request.required]))
-        survey = self.survey(map(Target, names), self._chosen_guards())
+        request, survey = self.request, self._survey
+        names = list(survey.backends)
+        if request.known_issues:  # Only now is it known which backends they may name.
+            load_known_issues(request.known_issues, survey.built_in_backends)
         self._refuse_missing(request.required, survey)
         if survey.unavailable.keys() >= set(names):
             self._refuse_missing(names, survey)
@@ -104,7 +115,7 @@ class Session:
             guards=list(survey.guarded_cases),
             required=list(request.required),
             unavailable=survey.unavailable,
-            conventions=survey.conventions,
+            conventions={name: facts.conventions for name, facts in survey.backends.items() if facts.conventions},
             shard=request.shard,
             reference=survey.reference,
             code=survey.code,
@@ -140,8 +151,8 @@ class Session:
     def _refuse_missing(self, needed: Sequence[str], survey: Survey) -> None:
         for name in needed:
             if reason := survey.unavailable.get(name):
-                unavailable = self.survey(map(Target, backends.TORCH)).unavailable
-                choices = ", ".join(other for other in backends.TORCH if other not in unavailable)
+                usual = self.workers()[0].survey(of_suite=DEFAULT_SUITE).backends
+                choices = ", ".join(other for other, facts in usual.items() if not facts.why_unavailable)
                 raise UsageError(f"the backend {name} is unavailable ({reason}); choose from {choices}")
 
     def _checks(self, names: list[str], survey: Survey) -> list[Check]:
@@ -150,7 +161,9 @@ class Session:
         for case in self.cases:
             guards = [guard for guard, case_ids in survey.guarded_cases.items() if case.id in case_ids]
             for name in names:
-                if name not in self.request.backends and self.request.suite == "decode" and not _suits(name, case):
+                facts = survey.backends[name]
+                comes_with_the_suite = name not in self.request.backends and self.request.suite in facts.suites
+                if comes_with_the_suite and facts.is_packed != isinstance(case.problem, PackedProblem):
                     continue
                 checks.append(Check(case, Target(name)))
                 checks += [
@@ -162,14 +175,14 @@ class Session:
 
     def _can_act(self, guard: str, backend: str) -> bool:
         """Avoiding a kernel means nothing where one is forced. A user's backend may ask torch, if the user says so."""
-        avoids = all(part.startswith("avoid-") and ":" not in part for part in guard.split("+"))
         named = guard in (*self.request.guards, self.request.gate)
-        return not avoids or backend == "default" or (named and backend not in backends.BUILT_IN)
+        may_ask_torch = named and backend not in self._survey.built_in_backends
+        return not avoids_a_kernel(guard) or self.backends[backend].chooses_a_kernel or may_ask_torch
 
     def _measured(self, guarded: Collection[str]) -> set[str]:
         """The cases on which a guard's cost is found: spread over the suite, and the same in every shard."""
         plain = [case for case in self.cases if case.id in guarded and not (case.problem.huge or case.problem.is_empty)]
-        real = self.request.capture or any(case.problem.model != "none" for case in plain)
+        real = self.request.capture or any(isinstance(case.problem, ModelProblem) for case in plain)
         return {case.id for case in plain[:: 1 + len(plain) // (MEASURED_REAL_CASES if real else MEASURED_CASES)]}
 
     def run_on(self, worker: Worker, checks: Sequence[Check]) -> Iterator[Result]:
@@ -179,7 +192,7 @@ class Session:
             if result.status not in ("pass", "fail"):
                 unanswered.add(check.key)
             elif check.measured and check.key.unguarded() not in unanswered:
-                result.cost = worker.perform(Task("sdpa_harness.runner.cost:of_check", check))
+                result.cost = worker.measure_cost(check)
             yield result
 
     def _settled(self, worker: Worker, check: Check, result: Result, history: Sequence[Case]) -> Result:

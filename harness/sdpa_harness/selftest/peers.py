@@ -2,17 +2,16 @@
 
 import functools
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from sdpa_cases import Case
 from sdpa_cases.problem import Problem
+from sdpa_harness.checks.calls import Caller, KernelRaised
+from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.setup import Setup, Timer
 from sdpa_harness.oracle.torch_math import math_outputs
-from sdpa_harness.runner.calls import Caller, KernelRaised
-from sdpa_harness.runner.loading import load_backend
-from sdpa_harness.runner.messages import Check, Target
 
 RULES = ("PyTorch", "flash-attention", "allclose(2e-2)")
 
@@ -22,14 +21,14 @@ _FLASH_FACTORS = {"out": 2, "dq": 3, "dk": 3, "dv": 3, "dmask": 3}
 _FLOOR = 1e-5
 
 
-def objections(check: Check, device: torch.device, notify: Callable[[str], None]) -> set[str]:
+def objections(setup: Setup) -> set[str]:
     """The rules that reject the check."""
-    caller = Caller(check.case, load_backend(check.backend), None, device, notify)
+    caller = Caller(setup)
     try:
         outputs, malformed = caller.well_formed(caller.answer())
     except KernelRaised:
         return set(RULES)
-    reference, limits = _yardsticks(check.case.problem, device)
+    reference, limits = _yardsticks(setup.case.problem, setup.device, setup.timer)
     rejected = set(RULES) if malformed else set()
     for name, found in outputs.items():
         found = found.cpu().double()
@@ -45,10 +44,12 @@ def _largest_error(found: Tensor, reference: Tensor) -> float:
 
 
 @functools.lru_cache(maxsize=1)
-def _yardsticks(problem: Problem, device: torch.device) -> tuple[dict[str, Tensor], dict[str, dict[str, float]]]:
+def _yardsticks(
+    problem: Problem, device: torch.device, timer: Timer
+) -> tuple[dict[str, Tensor], dict[str, dict[str, float]]]:
     """Both projects allow a multiple of a yardstick's error: MATH, or attention wholly in the inputs' dtype."""
     reference = {name: tensor.detach() for name, tensor in math_outputs(problem, torch.device("cpu")).items()}
-    by_math = Caller(Case(problem), load_backend(Target("math")), None, device, lambda _: None).answer().outputs
+    by_math = Caller(Setup.load(Check(Case(problem), Target("math")), device, timer)).answer().outputs
     in_dtype = _attention_in_dtype(problem, device)
     limits = {
         name: {

@@ -10,17 +10,17 @@ from pathlib import Path
 
 import msgspec
 
+from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.diagnose.diagnosis import Diagnosis, diagnose
 from sdpa_harness.report.sections import Section
 from sdpa_harness.report.summary import Summary
 from sdpa_harness.results.policy import Outcome
 from sdpa_harness.results.records import Result, case_of
-from sdpa_harness.runner.messages import Check, Target
-from sdpa_harness.runner.pool import spread
 from sdpa_harness.runner.session import Session
 from sdpa_harness.runner.worker import Worker
 from sdpa_harness.selftest.faults import FAULTS
 from sdpa_harness.selftest.planted import backend_name
+from sdpa_harness.workers.pool import spread
 
 LEAST_SHARE = 0.9
 TRIGGERS = msgspec.toml.decode(Path(__file__).with_name("triggers.toml").read_bytes(), type=dict[str, list[str]])

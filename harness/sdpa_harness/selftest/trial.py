@@ -11,11 +11,12 @@ import cloudpickle
 import torch
 
 from sdpa_cases import Case, suite
-from sdpa_cases.coverage import arrays
+from sdpa_cases.kinds.packed import PackedProblem
+from sdpa_cases.suites.top_up import pr_sweeps
 from sdpa_harness.backends.support import supports
+from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.results.known_issues import mark_known
 from sdpa_harness.results.records import EXECUTED, FAILURES, Result
-from sdpa_harness.runner.messages import Check, Target, Task
 from sdpa_harness.runner.pool import run_checks
 from sdpa_harness.runner.session import Session
 from sdpa_harness.runner.worker import Worker
@@ -79,12 +80,12 @@ class Trial:
         counts = Counter(axis for problem in problems for axis in vars(problem).items())
         problems.sort(key=lambda problem: -sum(1 / counts[axis] for axis in vars(problem).items()))
         rank = {problem: position for position, problem in enumerate(problems)}
-        smoke, in_arrays = set(suite("smoke")), set(arrays.PAIRS.cases())
+        smoke, swept = set(suite("smoke")), set(pr_sweeps())
         self._subset = set() if quick else set(peer_subset())
         fused = [target for name, target in zip(VARIANTS, self._correct, strict=True) if name not in LIKE_UNFUSED]
         beyond_smoke = [] if quick else [*fused, self._zeros]
         checks, dense = [], [target for target, name in self._faults.items() if name in DENSE_FAULTS]
-        for case in sorted(cases, key=lambda case: (case not in smoke, case in in_arrays, rank[case.problem])):
+        for case in sorted(cases, key=lambda case: (case not in smoke, case not in swept, rank[case.problem])):
             targets = [*self._correct, self._zeros] if case in smoke else beyond_smoke
             checks += [Check(case, target) for target in (*targets, *dense)]
         return checks + self._plan_decode(quick=quick)
@@ -94,7 +95,8 @@ class Trial:
         faults = [target for target, name in self._faults.items() if name not in DENSE_FAULTS]
         # Replays first, or the faults that only they show would run on all other cases.
         cases = sorted(
-            (case for case in suite("decode") if case.problem.requests), key=lambda case: not case.problem.is_replay
+            (case for case in suite("decode") if isinstance(case.problem, PackedProblem)),
+            key=lambda case: not case.problem.is_replay,
         )
         return [
             Check(case, target)
@@ -166,5 +168,5 @@ class Trial:
 
 
 def _peer_objections(worker: Worker, check: Check) -> set[str]:
-    objections: set[str] | None = worker.perform(Task("sdpa_harness.selftest.peers:objections", check))
+    objections = worker.perform(check, peers.objections)
     return set(peers.RULES) if objections is None else objections

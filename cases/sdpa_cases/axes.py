@@ -1,0 +1,203 @@
+"""The table of axes: every way in which one case can differ from another.
+
+Case ids, validation, suite files, `--where`, known issues, CSV columns and the shrinker all follow from this table.
+docs/cases.md describes each axis. An id lists its axes in the order of the table, so existing rows must not move.
+"""
+
+import enum
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from sdpa_cases.errors import CaseError, as_flag
+
+TENSORS = ("q", "k", "v", "mask", "grad_out")
+DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+_DTYPE_ALIASES = {**{long: short for short, long in DTYPES.items()}, "half": "fp16", "double": "fp64"}
+_VALUES = (
+    *("normal", "large", "negative", "overflow", "negative_overflow", "wide", "offset"),
+    *("pick", "pair", "count", "constant"),
+)
+_MASKS = (
+    *("none", "all", "holes", "dead_rows", "padding", "left_padding", "window", "lower"),
+    *("lower_right", "padded_lower", "late", "one_dead_row"),
+)
+_CAPTURED = ("captured", "captured_bias")
+_SIMPLE_MASKS = ("padding", "left_padding", "lower", "holes", "one_dead_row", "dead_rows", "late")
+_SIMPLE_LAYOUTS = ("bshd", "padded", "cache", "stride2", "misaligned")
+_BROADCASTS = ("none", "kv_batch", "kv_heads", "kv_both", "q_batch", "q_heads")
+_INVALID_CALLS = ("none", "long_v", "short_v", "no_kv_heads", "long_mask", "short_mask", "causal_mask")
+_MODELS = ("none", "modernbert", "llama", "llama_decode", "llama_static", "gpt2", "t5", "whisper", "unet", "dit")
+
+
+class Simplify(enum.IntEnum):
+    """When the shrinker tries to simplify an axis."""
+
+    NEVER = 0  # It is a size, which is bisected, or it follows from other axes.
+    FIRST = 1  # It makes every experiment dearer.
+    NEXT = 2
+    LAST = 3  # It describes something that an earlier step may have removed.
+
+
+def dtype_name(given: Any) -> Any:
+    """Returns our name for a torch dtype, or for a name such as FP32 or float16. Anything else comes back as it is."""
+    name = str(given).lower().removeprefix("torch.")
+    return name if name in DTYPES else _DTYPE_ALIASES.get(name, given)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One row of the table. An axis has the type of its default, unless that is None."""
+
+    default: Any
+    prefix: str  # An id holds this, followed by the value unless that is the default or a flag.
+    choices: Collection[Any] = ()
+    from_capture: Collection[str] = ()  # These are further choices, which no generator may make.
+    letters: str = ""  # The value is some of these letters, in this order.
+    least: int = 0
+    simplify: Simplify = Simplify.FIRST
+    simpler: tuple[Any, ...] = ()  # The shrinker tries the default, and then these.
+    is_feature: bool = False  # SDPA lacks it, so a backend must declare it.
+    phrase: str = ""  # A failure that depends on it "needs" this.
+
+    @property
+    def type(self) -> type:
+        return float if self.default is None else type(self.default)
+
+    def checked(self, name: str, value: Any) -> Any:
+        """Returns the value in its one spelling, so that equal cases have equal ids."""
+        if self.choices:
+            value = dtype_name(value) if "fp32" in self.choices and value not in self.choices else value
+            if not isinstance(value, self.type) or value not in (*self.choices, *self.from_capture):
+                raise CaseError(f"unknown {name} {value!r}; choose from {', '.join(map(str, self.choices))}")
+        elif self.type is bool:
+            return as_flag(name, value)
+        elif self.type is int:
+            power = 31 if self.is_feature else 63
+            if type(value) is not int or not self.least <= value < 2**power:
+                raise CaseError(f"{name} must be a whole number from {self.least} to 2^{power}, not {value!r}")
+        elif self.type is float:
+            return value + 0.0
+        elif self.letters and not (isinstance(value, str) and re.fullmatch("?".join(self.letters) + "?", value)):
+            raise CaseError(f"unknown {name} {value!r}; choose letters from {self.letters}, in that order")
+        return value
+
+
+class SameAsAnother(int):
+    """The default of a size that follows another size unless it is given."""
+
+
+def axis(default: Any, prefix: str, choices: Collection[Any] = (), **more: Any) -> Any:
+    row = Axis(int(default) if isinstance(default, SameAsAnother) else default, prefix, choices, **more)
+    return field(default=default, metadata={"axis": row})
+
+
+def size(default: int, prefix: str, least: int) -> Any:
+    return axis(default, prefix, least=least, simplify=Simplify.NEVER)
+
+
+def feature(default: Any, prefix: str, choices: Collection[str] = (), **more: Any) -> Any:
+    return axis(default, prefix, choices, is_feature=True, **more)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenseAxes:
+    """The axes of one call on dense tensors, which every kind of problem has."""
+
+    dtype: str = axis("fp32", "", tuple(DTYPES), simplify=Simplify.LAST)
+    batch: int = size(2, "b", least=0)
+    heads: int = size(3, "h", least=1)
+    kv_heads: int = size(0, "hkv", least=1)  # 0 stands for `heads`.
+    q_len: int = size(17, "lq", least=0)
+    kv_len: int = size(SameAsAnother(), "lk", least=0)  # It follows `q_len`, and 0 is a length too.
+    head_dim: int = size(16, "d", least=1)
+    v_dim: int = size(0, "dv", least=1)  # 0 stands for `head_dim`.
+    rank: int = axis(4, "rank", (2, 3, 4, 5), simplify=Simplify.NEXT)
+    broadcast: str = axis("none", "broadcast:", _BROADCASTS, simplify=Simplify.NEXT)
+    huge: bool = axis(False, "huge")
+    values: str = axis("normal", "values:", _VALUES, simplify=Simplify.NEVER)
+    causal: bool = axis(False, "causal", simplify=Simplify.NEXT)
+    scale: float | None = axis(None, "scale:", simplify=Simplify.NEXT, simpler=(0.5, -0.5))
+    mask: str = axis("none", "mask:", _MASKS, from_capture=_CAPTURED, simplify=Simplify.NEXT, simpler=_SIMPLE_MASKS)
+    pattern: str = axis("", "pattern:", simplify=Simplify.NEVER)
+    window: int = size(0, "window", least=0)
+    mask_type: str = axis(
+        "bool", "mtype:", ("bool", "additive", "fp32", "causal_bias"), simplify=Simplify.LAST, simpler=("additive",)
+    )
+    mask_shape: str = axis("bhqk", "mshape:", simplify=Simplify.LAST)
+    mask_fill: str = axis("-inf", "fill:", ("-inf", "min", "-1e9", "-1e4"), simplify=Simplify.LAST)
+    and_causal: bool = feature(False, "andcausal")
+    mask_keys: int = feature(0, "mkeys", phrase="a short mask")
+    softcap: float = feature(0.0, "softcap:", phrase="a softcap")
+    left: int = feature(-1, "left", least=-1, phrase="a window to the left")
+    right: int = feature(-1, "right", least=-1, phrase="a window to the right")
+    past: int = feature(0, "past", phrase="a past")
+    offset: str = feature("", "offset:", phrase="a causal offset")
+    lengths: str = feature("none", "lengths:", ("none", "ragged", "empty"), phrase="key lengths")
+    rotary: str = feature("none", "rotary:", ("none", "half", "interleaved"), phrase="rotary embedding")
+    rotary_dim: int = feature(0, "rdim", phrase="a partial rotation")
+    position_ids: bool = feature(False, "positions")
+    merged_heads: bool = feature(False, "mergedheads")
+    scores: str = feature("none", "scores:", ("none", "raw", "capped", "masked", "weights"))
+    softmax: str = feature("none", "softmax:", ("none", *DTYPES))
+    opset: int = feature(0, "opset")
+    prescaled: bool = feature(False, "prescaled")
+    replays: int = axis(0, "replays", simpler=(2,))
+    dropout: float = axis(0.0, "dropout:")
+    invalid: str = axis("none", "invalid:", _INVALID_CALLS)
+    grads: str = axis("", "grad:", letters="qkvm", simpler=("v", "q", "k", "m", "qkv"))
+    autograd: str = axis("plain", "autograd:", ("plain", "save_on_cpu", "func"))
+    q_repeats: str = axis("", "qrep:", letters="bhld", simplify=Simplify.LAST)
+    k_repeats: str = axis("", "krep:", letters="bhld", simplify=Simplify.LAST)
+    v_repeats: str = axis("", "vrep:", letters="bhld", simplify=Simplify.LAST)
+    grad_out_repeats: str = axis("", "dorep:", letters="bhld", simplify=Simplify.LAST)
+    q_overlap: str = axis("", "qover:", simplify=Simplify.LAST)
+    k_overlap: str = axis("", "kover:", simplify=Simplify.LAST)
+    v_overlap: str = axis("", "vover:", simplify=Simplify.LAST)
+    mask_overlap: str = axis("", "mover:", simplify=Simplify.LAST)
+    grad_out_overlap: str = axis("", "doover:", simplify=Simplify.LAST)
+    seed: int = axis(0, "seed", simplify=Simplify.LAST)
+    data: str = axis("", "data:")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedAxes:
+    """A serving engine's requests, and how they are handed over. Only the first two axes change any value."""
+
+    requests: str = feature("", "requests:", simplify=Simplify.NEVER)
+    prefix: int = feature(0, "prefix", phrase="a shared prefix")
+    block: int = feature(0, "block", phrase="a paged cache")
+    shuffled: bool = feature(False, "shuffled", phrase="a shuffled block table")
+    fused: bool = feature(False, "fused", phrase="slices of fused tensors")
+    flattened: bool = feature(False, "flattened", phrase="flattened requests")
+    pad_tokens: int = feature(0, "pad", phrase="padding tokens")
+    unused: str = feature("junk", "unused:", ("junk", "nan"), phrase="NaN in unused slots")
+    host_excess: int = feature(0, "host", phrase="host lengths above the device's")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelAxes:
+    model: str = axis("none", "model:", _MODELS, simplify=Simplify.NEVER)
+
+
+def _rows(section: Any) -> list[tuple[str, Axis]]:
+    return [(each.name, each.metadata["axis"]) for each in fields(section)]
+
+
+def _table() -> dict[str, Axis]:
+    """In an id, the model follows the dtype, the requests follow the other features, and the layouts come last."""
+    rows = _rows(DenseAxes)
+    after_features = [name for name, _ in rows].index("replays")
+    rows[after_features:after_features] = _rows(PackedAxes)
+    rows[1:1] = _rows(ModelAxes)
+    for tensor, prefix in zip(TENSORS, ("q:", "k:", "v:", "m:", "do:"), strict=True):
+        rows.append((f"{tensor}_layout", Axis("contiguous", prefix, simplify=Simplify.NEXT, simpler=_SIMPLE_LAYOUTS)))
+    return dict(rows)
+
+
+AXES = _table()
+SIZES = ("batch", "heads", "kv_heads", "q_len", "kv_len", "head_dim", "v_dim")
+DEFAULTS = {name: row.default for name, row in AXES.items()}
+NAMED_AXES = {name: tuple(row.choices) for name, row in AXES.items() if row.choices and row.type is str}
+MASK_DEFAULTS = {name: DEFAULTS[name] for name in ("mask_type", "mask_shape", "mask_fill")}

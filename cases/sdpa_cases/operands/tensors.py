@@ -1,0 +1,116 @@
+"""A case's tensors, laid out on a device."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from sdpa_cases.operands.huge_values import RowTable
+from sdpa_cases.operands.placement import Placement
+from sdpa_cases.operands.values import torch_dtype, values
+from sdpa_cases.problem import Problem
+
+MARGIN = 1024  # elements on each side of a buffer's contents; a power of two keeps the allocator's alignment
+
+# How each invalid call is cut from a valid one.
+CUTS: dict[str, dict[str, Callable[..., Any]]] = {
+    "long_v": {"k": lambda tensor: tensor[..., :-1, :]},
+    "short_v": {"v": lambda tensor: tensor[..., :-1, :]},
+    "no_kv_heads": {"k": lambda tensor: tensor[:, :0]},
+    "long_mask": dict.fromkeys("kv", lambda tensor: tensor[..., :-1, :]),
+    "short_mask": {"mask": lambda tensor: tensor[..., :-1]},
+}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """One call: `F.scaled_dot_product_attention(inputs.q, inputs.k, inputs.v, **inputs.options)`."""
+
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    options: dict[str, Any]  # only those that differ from SDPA's defaults
+    grad_out: torch.Tensor | None
+    leaves: dict[str, torch.Tensor]  # what each gradient is taken of: dq, dk, dv, dmask
+    buffers: dict[str, torch.Tensor]  # the memory behind the tensors, gaps and margins included
+    views: dict[str, torch.Tensor]  # the same tensors at rank 4, outside autograd
+
+
+def poisoned_buffer(extent: int, dtype: torch.dtype, device: str | torch.device) -> torch.Tensor:
+    """A stray read finds NaN here. A bool cannot hold that, so there it finds keys that should be hidden."""
+    size = extent + -extent % 8 + 2 * MARGIN  # Whole words compare quickly.
+    return torch.full((size,), True if dtype == torch.bool else torch.nan, dtype=dtype, device=device)
+
+
+def filled_buffers(
+    problem: Problem, placements: Mapping[str, Placement], device: str | torch.device
+) -> dict[str, torch.Tensor]:
+    buffers: dict[str, torch.Tensor] = {}
+    for tensor, placement in placements.items():
+        name, dtype = placement.shared or tensor, torch_dtype(problem.mask_dtype if tensor == "mask" else problem.dtype)
+        if name not in buffers:
+            extent = max(each.extent for other, each in placements.items() if (each.shared or other) == name)
+            buffers[name] = poisoned_buffer(extent, dtype, device)
+        write(problem, tensor, _view(buffers[name], placement))
+    return buffers
+
+
+def inputs_in(buffers: dict[str, torch.Tensor], problem: Problem, placements: Mapping[str, Placement]) -> Inputs:
+    views, passed = {}, {}
+    for tensor, placement in placements.items():
+        buffer = buffers[placement.shared or tensor]
+        view = views[tensor] = _view(buffer, placement)
+        passed[tensor] = (
+            view.detach() if problem.rank == 4 else _view(buffer, placement.reshaped(problem.at_rank(placement.shape)))
+        )
+    leaves = {name: passed[tensor] for name, tensor in problem.gradients.items()}
+    if "dmask" in leaves and placements["mask"].shape != problem.shape("mask"):
+        # A learned bias is a leaf before it is expanded.
+        own_shape = problem.at_rank(problem.shape("mask"))
+        leaves["dmask"] = passed["mask"][tuple(map(slice, own_shape))].detach().requires_grad_()
+        passed["mask"] = leaves["dmask"].expand(passed["mask"].shape)
+    for leaf in leaves.values():
+        leaf.requires_grad_()
+    for tensor, cut in CUTS.get(problem.invalid, {}).items():
+        passed[tensor] = cut(passed[tensor])
+    options = call_options(problem, _causal_bias(problem) if problem.mask_type == "causal_bias" else passed.get("mask"))
+    return Inputs(passed["q"], passed["k"], passed["v"], options, passed.get("grad_out"), leaves, buffers, views)
+
+
+def _causal_bias(problem: Problem) -> torch.Tensor:
+    from torch.nn.attention import bias  # it imports Dynamo, which takes seconds
+
+    make = bias.causal_lower_right if problem.mask == "lower_right" else bias.causal_upper_left
+    return make(problem.q_len, problem.kv_len)
+
+
+def stored_once(view: torch.Tensor) -> torch.Tensor:
+    """The view with its stride-0 dims cut to 1, which can be written to."""
+    return view[_first_of_repeats(view)] if 0 in view.stride() else view
+
+
+def _first_of_repeats(view: torch.Tensor) -> tuple[slice, ...]:
+    return tuple(slice(0, 1) if stride == 0 else slice(None) for stride in view.stride())
+
+
+def call_options(problem: Problem, mask: object) -> dict[str, Any]:
+    options = {
+        "attn_mask": mask,
+        "dropout_p": problem.dropout or None,
+        "is_causal": problem.is_causal or problem.invalid == "causal_mask" or None,
+        "scale": problem.scale,
+        "enable_gqa": problem.kv_heads != problem.heads or problem.invalid == "no_kv_heads" or None,
+    }
+    return {name: option for name, option in options.items() if option is not None}
+
+
+def _view(buffer: torch.Tensor, placement: Placement) -> torch.Tensor:
+    return buffer.as_strided(placement.shape, placement.strides, MARGIN + placement.offset).detach()
+
+
+def write(problem: Problem, tensor: str, view: torch.Tensor) -> None:
+    if problem.huge:
+        RowTable(problem, tensor, view.device).fill(stored_once(view))
+    else:
+        stored_once(view).copy_(values(problem)[tensor][_first_of_repeats(view)])

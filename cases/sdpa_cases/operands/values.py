@@ -1,0 +1,69 @@
+"""The values of a problem's tensors. They depend on the problem alone."""
+
+import functools
+from typing import Any
+
+import torch
+
+from sdpa_cases import captured
+from sdpa_cases.axes import DTYPES
+from sdpa_cases.operands import distributions, features, masks, noise
+from sdpa_cases.operands.overlap import first_at_address
+from sdpa_cases.problem import Problem
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, DTYPES.get(name, name))
+    return dtype
+
+
+@functools.lru_cache(maxsize=1)  # the checks of one problem follow each other
+def values(problem: Problem) -> dict[str, torch.Tensor]:
+    """On the CPU, in the problem's shapes and dtypes. Callers share them, so they must not write to them."""
+    if problem.data:
+        return captured.tensors(problem)
+    return {tensor: _tied(problem, tensor, drawn(problem, tensor)) for tensor in problem.tensors}
+
+
+def drawn(problem: Problem, tensor: str) -> torch.Tensor:
+    if 0 in (shape := problem.shape(tensor)):
+        return torch.empty(shape, dtype=torch_dtype(problem.mask_dtype if tensor == "mask" else problem.dtype))
+    if tensor == "mask":
+        return _mask(problem)
+    return _rounded(distributions.draw(problem, tensor), problem.dtype).expand(shape)
+
+
+def rotation_tensors(problem: Problem) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The tables of cosines and sines, and each token's row in them."""
+    table = features.rotation(problem)
+    return _rounded(table.cos, problem.dtype), _rounded(table.sin, problem.dtype), torch.from_numpy(table.positions)
+
+
+def feature_keywords(problem: Problem) -> dict[str, Any]:
+    """As adapters take them."""
+    return features.keywords(problem) | ({"rotation": rotation_tensors(problem)} if problem.rotary != "none" else {})
+
+
+def _tied(problem: Problem, tensor: str, content: torch.Tensor) -> torch.Tensor:
+    if (shared := problem.shared_keys) and tensor in ("k", "v"):
+        content = content.clone()
+        content[1:, :, :shared] = content[:1, :, :shared]
+    if not problem.overlap(tensor):
+        return content
+    distinct = content[tuple(map(slice, problem.distinct_shape(tensor)))]
+    return distinct.flatten()[torch.from_numpy(first_at_address(problem, tensor))].expand(content.shape)
+
+
+def _mask(problem: Problem) -> torch.Tensor:
+    visible = torch.from_numpy(masks.visible_keys(problem))
+    if problem.mask_dtype == "bool":
+        return visible
+    bias = _rounded(masks.visible_bias(problem), problem.mask_dtype)
+    fill = torch.finfo(bias.dtype).min if problem.mask_fill == "min" else float(problem.mask_fill)
+    return bias.masked_fill(~visible, fill)
+
+
+def _rounded(array: noise.Floats, dtype: str) -> torch.Tensor:
+    exact = torch.from_numpy(array)
+    # Through float32 on purpose: whether a direct conversion rounds once or twice depends on the build.
+    return exact if dtype == "fp64" else exact.float().to(torch_dtype(dtype))

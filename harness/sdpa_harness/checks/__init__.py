@@ -1,0 +1,1 @@
+"""One check, from its case to its result. Nothing here knows of processes."""

@@ -1,0 +1,159 @@
+"""Calls a backend on one case's tensors, as often as the invariants need."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sdpa_cases import Case
+from sdpa_cases.operands.tensors import filled_buffers, inputs_in
+from sdpa_cases.operands.values import torch_dtype
+from sdpa_cases.problem import Problem, Shape
+from sdpa_harness.backends import process_state
+from sdpa_harness.backends.base import Answer, Declined
+from sdpa_harness.checks.setup import Setup
+from sdpa_harness.devices import device_fault, raise_pending_errors
+from sdpa_harness.errors import storable
+from sdpa_harness.oracle.compare import as_plain_tensor, check_form
+from sdpa_harness.oracle.subject import Subject
+from sdpa_harness.results.records import Finding
+
+
+class KernelRaised(Exception):
+    """Wraps what a kernel raised, so that it cannot be taken for a fault of the harness."""
+
+    def __init__(self, error: BaseException, answer: Answer) -> None:
+        self.error, self.answer = error, answer
+
+    def ends_the_process(self, device: torch.device) -> bool:
+        return isinstance(self.error, ProcessSpoilt) or bool(device_fault(device))
+
+
+class ProcessSpoilt(Exception):
+    """A kernel has changed state that all later calls depend on."""
+
+
+class Malformed(Exception):
+    """A later call gave an output of the wrong type, shape, dtype or device."""
+
+    def __init__(self, finding: Finding) -> None:
+        self.finding = finding
+
+
+@contextlib.contextmanager
+def as_kernel(answer: Answer, setup: Setup) -> Iterator[None]:
+    """The time inside counts toward the timeout, and what is raised there is the kernel's doing."""
+    before, error = process_state.read(), None
+    setup.timer.start_call()
+    try:
+        yield
+    except Declined as refusal:
+        answer.declined = storable(str(refusal))
+    except BaseException as raised:  # sys.exit() in a kernel is its fault too
+        error = raised
+    try:
+        raise_pending_errors(setup.device)
+    except Exception as pending:
+        error = error or pending
+    setup.timer.end_call()
+    if changes := process_state.changes_since(before):
+        raise KernelRaised(ProcessSpoilt(f"the call {' and '.join(changes)}"), answer) from None
+    if error:
+        raise KernelRaised(error, answer) from None
+
+
+@contextlib.contextmanager
+def ignoring_exceptions(device: torch.device) -> Iterator[None]:
+    """For a call on which a kernel may raise. What would spoil later calls is never ignored."""
+    try:
+        yield
+    except KernelRaised as raised:
+        if raised.ends_the_process(device):
+            raise
+
+
+@functools.lru_cache(maxsize=1)  # the checks of one case follow each other
+def _originals(case: Case, device: torch.device) -> dict[str, Tensor]:
+    return filled_buffers(case.problem, case.placements(), device)
+
+
+class _Form(NamedTuple):
+    passed: torch.Size
+    shape: Shape  # at rank 4
+    dtype: torch.dtype
+
+
+@functools.lru_cache(maxsize=1)
+def _forms(problem: Problem) -> dict[str, _Form]:
+    return {
+        name: _Form(
+            torch.Size(problem.at_rank(problem.shape(like))),
+            problem.shape(like),
+            torch_dtype(problem.mask_dtype if like == "mask" else problem.dtype),
+        )
+        for name, like in {"out": "grad_out", **problem.gradients, **problem.side_outputs}.items()
+    }
+
+
+class Caller:
+    def __init__(self, setup: Setup) -> None:
+        case, device = setup.case, setup.device
+        self.problem, self._placements = case.problem, case.placements()
+        self.originals = {} if case.problem.huge else _originals(case, device)  # which no kernel ever gets
+        copies = {name: buffer.clone() for name, buffer in self.originals.items()}
+        self.inputs = inputs_in(copies, case.problem, self._placements) if copies else case.inputs(device)
+        self._setup, self.conventions = setup, setup.conventions(self.problem)
+        self._forward_inputs = replace(self.inputs, grad_out=None)
+        self._tensor_device = self.inputs.q.device  # with its index
+        self._kernel: str | None = None  # that the last call reached
+
+    def answer(
+        self, into: Answer | None = None, *, backward: bool = True, reseed: bool = True, interleave: bool = False
+    ) -> Answer:
+        answer, setup = into or Answer(), self._setup
+        inputs = self.inputs if backward else self._forward_inputs
+        if reseed and self.problem.dropout:
+            # torch.manual_seed formats a stack trace for each accelerator that is not in use.
+            (torch.default_generator if setup.device.type == "cpu" else torch).manual_seed(self.problem.seed)
+        with as_kernel(answer, setup):
+            setup.backend.run(self.problem, inputs, setup.guard, answer, interleave=interleave)
+        self._kernel = answer.kernel
+        answer.outputs.update({name: as_plain_tensor(found) for name, found in answer.outputs.items()})
+        return answer
+
+    def well_formed(self, answer: Answer) -> tuple[dict[str, Tensor], list[Finding]]:
+        """The outputs that can be judged, at rank 4, and what is wrong with the others."""
+        forms, outputs, findings = _forms(self.problem), {}, []  # a replay changes the problem with each step
+        for name, found in answer.outputs.items():
+            form = forms[name]
+            if finding := check_form(name, found, form.passed, form.dtype, self._tensor_device):
+                findings.append(finding)
+                continue
+            found = found.detach()
+            if not self.problem.huge:  # a later call may write to it
+                found = found.clone(memory_format=torch.contiguous_format)
+            outputs[name] = found if form.passed == form.shape else found.reshape(form.shape)
+        return outputs, findings
+
+    def subject(self) -> Subject:
+        return Subject(self.problem, self.inputs, self.conventions, self._outputs, self._restore)
+
+    def _restore(self, tensor: str) -> None:
+        name = self._placements[tensor].shared or tensor
+        self.inputs.buffers[name].copy_(self.originals[name])
+
+    def _outputs(self, *, backward: bool, reseed: bool = True, watched: bool = True) -> dict[str, Tensor]:
+        """For a call that the backend has taken once. A backward comes after another forward this time."""
+        interleave = backward and not self.problem.huge
+        answer = Answer(watched=watched, kernel=None if watched else self._kernel)
+        self.answer(answer, backward=backward, reseed=reseed, interleave=interleave)
+        if "out" not in answer.outputs:
+            raise Declined(answer.declined)
+        outputs, findings = self.well_formed(answer)
+        if findings:
+            raise Malformed(findings[0])
+        return outputs

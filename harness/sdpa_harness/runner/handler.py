@@ -1,0 +1,93 @@
+"""Answers a run's requests, inside a worker. The fork server imports this module, and with it torch."""
+
+import functools
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.fx.experimental.symbolic_shapes  # Autograd would import it in every worker, which takes a second.
+
+from sdpa_cases import CaseError, captured
+from sdpa_harness.backends import process_state
+from sdpa_harness.checks import cost
+from sdpa_harness.checks.check import Check
+from sdpa_harness.checks.loading import load_backend, load_guard, use_the_sdpa_of
+from sdpa_harness.checks.pipeline import run_check
+from sdpa_harness.checks.setup import Setup
+from sdpa_harness.devices import device_fault, is_out_of_memory, open_device
+from sdpa_harness.errors import UsageError
+from sdpa_harness.results.files import json_line
+from sdpa_harness.results.records import Result
+from sdpa_harness.runner.messages import Batch, MeasureCost, Settings, SurveyRequest, Task, TaskReply
+from sdpa_harness.runner.survey import survey
+from sdpa_harness.workers.messages import Reply
+from sdpa_harness.workers.service import Channel
+
+_open_device = functools.cache(open_device)
+_BATCH_SECONDS = 0.25  # Finished results may wait this long.
+
+
+def answer(request: SurveyRequest | Batch | Task[Any] | MeasureCost, channel: Channel) -> object:
+    try:
+        match request:
+            case SurveyRequest():
+                device, modules = _applied(request.settings), set(sys.modules)
+                with channel.clock.importing():
+                    _ = [*map(load_backend, request.backends), *map(load_guard, request.guards or ())]
+                return survey(request, device, sys.modules.keys() - modules)
+            case Batch():
+                return _run_batch(request, channel)
+            case Task():
+                setup = _setup(request.check, request.settings, channel)
+                return _perform(lambda: request.function(setup, *request.args, **request.kwargs), setup.device)
+            case MeasureCost():
+                setup = _setup(request.check, request.settings, channel)
+                return _perform(lambda: cost.of_guard(setup), setup.device)
+    except CaseError as error:  # A capture's files are read late.
+        raise UsageError(str(error)) from None
+
+
+def _applied(settings: Settings) -> torch.device:
+    """This is repeated for each check, since the last kernel may have changed the number of threads."""
+    for path in set(settings.captures) - captured.opened.keys():
+        captured.open_capture(path)
+    if torch.get_num_threads() != settings.threads:
+        torch.set_num_threads(settings.threads)
+    return _open_device(settings.device, settings.slot)
+
+
+def _setup(check: Check, settings: Settings, channel: Channel) -> Setup:
+    device = _applied(settings)
+    with channel.clock.importing():
+        setup = Setup.load(check, device, channel.clock)
+    use_the_sdpa_of(check.backend)
+    channel.clock.allow(setup.backend.time_factor)
+    return setup
+
+
+def _run_batch(batch: Batch, channel: Channel) -> Result:
+    deadline = time.monotonic() + _BATCH_SECONDS
+    for number, check in enumerate(batch.checks, 1):
+        result = run_check(_setup(check, batch.settings, channel))
+        parent_must_act = result.status not in ("pass", "unsupported") or check.measured
+        if parent_must_act or number == len(batch.checks) or time.monotonic() > deadline:
+            break
+        channel.put(json_line(result))
+        channel.begin_part()
+    return result
+
+
+def _perform(function: Callable[[], Reply | None], device: torch.device) -> TaskReply[Reply]:
+    before = process_state.read()
+
+    def is_spoilt() -> bool:
+        return bool(device_fault(device) or process_state.changes_since(before))
+
+    try:
+        return TaskReply(function(), is_spoilt())
+    except Exception as error:
+        if is_spoilt() or is_out_of_memory(error):
+            return TaskReply(None, spoilt_the_process=True)
+        raise

@@ -1,0 +1,155 @@
+import functools
+import hashlib
+import itertools
+import re
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend
+
+from sdpa_cases import Case
+from sdpa_cases import suite as build_suite
+from sdpa_cases.case import axis_choices
+from sdpa_cases.coverage.aims import AIMS, space
+from sdpa_cases.coverage.factors import TAILS, row_of
+from sdpa_cases.coverage.space import Space
+from sdpa_cases.suites.committed import id_file
+from sdpa_cases.suites.families import MASK_SHAPES
+from sdpa_cases.suites.regressions import reports
+from sdpa_cases.suites.top_up import additions
+
+suite = functools.cache(build_suite)
+
+
+def takes(kernel, case):
+    """The dispatch rules of torch 2.13 for sm80, on a case's real sizes and strides."""
+    problem, placements = case.problem, case.placements()
+    mask, dims = placements.get("mask"), (problem.head_dim, problem.v_dim)
+    half, aligned = problem.dtype in ("fp16", "bf16"), all(size % 8 == 0 for size in dims)
+    unusual = problem.unusual_form not in (None, "torch.func") or problem.invalid != "none"
+    if unusual or any(placements[name].strides[-1] != 1 for name in "qkv"):
+        return False
+    plain_mask = mask is None or (len(mask.shape) in (2, 4) and "m" not in problem.grads)
+    dense_mask = mask is None or mask.strides[-1] == 1
+    square = problem.q_len == problem.kv_len
+    return {
+        "flash": half and dims[0] == dims[1] <= 256 and mask is None and (square or not problem.causal),
+        "efficient": problem.dtype != "fp64" and aligned and dense_mask and problem.kv_heads == problem.heads,
+        "cudnn": half
+        and aligned
+        and max(dims) <= 128
+        and plain_mask
+        and dense_mask
+        and problem.kv_len > 1
+        and not (problem.dropout and problem.q_len == 1),
+        "cpu": dims[0] == dims[1] and plain_mask and not problem.dropout,
+    }[kernel]
+
+
+@pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn", "cpu"])
+def test_pr_gives_each_fused_kernel_all_pairs_and_few_misaligned_cases(kernel):
+    taken = [case for case in suite("pr") if takes(kernel, case)]
+    assert len(taken) >= 300
+    assert not space(kernel).uncovered(map(row_of, taken), 2).any()
+    assert 4 <= sum(case.is_misaligned for case in taken) <= 12
+
+
+def test_nightly_gives_each_kernel_all_triples_and_all_pairs_with_misaligned_layouts():
+    rows = {case: row_of(case) for case in suite("nightly")}
+    for kernel in AIMS:
+        taken = [row for case, row in rows.items() if kernel == "math" or takes(kernel, case)]
+        assert not space(kernel).uncovered(taken, 3).any()
+        assert not space(kernel, misaligned=True).uncovered(taken, 2).any()
+    assert {*suite("pr"), *suite("regressions")} <= rows.keys()
+    assert {*suite("smoke")} <= {*suite("pr")}
+
+
+def test_the_cpu_kernel_takes_what_is_aimed_at_it():
+    aimed = [case for case in suite("pr") if space("cpu").admits(row_of(case)) and not case.problem.unusual_form]
+    for case in aimed[::10]:
+        inputs = case.inputs()
+        options = {name: option for name, option in inputs.options.items() if name != "enable_gqa"}
+        if options.keys() == inputs.options.keys():
+            choice = torch._fused_sdp_choice(inputs.q, inputs.k, inputs.v, **options)
+            assert SDPBackend(choice) == SDPBackend.FLASH_ATTENTION, case.id
+
+
+@pytest.mark.parametrize("strength", [2, 3])
+def test_an_array_covers_exactly_the_tuples_that_some_valid_row_has(strength):
+    factors = {"a": "123", "b": "123", "c": "12", "d": "1234"}
+    conflicts = [([("a", "1")], [("c", "1")]), ([("b", "1")], [("c", "2")]), ([("d", "4")], [("a", "2"), ("a", "3")])]
+    small = Space(factors, conflicts, [[factor] for factor in factors])
+    every = [dict(zip(factors, values, strict=True)) for values in itertools.product(*factors.values())]
+    valid = [row for row in every if not any(all(row.items() & side for side in sides) for sides in conflicts)]
+    rows = list(small.cover([], strength, lambda level: 0, 0, lambda level: True))
+
+    def tuples(rows):
+        return {each for row in rows for each in itertools.combinations(row.items(), strength)}
+
+    assert all(row in valid for row in rows)
+    assert tuples(rows) == tuples(valid) == set(small.tuples(small.uncovered([], strength)))
+    assert len(rows) < len(valid)
+
+
+def test_a_row_with_a_blunt_level_covers_only_the_pairs_with_that_level():
+    small = Space({"a": "12", "b": "12", "c": "12"}, [], [], blunt=[("a", "2")])
+    missing = small.tuples(small.uncovered([{"a": "2", "b": "1", "c": "1"}], 2))
+    assert (("b", "1"), ("c", "1")) in missing
+    assert (("a", "2"), ("c", "1")) not in missing
+    assert not small.uncovered(small.cover([], 2, lambda level: 0, 0, lambda level: True), 2).any()
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "digest"), [("pr", 2811, "13d28b754506110a"), ("nightly", 6112, "f1f64b891624ee23")]
+)
+def test_every_released_case_is_still_there(name, count, digest):
+    released = id_file(name).read_text().split()[:count]
+    assert hashlib.sha256(" ".join(released).encode()).hexdigest()[:16] == digest
+    assert set(released) <= {case.id for case in suite(name)}
+
+
+@pytest.mark.slow
+def test_the_committed_lists_lack_nothing():
+    assert additions() == {"pr": [], "nightly": []}, "run python -m sdpa_cases.suites.top_up"
+
+
+def test_smoke_has_every_layout_mask_and_dtype():
+    seen = {pair for case in suite("smoke") for pair in case.axes().items()}
+    for axis in ("dtype", "values", "mask", "mask_fill", "v_layout"):
+        assert {(axis, value) for value in axis_choices(axis)} <= seen
+    assert {("mask_shape", shape) for shape in MASK_SHAPES} <= seen
+    assert len(MASK_SHAPES) == 28
+
+
+def test_pr_has_every_named_value_and_length():
+    seen = {pair for case in suite("pr") for pair in case.axes().items()}
+    for axis in ("mask_type", "broadcast", "autograd", "invalid"):
+        assert {(axis, value) for value in axis_choices(axis)} <= seen
+    assert set(itertools.product(("q_len", "kv_len"), itertools.chain([0], *TAILS.values()))) <= seen
+    assert {("rank", 2), ("rank", 3), ("rank", 5), ("batch", 0)} <= seen
+
+
+@pytest.mark.parametrize("name", ["smoke", "pr", "regressions"])
+def test_suites_have_no_duplicates_and_end_with_the_risky_cases(name):
+    risky = [case.is_misaligned or case.problem.invalid != "none" for case in suite(name)]
+    assert len({case.id for case in suite(name)}) == len(risky)
+    assert risky == sorted(risky)
+    assert 0 < sum(risky) <= 20
+
+
+def test_each_report_has_a_case_in_one_suite_and_a_link_if_it_is_public():
+    listed = {case.id for case in (*suite("regressions"), *suite("huge"))}
+    for name, report in reports().items():
+        assert Case.from_id(report.case).id == report.case in listed
+        assert re.findall(r"(?<=-)\d{2,}", name) == re.findall(r"\d+$", report.link or "")
+
+
+def test_huge_passes_each_limit():
+    def largest(measure):
+        return max(measure(case) for case in suite("huge"))
+
+    assert min(largest(lambda case: case.problem.batch), largest(lambda case: case.problem.heads)) > 65535
+    for tensor in ("q", "k", "v", "mask", "grad_out"):
+        extents = [each.extent for case in suite("huge") for name, each in case.placements().items() if name == tensor]
+        assert any(2**31 < extent < 2**32 for extent in extents)
+        assert max(extents) > 2**32

@@ -1,0 +1,164 @@
+import pytest
+import torch
+
+import sample_kernels
+from builders import check_here, make_result, make_run, setup_of
+from sdpa_cases import Case, grid
+from sdpa_cases.suites.families import MODERNBERT
+from sdpa_harness import supports
+from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.cost import of_guard
+from sdpa_harness.guards import BUILT_IN, align_mask, compose, contiguous_qkv, expand_mask
+from sdpa_harness.results.guard_verdicts import guard_verdicts
+from sdpa_harness.results.known_issues import load_known_issues, mark_known
+from sdpa_harness.runner.guard_plan import alters, guarded_cases
+
+CPU = torch.device("cpu")
+SLIDING_KEYS = {"dtype": "bf16", "q_len": 40, "k_layout": "overlapping", "grads": "qkv"}
+DEAD_ROWS = {"mask": "dead_rows", "mask_type": "additive", "grads": "qkv"}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "guard", "axes"),
+    [
+        (sample_kernels.v_with_k_row_stride, "contiguous-qkv", {**MODERNBERT, "grads": "qkv"}),
+        (sample_kernels.masks_only_the_first_row, "expand-mask", {"mask": "padding", "mask_shape": "b11k"}),
+    ],
+)
+def test_a_guard_mends_the_fault_that_it_is_for(kernel, guard, axes):
+    assert check_here(kernel, **axes).status == "fail"
+    assert check_here(kernel, guard, **axes).status == "pass"
+
+
+@pytest.mark.parametrize("shape", [(1, 7), (3, 1, 7), (2, 1, 1, 7)])
+def test_expand_mask_makes_a_view_for_positional_and_keyword_calls(shape):
+    q, mask = torch.zeros(2, 3, 5, 4), torch.zeros(shape)
+    guarded = expand_mask(lambda q, k, v, attn_mask=None, **options: attn_mask)
+    for seen in (guarded(q, q, q, mask), guarded(query=q, key=q, value=q, attn_mask=mask, enable_gqa=False)):
+        assert (seen.shape, seen.stride(-2), seen.data_ptr()) == ((*shape[:-2], 5, 7), 0, mask.data_ptr())
+    assert guarded(q, q, q) is None
+
+
+@pytest.mark.parametrize(
+    ("guard", "axes", "altered"),
+    [
+        (contiguous_qkv, {}, False),
+        (contiguous_qkv, {"k_layout": "bshd"}, True),
+        (contiguous_qkv, {"k_layout": "bshd", "heads": 1}, False),
+        (contiguous_qkv, {"k_layout": "misaligned"}, False),
+        (expand_mask, {"mask": "holes"}, False),
+        (expand_mask, {"mask": "holes", "mask_shape": "1k"}, True),
+        (expand_mask, {"mask": "holes", "mask_shape": "1k", "q_len": 1}, False),
+        (expand_mask, {"mask": "holes", "mask_shape": "1k", "mask_layout": "expanded"}, False),
+    ],
+)
+def test_a_guard_is_planned_only_where_it_alters_the_call(guard, axes, altered):
+    assert alters(guard, Case.of(**axes)) is altered
+
+
+@pytest.mark.parametrize(
+    ("pairs", "word"),
+    [
+        ([("fail", "pass"), ("pass", "pass"), ("fail", "fail")], "needed"),
+        ([("crash", "pass")], "needed"),
+        ([("fail", "fail"), ("pass", "pass")], "ineffective"),
+        ([("pass", "fail")], "harmful"),
+        ([("pass", "unsupported")], "harmful"),
+        ([("unsupported", "fail")], "harmful"),
+        ([("fail", "pass"), ("pass", "error")], "mixed"),
+        ([("pass", "pass"), ("unsupported", "pass")], "not needed"),
+        ([("unsupported", "unsupported"), ("pass", "out_of_memory")], "untested"),
+    ],
+)
+def test_verdicts(pairs, word):
+    results = [
+        make_result(status, case=f"case{number}", guard=guard)
+        for number, statuses in enumerate(pairs)
+        for status, guard in zip(statuses, (None, "g"), strict=True)
+    ]
+    assert [verdict.word for verdict in guard_verdicts(make_run(*results))] == [word]
+
+
+@pytest.mark.parametrize(
+    ("guard", "issue", "axes"),
+    [
+        ("rescue-rows", "cpu-padding-row-gradients", {**DEAD_ROWS, "mask_fill": "min"}),
+        ("rescue-rows", "cpu-padding-row-gradients", {**DEAD_ROWS, "mask_fill": "-1e9"}),
+        ("cast-mask", "cpu-fp64-with-fp32-mask", {"dtype": "fp64", "mask": "holes", "mask_type": "fp32"}),
+        ("fold-scale", "cpu-causal-nonpositive-scale", {"causal": True, "scale": -0.5}),
+        ("align-mask", "cpu-1d-mask-raises", {"mask": "holes", "mask_shape": "k"}),
+        ("contiguous-qkv", "cpu-query-strides-tie", {"q_len": 5, "kv_len": 20, "q_layout": "60x20x1x1"}),
+        ("contiguous-qkv", "cpu-sliding-rows-raise-in-backward", SLIDING_KEYS),
+        ("avoid-cpu", "cpu-nan-lost-in-short-rows", {"q_len": 3}),
+        ("reject-invalid", "cpu-accepts-unequal-kv-lengths", {"invalid": "short_v"}),
+        ("reject-invalid", "cpu-accepts-mask-with-causal", {"invalid": "causal_mask", "mask": "holes"}),
+        ("reject-invalid", None, {"invalid": "no_kv_heads"}),  # without the guard, it would end this process
+        ("cast-mask+fold-scale", None, {"dtype": "fp64", "mask": "holes", "mask_type": "fp32", "scale": -2}),
+    ],
+)
+def test_each_live_cpu_fault_has_a_guard_that_mends_it(guard, issue, axes):
+    case = Case.of(**axes)
+    assert guarded_cases([guard], [case], CPU) == {guard: {case.id}}
+    assert check_here("default", guard, **axes).status == "pass"
+    if issue and (bare := check_here("default", **axes)).findings:  # a later torch may have mended it
+        mark_known(bare, load_known_issues())
+        assert bare.known == issue
+
+
+@pytest.mark.parametrize("name", ["align-mask", "repeat-kv", "cast-mask", "rescue-rows", "fold-scale"])
+def test_the_plan_knows_where_a_guard_changes_the_call(name):
+    def contents(*tensors, **options):
+        given = [*tensors, *options.values()]
+        seen.append([(each.dtype, each.tolist()) if torch.is_tensor(each) else each for each in given])
+        seen[-1] += [id(options.get("attn_mask"))] if name == "align-mask" else []
+        return torch.zeros(())
+
+    masks = grid(mask=["padding", "dead_rows"], mask_type=["bool", "additive", "fp32"], dtype="fp16", q_len=3)
+    cases = [*masks, Case.of(**DEAD_ROWS, mask_fill="-1e4"), *grid(q_len=3, kv_heads=[1, 3], scale=[None, 1, 0.5])]
+    planned = guarded_cases([name], cases, CPU)[name]
+    for case in cases:
+        inputs, seen = case.inputs(), []
+        for attention in (contents, BUILT_IN[name](contents)):
+            attention(inputs.q, inputs.k, inputs.v, **inputs.options)
+        assert (seen[0] != seen[1]) == (case.id in planned), case
+
+
+def test_an_aligned_mask_is_whole_and_its_rows_start_on_16_elements():
+    q, k, mask = torch.zeros(2, 4, 5, 8), torch.zeros(2, 2, 19, 8), torch.randn(19)
+    seen = align_mask(lambda q, k, v, attn_mask, enable_gqa: attn_mask)(q, k, k, mask, enable_gqa=True)
+    assert (seen.shape, seen.stride()) == ((2, 4, 5, 19), (640, 160, 32, 1))
+    assert (seen == mask).all()
+
+
+@pytest.mark.parametrize("fill", ["min", "-1e9"])
+def test_a_cast_mask_keeps_padding_rows_apart_from_empty_ones(fill):
+    axes = {**DEAD_ROWS, "dtype": "fp16", "mask_type": "fp32", "mask_fill": fill, "grads": "qkvm"}
+    assert check_here("math", "cast-mask", **axes).status == "pass"
+
+
+def test_rescued_rows_are_zeros_whatever_the_kernel_declares():
+    kernel = supports(empty_rows="mean")(lambda *tensors, **options: sample_kernels.correct(*tensors, **options))
+    assert check_here(kernel, "rescue-rows", mask="dead_rows").status == "pass"
+
+
+def test_avoiding_a_kernel_moves_the_call_and_restores_the_switches():
+    assert [check_here("default", guard).kernel for guard in (None, "avoid-cpu", "avoid-flash")] == [
+        "cpu",
+        "math",
+        "cpu",
+    ]
+    assert torch.backends.cuda.flash_sdp_enabled()
+
+
+def test_composed_guards_see_the_call_in_order():
+    def tagging(tag):
+        return lambda attention: lambda tags: attention([*tags, tag])
+
+    assert compose(tagging("first"), tagging("second"))(list)([]) == ["first", "second"]
+
+
+def test_the_cost_in_memory_is_that_of_the_copies():
+    check = Check(Case.of(q_len=64, k_layout="bshd"), Target("cpu"), Target("contiguous-qkv"))
+    cost = of_guard(setup_of(check))
+    assert (cost.calls, cost.added_bytes) == (1, 2 * 3 * 64 * 16 * 4)
+    assert cost.seconds > 0

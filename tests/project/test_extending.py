@@ -1,0 +1,57 @@
+"""Runs the examples of docs/extending.md. Those that build something in are applied to a copy of the source."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from folders import ROOT
+from sdpa_harness.results.run_file import read_run
+
+EXAMPLES = re.findall("```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
+
+
+def test_a_users_backend_guard_and_layout_run_together(cli, tmp_path):
+    (tmp_path / "docs.py").write_text("\n".join(each for each in EXAMPLES if not each.startswith("#")))
+    done = cli("run", "--suite=docs:cases", "--backend=docs:attention", "--guard=docs:copy_value", "--out=out")
+    assert [result.status for result in read_run(tmp_path / "out").results] == ["pass"] * 4, done.stdout
+
+
+@pytest.fixture
+def extended(tmp_path):
+    for root in ("harness", "cases"):
+        shutil.copytree(ROOT / root, tmp_path / root)
+    for place, _, text in (each.partition("\n") for each in EXAMPLES if each.startswith("#")):
+        name, _, anchor = place.removeprefix("# ").partition(", after ")
+        path = tmp_path / name
+        path.write_text(re.sub(rf"    {anchor}.*\n", rf"\g<0>{text}", path.read_text(), count=1) if anchor else text)
+
+    def run(*words):
+        environ = {**os.environ, "PYTHONPATH": os.pathsep.join(str(tmp_path / root) for root in ("harness", "cases"))}
+        return subprocess.run([sys.executable, "-m", *words], cwd=tmp_path, env=environ, capture_output=True, text=True)
+
+    return run
+
+
+@pytest.mark.slow
+def test_an_axis_a_layout_and_a_backend_each_take_one_place(extended, tmp_path):
+    (tmp_path / "new.toml").write_text('sink_count = [0, 2]\nv_layout = "hbsd"')
+    listed = extended("sdpa_harness", "list", "cases", "--suite=new.toml", "--where=sink_count=1..")
+    assert listed.stdout.split() == ["fp32-b2-h3-lq17-lk17-d16-sinks2-v:hbsd"], listed.stderr
+    done = extended("sdpa_harness", "run", "--suite=new.toml", "--backend=textbook", "--guard=none", "--out=out")
+    results = read_run(tmp_path / "out").results
+    assert [each.reason or each.status for each in results] == ["has no sink_count", "pass"], done.stdout
+    assert (tmp_path / "out/results.csv").read_text().splitlines()[0].endswith("grad_out_layout,sink_count")
+
+
+@pytest.mark.slow
+def test_a_new_layout_only_adds_to_pr(extended, tmp_path):
+    ids = tmp_path / "cases/sdpa_cases/suites/ids/pr.txt"
+    before = ids.read_text()
+    assert extended("sdpa_cases.suites.top_up").returncode == 0
+    added = ids.read_text().removeprefix(before).split()
+    assert 0 < len(added) < 200
+    assert all(":hbsd" in case_id for case_id in added)

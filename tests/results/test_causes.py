@@ -1,0 +1,110 @@
+"""Different errors are different failures: in reports, against a baseline, and while shrinking."""
+
+import os
+import signal
+from contextlib import closing
+
+import pytest
+
+from builders import make_result, make_run, store
+from sample_kernels import correct
+from sdpa_cases import Case
+from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.diagnose.diagnosis import diagnose
+from sdpa_harness.diagnose.folders import one_of_each_group
+from sdpa_harness.report.summary import Review
+from sdpa_harness.results.baseline import Entry, find_baseline, open_for_update
+from sdpa_harness.results.causes import cause, with_error
+from sdpa_harness.results.policy import Policy
+from sdpa_harness.results.records import Finding, case_of
+from sdpa_harness.runner.request import Request
+from sdpa_harness.runner.session import Session
+
+RAISED = "the forward raised RuntimeError: "
+# Each line is one cause, as it reads on different cases.
+CAUSES = [
+    [f"{RAISED}(*bias): last dimension must be contiguous"],
+    [f"{RAISED}query is not correctly aligned (strideM)"],
+    [f"{RAISED}key is not correctly aligned (strideM)"],
+    ["the backward raised RuntimeError: key is not correctly aligned (strideM)"],
+    ["the forward raised ValueError: key is not correctly aligned (strideM)"],
+    [f"{RAISED}shape '[2, 3, -1]' is invalid for 17", f"{RAISED}shape '[40]' is invalid for 1e-3"],
+    [f"{RAISED}no tile for (4,) at 0x7f3a", f"{RAISED}no tile for (16x32, 8) at 0x10"],
+    [f"{RAISED}expected Half, not torch.bfloat16", f"{RAISED}expected Float, not torch.float64"],
+    [f"{RAISED}cannot load /tmp/ab1/k.so", f"{RAISED}cannot load /tmp/zz/other.so"],
+    [f"{RAISED}no kernel_9f3c0a7be1 in c4xk2m7q5z", f"{RAISED}no kernel_0e5ab2c6d4 in zy3v6w2n8p"],
+    [f"{RAISED}hipError 719"],
+    [f"{RAISED}hipError 1"],
+    [f"{RAISED}Check failed. Too wide"],
+    [f"{RAISED}Check failed. Too long"],
+    ["the process died of signal 8 (Floating point exception)"],
+    ["the process died of signal 11 (Segmentation fault)"],
+    ["the process exited with code 3"],
+    ["the process exited with code 4"],
+    [f"left cuda:{index} unusable: AcceleratorError: CUDA error: misaligned address" for index in (0, 1)],
+    ["left cuda:0 unusable: AcceleratorError: CUDA error: an illegal memory access was encountered"],
+]
+
+
+def failure(message, rows=4):
+    status, kind = ("error", "exception") if " raised " in message else ("crash", "crash")
+    result = make_result(status, Case.of(q_len=rows).id)
+    result.findings = [with_error(Finding(kind, message))]
+    return result
+
+
+def test_a_report_has_one_group_for_each_cause():
+    results = [failure(message, rows) for rows, message in enumerate((each for line in CAUSES for each in line), 1)]
+    (section,) = (each for each in Review.of(make_run(*results), Policy()).summary.sections if each.urgent)
+    assert sorted(int(item.title.split()[-2]) for item in section.items) == sorted(map(len, CAUSES))
+    assert any("query is not correctly aligned" in item.title for item in section.items)
+    assert len(one_of_each_group(results)) == len(CAUSES)
+
+
+@pytest.mark.parametrize("as_baseline", [True, False])
+def test_a_baseline_accounts_only_for_the_error_that_it_holds(tmp_path, as_baseline):
+    first, again, other = (failure(message) for message in (*CAUSES[5], *CAUSES[0]))
+    run = make_run(first)
+    open_for_update(tmp_path, run).accept(run) if as_baseline else store(run, tmp_path)
+    baseline = find_baseline(str(tmp_path), "cpu-test")
+    assert [Policy(baseline=baseline).blames(each) for each in (again, other)] == [False, True]
+    assert cause(baseline.as_run().results[0].findings[0]) == cause(first.findings[0])
+
+
+def test_a_stored_error_without_words_holds_the_same_error_with_its_line():
+    stored = Entry(backend="cpu", status="error", errors=("the forward raised AssertionError",))
+    errors = ("AssertionError: assert rows > 1", "AssertionErrorOfMine")
+    assert [stored.holds(Finding.of_error("exception", "the forward raised ", each)) for each in errors] == [
+        True,
+        False,
+    ]
+
+
+def raises_in_two_ways(query, key, value, **options):
+    if query.shape[2] > 20:
+        raise RuntimeError(f"{query.shape[2]} rows do not fit a tile")
+    if query.shape[2] < 20:
+        raise RuntimeError("too few rows")
+    return correct(query, key, value, **options)
+
+
+def dies_in_two_ways(query, key, value, **options):
+    if query.shape[2] != 20:
+        os.kill(os.getpid(), signal.SIGBUS if query.shape[2] > 20 else signal.SIGFPE)
+    return correct(query, key, value, **options)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "ending"),
+    [
+        ("test_causes:raises_in_two_ways", "21 rows"),
+        ("test_causes:dies_in_two_ways", "signal 7"),
+        ("sample_kernels:asserts_in_two_ways", "AssertionError"),
+    ],
+)
+def test_the_shrinker_keeps_to_its_error(tmp_path, kernel, ending):
+    check = Check(Case.of(q_len=40), Target(kernel))
+    with closing(Session(Request(backends=["math"], guards=["none"], baseline="none", device="cpu"))) as session:
+        diagnosis = diagnose(session, session.workers()[0], check, tmp_path)
+    assert case_of(diagnosis.smallest.case).problem.q_len == 21
+    assert ending in diagnosis.reproduction.output

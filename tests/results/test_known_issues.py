@@ -1,0 +1,238 @@
+import re
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import torch
+
+from builders import make_environment, make_result, make_run, store
+from sdpa_cases import Case
+from sdpa_cases.traits import TRAITS
+from sdpa_harness.backends.environment import describe_environment
+from sdpa_harness.backends.registry import BUILT_IN
+from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.errors import UsageError
+from sdpa_harness.report.summary import summarize
+from sdpa_harness.results.baseline import find_baseline
+from sdpa_harness.results.known_issues import load_known_issues, mark_known
+from sdpa_harness.results.policy import Policy
+from sdpa_harness.results.records import Finding
+from sdpa_harness.runner.worker import Worker
+
+SHIPPED = {issue.id: issue for issue in load_known_issues()}
+TRIGGERS = {
+    "cpu-padding-row-gradients": "fp32-b2-h3-lq17-lk40-d16-mask:dead_rows-mtype:additive-fill:-1e9-grad:qkv",
+    "cpu-fp64-with-fp32-mask": "fp64-b2-h3-lq17-lk40-d16-mask:holes-mtype:fp32",
+    "cpu-causal-nonpositive-scale": "fp32-b2-h3-lq32-lk32-d16-causal-scale:-0.5",
+    "cpu-nan-lost-in-short-rows": "fp32-b2-h3-lq17-lk3-d16",
+    "cpu-query-strides-tie": "fp32-b2-h3-lq5-lk20-d16-q:60x20x1x1",
+    "cpu-sliding-rows-raise-in-backward": "bf16-b2-h3-lq17-lk40-d16-grad:qkv-k:overlapping",
+    "cpu-accepts-unequal-kv-lengths": "fp32-b2-h3-lq17-lk40-d16-invalid:short_v",
+    "zero-key-heads-crash": "fp32-b2-h3-lq17-lk40-d16-invalid:no_kv_heads",
+    "cpu-accepts-mask-with-causal": "fp32-b2-h3-lq17-lk40-d16-mask:holes-invalid:causal_mask",
+    "cpu-1d-mask-raises": "fp32-b2-h3-lq17-lk40-d16-mask:holes-mshape:k",
+    "cpu-mask-key-dim-1": "fp32-b2-h3-lq17-lk40-d16-mask:all-mtype:additive-mshape:11q1",
+    "empty-rows-give-nan": "fp32-b2-h3-lq17-lk40-d16-mask:dead_rows",
+    "cpu-nan-lost-in-long-rows": "bf16-b1-h2-lq5-lk600-d128-grad:qkv",
+    "math-computes-in-half": "fp16-b2-h3-lq17-lk40-d16-values:overflow-v:stride2",
+    "math-func-raises-on-fp32-mask": "fp16-b2-h3-lq17-lk40-d16-mask:holes-mtype:fp32-grad:q-autograd:func-v:stride2",
+    "cpu-overlapping-rows-in-half": "fp16-b2-h3-lq17-lk72-d16-values:overflow-k:overlapping",
+}
+SMALL = "fp32-b2-h3-lq9-lk21-d16"
+LIBRARY_TRIGGERS = {
+    "onnx-torch-softcap-leaks": f"{SMALL}-causal-softcap:2",
+    "onnx-torch-causal-ignores-past": f"{SMALL}-causal-past12",
+    "onnx-torch-scores-modes-swapped": f"{SMALL}-causal-scores:capped",
+    "onnx-torch-empty-rows-give-nan": f"{SMALL}-mask:dead_rows-mtype:additive",
+    "onnx-torch-causal-with-mask-raises": f"{SMALL}-mask:holes-mtype:additive-andcausal",
+    "onnx-torch-1d-mask-raises": f"{SMALL}-mask:holes-mshape:k",
+    "onnx-torch-causal-zero-scale": f"{SMALL}-causal-scale:0",
+    "onnx-torch-nan-lost-in-short-rows": "fp32-b2-h3-lq9-lk3-d16",
+    "onnx-torch-traced-shape": f"{SMALL}-dv8",
+    "onnx-negative-scale": f"{SMALL}-scale:-0.25",
+    "onnx-reference-causal-with-key-mask": f"{SMALL}-mask:padding-mshape:b11k-andcausal",
+    "onnx-reference-raw-scores-capped": f"{SMALL}-softcap:2-scores:raw",
+    "onnxruntime-refuses-mask-without-rows": f"{SMALL}-mask:padding-mshape:b11k",
+    "onnxruntime-refuses-short-mask": f"{SMALL}-mask:holes-mkeys16",
+    "onnxruntime-refuses-zero-scale": f"{SMALL}-scale:0",
+    "onnxruntime-fp64-default-scale": "fp64-b2-h3-lq9-lk21-d24",
+    "inductor-fuses-permuted-keys": "fp32-b1-h8-lq8-lk8-d16-k:bshd",
+    "flex-cpu-loses-nan": "fp32-b2-h2-lq130-lk200-d16",
+    "flex-cpu-reads-past-the-keys": "fp32-b1-h2-lq8-lk8-d16",
+    "nested-math-computes-in-half": "fp16-b2-h3-lq1-lk20-d16-values:overflow-requests:1x20.1x9",
+    "xla-fp16-raises-under-jit": "fp16-b2-h3-lq9-lk21-d16",
+    "xla-fp64-softmax-in-fp32": "fp64-b2-h3-lq9-lk21-d16",
+    "xla-empty-rows-give-nan": f"{SMALL}-mask:dead_rows-mtype:additive",
+}
+GPU_TRIGGERS = {
+    "efficient-mask-key-dim-1-raises": f"{SMALL}-mask:all-mtype:additive-mshape:q1",
+    "efficient-fp32-mask-raises": "fp16-b2-h3-lq9-lk21-d16-mask:holes-mtype:fp32",
+    "efficient-unaligned-input-raises": f"{SMALL}-k:odd_rows",
+    "efficient-mask-only-gradient-raises": f"{SMALL}-mask:holes-mtype:additive-grad:m",
+    "efficient-mask-only-gradient-faults": "fp32-b1-h1-lq9-lk21-d16-mask:holes-mtype:additive-grad:m",
+    "efficient-saved-mask-loses-padding": f"{SMALL}-mask:holes-mtype:additive-grad:qkv-autograd:save_on_cpu",
+    "flash-head-dim-1-raises": "fp16-b2-h4-lq9-lk9-d1-q:36x1x4x4",
+    "gpu-padding-row-gradients": f"{SMALL}-mask:dead_rows-mtype:additive-fill:-1e9-grad:qkv",
+    "gpu-accepts-mask-with-causal": f"{SMALL}-mask:holes-invalid:causal_mask",
+    "cudnn-1d-mask-raises": "fp16-b2-h3-lq9-lk21-d16-mask:holes-mshape:k",
+    "gpu-zero-key-heads-crash": "fp16-b2-h3-lq9-lk21-d16-invalid:no_kv_heads",
+    "cudnn-bool-mask-fill-is-finite": "fp16-b2-h3-lq9-lk21-d16-mask:dead_rows",
+    "cudnn-bool-mask-leaks-large-scores": "fp16-b2-h3-lq21-lk21-d16-values:overflow-mask:lower",
+}
+OWN_ISSUE = """
+schema = 1
+[[issue]]
+id = "mine"
+explanation = "Ours."
+backends = ["mine:kernel"]
+findings = ["mismatch"]
+torch = ">=2.13,<2.14"
+case = { dtype = ["fp32"], kv_len = { min = 4 } }
+"""
+
+
+def known(result, issues=None):
+    mark_known(result, issues or list(SHIPPED.values()))
+    return result.known
+
+
+@pytest.fixture(scope="module")
+def worker():
+    with closing(Worker("cpu", threads=1, timeout=60)) as worker:
+        yield worker
+
+
+@pytest.mark.parametrize("issue_id", [each for each in SHIPPED if each not in GPU_TRIGGERS])
+def test_the_harness_sees_an_issue_exactly_when_plain_torch_does(issue_id, worker, program, tmp_path):
+    (tmp_path / "repro.py").write_text(SHIPPED[issue_id].reproduction)
+    backend = "default" if issue_id in TRIGGERS else SHIPPED[issue_id].backends[0]
+    result = worker.run(Check(Case.from_id((TRIGGERS | LIBRARY_TRIGGERS)[issue_id]), Target(backend)))
+    if backend != "default" and (result.reason or "").startswith("needs"):
+        pytest.skip(result.reason)
+    plain = program("repro")
+    assert plain.returncode <= 0 or "AssertionError" in plain.stderr
+    issues = [issue for issue in SHIPPED.values() if issue.applies_in(describe_environment(torch.device("cpu")))]
+    assert known(result, issues) or result.status == "pass"
+    assert (issue_id in {finding.known for finding in result.findings}) == bool(plain.returncode)
+
+
+@pytest.fixture(scope="module")
+def gpu_worker():
+    with closing(Worker("cuda", threads=1, timeout=60)) as worker:
+        yield worker
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("issue_id", GPU_TRIGGERS)
+def test_on_a_gpu_the_harness_sees_an_issue_exactly_when_plain_torch_does(issue_id, gpu_worker):
+    issue = SHIPPED[issue_id]
+    result = gpu_worker.run(Check(Case.from_id(GPU_TRIGGERS[issue_id]), Target(issue.backends[0])))
+    if result.status == "unsupported":
+        pytest.skip(result.reason)
+    plain = subprocess.run([sys.executable, "-c", issue.reproduction], capture_output=True, text=True)
+    assert plain.returncode <= 0 or "AssertionError" in plain.stderr
+    issues = [issue for issue in SHIPPED.values() if issue.applies_in(describe_environment(torch.device("cuda")))]
+    assert known(result, issues) or result.status == "pass"
+    assert (issue_id in {finding.known for finding in result.findings}) == bool(plain.returncode)
+
+
+@pytest.mark.parametrize(
+    ("trait", "has_it", "lacks_it"),
+    [
+        ("empty_rows", {"mask": "dead_rows"}, {"mask": "dead_rows", "mask_type": "additive", "mask_fill": "min"}),
+        ("empty_rows", {"mask": "lower_right", "kv_len": 16}, {"mask": "lower_right", "kv_len": 17}),
+        ("rows_overlap", {"v_layout": "overlapping"}, {"v_layout": "swapped"}),
+        ("backward_of_sliding_rows", {"k_layout": "overlapping", "grads": "q"}, {"k_layout": "overlapping"}),
+        ("unaligned_input", {"v_layout": "odd_rows"}, {"v_layout": "aligned16"}),
+        ("unaligned_input", {"mask": "all", "mask_type": "additive", "mask_layout": "misaligned"}, {"mask": "all"}),
+        ("mask_broadcasts_keys", {"mask": "all", "mask_shape": "q1"}, {"mask": "all", "mask_shape": "1k"}),
+    ],
+)
+def test_traits(trait, has_it, lacks_it):
+    assert (TRAITS[trait](Case.of(**has_it)), TRAITS[trait](Case.of(**lacks_it))) == (True, False)
+
+
+def test_an_issue_matches_no_other_backend_kernel_case_or_kind():
+    matching = {"status": "fail", "case": TRIGGERS["cpu-fp64-with-fp32-mask"], "backend": "default", "kernel": "cpu"}
+    assert known(make_result(**matching))
+    for change in (
+        {"backend": "mine:kernel"},
+        {"kernel": "math"},
+        {"case": matching["case"].replace("lk40", "lk7")},
+        {"status": "crash", "kind": "crash"},
+    ):
+        assert not known(make_result(**{**matching, **change}))
+
+
+def test_one_unexplained_finding_keeps_a_result_unknown():
+    result = make_result(
+        "fail", TRIGGERS["cpu-padding-row-gradients"], kind="lost_normalizer", tensor="dv", kernel="cpu"
+    )
+    result.findings.append(Finding("mismatch", "wrong", tensor="dq"))
+    assert known(result) is None
+    assert [finding.known for finding in result.findings] == ["cpu-padding-row-gradients", None]
+
+
+def test_an_issue_looks_fixed_only_where_it_has_shown(tmp_path):
+    issue = "cpu-padding-row-gradients"
+    run = make_run(make_result(case=TRIGGERS[issue], kernel="cpu", padding_rows="mean"))
+
+    def report(before):
+        baseline = before and find_baseline(str(store(make_run(before), tmp_path)), "cpu-test")
+        policy = Policy(list(SHIPPED.values()), baseline)
+        return str(summarize(run, policy, policy.outcome(run)))
+
+    assert f"{issue}: looks fixed" in report(make_result("fail", TRIGGERS[issue], known=issue))
+    assert f"{issue}: did not show" in report(run.results[0])
+    assert f"{issue}: did not show" in report(None)
+
+
+def test_a_users_own_issue_holds_for_its_versions(tmp_path):
+    (path := tmp_path / "own.toml").write_text(OWN_ISSUE, encoding="utf-8-sig", newline="\r\n")
+    issue = load_known_issues([path])[-1]
+    assert known(make_result("fail", backend="mine:kernel"), [issue]) == "mine"
+    versions = ["2.12.1", "2.13.0.dev20260101+rocm7.0", "2.13.0a0+git1234", "2.14.0"]
+    assert [issue.applies_in(make_environment(torch=version)) for version in versions] == [False, True, True, False]
+
+
+def test_none_leaves_out_the_issues_that_ship(tmp_path):
+    (path := tmp_path / "own.toml").write_text(OWN_ISSUE)
+    assert [issue.id for issue in load_known_issues([Path("none"), path])] == ["mine"]
+
+
+def test_an_issue_can_name_a_librarys_versions_and_words_of_the_message(tmp_path):
+    (path := tmp_path / "own.toml").write_text(f'{OWN_ISSUE}message = "wrong"\nlibraries = {{ jax = "<0.11" }}')
+    issue = load_known_issues([path])[-1]
+    found = ({"jax": "0.10.2"}, {"jax": "0.11"}, {})
+    assert [issue.applies_in(make_environment(details=details)) for details in found] == [True, False, False]
+    assert [issue.explains(Finding("mismatch", text)) for text in ("it is wrong", "it is off")] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("schema = 1", "", "missing required field `schema`"),
+        ("schema = 1", "schema = 2", "has schema 2"),
+        ("backends", "backend", "unknown field `backend`"),
+        ('"mismatch"', '"wrong"', "choose from mismatch"),
+        ("dtype", "type", "choose from dtype"),
+        ('"fp32"', '"int8"', "choose from fp16"),
+        ('"mine:kernel"', '"flsh"', "unknown backend 'flsh'"),
+        ("findings =", 'tensors = ["output"]\nfindings =', "unknown tensor 'output'"),
+        ("findings =", 'kernels = ["flsh"]\nfindings =', "unknown kernel 'flsh'"),
+        ("findings =", 'statuses = ["fail"]\nfindings =', "unknown field `statuses`"),
+        ('dtype = ["fp32"]', 'causal = ["false"]', "causal takes true or false"),
+        ('dtype = ["fp32"]', "q_len = { min = 9, max = 3 }", "above its max"),
+        ('["fp32"]', "[]", "at least one value"),
+        ('["fp32"]', "[" * 5000 + "]" * 5000, "nested too deeply"),
+        (">=2.13,<2.14", "2.13", "Invalid specifier"),
+        ('"Ours."', "Ours.", "line 5"),
+        ('"mine"', '"cpu-fp64-with-fp32-mask"', "already a known issue"),
+    ],
+)
+def test_a_bad_file_names_its_cause(tmp_path, old, new, message):
+    (path := tmp_path / "own.toml").write_text(OWN_ISSUE.replace(old, new))
+    with pytest.raises(UsageError, match=f"own.toml.*{re.escape(message)}"):
+        load_known_issues([path], BUILT_IN)

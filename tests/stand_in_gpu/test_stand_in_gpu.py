@@ -1,0 +1,204 @@
+"""The CUDA path, with torch's CUDA build on the stand-in GPU. tests/stand_in_gpu/install builds that."""
+
+import os
+import shutil
+import subprocess
+import zipfile
+
+import pytest
+
+from folders import TESTS
+from sdpa_cases import suite
+from sdpa_harness.results.run_file import read_run
+
+FUSED = ["efficient", "flash", "cudnn"]
+PLAIN = "fp16-b2-h4-lq64-lk128-d64"
+MISALIGNED = f"{PLAIN}-q:odd_rows"
+PROGRAM = """
+import sys, torch, torch.nn.functional as F
+
+class Layer(torch.nn.Module):
+    def forward(self, x):
+        return F.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+x = torch.randn(2, 2, 40, int(sys.argv[1]), dtype=torch.float16, device="cuda", requires_grad=True)
+Layer()(x[..., :32]).float().sum().backward()
+"""
+
+pytestmark = pytest.mark.skipif(
+    "STAND_IN_VENV" not in os.environ and not (TESTS.parent / ".venv-stand-in").exists(),
+    reason="needs the stand-in GPU: tests/stand_in_gpu/install",
+)
+
+
+@pytest.fixture
+def launch(tmp_path):
+    for name in ("sample_kernels.py", "gpu_kernels.py"):
+        shutil.copy(TESTS / name, tmp_path)
+    environ = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST_", "CUDA_"))}
+
+    def run(*words, **variables):
+        command = [TESTS / "stand_in_gpu/launch", *map(str, words)]
+        done = subprocess.run(command, cwd=tmp_path, env=environ | variables, capture_output=True, text=True)
+        print(done.stdout[-6000:], done.stderr[-3000:])
+        return done
+
+    return run
+
+
+@pytest.fixture
+def run(launch, tmp_path):
+    """The exit code and the stored run. A list repeats its option, and a name in capitals is a variable."""
+
+    def run(**options):
+        variables = {name: options.pop(name) for name in list(options) if name.isupper()}
+        words = [
+            f"--{name}={value}"
+            for name, given in {"guard": "none", **options}.items()
+            for value in (given if isinstance(given, list) else [given])
+        ]
+        return launch("sdpa-harness", "run", *words, "--out=out", **variables).returncode, read_run(tmp_path / "out")
+
+    return run
+
+
+def statuses(found):
+    return [result.status for result in found.results]
+
+
+def passing(found):
+    return {(result.backend, result.kernel) for result in found.results if result.status == "pass"}
+
+
+def test_smoke_is_green_on_the_fused_kernels_and_becomes_no_baseline(run, launch, tmp_path):
+    code, found = run(backend=FUSED, require=FUSED)
+    assert (code, passing(found)) == (0, {(name, name) for name in FUSED})
+    assert (found.header.environment.device, found.header.environment.platform) == ("cuda", "cuda-sm90-stand-in")
+    assert "Not yet seen on hardware" in (tmp_path / "out/report.md").read_text()
+    refused = launch("sdpa-harness", "baseline", "update", "out")
+    assert (refused.returncode, "emulated" in refused.stderr, (tmp_path / "baselines").exists()) == (2, True, False)
+
+
+def test_a_slice_of_pr_is_green_with_every_backend_and_guard(launch, tmp_path):
+    assert launch("sdpa-harness", "run", "--suite=pr", "--shard=3/70", "--out=out").returncode == 0
+    found = read_run(tmp_path / "out")
+    assert {backend for backend, _ in passing(found)} == {*FUSED, "math", "default"}
+    assert any(result.cost for result in found.results)
+
+
+def test_decode_is_green_and_replays_graphs(run):
+    paged = [case.id for case in suite("decode") if case.problem.block == 256 and case.problem.dtype == "fp16"][::5]
+    code, found = run(case=paged, backend="varlen")
+    assert (code, set(statuses(found)), {each.replay for each in found.results}) == (0, {"pass"}, {None, "graph"})
+    code, found = run(suite="decode", shard="1/29")
+    graphed = {result.backend for result in found.results if result.replay == "graph"}
+    assert (code, graphed >= {"gather-math", "gather-efficient", "gather-cudnn", "varlen"}) == (0, True)
+
+
+@pytest.mark.parametrize("kernel", FUSED)
+def test_a_wrong_answer_planted_in_a_fused_kernel_is_red(run, kernel):
+    code, found = run(case=PLAIN, backend=FUSED, FAKE_WRONG_KERNEL=kernel)
+    assert (code, [result.backend for result in found.results if result.status != "pass"]) == (1, [kernel])
+
+
+def test_a_guard_that_mends_a_device_fault_is_needed(launch):
+    words = ("--case", MISALIGNED, "--backend=flash", "--guard=contiguous-qkv")
+    done = launch("sdpa-harness", "run", *words, FAKE_FAULTS="1")
+    assert (done.returncode, "contiguous-qkv  flash    needed" in done.stdout) == (1, True)
+
+
+def test_a_fault_in_measuring_a_guards_cost_takes_no_result(run):
+    cases = ["fp16-b1-h2-lq4-lk8-d8-v:bshd", "fp16-b1-h2-lq5-lk8-d8-v:bshd"]
+    code, found = run(case=cases, backend="gpu_kernels:faults_when_timed", guard="contiguous-qkv", jobs=1)
+    assert (code, statuses(found)) == (0, ["pass"] * 4)
+    assert [bool(result.cost) for result in found.results if result.guard] == [False, True]
+
+
+def test_a_device_fault_costs_one_result_wherever_it_happens(run):
+    small, later = "fp16-b1-h2-lq4-lk8-d8", "fp16-b1-h2-lq5-lk8-d8"
+    cases = [f"{small}-grad:qkv-v:bshd", f"{small}-replays2-v:bshd", f"{later}-after-{small}-v:bshd", later]
+    expected = {
+        "faults_and_declines": ["crash", "unsupported", "crash", "crash"],
+        "faults_in_a_replay": ["crash", "crash", "crash", "pass"],
+        "faults_in_the_backward": ["crash", "unsupported", "pass", "pass"],
+        "faults_on_nan": ["crash", "unsupported", "crash", "crash"],
+        "fails_to_launch": ["error", "unsupported", "error", "error"],
+        "fails_to_launch_and_raises": ["error", "unsupported", "pass", "pass"],
+    }
+    code, found = run(case=cases, backend=[f"gpu_kernels:{name}" for name in expected], jobs=1)
+    results = {(result.backend.partition(":")[2], result.case): result for result in found.results}
+    assert (code, {name: [results[name, case].status for case in cases] for name in expected}) == (1, expected)
+    assert results["faults_on_nan", later].findings[0].message.endswith("an illegal memory access was encountered")
+
+
+def test_the_regressions_run_to_their_end_through_device_faults(run):
+    cases = [case.id for case in suite("regressions") if case.is_misaligned]
+    code, found = run(case=[*cases, PLAIN], backend=["flash", "default"], FAKE_FAULTS="1")
+    assert (code, found.header.complete, {"crash", "pass"} <= set(statuses(found))) == (1, True, True)
+
+
+def test_workers_take_two_devices_in_turn(run):
+    _, found = run(case=[PLAIN, f"{PLAIN}-causal"], backend="gpu_kernels:tells_its_device", FAKE_GPUS="2")
+    assert {result.reason for result in found.results} == {"cuda:0", "cuda:1"}
+    code, found = run(case=f"{PLAIN}-causal-grad:qkv", backend=["efficient", "math"], device="cuda:1", FAKE_GPUS="2")
+    assert (code, statuses(found)) == (0, ["pass", "pass"])
+
+
+def test_the_reference_is_computed_on_the_host_where_the_device_has_no_float64(run):
+    cases = [f"{PLAIN}-mask:dead_rows-mtype:additive-grad:qkvm", "bf16-b2-h2-lq20-lk24-d8-dropout:0.25-grad:qkv"]
+    cases += ["fp32-b1-h2-lq8-lk8-d16-replays2", "fp16-b1-h2-lq300-lk300-d16-huge-grad:qkv", "fp64-b1-h1-lq4-lk4-d8"]
+    code, found = run(case=cases, backend="default", FAKE_NO_FP64="1")
+    assert (code, sorted(statuses(found))) == (0, [*["pass"] * 4, "unsupported"])
+
+
+@pytest.mark.parametrize(
+    ("case", "variables", "ending"),
+    [
+        (MISALIGNED, {"FAKE_FAULTS": "1"}, "CUDA error: misaligned address"),
+        ("fp16-b1-h2-lq9-lk9-d16", {"FAKE_WRONG_KERNEL": "flash", "FAKE_NO_FP64": "1"}, "AssertionError: out is"),
+    ],
+)
+def test_a_failure_shrinks_to_a_script_that_shows_it(launch, case, variables, ending):
+    assert launch("sdpa-harness", "shrink", case, "--backend=flash", "--minutes=0.1", **variables).returncode == 0
+    assert ending in launch("python", "shrunk/repro.py", **variables).stderr
+    assert launch("python", "shrunk/repro.py").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("width", "variables", "code", "told"),
+    [
+        (32, {}, 0, "judged: 1, and none is wrong"),
+        (32, {"FAKE_WRONG_KERNEL": "cudnn"}, 1, "kernel: cudnn, on cuda-sm90-stand-in"),
+        (33, {"FAKE_FAULTS": "1"}, 1, "left cuda:0 unusable"),
+    ],
+)
+def test_a_live_capture(launch, tmp_path, width, variables, code, told):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    done = launch("sdpa-harness", "capture", "--check", "--values", "--", "python", "program.py", width, **variables)
+    assert (done.returncode, told in done.stdout) == (code, True)
+
+
+def test_the_tests_that_need_a_gpu_pass(launch, tmp_path):
+    """Among them is the reproduction of each known issue of a GPU kernel."""
+    done = launch(TESTS.parent / ".ci/gpu", "back", "--stage=tests", "--jobs=1", FAKE_GPUS="2")
+    with zipfile.ZipFile(tmp_path / "back/runs.zip") as archive:
+        log = archive.read("tests/log.txt").decode()
+    assert (done.returncode, "test_known_issues.py::test_on_a_gpu" in log) == (0, True), log
+
+
+def test_the_stages_for_a_borrowed_gpu_stop_in_time_and_continue(launch, tmp_path):
+    def slot(folder, *words, **variables):
+        done = launch(
+            TESTS.parent / ".ci/gpu", folder, "--stage=smoke", "--stage=pr-flash", "--jobs=1", *words, **variables
+        )
+        return done.returncode, (tmp_path / folder / "summary.txt").read_text()
+
+    # A shard keeps the suites small. The first slot has time for nothing, and the last needs none.
+    small = ("--shard=1/40", "--guard=none")
+    code, summary = slot("first", "--minutes=0.45", *small)
+    assert (code, summary.count("UNFINISHED")) == (2, 2)
+    code, summary = slot("second", "--from=first/runs.zip", *small)
+    assert (code, summary.count("OK: nothing new is wrong")) == (0, 2)
+    assert slot("third", "--from=second/runs.zip", "--minutes=0.42", *small) == (0, summary)
+    assert slot("fourth", "--from=second/runs.zip", "--minutes=0.42", *small, FAKE_WRONG_KERNEL="flash")[0] == 2
+    assert sorted(path.name for path in (tmp_path / "second").rglob("*")) == ["runs.zip", "summary.txt"]

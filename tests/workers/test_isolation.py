@@ -1,0 +1,123 @@
+import json
+import signal
+from contextlib import closing
+
+import pytest
+
+from builders import make_result
+from processes import is_alive, wait_until
+from sdpa_cases import Case
+from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.report.examples import failure_lines
+from sdpa_harness.results.run_file import read_run
+from sdpa_harness.runner.confirm import Confirmer
+from sdpa_harness.runner.pool import run_checks
+from sdpa_harness.runner.worker import Worker
+
+GOOD, BAD = Case.of(q_len=4), Case.of(q_len=5)
+
+
+def check(kernel, case):
+    return Check(case, Target(f"sample_kernels:{kernel}"))
+
+
+@pytest.fixture(scope="module")
+def worker():
+    with closing(Worker("cpu", threads=1, timeout=3)) as worker:
+        yield worker
+
+
+@pytest.mark.parametrize(
+    ("kernel", "status", "told"),
+    [
+        ("segfaults", "crash", "Segmentation fault"),
+        ("exits", "crash", "exited with code 3"),
+        ("poisons_device", "crash", "illegal memory access"),
+        ("hangs", "timeout", "within 3 s"),
+        ("raises", "error", "the forward raised ValueError"),
+        ("calls_sys_exit", "error", "SystemExit"),
+    ],
+)
+def test_a_bad_kernel_costs_one_result(worker, kernel, status, told):
+    before, during, after = (worker.run(check(kernel, case)) for case in (GOOD, BAD, GOOD))
+    assert [before.status, during.status, after.status] == ["pass", status, "pass"]
+    assert told in during.findings[0].message
+
+
+@pytest.mark.parametrize("kernel", ["segfaults", "hangs", "raises"])
+def test_the_log_says_where_it_happened(worker, kernel):
+    assert "sample_kernels.py" in "".join(failure_lines(worker.run(check(kernel, BAD))))
+
+
+@pytest.mark.parametrize(("kernel", "status"), [("segfaults", "crash"), ("hangs", "timeout"), ("raises", "error")])
+def test_a_failure_inside_a_batch_falls_on_its_own_check(worker, kernel, status):
+    worker.retire_process()
+    cases = [Case.of(q_len=3), GOOD, BAD, Case.of(q_len=6)]
+    ran = list(worker.run_all([check(kernel, case) for case in cases]))
+    assert [(each.result.case, each.result.status) for each in ran] == [
+        (case.id, status if case == BAD else "pass") for case in cases
+    ]
+    assert [each.history for each in ran if each.check.case == BAD] == [cases[:2]]
+
+
+def test_a_call_that_poisons_the_process_costs_one_later_check_of_its_batch(worker):
+    worker.retire_process()
+    checks = [check("crashes_after_four_rows", Case.of(q_len=rows)) for rows in (4, 5, 6, 7)]
+    assert [each.result.status for each in worker.run_all(checks)] == ["pass", "crash", "pass", "pass"]
+
+
+def test_a_log_holds_only_what_its_own_check_printed(worker):
+    first, second = (each.result.log for each in worker.run_all([check("raises", BAD)] * 2))
+    assert first == second
+
+
+def test_a_crash_is_confirmed_alone_and_traced_to_the_call_before(worker):
+    worker.retire_process()
+    assert worker.run(check("crashes_after_four_rows", GOOD)).status == "pass"
+    crashing = check("crashes_after_four_rows", BAD)
+    result = Confirmer().confirm(worker, crashing, worker.run(crashing), [GOOD])
+    assert (result.status, result.findings[-1].kind) == ("crash", "earlier_call")
+    assert result.reproducer == f"{BAD.id}-after-{GOOD.id}"
+
+
+def test_a_failure_that_does_not_come_back_says_so(worker):
+    result = Confirmer().confirm(worker, check("correct", BAD), make_result("crash", kind="crash"), [GOOD])
+    assert (result.status, result.findings[-1].kind) == ("crash", "not_reproduced")
+
+
+def test_running_out_of_memory_is_retried_alone_and_reported_once(worker):
+    with closing(Worker("cpu", threads=1, timeout=30)) as other:
+        checks = [check("exhausts_memory", case) for case in (BAD, GOOD)]
+        results = list(run_checks(checks, [worker, other], lambda worker, group: map(worker.run, group)))
+    assert [(result.case, result.status) for result in results] == [(GOOD.id, "pass"), (BAD.id, "out_of_memory")]
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_an_interrupted_run_keeps_its_results_and_leaves_no_process(cli, tmp_path, how):
+    (tmp_path / "stuck.py").write_text(
+        "import os, pathlib, mine\n"
+        "def kernel(q, k, v):\n"
+        "    if q.shape[2] == 5:\n"
+        "        pathlib.Path('pid').write_text(f'{os.getpid()}\\n')\n"
+        "    return mine.hangs(q, k, v)\n"
+    )
+    process = cli("run", "--case", GOOD.id, "--case", BAD.id, "--backend", "stuck:kernel", "--out", "out", wait=False)
+    pid, results = tmp_path / "pid", tmp_path / "out/results.jsonl"
+    wait_until(lambda: pid.exists() and pid.read_text() and len(results.read_text().splitlines()) == 2)
+    process.send_signal(how)
+    process.communicate(timeout=60)
+    wait_until(lambda: not is_alive(json.loads(pid.read_text())))
+    run = read_run(results)
+    assert process.returncode == (-how if how == signal.SIGKILL else 2)
+    assert ([result.status for result in run.results], run.header.complete) == (["pass"], False)
+
+
+def test_a_guard_that_keeps_a_kernel_from_segfaulting_is_needed(cli, tmp_path):
+    (tmp_path / "fragile.py").write_text(
+        "import ctypes, mine\n"
+        "def kernel(q, k, v):\n"
+        "    return mine.correct(q, k, v) if v.is_contiguous() else ctypes.string_at(0)\n"
+    )
+    case = Case.of(v_layout="bshd").id
+    done = cli("run", "--case", case, "--backend", "fragile:kernel", "--gate", "contiguous-qkv", "--out", "out")
+    assert (done.returncode, [each.status for each in read_run(tmp_path / "out").results]) == (0, ["crash", "pass"])
