@@ -1,4 +1,4 @@
-"""What to test: attention problems, their memory layouts, and suites of both. Only building tensors imports torch."""
+"""Defines what to test: attention problems, their layouts, and suites. Only building tensors imports torch."""
 
 from sdpa_cases.case import Case, grid
 from sdpa_cases.errors import CaseError

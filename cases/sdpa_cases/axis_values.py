@@ -1,4 +1,4 @@
-"""An axis's values as people write them in files and on the command line."""
+"""Parses an axis's values as people write them in files and on the command line."""
 
 import math
 from typing import Any
@@ -19,7 +19,7 @@ _WORDS: dict[tuple[str, object], object] = {("scale", "default"): None, ("grads"
 
 
 def axis_value(axis: str, given: object, *, all_text: bool = False) -> Any:
-    """A file has true and false of its own. On the command line everything is text, which `all_text` says."""
+    """Returns `given` as a checked value of the axis. With `all_text`, as on the command line, booleans are text."""
     require_choice("axis", axis, CASE_AXES)
     row = CASE_AXES[axis]
     if isinstance(given, str) and (axis, given) in _WORDS:

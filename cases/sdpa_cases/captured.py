@@ -1,4 +1,4 @@
-"""Capture files, and what cases take from them: mask patterns and real values, named by their content."""
+"""Reads capture files, and the mask patterns and real tensors that cases name by content hash."""
 
 from __future__ import annotations
 
@@ -32,25 +32,25 @@ class Header(msgspec.Struct):
 
 
 class Line(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """A call, or something to be said about calls."""
+    """One line of a capture: a call, a note, or a count of calls."""
 
     module: str = ""
     case: str | None = None
     data: str | None = None
     note: str | None = None
-    wrong: list[str] = []  # what the live check found
-    calls: int = 0  # that one process made, on its last line
+    wrong: list[str] = []  # These are the messages of the live check.
+    calls: int = 0  # A process writes its number of calls on its last line.
     judged: int = 0
-    pattern: bytes | None = None  # on the first line that needs it
+    pattern: bytes | None = None  # Only the first line that needs a pattern holds it.
 
 
 @dataclass(frozen=True)
 class Capture:
     path: Path
-    lines: dict[int, Line]  # by number
+    lines: dict[int, Line]  # The keys are line numbers.
 
 
-opened: dict[Path, Capture] = {}  # where patterns and values are looked up
+opened: dict[Path, Capture] = {}  # Patterns and values are looked up in these captures.
 
 
 def open_capture(path: str | Path) -> Capture:
@@ -81,7 +81,7 @@ def digest(content: bytes) -> str:
 
 
 def pack_pattern(visible: NDArray[np.bool_]) -> tuple[str, bytes]:
-    """The pattern's name, which ends in the number of rows that see no key, and its bits."""
+    """Returns the mask pattern's name, which ends in the number of rows that see no key, and its packed bits."""
     bits = np.packbits(visible).tobytes()
     return f"{digest(bits)}.{np.count_nonzero(~visible.any(-1))}", bits
 

@@ -1,4 +1,4 @@
-"""A case: a problem, the layout of each of its tensors, and any calls that come before it."""
+"""Defines a case: a problem, the layout of each of its tensors, and any calls that come before it."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Case:
 
     problem: Problem = field(default_factory=DenseProblem)
     layouts: Layouts = field(default_factory=Layouts)
-    after: Case | None = None  # a call to make first, for faults in what a kernel remembers
+    after: Case | None = None  # This call is made first, to expose faults in what a kernel caches.
 
     def __post_init__(self) -> None:
         self.layouts.check(self.problem)
@@ -71,11 +71,11 @@ class Case:
         return format_id(self.axes()) + (_AFTER + self.after.id if self.after else "")
 
     def calls(self) -> list[Case]:
-        """The earlier calls in the order made, and then this one."""
+        """Returns the earlier calls in the order in which they are made, and then this one."""
         return [*(self.after.calls() if self.after else ()), self]
 
     def axes(self) -> dict[str, Any]:
-        """Every axis with its value; `Case.of(**case.axes())` is the same case."""
+        """Returns every axis with its value, so that `Case.of(**case.axes())` is the same case."""
         layouts = {tensor + _LAYOUT: name for tensor, name in vars(self.layouts).items()}
         return {**DEFAULTS, **vars(self.problem), **layouts, "after": self.after}
 
@@ -85,23 +85,23 @@ class Case:
         return self.after if name == "after" else getattr(self.problem, name)
 
     def inputs(self, device: str | torch.device = "cpu") -> Inputs:
-        """Fresh tensors on `device`, with exactly this case's strides, offsets and shared storage."""
+        """Returns fresh tensors on `device`, with exactly this case's strides, offsets and shared storage."""
         from sdpa_cases.operands.tensors import filled_buffers, inputs_in
 
         placements = self.placements()
         return inputs_in(filled_buffers(self.problem, placements, device), self.problem, placements)
 
     def placements(self) -> dict[str, Placement]:
-        """Each tensor as a call of rank 4 has it."""
+        """Returns each tensor's shape, strides and offset, as they would be in a call of rank 4."""
         return dict(_placements(self.problem, self.layouts))
 
     def call_placements(self) -> dict[str, Placement]:
-        """Each tensor as it is passed."""
+        """Returns each tensor's shape, strides and offset, at the rank at which it is passed."""
         return {name: each.reshaped(self.problem.at_rank(each.shape)) for name, each in self.placements().items()}
 
     @property
     def is_misaligned(self) -> bool:
-        """Whether a layout moves rows off the 16 bytes that GPU kernels assume, where plain rows would be on them."""
+        """Whether a layout breaks the 16-byte alignment that GPU kernels assume and a contiguous one would have."""
         for tensor, placement in self.placements().items():
             size = element_bytes(self.problem, tensor)
             # torch itself pads a mask's rows, and rows whose length is not aligned.
@@ -118,20 +118,20 @@ class Case:
         return f"Case.from_id({self.id!r})"
 
 
-@lru_cache(maxsize=4)  # the questions about one case follow each other
+@lru_cache(maxsize=4)  # Callers ask about one case several times in a row.
 def _placements(problem: Problem, layouts: Layouts) -> dict[str, Placement]:
     return {tensor: place(problem, tensor, getattr(layouts, tensor)) for tensor in problem.tensors}
 
 
 def axis_choices(axis: str) -> tuple[str, ...]:
-    """The values of an axis that takes one of a few names; empty for the others."""
+    """Returns the values of an axis that takes one of a few names, and an empty tuple for any other axis."""
     if axis.endswith(_LAYOUT):
         return layout_names(axis.removesuffix(_LAYOUT))
     return NAMED_AXES.get(axis, ())
 
 
 def grid(**axes: Any) -> list[Case]:
-    """Every combination of the axes given as lists: `grid(dtype=["fp16", "bf16"], q_len=[1, 65], causal=True)`."""
+    """Returns every combination of the axes given as lists: `grid(dtype=["fp16", "bf16"], q_len=[1, 65])`."""
     choices = {axis: value if isinstance(value, list | tuple | range) else [value] for axis, value in axes.items()}
     if empty := [axis for axis, values in choices.items() if not values]:
         raise CaseError(f"no values given for {', '.join(empty)}")

@@ -1,3 +1,5 @@
+"""Defines the errors for invalid cases and suites, and helpers that raise them."""
+
 import contextlib
 from collections.abc import Collection, Iterator
 
@@ -18,7 +20,7 @@ def require_choice(what: str, value: object, choices: Collection[str]) -> None:
 
 
 def as_flag(what: str, value: object) -> bool:
-    """Text is refused, since "false" would count as true."""
+    """Returns the value as a bool. Text is refused, since "false" would count as true."""
     if value not in (True, False):
         raise CaseError(f"{what} takes true or false, not {value!r}")
     return bool(value)

@@ -1,4 +1,4 @@
-"""Case ids: a case's axes as text that needs no quoting in a shell and that `pytest -k` accepts."""
+"""Formats and parses case ids, which need no quoting in a shell and which `pytest -k` accepts."""
 
 import functools
 import re

@@ -1,4 +1,4 @@
-"""The mathematics of one attention call, apart from how its tensors lie in memory.
+"""Defines a problem: the mathematics of one attention call, apart from how its tensors lie in memory.
 
 This module derives shapes and other facts from a problem's axes. Each module of `kinds` adds the rules of its kind.
 """
@@ -14,7 +14,7 @@ Shape = tuple[int, ...]
 
 _FEATURES = {name: row.default for name, row in AXES.items() if row.is_feature}
 _QUARTERS_OF_KEYS = {"none": (4,), "ragged": (3, 1, 2, 4), "empty": (0, 3, 4, 1)}
-# The tensors that are passed with size 1, and along which dims.
+# Each broadcast names the tensors that are passed with size 1, and along which dims.
 _BROADCASTS = {
     "none": ((), ""),
     "kv_batch": (("k", "v"), "b"),
@@ -101,12 +101,12 @@ class Problem(DenseAxes):
 
     @property
     def can_be_guarded(self) -> bool:
-        """A guard wraps single SDPA calls."""
+        """Whether a guard can apply. A guard wraps single SDPA calls, so it cannot wrap a replay."""
         return not self.is_replay
 
     @property
     def query_lengths(self) -> list[int]:
-        """How many queries of each batch item are no padding."""
+        """The number of queries in each batch item, not counting padding."""
         return [self.q_len] * self.batch
 
     @property
@@ -126,7 +126,7 @@ class Problem(DenseAxes):
 
     @property
     def side_outputs(self) -> dict[str, str]:
-        """What the call returns besides its output, each with the tensor whose shape it has."""
+        """The name of each output besides `out`, with the tensor whose shape it has."""
         return {
             **({"present_key": "k", "present_value": "v"} if self.past else {}),
             **({"rotated_q": "q", "rotated_k": "k"} if self.rotary != "none" else {}),
@@ -144,7 +144,7 @@ class Problem(DenseAxes):
 
     @property
     def unusual_form(self) -> str | None:
-        """What sets the call apart from those that fused kernels are written for, though SDPA takes it."""
+        """The name of what makes the call valid for SDPA but unusual for a fused kernel, or None."""
         found = {
             f"{self.rank}-D inputs": self.rank != 4,
             "a broadcast between Q and K or V": self.broadcast != "none",
@@ -155,7 +155,7 @@ class Problem(DenseAxes):
         return next((name for name, holds in found.items() if holds), None)
 
     def full_shape(self, tensor: str) -> Shape:
-        """After broadcasting."""
+        """Returns the tensor's shape after broadcasting."""
         return {
             "q": (self.batch, self.heads, self.q_len, self.head_dim),
             "k": (self.batch, self.kv_heads, self.kv_len, self.head_dim),
@@ -166,7 +166,7 @@ class Problem(DenseAxes):
         }[tensor]
 
     def shape(self, tensor: str) -> Shape:
-        """Before broadcasting, in a call of rank 4."""
+        """Returns the tensor's shape before broadcasting, in a call of rank 4."""
         if tensor == "mask":
             full = self.score_shape[-len(self.mask_shape) :]
             return tuple(1 if letter == "1" else size for letter, size in zip(self.mask_shape, full, strict=False))
@@ -174,22 +174,22 @@ class Problem(DenseAxes):
         return _cut(self.full_shape(tensor), dims) if tensor in tensors else self.full_shape(tensor)
 
     def at_rank(self, shape: Shape) -> Shape:
-        """A shape as the call has it: without its leading dims, or with the batch split in two."""
+        """Converts a shape to the call's rank, by dropping leading dims or by splitting the batch in two."""
         if self.rank < 5 or len(shape) < 4:
             return shape[-self.rank :]
         inner = 1 if shape[0] % 2 else 2
         return (shape[0] // inner, inner, *shape[1:])
 
     def repeats(self, tensor: str) -> str:
-        """The dims, as letters of "bhld", along which the values of Q, K, V or grad_out do not change."""
+        """Returns the dims, as letters of "bhld", along which the values of Q, K, V or grad_out do not change."""
         return "" if tensor == "mask" else str(getattr(self, f"{tensor}_repeats"))
 
     def overlap(self, tensor: str) -> str:
-        """A layout. Elements that it puts at one address have equal values, in whichever layout they are passed."""
+        """Returns the layout whose overlapping elements must have equal values in any layout, or "" for none."""
         return str(getattr(self, f"{tensor}_overlap"))
 
     def distinct_shape(self, tensor: str) -> Shape:
-        """The shape with each dim along which values repeat cut to 1."""
+        """Returns the tensor's shape, with size 1 for each dim along which its values repeat."""
         return self.shape(tensor) if tensor == "mask" else _cut(self.shape(tensor), self.repeats(tensor))
 
 

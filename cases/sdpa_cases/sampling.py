@@ -1,4 +1,4 @@
-"""Random calls of rank 4, in the commoner layouts and masks. The same seed gives the same cases."""
+"""Draws random calls of rank 4, in the commoner layouts and masks. The same seed gives the same cases."""
 
 import contextlib
 import itertools
@@ -21,7 +21,7 @@ def random_cases(count: int, seed: int) -> list[Case]:
 
 def _endless(dice: Dice) -> Iterator[Case]:
     while True:
-        with contextlib.suppress(CaseError):  # axes that do not go together
+        with contextlib.suppress(CaseError):  # If the axes do not go together, it draws again.
             yield _with_layouts(dice, _problem_axes(dice))
 
 

@@ -1,4 +1,4 @@
-"""Facts about a case that follow from several axes at once."""
+"""Computes traits, which are facts about a case that follow from several axes at once."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from sdpa_cases.problem import Problem
 def _empty_rows(case: Case) -> bool:
     problem = case.problem
     if isinstance(problem, PackedProblem):
-        return False  # the dense form has some, and no kernel sees them
+        return False  # The dense form has some, but no kernel sees them.
     if problem.features and not problem.pattern:
         hidden = features.hidden_by_position(problem, slice(None))
         by_mask = ~masks.visible_keys(problem) if problem.mask != "none" and problem.mask_fill == "-inf" else False
@@ -23,11 +23,11 @@ def _empty_rows(case: Case) -> bool:
 
 
 def has_hidden_rows(case: Case) -> bool:
-    """Whether the mask hides every key from some row, by whatever fill."""
+    """Returns whether the mask hides every key from some row, whatever its fill value."""
     problem = case.problem
     if problem.mask == "none" or problem.is_empty or problem.huge:
         return False
-    if problem.pattern:  # its name counts them, so that reports need no capture
+    if problem.pattern:  # The pattern's name counts such rows, so that reports need no capture.
         return not problem.pattern.endswith(".0")
     visible = masks.visible_keys(problem)
     if problem.mask_overlap:
@@ -44,7 +44,7 @@ def _rows_overlap(case: Case) -> bool:
 
 
 def _backward_of_sliding_rows(case: Case) -> bool:
-    """Whether there is a backward, and each row of Q or K starts partway into the one before."""
+    """Returns whether there is a backward, and each row of Q or K starts partway into the one before."""
     q_and_k = (case.placements()[tensor] for tensor in "qk")
     return bool(case.problem.grads) and any(
         each.shape[2] > 1 and 0 < each.strides[2] < each.shape[3] for each in q_and_k
@@ -56,7 +56,7 @@ def _mask_broadcasts_keys(case: Case) -> bool:
 
 
 def _query_strides_tie(case: Case) -> bool:
-    """Whether a dim of Q that is shorter than its last has the stride 1 too."""
+    """Returns whether Q's last dim and a shorter dim both have stride 1."""
     q = place(case.problem, "q", case.layouts.q)
     return q.strides[3] == 1 and any(
         step == 1 < size < q.shape[3] for size, step in zip(q.shape, q.strides, strict=True)
@@ -64,10 +64,10 @@ def _query_strides_tie(case: Case) -> bool:
 
 
 def _unaligned_input(case: Case) -> bool:
-    """Whether the address of an input, or an outer stride of Q, K or V, is no multiple of 16 bytes."""
+    """Returns whether the address of an input, or an outer stride of Q, K or V, is no multiple of 16 bytes."""
     placements = {tensor: each for tensor, each in case.placements().items() if tensor != "grad_out"}
     if case.problem.mask_dtype == "bool":
-        placements.pop("mask", None)  # torch makes a new tensor of it
+        placements.pop("mask", None)  # torch converts a bool mask into a new tensor.
     return any(
         step * element_bytes(case.problem, tensor) % 16
         for tensor, each in placements.items()
@@ -80,7 +80,7 @@ def _bias_becomes_is_causal(problem: Problem) -> bool:
 
 
 def has_independent_errors(problem: Problem) -> bool:
-    """The tests of all errors together need many rows that differ from each other, in their weights too."""
+    """Returns whether there are enough different rows, with different weights, for statistical tests of the errors."""
     return (
         problem.values in ("normal", "large", "wide", "offset")
         and not problem.data

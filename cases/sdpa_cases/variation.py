@@ -1,4 +1,4 @@
-"""A case with some axes changed, and with those that depend on them following."""
+"""Changes some axes of a case, and adjusts the axes that depend on them."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ GRADIENT_AXES = ("autograd", "grad_out_layout", "grad_out_repeats", "grad_out_ov
 
 
 def applicable(axes: dict[str, Any]) -> dict[str, Any]:
-    """Without the axes that describe what this combination lacks, such as the shape of no mask."""
+    """Returns the axes without those that do not apply, such as the mask's shape when there is no mask."""
     mask, absent = axes.get("mask", "none"), list[str]()
     absent += MASK_AXES if mask == "none" else ()
     absent += ["window"] if mask != "window" else ()
@@ -22,7 +22,7 @@ def applicable(axes: dict[str, Any]) -> dict[str, Any]:
 
 
 def changed(case: Case, **changes: Any) -> Case | None:
-    """None if that is no case. An earlier call follows on each axis where it agreed with this one."""
+    """Returns the changed case, or None if it is invalid. An earlier call changes too, on the axes where it agreed."""
     old = case.axes()
     axes = old | changes
     if old["requests"] and "requests" not in changes:
@@ -33,7 +33,7 @@ def changed(case: Case, **changes: Any) -> Case | None:
             axes[size] = axes[leader]
     for tensor in TENSORS:
         if old[f"{tensor}_overlap"] == old[f"{tensor}_layout"].partition("+")[0]:
-            axes[f"{tensor}_overlap"] = changes.get(f"{tensor}_overlap", "")  # the layout sets it again if need be
+            axes[f"{tensor}_overlap"] = changes.get(f"{tensor}_overlap", "")  # The layout sets it again if needed.
     if not axes["mask"].startswith("captured"):
         axes["pattern"] = ""
     if axes["mask"] == "none" or axes["mask_type"] in ("bool", "causal_bias"):

@@ -1,4 +1,4 @@
-"""Cases from the whole space, for fuzzing. Each depends on its seed and number alone."""
+"""Draws cases from the whole space, for fuzzing. Each depends on its seed and number alone."""
 
 import contextlib
 import math
@@ -15,7 +15,7 @@ from sdpa_cases.kinds.dense import DenseProblem
 from sdpa_cases.problem import Shape
 from sdpa_cases.variation import applicable, changed
 
-MAX_WORK = 2**25  # multiplications of one product, which keeps a check within a second on a CPU
+MAX_WORK = 2**25  # This caps the multiplications of one matmul, which keeps a check within a second on a CPU.
 _TILES = (8, 16, 32, 64, 128, 256, 512)
 _HEAD_DIMS = (  # The common ones are listed more than once.
     *(1, 2, 3, 4, 8, 8, 12, 16, 16, 20, 24, 32, 32, 40, 48),
@@ -39,14 +39,14 @@ _TAMERS: tuple[dict[str, Any], ...] = (
 def wild_case(seed: int, number: int) -> Case:
     dice = Dice(seed * 2**32 + number)
     while True:
-        with contextlib.suppress(CaseError):  # axes that do not go together
+        with contextlib.suppress(CaseError):  # If the axes do not go together, it draws again.
             case = _with_layouts(dice, applicable({**_sizes(dice), **_flags(dice)}))
             if math.prod(case.problem.score_shape) * max(case.problem.head_dim, case.problem.v_dim, 16) <= MAX_WORK:
                 return _with_earlier_call(dice, case) if dice.chance(0.03) else case
 
 
 def tamer_cases(case: Case) -> Iterator[Case]:
-    """For a backend that declines the case: each way to tame it alone, and then more and more of them."""
+    """Yields variants of a case that a backend declined: each simplification alone, and then cumulatively."""
     start = zlib.crc32(case.id.encode()) % len(_TAMERS)
     tamers = [{"v_dim": case.problem.head_dim}, *_TAMERS[start:], *_TAMERS[:start]]
     tamers = [tamer for tamer in tamers if case.problem.grads or "grads" not in tamer]
@@ -64,7 +64,7 @@ def tamer_cases(case: Case) -> Iterator[Case]:
 def _length(dice: Dice, longest_power: int) -> int:
     if dice.chance(0.004):
         return 0
-    if dice.chance(0.35):  # a few tiles, and one element more or less
+    if dice.chance(0.35):  # The length is a few tiles, exactly or with a ragged end.
         tile = dice.pick([tile for tile in _TILES if tile < 2**longest_power])
         return tile * dice.pick((1, 1, 2, 3, 5)) + dice.pick((-1, 0, 1, tile // 2))
     return dice.length(longest_power)
@@ -131,7 +131,7 @@ def _with_layouts(dice: Dice, axes: dict[str, Any]) -> Case:
 
 
 def _any_strides(dice: Dice, shape: Shape) -> str:
-    """The dims in any order, with gaps, and now and then a stride that is 0 or makes elements overlap."""
+    """Returns random strides: the dims in any order, with gaps, and now and then a stride of 0 or an overlap."""
     outer, order = list(range(len(shape) - 1)), [len(shape) - 1]
     while outer:
         order.append(outer.pop(dice.pick(range(len(outer)))))

@@ -1,4 +1,4 @@
-"""The device under test: choosing it, what it can hold, and whether it still works."""
+"""Chooses the device under test, and tells which dtypes it can hold and whether it still works."""
 
 import re
 from typing import Any
@@ -15,15 +15,15 @@ _LACKS_DTYPE = re.compile("support|implemented", re.IGNORECASE)
 
 
 def device_module(device_type: str) -> Any:
-    """Such as torch.cuda. None for a type that no installed extension provides."""
+    """Returns a module such as torch.cuda, or None for a device type that no installed extension provides."""
     return getattr(torch, device_type, None)
 
 
 def accelerator() -> str | None:
-    """The type of the accelerator that torch can use here, if there is one."""
+    """Returns the type of the accelerator that torch can use here, or None."""
     if hasattr(torch, "accelerator"):
         return str(torch.accelerator.current_accelerator()) if torch.accelerator.is_available() else None
-    types = (torch._C._get_privateuse1_backend_name(), "cuda", "xpu", "mps")  # torch before 2.6 has no one answer
+    types = (torch._C._get_privateuse1_backend_name(), "cuda", "xpu", "mps")  # torch.accelerator came with 2.6.
     modules = {name: torch.backends.mps if name == "mps" else device_module(name) for name in types}
     return next((name for name, module in modules.items() if module and module.is_available()), None)
 
@@ -33,7 +33,7 @@ def _can_be_several(device: torch.device) -> bool:
 
 
 def like_devices(device: torch.device) -> list[int]:
-    """The chips that a name with no index stands for: those of the first one's model, since a run has one platform."""
+    """Returns the indices that a device stands for. With no index, these are all chips of the first one's model."""
     if device.index is not None or not _can_be_several(device):
         return [device.index or 0]
     module = device_module(device.type)
@@ -42,7 +42,7 @@ def like_devices(device: torch.device) -> list[int]:
 
 
 def open_device(name: str | None, slot: int = 0) -> torch.device:
-    """The named device, or else the accelerator, made current. Workers take its chips in turn, by their `slot`."""
+    """Returns the named device, or else the accelerator, and makes it current. `slot` picks among its chips."""
     name = name or accelerator() or "cpu"
     try:
         device = torch.device(name)
@@ -50,7 +50,7 @@ def open_device(name: str | None, slot: int = 0) -> torch.device:
             indices = like_devices(device)
             device_module(device.type).set_device(indices[slot % len(indices)])
         torch.ones(1, device=device).item()
-    except Exception as error:  # torch raises a different type for each kind of missing device
+    except Exception as error:  # torch raises a different type for each kind of missing device.
         found = accelerator()
         chips = [f"{found}:{index}" for index in range(device_module(found).device_count())] if found else []
         choices = ", ".join(["cpu", *chips])
@@ -59,7 +59,7 @@ def open_device(name: str | None, slot: int = 0) -> torch.device:
 
 
 def why_not_held(dtype: torch.dtype, device: torch.device) -> str | None:
-    """Why the device cannot compute in this dtype. MPS refuses float64, and Ascend replaces it with float32."""
+    """Returns why the device cannot hold this dtype, or None. MPS refuses float64, and Ascend makes it float32."""
     try:
         held = torch.empty(1, dtype=dtype, device=device).fill_(1).dtype
     except (TypeError, RuntimeError) as error:
@@ -70,7 +70,7 @@ def why_not_held(dtype: torch.dtype, device: torch.device) -> str | None:
 
 
 def reference_device(device: torch.device) -> torch.device:
-    """Where the float64 reference is computed. Beyond CUDA and ROCm, float64 is missing, emulated or patchy."""
+    """Returns the device for the float64 reference. Beyond CUDA and ROCm, float64 is missing, emulated or patchy."""
     return device if device.type == "cuda" and not why_not_held(torch.float64, device) else HOST
 
 
@@ -83,14 +83,14 @@ def synchronize(device: torch.device) -> None:
 
 
 def raise_pending_errors(device: torch.device) -> None:
-    """Called after a kernel, so that its fault is raised by its own check."""
+    """Raises any asynchronous error of the last kernel, so that its own check gets the blame."""
     if device.type != "cpu":
         torch.ones(1, device=device)  # A launch that failed unchecked is reported by the next one, and not by waiting.
     synchronize(device)
 
 
 def device_fault(device: torch.device) -> str | None:
-    """The error that has ended the device's context, if one has. Every later call raises it again."""
+    """Returns the error that has ended the device's context, or None. Every later call would raise it again."""
     try:
         synchronize(device)
     except RuntimeError as error:

@@ -1,3 +1,5 @@
+"""Defines the harness's errors, and turns any exception into a one-line message."""
+
 import traceback
 from collections.abc import Collection
 
@@ -26,13 +28,13 @@ def words_of(error: BaseException) -> str:
 
 
 def one_line(error: BaseException) -> str:
-    """An error with no words, such as a bare assert, is known by the line that raised it."""
+    """Returns the error's type and message. One with no message, such as a bare assert, gets its source line."""
     words = words_of(error) or "".join(frame.line or "" for frame in traceback.extract_tb(error.__traceback__)[-1:])
     return storable(f"{type(error).__name__}: {words}").removesuffix(":")
 
 
 def storable(text: str) -> str:
-    """A kernel's words as one short line that can be encoded."""
+    """Returns a kernel's message as one short line that can be encoded."""
     return " ".join(text.split())[:500].encode(errors="backslashreplace").decode()
 
 

@@ -1,4 +1,4 @@
-"""Help for the options that the command line and pytest share."""
+"""Holds the help for the options that the command line and pytest share."""
 
 HELP = {
     "suite": "One that `list suites` shows, a .toml file, a capture or module:name. Default: smoke.",

@@ -1,4 +1,4 @@
-"""The pytest plugin's options and fixtures.
+"""Defines the pytest plugin's options and fixtures.
 
 pytest loads this in every run on the machine, so the harness itself is imported only once a test or option asks for it.
 """
@@ -30,7 +30,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
-    """If a conftest.py cannot be imported, no session starts that would set the earlier run aside."""
+    """Sets the earlier run aside if a conftest.py cannot be imported, since no session then starts to do so."""
     try:
         return (yield)
     except BaseException:
@@ -50,7 +50,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 class _Listener:
-    """Under xdist, the controller learns only from a test's report that the harness is in use."""
+    """Forwards test reports. Under xdist, only they tell the controller that the harness is in use."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
@@ -71,7 +71,7 @@ def _run(config: pytest.Config) -> PytestRun:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_sessionstart(session: pytest.Session) -> None:
-    # Before xdist starts its workers, so that a mistake is reported once.
+    # This runs before xdist starts its workers, so that a mistake is reported once.
     config = session.config
     if hasattr(config, "workerinput"):
         if config.option.sdpa_out:

@@ -1,4 +1,4 @@
-"""The harness's part in one pytest run. Under xdist, workers check and the controller reports."""
+"""Makes and records the checks of one pytest run. Under xdist, workers check and the controller reports."""
 
 import contextlib
 import io
@@ -72,9 +72,9 @@ class PytestRun:
         self._owes_header = True
         self._reporting = False  # Without an option, the harness speaks only if a kernel executed nothing.
         self._recorded: dict[CheckKey, Result] = {}
-        self._callables: dict[str, str] = {}  # The name of each one that a test has passed, and its origin.
-        self._thinned_files: set[Path] = set()  # Those with a deselected test.
-        self._made: dict[CheckKey, list[Check]] = {}  # by the running test
+        self._callables: dict[str, str] = {}  # This maps the name of each callable that a test gave to its origin.
+        self._thinned_files: set[Path] = set()  # These files have a deselected test.
+        self._made: dict[CheckKey, list[Check]] = {}  # The running test has made these checks.
         only_some = config.getoption("lf", False) or config.getoption("stepwise", False)
         self._partial = _SOME_TESTS if only_some or any("::" in word for word in config.args) else None
         config.add_cleanup(self._session.close)
@@ -82,14 +82,14 @@ class PytestRun:
         self._recorder: RunRecorder | None = None
         self._summary: Summary | None = None
         self._fault: str | None = None
-        self._news: list[tuple[str, Any]] = []  # of the running test, by kind, on their way to the controller
+        self._news: list[tuple[str, Any]] = []  # The running test sends these to the controller, each with its kind.
 
     def start_reporting(self) -> None:
         self._reporting = True
         if all(spec.rpartition("*")[2] == "popen" for spec in self._config.getoption("tx", None) or ()):
-            self._adopt(self._session.plan.header)  # otherwise the devices are elsewhere, and a worker sends the header
+            self._adopt(self._session.plan.header)  # With remote devices, a worker sends the header instead.
         if self._config.pluginmanager.has_plugin("dsession"):
-            self._session.close()  # xdist's workers have their own, and this one would hold GPU memory
+            self._session.close()  # xdist's workers have their own sessions, and this one would hold GPU memory.
 
     def _adopt(self, header: RunHeader) -> None:
         if self._recorder is None:
@@ -98,7 +98,7 @@ class PytestRun:
             self._fault = f"the workers differ: one has {why}"
 
     def cases(self, name: str | None = None) -> list[Case]:
-        """`name` is the suite that a test's marker asks for. The options outrank it."""
+        """Returns this shard's cases. `name` is the suite that a test's marker asks for, which the options outrank."""
         request = self._session.request
         cases = self._session.cases if request.suite or request.case_ids else Request(suite=name).cases()
         problems = set(list(dict.fromkeys(case.problem for case in cases))[request.shard_slice()])
@@ -116,7 +116,7 @@ class PytestRun:
             self._news.append(("fault", str(error)))
             raise error.with_traceback(None) from None
         if result.rerun and any(target and target.pickled for target in (check.backend, check.guard)):
-            result.rerun = self._rerun_command(item, result)  # a test's callable may have no importable name
+            result.rerun = self._rerun_command(item, result)  # A test's callable may have no importable name.
         if self._owes_header:
             self._news.append(("header", msgspec.to_builtins(self._session.plan.header)))
             self._owes_header = False
@@ -128,7 +128,7 @@ class PytestRun:
         return result, self._session.plan.policy
 
     def _told_apart(self, check: Check) -> Check:
-        """Two lambdas in one test have the same name, so the second is numbered."""
+        """Returns the check under a unique name. Two lambdas in one test have the same, so the second is numbered."""
         alike = self._made.setdefault(check.key, [])
         if check not in alike:
             alike.append(check)
@@ -160,12 +160,12 @@ class PytestRun:
     def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
         report = yield
         if self._news:
-            report.sdpa_news, self._news = self._news, []  # xdist carries a report's attributes along
+            report.sdpa_news, self._news = self._news, []  # xdist carries a report's attributes along.
         self._made = {}
         return report
 
     def hear(self, report: pytest.TestReport) -> None:
-        """Of each test, in the process that reports."""
+        """Takes in the results that a test's report carries. It runs in the process that reports."""
         is_explained = not report.failed
         for kind, news in getattr(report, "sdpa_news", ()):
             if kind == "fault" and self._reporting:
@@ -215,7 +215,7 @@ class PytestRun:
         baseline = find_baseline(self._session.request.baseline, environment.platform)
         policy = self._session.policy(environment, baseline).gated(self._recorded)
         if not (run.results or self._fault or run.header.required or self._out):
-            return  # the tests only borrowed the cases
+            return  # The tests only borrowed the cases.
         # pytest's exit code speaks of the tests that it was asked for, and the stored run of the whole suite.
         review = Review.of(run, policy, self._fault)
         if review.summary.outcome.exit_code == 2 and not (stopped_at_limit and not self._fault):
@@ -230,7 +230,7 @@ class PytestRun:
             write_reports([review], self._out)
 
     def _idle_callables(self) -> list[str]:
-        """Those that executed no check in any test. A lambda has another name in each test, but one origin."""
+        """Returns the callables that executed no check in any test. They are matched by origin, as names vary."""
         executed = (result.backend for result in self._recorded.values() if result.status in EXECUTED)
         busy = set(map(self._callables.get, executed))
         return sorted(name for name, origin in self._callables.items() if origin not in busy)

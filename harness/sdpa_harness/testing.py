@@ -1,4 +1,4 @@
-"""One call that asserts that a kernel conforms on a case."""
+"""Provides `assert_conforms`, which asserts in one call that a kernel is right on a case."""
 
 import atexit
 import functools
@@ -26,7 +26,7 @@ class RunningTest(NamedTuple):
     postponed: list[BaseException]
 
 
-# Set by the pytest plugin, so that its options apply and its results are recorded.
+# The pytest plugin sets this, so that its options apply and its results are recorded.
 running_test: ContextVar[RunningTest] = ContextVar("running_test")
 
 

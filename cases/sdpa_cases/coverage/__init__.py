@@ -1,1 +1,1 @@
-"""Covering arrays, and what a list of cases covers. Both use one set of factors, so they cannot drift apart."""
+"""Builds covering arrays and measures coverage. Both use one set of factors, so they cannot drift apart."""

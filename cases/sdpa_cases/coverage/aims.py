@@ -1,6 +1,6 @@
-"""The part of the space that each kernel takes, according to torch's source.
+"""Describes which combinations of factors each kernel takes, according to torch's source.
 
-This only aims the suites. At run time, the installed torch is asked.
+This only guides the generation of suites. At run time, the installed torch is asked.
 """
 
 import functools
@@ -74,7 +74,7 @@ _MASK_GRADIENT = _is("grads", "qkvm", "m")
 _LAST_STRIDE_NOT_1 = ("stride2", "swapped")
 
 _CONFLICTS: list[Conflict] = [
-    # No such case.
+    # No valid case has these combinations.
     *_absent_with("mask", _UNMASKED, "mask_type", "mask_shape", "mask_layout"),
     *_absent_with("mask_type", (ABSENT, "bool"), "mask_fill"),
     *_absent_with("grads", ("none",), "autograd", "grad_out_layout"),
@@ -89,7 +89,7 @@ _CONFLICTS: list[Conflict] = [
     # Rows this short overlap only by being misaligned.
     (_is("head_dim", "1", "4", "8"), _layout_is("q k v grad_out", "overlapping")),
     (_is("v_dim", "less"), _layout_is("v grad_out", "overlapping")),
-    # The level would change nothing.
+    # In these combinations one of the levels would change nothing.
     (_is("batch", "1"), _layout_is("q k v", "expanded:b") + _is("form", "kv_batch", "kv_both", "q_batch")),
     (_is_not("batch", "1"), _layout_is("q k v grad_out", "stray")),
     (_is("heads", "1/1"), _layout_is("q", "expanded:h")),
@@ -106,7 +106,7 @@ _ALIGNED_ROWS: list[Conflict] = [
     (_is("mask_shape", "b1q1"), _is("mask_layout", "expanded")),
 ]
 
-# The levels that each kernel declines, and those that it declines together. The narrowest come first.
+# Each kernel declines some levels outright, and some in combination. The most restrictive kernels come first.
 _DECLINED: dict[str, tuple[list[Level], list[Conflict]]] = {
     "flash": (
         _NOT_ON_GPU

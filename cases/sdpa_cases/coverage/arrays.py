@@ -1,4 +1,4 @@
-"""Covering arrays for each kernel. A row that several kernels take counts for all of them."""
+"""Generates covering arrays for each kernel. A row that several kernels take counts for all of them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

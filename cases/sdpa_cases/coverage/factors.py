@@ -1,4 +1,4 @@
-"""A case as a row of factors, and back. A factor is an axis, with sizes and scales sorted into classes."""
+"""Converts a case to a row of factors, and back. A factor is an axis, with sizes and scales sorted into classes."""
 
 import math
 from typing import Any
@@ -9,7 +9,7 @@ from sdpa_cases.coverage.space import ABSENT, Level, Row
 from sdpa_cases.dice import Dice
 from sdpa_cases.problem import Problem
 
-SAME = "same"  # as kv_len, for q_len; as head_dim, for v_dim
+SAME = "same"  # This level makes q_len equal to kv_len, or v_dim equal to head_dim.
 TAILS = {
     "1": (1,),
     "short": (4, 7, 8, 9, 15, 16, 17),
@@ -20,11 +20,11 @@ TAILS = {
     "ragged": (62, 261, 300, 361, 364, 368, 441),
 }
 SCALES = {"default": None, "1": 1.0, "positive": 0.05, "0": 0.0, "negative": -0.25}
-_FIRST_TILE = 127  # K and V get at least this many rows where their class allows: a stride fault can spare one tile
+_FIRST_TILE = 127  # K and V get at least this many rows where possible, as a stride fault can spare the first tile.
 
 
 def tail(length: int) -> str:
-    """What a length leaves of its last tile."""
+    """Returns the class of a length, by how much of its last tile it fills."""
     if length <= 32:
         return str(length) if length <= 1 else "short"
     return {0: "whole", 64: "half"}.get(length % 128) or {1: "one_over", 31: "one_under"}.get(length % 32, "ragged")
@@ -70,7 +70,7 @@ def _layout_class(problem: Problem, tensor: str, layout: str) -> str:
 
 
 def case_of(row: Row, dice: Dice, max_scores: int) -> Case:
-    """Takes lengths from the row's classes, within `max_scores` if the shortest are."""
+    """Returns a case for the row, with lengths that stay within `max_scores`, or else the shortest ones."""
     heads, kv_heads = map(int, row["heads"].split("/"))
     batch, head_dim = int(row["batch"]), int(row["head_dim"])
     room = max_scores // (batch * heads * max(1, head_dim // 32))
@@ -105,7 +105,7 @@ def case_of(row: Row, dice: Dice, max_scores: int) -> Case:
 
 
 def cost(level: Level) -> int:
-    """How often a level doubles the work of a check, roughly."""
+    """Returns roughly how many times a level doubles the work of a check."""
     match level:
         case "batch" | "heads", value:
             return (int(value.partition("/")[0]) - 1).bit_length()
@@ -119,7 +119,7 @@ def cost(level: Level) -> int:
 
 
 def is_filler(level: Level) -> bool:
-    """A level that hides nothing else in its row, as one query or an unfused form would."""
+    """Returns whether a level is harmless padding for a row. A single query or an unfused form can hide faults."""
     factor, value = level
     if factor in _FILLERS:
         return value in _FILLERS[factor]

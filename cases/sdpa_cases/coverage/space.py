@@ -1,4 +1,4 @@
-"""Factors with levels, of which some conflict: the pairs and triples that exist, and rows that cover them."""
+"""Enumerates the possible pairs and triples of factor levels, and finds rows that cover them."""
 
 import itertools
 import math
@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from sdpa_cases.operands import noise
 
-Level = tuple[str, str]  # a factor and one of its values
+Level = tuple[str, str]  # A level is a factor and one of its values.
 Row = dict[str, str]
 Flags = NDArray[np.bool_]
 
-ABSENT = "-"  # the value of a factor that does not apply, such as the shape of no mask. It needs no covering
+ABSENT = "-"  # A factor that does not apply, such as the shape of no mask, has this value. It needs no covering.
 _CHANCES = 2**20
-_IMPOSSIBLE = 2**20  # a cost
+_IMPOSSIBLE = 2**20  # This is the cost of a level that cannot be chosen.
 
 
 class Space:
@@ -55,7 +55,7 @@ class Space:
         return np.array([self._index[level] for level in levels if level in self._index], dtype=np.intp)
 
     def _completable(self, fits: Flags) -> Flags:
-        """For each two of these rows, whether every factor has a level that fits both."""
+        """Returns, for each pair of rows of `fits`, whether every factor has a level that fits both."""
         bits = np.add.reduceat(fits * self._bit, self._starts, axis=1)
         return np.asarray((bits[:, None] & bits).all(-1))
 
@@ -73,7 +73,7 @@ class Space:
         return np.asarray(triples)
 
     def uncovered(self, rows: Iterable[Row], strength: int) -> Flags:
-        """A flag for each ordering of each pair or triple."""
+        """Returns a boolean array that marks each pair or triple that the rows do not cover, in every order."""
         missing = (self._pairs if strength == 2 else self._triples).copy()
         for row in {tuple(row.items()) for row in rows}:
             self._strike(missing, self._known(row))
@@ -104,7 +104,7 @@ class Space:
         budget: int,
         is_filler: Callable[[Level], bool],
     ) -> Iterator[Row]:
-        """Rows for what `earlier` leaves uncovered. Integer arithmetic alone, so they are the same everywhere.
+        """Yields rows that cover what `earlier` does not. Integer arithmetic keeps them the same on every machine.
 
         Each starts from one uncovered tuple and grows by the level that covers most, within a `budget` for the sum
         of its costs. Where no level covers anything, a filler is taken.
@@ -138,7 +138,7 @@ class Space:
                 if limit >= _IMPOSSIBLE:
                     raise AssertionError(f"no row holds {[self.levels[each] for each in chosen]}")
                 if self._cheapest(possible & self._fits[level], costs).sum() > limit:
-                    possible[level] = False  # it leaves some other factor no level, or only dear ones
+                    possible[level] = False  # It leaves another factor no level within the budget.
                     continue
             counts = not blunt or level in blunt
             if missing.ndim == 2:

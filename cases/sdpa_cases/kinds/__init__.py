@@ -1,4 +1,4 @@
-"""The kinds of problem. Each has axes and rules of its own, beside those of a dense call."""
+"""Chooses the kind of a problem. Each kind has axes and rules of its own, beside those of a dense call."""
 
 from dataclasses import fields
 from typing import Any

@@ -1,4 +1,4 @@
-"""A problem of one call on dense tensors: which of its axes go together, and how large it may be."""
+"""Validates a problem of one call on dense tensors: which of its axes go together, and how large it may be."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""What each feature of a dense problem needs of the other axes."""
+"""Checks that each feature of a dense problem has what it needs of the other axes."""
 
 import math
 import re

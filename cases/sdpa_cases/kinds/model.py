@@ -1,4 +1,4 @@
-"""A problem that is a whole small model, which makes SDPA calls of its own."""
+"""Defines the kind of problem that is a whole small model, which makes SDPA calls of its own."""
 
 import math
 from dataclasses import dataclass

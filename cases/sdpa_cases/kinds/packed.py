@@ -1,4 +1,4 @@
-"""A problem of a serving engine's requests. Its dense axes describe the padded call that holds them all."""
+"""Defines the problem of a serving engine's requests. Its dense axes describe a padded call that holds them all."""
 
 from dataclasses import dataclass, fields, replace
 

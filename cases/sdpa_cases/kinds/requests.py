@@ -1,4 +1,4 @@
-"""A serving engine's requests as text: `7x20.1x20.0x0` is queries by keys for each, and `+` starts the next step."""
+"""Parses an engine's requests: `7x20.1x20.0x0` gives queries by keys for each, and `+` starts the next step."""
 
 import functools
 import re
@@ -14,7 +14,7 @@ _REQUEST = "(0|[1-9][0-9]{0,8})x(0|[1-9][0-9]{0,8})"
 
 class Request(NamedTuple):
     queries: int
-    keys: int  # its own tokens included
+    keys: int  # This count includes the request's own new tokens.
 
 
 Steps = tuple[tuple[Request, ...], ...]
@@ -40,7 +40,7 @@ def written(steps: Iterable[Iterable[tuple[int, int]]]) -> str:
 
 
 def sizes(text: object) -> dict[str, int]:
-    """Of the dense problem that holds every request."""
+    """Returns the batch, q_len and kv_len of the dense problem that holds every request."""
     if not isinstance(text, str):
         raise CaseError(f"requests are text, such as 7x20.1x20.0x0, not {text!r}")
     if not text:
@@ -56,12 +56,12 @@ def require_sizes(axes: Mapping[str, object]) -> None:
 
 
 def is_uniform(text: str) -> bool:
-    """Whether every request that has queries has as many as every other, in all steps."""
+    """Returns whether all requests that have queries have the same number of them, in all steps."""
     return len({each.queries for step in parse(text) for each in step} - {0}) == 1
 
 
 def resized(text: str, batch: int, q_len: int, kv_len: int) -> str:
-    """The longest requests take the new lengths. The others stay below them, and differ where there is room."""
+    """Returns the requests with the longest at the new lengths. The others stay within them, distinct if they can."""
     old, every = sizes(text), [each for step in parse(text) for each in step]
 
     def lengths(found: Iterable[int], longest: int) -> dict[int, int]:
@@ -75,7 +75,7 @@ def resized(text: str, batch: int, q_len: int, kv_len: int) -> str:
 
     def fitted(request: Request) -> tuple[int, int]:
         queries, keys = queries_of[request.queries], keys_of[request.keys]
-        if request.queries > request.keys:  # without a causal mask, that is allowed
+        if request.queries > request.keys:  # This is allowed without a causal mask.
             return queries, keys
         return (min(queries, keys), keys) if kv_len < old["kv_len"] else (queries, max(queries, keys))
 

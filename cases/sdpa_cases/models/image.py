@@ -1,4 +1,4 @@
-"""Models of the diffusers library."""
+"""Builds the models that come from the diffusers library."""
 
 import math
 
@@ -12,7 +12,7 @@ _TIMESTEP = 500
 
 
 def unet(setting: Setting) -> Runnable:
-    """q_len pixels attend to each other, and to a prompt of kv_len tokens."""
+    """Builds a UNet in which q_len pixels attend to each other, and to a prompt of kv_len tokens."""
     problem = setting.problem
     model = setting.prepared(
         diffusers.UNet2DConditionModel(
@@ -21,7 +21,7 @@ def unet(setting: Setting) -> Runnable:
             up_block_types=("UpBlock2D",),
             block_out_channels=(setting.width,),
             layers_per_block=1,
-            attention_head_dim=problem.heads,  # despite its name
+            attention_head_dim=problem.heads,  # Despite its name, this is the number of heads.
             cross_attention_dim=setting.width,
             norm_num_groups=1,
         )

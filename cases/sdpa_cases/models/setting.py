@@ -1,4 +1,4 @@
-"""A model's weights and inputs. Like all values, they depend on the problem alone."""
+"""Generates a model's weights and inputs. Like all values, they depend on the problem alone."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ VOCABULARY = 100
 @dataclass(frozen=True)
 class Runnable:
     model: nn.Module
-    run: Callable[[], Tensor]  # gives the output without its padding positions
+    run: Callable[[], Tensor]  # It returns the output without its padding positions.
 
 
 class Setting:
@@ -38,12 +38,12 @@ class Setting:
         return (1 + torch.from_numpy(drawn) * (VOCABULARY - 1)).long().to(self.device)
 
     def unpadded(self, by_token: Tensor) -> Tensor:
-        """Of an output for the last tokens."""
+        """Drops the padding positions from an output that covers the last tokens of each sequence."""
         return by_token if self.padding_mask is None else by_token[self.padding_mask[:, -by_token.shape[1] :].bool()]
 
     def prepared(self, model: nn.Module) -> nn.Module:
-        """With weights that keep activations near 1. The libraries' own are so small that attention barely counts."""
-        nn.Module.to(model, self.device, torch_dtype(self.problem.dtype))  # diffusers' own `to` warns of any cast
+        """Gives the model weights that keep activations near 1. With the libraries' own, attention barely counts."""
+        nn.Module.to(model, self.device, torch_dtype(self.problem.dtype))  # diffusers' own `to` warns of any cast.
         for name, parameter in model.named_parameters():
             drawn = self.normal(name, *parameter.shape)
             if parameter.dim() > 1:

@@ -1,4 +1,4 @@
-"""Models of the transformers library."""
+"""Builds the models that come from the transformers library."""
 
 from collections.abc import Callable
 from typing import Any
@@ -37,12 +37,12 @@ def _in_one_pass(setting: Setting, model: Any, **options: Any) -> Runnable:
 
 
 def modernbert(setting: Setting) -> Runnable:
-    """A global layer, then one with a sliding window."""
+    """Builds a ModernBERT with one global layer, and then one with a sliding window."""
     return _in_one_pass(setting, _model(setting, "ModernBert", reference_compile=False, **_usual_sizes(setting)))
 
 
 def gpt2(setting: Setting) -> Runnable:
-    """Without a cache, Q, K and V stay slices of one projection."""
+    """Builds a GPT-2. When it runs without a cache, Q, K and V stay slices of one projection."""
     problem = setting.problem
     model = _model(
         setting, "GPT2", n_embd=setting.width, n_layer=LAYERS, n_head=problem.heads, n_positions=problem.q_len
@@ -59,12 +59,12 @@ def llama(setting: Setting) -> Runnable:
 
 
 def _decoding(setting: Setting, new_cache: Callable[[Any], Any]) -> Runnable:
-    """A prompt, then q_len tokens more."""
+    """Builds a Llama that reads a prompt into its KV cache, and then decodes q_len more tokens."""
     model, tokens, mask = _llama(setting), setting.tokens(setting.problem.kv_len), setting.padding_mask
     prompt = setting.problem.kv_len - setting.problem.q_len
 
     def run() -> Tensor:
-        cache = new_cache(model.config)  # passed by position, since its name differs between releases
+        cache = new_cache(model.config)  # It is passed by position, since its name differs between releases.
         first = model(tokens[:, :prompt], None if mask is None else mask[:, :prompt], None, cache)[0]
         return setting.unpadded(torch.cat([first, model(tokens[:, prompt:], mask, None, cache)[0]], dim=1))
 
@@ -80,7 +80,7 @@ def llama_static(setting: Setting) -> Runnable:
 
 
 def t5(setting: Setting) -> Runnable:
-    """The encoder takes kv_len tokens and the decoder q_len. transformers 4 has no SDPA for it."""
+    """Builds a T5 that encodes kv_len tokens and decodes q_len. transformers 4 has no SDPA for it."""
     problem, width = setting.problem, setting.width
     model = _model(
         setting,
@@ -97,7 +97,7 @@ def t5(setting: Setting) -> Runnable:
 
 
 def whisper(setting: Setting) -> Runnable:
-    """The encoder takes kv_len frames and the decoder q_len tokens."""
+    """Builds a Whisper whose encoder takes kv_len frames and whose decoder takes q_len tokens."""
     problem = setting.problem
     each = {"layers": 1, "attention_heads": problem.heads, "ffn_dim": setting.width}
     sizes = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in each.items()}

@@ -1,4 +1,4 @@
-"""The kinds of values: each is meant to make one family of faults large. docs/cases.md lists them."""
+"""Generates the kinds of values, each meant to make one family of faults large. docs/cases.md lists them."""
 
 import math
 from collections.abc import Callable
@@ -39,7 +39,7 @@ FROM_NOISE: dict[str, dict[str, Callable[..., Any]]] = {
 
 
 def draw(problem: Problem, tensor: str) -> Floats:
-    """Q, K, V or grad_out in float64, in its distinct shape."""
+    """Returns the float64 values of Q, K, V or grad_out, with size 1 along each dim on which they repeat."""
     shape = problem.distinct_shape(tensor)
     normal = noise.normal(tensor, problem.seed, shape)
     if formula := FROM_NOISE.get(problem.values, {}).get(tensor):
@@ -65,7 +65,7 @@ def shift(problem: Problem) -> float:
 
 
 def _feature_sizes(problem: Problem) -> Floats:
-    """Features of one size would all round the same way when a kernel scales them, which no model's do."""
+    """Returns a magnitude for each feature. Equal ones would all round the same way when scaled, unlike a model's."""
     return 1 + noise.uniform("feature", problem.seed, (problem.head_dim,))
 
 
@@ -74,19 +74,19 @@ def _bit_of_feature(problem: Problem) -> NDArray[np.int_]:
 
 
 def _codes(problem: Problem, keys: NDArray[np.int_]) -> Floats:
-    """Each key's index in binary as signs, repeated across the features."""
+    """Returns each key's index in binary, written as +1 and -1 and repeated across the features."""
     return np.asarray(1.0 - 2 * (keys[..., None] >> _bit_of_feature(problem) & 1))
 
 
 def _picking_queries(problem: Problem) -> Floats:
-    """Each query is the code of its target. For `pair` it lacks the lowest bit, so two keys tie."""
+    """Returns queries that each match one key's code. For `pair` the lowest bit is left out, so two keys tie."""
     span = 2 if problem.values == "pair" else 1
     query = np.arange(problem.batch * problem.heads * problem.q_len).reshape(problem.score_shape[:3])
     if problem.causal:
-        # In turn the last visible key, and the first hidden one, which must not be picked.
+        # The target alternates between the last visible key and the first hidden one, which must not be picked.
         targets = np.minimum(query % problem.q_len + query % 2, problem.kv_len - 1)
     else:
-        # The ends of the row first, then the edges of ever smaller tiles, then the rest.
+        # The targets are the ends of the row first, then the edges of ever smaller tiles, then the rest.
         keys = np.arange(0, problem.kv_len, span)
         tile = np.maximum(keys & -keys, (keys + span) & -(keys + span))
         tile[[0, -1]] = 2 * problem.kv_len

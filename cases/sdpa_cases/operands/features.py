@@ -1,4 +1,4 @@
-"""What other libraries' attention has and SDPA lacks: windows, caches, key lengths and rotary embedding."""
+"""Builds the inputs of features that SDPA lacks: windows, caches, key lengths and rotary embedding."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ def keywords(problem: Problem) -> dict[str, Any]:
 
 
 def hidden_by_position(problem: Problem, rows: slice, lengths: Sequence[int] | None = None) -> NDArray[np.bool_]:
-    """Of the shape (batch, 1, rows, keys). `lengths` stands in for the problem's own."""
+    """Returns which keys are hidden, as (batch, 1, rows, keys). `lengths` overrides the problem's key lengths."""
     length = np.array(problem.key_lengths if lengths is None else lengths).reshape(-1, 1, 1, 1)
     queries = np.array(problem.query_lengths).reshape(-1, 1, 1, 1)
     offset = length - queries if problem.causal_offset is None else problem.causal_offset
@@ -35,12 +35,12 @@ class Rotation:
 
     cos: noise.Floats
     sin: noise.Floats
-    positions: NDArray[np.int64]  # (batch, tokens)
+    positions: NDArray[np.int64]  # Its shape is (batch, tokens).
 
 
 def rotation(problem: Problem) -> Rotation:
     tokens, pairs = max(problem.q_len, problem.kv_len - problem.past), (problem.rotary_dim or problem.head_dim) // 2
-    # From the tangent of half the angle, since cos and sin round differently between platforms.
+    # Both come from the tangent of half the angle, since cos and sin round differently between platforms.
     tangent = noise.normal("angle", problem.seed, (2 * tokens, pairs))
     positions = noise.uniform("position", problem.seed, (problem.batch, tokens)) * 2 * tokens
     return Rotation((1 - tangent**2) / (1 + tangent**2), 2 * tangent / (1 + tangent**2), positions.astype(np.int64))

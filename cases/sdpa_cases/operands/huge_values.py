@@ -1,4 +1,4 @@
-"""The values of a huge problem. Each row is one of a small table's, chosen by a hash of its index.
+"""Generates the values of a huge problem. Each row is copied from a small table, chosen by a hash of its index.
 
 So a tensor is filled on its device at the speed of a copy, and any few rows can be had without the rest.
 """
@@ -19,7 +19,7 @@ from sdpa_cases.problem import Problem, Shape
 ELEMENTS_PER_PIECE = 2**24
 _TABLE_ROWS = 4099
 _MASK_TABLE_ROWS = 61
-_MASK_TABLE_ITEMS = 4  # the period of the padding patterns
+_MASK_TABLE_ITEMS = 4  # The padding patterns repeat after this many batch items.
 
 Indices = NDArray[np.int64]
 
@@ -39,7 +39,7 @@ class RowTable:
         self._table = table.flatten(0, 2).to(device)
 
     def rows(self, item: Indices, head: Indices, row: Indices) -> torch.Tensor:
-        """The indices broadcast against each other. Along a dim of size 1, any index is the first."""
+        """Returns the rows at these indices, which broadcast together. On a dim of size 1, any index means 0."""
         item, head, row = (index % size for index, size in zip((item, head, row), self._shape, strict=False))
         chosen = noise.bits_at(self._tensor, self._seed, item, head, row) % np.uint64(self._rows)
         chosen_in_item = torch.from_numpy(chosen.astype(np.int64) + item % self._items * self._rows)

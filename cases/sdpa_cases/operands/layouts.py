@@ -1,4 +1,4 @@
-"""How a tensor lies in memory: a layout's name or its strides, and then an offset."""
+"""Turns a layout, given as a name or as strides with an optional offset, into a tensor's place in memory."""
 
 import functools
 import itertools
@@ -15,7 +15,7 @@ from sdpa_cases.problem import Problem, Shape
 ELEMENT_BYTES = {"bool": 1, "fp16": 2, "bf16": 2, "fp32": 4, "fp64": 8}
 
 _NUMBER = "(?:0|[1-9][0-9]{0,17})"
-_STRIDES = rf"{_NUMBER}(?:x{_NUMBER})*(?:\.[a-z])?"  # those with the same letter lie in one buffer
+_STRIDES = rf"{_NUMBER}(?:x{_NUMBER})*(?:\.[a-z])?"  # Tensors with the same letter share one buffer.
 _LAYOUT = re.compile(rf"(?P<base>[a-z][a-z0-9_]*|{_STRIDES})(?:\+(?P<offset>{_NUMBER}))?")
 
 
@@ -61,7 +61,7 @@ class Layouts:
 
 
 def _padded(size: int) -> int:
-    # A multiple of 8, which keeps rows aligned to 16 bytes so that fused kernels accept them.
+    # The result is a multiple of 8, which keeps rows aligned to 16 bytes so that fused kernels accept them.
     return size + 8 + -size % 8
 
 
@@ -71,14 +71,14 @@ def _every_second_element(shape: Shape) -> Placement:
 
 
 def _overlapping(shape: Shape) -> Placement:
-    """Windows on a signal, as unfold makes them: each row starts in the middle of the one before."""
+    """Returns sliding windows, as unfold makes them: each row starts in the middle of the one before."""
     step = shape[3] // 16 * 8 or max(1, shape[3] // 2)
     head = max(0, shape[2] - 1) * step + shape[3]
     return Placement.strided(shape, (shape[1] * head, head, step, 1))
 
 
 def _stray(shape: Shape) -> Placement:
-    """Counts as contiguous, with strides on its outer dims of size 1 that a slice of something larger leaves."""
+    """Returns a layout that counts as contiguous, but whose outer dims of size 1 have a larger tensor's strides."""
     dense = Placement.dense(shape)
     outer = (
         _padded(stride) + 16 if size == 1 else stride for size, stride in zip(shape[:3], dense.strides, strict=False)
@@ -86,7 +86,7 @@ def _stray(shape: Shape) -> Placement:
     return Placement.strided(shape, (*outer, 1))
 
 
-# In none but `overlapping` do two elements share an address.
+# Only in `overlapping` do two elements share an address.
 LAYOUTS: dict[str, Callable[[Shape], Placement]] = {
     "contiguous": Placement.dense,
     "bshd": lambda shape: Placement.dense(shape, order=(0, 2, 1, 3)),
@@ -115,7 +115,7 @@ def element_bytes(problem: Problem, tensor: str) -> int:
 
 
 def parse_layout(tensor: str, layout: object) -> tuple[str, int]:
-    """The name or strides, and the offset in elements."""
+    """Returns the layout's name or strides, and its offset in elements."""
     match = _LAYOUT.fullmatch(layout) if isinstance(layout, str) else None
     if not match or not (match["base"] in layout_names(tensor) or match["base"][0].isdigit()):
         raise CaseError(
@@ -126,7 +126,7 @@ def parse_layout(tensor: str, layout: object) -> tuple[str, int]:
 
 
 def needed_overlap(problem: Problem, tensor: str, layout: str) -> str:
-    """The layout without its offset if it puts different elements at one address; otherwise empty."""
+    """Returns the layout without its offset if it may put different elements at one address, and otherwise ""."""
     if layout == "contiguous" or tensor not in problem.tensors:
         return ""
     base, offset = parse_layout(tensor, layout)
@@ -137,7 +137,7 @@ def needed_overlap(problem: Problem, tensor: str, layout: str) -> str:
 
 
 def place(problem: Problem, tensor: str, layout: str) -> Placement:
-    """The tensor as a call of rank 4 has it."""
+    """Returns the tensor's shape, strides and offset in this layout, as they would be in a call of rank 4."""
     base, offset = parse_layout(tensor, layout)
     if base in _PACKED:
         return _packed(problem, tensor, base, offset)
@@ -182,7 +182,7 @@ def _expanded(shape: Shape, stored: Shape) -> Placement:
 
 
 def _packed(problem: Problem, tensor: str, name: str, offset: int) -> Placement:
-    """A slice of a fused projection: each token's row holds all heads of one member after another."""
+    """Returns a slice of a fused projection, in which a token's row holds all heads of one tensor after another."""
     if offset > MAX_TENSOR_ELEMENTS:
         raise TooLarge(f"the offset of the {tensor} layout {name!r} may be at most {MAX_TENSOR_ELEMENTS:,}")
     shapes = {member: problem.shape(member) for member in _PACKED[name]}

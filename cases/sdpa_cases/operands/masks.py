@@ -1,4 +1,4 @@
-"""Which keys each query sees under a mask pattern."""
+"""Computes which keys each query sees under a mask pattern."""
 
 from collections.abc import Callable
 from typing import Any
@@ -41,7 +41,7 @@ PATTERNS: dict[str, Callable[..., Any]] = {
 
 
 def visible_keys(problem: Problem) -> NDArray[np.bool_]:
-    """In the mask's own shape. Along a dim of size 1 the pattern is that of index 0."""
+    """Returns True for each visible key, in the mask's own shape. A dim of size 1 has the pattern of index 0."""
     if problem.pattern:
         return captured.visible_keys(problem)
     shape = _four_dims(problem)
@@ -54,7 +54,7 @@ def visible_keys(problem: Problem) -> NDArray[np.bool_]:
 
 
 def visible_bias(problem: Problem) -> noise.Floats:
-    """What an additive mask adds to visible scores: 0 in the patterns that models build, noise in the others."""
+    """Returns what an additive mask adds to visible scores: noise for BIASED_MASKS, and 0 for the others."""
     if problem.mask in BIASED_MASKS:
         return noise.normal("bias", problem.seed, _four_dims(problem)).reshape(problem.shape("mask"))
     return np.zeros(problem.shape("mask"))

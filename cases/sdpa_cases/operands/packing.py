@@ -1,4 +1,4 @@
-"""Where the tokens of requests lie in an engine's buffers, as numbers."""
+"""Computes where the tokens of requests lie in a serving engine's buffers, without making tensors."""
 
 import itertools
 from dataclasses import dataclass
@@ -10,24 +10,24 @@ from sdpa_cases.kinds.requests import Request
 from sdpa_cases.operands import noise
 from sdpa_cases.operands.placement import Placement
 
-JUNK = 64.0  # finite, and far above any real value
+JUNK = 64.0  # It is finite, and far above any real value.
 _SPARE_KEYS = 8
 
 
 @dataclass(frozen=True)
 class Row:
-    """What a kernel takes for a request."""
+    """One sequence as the kernel sees it: a whole request, or one of its tokens if requests are flattened."""
 
-    owner: int  # the real request; -1 for padding
+    owner: int  # This is the index of the real request, or -1 for padding.
     queries: int
     keys: int
 
 
 @dataclass(frozen=True)
 class Step:
-    metadata: dict[str, list[int] | list[list[int]]]  # query_start, kv_lens, and block_table or key_start
+    metadata: dict[str, list[int] | list[list[int]]]  # The keys are query_start, kv_lens, and block_table or key_start.
     rows: list[Row]
-    slots: list[list[int]]  # for each row, where its keys lie, counted through all blocks
+    slots: list[list[int]]  # These are the positions of each row's keys, counted through all blocks.
 
 
 def rows_of(step: tuple[Request, ...], tokens: int, *, flattened: bool) -> list[Row]:
@@ -42,7 +42,7 @@ def rows_of(step: tuple[Request, ...], tokens: int, *, flattened: bool) -> list[
 
 
 class Packing:
-    """Buffers that are large enough for every step of a problem."""
+    """The plan of buffers that are large enough for every step of a problem."""
 
     def __init__(self, problem: PackedProblem) -> None:
         self._problem, steps, block = problem, problem.requests_by_step, problem.block
@@ -57,7 +57,7 @@ class Packing:
             self.cache = (max(sum(row.keys for row in each) for each in rows) + _SPARE_KEYS,)
 
     def settings(self) -> dict[str, object]:
-        """What a kernel is told once, for all steps."""
+        """Returns the arguments that a kernel is given once, for all steps."""
         problem = self._problem
         return {
             "max_queries": 1 if problem.flattened else problem.q_len,
@@ -69,7 +69,7 @@ class Packing:
         }
 
     def placement(self, name: str) -> Placement:
-        """Of q, k, v or out. With `fused`, each token's row has room for the others', as in a fused projection."""
+        """Returns the layout of q, k, v or out. With `fused`, rows have gaps, as slices of a fused projection do."""
         problem = self._problem
         outer, heads = ((self.tokens,), problem.heads) if name in ("q", "out") else (self.cache, problem.kv_heads)
         shape = (*outer, heads, problem.head_dim if name in ("q", "k") else problem.v_dim)
@@ -77,7 +77,7 @@ class Packing:
         return Placement.dense(shape, tuple(range(len(shape))), wider if problem.fused and name != "out" else None)
 
     def step(self, step: PackedProblem, *, sharing: bool = True) -> Step:
-        """Without `sharing`, each request has blocks of its own for the prefix."""
+        """Returns one step's metadata and slots. Without `sharing`, each request has its own blocks for the prefix."""
         (given,), block = step.requests_by_step, step.block
         rows = rows_of(given, self.tokens, flattened=step.flattened)
         starts, lengths = _starts([row.queries for row in rows]), [row.keys for row in rows]

@@ -1,4 +1,4 @@
-"""A view of a buffer, as numbers."""
+"""Describes a view of a buffer by its shape, strides and offset, without making a tensor."""
 
 import contextlib
 from dataclasses import dataclass, replace
@@ -22,7 +22,7 @@ class Placement:
 
     @classmethod
     def dense(cls, shape: Shape, order: Shape = (0, 1, 2, 3), allocated: Shape | None = None) -> "Placement":
-        """The leading corner of an `allocated` block whose dims lie in memory in `order`, outermost first."""
+        """Returns the leading corner of an `allocated` block whose dims lie in `order`, outermost first."""
         strides, extent = [0] * len(shape), 1
         for dim in reversed(order):
             strides[dim] = extent
@@ -37,14 +37,14 @@ class Placement:
         return replace(self, offset=self.offset + elements, extent=self.extent + elements) if elements else self
 
     def reshaped(self, shape: Shape) -> "Placement":
-        """With leading dims of size 1 dropped, or the first dim split in two."""
+        """Returns the same view with leading dims of size 1 dropped, or with the first dim split in two."""
         if shape == self.shape:
             return self
         split = (self.strides[0] * shape[1],) if len(shape) > len(self.shape) else ()
         return replace(self, shape=shape, strides=(*split, *self.strides)[-len(shape) :])
 
     def may_overlap(self, distinct: Shape) -> bool:
-        """Whether elements with values of their own can share an address. `distinct` is 1 where values repeat."""
+        """Returns whether elements with different values may share an address. `distinct` is 1 where values repeat."""
         reach = 0
         for stride, size, kept in sorted(zip(self.strides, self.shape, distinct, strict=True)):
             if size > 1 and (stride or kept > 1):
@@ -54,12 +54,12 @@ class Placement:
         return False
 
     def may_share_elements(self, other: "Placement") -> bool:
-        """For two views of one buffer."""
-        byte = np.zeros(1, np.uint8)  # only addresses are compared, and nothing is read
+        """Returns whether two views of one buffer may have an element in common."""
+        byte = np.zeros(1, np.uint8)  # Only addresses are compared, and nothing is read.
         ours, theirs = (
             np.lib.stride_tricks.as_strided(byte, (2, *each.shape), (each.offset, *each.strides))[1]
             for each in (self, other)
         )
-        with contextlib.suppress(RuntimeError):  # too hard to tell
+        with contextlib.suppress(RuntimeError):  # NumPy raises this when the question is too hard.
             return bool(np.shares_memory(ours, theirs, _MAX_WORK))  # type: ignore[arg-type]
         return True

@@ -1,4 +1,4 @@
-"""A case's tensors, laid out on a device."""
+"""Allocates a case's tensors on a device, in their layouts."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,9 +11,9 @@ from sdpa_cases.operands.placement import Placement
 from sdpa_cases.operands.values import torch_dtype, values
 from sdpa_cases.problem import Problem
 
-MARGIN = 1024  # elements on each side of a buffer's contents; a power of two keeps the allocator's alignment
+MARGIN = 1024  # This many elements pad each side of a buffer. A power of two keeps the allocator's alignment.
 
-# How each invalid call is cut from a valid one.
+# Each invalid call is made by cutting these tensors of a valid one.
 CUTS: dict[str, dict[str, Callable[..., Any]]] = {
     "long_v": {"k": lambda tensor: tensor[..., :-1, :]},
     "short_v": {"v": lambda tensor: tensor[..., :-1, :]},
@@ -30,11 +30,11 @@ class Inputs:
     q: torch.Tensor
     k: torch.Tensor
     v: torch.Tensor
-    options: dict[str, Any]  # only those that differ from SDPA's defaults
+    options: dict[str, Any]  # It holds only the options that differ from SDPA's defaults.
     grad_out: torch.Tensor | None
-    leaves: dict[str, torch.Tensor]  # what each gradient is taken of: dq, dk, dv, dmask
-    buffers: dict[str, torch.Tensor]  # the memory behind the tensors, gaps and margins included
-    views: dict[str, torch.Tensor]  # the same tensors at rank 4, outside autograd
+    leaves: dict[str, torch.Tensor]  # These are the autograd leaves for dq, dk, dv and dmask.
+    buffers: dict[str, torch.Tensor]  # This is the memory behind the tensors, gaps and margins included.
+    views: dict[str, torch.Tensor]  # These are the same tensors at rank 4, detached from autograd.
 
 
 def poisoned_buffer(extent: int, dtype: torch.dtype, device: str | torch.device) -> torch.Tensor:
@@ -79,14 +79,14 @@ def inputs_in(buffers: dict[str, torch.Tensor], problem: Problem, placements: Ma
 
 
 def _causal_bias(problem: Problem) -> torch.Tensor:
-    from torch.nn.attention import bias  # it imports Dynamo, which takes seconds
+    from torch.nn.attention import bias  # This imports Dynamo, which takes seconds.
 
     make = bias.causal_lower_right if problem.mask == "lower_right" else bias.causal_upper_left
     return make(problem.q_len, problem.kv_len)
 
 
 def stored_once(view: torch.Tensor) -> torch.Tensor:
-    """The view with its stride-0 dims cut to 1, which can be written to."""
+    """Returns the view with its stride-0 dims cut to size 1, so that it can be written to."""
     return view[_first_of_repeats(view)] if 0 in view.stride() else view
 
 

@@ -1,4 +1,4 @@
-"""The values of a problem's tensors. They depend on the problem alone."""
+"""Generates the values of a problem's tensors. They depend on the problem alone."""
 
 import functools
 from typing import Any
@@ -17,9 +17,9 @@ def torch_dtype(name: str) -> torch.dtype:
     return dtype
 
 
-@functools.lru_cache(maxsize=1)  # the checks of one problem follow each other
+@functools.lru_cache(maxsize=1)  # The checks of one problem run one after another.
 def values(problem: Problem) -> dict[str, torch.Tensor]:
-    """On the CPU, in the problem's shapes and dtypes. Callers share them, so they must not write to them."""
+    """Returns CPU tensors in the problem's shapes and dtypes. Callers share them, and must not write to them."""
     if problem.data:
         return captured.tensors(problem)
     return {tensor: _tied(problem, tensor, drawn(problem, tensor)) for tensor in problem.tensors}
@@ -34,13 +34,13 @@ def drawn(problem: Problem, tensor: str) -> torch.Tensor:
 
 
 def rotation_tensors(problem: Problem) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The tables of cosines and sines, and each token's row in them."""
+    """Returns the rotary tables of cosines and sines, and each token's row in them."""
     table = features.rotation(problem)
     return _rounded(table.cos, problem.dtype), _rounded(table.sin, problem.dtype), torch.from_numpy(table.positions)
 
 
 def feature_keywords(problem: Problem) -> dict[str, Any]:
-    """As adapters take them."""
+    """Returns the problem's features as the keyword arguments that adapters take."""
     return features.keywords(problem) | ({"rotation": rotation_tensors(problem)} if problem.rotary != "none" else {})
 
 
@@ -65,5 +65,5 @@ def _mask(problem: Problem) -> torch.Tensor:
 
 def _rounded(array: noise.Floats, dtype: str) -> torch.Tensor:
     exact = torch.from_numpy(array)
-    # Through float32 on purpose: whether a direct conversion rounds once or twice depends on the build.
+    # It goes through float32 on purpose: whether a direct conversion rounds once or twice depends on the build.
     return exact if dtype == "fp64" else exact.float().to(torch_dtype(dtype))

@@ -1,4 +1,4 @@
-"""Named lists of cases. A suite is the same on every machine."""
+"""Finds suites, which are named lists of cases. A suite is the same on every machine."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -22,12 +22,12 @@ SUITES: dict[str, Callable[[], Iterable[Case]]] = {
 
 
 def suite(name: str | os.PathLike[str]) -> list[Case]:
-    """The cases of a built-in suite, a TOML file, a capture or `module:name`."""
+    """Returns the cases of a built-in suite, a TOML file, a capture or `module:name`."""
     return in_running_order(_cases(os.fspath(name)))
 
 
 def in_running_order(cases: Iterable[Case]) -> list[Case]:
-    """Those of one problem stand side by side, so that they share a reference."""
+    """Returns the distinct cases, with those of one problem side by side so that they share a reference."""
     groups: dict[tuple[bool, Problem], list[Case]] = {}
     for case in dict.fromkeys(cases):
         groups.setdefault((case.is_misaligned or case.problem.invalid != "none", case.problem), []).append(case)
@@ -48,6 +48,6 @@ def _cases(name: str) -> Iterable[Case]:
 
 
 def is_capture(name: str) -> bool:
-    """A capture may have any name but that of another kind of suite."""
+    """Returns whether a suite's name is a capture: a .jsonl name or any file, but no built-in or TOML suite."""
     other = name in SUITES or name.lower().endswith(".toml")
     return not other and (name.lower().endswith(".jsonl") or os.path.isfile(name))

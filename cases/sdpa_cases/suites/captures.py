@@ -1,4 +1,4 @@
-"""A capture as a suite."""
+"""Loads a capture as a suite."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from sdpa_cases.errors import CaseError, blaming
 
 
 def from_capture(path: str, values: str | None = None) -> dict[Case, list[str]]:
-    """Each distinct call, with the modules that made it. `values` is "generated", "real", or None for what it has."""
+    """Maps each distinct call to its modules. `values` is "generated", "real", or None for real ones where stored."""
     modules: dict[Case, dict[str, None]] = {}
     for number, line in captured.open_capture(path).lines.items():
         if line.case is None:

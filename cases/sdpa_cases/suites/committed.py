@@ -1,4 +1,4 @@
-"""The suites that baselines rest on. They are lists of ids that only ever grow, by `suites.top_up`."""
+"""Loads the suites that baselines rest on. They are lists of ids that only ever grow, by `suites.top_up`."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""What serving engines ask of attention."""
+"""Generates the suite `decode`, which holds what serving engines ask of attention."""
 
 import itertools
 from collections.abc import Iterator
@@ -9,16 +9,16 @@ from sdpa_cases.case import Case, grid
 Axes = dict[str, Any]
 
 _BATCHES = (
-    "7x20.1x20.0x0",  # speculation, decode and an idle slot
-    "1x1.1x16.1x17.1x33",  # decode, around a block's edge
-    "4x19.4x32.4x4",  # uniform speculation
-    "0x0.33x33.0x9.1x70.5x40",  # prefill beside decode, and a request that sits a step out
+    "7x20.1x20.0x0",  # This has speculation, decode and an idle slot.
+    "1x1.1x16.1x17.1x33",  # These decode around a block's edge.
+    "4x19.4x32.4x4",  # This is uniform speculation.
+    "0x0.33x33.0x9.1x70.5x40",  # This has prefill beside decode, and a request that skips a step.
 )
 _LONG = "1x700.1x257.1x256"
 _PREFILL = "130x130.65x300.1x129"
 _REPLAYS = (
     "7x20.1x20.0x0+1x21.7x27.0x0",
-    "1x40.1x15.1x31+1x41.1x16.1x32+1x42.1x17.1x33+1x3.1x18.0x0",  # blocks fill, and requests leave and arrive
+    "1x40.1x15.1x31+1x41.1x16.1x32+1x42.1x17.1x33+1x3.1x18.0x0",  # Blocks fill, and requests come and go.
     "3x18.3x30+3x21.3x33+3x5.0x0",
     "1x9.0x0.0x0+2x50.5x5.1x17+0x0.0x0.8x25",
 )

@@ -1,4 +1,4 @@
-"""Cases that the covering arrays leave out: exact sizes, unusual calls, and calls just outside what a kernel takes."""
+"""Generates what the covering arrays leave out: exact sizes, unusual calls, and calls just past a kernel's limits."""
 
 import itertools
 from collections.abc import Iterator
@@ -10,21 +10,21 @@ from sdpa_cases.suites.families import Axes
 
 
 def each_length(**axes: object) -> Iterator[Case]:
-    """The arrays cross classes of lengths. Here each length is once that of the queries, and once that of the keys."""
+    """Yields each exact length once as q_len and once as kv_len, since the arrays cover only classes of lengths."""
     for length in itertools.chain(*TAILS.values()):
         yield Case.of(**axes, batch=1, heads=2, q_len=length, kv_len=24)
         yield Case.of(**axes, batch=1, heads=2, q_len=24, kv_len=length, v_layout="bshd")
 
 
 def coinciding_sizes(**axes: object) -> Iterator[Case]:
-    """Equal sizes let a mixed-up dim past every shape check."""
+    """Yields cases with equal sizes, which let a mixed-up dim past every shape check."""
     for batch, heads, length, head_dim in ((2, 16, 16, 64), (8, 8, 8, 8), (2, 3, 64, 64), (2, 32, 5, 32)):
         sizes: Axes = {"batch": batch, "heads": heads, "q_len": length, "head_dim": head_dim}
         yield Case.of(**axes, **sizes, **families.MODERNBERT, grads="qkv", grad_out_layout="bshd")
 
 
 def stated_strides(**axes: object) -> Iterator[Case]:
-    """Dims in orders that no named layout has, keys that are all one window of a signal, and strides never used."""
+    """Yields explicit strides: dim orders that no named layout has, overlapping rows, and strides on dims of size 1."""
     sizes: Axes = {"q_len": 24, "kv_len": 136, "head_dim": 16, "grads": "qkv"}
     yield Case.of(**axes, **sizes, k_layout="2176x4352x16x1", v_layout="16x32x104x1+24")
     yield Case.of(**axes, **sizes, q_layout="8x16x8x1", k_layout="0x8x16x1")
@@ -54,7 +54,7 @@ def low_ranks(**axes: object) -> Iterator[Case]:
 
 
 def just_outside() -> Iterator[Case]:
-    """One step past each limit of a fused kernel. It should decline them, and be right if a release takes them."""
+    """Yields calls just past each limit of a fused kernel, which must either decline them or get them right."""
     axes: Axes = {"dtype": "fp16", "batch": 1, "heads": 2, "q_len": 33, "kv_len": 72}
     yield from grid(**axes, head_dim=[12, 136, 200, 264, 520], grads=["", "qkv"])
     yield from grid(**axes, head_dim=192, v_dim=128, grads=["", "qkv"])
@@ -65,7 +65,7 @@ def just_outside() -> Iterator[Case]:
 
 
 def model_sized(**axes: object) -> Iterator[Case]:
-    """Decode, a chunk of prefill, and an encoder layer."""
+    """Yields calls of real models' sizes: decode, prefill, and an encoder layer."""
     decoder: Axes = {"batch": 1, "heads": 32, "kv_heads": 8, "head_dim": 128, "q_layout": "bshd"}
     cached: Axes = {"k_layout": "cache", "v_layout": "cache"}
     yield Case.of(**axes, **decoder, **cached, q_len=1, kv_len=4097)

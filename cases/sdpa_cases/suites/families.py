@@ -1,4 +1,4 @@
-"""Generators that each sweep one part of the space. Keyword arguments fix the other axes."""
+"""Generates families of cases that each vary one thing. Keyword arguments fix the other axes."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -33,13 +33,13 @@ MASK_SHAPES = tuple(
 
 
 def model_layouts(**axes: Any) -> Iterator[Case]:
-    """Q, K and V as real models hand them over."""
+    """Yields Q, K and V in the layouts that real models produce."""
     for layouts in MODEL_LAYOUTS:
         yield Case.of(**axes, **layouts)
 
 
 def one_strided_tensor(**axes: Any) -> Iterator[Case]:
-    """Each tensor in each layout while the others are contiguous, which shows a stride taken from the wrong tensor."""
+    """Yields each tensor in each layout with the others contiguous, which shows a stride of the wrong tensor."""
     for tensor in Case.of(**axes).problem.tensors:
         for layout in STRIDED_LAYOUTS:
             yield Case.of(**axes, **{f"{tensor}_layout": layout})
@@ -51,7 +51,7 @@ def one_misaligned_tensor(**axes: Any) -> Iterator[Case]:
 
 
 def broadcasts(**axes: Any) -> Iterator[Case]:
-    """Stride 0: K and V shared by heads or by the batch, one Q for the batch, and the grad_out of a sum."""
+    """Yields stride-0 views: K and V shared by heads or batch, a repeated Q or V, and the grad_out of a sum."""
     for dims in ("h", "b"):
         yield Case.of(**axes, k_repeats=dims, v_repeats=dims, k_layout="expanded", v_layout="expanded")
     yield Case.of(**axes, q_repeats="b", q_layout="expanded")
@@ -61,7 +61,7 @@ def broadcasts(**axes: Any) -> Iterator[Case]:
 
 
 def mask_broadcasts(**axes: Any) -> Iterator[Case]:
-    """Every mask shape of rank 2 to 4, with dims of size 1 and as an expanded view."""
+    """Yields every mask shape of rank 2 to 4, with dims of size 1 and as an expanded view."""
     for shape in MASK_SHAPES:
         yield Case.of(**axes, mask_shape=shape)
         if "1" in shape:
@@ -69,7 +69,7 @@ def mask_broadcasts(**axes: Any) -> Iterator[Case]:
 
 
 def model_masks(**axes: Any) -> Iterator[Case]:
-    """The patterns that models build, in the shapes that they use."""
+    """Yields the mask patterns that models build, in the shapes that they use."""
     yield Case.of(**axes, mask="padding", mask_shape="b11k")
     yield Case.of(**axes, mask="padding", mask_shape="bh1k")
     yield Case.of(**axes, mask="left_padding", mask_shape="b1qk")
@@ -79,14 +79,14 @@ def model_masks(**axes: Any) -> Iterator[Case]:
 
 
 def hard_values(**axes: Any) -> Iterator[Case]:
-    """Each kind of values that the dtype can hold, and that has one right answer."""
+    """Yields each kind of values that the dtype can hold, and that has one right answer."""
     for values in HARD_VALUES:
         if (values, axes["dtype"]) != ("wide", "fp16"):
             yield Case.of(**axes, values=values)
 
 
 def after_a_similar_call(*, q_len: int, **axes: Any) -> Iterator[Case]:
-    """A call that follows one of equal shape and other strides, scale, dtype or flags.
+    """Yields calls that each follow one of equal shape but other strides, scale, dtype or flags.
 
     Each has a length of its own, from `q_len` up, so that the earlier call is the first that a plan cache sees.
     """
@@ -102,7 +102,7 @@ def invalid_calls(**axes: Any) -> Iterator[Case]:
 
 
 def also_without_gradients(cases: Iterable[Case]) -> Iterator[Case]:
-    """Kernels take another path for inference, and some have no other."""
+    """Yields each case with and without gradients, since kernels take another path for inference, or have no other."""
     for case in cases:
         yield case
         yield Case.of(**{**case.axes(), "grads": "", "grad_out_repeats": "", "grad_out_layout": "contiguous"})

@@ -1,3 +1,5 @@
+"""Generates the suite `huge`, whose sizes overflow launch grids and 32-bit indices."""
+
 from collections.abc import Iterator
 
 from sdpa_cases.case import Case, grid
@@ -16,7 +18,7 @@ def huge() -> Iterator[Case]:
 
 
 def _launch_grids() -> Iterator[Case]:
-    """Two dims of a CUDA grid end at 65,535."""
+    """Yields batches and head counts around 65,535, the limit of two dims of a CUDA grid."""
     axes: Axes = {"huge": True, "q_len": 4, "kv_len": 9, "head_dim": 16}
     for size in (65535, 65536, 65537):
         yield from grid(**axes, dtype="fp16", batch=size, heads=2, grads=_GRADS)
@@ -27,7 +29,7 @@ def _launch_grids() -> Iterator[Case]:
 
 
 def _far_strides() -> Iterator[Case]:
-    """Small views that reach far into a large buffer, as those of a KV cache do. They cost memory and little time."""
+    """Yields small views that reach far into a large buffer, as a KV cache's do. They cost memory but little time."""
     axes: Axes = {"huge": True, "dtype": "fp16", "batch": 3, "heads": 2, "q_len": 33, "kv_len": 136, "head_dim": 64}
     for reach in (2**31, 2**32):
         # Each stride fits 32 bits, and its product with the last index does not.
@@ -41,10 +43,10 @@ def _far_strides() -> Iterator[Case]:
 
 
 def _many_elements() -> Iterator[Case]:
-    for rows in (46400, 65600):  # their squares pass 2^31 and 2^32
+    for rows in (46400, 65600):  # Their squares exceed 2^31 and 2^32.
         axes: Axes = {"huge": True, "dtype": "bf16", "batch": 1, "heads": 1, "q_len": rows, "head_dim": 16}
         yield Case.of(**axes, causal=True, grads="qkv")
         yield Case.of(**axes, mask="holes", mask_type="additive", mask_shape="qk")
-    for batch in (2049, 4097):  # K, V, then Q and the output pass 2^31 and 2^32 elements
+    for batch in (2049, 4097):  # K and V, and then Q and the output, exceed 2^31 and 2^32 elements.
         yield from grid(huge=True, dtype="bf16", batch=batch, heads=8, q_len=1, kv_len=1024, head_dim=128, grads=_GRADS)
         yield from grid(huge=True, dtype="fp16", batch=batch, heads=8, q_len=1024, kv_len=8, head_dim=128, grads=_GRADS)

@@ -1,4 +1,4 @@
-"""Suites for backends that pay for each new shape, and so reuse a few."""
+"""Generates the suites `onnx` and `compiled`. Their backends pay for each new shape, so they reuse a few."""
 
 import itertools
 from collections.abc import Iterator
@@ -54,7 +54,7 @@ def onnx() -> Iterator[Case]:
     yield from _crossed(each_opset, others[1:2], [{"past": [0, 12]}])
     exported: list[Axes] = [{"scale": [0.0625, 0, -0.25]}, {"dtype": ["fp16", "bf16"]}]
     yield from _crossed(each_opset[:1], exported)
-    yield from _crossed(each_opset, [{"dtype": "fp64", "head_dim": 24}])  # its default scale is no float32
+    yield from _crossed(each_opset, [{"dtype": "fp64", "head_dim": 24}])  # Its default scale is not exact in float32.
     shapes: list[Axes] = [{"mask": "holes", "mask_shape": ["k", "1k", "hqk", "11qk", "bh1k"]}]
     padding: list[Axes] = [{"mask": "dead_rows", "mask_type": "additive", "mask_fill": ["min", "-1e4"]}]
     yield from _crossed(each_opset, [*shapes, *padding], [{"merged_heads": True}])
@@ -77,7 +77,7 @@ def onnx() -> Iterator[Case]:
 
 def compiled() -> Iterator[Case]:
     """XLA, flex_attention and attention under torch.compile. XLA needs the extra `jax`."""
-    # Two blocks of keys, and a ragged last one.
+    # There are two blocks of keys, and the last is ragged.
     base: list[Axes] = [{"heads": 2, "q_len": 130, "kv_len": 200}]
     by_token = {f"{tensor}_layout": "bshd" for tensor in "qkv"}
     yield from _crossed(base, [{"values": ["normal", "large", "negative", "pick", "count"], "causal": [False, True]}])
@@ -97,7 +97,7 @@ def compiled() -> Iterator[Case]:
     # With as many heads as keys, a confusion of the two dims passes every check of shapes.
     yield from _crossed([{"batch": 1, "heads": 8, "q_len": 8, "kv_len": [8, 12], **by_token}])
 
-    # What front ends hand to cuDNN: a dense bias, which may be all zeros, and the scale folded into K.
+    # Front ends hand cuDNN a dense bias, which may be all zeros, and fold the scale into K.
     dense: Axes = {
         "mask_type": "additive",
         "mask_fill": "-1e4",

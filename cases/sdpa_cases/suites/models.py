@@ -1,3 +1,5 @@
+"""Generates the suite `models`, whose cases are small transformers and diffusers models."""
+
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Users' own suites: a TOML file of axes, or a list of cases in a Python module."""
+"""Loads users' own suites, from a TOML file of axes or from a list of cases in a Python module."""
 
 import itertools
 import math
@@ -50,7 +50,7 @@ def from_file(path: str) -> list[Case]:
 
 
 def from_module(name: str) -> list[Case]:
-    """`module:name` holds cases or their ids, or is a function that returns them."""
+    """Returns the cases of `module:name`, which holds cases or their ids, or is a function that returns them."""
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     try:
@@ -85,7 +85,7 @@ def _grids(shared: Grid, tables: Sequence[Mapping[str, Any]]) -> list[Grid]:
 
 
 def _combinations(grids: Sequence[Grid]) -> list[Case]:
-    """Axes that do not go together are left out, as long as each grid gives a case and each value occurs in one."""
+    """Returns the grids' valid combinations. Raises if a grid gives no case, or if a value occurs in none."""
     cases, used, objections = list[Case](), set[tuple[str, Any]](), dict[tuple[str, Any], str]()
     for grid in grids:
         before, objection = len(cases), ""

@@ -1,3 +1,5 @@
+"""Loads the suite `regressions`, and finds a reported fault's case by its name."""
+
 import difflib
 import functools
 from collections.abc import Iterator

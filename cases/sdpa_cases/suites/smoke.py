@@ -1,3 +1,5 @@
+"""Generates the suite `smoke`, which is the quick default."""
+
 from collections.abc import Iterator
 
 from sdpa_cases.axes import DTYPES
@@ -7,7 +9,7 @@ from sdpa_cases.suites import families
 
 def smoke() -> Iterator[Case]:
     """Each layout, mask shape, kind of values and flag at least once, at small sizes."""
-    # More than one block of keys: a stride fault can spare the first.
+    # These have more than one block of keys, since a stride fault can spare the first.
     yield from families.model_layouts(dtype="fp32", q_len=133, heads=2, head_dim=32)
     yield from families.model_layouts(dtype="fp16", q_len=72, heads=2, head_dim=64, causal=True, grads="qkv")
     yield from families.model_layouts(dtype="bf16", q_len=19, kv_len=261, heads=4, kv_heads=2, grads="qkv")

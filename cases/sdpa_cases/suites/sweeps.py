@@ -1,4 +1,4 @@
-"""Sweeps of one part of the space at a time, with everything else plain, so that a failure names its own cause."""
+"""Generates sweeps that vary one thing at a time and keep the rest plain, so that a failure shows its own cause."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ _LENGTHS = ((1, 257), (62, 62), (64, 192), (129, 97), (128, 128), (261, 300), (3
 
 
 def head_dims() -> Iterator[Case]:
-    """Kernels are compiled for each head dim and dtype, so each gets the tails, both diagonals and a strided V."""
+    """Yields ragged lengths, causal masks and a strided V for each head dim and dtype, as each has its own kernel."""
     for dtype, head_dim in itertools.product(("fp16", "bf16"), (32, 64, 96, 128, 256)):
         axes: families.Axes = {"dtype": dtype, "batch": 1, "heads": 2, "head_dim": head_dim, "grads": "qkv"}
         for q_len, kv_len in ((65, 129), (130, 63)):
@@ -29,7 +29,7 @@ def values() -> Iterator[Case]:
         yield from families.hard_values(
             **axes, q_len=20, kv_len=136, mask="left_padding", mask_type="additive", mask_shape="b11k"
         )
-        # Products beyond fp16's range with ordinary logits, and logits beyond it too.
+        # The products exceed fp16's range, first with ordinary logits, and then with logits that exceed it too.
         yield from grid(**axes, q_len=40, kv_len=72, values="overflow", scale=[2.0**-19, 1])
         yield from grid(
             **axes, batch=1, q_len=32, kv_len=[1025, 4099], values=["normal", "negative", "offset", "count", "pick"]

@@ -1,4 +1,4 @@
-"""Attention under torch.compile. Dynamo falls back silently, so each call proves that compiled code ran."""
+"""Runs attention under torch.compile. Dynamo falls back silently, so each call proves that compiled code ran."""
 
 import functools
 import math
@@ -22,19 +22,19 @@ _KERNELS = {
     "efficient_attention": "efficient",
     "cudnn_attention": "cudnn",
 }
-# How torch says that it has no such kernel.
+# This matches torch's errors that say it has no such kernel.
 _REFUSAL = re.compile(r"(NotImplementedError|NYI)(?:: |\(')([^'\n]*)")
 
 
 class _Compiled:
-    """One function for one form of call, so that no limit on recompilation is reached."""
+    """A function compiled for just one set of shapes and options, so that it never reaches the recompile limit."""
 
     def __init__(self, function: Any) -> None:
         own = types.FunctionType(function.__code__.replace(), function.__globals__, argdefs=function.__defaults__)
         self._function = torch.compile(own, backend=self._inductor, fullgraph=True, dynamic=False)
         self._runs = 0
         self._refusal: str | None = None
-        self.kernel: str | None = None  # the fused SDPA kernel in the compiled code, if it has one
+        self.kernel: str | None = None  # This names the fused SDPA kernel in the compiled code, if it has one.
 
     def _inductor(self, graph: Any, examples: Any) -> Callable[..., Any]:
         compiled: Any = torch._inductor.compile_fx.compile_fx(graph, examples)
@@ -98,7 +98,7 @@ def compiled(
 
 
 def _by_hand(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, divisor: float, order: Any) -> Tensor:
-    """As models write it. Tensors that lie token by token are permuted here, where the pattern matcher sees it."""
+    """Computes attention as models spell it out. BSHD tensors are permuted here, where the pattern matcher sees it."""
     query = query.permute(0, 2, 1, 3) if order[0] else query
     key = key.permute(0, 2, 3, 1) if order[1] else key.transpose(-2, -1)
     value = value.permute(0, 2, 1, 3) if order[2] else value
@@ -163,7 +163,7 @@ def _flex_attention(
     softcap: float = 0.0,
     **more: Any,
 ) -> Tensor:
-    """Which keys are visible is data here, so that all patterns of one shape share a kernel."""
+    """Calls flex_attention with the visible keys as a tensor, so that all patterns of one shape share a kernel."""
     shape = (*query.shape[:3], key.shape[2])
     visible, bias = _visible(shape, query.device, is_causal, more), None
     if attn_mask is not None and attn_mask.dtype == torch.bool:
@@ -181,10 +181,10 @@ def _flex_attention(
     )
     args = (query, key, value, bias, (scale, softcap, enable_gqa))
     ({} if report is None else report)["kernel"] = "flex" if compiling else "flex-eager"
-    # Even uncompiled, it has Dynamo trace each new form of call, and breaks at the limit of those.
+    # Even uncompiled, flex_attention has Dynamo trace each new form of call, and fails at the recompile limit.
     limits = torch._dynamo.config.patch(cache_size_limit=2**16, accumulated_cache_size_limit=2**16)
     with warnings.catch_warnings(), limits:
-        warnings.simplefilter("ignore")  # that it is not compiled
+        warnings.simplefilter("ignore")  # It warns that it is not compiled.
         out: Tensor = (_compiled_for(_flex, *args) if compiling else _flex)(*args, blocks)
     return out
 

@@ -1,4 +1,4 @@
-"""ONNX's Attention and RotaryEmbedding on torch tensors, through four implementations."""
+"""Runs ONNX's Attention and RotaryEmbedding on torch tensors, through four implementations."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 Report = dict[str, Any]
-# Takes an operator's name, opset, inputs, number of outputs, attributes and the report.
+# An engine takes an operator's name, opset, inputs, number of outputs, attributes and the report.
 Engine = Callable[[str, int, Sequence[Tensor | None], int, dict[str, Any], Report], Sequence[Tensor]]
 
 _MODES = {"raw": 0, "capped": 1, "masked": 2, "weights": 3}
@@ -143,7 +143,7 @@ def _tensor(array: Any, device: torch.device) -> Tensor:
 def _one_node(
     op: str, opset: int, inputs: Sequence[Tensor | None], count: int, attributes: dict[str, Any]
 ) -> tuple[bytes, dict[str, Any]]:
-    """The model, and what to feed it."""
+    """Returns a serialized model that holds just this operator, and its inputs by name."""
     helper, names = onnx.helper, ["" if each is None else f"in{at}" for at, each in enumerate(inputs)]
     feeds = {name: _array(each) for name, each in zip(names, inputs, strict=True) if each is not None}
     outputs = [f"out{at}" if at in (0, 3) or "in4" in feeds else "" for at in range(count)]
@@ -190,7 +190,7 @@ def _session(model: bytes, device: torch.device) -> Any:
 
 @contextlib.contextmanager
 def _plain_errors() -> Iterator[None]:
-    """onnxruntime gives its reason after a page of C++ signature."""
+    """Rewrites onnxruntime's errors, which give their reason only after a page of C++ signature."""
     try:
         yield
     except Exception as error:
@@ -254,7 +254,7 @@ def onnx_export(
     opset: int = 23,
     **options: Any,
 ) -> Tensor:
-    """An SDPA module through torch.onnx.export, run by onnxruntime."""
+    """Exports an SDPA module with torch.onnx.export, and runs it in onnxruntime."""
     _require_known(opset)
     tensors = [each for each in (query, key, value, attn_mask) if each is not None]
     model = _exported(tuple((each.shape, each.dtype) for each in tensors), tuple(options.items()), opset)

@@ -1,4 +1,4 @@
-"""Packed requests on torch's kernels and on vLLM's. Each takes Q, K, V, the output and the batch."""
+"""Runs packed requests on torch's kernels and on vLLM's. Each function takes Q, K, V, the output and the batch."""
 
 import importlib
 import itertools
@@ -12,14 +12,14 @@ from torch import Tensor
 
 Sdpa = Callable[..., Tensor]
 _REFUSALS = ("No viable backend", "No available kernel", "Nested tensors for query / key are not supported")
-# It cannot be asked beforehand, and this is how it says that it lacks something.
+# varlen_attn cannot be asked beforehand, so these phrases in its errors count as declining a call.
 _VARLEN_REFUSALS = (
-    "unexpected keyword",  # an older release
-    "must be divisible by",  # the block size
-    "multiple of 8",  # the head dim
+    "unexpected keyword",  # The release is too old.
+    "must be divisible by",  # It refuses the block size.
+    "multiple of 8",  # It refuses the head dim.
     "head dimension at most",
-    "must be nullopt",  # ROCm
-    "not supported on",  # XPU
+    "must be nullopt",  # ROCm says this.
+    "not supported on",  # XPU says this.
 )
 
 
@@ -29,7 +29,7 @@ def _lacking(batch: Any, *features: str) -> None:
 
 
 def _gathered(cache: Tensor, batch: Any) -> Tensor:
-    """(rows, max_keys, KV heads, features). Past a row's length it holds whatever lies there."""
+    """Returns the cache as (rows, max_keys, KV heads, features). Entries past a row's length are arbitrary."""
     key = torch.arange(batch.max_keys, device=cache.device)
     if batch.block_table is None:
         return cache[(batch.key_start[:-1, None] + key).clamp(max=len(cache) - 1)]
@@ -39,7 +39,7 @@ def _gathered(cache: Tensor, batch: Any) -> Tensor:
 def gather(
     query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any, sdpa: Sdpa = F.scaled_dot_product_attention
 ) -> None:
-    """One masked SDPA call whose shapes do not depend on the split, so that a graph can replay it."""
+    """Makes one masked SDPA call whose shapes do not depend on the requests' lengths, so that a graph can replay it."""
     _lacking(batch, "softcap")
     starts, lengths = batch.query_start.long(), batch.kv_lens[:, None, None]
     row, column, token = (
@@ -57,7 +57,7 @@ def gather(
 
 
 def _rows(query: Tensor, key: Tensor, value: Tensor, batch: Any) -> list[tuple[slice, Tensor, Tensor, Tensor]]:
-    """Each row that has queries and keys, from lengths read back to the host."""
+    """Returns the token range, Q, K and V of each row that has queries and keys. It reads the lengths on the host."""
     k, v = _gathered(key, batch), _gathered(value, batch)
     spans = zip(itertools.pairwise(batch.query_start.tolist()), batch.kv_lens.tolist(), strict=True)
     return [
@@ -70,7 +70,7 @@ def _rows(query: Tensor, key: Tensor, value: Tensor, batch: Any) -> list[tuple[s
 def gather_each(
     query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any, sdpa: Sdpa = F.scaled_dot_product_attention
 ) -> None:
-    """One SDPA call for each row, for a kernel that takes no mask."""
+    """Makes one SDPA call for each row, for a kernel that takes no mask."""
     _lacking(batch, "softcap", "window")
     bias = importlib.import_module("torch.nn.attention.bias")
     for tokens, q, *cache in _rows(query, key, value, batch):
@@ -101,7 +101,7 @@ def nested(query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any) -
 
 
 def varlen(query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any) -> None:
-    """torch.nn.attention.varlen.varlen_attn, which is flash attention."""
+    """Calls torch.nn.attention.varlen.varlen_attn, which is flash attention."""
     _lacking(batch, "softcap")
     if query.dtype not in (torch.float16, torch.bfloat16) or key.shape != value.shape:
         raise NotImplementedError("flash attention takes half precision, and a V of K's shape")
@@ -132,7 +132,7 @@ def vllm(query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any) -> 
         raise NotImplementedError("takes a paged cache, with a V of K's shape")
     if query.dtype == torch.float64 or (query.is_cpu and query.dtype == torch.bfloat16):
         raise NotImplementedError("takes no float64, and Triton's interpreter multiplies bfloat16 wrongly")
-    if query.is_cpu:  # without the second, vLLM swaps Triton for a placeholder
+    if query.is_cpu:  # Without CUDA_VISIBLE_DEVICES, vLLM swaps Triton for a placeholder.
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     importlib.import_module("vllm.v1.attention.ops.triton_unified_attention").unified_attention(
         *(query, key, value, out, batch.query_start, batch.max_queries, batch.kv_lens, batch.max_keys, batch.scale),

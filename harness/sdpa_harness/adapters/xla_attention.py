@@ -1,4 +1,4 @@
-"""jax.nn.dot_product_attention under jit, on torch tensors, forward and backward."""
+"""Runs jax.nn.dot_product_attention under jit on torch tensors, forward and backward."""
 
 import functools
 import os
@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the GPU's memory from torch
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would take most of the GPU's memory from torch.
 
 import jax
 import torch
@@ -20,7 +20,7 @@ Settings = tuple[tuple[str, Any], ...]
 
 @functools.lru_cache(maxsize=256)
 def functions(settings: Settings) -> tuple[Any, Any]:
-    """The forward and the backward, on a dict of arrays with torch's order of dims."""
+    """Returns the jitted forward and backward, which take dicts of arrays with torch's order of dims."""
     options = dict(settings)
     factor = options.pop("key_factor", None)
 
@@ -46,7 +46,7 @@ def custom_call(lowered: Any) -> str | None:
 def _kernel(settings: Settings, forms: tuple[tuple[str, Any], ...]) -> str | None:
     try:
         return custom_call(functions(settings)[0].lower({}, dict(forms)))
-    except (ValueError, RuntimeError) as error:  # JAX's own list of what cuDNN takes
+    except (ValueError, RuntimeError) as error:  # JAX raises these for calls that cuDNN does not take.
         raise NotImplementedError(str(error)) from None
 
 

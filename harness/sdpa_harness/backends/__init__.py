@@ -1,1 +1,1 @@
-"""Things that compute attention. `families` holds the built-in ones, and `registry` lists them."""
+"""Defines backends, which compute attention. `families` holds the built-in ones, and `registry` lists them."""

@@ -1,4 +1,4 @@
-"""What the runner needs from a backend, and the adapter that makes one of an SDPA-shaped callable."""
+"""Defines what the runner needs from a backend, and the adapter that makes one of an SDPA-shaped callable."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -24,17 +24,17 @@ class Declined(Exception):
 
 @dataclass
 class Answer:
-    """Filled in as a call proceeds, so that what came before an exception is kept."""
+    """What a backend gave. It is filled in as the call proceeds, so that what came before an exception is kept."""
 
-    outputs: dict[str, Any] = field(default_factory=dict)  # out, dq, dk, dv, dmask
-    kernel: str | None = None  # what really ran, where that can be seen
-    declined: str | None = None  # the reason, if the call or its backward was
-    findings: list[Finding] = field(default_factory=list)  # that only the backend can see
-    watched: bool = True  # False for a call of a form that has been answered, whose kernel is known
+    outputs: dict[str, Any] = field(default_factory=dict)  # The keys include out, dq, dk, dv and dmask.
+    kernel: str | None = None  # This is the kernel that really ran, where that can be seen.
+    declined: str | None = None  # This is the reason, if the call or its backward was declined.
+    findings: list[Finding] = field(default_factory=list)  # These are faults that only the backend can see.
+    watched: bool = True  # False skips watching the dispatcher, once such a call's kernel is known.
 
 
 class Stage(ABC):
-    """One set of buffers, through which the steps of a replay go."""
+    """One set of buffers that every step of a replay reuses."""
 
     @abstractmethod
     def load(self, step: Problem) -> None:
@@ -42,14 +42,14 @@ class Stage(ABC):
 
     @abstractmethod
     def launch(self) -> None:
-        """The work that a graph captures."""
+        """Launch the work that a graph captures."""
 
     @abstractmethod
     def collect(self) -> None:
         """Put the step's outputs into the answer."""
 
     def buffers(self) -> dict[str, torch.Tensor]:
-        """The backend's own, which must stay where they are."""
+        """Return the backend's own buffers, whose addresses must not change between steps."""
         return {}
 
 
@@ -65,11 +65,11 @@ class _DenseStage(Stage):
         self._run()
 
     def collect(self) -> None:
-        """The outputs of the captured call are those of every replay."""
+        """Do nothing, since every replay writes to the outputs of the captured call."""
 
 
 class Backend(ABC):
-    """Other code asks these attributes, and never tests a backend's name."""
+    """Something that computes attention. Other code reads these attributes, and never tests a backend's name."""
 
     name = description = ""  # Only a built-in backend has these.
     function_name = ""  # A reproduction imports a built-in backend as this `module:function`.
@@ -87,7 +87,7 @@ class Backend(ABC):
         return None
 
     def is_unfused(self, case: Case, device: torch.device) -> bool:
-        """Whether it is known to hold the whole score matrix in memory."""
+        """Return whether the backend is known to hold the whole score matrix in memory."""
         return False
 
     @abstractmethod
@@ -105,7 +105,7 @@ class Backend(ABC):
             raise Declined(f"has no {lacking}")
 
     def stage(self, problem: Problem, inputs: Inputs, answer: Answer) -> Stage:
-        """For a replay. Raises Declined unless the backend claims to take it."""
+        """Return the stage for a replay. Raises Declined unless the backend declares support for it."""
         self.require_features(problem)
         if not self.support.replay:
             raise Declined("declares no support for replay")
@@ -117,10 +117,10 @@ class SdpaBackend(Backend):
 
     @abstractmethod
     def attention(self, answer: Answer, problem: Problem) -> Attention:
-        """The callable that a guard wraps."""
+        """Return the callable that a guard wraps."""
 
     def unwatched(self, problem: Problem) -> contextlib.AbstractContextManager[Attention]:
-        """The same without the harness's own work around it, for timing."""
+        """Return a context that gives the same callable without the harness's own work around it, for timing."""
         return contextlib.nullcontext(self.attention(Answer(), problem))
 
     def run(self, problem: Problem, inputs: Inputs, guard: Guard | None, answer: Answer, *, interleave: bool) -> None:
@@ -135,7 +135,7 @@ class SdpaBackend(Backend):
         with save_on_cpu(pin_memory=True) if problem.autograd == "save_on_cpu" else contextlib.nullcontext():
             out = answer.outputs["out"] = attention(inputs.q, inputs.k, inputs.v, **inputs.options)
         for name in problem.side_outputs if guard else ():
-            del answer.outputs[name]  # a guard answers for the output alone
+            del answer.outputs[name]  # A guard is responsible for the main output alone.
         if inputs.grad_out is not None and isinstance(out, torch.Tensor) and out.shape == inputs.grad_out.shape:
             if interleave:
                 with contextlib.suppress(Declined):
@@ -151,7 +151,7 @@ class SdpaBackend(Backend):
 
 
 def _negated(view: torch.Tensor) -> torch.Tensor:
-    """In the very same layout. `-view` has other strides, on which a kernel could fail for another reason."""
+    """Return the negated values with the same strides. `-view` has others, which could trigger another fault."""
     memory = view.detach().as_strided((view.untyped_storage().nbytes() // view.element_size(),), (1,), 0)
     return (-memory).as_strided(view.shape, view.stride(), view.storage_offset()).requires_grad_(view.requires_grad)
 

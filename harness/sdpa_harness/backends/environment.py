@@ -1,4 +1,4 @@
-"""The environment that a run records: whatever can change a kernel's answer."""
+"""Describes the environment that a run records: whatever can change a kernel's answer."""
 
 import os
 import platform
@@ -53,14 +53,14 @@ def _describe_gpu(gpu: Any) -> tuple[str, dict[str, str]]:
         name = f"cuda-sm{gpu.major}{gpu.minor}"
         details = {"gpu": gpu.name, "cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
         details["driver"] = _first_match(r"\s(\d+\.[\d.]+)\s", "/proc/driver/nvidia/version")
-    implementation = getattr(torch.nn.attention, "current_flash_attention_impl", None)  # absent in older releases
+    implementation = getattr(torch.nn.attention, "current_flash_attention_impl", None)  # Older releases lack it.
     if implementation and implementation():
         name += f"-{implementation()}"
     return name + (f"-{STAND_IN}" if f"({STAND_IN})" in gpu.name else ""), details
 
 
 def _chip(device: torch.device) -> str:
-    """Empty where the accelerator does not tell."""
+    """Returns the accelerator's model name, or "" if it does not tell."""
     if device.type != "mps":
         return str(getattr(device_module(device.type), "get_device_name", lambda _: "")(device.index))
     if hasattr(torch.backends.mps, "get_name"):
@@ -69,14 +69,14 @@ def _chip(device: torch.device) -> str:
 
 
 def _uses_ck() -> bool:
-    """Older releases lack both functions, and some name CK as preferred in a build without it."""
+    """Returns whether ROCm uses CK. Older releases lack both functions, and some prefer CK in a build without it."""
     preferred = getattr(torch.backends.cuda, "preferred_rocm_fa_library", None)
     is_built = getattr(torch.backends.cuda, "is_ck_sdpa_available", lambda: True)
     return bool(preferred and preferred().name.lower() == "ck" and is_built())
 
 
 def require_chosen_kernels(device: torch.device) -> None:
-    """torch only warns when it cannot follow this variable."""
+    """Raises UsageError if TORCH_ROCM_FA_PREFER_CK asks for CK in vain, since torch itself only warns."""
     asked = os.environ.get("TORCH_ROCM_FA_PREFER_CK") == "1"
     if asked and device.type == "cuda" and torch.version.hip and not _uses_ck():
         raise UsageError(
@@ -86,7 +86,7 @@ def require_chosen_kernels(device: torch.device) -> None:
 
 
 def _aotriton() -> str:
-    """torch does not tell its version. The file name of the bundled library does, in some builds."""
+    """Returns "AOTriton" with its version, which only the bundled library's file name tells, in some builds."""
     libraries = (Path(torch.__file__).parent / "lib").glob("libaotriton*.so.*")
     return " ".join(["AOTriton", *sorted({path.name.partition(".so.")[2] for path in libraries})])
 
@@ -95,7 +95,7 @@ def _switches(device: torch.device) -> dict[str, str]:
     cuda = torch.backends.cuda
     switches: dict[str, object] = {
         "deterministic": torch.are_deterministic_algorithms_enabled(),
-        # Before torch 2.5 there was no switch, and MATH always did.
+        # Before torch 2.5 there was no switch, and MATH always computed in half precision.
         "math_in_half": getattr(cuda, "fp16_bf16_reduction_math_sdp_allowed", lambda: True)(),
     }
     switches["fp32_matmul"], matmul = _float32_matmul(device), cuda.matmul
@@ -113,7 +113,7 @@ def _float32_matmul(device: torch.device) -> str:
 
 
 def float32_matmul_format(device: torch.device) -> str | None:
-    """The coarser format in which the program lets torch multiply float32 matrices, if it does."""
+    """Returns the coarser format in which torch is allowed to multiply float32 matrices, or None."""
     return {"ieee": None, "high": "tf32", "medium": "bf16"}.get(setting := _float32_matmul(device), setting)
 
 

@@ -1,4 +1,4 @@
-"""The base of built-in backends that reach another library, or torch's compiler, through a function."""
+"""Defines the base of built-in backends that reach another library, or torch's compiler, through a function."""
 
 import contextlib
 import importlib.util
@@ -25,7 +25,7 @@ COMPILE_FACTOR = 10  # A call that may compile gets this many times the timeout.
 
 @dataclass(eq=False)
 class LibraryBackend(UserBackend):
-    """The function is imported on its first call, so the library need not be installed until then."""
+    """A backend whose function is imported on its first call, so the library need not be installed until then."""
 
     name: str = field()
     description: str = field()
@@ -71,14 +71,14 @@ class LibraryBackend(UserBackend):
             with _same_switches():
                 return super().backward(out, leaves, grad_out)
         except RuntimeError as error:
-            if "NotImplementedError" not in str(error):  # the compiler wraps it
+            if "NotImplementedError" not in str(error):  # The compiler wraps that error in a RuntimeError.
                 raise
             raise Declined(one_line(error)) from None
 
 
 @contextlib.contextmanager
 def _same_switches() -> Iterator[None]:
-    """The test for stale memory turns on deterministic mode, for which Dynamo would compile everything again."""
+    """Keeps deterministic mode off. The test for stale memory turns it on, which would make Dynamo recompile."""
     before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
     torch._C._set_deterministic_algorithms(False, warn_only=False)
     try:

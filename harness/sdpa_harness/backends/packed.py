@@ -1,4 +1,4 @@
-"""Backends that take packed requests: `kernel(query, key, value, out, batch)`."""
+"""Defines backends that take packed requests, as `kernel(query, key, value, out, batch)`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

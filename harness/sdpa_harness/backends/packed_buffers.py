@@ -1,4 +1,4 @@
-"""An engine's buffers, filled from the dense form of its requests."""
+"""Allocates a serving engine's buffers, and fills them from the dense form of its requests."""
 
 import math
 from collections.abc import Mapping
@@ -19,18 +19,18 @@ from sdpa_harness.oracle.input_watch import InputWatch, margins
 class Batch:
     """What a packed kernel is told of its rows. The tensors are int32, on the device, and never move."""
 
-    query_start: Tensor  # (rows + 1): where each row's tokens start. Any after the last are padding
-    kv_lens: Tensor  # (rows): its keys, its own tokens included
-    block_table: Tensor | None = None  # (rows, blocks), for K and V of (blocks, block size, KV heads, features)
-    key_start: Tensor | None = None  # (rows + 1), for K and V of (keys, KV heads, features)
-    host_kv_lens: list[int]  # for planning: no less than kv_lens, and maybe more
-    max_queries: int  # bounds that hold for all steps
+    query_start: Tensor  # Its rows + 1 entries give where each row's tokens start. Later tokens are padding.
+    kv_lens: Tensor  # This is each row's number of keys, its own new tokens included.
+    block_table: Tensor | None = None  # It is (rows, blocks), for K and V of (blocks, block size, KV heads, features).
+    key_start: Tensor | None = None  # It has rows + 1 entries, for K and V of (keys, KV heads, features).
+    host_kv_lens: list[int]  # These upper bounds on kv_lens are for planning on the host.
+    max_queries: int  # This bound and max_keys hold for all steps.
     max_keys: int
-    causal: bool  # a row's last query sees its last key
-    window: int | None  # how many keys before its own a query sees
+    causal: bool  # If it is set, a row's last query lines up with its last key.
+    window: int | None  # A query sees this many keys before its own.
     softcap: float | None
     scale: float
-    buffers: dict[str, Tensor] = field(default_factory=dict)  # for the kernel's own, kept from step to step
+    buffers: dict[str, Tensor] = field(default_factory=dict)  # The kernel keeps its own tensors here between steps.
 
 
 class PackedBuffers:
@@ -48,7 +48,7 @@ class PackedBuffers:
         self.batch = Batch(**self._metadata, host_kv_lens=[], **self._packing.settings())  # type: ignore[arg-type]
 
     def load(self, step: PackedProblem, dense: Mapping[str, Tensor]) -> None:
-        """`out` keeps what the step before left in it."""
+        """Writes a step's metadata and values into the buffers. `out` keeps what the step before left in it."""
         # An invariant may have changed one request's copy of the prefix.
         prefixes = (dense[name][:, :, : step.prefix] for name in "kv")
         packed = self._packing.step(step, sharing=all(same(each, each[:1]) for each in prefixes))
@@ -75,13 +75,13 @@ class PackedBuffers:
         return torch.tensor(pairs, device=self._device).T
 
     def dense_output(self) -> Tensor:
-        """With zeros where a request has no query. What the padding tokens got does not count."""
+        """Returns the output in dense form, with zeros where a request has no query. Padding tokens are ignored."""
         out, (item, row) = self.tensors["out"], self._tokens
         dense = out.new_zeros(self._dense_shape)
         dense[item, :, row] = out[: len(item)]
         return dense
 
     def watch(self) -> InputWatch:
-        """A kernel may write only to `out`, and not to the margins around that."""
+        """Returns a watch for stray writes. A kernel may write only to `out`, and not to the margins around it."""
         views = {name: self.tensors[name] for name in "qkv"} | self._metadata
         return InputWatch(views, self._memory | {"out": margins(self._memory["out"])} | self._metadata)

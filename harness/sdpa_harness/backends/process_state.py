@@ -1,4 +1,4 @@
-"""State of the process that a kernel must leave as it found it, since every later call would be spoilt by it."""
+"""Detects changes to process-wide state, which a kernel must leave alone since they would affect later calls."""
 
 import os
 import sys
@@ -21,7 +21,7 @@ def _stream(fd: int, name: str) -> object:
         return None
 
 
-# Each is named by what a change to it says of the kernel.
+# Each key says what the kernel did if that reader's value changes.
 _READERS: dict[str, Callable[[], object]] = {
     "left inference mode on": torch.is_inference_mode_enabled,
     "left autocast on": lambda: (torch._C._is_any_autocast_enabled(), torch.is_autocast_enabled("mps")),

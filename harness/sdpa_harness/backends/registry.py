@@ -1,4 +1,4 @@
-"""The built-in backends by name."""
+"""Collects the built-in backends by name."""
 
 import importlib
 import pkgutil

@@ -1,4 +1,4 @@
-"""What a user's kernel declares about itself."""
+"""Lets a user's kernel declare which calls it takes and which conventions it follows."""
 
 import functools
 from collections.abc import Callable, Collection
@@ -20,7 +20,7 @@ _LARGEST_VALUE = {"overflow": 2**10, "negative_overflow": 2**10, "wide": 2**22, 
 
 @dataclass(frozen=True)
 class Support:
-    """None stands for "not declared"."""
+    """What a kernel declares that it takes. None stands for "not declared"."""
 
     dtypes: tuple[str, ...] | None = None
     head_dims: tuple[int, ...] | None = None
@@ -36,7 +36,7 @@ class Support:
     features: tuple[str, ...] = ()
 
     def objection(self, problem: Problem) -> str | None:
-        """Why the problem lies outside the declaration, if it does."""
+        """Returns what the problem needs that the declaration leaves out, or None."""
         mask = "causal" if problem.causal else "additive" if problem.mask_type == "fp32" else problem.mask_type
         if self.dtypes is not None and problem.dtype not in self.dtypes:
             return f"dtype {problem.dtype}"
@@ -45,7 +45,7 @@ class Support:
                 return f"head dim {size}"
         if self.masks is not None and (problem.causal or problem.mask != "none") and mask not in self.masks:
             return f"{mask} masks"
-        if mask == "causal_bias" and self.masks is None:  # it passes for a tensor, and holds no data
+        if mask == "causal_bias" and self.masks is None:  # A causal bias looks like a tensor, but holds no data.
             return "causal_bias masks"
         if self.conventions.unfused and problem.dtype == "fp16" and problem.values in _LARGEST_VALUE:
             return "scores beyond the range of fp16"
@@ -135,7 +135,7 @@ def declared_support(kernel: Callable[..., Any]) -> Support:
 
 
 def declaration(kernel: object, attribute: str) -> Any:
-    """A partial has what the function inside it has, unless it has its own."""
+    """Returns the kernel's attribute, or None. A partial that lacks it inherits it from the function inside."""
     inner = declaration(kernel.func, attribute) if isinstance(kernel, functools.partial) else None
     return getattr(kernel, attribute, inner)
 

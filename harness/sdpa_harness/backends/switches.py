@@ -1,4 +1,4 @@
-"""torch's process-wide switches, which a user's kernel shares with every other backend in its worker."""
+"""Resets torch's process-wide switches, which a user's kernel shares with every other backend in its worker."""
 
 import os
 import sys
@@ -21,7 +21,7 @@ def restore_switches(declared_precision: str | None) -> None:
 
 
 def _ask_for_precision(declared: str | None) -> None:
-    """Triton multiplies float32 in TF32 by default, and many containers and modules tell torch to."""
+    """Turns TF32 off unless it is declared. Triton uses it by default, and many containers tell torch to."""
     torch.set_float32_matmul_precision("high" if declared == "tf32" else "highest")
     if declared:
         os.environ.pop("TRITON_F32_DEFAULT", None)

@@ -17,9 +17,9 @@ _KERNEL_OF_OP = {
     "_scaled_dot_product_attention_math_for_mps": "math",
     "_scaled_dot_product_flash_attention_for_cpu": "cpu",
     "_scaled_dot_product_efficient_attention": "efficient",
-    "_efficient_attention_forward": "efficient",  # a lower-right causal bias calls it directly
+    "_efficient_attention_forward": "efficient",  # A lower-right causal bias calls it directly.
     "_scaled_dot_product_flash_attention": "flash",
-    "_flash_attention_forward": "flash",  # nested tensors call it directly
+    "_flash_attention_forward": "flash",  # Nested tensors call it directly.
     "_scaled_dot_product_cudnn_attention": "cudnn",
     "_scaled_dot_product_fused_attention_overrideable": "overrideable",
     "_varlen_attn": "varlen",
@@ -48,7 +48,7 @@ def declining_with_reason(heading: str) -> Iterator[None]:
 
 
 def reason_under(heading: str, messages: Iterable[str]) -> str:
-    """torch lists its reasons kernel by kernel, the disabled ones included."""
+    """Returns one kernel's reasons from torch's warnings, which list all kernels, the disabled ones included."""
     reasons, relevant = [], True
     for message in messages:
         text = " ".join(re.sub(r"\(Triggered internally.*", "", message, flags=re.DOTALL).split())
@@ -62,7 +62,7 @@ def reason_under(heading: str, messages: Iterable[str]) -> str:
 @contextlib.contextmanager
 def _all_warnings() -> Iterator[list[warnings.WarningMessage]]:
     before = torch.is_warn_always_enabled()
-    torch.set_warn_always(True)  # some reasons are otherwise given once in a process
+    torch.set_warn_always(True)  # Otherwise torch gives some reasons only once in a process.
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -77,7 +77,7 @@ class QuickMode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch imports Dynamo here, which takes seconds
+        return False  # Otherwise torch imports Dynamo here, which takes seconds.
 
 
 class KernelWatch(QuickMode):
@@ -93,7 +93,7 @@ class KernelWatch(QuickMode):
 
 
 class KernelReached(Exception):
-    """Its message is the name of a kernel."""
+    """Raised when the dispatcher reaches an attention kernel. The message is that kernel's name."""
 
 
 class StopAtKernel(QuickMode):

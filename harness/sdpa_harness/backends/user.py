@@ -1,4 +1,4 @@
-"""A user's own callable as a backend."""
+"""Wraps a user's own callable as a backend."""
 
 import inspect
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ class UserBackend(SdpaBackend):
         try:
             super().run(problem, inputs, guard, answer, interleave=interleave)
         except Exception as error:
-            # Few kernels are written for these, and one that says so aloud has done no harm.
+            # Few kernels are written for unusual calls, and one that raises on them has done no harm.
             expected = problem.unusual_form and self.support.unusual_calls is None
             if not expected or isinstance(error, Declined) or is_out_of_memory(error):
                 raise
@@ -60,7 +60,7 @@ def declining() -> Iterator[None]:
 
 
 def _accepted_keywords(function: Attention) -> set[str] | None:
-    """None if it takes any, or does not say, as compiled functions do not."""
+    """Returns the function's parameter names, or None if it takes any keyword or has no signature."""
     with suppress(ValueError, TypeError):
         parameters = inspect.signature(function, follow_wrapped=False).parameters
         if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):

@@ -1,1 +1,1 @@
-"""Seeing the SDPA calls of a running program: as cases to record, and as calls to judge."""
+"""Intercepts the SDPA calls of a running program, to record them as cases and to judge them."""

@@ -1,4 +1,4 @@
-"""A real call as a case."""
+"""Describes a real SDPA call as a case."""
 
 import functools
 import itertools
@@ -21,17 +21,17 @@ from sdpa_cases.problem import Problem
 from sdpa_harness.capturing.intercept import Call
 
 _DTYPE_NAMES = {getattr(torch, long): short for short, long in DTYPES.items()}
-_HIDING = -(2**13)  # an additive mask hides a key below this, which is above -1e4 as bf16 rounds it
-_FAR_OFFSET = 2**24  # a view further into its storage keeps only its alignment,
-_ALIGNMENT = 2**12  # to this many elements
+_HIDING = -(2**13)  # An additive mask hides a key below this value, which is above -1e4 as bf16 rounds it.
+_FAR_OFFSET = 2**24  # A view that starts further into its storage keeps only its alignment.
+_ALIGNMENT = 2**12  # That alignment is kept modulo this many elements.
 
 
 @dataclass(frozen=True)
 class Described:
     case: Case
-    values: dict[str, Tensor] = field(default_factory=dict)  # the call's own tensors, in the problem's shapes
+    values: dict[str, Tensor] = field(default_factory=dict)  # These are the call's tensors, in the problem's shapes.
     pattern: bytes | None = None
-    note: str | None = None  # where the case departs from the call
+    note: str | None = None  # It says how the case differs from the call.
 
     def with_backward(self, learned: list[str], grad_out: Tensor) -> "Described":
         view = _four_dims(grad_out.detach())
@@ -43,7 +43,7 @@ class Described:
 
 
 def describe(call: Call) -> Described:
-    """Raises CaseError, with the reason, for a call that no case can stand for."""
+    """Returns the call as a case. Raises CaseError, with the reason, if no case can stand for it."""
     for tensor in call.tensors.values():
         if type(tensor) not in (Tensor, torch.nn.Parameter) or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
             raise CaseError("it is made on a tensor subclass, or under torch.func")
@@ -113,7 +113,7 @@ def _unmasked_problem(call: Call, views: dict[str, Tensor]) -> Problem:
 
 
 def _unexpanded(mask: Tensor, problem: Problem) -> Tensor:
-    """As the layout `expanded` has it, where that fits."""
+    """Returns the mask with its stride-0 dims cut to 1 if the layout `expanded` describes it, or else unchanged."""
     stored = stored_once(mask)
     fits = mask.shape == problem.score_shape and stored.is_contiguous() and not mask.storage_offset()
     return stored if fits else mask
@@ -139,7 +139,7 @@ def mask_axes(mask: Tensor, problem: Problem) -> tuple[dict[str, Any], bytes]:
 
 
 def _fill(hidden: Tensor) -> str:
-    """The nearest of the fills that a case can have."""
+    """Returns the `mask_fill` that is nearest to the values that hide keys."""
     mildest = float(hidden.max()) if hidden.numel() else -math.inf
     if mildest == -math.inf:
         return "-inf"
@@ -151,7 +151,7 @@ def _placement(view: Tensor) -> Placement:
 
 
 def _sharing(found: dict[str, tuple[Placement, int]]) -> dict[str, Placement]:
-    """Marks those that lie in one storage. Ones with elements in common get a buffer each, for values of their own."""
+    """Marks the tensors that share a storage. If any share elements too, none is marked, so each keeps its values."""
     placements = {name: placement for name, (placement, _) in found.items()}
     pairs = [(one, other) for one, other in itertools.combinations(found, 2) if found[one][1] == found[other][1]]
     if any(placements[one].may_share_elements(placements[other]) for one, other in pairs):
@@ -159,9 +159,9 @@ def _sharing(found: dict[str, tuple[Placement, int]]) -> dict[str, Placement]:
     return placements | {name: replace(placements[name], shared="a") for pair in pairs for name in pair}
 
 
-@functools.lru_cache(maxsize=256)  # a model's layers repeat a few calls
+@functools.lru_cache(maxsize=256)  # A model's layers repeat a few calls.
 def _layouts(problem: Problem, found: tuple[tuple[str, Placement], ...]) -> dict[str, str]:
-    """By name where one has exactly these strides, offset and sharing."""
+    """Returns each tensor's layout: a name where one matches exactly, and otherwise explicit strides."""
     shared = {name: placement for name, placement in found if placement.shared}
     packing = next((each for each in ("packed_qkv", "packed_kv") if _all_fit(problem, shared, each)), None)
     layouts: dict[str, str] = {}
@@ -190,7 +190,7 @@ def _all_fit(problem: Problem, placements: dict[str, Placement], layout: str) ->
 
 
 def _stated(placement: Placement, start: int) -> str:
-    """`start` is the lowest offset in its buffer."""
+    """Returns a layout of explicit strides. `start` is the lowest offset of any view of the same buffer."""
     offset = placement.offset - (start - start % _ALIGNMENT if start > _FAR_OFFSET else 0)
     buffer = f".{placement.shared}" if placement.shared else ""
     return "x".join(map(str, placement.strides)) + buffer + (f"+{offset}" if offset else "")

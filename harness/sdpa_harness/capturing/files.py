@@ -1,4 +1,4 @@
-"""Writing a capture's files."""
+"""Writes a capture's files."""
 
 import contextlib
 import shutil
@@ -16,7 +16,7 @@ DEFAULT_PATH = Path("capture.jsonl")
 
 @dataclass
 class Draft:
-    path: Path  # that is being written
+    path: Path  # The capture is being written here.
     stays_apart: bool = False  # Set this to keep the earlier capture, and this one beside it.
 
 
@@ -65,7 +65,7 @@ def _earlier_capture(path: Path) -> bytes | None:
 
 
 def _drop_unused_values(path: Path, earlier: bytes) -> None:
-    """Or the earlier capture's tensors would be shared along with this one's."""
+    """Deletes the tensors that only the earlier capture used, which would otherwise be shared along with this one."""
     present = path.read_bytes()
     for file in captured.values_folder(path).glob("*.safetensors"):
         if (name := f'"{file.stem}"'.encode()) in earlier and name not in present:
@@ -73,7 +73,7 @@ def _drop_unused_values(path: Path, earlier: bytes) -> None:
 
 
 def append(path: Path, line: captured.Line) -> int:
-    """In one write, so that the lines of several processes do not mix."""
+    """Appends a line in one write, so that the lines of several processes do not mix. Returns its size in bytes."""
     with blaming(path), path.open("ab", buffering=0) as file:
         return file.write(json_line(line))
 

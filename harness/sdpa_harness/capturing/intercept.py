@@ -24,7 +24,7 @@ class Call:
     q: Tensor
     k: Tensor
     v: Tensor
-    options: dict[str, Any]  # only those that differ from SDPA's defaults
+    options: dict[str, Any]  # It holds only the options that differ from SDPA's defaults.
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -58,10 +58,10 @@ _depth = _Depth()
 
 @contextlib.contextmanager
 def intercepting(handler: Handler) -> Iterator[None]:
-    """The handler's own SDPA calls go on to the next handler, or to torch."""
+    """Sends SDPA calls to the handler within the block. Its own calls go on to the next handler, or to torch."""
     library = torch.library.Library("aten", "IMPL")
     for key in () if _handlers else _DEVICE_KEYS:
-        library.impl(_OP, _kernel, key)  # reached in inference mode
+        library.impl(_OP, _kernel, key)  # Inference mode reaches this one.
         library.impl(_OP, _kernel, f"Autograd{key}")
     _handlers.append(handler)
     try:

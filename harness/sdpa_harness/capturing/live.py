@@ -17,7 +17,7 @@ from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.oracle.judge import Oracle, Verdict
 from sdpa_harness.results.records import Finding
 
-# Hears of the forward and of each gradient: the call, what was wrong, and the largest error over budget.
+# A listener is called for the forward and each gradient, with the call, the findings and the largest error over budget.
 Listener = Callable[[Described, list[Finding], float], None]
 
 
@@ -32,7 +32,7 @@ def why_unjudged(call: Call, described: Described) -> str | None:
 
 
 def nonfinite_input(values: dict[str, Tensor]) -> str | None:
-    """The tensor that makes any answer right."""
+    """Returns the name of an input with NaN or infinity, for which no answer can be judged. A mask may hold -inf."""
     for name, tensor in values.items():
         if not (tensor < math.inf if name == "mask" else tensor.isfinite()).all():
             return name
@@ -40,7 +40,7 @@ def nonfinite_input(values: dict[str, Tensor]) -> str | None:
 
 
 def on_backward(out: Tensor, listen: Callable[[Tensor], None]) -> None:
-    """Gives grad_out as the kernel gets it, after the program's own hooks. A vectorized Jacobian's is left out."""
+    """Calls `listen` with grad_out as the kernel gets it, after the program's hooks. Vectorized ones are skipped."""
     position = out.output_nr
 
     def hook(gradients: tuple[Tensor | None, ...]) -> None:
@@ -52,7 +52,7 @@ def on_backward(out: Tensor, listen: Callable[[Tensor], None]) -> None:
 
 
 class LiveCall:
-    """Make `call`, which has the same layouts as the original, and pass its output to `judge`."""
+    """Judges one call. Make `call`, which has the original's layouts, and pass its output to `judge`."""
 
     def __init__(self, call: Call, described: Described, conventions: Conventions, listener: Listener) -> None:
         # A tensor may have other uses, and only this call's share of its gradient is judged.
@@ -64,7 +64,7 @@ class LiveCall:
         self._judge.reports_a_fault(self._judge.described, self.call.q.device)
 
     def judge(self, out: Tensor) -> bool:
-        """Whether the output is a tensor that the program can go on with."""
+        """Judges the output and hooks its gradients. Returns whether it has the right type, shape, dtype and device."""
         judge, learned = self._judge, self.call.learned
         problem, q = judge.described.case.problem, self.call.q
         shape = torch.Size(problem.at_rank(problem.shape("grad_out")))
@@ -79,7 +79,7 @@ class LiveCall:
 
 
 class _Judge:
-    """Holds nothing that is in the graph, since the graph's hooks hold it."""
+    """Compares a call with the reference. It holds no tensor of the autograd graph, whose hooks hold it in turn."""
 
     def __init__(self, described: Described, conventions: Conventions, listener: Listener) -> None:
         self.described, self._conventions, self.listener = described, conventions, listener
@@ -94,10 +94,10 @@ class _Judge:
 
     def start_backward(self, learned: list[str], grad_out: Tensor) -> None:
         self._awaited = {}
-        if not self._differentiated_again and grad_out.isfinite().all():  # loss scaling overflows on purpose
+        if not self._differentiated_again and grad_out.isfinite().all():  # Loss scaling overflows on purpose.
             described = self.described.with_backward(learned, grad_out)
             self._awaited = dict.fromkeys(learned, (described, self._oracle(described)))
-        self._differentiated_again |= torch.is_grad_enabled()  # later gradients then hold terms of second order
+        self._differentiated_again |= torch.is_grad_enabled()  # Later gradients then hold second-order terms.
 
     def gradient(self, name: str, found: Tensor | None) -> None:
         if name not in self._awaited or found is None:
@@ -121,7 +121,7 @@ class _Judge:
 
 
 def _may_have_overflowed(gradient: Tensor, described: Described, verdict: Verdict) -> bool:
-    """Loss scaling raises grad_out until fp16 overflows, in dP or in a partial sum, and then skips that step."""
+    """Returns whether loss scaling may explain a non-finite fp16 gradient, by overflow in dP or in a partial sum."""
     if gradient.dtype != torch.float16 or gradient.isfinite().all():
         return False
     dp = math.prod(float(described.values[name].float().norm(dim=-1).max()) for name in ("grad_out", "v"))

@@ -15,11 +15,11 @@ _MODULE_CALL = nn.Module._call_impl.__code__
 
 class Places:
     def __init__(self) -> None:
-        # Kept, because checkpointing calls a layer again without its model on the stack.
+        # Names are cached, because checkpointing calls a layer again without its model on the stack.
         self._names: dict[int, str] = {}
 
     def current(self) -> str:
-        """Such as ModernBertModel.layers.1.attn, or a file and line where no module is running."""
+        """Returns a name such as ModernBertModel.layers.1.attn, or a file and line if no module is running."""
         modules, line = [], None
         frame: FrameType | None = sys._getframe(1)
         while frame:
@@ -42,7 +42,7 @@ class Places:
 
 
 def _named(module: nn.Module, name: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, nn.Module]]:
-    """Unlike named_modules, this takes modules that cannot be hashed, as a dataclass cannot."""
+    """Yields what named_modules does, but also takes modules that cannot be hashed, such as dataclasses."""
     yield name, module
     for key, child in module._modules.items():
         if child is not None and id(child) not in above:

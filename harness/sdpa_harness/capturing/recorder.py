@@ -46,7 +46,7 @@ def capture(path: str | Path = files.DEFAULT_PATH, *, values: bool = False, chec
 
 @contextlib.contextmanager
 def recording(path: Path, *, values: bool, check: bool) -> Iterator[None]:
-    """Adds to a capture that has been started. Several processes may."""
+    """Adds this process's calls to a capture that has been started. Several processes may do so at once."""
     recorder = _Recorder(path, values, check)
     try:
         with _without_compiling(), intercepting(recorder):
@@ -57,7 +57,7 @@ def recording(path: Path, *, values: bool, check: bool) -> Iterator[None]:
 
 
 def _without_compiling() -> contextlib.AbstractContextManager[object]:
-    """Compiled code calls its kernel directly."""
+    """Returns a context that turns torch.compile off, since compiled code calls its kernel directly."""
     from torch import _dynamo
 
     if torch.__version__ < "2.6":
@@ -70,7 +70,7 @@ class _Recorder:
         self._path, self._values, self._check = path, values, check
         self.calls = self.judged = self._judging_process = 0
         self._places, self._lock = Places(), threading.RLock()
-        self._modules: dict[str, set[str]] = {}  # that made each case
+        self._modules: dict[str, set[str]] = {}  # These modules made each case.
         self._patterns: set[bytes] = set()
         self._notes: set[tuple[str, str]] = set()
         self._bytes = self._values_bytes = 0
@@ -78,7 +78,7 @@ class _Recorder:
     def __call__(self, call: Call) -> Tensor:
         self.calls += 1
         module = self._places.current()
-        if call.q.is_cuda and torch.cuda.is_current_stream_capturing():  # reading a tensor would end the capture
+        if call.q.is_cuda and torch.cuda.is_current_stream_capturing():  # Reading a tensor would abort the graph.
             self._note(module, "not recorded: it is made while a CUDA graph is captured")
             return call.on()
         try:
@@ -169,7 +169,7 @@ class _Recorder:
 
 
 def _precision_of_math(dtype: str, device: torch.device) -> str | None:
-    """MATH follows the program's setting for float32 products, and it makes float32 of half inputs too."""
+    """Returns MATH's matmul format if it is coarser than the dtype. MATH upcasts, so half inputs are affected too."""
     setting = float32_matmul_format(device)
     return setting if setting and dtype != "fp64" and FORMATS[setting].unit > FORMATS[dtype].unit else None
 

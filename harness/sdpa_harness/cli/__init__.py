@@ -1,4 +1,4 @@
-"""The `sdpa-harness` command."""
+"""Implements the `sdpa-harness` command."""
 
 import gc
 import importlib
@@ -12,7 +12,7 @@ import typer
 from sdpa_harness import __version__
 from sdpa_harness.errors import HarnessError
 
-# Each command's module and summary. Only the one that is typed is imported, so that --help is quick.
+# Each command has a module and a summary. Only the typed command is imported, so that --help is quick.
 _COMMANDS = {
     "run": ("run", "Check attention kernels against the reference and the baseline, with guards off and on."),
     "compare": ("reporting", "Show what has changed from OLD to NEW. Regressions exit with 1."),
@@ -38,7 +38,7 @@ def _app(words: Sequence[str]) -> typer.Typer:
         elif hasattr(module := importlib.import_module(f"{__name__}.{module_name}"), "app"):
             app.add_typer(module.app, name=name, help=summary)
         else:
-            settings = {"allow_interspersed_args": name != "capture"}  # its program has options of its own
+            settings = {"allow_interspersed_args": name != "capture"}  # The captured program has its own options.
             app.command(help=summary, context_settings=settings)(getattr(module, name))
     return app
 
@@ -56,9 +56,9 @@ def _options(
 
 
 def main() -> None:
-    gc.set_threshold(1_000_000)  # results hold no cycles, and there may be millions to walk
+    gc.set_threshold(1_000_000)  # Results hold no cycles, and there may be millions to walk.
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a kernel's words may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")  # A kernel's message may not fit the locale.
     # Exit code 1 means that a kernel is wrong, so nothing else may leave through it.
     try:
         _app(sys.argv[1:])(prog_name="sdpa-harness")
@@ -69,4 +69,4 @@ def main() -> None:
         traceback.print_exc()
         sys.exit(2)
     finally:
-        gc.freeze()  # or the interpreter walks them again on its way out
+        gc.freeze()  # Otherwise the collector walks all results again at exit.

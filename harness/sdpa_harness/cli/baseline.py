@@ -1,3 +1,5 @@
+"""Implements `baseline update`, which accepts a run as its platform's baseline."""
+
 from pathlib import Path
 from typing import Annotated
 

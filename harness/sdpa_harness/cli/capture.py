@@ -1,3 +1,5 @@
+"""Implements `capture`, which runs a program and records its SDPA calls."""
+
 import json
 import os
 import shlex
@@ -55,7 +57,7 @@ def capture(
 def _run(command: list[str], environ: dict[str, str]) -> int:
     with blaming(f"cannot run {command[0]}"):
         program = subprocess.Popen(command, env=environ)
-    signal.signal(signal.SIGINT, lambda *_: None)  # the terminal sends it to the program, which decides
+    signal.signal(signal.SIGINT, lambda *_: None)  # The terminal sends it to the program too, which decides.
     signal.signal(signal.SIGTERM, lambda *_: program.terminate())
     return program.wait()
 
@@ -80,7 +82,7 @@ def _summary(lines: list[captured.Line], path: Path, status: int, check: bool) -
         f"no SDPA call was recorded; {_WHY_NONE}": not cases,
         "no call could be judged": check and not judged,
     }
-    counted = f"calls: {calls:,}; " if calls else ""  # a process that is forked or ends abruptly gives no count
+    counted = f"calls: {calls:,}; " if calls else ""  # A process that is forked or ends abruptly gives no count.
     right = f"; judged: {'' if calls else 'at least '}{judged:,}, and none is wrong" if check else ""
     left_out = "; the notes name calls that were left out" if any(note.startswith("not ") for note in notes) else ""
     outcome = Outcome.of(

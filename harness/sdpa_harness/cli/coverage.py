@@ -1,3 +1,5 @@
+"""Implements `coverage`, which shows what each backend executed in a run, or what a suite aims at it."""
+
 from pathlib import Path
 from typing import Annotated
 

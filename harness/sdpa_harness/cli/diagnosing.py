@@ -1,4 +1,4 @@
-"""The commands `shrink` and `fuzz`."""
+"""Implements `shrink` and `fuzz`, which diagnose failures and search for new ones."""
 
 import signal
 from contextlib import closing
@@ -95,7 +95,7 @@ def shrink(
 
 
 def _failing_checks(session: Session, guard: str | None) -> list[Check]:
-    """One for each way in which the case fails. If it does not, one to try again and again."""
+    """Returns a check for each way in which the case fails. If it does not fail, returns one check to retry."""
     planned = [check for check in session.plan.checks if (check.guard is None) == (guard in (None, "none"))]
     if not planned:
         raise UsageError(f"the guard {guard} does not alter this case")

@@ -1,4 +1,4 @@
-"""Each list imports what it needs, so that the plain ones are quick."""
+"""Implements `list`. Each subcommand imports only what it needs, so that the plain ones are quick."""
 
 from contextlib import closing
 from typing import Annotated
@@ -33,7 +33,7 @@ def backends(device: Annotated[str | None, typer.Option(metavar="NAME", help=HEL
 @app.command()
 def guards() -> None:
     """The built-in guards."""
-    from sdpa_harness.guards import BUILT_IN  # imports torch
+    from sdpa_harness.guards import BUILT_IN  # This imports torch.
 
     rows = [[name, guard.__doc__ or ""] for name, guard in BUILT_IN.items()]
     print_section(Section("Guards", ["guard", "what it does"], rows), plain_console())

@@ -1,4 +1,4 @@
-"""The commands that work on stored runs, without torch."""
+"""Implements `compare`, `report` and `merge`, which work on stored runs and do not import torch."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -97,7 +97,7 @@ def _review(run: Run, policy: Policy) -> Review:
 
 
 def _cleared_formats(out: Path | None, formats: Sequence[str] | None) -> Sequence[str]:
-    """Those to write. Their earlier files go at once, or a failure from here on would leave them to be believed."""
+    """Returns the formats to write, after deleting their old files so that a failure cannot leave stale reports."""
     if formats and not out:
         raise UsageError("--format needs --out")
     if unknown := set(formats or ()) - REPORT_FILES.keys():

@@ -1,3 +1,5 @@
+"""Implements `run`, which executes checks, records their results and reports on them."""
+
 import signal
 import sys
 from collections.abc import Collection, Generator, Iterator
@@ -82,7 +84,7 @@ def execute(
     fail_on: Collection[Change] = (),
 ) -> tuple[Run, Outcome]:
     """Run a request and report on it."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled job leaves the same files as Ctrl-C
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A cancelled job leaves the same files as Ctrl-C.
     with _in_time_for_imports(request):
         session = Session(request, jobs=jobs, head_start=True)
     with closing(session):
@@ -105,7 +107,7 @@ def execute(
 
 @contextmanager
 def _in_time_for_imports(request: Request) -> Iterator[None]:
-    """A suite may be a user's module, which this process imports itself."""
+    """Puts a time limit on the block, since a suite may be a user's module that this process imports itself."""
 
     def give_up(*_: object) -> None:
         raise TimeoutError(too_slow_an_import(request.timeout))
@@ -134,7 +136,7 @@ def record_results(
     total: int | None,
     max_failures: int | None,
 ) -> str | None:
-    """Returns why the run was cut short, if it was."""
+    """Records the results as they arrive. Returns why the run was interrupted, or None."""
     failing = 0
     try:
         with progress(total) as show, closing(results):

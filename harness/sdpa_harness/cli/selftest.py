@@ -1,3 +1,5 @@
+"""Implements `selftest`, which checks the harness's verdict on correct kernels and planted faults."""
+
 import itertools
 from contextlib import closing
 from typing import Annotated
@@ -33,7 +35,7 @@ def selftest(
         raise UsageError("give --quick, --random or --shrink, not several")
     request = Request(backends=["math"], guards=["none"], baseline="none", device=device)
     with closing(Session(request, jobs=jobs or min(2, usable_cores()))) as session:
-        session.workers()  # they import torch while this process does
+        session.workers()  # The workers import torch while this process does.
         from sdpa_harness.selftest.shrinking import shrink_faults
         from sdpa_harness.selftest.summary import summarize_trial
         from sdpa_harness.selftest.trial import Trial

@@ -1,1 +1,1 @@
-"""From a failure to its smallest case, its trigger and a script that shows it; and a search for new failures."""
+"""Shrinks a failure, finds its trigger and writes a script that shows it. It also fuzzes for new failures."""

@@ -1,4 +1,4 @@
-"""The words in which a trigger is told: what holds of a case, and what a set of cases has in common."""
+"""Lists the conditions that a set of failing cases has in common. A trigger is stated in these conditions."""
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -47,7 +47,7 @@ class Condition:
 
 
 def shared_conditions(failing: Sequence[Case]) -> Iterator[Condition]:
-    """All that hold of every failing case, the plainest first."""
+    """Yields the conditions that hold of every failing case, the plainest first."""
     for topic, text in _facts(failing[0]):
         if all((topic, text) in _facts(case) for case in failing):
             yield Condition(topic, text, lambda case, fact=(topic, text): fact in _facts(case))  # type: ignore[misc]
@@ -56,7 +56,7 @@ def shared_conditions(failing: Sequence[Case]) -> Iterator[Condition]:
     for axis, name in SIZE_NAMES.items():
         yield from _bounds(failing, name, lambda problem, axis=axis: getattr(problem, axis))  # type: ignore[misc]
     rows, keys = ([getattr(case.problem, axis) for case in failing] for axis in ("q_len", "kv_len"))
-    if min(rows) * min(keys) < min(map(operator.mul, rows, keys)) / 1.5:  # one can make up for the other
+    if min(rows) * min(keys) < min(map(operator.mul, rows, keys)) / 1.5:  # One length can make up for the other.
         yield next(_bounds(failing, "Lq * Lk", lambda problem: problem.q_len * problem.kv_len))
     for topic, axis in {"values": "values", "pattern": "mask", "scale": "scale"}.items():
         yield _among(failing, topic, axis, last_resort=True)
@@ -153,7 +153,7 @@ def _mask_shape_facts(case: Case) -> dict[tuple[str, str], bool]:
     shape = case.placements()["mask"].shape
     facts = {("mask", "a 1-D mask"): len(shape) == 1, ("mask", "a 4-D mask"): len(shape) == 4}
     for dim, size in zip(("batch", "head", "query", "key"), (1, 1, 1, *shape)[-4:], strict=True):
-        if size == 1 or dim != "key":  # or it hides nothing but whole rows
+        if size == 1 or dim != "key":  # A full key dim is the norm, so it is not listed.
             facts["mask", f"a mask whose {dim} dim is {'1' if size == 1 else 'not 1'}"] = True
     return facts
 

@@ -1,4 +1,4 @@
-"""All that can be found out about one failure."""
+"""Diagnoses one failure: its smallest case, its trigger, the guards that mend it, and a reproduction."""
 
 import itertools
 import math
@@ -28,12 +28,12 @@ CAPTURE = "capture.jsonl"
 class Diagnosis:
     check: Check
     original: Result
-    rate: tuple[int, int]  # failures, of attempts
-    smallest: Result | None = None  # None if the failure did not come back
+    rate: tuple[int, int]  # These are the numbers of failures and of attempts.
+    smallest: Result | None = None  # It is None if the failure did not come back.
     trigger: Trigger | None = None
     explanation: str | None = None
     mending_guards: list[str] = field(default_factory=list)
-    other_backends: dict[str, str] = field(default_factory=dict)  # with their status
+    other_backends: dict[str, str] = field(default_factory=dict)  # This maps a backend to its status.
     reproduction: Reproduction | None = None
     out_of_time: bool = False
 
@@ -41,7 +41,7 @@ class Diagnosis:
 def diagnose(
     session: Session, worker: Worker, check: Check, folder: Path, seconds: float = DEFAULT_SECONDS
 ) -> Diagnosis:
-    """Writes the reproduction into the folder."""
+    """Returns the diagnosis of a failing check, and writes its reproduction into the folder."""
     with blaming(folder):
         folder.mkdir(parents=True, exist_ok=True)
     in_use = set(captured.opened)
@@ -67,7 +67,7 @@ def _diagnose(lab: Lab, folder: Path, scratch: Path) -> Diagnosis:
     if not (lab.afresh or lab.is_flaky or all(_fails_afresh(lab, case) for case in (base, least))):
         lab.start_over_afresh()
         base, least = _shrunk(lab, scratch)
-    if lab.out_of_time:  # it may have got no further than to ordinary sizes, which can be larger
+    if lab.out_of_time:  # Shrinking may have stopped at ordinary sizes, which can be larger.
         least = min(least, lab.check.case, key=lambda case: math.prod(case.problem.score_shape))
     diagnosis.trigger, diagnosis.smallest = None if lab.out_of_time else find_trigger(lab, base), lab.results[least]
     diagnosis.out_of_time = lab.out_of_time
@@ -98,7 +98,7 @@ def _shrunk(lab: Lab, scratch: Path) -> tuple[Case, Case]:
 
 
 def _cut_down(lab: Lab, case: Case, scratch: Path) -> Case:
-    """Halve the real tensors, since no generated ones will do."""
+    """Returns a case with its captured tensors cut down by bisection, since generated values do not fail."""
     paths = (scratch / f"{number}.jsonl" for number in itertools.count(len(list(scratch.iterdir()))))
     for axis in ("batch", "heads", "q_len", "kv_len"):
         step = case.axis(axis) // 2
@@ -120,7 +120,7 @@ def _wrong_call_of_model(lab: Lab, scratch: Path) -> Case | None:
 
 
 def _mending_guards(lab: Lab, base: Case) -> list[str]:
-    """Those under which the plain case passes, and the original one loses this fault."""
+    """Returns the guards under which the simplified case passes, and the original one loses this fault."""
     if lab.check.guard:
         return []
 

@@ -1,4 +1,4 @@
-"""Which simple misreading of a call gives the wrong output, if one does. Runs in a worker."""
+"""Looks for a simple misreading of a call that gives the same wrong output. It runs in a worker."""
 
 import contextlib
 import math
@@ -21,8 +21,8 @@ from sdpa_harness.oracle.reference import Interpretation, Operands
 Given = dict[str, Tensor]
 Misreading = tuple[str, Problem, Given]
 
-_TOLERANCE = 8  # roundings of the largest element
-_MARGIN = 4  # by which the right answer must fit worse
+_TOLERANCE = 8  # A misreading must fit within this many roundings of the largest element.
+_MARGIN = 4  # The right answer must fit worse by this factor.
 _IGNORED_FEATURES: dict[str, dict[str, Any]] = {
     "the softcap is ignored": {"softcap": 0.0},
     "the window is ignored": {"left": -1, "right": -1},
@@ -36,7 +36,7 @@ def explanation(setup: Setup) -> str | None:
         for earlier in setup.case.calls()[:-1]:
             Caller(setup.on(earlier)).answer()
         caller = Caller(setup)
-        for buffer in caller.inputs.buffers.values():  # NaN would fit every wrong stride alike
+        for buffer in caller.inputs.buffers.values():  # NaN in the gaps would fit every wrong stride alike.
             buffer.copy_(torch.where(buffer != buffer, torch.randn(buffer.shape).to(buffer), buffer))
         outputs, _ = caller.well_formed(caller.answer(backward=False))
     except KernelRaised:
@@ -88,7 +88,7 @@ def _misreadings(problem: Problem, given: Given) -> Iterator[Misreading]:
             text: change for text, change in _IGNORED_FEATURES.items() if change.keys() & problem.features.keys()
         }
     for text, change in ignored.items():
-        with contextlib.suppress(CaseError):  # some features cannot do without it
+        with contextlib.suppress(CaseError):  # Some features cannot do without it.
             yield text, replace(problem, **change), given
     scales = {
         "the default scale is used": None,

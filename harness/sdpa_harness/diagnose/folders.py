@@ -21,7 +21,7 @@ REPORT = "bug-report.md"
 
 
 def one_of_each_group(results: Sequence[Result]) -> list[Check]:
-    """New failures first, then known issues."""
+    """Returns one check for each group of failures, with new failures before known issues."""
     groups = group_results([result for result in results if result.status in FAILURES], results, failure_label)
     examples = sorted((group.example for group in groups), key=lambda result: result.known is not None)
     return [

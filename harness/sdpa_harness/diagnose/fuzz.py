@@ -1,4 +1,4 @@
-"""Checks wild cases until time is up."""
+"""Checks random cases from the whole space until time is up."""
 
 import itertools
 import time
@@ -13,17 +13,17 @@ from sdpa_harness.runner.session import Session
 from sdpa_harness.runner.worker import Worker
 from sdpa_harness.workers.pool import spread
 
-_UNTAMED = 5  # one case in this many stays as it is drawn
+_UNTAMED = 5  # One case in this many stays as it is drawn.
 
 
 def fuzz(session: Session, seed: int, seconds: float, count: int | None = None) -> Generator[Result, None, None]:
-    """The cases depend on the seed and on what the backends decline, and on nothing else."""
+    """Yields the results of random cases, which depend only on the seed and on what the backends decline."""
     deadline = time.monotonic() + seconds
     backends = list(dict.fromkeys(check.backend.name for check in session.plan.checks))
     choosy = [name for name in backends if not session.backends[name].takes_every_call] or backends
 
     def check_one(worker: Worker, number: int) -> Iterator[Result]:
-        # In turn, a case is tamed until one backend takes it.
+        # The backends take turns: the case is simplified until this turn's backend takes it.
         aim, drawn = choosy[number % len(choosy)], wild_case(seed, number)
         tamable = number // len(choosy) % _UNTAMED and drawn.problem.invalid == "none"
         cases: Iterator[Case] = itertools.chain([drawn], tamer_cases(drawn) if tamable else ())
@@ -38,6 +38,6 @@ def fuzz(session: Session, seed: int, seconds: float, count: int | None = None) 
     seen = set()
     with closing(spread(numbers, session.workers(), check_one)) as results:
         for result in results:
-            if result.key not in seen:  # two draws may be tamed into one case
+            if result.key not in seen:  # Two draws may be simplified into the same case.
                 seen.add(result.key)
                 yield result

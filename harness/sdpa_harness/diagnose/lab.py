@@ -1,4 +1,4 @@
-"""Experiments on one failure: does another case fail in the same way?"""
+"""Runs experiments on one failure, to learn whether other cases fail in the same way."""
 
 import contextlib
 import math
@@ -22,12 +22,12 @@ from sdpa_harness.workers.messages import Reply
 STEADY_ATTEMPTS = 3
 ATTEMPTS = 20
 MAX_REPEATS = 30
-# Kinds of values that make a faint fault plain.
+# These kinds of values make a faint fault plain.
 SHARP_VALUES = ("normal", "count", "offset", "large", "wide", "negative", "pick", "pair")
-_FRESH_EVERY = 5  # attempts
+_FRESH_EVERY = 5  # One attempt in this many gets a fresh process.
 _STATISTICAL = {"bias", "noise"}
 _CLEAR_RATIO = 3
-_NEAR_MISS = 0.75  # of the budget: more than correct kernels use
+_NEAR_MISS = 0.75  # Correct kernels use less than this share of the error budget.
 
 
 class Symptom(NamedTuple):
@@ -36,7 +36,7 @@ class Symptom(NamedTuple):
 
 
 def main_finding(result: Result) -> Finding:
-    """A new fault before a known one, and a cause before the wrong numbers that follow from it."""
+    """Returns the main finding: a new fault before a known one, and a cause before the wrong numbers it leads to."""
     return min(result.findings, key=lambda each: (bool(each.known), each.kind in WRONG_NUMBERS, each.tensor != "out"))
 
 
@@ -54,9 +54,9 @@ class Lab:
     def __init__(self, session: Session, worker: Worker, check: Check, seconds: float) -> None:
         self.session, self.worker, self.check = session, worker, check
         self.results: dict[Case, Result] = {}
-        self.afresh = check.case.after is not None  # a process for each experiment, where a kernel remembers calls
-        self.rate = (0, 0)  # failures, of attempts
-        self.least_ratio = 0.0  # a fainter failure does not count
+        self.afresh = check.case.after is not None  # If a kernel remembers calls, each experiment gets a new process.
+        self.rate = (0, 0)  # These are the numbers of failures and of attempts.
+        self.least_ratio = 0.0  # A failure with a smaller error over budget does not count.
         self._deadline, self._repeats = time.monotonic() + seconds, 1
         self._first: Result | None = None
 
@@ -78,12 +78,12 @@ class Lab:
     def perform(
         self, function: Callable[Concatenate[Setup, More], Reply], case: Case, *args: More.args, **kwargs: More.kwargs
     ) -> Reply | None:
-        """Calls the function in a fresh process. Returns None if it cost the process."""
+        """Calls the function in a fresh worker process. Returns None if that process was lost."""
         self.worker.retire_process()
         return self.worker.perform(replace(self.check, case=case), function, *args, **kwargs)
 
     def reproduce(self) -> Result:
-        """The check's first failure in a number of attempts, or else its last result."""
+        """Repeats the check to measure how often it fails. Returns its first failure, or else its last result."""
         attempts: list[Result] = []
         failures: list[Result] = []
         while len(attempts) < (STEADY_ATTEMPTS if failures == attempts else ATTEMPTS):
@@ -94,14 +94,14 @@ class Lab:
         self.rate = len(failures), len(attempts)
         if not failures:
             return attempts[-1]
-        if self.is_flaky:  # so that it shows 19 times in 20
+        if self.is_flaky:  # Each experiment is repeated until the fault would show 19 times in 20.
             self._repeats = min(MAX_REPEATS, math.ceil(math.log(0.05, 1 - len(failures) / len(attempts))))
         self._first = self.results[self.check.case] = failures[0]
         return failures[0]
 
     def is_alike(self, result: Result) -> bool:
         assert self._first
-        if self.is_flaky and self._first.status == "fail":  # which wrong answer comes up is luck too
+        if self.is_flaky and self._first.status == "fail":  # The kind of wrong answer varies by chance too.
             return result.status == "fail"
         return symptom_of(result) == symptom_of(self._first) and self._reached_the_same_kernel(result)
 
@@ -121,7 +121,7 @@ class Lab:
 
     @contextlib.contextmanager
     def keeping_it_clear(self) -> Iterator[None]:
-        """Next to a case that barely fails, any change seems to matter."""
+        """Ignores faint failures in the block, since next to a case that barely fails any change seems to matter."""
         ratio = self.results[self.check.case].ratio or math.inf
         self.least_ratio = min(0.9 * ratio, _CLEAR_RATIO) if ratio > 1 else 0
         try:
@@ -146,7 +146,7 @@ class Lab:
         return self.first_failing(changed(case, values=values) for values in SHARP_VALUES)
 
     def is_clear(self, case: Case) -> bool:
-        """Whether its pass says that the fault is absent, and not just too faint."""
+        """Returns whether the case's pass shows that the fault is absent, and not just too faint to see."""
         result = self.results[case]
         assert self._first
         blind = {each.kind for each in self._first.findings} <= _STATISTICAL and not has_independent_errors(
@@ -156,9 +156,9 @@ class Lab:
         return result.status == "pass" and self._reached_the_same_kernel(result) and not (blind or near)
 
     def on(self, case: Case) -> "Lab":
-        """For another case, in the time that is left."""
+        """Returns a lab for another case, with the time that is left."""
         return Lab(self.session, self.worker, replace(self.check, case=case), self._deadline - time.monotonic())
 
     def start_over_afresh(self) -> None:
-        """For when earlier experiments have turned out to affect later ones."""
+        """Forgets the experiments and gives each new one a fresh process, as earlier ones have affected later ones."""
         self.afresh, self.results = True, {self.check.case: self.results[self.check.case]}

@@ -1,4 +1,4 @@
-"""Makes and cuts cases that rest on real tensors. In a worker; each new case gets a capture of its own."""
+"""Makes and cuts cases that rest on real tensors. It runs in a worker, and each new case gets its own capture."""
 
 import zlib
 from dataclasses import replace
@@ -36,7 +36,7 @@ def capture_model(setup: Setup, path: Path) -> None:
 
 
 def cut(setup: Setup, axis: str, start: int, stop: int, path: Path) -> Case | None:
-    """The case with one range of its batch, heads, rows or keys."""
+    """Returns the case cut to one range of its batch, heads, rows or keys, or None if that is no valid case."""
     problem, tensors = setup.case.problem, dict(values(setup.case.problem))
     group = problem.heads // problem.kv_heads
     for name, dim in _DIMS[axis].items():

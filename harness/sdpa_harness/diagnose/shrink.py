@@ -22,11 +22,11 @@ _SIMPLEST_FIRST = {
     for name, row in sorted(AXES.items(), key=lambda item: item[1].simplify)
     if row.simplify is not Simplify.NEVER
 }
-_SHARPENED = ("grads", "causal", "mask", "scale")  # these may do no more than make the fault visible
+_SHARPENED = ("grads", "causal", "mask", "scale")  # These axes may do no more than make the fault visible.
 
 
 def simplified(lab: Lab, case: Case) -> Case:
-    """With no axis that the failure can do without, and ordinary sizes where it allows them."""
+    """Returns the case without the axes that the failure does not need, at ordinary sizes where it allows them."""
     with lab.keeping_it_clear():
         return _until_stable(
             case, lambda each: _plainer_axes(lab, _roomy_sizes(lab, _fewer_calls(lab, _fewer_steps(lab, each))))

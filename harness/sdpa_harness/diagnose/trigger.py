@@ -21,7 +21,7 @@ _OTHER_MASKS = ("holes", "dead_rows")
 _SCANNED = ("batch", "heads", "q_len", "kv_len", "head_dim")
 _MAX_LISTED = 4
 _SIZES = (1, 2, 3, 4, 7, 8, 9, 16, 24, 32, 33, 64, 65, 96, 127, 128, 129, 256, 257)
-_LARGEST = {"batch": 4, "heads": 9, "head_dim": 129, "v_dim": 33}  # of those that are tried unprompted
+_LARGEST = {"batch": 4, "heads": 9, "head_dim": 129, "v_dim": 33}  # Larger sizes are tried only near the case's own.
 _TOPICS: dict[str, Callable[[Case], Any]] = {
     "dtype": lambda case: case.problem.dtype,
     "mask": lambda case: case.problem.mask != "none",
@@ -75,7 +75,7 @@ def find_trigger(lab: Lab, base: Case) -> Trigger:
 
 
 def _hides_keys(case: Case, base: Case) -> bool:
-    """One key leaves no softmax, and is_causal keeps few rows from seeing late keys, so neither's pass says much."""
+    """Returns whether a pass says little: one key leaves no softmax, and is_causal with few rows hides late keys."""
     problem = case.problem
     return problem.kv_len == 1 or (problem.causal and not base.problem.causal and problem.q_len < problem.kv_len)
 
@@ -125,13 +125,13 @@ def _other_requests(case: Case, problem: PackedProblem) -> Iterator[Change]:
     yield from itertools.chain(without_a_step(case), without_a_request(case))
     yield from ({"block": size} for size in (1, 7, 16, 256))
     yield from ({"flattened": not problem.flattened}, {"requests": requests.written([steps[0]] * len(steps))})
-    for rest in (0, 1):  # of the last block
+    for rest in (0, 1):  # This many keys spill past the last full block.
         lengths = ([(queries, keys and keys + (rest - keys) % block) for queries, keys in step] for step in steps)
         yield {"requests": requests.written(lengths)}
 
 
 def _layouts(case: Case) -> Iterator[Change]:
-    """Every layout for a tensor whose own matters, and a few for the others."""
+    """Yields every layout for a tensor that is not contiguous, and a few for the others."""
     plain = {
         f"{tensor}_{axis}": value for tensor in "qkv" for axis, value in (("layout", "contiguous"), ("repeats", ""))
     }
@@ -162,7 +162,7 @@ def _sizes(case: Case) -> Iterator[Change]:
 
 
 def _edges(lab: Lab, base: Case, axis: str, varied: list[Case | None]) -> list[Case | None]:
-    """The cases met in bisecting below the least failing size, and above the greatest."""
+    """Returns the cases met in bisecting below the least failing size, and above the greatest."""
     sizes = {case.axis(axis) for case in (base, *varied) if case and case == changed(base, **{axis: case.axis(axis)})}
     failing, met = [size for size in sizes if lab.fails(changed(base, **{axis: size}))], []
     for edge, nearest in ((min, max), (max, min)) if failing else ():
@@ -177,7 +177,7 @@ def _edges(lab: Lab, base: Case, axis: str, varied: list[Case | None]) -> list[C
 
 def _induced(lab: Lab, base: Case, evidence: list[Case]) -> list[Condition]:
     failing, passing = list(filter(lab.fails, list(lab.results))), set(evidence)
-    if any(case.problem.values == "normal" for case in failing):  # other values may well hide a fault
+    if any(case.problem.values == "normal" for case in failing):  # Other values may well hide a fault.
         passing = {case for case in passing if case.problem.values == base.problem.values}
     rules_out = {each: {case for case in passing if not each.holds(case)} for each in shared_conditions(failing)}
     chosen: list[Condition] = []
@@ -195,7 +195,7 @@ def _induced(lab: Lab, base: Case, evidence: list[Case]) -> list[Condition]:
 
 
 def _is_informative(condition: Condition, ruled_out: set[Case], chosen: list[Condition]) -> bool:
-    """A list of what failed says something if it is short, and no plainer condition speaks of the same."""
+    """Returns whether a list of failing values is short enough to tell, and no plainer condition covers its topic."""
     is_short = len(condition.listed) <= min(_MAX_LISTED, len(ruled_out))
     is_new = all(each.topic != condition.topic for each in chosen)
     return is_short and is_new and not condition.listed & {"normal", "contiguous", "none", None}
@@ -214,11 +214,11 @@ def _without_the_needless(chosen: list[Condition], rules_out: dict[Condition, se
 
 
 def _after_challenge(lab: Lab, base: Case, condition: Condition, passing: list[Case]) -> list[Case]:
-    """Try to get the failure without the condition, by other values and with more room. If so, it explained luck."""
+    """Tries other values and larger sizes to fail without the condition. Returns the passes that still count."""
     others = [each for each in _induced(lab, base, passing) if each != condition]
     lacking = [case for case in passing if not condition.holds(case) and all(each.holds(case) for each in others)]
     lacking.sort(key=lambda case: _distance(base, case))
-    for case in (*lacking[:1], *lacking[1:][len(lacking) // 3 :][:1]):  # the nearest, and one further off
+    for case in (*lacking[:1], *lacking[1:][len(lacking) // 3 :][:1]):  # It tries the nearest, and one further off.
         growth = 16 if lab.is_statistical else 4
         sizes = {axis: case.axis(axis) for axis in ("batch", "q_len", "kv_len", "head_dim")}
         changes: list[Change] = [{"seed": 1}, *({"mask": mask} for mask in _OTHER_MASKS if case.problem.mask != "none")]

@@ -1,4 +1,4 @@
-"""A diagnosis in words: for the terminal, and as a bug report."""
+"""Puts a diagnosis into words, for the terminal and as a bug report."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Workarounds for faulty kernels, as decorators of an SDPA-shaped callable. They need only torch."""
+"""Provides workarounds for faulty kernels, as decorators of an SDPA-shaped callable. They need only torch."""
 
 from sdpa_harness.guards.calls import GuardError, compose
 from sdpa_harness.guards.catalog import BUILT_IN

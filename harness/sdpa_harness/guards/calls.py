@@ -1,4 +1,4 @@
-"""What all guards share: their type, and the arguments of the call that they wrap."""
+"""Holds what all guards share: their type, and helpers for the arguments of the call that they wrap."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,12 +16,12 @@ class GuardError(ValueError):
 
 
 def by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments that follow Q, K and V."""
+    """Return the arguments that follow Q, K and V, by their names."""
     return {**{_OPTIONS[position]: arg for position, arg in enumerate(args)}, **kwargs}
 
 
 def is_causal_bias(mask: object) -> bool:
-    return type(mask).__name__ == "CausalBias"  # by name, since importing it takes seconds
+    return type(mask).__name__ == "CausalBias"  # Importing the class would take seconds.
 
 
 def mask_with_data(options: dict[str, Any]) -> Tensor | None:
@@ -30,7 +30,7 @@ def mask_with_data(options: dict[str, Any]) -> Tensor | None:
 
 
 class compose:
-    """Several guards as one. The first sees the call first."""
+    """Combine several guards into one. The first sees the call first."""
 
     def __init__(self, *guards: Guard) -> None:
         self.guards = guards

@@ -1,4 +1,4 @@
-"""The built-in guards by name, and where each is meant to act in a model."""
+"""Lists the built-in guards by name, and where each is meant to act in a model."""
 
 from collections.abc import Callable
 
@@ -27,12 +27,12 @@ def _is_on_npu(query: Tensor) -> bool:
     return query.device.type == "npu"
 
 
-# The others act everywhere.
+# Guards that are not listed here act everywhere.
 MEANT_FOR: dict[str, Callable[[Tensor], bool]] = {"contiguous-qkv": _reaches_rocm_efficient, "expand-mask": _is_on_npu}
 
 
 def could_act(guard: object) -> bool:
-    """On this build of torch. Where none could, a model runs exactly as it does without guards."""
+    """Return whether the guard can act on this build of torch. If none can, a model runs as it does unguarded."""
     if guard == "contiguous-qkv":
         return bool(torch.version.hip)
     return guard != "expand-mask" or hasattr(torch, "npu")

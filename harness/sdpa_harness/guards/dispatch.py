@@ -1,4 +1,4 @@
-"""Guards that keep a call away from a kernel."""
+"""Defines the guards that keep a call away from a kernel."""
 
 import threading
 from collections.abc import Callable
@@ -17,14 +17,14 @@ _SWITCHING = threading.RLock()
 
 
 def _constant_when_compiled(function: Function) -> Function:
-    """As torch.compiler.assume_constant_result, which imports Dynamo."""
+    """Do what torch.compiler.assume_constant_result does, without importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
 @_constant_when_compiled
 def is_enabled(switch: str) -> bool:
-    return bool(getattr(torch._C, f"_get_{switch}_sdp_enabled")())  # `overrideable` has no public getter
+    return bool(getattr(torch._C, f"_get_{switch}_sdp_enabled")())  # `overrideable` has no public getter.
 
 
 _SWITCHES = {
@@ -32,7 +32,7 @@ _SWITCHES = {
     "mem_efficient": SDPBackend.EFFICIENT_ATTENTION,
     "cudnn": SDPBackend.CUDNN_ATTENTION,
 }
-if hasattr(SDPBackend, "OVERRIDEABLE"):  # XPU's own kernel, which older releases lack
+if hasattr(SDPBackend, "OVERRIDEABLE"):  # This is XPU's own kernel, which older releases lack.
     _SWITCHES["overrideable"] = SDPBackend.OVERRIDEABLE
 
 

@@ -91,7 +91,7 @@ def _parts(guard: str | Guard) -> list[str | Guard]:
 
 
 def _calls_attention(module: nn.Module) -> bool:
-    """Of modules named for attention only the innermost count, since the others are whole blocks."""
+    """Return whether to guard a module. Of those named for attention only the innermost count; the rest are blocks."""
     named = [each for each in module.modules() if _ATTENTION_CLASS.search(type(each).__name__)]
     # diffusers' processors can be modules, which their owner calls without `forward`.
     named = [each for each in named if type(each).forward is not nn.Module.forward]

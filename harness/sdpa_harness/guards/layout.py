@@ -1,4 +1,4 @@
-"""Guards that change how tensors lie in memory, and no value."""
+"""Defines the guards that change how tensors lie in memory, but none of their values."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sdpa_harness.guards.calls import Attention, by_name, is_causal_bias, mask_with_data
 
-_ROW_ALIGNMENT = 16  # elements
+_ROW_ALIGNMENT = 16  # This is counted in elements.
 
 
 def contiguous_qkv(attention: Attention) -> Attention:

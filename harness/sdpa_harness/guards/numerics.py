@@ -1,4 +1,4 @@
-"""Guards that give a kernel other numbers with the same meaning."""
+"""Defines the guards that give a kernel other numbers with the same meaning."""
 
 import math
 from typing import Any
@@ -8,11 +8,11 @@ from torch import Tensor
 
 from sdpa_harness.guards.calls import Attention, by_name, mask_with_data
 
-_FILL = -(2**13)  # above -1e4 as bf16 rounds it
+_FILL = -(2**13)  # A mask value below this hides its key. It is above -1e4 as bf16 rounds it.
 
 
 def _lifted(mask: Tensor, top: Tensor) -> Tensor:
-    """With the rows that are fill throughout moved up to 0. Softmax ignores a constant."""
+    """Return the mask with each row of finite fill shifted so that its maximum is 0. Softmax ignores the shift."""
     return mask - torch.where((top < _FILL) & top.isfinite(), top, 0)
 
 

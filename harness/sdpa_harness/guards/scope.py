@@ -14,7 +14,7 @@ from sdpa_harness.guards.catalog import BUILT_IN, MEANT_FOR, could_act
 
 
 class Installed(NamedTuple):
-    guard: str | Guard  # a built-in one goes by its name
+    guard: str | Guard  # A built-in guard is stored by its name.
     forced: bool
 
 
@@ -57,7 +57,7 @@ class _Guarding(TorchFunctionMode):
 
 
 def _refuse_inner_checkpoint() -> None:
-    """Its recomputation would run outside the module, unguarded, and the gradients could be silently wrong."""
+    """Raise under a checkpoint inside the module, whose unguarded recomputation could give wrong gradients."""
     frame: types.FrameType | None = sys._getframe()
     while frame and frame.f_code.co_name != "guarded_forward":
         if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
@@ -66,7 +66,7 @@ def _refuse_inner_checkpoint() -> None:
 
 
 def _with_sdpa_signature(attention: Attention) -> Attention:
-    """A user's guard may have names of its own for Q, K and V."""
+    """Accept Q, K and V by SDPA's keywords, since a user's guard may have names of its own for them."""
     return lambda query, key, value, *args, **kwargs: attention(query, key, value, *args, **kwargs)
 
 
@@ -82,5 +82,5 @@ def guarded_forward(module: nn.Module, installed: tuple[Installed, ...], /, *arg
         return type(module).forward(module, *args, **kwargs)
 
 
-if torch.__version__ < "2.6":  # Dynamo cannot trace a mode there, and would compile the call without its guards
+if torch.__version__ < "2.6":  # Before 2.6, Dynamo cannot trace a mode and would compile the call unguarded.
     guarded_forward = torch._disable_dynamo(guarded_forward)  # type: ignore[attr-defined]

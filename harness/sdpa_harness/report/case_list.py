@@ -15,7 +15,7 @@ from sdpa_harness.report.examples import report_lines
 
 
 def matching(cases: Iterable[Case], conditions: Sequence[str]) -> list[Case]:
-    """Each condition is `axis=a,b` or `axis=low..high`, and all must hold."""
+    """Returns the cases that meet all conditions. Each condition is `axis=a,b` or `axis=low..high`."""
     try:
         tests = [_test(condition) for condition in conditions]
     except CaseError as error:

@@ -1,4 +1,4 @@
-"""The sections that say what has changed since the baseline."""
+"""Builds the report's sections on what has changed since the baseline."""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Which axis values, pairs and triples each backend really executed, and what it declined."""
+"""Reports which axis values, pairs and triples each backend really executed, and what it declined."""
 
 import functools
 from collections import Counter
@@ -27,7 +27,7 @@ class Coverage:
 
     @property
     def aim(self) -> str:
-        """`default` and users' kernels are held against the whole space, as `math` is."""
+        """The kernel whose space is the target. `default` and users' kernels get the whole space, as `math` does."""
         return self.backend if self.backend in AIMS else "math"
 
     def share(self, strength: int) -> str:
@@ -40,11 +40,11 @@ class Coverage:
 
 
 def coverage_of_run(run: Run) -> list[Coverage]:
-    """A guard changes what the kernel gets, so only unguarded checks count."""
+    """Returns each backend's coverage. A guard changes what the kernel gets, so only unguarded checks count."""
     found: dict[str, Coverage] = {}
     distinct: dict[tuple[Level, ...], Row] = {}
 
-    @functools.lru_cache(maxsize=1)  # a case's results follow each other
+    @functools.lru_cache(maxsize=1)  # A case's results follow each other.
     def shared_row(case_id: str) -> Row:
         row = row_of(case_of(case_id))
         return distinct.setdefault(tuple(row.items()), row)
@@ -56,13 +56,13 @@ def coverage_of_run(run: Run) -> list[Coverage]:
             if result.status not in EXECUTED:
                 coverage.declined.append(shared_row(result.case))
                 coverage.reasons[short_reason(result)] += 1
-            elif not case.problem.is_empty:  # it reaches no kernel
+            elif not case.problem.is_empty:  # An empty call reaches no kernel.
                 coverage.executed.append(shared_row(result.case))
     return [found[backend] for backend in sorted(found)]
 
 
 def coverage_of_suite(cases: Iterable[Case]) -> list[Coverage]:
-    """What each kernel would execute if it takes what torch's source says."""
+    """Returns what each kernel would execute if it takes the calls that torch's source says it does."""
     rows = [row_of(case) for case in cases if case.problem.invalid == "none" and not case.problem.is_empty]
     return [Coverage(aim, list(filter(space(aim, misaligned=True).admits, rows))) for aim in sorted(AIMS)]
 
@@ -92,7 +92,7 @@ def details(coverage: Coverage) -> Section:
         if missing := coverage.missing(strength):
             lines = [", ".join(f"{factor}={value}" for factor, value in each) for each in missing[:MAX_MISSING]]
             items.append(Item(f"{len(missing):,} {name} are missing, such as", lines))
-            break  # each missing pair takes its triples with it
+            break  # A missing pair implies missing triples, so those are not listed.
     if coverage.reasons:
         lines = [f"{count:,}: {reason}" for reason, count in coverage.reasons.most_common()]
         items.append(Item(f"{len(coverage.declined):,} cases were not executed", lines))

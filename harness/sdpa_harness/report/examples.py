@@ -1,4 +1,4 @@
-"""How a group of results reads: its title, and its smallest example with the command that repeats it."""
+"""Describes a group of results by its title, and by its smallest example with the command that repeats it."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from sdpa_harness.report.sections import Item
 from sdpa_harness.results.causes import cause
 from sdpa_harness.results.records import GRADIENTS, Finding, Result, Run
 
-MAX_ITEMS = 20  # in a section
+MAX_ITEMS = 20  # A section lists at most this many groups.
 LOG_LINES = 6
 _MAX_SPANS = 3
 
@@ -67,7 +67,7 @@ def some_modules(modules: Sequence[str], most: int = 3) -> str:
 
 
 def report_lines(case_id: str) -> list[str]:
-    """Where a case holds the trigger of a reported fault."""
+    """Returns a line for each reported fault whose trigger this case holds."""
     named = {name: reports()[name] for name in names_of(case_id)}
     return [f"the case of {name}: {each.fault}. {each.link or ''}".rstrip() for name, each in named.items()]
 

@@ -20,15 +20,15 @@ _MAX_LOOKALIKES = 10_000
 class Group:
     title: str
     count: int
-    example: Result  # the smallest
+    example: Result  # This is the group's smallest case.
 
 
 def group_results(
     results: Iterable[Result], everything: Sequence[Result], label: Callable[[Result], str]
 ) -> list[Group]:
-    """One group for each backend, guard and label, the largest first. `everything` shows what sets a group apart.
+    """Returns a group for each backend, guard and label, largest first. `everything` shows what sets each apart.
 
-    A guarded group joins its unguarded like, and one of `default` that of the kernel that it reached.
+    A guarded result joins a like unguarded group, and one of `default` joins that of the kernel that it reached.
     """
     labelled = {result.key: (result, label(result)) for result in results}
     present = {(key.backend, key.guard, text) for key, (_, text) in labelled.items()}
@@ -55,18 +55,18 @@ def group_results(
 
 
 def size(result: Result) -> tuple[int, int, str]:
-    """Fewer axes come before smaller tensors: each is one more thing to rule out."""
+    """Returns a sort key that puts fewer axes before smaller tensors, as each axis is one more thing to rule out."""
     problem = case_of(result.case).problem
     return (result.case.count("-"), math.prod(problem.score_shape) * problem.head_dim, result.case)
 
 
 def short_reason(result: Result) -> str:
-    """Why a check was not executed, without the sizes that torch's reasons go on to quote."""
+    """Returns why a check was not executed, without the sizes that torch's reasons go on to quote."""
     return re.split(r"[.,] (?:Got|but got)|\. ", result.reason or "")[0][:150]
 
 
 def _distinguishing_traits(group: Sequence[Result], passing: Sequence[Result]) -> list[str]:
-    """The few traits that all of the group has, chosen one by one to rule out the most passing checks."""
+    """Returns a few traits that the whole group has, chosen greedily to rule out the most passing checks."""
     shared = _traits(group[0].case)
     for result in group:
         if not (shared := shared & _traits(result.case)):

@@ -1,4 +1,4 @@
-"""The sections on guards and on models."""
+"""Builds the report's sections on guards and on models."""
 
 from sdpa_harness.report.examples import some_modules
 from sdpa_harness.report.sections import Item, Section

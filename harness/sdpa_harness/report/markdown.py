@@ -1,4 +1,4 @@
-"""A report for a pull request's comment or a job's summary."""
+"""Renders a Markdown report for a pull request's comment or a job's summary."""
 
 import re
 from collections.abc import Sequence
@@ -7,9 +7,9 @@ from sdpa_harness.report.sections import printable
 from sdpa_harness.report.summary import Review, overall
 from sdpa_harness.report.templates import render
 
-MAX_BYTES = 65_000  # GitHub takes 65,536 characters, and a workflow adds a line
+MAX_BYTES = 65_000  # GitHub takes 65,536 characters, and a workflow adds a line.
 MAX_LINE = 2000
-# Ever shorter forms: items of an urgent section, items of a folded one, and lines or rows of each.
+# Ever shorter forms limit the items of an urgent section, the items of a folded one, and the lines or rows of each.
 _FORMS = ((21, 21, 40), (21, 5, 20), (8, 2, 16), (3, 0, 8), (1, 0, 4))
 _CUT = "\n\nThe rest does not fit here. report.html has it.\n"
 
@@ -29,7 +29,7 @@ def _line(text: str) -> str:
 
 
 def _code(text: str) -> str:
-    """A code span, in which no markup, link or mention takes effect."""
+    """Returns the text as a code span, in which no markup, link or mention takes effect."""
     text = _line(text) or " "
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     pad = " " if len(fence) > 1 else ""
@@ -37,7 +37,7 @@ def _code(text: str) -> str:
 
 
 def _cell(text: str) -> str:
-    """Plain words and numbers stay as they are."""
+    """Returns a table cell: plain words and numbers as they are, and anything else as a code span."""
     plain = re.fullmatch(
         r"-|[-+][0-9][-+0-9.,% ]*(us|MB)|[0-9][0-9.,]*( of [0-9,]+)?|[A-Za-z ,]+(: [0-9,]+ checks?)?", text
     )

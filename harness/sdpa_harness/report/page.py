@@ -1,4 +1,4 @@
-"""One HTML file that needs no network. The sections are rendered here, and the checks are data for page.js."""
+"""Renders one HTML file that needs no network. The sections are rendered here, and the checks are data for page.js."""
 
 import base64
 import hashlib
@@ -60,7 +60,7 @@ def _tallies(review: Review) -> dict[str, Counter[str]]:
 
 
 def strips(result: Result) -> list[tuple[str, str]]:
-    """For each dim of the first wrong tensor: a caption, and which of its parts are wrong."""
+    """Returns, for each dim of the first wrong tensor, a caption and which of its parts are wrong."""
     for finding in result.findings:
         if finding.where:
             dims = zip(dim_names(finding), finding.shape or (), finding.where, strict=False)
@@ -69,7 +69,7 @@ def strips(result: Result) -> list[tuple[str, str]]:
 
 
 class _Column:
-    """Each distinct value once, and a number for each row, which keeps the file small and filters quick."""
+    """Stores each distinct value once and an index for each row, which keeps the file small and filters quick."""
 
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}

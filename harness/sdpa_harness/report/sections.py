@@ -1,4 +1,4 @@
-"""The parts of a report, apart from how the terminal or Markdown shows them."""
+"""Defines the parts of a report, apart from how the terminal or Markdown shows them."""
 
 import re
 from collections.abc import Sequence
@@ -20,9 +20,9 @@ class Section:
     columns: Sequence[str] = ()
     rows: Sequence[Sequence[str]] = ()
     items: Sequence[Item] = ()
-    urgent: bool = False  # it comes first, and is never folded away
+    urgent: bool = False  # An urgent section gets the most visible place, and is never folded away.
 
 
 def printable(text: str) -> str:
-    """A kernel's words must not move the cursor or recolour the terminal."""
+    """Replaces control characters, so that a kernel's message cannot move the cursor or recolour the terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]", " ", text)

@@ -1,4 +1,4 @@
-"""What a report says, apart from how the terminal or Markdown shows it."""
+"""Decides what a report says, apart from how the terminal or Markdown shows it."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence

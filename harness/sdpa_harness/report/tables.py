@@ -1,4 +1,4 @@
-"""A line or an element for each check: CSV and JUnit XML."""
+"""Renders CSV and JUnit XML, with a line or an element for each check."""
 
 import csv
 import io
@@ -50,7 +50,7 @@ def csv_table(reviews: Sequence[Review]) -> str:
 
 
 def _inert(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula. An apostrophe marks it as text."""
+    """Puts an apostrophe before text that starts like a formula, which a spreadsheet would otherwise run."""
     if not isinstance(value, str):
         return value
     return re.sub(r"^(?=\s*[=+@-])(?!-[0-9e.]+$)", "'", printable(value))

@@ -1,3 +1,5 @@
+"""Renders the Jinja templates of this package."""
+
 from pathlib import Path
 from typing import Any
 

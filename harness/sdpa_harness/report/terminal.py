@@ -1,3 +1,5 @@
+"""Prints summaries, sections and progress to the terminal."""
+
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +12,7 @@ from rich.table import Table
 
 from sdpa_harness.report.sections import Section, printable
 
-if TYPE_CHECKING:  # a plain list needs none of what a summary imports
+if TYPE_CHECKING:  # A plain list needs none of what a summary imports.
     from sdpa_harness.report.summary import Summary
 
 _STYLE_OF_EXIT_CODE = ("bold green", "bold red", "bold yellow")
@@ -24,17 +26,17 @@ class _Console(Console):
 
 
 def plain_console(file: IO[str] | None = None) -> Console:
-    """Prints text as it is, and never breaks a command or a name to fit a narrow terminal."""
+    """Returns a console that prints text as it is, and never wraps a command or a name to fit the terminal."""
     return _Console(file=file, markup=False, emoji=False, highlight=False, soft_wrap=True, width=1000)
 
 
 def print_summary(summary: "Summary", console: Console) -> None:
     for line in summary.context:
         console.print(printable(line))
-    for section in sorted(summary.sections, key=lambda section: section.urgent):  # a terminal shows the end
+    for section in sorted(summary.sections, key=lambda section: section.urgent):  # Urgent ones print last.
         print_section(section, console)
     outcome = summary.outcome
-    verdict = "\n".join(map(printable, outcome.verdict.splitlines()))  # a fault of the harness has a traceback
+    verdict = "\n".join(map(printable, outcome.verdict.splitlines()))  # A fault of the harness has a traceback.
     console.print(f"\n{outcome.word}: {verdict}", style=_STYLE_OF_EXIT_CODE[outcome.exit_code])
 
 

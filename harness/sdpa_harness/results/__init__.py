@@ -1,1 +1,1 @@
-"""Results, the files that hold them, and what they add up to. Nothing here imports torch."""
+"""Defines results, the files that hold them, and what they add up to. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""Baselines: how a platform behaved, and what has changed since."""
+"""Reads and updates baselines, which record how a platform behaved, and tells how a result has changed since."""
 
 import dataclasses
 import itertools
@@ -64,13 +64,13 @@ class Entry(Struct, kw_only=True, omit_defaults=True, gc=False):
     status: Status
     kernel: str | None = None
     ratio: float | None = None
-    fp: int | None = None  # the fingerprint, under a short name since most lines hold several
+    fp: int | None = None  # This is the fingerprint. Its name is short, since most lines hold several.
     padding_rows: str | None = None
     known: str | None = None
-    wrong: tuple[str, ...] = ()  # the tensors that its findings name
-    kinds: tuple[str, ...] = ()  # of its findings
-    found: tuple[str, ...] = ()  # each kind with its tensor, such as mismatch:dq. Older files lack it
-    errors: tuple[str, ...] = ()  # what it raised, in the words that do not depend on the case
+    wrong: tuple[str, ...] = ()  # These are the tensors that its findings name.
+    kinds: tuple[str, ...] = ()  # These are the kinds of its findings.
+    found: tuple[str, ...] = ()  # This pairs each kind with its tensor, such as mismatch:dq. Older files lack it.
+    errors: tuple[str, ...] = ()  # These are the errors that it raised, without what depends on the case.
 
     @classmethod
     def of(cls, result: Result) -> "Entry":
@@ -90,7 +90,7 @@ class Entry(Struct, kw_only=True, omit_defaults=True, gc=False):
         )
 
     def result(self, case: str) -> Result:
-        """As much of the result as it keeps."""
+        """Returns as much of the result as the entry keeps."""
         findings = [
             Finding(cast(Kind, kind), f"{kind} in {tensor}" if tensor else kind, tensor, known=self.known)
             for kind, tensor in self._findings()
@@ -111,7 +111,7 @@ class Entry(Struct, kw_only=True, omit_defaults=True, gc=False):
         )
 
     def holds(self, finding: Finding) -> bool:
-        """Whether it has this finding, or wrong numbers in the same tensor that are at least as bad."""
+        """Returns whether the entry has this finding, or wrong numbers in the same tensor that are at least as bad."""
         if finding.kind == "exception" and self.errors:
             # An error with no words of its own quotes its line of source, if the baseline's release did so.
             words = cause(finding)
@@ -127,7 +127,7 @@ class Entry(Struct, kw_only=True, omit_defaults=True, gc=False):
         return [(kind, tensor) for kind in self.kinds for tensor in self.wrong or (None,)]
 
     def accounts_for(self, result: Result) -> bool:
-        """Whether each finding that no known issue explains is one of these, and its error has not grown."""
+        """Returns whether the entry holds each finding that no known issue explains, and the error has not grown."""
         unexplained = [each for each in result.findings if not each.known and each.kind not in CIRCUMSTANCES]
         # Huge errors are garbage, which varies from run to run.
         grew = self.ratio and result.ratio and self.ratio < _HUGE_RATIO and result.ratio > _GROWTH * max(self.ratio, 1)
@@ -140,12 +140,12 @@ def _pairs(findings: list[Finding]) -> tuple[str, ...]:
 
 
 def _errors(result: Result) -> tuple[str, ...]:
-    """Crashes are left out, since one memory fault ends in either of several signals."""
+    """Returns the causes of the result's exceptions. Crashes are left out, as one fault can end in several signals."""
     return tuple(sorted({words for each in result.findings if each.kind == "exception" and (words := cause(each))}))
 
 
 class _StoredEntry(Entry, kw_only=True, omit_defaults=True):
-    also: list[str] = []  # further guards with the same result; since schema 2
+    also: list[str] = []  # These further guards had the same result. Schema 2 added this field.
 
 
 class _CaseLine(Struct):
@@ -154,7 +154,7 @@ class _CaseLine(Struct):
 
     @classmethod
     def of(cls, case: str, entries: Iterable[Entry]) -> "_CaseLine":
-        """From entries in order, so that an unguarded one comes before its likes."""
+        """Merges entries that differ only in their guard. They must be sorted, so that the unguarded one is first."""
         stored: dict[bytes, _StoredEntry] = {}
         for entry in entries:
             first = stored.setdefault(json_line(replace(entry, guard=None)), _StoredEntry(**asdict(entry)))
@@ -175,11 +175,11 @@ class Baseline:
     path: Path
     header: BaselineHeader
     entries: dict[CheckKey, Entry]
-    complete: bool = True  # a run that serves as one may not be
-    selection: tuple[str | None, str | None] | None = None  # the suite and shard of such a run
+    complete: bool = True  # It is False only for an unfinished run that serves as a baseline.
+    selection: tuple[str | None, str | None] | None = None  # A run used as a baseline has this suite and shard.
 
     def change(self, result: Result) -> Change | None:
-        """Of its status, or of the way in which it fails."""
+        """Returns how the result's status or way of failing differs from the baseline's, or None."""
         if (old := self.entries.get(result.key)) is None:
             return None if self.accounts_for(result) else Change.ADDED
         if result.is_wrong:
@@ -199,7 +199,7 @@ class Baseline:
         return Change.PADDING_ROWS if old.status == "pass" and old.padding_rows != result.padding_rows else None
 
     def side_changes(self, result: Result) -> Iterator[Change]:
-        """What else differs, where both were executed."""
+        """Yields changes of kernel, accuracy or output, which can occur while the status stays the same."""
         old, new = self.entries.get(result.key), Entry.of(result)
         if old is None:
             return
@@ -223,7 +223,7 @@ class Baseline:
         return Run(header, [entry.result(key.case) for key, entry in self.entries.items()])
 
     def regressed(self, result: Result) -> bool:
-        """From a pass to anything else, or to a worse status. No known issue excuses that."""
+        """Returns whether a pass became anything else, or a failure got worse. No known issue excuses that."""
         old = None if result.status == "pass" and not result.findings else self.entries.get(result.key)
         return old is not None and (old.status == "pass" or _is_worse(result.status, old.status))
 
@@ -286,7 +286,7 @@ def read_run_or_baseline(path: Path) -> Run:
 
 
 def find_baseline(given: str | None, platform: str) -> Baseline | None:
-    """`given` is a baseline, a folder of them, a run, or "none". Without it, baselines/ is searched."""
+    """Loads `given`: a baseline, a folder of them, a run, or "none". Without it, baselines/ is searched."""
     if given == "":
         raise UsageError("the baseline's path is empty; give one, or none")
     baseline = _find(given, platform) if given != "none" else None
@@ -311,7 +311,7 @@ def _find(given: str | None, platform: str) -> Baseline | None:
 
 
 def open_for_update(given: Path | None, run: Run) -> Baseline:
-    """The baseline that a run belongs in, empty if there is none yet. A path with no suffix is a folder."""
+    """Returns the baseline that a run belongs in, empty if there is none yet. A path with no suffix is a folder."""
     path = given or DEFAULT_FOLDER
     if path.is_dir() or not (path.suffix or path.exists()):
         platform = run.header.environment.platform

@@ -16,7 +16,7 @@ _PARTICULARS = [
     (
         re.compile(r"(?<![a-z0-9])(?:(?=[a-z]*\d)[a-z0-9]{8,}|[a-f]{8,})(?:-[0-9a-f]{4,})*(?![A-Za-z0-9])"),
         "#",
-    ),  # a hash
+    ),  # This matches a hash.
     (re.compile(rf"\b0x[0-9a-f]+|(?<![\w#-]){_NO_CODE}-?\d+(?:[.x]\d+|e[-+]?\d+)*|(?<=[a-z]-)\d+"), "#"),
     (re.compile(r"#(?:, ?#)*(?:,(?=\)))?"), "#"),
 ]
@@ -29,7 +29,7 @@ def without_particulars(error: str) -> str:
 
 
 def cause(finding: Finding) -> str | None:
-    """Equal for two findings of the same error or crash. None for other kinds, and where a baseline kept no words."""
+    """Returns text that is equal for findings of one error or crash. It is None for other kinds, or with no message."""
     if finding.kind not in _KINDS or finding.message == finding.kind:
         return None
     if finding.error is None:
@@ -38,7 +38,7 @@ def cause(finding: Finding) -> str | None:
 
 
 def with_error(finding: Finding) -> Finding:
-    """Baselines, and the runs of earlier releases, keep a finding's error only inside its message."""
+    """Fills in the finding's `error` from its message, the only place where baselines and older runs keep it."""
     if finding.error is None and finding.kind in _KINDS and (parts := _ERROR.match(finding.message)):
         finding.error = parts["error"]
     return finding

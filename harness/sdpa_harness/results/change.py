@@ -1,8 +1,10 @@
+"""Names the ways in which a run can differ from its baseline."""
+
 import enum
 
 
 class Change(enum.Enum):
-    """From the most pressing. The values are the words of `--fail-on`."""
+    """A kind of change, listed from the most pressing. The values are the words of `--fail-on`."""
 
     NEW_FAILURE = "new-failure"
     WORSE = "worse-failure"

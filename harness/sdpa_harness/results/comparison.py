@@ -1,4 +1,4 @@
-"""Everything that differs between a baseline and a run."""
+"""Finds everything that differs between a baseline and a run."""
 
 import math
 from collections import defaultdict
@@ -10,15 +10,15 @@ from sdpa_harness.results.change import Change
 from sdpa_harness.results.guard_verdicts import GuardVerdict, guard_verdicts
 from sdpa_harness.results.records import FAILURES, Environment, Result, Run, RunHeader
 
-_MATH_TOLERANCE = 1e-9  # far above the rounding of float64, and far below any change of meaning
+_MATH_TOLERANCE = 1e-9  # This is far above the rounding of float64, and far below any change of meaning.
 
 
 @dataclass(frozen=True)
 class Comparison:
-    checks: dict[Change, list[Result]]  # a check may have two changes. Missing ones are the baseline's
+    checks: dict[Change, list[Result]]  # A check may have two changes. Missing checks come from the baseline.
     guards: list[tuple[GuardVerdict, GuardVerdict]]
     environment: dict[str, tuple[str, str]]
-    moved: dict[str, list[str]]  # "inputs" or "math": the reference problems on which it did
+    moved: dict[str, list[str]]  # This maps "inputs" or "math" to the reference problems on which it changed.
 
     def counts(self) -> dict[Change, int]:
         counts = {change: len(results) for change, results in self.checks.items()}
@@ -29,7 +29,7 @@ class Comparison:
 def compare(baseline: Baseline, run: Run) -> Comparison:
     checks: dict[Change, list[Result]] = defaultdict(list)
     unmatched = dict(baseline.entries)
-    then: list[Result] = []  # the checks that both have
+    then: list[Result] = []  # These two lists hold the checks that both sides have.
     now: list[Result] = []
     for result in run.results:
         old = unmatched.pop(result.key, None)
@@ -60,7 +60,7 @@ def _changes(baseline: Baseline, result: Result) -> Iterator[Change]:
 
 
 def _guard_changes(then: list[Result], now: list[Result], header: RunHeader) -> list[tuple[GuardVerdict, GuardVerdict]]:
-    """A verdict's word depends on statuses alone."""
+    """Returns the old and new guard verdicts that differ. Only a backend with a changed status can have any."""
     moved = {new.backend for old, new in zip(then, now, strict=True) if old is not new}
     before, after = (
         guard_verdicts(Run(header, [result for result in results if result.backend in moved]))

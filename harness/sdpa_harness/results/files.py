@@ -1,4 +1,4 @@
-"""Interpretation and writing the harness's files, with errors that name the file and the cause."""
+"""Reads and writes the harness's files, with errors that name the file and the cause."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -71,7 +71,7 @@ def read_jsonl(
     line_type: type[Line],
     identify: Callable[[Line], Iterable[CheckKey]],
 ) -> tuple[Header, list[Line]]:
-    """`identify` gives the checks of a line. Where the header counts them, none may be missing or come twice."""
+    """Returns the header and lines. `identify` gives a line's checks, which must match any count in the header."""
     with blaming(path), _opened(path, MAX_JSONL_BYTES) as file:
         lines = ((number, line) for number, line in enumerate(file, 1) if not line.isspace())
         number, first = next(lines, (0, ""))
@@ -95,7 +95,7 @@ def read_jsonl(
                     if seen.setdefault(key, number) != number and versioned.checks is not None:
                         raise ValueError(f"repeats a check of line {seen[key]}: {key.backend} on {key.case}")
             except (msgspec.DecodeError, ValueError, RecursionError):
-                with blaming(f"{path}, line {number}"):  # Only now, since a million of them would take seconds.
+                with blaming(f"{path}, line {number}"):  # Entering this for every line would take seconds.
                     raise
     if versioned.checks not in (None, len(seen)):
         raise UsageError(

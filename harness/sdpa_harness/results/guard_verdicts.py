@@ -1,4 +1,4 @@
-"""Whether a guard is needed, from the pairs of checks with it off and on."""
+"""Decides whether a guard is needed, from the pairs of checks with it off and on."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,7 +10,7 @@ class Purpose(NamedTuple):
     """The kernel that a guard was written for."""
 
     description: str
-    family: str  # of platforms
+    family: str  # This is a family of platforms, such as rocm.
     kernel: str | None = None
 
 
@@ -28,7 +28,7 @@ class GuardVerdict:
     mends: int = 0
     fails_to_mend: int = 0
     breaks: int = 0
-    moves: int = 0  # to another kernel, or onto one that had declined
+    moves: int = 0  # This counts calls moved to another kernel, or onto one that had declined them.
     costs: list[Cost] = field(default_factory=list)
 
     def add(self, off: Result, on: Result) -> None:
@@ -57,13 +57,13 @@ class GuardVerdict:
 
 
 def _stands_alone(result: Result) -> bool:
-    """False for a failure that this case does not repeat by itself, which a guard can only seem to mend."""
+    """Returns False for a failure that this case does not repeat by itself, which a guard can only seem to mend."""
     elsewhere = result.reproducer not in (None, result.case)
     return not (elsewhere or any(each.kind in ("not_reproduced", "outside_kernel") for each in result.findings))
 
 
 def untested_purposes(run: Run) -> dict[str, str]:
-    """The built-in guards whose own kernel the run did not try them on, each with that kernel."""
+    """Maps each built-in guard that the run did not try on the kernel it was written for to that kernel's name."""
     family = family_of(run.header.environment.platform)
     tried = {
         (part, kernel)

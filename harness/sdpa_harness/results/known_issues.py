@@ -1,4 +1,4 @@
-"""Known issues: described faults, each matched by a narrow predicate."""
+"""Loads known issues, which are described faults, and matches them to findings by narrow predicates."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -22,7 +22,7 @@ SHIPPED = [Path(__file__).with_name("known") / f"{name}.toml" for name in ("sdpa
 
 _TENSORS = (
     *("out", *GRADIENTS, "scores", "present_key", "present_value", "rotated_q", "rotated_k"),
-    *("q", "k", "v", "mask", "grad_out", "query_start", "kv_lens", "key_start", "block_table"),  # written to
+    *("q", "k", "v", "mask", "grad_out", "query_start", "kv_lens", "key_start", "block_table"),  # These are inputs.
 )
 _KERNELS = (
     *("math", "cpu", "efficient", "flash", "cudnn", "overrideable", "varlen"),
@@ -36,11 +36,11 @@ _Names = Annotated[list[str], Meta(min_length=1)]
 class Bounds(Struct, forbid_unknown_fields=True):
     min: float = float("-inf")
     max: float = float("inf")
-    step: Annotated[int, Meta(gt=0)] | None = None  # only every so many, from `min` on
+    step: Annotated[int, Meta(gt=0)] | None = None  # Only every step-th value matches, counted from `min`.
 
 
 class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True):
-    """A condition that is left out matches anything."""
+    """A described fault, with the conditions under which it shows. A condition that is left out matches anything."""
 
     id: Annotated[str, Meta(min_length=1)]
     explanation: str
@@ -79,7 +79,7 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True):
         return _allows(self.platforms, environment.platform) or _allows(self.platforms, family_of(environment.platform))
 
     def covers(self, result: Result, finding: Finding | None = None) -> bool:
-        """Whether the check is one on which this fault is expected. In a model, the call behind a finding counts."""
+        """Returns whether this fault is expected on the check. In a model, the call behind the finding counts."""
         case_id, kernel = (finding.call, finding.kernel) if finding and finding.call else (result.case, result.kernel)
         if result.backend not in self.backends or not _allows(self.kernels, kernel):
             return False
@@ -94,7 +94,7 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True):
         return True
 
     def could_show_in(self, result: Result) -> bool:
-        """Whether the check passed, and is of the kind on which the fault is expected."""
+        """Returns whether the check passed, although it is of the kind on which the fault is expected."""
         needs_padding_rows = self.findings == ["lost_normalizer"]
         if result.status != "pass" or result.model or (needs_padding_rows and not result.padding_rows):
             return False
@@ -120,7 +120,7 @@ class _File(Struct, forbid_unknown_fields=True):
 
 
 def _checked(name: str, condition: list[Any] | Bounds) -> list[Any] | Bounds:
-    """A condition that no case can meet is a mistake, and would excuse nothing in silence."""
+    """Returns the parsed condition. Raises if no case can meet it, since it would silently excuse nothing."""
     require_choice("axis", name, (*CASE_AXES, *TRAITS))
     if isinstance(condition, Bounds):
         if name not in AXES or AXES[name].type not in (int, float):
@@ -145,7 +145,7 @@ def _satisfies(value: Any, condition: list[Any] | Bounds) -> bool:
 
 
 def load_known_issues(extra_files: Sequence[Path] = (), backends: Collection[str] | None = None) -> list[KnownIssue]:
-    """The name `none` among the files leaves out those that ship. `backends` are the built-in ones."""
+    """Loads the shipped issues and these files. A file `none` drops the former. `backends` are the built-in names."""
     issues: dict[str, KnownIssue] = {}
     own = [path for path in extra_files if path.name != "none"]
     for path in [*SHIPPED, *own] if len(own) == len(extra_files) else own:

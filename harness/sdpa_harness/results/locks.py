@@ -12,7 +12,7 @@ from sdpa_harness.results.files import blaming
 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """The lock is a hidden file beside the path. It ends with its process, however that ends."""
+    """Holds a lock on a hidden file beside the path. The lock ends with its process, however that ends."""
     lock = path.with_name(f".{path.name}.lock")
     with contextlib.ExitStack() as stack:
         with blaming(path):

@@ -1,4 +1,4 @@
-"""A command's claim on its --out folder, so that no earlier run there can pass for the new one."""
+"""Claims a command's --out folder, so that no earlier run there can pass for the new one."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -12,7 +12,7 @@ from sdpa_harness.results.run_file import REPLACED, REPORT_FILES, RESULTS_FILE, 
 
 @contextlib.contextmanager
 def claimed(folder: Path | None, inputs: Iterable[str | Path | None] = ()) -> Iterator[None]:
-    """Comes before all that can fail. The earlier run is set aside, and kept until the new one starts to record."""
+    """Locks the folder and sets its earlier run aside until the new one records. Enter it before anything can fail."""
     if folder is None:
         yield
         return
@@ -25,7 +25,7 @@ def claimed(folder: Path | None, inputs: Iterable[str | Path | None] = ()) -> It
 
 
 def put_back(folder: Path) -> None:
-    """For a folder that turns out to hold another run than the one to continue."""
+    """Restores the earlier run that `claimed` set aside."""
     _move(folder / REPLACED, folder)
     with contextlib.suppress(OSError):
         (folder / REPLACED).rmdir()

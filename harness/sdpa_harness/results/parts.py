@@ -1,4 +1,4 @@
-"""Runs that come in parts: shards to merge, and a killed run to resume."""
+"""Handles runs that come in parts: it merges shards, and resumes a killed run."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -15,7 +15,7 @@ _MACHINE = ("cpu", "driver")  # A job may be continued on another machine of its
 
 
 def mismatch(one: RunHeader, other: RunHeader) -> str | None:
-    """Why two headers cannot be of one run. Machines of one platform may differ in their details."""
+    """Returns why two headers cannot be of one run, or None. Machines of one platform may differ in their details."""
     ours, theirs = (
         {
             "platform": header.environment.platform,
@@ -59,10 +59,10 @@ def merged(shards: Mapping[Path, Run]) -> Run:
 
 
 def results_to_keep(folder: Path, header: RunHeader, planned: Collection[CheckKey]) -> tuple[list[Result], int]:
-    """What an earlier attempt at the same run left in a claimed folder, and how many of its results are out of date."""
+    """Returns the results of an earlier attempt in a claimed folder that still hold, and how many are out of date."""
     if not (folder / REPLACED / RESULTS_FILE).exists():
         return [], 0
-    put_back(folder)  # It stays as it is if it is refused.
+    put_back(folder)  # If resuming is refused, the folder stays as it was.
     earlier = read_run(folder)
     why = mismatch(replace(earlier.header, code=header.code), header)
     if earlier.header.shard != header.shard:

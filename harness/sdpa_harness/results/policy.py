@@ -1,4 +1,4 @@
-"""What green means: all that was asked for ran, and each thing that is wrong has an excuse of its own.
+"""Decides the exit code. It is 0 only if all that was asked for ran, and each wrong thing has its own excuse.
 
 `run`, pytest, `report`, `compare` and `capture` all take their exit code from here.
 """
@@ -39,25 +39,25 @@ class Policy:
     baseline: Baseline | None = None
     required: Sequence[str] = ()
     gate: str | None = None
-    superseded: frozenset[CheckKey] = frozenset()  # unguarded checks that also run with the gate's guard
-    fail_on: Collection[Change] = ()  # beyond regressions
-    asks_for_baseline: bool = False  # whether the baseline's checks count as asked for, as in `compare`
+    superseded: frozenset[CheckKey] = frozenset()  # These unguarded checks also run with the gate's guard.
+    fail_on: Collection[Change] = ()  # These changes fail the run, as regressions do.
+    asks_for_baseline: bool = False  # If it is set, as in `compare`, the baseline's checks count as asked for.
 
     def __post_init__(self) -> None:
         if self.fail_on and not self.baseline:
             raise UsageError("--fail-on names changes against a baseline, and there is none for this platform")
 
     def gated(self, keys: Iterable[CheckKey]) -> "Policy":
-        """For a run of these checks."""
+        """Returns the policy for a run of these checks, in which the gate's checks supersede their unguarded ones."""
         shipped = (key for key in keys if key.guard == self.gate) if self.gate else ()
         return replace(self, superseded=frozenset(key.unguarded() for key in shipped))
 
     def decides(self, result: Result) -> bool:
-        """With a gate, only the checks as they would ship with that guard do."""
+        """Returns whether the result counts. With a gate, only the checks as they would ship with that guard do."""
         return self.gate is None or (result.guard in (self.gate, None) and result.key not in self.superseded)
 
     def excuse(self, result: Result) -> str | None:
-        """Why a result does not count against the run, if it looks as though it should."""
+        """Returns why a failing or regressed result does not count against the run, or None."""
         if not self.decides(result):
             return f"not as shipped with {self.gate}"
         if result.is_unjudged or (self.baseline and self.baseline.regressed(result)):
@@ -71,7 +71,7 @@ class Policy:
         return wrong and self.excuse(result) is None
 
     def outcome(self, run: Run, *, cut_short: str | None = None) -> Outcome:
-        """`cut_short` says why the run ended early, unless that was at its limit of failures."""
+        """Returns the exit code and verdict. `cut_short` says why the run ended early, other than by --max-failures."""
         executed = [result for result in run.results if result.status in EXECUTED and self.decides(result)]
         wrong = self._wrong(run)
         gaps = [cut_short] if cut_short else self._gaps(run, executed, stopped_at_a_failure=bool(wrong))
@@ -108,7 +108,7 @@ class Policy:
             yield f"the run lacks checks of {self.baseline.path}: {counts}"
 
     def _absent(self, run: Run, baseline: Baseline) -> Iterator[CheckKey]:
-        """Those of the baseline that the run should have. It may have another suite or shard, or fewer guards."""
+        """Yields the baseline's checks that the run wrongly lacks. Another suite, shard or set of guards is allowed."""
         header, present = run.header, {result.key for result in run.results}
         cases, same_cases = {key.case for key in present}, baseline.selection == (header.suite, header.shard)
         for key, entry in baseline.entries.items():
@@ -124,7 +124,7 @@ class Policy:
 
 
 def _is_always_planned(key: CheckKey, guards: Collection[str]) -> bool:
-    """Where these guards act depends on torch's choice of kernel, and in a model on its library."""
+    """Returns whether a guarded check must be in the run. Those of avoid-* guards and of models vary by library."""
     in_a_model = isinstance(case_of(key.case).problem, ModelProblem)
     return key.guard in guards and "avoid-" not in (key.guard or "") and not in_a_model
 

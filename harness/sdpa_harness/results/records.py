@@ -1,4 +1,4 @@
-"""The records of a run, as they are stored."""
+"""Defines the records of a run, as they are stored."""
 
 import functools
 import math
@@ -13,11 +13,11 @@ from sdpa_cases import Case
 
 SCHEMA = 1
 BASELINE_SCHEMA = 2
-STAND_IN = "stand-in"  # ends the name of a platform that is emulated
+STAND_IN = "stand-in"  # The name of an emulated platform ends in this.
 
 Status = Literal["pass", "fail", "error", "crash", "timeout", "unsupported", "out_of_memory"]
 
-# From bad to worse: a loud error, a silently wrong answer, a lost process.
+# These go from bad to worse: a loud error, a silently wrong answer, a lost process.
 FAILURES: tuple[Status, ...] = ("error", "fail", "timeout", "crash")
 EXECUTED: tuple[Status, ...] = ("pass", *FAILURES)
 
@@ -44,7 +44,7 @@ CIRCUMSTANCES: tuple[Kind, ...] = ("earlier_call", "not_reproduced")
 
 
 def stored_figure(figure: float | None) -> float | None:
-    """JSON has no infinity, and more digits would be noise."""
+    """Returns the figure to four digits, or None if it is not finite, since JSON has no infinity."""
     return float(f"{figure:.4g}") if figure is not None and math.isfinite(figure) else None
 
 
@@ -72,18 +72,18 @@ class Finding(Struct, omit_defaults=True):
     message: str
     tensor: str | None = None
     index: tuple[int, ...] | None = None
-    found: float | str | None = None  # text for nan and inf, which JSON lacks
+    found: float | str | None = None  # NaN and infinity are stored as text, since JSON lacks them.
     expected: float | None = None
     ratio: float | None = None
     known: str | None = None
     shape: tuple[int, ...] | None = None
-    where: list[str] = []  # for each dim, cut into equal parts: "#" for one with a wrong element, "." for the others
-    first: tuple[int, ...] | None = None  # for each dim, the lowest index with a wrong element
-    # In a model: the layer, its call as a case, and the kernel that ran.
+    where: list[str] = []  # Each dim is cut into equal parts: "#" marks one with a wrong element, and "." the others.
+    first: tuple[int, ...] | None = None  # This is each dim's lowest index with a wrong element.
+    # In a model, these name the layer, its call as a case, and the kernel that ran.
     module: str | None = None
     call: str | None = None
     kernel: str | None = None
-    error: str | None = None  # The exception that was raised, with its type. The message ends in it.
+    error: str | None = None  # This is the exception that was raised, with its type. The message ends in it.
     signal: int | None = None  # The process died of this.
     nan_in: tuple[str, tuple[int, ...]] | None = None  # This element of an input held the NaN that was lost.
 
@@ -98,18 +98,18 @@ def outside_a_kernel(what: str) -> Finding:
 
 
 class ModelRun(Struct, kw_only=True):
-    calls: int  # that the backend took
+    calls: int  # The backend took this many calls.
     declined: int
-    difference: float | None  # from the output under MATH, over that output's largest element; None if not finite
+    difference: float | None  # This is the distance from MATH's output over its largest element; None if not finite.
 
 
 class Cost(Struct, kw_only=True):
-    """Of a guard, on some calls."""
+    """The time and memory that a guard adds to some calls."""
 
     calls: int
-    seconds: float  # without the guard
+    seconds: float  # The calls take this long without the guard.
     added_seconds: float
-    added_bytes: int  # at the peak of the call where that is most
+    added_bytes: int  # This is the most that the guard adds to any one call's peak.
 
     @classmethod
     def total(cls, costs: Sequence["Cost"]) -> "Cost | None":
@@ -131,21 +131,21 @@ class Result(Struct, kw_only=True, gc=False):
     findings: list[Finding] = []
     known: str | None = None
     kernel: str | None = None
-    ratio: float | None = None  # the largest error over budget; None where that is not a finite number
-    fingerprint: int | None = None  # of a right output; it moves when the output's roundings do
+    ratio: float | None = None  # This is the largest error over budget, or None where that is not finite.
+    fingerprint: int | None = None  # It summarises a right output, and changes when the output's roundings do.
     padding_rows: str | None = None
-    reason: str | None = None  # why it was not executed
-    reproducer: str | None = None  # the id that includes the earlier call on which a failure depends
+    reason: str | None = None  # It says why the check was not executed.
+    reproducer: str | None = None  # This case id includes the earlier call on which a failure depends.
     rerun: str | None = None
-    log: str | None = None  # the end of what a failing kernel printed, tracebacks included
-    modules: tuple[str, ...] = ()  # that made a captured call which fails
+    log: str | None = None  # This is the end of what a failing kernel printed, tracebacks included.
+    modules: tuple[str, ...] = ()  # These modules made the captured call that fails.
     model: ModelRun | None = None
-    replay: str | None = None  # graph or eager
+    replay: str | None = None  # It is "graph" or "eager".
     cost: Cost | None = None
 
     @property
     def key(self) -> CheckKey:
-        return tuple.__new__(CheckKey, (self.case, self.backend, self.guard))  # its own constructor is slow
+        return tuple.__new__(CheckKey, (self.case, self.backend, self.guard))  # CheckKey's own constructor is slow.
 
     @property
     def is_wrong(self) -> bool:
@@ -163,7 +163,7 @@ class Result(Struct, kw_only=True, gc=False):
         return bool(self.findings) and any(finding.kind == "outside_kernel" for finding in self.findings)
 
     def command(self, device: str, suite: str | None = None) -> str:
-        """One that makes this check again."""
+        """Returns the command that makes this check again."""
         case = self.reproducer or self.case
         capture = {"suite": suite} if suite and any(call.problem.is_captured for call in case_of(case).calls()) else {}
         options = {**capture, "case": case, "backend": self.backend, "guard": self.guard or "none"}
@@ -187,28 +187,28 @@ class Environment(Struct, kw_only=True):
 
 
 def avoids_a_kernel(guard: str) -> bool:
-    """Whether the guard does nothing but steer torch's choice of kernel."""
+    """Returns whether the guard does nothing but steer torch's choice of kernel."""
     return all(part.startswith("avoid-") and ":" not in part for part in guard.split("+"))
 
 
 def family_of(platform: str) -> str:
-    """Such as cuda, rocm or mps. Earlier releases gave all chips of MPS, XPU or an NPU this one name."""
+    """Returns a family such as cuda or mps. Earlier releases used it as the platform for MPS, XPU and NPUs."""
     return platform.partition("-")[0]
 
 
 class ReferenceFingerprint(Struct, array_like=True):
-    """Of one fixed problem. Neither number depends on the platform."""
+    """Two numbers that identify one fixed problem's inputs and answer. Neither depends on the platform."""
 
-    inputs: int  # a checksum of the generated values
-    math: float  # a weighted sum of what torch's MATH backend gives in float64
+    inputs: int  # This is a checksum of the generated values.
+    math: float  # This is a weighted sum of what torch's MATH backend gives in float64.
 
 
 class Code(Struct, kw_only=True):
-    """Checksums of what made a run."""
+    """Checksums of the code that made a run."""
 
     harness: int
-    source: int  # of the user's kernels and guards
-    binaries: int  # likewise
+    source: int  # This covers the source files of the user's kernels and guards.
+    binaries: int  # This covers their compiled libraries.
 
 
 class RunHeader(Struct, kw_only=True):
@@ -216,15 +216,15 @@ class RunHeader(Struct, kw_only=True):
     format: Literal["run"] = "run"
     harness: str
     environment: Environment
-    suite: str | None  # None for cases given by id
+    suite: str | None  # It is None for cases given by id.
     guards: list[str] = []
-    required: list[str] = []  # the backends that had to execute a check
-    unavailable: dict[str, str] = {}  # backend: reason
-    conventions: dict[str, str] = {}  # backend: how it departs from torch's
+    required: list[str] = []  # These backends had to execute a check.
+    unavailable: dict[str, str] = {}  # This maps a backend to the reason.
+    conventions: dict[str, str] = {}  # This maps a backend to how its conventions differ from torch's.
     shard: str | None = None
     complete: bool = False
-    checks: int | None = None  # how many lines follow, once the run has ended
-    unfinished: str | None = None  # why it is not complete, where that is known
+    checks: int | None = None  # This many lines follow. It is set once the run has ended.
+    unfinished: str | None = None  # It says why the run is not complete, where that is known.
     code: Code | None = None
     reference: dict[str, ReferenceFingerprint] = {}
 

@@ -1,4 +1,4 @@
-"""A run's folder: results.jsonl, with a header line and then a line for each check."""
+"""Reads and writes a run's results.jsonl, which has a header line and then a line for each check."""
 
 import shutil
 import sys
@@ -12,7 +12,7 @@ from sdpa_harness.results.files import blaming, json_line, read_jsonl, write_ato
 from sdpa_harness.results.records import CheckKey, Result, Run, RunHeader
 
 RESULTS_FILE = "results.jsonl"
-REPLACED = ".replaced"  # holds the folder's earlier run, from the start of a command until its own run is on disk
+REPLACED = ".replaced"  # This subfolder holds the earlier run until a command's own run is on disk.
 REPORT_FILES = {"markdown": "report.md", "html": "report.html", "junit": "junit.xml", "csv": "results.csv"}
 
 
@@ -21,12 +21,12 @@ def results_file(path: Path) -> Path:
 
 
 def read_run(path: Path) -> Run:
-    """From a run's folder or its results file."""
+    """Reads a run from its folder or its results file."""
     return Run(*read_jsonl(results_file(path), "run", RunHeader, Result, _interned_key))
 
 
 def _interned_key(result: Result) -> list[CheckKey]:
-    """A million results hold few distinct names."""
+    """Returns the result's key. It also interns its names, which a million results share, and fills in its errors."""
     result.case, result.backend = sys.intern(result.case), sys.intern(result.backend)
     result.guard, result.kernel = result.guard and sys.intern(result.guard), result.kernel and sys.intern(result.kernel)
     for finding in result.findings:
@@ -41,7 +41,7 @@ class RunRecorder:
         self.run = Run(replace(header, complete=False, unfinished=None, checks=None), list(earlier))
         self._folder = folder
         self._write()
-        if folder:  # These speak of the run that this one replaces.
+        if folder:  # Any reports there describe the run that this one replaces.
             for name in REPORT_FILES.values():
                 (folder / name).unlink(missing_ok=True)
             shutil.rmtree(folder / REPLACED, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Checksums of the code behind a run, so that results of other code are not resumed or merged."""
+"""Computes checksums of the code behind a run, so that results of other code are not resumed or merged."""
 
 import sys
 import sysconfig
@@ -15,7 +15,7 @@ _CHUNK = 2**24
 
 
 def code_digest(targets: Collection[str], modules: Collection[str]) -> Code:
-    """`targets` are a user's `module:function`, and `modules` the names of all that importing them has loaded."""
+    """Returns the checksums. `targets` are a user's `module:function` names, and `modules` all that they import."""
     ours = [Path(sdpa_cases.__file__).parent, Path(__file__).parents[1]]
     files = {Path(file) for name in modules if (file := _file_of(name))}
     files.update(file for target in targets for file in _neighbours(target.partition(":")[0]))
@@ -27,7 +27,7 @@ def code_digest(targets: Collection[str], modules: Collection[str]) -> Code:
 
 
 def _file_of(module: str) -> str | None:
-    """Python, torch and the harness have versions of their own in a run."""
+    """Returns a module's file, or None for Python, torch and the harness, whose versions a run records anyway."""
     if module.partition(".")[0] in (*sys.stdlib_module_names, "torch", "sdpa_cases", "sdpa_harness"):
         return None
     file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")  # A lazy module answers any getattr.
@@ -35,7 +35,7 @@ def _file_of(module: str) -> str | None:
 
 
 def _neighbours(module: str) -> set[Path]:
-    """What a kernel may import or compile only when it is called. An installed package is left to its imports."""
+    """Returns the files near a module, which its kernel may load when called. An installed package gives none."""
     file = _file_of(module)
     if file is None or Path(file).is_relative_to(sysconfig.get_path("platlib")):
         return set()
@@ -45,7 +45,7 @@ def _neighbours(module: str) -> set[Path]:
 
 
 def _digest(files: Iterable[Path]) -> int:
-    """It depends on neither paths nor order, which differ between the machines of one run."""
+    """Returns a checksum that depends on neither paths nor order, which differ between the machines of one run."""
     return sum(_checksum(file) for file in files if file.is_file()) % 2**32
 
 

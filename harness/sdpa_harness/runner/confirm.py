@@ -19,7 +19,7 @@ class Confirmer:
         self._needless: Counter[str] = Counter()
 
     def confirm(self, worker: Worker, check: Check, failure: Result, history: Sequence[Case]) -> Result:
-        """`history` is what the worker's process had run before the check."""
+        """Returns the failure, with what reruns show. `history` is what the process had run before the check."""
         case = check.case
         if any(finding.kind in UNREPEATABLE for finding in failure.findings):
             return failure
@@ -45,12 +45,12 @@ class Confirmer:
             message = f"it {how} alone in a fresh process: it is flaky, or depends on several earlier calls"
             failure.findings.append(Finding("not_reproduced", message))
         failure.findings += [each for each in alone.findings if _way(each) not in set(map(_way, failure.findings))]
-        worker.retire_process()  # or what the suspect left behind would fail the next checks too
+        worker.retire_process()  # Otherwise what the suspect left behind would fail the next checks too.
         return failure
 
 
 def _way(finding: Finding) -> str:
-    """Wrong numbers show as one kind or another, and a memory fault as one signal or another."""
+    """Returns the way of failing. All kinds of wrong numbers count as one way, and so do all signals of a crash."""
     if finding.kind in WRONG_NUMBERS:
         return "wrong numbers"
     return finding.kind if finding.kind == "crash" else cause(finding) or finding.kind
@@ -62,7 +62,7 @@ def _repeats(rerun: Result, failure: Result) -> bool:
 
 
 def _suspects(case: Case, history: Sequence[Case]) -> list[Case]:
-    """Its own earlier call, the first and last of equal shape, and the very last."""
+    """Returns earlier calls to try: the case's own, the first and last of equal shape, and the very last."""
     calls = [replace(call, after=None) for earlier in history for call in earlier.calls()]
     alike = [call for call in calls if _shapes(call) == _shapes(case)]
     return list(dict.fromkeys([*([case.after] if case.after else []), *alike[:1], *alike[-1:], *calls[-1:]]))

@@ -1,4 +1,4 @@
-"""Which checks each guard runs beside."""
+"""Decides on which cases each guard runs beside the unguarded check."""
 
 import functools
 import itertools
@@ -16,7 +16,7 @@ from sdpa_harness.backends.families.torch_sdpa import default_kernel
 from sdpa_harness.checks.model_runs import calls_in_model
 from sdpa_harness.guards.calls import Guard
 
-# Where a guard changes what the kernel gets. These work on values, or are slow on tensors without data.
+# These predicates say which cases a guard alters. The guards read values, or are slow on meta tensors.
 _ALTERS: dict[str, Callable[[Case], bool]] = {
     "align-mask": lambda case: _has_mask_tensor(case),
     "repeat-kv": lambda case: case.problem.kv_heads != case.problem.heads,
@@ -27,7 +27,7 @@ _ALTERS: dict[str, Callable[[Case], bool]] = {
 
 
 def guarded_cases(names: Sequence[str], cases: Sequence[Case], device: torch.device) -> dict[str, frozenset[str]]:
-    """A built-in guard runs where it would alter a call. A user's may change anything, so it runs on every case."""
+    """Returns each guard's case ids. A built-in guard runs where it alters a call, and a user's wherever it can."""
 
     def is_altered(part: str, case: Case) -> bool:
         if not case.problem.can_be_guarded:
@@ -40,7 +40,7 @@ def guarded_cases(names: Sequence[str], cases: Sequence[Case], device: torch.dev
         return any(_built_in_alters(part, call, device) for call in calls)
 
     found: dict[str, set[str]] = {name: set() for name in names}
-    for case, name in itertools.product(cases, names):  # case by case, while its placements are at hand
+    for case, name in itertools.product(cases, names):  # Going case by case keeps its placements cached.
         if any(is_altered(part, case) for part in name.split("+")):
             found[name].add(case.id)
     return {name: frozenset(ids) for name, ids in found.items()}
@@ -64,7 +64,7 @@ def _has_mask_tensor(case: Case) -> bool:
 
 
 def alters(guard: Guard, case: Case) -> bool:
-    """Whether the guard passes on anything but the very arguments that it got. Tensors without data are enough."""
+    """Returns whether the guard passes on anything but the very arguments that it got. Meta tensors are enough."""
     views = {
         name: torch.empty_strided(placement.shape, placement.strides, device="meta")
         for name, placement in case.call_placements().items()

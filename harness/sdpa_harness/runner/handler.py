@@ -50,7 +50,7 @@ def answer(request: SurveyRequest | Batch | Task[Any] | MeasureCost, channel: Ch
 
 
 def _applied(settings: Settings) -> torch.device:
-    """This is repeated for each check, since the last kernel may have changed the number of threads."""
+    """Applies the settings and returns the device. Each check repeats this, as a kernel may change the thread count."""
     for path in set(settings.captures) - captured.opened.keys():
         captured.open_capture(path)
     if torch.get_num_threads() != settings.threads:

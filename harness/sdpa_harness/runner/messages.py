@@ -1,4 +1,4 @@
-"""The requests that a run sends to its workers, and their replies. `runner.handler` answers them."""
+"""Defines the requests that a run sends to its workers, and their replies. `runner.handler` answers them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -10,7 +10,7 @@ from sdpa_harness.workers.pool import spread
 
 
 def by_problem(checks: Sequence[Check]) -> list[list[Check]]:
-    """Checks that share a reference, and so belong on one worker."""
+    """Groups adjacent checks of one problem, which share a reference and so belong on one worker."""
     return [list(group) for _, group in itertools.groupby(checks, key=lambda check: check.case.problem)]
 
 
@@ -18,7 +18,7 @@ def run_checks(
     checks: Sequence[Check], workers: Sequence[Worker], run: Callable[[Worker, list[Check]], Iterable[Result]]
 ) -> Generator[Result, None, None]:
     """Yield what `run` gives for each problem, as it arrives. Stopping early leaves the workers fit only to close."""
-    crowded_out = [check for check in checks if check.case.problem.huge]  # each wants all of the memory
+    crowded_out = [check for check in checks if check.case.problem.huge]  # Each needs all of the memory.
 
     def run_beside_others(worker: Worker, group: list[Check]) -> Iterator[Result]:
         for result in run(worker, group):

@@ -1,4 +1,4 @@
-"""What a user asked for, checked as far as that is possible without torch."""
+"""Holds what a user asked for, and validates it as far as that is possible without torch."""
 
 import re
 from collections.abc import Sequence
@@ -56,7 +56,7 @@ class Request:
 
     @cached_property
     def modules(self) -> dict[Case, list[str]]:
-        """That made each captured call."""
+        """The names of the modules that made each captured call."""
         return from_capture(self.capture, "generated" if self.case_ids else self.values) if self.capture else {}
 
     def cases(self) -> list[Case]:

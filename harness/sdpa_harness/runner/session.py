@@ -1,4 +1,4 @@
-"""The one path from a request to checks and their results, shared by the command line and pytest."""
+"""Turns a request into checks and their results. The command line and pytest share this one path."""
 
 import os
 from collections.abc import Collection, Generator, Iterator, Sequence
@@ -21,7 +21,7 @@ from sdpa_harness.runner.pool import by_problem, run_checks
 from sdpa_harness.runner.request import DEFAULT_SUITE, Request
 from sdpa_harness.runner.worker import DEFAULT_TIMEOUT, Worker
 
-MAX_THREADS = 4  # for each worker: more only slow small tensors down
+MAX_THREADS = 4  # More threads in a worker only slow small tensors down.
 MEASURED_CASES = 12
 MEASURED_REAL_CASES = 200
 
@@ -48,7 +48,7 @@ class Session:
         spread: bool = False,
         head_start: bool = False,
     ) -> None:
-        """With `jobs` None there are two, or one for each GPU if that is more.
+        """If `jobs` is None there are up to two workers, or one for each GPU if that is more.
 
         With `spread`, the work is not the request's own cases, so their number does not limit the jobs. With
         `head_start`, a worker imports torch while the suite is built.
@@ -174,13 +174,13 @@ class Session:
         return [check for group in by_problem(checks)[self.request.shard_slice()] for check in group]
 
     def _can_act(self, guard: str, backend: str) -> bool:
-        """Avoiding a kernel means nothing where one is forced. A user's backend may ask torch, if the user says so."""
+        """Returns whether the guard can matter. Avoiding a kernel needs a backend that lets torch choose one."""
         named = guard in (*self.request.guards, self.request.gate)
         may_ask_torch = named and backend not in self._survey.built_in_backends
         return not avoids_a_kernel(guard) or self.backends[backend].chooses_a_kernel or may_ask_torch
 
     def _measured(self, guarded: Collection[str]) -> set[str]:
-        """The cases on which a guard's cost is found: spread over the suite, and the same in every shard."""
+        """Returns the ids on which a guard's cost is measured: spread over the suite, and the same in every shard."""
         plain = [case for case in self.cases if case.id in guarded and not (case.problem.huge or case.problem.is_empty)]
         real = self.request.capture or any(isinstance(case.problem, ModelProblem) for case in plain)
         return {case.id for case in plain[:: 1 + len(plain) // (MEASURED_REAL_CASES if real else MEASURED_CASES)]}

@@ -1,4 +1,4 @@
-"""What planning has to ask torch: which backends there are, and which cases each guard would alter."""
+"""Answers what planning has to ask torch: which backends there are, and which cases each guard would alter."""
 
 from collections.abc import Collection
 from importlib import metadata
@@ -20,7 +20,7 @@ from sdpa_harness.runner.messages import BackendFacts, Survey, SurveyRequest
 
 
 def survey(request: SurveyRequest, device: torch.device, modules: Collection[str]) -> Survey:
-    """`modules` are those that loading the request's backends and guards has imported."""
+    """Returns the survey. `modules` are those that loading the request's backends and guards has imported."""
     backends = registry.for_suite(request.backends_of_suite) if request.backends_of_suite else {}
     backends |= {target.name: load_backend(target) for target in request.backends}
     chosen = list(map(Target, guards.BUILT_IN) if request.guards is None else request.guards)
@@ -54,6 +54,6 @@ def _facts(backend: Backend, device: torch.device) -> BackendFacts:
 
 
 def _versions(packages: set[str]) -> dict[str, str]:
-    """Without importing them, which would settle whether Triton interprets. onnxruntime comes under several names."""
+    """Returns versions from metadata, since an import would fix whether Triton interprets. Distribution names vary."""
     distributions = metadata.packages_distributions()
     return {name: metadata.version(distributions[name][0]) for name in sorted(packages & distributions.keys())}

@@ -1,4 +1,4 @@
-"""A worker process that runs checks. It turns the death or hang of the process into that check's result."""
+"""Runs checks in a worker process, and turns the death or hang of that process into the check's result."""
 
 import itertools
 from collections import deque
@@ -22,7 +22,7 @@ More = ParamSpec("More")
 
 DEFAULT_TIMEOUT = 60.0
 _BATCH_CHECKS = 32
-# A failed capture can leave torch's generator in capture mode.
+# These findings retire the process. A failed graph capture can leave torch's generator in capture mode.
 _SPOILING: tuple[Kind, ...] = ("not_capturable", "process_state", "outside_kernel")
 _RESULTS = msgspec.json.Decoder(Result)
 
@@ -64,7 +64,7 @@ class Worker(WorkerProcess):
         return next(self.run_all([check])).result
 
     def run_all(self, checks: Sequence[Check]) -> Iterator[Ran]:
-        """In batches, since a message for each check costs too much. After a failure the worker is free for others."""
+        """Runs the checks in batches, as messages are costly. A failure ends a batch, so the caller can rerun it."""
         pending = deque(checks)
         while pending:
             history = self.history  # This list outlives the process.
@@ -102,7 +102,7 @@ class Worker(WorkerProcess):
         *args: More.args,
         **kwargs: More.kwargs,
     ) -> Reply | None:
-        """Returns what the function gives in the worker, or None if it cost the process."""
+        """Returns what the function gives in the worker, or None if the process was lost."""
         return self._answer_to(Task(self._settings, check, function, args, kwargs))
 
     def measure_cost(self, check: Check) -> Cost | None:

@@ -1,4 +1,4 @@
-"""A kernel for packed requests, in plain torch."""
+"""Implements a correct kernel for packed requests, in plain torch."""
 
 import itertools
 import math
@@ -10,9 +10,9 @@ from sdpa_harness.backends.packed_buffers import Batch
 
 
 class Paged:
-    """Like an engine, it prepares its own metadata for each step, in buffers that stay."""
+    """A paged kernel that, like an engine, prepares its own metadata for each step in buffers that never move."""
 
-    _replays_eagerly = True  # on a GPU too, since it reads its lengths on the host
+    _replays_eagerly = True  # This holds on a GPU too, since it reads its lengths on the host.
 
     def prepare(self, batch: Batch) -> None:
         self.keep(batch, "lengths", batch.kv_lens)
@@ -21,7 +21,7 @@ class Paged:
         batch.buffers.setdefault(name, torch.empty_like(tensor)).copy_(tensor)
 
     def rows(self, batch: Batch) -> list[tuple[int, slice, int]]:
-        """For each, its row of the table, its tokens and its number of keys."""
+        """Returns each sequence's row of the block table, its range of tokens and its number of keys."""
         spans = itertools.starmap(slice, itertools.pairwise(batch.query_start.tolist()))
         return list(zip(itertools.count(), spans, batch.buffers["lengths"].tolist()))
 

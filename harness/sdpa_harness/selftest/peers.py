@@ -1,4 +1,4 @@
-"""Other projects' rules for passing a kernel, applied to the same outputs. Runs in a worker."""
+"""Applies other projects' tolerances to the same outputs, for comparison. It runs in a worker."""
 
 import functools
 import math
@@ -15,14 +15,14 @@ from sdpa_harness.oracle.torch_math import math_outputs
 
 RULES = ("PyTorch", "flash-attention", "allclose(2e-2)")
 
-# The factors of PyTorch's tests for efficient attention with a mask, and those of flash-attention's main tests.
+# These factors come from PyTorch's tests for efficient attention with a mask, and from flash-attention's main tests.
 _TORCH_FACTORS = {"out": 4, "dq": 160, "dk": 25, "dv": 8, "dmask": 45}
 _FLASH_FACTORS = {"out": 2, "dq": 3, "dk": 3, "dv": 3, "dmask": 3}
 _FLOOR = 1e-5
 
 
 def objections(setup: Setup) -> set[str]:
-    """The rules that reject the check."""
+    """Returns the names of the rules that reject the check."""
     caller = Caller(setup)
     try:
         outputs, malformed = caller.well_formed(caller.answer())
@@ -47,7 +47,7 @@ def _largest_error(found: Tensor, reference: Tensor) -> float:
 def _yardsticks(
     problem: Problem, device: torch.device, timer: Timer
 ) -> tuple[dict[str, Tensor], dict[str, dict[str, float]]]:
-    """Both projects allow a multiple of a yardstick's error: MATH, or attention wholly in the inputs' dtype."""
+    """Returns the reference and each rule's tolerance: a multiple of the error of MATH or of same-dtype attention."""
     reference = {name: tensor.detach() for name, tensor in math_outputs(problem, torch.device("cpu")).items()}
     by_math = Caller(Setup.load(Check(Case(problem), Target("math")), device, timer)).answer().outputs
     in_dtype = _attention_in_dtype(problem, device)

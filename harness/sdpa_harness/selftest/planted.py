@@ -1,4 +1,4 @@
-"""Each planted fault as a backend with a name: `sdpa_harness.selftest.planted:masks_empty_rows_give_nan`."""
+"""Exposes each planted fault as a backend, such as `sdpa_harness.selftest.planted:masks_empty_rows_give_nan`."""
 
 import functools
 import re

@@ -1,4 +1,4 @@
-"""Shrinks each planted fault, and holds the trigger that is named against the one that was planted."""
+"""Shrinks each planted fault, and compares the trigger that is found with the one that was planted."""
 
 import fnmatch
 import re

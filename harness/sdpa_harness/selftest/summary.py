@@ -1,4 +1,4 @@
-"""The self-test's report."""
+"""Builds the self-test's report."""
 
 from sdpa_harness.report.examples import MAX_ITEMS, failure_lines
 from sdpa_harness.report.sections import Item, Section

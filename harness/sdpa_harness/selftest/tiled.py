@@ -1,4 +1,4 @@
-"""A real tiled kernel: online softmax over blocks of keys, and a backward that rebuilds the weights.
+"""Implements a real tiled kernel: online softmax over blocks of keys, and a backward that rebuilds the weights.
 
 The fields choose among ways to be right. Each step is a method, so that a planted fault can replace one.
 """
@@ -22,7 +22,7 @@ class Call:
     dropout: float
     causal: bool
     scale: float
-    saved: dict[str, Tensor] = field(default_factory=dict)  # for the backward
+    saved: dict[str, Tensor] = field(default_factory=dict)  # The backward reads these.
 
     @property
     def dtype(self) -> torch.dtype:
@@ -48,14 +48,14 @@ class Call:
 @dataclass(eq=False)
 class Tiled:
     key_block: int = 64
-    row_block: int | None = None  # the backward adds up dK and dV in the inputs' dtype, this many rows at a time
+    row_block: int | None = None  # The backward adds up dK and dV in the inputs' dtype, this many rows at a time.
     reverse: bool = False
     exp2: bool = False
-    round_weights: bool = True  # P and dS go to the inputs' dtype before their products
-    prescale: str = ""  # "q" or "k" takes the scale in the inputs' dtype
-    splits: int = 1  # split-KV, with partial outputs in the inputs' dtype
+    round_weights: bool = True  # P and dS are rounded to the inputs' dtype before their products.
+    prescale: str = ""  # If it is "q" or "k", that tensor is scaled beforehand, in the inputs' dtype.
+    splits: int = 1  # More than 1 gives split-KV, with partial outputs in the inputs' dtype.
     tf32x3: bool = False
-    lag: float = 0.0  # how far the running maximum may fall behind before the sums are rescaled
+    lag: float = 0.0  # The running maximum may fall this far behind before the sums are rescaled.
 
     def __call__(
         self,
@@ -74,7 +74,7 @@ class Tiled:
         return out
 
     def read(self, call: Call) -> None:
-        """Take in the arguments."""
+        """Validates the arguments. Planted faults override this to misread them."""
         if call.keys != call.v.shape[2] or not call.k.shape[1]:
             raise ValueError("K and V need the same length, and at least one head")
         if call.causal and call.mask is not None:
@@ -103,7 +103,7 @@ class Tiled:
         return mask.to(call.work).expand(call.score_shape)
 
     def keep(self, call: Call) -> Tensor:
-        """Dropout's factor for each weight."""
+        """Returns dropout's factor for each weight: 0 or 1 / (1 - p)."""
         return (torch.rand(call.score_shape, device=call.q.device) >= call.dropout).to(call.work) / (1 - call.dropout)
 
     def blocks(self, call: Call) -> list[slice]:
@@ -228,7 +228,7 @@ class Tiled:
 
 
 def tf32(tensor: Tensor) -> Tensor:
-    """Truncated to 10 bits of mantissa, as tensor cores read float32."""
+    """Truncates to 10 bits of mantissa, as tensor cores do when they read float32."""
     return (tensor.contiguous().view(torch.int32) & -(2**13)).view(torch.float32)
 
 

@@ -1,4 +1,4 @@
-"""Runs the correct variants and the planted faults through the harness, and counts."""
+"""Runs the correct variants and the planted faults through the harness, and counts catches and false alarms."""
 
 import threading
 from collections import Counter
@@ -32,7 +32,7 @@ _QUICK_STRIDE = 11
 
 
 def returns_zeros(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: object) -> torch.Tensor:
-    nothing = sum(0 * tensor[..., :0].sum() for tensor in (query, key, value))  # gives it gradients, all zero
+    nothing = sum(0 * tensor[..., :0].sum() for tensor in (query, key, value))  # This gives it gradients, all zero.
     return query.new_zeros(*query.shape[:3], value.shape[3]) + nothing
 
 
@@ -41,7 +41,7 @@ def _target(name: str, kernel: Callable[..., Any]) -> Target:
 
 
 def peer_subset() -> list[Case]:
-    """The cases of smoke that a rule for one call's outputs can judge."""
+    """Returns the cases of smoke that a tolerance on one call's outputs can judge."""
     return [case for case in suite("smoke") if not (case.problem.dropout or case.after)]
 
 
@@ -50,12 +50,10 @@ class Tally:
     correct_checks: Counter[str] = field(default_factory=Counter)
     budget_used: dict[str, float] = field(default_factory=dict)
     false_alarms: list[Result] = field(default_factory=list)
-    catches: dict[str, Result] = field(default_factory=dict)  # each fault's first
-    zeros: Counter[str] = field(
-        default_factory=Counter
-    )  # checks, those passed, and those that only an invariant failed
+    catches: dict[str, Result] = field(default_factory=dict)  # This holds each fault's first catch.
+    zeros: Counter[str] = field(default_factory=Counter)  # The keys are checks, passed and invariant_only.
     subset_checks: int = 0
-    subset_catches: dict[str, set[str]] = field(default_factory=dict)  # rule: faults
+    subset_catches: dict[str, set[str]] = field(default_factory=dict)  # This maps a rule to the faults that it caught.
     subset_false_alarms: Counter[str] = field(default_factory=Counter)
 
 
@@ -63,7 +61,7 @@ class Trial:
     def __init__(self, session: Session) -> None:
         self.tally = Tally(subset_catches={rule: set() for rule in (OURS, *peers.RULES)})
         self._session, self._known_issues = session, session.plan.policy.known_issues
-        self._lock = threading.Lock()  # each worker has a thread
+        self._lock = threading.Lock()  # Each worker has a thread.
         self._correct = [_target(name, declared(kernel)) for name, kernel in VARIANTS.items()]
         self._faults = {_target(name, planted(name)): name for name in FAULTS}
         self._zeros = _target("zeros", supports(unusual_calls=False)(returns_zeros))
@@ -75,7 +73,7 @@ class Trial:
         return [Check(case, target) for case in cases for target in targets]
 
     def plan_suite(self, cases: Sequence[Case], *, quick: bool) -> list[Check]:
-        """Smoke comes first, then the most unusual of the sweeps, which brings each fault's first catch closer."""
+        """Returns the checks with smoke first and then the most unusual sweeps, so that each fault is caught early."""
         problems = list(dict.fromkeys(case.problem for case in cases))
         counts = Counter(axis for problem in problems for axis in vars(problem).items())
         problems.sort(key=lambda problem: -sum(1 / counts[axis] for axis in vars(problem).items()))
@@ -93,7 +91,7 @@ class Trial:
     def _plan_decode(self, *, quick: bool) -> list[Check]:
         correct = [_target(kernel.__name__.lower(), declared(kernel())) for kernel in (Paged, Flattening)]
         faults = [target for target, name in self._faults.items() if name not in DENSE_FAULTS]
-        # Replays first, or the faults that only they show would run on all other cases.
+        # Replays come first, or the faults that only they show would run on all other cases.
         cases = sorted(
             (case for case in suite("decode") if isinstance(case.problem, PackedProblem)),
             key=lambda case: not case.problem.is_replay,
@@ -153,7 +151,7 @@ class Trial:
             return
         if result.backend == self._zeros.name:
             if result.status == "pass" and result.ratio == 0:
-                return  # the reference is all zeros
+                return  # The reference is all zeros, so zeros are right.
             compared = any(finding.kind in ("mismatch", "bias", "noise") for finding in result.findings)
             tally.zeros.update(
                 checks=1, passed=result.status == "pass", invariant_only=bool(result.findings) and not compared

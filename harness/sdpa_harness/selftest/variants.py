@@ -1,4 +1,4 @@
-"""The correct variants: the ways in which real kernels tile and round."""
+"""Defines the correct variants of the tiled kernel, which tile and round in the ways that real kernels do."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from sdpa_harness.selftest.tiled import LOG2_E, Call, Tiled
 
 
 class _NormalizesFirst(Tiled):
-    """Two passes: the weights are rounded after the division by their sum, as in unfused attention."""
+    """Rounds the weights after dividing them by their sum, in two passes, as unfused attention does."""
 
     def _online_softmax(self, call: Call, blocks: list[slice]) -> tuple[Tensor, Tensor, Tensor]:
         scores = self.scores(call, slice(None))

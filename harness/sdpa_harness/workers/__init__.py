@@ -1,1 +1,1 @@
-"""Worker processes: starting them, asking them, timing them and replacing them. Nothing here knows of attention."""
+"""Starts, asks, times and replaces worker processes. Nothing here knows of attention."""

@@ -6,7 +6,7 @@ import struct
 import time
 from collections.abc import Iterator
 
-# It holds an activity's start, its multiple of the timeout if it is a call, whether a call was made, and if it imports.
+# The fields are an activity's start, its multiple of the timeout (0 outside a call), made_a_call and is_importing.
 _STATE = struct.Struct("dddd")
 BYTES = _STATE.size
 

@@ -1,4 +1,4 @@
-"""A process that has made the slow imports and forks a worker on demand, so that replacing a dead one is quick.
+"""Makes the slow imports once and forks a worker on demand, so that replacing a dead one is quick.
 
 It never computes or opens a device, since a fork after either can hang. It lives as long as its control socket.
 """
@@ -22,7 +22,7 @@ from sdpa_harness.workers import service, spool
 from sdpa_harness.workers.clock import Clock
 
 _PARENT = os.getppid()
-_TICK = 0.1  # seconds
+_TICK = 0.1  # This is in seconds.
 _PR_SET_PDEATHSIG = 1
 _FORK_IS_UNSAFE = sys.platform == "darwin"  # Apple's frameworks, Metal among them, do not work in a mere fork.
 
@@ -48,18 +48,18 @@ def main(handler_name: str, control_fd: int, clock_fd: int, spool_fd: int) -> No
 
 
 def _next_message(control: socket.socket) -> list[int]:
-    """Its descriptors. While it waits, it keeps the worker's log from filling the disk."""
+    """Returns the next message's file descriptors. While it waits, it keeps the worker's log from filling the disk."""
     with selectors.PollSelector() as selector:  # Unlike select, it takes descriptors above 1023.
         selector.register(control, selectors.EVENT_READ)
         while not selector.select(_TICK):
-            if os.getppid() != _PARENT:  # A process that the harness's had forked may hold the socket open.
+            if os.getppid() != _PARENT:  # The harness has died, but a fork of it may hold the socket open.
                 raise ConnectionError
             spool.trim_log(sys.stderr.fileno())
     return socket.recv_fds(control, 1, 1)[1]
 
 
 def _die_with_the_server() -> None:
-    """For when the server is killed too, and cannot end its worker."""
+    """Has Linux kill this worker when the fork server dies, since a killed server cannot do that itself."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
@@ -85,7 +85,7 @@ def work(handler_name: str, fd: int, clock_fd: int, spool_fd: int) -> NoReturn:
         os.set_inheritable(fd, False)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         faulthandler.enable(sys.stderr, all_threads=False)
-        faulthandler.register(signal.SIGUSR1, sys.stderr, all_threads=False, chain=True)  # says where it hangs
+        faulthandler.register(signal.SIGUSR1, sys.stderr, all_threads=False, chain=True)  # It shows where it hangs.
         service.serve(Connection(fd), service.Channel(Clock(clock_fd), spool_fd), pkgutil.resolve_name(handler_name))
     except BaseException:
         traceback.print_exc()

@@ -1,4 +1,4 @@
-"""What a parent sends to its worker: a typed request, and the surroundings in which to answer it."""
+"""Defines what a parent sends to its worker: a typed request, and the surroundings in which to answer it."""
 
 import os
 import sys
@@ -14,7 +14,7 @@ class Request(Generic[Reply]):
 
 @dataclass(frozen=True)
 class Surroundings:
-    """What a worker takes over from the process that it works for."""
+    """The import path, working directory and environment variables that a worker takes over from its parent."""
 
     path: list[str] = field(default_factory=lambda: list(sys.path))
     folder: str = field(default_factory=os.getcwd)

@@ -15,7 +15,7 @@ Worker = TypeVar("Worker", bound=WorkerProcess)
 def spread(
     pending: Iterator[Job], workers: Sequence[Worker], work: Callable[[Worker, Job], Iterable[Answer]]
 ) -> Generator[Answer, None, None]:
-    """Each worker takes the next job when it is free. Yields their answers as they arrive."""
+    """Gives each worker the next job when it is free, and yields their answers as they arrive."""
     arrivals: queue.SimpleQueue[Answer | Exception | None] = queue.SimpleQueue()
 
     def drive(worker: Worker) -> None:

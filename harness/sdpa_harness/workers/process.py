@@ -1,4 +1,4 @@
-"""A parent's handle on a worker process: it asks, waits, and replaces the process when that dies."""
+"""Gives a parent a handle on a worker process, which sends requests, waits, and replaces the process if it dies."""
 
 import contextlib
 import os
@@ -15,16 +15,16 @@ from sdpa_harness.workers.messages import Reply, Request, Surroundings
 
 IMPORT_SECONDS = 180.0
 OWN_WORK_SECONDS = 1800.0  # This limits the work between two timed calls.
-_TICK = 0.25  # seconds between looks at the clock
+_TICK = 0.25  # The parent looks at the clock this often, in seconds.
 
 _ENVIRON = {
     # glibc would hand each freed tensor back to the system, and page faults would take much of the time.
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**28),
-    "OMP_WAIT_POLICY": "passive",  # spinning threads make small calls ten times slower on a busy machine
+    "OMP_WAIT_POLICY": "passive",  # Spinning threads make small calls ten times slower on a busy machine.
 }
 
-# Not multiprocessing's fork server: that one reruns the user's main script, and is shared with the user's own code.
+# multiprocessing's fork server will not do: it reruns the user's main script, and is shared with the user's own code.
 _BOOTSTRAP = (
     "import sys; handler, *fds = sys.argv[1:5]; sys.path[:] = sys.argv[5:]; del sys.argv[1:];"
     "from sdpa_harness.workers.fork_server import main; main(handler, *map(int, fds))"
@@ -67,7 +67,7 @@ class WorkerProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
-                start_new_session=True,  # Ctrl-C is for the harness, which then closes its workers
+                start_new_session=True,  # Ctrl-C then reaches only the harness, which closes its workers.
             )
         self._connection: Connection | None = None
         self._pid = 0
@@ -96,7 +96,7 @@ class WorkerProcess:
             return self._command()
 
     def ask(self, request: Request[Reply]) -> Reply:
-        """Raises Lost if that costs the process, and any HarnessError that the handler raised."""
+        """Returns the reply. Raises Lost if the process dies or hangs, and any HarnessError that the handler raised."""
         connection = self._connection or self._fork()
         self._log.truncate(0)
         self._spool.truncate(0)
@@ -115,11 +115,11 @@ class WorkerProcess:
             raise Lost(self._clock, exit_code=self.retire_process()) from None
         except HarnessError:
             raise
-        except BaseException:  # such as pytest's own timeout: the late reply must not answer the next request
+        except BaseException:  # After pytest's own timeout, say, a late reply must not answer the next request.
             self.retire_process()
             raise
         os.kill(self._pid, signal.SIGUSR1)
-        connection.poll(0.5)  # time to print its stack and die
+        connection.poll(0.5)  # This gives it time to print its stack and die.
         if (code := self.retire_process()) not in (-signal.SIGUSR1, -signal.SIGKILL):
             # It had died already, while a process of its own kept the connection open.
             raise Lost(self._clock, exit_code=code)
@@ -147,5 +147,5 @@ class WorkerProcess:
         return spool.log_tail(self._log.fileno())
 
     def spooled_lines(self) -> bytes:
-        """What the worker put aside while it answered the last request."""
+        """Returns the lines that the worker spooled while it answered the last request."""
         return spool.whole_lines(self._spool.fileno())

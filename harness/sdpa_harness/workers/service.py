@@ -1,4 +1,4 @@
-"""The loop inside a worker: one request in, one reply out."""
+"""Runs the loop inside a worker, which answers each request with one reply."""
 
 import contextlib
 import os
@@ -26,7 +26,7 @@ class Channel:
         self.surroundings.enter_folder()  # The last part may have left it.
 
     def put(self, line: bytes) -> None:
-        """The parent reads these lines after the reply, or after the worker's death."""
+        """Spools a line, which the parent reads after the reply or after the worker's death."""
         os.write(self._spool, line)
 
 

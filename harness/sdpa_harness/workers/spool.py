@@ -1,4 +1,4 @@
-"""Files that a worker writes and its parent reads later. They outlive a crash, and a write wakes nobody."""
+"""Manages files that a worker writes and its parent reads later. They outlive a crash, and a write wakes nobody."""
 
 import fcntl
 import os
@@ -9,7 +9,7 @@ from typing import IO
 LOG_BYTES = 2000
 _READ_BYTES = 2**16
 _MAX_LOG_BYTES = 2**22
-# The end of Python's dump after a crash, which would crowd out the frames of the code under test.
+# This matches the end of Python's dump after a crash, which would crowd out the frames of the code under test.
 _DUMP_NOISE = re.compile(
     rb'^(Extension modules: .*|  File "(.*sdpa_harness/(workers|runner|checks)/\w+\.py|<string>)", line \d+ in .*)\n?',
     re.MULTILINE,
@@ -17,8 +17,8 @@ _DUMP_NOISE = re.compile(
 
 
 def new_file() -> IO[bytes]:
-    """Written at its end, also after it was emptied. A temporary file's mode does not see to that."""
-    file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  the caller's to close
+    """Returns a temporary file with O_APPEND set, so that writes go to its end even after it is truncated."""
+    file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  The caller closes it.
     fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
     return file
 

@@ -1,4 +1,4 @@
-"""Attention that torch's compiler generates or rewrites."""
+"""Lists the backends whose attention torch's compiler generates or rewrites."""
 
 import functools
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Kernels that serving engines call on packed requests, and torch's dense kernels on gathered requests."""
+"""Lists the backends for packed requests: serving engines' kernels, and torch's dense ones on gathered requests."""
 
 import functools
 from collections.abc import Callable
@@ -20,7 +20,7 @@ class _Engine(PackedBackend):
     suites: tuple[str, ...] = ("decode",)
 
     def __init__(self, name: str, description: str, function: Callable[..., Any], replay: str = "any") -> None:
-        """A function that reads its lengths on the host can replay nothing."""
+        """`replay` is "nothing" for a function that reads its lengths on the host, which a graph cannot capture."""
         super().__init__(function, PackedSupport(replay))
         self.name, self.description, self.function_name = (
             name,

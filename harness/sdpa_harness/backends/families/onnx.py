@@ -1,4 +1,4 @@
-"""ONNX's Attention operator in torch, onnxruntime and ONNX's own reference, and SDPA exported to it."""
+"""Lists the backends for ONNX's Attention: torch, onnxruntime, ONNX's own reference, and exported SDPA."""
 
 import functools
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""torch's own kernels, reached through the public call."""
+"""Defines the backends for torch's own kernels, which are reached through the public SDPA call."""
 
 import contextlib
 import warnings
@@ -26,7 +26,7 @@ from sdpa_harness.guards.calls import Attention, is_causal_bias
 
 HAS_GQA = "enable_gqa" in str(torch.ops.aten.scaled_dot_product_attention.default._schema)
 
-_CAN_BE_ASKED = ("cpu", "cuda", "xpu")  # which kernel torch would choose
+_CAN_BE_ASKED = ("cpu", "cuda", "xpu")  # On these devices torch tells which kernel it would choose.
 
 
 class TorchBackend(SdpaBackend):
@@ -60,14 +60,14 @@ class TorchBackend(SdpaBackend):
             return refusal(self._heading, *_plainest_call(device))
 
     def _why_not_reached(self, device: torch.device) -> str | None:
-        """Other accelerators may ignore torch's switches, and run the kernel that they always do."""
+        """Returns why forcing the kernel fails, or None. Some accelerators ignore torch's switches and run another."""
         try:
             with self._forced(), declining_with_reason(self._heading), StopAtKernel():
                 F.scaled_dot_product_attention(*_plainest_call(device))
         except KernelReached as reached:
             kernel = str(reached)
             return None if kernel == self.forced_kernel else f"torch runs {kernel} in its place on {device}"
-        except Exception as error:  # each accelerator refuses in a way of its own
+        except Exception as error:  # Each accelerator raises a different type.
             return (str(error) if isinstance(error, Declined) else one_line(error)) if self._heading else None
         return f"torch runs no kernel that can be recognised on {device}"
 
@@ -104,7 +104,7 @@ class TorchBackend(SdpaBackend):
 
 
 def _needed_device(kernel: str, device: torch.device) -> str | None:
-    """What the kernel needs, where this device is certain not to have it."""
+    """Returns the device that the kernel needs if this one is certain to lack the kernel, and otherwise None."""
     if kernel == "overrideable" and device.type in ("cpu", "cuda"):
         return "XPU or another accelerator with a kernel of its own"
     if kernel == "cpu":
@@ -119,7 +119,7 @@ def _plainest_call(device: torch.device) -> tuple[torch.Tensor, torch.Tensor, to
 
 def default_kernel(case: Case, device: torch.device) -> str | None:
     problem, rows = case.problem, {}
-    for name, placement in case.call_placements().items():  # one row stands for each tensor
+    for name, placement in case.call_placements().items():  # One expanded row stands in for each tensor.
         dtype = torch_dtype(problem.mask_dtype if name == "mask" else problem.dtype)
         row = torch.empty_strided(placement.shape[-1:], (min(placement.strides[-1], 2),), dtype=dtype, device=device)
         rows[name] = row.expand(placement.shape).requires_grad_(name in problem.gradients.values())
@@ -130,14 +130,14 @@ def default_kernel(case: Case, device: torch.device) -> str | None:
 
 
 def chosen_kernel(query: torch.Tensor, *tensors: Any, **options: Any) -> str | None:
-    """The kernel that torch would choose for a call, where it can be asked."""
+    """Returns the kernel that torch would choose for a call, or None where torch cannot be asked."""
     if query.device.type not in _CAN_BE_ASKED:
         return None
     try:
         flag = SDPBackend(torch._fused_sdp_choice(query, *tensors, **options))
     except IndexError:  # A 1-D mask raises it in the test for the fused CPU kernel, which cuDNN's shares.
         return {"cpu": "cpu", "cuda": "cudnn"}.get(query.device.type)
-    except NotImplementedError:  # an XPU build from before torch 2.7
+    except NotImplementedError:  # XPU builds before torch 2.7 raise this.
         return None
     named = (each.name for each in BACKENDS if each.sdpa_flag == flag.name)
     return next((name for name in named if not _needed_device(name, query.device)), "math")

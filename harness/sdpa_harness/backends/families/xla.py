@@ -1,4 +1,4 @@
-"""JAX's attention, compiled by XLA itself or handed to cuDNN."""
+"""Lists the backends for JAX's attention, compiled by XLA itself or handed to cuDNN."""
 
 import functools
 from dataclasses import replace

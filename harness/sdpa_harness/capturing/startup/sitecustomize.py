@@ -27,7 +27,7 @@ def _start_recording() -> None:
 
 
 class _AfterTorch:
-    """Not at once, since a program may set variables that torch reads on import."""
+    """An import hook that waits for torch, since a program may first set variables that torch reads on import."""
 
     def __init__(self) -> None:
         self._finding = self._importing = False

@@ -1,4 +1,4 @@
-"""Planted faults: each is a correct kernel with one step replaced. A class's docstring says what is wrong with it."""
+"""Collects the planted faults. Each is a correct kernel with one step replaced, and its docstring says how."""
 
 import inspect
 import re

@@ -1,4 +1,4 @@
-"""Dropout that is not what it says."""
+"""Plants faults in dropout's rate, scale and randomness."""
 
 import torch
 from torch import Tensor

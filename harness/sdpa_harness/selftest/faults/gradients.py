@@ -1,4 +1,4 @@
-"""A right forward with a wrong backward."""
+"""Plants faults that leave the forward right and make the backward wrong."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Keys, heads and rows lost or mixed up, often only at some size."""
+"""Plants faults that lose or mix up keys, heads and rows, often only at some size."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Strides and offsets taken for granted."""
+"""Plants faults that take strides and offsets for granted."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from sdpa_harness.selftest.tiled import Call, Tiled
 
 
 def restrided(tensor: Tensor, strides: dict[int, int], shift: int = 0) -> Tensor:
-    """What a kernel reads with those strides. It wraps around at the buffer's end, where a real read goes on."""
+    """Returns what a kernel reads with those strides. Unlike a real read, it wraps around at the buffer's end."""
     memory = tensor.new_empty(0).set_(tensor.untyped_storage())
     address = torch.tensor(tensor.storage_offset() + shift, device=tensor.device)
     for dim, size in enumerate(tensor.shape):

@@ -1,4 +1,4 @@
-"""Masks and causality misread."""
+"""Plants faults that misread masks and causality."""
 
 import math
 

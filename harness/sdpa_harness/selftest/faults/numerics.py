@@ -1,4 +1,4 @@
-"""Scales, ranges and roundings."""
+"""Plants faults in scales, ranges and roundings."""
 
 import math
 
@@ -9,7 +9,7 @@ from sdpa_harness.selftest.tiled import Call, Tiled, tf32
 
 
 def _truncated(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Toward zero, for bf16; the other dtypes are left to round."""
+    """Rounds toward zero for bf16, and returns the tensor unchanged for other dtypes."""
     return (tensor.contiguous().view(torch.int32) & -(2**16)).view(torch.float32) if dtype == torch.bfloat16 else tensor
 
 

@@ -1,4 +1,4 @@
-"""Block tables, lengths and buffers of packed requests."""
+"""Plants faults in the block tables, lengths and buffers of packed requests."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Memory, caches and the process."""
+"""Plants faults that involve memory, caches and the process."""
 
 import os
 from typing import Any
@@ -16,7 +16,7 @@ class _Remembers(Tiled):
         self._plans: dict[object, Any] = {}
 
     def planned(self, call: Call, now: Any, *key: object) -> Any:
-        """What the first call of these shapes had."""
+        """Returns the value that the first call of these shapes gave as `now`."""
         return self._plans.setdefault((call.q.shape, call.k.shape, call.v.shape, *key), now)
 
 
