@@ -11,7 +11,7 @@ from folders import TESTS
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"program", "worker", "session"} & set(item.fixturenames):  # Each of these starts a process.
+        if {"program", "worker", "session", "sdpa_check", "launch"} & set(item.fixturenames):  # Each of these starts a process.
             item.add_marker("slow")
 
 

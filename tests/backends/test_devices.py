@@ -117,6 +117,7 @@ def test_a_device_that_narrows_float64_does_not_hold_it(monkeypatch):
     assert devices.reference_device(torch.device("cuda")).type == "cpu"
 
 
+@pytest.mark.slow
 def test_where_a_fork_is_unsafe_a_worker_is_a_new_program(monkeypatch):
     start = process._BOOTSTRAP.replace("; main(", "; sys.modules[main.__module__]._FORK_IS_UNSAFE = True; main(")
     monkeypatch.setattr(process, "_BOOTSTRAP", start)
@@ -179,6 +180,7 @@ def test_float32_is_multiplied_in_full_precision_unless_a_kernel_declares_less(d
         torch.set_float32_matmul_precision("highest")
 
 
+@pytest.mark.slow
 def test_every_product_of_xla_asks_for_full_precision():
     jax = pytest.importorskip("jax")
     from sdpa_harness.adapters import xla_attention

@@ -109,6 +109,7 @@ def table():
     return "".join(f"| {' | '.join(line)} |\n" for line in lines) + "\n"
 
 
+@pytest.mark.slow
 def test_the_table_in_the_docs_is_true():
     for name, _ in COLUMNS.values():
         if reason := backend(name).why_unavailable(torch.device("cpu")):

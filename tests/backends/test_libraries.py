@@ -42,6 +42,7 @@ def needs(name):
         ("inductor-fused", {"scale": 0.5}),
     ],
 )
+@pytest.mark.slow
 def test_a_library_passes(backend, axes):
     needs(backend)
     result = check_here(backend, **axes)
@@ -55,6 +56,7 @@ def test_a_backend_without_a_feature_declines(backend):
     assert check_here(backend, softcap=2).reason == "has no softcap"
 
 
+@pytest.mark.slow
 def test_a_call_that_dynamo_leaves_uncompiled_is_an_error():
     needs("compiled")
     with torch.compiler.set_stance("force_eager"):
@@ -73,6 +75,7 @@ def test_they_run_only_when_they_or_their_suite_are_named():
     assert all(Case.from_id(case.id) == case for name in ("onnx", "compiled") for case in suite(name))
 
 
+@pytest.mark.slow
 def test_an_inverted_bool_mask_is_caught_and_named(monkeypatch):
     needs("onnx-torch")
     import torch.onnx.ops
@@ -101,6 +104,7 @@ def test_the_references_gradients_pass_through_the_softcap():
         ({"mask": "padding", "mask_type": "additive"}, "__cudnn$fmhaScaleBiasSoftmax"),
     ],
 )
+@pytest.mark.slow
 def test_xla_lowers_to_cudnns_custom_call(monkeypatch, axes, call):
     jax = pytest.importorskip("jax")
     from sdpa_harness.adapters import xla_attention
@@ -125,6 +129,7 @@ def test_on_a_gpu(backend):
     assert result.status == "pass"
 
 
+@pytest.mark.slow
 def test_a_librarys_failure_shrinks_to_a_script_that_needs_only_that_library(tmp_path):
     needs("onnx-reference")
     case = Case.of(softcap=2, past=5, scores="raw", merged_heads=True, mask="holes")

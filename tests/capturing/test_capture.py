@@ -65,6 +65,7 @@ ODD = [
 ]
 
 
+@pytest.mark.slow
 def test_a_replay_has_the_shapes_strides_offsets_sharing_and_mask_of_the_call(path):
     plain = (case for case in suite("smoke") if case.problem.invalid == "none" and case.problem.mask_shape != "k")
     for case in [*ODD, *(case for case in plain if case.problem.rank < 5 and case.problem.mask_type != "causal_bias")]:

@@ -54,6 +54,7 @@ def test_pr_gives_each_fused_kernel_all_pairs_and_few_misaligned_cases(kernel):
     assert 4 <= sum(case.is_misaligned for case in taken) <= 12
 
 
+@pytest.mark.slow
 def test_nightly_gives_each_kernel_all_triples_and_all_pairs_with_misaligned_layouts():
     rows = {case: row_of(case) for case in suite("nightly")}
     for kernel in AIMS:

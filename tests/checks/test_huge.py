@@ -17,6 +17,7 @@ SMALL = {"huge": True, "dtype": "bf16", "batch": 5, "heads": 6, "kv_heads": 3, "
 @pytest.mark.parametrize(
     "axes", [{"causal": True}, {"mask": "holes", "mask_type": "additive"}, {"mask": "padding", "mask_shape": "b11k"}]
 )
+@pytest.mark.slow
 def test_correct_kernels_pass(variant, axes):
     result = check_here(VARIANTS[variant].__call__, **SMALL, **axes, v_layout="bshd", grads="qkv")
     assert result.status == "pass", result.findings

@@ -15,6 +15,8 @@ from sdpa_harness.results.policy import Policy
 from sdpa_harness.results.records import Finding
 from sdpa_harness.selftest.faults import FAULTS
 
+pytestmark = pytest.mark.slow
+
 MODERNBERT = {"model": "modernbert", "q_len": 150, "heads": 2, "mask": "padding"}
 UNET = {"model": "unet", "q_len": 16, "kv_len": 9, "heads": 2, "mask": "padding"}
 FAULTY = [

@@ -80,7 +80,7 @@ def test_a_script_draws_values_of_the_cases_size(kind):
     case = Case.of(values=kind, q_len=100, head_dim=64)
     names = run(input_lines(case, Source(0), "fp32"))
     for name, ours in values(case.problem).items():
-        assert names[name].abs().mean() == pytest.approx(ours.abs().mean(), rel=0.1)
+        assert float(names[name].abs().mean()) == pytest.approx(float(ours.abs().mean()), rel=0.1)
 
 
 def spoils(damage):

@@ -209,6 +209,7 @@ def test_unforced_guards_leave_a_cpu_call_alone():
     assert (MEANT_FOR["expand-mask"](on_npu), MEANT_FOR["expand-mask"](X)) == (True, False)
 
 
+@pytest.mark.slow
 def test_guards_import_nothing_but_torch():
     code = (
         "import sys, torch; before = set(sys.modules); import sdpa_harness.guards;"

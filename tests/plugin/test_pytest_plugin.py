@@ -114,6 +114,7 @@ def test_an_unrelated_run_imports_nothing_heavy(run_pytest):
     assert "1 passed" in run_pytest(source).stdout
 
 
+@pytest.mark.slow
 def test_assert_conforms_takes_closures_and_guards():
     factor = 2
 

@@ -12,6 +12,8 @@ import yaml
 
 from folders import ROOT
 
+pytestmark = pytest.mark.slow
+
 WORKFLOWS = {path.stem: yaml.safe_load(path.read_text()) for path in (ROOT / ".github/workflows").glob("*.yml")}
 CHOOSE, VERIFY = "Choose the newest wheels", "Verify that this leg is what its name says"
 SCRIPTS = {

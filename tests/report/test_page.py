@@ -9,6 +9,8 @@ from sdpa_harness.report.summary import Review
 from sdpa_harness.results.policy import Policy
 from sdpa_harness.results.records import Finding
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = "</script><img src=x onerror=\"document.title='owned'\"><!--"
 
 

@@ -3,6 +3,8 @@ import io
 import re
 from xml.etree import ElementTree
 
+import pytest
+
 from builders import check_here, make_result, make_run
 from sample_kernels import correct
 from sdpa_cases import grid
@@ -68,6 +70,7 @@ def test_no_users_text_is_live_in_markdown():
     assert not [line for line in live if re.search("@me|<b>|http|# title", line)]
 
 
+@pytest.mark.slow
 def test_markdown_fits_a_comment_however_much_failed():
     def failure(number):
         result = make_result("error", backend=f"kernel{number}", rerun=f"command{number}")

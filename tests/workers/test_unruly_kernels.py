@@ -112,6 +112,7 @@ def test_a_worker_dies_with_its_parents_even_if_both_are_killed(cli, tmp_path):
     wait_until(lambda: not is_alive(pid))
 
 
+@pytest.mark.slow
 def test_the_dropout_test_leaves_the_heap_whole():
     case = Case.from_id("fp32-b1-h2-lq1024-lk9-d8-dv16-dropout:0.25")
     with closing(Worker("cpu", threads=2, timeout=60)) as patient:

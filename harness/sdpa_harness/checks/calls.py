@@ -68,7 +68,7 @@ def as_kernel(answer: Answer, setup: Setup) -> Iterator[None]:
 
 @contextlib.contextmanager
 def ignoring_exceptions(device: torch.device) -> Iterator[None]:
-    """For a call on which a kernel may raise. What would spoil later calls is never ignored."""
+    """Lets a kernel raise. What would spoil later calls is never ignored."""
     try:
         yield
     except KernelRaised as raised:
@@ -103,13 +103,13 @@ class Caller:
     def __init__(self, setup: Setup) -> None:
         case, device = setup.case, setup.device
         self.problem, self._placements = case.problem, case.placements()
-        self.originals = {} if case.problem.huge else _originals(case, device)  # which no kernel ever gets
+        self.originals = {} if case.problem.huge else _originals(case, device)  # No kernel ever gets these.
         copies = {name: buffer.clone() for name, buffer in self.originals.items()}
         self.inputs = inputs_in(copies, case.problem, self._placements) if copies else case.inputs(device)
         self._setup, self.conventions = setup, setup.conventions(self.problem)
         self._forward_inputs = replace(self.inputs, grad_out=None)
-        self._tensor_device = self.inputs.q.device  # with its index
-        self._kernel: str | None = None  # that the last call reached
+        self._tensor_device = self.inputs.q.device  # This one has an index.
+        self._kernel: str | None = None  # The last call reached this kernel.
 
     def answer(
         self, into: Answer | None = None, *, backward: bool = True, reseed: bool = True, interleave: bool = False
@@ -126,7 +126,7 @@ class Caller:
         return answer
 
     def well_formed(self, answer: Answer) -> tuple[dict[str, Tensor], list[Finding]]:
-        """The outputs that can be judged, at rank 4, and what is wrong with the others."""
+        """Returns the outputs that can be judged, at rank 4, and what is wrong with the others."""
         forms, outputs, findings = _forms(self.problem), {}, []  # a replay changes the problem with each step
         for name, found in answer.outputs.items():
             form = forms[name]
@@ -147,7 +147,7 @@ class Caller:
         self.inputs.buffers[name].copy_(self.originals[name])
 
     def _outputs(self, *, backward: bool, reseed: bool = True, watched: bool = True) -> dict[str, Tensor]:
-        """For a call that the backend has taken once. A backward comes after another forward this time."""
+        """Repeats a call that the backend has taken. This time, another forward comes before the backward."""
         interleave = backward and not self.problem.huge
         answer = Answer(watched=watched, kernel=None if watched else self._kernel)
         self.answer(answer, backward=backward, reseed=reseed, interleave=interleave)

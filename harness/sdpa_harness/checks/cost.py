@@ -50,7 +50,7 @@ def of_guard(setup: Setup) -> Cost | None:
 
 
 def _measured(backend: SdpaBackend, guard: Guard, problem: Problem, call: Call, setup: Setup) -> list[Cost]:
-    """Of the forward, and the backward if the call has one. Empty if either form is declined."""
+    """Times the forward, and the backward if there is one. Returns nothing if either form is declined."""
     learned = [call.tensors[name] for name in call.learned]
 
     def run(attention: Attention) -> float:

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from sdpa_harness.oracle.expected import Expected
 
-_RMS_OF_A_ROUNDING = 0.42  # as a share of the largest error, which is what the noise counts
-_SIGMAS = 6
-_NOISE_FLOOR = 1.5 * _RMS_OF_A_ROUNDING  # half again that of a kernel that makes every rounding in the budget
-_BIAS_OF_EXP = 1 / 4  # in units of roundoff: fast approximations of exp err to one side
+_RMS_OF_A_ROUNDING = 0.42  # This is a share of the largest error, which is what the noise counts.
+_SIGMAS = 6  # Chance alone then fails about one comparison in a billion.
+_NOISE_FLOOR = 1.5 * _RMS_OF_A_ROUNDING  # It is half again the rms of a kernel that makes every rounding in the budget.
+_BIAS_OF_EXP = 1 / 4  # Fast approximations of exp err to one side, by up to this share of the unit roundoff.
 
 
 class Aggregates:
@@ -37,7 +37,7 @@ class Aggregates:
         self._bias_limit = float(allowed + chance) + abs(ideal) + _BIAS_OF_EXP * unit * self._energy
 
     def bias(self, error: Tensor) -> tuple[float, float]:
-        """The figure, and the relative amount by which the tensor is too large."""
+        """Returns the bias over its limit, and the relative amount by which the tensor is too large."""
         regression = self._regression(error)
         return (abs(regression) / self._bias_limit, regression / self._energy) if self._energy else (0.0, 0.0)
 
@@ -46,7 +46,7 @@ class Aggregates:
         return norm / math.sqrt(max(1, self._count)) / self._noise_limit
 
     def limits(self) -> tuple[float, float]:
-        """Of the relative bias and of the rms error."""
+        """Returns the limits of the relative bias and of the rms error."""
         return self._bias_limit / self._energy if self._energy else math.inf, self._noise_limit * float(
             self._scale.max()
         )
@@ -55,10 +55,10 @@ class Aggregates:
         return float(self._only_judged(self._weights * error).sum())
 
     def _only_judged(self, tensor: Tensor) -> Tensor:
-        """Changes the tensor itself."""
+        """Zeroes the elements that are not judged, in place."""
         return tensor if self._unjudged is None else tensor.masked_fill_(self._unjudged, 0)
 
 
 def plain_limits(expected: Expected, dtype: torch.dtype, unit: float) -> tuple[float, float]:
-    """For a script, which has no budget to weigh the elements by."""
+    """Returns the limits of bias and rms for a script, which has no budget to weigh the elements by."""
     return Aggregates(expected, expected.value.to(dtype).double(), unit, weighted=False).limits()

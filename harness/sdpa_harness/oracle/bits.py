@@ -1,4 +1,4 @@
-"""Tensors that are equal bit for bit. Most checks of a problem give outputs that an earlier one gave."""
+"""Compares tensors bit for bit, and remembers verdicts, since most checks of a problem repeat an earlier output."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
@@ -10,18 +10,18 @@ from torch import Tensor
 Found = TypeVar("Found")
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_REMEMBERED = 6  # answers to one question: about one for each kernel, and for each guard that changes roundings
+_REMEMBERED = 6  # One question gets about one answer for each kernel, and for each guard that changes roundings.
 
 
 def _content(tensor: Tensor) -> object:
     """Bytes compare ten times as fast as `torch.equal`, and cost a device one synchronization."""
     if type(tensor) is not Tensor or tensor.is_neg():
-        return object()  # its memory need not hold its values, so it equals nothing
+        return object()  # Its memory need not hold its values, so it equals nothing.
     return tensor.contiguous().view(_INTEGERS[tensor.element_size()]).numpy(force=True).tobytes()
 
 
 def differs(one: Tensor, other: Tensor) -> Tensor:
-    """Elementwise, with NaN equal to NaN."""
+    """Compares element by element, with NaN equal to NaN."""
     return (one != other) & ((one == one) | (other == other))
 
 
@@ -30,7 +30,7 @@ def same(one: Tensor, other: Tensor) -> bool:
 
 
 class Memo:
-    """What has been found of tensors with these very bits."""
+    """Remembers the answers to questions about tensors, by their exact bits."""
 
     def __init__(self) -> None:
         self._answers: dict[Hashable, deque[tuple[list[object], Any]]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))

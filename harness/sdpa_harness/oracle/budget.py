@@ -14,17 +14,19 @@ from sdpa_harness.oracle.precision import Precision
 from sdpa_harness.oracle.reference import Interpretation, Operands
 from sdpa_harness.oracle.rounding import RowErrors
 
-KEYS_PER_ROUNDING = 512  # a kernel may keep dQ in the inputs' dtype between blocks of this many keys,
-ROWS_PER_ROUNDING = 32  # and dK and dV between blocks of this many rows
+# A kernel may keep dQ in the inputs' dtype between blocks of keys, and dK and dV between blocks of rows. These are the
+# block sizes of torch's fused CPU kernel, which does.
+KEYS_PER_ROUNDING = 512
+ROWS_PER_ROUNDING = 32
 
 
 @dataclass(frozen=True, eq=False)
 class Expectation:
-    tensors: dict[str, Expected]  # the outputs, then `weights_sum` and `dv_sum` for the identities
+    tensors: dict[str, Expected]  # It holds the outputs, and `weights_sum` and `dv_sum` for the identities.
     has_padding_rows: bool
-    ordinary_rows: Tensor  # those that see a key and are no padding
-    top_keys: Tensor  # the key with each row's largest weight
-    memo: Memo = field(default_factory=Memo)  # what else has been found of the outputs
+    ordinary_rows: Tensor  # These rows see a key, and are no padding.
+    top_keys: Tensor  # Each row gives its largest weight to this key.
+    memo: Memo = field(default_factory=Memo)  # It remembers what the invariants found of given outputs.
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,10 @@ class _Sum:
     """A gradient as a sum of terms, and what goes wrong in it. Parts of one sum add field by field."""
 
     value: Tensor
-    squares: Tensor  # of the terms
-    variance: Tensor  # of the terms' independent errors
-    shared: Tensor  # their sum if they all err in one direction
-    shift: Tensor  # the same for the error that comes from delta
+    squares: Tensor  # The sum of the squared terms.
+    variance: Tensor  # The variance of the terms' errors, if they are independent.
+    shared: Tensor  # The sum of those errors, if they all have one direction.
+    shift: Tensor  # The same sum for the error that comes from delta.
     slack: Tensor
 
     def __add__(self, other: "_Sum") -> "_Sum":
@@ -117,7 +119,7 @@ def _out(errors: RowErrors) -> Expected:
     rows, unit = errors.rows, errors.rows.precision.unit
     variance, slack = errors.out()
     change_with_scale = (rows.kept_p * rows.centered_logits) @ rows.operands.v
-    equal_weights = rows.padding | rows.empty  # they all round the same way
+    equal_weights = rows.padding | rows.empty  # Equal weights all round the same way.
     allowed_bias = unit * (change_with_scale.abs() + rows.out.abs() * equal_weights)
     return Expected(rows.out, variance.sqrt(), slack + errors.unjudged_out, allowed_bias)
 
@@ -132,7 +134,7 @@ def _weights_sum(errors: RowErrors) -> Expected:
 def _product(
     left: Tensor, right: Tensor, right_squares: Tensor, *, variance: Tensor, shared: Tensor, slack: Tensor
 ) -> _Sum:
-    """`left @ right`, given the errors of `left`."""
+    """Returns `left @ right` with its errors, given those of `left`."""
     value = left @ right
     squares = left.square() @ right_squares
     return _Sum(value, squares, variance @ right_squares, shared @ right, torch.zeros_like(value), slack @ right.abs())
@@ -184,7 +186,7 @@ def _dk(errors: RowErrors, summation: float) -> _Sum:
 
 
 def _dv(errors: RowErrors, summation: float) -> tuple[_Sum, _Sum]:
-    """dV, and its sum over the keys."""
+    """Returns dV, and its sum over the keys."""
     rows, precision = errors.rows, errors.rows.precision
     noise = rows.dropped(errors.rebuilt_weight)
     slack = errors.lost_weight + summation * rows.kept_p
@@ -205,7 +207,7 @@ def _dv(errors: RowErrors, summation: float) -> tuple[_Sum, _Sum]:
 
 
 def _dmask(errors: RowErrors) -> _Sum:
-    """dS, summed over the dims along which the mask is broadcast."""
+    """The mask's gradient is dS, summed over the dims along which the mask is broadcast."""
     rows, problem = errors.rows, errors.rows.operands.problem
     shape = problem.shape("mask")
     terms = problem.batch * problem.heads * problem.q_len * problem.kv_len // torch.Size(shape).numel()

@@ -1,3 +1,5 @@
+"""The points on which attention libraries differ, and by which each is judged."""
+
 from dataclasses import dataclass
 
 from sdpa_cases.errors import require_choice
@@ -6,12 +8,12 @@ from sdpa_harness.oracle.precision import FORMATS
 
 @dataclass(frozen=True)
 class Conventions:
-    """The points on which attention libraries differ. The defaults are torch's."""
+    """The defaults are torch's."""
 
     causal: str = "top_left"
     empty_rows: str = "zeros"
-    precision: str | None = None  # the format in which it multiplies, if that is not the inputs' dtype
-    unfused: bool = False  # it may keep scores in the inputs' dtype, as ONNX allows
+    precision: str | None = None  # The kernel multiplies in this format, if that is not the inputs' dtype.
+    unfused: bool = False  # The kernel may keep scores in the inputs' dtype, as ONNX allows.
 
     def __post_init__(self) -> None:
         require_choice("causal alignment", self.causal, ("top_left", "bottom_right"))
@@ -20,5 +22,5 @@ class Conventions:
             require_choice("precision", self.precision, FORMATS)
 
     def departures(self) -> str:
-        """Where these differ from torch's, for reports."""
+        """Says where these differ from torch's, for reports."""
         return ", ".join(f"{name}={value}" for name, value in vars(self).items() if value != getattr(Conventions, name))

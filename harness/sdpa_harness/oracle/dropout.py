@@ -13,14 +13,14 @@ from sdpa_harness.oracle.reference import Interpretation, Operands
 from sdpa_harness.oracle.subject import Subject
 from sdpa_harness.results.records import Finding
 
-_SURPRISE = 35  # a fair coin fails one test with a chance of about exp(-35); there is a test for each offset
-_THRESHOLD_STEP = 2.0**-8  # flash attention compares 8 random bits with the rate
+_SURPRISE = 35  # A fair generator fails one test with a chance of about exp(-35). Each offset has a test.
+_THRESHOLD_STEP = 2.0**-8  # Flash attention compares 8 random bits with the rate.
 
 
 @dataclass(frozen=True)
 class Dropout:
-    oracle: Oracle  # for the weights that were kept
-    weights: int  # that could have been dropped
+    oracle: Oracle  # It judges by the weights that were kept.
+    weights: int  # This many could have been dropped.
     findings: list[Finding]
 
 
@@ -46,7 +46,7 @@ def _tested(subject: Subject, weights: Tensor, device: torch.device) -> Dropout:
 
 
 def _recover_weights(subject: Subject) -> Tensor:
-    """With Q = 0, since a weight that underflows would read as dropped."""
+    """Sets Q to 0, since a weight that underflows would read as dropped."""
     keys, width = subject.problem.kv_len, subject.problem.v_dim
     parts = []
     with subject.changing("qv") as (q, v):

@@ -1,18 +1,22 @@
+"""The right value of a tensor, with the error that a correct kernel may have in each element."""
+
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cached_property
 
 from torch import Tensor
 
-MARGIN = 4  # times the noise. One rounding counts as its largest error, which is 2.4 times its rms
+# The budget is this many times the noise. A rounding counts as its largest error, which is 2.4 times its rms, so that
+# is over nine standard deviations: a correct kernel stays within it on billions of elements.
+MARGIN = 4
 
 
 @dataclass(frozen=True)
 class Expected:
     value: Tensor
-    noise: Tensor
-    slack: Tensor  # infinite where anything goes
-    allowed_bias: Tensor  # how far all elements together may err toward or away from zero, beyond the slack
+    noise: Tensor  # Independent errors, which add in squares.
+    slack: Tensor  # Errors that add up. It is infinite where any answer is right.
+    allowed_bias: Tensor  # All elements together may err this far toward or away from zero, beyond the slack.
 
     @cached_property
     def budget(self) -> Tensor:

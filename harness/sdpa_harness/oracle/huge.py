@@ -27,7 +27,7 @@ _INDEX_EDGES = (2**31, 2**32)
 
 
 def samples(case: Case) -> tuple[list[tuple[int, int]], list[int]]:
-    """Pairs of batch item and KV head, and rows: the ends, and either side of where a grid or an index overflows."""
+    """Chooses (item, KV head) pairs and rows: the ends, and either side of where a grid or an index overflows."""
     problem = case.problem
     batch, heads, rows, _ = problem.score_shape
     spread = [np.linspace(0, size - 1, _SPREAD).astype(int).tolist() for size in (batch, heads, rows)]
@@ -44,7 +44,7 @@ def samples(case: Case) -> tuple[list[tuple[int, int]], list[int]]:
 
 
 class Examiner:
-    """Uses up the subject: it leaves grad_out and V overwritten, since copies would not fit."""
+    """Judges a huge call. It leaves grad_out and V overwritten, since copies would not fit."""
 
     def __init__(self, case: Case, subject: Subject, device: torch.device) -> None:
         self._subject, self._problem, self._device = subject, case.problem, device
@@ -94,7 +94,7 @@ class Examiner:
         return list(findings.values())
 
     def _oracle(self, item: int, kv_head: int) -> Oracle:
-        """For the sampled rows of one group of heads, against all of its keys."""
+        """Makes an oracle for the sampled rows of one group of heads, against all of its keys."""
         problem, rows, keys = self._problem, np.array(self._rows), np.arange(self._problem.kv_len)
         by_query = np.ix_(np.array([item]), np.arange(self._group) + kv_head * self._group, rows)
         by_key = np.ix_(np.array([item]), np.array([kv_head]), keys)
@@ -161,7 +161,7 @@ def _from_corner(index: tuple[int, ...], piece: tuple[slice, ...]) -> tuple[int,
 
 
 def _moved(finding: Finding, index: tuple[int, ...]) -> Finding:
-    """With its index in the whole tensor, in place of that in the part that was judged."""
+    """Gives the finding its index in the whole tensor, in place of that in the part that was judged."""
     message = finding.message.replace(str(list(finding.index or ())), str(list(index)), 1)
     return msgspec.structs.replace(
         finding, index=index, shape=None, where=[], message=message.replace("elements are", "judged here are")

@@ -21,7 +21,7 @@ from sdpa_harness.results.records import Finding
 _JUNK_KEY_FACTOR = -16
 _JUNK_VALUE = {torch.float16: 2.0**14}
 _JUNK_VALUE_OTHERWISE = 2.0**40
-_JUNK_TIMES_FLUSH = 1e-20  # a fast exp may give the smallest normal number instead of 0
+_JUNK_TIMES_FLUSH = 1e-20  # A fast exp may give the smallest normal number instead of 0.
 
 
 def hidden_keys_change_nothing(subject: Subject, operands: Operands, expectation: Expectation) -> Finding | None:
@@ -44,7 +44,7 @@ def hidden_keys_change_nothing(subject: Subject, operands: Operands, expectation
     junk, expected = found
     with subject.changing("kv") as (k, v):
         in_k, in_v = (junk[tuple(map(slice, each.shape[:3]))].to(each.device) for each in (k, v))
-        if subject.conventions.precision:  # it may scale a whole tensor by its largest element
+        if subject.conventions.precision:  # The kernel may scale a whole tensor by its largest element.
             k.mul_(torch.where(in_k, -1, 1))
             v.mul_(torch.where(in_v, -1, 1))
         else:
@@ -55,11 +55,11 @@ def hidden_keys_change_nothing(subject: Subject, operands: Operands, expectation
     return finding and renamed(finding, "hidden_keys", "with other values in hidden keys")
 
 
-@functools.lru_cache(maxsize=2)  # the checks of one problem follow each other
+@functools.lru_cache(maxsize=2)  # The checks of one problem follow each other.
 def _hidden_from_the_middle_row(
     operands: Operands, expectation: Expectation, conventions: Conventions, shared: tuple[int, ...]
 ) -> tuple[Tensor, Expected] | None:
-    """Those keys, and what is expected of the rows that see none. Along `shared` dims, one element is many keys."""
+    """Returns those keys, and what the rows that see none must give. Along `shared` dims, keys share memory."""
     middle = (operands.problem.q_len - 1) // 2
     junk = operands.hidden(slice(middle, middle + 1), conventions).all(2).mT
     for dim in shared:
@@ -77,7 +77,7 @@ def nan_reaches_the_output(subject: Subject, expectation: Expectation) -> Findin
     """Put one NaN in the last row's query, and then in its heaviest key or value, which take turns by problem."""
     problem = subject.problem
     if subject.conventions.precision or problem.dropout or not (last := _last_ordinary_row(expectation)):
-        return None  # an integer format has no NaN, and dropout may drop it
+        return None  # An integer format has no NaN, and dropout may drop it.
     item, head, row, top_key = last
     index = (item, head, row, 0)
     key = (item, head // (problem.heads // problem.kv_heads), top_key, 0)
@@ -96,7 +96,7 @@ def nan_reaches_the_output(subject: Subject, expectation: Expectation) -> Findin
 
 @functools.lru_cache(maxsize=2)
 def _last_ordinary_row(expectation: Expectation) -> tuple[int, ...]:
-    """Its item, head and row, and its heaviest key. Empty if there is none."""
+    """Returns its item, head, row and heaviest key, or nothing if there is no such row."""
     if not (rows := expectation.ordinary_rows.nonzero()[-1:, :3].tolist()):
         return ()
     return (*rows[0], int(expectation.top_keys[tuple(rows[0])]))
@@ -123,6 +123,6 @@ def dv_sums_to_grad_out(outputs: Mapping[str, Tensor], expectation: Expectation)
 def _wrong_sum(dv: Tensor, expected: Expected) -> Finding | None:
     total = dv.to(expected.value.device).sum(-2, keepdim=True, dtype=torch.float64)
     if not total.isfinite().all():
-        return None  # overflow, which the comparison of dV has judged
+        return None  # This is an overflow, which the comparison of dV has judged.
     finding = compare("dv", total, expected).finding
     return finding and renamed(finding, "dv_sum", "summed over the keys, which gives the sum of grad_out")

@@ -25,13 +25,13 @@ from sdpa_harness.results.records import Finding
 @dataclass(frozen=True)
 class Verdict:
     findings: list[Finding]
-    ratio: float  # the largest error over budget
-    expectation: Expectation  # under the interpretation that fits best
-    padding_rows: str | None  # what the kernel gave for them, if there are any
+    ratio: float  # This is the largest error over budget.
+    expectation: Expectation  # It is that of the interpretation that fits best.
+    padding_rows: str | None  # The kernel gave this for the padding rows, if there are any.
 
 
 def _agree_to_rounding(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """Within 64 roundings of the largest element, which is about what the float64 budget of a short row allows."""
+    """Allows 64 roundings of the largest element, which is about the float64 budget of a short row."""
     return bool((one - other).abs().max() <= 64 * FORMATS["fp64"].unit * other.abs().max())
 
 

@@ -9,21 +9,21 @@ if TYPE_CHECKING:
 
 Count = TypeVar("Count", float, "Tensor")
 
-FLUSH = 2.0**-126  # an accumulator may flush anything smaller to zero
+FLUSH = 2.0**-126  # An accumulator may flush anything smaller to zero.
 
 
 @dataclass(frozen=True)
 class Format:
-    unit: float  # relative error of one rounding
-    underflow: float  # absolute error of a rounding near zero
+    unit: float  # This is the relative error of one rounding.
+    underflow: float  # This is the absolute error of a rounding near zero.
     largest: float
-    floor: float = 0.0  # absolute error as a share of a tensor's largest element, in formats that are scaled to it
+    floor: float = 0.0  # A format that is scaled to a tensor's largest element resolves only this share of it.
 
 
 FORMATS = {
-    "fp64": Format(2.0**-52, FLUSH, math.inf),  # twice its unit roundoff, since the reference rounds as much
-    "fp32": Format(2.0**-21, FLUSH, math.inf),  # GPUs build a float32 product from three TF32 ones
-    "tf32": Format(2.0**-10, FLUSH, math.inf),  # tensor cores truncate to it
+    "fp64": Format(2.0**-52, FLUSH, math.inf),  # The unit is doubled, since the reference rounds as much.
+    "fp32": Format(2.0**-21, FLUSH, math.inf),  # GPUs build a float32 product from three TF32 ones.
+    "tf32": Format(2.0**-10, FLUSH, math.inf),  # Tensor cores truncate to it, which doubles the unit.
     "fp16": Format(2.0**-11, 2.0**-25, 65504),
     "bf16": Format(2.0**-8, FLUSH, math.inf),
     "fp8": Format(2.0**-4, 2.0**-10, 448, floor=2.0**-10 / 448),
@@ -34,9 +34,9 @@ FORMATS = {
 
 @dataclass(frozen=True)
 class Precision:
-    unit: float  # of what is rounded for a matrix product, and of the results
-    operand: float  # of the inputs themselves; 0 where a product takes them as they are
-    accumulator: float  # of sums and of the softmax
+    unit: float  # The unit roundoff of the results, and of what is rounded for a matrix product.
+    operand: float  # The unit roundoff of the inputs. It is 0 where a product takes them as they are.
+    accumulator: float  # The unit roundoff of sums and of the softmax.
     underflow: float
     floor: float
 
@@ -56,8 +56,10 @@ class Precision:
 
     def sum_error(self, terms: Count) -> Count:
         """Error of a long sum, relative to the sum of its terms' magnitudes. Equal terms can reach it."""
+        # An addition errs by a unit of the running sum, which averages half the total. The 8 covers exp and division.
         return (8 + terms / 2) * self.accumulator
 
     def dot_error(self, terms: int) -> float:
         """Noise of a short dot product, relative to the sum of its terms' magnitudes."""
+        # Each product is rounded once, and the errors of the additions are independent, so they grow as a root.
         return (1 + math.sqrt(terms) / 2) * self.accumulator

@@ -69,7 +69,7 @@ class Operands:
 
     @cached_property
     def key_copies(self) -> Tensor:
-        """How many keys equal each key."""
+        """Counts how many keys equal each key."""
         k = self.k
         signature = (k * torch.arange(2, k.shape[-1] + 2, device=k.device, dtype=k.dtype).log()).sum(-1)
         ordered = signature.sort().values
@@ -136,11 +136,11 @@ class Rows:
         return self.padding & (self.interpretation.padding_rows != "softmax")
 
     def dropped(self, by_score: Tensor) -> Tensor:
-        """With dropout applied."""
+        """Applies dropout."""
         return by_score if self._keep is None else by_score * self._keep
 
     def uncapping(self, by_score: Tensor) -> Tensor:
-        """A gradient carried back through the softcap."""
+        """Carries a gradient back through the softcap."""
         cap = self.operands.problem.softcap
         return by_score * (1 - (self.logits / cap).square()) if cap else by_score
 

@@ -12,8 +12,13 @@ from torch import Tensor
 from sdpa_harness.oracle.precision import FLUSH
 from sdpa_harness.oracle.reference import Rows
 
-REACH = 3  # how many times its noise a score may move, where the softmax is not linear
-LOST_LSE = 1.0  # with a log-sum-exp this uncertain, a correct backward can return anything
+# Where the softmax is not linear, a score may move by this many times its noise: over seven standard deviations.
+REACH = 3
+# With this much noise in its log-sum-exp, a row's rebuilt weights are off by a factor of e, so any gradient is right.
+LOST_LSE = 1.0
+# A rebuilt weight is not normalized, so it can exceed 1. Its logarithm reaches this only in rows that are far past
+# LOST_LSE. The ceiling keeps exp() finite there, since infinity times 0 would turn a whole head's budget into NaN.
+MAX_LOG_WEIGHT = 20
 
 
 class RowErrors:
@@ -24,19 +29,19 @@ class RowErrors:
         scale = abs(rows.operands.scale)
         self.q_squares = self._squares(rows.q, rows.operands.q, prescale=scale)
         self.k_squares = self._squares(rows.operands.k, rows.operands.k, prescale=scale)
-        if sizes := rows.operands.rotated_sizes:  # each element has been rounded three times already
+        if sizes := rows.operands.rotated_sizes:  # Each element has been rounded three times already.
             self.q_squares = 2 * self.q_squares + sizes["q"][..., rows.rows, :].square()
             self.k_squares = 2 * self.k_squares + sizes["k"].square()
         self.v_squares = self._squares(rows.operands.v, rows.operands.v)
 
     def _squares(self, part: Tensor, whole: Tensor, prescale: float = 0.0) -> Tensor:
-        """Squares of an operand, raised so that `unit` times their root also covers its absolute errors."""
+        """Returns an operand's squares, enlarged so that `unit` times their root covers its underflow too."""
         precision = self._precision
         underflow = precision.underflow / min(prescale, 1) if prescale else 0.0
         if precision.operand:
             underflow = max(underflow, precision.underflow)
         floor = precision.floor * whole.abs().max() if precision.floor else 0.0
-        return part.square() + (min(underflow, 1e30) + floor) ** 2 / precision.unit**2
+        return part.square() + (min(underflow, 1e30) + floor) ** 2 / precision.unit**2  # The cap keeps it finite.
 
     @cached_property
     def logit(self) -> Tensor:
@@ -49,21 +54,22 @@ class RowErrors:
         operands = operands.maximum(coherent * (uniform_q | uniform_k.mT))
         dot = precision.dot_error(self._problem.head_dim) * (rows.q.abs() @ self._operands.k.abs().mT)
         noise = abs(self._operands.scale) * (operands + dot)
-        if cap := self._problem.softcap:
+        if cap := self._problem.softcap:  # The capped score is rounded, and tanh errs by two units of the accumulator.
             noise = noise.hypot(precision.unit * rows.logits) + 2 * precision.accumulator * cap
-        # It scales both Q and K, by a rounded root, and rounds the product.
+        # An unfused kernel scales both Q and K, by a rounded root, and rounds the product.
         return noise.hypot(2 * precision.unit * rows.uncapped) if rows.interpretation.conventions.unfused else noise
 
     @cached_property
     def score(self) -> Tensor:
         """Noise of a score, which is the relative noise of its weight."""
         rows, precision = self.rows, self._precision
+        # The accumulator rounds a score twice: when the mask is added, and when the row's maximum is taken off.
         noise = self.logit + 2 * precision.accumulator * rows.scores.abs()
         if (
             rows.interpretation.conventions.unfused
-        ):  # the masked score, its distance from the largest, and its exponential
+        ):  # It rounds the masked score, its distance from the top, and its exp.
             noise = noise.hypot(precision.unit * rows.scores.hypot(rows.log_p.abs() + 1))
-        # A rounded scale, or features of Q that all round alike, stretch a whole row.
+        # A rounded scale, or features of Q that all round alike, stretch a whole row by about half a unit.
         noise = noise.maximum(precision.unit * rows.centered_logits.abs() / 2)
         if rows.bias is not None:
             # A kernel may round the bias. Entries equal to the row's largest move with it, which changes nothing.
@@ -72,7 +78,7 @@ class RowErrors:
         return noise.masked_fill((rows.scores == -math.inf) | rows.ignores_logits, 0)
 
     def _moved(self, noise: Tensor, shift: Tensor | float, ceiling: float) -> Tensor:
-        """`p * noise` while that is small. Beyond it, how far a weight can grow, since any near tie can flip."""
+        """Returns how far a weight can move. That is `p * noise` while it is small; beyond, a near tie can flip."""
         reach = REACH * noise
         return (self.rows.log_p + reach + shift).clamp(max=ceiling).exp() * -(-reach).expm1() / REACH
 
@@ -104,7 +110,8 @@ class RowErrors:
     def _row_factor(self) -> Tensor:
         """Relative variance of an output row.
 
-        A kernel that splits the keys may round its partial outputs too, and weighs them by rounded log-sum-exps.
+        A kernel that splits the keys rounds twice, its partial outputs too, and weighs them by rounded log-sum-exps.
+        The clamp keeps the square finite beside a mask of finfo.min.
         """
         return 2 * self._precision.unit**2 + (2 * self._precision.accumulator * self.rows.lse).clamp(-1e6, 1e6).square()
 
@@ -119,6 +126,7 @@ class RowErrors:
         # Adding a zero is exact, which keeps a sparse V sharp in long rows.
         numerator = precision.sum_error((v != 0).sum(-2, keepdim=True).double()) * (rows.kept_p @ v.abs())
         denominator = precision.sum_error(self._problem.kv_len) * rows.out.abs()
+        # An underflow may come in a partial output, and again in the final one.
         slack = numerator + denominator + self.lost_weight @ v.abs() + 2 * precision.underflow
         return variance + spread.clamp(min=0), slack
 
@@ -137,7 +145,9 @@ class RowErrors:
     @cached_property
     def rebuilt_weight(self) -> Tensor:
         """Noise of a weight that the backward rebuilds from the log-sum-exp, and rounds."""
-        return self._moved(self.score.hypot(self.lse), 0, ceiling=20).hypot(self._precision.unit * self.rows.p)
+        return self._moved(self.score.hypot(self.lse), 0, ceiling=MAX_LOG_WEIGHT).hypot(
+            self._precision.unit * self.rows.p
+        )
 
     @cached_property
     def grad_out_squares(self) -> Tensor:
@@ -146,6 +156,10 @@ class RowErrors:
 
     @cached_property
     def _dp(self) -> Tensor:
+        """Noise of dP = grad_out @ V.mT, from its sum and from operands that are rounded for the product.
+
+        It matters where dP - delta cancels, as with one key or equal values, since this noise does not cancel.
+        """
         rows, precision = self.rows, self._precision
         noise = precision.dot_error(self._problem.v_dim) * (rows.grad_out.abs() @ self._operands.v.abs().mT)
         if precision.operand:
@@ -162,6 +176,7 @@ class RowErrors:
         variance = precision.unit**2 * terms.square().sum(-1, keepdim=True) + self._row_factor * rows.delta.square()
         summation = precision.sum_error(self._problem.v_dim) * terms.abs() + precision.underflow * rows.grad_out.abs()
         slack = (self._weight_slack * rows.dp.abs()).sum(-1, keepdim=True) + summation.sum(-1, keepdim=True)
+        # All of this counts as noise later, and so is multiplied by the margin. Half of the slack is ample for that.
         return (variance + by_key.sum(-1, keepdim=True)).sqrt() + slack / 2
 
     @cached_property
@@ -174,7 +189,7 @@ class RowErrors:
         variance = self.ds_shared.square() + (self.rows.p * self._dp).square()
         # The shift may cancel over the keys, but not its rounding, which is all there is where dP hardly varies.
         variance += (self._precision.unit * self.ds_shift).square()
-        cap = self._problem.softcap  # its slope moves with the score
+        cap = self._problem.softcap  # The slope of tanh changes by less than 2 / cap for each unit of the score.
         return variance + (2 * self.score / cap * self.rows.ds).square() if cap else variance
 
     @cached_property
