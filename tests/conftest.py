@@ -7,11 +7,16 @@ import pytest
 
 from folders import TESTS
 
+STARTS_A_PROCESS = {"program", "worker", "session", "sdpa_check", "launch"}  # These are fixtures.
+
+# Under xdist each process has one core, where torch's spinning threads would make small tensors many times slower.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"program", "worker", "session", "sdpa_check", "launch"} & set(item.fixturenames):  # Each of these starts a process.
+        if STARTS_A_PROCESS & set(item.fixturenames):
             item.add_marker("slow")
 
 
