@@ -1,5 +1,7 @@
 """Every kind of case goes through one pipeline, and either tests an invariant or says why it does not."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -92,3 +94,45 @@ def test_the_docs_give_the_reason_for_each_invariant_that_a_kind_leaves_out(kind
     for name in Procedure.__abstractmethods__:
         if reason := getattr(getattr(kind, name), "reason", None):
             assert any(f"`{name}`" in row and reason in row for row in rows), name
+
+
+def test_a_spoilt_process_is_not_put_down_to_nan_in_unused_slots():
+    @packed()
+    def spoils(*arguments):
+        gather(*arguments)
+        torch.set_default_dtype(torch.float64)
+
+    try:
+        assert kinds(check_here(spoils, requests="1x5", unused="nan")) == {("process_state", None)}
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_write_in_a_later_step_keeps_its_kind():
+    calls = itertools.count()
+    kernel = afterwards(lambda key: next(calls) == 1 and key.zero_())
+    assert kinds(check_here(kernel, replays=2)) == {("input_changed", "k")}
+
+
+def test_a_huge_case_does_not_pass_without_its_identity():
+    def takes_no_ones(query, key, value):
+        if (value == 1).all():
+            raise NotImplementedError("too plain")
+        return correct(query, key, value)
+
+    assert check_here(takes_no_ones, huge=True).reason == "too plain"
+
+
+@pytest.mark.slow
+def test_an_exception_in_a_model_hides_neither_a_write_nor_a_lack_of_memory():
+    def writes_and_raises(query, key, value, **options):
+        key.zero_()
+        raise RuntimeError
+
+    def runs_out_later(query, key, value, **options):
+        raise errors.pop()
+
+    pytest.importorskip("transformers")
+    errors = [MemoryError(), RuntimeError()]
+    assert kinds(check_here(writes_and_raises, **MODEL)) == {("exception", None), ("input_changed", "k")}
+    assert check_here(runs_out_later, **MODEL).status == "out_of_memory"

@@ -103,7 +103,7 @@ def test_a_kernels_words_stay_text(cli, tmp_path):
     ("words", "message"),
     [
         (["--suite", "smok"], "choose from smoke, pr"),
-        (["--backend", "flsh"], "choose from math, cpu, efficient, flash, cudnn, overrideable, default, onnx-torch"),
+        (["--backend", "flsh"], "choose from math, cpu, efficient, flash, cudnn, overrideable, default, flex"),
         (["--case", "fp16-b1-h1-lq4-lk4-d8-v:bhsd"], "choose from contiguous, bshd"),
         (["--require", "flash"], "choose from math, cpu, default"),
         (["--guard", "contiguous"], "choose from contiguous-qkv, expand-mask, "),

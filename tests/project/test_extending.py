@@ -1,5 +1,6 @@
 """Runs the examples of docs/extending.md. Those that build something in are applied to a copy of the source."""
 
+import csv
 import os
 import re
 import shutil
@@ -42,9 +43,9 @@ def test_an_axis_a_layout_and_a_backend_each_take_one_place(extended, tmp_path):
     listed = extended("sdpa_harness", "list", "cases", "--suite=new.toml", "--where=sink_count=1..")
     assert listed.stdout.split() == ["fp32-b2-h3-lq17-lk17-d16-sinks2-v:hbsd"], listed.stderr
     done = extended("sdpa_harness", "run", "--suite=new.toml", "--backend=textbook", "--guard=none", "--out=out")
-    results = read_run(tmp_path / "out").results
-    assert [each.reason or each.status for each in results] == ["has no sink_count", "pass"], done.stdout
-    assert (tmp_path / "out/results.csv").read_text().splitlines()[0].endswith("grad_out_layout,sink_count")
+    rows = list(csv.DictReader((tmp_path / "out/results.csv").read_text().splitlines()))
+    assert [row["reason"] or row["status"] for row in rows] == ["has no sink_count", "pass"], done.stdout
+    assert [list(row.items())[-1] for row in rows] == [("sink_count", "2"), ("sink_count", "0")]
 
 
 @pytest.mark.slow

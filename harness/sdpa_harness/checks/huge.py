@@ -1,5 +1,6 @@
 """The check of a call whose tensors are too large to copy. It ends at the first thing that is wrong."""
 
+from sdpa_harness.backends.base import Declined
 from sdpa_harness.checks.procedure import Procedure, Watch, left_out, wrong_kernel
 from sdpa_harness.oracle.huge import Examiner
 from sdpa_harness.oracle.input_watch import watch_by_checksum
@@ -34,4 +35,8 @@ class Huge(Procedure):
         return self._examiner.wrong_dv_sum
 
     def weights_sum(self) -> Finding | None:
-        return next(filter(None, self._examiner.weight_sums()), None)
+        try:
+            return next(filter(None, self._examiner.weight_sums()), None)
+        except Declined as refusal:  # Only this call tests the rows that were not sampled, so a pass needs it.
+            self.answer.declined = str(refusal)
+            return None

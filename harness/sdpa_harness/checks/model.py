@@ -107,6 +107,7 @@ class Model(Procedure):
         except _Raised as raised:
             hear(described, [Finding.of_error("exception", "the forward raised ", str(raised))], math.inf)
             self._taken += 1
+            self._damage += placed(described, watch.findings())
             return call_on_math(call)
         self._taken += 1
         self._damage += placed(described, watch.findings())

@@ -38,7 +38,7 @@ def procedure_for(setup: Setup) -> Procedure:
 
 def run_check(setup: Setup) -> Result:
     try:
-        return _apart_from_nan(_run(setup), setup)
+        return _run(setup)
     except Exception as error:
         if is_out_of_memory(error):
             return setup.check.result(status="out_of_memory", reason=one_line(error))
@@ -68,7 +68,7 @@ def _run(setup: Setup) -> Result:
                 _call_and_judge(procedure)
     except KernelRaised as raised:
         return _conclude_from_exception(procedure, raised)
-    return _conclude(procedure)
+    return _apart_from_nan(_conclude(procedure), setup)
 
 
 def _call_and_judge(procedure: Procedure) -> None:
@@ -125,7 +125,8 @@ def _conclude_from_exception(procedure: Procedure, raised: KernelRaised) -> Resu
     if isinstance(error, ProcessSpoilt):
         return result("fail", Finding("process_state", str(error)))
     if is_out_of_memory(error):
-        return result("fail") if earlier else setup.check.result(status="out_of_memory", reason=one_line(error))
+        was_wrong = any(each.kind != "exception" for each in earlier)
+        return result("fail") if was_wrong else setup.check.result(status="out_of_memory", reason=one_line(error))
     _log(error)
     if fault := device_fault(setup.device):  # Which call raises it first is luck, so the device's own words are given.
         return result("crash", Finding.of_error("crash", f"left {setup.device} unusable: ", fault))

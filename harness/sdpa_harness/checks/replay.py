@@ -68,7 +68,8 @@ class Replay(Procedure):
                 return
             # Views keep the first step's memory alive, so that no new buffer can land on its address.
             first = first or {name: tensor.detach() for name, tensor in self._stage.buffers().items()}
-            if self.findings and number > 1 and self._is_right_alone(step):
+            wrote = any(each.kind in ("input_changed", "out_of_bounds_write") for each in self.findings)
+            if self.findings and number > 1 and not wrote and self._is_right_alone(step):
                 self.findings = [renamed(each, "left_over", "it is right in fresh buffers") for each in self.findings]
             self.findings += self._moved_buffers(first)
             self.findings = [renamed(each, each.kind, f"step {number} of {len(steps)}") for each in self.findings]
@@ -122,9 +123,8 @@ class Replay(Procedure):
         with as_kernel(answer, self.setup):
             stage = self.setup.backend.stage(self.problem, alone.caller.inputs, answer)
             stage.load(step)
-            watch = alone.watch()
             stage.launch()
             stage.collect()
         if answer.declined or answer.findings:
             return False
-        return not (alone.check_forms() or watch() or alone.right_kernel() or alone.judge())
+        return not (alone.check_forms() or alone.right_kernel() or alone.judge())

@@ -28,5 +28,6 @@ class Subject:
         try:
             yield [stored_once(self.inputs.views[name]) for name in names]
         finally:
-            for name in names:
-                self.restore(name)
+            with contextlib.suppress(RuntimeError):  # On a device that the kernel has ended, this would hide its error.
+                for name in names:
+                    self.restore(name)
