@@ -12,6 +12,7 @@ State = dict[str, object]
 REPLACED_SDPA = "replaced F.scaled_dot_product_attention"
 _DTYPE, _DETERMINISTIC = "changed the default dtype", "changed deterministic mode"
 HARMLESS_ON_IMPORT = (REPLACED_SDPA, _DTYPE, _DETERMINISTIC)  # They are then the same for all checks of a run.
+_MPS_AUTOCASTS = torch.amp.autocast_mode.is_autocast_available("mps")  # In torch 2.4 it does not.
 
 
 def _stream(fd: int, name: str) -> object:
@@ -24,7 +25,10 @@ def _stream(fd: int, name: str) -> object:
 # Each key says what the kernel did if that reader's value changes.
 _READERS: dict[str, Callable[[], object]] = {
     "left inference mode on": torch.is_inference_mode_enabled,
-    "left autocast on": lambda: (torch._C._is_any_autocast_enabled(), torch.is_autocast_enabled("mps")),
+    "left autocast on": lambda: (
+        torch._C._is_any_autocast_enabled(),
+        _MPS_AUTOCASTS and torch.is_autocast_enabled("mps"),
+    ),
     "left a default device or a TorchFunctionMode on": torch._C._len_torch_function_stack,
     "left a TorchDispatchMode on": torch._C._len_torch_dispatch_stack,
     _DTYPE: torch.get_default_dtype,
