@@ -101,20 +101,20 @@ class Case:
 
     @property
     def is_misaligned(self) -> bool:
-        """Whether a layout breaks the 16-byte alignment that GPU kernels assume and a contiguous one would have."""
-        for tensor, placement in self.placements().items():
-            if not placement.shape[-1]:
-                continue
-            size = element_bytes(self.problem, tensor)
-            # torch itself pads a mask's rows, and rows whose length is not aligned.
-            rows_count = tensor != "mask" and placement.strides[-1] == 1 and placement.shape[-1] * size % 16 == 0
-            if not rows_count and getattr(self.layouts, tensor).startswith("packed"):
-                continue
-            outer = zip(placement.shape[:-1], placement.strides, strict=False)
-            strides = [stride for length, stride in outer if rows_count and length > 1]
-            if any(step * size % 16 for step in (placement.offset, *strides)):
-                return True
-        return False
+        return any(map(self.misaligns, self.placements()))
+
+    def misaligns(self, tensor: str) -> bool:
+        """Whether its layout breaks the 16-byte alignment that GPU kernels assume and a contiguous one would have."""
+        placement, size = self.placements()[tensor], element_bytes(self.problem, tensor)
+        if not placement.shape[-1]:
+            return False
+        # torch itself pads a mask's rows, and rows whose length is not aligned.
+        rows_count = tensor != "mask" and placement.strides[-1] == 1 and placement.shape[-1] * size % 16 == 0
+        if not rows_count and getattr(self.layouts, tensor).startswith("packed"):
+            return False
+        outer = zip(placement.shape[:-1], placement.strides, strict=False)
+        strides = [stride for length, stride in outer if rows_count and length > 1]
+        return any(step * size % 16 for step in (placement.offset, *strides))
 
     def __repr__(self) -> str:
         return f"Case.from_id({self.id!r})"

@@ -70,16 +70,34 @@ def _query_strides_tie(case: Case) -> bool:
     )
 
 
+def _passed_as_they_are(case: Case) -> list[str]:
+    """Returns the tensors whose memory can reach a kernel. torch converts a bool mask into a new tensor."""
+    return [tensor for tensor in case.placements() if tensor != "mask" or case.problem.mask_dtype != "bool"]
+
+
 def _unaligned_input(case: Case) -> bool:
     """Returns whether the address of an input, or an outer stride of Q, K or V, is no multiple of 16 bytes."""
-    placements = {tensor: each for tensor, each in case.placements().items() if tensor != "grad_out"}
-    if case.problem.mask_dtype == "bool":
-        placements.pop("mask", None)  # torch converts a bool mask into a new tensor.
-    return any(
-        step * element_bytes(case.problem, tensor) % 16
-        for tensor, each in placements.items()
-        for step in (each.offset, *(each.strides[:-1] if tensor != "mask" else ()))
-    )
+    for tensor in _passed_as_they_are(case):
+        placement = case.placements()[tensor]
+        strides = placement.strides[:-1] if tensor in ("q", "k", "v") else ()
+        if any(step * element_bytes(case.problem, tensor) % 16 for step in (placement.offset, *strides)):
+            return True
+    return False
+
+
+def _misaligned_batch_stride(case: Case) -> bool:
+    q_and_k = (case.placements()[tensor] for tensor in "qk")
+    return any(each.shape[0] > 1 and each.strides[0] * element_bytes(case.problem, "q") % 16 for each in q_and_k)
+
+
+def _heads_share_kv(case: Case) -> bool:
+    return case.problem.heads > 1 and all(case.placements()[tensor].strides[1] == 0 for tensor in "kv")
+
+
+def _large_scores(case: Case) -> bool:
+    """Returns whether all scores of a row may lie far from 0. Those of normal values at the default scale do not."""
+    problem = case.problem
+    return problem.values != "normal" or problem.scale is not None or problem.is_captured or has_hidden_rows(case)
 
 
 def _request_without_keys(case: Case) -> bool:
@@ -121,6 +139,11 @@ TRAITS: dict[str, Callable[[Case], bool]] = {
     "passes_a_mask": lambda case: case.problem.mask != "none" and not _bias_becomes_is_causal(case.problem),
     "query_strides_tie": _query_strides_tie,
     "unaligned_input": _unaligned_input,
+    "misaligned": lambda case: any(map(case.misaligns, _passed_as_they_are(case))),
+    "misaligned_v": lambda case: case.misaligns("v"),
+    "misaligned_batch_stride": _misaligned_batch_stride,
+    "heads_share_kv": _heads_share_kv,
+    "large_scores": _large_scores,
     "hides_keys": lambda case: case.problem.is_causal or case.problem.mask != "none",
     "v_dim_differs": lambda case: case.problem.v_dim != case.problem.head_dim,
     "more_queries_than_keys": lambda case: case.problem.q_len > case.problem.kv_len,

@@ -5,12 +5,32 @@ from typing import Any
 
 import torch
 
-from sdpa_harness.errors import UsageError, one_line, storable, words_of
+from sdpa_harness.errors import DeviceBusy, UsageError, one_line, storable, words_of
 
 HOST = torch.device("cpu")
 
-# Outside the CUDA allocator, a failed allocation is a plain RuntimeError.
-_PLAIN_OUT_OF_MEMORY = ("DefaultCPUAllocator", "backend out of memory", "error: out of memory", "STATUS_ALLOC_FAILED")
+# Outside torch's CUDA allocator, each library has its own words and its own type for a failed allocation.
+_OUT_OF_MEMORY = (
+    "DefaultCPUAllocator",
+    "std::bad_alloc",
+    "backend out of memory",  # MPS
+    "NPU out of memory",
+    "UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY",  # XPU
+    "error: out of memory",  # The runtimes of CUDA and HIP
+    "CUDA_ERROR_OUT_OF_MEMORY",
+    "hipErrorOutOfMemory",
+    "CUDA out of memory",  # torch's own, wrapped by a compiler
+    "HIP out of memory",
+    "STATUS_ALLOC_FAILED",  # cuBLAS, and cuDNN 8
+    "_ALLOCATION_FAILED",  # cuDNN 9
+    "Triton Error [CUDA]: out of memory",
+    "Triton Error [HIP]:  Code: 2,",
+    "Failed to allocate memory for requested buffer",  # onnxruntime's arena
+    "CUDA failure 2: out of memory",  # onnxruntime's CUDA provider
+    "RESOURCE_EXHAUSTED: Out of memory",  # XLA
+    "RESOURCE_EXHAUSTED: Failed to allocate",
+)
+_HELD_BY_ANOTHER = "busy or unavailable"  # CUDA and HIP say this in exclusive-process mode.
 _LACKS_DTYPE = re.compile("support|implemented", re.IGNORECASE)
 
 
@@ -51,6 +71,11 @@ def open_device(name: str | None, slot: int = 0) -> torch.device:
             device_module(device.type).set_device(indices[slot % len(indices)])
         torch.ones(1, device=device).item()
     except Exception as error:  # torch raises a different type for each kind of missing device.
+        if _HELD_BY_ANOTHER in words_of(error) or is_out_of_memory(error):
+            raise DeviceBusy(
+                f"another process holds the device {name!r}, or has filled it ({one_line(error)[:120]});"
+                " if that is a worker of this run, use --jobs 1, or pytest without -n"
+            ) from None
         found = accelerator()
         chips = [f"{found}:{index}" for index in range(device_module(found).device_count())] if found else []
         choices = ", ".join(["cpu", *chips])
@@ -104,5 +129,5 @@ def device_fault(device: torch.device) -> str | None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    plain = isinstance(error, RuntimeError) and any(text in words_of(error) for text in _PLAIN_OUT_OF_MEMORY)
-    return plain or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
+    says_so = any(text in words_of(error) for text in _OUT_OF_MEMORY)
+    return says_so or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)

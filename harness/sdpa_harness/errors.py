@@ -12,6 +12,10 @@ class UsageError(HarnessError):
     """A bad option, name or file."""
 
 
+class DeviceBusy(UsageError):
+    """The device is there, but this process cannot open it. Another may hold it, or have filled it."""
+
+
 class HarnessFault(HarnessError):
     """The harness itself went wrong, so no kernel is to blame."""
 

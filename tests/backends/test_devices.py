@@ -1,7 +1,9 @@
 """What differs between accelerators. Each fake stands in for one that torch would report."""
 
 import os
+import re
 import types
+import warnings
 from contextlib import closing
 
 import pytest
@@ -13,10 +15,11 @@ from builders import check_here, make_environment, make_result, make_run, store
 from sdpa_cases import Case
 from sdpa_harness import devices, packed, supports
 from sdpa_harness.adapters import packed_attention
-from sdpa_harness.backends import environment
+from sdpa_harness.backends import environment, kernel_choice
 from sdpa_harness.backends.families import torch_sdpa
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.errors import UsageError
+from sdpa_harness.report.scope import not_tested
 from sdpa_harness.results.baseline import find_baseline, open_for_update
 from sdpa_harness.results.known_issues import KnownIssue
 from sdpa_harness.runner import worker
@@ -139,10 +142,10 @@ def test_asking_for_ck_in_a_build_without_it_is_refused(monkeypatch, built, plat
     monkeypatch.setattr(torch.backends.cuda, "is_ck_sdpa_available", lambda: built)
     assert environment.describe_environment(torch.device("cuda")).platform == platform
     if built:
-        environment.require_chosen_kernels(torch.device("cuda"))
+        kernel_choice.require_chosen_kernels(torch.device("cuda"))
     else:
         with pytest.raises(UsageError, match="would run AOTriton"):
-            environment.require_chosen_kernels(torch.device("cuda"))
+            kernel_choice.require_chosen_kernels(torch.device("cuda"))
 
 
 @pytest.mark.parametrize(
@@ -202,3 +205,48 @@ def test_onnxruntimes_cuda_provider_is_asked_for_full_precision(monkeypatch):
     monkeypatch.setattr(runtime, "InferenceSession", lambda model, options, providers, **_: providers)
     providers = onnx_attention._session.__wrapped__(b"", torch.device("cuda:1"))
     assert providers == [("CUDAExecutionProvider", {"device_id": 1, "use_tf32": 0})]
+
+
+class _NoRuntimeError(Exception):
+    """onnxruntime's exceptions derive from Exception alone."""
+
+
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [
+        (RuntimeError("Triton Error [CUDA]: out of memory"), "out_of_memory"),
+        (RuntimeError("Triton Error [HIP]:  Code: 2, Messsage: out of memory"), "out_of_memory"),
+        (RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"), "out_of_memory"),
+        (_NoRuntimeError("BFCArena: Failed to allocate memory for requested buffer of size 8"), "out_of_memory"),
+        (ValueError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8 bytes."), "out_of_memory"),
+        (RuntimeError("out of resource: shared memory, Required: 131072, Hardware limit: 101376"), "error"),
+        (RuntimeError("RESOURCE_EXHAUSTED: Shared memory size limit exceeded"), "error"),
+        (RuntimeError("the block table points out of memory"), "error"),
+    ],
+)
+def test_a_librarys_lack_of_memory_is_not_the_kernels_error(error, status):
+    def raises(*tensors):
+        raise error
+
+    assert check_here(raises).status == status
+
+
+def test_a_switch_that_keeps_a_backend_off_is_named_first(monkeypatch):
+    def refuses(*tensors):
+        for text in (
+            "Flash Efficient attention on Current AMD GPU is still experimental."
+            " Enable it with TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1.",
+            "Memory efficient kernel not used because:",
+            "Memory Efficient attention has been runtime disabled.",
+            "Flash attention kernel not used because:",
+        ):
+            warnings.warn(text, stacklevel=1)
+        raise RuntimeError("No available kernel. Aborting execution.")
+
+    monkeypatch.setattr(torch, "_fused_sdp_choice", refuses)
+    monkeypatch.setattr(torch_sdpa, "_plainest_call", lambda device: ())
+    run = make_run(make_result(backend="math"), platform="rocm-gfx1150")
+    for backend in torch_sdpa.BACKENDS:
+        if backend.name in ("cpu", "flash"):
+            run.header.unavailable[backend.name] = backend._probe(torch.device("cuda"))
+    assert re.match("unavailable: flash .*TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1", not_tested(run)[0])

@@ -1,5 +1,8 @@
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
 
 import sample_kernels
 from builders import check_here, make_result, make_run, setup_of
@@ -8,7 +11,15 @@ from sdpa_cases.suites.families import MODERNBERT
 from sdpa_harness import supports
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.checks.cost import of_guard
-from sdpa_harness.guards import BUILT_IN, align_mask, compose, contiguous_qkv, expand_mask
+from sdpa_harness.guards import (
+    BUILT_IN,
+    align_mask,
+    align_qkv,
+    compose,
+    contiguous_qkv,
+    expand_mask,
+    keep_saved_strides,
+)
 from sdpa_harness.results.guard_verdicts import guard_verdicts
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
 from sdpa_harness.runner.guard_plan import alters, guarded_cases
@@ -46,6 +57,12 @@ def test_expand_mask_makes_a_view_for_positional_and_keyword_calls(shape):
         (contiguous_qkv, {"k_layout": "bshd"}, True),
         (contiguous_qkv, {"k_layout": "bshd", "heads": 1}, False),
         (contiguous_qkv, {"k_layout": "misaligned"}, False),
+        (align_qkv, {"k_layout": "misaligned"}, True),
+        (align_qkv, {"k_layout": "contiguous+4"}, False),
+        (align_qkv, {"k_layout": "contiguous+4", "dtype": "fp16"}, True),
+        (align_qkv, {"v_layout": "odd_rows"}, True),
+        (align_qkv, {"q_layout": "bshd", "k_layout": "swapped", "v_layout": "packed_qkv"}, False),
+        (align_qkv, {"head_dim": 5}, False),
         (expand_mask, {"mask": "holes"}, False),
         (expand_mask, {"mask": "holes", "mask_shape": "1k"}, True),
         (expand_mask, {"mask": "holes", "mask_shape": "1k", "q_len": 1}, False),
@@ -162,3 +179,64 @@ def test_the_cost_in_memory_is_that_of_the_copies():
     cost = of_guard(setup_of(check))
     assert (cost.calls, cost.added_bytes) == (1, 2 * 3 * 64 * 16 * 4)
     assert cost.seconds > 0
+
+
+class _TellsWhatItSaved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, seen, *tensors):
+        ctx.seen = seen
+        ctx.save_for_backward(*tensors)
+        return tensors[0].clone()
+
+    @staticmethod
+    def backward(ctx, grad_out):
+        ctx.seen += ctx.saved_tensors
+        return None, grad_out, None, None
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_saved_tensors_still_go_through_the_callers_hook_and_get_their_strides_back(compiled):
+    inputs = Case.of(grads="q", q_layout="bshd", k_repeats="h", k_layout="expanded", v_layout="padded").inputs()
+    tensors, packed, seen = (inputs.q, inputs.k, inputs.v), [], []
+
+    def pack(tensor):
+        packed.append(tensor.shape)
+        return tensor.contiguous()
+
+    guarded = keep_saved_strides(lambda *given: _TellsWhatItSaved.apply(seen, *given))
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        out = (torch.compile(guarded, backend="aot_eager") if compiled else guarded)(*tensors)
+    out.sum().backward()
+    assert packed == [each.shape for each in tensors]
+    assert [each.stride() for each in seen] == [each.stride() for each in tensors]
+    assert all(map(torch.equal, seen, tensors))
+
+
+def test_keeping_saved_strides_keeps_no_offloaded_tensor_alive():
+    q = torch.randn(1, 2, 8, 8, requires_grad=True) * 2
+    storage = StorageWeakRef(q.untyped_storage())
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda tensor: tensor):
+        out = keep_saved_strides(F.scaled_dot_product_attention)(q, q, q)
+    del q
+    assert storage.expired()
+    assert out.grad_fn
+
+
+@pytest.mark.parametrize("autograd", ["plain", "save_on_cpu", "func", "checkpoint"])
+def test_keeping_saved_strides_leaves_the_gradients_right(autograd):
+    def checkpointed(*tensors, **options):
+        return checkpoint(keep_saved_strides(F.scaled_dot_product_attention), *tensors, use_reentrant=False, **options)
+
+    axes = {"grads": "qkv", "q_layout": "bshd", "mask": "holes", "kv_len": 40}
+    if autograd == "checkpoint":
+        assert check_here(checkpointed, **axes).status == "pass"
+    else:
+        assert check_here("default", "keep-saved-strides", autograd=autograd, **axes).status == "pass"
+
+
+def test_keeping_saved_strides_still_notices_a_write_in_place():
+    q = torch.randn(1, 2, 8, 8, requires_grad=True) * 2
+    out = keep_saved_strides(F.scaled_dot_product_attention)(q, q, q)
+    q.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()

@@ -31,7 +31,7 @@ TERMS = {
     "rounded scale": (R.score, "precision.unit * rows.centered_logits.abs() / 2"),
     "rounded mask": (R.score, "precision.unit * rows.bias"),
     "near ties": (R.weight, "others_shrink.masked_fill(self.rows.empty, 0)"),
-    "underflow of weights": (R.lost_weight, "self._precision.operand_underflow + self._precision.floor"),
+    "underflow of weights": (R.lost_weight, "precision.operand_underflow + precision.floor"),
     "rounded weights": (R._rounded_weights, "self._precision.unit * self.rows.kept_p"),
     "equal keys": (R.__init__, "rows.operands.key_copies", "(1 + {0} * (rows.operands.key_copies - 1))"),
     "rounded output": (R._row_factor, "2 * self._precision.unit**2"),

@@ -16,6 +16,7 @@ from sdpa_harness.oracle.judge import Oracle
 from sdpa_harness.report.summary import summarize
 from sdpa_harness.results.policy import Outcome, Policy
 from sdpa_harness.selftest.faults import FAULTS
+from sdpa_harness.selftest.tiled import Tiled
 from sdpa_harness.selftest.variants import VARIANTS
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
@@ -94,9 +95,38 @@ def test_a_platforms_arithmetic_applies_by_itself_and_is_reported(monkeypatch, c
     monkeypatch.setattr(
         torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(gcnArchName=chip, name="x")
     )
-    monkeypatch.setattr(environment, "_uses_ck", lambda: uses_ck)
+    monkeypatch.setattr(environment, "uses_ck", lambda: uses_ck)
     assert environment.with_platforms_arithmetic(Conventions(), GPU) == conventions
     assert environment.with_platforms_arithmetic(Conventions(), CPU) == Conventions()
     run = make_run(details=environment.describe_environment(GPU).details)
     said = " ".join(summarize(run, Policy(), Outcome(0, "")).context)
     assert ("flush" in said, "truncates" in said) == (conventions.flushes_fp16, conventions.truncates_bf16)
+
+
+@pytest.mark.parametrize(
+    "case_id",
+    [
+        "bf16-b2-h8-lq256-lk128-d64-values:offset-dropout:0.1",
+        "bf16-b1-h2-lq64-lk64-d32-values:offset-dropout:0.15",
+        "fp16-b1-h1-lq129-lk127-d16-scale:1-dropout:0.25-grad:v-qrep:l-dorep:bhld",
+    ],
+)
+def test_dropouts_factor_may_be_rounded_and_each_weight_rounded_again(case_id):
+    assert check_here(Tiled(rounds_dropout=True), **Case.from_id(case_id).axes()).findings == []
+
+
+@pytest.mark.parametrize(("rate", "excess"), [(0.1, 0.008), (0.5, 0.004)])
+def test_a_dropout_factor_that_is_off_by_more_than_its_rounding_fails(rate, excess):
+    """bf16 holds 1 / 0.9 to within 0.16%, and 1 / 0.5 exactly."""
+
+    class TooLarge(Tiled):
+        def keep(self, call):
+            return super().keep(call) * (1 + excess)
+
+    axes = {"dtype": "bf16", "heads": 8, "q_len": 128, "kv_len": 64, "head_dim": 64, "values": "offset"}
+    assert [each.kind for each in check_here(TooLarge(), dropout=rate, **axes).findings] == ["bias"]
+
+
+def test_nan_under_dropout_is_not_taken_for_a_wrong_rate_or_scale():
+    found = check_here(lambda *tensors, **options: Tiled()(*tensors, **options) * torch.nan, dropout=0.25, q_len=64)
+    assert {each.kind for each in found.findings} == {"nonfinite"}

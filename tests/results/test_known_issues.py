@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -75,6 +76,16 @@ GPU_TRIGGERS = {
     "efficient-mask-only-gradient-raises": f"{SMALL}-mask:holes-mtype:additive-grad:m",
     "efficient-mask-only-gradient-faults": "fp32-b1-h1-lq9-lk21-d16-mask:holes-mtype:additive-grad:m",
     "efficient-saved-mask-loses-padding": f"{SMALL}-mask:holes-mtype:additive-grad:qkv-autograd:save_on_cpu",
+    "efficient-misaligned-v-faults": f"{SMALL}-v:odd_rows",
+    "efficient-misaligned-batch-stride-faults": "fp32-b2-h1-lq2-lk8-d8-q:17x16x8x1",
+    "efficient-misaligned-address-faults": f"{SMALL}-mask:holes-mtype:additive-m:padded+1",
+    "efficient-saved-output-strides": "fp16-b2-h3-lq9-lk21-d16-grad:qkv-autograd:save_on_cpu",
+    "efficient-lone-last-row": "fp32-b2-h3-lq65-lk99-d16-causal-krep:h-vrep:h-k:expanded-v:expanded",
+    "flash-misaligned-input-faults": "fp16-b2-h3-lq9-lk21-d16-k:misaligned",
+    "flash-nonpositive-scale": "fp16-b2-h3-lq9-lk21-d16-scale:-0.5-dropout:0.25-grad:qkv",
+    "cudnn-misaligned-input": "fp16-b2-h3-lq9-lk21-d16-q:misaligned",
+    "cudnn-fp32-mask-read-as-half": "fp16-b2-h3-lq9-lk21-d16-mask:holes-mtype:fp32",
+    "cudnn-half-tile-gives-nan-dq": "bf16-b1-h2-lq64-lk64-d64-values:negative-mask:all-mshape:b1qk-grad:qkv",
     "flash-head-dim-1-raises": "fp16-b2-h4-lq9-lk9-d1-q:36x1x4x4",
     "gpu-padding-row-gradients": f"{SMALL}-mask:dead_rows-mtype:additive-fill:-1e9-grad:qkv",
     "gpu-accepts-mask-with-causal": f"{SMALL}-mask:holes-invalid:causal_mask",
@@ -82,6 +93,14 @@ GPU_TRIGGERS = {
     "gpu-zero-key-heads-crash": "fp16-b2-h3-lq9-lk21-d16-invalid:no_kv_heads",
     "cudnn-bool-mask-fill-is-finite": "fp16-b2-h3-lq9-lk21-d16-mask:dead_rows",
     "cudnn-bool-mask-leaks-large-scores": "fp16-b2-h3-lq21-lk21-d16-values:overflow-mask:lower",
+}
+ROCM_TRIGGERS = {
+    "rocm-value-row-stride": "fp16-b1-h1-lq20-lk400-d16-v:padded",
+    "rocm-mask-rounded-in-forward": "fp16-b1-h1-lq20-lk40-d16-mask:one_dead_row-mtype:additive-fill:-1e4-grad:qkv",
+    "rocm-padding-row-gradients": f"{SMALL}-mask:one_dead_row-mtype:additive-fill:-1e9-grad:qkv",
+    "rocm-negative-scale-gradients": "bf16-b1-h1-lq20-lk40-d16-scale:-0.5-grad:qkv",
+    "rocm-zero-scale-with-mask": "fp16-b1-h1-lq20-lk40-d16-scale:0-mask:all-grad:qkv",
+    "rocm-mask-key-dim-1": f"{SMALL}-mask:holes-mtype:additive-mshape:q1",
 }
 OWN_ISSUE = """
 schema = 1
@@ -149,20 +168,72 @@ def gpu_worker():
         yield worker
 
 
+# It imports torch once, and runs each script in a fork, since a fault may end the context or the process.
+RUN_APART = """
+import json, os, sys, traceback, torch
+
+for script in json.load(sys.stdin):
+    if not os.fork():
+        try:
+            exec(script, {})
+        except BaseException as error:
+            traceback.print_exc()
+            os._exit(1 if isinstance(error, AssertionError) else 2)
+        os._exit(0)
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+"""
+
+
+@pytest.fixture(scope="module")
+def gpu_reproductions():
+    """The exit code of each reproduction that is written for this GPU's platform."""
+    names = list(ROCM_TRIGGERS if torch.version.hip else GPU_TRIGGERS)
+    scripts = json.dumps([SHIPPED[name].reproduction for name in names])
+    codes = subprocess.check_output([sys.executable, "-c", RUN_APART], input=scripts, text=True).split()
+    return dict(zip(names, map(int, codes), strict=True))
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("issue_id", GPU_TRIGGERS)
-def test_on_a_gpu_the_harness_sees_an_issue_exactly_when_plain_torch_does(issue_id, gpu_worker):
-    issue = SHIPPED[issue_id]
-    result = gpu_worker.run(Check(Case.from_id(GPU_TRIGGERS[issue_id]), Target(issue.backends[0])))
+@pytest.mark.parametrize("issue_id", GPU_TRIGGERS | ROCM_TRIGGERS)
+def test_on_a_gpu_the_harness_sees_an_issue_exactly_when_plain_torch_does(issue_id, gpu_reproductions, gpu_worker):
+    if issue_id not in gpu_reproductions:
+        pytest.skip("it is a fault of another platform")
+    case, backend = (GPU_TRIGGERS | ROCM_TRIGGERS)[issue_id], SHIPPED[issue_id].backends[0]
+    result = gpu_worker.run(Check(Case.from_id(case), Target(backend)))
     if result.status == "unsupported":
         pytest.skip(result.reason)
-    # torch can abort if Python shuts down just after a backward on a GPU, which would look like the fault.
-    script = f"{issue.reproduction}\nimport os\nos._exit(0)"
-    plain = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert plain.returncode <= 0 or "AssertionError" in plain.stderr
     issues = [issue for issue in SHIPPED.values() if issue.applies_in(describe_environment(torch.device("cuda")))]
     assert known(result, issues) or result.status == "pass"
-    assert (issue_id in {finding.known for finding in result.findings}) == bool(plain.returncode)
+    assert gpu_reproductions[issue_id] <= 1
+    assert (issue_id in {finding.known for finding in result.findings}) == bool(gpu_reproductions[issue_id])
+
+
+@pytest.mark.parametrize(
+    ("platform", "kernels", "applying"),
+    [
+        ("rocm-gfx942", "AOTriton 0.10.0", set(ROCM_TRIGGERS)),
+        ("rocm-gfx942", "AOTriton 0.13.0", set(ROCM_TRIGGERS) - {"rocm-value-row-stride"}),
+        ("rocm-gfx1100", "AOTriton", set(ROCM_TRIGGERS) - {"rocm-value-row-stride"}),
+        ("rocm-gfx942-ck", "CK", set()),
+    ],
+)
+def test_rocms_issues_hold_for_the_kernels_that_have_them(platform, kernels, applying):
+    environment = make_environment(platform=platform, details={"kernels": kernels})
+    issues = [issue for issue in SHIPPED.values() if issue.applies_in(environment)]
+    for name, case in ROCM_TRIGGERS.items():
+        symptom = SHIPPED[name].symptoms[0]
+        tensor = symptom.tensors[0] if symptom.tensors else "out"
+        result = make_result("fail", case, backend="default", kernel="efficient", kind=symptom.kind, tensor=tensor)
+        assert known(result, issues) == (name if name in applying else None)
+
+
+def test_a_finding_can_have_tensors_and_a_message_of_its_own(tmp_path):
+    findings = '["nonfinite", { kind = "mismatch", tensors = ["dv"] }, { kind = "crash", message = "illegal" }]'
+    (path := tmp_path / "own.toml").write_text(OWN_ISSUE.replace('["mismatch"]', f'{findings}\ntensors = ["dq"]'))
+    issue = load_known_issues([path])[-1]
+    explained = [Finding("nonfinite", "", "dq"), Finding("mismatch", "", "dv"), Finding("crash", "an illegal access")]
+    others = [Finding("nonfinite", "", "dv"), Finding("mismatch", "", "dq"), Finding("crash", "signal 11")]
+    assert [issue.explains(each) for each in (*explained, *others)] == [True] * 3 + [False] * 3
 
 
 @pytest.mark.parametrize(
@@ -174,6 +245,17 @@ def test_on_a_gpu_the_harness_sees_an_issue_exactly_when_plain_torch_does(issue_
         ("backward_of_sliding_rows", {"k_layout": "overlapping", "grads": "q"}, {"k_layout": "overlapping"}),
         ("unaligned_input", {"v_layout": "odd_rows"}, {"v_layout": "aligned16"}),
         ("unaligned_input", {"mask": "all", "mask_type": "additive", "mask_layout": "misaligned"}, {"mask": "all"}),
+        ("unaligned_input", {"grads": "q", "grad_out_layout": "misaligned"}, {"grads": "q"}),
+        ("misaligned", {"k_layout": "misaligned"}, {"mask": "all", "mask_layout": "misaligned"}),
+        ("misaligned", {"q_layout": "odd_rows"}, {"q_layout": "odd_rows", "head_dim": 5}),
+        ("misaligned_v", {"v_layout": "odd_rows"}, {"k_layout": "odd_rows"}),
+        ("misaligned_batch_stride", {"k_layout": "817x272x16x1"}, {"k_layout": "817x272x16x1", "batch": 1}),
+        (
+            "heads_share_kv",
+            {"k_repeats": "h", "v_repeats": "h", "k_layout": "expanded", "v_layout": "expanded"},
+            {"k_repeats": "h", "v_repeats": "h", "k_layout": "expanded"},
+        ),
+        ("large_scores", {"mask": "dead_rows"}, {"mask": "holes"}),
         ("mask_broadcasts_keys", {"mask": "all", "mask_shape": "q1"}, {"mask": "all", "mask_shape": "1k"}),
     ],
 )
@@ -244,6 +326,8 @@ def test_an_issue_can_name_a_librarys_versions_and_words_of_the_message(tmp_path
         ("schema = 1", "schema = 2", "has schema 2"),
         ("backends", "backend", "unknown field `backend`"),
         ('"mismatch"', '"wrong"', "choose from mismatch"),
+        ('"mismatch"', '{ kind = "wrong" }', "choose from mismatch"),
+        ('"mismatch"', '{ kind = "mismatch", tensor = "dq" }', "unknown field `tensor`"),
         ("dtype", "type", "choose from dtype"),
         ('"fp32"', '"int8"', "choose from fp16"),
         ('"mine:kernel"', '"flsh"', "unknown backend 'flsh'"),

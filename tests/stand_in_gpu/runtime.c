@@ -1,7 +1,9 @@
 // A CUDA runtime that reports an H100, hands out host memory, and launches nothing. It is preloaded in place of NVIDIA's.
 #include <cuda_runtime_api.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -39,6 +41,14 @@ static cudaError_t synchronize(void) {
 
 static cudaError_t allocate(void **memory, size_t bytes) {
     return bytes > FREE_BYTES || posix_memalign(memory, ALIGNMENT, bytes ? bytes : 1) ? cudaErrorMemoryAllocation : 0;
+}
+
+// In exclusive-process mode, only the process that holds the lock can use the device.
+static cudaError_t make_context(void) {
+    static int lock = -1;
+    const char *file = getenv("FAKE_EXCLUSIVE");
+    if (file && lock < 0) lock = open(file, O_CREAT | O_CLOEXEC, 0600);
+    return file && flock(lock, LOCK_EX | LOCK_NB) ? cudaErrorDevicesUnavailable : stand_in_fault;
 }
 
 // As under a memory checker, nothing may be read past the end. The memory is never freed, and only 16-byte aligned.
@@ -113,7 +123,8 @@ cudaError_t cudaGetLastError(void) {
 // Memory.
 
 cudaError_t cudaMalloc(void **memory, size_t bytes) {
-    return stand_in_fault ? stand_in_fault : (getenv("FAKE_MEMCHECK") ? allocate_fenced : allocate)(memory, bytes);
+    cudaError_t error = make_context();
+    return error ? error : (getenv("FAKE_MEMCHECK") ? allocate_fenced : allocate)(memory, bytes);
 }
 cudaError_t cudaHostAlloc(void **memory, size_t bytes, unsigned flags) { return allocate(memory, bytes); }
 cudaError_t cudaFree(void *memory) { if (!getenv("FAKE_MEMCHECK")) free(memory); return 0; }

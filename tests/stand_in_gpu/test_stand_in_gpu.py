@@ -1,5 +1,6 @@
 """The CUDA path, with torch's CUDA build on the stand-in GPU. tests/stand_in_gpu/install builds that."""
 
+import fcntl
 import json
 import os
 import re
@@ -11,11 +12,13 @@ import pytest
 
 from folders import TESTS
 from sdpa_cases import suite
+from sdpa_harness.results.known_issues import load_known_issues
 from sdpa_harness.results.run_file import read_run
 
 FUSED = ["efficient", "flash", "cudnn"]
 PLAIN = "fp16-b2-h4-lq64-lk128-d64"
 MISALIGNED = f"{PLAIN}-q:odd_rows"
+MEMORY_CHECKER = {"FAKE_MEMCHECK": "1", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
 PROGRAM = """
 import sys, torch, torch.nn.functional as F
 
@@ -97,16 +100,71 @@ def test_decode_is_green_and_replays_graphs(run):
     assert (code, graphed >= {"gather-math", "gather-efficient", "gather-cudnn", "varlen"}) == (0, True)
 
 
-@pytest.mark.parametrize("kernel", FUSED)
-def test_a_wrong_answer_planted_in_a_fused_kernel_is_red(run, kernel):
-    code, found = run(case=PLAIN, backend=FUSED, FAKE_WRONG_KERNEL=kernel)
-    assert (code, [result.backend for result in found.results if result.status != "pass"]) == (1, [kernel])
+def test_a_wrong_answer_planted_in_a_fused_kernel_is_red(run):
+    code, found = run(case=PLAIN, backend=FUSED, FAKE_WRONG_KERNEL="flash")
+    assert (code, [result.backend for result in found.results if result.status != "pass"]) == (1, ["flash"])
 
 
-def test_a_guard_that_mends_a_device_fault_is_needed(launch):
-    words = ("--case", MISALIGNED, "--backend=flash", "--guard=contiguous-qkv")
-    done = launch("sdpa-harness", "run", *words, FAKE_FAULTS="1")
-    assert (done.returncode, "contiguous-qkv  flash    needed" in done.stdout) == (1, True)
+def test_the_report_names_the_guard_that_mends_a_fault(launch):
+    offloaded = "fp16-b2-h2-lq9-lk21-d16-mask:holes-grad:qkv-autograd:save_on_cpu"
+    words = [f"--case={case}" for case in (f"{PLAIN}-k:misaligned", f"{PLAIN}-v:odd_rows", offloaded)]
+    words += [f"--guard={guard}" for guard in ("contiguous-qkv", "align-qkv", "keep-saved-strides")]
+    done = launch("sdpa-harness", "run", *words, "--backend=flash", "--backend=efficient", "--jobs=1", "--details")
+    assert done.returncode == 0
+    assert "flash-misaligned-input-faults: 2 checks on flash; align-qkv mends 2 of the 2" in done.stdout
+    assert re.search("efficient-saved-.*: 1 check on efficient; keep-saved-strides mends 1 of the 1", done.stdout)
+
+
+def test_a_known_fault_does_not_excuse_a_wrong_answer_beside_it(run):
+    """Each case meets a known issue of its kernel, which is about another tensor or another kind of finding."""
+    cases = {
+        "efficient": "fp16-b2-h2-lq9-lk24-d16-grad:qkv-autograd:save_on_cpu",
+        "flash": f"{PLAIN}-scale:0",
+        "cudnn": "bf16-b1-h2-lq64-lk64-d64-values:negative-mask:all-mshape:b1qk-grad:qkv",
+    }
+    code, found = run(case=[PLAIN, *cases.values()], backend=FUSED, jobs=1, FAKE_WRONG_KERNEL=",".join(FUSED))
+    excused = {(each.backend, each.case) for each in found.results if each.known or each.status == "pass"}
+    assert (code, excused) == (1, set())
+
+
+def test_a_row_of_the_lowest_number_gives_zeros_on_efficient_but_for_fp16(run):
+    cases = [f"{dtype}-b1-h2-lq9-lk24-d16-mask:dead_rows-mtype:additive-fill:min" for dtype in ("fp32", "bf16", "fp16")]
+    _, found = run(case=cases, backend="efficient", jobs=1)
+    rows = {each.case[:4]: each.padding_rows for each in found.results if each.status == "pass"}
+    assert rows == {"fp32": "zeros", "bf16": "zeros", "fp16": "softmax"}
+
+
+def test_a_gpu_that_takes_one_process_runs_every_check(run, tmp_path):
+    cases = [*(f"fp16-b1-h2-lq{rows}-lk16-d16" for rows in range(2, 8)), MISALIGNED]
+    code, found = run(case=cases, backend="flash", jobs=2, FAKE_EXCLUSIVE=str(tmp_path / "lock"))
+    assert (code, sorted(each.case for each in found.results)) == (0, sorted(cases))
+
+
+def test_a_gpu_that_another_program_holds_is_named_as_the_cause(launch, tmp_path):
+    with (tmp_path / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        done = launch("sdpa-harness", "run", "--case", PLAIN, FAKE_EXCLUSIVE=lock.name)
+    assert (done.returncode, "another process holds the device 'cuda'" in done.stderr) == (2, True)
+
+
+def test_fa3_is_switched_on_in_every_worker_and_recorded(run, launch, tmp_path):
+    shutil.copy(TESTS / "stand_in_gpu/flash_attn_interface.py", tmp_path)
+    cases, variables = [f"{PLAIN}-v:odd_rows", PLAIN, f"{PLAIN}-dropout:0.25"], {"SDPA_HARNESS_FLASH": "FA3"}
+    code, found = run(case=cases, backend=["efficient", "flash"], jobs=1, **variables)
+    of_flash = [(each.status, each.known) for each in found.results if each.backend == "flash"]
+    assert (code, of_flash) == (0, [("pass", None), ("pass", None), ("error", "flash-3-and-4-dropout-raises")])
+    assert found.header.environment.platform == "cuda-sm90-fa3-stand-in"
+    assert "with SDPA_HARNESS_FLASH=FA3" in (tmp_path / "out/report.md").read_text()
+    assert len(list(tmp_path.glob("fa3-ran-in-*"))) == 2  # The fault of efficient has cost one process.
+
+    refused = launch("sdpa-harness", "run", "--case", PLAIN, FAKE_OLD_GPU="1", **variables)
+    assert (refused.returncode, "SDPA_HARNESS_FLASH=FA3 cannot be used here" in refused.stderr) == (2, True)
+
+
+def test_cudnns_switch_moves_the_default_and_is_recorded(run):
+    _, found = run(case=PLAIN, backend="default", jobs=1, TORCH_CUDNN_SDPA_DEPRIORITIZED="1")
+    assert passing(found) == {("default", "flash")}
+    assert "TORCH_CUDNN_SDPA_DEPRIORITIZED=1" in found.header.environment.variables
 
 
 def test_a_fault_in_measuring_a_guards_cost_takes_no_result(run):
@@ -135,8 +193,8 @@ def test_a_device_fault_costs_one_result_wherever_it_happens(run):
 
 def test_the_regressions_run_to_their_end_through_device_faults(run):
     cases = [case.id for case in suite("regressions") if case.is_misaligned]
-    code, found = run(case=[*cases, PLAIN], backend=["flash", "default"], FAKE_FAULTS="1")
-    assert (code, found.header.complete, {"crash", "pass"} <= set(statuses(found))) == (1, True, True)
+    code, found = run(case=[*cases, PLAIN], backend=["flash", "default"])
+    assert (code, found.header.complete, {"crash", "pass"} <= set(statuses(found))) == (0, True, True)
 
 
 def test_workers_take_two_devices_in_turn(run):
@@ -156,14 +214,14 @@ def test_the_reference_is_computed_on_the_host_where_the_device_has_no_float64(r
 @pytest.mark.parametrize(
     ("case", "variables", "ending"),
     [
-        (MISALIGNED, {"FAKE_FAULTS": "1"}, "CUDA error: misaligned address"),
+        (MISALIGNED, {}, "CUDA error: misaligned address"),
         ("fp16-b1-h2-lq9-lk9-d16", {"FAKE_WRONG_KERNEL": "flash", "FAKE_NO_FP64": "1"}, "AssertionError: out is"),
     ],
 )
 def test_a_failure_shrinks_to_a_script_that_shows_it(launch, case, variables, ending):
     assert launch("sdpa-harness", "shrink", case, "--backend=flash", "--minutes=0.1", **variables).returncode == 0
     assert ending in launch("python", "shrunk/repro.py", **variables).stderr
-    assert launch("python", "shrunk/repro.py").returncode == 0
+    assert not variables or launch("python", "shrunk/repro.py").returncode == 0
 
 
 @pytest.mark.parametrize(
@@ -171,7 +229,7 @@ def test_a_failure_shrinks_to_a_script_that_shows_it(launch, case, variables, en
     [
         (32, {}, 0, "judged: 1, and none is wrong"),
         (32, {"FAKE_WRONG_KERNEL": "cudnn"}, 1, "kernel: cudnn, on cuda-sm90-stand-in"),
-        (33, {"FAKE_FAULTS": "1"}, 1, "left cuda:0 unusable"),
+        (33, {}, 1, "left cuda:0 unusable"),
     ],
 )
 def test_a_live_capture(launch, tmp_path, width, variables, code, told):
@@ -229,10 +287,24 @@ def test_the_stages_for_a_borrowed_gpu_stop_in_time_and_continue(launch, tmp_pat
 
 
 def test_under_a_memory_checker_a_fenced_case_shows_a_read_past_the_end(run):
-    options = {"backend": ["gpu_kernels:reads_past_the_keys", "flash"], "case": [PLAIN, f"{PLAIN}-fenced"]}
-    code, stored = run(**options, FAKE_MEMCHECK="1", PYTORCH_NO_CUDA_MEMORY_CACHING="1")
-    wrong = [(each.backend, each.case, each.status) for each in stored.results if each.status != "pass"]
-    assert (code, wrong) == (1, [("gpu_kernels:reads_past_the_keys", f"{PLAIN}-fenced", "crash")])
+    split = "fp16-b1-h1-lq1-lk257-d8"
+    options = {"backend": ["gpu_kernels:reads_past_the_keys", "flash"], "case": [PLAIN, f"{PLAIN}-fenced", split]}
+    code, stored = run(**options, jobs=1, **MEMORY_CHECKER)
+    wrong = {(each.backend, each.case, each.known) for each in stored.results if each.status != "pass"}
+    assert (code, wrong) == (
+        1,
+        {
+            ("gpu_kernels:reads_past_the_keys", f"{PLAIN}-fenced", None),
+            ("flash", split, "flash-writes-past-log-sum-exp"),
+        },
+    )
+
+
+def test_the_reproductions_that_need_a_switch_or_a_memory_checker(launch, tmp_path):
+    shutil.copy(TESTS / "stand_in_gpu/flash_attn_interface.py", tmp_path)
+    scripts = {issue.id: issue.reproduction for issue in load_known_issues()}
+    for name in ("flash-writes-past-log-sum-exp", "flash-3-and-4-dropout-raises"):
+        assert "AssertionError" in launch("python", "-c", scripts[name], **MEMORY_CHECKER).stderr
 
 
 def test_outputs_are_compared_on_the_device(launch):

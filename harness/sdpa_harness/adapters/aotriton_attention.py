@@ -1,6 +1,7 @@
 """Runs AOTriton's Triton source, which is torch's attention on ROCm, from the checkout in SDPA_HARNESS_AOTRITON.
 
-The kernels are the checkout's. What launches them is written here, after AOTriton's host code and torch's.
+The kernels are the checkout's. What launches them is written here, after AOTriton's host code and torch's. They
+run in Triton's interpreter on every machine, since this launcher has not been shown to compile.
 """
 
 import functools
@@ -33,11 +34,10 @@ def source_folder() -> Path | None:
 
 
 @functools.cache
-def _kernels(interpreted: bool) -> Any:
+def _kernels() -> Any:
     if (folder := source_folder()) is None:
         raise RuntimeError(f"set {VARIABLE} to a checkout of ROCm/aotriton")
-    if interpreted:
-        triton_interpreter.enable()
+    triton_interpreter.enable()
     # Its modules import each other by bare names, such as `dropout`, which must not meet a user's of the same name.
     names = {path.stem for path in folder.glob("*.py")}
     hidden = {name: sys.modules.pop(name) for name in names & sys.modules.keys()}
@@ -54,7 +54,7 @@ def _kernels(interpreted: bool) -> Any:
 
 def _launch(name: str, grid: tuple[int, ...], tile: tuple[int, int], **values: Any) -> None:
     """Fills in the kernel's parameters by their names, which spans releases. `stride_dkn` is a stride of `dk`."""
-    kernel = getattr(_kernels(values["q"].is_cpu), name)
+    kernel = getattr(_kernels(), name)
     values |= {"block_m": tile[0], "block_n": tile[1], "out": values["o"]}
     strides = {name: iter(each.stride()) for name, each in values.items() if isinstance(each, Tensor)}
 
@@ -88,6 +88,12 @@ def _by_token(like: Tensor, features: int) -> Tensor:
     return like.new_empty(batch, length, heads, features).transpose(1, 2)
 
 
+def _on_host(tensor: Tensor) -> Tensor:
+    """Keeps the strides, the offset and what lies in the gaps, since a faulty kernel reads those."""
+    memory = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
+    return memory.cpu().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
 def _tiles(length: int, tile: int) -> int:
     return -(-length // tile)
 
@@ -96,6 +102,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float) -> Tensor:
         batch, heads, q_len, _ = q.shape
+        device, (q, k, v), bias = q.device, map(_on_host, (q, k, v)), None if bias is None else _on_host(bias)
         out, lse = _by_token(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)
         tile = _FLOAT32_TILE if q.dtype == torch.float32 else _FORWARD_TILE
         tiles = _tiles(q_len, tile[0])
@@ -105,11 +112,11 @@ class _Attention(torch.autograd.Function):
         _launch("attn_fwd", grid, tile, **_arguments(q, k, v, bias, causal, scale), **persistent, o=out, l=lse)
         ctx.save_for_backward(q, k, v, bias, out, lse)
         ctx.options = causal, scale
-        return out
+        return out.to(device)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, bias, out, lse = ctx.saved_tensors
+        device, (q, k, v, bias, out, lse) = grad_out.device, ctx.saved_tensors
         (batch, heads, q_len, _), (_, kv_heads, kv_len, _) = q.shape, k.shape
         gradients = {name: _by_token(each, each.shape[3]) for name, each in (("dq", q), ("dk", k), ("dv", v))}
         # Strides of 0 tell the kernel not to write the bias's gradient.
@@ -120,7 +127,8 @@ class _Attention(torch.autograd.Function):
         _launch("bwd_preprocess", (_tiles(q_len, _DELTA_ROWS), heads, batch), (_DELTA_ROWS, 0), **values)
         _launch("bwd_kernel_dk_dv", (_tiles(kv_len, _BACKWARD_TILE[1]), kv_heads, batch), _BACKWARD_TILE, **values)
         _launch("bwd_kernel_dq", (_tiles(q_len, _BACKWARD_TILE[0]), heads, batch), _BACKWARD_TILE, **values)
-        return *gradients.values(), dbias if ctx.needs_input_grad[3] else None, None, None
+        dq, dk, dv = (each.to(device) for each in gradients.values())
+        return dq, dk, dv, dbias.to(device) if ctx.needs_input_grad[3] else None, None, None
 
 
 def _bias(mask: Tensor, query: Tensor, keys: int) -> Tensor:
@@ -144,7 +152,7 @@ def attention(
     report: dict[str, Any] | None = None,
 ) -> Tensor:
     """Declines the calls that torch would not send to AOTriton."""
-    sizes, takes_two_sizes = (query.shape[3], value.shape[3]), "Hdim_vo" in _kernels(query.is_cpu).attn_fwd.arg_names
+    sizes, takes_two_sizes = (query.shape[3], value.shape[3]), "Hdim_vo" in _kernels().attn_fwd.arg_names
     refusals = {
         "before 0.12b, V must have Q's head dim": sizes[0] != sizes[1] and not takes_two_sizes,
         "a head dim must be a multiple of 16 bytes, up to 512": any(
@@ -161,7 +169,7 @@ def attention(
         }
     if reason := next((reason for reason, applies in refusals.items() if applies), None):
         raise NotImplementedError(reason)
-    ({} if report is None else report)["kernel"] = triton_interpreter.kernel_name(query.device)
+    ({} if report is None else report)["kernel"] = triton_interpreter.kernel_name(torch.device("cpu"))
     bias = None if attn_mask is None else _bias(attn_mask, query, key.shape[2])
     scale = sizes[0] ** -0.5 if scale is None else float(scale)
     out: Tensor = _Attention.apply(query, key, value, bias, is_causal, scale)  # type: ignore[no-untyped-call]

@@ -84,6 +84,7 @@ class Backend(ABC):
     is_torchs_own = is_packed = chooses_a_kernel = takes_every_call = False
     time_factor = 1  # A backend that compiles gets this many times the timeout.
     replays_eagerly = False
+    always_interprets = False  # It turns Triton's interpreter on for its whole process, on a GPU too.
 
     @property
     def takes(self) -> Support:

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from sdpa_harness.backends.arithmetic import arithmetic_of, on_platform
+from sdpa_harness.backends.kernel_choice import uses_ck
 from sdpa_harness.devices import device_module
-from sdpa_harness.errors import UsageError
 from sdpa_harness.oracle.conventions import Conventions
-from sdpa_harness.results.records import STAND_IN, Environment
+from sdpa_harness.results.records import FLASH_VARIABLE, STAND_IN, Environment
 
 _VARIABLES = re.compile(
     r"TORCH_(ROCM|CUDNN|ALLOW_TF32|BLAS)\w*|NVIDIA_TF32_OVERRIDE|HSA_OVERRIDE_GFX_VERSION|CUBLAS_WORKSPACE_CONFIG"
+    rf"|{FLASH_VARIABLE}|PYTORCH_NO_CUDA_MEMORY_CACHING|FLASH_ATTENTION_TRITON_AMD_ENABLE"
     r"|ATEN_CPU_CAPABILITY|(ONEDNN|DNNL)_(MAX_CPU_ISA|DEFAULT_FPMATH_MODE)|MKL_(CBWR|ENABLE_INSTRUCTIONS)"
 )
 _MATMUL_SWITCHES = (
@@ -53,13 +54,13 @@ def with_platforms_arithmetic(conventions: Conventions, device: torch.device) ->
 
 
 def _rocm_platform(gpu: Any) -> str:
-    return f"rocm-{gpu.gcnArchName.split(':')[0]}" + "-ck" * _uses_ck()
+    return f"rocm-{gpu.gcnArchName.split(':')[0]}" + "-ck" * uses_ck()
 
 
 def _describe_gpu(gpu: Any) -> tuple[str, dict[str, str]]:
     if torch.version.hip:
         name = _rocm_platform(gpu)
-        details = {"gpu": gpu.name, "hip": torch.version.hip, "kernels": "CK" if _uses_ck() else _aotriton()}
+        details = {"gpu": gpu.name, "hip": torch.version.hip, "kernels": "CK" if uses_ck() else _aotriton()}
         details["driver"] = _first_match(r"(.+)", "/sys/module/amdgpu/version")
     else:
         name = f"cuda-sm{gpu.major}{gpu.minor}"
@@ -78,23 +79,6 @@ def _chip(device: torch.device) -> str:
     if hasattr(torch.backends.mps, "get_name"):
         return torch.backends.mps.get_name()
     return subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
-
-
-def _uses_ck() -> bool:
-    """Returns whether ROCm uses CK. Older releases lack both functions, and some prefer CK in a build without it."""
-    preferred = getattr(torch.backends.cuda, "preferred_rocm_fa_library", None)
-    is_built = getattr(torch.backends.cuda, "is_ck_sdpa_available", lambda: True)
-    return bool(preferred and preferred().name.lower() == "ck" and is_built())
-
-
-def require_chosen_kernels(device: torch.device) -> None:
-    """Raises UsageError if TORCH_ROCM_FA_PREFER_CK asks for CK in vain, since torch itself only warns."""
-    asked = os.environ.get("TORCH_ROCM_FA_PREFER_CK") == "1"
-    if asked and device.type == "cuda" and torch.version.hip and not _uses_ck():
-        raise UsageError(
-            "TORCH_ROCM_FA_PREFER_CK=1 asks for CK, but this build of torch has none for this GPU, and would run"
-            " AOTriton; unset it, or install a build with CK"
-        )
 
 
 def _aotriton() -> str:

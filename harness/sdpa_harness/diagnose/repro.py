@@ -26,6 +26,7 @@ from sdpa_harness.diagnose.scripts.symptoms import snapshot
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.results.backend_names import registry_of
 from sdpa_harness.results.files import write_atomically
+from sdpa_harness.results.records import FLASH_VARIABLE
 from sdpa_harness.workers.process import OWN_WORK_SECONDS
 
 SCRIPT = "repro.py"
@@ -65,6 +66,7 @@ def write_reproduction(lab: Lab, cases: Sequence[Case], folder: Path) -> Reprodu
             if has_a_control and lab.perform(trials.ending, case, control, path, control=True) != trials.PASSED:
                 continue
             write_atomically(path, [(head + body).encode()])
+            lab.worker.retire_process()  # A GPU in exclusive-process mode has room for one of the two.
             if output := _failure_in_a_fresh_process(path, ending):
                 files = [*([VALUES_FILE] if source.seed is None else []), *(adapter.name for adapter in copies)]
                 return Reproduction(case, head + body, output, files)
@@ -145,6 +147,8 @@ def _head(lab: Lab, function: str, case: Case, source: Source, conventions: Conv
         entry = check.backend.name.removeprefix(f"{library}-")
         lines += [f"import {module}" for module in (*plugins, "functools")]
         lines.append(f"attention = functools.partial(attention, entry={entry!r})")
+    if flash := lab.session.plan.header.environment.details.get(FLASH_VARIABLE):
+        lines.append(f"torch.nn.attention.activate_flash_attention_impl({flash!r})")
     if built_in and built_in.sdpa_flag:
         lines.append("from torch.nn.attention import SDPBackend, sdpa_kernel")
         lines.append(f"attention = sdpa_kernel(SDPBackend.{built_in.sdpa_flag})(attention)")

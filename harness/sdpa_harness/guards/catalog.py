@@ -5,13 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sdpa_harness.guards import dispatch, layout, numerics
+from sdpa_harness.guards import dispatch, layout, numerics, saved_tensors
 from sdpa_harness.guards.calls import Guard
 
 BUILT_IN: dict[str, Guard] = {
     guard.__name__.replace("_", "-"): guard
     for guard in (
         *(layout.contiguous_qkv, layout.expand_mask, layout.align_mask, layout.repeat_kv),
+        *(layout.align_qkv, saved_tensors.keep_saved_strides),
         *(numerics.cast_mask, numerics.rescue_rows, numerics.fold_scale),
         *(dispatch.avoid_cpu, dispatch.avoid_efficient, dispatch.avoid_flash, dispatch.avoid_cudnn),
         dispatch.reject_invalid,

@@ -8,6 +8,7 @@ from torch import Tensor
 from sdpa_harness.guards.calls import Attention, by_name, is_causal_bias, mask_with_data
 
 _ROW_ALIGNMENT = 16  # This is counted in elements.
+_LOAD_BYTES = 16  # GPU kernels load this many at a time.
 
 
 def contiguous_qkv(attention: Attention) -> Attention:
@@ -15,6 +16,28 @@ def contiguous_qkv(attention: Attention) -> Attention:
 
     def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return attention(query.contiguous(), key.contiguous(), value.contiguous(), *args, **kwargs)
+
+    return guarded
+
+
+def _is_misaligned(tensor: Tensor) -> bool:
+    """Return whether a copy would align its rows. Fused kernels refuse or pad all other rows."""
+    size = tensor.element_size()
+    if tensor.stride(-1) != 1 or tensor.shape[-1] * size % _LOAD_BYTES:
+        return False
+    return any(step * size % _LOAD_BYTES != 0 for step in (tensor.storage_offset(), *tensor.stride()[:-1]))
+
+
+def align_qkv(attention: Attention) -> Attention:
+    """Copy each of Q, K and V whose address or outer strides are no multiples of 16 bytes."""
+
+    def aligned(tensor: Tensor) -> Tensor:
+        # .contiguous() would return a dense view as it is, whatever its offset. Dynamo cannot read an offset.
+        needs_a_copy = torch.compiler.is_compiling() or _is_misaligned(tensor)
+        return tensor.clone(memory_format=torch.contiguous_format) if needs_a_copy else tensor
+
+    def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return attention(aligned(query), aligned(key), aligned(value), *args, **kwargs)
 
     return guarded
 

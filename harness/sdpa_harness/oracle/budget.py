@@ -216,7 +216,8 @@ def _dv(errors: RowErrors, summation: float) -> tuple[_Sum, _Sum]:
             shared=noise.mT,
             slack=slack.mT,
         )
-        return replace(total, slack=total.slack + unjudged)
+        of_dropout = errors.dropout_factor * total.value.abs() if rows.operands.dropout else 0.0
+        return replace(total, slack=total.slack + unjudged + of_dropout)
 
     dv = product(rows.kept_p, noise, slack)
     dv_sum = product(*(each.sum(-1, keepdim=True) for each in (rows.kept_p, noise, slack)))

@@ -37,12 +37,15 @@ def examine(subject: Subject, without_dropout: Oracle) -> Dropout:
 def _tested(subject: Subject, weights: Tensor, device: torch.device) -> Dropout:
     found, fair = weights.to(device).double(), _weights_without_dropout(subject, device)
     keep, seen = found != 0, fair > 0
+    oracle = Oracle(subject.problem, device, keep)
+    if not found.isfinite().all():  # Such weights tell nothing of the rate or the scale.
+        return Dropout(oracle, 0, [Finding("nonfinite", "with Q = 0 and a one-hot V, out is not finite", "out")])
     findings = [
         wrong_rate(keep[seen], subject.problem.dropout),
         _rescaling(subject, found[keep & seen], fair[keep & seen]),
         _independence(keep, seen),
     ]
-    return Dropout(Oracle(subject.problem, device, keep), int(seen.sum()), [finding for finding in findings if finding])
+    return Dropout(oracle, int(seen.sum()), [finding for finding in findings if finding])
 
 
 def _recover_weights(subject: Subject) -> Tensor:

@@ -9,6 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from sdpa_cases.operands.values import torch_dtype
 from sdpa_harness.oracle.precision import FLUSH
 from sdpa_harness.oracle.reference import Rows
 
@@ -127,10 +128,17 @@ class RowErrors:
 
     @cached_property
     def lost_weight(self) -> Tensor:
-        """What a weight loses to underflow when it is rounded."""
-        return (
-            self.rows.dropped(self.rows.p.clamp(max=self._precision.operand_underflow + self._precision.floor)) + FLUSH
-        )
+        """What a weight loses to underflow when it is rounded. With dropout, it is rounded again once it is scaled."""
+        rows, precision = self.rows, self._precision
+        lost = rows.dropped(rows.p.clamp(max=precision.operand_underflow + precision.floor)) + FLUSH
+        return lost + rows.kept_p.clamp(max=precision.underflow) if self._operands.dropout else lost
+
+    @cached_property
+    def dropout_factor(self) -> float:
+        """The relative error of every kept weight if 1 / (1 - p) is rounded to the inputs' dtype."""
+        factor = 1 / (1 - self._operands.dropout)
+        rounded = torch.tensor(factor, dtype=torch_dtype(self._problem.dtype)).item()
+        return min(abs(rounded / factor - 1), self._precision.unit)  # The factor can overflow fp16.
 
     @cached_property
     def _weight_slack(self) -> Tensor:
@@ -188,6 +196,8 @@ class RowErrors:
         denominator = precision.sum_error(self._problem.kv_len) * rows.out.abs()
         # An underflow may come in a partial output, and again in the final one.
         slack = numerator + denominator + self.lost_weight @ v.abs() + 2 * precision.underflow
+        if self._operands.dropout:
+            slack += self.dropout_factor * rows.out.abs()
         if precision.flush:
             slack += rows.kept_p @ self.flushed(v)
         return variance + spread.clamp(min=0), slack + TRUNCATIONS * precision.shrink * rows.out.abs()

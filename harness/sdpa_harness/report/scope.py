@@ -37,7 +37,9 @@ def _unavailable(run: Run) -> list[str]:
     missing: dict[str, list[str]] = {}
     for backend, reason in () if only_own_kernels else run.header.unavailable.items():
         missing.setdefault(reason, []).append(backend)
-    return [f"unavailable: {', '.join(names)} ({reason})" for reason, names in missing.items()]
+    # A backend that belongs to another device is no news, and must not push one that a switch keeps off out of view.
+    reasons = sorted(missing, key=lambda reason: "and the device is" in reason)
+    return [f"unavailable: {', '.join(missing[reason])} ({reason})" for reason in reasons]
 
 
 def _declined(run: Run) -> list[str]:

@@ -1,7 +1,7 @@
 """Decides what a report says, apart from how the terminal or Markdown shows it."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from sdpa_cases.suites import COVERING
@@ -14,7 +14,7 @@ from sdpa_harness.report.scope import not_tested
 from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.results.comparison import Comparison, compare
 from sdpa_harness.results.policy import Outcome, Policy
-from sdpa_harness.results.records import FAILURES, LESSER, Result, Run
+from sdpa_harness.results.records import FAILURES, LESSER, CheckKey, Result, Run
 
 NOT_TESTED = "Not tested"
 _REPLAYS = {
@@ -80,6 +80,8 @@ def _context(run: Run, policy: Policy) -> list[str]:
     chosen += f" where {' and '.join(header.where)}" if header.where else ""
     shard = f", shard {header.shard}" if header.shard else ""
     lines = [f"{chosen}{shard} on {environment.device} ({environment.platform}), torch {environment.torch}"]
+    if environment.variables:
+        lines[0] += f", with {' '.join(environment.variables)}"
     if arithmetic := environment.details.get("arithmetic"):
         lines.append(f"the error budget allows for this platform's arithmetic: {arithmetic}")
     if baseline:
@@ -145,11 +147,15 @@ def _declined(run: Run) -> Section:
 def _known_issues(run: Run, policy: Policy) -> Section:
     items, failing = [], [result for result in run.results if result.findings]
     unguarded = _by_backend(result for result in run.results if result.guard is None)
+    passed: dict[CheckKey, list[str]] = {}
+    for result in run.results:
+        if result.guard and result.status == "pass":
+            passed.setdefault(result.key.unguarded(), []).append(result.guard)
     before = policy.baseline.entries if policy.baseline else {}
     for issue in policy.known_issues:
         candidates = (result for backend in issue.backends for result in unguarded.get(backend, ()))
         if seen := [result for result in failing if any(each.known == issue.id for each in result.findings)]:
-            title = f"{issue.id}: {checks(len(seen))} on {', '.join(_by_backend(seen))}"
+            title = f"{issue.id}: {checks(len(seen))} on {', '.join(_by_backend(seen))}{_cures(seen, passed)}"
             smallest = min(seen, key=size)
             rerun = smallest.rerun or smallest.command(run.header.environment.device, run.header.suite)
             items.append(Item(title, [*issue.description, f"rerun: {rerun}"]))
@@ -161,6 +167,17 @@ def _known_issues(run: Run, policy: Policy) -> Section:
                 title = f"did not show in the {checks(len(spared))} that it covers, which may lack its trigger"
             items.append(Item(f"{issue.id}: {title}", minor=not mended))
     return Section("Known issues", items=items, at_a_glance=True)
+
+
+def _cures(failing: Sequence[Result], passed: Mapping[CheckKey, list[str]]) -> str:
+    """Names the guards that mend most of these checks. `passed` has the guards with which each unguarded one passes."""
+    unguarded = [result.key for result in failing if result.guard is None]
+    mended = Counter(guard for key in unguarded for guard in passed.get(key, ()))
+    if not mended:
+        return ""
+    most = max(mended.values())
+    best = " or ".join(sorted(guard for guard, count in mended.items() if count == most))
+    return f"; {best} mends {most:,} of the {len(unguarded):,} with no guard"
 
 
 def _failures(run: Run, policy: Policy) -> list[Section]:

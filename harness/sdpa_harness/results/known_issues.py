@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Collection, Sequence
+from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -44,7 +46,25 @@ class Bounds(Struct, forbid_unknown_fields=True):
     step: Annotated[int, Meta(gt=0)] | None = None  # Only every step-th value matches, counted from `min`.
 
 
-class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True):
+class Symptom(Struct, forbid_unknown_fields=True):
+    """A kind of finding, which counts only in these tensors and with one of these phrases in its message."""
+
+    kind: str
+    tensors: _Names | None = None
+    message: str | _Names = ""
+
+    def __post_init__(self) -> None:
+        require_choice("finding", self.kind, FINDING_KINDS)
+        for tensor in self.tensors or ():
+            require_choice("tensor", tensor, _TENSORS)
+
+    def matches(self, finding: Finding) -> bool:
+        phrases = [self.message] if isinstance(self.message, str) else self.message
+        has_a_phrase = any(phrase in finding.message for phrase in phrases)
+        return finding.kind == self.kind and _allows(self.tensors, finding.tensor) and has_a_phrase
+
+
+class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True, dict=True):
     """A described fault, with the conditions under which it shows. A condition that is left out matches anything."""
 
     id: Annotated[str, Meta(min_length=1)]
@@ -53,26 +73,29 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True):
     reproduction: str | None = None
     seen_on_hardware: bool = True
     backends: _Names
-    findings: _Names
+    findings: Annotated[list[str | Symptom], Meta(min_length=1)]
     kernels: _Names | None = None
     tensors: _Names | None = None
     platforms: _Names | None = None
     message: str | _Names = ""
     torch: str = ""
     libraries: dict[str, str] = {}
+    details: dict[str, str] = {}  # These are shell patterns for what a run records of its environment.
     case: dict[str, list[bool | int | float | str] | Bounds] = {}
 
     def __post_init__(self) -> None:
         for versions in (self.torch, *self.libraries.values()):
             SpecifierSet(versions)
-        for kind in self.findings:
-            require_choice("finding", kind, FINDING_KINDS)
-        for tensor in self.tensors or ():
-            require_choice("tensor", tensor, _TENSORS)
+        _ = self.symptoms  # Making them checks their names.
         for kernel in self.kernels or ():
             if not _OTHER_KERNELS.search(kernel):
                 require_choice("kernel", kernel, _KERNELS)
         self.case = {name: _checked(name, condition) for name, condition in self.case.items()}
+
+    @cached_property
+    def symptoms(self) -> list[Symptom]:
+        """The issue's `tensors` and `message` narrow each finding that is given by its name alone."""
+        return [Symptom(each, self.tensors, self.message) if isinstance(each, str) else each for each in self.findings]
 
     def applies_in(self, environment: Environment) -> bool:
         found = {**environment.details, "torch": environment.torch}
@@ -81,6 +104,8 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True):
                 # A nightly counts as the release that it leads to.
                 if library not in found or Version(found[library]).base_version not in SpecifierSet(versions):
                     return False
+        if not all(name in found and fnmatchcase(found[name], pattern) for name, pattern in self.details.items()):
+            return False
         return _allows(self.platforms, environment.platform) or _allows(self.platforms, family_of(environment.platform))
 
     def covers(self, result: Result, finding: Finding | None = None) -> bool:
@@ -106,12 +131,10 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True):
         if not self.covers(result):
             return False
         outputs = ["out", *(problem := case_of(result.case).problem).gradients, *problem.side_outputs]
-        return any(_allows(self.tensors, name) for name in outputs)
+        return any(_allows(symptom.tensors, name) for symptom in self.symptoms for name in outputs)
 
     def explains(self, finding: Finding) -> bool:
-        phrases = [self.message] if isinstance(self.message, str) else self.message
-        has_a_phrase = any(phrase in finding.message for phrase in phrases)
-        return finding.kind in self.findings and _allows(self.tensors, finding.tensor) and has_a_phrase
+        return any(symptom.matches(finding) for symptom in self.symptoms)
 
     @property
     def description(self) -> list[str]:

@@ -15,6 +15,7 @@ from sdpa_cases import Case
 SCHEMA = 1
 BASELINE_SCHEMA = 2
 STAND_IN = "stand-in"  # The name of an emulated platform ends in this.
+FLASH_VARIABLE = "SDPA_HARNESS_FLASH"  # It names another flash attention for torch to use, such as FA3.
 
 Status = Literal["pass", "fail", "error", "crash", "timeout", "unsupported", "out_of_memory"]
 
@@ -211,6 +212,11 @@ class Environment(Struct, kw_only=True):
     @property
     def title(self) -> str:
         return f"{self.platform}, torch {self.torch}"
+
+    @property
+    def variables(self) -> list[str]:
+        """The environment variables that were set and can change a kernel, as NAME=VALUE."""
+        return [f"{name}={value}" for name, value in self.details.items() if name.isupper()]
 
     @property
     def is_stand_in(self) -> bool:

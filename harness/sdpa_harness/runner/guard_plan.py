@@ -9,7 +9,9 @@ import torch
 
 from sdpa_cases import Case
 from sdpa_cases.kinds.model import ModelProblem
+from sdpa_cases.operands.placement import Placement
 from sdpa_cases.operands.tensors import call_options
+from sdpa_cases.operands.values import torch_dtype
 from sdpa_cases.traits import has_hidden_rows
 from sdpa_harness import guards
 from sdpa_harness.backends.families.torch_sdpa import default_kernel
@@ -20,6 +22,7 @@ from sdpa_harness.results.records import AVOIDED_KERNELS
 # These predicates say which cases a guard alters. The guards read values, or are slow on meta tensors.
 _ALTERS: dict[str, Callable[[Case], bool]] = {
     "align-mask": lambda case: _has_mask_tensor(case),
+    "keep-saved-strides": lambda case: case.problem.autograd == "save_on_cpu",
     "repeat-kv": lambda case: case.problem.kv_heads != case.problem.heads,
     "cast-mask": lambda case: _has_mask_tensor(case) and case.problem.mask_type == "fp32",
     "rescue-rows": lambda case: has_hidden_rows(case) and not case.problem.sinks,  # A sink rescues them itself.
@@ -63,10 +66,15 @@ def _has_mask_tensor(case: Case) -> bool:
     return problem.mask != "none" and problem.mask_type != "causal_bias" and 0 not in problem.shape("mask")
 
 
+def _on_meta(placement: Placement, dtype: torch.dtype) -> torch.Tensor:
+    buffer = torch.empty(placement.end, dtype=dtype, device="meta")
+    return buffer.as_strided(placement.shape, placement.strides, placement.offset)
+
+
 def alters(guard: Guard, case: Case) -> bool:
     """Returns whether the guard passes on anything but the very arguments that it got. Meta tensors are enough."""
     views = {
-        name: torch.empty_strided(placement.shape, placement.strides, device="meta")
+        name: _on_meta(placement, torch_dtype(case.problem.dtype_of(name)))
         for name, placement in case.call_placements().items()
         if (name, case.problem.mask_type) != ("mask", "causal_bias")
     }

@@ -12,6 +12,7 @@ import torch.fx.experimental.symbolic_shapes  # Autograd would import it in ever
 from sdpa_cases import CaseError, captured
 from sdpa_harness.backends import process_state
 from sdpa_harness.backends.fitting import nearest
+from sdpa_harness.backends.kernel_choice import activate_chosen_flash
 from sdpa_harness.checks import cost
 from sdpa_harness.checks.check import Check
 from sdpa_harness.checks.loading import load_backend, load_guard, use_the_sdpa_of
@@ -58,7 +59,9 @@ def _applied(settings: Settings) -> torch.device:
         captured.open_capture(path)
     if torch.get_num_threads() != settings.threads:
         torch.set_num_threads(settings.threads)
-    return _open_device(settings.device, settings.slot)
+    device = _open_device(settings.device, settings.slot)
+    activate_chosen_flash(device)
+    return device
 
 
 def _setup(check: Check, settings: Settings, channel: Channel) -> Setup:

@@ -10,13 +10,15 @@ from sdpa_cases.suites import COVERING
 from sdpa_harness import guards
 from sdpa_harness.backends import registry
 from sdpa_harness.backends.base import Backend
-from sdpa_harness.backends.environment import describe_environment, require_chosen_kernels
+from sdpa_harness.backends.environment import describe_environment
 from sdpa_harness.backends.families import registries
 from sdpa_harness.backends.fitting import Fit, fit
+from sdpa_harness.backends.kernel_choice import require_chosen_kernels
 from sdpa_harness.backends.switches import restore_switches
 from sdpa_harness.checks.check import Target
 from sdpa_harness.checks.loading import load_backend
 from sdpa_harness.devices import like_devices
+from sdpa_harness.errors import UsageError
 from sdpa_harness.oracle.fingerprints import reference_fingerprints
 from sdpa_harness.results.backend_names import registry_of
 from sdpa_harness.runner.code_digest import code_digest
@@ -28,6 +30,8 @@ def survey(request: SurveyRequest, device: torch.device, modules: Collection[str
     """Returns the survey. `modules` are those that loading the request's backends and guards has imported."""
     backends = registry.for_suite(request.backends_of_suite) if request.backends_of_suite else {}
     backends |= {target.name: load_backend(target) for target in request.backends}
+    if device.type != "cpu" and not request.backends_of_suite:
+        _refuse_interpreter_beside_gpu_kernels(backends)
     chosen = list(map(Target, guards.BUILT_IN) if request.guards is None else request.guards)
     own = [part for name in (*backends, *(each.name for each in chosen)) for part in name.split("+") if ":" in part]
     own += registries.plugins() if any(map(registry_of, backends)) else []
@@ -49,6 +53,17 @@ def survey(request: SurveyRequest, device: torch.device, modules: Collection[str
         devices=len(like_devices(device)),
         code=code_digest(own, modules if own else ()),
     )
+
+
+def _refuse_interpreter_beside_gpu_kernels(backends: dict[str, Backend]) -> None:
+    """Only torch's own backends are sure to have no Triton kernel, which the interpreter would take over unseen."""
+    interpreted = [name for name, each in backends.items() if each.always_interprets]
+    others = [name for name, each in backends.items() if not (each.always_interprets or each.is_torchs_own)]
+    if interpreted and others:
+        raise UsageError(
+            f"{interpreted[0]} turns Triton's interpreter on, which would keep {others[0]} off the GPU;"
+            " run them one after the other, or with --device cpu"
+        )
 
 
 def _facts(backend: Backend, device: torch.device, cases: Sequence[Case], fitted: Fit) -> BackendFacts:

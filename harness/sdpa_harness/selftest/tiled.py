@@ -58,6 +58,7 @@ class Tiled:
     prescale: str = ""  # If it is "q" or "k", that tensor is scaled beforehand, in the inputs' dtype.
     splits: int = 1  # More than 1 gives split-KV, with partial outputs in the inputs' dtype.
     tf32x3: bool = False
+    rounds_dropout: bool = False  # Dropout multiplies rounded weights by a rounded factor, as CUDA's efficient does.
     lag: float = 0.0  # The running maximum may fall this far behind before the sums are rescaled.
 
     def __call__(
@@ -138,6 +139,15 @@ class Tiled:
     def rounded(self, call: Call, weights: Tensor) -> Tensor:
         return self.narrowed(call, weights).to(call.work) if self.round_weights else weights
 
+    def dropped(self, call: Call, weights: Tensor, block: slice) -> Tensor:
+        """Returns the weights as they go into a product: after dropout, and rounded."""
+        if not call.dropout:
+            return self.rounded(call, weights)
+        keep = call.saved["keep"][..., block]
+        if self.rounds_dropout:
+            weights, keep = self.rounded(call, weights), self.rounded(call, keep)
+        return self.rounded(call, weights * keep)
+
     def first_peak(self, call: Call) -> float:
         return -math.inf
 
@@ -195,9 +205,8 @@ class Tiled:
             shift = _finite(new_peak)
             weights, decay, peak = self.exp(scores - shift), self.exp(peak - shift), new_peak
             total = self.accumulate(call, total, decay, weights.sum(-1, keepdim=True))
-            if call.dropout:
-                weights = weights * call.saved["keep"][..., block]
-            out = self.accumulate(call, out, decay, self.product(call, self.rounded(call, weights), v[:, :, block]))
+            addend = self.product(call, self.dropped(call, weights, block), v[:, :, block])
+            out = self.accumulate(call, out, decay, addend)
         return self.normalize(call, out, total), peak, total
 
     def delta(self, call: Call, grad_out: Tensor) -> Tensor:
@@ -224,7 +233,7 @@ class Tiled:
             dlogits = self.before_the_bias(call, ds, block)
             dq += self.dq_share(call, dlogits, block)
             dk[:, :, block] = self._sum_over_rows(call, dlogits, saved["q"], call.scale)
-            dv[:, :, block] = self._sum_over_rows(call, self.rounded(call, weights * keep), grad_out, 1)
+            dv[:, :, block] = self._sum_over_rows(call, self.dropped(call, weights, block), grad_out, 1)
             if learns_mask:
                 dbias[..., block] = ds
         gradients = {

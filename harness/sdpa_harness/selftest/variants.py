@@ -53,7 +53,7 @@ VARIANTS: dict[str, Tiled] = {
     "prescaled-k-lagging-max": Tiled(key_block=128, prescale="k", lag=5),
     "prescaled-k-in-backward": _PrescalesKInBackward(key_block=256, exp2=True),
     "split-kv": Tiled(key_block=64, splits=4),
-    "3xtf32-half-sums": Tiled(key_block=256, tf32x3=True, row_block=32),
+    "3xtf32-half-sums": Tiled(key_block=256, tf32x3=True, row_block=32, rounds_dropout=True),
     "normalizes-first": _NormalizesFirst(key_block=512),
     "flushes-fp16": FlushesFp16(key_block=128, exp2=True),
     "truncates-bf16": TruncatesBf16(key_block=128, splits=2),

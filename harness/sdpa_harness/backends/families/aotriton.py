@@ -1,4 +1,4 @@
-"""Lists the backend that runs AOTriton's kernels from their source, on a GPU or in Triton's interpreter."""
+"""Lists the backend that runs AOTriton's kernels from their source, in Triton's interpreter."""
 
 import os
 import re
@@ -23,6 +23,8 @@ def _release() -> tuple[int, ...]:
 
 
 class _Aotriton(LibraryBackend):
+    always_interprets = True
+
     def why_unavailable(self, device: torch.device) -> str | None:
         if not os.environ.get(VARIABLE):
             return f"needs {VARIABLE}, the folder of a checkout of ROCm/aotriton"
@@ -30,9 +32,9 @@ class _Aotriton(LibraryBackend):
             return f"{VARIABLE} names {os.environ[VARIABLE]}, which is no checkout of ROCm/aotriton"
         if _release() < _OLDEST:
             return "needs a checkout of 0.10b or later"
-        if device.type == "cpu" and not (util.find_spec("triton") and metadata.version("triton").startswith("3.9.")):
+        if not (util.find_spec("triton") and metadata.version("triton").startswith("3.9.")):
             return "needs Triton 3.9's interpreter: pip install 'triton==3.9.*'"
-        return None if device.type in ("cpu", "cuda") else f"runs on a CPU, CUDA or ROCm, and the device is {device}"
+        return None
 
     def details(self) -> dict[str, str]:
         """The checksum tells commits of one release apart, so that their runs are neither merged nor resumed."""

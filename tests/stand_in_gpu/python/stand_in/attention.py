@@ -4,17 +4,16 @@ filled in. cuDNN's host code needs the real library, so it is not run."""
 import itertools
 import os
 import types
+from dataclasses import replace
 
 import torch
 
-from stand_in import device, graphs, traffic
-from stand_in.arithmetic import Attention
+from stand_in import addressing, device, graphs, traffic
+from stand_in.arithmetic import Cudnn, Efficient, Flash
 from stand_in.device import on_host
 
-FAULTS_WHEN_MISALIGNED = bool(os.environ.get("FAKE_FAULTS"))
-WRONG_KERNEL = os.environ.get("FAKE_WRONG_KERNEL")
+WRONG_KERNELS = os.environ.get("FAKE_WRONG_KERNEL", "").split(",")
 
-_ALIGNMENT = 16  # bytes
 _TOP_LEFT, _BOTTOM_RIGHT = 1, 2  # efficient attention's custom_mask_type
 
 
@@ -52,10 +51,14 @@ def _kernel(op, emulation, host_code):
 
 def _efficient_forward(call, out, lse, seed, *_):
     _draw_seed(call, seed)
+    addressing.fault_if_misaligned(call.query, call.key, call.value, call.bias)
 
     def work():
         if call.cu_seqlens_q is None:
-            _forward("efficient", _efficient(call, _qkv(call), seed), _by_head(out), on_host(lse))
+            attention = _efficient(call, _qkv(call), seed)
+            if not lse.numel() and (bias := addressing.lone_row_bias(attention)) is not None:
+                attention = replace(attention, bias=bias, diagonal=None)
+            _forward("efficient", attention, _by_head(out), on_host(lse))
             return
         for rows, keys in zip(_spans(call.cu_seqlens_q), _spans(call.cu_seqlens_k), strict=True):
             request = (each[:, :, span] for each, span in zip(_qkv(call), (rows, keys, keys), strict=True))
@@ -70,10 +73,12 @@ def _efficient_backward(call, grad_q, grad_k, grad_v, grad_bias):
     if not call.logsumexp.numel():  # The real kernel reads through a null pointer here (pytorch#148476).
         device.fault.value = device.ILLEGAL_ADDRESS
         return
+    _fault_if_grad_out_is_misaligned(call.grad_out_)
 
     def work():
         attention, lse = _efficient(call, _qkv(call), call.philox_seed), on_host(call.logsumexp)
-        gradients = attention.backward(_by_head(call.grad_out_), _by_head(call.out), lse[..., : call.query.shape[1]])
+        out = addressing.saved_output(_by_head(call.out))
+        gradients = attention.backward(_by_head(call.grad_out_), out, lse[..., : call.query.shape[1]])
         _store([*map(_by_head, (grad_q, grad_k, grad_v)), on_host(grad_bias)], gradients)
 
     graphs.launch(work)
@@ -82,16 +87,17 @@ def _efficient_backward(call, grad_q, grad_k, grad_v, grad_bias):
 def _efficient(call, tensors, seed):
     q, k, v = tensors
     diagonal = {_TOP_LEFT: 0, _BOTTOM_RIGHT: k.shape[2] - q.shape[2]}.get(call.custom_mask_type)
-    return Attention(q, k, v, call.scale, on_host(call.bias), diagonal, base_two=True, **_dropout(call, seed))
+    return Efficient(q, k, v, call.scale, on_host(call.bias), diagonal, **_dropout(call, seed))
 
 
 def _flash_forward(call, out, lse, seed, *_):
     _draw_seed(call, seed)
-    _fault_if_misaligned(call)
+    addressing.fault_if_misaligned(call.query, call.key, call.value)
 
     def work():
         if call.cum_seq_q is None:
             _forward("flash", _flash(call, _qkv(call), seed), _by_head(out), on_host(lse))
+            addressing.write_past_log_sum_exp(_by_head(call.query), _by_head(call.key), lse, call.dropout_p)
             return
         for request, rows in enumerate(_spans(call.cum_seq_q)):
             tensors = (on_host(call.query)[rows], *(_keys_of(call, request, each) for each in (call.key, call.value)))
@@ -105,6 +111,8 @@ def _flash_forward(call, out, lse, seed, *_):
 
 
 def _flash_backward(call, *gradients):
+    _fault_if_grad_out_is_misaligned(call.grad_out)
+
     def work():
         attention = _flash(call, _qkv(call), call.rng_state)
         computed = attention.backward(_by_head(call.grad_out), _by_head(call.out), on_host(call.logsumexp))
@@ -117,7 +125,7 @@ def _flash(call, tensors, seed):
     q, k, v = tensors
     diagonal = k.shape[2] - q.shape[2] if call.is_causal or call.window_size_right == 0 else None
     window = None if call.window_size_left in (None, -1) else call.window_size_left
-    return Attention(q, k, v, call.scale, None, diagonal, window, **_dropout(call, seed))
+    return Flash(q, k, v, call.scale, None, diagonal, window, **_dropout(call, seed))
 
 
 def _keys_of(call, request, cache):
@@ -136,7 +144,8 @@ def _cudnn_forward(call):
     out, lse = q.new_empty(*q.shape[:3], call.value.shape[3]), q.new_empty(*q.shape[:3], 1, dtype=torch.float32)
     seed, offset = (q.new_empty((), dtype=torch.int64) for _ in range(2))
     _draw_seed(call, seed)
-    _fault_if_misaligned(call)
+    if any(map(addressing.has_misaligned_strides, (q, call.key, call.value))):
+        device.fault.value = device.MISALIGNED_ADDRESS
     graphs.launch(lambda: _forward("cudnn", _cudnn(call, seed), on_host(out), on_host(lse)[..., 0]))
     return out, lse, None, None, q.shape[2], keys, seed, offset, None
 
@@ -153,13 +162,14 @@ def _cudnn_backward(call):
 
 
 def _cudnn(call, seed):
-    q, k, v, bias = on_host((call.query, call.key, call.value, call.attn_bias))
-    return Attention(q, k, v, call.scale, bias, 0 if call.is_causal else None, **_dropout(call, seed))
+    q, k, v = map(addressing.rounded_down, on_host((call.query, call.key, call.value)))
+    bias = addressing.cudnn_bias(on_host(call.attn_bias), q.dtype)
+    return Cudnn(q, k, v, call.scale, bias, 0 if call.is_causal else None, **_dropout(call, seed))
 
 
 def _forward(kernel, attention, out, lse=None):
     values, log_sums = attention.forward()
-    out.copy_(values * 1.03 if kernel == WRONG_KERNEL else values)
+    out.copy_(values * 1.03 if kernel in WRONG_KERNELS else values)
     if lse is not None and lse.numel():
         lse[..., : out.shape[2]] = log_sums
 
@@ -195,9 +205,7 @@ def _dropout(call, state):
     return {"dropout": call.dropout_p, "seed": int(on_host(state).view(torch.int64).view(-1)[0])}
 
 
-def _fault_if_misaligned(call):
-    """An assumption: these kernels load 16 bytes at a time, and their host code checks no alignment."""
-    for tensor in (call.query, call.key, call.value) if FAULTS_WHEN_MISALIGNED else ():
-        strides = (stride for stride, size in zip(tensor.stride()[:-1], tensor.shape, strict=False) if size > 1)
-        if any(each % _ALIGNMENT for each in (tensor.data_ptr(), *(tensor.element_size() * step for step in strides))):
-            device.fault.value = device.MISALIGNED_ADDRESS
+def _fault_if_grad_out_is_misaligned(grad_out):
+    """The host code copies it unless it is contiguous."""
+    if grad_out.is_contiguous():
+        addressing.fault_if_misaligned(grad_out)

@@ -7,7 +7,7 @@ import torch
 
 CPU = torch.device("cpu")
 # CUDA's own numbers for these errors.
-INVALID_VALUE, ILLEGAL_ADDRESS, MISALIGNED_ADDRESS = 1, 700, 716
+INVALID_VALUE, ILLEGAL_ADDRESS, MISALIGNED_ADDRESS, LAUNCH_FAILURE = 1, 700, 716, 719
 
 _runtime = ctypes.CDLL(None)
 fault, launch_error, capturing = (

@@ -48,6 +48,7 @@ with warnings.catch_warnings():
     for op, kernel in (operators.kernels() | attention.kernels()).items():
         LIBRARY.impl(op, hidden_from_dynamo(kernel), "CUDA", allow_override=True)
 
+torch.library._impls.clear()  # They stand for C++ kernels, which FA3 and FA4 may override.
 torch.cuda.CUDAGraph, torch.cuda.graph = graphs.Graph, graphs.capture
 torch.cuda.is_current_stream_capturing = graphs.is_capturing
 torch.backends.cudnn.enabled = False  # This is for convolutions. SDPA does not look at it.
