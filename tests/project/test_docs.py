@@ -154,9 +154,15 @@ def test_a_table_has_a_row_for_each_thing_in_the_source(places):
 
 def test_each_known_issue_has_a_row():
     places = ["aotriton.md#faults-found", "pallas.md#faults", "registries.md#faults"]
-    places += [f"upstream-faults.md#{part}" for part in ("cpu", "cuda", "other-libraries")]
+    places += [f"upstream-faults.md#{part}" for part in ("cpu", "cuda", "rocm", "other-libraries")]
     names = listed(*places) | {f"flash-attn-{name}" for name in listed("flash-attn.md#faults")}
     assert names == {issue.id for issue in load_known_issues()}
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("docs/upstream-reports/*.md")), ids=lambda path: path.stem)
+def test_a_report_for_upstream_holds_the_reproduction_that_is_tested(path):
+    issues = {issue.id: issue for issue in load_known_issues()}
+    assert f"```python\n{issues[path.stem].reproduction}```" in path.read_text("utf-8")
 
 
 def test_the_layouts_have_the_strides_in_their_table():
