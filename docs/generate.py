@@ -51,7 +51,11 @@ def known_issue_figures() -> Iterator[Figure]:
     yield "README.md", rf"\[{NUMBER} faults\]", [len(issues["CPU"])]
     yield "README.md", rf"{NUMBER} of them still in {NEWEST_TORCH}", [len(remaining)]
     yield "README.md", rf"{NUMBER} in ONNX", [len(issues["Other libraries"])]
-    yield "README.md", rf"explain {NUMBER} on CUDA and {NUMBER} on ROCm", [len(issues[name]) for name in ("CUDA", "ROCm")]
+    yield (
+        "README.md",
+        rf"explain {NUMBER} on CUDA and {NUMBER} on ROCm",
+        [len(issues[name]) for name in ("CUDA", "ROCm")],
+    )
 
 
 def filled(text: str, pattern: str, values: list[int]) -> str:

@@ -29,6 +29,7 @@ class KernelRaised(Exception):
 
     def __init__(self, error: BaseException, answer: Answer) -> None:
         self.error, self.answer = error, answer
+        self.in_inference = False
 
     def ends_the_process(self, device: torch.device) -> bool:
         return isinstance(self.error, ProcessSpoilt) or bool(device_fault(device))
@@ -134,10 +135,14 @@ class Caller:
 
     def infer(self, *, watched: bool) -> Answer:
         """Calls as a model does in inference: nothing needs a gradient, and gradients are off."""
-        answer, setup = Answer(watched=watched), self._setup
+        answer, setup = Answer(watched=watched, kernel=None if watched else self._kernel), self._setup
         problem, inputs = in_inference(setup.case).problem, self.inputs.for_inference()
-        with as_kernel(answer, setup), torch.no_grad():
-            setup.backend.run(problem, inputs, setup.guard, answer, interleave=False)
+        try:
+            with as_kernel(answer, setup), torch.no_grad():
+                setup.backend.run(problem, inputs, setup.guard, answer, interleave=False)
+        except KernelRaised as raised:
+            raised.in_inference = True
+            raise
         answer.outputs = {name: as_plain_tensor(found) for name, found in answer.outputs.items()}
         return answer
 

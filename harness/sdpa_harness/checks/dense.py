@@ -112,7 +112,9 @@ class Dense(Procedure):
         if not is_judged and (not problem.grads or self.setup.backend.takes.objection(problem)):
             return None
         watch = InputWatch.of(self.caller.inputs, self.caller.originals)
-        outputs, found = self.caller.well_formed(self.caller.infer(watched=False))
+        # A call that ends the context cannot be repeated to learn its kernel, so it is watched where that may be new.
+        may_move = not is_judged or (bool(problem.grads) and self.setup.backend.chooses_a_kernel)
+        outputs, found = self.caller.well_formed(self.caller.infer(watched=may_move))
         pairs = [(each, self.outputs[name]) for name, each in outputs.items()] if is_judged else []
         damage, is_equal = watch.findings_and_equality(pairs)
         if "out" in outputs and not (is_judged and (is_equal or all(which_are_same(pairs)))):

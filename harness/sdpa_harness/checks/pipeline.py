@@ -12,7 +12,7 @@ from sdpa_cases.kinds.packed import PackedProblem
 from sdpa_cases.operands.values import torch_dtype
 from sdpa_harness.backends.base import Declined, SdpaBackend
 from sdpa_harness.checks import capacity
-from sdpa_harness.checks.calls import Caller, KernelRaised, Malformed, ProcessSpoilt, ignoring_exceptions
+from sdpa_harness.checks.calls import Caller, KernelRaised, Malformed, ProcessSpoilt, ignoring_exceptions, in_inference
 from sdpa_harness.checks.dense import Dense
 from sdpa_harness.checks.huge import Huge
 from sdpa_harness.checks.model import Model
@@ -127,6 +127,8 @@ def _conclude_from_exception(procedure: Procedure, raised: KernelRaised) -> Resu
     setup, error, earlier = procedure.setup, raised.error, procedure.findings
 
     def result(status: Status, *last: Finding) -> Result:
+        for each in last if raised.in_inference else ():
+            each.in_inference, each.call, each.kernel = True, in_inference(setup.case).id, raised.answer.kernel
         return setup.check.result(status=status, findings=[*last, *earlier], kernel=raised.answer.kernel)
 
     if isinstance(error, ProcessSpoilt):
