@@ -23,7 +23,7 @@ def contiguous_qkv(attention: Attention) -> Attention:
 def _is_misaligned(tensor: Tensor) -> bool:
     """Return whether a copy would align its rows. Fused kernels refuse or pad all other rows."""
     size = tensor.element_size()
-    if tensor.stride(-1) != 1 or tensor.shape[-1] * size % _LOAD_BYTES:
+    if not tensor.numel() or tensor.stride(-1) != 1 or tensor.shape[-1] * size % _LOAD_BYTES:
         return False
     return any(step * size % _LOAD_BYTES != 0 for step in (tensor.storage_offset(), *tensor.stride()[:-1]))
 

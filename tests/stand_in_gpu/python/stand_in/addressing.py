@@ -13,7 +13,7 @@ _BEFORE_2_14 = torch.__version__ < "2.14"
 
 def has_misaligned_strides(tensor):
     strides = (stride for stride, size in zip(tensor.stride()[:-1], tensor.shape, strict=False) if size > 1)
-    return any(stride * tensor.element_size() % _ALIGNMENT for stride in strides)
+    return tensor.numel() > 0 and any(stride * tensor.element_size() % _ALIGNMENT for stride in strides)
 
 
 def fault_if_misaligned(*tensors):
