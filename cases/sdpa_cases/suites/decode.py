@@ -71,6 +71,8 @@ def decode() -> Iterator[Case]:
     yield from _crossed([{"requests": lengths}], paged, groups, sizes)
     yield from _crossed([{"requests": "1x33000.1x20", "kv_heads": 1}], paged, [{"values": ["normal", "count"]}])
     yield from _crossed([{"requests": _BATCHES, "fenced": True, "head_dim": [64, 80]}], _CACHES[:2])
+    # Only these reach cuDNN through torch's varlen_attn: over 128 queries, with no causality and no GQA.
+    yield from _crossed([{"requests": _PREFILL, "causal": False, "kv_heads": 4, "dtype": ["fp16", "bf16"]}])
     yield from with_features()
 
 

@@ -1,6 +1,7 @@
 """Calls an entry of diffusers' registry of attention backends as its models do, on (B, S, H, D) views."""
 
 import functools
+import importlib
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -9,11 +10,11 @@ import torch
 from diffusers.models import attention_dispatch
 from torch import Tensor
 
+refusals = importlib.import_module(f"{__package__}.refusals".removeprefix("."))
+
 Choice = TypeVar("Choice")
 
 _REGISTRY = attention_dispatch._AttentionBackendRegistry
-# This matches the errors with which diffusers, or the kernel behind it, refuses a call on purpose.
-_REFUSAL = re.compile(r"ValueError: .*(supported|not support|must be)|Error: .*(only supports?|Unsupported head_dim)")
 
 
 def entries() -> dict[str, Callable[..., Any]]:
@@ -104,12 +105,8 @@ def attention(
         or _why_not_loaded(entry)
     ):
         raise NotImplementedError(objection)
-    try:
+    with refusals.declining():
         out: Tensor = attention_dispatch.dispatch_attention_fn(
             query, **call, dropout_p=dropout_p, scale=scale, enable_gqa=enable_gqa, backend=entry
         )
-    except (ValueError, RuntimeError, AssertionError) as error:
-        if _REFUSAL.search(f"{type(error).__name__}: {error}"):
-            raise NotImplementedError(str(error)) from None
-        raise
     return out.transpose(1, 2)

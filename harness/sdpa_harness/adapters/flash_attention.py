@@ -1,10 +1,8 @@
 """Runs the public functions of the flash-attn package. On a CPU, its Triton kernels run in Triton's interpreter."""
 
-import contextlib
 import functools
 import importlib
 import os
-from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -12,11 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+refusals = importlib.import_module(f"{__package__}.refusals".removeprefix("."))
 triton_interpreter = importlib.import_module(f"{__package__}.triton_interpreter".removeprefix("."))
 
 _SPARE_SLOTS = 64  # A cache that is built here has room for more tokens, as an engine's has.
-# The compiled kernels cannot be asked beforehand, so these phrases in their errors count as declining a call.
-_REFUSALS = ("only support", "does not support", "must be divisible by", "head dimension at most")
 
 
 class _AsIfOnGpu(Tensor):
@@ -53,16 +50,6 @@ def kernel_name(device: torch.device) -> str:
     return str(triton_interpreter.kernel_name(device)) if is_triton else "flash-attn"
 
 
-@contextlib.contextmanager
-def _refusals() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if any(words in str(error) for words in _REFUSALS):
-            raise NotImplementedError(str(error)) from None
-        raise
-
-
 def _for_each_row(slopes: Tensor | None, rows: int) -> Tensor | None:
     """The package documents two shapes of slopes, and its Triton kernels take only this one."""
     return None if slopes is None else slopes.expand(rows, -1)
@@ -84,7 +71,7 @@ def dense(
     report: dict[str, Any] | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     ({} if report is None else report)["kernel"] = kernel_name(query.device)
-    with _refusals():
+    with refusals.declining():
         found = _package(query.device).flash_attn_func(
             *(each.transpose(1, 2) for each in (query, key, value)),
             dropout_p=dropout_p,
@@ -125,7 +112,7 @@ def varlen(
         if kernel_name(query.device).startswith("triton"):  # They raise on the cache's shape, and give no reason.
             raise NotImplementedError("its Triton kernels take no paged cache")
         key_start = F.pad(batch.kv_lens.cumsum(0, dtype=torch.int32), (1, 0))  # It takes the lengths in this form.
-    with _refusals():
+    with refusals.declining():
         found = _package(query.device).flash_attn_varlen_func(
             *(query, key, value, batch.query_start, key_start, batch.max_queries, batch.max_keys),
             **_options(batch, alibi_slopes),
@@ -159,7 +146,7 @@ def kvcache(
     width, ends = batch.max_queries, batch.query_start[1:].long()
     place, token = (torch.arange(size, device=query.device) for size in (width, len(query)))
     padded = query[(ends[:, None] - width + place).clamp(min=0)]
-    with _refusals():
+    with refusals.declining():
         found, lse = _package(query.device).flash_attn_with_kvcache(
             *(padded, _cache(key, batch), _cache(value, batch)),
             cache_seqlens=batch.kv_lens,

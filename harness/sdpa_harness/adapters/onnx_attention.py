@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
+refusals = importlib.import_module(f"{__package__}.refusals".removeprefix("."))
+
 Report = dict[str, Any]
 # An engine takes an operator's name, opset, inputs, number of outputs, attributes and the report.
 Engine = Callable[[str, int, Sequence[Tensor | None], int, dict[str, Any], Report], Sequence[Tensor]]
@@ -197,6 +199,8 @@ def _plain_errors() -> Iterator[None]:
     except Exception as error:
         if "NOT_IMPLEMENTED" in str(error) or "fallback to CPU EP" in str(error):
             raise NotImplementedError(str(error).rpartition(" : ")[2]) from None
+        if reason := refusals.reason_in(error):  # Some releases throw it, with no status of its own.
+            raise NotImplementedError(reason.rpartition(" const ")[2]) from None
         raise RuntimeError(str(error).rpartition("was false. ")[2]) from None
 
 

@@ -10,17 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+refusals = importlib.import_module(f"{__package__}.refusals".removeprefix("."))
+
 Sdpa = Callable[..., Tensor]
-_REFUSALS = ("No viable backend", "No available kernel", "Nested tensors for query / key are not supported")
-# varlen_attn cannot be asked beforehand, so these phrases in its errors count as declining a call.
-_VARLEN_REFUSALS = (
-    "unexpected keyword",  # The release is too old.
-    "must be divisible by",  # It refuses the block size.
-    "multiple of 8",  # It refuses the head dim.
-    "head dimension at most",
-    "must be nullopt",  # ROCm says this.
-    "not supported on",  # XPU says this.
-)
+# vLLM's engine splits each request's keys into this many segments, unless a batch fills this many programs without.
+_VLLM_SEGMENTS, _VLLM_FULL_GRID = 16, 128
 
 
 def _lacking(batch: Any, *features: str) -> None:
@@ -91,18 +85,14 @@ def nested(query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any) -
     group = query.shape[1] // key.shape[-2]
     parts = (queries, *([each.repeat_interleave(group, 1) for each in rows] for rows in cache))
     q, k, v = (torch.nested.nested_tensor(list(rows), layout=torch.jagged).transpose(1, 2) for rows in parts)
-    try:
+    with refusals.declining():
         jagged = F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=batch.scale)
-    except RuntimeError as error:
-        if any(words in str(error) for words in _REFUSALS):
-            raise NotImplementedError(str(error)) from None
-        raise
     for span, rows in zip(tokens, jagged.transpose(1, 2).unbind(), strict=True):
         out[span] = rows
 
 
 def varlen(query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any) -> None:
-    """Calls torch.nn.attention.varlen.varlen_attn, which is flash attention."""
+    """Calls torch.nn.attention.varlen.varlen_attn, which chooses flash attention or cuDNN."""
     _lacking(batch, "softcap")
     if query.dtype not in (torch.float16, torch.bfloat16) or key.shape != value.shape:
         raise NotImplementedError("flash attention takes half precision, and a V of K's shape")
@@ -119,13 +109,22 @@ def varlen(query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any) -
         # It wants these too, though the table says where the keys lie. They are summed on the device, for a graph.
         key_start = F.pad(batch.kv_lens.cumsum(0, dtype=torch.int32), (1, 0))
     function = importlib.import_module("torch.nn.attention.varlen").varlen_attn
-    try:
+    with refusals.declining():
         found = function(query, key, value, batch.query_start, key_start, batch.max_queries, batch.max_keys, **options)
-    except (TypeError, RuntimeError) as error:
-        if any(words in str(error) for words in _VARLEN_REFUSALS):
-            raise NotImplementedError(str(error)) from None
-        raise
     out.copy_(found)
+
+
+def _vllm_split_kv(query: Tensor, kv_heads: int) -> dict[str, Any]:
+    """Returns the threshold and the scratch memory without which the kernel never splits a request's keys."""
+    tokens, heads, features = query.shape
+    shape, padded = (tokens, heads, _VLLM_SEGMENTS), 1 << (features - 1).bit_length()
+    return {
+        "seq_threshold_3D": _VLLM_FULL_GRID // kv_heads,
+        "num_par_softmax_segments": _VLLM_SEGMENTS,
+        "softmax_segm_output": query.new_empty(*shape, padded, dtype=torch.float32),
+        "softmax_segm_max": query.new_empty(shape, dtype=torch.float32),
+        "softmax_segm_expsum": query.new_empty(shape, dtype=torch.float32),
+    }
 
 
 def vllm(
@@ -144,6 +143,10 @@ def vllm(
         raise NotImplementedError("takes a paged cache, with a V of K's shape")
     if query.dtype == torch.float64 or (query.is_cpu and query.dtype == torch.bfloat16):
         raise NotImplementedError("takes no float64, and Triton's interpreter multiplies bfloat16 wrongly")
+    if query.is_cuda and not torch.version.hip:  # vLLM's engine refuses these before it calls the kernel.
+        least = {torch.float8_e4m3fn: (8, 9), torch.bfloat16: (8, 0)}.get(key.dtype, (0, 0))
+        if torch.cuda.get_device_capability(query.device) < least:
+            raise NotImplementedError(f"a cache of {key.dtype} needs compute capability {least[0]}.{least[1]}")
     if query.is_cpu:  # Without CUDA_VISIBLE_DEVICES, vLLM swaps Triton for a placeholder.
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     kernels = importlib.import_module("vllm.v1.attention.ops.triton_unified_attention")
@@ -151,6 +154,7 @@ def vllm(
         *(query, key, value, out, batch.query_start, batch.max_queries, batch.kv_lens, batch.max_keys, batch.scale),
         *(batch.causal, (-1, -1) if batch.window is None else (batch.window, 0), batch.block_table),
         *(batch.softcap or 0, None, k_scale, v_scale),
+        **_vllm_split_kv(query, key.shape[2]),
         sinks=sinks,
         alibi_slopes=alibi_slopes,
         kv_quant_mode=kernels.KVQuantMode.NONE if k_scale is None else kernels.KVQuantMode.FP8_PER_TENSOR,

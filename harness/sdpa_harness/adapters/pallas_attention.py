@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -18,12 +19,11 @@ from jax.experimental.pallas.ops.tpu import splash_attention
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
+refusals = importlib.import_module(f"{__package__}.refusals".removeprefix("."))
+
 Arrays = dict[str, Any]
 Kernel = Callable[..., tuple[Any, ...]]  # It returns the output, and then the log-sum-exp if `lse` is set.
 Settings = tuple[tuple[str, Any], ...]
-
-# The kernels cannot be asked beforehand, so these phrases in their errors count as declining a call.
-_REFUSALS = ("must be a multiple of", "must be divided into", "should be divisible by", "should be smaller or equal")
 
 
 def _gpu_kernel(arrays: Arrays, *, lse: bool, scale: float, causal: bool, interpret: bool) -> tuple[Any, ...]:
@@ -86,14 +86,9 @@ def _functions(kernel: Kernel, settings: Settings) -> tuple[Any, Any]:
 def _calling(kernel: Kernel) -> Iterator[None]:
     # This kernel alone has no argument that asks for the interpreter.
     interpreted = tpu.force_tpu_interpret_mode(True) if kernel is _tpu_kernel else contextlib.nullcontext()
-    try:
-        # The kernels index with 32 bits, whatever the process has set. On a GPU, float32 would be multiplied in TF32.
-        with interpreted, jax.enable_x64(False), jax.default_matmul_precision("highest"):
-            yield
-    except ValueError as error:
-        if any(words in str(error) for words in _REFUSALS):
-            raise NotImplementedError(str(error)) from None
-        raise
+    # The kernels index with 32 bits, whatever the process has set. On a GPU, float32 would be multiplied in TF32.
+    with refusals.declining(), interpreted, jax.enable_x64(False), jax.default_matmul_precision("highest"):
+        yield
 
 
 def _array(tensor: Tensor) -> Any:

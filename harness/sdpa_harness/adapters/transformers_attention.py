@@ -3,6 +3,7 @@
 The queries are the last tokens, as they are after a cache, so causality and windows align at the bottom right.
 """
 
+import importlib
 import inspect
 import re
 from collections.abc import Callable
@@ -11,15 +12,12 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers import masking_utils
+from transformers import masking_utils, modeling_flash_attention_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-PAGED_EAGER = "paged|eager"
+refusals = importlib.import_module(f"{__package__}.refusals".removeprefix("."))
 
-# This matches the errors with which transformers, or the kernel behind it, refuses a call on purpose.
-_REFUSAL = re.compile(
-    r"(?:^ValueError: (?=.*(?:not support|cannot be run))|Error: (?=.*only supports?)|NotImplementedError: )(.*)"
-)
+PAGED_EAGER = "paged|eager"
 
 
 def entries() -> dict[str, Callable[..., Any]]:
@@ -34,6 +32,10 @@ def why_unusable(entry: str, device: torch.device) -> str | None:
         installed = getattr(transformers.utils, f"is_flash_attn_{version[1]}_available", lambda: True)()
         if not (installed or (device.type == "npu" and version[1] == "2")):
             return f"needs the package of FlashAttention {version[1]}"
+        try:  # transformers looks only at a package's metadata, which is there without its compiled kernels too.
+            modeling_flash_attention_utils.lazy_import_flash_attention(entry)
+        except (ImportError, OSError) as error:
+            return f"FlashAttention {version[1]} cannot be imported ({error})"
     return None
 
 
@@ -172,7 +174,7 @@ def attention(
     layer = _Layer(entry, query, key, is_causal, sinks).train(dropout_p > 0)
     features = {"sliding_window": window, "softcap": softcap, "s_aux": sinks}
     masks = _mask_arguments(layer, attn_mask, query, key.shape[2], window)
-    try:
+    with refusals.declining():
         out: Tensor = ALL_ATTENTION_FUNCTIONS[entry](
             layer,
             query,
@@ -184,8 +186,4 @@ def attention(
             **masks,
             **{name: given for name, given in features.items() if given is not None},
         )[0]
-    except (ValueError, RuntimeError) as error:
-        if refusal := _REFUSAL.search(f"{type(error).__name__}: {error}"):
-            raise NotImplementedError(refusal[1]) from None
-        raise
     return out.transpose(1, 2)

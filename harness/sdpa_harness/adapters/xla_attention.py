@@ -1,6 +1,7 @@
 """Runs jax.nn.dot_product_attention under jit on torch tensors, forward and backward."""
 
 import functools
+import importlib
 import os
 import re
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ import jax
 import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
+
+refusals = importlib.import_module(f"{__package__}.refusals".removeprefix("."))
 
 jax.config.update("jax_enable_x64", True)
 
@@ -44,10 +47,8 @@ def custom_call(lowered: Any) -> str | None:
 
 @functools.lru_cache(maxsize=256)
 def _kernel(settings: Settings, forms: tuple[tuple[str, Any], ...]) -> str | None:
-    try:
+    with refusals.declining():
         return custom_call(functions(settings)[0].lower({}, dict(forms)))
-    except (ValueError, RuntimeError) as error:  # JAX raises these for calls that cuDNN does not take.
-        raise NotImplementedError(str(error)) from None
 
 
 def _array(tensor: Tensor) -> Any:

@@ -22,6 +22,7 @@ _KERNEL_OF_OP = {
     "_scaled_dot_product_flash_attention": "flash",
     "_flash_attention_forward": "flash",  # Nested tensors call it directly.
     "_scaled_dot_product_cudnn_attention": "cudnn",
+    "_cudnn_attention_forward": "cudnn",  # varlen_attn calls it directly.
     "_scaled_dot_product_fused_attention_overrideable": "overrideable",
     "_varlen_attn": "varlen",
 }

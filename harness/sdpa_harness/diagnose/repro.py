@@ -81,8 +81,8 @@ def _function_of(backend: str) -> tuple[str, list[Path]]:
     if name == function:
         return name, []
     adapter = Path(adapters.__file__).with_name(f"{name.partition(':')[0]}.py")
-    shared = adapter.with_name("triton_interpreter.py")
-    return name, [adapter, *([shared] if shared.stem in adapter.read_text() else [])]
+    helpers = (each for each in ("refusals", "triton_interpreter") if f'.{each}"' in adapter.read_text())
+    return name, [adapter, *(adapter.with_name(f"{each}.py") for each in helpers)]
 
 
 def _means_what_torch_does(conventions: Conventions) -> bool:

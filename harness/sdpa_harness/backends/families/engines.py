@@ -16,7 +16,18 @@ from sdpa_harness.backends.packed import PackedBackend, PackedSupport
 from sdpa_harness.backends.torch_dispatch import KernelWatch
 
 
+class _VarlenWatch(KernelWatch):
+    """Looks inside varlen_attn's operator too, since that is where torch chooses the kernel."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket.__name__ != "_varlen_attn":
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        with self:
+            return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **(kwargs or {}))
+
+
 class _Engine(PackedBackend):
+    watch = KernelWatch
     suites: tuple[str, ...] = ("decode", "huge", "fenced")
 
     def __init__(
@@ -32,7 +43,7 @@ class _Engine(PackedBackend):
 
     def kernel(self, answer: Answer, problem: Problem) -> Callable[..., Any]:
         def watched(*arguments: Any) -> None:
-            with KernelWatch(answer):
+            with self.watch(answer):
                 self._function(*arguments)
 
         return watched
@@ -56,6 +67,8 @@ class _Gathered(_Engine):
 
 
 class _Varlen(_Engine):
+    watch = _VarlenWatch
+
     def why_unavailable(self, device: torch.device) -> str | None:
         found = find_spec("torch.nn.attention.varlen")
         return torch_sdpa.FLASH.why_unavailable(device) if found else "needs torch 2.10 or later"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from importlib import metadata
+from importlib import import_module, metadata
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,6 +14,7 @@ from sdpa_harness.backends.base import Answer
 from sdpa_harness.backends.library import COMPILE_FACTOR, LibraryBackend
 from sdpa_harness.backends.packed import PackedBackend, PackedSupport
 from sdpa_harness.backends.shape_limits import LimitedSupport, one_head_dim
+from sdpa_harness.errors import one_line
 from sdpa_harness.oracle.conventions import Conventions
 
 _PACKAGES = ("flash_attn", "triton")
@@ -33,14 +34,24 @@ _SUPPORT = LimitedSupport(
 
 def _why_unavailable(device: torch.device) -> str | None:
     if device.type == "cuda":
-        return None if find_spec("flash_attn") else f"needs flash_attn: {_INSTALL}"
+        return _why_not_importable() if find_spec("flash_attn") else f"needs flash_attn: {_INSTALL}"
     if device.type != "cpu":
         return f"needs a CPU, CUDA or ROCm device, and the device is {device}"
     if missing := [name for name in (*_PACKAGES, "einops") if not find_spec(name)]:
         return f"needs {missing[0]}: {_INSTALL_FOR_A_CPU}"
-    for name, series in (("triton", "3.9."), ("flash_attn", "2.8.")):
-        if not (found := _version(name)).startswith(series):
-            return f"needs {name} {series}x on a CPU, and has {found}: {_INSTALL_FOR_A_CPU}"
+    # Later releases of flash-attn take their Triton kernels from aiter.
+    for name, release in (("triton", "3.9"), ("flash_attn", "2.8.3")):
+        if not f"{(found := _version(name))}.".replace("+", ".").startswith(f"{release}."):
+            return f"needs {name} {release} on a CPU, and has {found}: {_INSTALL_FOR_A_CPU}"
+    return None
+
+
+def _why_not_importable() -> str | None:
+    """FlashAttention 4, an install that compiled nothing, and a build for another torch all have the folder too."""
+    try:
+        import_module("flash_attn.flash_attn_interface")
+    except Exception as error:
+        return f"flash_attn cannot be imported ({one_line(error)}): {_INSTALL}"
     return None
 
 

@@ -9,6 +9,7 @@ import importlib
 import importlib.util
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
@@ -19,12 +20,15 @@ from sdpa_cases import Case
 from sdpa_cases.axes import DTYPES
 from sdpa_cases.operands.values import torch_dtype
 from sdpa_cases.problem import Problem
+from sdpa_harness.adapters import flash_attention, refusals
 from sdpa_harness.backends import process_state
 from sdpa_harness.backends.base import Answer, Backend
 from sdpa_harness.backends.families import torch_sdpa
 from sdpa_harness.backends.library import PLAIN_CALLS, LibraryBackend
-from sdpa_harness.backends.support import Support
+from sdpa_harness.backends.shape_limits import LimitedSupport
+from sdpa_harness.backends.support import Objection, Support
 from sdpa_harness.backends.torch_dispatch import KernelWatch, declining_with_reason
+from sdpa_harness.backends.user import declining
 from sdpa_harness.errors import UsageError, one_line
 from sdpa_harness.guards.calls import Attention
 from sdpa_harness.oracle.conventions import Conventions
@@ -32,7 +36,7 @@ from sdpa_harness.oracle.conventions import Conventions
 BACKENDS: list[Backend] = []  # `backend_of` makes them on demand.
 PLUGINS = "SDPA_HARNESS_REGISTER"  # This variable names the modules that register further entries.
 
-_CALLS = replace(PLAIN_CALLS, dropout=True)
+_CALLS = LimitedSupport(masks=PLAIN_CALLS.masks, unusual_calls=False)
 _HEAD_DIMS = range(1, 513)
 _KERNEL_PACKAGES = ("flash_attn", "flash_attn_interface", "xformers", "sageattention", "kernels", "torch_npu")
 _FEATURES = {"sliding_window": ("left", "right"), "softcap": ("softcap",), "s_aux": ("sinks",)}
@@ -48,20 +52,37 @@ class _Kernel:
     device: str | None = None  # This is a type of device, or "gpu" for any but the CPU.
     sdpa: str | None = None  # The entry calls torch's SDPA as this backend of ours does.
     label: str | None = None  # This is recorded as the kernel that ran, since the entry has no other.
+    is_flash_attn: bool = False  # The entry calls the flash-attn package, which tells which kernels it has.
+    may_reach_torch: bool = False  # The entry's package calls torch's fused kernels for some calls.
     why_unjudged: str | None = None
 
 
-def _with(**conventions: Any) -> Support:
+def _with(**conventions: Any) -> LimitedSupport:
     return replace(_CALLS, conventions=Conventions(**conventions))
 
 
-def _sage(precision: str) -> _Kernel:
-    return _Kernel("SageAttention", replace(_with(precision=precision), dtypes=_HALF, gradients=False), "cuda")
+def _v_in_fp16(problem: Problem) -> Iterator[Objection]:
+    """The kernel casts a bf16 V to fp16, so it has the range of a kernel that multiplies in fp16."""
+    return _with(precision="fp16").objections(problem)
+
+
+def _self_attention(problem: Problem) -> Iterator[Objection]:
+    if problem.q_len != problem.kv_len:
+        yield Objection("unequal lengths", [{"q_len": problem.kv_len}])
+
+
+def _sage(precision: str, **limited: Any) -> _Kernel:
+    support = replace(_with(precision=precision), dtypes=_HALF, gradients=False)
+    return _Kernel("SageAttention", replace(support, **limited), "cuda")
 
 
 _HALF = ("fp16", "bf16")
 _AFTER_A_CACHE = _with(causal="bottom_right")
 _FLASH = _Kernel("FlashAttention", replace(_AFTER_A_CACHE, dtypes=_HALF), "gpu")
+_FLASH_2 = replace(_FLASH, is_flash_attn=True)
+_FORWARD_OF_FLASH = replace(_FLASH, support=replace(_FLASH.support, gradients=False))
+# diffusers hands any other call to torch's SDPA, where the budget of fp8 would excuse almost anything.
+_AITER_SAGE = _sage("fp8", dtypes=("bf16",), head_dims=(128,), masks=(), gqa=False, limits=(_self_attention,))
 _PAGED_EAGER = replace(
     _with(causal="bottom_right", empty_rows="undefined", unfused=True), gradients=False, dropout=False
 )
@@ -77,17 +98,22 @@ _KERNELS = {
         "_native_npu": _Kernel("Ascend's npu_fusion_attention", _with(empty_rows="undefined"), "npu"),
         "_native_xla": _Kernel("torch_xla's flash attention", device="xla"),
         "flex": _Kernel("flex_attention, not compiled", label="flex-eager"),
-        "xformers": _Kernel("xformers", _with(empty_rows="undefined"), "gpu"),
+        "xformers": _Kernel("xformers", _with(empty_rows="undefined"), "gpu", may_reach_torch=True),
         "sage_blackwell.*": replace(_sage("fp8"), why_unjudged="multiplies in FP4, for which there is no budget"),
-        "sage_varlen|_sage_.*_pv_fp16.*": _sage("int8"),
-        "(aiter)?_?sage.*": _sage("fp8"),  # These multiply the weights and V in fp8 on a GPU that can.
+        "sage_varlen|_sage_.*_pv_fp16.*": _sage("int8", limits=(_v_in_fp16,)),
+        "aiter_sage_hub": _AITER_SAGE,
+        "_?sage.*": _sage("fp8"),  # These multiply the weights and V in fp8 on a GPU that can.
+        "flash|flash_varlen": _FLASH_2,
+        "_flash_3": _FORWARD_OF_FLASH,  # diffusers wraps it in an operator that has no backward.
         "_?flash.*": _FLASH,
+        "aiter_fa2_hub": replace(_FORWARD_OF_FLASH, what="aiter's FlashAttention", device="cuda"),
         "aiter.*": replace(_FLASH, what="aiter's FlashAttention", device="cuda"),
         ".*": _Kernel(""),
     },
     "transformers": {
         "sdpa": _Kernel("torch's own choice", _AFTER_A_CACHE, sdpa="default"),
         "flex_attention": _Kernel("flex_attention, compiled", _AFTER_A_CACHE, label="flex"),
+        "flash_attention_2": _FLASH_2,
         r"flash_attention_\d": _FLASH,
         r"paged\|eager": _Kernel("continuous batching's unfused attention", _PAGED_EAGER),
         ".*": _Kernel("", _AFTER_A_CACHE),
@@ -164,20 +190,31 @@ class _Entry(LibraryBackend):
             return torchs.is_unfused(case, device)
         return self.support.conventions.unfused or self._kernel.label == "flex-eager"
 
+    def _label(self, device: torch.device) -> str | None:
+        if self._kernel.is_flash_attn and device.type != "npu":  # There transformers has kernels of its own.
+            return flash_attention.kernel_name(device)
+        return self._kernel.label
+
     def attention(self, answer: Answer, problem: Problem) -> Attention:
         adapted = functools.partial(super().attention(answer, problem), entry=self._entry)
 
         def call(*tensors: torch.Tensor, **options: Any) -> torch.Tensor:
-            seen, torchs = Answer(kernel=self._kernel.label or answer.kernel), self._torchs(tensors[0].device)
+            device = tensors[0].device
+            seen, torchs = Answer(kernel=self._label(device) or answer.kernel), self._torchs(device)
             with contextlib.ExitStack() as stack:
                 stack.callback(lambda: setattr(answer, "kernel", seen.kernel))
                 if torchs and not torchs.takes_every_call:
                     stack.enter_context(declining_with_reason(torchs._heading))
-                if torchs and answer.watched:  # Other entries may compile, which a dispatch mode would prevent.
+                # Other entries may compile, which a dispatch mode would prevent.
+                if (torchs or self._kernel.may_reach_torch) and answer.watched:
                     stack.enter_context(KernelWatch(seen))
                 return adapted(*tensors, **options)
 
         return call
+
+    def backward(self, out: torch.Tensor, leaves: dict[str, torch.Tensor], grad_out: torch.Tensor) -> dict[str, Any]:
+        with declining(), refusals.declining():
+            return super().backward(out, leaves, grad_out)
 
 
 def _within_constraints(support: Support, adapter: ModuleType, entry: str) -> Support:
@@ -187,7 +224,7 @@ def _within_constraints(support: Support, adapter: ModuleType, entry: str) -> Su
         return torch.empty(1, 2, 2, size, dtype=torch_dtype(dtype), device="meta")
 
     dtypes = adapter.admitted(entry, support.dtypes or list(DTYPES), lambda dtype: example(dtype, 64))
-    sizes = adapter.admitted(entry, _HEAD_DIMS, lambda size: example(dtypes[0], size))
+    sizes = adapter.admitted(entry, support.head_dims or _HEAD_DIMS, lambda size: example(dtypes[0], size))
     return replace(support, dtypes=tuple(dtypes), head_dims=tuple(sizes) if len(sizes) < len(_HEAD_DIMS) else None)
 
 

@@ -1,0 +1,88 @@
+"""Recognises the errors with which a library refuses a call on purpose, since few kernels can be asked beforehand.
+
+Each phrase is quoted from one check in a library's source. General words such as "not supported" do not count, because
+a driver's or a compiler's errors have them too. So a refusal that is missing here shows as an error, and hides nothing.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+PHRASES = {
+    # These are from FlashAttention 2 and 3, their CK builds, and the copies in torch and aiter.
+    "flash-attn": (
+        "only supports head dimension at most",
+        "head_size should be a multiple of",
+        "must have a head_size that is a multiple of 8",
+        "Input tensor must have contiguous last dimension",
+        "Paged KV cache block size must be divisible by",
+        "Softcapping does not support dropout",
+        "FlashAttention only support",  # A dtype or a generation of GPUs follows.
+        "This flash attention build does not support",
+        "Flash-Attention was built with backward disabled",
+    ),
+    "flash-attn-4": (
+        "head_dim and head_dim_v must be between",
+        "Unsupported compute capability",
+        "with head_dim=256 does not support",
+        "Learnable sink backward is supported on",
+    ),
+    "sageattention": (
+        "Unsupported head_dim",
+        "Unsupported CUDA architecture",
+        "Last dim of qkv must be contiguous",
+        "Input tensors must be in dtype of",
+        " kernel is not available. ",
+    ),
+    "diffusers": (
+        "`attn_mask` is not supported for",
+        "Attention mask must be of type bool",
+        "Attention mask must be either None, a BlockMask, or a 2D/4D tensor",
+        "Only 2D and 4D attention masks are supported",
+    ),
+    "transformers": (
+        "does not support `dropout`",
+        "does not support `softcap`",
+        "Attention sinks cannot be run on CPU",
+    ),
+    "torch": (
+        "No viable backend",
+        "No available kernel",
+        "Nested tensors for query / key are not supported",
+        "varlen_attn() got an unexpected keyword",  # The release is too old.
+        "seqused_k must be nullopt",  # ROCm says these two.
+        "block_table_ must be nullopt",
+        "mha_fwd on xpu does not support",
+        "not supported on XPU",
+        "XPU device architecture does not support flash attention",
+        "NotImplementedError: ",  # The compiler wraps that error in one of its own.
+    ),
+    "onnxruntime": ("is not supported yet in Attention op",),
+    "jax": (
+        "cuDNN is not detected",
+        "cuDNN doesn't support right window",
+        "Bias must have same seq length as QKV",
+        "must be a multiple of block_",
+        "must be divided into the same number of blocks",
+        "should be divisible by block_",
+        "should be smaller or equal to",
+        "Shared memory size limit exceeded",  # A Pallas kernel's default blocks are too large for this GPU.
+        "Triton support is only enabled for",
+    ),
+}
+
+
+def reason_in(error: Exception) -> str | None:
+    """Returns the line of the error's message that refuses the call, or None for any other error."""
+    known = [phrase for phrases in PHRASES.values() for phrase in phrases]
+    return next((line for line in str(error).splitlines() if any(phrase in line for phrase in known)), None)
+
+
+@contextlib.contextmanager
+def declining() -> Iterator[None]:
+    """Turns a refusal into NotImplementedError, and lets any other error through."""
+    try:
+        yield
+    except Exception as error:
+        if reason := reason_in(error):
+            raise NotImplementedError(reason) from None
+        raise
