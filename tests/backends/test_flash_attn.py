@@ -1,19 +1,18 @@
 """The backends for the flash-attn package."""
 
-from types import SimpleNamespace
+import sys
+from unittest import mock
 
 import pytest
 import torch
-import torch.nn.functional as F
 
-from library_runs import issues_reproduced, issues_seen, run_example
+from builders import check_here, make_environment
+from library_runs import SHIPPED, issues_reproduced, issues_seen, run_example
+from mock_kernels import Kernels, behind_flash_attn
 from sdpa_cases import Case
-from sdpa_cases.operands.values import values
 from sdpa_cases.traits import TRAITS
-from sdpa_harness.adapters import flash_attention, packed_attention
 from sdpa_harness.backends.families import flash_attn
 from sdpa_harness.backends.fitting import nearest
-from sdpa_harness.backends.packed_buffers import PackedBuffers
 from sdpa_harness.backends.registry import BUILT_IN, for_suite
 
 CPU = torch.device("cpu")
@@ -59,44 +58,48 @@ def test_a_missing_package_or_another_triton_is_a_reason(backend, monkeypatch):
     assert BUILT_IN[backend].why_unavailable(torch.device("cuda")).startswith("needs flash_attn: pip install")
     monkeypatch.setattr(flash_attn, "find_spec", lambda name: True)
     monkeypatch.setattr(flash_attn, "_version", lambda name: "3.10.0")
-    assert BUILT_IN[backend].why_unavailable(CPU).startswith("needs triton 3.9.x on a CPU, and has 3.10.0")
-    assert BUILT_IN[backend].why_unavailable(torch.device("cuda")) is None
+    assert BUILT_IN[backend].why_unavailable(CPU).startswith("needs triton 3.9 on a CPU, and has 3.10.0")
+    monkeypatch.setattr(flash_attn, "_version", {"triton": "3.9.0+git", "flash_attn": "2.8.4"}.get)
+    assert BUILT_IN[backend].why_unavailable(CPU).startswith("needs flash_attn 2.8.3 on a CPU, and has 2.8.4")
+
+
+@pytest.mark.parametrize(
+    ("files", "lacking"),
+    [
+        ({"cute.py": ""}, "flash_attn.flash_attn_interface"),  # FlashAttention 4 installs only this.
+        ({"flash_attn_interface.py": "import flash_attn_2_cuda"}, "flash_attn_2_cuda"),
+        ({"flash_attn_interface.py": ""}, None),
+    ],
+)
+def test_on_a_gpu_a_package_without_its_kernels_is_unavailable(files, lacking, monkeypatch, tmp_path):
+    (tmp_path / "flash_attn").mkdir()
+    for name, source in {"__init__.py": "", **files}.items():
+        (tmp_path / "flash_attn" / name).write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    with mock.patch.dict(sys.modules, flash_attn_2_cuda=None):
+        for name in ("flash_attn", "flash_attn.flash_attn_interface"):
+            sys.modules.pop(name, None)
+        reason = BUILT_IN["flash-attn"].why_unavailable(torch.device("cuda"))
+    assert lacking in reason if lacking else reason is None
+
+
+@pytest.mark.parametrize(("version", "applies"), [("2.8.3", True), ("2.8.3.post1", True), ("2.8.4", False)])
+def test_the_triton_issues_do_not_excuse_the_kernels_of_later_releases(version, applies):
+    environment = make_environment(details={"flash_attn": version})
+    assert {SHIPPED[name].applies_in(environment) for name in ISSUES} == {applies}
 
 
 def test_a_case_is_fitted_to_one_head_dim():
     assert nearest(BUILT_IN["flash-attn"], Case.of(dtype="fp16", v_dim=8)) == Case.of(dtype="fp16")
 
 
-def paged(q, k, v, table, length):
-    """One row as the package documents it."""
-    k, v = (each[table.long()].flatten(0, 1)[:length] for each in (k, v))
-    visible = torch.ones(len(q), length, dtype=torch.bool).tril(length - len(q))
-    return F.scaled_dot_product_attention(*(each.transpose(0, 1) for each in (q, k, v)), visible).transpose(0, 1)
-
-
-def paged_varlen(q, k, v, query_start, key_start, *bounds, block_table, **options):
-    rows = zip(q.tensor_split(query_start[1:].long()), block_table, key_start.diff().tolist(), strict=False)
-    return torch.cat([*(paged(each, k, v, table, length) for each, table, length in rows), q[query_start[-1] :]])
-
-
-def paged_kvcache(q, k, v, *, cache_seqlens, block_table, **options):
-    rows = zip(q, block_table, cache_seqlens.tolist(), strict=True)
-    return torch.stack([paged(each, k, v, table, length) for each, table, length in rows]), None
-
-
-@pytest.mark.parametrize("adapter", [flash_attention.varlen, flash_attention.kvcache])
-def test_a_paged_cache_is_passed_as_the_package_documents(adapter, monkeypatch):
-    """Only the compiled kernels read a block table, so plain functions take their place."""
-    package = SimpleNamespace(flash_attn_varlen_func=paged_varlen, flash_attn_with_kvcache=paged_kvcache)
-    monkeypatch.setattr(flash_attention, "_package", lambda device: package)
-    problem = Case.of(requests="3x20.0x4.1x9", causal=True, block=8, shuffled=True, pad_tokens=2).problem
-    buffers = PackedBuffers(problem, CPU)
-    buffers.load(problem, values(problem))
-    *inputs, out = buffers.tensors.values()
-    adapter(*inputs, out, buffers.batch)
-    packed_attention.gather(*inputs, expected := torch.empty_like(out), buffers.batch)
-    torch.testing.assert_close(out[:4], expected[:4])
-    assert flash_attention.kernel_name(CPU) == "flash-attn"
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_a_paged_cache_is_passed_as_the_package_documents(backend, monkeypatch):
+    """Only the compiled kernels read a block table, so mocks take their place."""
+    behind_flash_attn(monkeypatch, Kernels())
+    axes = {"dtype": "fp16", "requests": "3x300.0x4.1x9", "causal": True, "shuffled": True, "pad_tokens": 2}
+    taken, refused = (check_here(backend, block=block, **axes) for block in (256, 16))
+    assert (taken.status, taken.kernel, refused.status) == ("pass", "flash-attn", "unsupported")
 
 
 @pytest.mark.parametrize(

@@ -147,45 +147,6 @@ def test_transformers_flex_gets_a_block_mask_and_a_softcap(monkeypatch):
     assert result.status == "pass", result
 
 
-def flash(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1)):
-    ahead = torch.arange(k.shape[-3]) - torch.arange(k.shape[-3] - q.shape[-3], k.shape[-3])[:, None]
-    left, right = (size if size >= 0 else torch.inf for size in window_size)
-    visible = (ahead >= -left) & (ahead <= (0 if causal else right))
-    q, k, v = (each.transpose(-2, -3) for each in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, visible, scale=softmax_scale).transpose(-2, -3)
-
-
-def flash_varlen(
-    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, causal, window_size=(-1, -1)
-):
-    ends = (cu_seqlens_q, cu_seqlens_k, cu_seqlens_k)
-    items = zip(*(each.split(at.diff().tolist()) for each, at in zip((q, k, v), ends, strict=True)), strict=True)
-    return torch.cat([flash(*item, 0.0, softmax_scale, causal, window_size) for item in items])
-
-
-@pytest.mark.parametrize(
-    ("case_id", "status"),
-    [
-        (f"fp16-{SMALL}-causal-left4", "pass"),
-        (f"fp16-{SMALL}-left3-right3", "pass"),
-        (f"fp16-{SMALL}-mask:padding-mshape:b11k", "pass"),
-        (f"fp16-{SQUARE}-mask:left_padding-mshape:b11k-andcausal", "pass"),
-        (f"fp16-{SQUARE}-mask:padding-mshape:b11k", "unsupported"),
-        (f"fp16-{SMALL}-mask:holes", "unsupported"),
-    ],
-)
-def test_transformers_flash_glue_around_a_stand_in_kernel(monkeypatch, case_id, status):
-    pytest.importorskip("transformers", minversion="5.27")
-    from transformers import modeling_flash_attention_utils as glue
-
-    keywords = glue._lazy_define_process_function(flash_varlen)
-    loaded = (flash, flash_varlen, None, glue._pad_input, glue._unpad_input), (keywords, None)
-    monkeypatch.setattr(glue, "lazy_import_flash_attention", lambda *args, **options: loaded)
-    pretend_it_is_available(monkeypatch, "transformers-flash_attention_2")
-    result = check("transformers-flash_attention_2", case_id)
-    assert result.status == status, result
-
-
 def test_every_entry_is_listed_with_its_reason_and_nothing_is_downloaded(monkeypatch):
     from diffusers.models import attention_dispatch
     from transformers import AttentionInterface
@@ -266,8 +227,9 @@ def test_a_known_issues_name_is_checked_in_a_run_that_uses_its_registry(tmp_path
 
 @pytest.mark.parametrize("backend", ["diffusers-native", "transformers-sdpa"])
 def test_a_reproduction_reaches_the_entry_through_a_copy_of_the_adapter(monkeypatch, tmp_path, backend):
-    function, (adapter,) = repro._function_of(backend)
-    (tmp_path / adapter.name).write_bytes(adapter.read_bytes())
+    function, copies = repro._function_of(backend)
+    for each in copies:
+        (tmp_path / each.name).write_bytes(each.read_bytes())
     monkeypatch.syspath_prepend(tmp_path)
     case, plan = Case.of(), SimpleNamespace(header=SimpleNamespace(environment=make_environment()))
     lab = SimpleNamespace(check=Check(case, Target(backend)), session=SimpleNamespace(plan=plan))

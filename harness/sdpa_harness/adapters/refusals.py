@@ -51,14 +51,14 @@ PHRASES = {
         "varlen_attn() got an unexpected keyword",  # The release is too old.
         "seqused_k must be nullopt",  # ROCm says these two.
         "block_table_ must be nullopt",
-        "mha_fwd on xpu does not support",
+        "Varseqlen path is not implemented yet",  # XPU says these two.
         "not supported on XPU",
-        "XPU device architecture does not support flash attention",
         "NotImplementedError: ",  # The compiler wraps that error in one of its own.
     ),
     "onnxruntime": ("is not supported yet in Attention op",),
     "jax": (
         "cuDNN is not detected",
+        "Unsupported dtype for inputs",
         "cuDNN doesn't support right window",
         "Bias must have same seq length as QKV",
         "must be a multiple of block_",

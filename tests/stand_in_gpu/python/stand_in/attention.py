@@ -29,6 +29,7 @@ def kernels():
     alone = {
         aten._scaled_dot_product_cudnn_attention.default: _cudnn_forward,
         aten._scaled_dot_product_cudnn_attention_backward.default: _cudnn_backward,
+        aten._cudnn_attention_forward.default: _cudnn_varlen_forward,
     }
     found = {op: _kernel(op, fill, torch.library.get_kernel(op, "CUDA")) for op, fill in after_host_code.items()}
     return found | {op: _kernel(op, compute, None) for op, compute in alone.items()}
@@ -139,6 +140,20 @@ def _cudnn_forward(call):
     _fault_if_misaligned(call)
     graphs.launch(lambda: _forward("cudnn", _cudnn(call, seed), on_host(out), on_host(lse)[..., 0]))
     return out, lse, None, None, q.shape[2], keys, seed, offset, None
+
+
+def _cudnn_varlen_forward(call):
+    q, seed = call.query, call.query.new_empty((), dtype=torch.int64)
+    out, lse = q.new_empty(*q.shape[:2], call.value.shape[2]), q.new_empty(q.shape[1], len(q), dtype=torch.float32)
+
+    def work():
+        for rows, keys in zip(_spans(call.cum_seq_q), _spans(call.cum_seq_k), strict=True):
+            parts = {"query": q[rows], "key": call.key[keys], "value": call.value[keys]}
+            request = vars(call) | {name: each.transpose(0, 1)[None] for name, each in parts.items()}
+            _forward("cudnn", _cudnn(types.SimpleNamespace(**request), seed), _by_head(out[None, rows]))
+
+    graphs.launch(work)
+    return out, lse, call.cum_seq_q, call.cum_seq_k, call.max_q, call.max_k, seed, seed.clone(), None
 
 
 def _cudnn_backward(call):
