@@ -164,6 +164,15 @@ def test_only_a_quoted_refusal_is_unsupported(kernels, monkeypatch, part, messag
     assert {check(backend, f"{SMALL}-grad:q").status for backend in ("diffusers-flash_4_hub", FA4)} == {status}
 
 
+@pytest.mark.parametrize("backend", ["diffusers-native", "transformers-sdpa"])
+def test_a_kernel_that_torch_chose_may_not_refuse(kernels, monkeypatch, backend):
+    def chosen(*args, **options):
+        raise RuntimeError("FlashAttention forward only supports head dimension at most 256")
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", chosen)
+    assert check(backend, SMALL).status == "error"
+
+
 @pytest.mark.parametrize("issue_id", GLUE_ISSUES)
 def test_a_fault_of_the_glue_shows_exactly_when_its_reproduction_fails(kernels, issue_id):
     result = check(*GLUE_ISSUES[issue_id])

@@ -105,7 +105,8 @@ def attention(
         or _why_not_loaded(entry)
     ):
         raise NotImplementedError(objection)
-    with refusals.declining():
+    # torch's SDPA says beforehand what it declines, so whatever its kernels raise is an error.
+    with refusals.declining("diffusers", *(() if "native" in entry else refusals.BEHIND_REGISTRIES)):
         out: Tensor = attention_dispatch.dispatch_attention_fn(
             query, **call, dropout_p=dropout_p, scale=scale, enable_gqa=enable_gqa, backend=entry
         )

@@ -71,7 +71,7 @@ def dense(
     report: dict[str, Any] | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     ({} if report is None else report)["kernel"] = kernel_name(query.device)
-    with refusals.declining():
+    with refusals.declining("flash-attn"):
         found = _package(query.device).flash_attn_func(
             *(each.transpose(1, 2) for each in (query, key, value)),
             dropout_p=dropout_p,
@@ -112,7 +112,7 @@ def varlen(
         if kernel_name(query.device).startswith("triton"):  # They raise on the cache's shape, and give no reason.
             raise NotImplementedError("its Triton kernels take no paged cache")
         key_start = F.pad(batch.kv_lens.cumsum(0, dtype=torch.int32), (1, 0))  # It takes the lengths in this form.
-    with refusals.declining():
+    with refusals.declining("flash-attn"):
         found = _package(query.device).flash_attn_varlen_func(
             *(query, key, value, batch.query_start, key_start, batch.max_queries, batch.max_keys),
             **_options(batch, alibi_slopes),
@@ -146,7 +146,7 @@ def kvcache(
     width, ends = batch.max_queries, batch.query_start[1:].long()
     place, token = (torch.arange(size, device=query.device) for size in (width, len(query)))
     padded = query[(ends[:, None] - width + place).clamp(min=0)]
-    with refusals.declining():
+    with refusals.declining("flash-attn"):
         found, lse = _package(query.device).flash_attn_with_kvcache(
             *(padded, _cache(key, batch), _cache(value, batch)),
             cache_seqlens=batch.kv_lens,

@@ -199,7 +199,7 @@ def _plain_errors() -> Iterator[None]:
     except Exception as error:
         if "NOT_IMPLEMENTED" in str(error) or "fallback to CPU EP" in str(error):
             raise NotImplementedError(str(error).rpartition(" : ")[2]) from None
-        if reason := refusals.reason_in(error):  # Some releases throw it, with no status of its own.
+        if reason := refusals.reason_in(error, "onnxruntime"):  # Some releases throw it, with no status of its own.
             raise NotImplementedError(reason.rpartition(" const ")[2]) from None
         raise RuntimeError(str(error).rpartition("was false. ")[2]) from None
 

@@ -85,7 +85,7 @@ def nested(query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any) -
     group = query.shape[1] // key.shape[-2]
     parts = (queries, *([each.repeat_interleave(group, 1) for each in rows] for rows in cache))
     q, k, v = (torch.nested.nested_tensor(list(rows), layout=torch.jagged).transpose(1, 2) for rows in parts)
-    with refusals.declining():
+    with refusals.declining("nested"):
         jagged = F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=batch.scale)
     for span, rows in zip(tokens, jagged.transpose(1, 2).unbind(), strict=True):
         out[span] = rows
@@ -109,7 +109,7 @@ def varlen(query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any) -
         # It wants these too, though the table says where the keys lie. They are summed on the device, for a graph.
         key_start = F.pad(batch.kv_lens.cumsum(0, dtype=torch.int32), (1, 0))
     function = importlib.import_module("torch.nn.attention.varlen").varlen_attn
-    with refusals.declining():
+    with refusals.declining("varlen", "flash-attn"):
         found = function(query, key, value, batch.query_start, key_start, batch.max_queries, batch.max_keys, **options)
     out.copy_(found)
 

@@ -87,7 +87,7 @@ def _calling(kernel: Kernel) -> Iterator[None]:
     # This kernel alone has no argument that asks for the interpreter.
     interpreted = tpu.force_tpu_interpret_mode(True) if kernel is _tpu_kernel else contextlib.nullcontext()
     # The kernels index with 32 bits, whatever the process has set. On a GPU, float32 would be multiplied in TF32.
-    with refusals.declining(), interpreted, jax.enable_x64(False), jax.default_matmul_precision("highest"):
+    with refusals.declining("jax"), interpreted, jax.enable_x64(False), jax.default_matmul_precision("highest"):
         yield
 
 

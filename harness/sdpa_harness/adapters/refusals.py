@@ -44,16 +44,17 @@ PHRASES = {
         "does not support `softcap`",
         "Attention sinks cannot be run on CPU",
     ),
-    "torch": (
-        "No viable backend",
-        "No available kernel",
-        "Nested tensors for query / key are not supported",
+    "nested": ("No viable backend", "No available kernel", "Nested tensors for query / key are not supported"),
+    "varlen": (
         "varlen_attn() got an unexpected keyword",  # The release is too old.
         "seqused_k must be nullopt",  # ROCm says these two.
         "block_table_ must be nullopt",
         "Varseqlen path is not implemented yet",  # XPU says these two.
         "not supported on XPU",
-        "NotImplementedError: ",  # The compiler wraps that error in one of its own.
+    ),
+    "flex": (
+        "FlexAttention is only supported on",
+        "NotImplementedError",  # The compiler wraps that error in one of its own.
     ),
     "onnxruntime": ("is not supported yet in Attention op",),
     "jax": (
@@ -69,20 +70,21 @@ PHRASES = {
         "Triton support is only enabled for",
     ),
 }
+BEHIND_REGISTRIES = ("flash-attn", "flash-attn-4", "sageattention", "flex")
 
 
-def reason_in(error: Exception) -> str | None:
+def reason_in(error: Exception, *sources: str) -> str | None:
     """Returns the line of the error's message that refuses the call, or None for any other error."""
-    known = [phrase for phrases in PHRASES.values() for phrase in phrases]
+    known = [phrase for source in sources for phrase in PHRASES[source]]
     return next((line for line in str(error).splitlines() if any(phrase in line for phrase in known)), None)
 
 
 @contextlib.contextmanager
-def declining() -> Iterator[None]:
-    """Turns a refusal into NotImplementedError, and lets any other error through."""
+def declining(*sources: str) -> Iterator[None]:
+    """Turns a refusal by one of these sources into NotImplementedError, and lets any other error through."""
     try:
         yield
     except Exception as error:
-        if reason := reason_in(error):
+        if reason := reason_in(error, *sources):
             raise NotImplementedError(reason) from None
         raise

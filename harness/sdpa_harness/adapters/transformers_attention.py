@@ -174,7 +174,8 @@ def attention(
     layer = _Layer(entry, query, key, is_causal, sinks).train(dropout_p > 0)
     features = {"sliding_window": window, "softcap": softcap, "s_aux": sinks}
     masks = _mask_arguments(layer, attn_mask, query, key.shape[2], window)
-    with refusals.declining():
+    # torch's SDPA says beforehand what it declines, so whatever its kernels raise is an error.
+    with refusals.declining("transformers", *(() if entry == "sdpa" else refusals.BEHIND_REGISTRIES)):
         out: Tensor = ALL_ATTENTION_FUNCTIONS[entry](
             layer,
             query,

@@ -47,7 +47,7 @@ def custom_call(lowered: Any) -> str | None:
 
 @functools.lru_cache(maxsize=256)
 def _kernel(settings: Settings, forms: tuple[tuple[str, Any], ...]) -> str | None:
-    with refusals.declining():
+    with refusals.declining("jax"):
         return custom_call(functions(settings)[0].lower({}, dict(forms)))
 
 

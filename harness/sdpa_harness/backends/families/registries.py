@@ -213,7 +213,7 @@ class _Entry(LibraryBackend):
         return call
 
     def backward(self, out: torch.Tensor, leaves: dict[str, torch.Tensor], grad_out: torch.Tensor) -> dict[str, Any]:
-        with declining(), refusals.declining():
+        with declining(), refusals.declining(*(() if self._kernel.sdpa else refusals.BEHIND_REGISTRIES)):
             return super().backward(out, leaves, grad_out)
 
 
