@@ -68,8 +68,9 @@ def kernels(monkeypatch):
     load_backend.cache_clear()
 
 
-def check(backend, case, platform="cuda-sm90"):
-    result = run_check(setup_of(Check(Case.from_id(case) if isinstance(case, str) else case, Target(backend))))
+def check(backend, case, platform="cuda-sm90", guard=None):
+    case = Case.from_id(case) if isinstance(case, str) else case
+    result = run_check(setup_of(Check(case, Target(backend), guard and Target(guard))))
     versions = {name: sys.modules[name].__version__ for name in ("diffusers", "transformers")} | {"flash_attn": "2.8.3"}
     environment = make_environment(platform=platform, details=versions)
     mark_known(result, [issue for issue in SHIPPED.values() if issue.applies_in(environment)])
@@ -177,6 +178,16 @@ def test_a_kernel_that_torch_chose_may_not_refuse(kernels, monkeypatch, backend)
 def test_a_fault_of_the_glue_shows_exactly_when_its_reproduction_fails(kernels, issue_id):
     result = check(*GLUE_ISSUES[issue_id])
     assert (result.known or result.status) == (issue_id if is_reproduced(issue_id) else "pass"), result
+
+
+def test_a_fault_that_a_guard_brings_about_is_known_under_that_guard_alone(kernels):
+    issue, case = "diffusers-xformers-adds-aligned-bool-masks", "bf16-b1-h2-lq9-lk24-d16-mask:holes-mshape:1k"
+    assert check("diffusers-xformers", case).status == "pass"
+    guarded = check("diffusers-xformers", case, guard="align-mask")
+    assert (guarded.known or guarded.status) == (issue if is_reproduced(issue) else "pass")
+    kernels.gain = 2.0
+    wrong = check("diffusers-xformers", case)
+    assert (wrong.status, wrong.known) == ("fail", None)
 
 
 @pytest.mark.parametrize("issue_id", KERNEL_ISSUES)

@@ -75,6 +75,7 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True, dict=True):
     backends: _Names
     findings: Annotated[list[str | Symptom], Meta(min_length=1)]
     kernels: _Names | None = None
+    guards: _Names | None = None
     tensors: _Names | None = None
     platforms: _Names | None = None
     message: str | _Names = ""
@@ -112,6 +113,8 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True, dict=True):
         """Returns whether this fault is expected on the check. In a model, the call behind the finding counts."""
         case_id, kernel = (finding.call, finding.kernel) if finding and finding.call else (result.case, result.kernel)
         if result.backend not in self.backends or not _allows(self.kernels, kernel):
+            return False
+        if not _allows(self.guards, result.guard):
             return False
         case = case_of(case_id)
         for name, condition in self.case.items():
