@@ -90,8 +90,18 @@ def _misaligned_batch_stride(case: Case) -> bool:
     return any(each.shape[0] > 1 and each.strides[0] * element_bytes(case.problem, "q") % 16 for each in q_and_k)
 
 
-def _heads_share_kv(case: Case) -> bool:
-    return case.problem.heads > 1 and all(case.placements()[tensor].strides[1] == 0 for tensor in "kv")
+def _lone_row_on_shared_kv(case: Case) -> bool:
+    """Returns whether efficient attention's last tile holds one masked query, and the heads share K and V."""
+    problem = case.problem
+    tile = 64 if max(problem.head_dim, problem.v_dim) <= 128 else 32
+    if problem.q_len % tile != 1 or any(case.placements()[tensor].strides[1] for tensor in "kv"):
+        return False
+    has_future_keys = TRAITS["is_causal"](case) and problem.kv_len > problem.q_len
+    return has_future_keys or (TRAITS["passes_a_mask"](case) and problem.q_len > 1)
+
+
+def _misaligned_forward(case: Case) -> bool:
+    return any(case.misaligns(tensor) for tensor in _passed_as_they_are(case) if tensor != "grad_out")
 
 
 def _large_scores(case: Case) -> bool:
@@ -140,9 +150,10 @@ TRAITS: dict[str, Callable[[Case], bool]] = {
     "query_strides_tie": _query_strides_tie,
     "unaligned_input": _unaligned_input,
     "misaligned": lambda case: any(map(case.misaligns, _passed_as_they_are(case))),
+    "misaligned_forward": _misaligned_forward,
     "misaligned_v": lambda case: case.misaligns("v"),
     "misaligned_batch_stride": _misaligned_batch_stride,
-    "heads_share_kv": _heads_share_kv,
+    "lone_row_on_shared_kv": _lone_row_on_shared_kv,
     "large_scores": _large_scores,
     "hides_keys": lambda case: case.problem.is_causal or case.problem.mask != "none",
     "v_dim_differs": lambda case: case.problem.v_dim != case.problem.head_dim,

@@ -238,3 +238,15 @@ def test_a_wrong_call_fails_the_command_though_the_program_swallows_it(cli, tmp_
     )
     done = cli("capture", "--check", "--", sys.executable, "script.py")
     assert (done.returncode, "in script.py:3: fp32-b1-h1-lq9-lk9-d8" in done.stdout) == (1, True)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="torch does not show its saved-tensor hooks")
+@pytest.mark.parametrize(("pin_memory", "autograd"), [(True, "save_on_cpu"), (False, "plain")])
+def test_offloading_that_changes_the_strides_is_part_of_the_case(path, pin_memory, autograd):
+    x = X.clone().requires_grad_()
+    with capture(path, check=True, values=True):
+        with torch.autograd.graph.save_on_cpu(pin_memory=pin_memory):
+            out = F.scaled_dot_product_attention(x, x, x)
+        out.sum().backward()
+    (case,) = (each for each in suite(path) if each.problem.grads)
+    assert (case.problem.autograd, check_here("default", **case.axes()).status) == (autograd, "pass")

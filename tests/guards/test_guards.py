@@ -196,7 +196,10 @@ class _TellsWhatItSaved(torch.autograd.Function):
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_saved_tensors_still_go_through_the_callers_hook_and_get_their_strides_back(compiled):
-    inputs = Case.of(grads="q", q_layout="bshd", k_repeats="h", k_layout="expanded", v_layout="padded").inputs()
+    far_apart = "240000x80000x4000x1"
+    inputs = Case.of(
+        grads="q", q_layout="bshd", k_repeats="h", k_layout="expanded", v_layout=far_apart, v_dim=20
+    ).inputs()
     tensors, packed, seen = (inputs.q, inputs.k, inputs.v), [], []
 
     def pack(tensor):
@@ -208,7 +211,7 @@ def test_saved_tensors_still_go_through_the_callers_hook_and_get_their_strides_b
         out = (torch.compile(guarded, backend="aot_eager") if compiled else guarded)(*tensors)
     out.sum().backward()
     assert packed == [each.shape for each in tensors]
-    assert [each.stride() for each in seen] == [each.stride() for each in tensors]
+    assert [each.stride() for each in seen] == [inputs.q.stride(), inputs.k.stride(), (1224, 408, 24, 1)]
     assert all(map(torch.equal, seen, tensors))
 
 
@@ -240,3 +243,22 @@ def test_keeping_saved_strides_still_notices_a_write_in_place():
     q.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
+
+
+def test_align_qkv_looks_at_the_address_and_not_only_at_the_offset():
+    shifted = torch.from_dlpack(torch.randn(257)[1:].view(1, 2, 8, 16))
+    assert shifted.storage_offset() == 0
+    assert align_qkv(lambda *tensors: [each.data_ptr() % 16 for each in tensors])(shifted, shifted, shifted) == [0] * 3
+
+
+@pytest.mark.parametrize("guard", [align_qkv, keep_saved_strides])
+def test_nested_tensors_pass_as_they_are(guard):
+    rows = [torch.randn(length, 2, 8) for length in (3, 5)]
+    q = torch.nested.nested_tensor(rows, layout=torch.jagged, requires_grad=True).transpose(1, 2)
+    assert guard(lambda query, key, value: query)(q, q, q) is q
+
+
+def test_keeping_saved_strides_does_nothing_where_hooks_are_forbidden():
+    q = torch.randn(1, 2, 8, 8, requires_grad=True)
+    with torch.autograd.graph.disable_saved_tensors_hooks("no hooks"):
+        assert keep_saved_strides(F.scaled_dot_product_attention)(q, q, q).requires_grad

@@ -84,6 +84,7 @@ GPU_TRIGGERS = {
     "flash-misaligned-input-faults": "fp16-b2-h3-lq9-lk21-d16-k:misaligned",
     "flash-nonpositive-scale": "fp16-b2-h3-lq9-lk21-d16-scale:-0.5-dropout:0.25-grad:qkv",
     "cudnn-misaligned-input": "fp16-b2-h3-lq9-lk21-d16-q:misaligned",
+    "cudnn-misaligned-grad-out": "fp16-b2-h3-lq9-lk21-d16-grad:qkv-do:misaligned",
     "cudnn-fp32-mask-read-as-half": "fp16-b2-h3-lq9-lk21-d16-mask:holes-mtype:fp32",
     "cudnn-half-tile-gives-nan-dq": "bf16-b1-h2-lq64-lk64-d64-values:negative-mask:all-mshape:b1qk-grad:qkv",
     "flash-head-dim-1-raises": "fp16-b2-h4-lq9-lk9-d1-q:36x1x4x4",
@@ -101,6 +102,14 @@ ROCM_TRIGGERS = {
     "rocm-negative-scale-gradients": "bf16-b1-h1-lq20-lk40-d16-scale:-0.5-grad:qkv",
     "rocm-zero-scale-with-mask": "fp16-b1-h1-lq20-lk40-d16-scale:0-mask:all-grad:qkv",
     "rocm-mask-key-dim-1": f"{SMALL}-mask:holes-mtype:additive-mshape:q1",
+}
+SHARED_KV = {
+    "q_len": 65,
+    "kv_len": 99,
+    "k_repeats": "h",
+    "v_repeats": "h",
+    "k_layout": "expanded",
+    "v_layout": "expanded",
 }
 OWN_ISSUE = """
 schema = 1
@@ -227,6 +236,23 @@ def test_rocms_issues_hold_for_the_kernels_that_have_them(platform, kernels, app
         assert known(result, issues) == (name if name in applying else None)
 
 
+@pytest.mark.parametrize(
+    ("issue", "removing", "leaving"),
+    [
+        ("cudnn-misaligned-input", "align-qkv", "contiguous-qkv"),
+        ("cudnn-misaligned-input", "fold-scale+align-qkv", "mine:guard"),
+        ("cudnn-fp32-mask-read-as-half", "cast-mask", "align-mask"),
+        ("efficient-lone-last-row", "contiguous-qkv", "align-qkv"),
+        ("efficient-saved-output-strides", "keep-saved-strides", "contiguous-qkv"),
+        ("flash-nonpositive-scale", "fold-scale", "repeat-kv"),
+    ],
+)
+def test_an_issue_excuses_nothing_under_a_guard_that_removes_its_trigger(issue, removing, leaving):
+    backend = SHIPPED[issue].backends[0]
+    results = (make_result("fail", GPU_TRIGGERS[issue], backend, each, kernel=backend) for each in (removing, leaving))
+    assert [SHIPPED[issue].covers(result) for result in results] == [False, True]
+
+
 def test_a_finding_can_have_tensors_and_a_message_of_its_own(tmp_path):
     findings = '["nonfinite", { kind = "mismatch", tensors = ["dv"] }, { kind = "crash", message = "illegal" }]'
     (path := tmp_path / "own.toml").write_text(OWN_ISSUE.replace('["mismatch"]', f'{findings}\ntensors = ["dq"]'))
@@ -250,11 +276,9 @@ def test_a_finding_can_have_tensors_and_a_message_of_its_own(tmp_path):
         ("misaligned", {"q_layout": "odd_rows"}, {"q_layout": "odd_rows", "head_dim": 5}),
         ("misaligned_v", {"v_layout": "odd_rows"}, {"k_layout": "odd_rows"}),
         ("misaligned_batch_stride", {"k_layout": "817x272x16x1"}, {"k_layout": "817x272x16x1", "batch": 1}),
-        (
-            "heads_share_kv",
-            {"k_repeats": "h", "v_repeats": "h", "k_layout": "expanded", "v_layout": "expanded"},
-            {"k_repeats": "h", "v_repeats": "h", "k_layout": "expanded"},
-        ),
+        ("misaligned_forward", {"k_layout": "misaligned"}, {"grads": "q", "grad_out_layout": "misaligned"}),
+        ("lone_row_on_shared_kv", {**SHARED_KV, "causal": True}, {**SHARED_KV, "causal": True, "q_len": 33}),
+        ("lone_row_on_shared_kv", {**SHARED_KV, "mask": "holes"}, {**SHARED_KV, "mask": "holes", "q_len": 1}),
         ("large_scores", {"mask": "dead_rows"}, {"mask": "holes"}),
         ("mask_broadcasts_keys", {"mask": "all", "mask_shape": "q1"}, {"mask": "all", "mask_shape": "1k"}),
     ],

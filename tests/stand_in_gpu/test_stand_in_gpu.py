@@ -195,7 +195,7 @@ def test_the_regressions_run_to_their_end_through_device_faults(run):
     cases = [case.id for case in suite("regressions") if case.is_misaligned]
     # cuDNN declines a mask's gradient, and then faults in inference.
     in_inference = f"{PLAIN}-mask:holes-mtype:additive-grad:m-q:odd_rows"
-    code, found = run(case=[*cases, in_inference, PLAIN], backend=["flash", "cudnn"])
+    code, found = run(case=[*cases, in_inference, f"{PLAIN}-after-{MISALIGNED}", PLAIN], backend=["flash", "cudnn"])
     assert (code, found.header.complete, {"crash", "pass"} <= set(statuses(found))) == (0, True, True)
 
 

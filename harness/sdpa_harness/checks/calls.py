@@ -30,6 +30,7 @@ class KernelRaised(Exception):
     def __init__(self, error: BaseException, answer: Answer) -> None:
         self.error, self.answer = error, answer
         self.in_inference = False
+        self.call: Case | None = None  # This is the call that raised, if it is not that of the check.
 
     def ends_the_process(self, device: torch.device) -> bool:
         return isinstance(self.error, ProcessSpoilt) or bool(device_fault(device))
@@ -141,7 +142,7 @@ class Caller:
             with as_kernel(answer, setup), torch.no_grad():
                 setup.backend.run(problem, inputs, setup.guard, answer, interleave=False)
         except KernelRaised as raised:
-            raised.in_inference = True
+            raised.in_inference, raised.call = True, in_inference(setup.case)
             raise
         answer.outputs = {name: as_plain_tensor(found) for name, found in answer.outputs.items()}
         return answer

@@ -12,7 +12,7 @@ from sdpa_cases.kinds.packed import PackedProblem
 from sdpa_cases.operands.values import torch_dtype
 from sdpa_harness.backends.base import Declined, SdpaBackend
 from sdpa_harness.checks import capacity
-from sdpa_harness.checks.calls import Caller, KernelRaised, Malformed, ProcessSpoilt, ignoring_exceptions, in_inference
+from sdpa_harness.checks.calls import Caller, KernelRaised, Malformed, ProcessSpoilt
 from sdpa_harness.checks.dense import Dense
 from sdpa_harness.checks.huge import Huge
 from sdpa_harness.checks.model import Model
@@ -66,13 +66,22 @@ def _run(setup: Setup) -> Result:
     try:
         with capacity.room_for_huge_calls(setup):
             for earlier in setup.case.calls()[:-1]:
-                with ignoring_exceptions(device):  # Only its effect on this call is judged here.
-                    Caller(setup.on(earlier)).answer()
+                _make_earlier_call(setup.on(earlier))
             for _ in procedure.build():
                 _call_and_judge(procedure)
     except KernelRaised as raised:
         return _conclude_from_exception(procedure, raised)
     return _apart_from_nan(_conclude(procedure), setup)
+
+
+def _make_earlier_call(setup: Setup) -> None:
+    """Only its effect on the check's own call is judged, unless it leaves no process to make that call in."""
+    try:
+        Caller(setup).answer()
+    except KernelRaised as raised:
+        if raised.ends_the_process(setup.device):
+            raised.call = setup.case
+            raise
 
 
 def _call_and_judge(procedure: Procedure) -> None:
@@ -127,8 +136,9 @@ def _conclude_from_exception(procedure: Procedure, raised: KernelRaised) -> Resu
     setup, error, earlier = procedure.setup, raised.error, procedure.findings
 
     def result(status: Status, *last: Finding) -> Result:
-        for each in last if raised.in_inference else ():
-            each.in_inference, each.call, each.kernel = True, in_inference(setup.case).id, raised.answer.kernel
+        if raised.call:
+            for each in last:
+                each.in_inference, each.call, each.kernel = raised.in_inference, raised.call.id, raised.answer.kernel
         return setup.check.result(status=status, findings=[*last, *earlier], kernel=raised.answer.kernel)
 
     if isinstance(error, ProcessSpoilt):

@@ -25,7 +25,9 @@ def _is_misaligned(tensor: Tensor) -> bool:
     size = tensor.element_size()
     if not tensor.numel() or tensor.stride(-1) != 1 or tensor.shape[-1] * size % _LOAD_BYTES:
         return False
-    return any(step * size % _LOAD_BYTES != 0 for step in (tensor.storage_offset(), *tensor.stride()[:-1]))
+    # A storage from DLPack may itself be misaligned. Under torch.func, a tensor has no address to ask for.
+    address = tensor.storage_offset() * size if torch._C._are_functorch_transforms_active() else tensor.data_ptr()
+    return any(step % _LOAD_BYTES for step in (address, *(size * stride for stride in tensor.stride()[:-1])))
 
 
 def align_qkv(attention: Attention) -> Attention:
@@ -33,7 +35,7 @@ def align_qkv(attention: Attention) -> Attention:
 
     def aligned(tensor: Tensor) -> Tensor:
         # .contiguous() would return a dense view as it is, whatever its offset. Dynamo cannot read an offset.
-        needs_a_copy = torch.compiler.is_compiling() or _is_misaligned(tensor)
+        needs_a_copy = not tensor.is_nested and (torch.compiler.is_compiling() or _is_misaligned(tensor))
         return tensor.clone(memory_format=torch.contiguous_format) if needs_a_copy else tensor
 
     def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -8,6 +8,8 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from sdpa_harness.guards.calls import Attention
 
+_ROW_ALIGNMENT = 8  # torch pads the rows of a mask to this many elements.
+
 
 class _Save(torch.autograd.Function):
     """Saves a tensor through the caller's hooks, which torch has no public way to call."""
@@ -34,11 +36,22 @@ class _Saved:
         tensor: Tensor = node.saved_tensors[0]
         if tensor.stride() == self._strides:
             return tensor
-        restored = tensor.new_empty_strided(tensor.shape, self._strides)
+        restored = tensor.new_empty_strided(tensor.shape, _without_gaps(tensor.shape, self._strides))
         # copy_ refuses a dim of stride 0, whose entries are all the same.
         distinct = tuple(slice(None) if stride else slice(1) for stride in self._strides)
         restored[distinct] = tensor[distinct]
         return restored
+
+
+def _without_gaps(shape: torch.Size, strides: tuple[int, ...]) -> list[int]:
+    """Return strides in the same order. Gaps shrink to what aligns the rows, as a view may span a whole cache."""
+    closer, extent = list(strides), 1
+    for dim in sorted(range(len(shape)), key=strides.__getitem__):
+        if strides[dim] and shape[dim] > 1:
+            has_a_gap = 1 < extent < strides[dim]
+            closer[dim] = extent + -extent % _ROW_ALIGNMENT if has_a_gap else extent
+            extent = closer[dim] * shape[dim]
+    return closer
 
 
 def keep_saved_strides(attention: Attention) -> Attention:
@@ -58,13 +71,15 @@ def keep_saved_strides(attention: Attention) -> Attention:
         return out
 
     def guarded(*args: Any, **kwargs: Any) -> Tensor:
-        learns = any(isinstance(each, Tensor) and each.requires_grad for each in (*args, *kwargs.values()))
-        if not (learns and torch.is_grad_enabled()):
+        tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+        learns = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+        if not learns or any(each.is_nested for each in tensors):
             return attention(*args, **kwargs)
         if torch.compiler.is_compiling():  # A compiled graph saves its tensors by itself.
             return torch.compiler.disable(with_hooks)(*args, **kwargs)  # type: ignore[no-any-return]
-        if torch._C._are_functorch_transforms_active():  # They allow no hooks.
-            return attention(*args, **kwargs)
+        allows_hooks = torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+        if torch._C._are_functorch_transforms_active() or not allows_hooks:
+            return attention(*args, **kwargs)  # No hook can be active here.
         return with_hooks(*args, **kwargs)
 
     return guarded

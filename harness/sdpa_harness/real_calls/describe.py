@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import itertools
 import math
 from collections.abc import Sequence
@@ -36,10 +37,11 @@ class Described:
     out_shape: tuple[int, ...]  # This is the shape that the call itself must give.
     pattern: bytes | None = None
     note: str | None = None  # It says how the case differs from the call.
+    autograd: str = "plain"  # A case takes this axis only once it has a backward.
 
     def with_backward(self, learned: Sequence[str], grad_out: Tensor) -> "Described":
         view = _four_dims(grad_out.detach())
-        case = _with_gradients(self.case, tuple(learned), _placement(view))
+        case = _with_gradients(self.case, tuple(learned), _placement(view), self.autograd)
         return replace(self, case=case, values={**self.values, "grad_out": view})
 
 
@@ -110,7 +112,15 @@ def _describe(call: Call, rank: int) -> Described:
     case, note = _case(problem, tuple(axes.items()), call.options.get("dropout_p"), tuple(placements.items()), sharing)
     if pattern is not None and case.problem.shape("mask") != values["mask"].shape:
         raise _OtherShapes(f"its mask has the shape {list(values['mask'].shape)}")
-    return Described(case, values, problem.at_rank(problem.shape("grad_out")), pattern, note)
+    return Described(case, values, problem.at_rank(problem.shape("grad_out")), pattern, note, _autograd())
+
+
+def _autograd() -> str:
+    """Tells whether save_on_cpu will give the backward contiguous copies. Before 2.8, torch does not show its hooks."""
+    hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)(False)
+    if not hooks or not getattr(hooks[0], "__qualname__", "").startswith("save_on_cpu."):
+        return "plain"
+    return "save_on_cpu" if inspect.getclosurevars(hooks[0]).nonlocals.get("pin_memory") else "plain"
 
 
 @_cached
@@ -132,10 +142,10 @@ def _case(
 
 
 @_cached
-def _with_gradients(case: Case, learned: tuple[str, ...], grad_out: Placement) -> Case:
+def _with_gradients(case: Case, learned: tuple[str, ...], grad_out: Placement, autograd: str) -> Case:
     axes: dict[str, Any] = {"grads": "".join(name[0] for name in learned), "grad_out_repeats": _repeats(grad_out)}
     layouts = _layouts(replace(case.problem, **axes), (("grad_out", grad_out),))
-    return Case.of(**{**case.axes(), **axes, **layouts})
+    return Case.of(**{**case.axes(), **axes, **layouts, "autograd": autograd})
 
 
 def _four_dims(tensor: Tensor) -> Tensor:

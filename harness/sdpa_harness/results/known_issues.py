@@ -19,6 +19,7 @@ from sdpa_cases.traits import TRAITS
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.backend_names import registry_of
 from sdpa_harness.results.files import MEGABYTE, Versioned, blaming, read_text, require_schema
+from sdpa_harness.results.guarded_calls import as_passed_on
 from sdpa_harness.results.records import FINDING_KINDS, GRADIENTS, Environment, Finding, Result, case_of, family_of
 
 # Where two issues explain a finding the first is named, so torch's own come first. The last file inherits.
@@ -116,7 +117,7 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True, dict=True):
             return False
         if not _allows(self.guards, result.guard):
             return False
-        case = case_of(case_id)
+        case = as_passed_on(case_of(case_id), result.guard)
         for name, condition in self.case.items():
             if name in TRAITS:
                 value = TRAITS[name](case)

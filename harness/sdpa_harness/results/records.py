@@ -99,7 +99,8 @@ class Finding(Struct, omit_defaults=True):
     shape: tuple[int, ...] | None = None
     where: list[str] = []  # Each dim is cut into equal parts: "#" marks one with a wrong element, and "." the others.
     first: tuple[int, ...] | None = None  # This is each dim's lowest index with a wrong element.
-    # In a model, these name the layer, its call as a case, and the kernel that ran. In inference, the last two do.
+    # In a model, these name the layer, its call as a case, and the kernel that ran. For a call in inference
+    # or an earlier call, the last two do.
     module: str | None = None
     call: str | None = None
     kernel: str | None = None

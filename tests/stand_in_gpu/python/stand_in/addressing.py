@@ -42,6 +42,11 @@ def saved_output(out):
     return out if out.dtype == torch.float32 or row == assumed else with_strides(out, (batch, head, assumed, feature))
 
 
+def cudnn_grad_out(grad_out):
+    """From 2.14, torch gives cuDNN an aligned one."""
+    return rounded_down(grad_out) if _BEFORE_2_14 and grad_out.stride(-1) == 1 else grad_out
+
+
 def cudnn_bias(bias, dtype):
     """Before 2.14, torch tells cuDNN that any mask has Q's dtype."""
     if bias is None or bias.dtype == dtype or not _BEFORE_2_14:

@@ -26,7 +26,7 @@ class Attention:
     seed: int = 0
 
     def __post_init__(self):
-        self.scale = self.q.shape[-1] ** -0.5 if self.scale is None else self.scale
+        self.scale = max(1, self.q.shape[-1]) ** -0.5 if self.scale is None else self.scale
         self._group = self.q.shape[1] // self.k.shape[1]
         self._k, self._v = (each.float().repeat_interleave(self._group, 1) for each in (self.k, self.v))
 

@@ -170,6 +170,7 @@ def _cudnn_backward(call):
 
     def work():
         grad_out, out, lse = on_host((call.grad_out, call.out, call.logsumexp))
+        grad_out = addressing.cudnn_grad_out(grad_out)
         _store(on_host(gradients), _cudnn(call, call.philox_seed).backward(grad_out, out, lse[..., 0]))
 
     graphs.launch(work)
