@@ -19,7 +19,7 @@ def test_smoke_is_clean_but_for_known_issues(cli, tmp_path):
     assert done.returncode == 0, done.stdout
     assert Counter(result.status for result in results)["pass"] >= 500
     assert {result.backend for result in results} == {"math", "cpu", "default"}
-    idle = {"avoid-efficient", "avoid-flash", "avoid-cudnn", "reject-invalid"}
+    idle = {"avoid-efficient", "avoid-flash", "avoid-cudnn", "reject-invalid", "keep-saved-strides"}
     assert {result.guard for result in results} == {None, *BUILT_IN} - idle
     for text in (done.stdout, (tmp_path / "out/report.md").read_text()):
         assert "no baseline for cpu-" in text
