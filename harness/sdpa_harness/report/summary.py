@@ -177,7 +177,7 @@ def _cures(failing: Sequence[Result], passed: Mapping[CheckKey, list[str]]) -> s
         return ""
     most = max(mended.values())
     best = " or ".join(sorted(guard for guard, count in mended.items() if count == most))
-    return f"; {best} mends {most:,} of the {len(unguarded):,} with no guard"
+    return f"; {best} mends {most:,} of the {len(unguarded):,} unguarded"
 
 
 def _failures(run: Run, policy: Policy) -> list[Section]:
