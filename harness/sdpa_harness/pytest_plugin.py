@@ -6,20 +6,23 @@ pytest loads this in every run on the machine, so the harness itself is imported
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Generator
 from typing import TYPE_CHECKING
 
 import pytest
 
 from sdpa_harness.option_help import HELP
+from sdpa_harness.testing import Given, running_tests
 
 if TYPE_CHECKING:
+    from sdpa_cases import Case
     from sdpa_harness.pytest_run import PytestRun
+    from sdpa_harness.results.judge import Judged
 
 _REPEATABLE = ("case", "backend", "guard", "require", "known-issues")
 _TYPES = {"timeout": float, "repeat": int}
 _RUN: pytest.StashKey[PytestRun] = pytest.StashKey()
+_VERDICTS: pytest.StashKey[list[Judged]] = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -46,7 +49,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "sdpa_suite(name): the suite for sdpa_case, unless an option names another")
+    config.addinivalue_line("markers", "sdpa_suite(name): the test's suite, unless an option names another")
     config.pluginmanager.register(_Listener(config))
 
 
@@ -79,10 +82,8 @@ def pytest_sessionstart(session: pytest.Session) -> None:
             _run(config)  # It must hear of the tests that are deselected.
     elif any(config.getoption(f"--sdpa-{name}") is not None for name in HELP):
         from sdpa_harness.errors import HarnessError
-        from sdpa_harness.pytest_run import claim_out_folder
 
         try:
-            claim_out_folder(config)
             _run(config).start_reporting()
         except HarnessError as error:
             pytest.exit(f"sdpa-harness: {error}", returncode=2)
@@ -97,30 +98,34 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     }
     wanted = set(metafunc.fixturenames) - given
     if "sdpa_case" in wanted:
-        marker = metafunc.definition.get_closest_marker("sdpa_suite")
-        cases = _run(metafunc.config).cases(*(marker.args if marker else ()), **(marker.kwargs if marker else {}))
+        cases = _run(metafunc.config).session(metafunc.definition).cases_of_shard()
         metafunc.parametrize("sdpa_case", cases, ids=[case.id for case in cases])
     if "sdpa_check" in wanted:
-        checks = _run(metafunc.config).checks()
+        checks = _run(metafunc.config).session(metafunc.definition).plan.checks
         metafunc.parametrize("sdpa_check", checks, ids=[check.id for check in checks])
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    if "sdpa_harness.testing" not in sys.modules and _RUN not in item.config.stash:
-        return (yield)
-    from sdpa_harness.errors import HarnessError
-    from sdpa_harness.testing import RunningTest, running_test
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
+    def check(backend: Given, case: Case, guard: Given | None) -> Judged:
+        __tracebackhide__ = True
+        item.stash[_VERDICTS].append(judged := _run(item.config).check(item, backend, case, guard))
+        return judged
 
-    test = RunningTest(item.name, lambda check: _run(item.config).check(item, check), postponed=[])
-    token = running_test.set(test)
+    item.stash[_VERDICTS] = []
+    running_tests.append(check)
     try:
-        yield
-    except Exception as error:
-        # What follows a declined or excused check may rely on its having passed.
-        if not test.postponed or isinstance(error, HarnessError):
-            raise
+        return (yield)
     finally:
-        running_test.reset(token)
-    if test.postponed:
-        raise test.postponed[0]
+        running_tests.pop()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    """A skip or an expected failure waits until the test has ended well, so that it hides none of the test's errors."""
+    yield
+    for judged in sorted(item.stash.get(_VERDICTS, ()), key=lambda judged: judged.verdict):
+        if judged.excuse:
+            pytest.xfail(judged.excuse)
+        if judged.result.status != "pass" and not judged.fails_the_job:
+            raise pytest.skip.Exception(f"{judged.result.status}: {judged.result.reason}", _use_item_location=True)

@@ -1,175 +1,136 @@
 """Makes and records the checks of one pytest run. Under xdist, workers check and the controller reports."""
 
 import contextlib
+import dataclasses
 import io
 import os
+import re
 import shlex
 import sys
 from collections.abc import Generator, Sequence
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import msgspec
 import pytest
 
 from sdpa_cases import Case
-from sdpa_harness.checks.check import Check
+from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.errors import HarnessError
 from sdpa_harness.report.formats import write_reports
-from sdpa_harness.report.summary import Review, Summary
+from sdpa_harness.report.summary import Review
 from sdpa_harness.report.terminal import plain_console, print_summary
 from sdpa_harness.results.baseline import find_baseline
+from sdpa_harness.results.judge import Judged, Judgement
 from sdpa_harness.results.out_folder import claimed
 from sdpa_harness.results.parts import mismatch
-from sdpa_harness.results.policy import Policy
-from sdpa_harness.results.records import EXECUTED, FAILURES, CheckKey, Result, RunHeader
+from sdpa_harness.results.records import EXECUTED, CheckKey, Result, RunHeader
 from sdpa_harness.results.run_file import RunRecorder
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
-from sdpa_harness.runner.worker import DEFAULT_TIMEOUT
+from sdpa_harness.testing import Given
 
 _SOME_TESTS = "pytest ran only some of its tests"
+_FIELDS = {"case": "case_ids", "backend": "backends", "guard": "guards", "require": "required"}
 
 
-def _out_folder(config: pytest.Config) -> Path | None:
-    given = config.option.sdpa_out
-    return config.invocation_params.dir / given if given and not config.option.collectonly else None
+class _News(msgspec.Struct):
+    """What a test's report carries to the process that reports."""
 
-
-def claim_out_folder(config: pytest.Config) -> None:
-    claim = contextlib.ExitStack()
-    claim.enter_context(claimed(_out_folder(config), inputs=[config.option.sdpa_baseline]))
-    config.add_cleanup(claim.close)
-
-
-def _uses_the_harness(item: pytest.Item) -> bool:
-    imported = vars(getattr(item, "module", None) or object).keys() & {"assert_conforms", "sdpa_harness"}
-    return bool(imported or {"sdpa_case", "sdpa_check"} & set(getattr(item, "fixturenames", ())))
-
-
-def _case_of(item: pytest.Item) -> object:
-    return item.callspec.params.get("sdpa_case") if hasattr(item, "callspec") else None
+    headers: list[RunHeader] = []
+    results: list[Result] = []
+    origins: dict[str, str] = {}  # This says where each callable is defined, since its name varies with the test.
+    partial: str | None = None
+    fault: str | None = None
 
 
 class PytestRun:
     def __init__(self, config: pytest.Config) -> None:
-        option, folder = config.option, config.invocation_params.dir
-        request = Request(
-            suite=option.sdpa_suite,
-            case_ids=option.sdpa_case or (),
-            backends=option.sdpa_backend or (),
-            guards=option.sdpa_guard or (),
-            device=option.sdpa_device,
-            required=option.sdpa_require or (),
-            gate=option.sdpa_gate,
-            baseline=option.sdpa_baseline,
-            known_issues=[folder / path for path in option.sdpa_known_issues or ()],
-            values=option.sdpa_values,
-            shard=option.sdpa_shard,
-            timeout=DEFAULT_TIMEOUT if option.sdpa_timeout is None else option.sdpa_timeout,
-            repeat=option.sdpa_repeat or 0,
-            label=option.sdpa_label,
-        )
-        self._config = config
-        worker = getattr(config, "workerinput", {})
-        slot = int("0" + "".join(filter(str.isdigit, worker.get("workerid", ""))))
-        self._session = Session(request, sessions_on_machine=worker.get("workercount", 1), first_slot=slot)
-        self._owes_header = True
-        self._reporting = False  # Without an option, the harness speaks only if a kernel executed nothing.
-        self._recorded: dict[CheckKey, Result] = {}
-        self._callables: dict[str, str] = {}  # This maps the name of each callable that a test gave to its origin.
-        self._thinned_files: set[Path] = set()  # These files have a deselected test.
+        given = {name[5:]: value for name, value in vars(config.option).items() if name.startswith("sdpa_")}
+        given = {_FIELDS.get(name, name): value for name, value in given.items() if value is not None}
+        folder, out = config.invocation_params.dir, given.pop("out", None)
+        self._config, self._given = config, given
+        self._out = folder / out if out and not config.option.collectonly else None
+        self._sessions: dict[str | None, Session] = {}  # Each suite that a marker names has one.
+        self._sent: set[str | None] = set()  # The headers of these suites have been sent.
+        self._news, self._heard = _News(), _News()
         self._made: dict[CheckKey, list[Check]] = {}  # The running test has made these checks.
+        self._thinned_files: set[object] = set()  # These files have a deselected test.
         only_some = config.getoption("lf", False) or config.getoption("stepwise", False)
         self._partial = _SOME_TESTS if only_some or any("::" in word for word in config.args) else None
-        config.add_cleanup(self._session.close)
-        self._out = _out_folder(config)
+        self._reporting = False  # Without an option, the harness speaks only if the run is incomplete.
         self._recorder: RunRecorder | None = None
-        self._summary: Summary | None = None
-        self._fault: str | None = None
-        self._movable: dict[int, Case] = {}  # A suite gave these very objects to tests, and lets them be moved.
-        self._news: list[tuple[str, Any]] = []  # The running test sends these to the controller, each with its kind.
+        self._review: Review | None = None
 
     def start_reporting(self) -> None:
-        self._reporting = True
+        claim, self._reporting = contextlib.ExitStack(), True
+        claim.enter_context(claimed(self._out, inputs=[self._given.get("baseline")]))
+        self._config.add_cleanup(claim.close)
+        session = self.session()
+        # With remote devices, only a worker can make the plan. With local ones, a mistake is then reported once.
         if all(spec.rpartition("*")[2] == "popen" for spec in self._config.getoption("tx", None) or ()):
-            self._adopt(self._session.plan.header)  # With remote devices, a worker sends the header instead.
-        if self._config.pluginmanager.has_plugin("dsession"):
-            self._session.close()  # xdist's workers have their own sessions, and this one would hold GPU memory.
+            self._recorder = RunRecorder(session.plan.header, self._out)
+        session.close()  # It would hold GPU memory, and xdist's workers or a marker's suite have their own.
 
-    def _adopt(self, header: RunHeader) -> None:
-        if self._recorder is None:
-            self._recorder = RunRecorder(header, self._out)
-        elif why := mismatch(header, self._recorder.run.header):
-            self._fault = f"the workers differ: one has {why}"
+    def session(self, node: pytest.Item | None = None) -> Session:
+        """Returns the session of the suite that the test's marker names, unless an option names another."""
+        marker = node and not self._given.keys() & {"suite", "case_ids"} and node.get_closest_marker("sdpa_suite")
+        suite = next(iter((*marker.args, *marker.kwargs.values())), None) if marker else None
+        if suite not in self._sessions:
+            worker = getattr(self._config, "workerinput", {})
+            slot = int("0" + "".join(filter(str.isdigit, worker.get("workerid", ""))))
+            request = Request(**{"suite": suite, **self._given})
+            self._sessions[suite] = Session(request, sessions_on_machine=worker.get("workercount", 1), first_slot=slot)
+            self._config.add_cleanup(self._sessions[suite].close)
+        return self._sessions[suite]
 
-    def cases(self, name: str | None = None) -> list[Case]:
-        """Returns this shard's cases. `name` is the suite that a test's marker asks for, which the options outrank."""
-        request = self._session.request
-        chosen = request if request.suite or request.case_ids else Request(suite=name)
-        cases = self._session.cases if chosen is request else chosen.cases()
-        self._movable |= {id(case): case for case in cases} if chosen.fitted_suite else {}
-        problems = set(list(dict.fromkeys(case.problem for case in cases))[request.shard_slice()])
-        return [case for case in cases if case.problem in problems]
-
-    def checks(self) -> list[Check]:
-        return self._session.plan.checks
-
-    def check(self, item: pytest.Item, check: Check) -> tuple[Result, Policy]:
-        """Makes the check. If its case came from a suite and is declined, the nearest case is checked in its place."""
+    def check(self, item: pytest.Item, backend: Given, case: Case, guard: Given | None) -> Judged:
+        """Makes the check, and those that the session adds to it. Returns the verdict that the test gets."""
         __tracebackhide__ = True
-        result, is_the_tests_case = self._made_and_sent(item, check, check.case), _case_of(item) is check.case
-        if result.status == "unsupported" and is_the_tests_case and id(check.case) in self._movable:
-            moved = self._session.workers()[0].nearest(check)
-            if moved and moved != check.case:
-                result = self._made_and_sent(item, replace(check, case=moved), check.case)
-        return result, self._session.plan.policy
-
-    def _made_and_sent(self, item: pytest.Item, check: Check, asked: Case) -> Result:
-        __tracebackhide__ = True
-        check = self._told_apart(check)
+        session, given = self.session(item), item.callspec.params if hasattr(item, "callspec") else {}
+        place = re.sub(f"-?{re.escape(case.id)}-?", "", item.name).removesuffix("[]")
+        check = self._told_apart(Check(case, Target.of(backend, place), Target.of(guard, place) if guard else None))
+        is_planned = "sdpa_check" in given and given["sdpa_check"].key == check.key
+        of_suite = is_planned or session.has_given(given.get("sdpa_case"))
         try:
-            result = self._session.run_check(check)
+            results = [session.run_check(given["sdpa_check"])] if is_planned else session.run_fitted(check)
         except HarnessError as error:
-            self._news.append(("fault", str(error)))
+            self._news.fault = f"the harness failed: {error}"
             raise error.with_traceback(None) from None
-        if result.rerun and any(target and target.pickled for target in (check.backend, check.guard)):
-            result.rerun = self._rerun_command(item, result, asked)  # A test's callable may have no importable name.
-        if self._owes_header:
-            self._news.append(("header", msgspec.to_builtins(self._session.plan.header)))
-            self._owes_header = False
-        if why := _SOME_TESTS if item.path in self._thinned_files else self._partial:
-            self._news.append(("partial", why))
-        if check.backend.origin:
-            self._news.append(("callable", {check.backend.name: check.backend.origin}))
-        self._news.append(("result", msgspec.to_builtins(result)))
-        return result
+        if (suite := session.plan.header.suite if of_suite else None) not in self._sent:
+            self._sent.add(suite)
+            self._news.headers.append(msgspec.structs.replace(session.plan.header, suite=suite))
+        for result in results:
+            if result.rerun and any(target and target.pickled for target in (check.backend, check.guard)):
+                result.rerun = self._rerun_command(item, result, case)  # A test's callable may have no importable name.
+        self._news.results += results
+        self._news.origins |= {check.backend.name: check.backend.origin} if check.backend.origin else {}
+        self._news.partial = _SOME_TESTS if item.path in self._thinned_files else self._partial
+        return min(map(session.plan.judge.check, results), key=lambda judged: judged.verdict)
 
     def _told_apart(self, check: Check) -> Check:
         """Returns the check under a unique name. Two lambdas in one test have the same, so the second is numbered."""
         alike = self._made.setdefault(check.key, [])
         if check not in alike:
             alike.append(check)
-        if not (number := alike.index(check)):
+        role, number = "backend" if check.backend != alike[0].backend else "guard", alike.index(check) + 1
+        if number == 1:
             return check
-        role = "backend" if check.backend != alike[0].backend else "guard"
         target = getattr(check, role)
-        return replace(check, **{role: replace(target, name=f"{target.name}#{number + 1}")})
+        return dataclasses.replace(check, **{role: dataclasses.replace(target, name=f"{target.name}#{number}")})
 
     def _rerun_command(self, item: pytest.Item, result: Result, asked: Case) -> str:
-        case_id = result.reproducer or result.case
+        header, case_id = self.session(item).plan.header, result.reproducer or result.case
         test = f"{os.path.relpath(item.path, self._config.invocation_params.dir)}::{item.nodeid.partition('::')[2]}"
-        words = ["pytest", test.replace(asked.id, case_id), f"--sdpa-case={case_id}"]
-        for name in ("device", "timeout", "repeat"):
-            if value := self._config.getoption(f"--sdpa-{name}"):
-                words.append(f"--sdpa-{name}={value}")
-        return shlex.join(words)
+        options = [("case", case_id), *header.options(result), ("baseline", header.baseline)]
+        words = (f"--sdpa-{name}={value}" for name, value in options if value and name not in ("backend", "guard"))
+        return shlex.join(["pytest", test.replace(asked.id, case_id), *words])
 
     def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
-        self._thinned_files.update(item.path for item in items)
-        if any(map(_uses_the_harness, items)):
-            self._partial = _SOME_TESTS
+        for item in items:
+            self._thinned_files.add(item.path)
+            names = {*vars(getattr(item, "module", None) or object), *getattr(item, "fixturenames", ())}
+            if names & {"assert_conforms", "sdpa_harness", "sdpa_case", "sdpa_check"}:
+                self._partial = _SOME_TESTS
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -178,85 +139,70 @@ class PytestRun:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
         report = yield
-        if self._news:
-            report.sdpa_news, self._news = self._news, []  # xdist carries a report's attributes along.
-        self._made = {}
+        if self._news != _News():
+            report.sdpa_news = msgspec.to_builtins(self._news)  # xdist carries a report's attributes along.
+        self._news, self._made = _News(), {}
         return report
 
     def hear(self, report: pytest.TestReport) -> None:
-        """Takes in the results that a test's report carries. It runs in the process that reports."""
-        is_explained = not report.failed
-        for kind, news in getattr(report, "sdpa_news", ()):
-            if kind == "fault" and self._reporting:
-                self._fault = f"the harness failed: {news}"
-            elif kind == "partial":
-                self._partial = news
-            elif kind == "callable":
-                self._callables.update(news)
-            elif kind == "header":
-                self._adopt(msgspec.convert(news, RunHeader))
-            elif kind == "result":
-                self._record(result := msgspec.convert(news, Result))
-                is_explained |= result.status != "pass"
-        if not is_explained:  # Its worker died, for instance.
-            self._partial = f"{report.nodeid} failed, and not by a check"
-
-    def _record(self, result: Result) -> None:
-        assert self._recorder
-        first = self._recorded.setdefault(result.key, result)
-        if first is result:
+        news, heard = msgspec.convert(getattr(report, "sdpa_news", {}), _News), self._heard
+        for header in news.headers:
+            self._recorder = self._recorder or RunRecorder(header, self._out)
+            first = next((each for each in heard.headers if each.suite == header.suite), header)
+            if why := mismatch(header, first):
+                heard.fault = f"the workers differ: one has {why}"
+            heard.headers.append(header)
+        for result in news.results:
+            assert self._recorder
             self._recorder.add(result)
-        elif result.status == "pass" and first.status not in EXECUTED:
-            for field in Result.__struct_fields__:
-                setattr(first, field, getattr(result, field))
-        elif result.is_wrong:  # Two tests may make the same check, and neither's failure may be lost.
-            worse = not first.is_wrong or FAILURES.index(result.status) > FAILURES.index(first.status)
-            first.findings += [finding for finding in result.findings if finding not in first.findings]
-            first.known = result.known if first.known or not first.is_wrong else None
-            if worse:
-                first.status, first.ratio = result.status, result.ratio
-                first.rerun, first.log = result.rerun, result.log
+        heard.origins |= news.origins
+        heard.fault = heard.fault or (news.fault if self._reporting else None)
+        self._partial = news.partial or self._partial
+        if report.failed and all(result.status == "pass" for result in news.results):  # Its worker died, for instance.
+            self._partial = f"{report.nodeid} failed, and not by a check"
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if self._config.option.collectonly or hasattr(self._config, "workerinput"):
             return
-        if self._recorder is None:
+        fault, recorder = self._heard.fault, self._recorder
+        if recorder is None:
             if self._reporting:
-                print(f"\nsdpa-harness: {self._fault or 'no worker made a check'}", file=sys.stderr)
+                print(f"\nsdpa-harness: {fault or 'no worker made a check'}", file=sys.stderr)
                 session.exitstatus = 2
             return
-        stopped_at_limit = 0 < (self._config.option.maxfail or 0) <= session.testsfailed
-        if exitstatus not in (0, 1, pytest.ExitCode.NO_TESTS_COLLECTED) and not stopped_at_limit:
-            self._fault = self._fault or self._partial or "the run was interrupted"
-        self._recorder.run.header.required = [*self._session.request.required, *self._idle_callables()]
-        run = self._recorder.finish(complete=not (self._fault or stopped_at_limit), why_not=self._fault)
-        environment = run.header.environment
-        baseline = find_baseline(self._session.request.baseline, environment.platform)
-        policy = self._session.policy(environment, baseline).gated(self._recorded)
-        if not (run.results or self._fault or run.header.required or self._out):
+        header = recorder.run.header = self._header(recorder)
+        header.stopped_at_failures = 0 < (self._config.option.maxfail or 0) <= session.testsfailed and not fault
+        if exitstatus not in (0, 1, pytest.ExitCode.NO_TESTS_COLLECTED) and not header.stopped_at_failures:
+            fault = fault or self._partial or "it was interrupted"
+        if not (recorder.run.results or fault or header.required or self._out):
             return  # The tests only borrowed the cases.
+        baseline = find_baseline(header.baseline, header.environment.platform)
+        recorder.keep_copy(baseline.path if baseline else None)
         # pytest's exit code speaks of the tests that it was asked for, and the stored run of the whole suite.
-        review = Review.of(run, policy, self._fault)
-        if review.summary.outcome.exit_code == 2 and not (stopped_at_limit and not self._fault):
-            session.exitstatus = 2
+        run = recorder.finish(complete=not (fault or header.stopped_at_failures), why_not=fault)
+        code = Judgement(run, baseline).outcome.exit_code
+        # No single test sees that a gate's guard does worse than the same check without it.
+        if (code == 2 and not header.stopped_at_failures) or (code == 1 and header.gate):
+            session.exitstatus = code
         elif not self._reporting:
             return
-        if self._out and self._partial:
-            run = self._recorder.finish(complete=False, why_not=self._partial)
-            review = Review.of(run, policy, self._fault or self._partial)
-        self._summary = review.summary
+        if self._out and self._partial and not header.stopped_at_failures:
+            run = recorder.finish(complete=False, why_not=fault or self._partial)
+        self._review = Review(Judgement(run, baseline))
         if self._out:
-            write_reports([review], self._out)
+            write_reports([self._review], self._out)
 
-    def _idle_callables(self) -> list[str]:
-        """Returns the callables that executed no check in any test. They are matched by origin, as names vary."""
-        executed = (result.backend for result in self._recorded.values() if result.status in EXECUTED)
-        busy = set(map(self._callables.get, executed))
-        return sorted(name for name, origin in self._callables.items() if origin not in busy)
+    def _header(self, recorder: RunRecorder) -> RunHeader:
+        """Names the suite that the tests ran, if they ran just one. Each callable must execute a check."""
+        header, origins = next(iter(self._heard.headers), recorder.run.header), self._heard.origins
+        if any(each.suite != header.suite for each in self._heard.headers):
+            header.suite = None
+        busy = {origins.get(result.backend) for result in recorder.run.results if result.status in EXECUTED}
+        header.required += sorted(name for name, origin in origins.items() if origin not in busy)
+        return header
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self._summary:
-            text = io.StringIO()
-            print_summary(self._summary, plain_console(text))
+        if self._review:
+            print_summary(self._review.summary, plain_console(text := io.StringIO()))
             terminalreporter.section("sdpa-harness")
             terminalreporter.write(text.getvalue())

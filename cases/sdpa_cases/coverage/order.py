@@ -33,12 +33,21 @@ class Pairs:
             pairs = _pair_numbers(own, [levels.setdefault(level, len(levels)) for level in own])
             takers = np.array([names[name] for name in offered if _may_take(name, case, row)], dtype=np.int64)
             codes[case] = (pairs[:, None] * len(names) + takers).ravel()
+        self._names = names
         self._of, self._size = codes, math.comb(len(levels), 2) * len(names)
 
     def count(self, cases: Iterable[Case]) -> int:
         covered = np.zeros(self._size, dtype=np.bool_)
         for case in cases:
             covered[self._of[case]] = True
+        return int(np.count_nonzero(covered))
+
+    def count_for(self, checks: Iterable[tuple[Case, str]]) -> int:
+        """Counts the pairs of each case for the one backend that comes with it."""
+        covered = np.zeros(self._size, dtype=np.bool_)
+        for case, backend in checks:
+            codes = self._of[case]
+            covered[codes[codes % len(self._names) == self._names[backend]]] = True
         return int(np.count_nonzero(covered))
 
     def most_first(self, checks: Mapping[Case, int], first: Collection[Case] = ()) -> list[Case]:

@@ -11,6 +11,7 @@ import torch
 
 from sdpa_harness.backends.arithmetic import arithmetic_of, on_platform
 from sdpa_harness.backends.kernel_choice import uses_ck
+from sdpa_harness.backends.switches import MATMUL_SWITCHES
 from sdpa_harness.devices import device_module
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.results.records import FLASH_VARIABLE, STAND_IN, Environment
@@ -19,11 +20,6 @@ _VARIABLES = re.compile(
     r"TORCH_(ROCM|CUDNN|ALLOW_TF32|BLAS)\w*|NVIDIA_TF32_OVERRIDE|HSA_OVERRIDE_GFX_VERSION|CUBLAS_WORKSPACE_CONFIG"
     rf"|{FLASH_VARIABLE}|PYTORCH_NO_CUDA_MEMORY_CACHING|FLASH_ATTENTION_TRITON_AMD_ENABLE"
     r"|ATEN_CPU_CAPABILITY|(ONEDNN|DNNL)_(MAX_CPU_ISA|DEFAULT_FPMATH_MODE)|MKL_(CBWR|ENABLE_INSTRUCTIONS)"
-)
-_MATMUL_SWITCHES = (
-    "allow_fp16_reduced_precision_reduction",
-    "allow_bf16_reduced_precision_reduction",
-    "allow_fp16_accumulation",
 )
 
 
@@ -96,7 +92,7 @@ def _switches(device: torch.device) -> dict[str, str]:
     }
     switches["fp32_matmul"], matmul = _float32_matmul(device), cuda.matmul
     if device.type == "cuda":
-        switches |= {name: getattr(matmul, name) for name in _MATMUL_SWITCHES if hasattr(matmul, name)}
+        switches |= {name: getattr(matmul, name) for name in MATMUL_SWITCHES}
     switches |= {name: value for name, value in sorted(os.environ.items()) if _VARIABLES.fullmatch(name)}
     return {name: str(value) for name, value in switches.items()}
 

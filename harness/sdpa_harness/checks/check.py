@@ -62,6 +62,7 @@ class Check:
     backend: Target
     guard: Target | None = None
     measured: bool = False  # whether a task for the guard's cost follows it
+    is_extra: bool = False  # whether the plan added its backend or guard, which nobody named
 
     @property
     def key(self) -> CheckKey:

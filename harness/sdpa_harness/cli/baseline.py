@@ -9,12 +9,16 @@ from typer import Argument, Option
 from sdpa_harness.cli.run import execute
 from sdpa_harness.errors import UsageError
 from sdpa_harness.option_help import HELP
-from sdpa_harness.report.changes import change_sections
+from sdpa_harness.report.causes import items
+from sdpa_harness.report.examples import checks
+from sdpa_harness.report.sections import Section
+from sdpa_harness.report.summary import Review
 from sdpa_harness.report.terminal import plain_console, print_section
-from sdpa_harness.results.baseline import open_for_update
-from sdpa_harness.results.comparison import compare
-from sdpa_harness.results.policy import Policy
-from sdpa_harness.results.records import EXECUTED, FAILURES
+from sdpa_harness.results.baseline import file_to_update, open_for_update
+from sdpa_harness.results.failures import covers
+from sdpa_harness.results.judge import Judged, Judgement
+from sdpa_harness.results.locks import locked
+from sdpa_harness.results.records import FAILURES
 from sdpa_harness.results.run_file import read_run
 from sdpa_harness.runner.request import Request
 
@@ -35,17 +39,27 @@ def update(
     if run:
         accepted = read_run(run)
     else:
-        accepted, _ = execute(Request(suite=suite, backends=backend or (), device=device, baseline="none"))
-    if not accepted.header.complete:
-        raise UsageError(f"{accepted.why_unfinished}, so it cannot become a baseline")
-    if not any(result.status in EXECUTED for result in accepted.results):
-        raise UsageError("the run executed no check, so it cannot become a baseline")
-    stored = open_for_update(baseline, accepted)
-    sections = change_sections(accepted, stored, compare(stored, accepted), Policy(baseline=stored))
-    stored.accept(accepted)
+        request = Request(suite=suite, backends=backend or (), device=device, baseline="none")
+        accepted = execute(request).run
+    accepted.header.gate, accepted.header.fail_on = None, []  # Every check is recorded.
+    with locked(file_to_update(baseline, accepted.header.environment.platform), wait=True):
+        stored = open_for_update(baseline, accepted)
+        review = Review(Judgement(accepted, stored))
+        sections = [each for each in review.details if each.urgent]
+        stored.accept(accepted)
+    new = [cause for cause in review.causes if any(map(_is_newly_accepted, cause.members))]
+    count = sum(_is_newly_accepted(check) for cause in new for check in cause.members)
+    if new:
+        title = f"Newly accepted, so that they no longer fail a run: {checks(count)}"
+        sections.append(Section(title, items=items(new, accepted.header, most=len(new))))
     console = plain_console()
     for section in sections:
-        if section.rows or section.items:
-            print_section(section, console)
+        print_section(section, console)
     failing = sum(result.status in FAILURES for result in accepted.results)
     console.print(f"\nrecorded {len(accepted.results):,} checks, {failing:,} of them failing, in {stored.path}")
+
+
+def _is_newly_accepted(check: Judged) -> bool:
+    if check.result.is_wrong:
+        return not (check.before and covers(check.before, check.result))
+    return check.fails_the_job

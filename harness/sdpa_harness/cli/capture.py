@@ -22,7 +22,7 @@ from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.report.summary import Summary
 from sdpa_harness.report.terminal import plain_console, print_summary
 from sdpa_harness.results.files import blaming
-from sdpa_harness.results.policy import Outcome
+from sdpa_harness.results.judge import Outcome
 
 _STARTUP = Path(files.__file__).with_name("startup")
 

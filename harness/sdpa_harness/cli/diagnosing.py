@@ -23,13 +23,12 @@ from sdpa_harness.report.sections import Section
 from sdpa_harness.report.summary import Review, Summary
 from sdpa_harness.report.terminal import plain_console, print_section, print_summary
 from sdpa_harness.results.files import write_atomically
-from sdpa_harness.results.out_folder import claimed
-from sdpa_harness.results.policy import Outcome
-from sdpa_harness.results.records import Result
+from sdpa_harness.results.judge import Judgement, Outcome
+from sdpa_harness.results.out_folder import claimed, clear
+from sdpa_harness.results.records import DEFAULT_TIMEOUT, Result
 from sdpa_harness.results.run_file import RunRecorder, read_run
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
-from sdpa_harness.runner.worker import DEFAULT_TIMEOUT
 
 MAX_GROUPS = 20
 MAX_FUZZ_FAILURES = 200
@@ -77,7 +76,11 @@ def shrink(
         needs_capture = any(check.case.problem.is_captured for check in checks)
         request = replace(request, backends=(), device=device or run.header.environment.device)
         request = replace(
-            request, suite=(suite or stored) if needs_capture else None, repeat=repeat or run.header.repeat
+            request,
+            suite=(suite or stored) if needs_capture else None,
+            repeat=repeat or run.header.repeat,
+            known_issues=known_issues or run.header.known_issues,
+            timeout=run.header.timeout if timeout == DEFAULT_TIMEOUT else timeout,
         )
     else:
         request = replace(request, suite=suite, case_ids=[what], device=device)
@@ -111,14 +114,14 @@ def _failing_checks(session: Session, guard: str | None) -> list[Check]:
 
 
 def _diagnosed(session: Session, checks: list[Check], out: Path, seconds: float) -> list[Diagnosis]:
-    console, diagnoses, device = plain_console(), [], session.plan.header.environment.device
+    console, diagnoses = plain_console(), []
     folders.clear(out)
     if checks[MAX_GROUPS:]:
         console.print(f"{len(checks)} groups of failures; the first {MAX_GROUPS} are shrunk")
     with closing(folders.diagnose_all(session, folders.numbered(checks[:MAX_GROUPS], out), seconds)) as found:
         for diagnosis, folder in found:
             diagnoses.append(diagnosis)
-            print_section(Section(str(folder), items=[wording.item(diagnosis, folder, device)]), console)
+            print_section(Section(str(folder), items=[wording.item(diagnosis, folder, session.plan.header)]), console)
     return diagnoses
 
 
@@ -138,7 +141,6 @@ def fuzz(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     request = Request(
         backends=backend or (),
-        required=backend or (),
         guards=["none"],
         device=device,
         baseline="none",
@@ -147,13 +149,11 @@ def fuzz(
     )
     try:
         with claimed(out), closing(Session(request, jobs=jobs, spread=True)) as session:
+            clear([out / FINDINGS])
             recorder = RunRecorder(msgspec.structs.replace(session.plan.header, suite=f"fuzz, seed {seed}"), out)
-            (out / FINDINGS).unlink(missing_ok=True)
             results = fuzzing.fuzz(session, seed, 60 * minutes, cases)
-            cut_short = record_results(results, recorder, session.plan.policy, None, MAX_FUZZ_FAILURES)
-            review = Review.of(
-                recorder.finish(complete=not cut_short, why_not=cut_short), session.plan.policy, cut_short
-            )
+            cut_short = record_results(results, recorder, session.plan.judge, None, MAX_FUZZ_FAILURES)
+            review = Review(Judgement(recorder.finish(complete=not cut_short, why_not=cut_short)))
             write_reports([review], out)
             print_summary(review.summary, plain_console())
             checks = folders.one_of_each_group([each for each in review.run.results if not each.known])
@@ -168,10 +168,11 @@ def fuzz(
                 )
     except KeyboardInterrupt:
         raise HarnessError("interrupted") from None
-    raise typer.Exit(review.summary.outcome.exit_code)
+    raise typer.Exit(review.outcome.exit_code)
 
 
 def _write_findings(out: Path, smallest: list[Result], checks: list[Check]) -> None:
     ids = dict.fromkeys([*(result.case for result in smallest), *(check.case.id for check in checks)])
     if ids:
-        write_atomically(out / FINDINGS, [msgspec.toml.encode({"schema": own.SCHEMA, "cases": list(ids)})])
+        suite = msgspec.toml.encode({"schema": own.SCHEMA, "cases": list(ids)})
+        write_atomically(out / FINDINGS, [b"# sdpa-harness fuzz found these cases.\n", suite])

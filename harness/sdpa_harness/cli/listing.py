@@ -17,7 +17,8 @@ app = typer.Typer(no_args_is_help=True)
 def backends(device: Annotated[str | None, typer.Option(metavar="NAME", help=HELP["device"])] = None) -> None:
     """Which backends are available, and why the rest are not."""
     from sdpa_harness.results.backend_names import EVERY_BACKEND
-    from sdpa_harness.runner.worker import DEFAULT_TIMEOUT, Worker
+    from sdpa_harness.results.records import DEFAULT_TIMEOUT
+    from sdpa_harness.runner.worker import Worker
 
     with closing(Worker(device, 1, DEFAULT_TIMEOUT)) as worker:
         survey = worker.survey(of_suite=EVERY_BACKEND)
@@ -70,7 +71,7 @@ def known_issues() -> None:
     from sdpa_harness.results.known_issues import load_known_issues
 
     items = [
-        Item(issue.id, [*issue.description, "", *(issue.reproduction or "").splitlines(), ""])
+        Item(issue.id, [*issue.note.description, "", *(issue.reproduction or "").splitlines(), ""])
         for issue in load_known_issues()
     ]
     print_section(Section("Known issues", items=items), plain_console())

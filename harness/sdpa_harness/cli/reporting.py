@@ -1,7 +1,6 @@
 """Implements `compare`, `report` and `merge`, which work on stored runs and do not import torch."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -15,15 +14,13 @@ from sdpa_harness.report.formats import write_reports
 from sdpa_harness.report.sections import printable
 from sdpa_harness.report.summary import Review, overall
 from sdpa_harness.report.terminal import plain_console, print_summary
-from sdpa_harness.results.baseline import find_baseline, read_run_or_baseline
-from sdpa_harness.results.change import Change
-from sdpa_harness.results.files import blaming
-from sdpa_harness.results.known_issues import load_known_issues
-from sdpa_harness.results.out_folder import claimed
+from sdpa_harness.results.baseline import baseline_of_job, find_baseline, read_run_or_baseline
+from sdpa_harness.results.changes import Change
+from sdpa_harness.results.judge import Judgement
+from sdpa_harness.results.out_folder import claimed, clear
 from sdpa_harness.results.parts import merged
-from sdpa_harness.results.policy import Policy
 from sdpa_harness.results.records import Run
-from sdpa_harness.results.run_file import REPORT_FILES, RESULTS_FILE, RunRecorder, read_run, results_file
+from sdpa_harness.results.run_file import JOB_BASELINE, REPORT_FILES, RESULTS_FILE, RunRecorder, read_run, results_file
 
 FailOn = Annotated[
     list[Change] | None,
@@ -55,16 +52,19 @@ def compare(
     chosen = _cleared_formats(out, formats)
     run = read_run_or_baseline(new)
     baseline = find_baseline(str(old), run.header.environment.platform)
-    if baseline is None or baseline.entries.keys().isdisjoint(result.key for result in run.results):
+    if baseline is None or baseline.results.keys().isdisjoint(result.key for result in run.results):
         raise UsageError(f"{old} and {new} have no check in common")
-    policy = Policy(baseline=baseline, required=require or (), gate=gate, fail_on=fail_on or (), asks_for_baseline=True)
-    _conclude([_review(run, policy)], [new], out, chosen, details)
+    run.header.fail_on = []  # The job's were about its own baseline.
+    judgement = Judgement(_with_options(run, gate, require, fail_on), baseline, asks_for_baseline=True)
+    _conclude([Review(judgement)], [new], out, chosen, details)
 
 
 def report(
     runs: Annotated[list[Path], Argument(help="Runs' folders, such as one for each platform.")],
     out: _Out = None,
-    baseline: Annotated[str | None, Option(metavar="PATH", help=HELP["baseline"])] = None,
+    baseline: Annotated[
+        str | None, Option(metavar="PATH", help="A baseline, a folder of them, a run, or none. Default: the job's.")
+    ] = None,
     fail_on: FailOn = None,
     gate: _Gate = None,
     require: _Require = None,
@@ -72,9 +72,14 @@ def report(
     details: Details = False,
 ) -> None:
     chosen, reviews = _cleared_formats(out, formats), []
-    for run in map(read_run_or_baseline, runs):
-        found = find_baseline(baseline, run.header.environment.platform)
-        reviews.append(_review(run, Policy(baseline=found, required=require or (), gate=gate, fail_on=fail_on or ())))
+    for path in runs:
+        run = read_run_or_baseline(path)
+        if baseline is None:
+            found = baseline_of_job(path, run.header)
+        else:
+            found = find_baseline(baseline, run.header.environment.platform)
+            run.header.baseline, run.header.fail_on = baseline, run.header.fail_on if found else []
+        reviews.append(Review(Judgement(_with_options(run, gate, require, fail_on), found)))
     _conclude(reviews, runs, out, chosen, details)
 
 
@@ -87,17 +92,22 @@ def merge(
         if len(set(files)) < len(files):
             raise UsageError("a shard is given twice")
         run = merged({path: read_run(path) for path in shards})
-        RunRecorder(run.header, out, run.results).finish(complete=True)
+        recorder, copy = RunRecorder(run.header, out, run.results), files[0].with_name(JOB_BASELINE)
+        recorder.keep_copy(copy if copy.exists() else None)
+        recorder.finish(complete=True)
     plain_console().print(printable(f"merged {len(run.results):,} checks of {run.header.environment.title} into {out}"))
 
 
-def _review(run: Run, policy: Policy) -> Review:
-    guards = {*run.header.guards, *(each.guard for each in run.results if each.guard)}
-    if policy.gate is not None and policy.gate not in guards:
-        raise UsageError(f"the run has no guard {policy.gate!r}; choose from {', '.join(sorted(guards)) or 'none'}")
-    issues = [issue for issue in load_known_issues() if issue.applies_in(run.header.environment)]
-    policy = replace(policy, known_issues=issues).gated(result.key for result in run.results)
-    return Review.of(run, policy, None if run.header.ended_as_asked else run.why_unfinished)
+def _with_options(run: Run, gate: str | None, require: Sequence[str] | None, fail_on: Sequence[Change] | None) -> Run:
+    """Adds this command's options to the rules that the run has stored."""
+    header = run.header
+    guards = {*header.guards, *(each.guard for each in run.results if each.guard)}
+    if gate is not None and gate not in guards:
+        raise UsageError(f"the run has no guard {gate!r}; choose from {', '.join(sorted(guards)) or 'none'}")
+    header.gate = gate or header.gate
+    header.required += require or ()
+    header.fail_on += [change.value for change in fail_on or ()]
+    return run
 
 
 def _cleared_formats(out: Path | None, formats: Sequence[str] | None) -> Sequence[str]:
@@ -107,9 +117,8 @@ def _cleared_formats(out: Path | None, formats: Sequence[str] | None) -> Sequenc
     if unknown := set(formats or ()) - REPORT_FILES.keys():
         raise UsageError(f"unknown format {min(unknown)!r}; choose from {', '.join(REPORT_FILES)}, one to a --format")
     chosen = formats or list(REPORT_FILES)
-    for file in (out / REPORT_FILES[name] for name in chosen) if out else ():
-        with blaming(file):
-            file.unlink(missing_ok=True)
+    if out:
+        clear(out / REPORT_FILES[name] for name in chosen)
     return chosen
 
 

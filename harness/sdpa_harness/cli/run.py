@@ -2,9 +2,8 @@
 
 import signal
 import sys
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -18,16 +17,14 @@ from sdpa_harness.report.first_screen import first_screen
 from sdpa_harness.report.formats import write_reports
 from sdpa_harness.report.summary import Review
 from sdpa_harness.report.terminal import plain_console, print_summary, progress
-from sdpa_harness.results.change import Change
+from sdpa_harness.results.judge import Judge, Judgement
 from sdpa_harness.results.known_issues import mark_known
 from sdpa_harness.results.out_folder import claimed
 from sdpa_harness.results.parts import results_to_keep
-from sdpa_harness.results.policy import Outcome, Policy
-from sdpa_harness.results.records import Result, Run
+from sdpa_harness.results.records import DEFAULT_TIMEOUT, Result
 from sdpa_harness.results.run_file import RunRecorder
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Plan, Session
-from sdpa_harness.runner.worker import DEFAULT_TIMEOUT
 from sdpa_harness.workers.process import import_seconds, too_slow_an_import
 
 
@@ -70,6 +67,7 @@ def run(
             device=device,
             required=require or (),
             gate=gate,
+            fail_on=[change.value for change in fail_on or ()],
             baseline=baseline,
             known_issues=known_issues or (),
             shard=shard,
@@ -80,16 +78,8 @@ def run(
             label=label,
             minutes=minutes,
         )
-        _, outcome = execute(
-            request,
-            jobs=jobs,
-            max_failures=max_failures,
-            out=out,
-            resume=resume,
-            fail_on=fail_on or (),
-            details=details,
-        )
-    raise typer.Exit(outcome.exit_code)
+        judgement = execute(request, jobs=jobs, max_failures=max_failures, out=out, resume=resume, details=details)
+    raise typer.Exit(judgement.outcome.exit_code)
 
 
 def execute(
@@ -99,9 +89,8 @@ def execute(
     max_failures: int | None = None,
     out: Path | None = None,
     resume: bool = False,
-    fail_on: Collection[Change] = (),
     details: bool = False,
-) -> tuple[Run, Outcome]:
+) -> Judgement:
     """Run a request and report on it."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # A cancelled job leaves the same files as Ctrl-C.
     with _in_time_for_imports(request):
@@ -111,19 +100,19 @@ def execute(
             plan = session.plan
         except KeyboardInterrupt:
             raise HarnessError("interrupted") from None
-        policy = replace(plan.policy, fail_on=fail_on)
         kept = _resumed(out, plan) if resume and out else []
-        recorder = RunRecorder(plan.header, out, kept)
+        recorder, baseline = RunRecorder(plan.header, out, kept), plan.judge.baseline
+        recorder.keep_copy(baseline.path if baseline else None)
         results = session.run_plan({result.key for result in kept})
-        cut_short = record_results(results, recorder, policy, len(plan.checks), max_failures)
-    done = {result.key for result in recorder.run.results}
+        cut_short = record_results(results, recorder, plan.judge, len(plan.checks), max_failures)
+    done = recorder.run.results
     reach = plan.time_limit.reach(done) if plan.time_limit and not cut_short else None
-    finished = recorder.finish(complete=len(done) == len(plan.checks), why_not=cut_short, reach=reach)
-    review = Review.of(finished, policy, cut_short)
+    finished = recorder.finish(complete=len(done) == len(plan.checks) and not cut_short, why_not=cut_short, reach=reach)
+    review = Review(Judgement(finished, baseline))
     if out:
         write_reports([review], out)
     print_summary(review.summary if details else first_screen(review, out, out), plain_console())
-    return finished, review.summary.outcome
+    return review.judgement
 
 
 @contextmanager
@@ -144,16 +133,17 @@ def _in_time_for_imports(request: Request) -> Iterator[None]:
 def _resumed(out: Path, plan: Plan) -> list[Result]:
     kept, outdated = results_to_keep(out, plan.header, {check.key for check in plan.checks})
     if outdated:
-        print(f"{outdated:,} results are made again: their code or environment has changed", file=sys.stderr)
+        print(f"{outdated:,} results are made again: nothing proves that they still hold", file=sys.stderr)
     for result in kept:
-        mark_known(result, plan.policy.known_issues)
+        mark_known(result, plan.known_issues)
+        result.rerun = result.rerun and plan.header.command(result)
     return kept
 
 
 def record_results(
     results: Generator[Result, None, None],
     recorder: RunRecorder,
-    policy: Policy,
+    judge: Judge,
     total: int | None,
     max_failures: int | None,
 ) -> str | None:
@@ -163,12 +153,13 @@ def record_results(
         with progress(total) as show, closing(results):
             for result in results:
                 recorder.add(result)
-                failing += policy.blames(result)
+                failing += judge.check(result).fails_the_job
                 show(len(recorder.run.results), failing)
-                if failing == max_failures:
+                if failing == max_failures and len(recorder.run.results) != total:
+                    recorder.run.header.stopped_at_failures = True
                     break
     except KeyboardInterrupt:
-        return "the run was interrupted"
+        return "it was interrupted"
     except HarnessError as error:
         return f"the harness failed: {error}"
     return None

@@ -12,9 +12,11 @@ from sdpa_cases.kinds.packed import PackedProblem
 from sdpa_harness.backends import registry
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.diagnose import explain, real_values, shrink
-from sdpa_harness.diagnose.lab import Lab, main_finding
+from sdpa_harness.diagnose.lab import Lab
 from sdpa_harness.diagnose.repro import Reproduction, write_reproduction
 from sdpa_harness.diagnose.trigger import Trigger, find_trigger
+from sdpa_harness.report.examples import failure_label
+from sdpa_harness.results.failures import failure_of, main_finding
 from sdpa_harness.results.files import blaming
 from sdpa_harness.results.records import FAILURES, WRONG_NUMBERS, Result, avoids_a_kernel
 from sdpa_harness.runner.session import Session
@@ -33,10 +35,9 @@ class Diagnosis:
     trigger: Trigger | None = None
     explanation: str | None = None
     mending_guards: list[str] = field(default_factory=list)
-    other_backends: dict[str, str] = field(default_factory=dict)  # This maps a backend to its status.
+    other_backends: dict[str, str] = field(default_factory=dict)  # This says how each does on the case.
     reproduction: Reproduction | None = None
     out_of_time: bool = False
-    repeat: int = 0  # The run's --repeat, without which a race does not show.
 
 
 def diagnose(
@@ -56,7 +57,7 @@ def diagnose(
 
 def _diagnose(lab: Lab, folder: Path, scratch: Path) -> Diagnosis:
     original = lab.reproduce()
-    diagnosis = Diagnosis(lab.check, original, lab.rate, repeat=lab.session.request.repeat)
+    diagnosis = Diagnosis(lab.check, original, lab.rate)
     if original.status not in FAILURES:
         return diagnosis
     if isinstance(lab.check.case.problem, ModelProblem):
@@ -139,7 +140,7 @@ def _mending_guards(lab: Lab, base: Case) -> list[str]:
 
 
 def _other_backends(lab: Lab, least: Case) -> dict[str, str]:
-    """Returns the status of each backend that takes such a case, and is torch's own or shares a suite with this one."""
+    """Says how each backend does that takes such a case, and is torch's own or shares a suite with this one."""
     own, is_packed = registry.BUILT_IN.get(lab.check.backend.name), isinstance(least.problem, PackedProblem)
     suites = {"decode"} if is_packed else set(own.suites if own else ())
     alike = (each for each in registry.BUILT_IN.values() if each.runs_by_default or suites & set(each.suites))
@@ -148,5 +149,15 @@ def _other_backends(lab: Lab, least: Case) -> dict[str, str]:
     for name in names:
         if name not in (*unavailable, lab.check.backend.name):
             results = (lab.run(Check(case, Target(name))) for case in (least, lab.check.case))
-            statuses[name] = next((each.status for each in results if each.status != "unsupported"), "unsupported")
+            taken = next((each for each in results if each.status != "unsupported"), None)
+            statuses[name] = _beside(taken, lab.results[least]) if taken else "declines"
     return statuses
+
+
+def _beside(other: Result, own: Result) -> str:
+    theirs, ours = failure_of(other), failure_of(own)
+    if theirs is None:
+        return "right" if other.status == "pass" else "out of memory"
+    if ours and theirs.symptom == ours.symptom:
+        return "the same fault" if other.is_lesser else "wrong too"
+    return "right" if other.is_lesser else f"another fault ({failure_label(other)})"

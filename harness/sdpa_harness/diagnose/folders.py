@@ -5,13 +5,13 @@ from pathlib import Path
 
 from sdpa_cases.kinds.model import ModelProblem
 from sdpa_harness.checks.check import Check, Target
-from sdpa_harness.diagnose.diagnosis import Diagnosis, diagnose
+from sdpa_harness.diagnose.diagnosis import CAPTURE, Diagnosis, diagnose
 from sdpa_harness.diagnose.repro import SCRIPT
 from sdpa_harness.diagnose.scripts.inputs import VALUES_FILE
 from sdpa_harness.diagnose.wording import bug_report
-from sdpa_harness.report.examples import failure_label
 from sdpa_harness.report.grouping import group_results
 from sdpa_harness.results.files import blaming, write_atomically
+from sdpa_harness.results.out_folder import foreign_file, require_ours
 from sdpa_harness.results.records import FAILURES, Result, case_of
 from sdpa_harness.runner.session import Session
 from sdpa_harness.runner.worker import Worker
@@ -22,7 +22,7 @@ REPORT = "bug-report.md"
 
 def one_of_each_group(results: Sequence[Result]) -> list[Check]:
     """Returns one check for each group of failures, with new failures before known issues."""
-    groups = group_results([result for result in results if result.status in FAILURES], results, failure_label)
+    groups = group_results([result for result in results if result.status in FAILURES], results)
     examples = sorted((group.example for group in groups), key=lambda result: result.known is not None)
     return [
         Check(case_of(each.reproducer or each.case), Target(each.backend), Target(each.guard) if each.guard else None)
@@ -49,7 +49,12 @@ def diagnose_all(
 def clear(out: Path) -> None:
     """Remove what would speak of an earlier failure. A capture stays, since it may be what is shrunk now."""
     with blaming(out):
-        for folder in (out, *(each for each in out.glob("*/") if each.is_dir() and each.name.isdecimal())):
+        earlier = [out, *(each for each in out.glob("*/") if each.is_dir() and each.name.isdecimal())]
+        require_ours(folder / name for folder in earlier for name in (SCRIPT, REPORT, CAPTURE))
+        for folder in earlier:  # Raw values have no mark, so they are ours if they lie beside our script.
+            if (folder / VALUES_FILE).exists() and not (folder / SCRIPT).exists():
+                raise foreign_file(folder / VALUES_FILE)
+        for folder in earlier:
             for name in (SCRIPT, VALUES_FILE, REPORT):
                 (folder / name).unlink(missing_ok=True)
             if folder != out and not any(folder.iterdir()):

@@ -3,7 +3,6 @@
 import itertools
 import time
 from collections.abc import Generator, Iterator
-from contextlib import closing
 
 from sdpa_cases import Case
 from sdpa_cases.sampling import with_features
@@ -35,15 +34,10 @@ def fuzz(session: Session, seed: int, seconds: float, count: int | None = None) 
             if result.status != "unsupported":
                 break
         else:  # It may have declared limits that no simplification meets.
-            if moved := worker.nearest(Check(drawn, Target(aim))):
+            if moved := worker.nearest(Target(aim), [drawn])[0]:
                 (result,) = session.run_on(worker, [Check(case := moved, Target(aim))])
         yield result
         yield from session.run_on(worker, [Check(case, Target(name)) for name in backends if name != aim])
 
     numbers = itertools.takewhile(lambda _: time.monotonic() < deadline, range(count or 2**32))
-    seen = set()
-    with closing(spread(numbers, session.workers(), check_one)) as results:
-        for result in results:
-            if result.key not in seen:  # Two draws may be simplified into the same case.
-                seen.add(result.key)
-                yield result
+    return spread(numbers, session.workers(), check_one)

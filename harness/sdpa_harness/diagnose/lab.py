@@ -5,16 +5,16 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Concatenate, NamedTuple
+from typing import Concatenate
 
 from sdpa_cases import Case
 from sdpa_cases.traits import has_independent_errors
 from sdpa_cases.variation import changed
 from sdpa_harness.checks.check import Check
 from sdpa_harness.checks.setup import Setup
-from sdpa_harness.results.causes import cause
+from sdpa_harness.results.failures import failure_of
 from sdpa_harness.results.known_issues import mark_known
-from sdpa_harness.results.records import FAILURES, GRADIENTS, WRONG_NUMBERS, Finding, Result
+from sdpa_harness.results.records import FAILURES, Result
 from sdpa_harness.runner.session import Session
 from sdpa_harness.runner.worker import More, Worker
 from sdpa_harness.workers.messages import Reply
@@ -28,26 +28,6 @@ _FRESH_EVERY = 5  # One attempt in this many gets a fresh process.
 _STATISTICAL = {"bias", "noise"}
 _CLEAR_RATIO = 3
 _NEAR_MISS = 0.75  # Correct kernels use less than this share of the error budget.
-
-
-class Symptom(NamedTuple):
-    what: str
-    known: str | None
-
-
-def main_finding(result: Result) -> Finding:
-    """Returns the main finding: a new fault before a known one, and a cause before the wrong numbers it leads to."""
-    return min(result.findings, key=lambda each: (bool(each.known), each.kind in WRONG_NUMBERS, each.tensor != "out"))
-
-
-def symptom_of(result: Result) -> Symptom | None:
-    if result.status not in FAILURES:
-        return None
-    finding = main_finding(result)
-    if finding.kind in WRONG_NUMBERS:
-        what = "gradient" if finding.tensor in GRADIENTS else "output" if finding.tensor == "out" else finding.tensor
-        return Symptom(f"a wrong {what}".replace("_", " "), finding.known)
-    return Symptom(cause(finding) or finding.kind.replace("_", " "), finding.known)
 
 
 class Lab:
@@ -72,7 +52,7 @@ class Lab:
         if afresh or self.afresh:
             self.worker.retire_process()
         result = self.worker.run(check)
-        mark_known(result, self.session.plan.policy.known_issues)
+        mark_known(result, self.session.plan.known_issues)
         return result
 
     def perform(
@@ -103,7 +83,7 @@ class Lab:
         assert self._first
         if self.is_flaky and self._first.status == "fail":  # The kind of wrong answer varies by chance too.
             return result.status == "fail"
-        return symptom_of(result) == symptom_of(self._first) and self._reached_the_same_kernel(result)
+        return failure_of(result) == failure_of(self._first) and self._reached_the_same_kernel(result)
 
     def _reached_the_same_kernel(self, result: Result) -> bool:
         return bool(self._first and (self._first.kernel is None or result.kernel in (None, self._first.kernel)))

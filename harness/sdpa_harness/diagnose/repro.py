@@ -16,7 +16,7 @@ from sdpa_harness import adapters
 from sdpa_harness.backends.families import registries
 from sdpa_harness.backends.registry import BUILT_IN
 from sdpa_harness.checks.calls import in_inference
-from sdpa_harness.diagnose.lab import Lab, main_finding
+from sdpa_harness.diagnose.lab import Lab
 from sdpa_harness.diagnose.scripts import trials
 from sdpa_harness.diagnose.scripts.assertions import CALL, Ending, assertions, script_test
 from sdpa_harness.diagnose.scripts.inputs import VALUES_FILE, Source, input_lines, view
@@ -25,7 +25,9 @@ from sdpa_harness.diagnose.scripts.quoting import Function, definition
 from sdpa_harness.diagnose.scripts.symptoms import snapshot
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.results.backend_names import registry_of
+from sdpa_harness.results.failures import main_finding
 from sdpa_harness.results.files import write_atomically
+from sdpa_harness.results.out_folder import foreign_file
 from sdpa_harness.results.records import FLASH_VARIABLE
 from sdpa_harness.workers.process import OWN_WORK_SECONDS
 
@@ -48,7 +50,10 @@ def write_reproduction(lab: Lab, cases: Sequence[Case], folder: Path) -> Reprodu
     conventions = lab.perform(trials.conventions, cases[0]) or Conventions()
     function, copies = _function_of(lab.check.backend.name)
     for adapter in copies:
-        write_atomically(path.with_name(adapter.name), [adapter.read_bytes()])
+        copy, source_code = path.with_name(adapter.name), adapter.read_bytes()
+        if copy.exists() and not copy.read_bytes().startswith(source_code.partition(b"\n")[0]):
+            raise foreign_file(copy)
+        write_atomically(copy, [source_code])
     cases = list(dict.fromkeys(cases))
     drawing = [(case, Source(seed)) for case in cases for seed in range(_SEEDS)]
     storing = [

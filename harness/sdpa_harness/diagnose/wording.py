@@ -1,19 +1,21 @@
 """Puts a diagnosis into words, for the terminal and as a bug report."""
 
+import shlex
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from sdpa_harness.diagnose.diagnosis import CAPTURE, Diagnosis
-from sdpa_harness.diagnose.lab import main_finding, symptom_of
 from sdpa_harness.diagnose.repro import SCRIPT
 from sdpa_harness.report.case_list import describe
-from sdpa_harness.report.examples import dim_names, where
+from sdpa_harness.report.examples import dim_names, failure_label, where
 from sdpa_harness.report.markdown import FILTERS
 from sdpa_harness.report.sections import Item
 from sdpa_harness.report.templates import render
-from sdpa_harness.results.records import Environment, Finding, case_of
+from sdpa_harness.results.failures import main_finding
+from sdpa_harness.results.records import Environment, Finding, RunHeader, case_of
 
 _TILES = (16, 32, 64, 128, 256, 512)
-_WORDS = {"pass": "right", "fail": "wrong too", "unsupported": "declines", "out_of_memory": "out of memory"}
 
 
 def facts(diagnosis: Diagnosis) -> dict[str, str]:
@@ -23,7 +25,7 @@ def facts(diagnosis: Diagnosis) -> dict[str, str]:
         passes = f"0 of {attempts} attempts fail; if it has failed before, it is flaky"
         return {"not run": unexecuted} if unexecuted else {"no failure": passes}
     finding, smallest = main_finding(original), diagnosis.smallest
-    others = (f"{name}: {_WORDS.get(status, status)}" for name, status in diagnosis.other_backends.items())
+    others = (f"{name}: {words}" for name, words in diagnosis.other_backends.items())
     found = {
         "what": f"in {finding.module}: {finding.message}" if finding.module else finding.message,
         "flaky": f"{failures} of {attempts} attempts fail" if failures < attempts else None,
@@ -47,12 +49,14 @@ def _last_tile(finding: Finding) -> str:
     return ""
 
 
-def item(diagnosis: Diagnosis, folder: Path, device: str) -> Item:
+def item(diagnosis: Diagnosis, folder: Path, header: RunHeader) -> Item:
     lines = [f"{label}: {text}" for label, text in facts(diagnosis).items()]
     if diagnosis.smallest:
-        lines.append(f"rerun: {diagnosis.smallest.command(device, str(folder / CAPTURE), diagnosis.repeat)}")
+        has_values = any(call.problem.is_captured for call in case_of(diagnosis.smallest.case).calls())
+        smallest = replace(diagnosis.smallest, captured="asked" if has_values else None)
+        lines.append(f"rerun: {replace(header, suite=str(folder / CAPTURE)).command(smallest)}")
     if script := diagnosis.reproduction:
-        lines.append(f"reproduction: python {folder / SCRIPT}, which ends in: {script.output}")
+        lines.append(f"reproduction: python {shlex.quote(str(folder / SCRIPT))}, which ends in: {script.output}")
     elif diagnosis.rate[0]:
         lines.append("reproduction: none; no script that was tried showed the fault")
     check = diagnosis.check
@@ -60,16 +64,15 @@ def item(diagnosis: Diagnosis, folder: Path, device: str) -> Item:
 
 
 def bug_report(diagnosis: Diagnosis, environment: Environment) -> str:
-    symptom, script = symptom_of(diagnosis.original), diagnosis.reproduction
+    script = diagnosis.reproduction
     case = script.case if script else case_of((diagnosis.smallest or diagnosis.original).case)
     return render(
         "bug_report.md.jinja",
         FILTERS,
         check=diagnosis.check,
-        symptom=symptom.what if symptom else "",
+        symptom=failure_label(replace(diagnosis.original, known=None)),
         facts=facts(diagnosis),
         script=script,
         tensors=describe(case),
-        environment={"platform": environment.platform, "device": environment.device, "torch": environment.torch}
-        | environment.details,
+        environment={"device": environment.device, **environment.facts},
     )

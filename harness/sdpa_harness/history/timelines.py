@@ -1,105 +1,111 @@
-"""Puts runs in order, one timeline for each platform, and tells what changed between two of them."""
+"""Puts runs in order, with a timeline for each platform and each line of torch that runs beside another."""
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 
 from packaging.version import Version
 
-from sdpa_harness.history.stored import StoredRun
+from sdpa_harness.history.table import StoredRun
 from sdpa_harness.results.files import blaming
 from sdpa_harness.results.records import RunHeader
 
-# Earlier releases did not record these, so their absence is no change.
-_NEWER_FACTS = ("torch commit", "commit", "harness code", "your source", "your binaries")
-_COMMIT_DIGITS = 10
+_GIVEN_UP_AFTER = timedelta(days=7)  # Stable or nightly torch is no longer run if only the other has been for so long.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Timeline:
     """Runs that are compared with each other, the oldest first. Elsewhere a run is its index here."""
 
     title: str
     runs: Sequence[StoredRun]
+    is_still_run: bool = True
 
     @functools.cached_property
     def names(self) -> list[str]:
-        return _names(self.runs)
-
-    @functools.cached_property
-    def _facts(self) -> list[dict[str, str]]:
-        return [_facts(run.header) for run in self.runs]
+        """Each run's label, with the first thing that tells it from others of that label or of none."""
+        uses = Counter((run.header.label, mark) for run in self.runs for mark in ("", *_marks(run)))
+        names = []
+        for run, label in ((run, run.header.label) for run in self.runs):
+            mark = next((mark for mark in _marks(run) if uses[label, mark] == 1), run.place)
+            names.append(mark if not label else label if uses[label, ""] == 1 else f"{label} ({mark})")
+        return names
 
     def torch(self, run: int) -> str:
         return self.runs[run].header.environment.torch
 
-    def changes(self, earlier: int, later: int) -> dict[str, tuple[str, str]]:
-        then, now = self._facts[earlier], self._facts[later]
-        return {
-            name: (then.get(name, "-"), now.get(name, "-"))
-            for name in then | now
-            if then.get(name) != now.get(name) and (name not in _NEWER_FACTS or (name in then and name in now))
-        }
+    def changes(self, earlier: int, later: int) -> list[str]:
+        then, now = (_facts(self.runs[run].header) for run in (earlier, later))
+        return [f"{name} {then[name]} -> {now[name]}" for name in now if then.get(name, now[name]) != now[name]]
+
+    def changed(self, earlier: int, later: int) -> str:
+        return f"changed: {', '.join(self.changes(earlier, later)) or 'nothing that a run records'}"
+
+    def are_one_job(self, run: int, others: range) -> bool:
+        """Returns whether the others only tried other cases or backends on the same torch."""
+        asked = [(each.header.selection, each.header.required) for each in self.runs]
+        return all(self.torch(other) == self.torch(run) and asked[other] != asked[run] for other in others)
+
+    @property
+    def extent(self) -> str:
+        names = self.names
+        span = (
+            f"{len(names)} runs, {names[0]} to {names[-1]}"
+            if names[1:]
+            else f"only {names[0]}, with nothing to compare"
+        )
+        notes = [
+            f"{name} did not finish" for name, run in zip(names, self.runs, strict=True) if not run.header.complete
+        ]
+        return "; ".join([f"{self.title}: {span}", *notes[-2:], *([] if self.is_still_run else ["no longer run"])])
 
 
-def timelines(runs: Sequence[StoredRun], *, by_time: bool = False) -> list[Timeline]:
-    """Orders by torch's version before time, since an old release may have been tested today."""
-    ordered = sorted(runs, key=lambda run: run.age if by_time else (_torch(run), run.age))
+def timelines(runs: Sequence[StoredRun], *, by_version: bool = False) -> list[Timeline]:
+    """`runs` are in the order of time."""
     found = []
     for platform in sorted({run.header.environment.platform for run in runs}):
-        own = [run for run in ordered if run.header.environment.platform == platform]
-        releases = [run for run in own if not _torch(run).is_prerelease]
-        nightlies = [run for run in own if _torch(run).is_prerelease]
-        if _run_side_by_side(releases, nightlies):
-            found += [Timeline(f"{platform} (stable)", releases), Timeline(f"{platform} (nightly)", nightlies)]
-        else:
-            found.append(Timeline(platform, own))
+        own = [run for run in runs if run.header.environment.platform == platform]
+        lines = {"": sorted(own, key=_version)} if by_version else _lines(own)
+        for name, line in lines.items():
+            title = f"{platform} ({name})" if len(lines) > 1 else platform
+            is_still_run = not line[-1].header.started or own[-1].age[0] - line[-1].age[0] <= _GIVEN_UP_AFTER
+            found.append(Timeline(title, line, by_version or is_still_run))
     return found
 
 
-def _run_side_by_side(releases: Sequence[StoredRun], nightlies: Sequence[StoredRun]) -> bool:
-    """In one timeline, a new driver that breaks both channels would look like a fault that comes, goes and returns."""
-    if min(len(releases), len(nightlies)) < 2:
-        return False
-    ours, theirs = ([run.age for run in channel] for channel in (releases, nightlies))
-    return min(ours) < max(theirs) and min(theirs) < max(ours)
+def _lines(runs: Sequence[StoredRun]) -> dict[str, list[StoredRun]]:
+    """A release follows the one before it, unless that one has taken turns with it and has not yet missed a turn."""
+    releases = [_version(run).release[:2] for run in runs if not _version(run).is_prerelease]
+    beside = set()
+    for release in set(releases) - set(releases[-1:]):
+        turns = [at for at, each in enumerate(releases) if each == release]
+        if len(releases) - turns[-1] <= max((later - at for at, later in itertools.pairwise(turns)), default=0):
+            beside.add(release)
+    lines: dict[str, list[StoredRun]] = {}
+    for run, version in zip(runs, map(_version, runs), strict=True):
+        name = f"torch {version.major}.{version.minor}" if version.release[:2] in beside else "stable"
+        lines.setdefault("nightly" if version.is_prerelease else name, []).append(run)
+    return lines
 
 
-def _torch(run: StoredRun) -> Version:
+def _version(run: StoredRun) -> Version:
     with blaming(f"{run.place}: its torch version"):
         return Version(Version(run.header.environment.torch).public)  # A build's suffix says nothing of its age.
-
-
-def _names(runs: Sequence[StoredRun]) -> list[str]:
-    """Returns each run's label, with the first thing that tells it from others of that label or of none."""
-    labelled = [(run.header.label or "", run) for run in runs]
-    uses = Counter((label, mark) for label, run in labelled for mark in ("", *_marks(run)))
-    names = []
-    for label, run in labelled:
-        mark = next((mark for mark in _marks(run) if uses[label, mark] == 1), run.place)
-        names.append(mark if not label else label if uses[label, ""] == 1 else f"{label} ({mark})")
-    return names
 
 
 def _marks(run: StoredRun) -> list[str]:
     started, torch = run.header.started, f"torch {run.header.environment.torch}"
     times = [f"{started:%Y-%m-%d}", f"{started:%Y-%m-%d %H:%M}"] if started else []
-    return [*times, torch] if _torch(run).is_prerelease else [torch, *times]  # A nightly's version is long.
+    return [*times, torch] if _version(run).is_prerelease else [torch, *times]  # A nightly's version is long.
 
 
 def _facts(header: RunHeader) -> dict[str, str]:
-    environment, code = header.environment, header.code
-    facts = {
-        "torch": environment.torch,
-        **environment.details,
-        "suite": " ".join([header.suite or "chosen cases", *header.where]),
-        "repeat": str(header.repeat),
-        "harness": header.harness,
-        "torch commit": (environment.torch_commit or "")[:_COMMIT_DIGITS],
-        "commit": (header.commit or "")[:_COMMIT_DIGITS],
-    }
-    if code:
-        sums = {"your source": code.source, "your binaries": code.binaries, "harness code": code.harness}
+    facts = {**header.environment.facts, "repeat": str(header.repeat), "harness": header.harness}
+    facts |= {"torch commit": (header.environment.torch_commit or "")[:10], "commit": (header.commit or "")[:10]}
+    if code := header.code:
+        sums = {"your source": code.source, "your binaries": code.binaries, "harness code": code.harness, **code.files}
         facts |= {name: f"{value:08x}" for name, value in sums.items()}
     return {name: value for name, value in facts.items() if value}

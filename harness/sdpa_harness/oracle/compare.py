@@ -87,12 +87,12 @@ def index_of_largest(tensor: torch.Tensor) -> tuple[int, ...]:
 def _worst_element(name: str, found: torch.Tensor, expected: torch.Tensor, ratios: torch.Tensor) -> Comparison:
     index, wrong = index_of_largest(ratios), (ratios > 1).cpu().numpy()
     worst, wanted, along_dims = float(found[index]), float(expected[index]), wrong_indices(wrong)
-    finite, plane = math.isfinite(worst), index[:-2]
+    finite, plane, count = math.isfinite(worst), index[:-2], int(np.count_nonzero(wrong))
     ratio = float(ratios[index]) if finite else math.inf
     digits = 17 if abs(worst - wanted) < 1e-4 * abs(wanted) else 6
     message = (
         f"{name}{list(index)} is {worst:.{digits}g}, expected {wanted:.{digits}g}: {ratio:.3g} times its budget"
-        f" ({np.count_nonzero(wrong):,} of {ratios.numel():,} elements are over)"
+        f" ({count:,} of {ratios.numel():,} elements are over)"
     )
     finding = Finding(
         "mismatch" if finite else "nonfinite",
@@ -102,6 +102,7 @@ def _worst_element(name: str, found: torch.Tensor, expected: torch.Tensor, ratio
         found=worst if finite else str(worst),
         expected=wanted,
         ratio=ratio if math.isfinite(ratio) else None,
+        count=count,
         shape=tuple(ratios.shape),
         where=[strip(indices, size) for indices, size in zip(along_dims, wrong.shape, strict=True)],
         first=tuple(indices[0] for indices in along_dims),

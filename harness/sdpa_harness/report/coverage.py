@@ -36,6 +36,10 @@ class Coverage:
         promised, missing = (self.aimed.count(self.aimed.uncovered(rows, strength)) for rows in ([], self.executed))
         return f"{promised - missing:,} of {promised:,}"
 
+    @functools.cached_property
+    def shares(self) -> list[str]:
+        return list(map(self.share, _STRENGTHS.values()))
+
     def missing(self, strength: int) -> list[tuple[Level, ...]]:
         return self.aimed.tuples(self.aimed.uncovered(self.executed, strength))
 
@@ -70,7 +74,7 @@ def coverage_of_suite(cases: Iterable[Case]) -> list[Coverage]:
 
 
 def overview(coverages: Sequence[Coverage]) -> Section:
-    rows = [[each.backend, f"{len(each.executed):,}", *map(each.share, _STRENGTHS.values())] for each in coverages]
+    rows = [[each.backend, f"{len(each.executed):,}", *each.shares] for each in coverages]
     return Section("Coverage of what each kernel is meant to take", ["backend", "cases", *_STRENGTHS], rows)
 
 

@@ -1,16 +1,15 @@
-"""Describes a group of results by its title, and by its smallest example with the command that repeats it."""
+"""Describes one failed check: in a few words, and line by line with the command that repeats it."""
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 
 from sdpa_cases.suites.regressions import names_of, reports
-from sdpa_harness.report.grouping import group_results
-from sdpa_harness.report.sections import Item
-from sdpa_harness.results.causes import cause
-from sdpa_harness.results.records import GRADIENTS, Finding, Result, Run
+from sdpa_harness.results.failures import ERROR_KINDS, main_finding, symptom
+from sdpa_harness.results.records import Finding, Result
 
-MAX_ITEMS = 20  # A section lists at most this many groups.
 LOG_LINES = 6
 _MAX_SPANS = 3
 
@@ -19,29 +18,21 @@ def checks(count: int) -> str:
     return f"{count:,} check{'' if count == 1 else 's'}"
 
 
-def grouped_items(
-    results: Sequence[Result], run: Run, label: Callable[[Result], str], lines: Callable[[Result], list[str]]
-) -> list[Item]:
-    groups = sorted(group_results(results, run.results, label), key=lambda group: group.example.is_lesser)
-    items = []
-    for each in groups[:MAX_ITEMS]:
-        aside = ", whose numbers are right" if each.example.is_lesser else ""
-        items.append(Item(f"{each.title}: {checks(each.count)}{aside}", lines(each.example), each.example))
-    if hidden := groups[MAX_ITEMS:]:
-        items.append(Item(f"and {len(hidden):,} more groups, of {checks(sum(group.count for group in hidden))}"))
-    return items
+def distinct(names: Iterable[str]) -> Iterator[str]:
+    """Numbers the repeats of a name."""
+    seen: Counter[str] = Counter()
+    for name in names:
+        seen[name] += 1
+        yield name if seen[name] == 1 else f"{name} [{seen[name]}]"
 
 
 def failure_label(result: Result) -> str:
-    if result.known:
-        return f"known issue {result.known}"
-    findings = [finding for finding in result.findings if not finding.known] or result.findings
-    named = {f"{each.kind} ({words})" if (words := cause(each)) else each.kind for each in findings}
-    kinds = ", ".join(sorted(named)) or result.status
-    tensors = {finding.tensor or "out" for finding in findings}
-    if not tensors or "out" in tensors:
-        return kinds
-    return f"{kinds} in {'gradients' if tensors <= set(GRADIENTS) else ', '.join(sorted(tensors))}"
+    if result.known or not result.findings:
+        return f"known issue {result.known}" if result.known else result.status
+    finding = main_finding(result)
+    if finding.kind in ERROR_KINDS and finding.message:
+        return f"{finding.kind} ({textwrap.shorten(finding.message, 200, placeholder='...')})"
+    return symptom(finding)
 
 
 def failure_lines(result: Result) -> list[str]:
@@ -60,7 +51,8 @@ def failure_lines(result: Result) -> list[str]:
 
 
 def _message(finding: Finding) -> str:
-    return f"in {finding.module}: {finding.message}" if finding.module else finding.message
+    message = finding.message or f"{finding.kind} in {finding.tensor or 'the call'}"  # A baseline keeps no message.
+    return f"in {finding.module}: {message}" if finding.module else message
 
 
 def some_modules(modules: Sequence[str], most: int = 3) -> str:

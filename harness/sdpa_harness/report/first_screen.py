@@ -1,6 +1,5 @@
 """Cuts a review down to one screen: what was tested and what was not, the causes, the verdict, and what to do next."""
 
-import itertools
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +8,6 @@ from pathlib import Path
 from sdpa_harness.report.guards import guards_that_matter
 from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.report.summary import Review, Summary
-from sdpa_harness.results.records import FAILURES
 from sdpa_harness.results.run_file import REPORT_FILES
 
 MAX_LINES = 35  # In a log, five lines of progress come before them.
@@ -25,12 +23,12 @@ _FORMS = (
 def at_a_glance(review: Review) -> list[Section]:
     """Returns the sections that a reader needs before the verdict, with the causes of that verdict last."""
     sections = [each for each in review.summary.sections if each.at_a_glance or each.urgent]
-    brief = [each if each.urgent else _titles(each) for each in sections] + guards_that_matter(review.run)
+    brief = [each if each.urgent else _titles(each) for each in sections] + [guards_that_matter(review.judgement)]
     return sorted((each for each in brief if each.rows or each.items), key=lambda section: section.urgent)
 
 
 def _titles(section: Section) -> Section:
-    return replace(section, items=[Item(item.title) for item in section.items if not item.minor])
+    return replace(section, items=[Item(item.title) for item in section.items])
 
 
 def first_screen(review: Review, run_path: Path | None, page: Path | None) -> Summary:
@@ -44,7 +42,7 @@ def first_screen(review: Review, run_path: Path | None, page: Path | None) -> Su
         ]
         context = [item.title for item in _first([Item(line) for line in whole.context], max(others, 2))]
         screen = Summary(whole.outcome, context, cut, _next_steps(review, run_path, page))
-        if _height(screen) <= MAX_LINES:
+        if len(context) + sum(each.height for each in cut) + 2 + len(screen.next_steps) <= MAX_LINES:
             break
     return screen
 
@@ -57,16 +55,17 @@ def _next_steps(review: Review, run_path: Path | None, page: Path | None) -> lis
 
 def shrink_command(review: Review, run_path: Path | None = None) -> str | None:
     """Returns the command for the whole stored run, or else for the first cause. It is None if nothing new fails."""
-    examples = (item.example for section in review.summary.sections if section.urgent for item in section.items)
-    first = next((each for each in examples if each and each.status in FAILURES and review.policy.blames(each)), None)
+    first = next(
+        (each.example.result for each in review.causes if each.example.fails_the_job and each.example.result.findings),
+        None,
+    )
     if first is None:
         return None
     if run_path:
         return shlex.join(["sdpa-harness", "shrink", str(run_path)])
-    header = review.run.header
-    words = shlex.split(first.command(header.environment.device, header.suite, header.repeat))[2:]
-    options = {name: value for name, value in zip(words[::2], words[1::2], strict=True) if value != "none"}
-    return shlex.join(["sdpa-harness", "shrink", options.pop("--case"), *itertools.chain(*options.items())])
+    options = [pair for pair in review.run.header.options(first) if pair != ("guard", "none")]
+    words = (word for name, value in options for word in (f"--{name}", value))
+    return shlex.join(["sdpa-harness", "shrink", first.reproducer or first.case, *words])
 
 
 def _cut(section: Section, most: int, examples: int, lines: int) -> Section:
@@ -83,10 +82,3 @@ def _cut(section: Section, most: int, examples: int, lines: int) -> Section:
 
 def _first(items: Sequence[Item], most: int) -> list[Item]:
     return list(items) if len(items) <= most + 1 else [*items[:most], Item(f"and {len(items) - most:,} more")]
-
-
-def _height(summary: Summary) -> int:
-    def of(section: Section) -> int:
-        return 2 + bool(section.rows) + len(section.rows) + sum(1 + len(item.lines) for item in section.items)
-
-    return len(summary.context) + sum(map(of, summary.sections)) + 2 + len(summary.next_steps)

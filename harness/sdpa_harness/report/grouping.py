@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,31 +12,32 @@ from numpy.typing import NDArray
 
 from sdpa_cases.axes import DEFAULTS, SIZES
 from sdpa_cases.traits import TRAITS
+from sdpa_harness.results.failures import failure_of
 from sdpa_harness.results.records import Result, case_of
 
 MAX_TRAITS = 4
 _MAX_LOOKALIKES = 10_000
+_CHANCE = 0.003  # A trait is named only if so many cases would hardly share it by chance, of some sixty traits.
 _UNNAMED_AXES = frozenset([*SIZES, "dtype", "causal", "grads", "seed", "after", "pattern", "data", "requests"])
 
 
 @dataclass(frozen=True)
 class Group:
     title: str
-    count: int
     example: Result  # This is the group's smallest case.
     members: Sequence[Result]
 
 
 def group_results(
-    results: Iterable[Result], everything: Sequence[Result], label: Callable[[Result], str]
+    results: Iterable[Result], everything: Sequence[Result], identity: Callable[[Result], Hashable] = failure_of
 ) -> list[Group]:
-    """Returns a group for each backend, guard and label, largest first. `everything` shows what sets each apart.
+    """Returns a group for each backend, guard and identity, largest first. `everything` shows what sets each apart.
 
     A guarded result joins a like unguarded group, and one of `default` joins that of the kernel that it reached.
     """
-    labelled = {result.key: (result, label(result)) for result in results}
+    labelled = {result.key: (result, identity(result)) for result in results}
     present = {(key.backend, key.guard, text) for key, (_, text) in labelled.items()}
-    members: dict[tuple[str, str | None, str], list[Result]] = {}
+    members: dict[tuple[str, str | None, Hashable], list[Result]] = {}
     for result, text in labelled.values():
         kernel = result.kernel if result.backend == "default" and result.kernel else result.backend
         likes = ((backend, guard, text) for guard in (None, result.guard) for backend in (kernel, result.backend))
@@ -50,13 +51,13 @@ def group_results(
             cases.append(other.case)
     lookalikes = {target: _Lookalikes(cases) for target, cases in passing.items()}
     groups = []
-    for (backend, guard, text), group in members.items():
+    for (backend, guard, _), group in members.items():
         own = [result for result in group if (result.backend, result.guard) == (backend, guard)] or group
         who = " and ".join(dict.fromkeys([backend, *(result.backend for result in group)]))
         who += f" with {guard}" if guard else ""
         traits = _distinguishing_traits(own, lookalikes[backend, guard])
-        groups.append(Group(f"{', '.join([who, *traits])}: {text}", len(group), min(own, key=size), group))
-    return sorted(groups, key=lambda group: (-group.count, group.title))
+        groups.append(Group(", ".join([who, *traits]), min(own, key=size), group))
+    return sorted(groups, key=lambda group: (-len(group.members), group.title))
 
 
 def size(result: Result) -> tuple[int, int, str]:
@@ -90,12 +91,15 @@ def _distinguishing_traits(group: Sequence[Result], lookalikes: _Lookalikes) -> 
     for result in group:
         if not (shared := shared & _traits(result.case)):
             return []
+    if all(any(each.tensor == "out" for each in result.findings) for result in group):  # The backward comes too late.
+        shared = frozenset(trait for trait in shared if not trait.startswith("grad_out"))
     left = np.ones(len(lookalikes.cases), dtype=np.bool_)
     chosen: list[str] = []
-    while len(chosen) < MAX_TRAITS:
+    while shared and len(chosen) < MAX_TRAITS:
         counts = {trait: np.count_nonzero(lookalikes[trait] & left) for trait in shared}
         best = min(shared, key=lambda trait: (counts[trait], trait == "half", trait))
-        if counts[best] == np.count_nonzero(left):
+        share = (counts[best] + 1) / (np.count_nonzero(left) + 1)
+        if share ** len(group) > _CHANCE:
             break
         chosen.append(best)
         left &= lookalikes[best]

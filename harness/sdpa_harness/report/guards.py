@@ -2,76 +2,64 @@
 
 from sdpa_harness.report.examples import checks, some_modules
 from sdpa_harness.report.sections import Item, Section
-from sdpa_harness.results.guard_verdicts import GuardVerdict, guard_verdicts, untested_purposes
+from sdpa_harness.results.guard_verdicts import GuardVerdict, untested_purposes
+from sdpa_harness.results.judge import Judgement
 from sdpa_harness.results.records import Cost, Result, Run
 
-_COLUMNS = ("guard", "backend", "verdict", "pairs", "mends", "misses", "breaks", "moves", "added time", "added memory")
+_COLUMNS = "guard,backend,verdict,pairs,mends,enables,misses,breaks,moves,added time,added memory"
 _LEGEND = (
-    "pairs are checks with the guard off and on; it mends or misses those that fail without it, breaks those that"
-    " pass, and moves some to another kernel"
+    "pairs are checks with the guard off and on; it mends or misses those that fail without it, enables those that"
+    " do not run without it, breaks those that pass, and moves some to another kernel"
 )
 _FEW_GUARDS = 2  # A run with so few was asked about each of them.
 
 
-def guards_section(run: Run) -> Section:
-    verdicts, purposes, untested = guard_verdicts(run), untested_purposes(run), dict[str, list[str]]()
-    for each in verdicts:
-        if not each.pairs:
-            untested.setdefault(each.guard, []).append(each.backend)
-    guards_of: dict[str, list[str]] = {}
-    for guard, backends in untested.items():
-        guards_of.setdefault(", ".join(backends), []).append(guard)
-    tested = [each for each in verdicts if each.pairs]
-    rows = [_row(each, purposes) for each in tested]
-    notes = [Item(_LEGEND)] * bool(rows) + _caveats(tested, purposes)
-    if any(each.unrelated and each.word == "not needed" for each in tested):
-        notes.append(Item("where a guard is not needed, its misses are faults that it was never meant for"))
+def guards_section(judgement: Judgement) -> Section:
+    header, rows, untested = judgement.run.header, [], dict[str, list[str]]()
+    for each in judgement.guards:
+        if each.pairs:
+            word = f"{each.word} on {header.environment.platform}" if each.word == "not needed" else each.word
+            counts = (each.pairs, len(each.mends), len(each.enables), each.misses, each.breaks, each.moves)
+            rows.append([each.guard, each.backend, word, *(f"{n:,}" for n in counts), *_cost(Cost.total(each.costs))])
+        else:
+            untested.setdefault(each.backend, []).append(each.guard)
+    notes = [Item(_LEGEND), *_caveats(judgement)] if rows else []
     notes += [
-        Item(f"{', '.join(guards)}: untested on {backends}, which ran no call that it would alter")
-        for backends, guards in guards_of.items()
+        Item(f"untested on {name}, which ran no call that it alters: {', '.join(untested[name])}") for name in untested
     ]
-    title = f"Guards, on the suite {run.header.suite}" if run.header.suite else "Guards, on the chosen cases"
-    return Section(title, _COLUMNS, rows, notes)
+    title = f"Guards, on the suite {header.suite}" if header.suite else "Guards, on the chosen cases"
+    return Section(title, _COLUMNS.split(","), rows, notes)
 
 
-def guards_that_matter(run: Run) -> list[Section]:
-    """Gives the whole table if the run has few guards. Otherwise each guard that mends or breaks a check has a line."""
-    if len(run.header.guards) <= _FEW_GUARDS:
-        return [guards_section(run)]
-    tested = [each for each in guard_verdicts(run) if each.pairs]
+def guards_that_matter(judgement: Judgement) -> Section:
+    """Gives the whole table if the run has few guards. Otherwise each guard that changes a check has a line."""
+    if len(judgement.run.header.guards) <= _FEW_GUARDS:
+        return guards_section(judgement)
     acting: dict[tuple[str, str], list[GuardVerdict]] = {}
-    for each in sorted(tested, key=lambda each: -each.mends):
-        if each.mends or each.breaks:
+    for each in sorted(judgement.guards, key=lambda each: -len(each.mends)):
+        if each.mends or each.enables or each.breaks:
             acting.setdefault((each.guard, each.word), []).append(each)
     items = []
     for (guard, word), alike in acting.items():
-        mends, breaks = sum(each.mends for each in alike), sum(each.breaks for each in alike)
-        backends = ", ".join(each.backend for each in alike)
-        items.append(Item(f"{guard} is {word} on {backends}: it mends {checks(mends)} and breaks {breaks:,}"))
-    idle = [each for each in tested if all(each.guard != guard for guard, _ in acting)]
-    if guards := dict.fromkeys(each.guard for each in idle):
-        items.append(Item(f"no effect here: {', '.join(guards)}"))
-    purposes = untested_purposes(run)
-    if elsewhere := [f"{guard} (for {purposes[guard]})" for guard in guards if guard in purposes]:
-        items.append(Item(f"no reason to drop {' or '.join(elsewhere)}: that kernel did not run"))
-    return [Section("Guards", items=items)]
+        line = f"{guard} is {word} on {', '.join(each.backend for each in alike)}: it mends "
+        line += checks(sum(len(each.mends) for each in alike))
+        line += f", lets {count:,} declined ones run" if (count := sum(len(each.enables) for each in alike)) else ""
+        items.append(Item(f"{line} and breaks {sum(each.breaks for each in alike):,}"))
+    busy = {guard for guard, _ in acting}
+    if idle := dict.fromkeys(each.guard for each in judgement.guards if each.pairs and each.guard not in busy):
+        items.append(Item(f"no effect on {judgement.run.header.environment.platform}: {', '.join(idle)}"))
+    return Section("Guards", items=items + _caveats(judgement))
 
 
-def _tried_elsewhere(verdict: GuardVerdict, purposes: dict[str, str]) -> list[str]:
-    return [part for part in verdict.guard.split("+") if part in purposes and verdict.word == "not needed"]
-
-
-def _caveats(verdicts: list[GuardVerdict], purposes: dict[str, str]) -> list[Item]:
-    return [
-        Item(f"{guard} was written for {purposes[guard]}. That did not run, so this is no reason to drop the guard")
-        for guard in dict.fromkeys(part for each in verdicts for part in _tried_elsewhere(each, purposes))
-    ]
-
-
-def _row(verdict: GuardVerdict, purposes: dict[str, str]) -> list[str]:
-    word = f"{verdict.word} here" if _tried_elsewhere(verdict, purposes) else verdict.word
-    counts = (verdict.pairs, verdict.mends, verdict.fails_to_mend, verdict.breaks, verdict.moves)
-    return [verdict.guard, verdict.backend, word, *(f"{n:,}" for n in counts), *_cost(Cost.total(verdict.costs))]
+def _caveats(judgement: Judgement) -> list[Item]:
+    """Advice to drop a guard says where it holds."""
+    parts = {part for each in judgement.guards if each.word == "not needed" for part in each.guard.split("+")}
+    platform, purposes = judgement.run.header.environment.platform, untested_purposes(judgement.run)
+    lines = [f"the advice holds for {platform} alone: keep a guard until every platform that you ship on says the same"]
+    lines = lines if any(":" in part for part in parts) else []
+    if elsewhere := [f"{guard} (for {kernel})" for guard, kernel in purposes.items() if guard in parts]:
+        lines.append(f"no reason to drop {' or '.join(elsewhere)}: that kernel did not run")
+    return list(map(Item, lines))
 
 
 def _cost(cost: Cost | None) -> list[str]:

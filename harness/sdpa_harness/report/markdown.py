@@ -16,7 +16,7 @@ _CUT = "\n\nThe rest does not fit here. report.html has it.\n"
 
 
 def markdown(reviews: Sequence[Review]) -> str:
-    worst_first = sorted(reviews, key=lambda review: -review.summary.outcome.exit_code)
+    worst_first = sorted(reviews, key=lambda review: -review.outcome.exit_code)
     parts = [(review, at_a_glance(review), shrink_command(review)) for review in worst_first]
     for urgent, folded, lines in _FORMS:
         limits = {"urgent": urgent, "folded": folded, "lines": lines}

@@ -3,7 +3,9 @@
 import textwrap
 from collections import Counter
 
+from sdpa_harness.report.examples import checks
 from sdpa_harness.report.grouping import short_reason
+from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.results.records import EXECUTED, Run, family_of
 
 _MAX_REASON = 72
@@ -42,13 +44,27 @@ def _unavailable(run: Run) -> list[str]:
     return [f"unavailable: {', '.join(missing[reason])} ({reason})" for reason in reasons]
 
 
-def _declined(run: Run) -> list[str]:
+def _reasons(run: Run) -> list[tuple[str, Counter[str]]]:
     reasons: dict[str, Counter[str]] = {}
     for result in run.results:
         if result.status not in EXECUTED and result.backend not in run.header.unavailable:
             reasons.setdefault(result.backend, Counter())[short_reason(result)] += 1
+    return sorted(reasons.items())
+
+
+def declined_section(run: Run) -> Section:
+    items = [
+        Item(
+            f"{backend}: {checks(counts.total())}", [f"{count:,}: {reason}" for reason, count in counts.most_common(5)]
+        )
+        for backend, counts in _reasons(run)
+    ]
+    return Section("Not executed, by commonest reason", items=items)
+
+
+def _declined(run: Run) -> list[str]:
     lines, totals = [], Counter(result.backend for result in run.results)
-    for backend, counts in sorted(reasons.items()):
+    for backend, counts in _reasons(run):
         share = f"{counts.total():,} of {totals[backend]:,}"
         why = "most often" if len(counts) > 1 else "because"
         reason = textwrap.shorten(counts.most_common(1)[0][0], _MAX_REASON, placeholder="...")

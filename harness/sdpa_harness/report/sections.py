@@ -4,8 +4,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sdpa_harness.results.records import Result
-
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")
 
 
@@ -13,8 +11,6 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")
 class Item:
     title: str
     lines: Sequence[str] = ()
-    example: Result | None = None
-    minor: bool = False  # The first screen leaves it out.
 
 
 @dataclass(frozen=True)
@@ -25,6 +21,10 @@ class Section:
     items: Sequence[Item] = ()
     urgent: bool = False  # An urgent section gets the most visible place, and is never folded away.
     at_a_glance: bool = False  # The first screen has its rows, and the titles of its items.
+
+    @property
+    def height(self) -> int:
+        return 2 + bool(self.rows) + len(self.rows) + sum(1 + len(item.lines) for item in self.items)
 
 
 def printable(text: str) -> str:

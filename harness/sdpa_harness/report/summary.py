@@ -1,25 +1,32 @@
-"""Decides what a report says, apart from how the terminal or Markdown shows it."""
+"""Puts a judgement into words, apart from how the terminal, Markdown or the page shows them."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
 from sdpa_cases.suites import COVERING
 from sdpa_harness.report import coverage
-from sdpa_harness.report.changes import change_sections
-from sdpa_harness.report.examples import checks, failure_label, failure_lines, grouped_items
-from sdpa_harness.report.grouping import short_reason, size
+from sdpa_harness.report.causes import causes, items
+from sdpa_harness.report.examples import checks
+from sdpa_harness.report.grouping import size
 from sdpa_harness.report.guards import guards_section, model_sections
-from sdpa_harness.report.scope import not_tested
+from sdpa_harness.report.scope import declined_section, not_tested
 from sdpa_harness.report.sections import Item, Section
-from sdpa_harness.results.comparison import Comparison, compare
-from sdpa_harness.results.policy import Outcome, Policy
-from sdpa_harness.results.records import FAILURES, LESSER, CheckKey, Result, Run
+from sdpa_harness.results.changes import Change, environment_changes, moved_references
+from sdpa_harness.results.judge import Judged, Judgement, Outcome, Verdict
+from sdpa_harness.results.records import FAILURES, LESSER, Result
 
-NOT_TESTED = "Not tested"
 _REPLAYS = {
     "graph": "of one captured graph",
     "eager": "eager calls on the same buffers, since this device has no graphs",
+}
+_WARNINGS = {
+    "inputs": "the generated values have changed, so equal ids are no longer equal cases",
+    "math": "torch's MATH backend in float64 gives other answers",
+    "harness": "the harness's versions differ, so a change may come from its suites or budgets",
+    "platform": "the baseline comes from another platform",
 }
 
 
@@ -31,167 +38,183 @@ class Summary:
     next_steps: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
+class BackendTally(NamedTuple):
+    checks: list[Judged]
+    verdicts: Counter[Verdict]
+    kernels: list[str]
+    budget_used: float | None  # This is the largest share of its budget that a passing check used.
+
+
 class Review:
-    """A run and all that is said about it. Reports take one for each platform."""
+    """A judged run and all that is said about it. Reports take one for each platform."""
 
-    run: Run
-    policy: Policy
-    comparison: Comparison | None
-    summary: Summary
+    def __init__(self, judgement: Judgement) -> None:
+        self.judgement, self.run, self.baseline = judgement, judgement.run, judgement.baseline
+        self.outcome, self.causes, self.not_tested = judgement.outcome, causes(judgement), not_tested(judgement.run)
+        self.environment = environment_changes(self.baseline.header, self.run.header) if self.baseline else {}
 
-    @classmethod
-    def of(cls, run: Run, policy: Policy, cut_short: str | None = None) -> "Review":
-        comparison = compare(policy.baseline, run) if policy.baseline else None
-        return cls(
-            run, policy, comparison, summarize(run, policy, policy.outcome(run, cut_short=cut_short), comparison)
-        )
+    @cached_property
+    def backends(self) -> dict[str, BackendTally]:
+        """A required backend has a tally even if it has no check, since that is what makes the run incomplete."""
+        by_name: dict[str, list[Judged]] = {name: [] for name in self.run.header.required}
+        for check in self.judgement.checks:
+            by_name.setdefault(check.result.backend, []).append(check)
+        tallies = {}
+        for name, own in sorted(by_name.items()):
+            kernels = sorted({each.result.kernel for each in own if each.result.kernel})
+            ratios = [
+                each.result.ratio for each in own if each.result.status == "pass" and each.result.ratio is not None
+            ]
+            tallies[name] = BackendTally(own, Counter(each.verdict for each in own), kernels, max(ratios, default=None))
+        return tallies
+
+    @cached_property
+    def coverages(self) -> list[coverage.Coverage]:
+        return coverage.coverage_of_run(self.run)
+
+    @cached_property
+    def details(self) -> list[Section]:
+        """The sections that the page has no part of its own for."""
+        sections = [declined_section(self.run), *model_sections(self.run), guards_section(self.judgement)]
+        sections += [_known_issues(self), *_against_the_baseline(self)]
+        return [each for each in sections if each.rows or each.items]
+
+    @cached_property
+    def summary(self) -> Summary:
+        sections = [_backends(self), Section("Not tested", items=list(map(Item, self.not_tested)), at_a_glance=True)]
+        sections += [coverage.overview(self.coverages)] if self.run.header.suite in COVERING else []
+        sections += [*self.details, *_causes(self)]
+        return Summary(self.outcome, self.context, [each for each in sections if each.rows or each.items])
+
+    @property
+    def context(self) -> list[str]:
+        header, environment = self.run.header, self.run.header.environment
+        chosen = f"suite {header.suite}" if header.suite else "chosen cases"
+        chosen += f" where {' and '.join(header.where)}" if header.where else ""
+        chosen += f", shard {header.shard}" if header.shard else ""
+        lines = [f"{chosen} on {environment.device} ({environment.platform}), torch {environment.torch}"]
+        if environment.variables:
+            lines[0] += f", with {' '.join(environment.variables)}"
+        if arithmetic := environment.details.get("arithmetic"):
+            lines.append(f"the error budget allows for this platform's arithmetic: {arithmetic}")
+        if self.baseline:
+            lines.append(
+                f"baseline: {self.baseline.path}, recorded with torch {self.baseline.header.environment.torch}"
+            )
+        else:
+            lines.append(f"no baseline for {environment.platform} is in use")
+        if header.gate:
+            lines.append(f"gate: only the checks as they would ship with {header.gate} decide")
+        for how, count in sorted(Counter(result.replay for result in self.run.results if result.replay).items()):
+            lines.append(f"replays, in {checks(count)}: {_REPLAYS.get(how, how)}")
+        if header.repeat:
+            lines.append(f"each check made {header.repeat:,} further calls, in search of races")
+        return lines + [f"{name} is judged by its own conventions: {how}" for name, how in header.conventions.items()]
 
 
 def overall(reviews: Sequence[Review]) -> Outcome:
-    worst = max((review.summary.outcome for review in reviews), key=lambda outcome: outcome.exit_code)
+    worst = max((review.outcome for review in reviews), key=lambda outcome: outcome.exit_code)
     if len(reviews) == 1:
         return worst
-    words = Counter(review.summary.outcome.word for review in reviews)
+    words = Counter(review.outcome.word for review in reviews)
     return Outcome(worst.exit_code, f"of {len(reviews)} runs, " + ", ".join(f"{n} {word}" for word, n in words.items()))
 
 
-def summarize(run: Run, policy: Policy, outcome: Outcome, comparison: Comparison | None = None) -> Summary:
-    sections = [
-        _backends(run, policy),
-        Section(NOT_TESTED, items=[Item(line) for line in not_tested(run)], at_a_glance=True),
-        _declined(run),
-        *([coverage.overview(coverage.coverage_of_run(run))] if run.header.suite in COVERING else []),
-        *model_sections(run),
-        guards_section(run),
-        _known_issues(run, policy),
-        *(
-            change_sections(run, policy.baseline, comparison, policy)
-            if policy.baseline and comparison
-            else _failures(run, policy)
-        ),
-    ]
-    return Summary(outcome, _context(run, policy), [section for section in sections if section.rows or section.items])
+def _column(result: Result) -> str:
+    if result.is_lesser:
+        return "lesser"
+    return "known" if result.known else "no verdict" if result.is_unjudged else result.status
 
 
-def _context(run: Run, policy: Policy) -> list[str]:
-    header, environment, baseline = run.header, run.header.environment, policy.baseline
-    chosen = f"suite {header.suite}" if header.suite else "chosen cases"
-    chosen += f" where {' and '.join(header.where)}" if header.where else ""
-    shard = f", shard {header.shard}" if header.shard else ""
-    lines = [f"{chosen}{shard} on {environment.device} ({environment.platform}), torch {environment.torch}"]
-    if environment.variables:
-        lines[0] += f", with {' '.join(environment.variables)}"
-    if arithmetic := environment.details.get("arithmetic"):
-        lines.append(f"the error budget allows for this platform's arithmetic: {arithmetic}")
-    if baseline:
-        old = baseline.header.environment
-        lines.append(f"baseline: {baseline.path}, recorded with torch {old.torch}")
-    else:
-        lines.append(f"no baseline for {environment.platform} is in use")
-    if policy.gate:
-        lines.append(f"gate: only the checks as they would ship with {policy.gate} decide")
-    for how, count in sorted(Counter(result.replay for result in run.results if result.replay).items()):
-        lines.append(f"replays, in {checks(count)}: {_REPLAYS.get(how, how)}")
-    if header.repeat:
-        lines.append(f"each check made {header.repeat:,} further calls, in search of races")
-    return lines + [f"{backend} is judged by its own conventions: {how}" for backend, how in header.conventions.items()]
-
-
-def _by_backend(results: Iterable[Result]) -> dict[str, list[Result]]:
-    found: dict[str, list[Result]] = {}
-    for result in results:
-        found.setdefault(result.backend, []).append(result)
-    return dict(sorted(found.items()))
-
-
-def _backends(run: Run, policy: Policy) -> Section:
-    def column(result: Result) -> str:
-        if result.is_lesser:
-            return "lesser"
-        return "known" if result.known else "no verdict" if result.is_unjudged else result.status
-
-    present = {"pass", "known", "fail", "unsupported", *map(column, run.results)}
-    counted = [
-        name
-        for name in ("pass", "lesser", "known", *FAILURES, "no verdict", "unsupported", "out_of_memory")
-        if name in present
-    ]
-    # A known issue or a declined call fails the job too, where it is a regression.
-    rows, blamed = [], Counter(result.backend for result in run.results if policy.blames(result))
-    for backend, results in _by_backend(run.results).items():
-        counts = Counter(map(column, results))
-        ratios = [result.ratio for result in results if result.status == "pass" and result.ratio is not None]
-        kernels = ", ".join(sorted({result.kernel for result in results if result.kernel})) or "-"
-        used = f"{max(ratios):.2f}" if ratios else "-"
-        rows.append([backend, *(f"{counts[name]:,}" for name in counted), used, kernels])
-        rows[-1] += [f"{blamed[backend]:,}"] * bool(blamed)
-    lesser = sorted({finding.kind for result in run.results if result.is_lesser for finding in result.findings})
-    meanings = [f"lesser: right numbers, but {' or '.join(map(LESSER.__getitem__, lesser))}"] if lesser else []
-    meanings += ["known: wrong, by a described fault"] * any(column(each) == "known" for each in run.results)
+def _backends(review: Review) -> Section:
+    results, tallies = review.run.results, review.backends
+    present = set(map(_column, results))
+    every = ("pass", "lesser", "known", *FAILURES, "no verdict", "unsupported", "out_of_memory")
+    counted = [name for name in every if name in present or name in ("pass", "known", "fail", "unsupported")]
+    last = ["fail the job"] if any(each.verdicts[Verdict.BLAMED] for each in tallies.values()) else []
+    rows = []
+    for name, tally in tallies.items():
+        counts = Counter(_column(each.result) for each in tally.checks)
+        used = "-" if tally.budget_used is None else f"{tally.budget_used:.2f}"
+        rows.append([name, *(f"{counts[each]:,}" for each in counted), used, ", ".join(tally.kernels) or "-"])
+        rows[-1] += [f"{tally.verdicts[Verdict.BLAMED]:,}"] if last else []
+    lesser = sorted({finding.kind for result in results if result.is_lesser for finding in result.findings})
+    meanings = [f"lesser: right numbers, but {' or '.join(LESSER[kind] for kind in lesser)}"] if lesser else []
+    meanings += ["known: wrong, by a described fault"] if "known" in present else []
     legend = [Item("; ".join(meanings))] if meanings else []
-    columns = ["backend", *counted, "budget used", "kernels", *["fail the job"] * bool(blamed)]
-    return Section("Backends", columns, rows, legend, at_a_glance=True)
+    return Section("Backends", ["backend", *counted, "budget used", "kernels", *last], rows, legend, at_a_glance=True)
 
 
-def _declined(run: Run) -> Section:
-    items = []
-    declined = (result for result in run.results if result.reason and result.backend not in run.header.unavailable)
-    for backend, results in _by_backend(declined).items():
-        reasons = Counter(map(short_reason, results))
-        lines = [f"{count:,}: {reason}" for reason, count in reasons.most_common(5)]
-        items.append(Item(f"{backend}: {checks(len(results))}", lines))
-    return Section("Not executed, by commonest reason", items=items)
+def _known_issues(review: Review) -> Section:
+    header, seen = review.run.header, dict[str, list[Result]]()
+    for result in review.run.results:
+        for name in {finding.known for finding in result.findings if finding.known}:
+            seen.setdefault(name, []).append(result)
+    listed = []
+    for name, results in seen.items():
+        title = f"{name}: {checks(len(results))} on {', '.join(sorted({each.backend for each in results}))}"
+        unguarded = {(each.case, each.backend) for each in results if each.guard is None}
+        mended = Counter(
+            each.guard for each in review.judgement.guards for case in each.mends if (case, each.backend) in unguarded
+        )
+        if most := max(mended.values(), default=0):
+            best = " or ".join(sorted(guard for guard, count in mended.items() if count == most))
+            title += f"; {best} mends {most:,} of the {len(unguarded):,} unguarded"
+        smallest, description = min(results, key=size), header.issues[name].description if name in header.issues else []
+        listed.append(Item(title, [*description, f"rerun: {smallest.rerun or header.command(smallest)}"]))
+    # An issue looks fixed only if each of its checks that the run has was seen to pass.
+    earlier: dict[str, list[bool]] = {}
+    for check in review.judgement.checks:
+        if check.before and check.before.known and check.before.known not in seen:
+            earlier.setdefault(check.before.known, []).append(check.result.status == "pass")
+    for name in (name for name, passes in earlier.items() if all(passes)):
+        listed.append(
+            Item(
+                f"{name}: looks fixed, since it spared the {checks(len(earlier[name]))} that it failed in the baseline"
+            )
+        )
+    return Section("Known issues", items=listed, at_a_glance=True)
 
 
-def _known_issues(run: Run, policy: Policy) -> Section:
-    items, failing = [], [result for result in run.results if result.findings]
-    unguarded = _by_backend(result for result in run.results if result.guard is None)
-    passed: dict[CheckKey, list[str]] = {}
-    for result in run.results:
-        if result.guard and result.status == "pass":
-            passed.setdefault(result.key.unguarded(), []).append(result.guard)
-    before = policy.baseline.entries if policy.baseline else {}
-    for issue in policy.known_issues:
-        candidates = (result for backend in issue.backends for result in unguarded.get(backend, ()))
-        if seen := [result for result in failing if any(each.known == issue.id for each in result.findings)]:
-            title = f"{issue.id}: {checks(len(seen))} on {', '.join(_by_backend(seen))}{_cures(seen, passed)}"
-            smallest = min(seen, key=size)
-            rerun = smallest.rerun or smallest.command(run.header.environment.device, run.header.suite)
-            items.append(Item(title, [*issue.description, f"rerun: {rerun}"]))
-        elif spared := [result for result in candidates if issue.could_show_in(result)]:
-            # A predicate is wider than its fault, so only a check on which the fault has shown can speak of a fix.
-            if mended := sum(result.key in before and before[result.key].known == issue.id for result in spared):
-                title = f"looks fixed, since it spared the {checks(mended)} that it failed in the baseline"
-            else:
-                title = f"did not show in the {checks(len(spared))} that it covers, which may lack its trigger"
-            items.append(Item(f"{issue.id}: {title}", minor=not mended))
-    return Section("Known issues", items=items, at_a_glance=True)
-
-
-def _cures(failing: Sequence[Result], passed: Mapping[CheckKey, list[str]]) -> str:
-    """Names the guards that mend most of these checks. `passed` has the guards with which each unguarded one passes."""
-    unguarded = [result.key for result in failing if result.guard is None]
-    mended = Counter(guard for key in unguarded for guard in passed.get(key, ()))
-    if not mended:
-        return ""
-    most = max(mended.values())
-    best = " or ".join(sorted(guard for guard, count in mended.items() if count == most))
-    return f"; {best} mends {most:,} of the {len(unguarded):,} unguarded"
-
-
-def _failures(run: Run, policy: Policy) -> list[Section]:
-    def label(result: Result) -> str:
-        excuse = policy.excuse(result)
-        return failure_label(result) + (f" ({excuse})" if excuse else "")
-
-    excused = [
-        result for result in run.results if result.status in FAILURES and not result.known and policy.excuse(result)
-    ]
-    blamed = list(filter(policy.blames, run.results))
+def _against_the_baseline(review: Review) -> list[Section]:
+    judgement, header = review.judgement, review.run.header
+    if not review.baseline:
+        return []
+    moved = moved_references(review.baseline.header, header)
+    warnings = [Item(f"warning: {_WARNINGS[what]}", [f"such as {cases[0]}"]) for what, cases in moved.items()]
+    warnings += [Item(f"warning: {_WARNINGS[what]}") for what in ("harness", "platform") if what in review.environment]
+    facts = [[name, *values] for name, values in review.environment.items()]
+    blamed = Counter(check.change for check in judgement.checks if check.verdict is Verdict.BLAMED)
+    rows = []
+    for change, count in judgement.changes.items():
+        failing = count if change.value in header.fail_on else blamed[change]
+        rows.append([change.title, f"{count:,}", f"{failing:,}" if failing else "-"])
+    is_unchanged = judgement.changes.keys() <= {Change.STILL_FAILING, Change.MISSING}
+    notes = [Item(f"{checks(len(review.run.results))}, each as in the baseline")] if is_unchanged else []
+    missing = [Item(f"such as {old.backend} on {old.case}") for old in judgement.missing[:1]]
+    guards = [[now.guard, now.backend, then.word, now.word] for then, now in judgement.guard_changes]
     return [
+        Section("Environment", ["what", "baseline", "now"], facts, warnings, urgent=True),
+        Section("Against the baseline", ["change", "count", "of which fail the job"], rows, notes, urgent=True),
+        Section(Change.MISSING.title, items=missing, urgent="missing" in header.fail_on),
         Section(
-            "Failures that do not count", items=grouped_items(excused, run, label, failure_lines), at_a_glance=True
+            Change.GUARD_VERDICT.title,
+            ["guard", "backend", "baseline", "now"],
+            guards,
+            urgent="guard-verdict" in header.fail_on,
         ),
-        Section("Failures", items=grouped_items(blamed, run, label, failure_lines), urgent=True),
     ]
+
+
+def _causes(review: Review) -> list[Section]:
+    """Each change has a section for the causes that fail the job, and one for the others."""
+    sections = []
+    for urgent in (False, True):
+        for change in (None, *Change):
+            own = [each for each in review.causes if (each.change, each.example.fails_the_job) == (change, urgent)]
+            own = [each for each in own if urgent or change or not each.example.result.known]
+            title = "Failures" if urgent else "Failures that do not count"
+            title = f"{change.title}: {checks(sum(len(each.members) for each in own))}" if change else title
+            at_a_glance = change in (None, Change.FIXED, Change.NEW_FAILURE, Change.WORSE)
+            sections.append(Section(title, items=items(own, review.run.header), urgent=urgent, at_a_glance=at_a_glance))
+    return sections

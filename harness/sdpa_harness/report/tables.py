@@ -12,7 +12,7 @@ from sdpa_cases.axes import AXES
 from sdpa_harness.report.examples import failure_label, failure_lines
 from sdpa_harness.report.sections import printable
 from sdpa_harness.report.summary import Review
-from sdpa_harness.results.records import CheckKey, case_of
+from sdpa_harness.results.records import case_of
 
 _FIELDS = ("case", "backend", "guard", "status", "known", "kernel", "ratio", "fingerprint", "reason", "rerun")
 # Released columns keep their places, for scripts that count them. The run follows, and then new axes.
@@ -25,14 +25,6 @@ _RELEASED_COLUMNS = """
     grad_out_layout"""
 _LATER_COLUMNS = tuple(dict.fromkeys([*_RELEASED_COLUMNS.split(), "run", *AXES]))
 _FORMULA = re.compile(r"(?=\s*[=+@-])(?!-[0-9e.]+$)")
-
-
-def changes_by_check(review: Review) -> dict[CheckKey, list[str]]:
-    found: dict[CheckKey, list[str]] = {}
-    for change, results in review.comparison.checks.items() if review.comparison else ():
-        for result in results:
-            found.setdefault(result.key, []).append(change.value)
-    return found
 
 
 def csv_table(reviews: Sequence[Review]) -> str:
@@ -54,11 +46,11 @@ def _write_rows(review: Review, run_name: str, text: io.StringIO) -> None:
         csv.writer(end := io.StringIO()).writerow(_cells(later[column] for column in _LATER_COLUMNS))
         return end.getvalue()
 
-    environment, changes = review.run.header.environment, changes_by_check(review)
+    environment = review.run.header.environment
     start_of_row, fields = csv.writer(text, lineterminator=","), operator.attrgetter(*_FIELDS)
-    for result in review.run.results:
-        row = [environment.platform, environment.torch, *fields(result)]
-        row += [review.policy.blames(result), " ".join(changes.get(result.key, ()))]
+    for check in review.judgement.checks:
+        result, changes = check.result, [each.value for each in (check.change, check.side_change) if each]
+        row = [environment.platform, environment.torch, *fields(result), check.fails_the_job, " ".join(changes)]
         row += [
             " ".join([each.kind for each in result.findings]),
             "; ".join([each.message for each in result.findings]),
@@ -90,21 +82,23 @@ def _inert(text: str) -> str:
 def junit(reviews: Sequence[Review]) -> str:
     root = ElementTree.Element("testsuites", name="sdpa-harness")
     for review in reviews:
-        name, policy, outcome = printable(review.run.header.environment.title), review.policy, review.summary.outcome
+        name, outcome = printable(review.run.header.environment.title), review.outcome
         suite = ElementTree.SubElement(root, "testsuite", name=name)
-        for result in review.run.results:
+        for check in review.judgement.checks:
+            result = check.result
             who = "-".join(filter(None, (result.backend, result.guard)))
             test = ElementTree.SubElement(
                 suite, "testcase", classname=printable(f"{name}.{who}"), name=printable(result.case)
             )
-            if policy.blames(result):
+            if check.fails_the_job:
                 failure = ElementTree.SubElement(
                     test, "failure", message=printable(failure_label(result)), type=result.status
                 )
                 failure.text = "\n".join(map(printable, failure_lines(result)))
             elif result.status != "pass":
-                why = policy.excuse(result) if result.findings else result.reason
-                ElementTree.SubElement(test, "skipped", message=printable(why or result.status))
+                ElementTree.SubElement(
+                    test, "skipped", message=printable(check.excuse or result.reason or result.status)
+                )
         if outcome.exit_code == 2 or (outcome.exit_code and suite.find("testcase/failure") is None):
             test = ElementTree.SubElement(suite, "testcase", classname=name, name="the run as a whole")
             ElementTree.SubElement(test, "error", message=printable(outcome.verdict))

@@ -1,6 +1,7 @@
 """Reads and writes the harness's files, with errors that name the file and the cause."""
 
 import os
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import TextIO, TypeVar
 import msgspec
 
 from sdpa_harness.errors import UsageError
-from sdpa_harness.results.records import BASELINE_SCHEMA, SCHEMA, CheckKey, case_of
+from sdpa_harness.results.records import BASELINE_SCHEMA, RUN_SCHEMA, CheckKey, case_of
 
 Header = TypeVar("Header", bound=msgspec.Struct)
 Line = TypeVar("Line")
@@ -49,14 +50,14 @@ def read_text(path: Path, max_bytes: int) -> str:
         return file.read()
 
 
-def require_schema(found: int, newest: int = SCHEMA) -> None:
+def require_schema(found: int, newest: int) -> None:
     if not 1 <= found <= newest:
         raise ValueError(f"has schema {found}, and this release reads up to schema {newest}; upgrade sdpa-harness")
 
 
 def read_header(path: Path) -> Versioned:
     with blaming(path), path.open(encoding="utf-8-sig") as file:
-        while (line := file.readline(MEGABYTE)).isspace():
+        while (line := file.readline(16 * MEGABYTE)).isspace():
             pass
     if not line:
         raise UsageError(f"{path}: the file is empty")
@@ -79,7 +80,7 @@ def read_jsonl(
             raise ValueError("the file is empty")
         with blaming(f"{path}, line {number}"):
             versioned = msgspec.json.decode(first, type=Versioned)
-            require_schema(versioned.schema, BASELINE_SCHEMA if versioned.format == "baseline" else SCHEMA)
+            require_schema(versioned.schema, BASELINE_SCHEMA if versioned.format == "baseline" else RUN_SCHEMA)
             if versioned.format != kind:
                 raise ValueError(f"expected a {kind}, found a {versioned.format or 'file of no known format'}")
             header = msgspec.json.decode(first, type=header_type)
@@ -103,6 +104,17 @@ def read_jsonl(
             f" {versioned.checks:,}; it was cut off or edited"
         )
     return header, records
+
+
+def checksum(path: Path) -> int:
+    """Returns a checksum of the file's content, or -1 if there is no such file."""
+    if not path.is_file():
+        return -1
+    crc = 0
+    with blaming(path), path.open("rb") as file:
+        while chunk := file.read(16 * MEGABYTE):
+            crc = zlib.crc32(chunk, crc)
+    return crc
 
 
 def json_line(record: object) -> bytes:

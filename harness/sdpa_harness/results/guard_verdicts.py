@@ -1,11 +1,11 @@
 """Decides whether a guard is needed, from the pairs of checks with it off and on."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from sdpa_harness.results.causes import cause
-from sdpa_harness.results.records import EXECUTED, FAILURES, Cost, Result, Run, family_of
+from sdpa_harness.results.failures import Failure, covers, failure_of
+from sdpa_harness.results.records import EXECUTED, Cost, Result, Run, family_of
 
 
 class Purpose(NamedTuple):
@@ -28,47 +28,57 @@ class GuardVerdict:
     guard: str
     backend: str
     pairs: int = 0
-    mends: int = 0
-    fails_to_mend: int = 0
-    unrelated: int = 0  # So many of those failures are of a kind that the guard was not meant for.
+    mends: list[str] = field(default_factory=list)  # These cases fail without the guard, and pass with it.
+    enables: list[str] = field(default_factory=list)  # These are not executed without it, and pass with it.
+    misses: int = 0
     breaks: int = 0
     moves: int = 0  # This counts calls moved to another kernel, or onto one that had declined them.
+    passes: int = 0  # This many pairs are right with the guard and without it. Only they show that it is not needed.
+    is_ineffective: bool = False  # It misses a failure that it may be meant for.
+    is_in_doubt: bool = False  # A check that might have needed the guard gave no answer.
     costs: list[Cost] = field(default_factory=list)
 
-    def add(self, off: Result, on: Result, elsewhere: Collection[Hashable] = ()) -> None:
-        """`elsewhere` holds the ways in which the backend fails on cases that the guard does not alter."""
-        if "out_of_memory" in (off.status, on.status) or (off.status not in EXECUTED and on.status not in EXECUTED):
-            return
+    def add(self, off: Result, on: Result, elsewhere: Collection[Failure | None]) -> None:
+        """`elsewhere` holds the backend's failures on cases that the guard does not alter."""
         if not (_stands_alone(off) and _stands_alone(on)):
+            self.is_in_doubt = True
+            return
+        if off.status not in EXECUTED and on.status not in EXECUTED:
+            self.is_in_doubt |= "out_of_memory" in (off.status, on.status)
             return
         self.pairs += 1
         self.costs += [on.cost] if on.cost else []
         self.moves += off.kernel != on.kernel
-        if off.status in FAILURES:
-            self.mends += on.status == "pass"
-            self.fails_to_mend += on.status != "pass"
-            is_built_in = ":" not in self.guard  # What a user's guard is meant for is not known.
-            has_another_cause = off.is_known or off.is_lesser or _way_of_failing(off) in elsewhere
-            self.unrelated += on.status != "pass" and is_built_in and has_another_cause
+        if _is_right(on):
+            self.passes += _is_right(off)
+            if not _is_right(off):
+                (self.mends if off.is_wrong else self.enables).append(on.case)
+        elif _is_right(off) or not off.is_wrong or (on.is_wrong and not on.known and not covers(off, on)):
+            self.breaks += 1
         else:
-            self.breaks += on.status != "pass"
+            self.misses += 1
+            is_built_in = ":" not in self.guard  # What a user's guard is meant for is not known.
+            if is_built_in and failure_of(off) in elsewhere and not (off.known or off.is_lesser):
+                self.is_in_doubt = True
+            elif not (is_built_in and (off.known or off.is_lesser)):
+                self.is_ineffective = True
 
     @property
     def word(self) -> str:
         if not self.pairs:
             return "untested"
+        if self.mends or self.enables:
+            return "mixed" if self.breaks else "needed"
         if self.breaks:
-            return "mixed" if self.mends else "harmful"
-        if self.mends:
-            return "needed"
-        # If every pair fails, another fault may hide the one that the guard is for.
-        return (
-            "ineffective" if self.fails_to_mend > self.unrelated or self.fails_to_mend == self.pairs else "not needed"
-        )
+            return "harmful"
+        if self.is_ineffective or not self.passes:
+            return "ineffective"
+        return "inconclusive" if self.is_in_doubt else "not needed"
 
 
-def _way_of_failing(result: Result) -> Hashable:
-    return frozenset((finding.kind, finding.tensor, cause(finding)) for finding in result.findings)
+def _is_right(result: Result) -> bool:
+    """A program's own values hold no NaN that a kernel could lose, so a lesser finding is no fault on a capture."""
+    return result.status == "pass" or (result.captured is not None and result.is_lesser)
 
 
 def _stands_alone(result: Result) -> bool:
@@ -81,32 +91,37 @@ def _stands_alone(result: Result) -> bool:
 def untested_purposes(run: Run) -> dict[str, str]:
     """Maps each built-in guard that the run did not try on the kernel it was written for to that kernel's name."""
     family = family_of(run.header.environment.platform)
-
-    def is_tried(guard: str, purpose: Purpose) -> bool:
-        def runs_the_kernel(result: Result) -> bool:
-            is_native = purpose.family == family and purpose.kernel in (None, result.kernel)
-            return (is_native or result.backend == purpose.backend) and result.status in EXECUTED
-
-        return any(
-            guard in result.guard.split("+") for result in run.results if result.guard and runs_the_kernel(result)
-        )
-
-    return {guard: purpose.description for guard, purpose in _PURPOSES.items() if not is_tried(guard, purpose)}
+    ran = {(each.guard, each.backend, each.kernel) for each in run.results if each.guard and each.status in EXECUTED}
+    untested = {}
+    for name, purpose in _PURPOSES.items():
+        targets = [(backend, kernel) for guard, backend, kernel in ran if name in guard.split("+")]
+        is_native = purpose.family == family and any(purpose.kernel in (None, kernel) for _, kernel in targets)
+        if not is_native and all(backend != purpose.backend for backend, _ in targets):
+            untested[name] = purpose.description
+    return untested
 
 
 def guard_verdicts(run: Run) -> list[GuardVerdict]:
+    """Returns a verdict for each guard and backend. It holds for the run's platform and cases alone."""
     unguarded = {(result.case, result.backend): result for result in run.results if result.guard is None}
-    guards = dict.fromkeys([*run.header.guards, *(result.guard for result in run.results if result.guard)])
+    guarded = [result for result in run.results if result.guard]
+    guards = dict.fromkeys([*run.header.guards, *(result.guard or "" for result in guarded)])
     backends = sorted({result.backend for result in run.results})
-    verdicts = {(guard, backend): GuardVerdict(guard, backend) for guard in guards for backend in backends}
-    pairs = [(off, on) for on in run.results if on.guard and (off := unguarded.get((on.case, on.backend)))]
-    altered = {on.key for off, on in pairs if off.status in FAILURES}
-    elsewhere: dict[tuple[str, str], set[Hashable]] = {key: set() for key in verdicts}
-    for off in (result for result in unguarded.values() if result.status in FAILURES):
-        way = _way_of_failing(off)
-        for guard in (guard for guard in guards if (off.case, off.backend, guard) not in altered):
-            elsewhere[guard, off.backend].add(way)
-    for off, on in pairs:
-        key = on.guard or "", on.backend
-        verdicts[key].add(off, on, elsewhere[key])
+    is_partial = not run.header.complete or run.header.shard not in (None, "1/1")
+    verdicts = {
+        (guard, backend): GuardVerdict(guard, backend, is_in_doubt=is_partial)
+        for guard in guards
+        for backend in backends
+    }
+    failures = {place: failure_of(result) for place, result in unguarded.items() if result.findings}
+    altered = {on.key for on in guarded if (on.case, on.backend) in failures}
+    elsewhere: dict[tuple[str, str], set[Failure | None]] = {key: set() for key in verdicts}
+    for (case, backend), failure in failures.items():
+        for guard in guards:
+            if (case, backend, guard) not in altered:
+                elsewhere[guard, backend].add(failure)
+    for on in guarded:
+        if off := unguarded.get((on.case, on.backend)):
+            key = on.guard or "", on.backend
+            verdicts[key].add(off, on, elsewhere[key])
     return list(verdicts.values())

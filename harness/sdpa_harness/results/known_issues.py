@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -18,10 +18,21 @@ from sdpa_cases.errors import CaseError, require_choice
 from sdpa_cases.traits import TRAITS
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.backend_names import registry_of
+from sdpa_harness.results.failures import error_of
 from sdpa_harness.results.files import MEGABYTE, Versioned, blaming, read_text, require_schema
 from sdpa_harness.results.guarded_calls import as_passed_on
-from sdpa_harness.results.records import FINDING_KINDS, GRADIENTS, Environment, Finding, Result, case_of, family_of
+from sdpa_harness.results.records import (
+    FINDING_KINDS,
+    GRADIENTS,
+    Environment,
+    Finding,
+    IssueNote,
+    Result,
+    case_of,
+    family_of,
+)
 
+SCHEMA = 1
 # Where two issues explain a finding the first is named, so torch's own come first. The last file inherits.
 _PLACES = {"sdpa": -1, "registries": 1}
 SHIPPED = sorted(Path(__file__).with_name("known").glob("*.toml"), key=lambda path: (_PLACES.get(path.stem, 0), path))
@@ -80,6 +91,8 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True, dict=True):
     tensors: _Names | None = None
     platforms: _Names | None = None
     message: str | _Names = ""
+    max_ratio: Annotated[float, Meta(gt=0)] = float("inf")  # A larger error, in budgets, is another fault.
+    varies_with: Literal["platform", "run"] | None = None  # A baseline cannot say where it shows, or how large it is.
     torch: str = ""
     libraries: dict[str, str] = {}
     details: dict[str, str] = {}  # These are shell patterns for what a run records of its environment.
@@ -127,23 +140,14 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True, dict=True):
                 return False
         return True
 
-    def could_show_in(self, result: Result) -> bool:
-        """Returns whether the check passed, although it is of the kind on which the fault is expected."""
-        needs_padding_rows = self.findings == ["lost_normalizer"]
-        if result.status != "pass" or result.model or (needs_padding_rows and not result.padding_rows):
-            return False
-        if not self.covers(result):
-            return False
-        outputs = ["out", *(problem := case_of(result.case).problem).gradients, *problem.side_outputs]
-        return any(_allows(symptom.tensors, name) for symptom in self.symptoms for name in outputs)
-
     def explains(self, finding: Finding) -> bool:
-        return any(symptom.matches(finding) for symptom in self.symptoms)
+        return (error_of(finding) or 0) <= self.max_ratio and any(symptom.matches(finding) for symptom in self.symptoms)
 
     @property
-    def description(self) -> list[str]:
+    def note(self) -> IssueNote:
         caveat = "Not yet seen on hardware: it is seen in the source, on a stand-in GPU or in an interpreter."
-        return [self.explanation, *([] if self.seen_on_hardware else [caveat]), *([self.link] if self.link else [])]
+        lines = (self.explanation, None if self.seen_on_hardware else caveat, self.link)
+        return IssueNote([line for line in lines if line], self.varies_with)
 
 
 class _File(Struct, forbid_unknown_fields=True):
@@ -194,7 +198,7 @@ def load_known_issues(extra_files: Sequence[Path] = (), backends: Collection[str
     for path in [*SHIPPED, *own] if len(own) == len(extra_files) else own:
         with blaming(path):
             document = msgspec.toml.decode(read_text(path, MEGABYTE))
-            require_schema(msgspec.convert(document, Versioned).schema)
+            require_schema(msgspec.convert(document, Versioned).schema, SCHEMA)
             file = msgspec.convert(document, _File)
             lists = (*(issue.backends for issue in file.issue), file.inherits, *file.inherits.values())
             for backend in (name for names in lists for name in names if ":" not in name) if backends else ():

@@ -1,13 +1,49 @@
-"""Claims a command's --out folder, so that no earlier run there can pass for the new one."""
+"""Guards a command's --out folder: no earlier run there may pass for the new one, and no one else's file may go."""
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.files import blaming
 from sdpa_harness.results.locks import locked
-from sdpa_harness.results.run_file import REPLACED, REPORT_FILES, RESULTS_FILE, results_file
+from sdpa_harness.results.run_file import JOB_BASELINE, REPLACED, REPORT_FILES, RESULTS_FILE, results_file
+
+_RUN_FILES = (RESULTS_FILE, JOB_BASELINE, *REPORT_FILES.values())
+_HEAD_BYTES = 4096
+# Every file of ours with this suffix has this near its start.
+_MARKS = {
+    ".jsonl": rb'\A.*"format": ?"(run|baseline|capture)"',
+    ".md": rb"\A\W*# (SDPA harness: |scaled_dot_product_attention on `)",
+    ".html": rb"<title>SDPA harness: ",
+    ".xml": rb'<testsuites name="sdpa-harness"',
+    ".csv": rb"\A\W*platform,torch,case,backend,guard,status,",
+    ".py": rb'\A"""Exits non-zero while the fault lives\.',
+    ".toml": rb"\A# sdpa-harness fuzz found these",
+}
+
+
+def foreign_file(path: Path) -> UsageError:
+    return UsageError(f"{path} was not written by sdpa-harness; move it, or choose another --out")
+
+
+def require_ours(files: Iterable[Path]) -> None:
+    for path in files:
+        with blaming(path):
+            if path.exists():
+                with path.open("rb") as file:
+                    head = file.read(_HEAD_BYTES).lstrip()
+                if head and not re.search(_MARKS[path.suffix], head):
+                    raise foreign_file(path)
+
+
+def clear(files: Iterable[Path]) -> None:
+    """Deletes a command's earlier files, so that a failure cannot leave them to pass for new ones."""
+    require_ours(files := list(files))
+    for path in files:
+        with blaming(path):
+            path.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -17,9 +53,10 @@ def claimed(folder: Path | None, inputs: Iterable[str | Path | None] = ()) -> It
         yield
         return
     for given in filter(None, inputs):
-        if results_file(Path(given)).resolve() == (folder / RESULTS_FILE).resolve():
+        if results_file(Path(given)).resolve() in [(folder / name).resolve() for name in _RUN_FILES]:
             raise UsageError(f"{given} is read by this command, and --out would overwrite it; choose another folder")
     with locked(folder / RESULTS_FILE):
+        require_ours(folder / name for name in _RUN_FILES)
         _move(folder, folder / REPLACED)
         yield
 
@@ -33,7 +70,7 @@ def put_back(folder: Path) -> None:
 
 def _move(source: Path, target: Path) -> None:
     with blaming(source):
-        for name in (RESULTS_FILE, *REPORT_FILES.values()):
+        for name in _RUN_FILES:
             if (source / name).exists():
                 target.mkdir(exist_ok=True)
                 (source / name).replace(target / name)

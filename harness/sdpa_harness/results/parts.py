@@ -7,35 +7,50 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from sdpa_harness.errors import UsageError
+from sdpa_harness.results.files import checksum
 from sdpa_harness.results.out_folder import put_back
 from sdpa_harness.results.records import CheckKey, Result, Run, RunHeader
 from sdpa_harness.results.run_file import REPLACED, RESULTS_FILE, read_run
 
-_MACHINE = ("cpu", "driver")  # A job may be continued on another machine of its platform.
+_MACHINE = ("cpu", "gpu", "driver")  # A job may be continued on another machine of its platform.
+
+
+def _request(header: RunHeader) -> dict[str, object]:
+    environment = header.environment
+    asked = {"suite": header.suite, "conditions": header.where, "guards": header.guards, "repeat": header.repeat}
+    return {"platform": environment.platform, "torch": environment.torch, "harness": header.harness, **asked}
+
+
+def _libraries(header: RunHeader) -> dict[str, object]:
+    """Returns what every result depends on."""
+    details = {name: value for name, value in header.environment.details.items() if name not in _MACHINE}
+    return {**details, "harness checksum": header.code and header.code.harness}
+
+
+def _own_code(header: RunHeader) -> dict[str, object]:
+    """Returns what the results of a user's kernels and guards depend on too."""
+    return {"source checksum": header.code.source, "binaries' checksum": header.code.binaries} if header.code else {}
+
+
+def _difference(ours: Mapping[str, object], theirs: Mapping[str, object]) -> str | None:
+    names = (name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name))
+    return next((f"{name} {ours.get(name)}, not {theirs.get(name)}" for name in names), None)
 
 
 def mismatch(one: RunHeader, other: RunHeader) -> str | None:
-    """Returns why two headers cannot be of one run, or None. Machines of one platform may differ in their details."""
+    """Returns why two headers cannot be of one run, or None."""
     ours, theirs = (
-        {
-            "platform": header.environment.platform,
-            "torch": header.environment.torch,
-            "harness": header.harness,
-            "suite": header.suite,
-            "conditions": header.where,
-            "guards": header.guards,
-            "repeat": header.repeat,
-            "source checksum": header.code and f"{header.code.harness:08x}-{header.code.source:08x}",
-        }
-        for header in (one, other)
+        {**_request(each), **_libraries(each), **_own_code(each), "gate": each.gate, "--fail-on": each.fail_on}
+        for each in (one, other)
     )
-    return next((f"{name} {ours[name]}, not {theirs[name]}" for name in ours if ours[name] != theirs[name]), None)
+    return _difference(ours, theirs)
 
 
 def merged(shards: Mapping[Path, Run]) -> Run:
     first_path, first = next(iter(shards.items()))
     count = (first.header.shard or "1/1").partition("/")[2]
     places: dict[int, Path] = {}
+    header = replace(first.header, shard=None, code=first.header.code and replace(first.header.code, files={}))
     for path, shard in shards.items():
         index, _, of = (shard.header.shard or "1/1").partition("/")
         if why := mismatch(shard.header, first.header):
@@ -46,6 +61,11 @@ def merged(shards: Mapping[Path, Run]) -> Run:
             raise UsageError(f"{places[int(index)]} and {path} are both shard {index}/{of}")
         if not shard.header.complete:
             raise UsageError(f"{path} did not finish; continue it with --resume")
+        header.issues = header.issues | shard.header.issues
+        header.required = list(dict.fromkeys([*header.required, *shard.header.required]))
+        for file, crc in shard.header.code.files.items() if shard.header.code else ():
+            if header.code and header.code.files.setdefault(file, crc) != crc:
+                raise UsageError(f"{path} does not belong with the other shards: it ran with another {file}")
     if len(places) < int(count):
         missing = [
             f"{index}/{count}" for index in range(1, min(int(count), len(places) + 20) + 1) if index not in places
@@ -57,8 +77,8 @@ def merged(shards: Mapping[Path, Run]) -> Run:
             raise UsageError(f"two shards hold {key.backend} on {key.case}, so they were cut from different lists")
     if len({frozenset(result.backend for result in shard.results) for shard in shards.values() if shard.results}) > 1:
         raise UsageError("the shards ran different backends")
-    started = min(filter(None, (shard.header.started for shard in shards.values())), default=None)
-    return Run(replace(first.header, shard=None, started=started), results)
+    header.started = min(filter(None, (shard.header.started for shard in shards.values())), default=None)
+    return Run(header, results)
 
 
 def results_to_keep(folder: Path, header: RunHeader, planned: Collection[CheckKey]) -> tuple[list[Result], int]:
@@ -67,21 +87,26 @@ def results_to_keep(folder: Path, header: RunHeader, planned: Collection[CheckKe
         return [], 0
     put_back(folder)  # If resuming is refused, the folder stays as it was.
     earlier = read_run(folder)
-    why = mismatch(replace(earlier.header, code=header.code), header)
+    why = _difference(_request(earlier.header), _request(header))
     if earlier.header.shard != header.shard:
         why = f"shard {earlier.header.shard or '1/1'}, not {header.shard or '1/1'}"
     if stranger := next((result for result in earlier.results if result.key not in planned), None):
         why = why or f"a check that this run lacks, {stranger.backend} on {stranger.case}"
     if why:
         raise UsageError(f"cannot resume {folder}: it has {why}")
-    kept = [result for result in earlier.results if _still_holds(result, earlier.header, header)]
+    then = earlier.header
+    if _libraries(then) != _libraries(header) or header.timeout < then.timeout or not (then.code and header.code):
+        return [], len(earlier.results)
+    files = then.code.files | {file: crc for each in earlier.results for file, crc in (each.files or {}).items()}
+    has_same_code = _own_code(then) == _own_code(header) and all(checksum(Path(file)) == files[file] for file in files)
+    header.code.files = files if has_same_code else {}
+
+    def still_holds(result: Result) -> bool:
+        if result.is_unjudged or result.status == "out_of_memory":
+            return False
+        if ":" in f"{result.backend}{result.guard}":  # A process that was lost could not say which files it had read.
+            return has_same_code and result.status not in ("crash", "timeout")
+        return result.status != "timeout" or header.timeout == then.timeout
+
+    kept = list(filter(still_holds, earlier.results))
     return kept, len(earlier.results) - len(kept)
-
-
-def _still_holds(result: Result, then: RunHeader, now: RunHeader) -> bool:
-    if then.code is None or now.code is None or then.code.harness != now.code.harness or result.is_unjudged:
-        return False
-    was, is_now = then.environment.details, now.environment.details
-    if was != is_now and any(was.get(name) != is_now.get(name) for name in (was | is_now).keys() - set(_MACHINE)):
-        return False
-    return then.code == now.code or ":" not in f"{result.backend}{result.guard}"

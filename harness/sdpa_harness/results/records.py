@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from sdpa_cases import Case
 
-SCHEMA = 1
-BASELINE_SCHEMA = 2
+RUN_SCHEMA = 2
+BASELINE_SCHEMA = 3
+DEFAULT_TIMEOUT = 60.0
 STAND_IN = "stand-in"  # The name of an emulated platform ends in this.
 FLASH_VARIABLE = "SDPA_HARNESS_FLASH"  # It names another flash attention for torch to use, such as FA3.
 
@@ -95,6 +96,7 @@ class Finding(Struct, omit_defaults=True):
     found: float | str | None = None  # NaN and infinity are stored as text, since JSON lacks them.
     expected: float | None = None
     ratio: float | None = None
+    count: int | None = None  # This many elements are over their budgets.
     known: str | None = None
     shape: tuple[int, ...] | None = None
     where: list[str] = []  # Each dim is cut into equal parts: "#" marks one with a wrong element, and "." the others.
@@ -169,6 +171,9 @@ class Result(Struct, kw_only=True, gc=False):
     model: ModelRun | None = None
     replay: str | None = None  # It is "graph" or "eager".
     cost: Cost | None = None
+    # A captured call is "asked" on `default` or a named backend, unguarded or with a named guard. Else it is "extra".
+    captured: Literal["asked", "extra"] | None = None
+    files: dict[str, int] | UnsetType = UNSET  # A user's code first read these here. The header gets them at the end.
 
     @property
     def key(self) -> CheckKey:
@@ -184,23 +189,9 @@ class Result(Struct, kw_only=True, gc=False):
         return bool(self.findings) and all(finding.kind in LESSER for finding in self.findings)
 
     @property
-    def is_known(self) -> bool:
-        """Whether a known issue explains each finding. Another tool may have named it for the result alone."""
-        marks = [finding.known for finding in self.findings]
-        return bool(self.known) and (all(marks) or not any(marks))
-
-    @property
     def is_unjudged(self) -> bool:
         """Whether the check broke off outside a kernel's call, so that the kernel is neither blamed nor cleared."""
         return bool(self.findings) and any(finding.kind == "outside_kernel" for finding in self.findings)
-
-    def command(self, device: str, suite: str | None = None, repeat: int = 0) -> str:
-        """Returns the command that makes this check again."""
-        case = self.reproducer or self.case
-        capture = {"suite": suite} if suite and any(call.problem.is_captured for call in case_of(case).calls()) else {}
-        options = {**capture, "case": case, "backend": self.backend, "guard": self.guard or "none"}
-        words = (word for name, value in {**options, "device": device}.items() for word in (f"--{name}", value))
-        return shlex.join(["sdpa-harness", "run", *words, *(["--repeat", str(repeat)] if repeat else [])])
 
 
 class Environment(Struct, kw_only=True):
@@ -213,6 +204,10 @@ class Environment(Struct, kw_only=True):
     @property
     def title(self) -> str:
         return f"{self.platform}, torch {self.torch}"
+
+    @property
+    def facts(self) -> dict[str, str]:
+        return {"platform": self.platform, "torch": self.torch, **self.details}
 
     @property
     def variables(self) -> list[str]:
@@ -247,10 +242,18 @@ class Code(Struct, kw_only=True):
     harness: int
     source: int  # This covers the source files of the user's kernels and guards.
     binaries: int  # This covers their compiled libraries.
+    files: dict[str, int] = {}  # They read or loaded these files while the checks ran.
+
+
+class IssueNote(Struct, omit_defaults=True):
+    """What a run keeps of a known issue."""
+
+    description: list[str]
+    varies_with: Literal["platform", "run"] | None = None
 
 
 class Reach(Struct, kw_only=True):
-    """How far a run got before its time limit. A pair is two axis values that one backend is given together."""
+    """How far a run got before its time limit. A pair is two axis values that one backend has passed together."""
 
     minutes: float
     cases: int
@@ -268,8 +271,8 @@ class Reach(Struct, kw_only=True):
 
 
 class RunHeader(Struct, kw_only=True):
-    schema: int = SCHEMA
-    format: Literal["run"] = "run"
+    schema: int = RUN_SCHEMA
+    format: Literal["run", "baseline"] = "run"
     harness: str
     environment: Environment
     suite: str | None  # It is None for cases given by id.
@@ -279,6 +282,13 @@ class RunHeader(Struct, kw_only=True):
     commit: str | None = None  # This was checked out in the working directory.
     guards: list[str] = []
     required: list[str] = []  # These backends had to execute a check.
+    gate: str | None = None
+    fail_on: list[str] = []
+    baseline: str | None = None  # This is the option as it was typed.
+    baseline_file: str | None = None  # This judged the job. A copy lies beside the run.
+    known_issues: list[str] = []  # This is the option as it was typed.
+    issues: dict[str, IssueNote] = {}
+    timeout: float = DEFAULT_TIMEOUT
     unavailable: dict[str, str] = {}  # This maps a backend to the reason.
     conventions: dict[str, str] = {}  # This maps a backend to how its conventions differ from torch's.
     shard: str | None = None
@@ -288,6 +298,7 @@ class RunHeader(Struct, kw_only=True):
     complete: bool = False
     checks: int | None = None  # This many lines follow. It is set once the run has ended.
     unfinished: str | None = None  # It says why the run is not complete, where that is known.
+    stopped_at_failures: bool = False  # --max-failures ended it.
     reach: Reach | None = None  # It is set if the time limit ended the run, which is then not complete.
     code: Code | None = None
     reference: dict[str, ReferenceFingerprint] = {}
@@ -300,6 +311,29 @@ class RunHeader(Struct, kw_only=True):
     @property
     def ended_as_asked(self) -> bool:
         return self.complete or self.reach is not None
+
+    def options(self, result: Result) -> list[tuple[str, str]]:
+        """Returns the options, other than the case, that make this check again as this run made it."""
+        given = {
+            "suite": self.suite if result.captured else None,
+            "backend": result.backend,
+            "guard": result.guard or "none",
+            "device": self.environment.device,
+            "repeat": str(self.repeat) if self.repeat else None,
+            "timeout": None if self.timeout == DEFAULT_TIMEOUT else f"{self.timeout:g}",
+        }
+        return [(name, value) for name, value in given.items() if value] + [
+            ("known-issues", file) for file in self.known_issues
+        ]
+
+    def command(self, result: Result) -> str:
+        """Returns the command that makes this check again, and judges it by the same rules."""
+        options = [("case", result.reproducer or result.case), *self.options(result)]
+        options += [("baseline", self.baseline)] if self.baseline else []
+        options += [("gate", self.gate)] if self.gate and self.gate == result.guard else []
+        switches = [] if self.environment.device == "cpu" else self.environment.variables
+        words = (word for name, value in options for word in (f"--{name}", value))
+        return shlex.join([*switches, "sdpa-harness", "run", *words])
 
 
 @dataclass

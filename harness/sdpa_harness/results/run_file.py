@@ -5,13 +5,16 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
-from sdpa_harness.results.causes import with_error
+from sdpa_harness.results.failures import is_graver
 from sdpa_harness.results.files import blaming, json_line, read_jsonl, write_atomically
-from sdpa_harness.results.records import CheckKey, Reach, Result, Run, RunHeader
+from sdpa_harness.results.migrations import upgrade_run
+from sdpa_harness.results.records import EXECUTED, CheckKey, Reach, Result, Run, RunHeader
 
 RESULTS_FILE = "results.jsonl"
+JOB_BASELINE = "job-baseline.jsonl"  # With this copy, a report on another machine says what the job said.
 REPLACED = ".replaced"  # This subfolder holds the earlier run until a command's own run is on disk.
 REPORT_FILES = {"markdown": "report.md", "html": "report.html", "junit": "junit.xml", "csv": "results.csv"}
 
@@ -22,15 +25,13 @@ def results_file(path: Path) -> Path:
 
 def read_run(path: Path) -> Run:
     """Reads a run from its folder or its results file."""
-    return Run(*read_jsonl(results_file(path), "run", RunHeader, Result, _interned_key))
+    return upgrade_run(Run(*read_jsonl(results_file(path), "run", RunHeader, Result, _interned_key)))
 
 
 def _interned_key(result: Result) -> list[CheckKey]:
-    """Returns the result's key. It also interns its names, which a million results share, and fills in its errors."""
+    """Returns the result's key. It also interns its names, which a million results share."""
     result.case, result.backend = sys.intern(result.case), sys.intern(result.backend)
     result.guard, result.kernel = result.guard and sys.intern(result.guard), result.kernel and sys.intern(result.kernel)
-    for finding in result.findings:
-        with_error(finding)
     return [result.key]
 
 
@@ -39,32 +40,47 @@ class RunRecorder:
 
     def __init__(self, header: RunHeader, folder: Path | None, earlier: Iterable[Result] = ()) -> None:
         self.run = Run(replace(header, complete=False, unfinished=None, checks=None, reach=None), list(earlier))
-        self._folder = folder
+        self._file = folder and folder / RESULTS_FILE
         self._write()
-        if folder:  # Any reports there describe the run that this one replaces.
-            for name in REPORT_FILES.values():
+        if folder:
+            for name in (JOB_BASELINE, *REPORT_FILES.values()):  # They describe the run that this one replaces.
                 (folder / name).unlink(missing_ok=True)
             shutil.rmtree(folder / REPLACED, ignore_errors=True)
 
+    def keep_copy(self, baseline: Path | None) -> None:
+        if baseline and self._file:
+            with blaming(baseline):
+                shutil.copyfile(results_file(baseline), self._file.with_name(JOB_BASELINE))
+
     def add(self, result: Result) -> None:
         self.run.results.append(result)
-        if self._folder:
-            with blaming(self._folder), self._file.open("ab") as file:
+        if self._file:
+            with blaming(self._file), self._file.open("ab") as file:
                 file.write(json_line(result))
 
     def finish(self, *, complete: bool, why_not: str | None = None, reach: Reach | None = None) -> Run:
-        self.run.header.reach = reach
-        why_not = f"{reach.limit} ended it after {reach}" if reach else why_not
-        self.run.header.unfinished = None if complete else why_not
-        self.run.header.complete, self.run.header.checks = complete, len(self.run.results)
-        self.run.results.sort(key=lambda result: result.key.order())
+        header, by_key = self.run.header, dict[CheckKey, Result]()
+        for result in self.run.results:
+            if header.code and result.files:
+                header.code.files |= result.files
+            result.files = UNSET
+            by_key[result.key] = _joined(by_key[result.key], result) if result.key in by_key else result
+        self.run.results = [by_key[key] for key in sorted(by_key, key=CheckKey.order)]
+        header.complete, header.checks, header.reach = complete, len(by_key), reach
+        header.unfinished = f"{reach.limit} ended it after {reach}" if reach else None if complete else why_not
+        matched = {finding.known for result in self.run.results for finding in result.findings}
+        header.issues = {name: note for name, note in header.issues.items() if name in matched}
         self._write()
         return self.run
 
-    @property
-    def _file(self) -> Path:
-        return (self._folder or Path()) / RESULTS_FILE
-
     def _write(self) -> None:
-        if self._folder:
+        if self._file:
             write_atomically(self._file, map(json_line, [self.run.header, *self.run.results]))
+
+
+def _joined(first: Result, second: Result) -> Result:
+    """Two tests may make the same check, and neither's failure may be lost."""
+    if not (first.is_wrong and second.is_wrong):
+        return max(first, second, key=lambda result: (result.is_wrong, result.status in EXECUTED))
+    findings = [*first.findings, *(each for each in second.findings if each not in first.findings)]
+    return replace(second if is_graver(second, first) else first, findings=findings, known=second.known and first.known)

@@ -2,16 +2,15 @@
 
 import sys
 import sysconfig
-import zlib
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import sdpa_cases
+from sdpa_harness.results.files import checksum
 from sdpa_harness.results.records import Code
 
 _SOURCES = frozenset({".py", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".hip", ".metal"})
 _BINARIES = frozenset({".so", ".dylib", ".cubin", ".ptx", ".hsaco"})
-_CHUNK = 2**24
 
 
 def code_digest(targets: Collection[str], modules: Collection[str]) -> Code:
@@ -46,12 +45,4 @@ def _neighbours(module: str) -> set[Path]:
 
 def _digest(files: Iterable[Path]) -> int:
     """Returns a checksum that depends on neither paths nor order, which differ between the machines of one run."""
-    return sum(_checksum(file) for file in files if file.is_file()) % 2**32
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while chunk := file.read(_CHUNK):
-            checksum = zlib.crc32(chunk, checksum)
-    return checksum
+    return sum(checksum(file) for file in files if file.is_file()) % 2**32

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from sdpa_cases import Case
 from sdpa_harness.checks.check import Check
-from sdpa_harness.results.causes import cause
-from sdpa_harness.results.records import UNREPEATABLE, WRONG_NUMBERS, Finding, Result
+from sdpa_harness.results.failures import symptom
+from sdpa_harness.results.records import UNREPEATABLE, Finding, Result
 from sdpa_harness.runner.worker import Worker
 
 # A fresh process costs seconds on a GPU. Once this many of a backend's failures have stood alone, the rest are trusted.
@@ -44,21 +44,15 @@ class Confirmer:
         else:
             message = f"it {how} alone in a fresh process: it is flaky, or depends on several earlier calls"
             failure.findings.append(Finding("not_reproduced", message))
-        failure.findings += [each for each in alone.findings if _way(each) not in set(map(_way, failure.findings))]
+        seen = set(map(symptom, failure.findings))
+        failure.findings += [each for each in alone.findings if symptom(each) not in seen]
         worker.retire_process()  # Otherwise what the suspect left behind would fail the next checks too.
         return failure
 
 
-def _way(finding: Finding) -> str:
-    """Returns the way of failing. All kinds of wrong numbers count as one way, and so do all signals of a crash."""
-    if finding.kind in WRONG_NUMBERS:
-        return "wrong numbers"
-    return finding.kind if finding.kind == "crash" else cause(finding) or finding.kind
-
-
 def _repeats(rerun: Result, failure: Result) -> bool:
     unexplained = [finding for finding in failure.findings if not finding.known]
-    return bool(rerun.findings) and set(map(_way, unexplained)) <= set(map(_way, rerun.findings))
+    return bool(rerun.findings) and set(map(symptom, unexplained)) <= set(map(symptom, rerun.findings))
 
 
 def _suspects(case: Case, history: Sequence[Case]) -> list[Case]:

@@ -14,7 +14,7 @@ from sdpa_harness.backends import process_state
 from sdpa_harness.backends.fitting import nearest
 from sdpa_harness.backends.kernel_choice import activate_chosen_flash
 from sdpa_harness.checks import cost
-from sdpa_harness.checks.check import Check
+from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.checks.loading import load_backend, load_guard, use_the_sdpa_of
 from sdpa_harness.checks.pipeline import run_check
 from sdpa_harness.checks.setup import Setup
@@ -22,6 +22,7 @@ from sdpa_harness.devices import device_fault, is_out_of_memory, open_device
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.files import json_line
 from sdpa_harness.results.records import Result
+from sdpa_harness.runner import files_read
 from sdpa_harness.runner.messages import Batch, FindNearest, MeasureCost, Settings, SurveyRequest, Task, TaskReply
 from sdpa_harness.runner.survey import survey
 from sdpa_harness.workers.messages import Reply
@@ -36,6 +37,7 @@ def answer(request: SurveyRequest | Batch | Task[Any] | MeasureCost | FindNeares
         match request:
             case SurveyRequest():
                 device, modules = _applied(request.settings), set(sys.modules)
+                _watch_files(*request.backends, *(request.guards or ()))
                 with channel.clock.importing():
                     _ = [*map(load_backend, request.backends), *map(load_guard, request.guards or ())]
                 return survey(request, device, sys.modules.keys() - modules)
@@ -48,7 +50,10 @@ def answer(request: SurveyRequest | Batch | Task[Any] | MeasureCost | FindNeares
                 setup = _setup(request.check, request.settings, channel)
                 return _perform(lambda: cost.of_guard(setup), setup.device)
             case FindNearest():
-                return nearest(_setup(request.check, request.settings, channel).backend, request.check.case)
+                _applied(request.settings)
+                with channel.clock.importing():
+                    backend = load_backend(request.backend)
+                return [nearest(backend, case) for case in request.cases]
     except CaseError as error:  # A capture's files are read late.
         raise UsageError(str(error)) from None
 
@@ -73,10 +78,21 @@ def _setup(check: Check, settings: Settings, channel: Channel) -> Setup:
     return setup
 
 
+def _watch_files(*targets: Target | None) -> bool:
+    """Starts to watch if one of these is a user's code that a later command can name. Returns whether one is."""
+    is_named = any(target and ":" in target.name and not target.pickled for target in targets)
+    if is_named:
+        files_read.start_watching()
+    return is_named
+
+
 def _run_batch(batch: Batch, channel: Channel) -> Result:
     deadline = time.monotonic() + _BATCH_SECONDS
     for number, check in enumerate(batch.checks, 1):
+        is_watched = _watch_files(check.backend, check.guard)
         result = run_check(_setup(check, batch.settings, channel))
+        if is_watched and (files := files_read.newly_read()):
+            result.files = dict.fromkeys(files, 0)  # The parent takes each checksum, once for all workers.
         parent_must_act = result.status not in ("pass", "unsupported") or check.measured
         if parent_must_act or number == len(batch.checks) or time.monotonic() > deadline:
             break

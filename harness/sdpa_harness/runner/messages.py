@@ -64,11 +64,12 @@ class SurveyRequest(Request[Survey]):
 
 
 @dataclass(frozen=True)
-class FindNearest(Request[Case | None]):
-    """Asks for the case nearest to the check's that its backend takes."""
+class FindNearest(Request[list[Case | None]]):
+    """Asks, for each case, for the nearest one that the backend takes."""
 
     settings: Settings
-    check: Check
+    backend: Target
+    cases: Sequence[Case]
 
 
 @dataclass(frozen=True)

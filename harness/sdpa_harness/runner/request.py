@@ -14,7 +14,7 @@ from sdpa_cases.suites import FITTED, in_running_order, is_capture
 from sdpa_cases.suites.captures import from_capture
 from sdpa_cases.suites.regressions import find_case
 from sdpa_harness.errors import UsageError
-from sdpa_harness.runner.worker import DEFAULT_TIMEOUT
+from sdpa_harness.results.records import DEFAULT_TIMEOUT
 
 DEFAULT_SUITE = "smoke"
 MAX_TIMEOUT = 86400
@@ -30,8 +30,9 @@ class Request:
     device: str | None = None
     required: Sequence[str] = ()
     gate: str | None = None
+    fail_on: Sequence[str] = ()
     baseline: str | None = None
-    known_issues: Sequence[Path] = ()
+    known_issues: Sequence[str | Path] = ()
     shard: str | None = None
     timeout: float = DEFAULT_TIMEOUT
     values: str | None = None

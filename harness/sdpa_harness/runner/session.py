@@ -5,9 +5,10 @@ import shutil
 import subprocess
 import time
 from collections.abc import Collection, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timezone
-from functools import cached_property
+from functools import cache, cached_property
+from pathlib import Path
 
 from sdpa_cases import Case
 from sdpa_cases.kinds.model import ModelProblem
@@ -18,15 +19,16 @@ from sdpa_harness import __version__
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.baseline import Baseline, find_baseline
-from sdpa_harness.results.known_issues import load_known_issues, mark_known
-from sdpa_harness.results.policy import Policy
-from sdpa_harness.results.records import FAILURES, CheckKey, Environment, Result, RunHeader, avoids_a_kernel
+from sdpa_harness.results.files import checksum
+from sdpa_harness.results.judge import Judge
+from sdpa_harness.results.known_issues import KnownIssue, load_known_issues, mark_known
+from sdpa_harness.results.records import FAILURES, CheckKey, Result, RunHeader, avoids_a_kernel, case_of
 from sdpa_harness.runner.confirm import Confirmer
 from sdpa_harness.runner.messages import BackendFacts, Survey
 from sdpa_harness.runner.pool import by_problem, run_checks
 from sdpa_harness.runner.request import DEFAULT_SUITE, Request
 from sdpa_harness.runner.time_limit import TimeLimit
-from sdpa_harness.runner.worker import DEFAULT_TIMEOUT, Worker
+from sdpa_harness.runner.worker import Worker
 
 MAX_THREADS = 4  # More threads in a worker only slow small tensors down.
 MEASURED_CASES = 12
@@ -37,7 +39,8 @@ MEASURED_REAL_CASES = 200
 class Plan:
     header: RunHeader
     checks: list[Check]
-    policy: Policy
+    judge: Judge
+    known_issues: list[KnownIssue]  # These apply in the run's environment.
     time_limit: TimeLimit | None = None
 
 
@@ -67,7 +70,7 @@ class Session:
         `head_start`, a worker imports torch while the suite is built.
         """
         self.request, self._started = request, time.monotonic()
-        self._known_issues = load_known_issues(request.known_issues)
+        self._known_issues = load_known_issues(list(map(Path, request.known_issues)))
         self._workers = [Worker(request.device, 1, request.timeout, first_slot, request.repeat)] if head_start else []
         try:
             self.cases = request.cases()
@@ -83,7 +86,8 @@ class Session:
         self._first_slot = first_slot
         for worker in self._workers:
             worker.threads = self._threads
-        self._confirmer = Confirmer()
+        self._confirmer, self._checksum = Confirmer(), cache(checksum)
+        self._fitted: set[str] = set()  # A test has had a case moved for these backends.
 
     def close(self) -> None:
         while self._workers:
@@ -109,7 +113,7 @@ class Session:
         request, survey = self.request, self._survey
         names = list(survey.backends)
         if request.known_issues:  # Only now is it known which backends they may name.
-            load_known_issues(request.known_issues, survey.built_in_backends)
+            load_known_issues(list(map(Path, request.known_issues)), survey.built_in_backends)
         self._refuse_missing(request.required, survey)
         if survey.unavailable.keys() >= set(names):
             self._refuse_missing(names, survey)
@@ -120,7 +124,8 @@ class Session:
         # A backend that was named, or that this platform used to have, is reported check by check when it is missing.
         expected = set(request.backends)
         if baseline and baseline.header.environment.platform == environment.platform:
-            expected |= baseline.passing_backends()
+            expected |= {old.backend for old in baseline.results.values() if old.status == "pass"}
+        issues = [issue for issue in self._known_issues if issue.applies_in(environment)]
         names = [name for name in names if name in expected or name not in survey.unavailable]
         header = RunHeader(
             harness=__version__,
@@ -131,7 +136,14 @@ class Session:
             started=datetime.now(timezone.utc),
             commit=_checked_out_commit(),
             guards=list(survey.guarded_cases),
-            required=list(request.required),
+            required=list(dict.fromkeys([*request.required, *request.backends])),
+            gate=request.gate,
+            fail_on=list(request.fail_on),
+            baseline=request.baseline,
+            baseline_file=str(baseline.path) if baseline else None,
+            known_issues=list(map(str, request.known_issues)),
+            issues={issue.id: issue.note for issue in issues},
+            timeout=request.timeout,
             unavailable=survey.unavailable,
             conventions={name: facts.conventions for name, facts in survey.backends.items() if facts.conventions},
             shard=request.shard,
@@ -141,20 +153,47 @@ class Session:
             reference=survey.reference,
             code=survey.code,
         )
-        checks = self._checks(names, survey)
-        policy = self.policy(environment, baseline).gated(check.key for check in checks)
+        checks = self._checks(names, survey, baseline)
+        judge = Judge(header, baseline, (check.key for check in checks))
         if request.minutes is None:
-            return Plan(header, checks, policy)
+            return Plan(header, checks, judge, issues)
         limit = TimeLimit(request.minutes, self._started, checks, survey.backends)
-        return Plan(header, limit.ordered(), policy, limit)
+        return Plan(header, limit.ordered(), judge, issues, limit)
 
-    def policy(self, environment: Environment, baseline: Baseline | None) -> Policy:
-        return Policy(
-            known_issues=[issue for issue in self._known_issues if issue.applies_in(environment)],
-            baseline=baseline,
-            required=self.request.required,
-            gate=self.request.gate,
-        )
+    def cases_of_shard(self) -> list[Case]:
+        problems = set(list(dict.fromkeys(case.problem for case in self.cases))[self.request.shard_slice()])
+        return [case for case in self.cases if case.problem in problems]
+
+    @cached_property
+    def _identities(self) -> set[int]:
+        return set(map(id, self.cases))
+
+    def has_given(self, case: object) -> bool:
+        """Returns whether this very object is one of the suite's. An equal case that a test has made is not."""
+        return id(case) in self._identities
+
+    def run_fitted(self, check: Check) -> list[Result]:
+        """Makes a test's check. If the backend declines a case of a fitted suite, the nearest case is checked too."""
+        results = [self.run_check(check)]
+        if results[0].status == "unsupported" and self.request.fitted_suite and self.has_given(check.case):
+            cases = [case for case in self.workers()[0].nearest(check.backend, [check.case]) if case]
+            if check.backend.name not in self._fitted:
+                self._fitted.add(check.backend.name)
+                cases += self._no_longer_taken(check.backend, check.key.guard, self.plan.judge.baseline)
+            results += [self.run_check(replace(check, case=case)) for case in cases if case != check.case]
+        return results
+
+    def _no_longer_taken(self, backend: Target, guard: str | None, baseline: Baseline | None) -> list[Case]:
+        """Returns the baseline's passes that the backend now rules out. Fitting would drop them without a word."""
+        passes = (old for old in (baseline.results.values() if baseline else ()) if old.status == "pass")
+        given = {case.id for case in self.cases}
+        cases = [
+            case_of(old.case)
+            for old in passes
+            if (old.backend, old.guard) == (backend.name, guard) and old.case not in given
+        ]
+        nearest = self.workers()[0].nearest(backend, cases) if cases else []
+        return [case for case, moved in zip(cases, nearest, strict=True) if moved != case]
 
     def run_plan(self, done: Collection[CheckKey] = ()) -> Generator[Result, None, None]:
         run = self.plan.time_limit.limited(self.run_on) if self.plan.time_limit else self.run_on
@@ -182,11 +221,15 @@ class Session:
                 choices = ", ".join(other for other, facts in usual.items() if not facts.why_unavailable)
                 raise UsageError(f"the backend {name} is unavailable ({reason}); choose from {choices}")
 
-    def _checks(self, names: list[str], survey: Survey) -> list[Check]:
-        checks, given = [], set(self.cases)
-        added = {name: set(survey.backends[name].added_cases) for name in names}
-        more = [case for name in names for case in survey.backends[name].added_cases]
+    def _checks(self, names: list[str], survey: Survey, baseline: Baseline | None) -> list[Check]:
+        request, checks, given = self.request, [], set(self.cases)
+        added = {name: dict.fromkeys(survey.backends[name].added_cases) for name in names}
+        for name in request.backends if request.fitted_suite else ():
+            if survey.backends[name].declined:
+                added[name] |= dict.fromkeys(self._no_longer_taken(Target(name), None, baseline))
+        more = [case for name in names for case in added[name]]
         cases = in_running_order([*self.cases, *more]) if more else self.cases
+        named = {"default", *request.backends, *request.required}
         # This comes after the fitting, which may move a case into the conditions or out of them.
         if not (cases := self.request.chosen(cases)) and self.request.where:
             raise UsageError(f"no case has {' and '.join(self.request.where)}")
@@ -198,12 +241,10 @@ class Session:
                 comes_with_the_suite = name not in self.request.backends and self.request.suite in facts.suites
                 if comes_with_the_suite and facts.is_packed != isinstance(case.problem, PackedProblem):
                     continue
-                checks.append(Check(case, Target(name)))
-                checks += [
-                    Check(case, Target(name), Target(guard), case.id in measured[guard])
-                    for guard in guards
-                    if self._can_act(guard, name)
-                ]
+                checks.append(Check(case, Target(name), is_extra=name not in named))
+                for guard in [guard for guard in guards if self._can_act(guard, name)]:
+                    is_extra = name not in named or guard not in (*request.guards, request.gate)
+                    checks.append(Check(case, Target(name), Target(guard), case.id in measured[guard], is_extra))
         return [check for group in by_problem(checks)[self.request.shard_slice()] for check in group]
 
     def _unused_keywords(self, survey: Survey) -> dict[str, list[str]]:
@@ -235,13 +276,15 @@ class Session:
             yield result
 
     def _settled(self, worker: Worker, check: Check, result: Result, history: Sequence[Case]) -> Result:
-        mark_known(result, self.plan.policy.known_issues)
+        plan, request = self.plan, self.request
+        mark_known(result, plan.known_issues)
         if result.status in FAILURES and not result.known:
             result = self._confirmer.confirm(worker, check, result, history)
-            mark_known(result, self.plan.policy.known_issues)
-        if result.status in FAILURES or self.plan.policy.blames(result):
-            timeout = "" if self.request.timeout == DEFAULT_TIMEOUT else f" --timeout {self.request.timeout:g}"
-            device = self.plan.header.environment.device
-            result.rerun = result.command(device, self.request.capture, self.request.repeat) + timeout
-            result.modules = tuple(self.request.modules.get(check.case, ()))
+            mark_known(result, plan.known_issues)
+        if result.files:
+            result.files = {file: self._checksum(Path(file)) for file in result.files}
+        if request.capture and (request.case_ids or check.case in request.modules):
+            result.captured = "extra" if check.is_extra else "asked"
+        if result.is_wrong or (result.status != "pass" and plan.judge.check(result).fails_the_job):
+            result.rerun, result.modules = plan.header.command(result), tuple(request.modules.get(check.case, ()))
         return result

@@ -2,12 +2,12 @@
 
 import itertools
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from sdpa_cases import Case, suite
 from sdpa_cases.coverage.order import Pairs
 from sdpa_harness.checks.check import Check
-from sdpa_harness.results.records import CheckKey, Reach, Result
+from sdpa_harness.results.records import EXECUTED, Reach, Result
 from sdpa_harness.runner.messages import BackendFacts
 from sdpa_harness.runner.worker import Worker
 
@@ -20,6 +20,7 @@ class TimeLimit:
     ) -> None:
         """`started` is a reading of `time.monotonic`."""
         self._minutes, self._deadline, self._has_stopped = minutes, started + 60 * minutes, False
+        self._backends = backends
         self._checks: dict[Case, list[Check]] = {}
         for check in checks:
             self._checks.setdefault(check.case, []).append(check)
@@ -41,16 +42,21 @@ class TimeLimit:
 
         return run_in_time
 
-    def reach(self, done: Collection[CheckKey]) -> Reach | None:
-        """Returns None unless the deadline kept a check from running."""
+    def reach(self, results: Iterable[Result]) -> Reach | None:
+        """Returns None unless the deadline kept a check from running. Only what was executed counts."""
         if not self._has_stopped:
             return None
-        ran = [case for case, own in self._checks.items() if all(check.key in done for check in own)]
+        status = {result.key: result.status for result in results}
+        unguarded = [check for own in self._checks.values() for check in own if check.guard is None]
+        ran = {check.case for check in unguarded if status.get(check.key) in EXECUTED}
+        passed = [check for check in unguarded if status.get(check.key) == "pass"]
         return Reach(
             minutes=self._minutes,
             cases=len(ran),
             planned_cases=len(self._checks),
-            pairs=self._pairs.count(ran),
+            pairs=self._pairs.count_for(
+                (check.case, name) for check in passed for name in _takers(check.case, [check], self._backends)
+            ),
             planned_pairs=self._pairs.count(self._checks),
         )
 

@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 
 More = ParamSpec("More")
 
-DEFAULT_TIMEOUT = 60.0
 _BATCH_CHECKS = 32
 # These findings retire the process. A failed graph capture can leave torch's generator in capture mode.
 _SPOILING: tuple[Kind, ...] = ("not_capturable", "process_state", "outside_kernel")
@@ -115,8 +114,8 @@ class Worker(WorkerProcess):
         """Returns what the function gives in the worker, or None if the process was lost."""
         return self._answer_to(Task(self._settings, check, function, args, kwargs))
 
-    def nearest(self, check: Check) -> Case | None:
-        return self.ask(FindNearest(self._settings, check))
+    def nearest(self, backend: Target, cases: Sequence[Case]) -> list[Case | None]:
+        return self.ask(FindNearest(self._settings, backend, cases))
 
     def measure_cost(self, check: Check) -> Cost | None:
         return self._answer_to(MeasureCost(self._settings, check))

@@ -14,7 +14,7 @@ from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.diagnose.diagnosis import Diagnosis, diagnose
 from sdpa_harness.report.sections import Section
 from sdpa_harness.report.summary import Summary
-from sdpa_harness.results.policy import Outcome
+from sdpa_harness.results.judge import Outcome
 from sdpa_harness.results.records import Result, case_of
 from sdpa_harness.runner.session import Session
 from sdpa_harness.runner.worker import Worker

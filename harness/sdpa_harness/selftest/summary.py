@@ -1,9 +1,10 @@
 """Builds the self-test's report."""
 
-from sdpa_harness.report.examples import MAX_ITEMS, failure_lines
+from sdpa_harness.report.causes import MAX_ITEMS
+from sdpa_harness.report.examples import failure_lines
 from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.report.summary import Summary
-from sdpa_harness.results.policy import Outcome
+from sdpa_harness.results.judge import Outcome
 from sdpa_harness.selftest.faults import DENSE_FAULTS, FAULTS
 from sdpa_harness.selftest.trial import Tally, peer_subset
 

@@ -61,7 +61,7 @@ class Tally:
 class Trial:
     def __init__(self, session: Session) -> None:
         self.tally = Tally(subset_catches={rule: set() for rule in (OURS, *peers.RULES)})
-        self._session, self._known_issues = session, session.plan.policy.known_issues
+        self._session, self._known_issues = session, session.plan.known_issues
         self._lock = threading.Lock()  # Each worker has a thread.
         self._correct = [_target(name, declared(kernel)) for name, kernel in VARIANTS.items()]
         self._faults = {_target(name, planted(name)): name for name in FAULTS}

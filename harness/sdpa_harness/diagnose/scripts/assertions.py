@@ -12,7 +12,7 @@ from sdpa_harness.diagnose.scripts import symptoms
 from sdpa_harness.diagnose.scripts.quoting import Code, indented, statements
 from sdpa_harness.diagnose.scripts.reference import reference_lines
 from sdpa_harness.oracle.conventions import Conventions
-from sdpa_harness.results.causes import without_particulars
+from sdpa_harness.results.failures import without_particulars
 from sdpa_harness.results.records import Finding
 
 CALL = "attention(q, k, v, **options)"

@@ -26,7 +26,7 @@ from sdpa_harness.oracle.compare import compare
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.oracle.judge import Oracle
 from sdpa_harness.oracle.reference import Interpretation
-from sdpa_harness.results.causes import without_particulars
+from sdpa_harness.results.failures import without_particulars
 
 PASSED = "passed"
 _ROUNDING_UP = 1.01  # a limit is printed with three digits

@@ -1,0 +1,244 @@
+"""The one judge. It gives each check its verdict, each guard its advice, and a run its exit code.
+
+It looks at nothing but a run and a baseline. The terminal, pytest and every report show what it says.
+"""
+
+import enum
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from msgspec import Struct
+
+from sdpa_cases.kinds.model import ModelProblem
+from sdpa_harness.errors import UsageError
+from sdpa_harness.results.baseline import Baseline
+from sdpa_harness.results.changes import Change, change_of, moved_references, side_change_of
+from sdpa_harness.results.failures import covers, faults, holds, is_alike, is_graver
+from sdpa_harness.results.guard_verdicts import GuardVerdict, guard_verdicts
+from sdpa_harness.results.records import AVOIDED_KERNELS, EXECUTED, CheckKey, Finding, Result, Run, RunHeader, case_of
+
+
+class Verdict(enum.IntEnum):
+    """What a check means for the job, from the worst."""
+
+    BLAMED = 0
+    UNWANTED = 1  # It has a change that --fail-on names.
+    UNJUDGED = 2
+    EXCUSED = 3
+    PASS = 4
+    IDLE = 5
+
+
+class Judged(Struct, gc=False):
+    result: Result
+    verdict: Verdict
+    excuse: str | None
+    before: Result | None  # The baseline holds this.
+    change: Change | None
+    side_change: Change | None
+
+    @property
+    def fails_the_job(self) -> bool:
+        return self.verdict < Verdict.EXCUSED
+
+
+@dataclass(frozen=True)
+class Outcome:
+    exit_code: int
+    verdict: str
+
+    @classmethod
+    def of(cls, *, gaps: Iterable[str], wrong: str | None, otherwise: str) -> "Outcome":
+        """`gaps` are the ways in which what was asked for did not run. They outrank what is `wrong`."""
+        if gap := next(iter(gaps), None):
+            return cls(2, f"{gap}; besides, {wrong}" if wrong else gap)
+        return cls(1, wrong) if wrong else cls(0, otherwise)
+
+    @property
+    def word(self) -> str:
+        return ("OK", "FAILED", "INCOMPLETE")[self.exit_code]
+
+
+class Judge:
+    """Judges the checks of one run, one at a time. `keys` are all of its checks, made or planned."""
+
+    def __init__(self, header: RunHeader, baseline: Baseline | None, keys: Iterable[CheckKey]) -> None:
+        if header.fail_on and not baseline:
+            raise UsageError("--fail-on names changes against a baseline, and there is none for this platform")
+        self.header, self.baseline = header, baseline
+        self._before = baseline.results if baseline else {}
+        self._superseded = {key.unguarded() for key in keys if key.guard == header.gate} if header.gate else set()
+        self.unwanted = {change for change in Change if change.value in header.fail_on}
+        is_foreign = baseline and baseline.header.environment.platform != header.environment.platform
+        varying = ("run", "platform") if is_foreign else ("run",)
+        self._varying_issues = {name for name, note in header.issues.items() if note.varies_with in varying}
+
+    def decides(self, result: Result) -> bool:
+        """With a gate, only the checks as they would ship with that guard count."""
+        gate = self.header.gate
+        return gate is None or (result.guard in (gate, None) and result.key not in self._superseded)
+
+    def check(self, result: Result, unguarded: Result | None = None) -> Judged:
+        """`unguarded` is the same check without its guard. A gate's guard must do no worse than that."""
+        old = self._before.get(result.key)
+        off = unguarded if result.guard == self.header.gate and (old is None or result.captured) else None
+        account = self._account(result, old, off) if result.is_wrong else None
+        change = change_of(old, result, is_accounted_for=bool(account)) if self.baseline else None
+        side_change = side_change_of(old, result) if old else None
+        is_lost = result.status not in EXECUTED and ((old and old.status == "pass") or (off and off.status in EXECUTED))
+        excuse, verdict = None, Verdict.PASS if result.status == "pass" else Verdict.IDLE
+        if result.is_wrong or is_lost:
+            excuse = self._excuse(result, account)
+            verdict = Verdict.EXCUSED if excuse else Verdict.UNJUDGED if result.is_unjudged else Verdict.BLAMED
+        elif result.status == "out_of_memory" and result.captured == "asked" and self.decides(result):
+            verdict = Verdict.UNJUDGED  # The program makes this call, and nothing shows that it is right.
+        if verdict >= Verdict.EXCUSED and (change in self.unwanted or side_change in self.unwanted):
+            verdict = Verdict.UNWANTED
+        return Judged(result, verdict, excuse, old, change, side_change)
+
+    def _excuse(self, result: Result, account: str | None) -> str | None:
+        if not self.decides(result):
+            return f"not as shipped with {self.header.gate}"
+        if result.captured and result.is_lesser:
+            return "the program's own call is right"
+        # A program that gets wrong numbers is wrong, whoever's fault that is.
+        return None if result.captured == "asked" else account
+
+    def _account(self, result: Result, old: Result | None, off: Result | None) -> str | None:
+        """Returns the known issue or baseline that accounts for every finding, or None."""
+        if result.is_unjudged or (off and off.status == "pass"):
+            return None
+        steady = [each for each in faults(result) if each.known not in self._varying_issues]
+        if old and old.status in EXECUTED:
+            is_covered = not (steady and is_graver(result, old)) and all(_was_accepted(each, old) for each in steady)
+        else:  # A guard that the baseline never ran is not to blame for a failure that it accepted without one.
+            plain = None if old else self._before.get(result.key.unguarded())
+            is_covered = all(each.known for each in steady) or bool(plain and covers(plain, result))
+        if not is_covered:
+            return None
+        return f"known issue {result.known}" if result.known else "failing in the baseline too"
+
+
+def _was_accepted(finding: Finding, old: Result) -> bool:
+    """The baseline's size outranks a known issue. That only adds what an error hid, or an error for wrong numbers."""
+    if any(is_alike(each, finding) for each in old.findings):
+        return holds(old, finding)
+    if old.status == "pass" or not finding.known:
+        return False
+    return old.status != "fail" or finding.kind == "exception"
+
+
+@dataclass(frozen=True)
+class Judgement:
+    run: Run
+    baseline: Baseline | None = None
+    asks_for_baseline: bool = False  # If it is set, as in `compare`, the baseline's checks count as asked for.
+
+    @cached_property
+    def _judge(self) -> Judge:
+        return Judge(self.run.header, self.baseline, (result.key for result in self.run.results))
+
+    @cached_property
+    def checks(self) -> list[Judged]:
+        results, check = self.run.results, self._judge.check
+        if not self.run.header.gate:
+            return list(map(check, results))
+        unguarded = {result.key: result for result in results if result.guard is None}
+        return [check(each, unguarded.get(each.key.unguarded()) if each.guard else None) for each in results]
+
+    @cached_property
+    def guards(self) -> list[GuardVerdict]:
+        return guard_verdicts(self.run)
+
+    @cached_property
+    def guard_changes(self) -> list[tuple[GuardVerdict, GuardVerdict]]:
+        """The old and new verdicts that differ, on the checks that both sides have."""
+        shared = [(each.before, each.result) for each in self.checks if each.before]
+        moved = {new.backend for old, new in shared if old.status != new.status}
+        then, now = ([pair[side] for pair in shared if pair[1].backend in moved] for side in (0, 1))
+        before, after = guard_verdicts(Run(self.run.header, then)), guard_verdicts(Run(self.run.header, now))
+        return [(old, new) for old, new in zip(before, after, strict=True) if old.word != new.word]
+
+    @cached_property
+    def missing(self) -> list[Result]:
+        """The baseline's checks that the run lacks."""
+        present = {each.result.key for each in self.checks if each.before}
+        return [old for key, old in self.baseline.results.items() if key not in present] if self.baseline else []
+
+    @cached_property
+    def changes(self) -> dict[Change, int]:
+        counts = Counter(change for each in self.checks for change in (each.change, each.side_change) if change)
+        if self.baseline:
+            counts[Change.MISSING], counts[Change.GUARD_VERDICT] = len(self.missing), len(self.guard_changes)
+            counts[Change.REFERENCE] = sum(map(len, moved_references(self.baseline.header, self.run.header).values()))
+        return {change: counts[change] for change in Change if counts[change]}
+
+    @cached_property
+    def outcome(self) -> Outcome:
+        header = self.run.header
+        executed = [each for each in self.run.results if each.status in EXECUTED and self._judge.decides(each)]
+        wrong, right = self._wrong(len(executed)), f"nothing new is wrong in {len(executed):,} executed checks"
+        right += f", as they would ship with {header.gate}" if header.gate else ""
+        right += f"; this is not a whole run, as {header.reach.limit} ended it" if header.reach else ""
+        return Outcome.of(gaps=self._gaps(executed, is_wrong=bool(wrong)), wrong=wrong, otherwise=right)
+
+    def _wrong(self, executed: int) -> str | None:
+        blamed = Counter(each.result.is_wrong for each in self.checks if each.verdict is Verdict.BLAMED)
+        reasons = []
+        if blamed[True]:
+            reasons.append(f"{blamed[True]:,} of {executed:,} executed checks show something new that is wrong")
+        if blamed[False]:
+            reasons.append(f"{blamed[False]:,} of the checks that used to run no longer do")
+        if reasons:
+            return ", and ".join(reasons + (["the run stopped there"] if self.run.header.stopped_at_failures else []))
+        unwanted = [f"{each.title} ({n:,})" for each, n in self.changes.items() if each in self._judge.unwanted]
+        return f"no regression, but changes that --fail-on names: {', '.join(unwanted)}" if unwanted else None
+
+    def _gaps(self, executed: list[Result], *, is_wrong: bool) -> Iterator[str]:
+        run, baseline = self.run, self.baseline
+        if not run.header.ended_as_asked and not (run.header.stopped_at_failures and is_wrong):
+            yield run.why_unfinished
+        if baseline and not baseline.header.complete:
+            yield f"{baseline.path} is a run that did not finish, so it cannot serve as a baseline"
+        if unjudged := [each.result for each in self.checks if each.verdict is Verdict.UNJUDGED]:
+            how = "broke off outside a kernel's call" if unjudged[0].is_unjudged else "ran out of memory"
+            yield f"{len(unjudged):,} of {len(run.results):,} checks {how}, and have no verdict"
+        if not run.header.ended_as_asked:
+            return
+        busy = {result.backend for result in executed}
+        for backend in run.header.required:
+            if backend not in busy:
+                yield f"the required backend {backend} executed nothing{_why(run, backend)}"
+        if not executed:
+            yield f"no check was executed{_why(run)}"
+        if baseline and (absent := Counter(old.backend for old in self._wrongly_missing(baseline))):
+            counts = ", ".join(f"{count:,} of {backend}" for backend, count in absent.items())
+            yield f"the run lacks checks of {baseline.path}: {counts}"
+
+    def _wrongly_missing(self, baseline: Baseline) -> Iterator[Result]:
+        """Another suite, shard or set of guards is allowed."""
+        header, cases = self.run.header, {result.case for result in self.run.results}
+        has_same_cases = baseline.header.format == "run" and baseline.header.selection == header.selection
+        for old in self.missing:
+            if self.asks_for_baseline:
+                if (has_same_cases or old.case in cases) and _is_always_planned(old, header):
+                    yield old
+            elif old.status in EXECUTED and old.backend in header.unavailable and old.case in cases and not old.guard:
+                yield old
+
+
+def _is_always_planned(check: Result, header: RunHeader) -> bool:
+    """The guarded checks of models, and those of the avoid- guards, vary with the libraries."""
+    if check.guard is None:
+        return True
+    in_a_model = isinstance(case_of(check.case).problem, ModelProblem)
+    return check.guard in header.guards and AVOIDED_KERNELS.keys().isdisjoint(check.guard.split("+")) and not in_a_model
+
+
+def _why(run: Run, backend: str | None = None) -> str:
+    if run.header.reach:
+        return f" within {run.header.reach.limit}"
+    reasons = (result.reason for result in run.results if result.reason and backend in (None, result.backend))
+    return f": {reason}" if (reason := next(reasons, None)) else ""
