@@ -15,7 +15,7 @@ from playwright.sync_api import Page, sync_playwright
 from sdpa_cases import suite
 from sdpa_harness.report.formats import write_reports
 from sdpa_harness.report.summary import Review
-from sdpa_harness.results.policy import Policy
+from sdpa_harness.results.judge import Judgement
 from sdpa_harness.results.records import Environment, Finding, Picture, Result, Run, RunHeader
 
 RESULTS = 100_000
@@ -50,7 +50,7 @@ def review() -> Review:
     keys = [(case.id, backend, guard) for guard in guards for case in cases for backend in ("cpu", "default", "math")]
     environment = Environment(platform="cpu-made-up", device="cpu", torch="2.13.0")
     header = RunHeader(harness="0", environment=environment, suite="nightly", complete=True)
-    return Review.of(Run(header, [made_up(dice, *key) for key in keys[:RESULTS]]), Policy())
+    return Review(Judgement(Run(header, [made_up(dice, *key) for key in keys[:RESULTS]])))
 
 
 def loaded(page: Page, file: Path) -> float:

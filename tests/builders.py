@@ -1,6 +1,7 @@
 """Short ways to make checks, results and runs."""
 
 import functools
+from pathlib import Path
 
 import torch
 
@@ -8,6 +9,10 @@ from sdpa_cases import Case
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.checks.pipeline import run_check
 from sdpa_harness.checks.setup import Setup
+from sdpa_harness.report.summary import Review
+from sdpa_harness.results.baseline import Baseline, find_baseline, updating
+from sdpa_harness.results.judge import Judgement
+from sdpa_harness.results.migrations import upgrade_result
 from sdpa_harness.results.records import Environment, Finding, Result, Run, RunHeader
 from sdpa_harness.results.run_file import RunRecorder
 
@@ -34,7 +39,8 @@ def kinds(result):
 def make_result(status="pass", case=CASE, backend="cpu", guard=None, kind="mismatch", tensor="out", **fields):
     failing = status in ("fail", "error", "crash", "timeout")
     findings = [Finding(kind, "wrong", tensor=tensor if status == "fail" else None)] if failing else []
-    return Result(case=case, backend=backend, guard=guard, status=status, findings=findings, **fields)
+    result = Result(case=case, backend=backend, guard=guard, status=status, findings=findings, **fields)
+    return upgrade_result(result) if failing else result
 
 
 make_environment = functools.partial(Environment, platform="cpu-test", device="cpu", torch="2.13.0+cpu")
@@ -45,12 +51,29 @@ def store(run, folder):
     return folder
 
 
-def make_run(*results, complete=True, guards=(), **environment):
+def make_run(*results, complete=True, guards=(), rules=(), **environment):
     header = RunHeader(
         harness="0.1.0",
         environment=make_environment(**environment),
         suite="smoke",
         guards=list(guards),
         complete=complete,
+        **dict(rules),
     )
     return Run(header, list(results))
+
+
+def accept(run, place):
+    """Records the run as a baseline, and reads that back."""
+    with updating(place, run) as baseline:
+        baseline.accept(run)
+    return find_baseline(str(place), run.header.environment.platform)
+
+
+def judge(run, before=None):
+    """`before` is a baseline, or the results that one holds."""
+    return Judgement(run, Baseline.of(Path("old"), make_run(*before)) if isinstance(before, list) else before)
+
+
+def review(run, before=None):
+    return Review(judge(run, before))

@@ -141,3 +141,7 @@ def asserts_in_two_ways(query, key, value, **options):
     assert query.shape[2] <= 20
     assert query.shape[2] >= 20
     return correct(query, key, value, **options)
+
+
+def passes_on(attention):
+    return attention

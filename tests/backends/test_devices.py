@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import sample_kernels
-from builders import check_here, make_environment, make_result, make_run, store
+from builders import accept, check_here, judge, make_environment, make_result, make_run, store
 from sdpa_cases import Case
 from sdpa_harness import devices, packed, supports
 from sdpa_harness.adapters import packed_attention
@@ -20,7 +20,7 @@ from sdpa_harness.backends.families import torch_sdpa
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.errors import UsageError
 from sdpa_harness.report.scope import not_tested
-from sdpa_harness.results.baseline import find_baseline, open_for_update
+from sdpa_harness.results.baseline import find_baseline
 from sdpa_harness.results.known_issues import KnownIssue
 from sdpa_harness.runner import worker
 from sdpa_harness.workers import process
@@ -60,13 +60,13 @@ def test_a_platform_is_named_after_its_chip(monkeypatch, kind, chip, platform):
 
 def test_what_was_stored_for_a_whole_family_of_chips_still_applies(tmp_path):
     old, new = (make_run(make_result("fail"), platform=name) for name in ("mps", "mps-apple-m3"))
-    open_for_update(tmp_path, old).accept(old)
-    assert find_baseline(str(tmp_path), "mps-apple-m3").accounts_for(new.results[0])
+    accept(old, tmp_path)
+    assert judge(new, find_baseline(str(tmp_path), "mps-apple-m3")).outcome.exit_code == 0
     other = make_run(make_result(backend="math"), platform="mps-apple-m3")
-    open_for_update(tmp_path, other).accept(other)
+    accept(other, tmp_path)
     own = find_baseline(str(tmp_path), "mps-apple-m3")
-    assert (own.path.name, len(own.entries)) == ("mps-apple-m3.jsonl", 2)
-    open_for_update(tmp_path / "mps.jsonl", new).accept(new)
+    assert (own.path.name, len(own.results)) == ("mps-apple-m3.jsonl", 2)
+    accept(new, tmp_path / "mps.jsonl")
     issue = KnownIssue(id="a", explanation="", backends=["math"], findings=["mismatch"], platforms=["mps", "cuda-sm90"])
     names = ["mps-apple-m3", "cuda-sm90", "cuda-sm90-fa3", "xpu-mps"]
     assert [issue.applies_in(make_environment(platform=name)) for name in names] == [True, True, False, False]

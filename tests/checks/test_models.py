@@ -5,13 +5,11 @@ import pytest
 import torch
 
 import sample_kernels
-from builders import check_here, make_result, make_run
+from builders import check_here, make_result, make_run, review
 from sdpa_cases import Case, CaseError, models, suite
 from sdpa_harness.guards import install
 from sdpa_harness.real_calls.intercept import intercepting
-from sdpa_harness.report.summary import Review
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
-from sdpa_harness.results.policy import Policy
 from sdpa_harness.results.records import Finding
 from sdpa_harness.selftest.faults import FAULTS
 
@@ -37,7 +35,7 @@ def test_the_report_names_the_layer_and_the_guard_that_is_needed(axes, kernel, g
     assert (off.status, on.status) == ("fail", "pass")
     assert off.model.difference > 0.01 > 1e-5 > on.model.difference
     assert off.findings[0].module.endswith(layer)
-    sections = Review.of(make_run(off, on), Policy()).summary.sections
+    sections = review(make_run(off, on)).summary.sections
     assert [guard, "needed"] in [row[:3:2] for section in sections for row in section.rows]
     assert f"{layer}: out[" in sections[-1].items[0].lines[0]
 

@@ -4,14 +4,21 @@ import io
 from datetime import datetime, timedelta, timezone
 
 from builders import make_result, make_run, store
-from sdpa_harness.history import wording
-from sdpa_harness.history.answers import History
-from sdpa_harness.history.stored import find_runs
+from sdpa_harness.history.documents import History
+from sdpa_harness.history.table import find_runs
 from sdpa_harness.history.timelines import timelines
 from sdpa_harness.report.terminal import plain_console, print_section
 
 FIRST_NIGHT = datetime(2026, 1, 1, 2, tzinfo=timezone.utc)
-STATUSES = {"o": "pass", "x": "fail", "d": "unsupported", "m": "out_of_memory", "c": "crash"}
+STATES = {
+    "o": {},
+    "x": {"status": "fail", "ratio": 2},
+    "X": {"status": "fail", "ratio": 900},
+    "n": {"status": "fail", "kind": "nan_lost"},
+    "c": {"status": "crash", "kind": "crash"},
+    "d": {"status": "unsupported"},
+    "m": {"status": "out_of_memory"},
+}
 
 
 def case(number):
@@ -27,27 +34,26 @@ def night(folder, number, *results, header=(), **options):
 
 
 def nights(folder, *traces, **options):
-    """Stores a check for each trace, with a letter of STATUSES for each night, or a dot where it is absent."""
+    """Stores a check for each trace, with a letter of STATES for each night, or a dot where it is absent."""
     for number, letters in enumerate(zip(*traces, strict=True)):
-        results = [
-            make_result(STATUSES[letter], case(at), kind="crash" if letter == "c" else "mismatch")
-            for at, letter in enumerate(letters)
-            if letter != "."
-        ]
+        results = [make_result(case=case(at), **STATES[letter]) for at, letter in enumerate(letters) if letter != "."]
         night(folder, number, *results, **options)
     return folder
 
 
 def history_of(*paths, **options):
-    return History.of(timelines(find_runs(paths), **options))
+    return History(timelines(find_runs(paths), **options))
 
 
-def fates(folder):
-    return sorted((course.fate.name, course.trace) for course in history_of(folder).courses)
+def fates(folder, **options):
+    """Each cause's heading, and a letter for each run: x if it fails, o if it passes, a dot for no evidence."""
+    entries = (entry for own in history_of(folder, **options).topics.values() for entry in own if entry.counts)
+    traces = ((each.heading.name, ("." if n is None else "x" if n else "o" for n in each.counts)) for each in entries)
+    return sorted((name, "".join(trace)) for name, trace in traces)
 
 
-def told(folder):
+def told(folder, **options):
     console = plain_console(text := io.StringIO())
-    for topic in wording.topics(history_of(folder)):
-        print_section(topic.section(40), console)
+    for section in history_of(folder, **options).sections():
+        print_section(section, console)
     return text.getvalue()

@@ -1,42 +1,47 @@
 import pytest
-from nights import case, fates, history_of, night, nights, told
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from nights import STATES, case, fates, history_of, night, nights, told
 
+import strategies  # noqa: F401  It seeds Hypothesis.
 from builders import make_result
+from sdpa_harness.history.faults import Heading
 from sdpa_harness.results.records import Finding
 
 
 @pytest.mark.parametrize(
     ("traces", "expected"),
     [
-        (["ooxx"], [("CAME", "ooxx")]),
+        (["ooxx"], [("BROKE", "ooxx")]),
         (["xxoo"], [("FIXED", "xxoo")]),
         (["oxxo"], [("FIXED", "oxxo")]),
-        (["oxxoox"], [("CAME", "oxxoox")]),
+        (["oxxoox"], [("BROKE", "oxxoox")]),
         (["oxoxo"], [("FLAKY", "oxoxo")]),
+        (["oxoxoxx"], [("BROKE", "oxoxoxx")]),
         (["xxx"], [("ALWAYS", "xxx")]),
         (["ooo"], []),
         # A check that is declined, absent or out of memory is neither good nor bad.
-        (["od.mx"], [("CAME", "o...x")]),
+        (["od.mx"], [("BROKE", "o...x")]),
         (["xxd."], [("UNSEEN", "xx..")]),
+        (["oxxm"], [("UNSEEN", "oxx.")]),
         (["d.xx"], [("ARRIVED", "..xx")]),
-        # Another failure may hide the first.
-        (["xxc"], [("ARRIVED", "..x"), ("UNSEEN", "xx.")]),
+        # A failure that gets worse is a regression, and one that gets milder is not fixed.
+        (["xxc"], [("BROKE", "xxx")]),
+        (["nnx"], [("BROKE", "xxx")]),
+        (["xxX"], [("BROKE", "xxx")]),
+        (["Xxn"], [("ALWAYS", "xxx")]),
         # An old failure does not hide a new one of its kind.
-        (["xxxx", "ooxx"], [("ALWAYS", "xxxx"), ("CAME", "ooxx")]),
-        # A small suite on some nights and a large one on others still give one cause.
-        (["ooxxx", "o..x."], [("CAME", "ooxxx")]),
-        # A race strikes another check each night.
-        (["oxooo", "ooxoo", "oooxo"], [("FLAKY", "oxxxo")]),
+        (["xxxx", "ooxx"], [("ALWAYS", "xxxx"), ("BROKE", "ooxx")]),
     ],
 )
 def test_what_became_of_a_cause(tmp_path, traces, expected):
     assert fates(nights(tmp_path, *traces)) == expected
 
 
-def test_a_failure_that_comes_and_goes_while_nothing_changes_is_flaky(tmp_path):
-    nights(tmp_path, "oxoo", "ooxx", torch="2.13.0")
-    assert fates(tmp_path) == [("CAME", "ooxx"), ("FLAKY", "oxoo")]
-    assert "failed in 1 of 4 runs, last in n1" in told(tmp_path)
+def test_while_nothing_changes_a_fault_is_flaky_only_once_it_has_come_back(tmp_path):
+    nights(tmp_path, "oxoo", "ooxx", "xoxo", torch="2.13.0")
+    assert fates(tmp_path) == [("BROKE", "ooxx"), ("FIXED", "oxoo"), ("FLAKY", "xoxo")]
+    assert "last bad n1, first good n2; it came between n0 and n1" in told(tmp_path)
     assert "changed: nothing that a run records" in told(tmp_path)
 
 
@@ -59,8 +64,13 @@ def test_two_runs_a_night_do_not_make_each_others_causes_new_or_untested(tmp_pat
     for number in range(2):
         night(tmp_path, number, make_result("fail", case(0)))
         second = make_result("fail", case(1), other.get("backend", "cpu"))
-        night(tmp_path, number, second, header={"suite": other.get("suite", "smoke"), "label": f"n{number}b"})
-    assert fates(tmp_path) == [("ALWAYS", ".x.x"), ("ALWAYS", "x.x.")]
+        night(
+            tmp_path,
+            number,
+            second,
+            header={"suite": other.get("suite", "smoke"), "label": f"n{number}b", "required": [second.backend]},
+        )
+    assert fates(tmp_path) == ([("ALWAYS", ".x.x"), ("ALWAYS", "x.x.")] if "backend" in other else [("ALWAYS", "xxxx")])
 
 
 def test_the_answer_names_both_runs_what_changed_and_a_command(tmp_path):
@@ -68,62 +78,68 @@ def test_the_answer_names_both_runs_what_changed_and_a_command(tmp_path):
         commit = {"commit": f"{number}" * 40} if number else {}
         night(tmp_path, number, make_result(status), details={"driver": driver, "gpu": "X"}, header=commit)
     text = told(tmp_path)
-    assert "cpu-test: last good n1, first bad n3" in text
+    assert "last good n1, first bad n3" in text
     assert "changed: torch 2.13.1 -> 2.13.3, driver 2 -> 3, commit 1111111111 -> 3333333333\n" in text
-    assert "cpu: wrong numbers: 1 check" in text
+    assert "cpu-test: cpu: wrong output: 1 check" in text
     assert "sdpa-harness run --case fp32-b1-h1-lq4-lk4-d8 --backend cpu --guard none --device cpu" in text
 
 
-def marked(folder, *rows):
-    """Each row is a check, with a mark for each night: o passes, a dot is absent, ? has no mark."""
-    for number, marks in enumerate(zip(*rows, strict=True)):
-        results = [
-            make_result("pass", case(at))
-            if mark == "o"
-            else make_result("fail", case(at), known=mark.strip("?") or None)
-            for at, mark in enumerate(marks)
-            if mark != "."
-        ]
-        night(folder, number, *results)
-    return sorted((course.known or "?", course.fate.name, course.trace) for course in history_of(folder).courses)
-
-
-@pytest.mark.parametrize(
-    ("rows", "expected"),
-    [
-        (["?AA?"], [("A", "ALWAYS", "xxxx")]),
-        (["oABCo"], [("C", "FIXED", "oxxxo")]),
-        (["AB", "Ao"], [("A", "FIXED", "xo"), ("B", "ARRIVED", ".x")]),
-        (["Ao?"], [("?", "CAME", ".ox"), ("A", "FIXED", "xo.")]),
-        (["AAA", "ooA"], [("A", "SPREAD", "xxx")]),
-        # The middle night ran only a check that had never failed, which proves nothing.
-        (["A.A", "ooA"], [("A", "SPREAD", "x.x")]),
-    ],
-)
-def test_a_cause_keeps_its_identity_when_marks_differ(tmp_path, rows, expected):
-    assert marked(tmp_path, *rows) == expected
-
-
-def test_a_crash_keeps_its_known_issue_in_a_build_that_dies_of_another_signal(tmp_path):
-    for number, (signal, known) in enumerate([(6, None), (8, "mine")]):
-        crash = make_result("crash", known=known)
-        crash.findings = [Finding("crash", f"the process died of signal {signal}", known=known)]
-        night(tmp_path, number, crash)
-    assert fates(tmp_path) == [("ALWAYS", "xx")]
-
-
-def test_todays_known_issues_name_what_an_old_run_left_unmarked(tmp_path):
-    night(tmp_path, 0, make_result("fail", "fp32-b1-h1-lq4-lk4-d8-causal-scale:0", kernel="cpu"))
-    assert [course.known for course in history_of(tmp_path).courses] == ["cpu-causal-nonpositive-scale"]
+def test_a_known_issue_that_is_renamed_or_lost_is_the_same_fault(tmp_path):
+    for number, known in enumerate([None, "A", "B"]):
+        night(tmp_path, number, make_result("fail", known=known))
+    assert fates(tmp_path) == [("ALWAYS", "xxx")]
+    assert "known issue B: 1 check" in told(tmp_path)
 
 
 def test_a_fix_says_when_only_some_checks_were_seen_to_pass(tmp_path):
-    assert "2 checks; only 1 seen to pass" in told(nights(tmp_path, "xo", "x."))
+    assert "only these were seen to pass" in told(nights(tmp_path, "xo", "x."))
 
 
 def test_default_and_guarded_checks_join_the_cause_of_their_kernel(tmp_path):
     for number, status in enumerate(["pass", "fail"]):
         who = [("cpu", None), ("default", None), ("cpu", "fold-scale")]
         night(tmp_path, number, *(make_result(status, backend=name, guard=guard, kernel="cpu") for name, guard in who))
-    [course] = history_of(tmp_path).courses
-    assert (course.title, course.failing) == ("cpu and default: wrong numbers", [0, 3])
+    [entry] = history_of(tmp_path).topics[Heading.BROKE]
+    assert (entry.title, entry.counts) == ("cpu-test: cpu and default: wrong output: 3 checks", [0, 3])
+
+
+def with_torches(folder, versions):
+    """Torch 2.4 needs the guard, and no other does."""
+    for number, version in enumerate(versions.split()):
+        off = make_result("fail" if version == "2.4" else "pass")
+        night(folder, number, off, make_result(guard="mine:guard"), torch=version)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("versions", "heading", "advice"),
+    [
+        ("2.4 2.4 2.13", "FIXED", "Can go"),
+        ("2.13 2.13 2.4", "BROKE", "Keep"),
+        ("2.4 2.13 2.13 2.4", "BROKE", "Keep"),
+        ("2.4 2.4 2.4 2.14.dev1", "ALWAYS", "Keep"),
+        ("2.4 2.14.dev1 2.4 2.4", "ALWAYS", "Keep"),
+        ("2.4 2.13 2.4 2.13", "ALWAYS", "Keep"),
+        ("2.4 2.13 2.4 2.13 2.13", "FIXED", "Can go"),
+        ("2.4" + " 2.14.dev1" * 9, "UNSEEN", "Can go"),
+    ],
+)
+def test_history_speaks_of_the_newest_run_of_each_line_of_torch_that_is_still_run(tmp_path, versions, heading, advice):
+    assert [name for name, _ in fates(with_torches(tmp_path, versions))] == [heading]
+    assert f" {advice}: mine:guard" in told(tmp_path)
+
+
+def test_releases_are_compared_by_version_on_request(tmp_path):
+    assert fates(with_torches(tmp_path, "2.13 2.4"), by_version=True) == [("FIXED", "xo")]
+
+
+@settings(max_examples=60, deadline=None)
+@given(st.text("oxXncdm", min_size=2, max_size=5), st.sampled_from("xXncdm."))
+def test_only_a_pass_in_the_newest_run_can_make_a_fault_fixed_or_a_guard_go(tmp_path_factory, trace, last):
+    folder = tmp_path_factory.mktemp("nights")
+    for number, letter in enumerate(f"{trace}x{last}"):
+        results = [make_result(**STATES[letter]), make_result(guard="mine:guard")] if letter != "." else []
+        sound = [make_result(case=case(9), guard=guard) for guard in (None, "mine:guard")]
+        night(folder, number, *results, *sound)
+    text = told(folder)
+    assert ("Fixed" in text, "Can go" in text) == (False, False)

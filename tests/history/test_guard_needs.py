@@ -4,8 +4,10 @@ from nights import case, night, told
 from builders import make_result
 
 # Each letter is a night: the guard mends, is idle, misses, breaks, or is untested. In "s", the suite lacks the trigger.
+# In "e", the guard lets a declined call run. In "o", memory runs out.
 PAIRS = {"m": ("fail", "pass"), "i": ("pass", "pass"), "f": ("fail", "fail"), "b": ("pass", "fail")}
-PAIRS |= {"u": ("unsupported", "unsupported"), "s": ("pass", "pass")}
+PAIRS |= {"u": ("unsupported", "unsupported"), "s": ("pass", "pass"), "e": ("unsupported", "pass")}
+PAIRS |= {"o": ("out_of_memory", "out_of_memory")}
 
 
 def guarded(folder, letters, guard="mine:guard", kernel="cpu", **options):
@@ -24,18 +26,21 @@ def guarded(folder, letters, guard="mine:guard", kernel="cpu", **options):
         ("mimi", "Can go: mine:guard: not needed since n3"),
         ("ii", "Can go: mine:guard: not needed in any run"),
         ("muii", "Can go: mine:guard: not needed since n2"),
-        ("miu", "Can go: mine:guard: not needed since n1 (last judged in n1)"),
+        ("miu", "No verdict: mine:guard: untested in the newest run"),
         ("mb", "Can go: mine:guard: not needed since n1 (harmful)"),
         ("im", "Keep: mine:guard: needed"),
-        ("mu", "Keep: mine:guard: needed (last judged in n0)"),
-        ("ms", "Keep: mine:guard: needed (last judged in n0)"),
-        ("mI", "Keep: mine:guard: needed (last judged in n0)"),  # A capital is a run that did not finish.
-        ("uu", "No verdict: mine:guard: untested"),
+        ("mu", "Keep: mine:guard: needed (last seen in n0)"),
+        ("ms", "Keep: mine:guard: needed (last seen in n0)"),
+        ("mI", "No verdict: mine:guard: inconclusive"),  # A capital is a run that did not finish.
+        ("uu", "No verdict: mine:guard: untested in the newest run"),
+        ("ee", "Keep: mine:guard: needed only for declined calls"),
+        ("mo", "Keep: mine:guard: needed (last seen in n0)"),
+        ("iI", "No verdict: mine:guard: inconclusive"),
         ("ff", "No verdict: mine:guard: ineffective"),
     ],
 )
 def test_since_when_a_guard_has_not_been_needed(tmp_path, letters, expected):
-    assert f" {expected}\n" in told(guarded(tmp_path, letters))
+    assert f" {expected} on cpu-test" in told(guarded(tmp_path, letters))
 
 
 def test_a_guard_that_stops_mending_a_fault_that_remains_cannot_simply_go(tmp_path):
@@ -44,15 +49,18 @@ def test_a_guard_that_stops_mending_a_fault_that_remains_cannot_simply_go(tmp_pa
         results = [make_result("fail", known="A"), make_result(status, guard="fold-scale")]
         results += [make_result(case=case(0), guard=guard) for guard in (None, "fold-scale")]
         night(tmp_path, number, *results)
-    assert " No verdict: fold-scale: ineffective since n1\n" in told(tmp_path)
+    assert " Keep: fold-scale: needed (last seen in n0)" in told(tmp_path)
 
 
 @pytest.mark.parametrize(
     ("other", "expected"),
     [
-        ("mi", "Can go: mine:guard: not needed since n1 on every platform"),
+        (
+            "mi",
+            "Can go: mine:guard: not needed since n1 on cpu-test and rocm-gfx942; this says nothing of other platforms",
+        ),
         ("mm", "Keep: mine:guard: needed on rocm-gfx942; not needed since n1 on cpu-test"),
-        ("uu", "No verdict: mine:guard: not needed since n1 on cpu-test; untested on rocm-gfx942"),
+        ("uu", "No verdict: mine:guard: not needed since n1 on cpu-test; untested in the newest run on rocm-gfx942"),
     ],
 )
 def test_a_guard_can_go_only_if_no_platform_needs_it(tmp_path, other, expected):
@@ -62,5 +70,5 @@ def test_a_guard_can_go_only_if_no_platform_needs_it(tmp_path, other, expected):
 
 def test_a_guard_stays_until_the_kernel_that_it_was_written_for_has_run(tmp_path):
     text = told(guarded(tmp_path, "ii", "contiguous-qkv"))
-    assert "No verdict: contiguous-qkv: not needed in any run, but it was written for ROCm's efficient kernel" in text
+    assert "No verdict: contiguous-qkv: not needed in any run on cpu-test, but it was written for ROCm's" in text
     assert "Can go: contiguous-qkv" in told(guarded(tmp_path, "mi", "contiguous-qkv", "efficient", platform="rocm-x"))

@@ -5,14 +5,13 @@ from markdown_it import MarkdownIt
 from nights import case, history_of, night, nights
 
 from builders import make_result
-from sdpa_harness.history.documents import markdown, page
 from sdpa_harness.results.records import Finding
 
 HOSTILE = "</style><img src=x onerror=\"document.title='owned'\">`$\\x$ 夜\x1b[2J"
 # It runs the command, and then names the large libraries that it has imported.
 WATCHED = """
 import atexit, sys
-atexit.register(lambda: print("imported:", *sorted({"torch", "pandas", "pyarrow", "matplotlib"} & set(sys.modules))))
+atexit.register(lambda: print("imported:", *sorted({"torch", "pandas", "pyarrow"} & set(sys.modules))))
 import sdpa_harness.pytest_plugin
 from sdpa_harness.cli import main
 main()
@@ -31,11 +30,11 @@ def test_the_terminal_is_short_and_the_files_have_the_rest(watched, tmp_path):
     lines = done.stdout.splitlines()
     assert (done.returncode, lines[0], lines[-1]) == (
         0,
-        "Causes of failure: 11 broke.",
-        "imported: matplotlib pandas pyarrow",
+        "Causes: 11 broke, and still broken.",
+        "imported: pandas pyarrow",
     )
     assert len(lines) <= 41
-    assert lines[4] == " cpu-test: last good n10, first bad n11"
+    assert lines[5] == "     last good n10, first bad n11"
     assert "first bad n1\n" not in done.stdout
     assert "first bad n1`" in (tmp_path / "out/history.md").read_text()
 
@@ -64,7 +63,7 @@ def hostile_history(tmp_path_factory):
 
 
 def test_users_text_stays_text_in_markdown(hostile_history):
-    tokens = MarkdownIt().enable("table").parse(markdown(hostile_history))
+    tokens = MarkdownIt().enable("table").parse(hostile_history.document("history.md"))
     holders = [each for token in tokens for each in token.children or [token] if "owned" in each.content]
     assert {each.type for each in holders} == {"code_inline"}
 
@@ -75,7 +74,7 @@ def test_the_page_works_offline_on_a_dark_phone(hostile_history, tmp_path):
         pytest.skip("needs chromium")
     from playwright.sync_api import sync_playwright
 
-    (file := tmp_path / "history.html").write_text(page(hostile_history))
+    (file := tmp_path / "history.html").write_text(hostile_history.document("history.html"))
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         tab = browser.new_page(offline=True, color_scheme="dark", viewport={"width": 360, "height": 740})
@@ -83,14 +82,13 @@ def test_the_page_works_offline_on_a_dark_phone(hostile_history, tmp_path):
         tab.on("request", lambda request: request.url == file.as_uri() or trouble.append(request.url))
         tab.on("console", lambda message: trouble.append(message.text))
         tab.goto(file.as_uri())
-        assert not tab.locator("pre").first.is_visible()
         for summary in tab.locator("summary").all():
             summary.press("Enter")
         assert "sdpa-harness run --case" in tab.locator("pre").first.inner_text()
-        cells = tab.locator("summary .strip > span")
+        cells = tab.locator(".strip").first.locator("span")
         assert cells.evaluate_all("all => all.map(each => each.className)") == ["good"] * 4 + ["bad"] * 4
-        assert tab.locator("img").evaluate_all("all => all.map(each => each.naturalWidth > 0)") == [True, True]
+        assert tab.get_by_text("80%", exact=True).count() == 2
         assert HOSTILE in tab.locator("h3").first.text_content()
         assert tab.evaluate("document.documentElement.scrollWidth") <= 360
-        assert tab.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(20, 24, 29)"
+        assert tab.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(18, 22, 28)"
         assert (tab.title(), trouble) == ("SDPA harness: history", [])

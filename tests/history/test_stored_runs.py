@@ -1,5 +1,6 @@
 import csv
 import io
+import itertools
 import math
 import os
 import shutil
@@ -10,14 +11,12 @@ import pytest
 from nights import FIRST_NIGHT, case, fates, history_of, night, nights
 
 import sdpa_harness
-from builders import make_result, make_run
+from builders import make_result, make_run, review
 from folders import TESTS
 from sdpa_cases.axes import AXES
 from sdpa_harness.errors import UsageError
-from sdpa_harness.history import copies, wording
-from sdpa_harness.report.summary import Review
+from sdpa_harness.history import table
 from sdpa_harness.report.tables import csv_table
-from sdpa_harness.results.policy import Policy
 
 OLD = {"label": None, "started": None}
 
@@ -26,10 +25,10 @@ def names(*paths, **options):
     return {timeline.title: timeline.names for timeline in history_of(*paths, **options).timelines}
 
 
-def test_an_old_torch_that_was_tested_today_comes_first(tmp_path):
+def test_runs_go_by_time_unless_versions_are_asked_for(tmp_path):
     runs = [night(tmp_path, at, torch=torch) for at, torch in enumerate(["2.13.0+cpu", "2.8.0+cu128", "2.8.0+cpu"])]
-    assert names(*runs) == names(*reversed(runs)) == {"cpu-test": ["n1", "n2", "n0"]}
-    assert names(tmp_path, by_time=True) == {"cpu-test": ["n0", "n1", "n2"]}
+    assert names(*runs) == names(*reversed(runs)) == {"cpu-test": ["n0", "n1", "n2"]}
+    assert names(tmp_path, by_version=True) == {"cpu-test": ["n1", "n2", "n0"]}
 
 
 def test_runs_of_the_first_release_go_by_their_paths(tmp_path):
@@ -48,7 +47,6 @@ def test_equal_and_missing_labels_are_told_apart(tmp_path):
 
 def test_stable_and_nightly_torch_that_run_side_by_side_have_a_timeline_each(tmp_path):
     for number in (0, 1):
-        assert number == 0 or list(names(tmp_path)) == ["cpu-test"]
         for torch in ("2.13.0", f"2.14.0.dev2026010{number + 1}"):
             night(tmp_path, number, torch=torch)
     assert names(tmp_path) == {"cpu-test (stable)": ["n0", "n1"], "cpu-test (nightly)": ["n0", "n1"]}
@@ -61,31 +59,25 @@ def test_a_run_that_is_given_twice_or_copied_counts_once(tmp_path):
     assert names(run, run / "results.jsonl", tmp_path) == {"cpu-test": ["n0", "n1"]}
 
 
-def test_shards_are_joined_by_night_and_give_way_to_their_merged_run(tmp_path):
-    for number, index in [(0, 1), (1, 2), (1, 1), (2, 1), (2, 2)]:
-        started = FIRST_NIGHT + timedelta(days=number, minutes=index)
-        header = {"label": None, "shard": f"{index}/2", "started": started}
-        night(tmp_path, 0, make_result(case=case(index)), header=header)
-    merged = {"label": None, "started": FIRST_NIGHT + timedelta(days=2, minutes=1)}
-    night(tmp_path, 0, make_result(case=case(1)), make_result(case=case(2)), header=merged)
-    history = history_of(tmp_path)
-    extent = "cpu-test: 3 runs, 2026-01-01 to 2026-01-03; 2026-01-01 has 1 of 2 shards"
-    assert (wording.extent(history.timelines[0]), history.results) == (extent, 5)
+def test_each_shard_counts_for_the_checks_that_it_has(tmp_path):
+    for number, index in itertools.product((0, 1), (1, 2)):
+        status = "fail" if (number, index) == (1, 1) else "pass"
+        night(tmp_path, number, make_result(status, case(index)), header={"shard": f"{index}/2"})
+    assert fates(tmp_path) == [("BROKE", "o.x.")]
 
 
 def test_a_killed_run_counts_for_the_checks_that_it_has(tmp_path):
     file = nights(tmp_path, "ox", "oo") / "run-1/results.jsonl"
     file.write_text(file.read_text().replace('"complete":true,"checks":2', '"complete":false')[:-20])
-    assert fates(tmp_path) == [("CAME", "ox")]
-    assert wording.extent(history_of(tmp_path).timelines[0]).endswith("n1 did not finish")
+    assert fates(tmp_path) == [("BROKE", "ox")]
+    assert history_of(tmp_path).timelines[0].extent.endswith("n1 did not finish")
 
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"schema":1', '"schema":9', "line 1: has schema 9"),
+        ('"schema":2', '"schema":9', "line 1: has schema 9"),
         ('"format":"run"', '"format":"baseline"', "line 1: expected a run, found a baseline"),
-        ('"shard":null', '"shard":"half"', "line 1: a shard is I/N"),
         ("2.13.0", "latest", "its torch version: Invalid version"),
         ('"pass"', '"fine"', "line 2: Invalid enum value"),
     ],
@@ -94,7 +86,7 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, old, new, message):
     file = night(tmp_path, 0, make_result()) / "results.jsonl"
     file.write_text(file.read_text().replace(old, new))
     with pytest.raises(UsageError, match=f"run-0.*{message}"):
-        sdpa_harness.load(tmp_path)
+        history_of(tmp_path)
 
 
 def test_loading_nothing_is_an_error(tmp_path):
@@ -129,8 +121,8 @@ def test_a_run_with_no_checks_loads(tmp_path):
 @pytest.fixture
 def parsed(monkeypatch):
     """Lists the runs whose JSON has been parsed."""
-    runs, parse = [], copies.columns_of
-    monkeypatch.setattr(copies, "columns_of", lambda run: runs.append(run) or parse(run))
+    runs, parse = [], table.read_run
+    monkeypatch.setattr(table, "read_run", lambda run: runs.append(run) or parse(run))
     return runs
 
 
@@ -142,7 +134,7 @@ def test_the_copy_serves_until_the_run_or_the_format_changes(tmp_path, parsed, m
     file.write_text(file.read_text().replace("0.25", "0.75"))
     os.utime(file, ns=times)
     assert sdpa_harness.load(file)["ratio"].tolist() == [0.75]
-    monkeypatch.setattr(copies, "COPY_SCHEMA", copies.COPY_SCHEMA + 1)
+    monkeypatch.setattr(table, "COPY_SCHEMA", table.COPY_SCHEMA + 1)
     sdpa_harness.load(file)
     assert len(parsed) == 3
 
@@ -161,11 +153,11 @@ def test_a_copy_that_is_damaged_or_cannot_be_written_does_no_harm(tmp_path):
 def test_the_csv_tells_its_runs_apart():
     runs = [make_run(make_result()) for _ in range(4)]
     runs[0].header.label, runs[1].header.started = "monday", FIRST_NIGHT
-    rows = csv.DictReader(io.StringIO(csv_table([Review.of(run, Policy()) for run in runs])))
+    rows = csv.DictReader(io.StringIO(csv_table([review(run) for run in runs])))
     unnamed = "cpu-test, torch 2.13.0+cpu"
     assert [row["run"] for row in rows] == [
         "monday",
         f"{unnamed}, 2026-01-01 02:00",
-        f"{unnamed} (3)",
-        f"{unnamed} (4)",
+        unnamed,
+        f"{unnamed} [2]",
     ]

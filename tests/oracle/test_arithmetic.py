@@ -6,15 +6,13 @@ import types
 import pytest
 import torch
 
-from builders import check_here, make_run
+from builders import check_here, make_run, review
 from sdpa_cases import Case
 from sdpa_cases.wild import wild_case
 from sdpa_harness import supports
 from sdpa_harness.backends import environment
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.oracle.judge import Oracle
-from sdpa_harness.report.summary import summarize
-from sdpa_harness.results.policy import Outcome, Policy
 from sdpa_harness.selftest.faults import FAULTS
 from sdpa_harness.selftest.tiled import Tiled
 from sdpa_harness.selftest.variants import VARIANTS
@@ -99,7 +97,7 @@ def test_a_platforms_arithmetic_applies_by_itself_and_is_reported(monkeypatch, c
     assert environment.with_platforms_arithmetic(Conventions(), GPU) == conventions
     assert environment.with_platforms_arithmetic(Conventions(), CPU) == Conventions()
     run = make_run(details=environment.describe_environment(GPU).details)
-    said = " ".join(summarize(run, Policy(), Outcome(0, "")).context)
+    said = " ".join(review(run).context)
     assert ("flush" in said, "truncates" in said) == (conventions.flushes_fp16, conventions.truncates_bf16)
 
 

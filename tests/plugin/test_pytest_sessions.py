@@ -75,7 +75,6 @@ def test_two(sdpa_case):
 
 def test_only_declined(sdpa_case):
     assert_conforms(declines, sdpa_case)
-    raise KeyError("this relies on the check")
 """
     assert "2 failed, 2 passed, 2 skipped" in run_pytest(source).stdout
 
@@ -116,3 +115,52 @@ def test_twice(sdpa_case):
 """
     run_pytest(source, "--sdpa-out=out")
     assert [each.status for each in read_run(tmp_path / "out").results] == ["pass"] * 4
+
+
+def test_a_declined_or_excused_check_hides_no_error_of_the_test_itself(run_pytest):
+    source = f"""{START}
+def test_declined(sdpa_case):
+    assert_conforms(lambda *qkv: declines(*qkv) if qkv[0].shape[2] == 4 else mine.correct(*qkv), sdpa_case)
+    assert 1 == 2
+
+def test_excused(sdpa_case):
+    assert_conforms("cpu", "fp32-b1-h1-lq4-lk4-d8-causal-scale:0")
+    no_such_name
+"""
+    done = run_pytest(source)
+    assert (done.returncode, "4 failed, 2 passed in" in done.stdout) == (1, True), done.stdout
+
+
+def test_the_first_check_is_inside_the_plugin_however_it_is_imported(run_pytest, tmp_path):
+    source = f"""import sdpa_harness
+def test_declined(): sdpa_harness.assert_conforms("flash", {CASES[0]!r})
+def test_right(): sdpa_harness.assert_conforms("math", {CASES[0]!r})
+"""
+    assert "1 passed, 1 skipped" in run_pytest(source).stdout
+    run_pytest(source, "--sdpa-out=out")
+    run = read_run(tmp_path / "out")
+    assert ([each.status for each in run.results], run.header.suite) == (["unsupported", "pass"], None)
+
+
+@pytest.mark.parametrize("words", [[], ["-n", 2]])
+def test_a_marker_chooses_the_suite_of_sdpa_check_and_of_the_stored_run(run_pytest, tmp_path, words):
+    (tmp_path / "few.toml").write_text(f"schema = 1\ncases = {CASES}")
+    source = """import pytest, sdpa_harness
+@pytest.mark.sdpa_suite("few.toml")
+def test_check(sdpa_check): sdpa_harness.assert_conforms(sdpa_check.backend.name, sdpa_check.case)
+"""
+    assert run_pytest(source, "--sdpa-out=out", "--sdpa-backend=math", "--sdpa-guard=none", *words).returncode == 0
+    run = read_run(tmp_path / "out")
+    assert (run.header.suite, [each.case for each in run.results]) == ("few.toml", CASES)
+
+
+def test_a_kernel_that_stops_taking_its_fitted_cases_fails_against_its_baseline(run_pytest, cli, tmp_path):
+    source = """import mine, sdpa_harness
+@sdpa_harness.supports(dtypes=["fp16"], head_dims=[{}])
+def narrow(*qkv, **options): return mine.correct(*qkv, **options)
+def test_narrow(sdpa_case): sdpa_harness.assert_conforms(narrow, sdpa_case)
+"""
+    assert run_pytest(source.format(24), "--sdpa-shard=1/30", "--sdpa-out=out").returncode == 0
+    assert cli("baseline", "update", "out").returncode == 0
+    done = run_pytest(source.format(400), "--sdpa-shard=1/30")
+    assert (done.returncode, "lost support" in done.stdout) == (1, True), done.stdout

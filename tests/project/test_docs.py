@@ -24,7 +24,7 @@ from sdpa_harness.backends.registry import BUILT_IN as BACKENDS
 from sdpa_harness.guards import BUILT_IN as GUARDS
 from sdpa_harness.option_help import HELP
 from sdpa_harness.results import records
-from sdpa_harness.results.change import Change
+from sdpa_harness.results.changes import Change
 from sdpa_harness.results.known_issues import KnownIssue, load_known_issues
 from sdpa_harness.selftest import faults
 

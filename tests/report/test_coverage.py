@@ -16,7 +16,7 @@ def test_only_unguarded_executed_checks_cover_anything():
     assert report["1 cases were not executed"] == ["1: needs stride 1"]
     assert (("dtype", "fp16"), ("v_layout", "contiguous")) not in cpu.missing(2)
     assert (("dtype", "bf16"), ("v_layout", "contiguous")) in cpu.missing(2)
-    assert cpu.share(2).startswith(f"{16 * 15 // 2} of ")  # an unmasked forward has 16 factors
+    assert cpu.shares[0].startswith(f"{16 * 15 // 2} of ")  # an unmasked forward has 16 factors
 
 
 def test_the_command_reports_a_run_or_a_suite(cli):

@@ -3,16 +3,13 @@ import shlex
 
 import pytest
 
-from builders import make_result, make_run, store
+from builders import judge, make_result, make_run, review
 from sdpa_cases import Case
 from sdpa_harness.report.first_screen import MAX_LINES, first_screen
 from sdpa_harness.report.guards import guards_section
 from sdpa_harness.report.markdown import markdown
-from sdpa_harness.report.summary import Review
 from sdpa_harness.report.terminal import plain_console, print_summary
-from sdpa_harness.results.baseline import find_baseline
 from sdpa_harness.results.guard_verdicts import guard_verdicts
-from sdpa_harness.results.policy import Policy
 from sdpa_harness.results.records import FINDING_KINDS, Cost
 from sdpa_harness.results.run_file import read_run
 
@@ -21,7 +18,7 @@ A, B, C = (Case.of(q_len=rows).id for rows in (3, 4, 5))
 
 def screen(run):
     text = io.StringIO()
-    print_summary(first_screen(Review.of(run, Policy()), None, None), plain_console(text))
+    print_summary(first_screen(review(run), None, None), plain_console(text))
     return text.getvalue()
 
 
@@ -35,7 +32,7 @@ def test_it_fits_one_screen_and_keeps_its_order_however_much_is_wrong(backends, 
     results += [make_result("unsupported", C, f"kernel{number}", reason="no") for number in range(backends)]
     run = make_run(*results)
     assert len(screen(run).splitlines()) <= MAX_LINES
-    for text, verdict in ((screen(run), "FAILED: "), (markdown([Review.of(run, Policy())]), "**FAILED:**")):
+    for text, verdict in ((screen(run), "FAILED: "), (markdown([review(run)]), "**FAILED:**")):
         places = [
             text.index(each) for each in ("suite smoke", "No GPU kernel ran", "rerun: again", verdict, " shrink ")
         ]
@@ -51,13 +48,11 @@ def test_lesser_findings_are_told_from_wrong_numbers_and_come_after_them():
     text = screen(make_run(*(make_result("fail", case, kind="nan_lost") for case in (A, B)), make_result("fail", C)))
     header, row = (line.split() for line in text.splitlines() if line.startswith((" backend", " cpu  ")))
     assert (header[1:5], row[1:5]) == (["pass", "lesser", "known", "fail"], ["0", "2", "0", "1"])
-    assert text.index("mismatch: 1 check") < text.index("nan_lost: 2 checks, whose numbers are right")
+    assert text.index("wrong output: 1 check") < text.index("nan_lost: 2 checks, whose numbers are right")
 
 
-def test_the_table_counts_a_regression_that_is_no_failure(tmp_path):
-    baseline = find_baseline(str(store(make_run(make_result()), tmp_path)), "cpu-test")
-    review = Review.of(make_run(make_result("unsupported")), Policy(baseline=baseline))
-    table, untested = review.summary.sections[:2]
+def test_the_table_counts_a_regression_that_is_no_failure():
+    table, untested = review(make_run(make_result("unsupported")), [make_result()]).summary.sections[:2]
     assert (table.columns[-1], table.rows[0][-1]) == ("fail the job", "1")
     assert untested.items[-1].title == "cpu did not execute 1 of 1 checks"
 
@@ -67,14 +62,14 @@ def test_of_many_guards_only_those_that_act_get_a_line():
     results = [make_result("fail", A), make_result("pass", A, guard="cast-mask"), make_result("pass", B)]
     text = screen(make_run(*results, *(make_result("pass", B, guard=each) for each in guards[1:]), guards=guards))
     assert "cast-mask is needed on cpu: it mends 1 check and breaks 0" in text
-    assert "no effect here: repeat-kv, contiguous-qkv\n no reason to drop contiguous-qkv" in text
+    assert "no effect on cpu-test: repeat-kv, contiguous-qkv\n no reason to drop contiguous-qkv" in text
 
 
 @pytest.mark.parametrize(
     ("guard", "failure", "unaltered", "word"),
     [
         ("repeat-kv", {}, "pass", "ineffective"),
-        ("repeat-kv", {}, "fail", "not needed"),
+        ("repeat-kv", {}, "fail", "inconclusive"),
         ("repeat-kv", {"known": "other"}, "pass", "not needed"),
         ("repeat-kv", {"kind": "nan_lost"}, "pass", "not needed"),
         ("mine:guard", {"known": "other"}, "pass", "ineffective"),
@@ -90,7 +85,7 @@ def test_a_guard_is_not_ineffective_against_a_fault_that_it_was_never_meant_for(
 @pytest.mark.parametrize(("added_range", "shown"), [((-0.02, 0.3), "-1% to +15%"), ((-3, 5), "-"), (None, "-")])
 def test_added_time_is_an_interval_or_nothing(added_range, shown):
     cost = Cost(calls=1, seconds=2, added_seconds=0.1, added_bytes=0, added_range=added_range)
-    (row,) = guards_section(make_run(make_result(), make_result(guard="repeat-kv", cost=cost))).rows
+    (row,) = guards_section(judge(make_run(make_result(), make_result(guard="repeat-kv", cost=cost)))).rows
     assert row[-2] == shown
 
 

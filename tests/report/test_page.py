@@ -2,19 +2,15 @@
 
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 
+import builders
 from builders import CASE, check_here, make_result, make_run
 from sample_kernels import correct
 from sdpa_cases import grid
 from sdpa_harness.report.formats import write_reports
-from sdpa_harness.report.summary import Review
-from sdpa_harness.results.baseline import Baseline, BaselineHeader, Entry
-from sdpa_harness.results.change import Change
 from sdpa_harness.results.known_issues import KnownIssue
-from sdpa_harness.results.policy import Policy
 from sdpa_harness.results.records import Finding, outside_a_kernel
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -29,12 +25,10 @@ LAPTOP = {"width": 1280, "height": 720}
 PHONE = {"width": 360, "height": 740}
 
 
-def review(results, before=None, policy=None, **environment):
-    run, baseline = make_run(*results, **environment), None
-    if before:
-        header = BaselineHeader(harness=run.header.harness, environment=run.header.environment)
-        baseline = Baseline(Path("old.jsonl"), header, {result.key: Entry.of(result) for result in before})
-    return Review.of(run, Policy(known_issues=[ISSUE], baseline=baseline, **(policy or {})))
+def review(results, before=None, rules=None, **environment):
+    return builders.review(
+        make_run(*results, rules={"issues": {ISSUE.id: ISSUE.note}, **(rules or {})}, **environment), before
+    )
 
 
 def passing(case_id=CASE, backend="cpu"):
@@ -99,8 +93,10 @@ def expect_listed(page, count):
 def test_the_first_screen_names_what_broke_and_how_to_repeat_it(show, regressed):
     page = show(regressed)
     wrong, lost = page.locator("#broken .cause").all()
-    expect(page.locator("#verdict")).to_contain_text("248 of 480 checks")
-    expect(wrong.locator("summary")).to_have_text(re.compile(r"mine.*mismatch\s+new failure\s*168 checks"))
+    expect(page.locator("#verdict")).to_contain_text(
+        "168 of 400 executed checks show something new that is wrong, and 80 of"
+    )
+    expect(wrong.locator("summary")).to_have_text(re.compile(r"mine.*wrong output\s+new failure\s*168 checks"))
     expect(lost.locator("summary")).to_have_text(re.compile(r"cpu.*Head Dim too large\s+lost support\s*80 checks"))
     for part in (wrong.locator(".command"), lost.locator(".command"), page.get_by_text("No GPU kernel ran").nth(1)):
         expect(part).to_be_in_viewport(ratio=1)
@@ -132,8 +128,8 @@ def test_failures_that_are_no_wrong_answers_are_counted_too(show):
     broke_off = make_result("error", backend="math")
     broke_off.findings = [outside_a_kernel("the disk was full")]
     drifted = make_result("pass", ratio=0.9)
-    policy = {"fail_on": [Change.LESS_ACCURATE, Change.MISSING], "required": ["flash"]}
-    page = show(review([broke_off, drifted], [passing(), passing(backend="default")], policy))
+    rules = {"fail_on": ["less-accurate", "missing"], "required": ["flash"]}
+    page = show(review([broke_off, drifted], [passing(), passing(backend="default")], rules))
     assert page.title() == "SDPA harness: INCOMPLETE"
     counts = page.locator("#ran .counts").all_inner_texts()
     assert counts == ["1 fails --fail-on", "required, and has no check", "1 has no verdict"]
@@ -183,7 +179,7 @@ def test_the_worst_come_first(show):
     page = show(review(results))
     expect(page.locator("#count")).to_have_text("157 of 157 checks; the worst 100 are listed")
     errors = page.locator("#list .error").all_inner_texts()
-    assert errors[:2] == ["crash (wrong)", "nonfinite, not finite"]
+    assert errors[:2] == ["crash (wrong)", "wrong output, not finite"]
     assert [int(re.search(r"(\d+). budget", text)[1]) for text in errors[2:]] == list(range(151, 53, -1))
     page.click("#more")
     assert page.locator("#list .who").all_inner_texts()[-5:] == ["raises", "lesser", "excused", "close", "exact"]
@@ -193,7 +189,7 @@ def test_the_worst_come_first(show):
 def test_a_check_without_a_stored_command_has_one_to_copy(show, regressed):
     page = show(regressed, view="#checks?status=unsupported&q_len=10&dtype=bf16")
     page.click("#list summary")
-    expect(page.locator("#list .told")).to_contain_text("In the baseline: pass, at 25% of its budget.")
+    expect(page.locator("#list .told")).to_contain_text("baseline: pass at 0.25 of its budget; now: unsupported")
     page.locator("#list").get_by_role("button", name="Copy").click()
     expect(page.locator("#list button")).to_have_text("Copied")
     command = "sdpa-harness run --case bf16-b2-h3-lq10-lk10-d128 --backend cpu --guard none --device cpu"
@@ -296,10 +292,7 @@ def test_the_picture_shows_the_edge_of_a_tile_and_an_older_run_still_has_one(sho
     assert page.locator("#broken .strip .wrong").first.get_attribute("title") == "item 1"
     expect(page.locator("#broken figcaption")).to_have_text(re.compile(r"Where in out\[1, \d\]"))
 
-    page.locator("#details summary", has_text="Failures").click()
-    expect(page.locator("#details svg")).to_have_attribute("aria-label", "; ".join(places(page)))
-
     for finding in result.findings:
         finding.picture = None
-    crossings = [f"rows {rows}, features {features}" for rows in ("0-17", "63-95") for features in ("0-3", "8-15")]
-    assert [place.partition(": may be wrong")[0] for place in places(show(review([result])))] == crossings
+    strips = show(review([result])).locator("#broken .dim")
+    assert strips.all_inner_texts() == ["items", "heads", "rows", "features"]

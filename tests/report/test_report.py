@@ -5,21 +5,19 @@ from xml.etree import ElementTree
 
 import pytest
 
-from builders import check_here, make_result, make_run
+from builders import check_here, make_result, make_run, review
 from sample_kernels import correct
 from sdpa_cases import grid
 from sdpa_harness.report.examples import failure_lines
 from sdpa_harness.report.markdown import markdown
-from sdpa_harness.report.summary import Review
 from sdpa_harness.report.tables import csv_table, junit
-from sdpa_harness.results.policy import Policy
 from sdpa_harness.results.records import Finding
 
 HOSTILE = "=cmd|' /C x'!A0 @me <b>`a`</b> [x](http://y) ]]> \x00\x1b\n# title"
 
 
 def review_of(results, **fields):
-    return Review.of(make_run(*results, **fields), Policy())
+    return review(make_run(*results, **fields))
 
 
 def test_failures_are_grouped_by_what_sets_them_apart():
@@ -29,7 +27,7 @@ def test_failures_are_grouped_by_what_sets_them_apart():
         for case in cases
     ]
     (group,) = review_of(results).summary.sections[-1].items
-    assert group.title == "cpu, backward, bf16: mismatch: 6 checks"
+    assert group.title == "cpu, backward, bf16: wrong output: 6 checks"
     assert group.lines[-1] == "rerun: bf16-b2-h3-lq4-lk4-d16-grad:qkv"
 
 
@@ -40,7 +38,7 @@ def test_one_fault_is_one_group_across_guards_and_the_default_backend():
         for guard in (None, "expand-mask")
     ]
     (group,) = review_of(results).summary.sections[-1].items
-    assert group.title == "cpu and default: mismatch: 4 checks"
+    assert group.title == "cpu and default: wrong output: 4 checks"
 
 
 def test_a_failure_says_where_in_the_tensor_it_lies():
@@ -64,7 +62,7 @@ def test_no_users_text_is_live_in_markdown():
     failure.findings = [Finding("exception", HOSTILE)]
     run = make_run(failure, make_result("unsupported", reason=HOSTILE), platform=HOSTILE)
     run.header.suite = HOSTILE
-    text = markdown([Review.of(run, Policy())] * 2)
+    text = markdown([review(run)] * 2)
     live = [re.sub(r"(`+).*?(?<!`)\1(?!`)", "", line) for line in text.splitlines() if not line.startswith("    ")]
     assert "@me" in text
     assert not [line for line in live if re.search("@me|<b>|http|# title", line)]
@@ -77,9 +75,9 @@ def test_markdown_fits_a_comment_however_much_failed():
         result.findings = [Finding("exception", "\N{SNOWMAN}" * 500)] * 5
         return result
 
-    review = review_of(map(failure, range(60)))
+    crowded = review_of(map(failure, range(60)))
     for runs in (1, 6, 500):
-        text = markdown([review] * runs)
+        text = markdown([crowded] * runs)
         assert len(text.encode()) < 65_536
         assert text.startswith("# SDPA harness: FAILED")
         assert "rerun: command0" in text or "does not fit" in text
@@ -93,8 +91,8 @@ def test_junit_counts_what_fails_the_job_and_keeps_text():
     assert [whole.get(total) for total in ("tests", "failures", "skipped", "errors")] == ["3", "1", "1", "0"]
     assert "<b>`a`</b>" in whole.find("testcase/failure").text
     assert partial.get("failures") == "0"
-    cut_short = Review.of(make_run(make_result(), complete=False), Policy(), "interrupted")
-    assert ElementTree.fromstring(junit([cut_short])).find(".//error").get("message") == "interrupted"
+    cut_short = review(make_run(make_result(), complete=False, rules={"unfinished": "it was killed"}))
+    assert ElementTree.fromstring(junit([cut_short])).find(".//error").get("message").endswith("it was killed")
 
 
 def test_csv_has_the_axes_and_no_formula():

@@ -2,13 +2,12 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from builders import CASE, check_here, make_result, make_run, store
+from builders import CASE, accept, check_here, judge, make_result, make_run, store
 from folders import ROOT, TESTS
 from sample_kernels import correct
 from sdpa_harness.oracle.fingerprints import reference_fingerprints
-from sdpa_harness.results.baseline import find_baseline, open_for_update, read_run_or_baseline
-from sdpa_harness.results.change import Change
-from sdpa_harness.results.comparison import compare
+from sdpa_harness.results.baseline import find_baseline, read_run_or_baseline
+from sdpa_harness.results.changes import Change, environment_changes, moved_references
 from sdpa_harness.results.records import ReferenceFingerprint
 
 OTHER = "fp16-b1-h1-lq4-lk4-d8"
@@ -17,11 +16,7 @@ COMMITTED = ROOT / "baselines/cpu-x86_64-avx2.jsonl"
 
 @pytest.fixture
 def compared(tmp_path):
-    def run(old, new):
-        open_for_update(tmp_path, old).accept(old)
-        return compare(find_baseline(str(tmp_path), "cpu-test"), new)
-
-    return run
+    return lambda old, new: judge(new, accept(old, tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -40,12 +35,12 @@ def compared(tmp_path):
     ],
 )
 def test_each_kind_of_change(compared, old, new, changes):
-    assert list(compared(make_run(make_result(**old)), make_run(make_result(**new))).counts()) == changes
+    assert list(compared(make_run(make_result(**old)), make_run(make_result(**new))).changes) == changes
 
 
 def test_a_guard_that_is_no_longer_needed(compared):
     guarded = make_result(guard="contiguous-qkv")
-    ((then, now),) = compared(make_run(make_result("fail"), guarded), make_run(make_result(), guarded)).guards
+    ((then, now),) = compared(make_run(make_result("fail"), guarded), make_run(make_result(), guarded)).guard_changes
     assert (then.word, now.word) == ("needed", "not needed")
 
 
@@ -57,9 +52,9 @@ def test_moved_generators_are_told_from_a_moved_math(compared):
         "b": ReferenceFingerprint(1, 0.5000001),
         "c": ReferenceFingerprint(1, 0.5 + 1e-11),
     }
-    comparison = compared(old, new)
-    assert comparison.moved == {"inputs": ["a"], "math": ["b"]}
-    assert comparison.environment == {"torch": ("2.13.0+cpu", "2.14.0"), "cudnn": ("-", "9")}
+    stored = compared(old, new).baseline.header
+    assert moved_references(stored, new.header) == {"inputs": ["a"], "math": ["b"]}
+    assert environment_changes(stored, new.header) == {"torch": ("2.13.0+cpu", "2.14.0"), "cudnn": ("-", "9")}
 
 
 def test_this_machine_has_the_reference_fingerprints_of_the_committed_baseline():
@@ -67,7 +62,7 @@ def test_this_machine_has_the_reference_fingerprints_of_the_committed_baseline()
     here = make_run()
     here.header.reference = reference_fingerprints()
     assert len(baseline.header.reference.keys() & here.header.reference.keys()) > 20
-    assert compare(baseline, here).moved == {}
+    assert moved_references(baseline.header, here.header) == {}
     assert COMMITTED.stat().st_size < 2_000_000
 
 
@@ -91,7 +86,7 @@ def test_an_update_leaves_a_wobbling_figure_alone(tmp_path):
     texts = []
     for ratio in (0.30, 0.32, 0.5):
         run = make_run(make_result(ratio=ratio))
-        open_for_update(tmp_path, run).accept(run)
+        accept(run, tmp_path)
         texts.append((tmp_path / "cpu-test.jsonl").read_text())
     assert texts[0] == texts[1] != texts[2]
 

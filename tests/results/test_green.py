@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 import strategies  # noqa: F401  It seeds Hypothesis.
-from builders import CASE, make_result, make_run, store
+from builders import CASE, accept, judge, make_result, make_run, store
 from sdpa_cases import Case
 from sdpa_harness.report.guards import guards_section
-from sdpa_harness.results.baseline import Baseline, Entry, find_baseline, open_for_update
+from sdpa_harness.results.baseline import Baseline, find_baseline
+from sdpa_harness.results.judge import Judgement
 from sdpa_harness.results.known_issues import KnownIssue, mark_known
-from sdpa_harness.results.policy import Policy
 from sdpa_harness.results.records import FAILURES, Finding, Result
 from sdpa_harness.results.run_file import read_run
 
@@ -56,10 +56,8 @@ def pairs(draw):
 
 def exit_code(old, new):
     """Of `compare`, or of a run without a baseline."""
-    run = make_run(*new, guards=["g"])
-    entries = {result.key: Entry.of(result) for result in old or ()}
-    baseline = old and Baseline(Path("old"), run.header, entries, selection=("smoke", None))
-    return Policy(baseline=baseline, asks_for_baseline=True).outcome(run).exit_code
+    baseline = old and Baseline.of(Path("old"), make_run(*old))
+    return Judgement(make_run(*new, guards=["g"]), baseline, asks_for_baseline=True).outcome.exit_code
 
 
 @settings(max_examples=400)
@@ -112,10 +110,11 @@ def test_a_minor_finding_in_the_baseline_does_not_hide_a_mismatch(cli, tmp_path)
 def test_a_baseline_keeps_each_kind_with_its_own_tensor(tmp_path, kind, tensor):
     held = [Finding("mismatch", "wrong", tensor="out"), Finding("nan_lost", "wrong", tensor="dq")]
     old = make_run(judged((CASE, "math", None), held))
-    open_for_update(tmp_path, old).accept(old)
-    baseline = find_baseline(str(tmp_path), "cpu-test")
-    assert baseline.accounts_for(old.results[0])
-    assert not baseline.accounts_for(judged((CASE, "math", None), [Finding(kind, "wrong", tensor=tensor)]))
+    baseline, other = (
+        accept(old, tmp_path),
+        make_run(judged((CASE, "math", None), [Finding(kind, "wrong", tensor=tensor)])),
+    )
+    assert [judge(run, baseline).outcome.exit_code for run in (old, other)] == [0, 1]
 
 
 def test_a_known_mismatch_does_not_hide_a_crash_that_needs_an_earlier_call(cli, tmp_path):
@@ -158,36 +157,24 @@ def test_an_option_that_can_have_no_effect_is_refused(cli, tmp_path, command, op
 
 
 @pytest.mark.parametrize(
-    ("platform", "kernel", "word"),
-    [
-        ("cpu-test", "cpu", "not needed here"),
-        ("rocm-gfx942", "flash", "not needed here"),
-        ("rocm-gfx942", "efficient", "not needed"),
-    ],
+    ("platform", "kernel", "is_cleared"),
+    [("cpu-test", "cpu", False), ("rocm-gfx942", "flash", False), ("rocm-gfx942", "efficient", True)],
 )
-def test_a_guard_is_cleared_only_by_the_kernel_that_it_was_written_for(platform, kernel, word):
+def test_a_guard_is_cleared_only_by_the_kernel_that_it_was_written_for(platform, kernel, is_cleared):
     pair = (make_result(kernel=kernel, guard=guard) for guard in (None, "contiguous-qkv"))
-    section = guards_section(make_run(*pair, platform=platform))
-    assert section.rows[0][2] == word
-    assert ("ROCm" in str(section.items)) == word.endswith("here")
+    section = guards_section(judge(make_run(*pair, platform=platform)))
+    assert section.rows[0][2] == f"not needed on {platform}"
+    assert ("no reason to drop" not in str(section.items)) == is_cleared
 
 
 @pytest.mark.parametrize("kind", ["not_reproduced", "outside_kernel"])
 def test_a_failure_that_cannot_be_repeated_decides_no_verdict(kind):
     flaky = make_result("crash", OTHER, guard="g", kind=kind)
     run = make_run(make_result("fail"), make_result(guard="g"), make_result(case=OTHER), flaky)
-    assert guards_section(run).rows[0][2] == "needed"
+    assert guards_section(judge(run)).rows[0][2] == "needed"
 
 
 def test_a_check_that_broke_off_outside_a_kernel_has_no_excuse_and_blames_none(tmp_path):
     run = make_run(make_result(), make_result("crash", OTHER, kind="outside_kernel"))
-    outcome = Policy(baseline=find_baseline(str(store(run, tmp_path)), "cpu-test")).outcome(run)
+    outcome = judge(run, find_baseline(str(store(run, tmp_path)), "cpu-test")).outcome
     assert (outcome.exit_code, "outside a kernel's call" in outcome.verdict) == (2, True)
-
-
-@pytest.mark.parametrize(("kernel", "regressed"), [("cpu", False), ("math", True)])
-def test_a_known_fault_in_inference_is_a_regression_only_on_the_kernel_that_had_passed(tmp_path, kernel, regressed):
-    baseline = find_baseline(str(store(make_run(make_result(kernel="math")), tmp_path)), "cpu-test")
-    result = make_result("fail", kernel="math", known="theirs")
-    result.findings[0].in_inference, result.findings[0].kernel = True, kernel
-    assert baseline.regressed(result) == regressed

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from builders import make_environment, make_result, make_run, store
+from builders import make_environment, make_result, make_run, review
 from folders import TESTS
 from sdpa_cases import Case
 from sdpa_cases.traits import TRAITS
@@ -16,10 +16,7 @@ from sdpa_harness.backends.environment import describe_environment
 from sdpa_harness.backends.registry import BUILT_IN
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.errors import UsageError
-from sdpa_harness.report.summary import summarize
-from sdpa_harness.results.baseline import find_baseline
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
-from sdpa_harness.results.policy import Policy
 from sdpa_harness.results.records import Finding
 from sdpa_harness.runner.worker import Worker
 
@@ -308,18 +305,15 @@ def test_one_unexplained_finding_keeps_a_result_unknown():
     assert [finding.known for finding in result.findings] == ["cpu-padding-row-gradients", None]
 
 
-def test_an_issue_looks_fixed_only_where_it_has_shown(tmp_path):
-    issue = "cpu-padding-row-gradients"
-    run = make_run(make_result(case=TRIGGERS[issue], kernel="cpu", padding_rows="mean"))
-
-    def report(before):
-        baseline = before and find_baseline(str(store(make_run(before), tmp_path)), "cpu-test")
-        policy = Policy(list(SHIPPED.values()), baseline)
-        return str(summarize(run, policy, policy.outcome(run)))
-
-    assert f"{issue}: looks fixed" in report(make_result("fail", TRIGGERS[issue], known=issue))
-    assert f"{issue}: did not show" in report(run.results[0])
-    assert f"{issue}: did not show" in report(None)
+@pytest.mark.parametrize(
+    ("before", "now", "looks_fixed"),
+    [("fail", "pass", True), ("pass", "pass", False), ("fail", "unsupported", False), ("fail", "out_of_memory", False)],
+)
+def test_an_issue_looks_fixed_only_if_each_check_that_it_failed_now_passes(before, now, looks_fixed):
+    cases = [Case.of(q_len=rows).id for rows in (3, 4)]
+    old = [make_result(before, case, known="theirs" if before == "fail" else None) for case in cases]
+    summary = review(make_run(make_result(case=cases[0]), make_result(now, cases[1])), old).summary
+    assert ("theirs: looks fixed" in str(summary)) == looks_fixed
 
 
 def test_a_users_own_issue_holds_for_its_versions(tmp_path):

@@ -3,13 +3,12 @@ import re
 
 import pytest
 
-from builders import CASE, make_result, make_run
+from builders import CASE, accept, judge, make_result, make_run
 from folders import TESTS
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results import files
-from sdpa_harness.results.baseline import find_baseline, open_for_update
-from sdpa_harness.results.change import Change
-from sdpa_harness.results.policy import Policy
+from sdpa_harness.results.baseline import find_baseline
+from sdpa_harness.results.changes import Change
 from sdpa_harness.results.run_file import RunRecorder, read_run
 
 OTHER = "fp16-b1-h1-lq4-lk4-d8"
@@ -23,9 +22,7 @@ def record(folder, *results):
 
 
 def baseline_of(folder, *results, **environment):
-    run = make_run(*results, **environment)
-    open_for_update(folder, run).accept(run)
-    return find_baseline(str(folder), run.header.environment.platform)
+    return accept(make_run(*results, **environment), folder)
 
 
 def test_results_are_on_disk_as_they_arrive(tmp_path):
@@ -50,7 +47,7 @@ def test_files_of_schema_1_still_open():
     baseline = find_baseline(str(stored / "baseline.jsonl"), "any")
     assert [result.status for result in run.results] == ["fail", "pass", "unsupported", "pass"]
     assert run.results[0].findings[0].found == "nan"
-    assert [baseline.change(result) for result in run.results] == [None] * 4
+    assert judge(run, baseline).changes == {Change.STILL_FAILING: 1}
 
 
 def test_a_file_saved_on_windows_reads_the_same(tmp_path):
@@ -68,7 +65,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
         (lambda text: text.splitlines(True)[0], "line 1: the file ends after 0 checks, and its header counts 1"),
         (lambda text: text + text.splitlines(True)[1], "line 3: repeats a check of line 2"),
         (lambda text: text.replace("lq4", "lx4"), "line 2: bad case id"),
-        (lambda text: text.replace('"schema":1', '"schema":9'), "line 1: has schema 9"),
+        (lambda text: text.replace('"schema":2', '"schema":9'), "line 1: has schema 9"),
         (lambda text: text.replace('"pass"', '"passed"'), "line 2: Invalid enum value 'passed'"),
         (lambda text: text.replace('"run"', '"baseline"'), "expected a run, found a baseline"),
     ],
@@ -99,29 +96,36 @@ def test_an_oversized_file_is_refused(tmp_path, monkeypatch):
         (make_result("fail"), make_result("out_of_memory"), Change.OUT_OF_MEMORY, 0),
         (make_result("fail"), make_result("fail", kind="nonfinite"), Change.WORSE, 1),
         (make_result("fail", ratio=2), make_result("fail", ratio=300), Change.WORSE, 1),
-        (make_result("fail", ratio=2), make_result("fail", kind="bias", ratio=3), None, 0),
-        (make_result("fail"), make_result("fail"), None, 0),
+        (make_result("fail", ratio=2), make_result("fail", kind="bias", ratio=3), Change.STILL_FAILING, 0),
+        (make_result("fail"), make_result("fail"), Change.STILL_FAILING, 0),
         (make_result("fail"), make_result("fail", tensor="dq"), Change.WORSE, 1),
         (make_result("fail"), make_result("crash"), Change.WORSE, 1),
         (make_result("error"), make_result("fail"), Change.WORSE, 1),
-        (make_result("crash"), make_result("error"), None, 0),
+        (
+            make_result("crash", kind="crash"),
+            make_result("error", kind="exception", known="an-issue"),
+            Change.STILL_FAILING,
+            0,
+        ),
+        (make_result("crash", kind="crash"), make_result("error", kind="exception"), Change.OTHER_FAILURE, 1),
+        (make_result("fail", kind="nan_lost"), make_result("fail", known="an-issue"), Change.WORSE, 1),
+        (make_result("fail", ratio=2), make_result("fail", ratio=5), Change.STILL_FAILING, 0),
         (make_result("fail"), make_result(), Change.FIXED, 0),
         (make_result("unsupported"), make_result(), Change.GAINED_SUPPORT, 0),
         (make_result("unsupported"), make_result("fail"), Change.NEW_FAILURE, 1),
-        (make_result("unsupported"), make_result("fail", known="some-issue"), Change.NEW_FAILURE, 0),
+        (make_result("unsupported"), make_result("fail", known="some-issue"), Change.GAINED_SUPPORT, 0),
         (make_result(padding_rows="mean"), make_result(padding_rows="zeros"), Change.PADDING_ROWS, 0),
-        (make_result(backend="math"), make_result("fail"), Change.ADDED, 1),
+        (make_result(backend="math"), make_result("fail"), Change.NEW_FAILURE, 1),
     ],
 )
 def test_changes_against_a_baseline(tmp_path, old, new, change, exit_code):
-    baseline = baseline_of(tmp_path, old)
-    assert baseline.change(new) is change
-    assert Policy(baseline=baseline).outcome(make_run(new, make_result(case=OTHER))).exit_code == exit_code
+    judgement = judge(make_run(new, make_result(case=OTHER)), baseline_of(tmp_path, old, make_result(case=OTHER)))
+    assert (judgement.checks[0].change, judgement.outcome.exit_code) == (change, exit_code)
 
 
 def test_an_update_keeps_the_checks_that_the_run_lacks(tmp_path):
     baseline_of(tmp_path, make_result("fail"), make_result(case=OTHER))
-    entries = baseline_of(tmp_path, make_result()).entries
+    entries = baseline_of(tmp_path, make_result()).results
     assert {key.case: entry.status for key, entry in entries.items()} == {CASE: "pass", OTHER: "pass"}
 
 
@@ -138,29 +142,28 @@ def test_an_update_overwrites_neither_another_platform_nor_a_broken_file(tmp_pat
 
 def test_an_earlier_run_serves_as_a_baseline_and_a_missing_file_does_not(tmp_path):
     record(tmp_path / "run", make_result("fail")).finish(complete=True)
-    assert find_baseline(str(tmp_path / "run"), "cpu-test").accounts_for(make_result("fail"))
+    assert judge(make_run(make_result("fail")), find_baseline(str(tmp_path / "run"), "cpu-test")).outcome.exit_code == 0
     with pytest.raises(UsageError, match="No such file"):
         find_baseline(str(tmp_path / "typo.jsonl"), "cpu-test")
 
 
 @pytest.mark.parametrize(
-    ("policy", "results", "exit_code"),
+    ("rules", "results", "exit_code"),
     [
-        (Policy(), [make_result("fail", known="some-issue")], 0),
-        (Policy(), [make_result("timeout")], 1),
-        (Policy(), [], 2),
-        (Policy(), [make_result("unsupported"), make_result("out_of_memory")], 2),
-        (Policy(required=["flash"]), [make_result("fail"), make_result("unsupported", backend="flash")], 2),
-        (Policy(gate="g", superseded=frozenset([make_result().key])), [make_result("fail"), make_result(guard="g")], 0),
+        ({}, [make_result("fail", known="some-issue")], 0),
+        ({}, [make_result("timeout")], 1),
+        ({}, [], 2),
+        ({}, [make_result("unsupported"), make_result("out_of_memory")], 2),
+        ({"required": ["flash"]}, [make_result("fail"), make_result("unsupported", backend="flash")], 2),
+        ({"gate": "g"}, [make_result("fail"), make_result(guard="g")], 0),
         (
-            Policy(gate="g", superseded=frozenset([make_result().key])),
+            {"gate": "g"},
             [make_result(), make_result("fail", guard="g")],
             1,
         ),
-        (Policy(gate="g", superseded=frozenset([make_result().key])), [make_result("fail")], 2),
-        (Policy(gate="g"), [make_result("fail")], 1),
-        (Policy(gate="g"), [make_result(), make_result("fail", guard="other")], 0),
+        ({"gate": "g"}, [make_result("fail")], 1),
+        ({"gate": "g"}, [make_result(), make_result("fail", guard="other")], 0),
     ],
 )
-def test_exit_codes(policy, results, exit_code):
-    assert policy.outcome(make_run(*results)).exit_code == exit_code
+def test_exit_codes(rules, results, exit_code):
+    assert judge(make_run(*results, rules=rules)).outcome.exit_code == exit_code

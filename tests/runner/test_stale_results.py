@@ -1,13 +1,19 @@
 """No earlier result passes for a new one, and no command destroys what it has not replaced."""
 
+import shutil
 import signal
+import subprocess
 import sys
 
 import pytest
+from msgspec.structs import replace
 
 from builders import CASE, make_result, make_run, store
 from processes import wait_until
 from sdpa_cases import Case
+from sdpa_harness.results.out_folder import claimed
+from sdpa_harness.results.parts import results_to_keep
+from sdpa_harness.results.records import Code
 from sdpa_harness.results.run_file import read_run
 
 FIVE_ROWS = Case.of(q_len=5).id
@@ -16,7 +22,7 @@ FIVE_ROWS = Case.of(q_len=5).id
 @pytest.mark.parametrize("mistake", [["--backend", "absent:kernel"], ["--suite", "smok"], ["--timeout", "0"]])
 def test_a_run_that_cannot_start_sets_the_earlier_one_aside(cli, tmp_path, mistake):
     earlier = read_run(store(make_run(make_result()), tmp_path / "out"))
-    (tmp_path / "out/report.md").write_text("OK")
+    (tmp_path / "out/report.md").write_text("# SDPA harness: OK")
     assert cli("run", *mistake, "--out", "out").returncode == 2
     assert [path.name for path in (tmp_path / "out").iterdir()] == [".replaced"]
     assert cli("report", "out").returncode == 2
@@ -98,3 +104,58 @@ def test_a_stored_run_remembers_the_backends_that_it_required(cli, tmp_path):
     assert cli("run", *words, "--out", "out").returncode == 2
     done = cli("report", "out")
     assert (done.returncode, "the required backend cpu executed nothing" in done.stdout) == (2, True)
+
+
+@pytest.fixture
+def compiled_kernel(tmp_path):
+    """The kernel's factor comes from a library, which another one loads on the first call."""
+    (tmp_path / "build").mkdir()
+    (tmp_path / "native.py").write_text(
+        "import ctypes, mine\ndef kernel(q, k, v):\n"
+        "    return mine.correct(q, k, v) * ctypes.CDLL('build/outer.so').get()\n"
+    )
+
+    def build(name, source, *libraries):
+        command = ["gcc", "-shared", "-fPIC", "-o", tmp_path / "build" / name, "-x", "c", "-", "-x", "none", *libraries]
+        subprocess.run(command, input=source, text=True, check=True)
+
+    def rebuild(factor):
+        build("libattn.so", f"int factor() {{ return {factor}; }}")
+
+    if not (shutil.which("gcc") and sys.platform == "linux"):
+        pytest.skip("needs gcc on Linux")
+    rebuild(1)
+    build("outer.so", "int factor(); int get() { return factor(); }", tmp_path / "build/libattn.so")
+    return rebuild
+
+
+def test_resuming_and_merging_notice_a_library_that_was_rebuilt(cli, compiled_kernel):
+    words = ("run", "--case", CASE, "--case", FIVE_ROWS, "--backend", "native:kernel", "--guard", "none")
+    assert cli(*words, "--shard", "1/2", "--out", "first").returncode == 0
+    done = cli(*words, "--shard", "1/2", "--out", "first", "--resume")
+    assert (done.returncode, "made again" in done.stderr) == (0, False)
+    compiled_kernel(2)
+    cli(*words, "--shard", "2/2", "--out", "second")
+    done = cli("merge", "first", "second", "--out", "whole")
+    assert (done.returncode, "another build/libattn.so" in done.stderr) == (2, True)
+    assert cli(*words, "--shard", "1/2", "--out", "first", "--resume").returncode == 1
+
+
+def test_resuming_notices_a_data_file(cli, tmp_path):
+    (tmp_path / "tuned.py").write_text(
+        "import mine\ndef kernel(q, k, v):\n    return mine.correct(q, k, v) * float(open('factor.txt').read())\n"
+    )
+    for factor, exit_code in (("1", 0), ("2", 1)):
+        (tmp_path / "factor.txt").write_text(factor)
+        assert (
+            cli("run", "--case", CASE, "--backend", "tuned:kernel", "--out", "out", "--resume").returncode == exit_code
+        )
+
+
+@pytest.mark.parametrize(("timeout", "kept"), [(60, ["pass", "timeout"]), (600, ["pass"]), (1, [])])
+def test_resuming_keeps_only_what_the_new_timeout_cannot_change(tmp_path, timeout, kept):
+    results = [make_result(), make_result("timeout", FIVE_ROWS), make_result("out_of_memory", backend="math")]
+    run = make_run(*results, rules={"code": Code(harness=1, source=0, binaries=0)})
+    with claimed(store(run, tmp_path)):
+        found, _ = results_to_keep(tmp_path, replace(run.header, timeout=timeout), {each.key for each in results})
+    assert sorted(each.status for each in found) == kept

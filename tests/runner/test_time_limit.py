@@ -107,4 +107,15 @@ def test_a_limit_that_leaves_no_time_is_not_green(cli):
 def test_a_failure_within_the_limit_fails_the_run(stopped_after, tmp_path):
     (tmp_path / "wrong.py").write_text("def attention(q, k, v, **options):\n    return q\n")
     done = stopped_after(2, "--backend", "wrong:attention", "--guard", "none")
-    assert (done.returncode, "2 of 2 checks show something new that is wrong\n" in done.stdout) == (1, True)
+    assert (done.returncode, "2 of 2 executed checks show something new that is wrong\n" in done.stdout) == (1, True)
+
+
+def test_only_what_was_executed_counts_as_reached(stopped_after, tmp_path):
+    (tmp_path / "choosy.py").write_text(
+        "import mine\ndef attention(q, k, v, **options):\n"
+        "    if q.shape[2] > 20 or q.element_size() == 2 or options:\n        raise NotImplementedError\n"
+        "    return q\n"
+    )
+    done = stopped_after(7, "--backend", "choosy:attention", "--guard", "none")
+    assert "Only 1 of 8 cases (0% of" in done.stdout
+    assert "1 of 1 executed checks" in done.stdout

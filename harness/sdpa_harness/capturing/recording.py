@@ -10,9 +10,9 @@ from sdpa_harness.capturing import files
 from sdpa_harness.capturing.listeners import compiler, forcing, listening
 from sdpa_harness.capturing.recorder import Recorder
 from sdpa_harness.capturing.settings import Settings
+from sdpa_harness.capturing.summary import Counts, by_layer
 from sdpa_harness.capturing.tally import counting
 from sdpa_harness.errors import WrongCall
-from sdpa_harness.report.captured_calls import Counts, by_layer
 
 
 @contextlib.contextmanager

@@ -14,10 +14,9 @@ from sdpa_harness.report.examples import checks
 from sdpa_harness.report.sections import Section
 from sdpa_harness.report.summary import Review
 from sdpa_harness.report.terminal import plain_console, print_section
-from sdpa_harness.results.baseline import file_to_update, open_for_update
+from sdpa_harness.results.baseline import updating
 from sdpa_harness.results.failures import covers
 from sdpa_harness.results.judge import Judged, Judgement
-from sdpa_harness.results.locks import locked
 from sdpa_harness.results.records import FAILURES
 from sdpa_harness.results.run_file import read_run
 from sdpa_harness.runner.request import Request
@@ -42,8 +41,7 @@ def update(
         request = Request(suite=suite, backends=backend or (), device=device, baseline="none")
         accepted = execute(request).run
     accepted.header.gate, accepted.header.fail_on = None, []  # Every check is recorded.
-    with locked(file_to_update(baseline, accepted.header.environment.platform), wait=True):
-        stored = open_for_update(baseline, accepted)
+    with updating(baseline, accepted) as stored:
         review = Review(Judgement(accepted, stored))
         sections = [each for each in review.details if each.urgent]
         stored.accept(accepted)

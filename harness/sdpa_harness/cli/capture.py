@@ -13,11 +13,10 @@ from typer import Argument, Option
 
 import sdpa_cases
 from sdpa_cases import captured
-from sdpa_harness.capturing import files, replays
+from sdpa_harness.capturing import files, replays, summary
 from sdpa_harness.capturing.settings import Settings
 from sdpa_harness.capturing.tally import counting
 from sdpa_harness.errors import UsageError
-from sdpa_harness.report import captured_calls
 from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.report.summary import Summary
 from sdpa_harness.report.terminal import plain_console, print_summary
@@ -56,7 +55,7 @@ def capture(
             raise UsageError(str(error)) from None
     path = out.with_name(draft.path.name) if draft.stays_apart else out
     wrong = next((line for line in lines if line.wrong), None)
-    sections = captured_calls.sections(lines, replays.advice(wrong, path) if wrong else [])
+    sections = summary.sections(lines, replays.advice(wrong, path) if wrong else [])
     if not wrong and any(line.case for line in lines):
         sections.append(Section("Replay", items=[Item(shlex.join(["sdpa-harness", "run", "--suite", str(path)]))]))
     outcome = _outcome(lines, status, settings)
@@ -82,7 +81,7 @@ def _run(command: list[str], environ: dict[str, str]) -> int:
 
 
 def _outcome(lines: list[captured.Line], status: int, settings: Settings) -> Outcome:
-    counts, is_recorded = captured_calls.Counts(lines), any(line.case for line in lines)
+    counts, is_recorded = summary.Counts(lines), any(line.case for line in lines)
     ending = f"died of signal {-status}" if status < 0 else f"exited with {status}"
     gaps = {
         f"the program {ending}" + ("; its calls up to then are kept" if is_recorded else ""): status,

@@ -43,6 +43,6 @@ def history(
     for file in files:
         write_atomically(file, [found.document(file.name).encode(errors="backslashreplace")])
     if out:
-        console.print(f"\nPlots, commands and what each backend takes: {printable(str(out / PAGE_FILE))}")
+        console.print(f"\nThe course of each cause, and what each backend takes: {printable(str(out / PAGE_FILE))}")
     elif not everything:
-        console.print("\n--all prints the rest, and what each backend takes. --out DIR writes a page with plots.")
+        console.print("\n--all prints the rest, and what each backend takes. --out DIR writes a page with every run.")

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from sdpa_harness.diagnose.case_list import describe
 from sdpa_harness.diagnose.diagnosis import CAPTURE, Diagnosis
 from sdpa_harness.diagnose.repro import SCRIPT
-from sdpa_harness.report.case_list import describe
 from sdpa_harness.report.examples import dim_names, failure_label, where
 from sdpa_harness.report.markdown import FILTERS
 from sdpa_harness.report.sections import Item
@@ -69,6 +69,7 @@ def bug_report(diagnosis: Diagnosis, environment: Environment) -> str:
     return render(
         "bug_report.md.jinja",
         FILTERS,
+        Path(__file__).parent,
         check=diagnosis.check,
         symptom=failure_label(replace(diagnosis.original, known=None)),
         facts=facts(diagnosis),

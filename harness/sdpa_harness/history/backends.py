@@ -30,11 +30,8 @@ def losses(timeline: Timeline, plain: pd.DataFrame) -> Iterator[Entry]:
     lost = declined[declined["run"] > declined["taken"]].drop_duplicates("check")
     for (backend, *_), group in lost.groupby(["backend", "taken", "run"], observed=True):
         before, after = int(group["taken"].iloc[0]), int(group["run"].iloc[0])
-        lines = [
-            f"last run in {timeline.names[before]}, declined in {timeline.names[after]}",
-            timeline.changed(before, after),
-        ]
-        lines.append(_rerun(timeline, after, min(group["case"], key=len), backend))
+        runs = f"last run in {timeline.names[before]}, declined in {timeline.names[after]}"
+        lines = [runs, timeline.changed(before, after), _rerun(timeline, after, min(group["case"], key=len), backend)]
         yield Entry(Heading.DECLINED, f"{timeline.title}: {backend} declines {checks(len(group))}", lines)
 
 
@@ -54,14 +51,11 @@ def drifts(timeline: Timeline, plain: pd.DataFrame) -> Iterator[Entry]:
         after = int(shares.index[int(shares.diff().argmax())])
         before = int(shares.index[shares.index < after][-1])
         dtypes = ", ".join(sorted({case_of(case).problem.dtype for case in group["case"]}))
-        title = f"{timeline.title}: {backend}: {checks(len(group))} in {dtypes}, the worst from {then[worst]:.0%}"
-        title += (
-            f" to {now[worst]:.0%} of its budget, most between {timeline.names[before]} and {timeline.names[after]}"
-        )
-        lines = [timeline.changed(before, after), _rerun(timeline, -1, group["case"][worst], backend)]
-        yield Entry(
-            Heading.DRIFTING, title, lines, timeline=timeline, shares=shares.reindex(range(len(timeline.runs))).tolist()
-        )
+        title = f"{timeline.title}: {backend}: {checks(len(group))} in {dtypes}"
+        title += f", the worst from {then[worst]:.0%} to {now[worst]:.0%} of its budget"
+        lines = [f"most between {timeline.names[before]} and {timeline.names[after]}", timeline.changed(before, after)]
+        lines.append(_rerun(timeline, -1, group["case"][worst], backend))
+        yield Entry(Heading.DRIFTING, title, lines, timeline, shares=shares.reindex(range(len(timeline.runs))).tolist())
 
 
 def largest_shares(timeline: Timeline, plain: pd.DataFrame) -> dict[str, list[float]]:
@@ -74,10 +68,8 @@ def matrix(timeline: Timeline, plain: pd.DataFrame) -> Section:
     """Describes the torch of the newest finished run, by each check's latest result with it."""
     runs = range(len(timeline.runs))
     torch = timeline.torch(max(runs, key=lambda run: (timeline.runs[run].header.complete, run)))
-    own = plain[
-        plain["run"].isin([run for run in runs if timeline.torch(run) == torch]) & (plain["status"] != "out_of_memory")
-    ]
-    own = own.drop_duplicates("check", keep="last")
+    own = plain[plain["run"].isin([run for run in runs if timeline.torch(run) == torch])]
+    own = own[own["status"] != "out_of_memory"].drop_duplicates("check", keep="last")
     # An invalid call is meant to be refused, an empty one reaches no kernel, and a model makes many calls.
     cases = [case for case in map(case_of, own["case"].unique()) if not isinstance(case.problem, ModelProblem)]
     valid = [case for case in cases if case.problem.invalid == "none" and not case.problem.is_empty]
@@ -86,10 +78,9 @@ def matrix(timeline: Timeline, plain: pd.DataFrame) -> Section:
     own, rows = own.join(levels, on="case", how="inner"), []
     backends = sorted(own["backend"].unique())
     for factor in _FACTORS:
-        for value, group in sorted(
-            own[own[factor] != ABSENT].groupby(factor), key=lambda pair: str(pair[0]).zfill(40 * (factor == "head_dim"))
-        ):
-            rows.append([factor, str(value), *(_tally(group[group["backend"] == name]) for name in backends)])
+        values = sorted(set(own[factor]) - {ABSENT}, key=lambda value: (int(value) if value.isdecimal() else 0, value))
+        for value, group in ((value, own[own[factor] == value]) for value in values):
+            rows.append([factor, value, *(_tally(group[group["backend"] == name]) for name in backends)])
     return Section(f"Cases taken on {timeline.title}, with torch {torch}", ["axis", "value", *backends], rows)
 
 

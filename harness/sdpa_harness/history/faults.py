@@ -10,10 +10,10 @@ import msgspec
 import pandas as pd
 
 from sdpa_harness.history.timelines import Timeline
-from sdpa_harness.report.examples import checks, failure_label, failure_lines
+from sdpa_harness.report.examples import checks, failure_label
 from sdpa_harness.report.grouping import group_results
 from sdpa_harness.results.failures import covers, failure_of, is_graver
-from sdpa_harness.results.records import Result
+from sdpa_harness.results.records import EXECUTED, CheckKey, Result
 
 _MAX_COMPARED = 5000  # This many passing checks are enough to find what sets a cause apart.
 
@@ -22,7 +22,6 @@ class Heading(enum.Enum):
     """What a history tells, from the most pressing."""
 
     BROKE = "Broke, and still broken"
-    GREW = "Grew worse"
     ARRIVED = "Newly tested, and broken"
     DECLINED = "Declined, after it had run"
     FLAKY = "Flaky"
@@ -36,8 +35,7 @@ class Heading(enum.Enum):
 class Entry(NamedTuple):
     heading: Heading
     title: str
-    lines: list[str]  # The terminal shows these too.
-    details: Sequence[str] = ()
+    lines: list[str]
     timeline: Timeline | None = None
     counts: Sequence[int | None] = ()  # So many checks are bad in each run. None stands for no evidence.
     shares: Sequence[float] = ()  # This is a drifting check's share of its budget in each run.
@@ -45,106 +43,80 @@ class Entry(NamedTuple):
 
 class _Story(NamedTuple):
     heading: Heading
-    runs: tuple[int, ...]  # These are the runs that its words name.
-    known: str | None
-    symptom: str
+    words: str = ""
+    runs: tuple[int, ...] = ()  # The words name these runs.
+
+
+_Course = dict[int, Result]  # One check has a result in each run that gave it a verdict.
 
 
 def fault_entries(timeline: Timeline, table: pd.DataFrame) -> list[Entry]:
     """The newest stories come first, and among them those that nobody has explained."""
-    rows = table[table["check"].isin(table.loc[table["failure"].notna(), "check"])]
-    rows = rows[rows["failure"].notna() | (rows["status"] == "pass")]
-    seen: dict[int, dict[int, Result | None]] = defaultdict(dict)  # For each check and run, None stands for a pass.
-    for check, run, text in zip(rows["check"], rows["run"], rows["failure"], strict=True):
-        result = msgspec.json.decode(text, type=Result) if isinstance(text, str) else None
-        if not (result and result.is_unjudged):
-            seen[check][run] = result
-    stories: dict[_Story, list[tuple[Result, dict[int, bool]]]] = defaultdict(list)
-    for results in seen.values():
-        for story, latest, trace in _stories(timeline, results):
-            stories[story].append((latest, trace))
-    passed = table.loc[(table["status"] == "pass") & ~table["check"].isin(seen), ["case", "backend", "guard"]]
-    passed = passed.drop_duplicates().astype(object)
-    sample = passed.where(passed.notna(), None)[:: 1 + len(passed) // _MAX_COMPARED].itertuples(index=False)
-    passing = [Result(case=case, backend=backend, guard=guard, status="pass") for case, backend, guard in sample]
-    unfixed = {(story.known, story.symptom) for story in stories if story.heading is not Heading.FIXED}
+    has_failed = table["check"].isin(table.loc[table["failure"].notna(), "check"])
+    courses: dict[CheckKey, _Course] = defaultdict(dict)
+    for run, result in _results(table[has_failed & table["status"].isin(EXECUTED)]):
+        if not result.is_unjudged:
+            courses[result.key][run] = result
+    sound = table[~has_failed & (table["status"] == "pass")].drop_duplicates("check")
+    passing = [result for _, result in _results(sound[:: 1 + len(sound) // _MAX_COMPARED])]
+    stories: dict[_Story, list[Result]] = defaultdict(list)
+    for course in courses.values():
+        if failures := [result for result in course.values() if result.is_wrong]:
+            stories[_story(timeline, course)].append(failures[-1])
+    unfixed = {failure_of(each) for story in stories if story.heading is not Heading.FIXED for each in stories[story]}
     entries = []
-    for story in sorted(
-        stories, key=lambda story: (bool(story.known), -max(story.runs, default=0), -len(stories[story]))
-    ):
-        traces = {latest.key: trace for latest, trace in stories[story]}
-        for group in group_results(
-            [latest for latest, _ in stories[story]], [] if story.known else passing, lambda _: 0
-        ):
-            example, own = group.example, [traces[each.key] for each in group.members]
-            label = f"known issue {story.known}" if story.known else failure_label(example)
-            header = timeline.runs[max(run for run, bad in traces[example.key].items() if bad)].header
-            lines, command = _words(timeline, story), f"rerun: {example.rerun or header.command(example)}"
-            if story.heading is Heading.FIXED and (story.known, story.symptom) in unfixed:
+    for story in sorted(stories, key=lambda story: -max(story.runs, default=0)):
+        for group in sorted(group_results(stories[story], passing), key=lambda group: bool(group.example.known)):
+            example, own = group.example, [courses[each.key] for each in group.members]
+            lines = [story.words.format(*(timeline.names[run] for run in story.runs))] if story.words else []
+            lines += [timeline.changed(*story.runs[:2])] if story.runs[1:] else []
+            if story.heading is Heading.FIXED and failure_of(example) in unfixed:
                 lines.append("only these were seen to pass; other checks have failed in this way too")
-            note = header.issues[story.known].description if story.known in header.issues else []
-            is_urgent = story.heading in (Heading.BROKE, Heading.GREW, Heading.ARRIVED) and not story.known
-            details = [*note, *failure_lines(example)[:1], *([] if is_urgent else [command])]
-            states = [[trace[run] for trace in own if run in trace] for run in range(len(timeline.runs))]
-            title = f"{timeline.title}: {group.title}: {label}: {checks(len(own))}"
-            counts = [sum(each) if each else None for each in states]
-            entries.append(
-                Entry(story.heading, title, lines + ([command] if is_urgent else []), details, timeline, counts)
-            )
+            elif story.heading is not Heading.FIXED and not example.known:
+                lines.append(f"rerun: {example.rerun or timeline.runs[-1].header.command(example)}")
+            states = [[each[run].is_wrong for each in own if run in each] for run in range(len(timeline.runs))]
+            title = f"{timeline.title}: {group.title}: {failure_label(example)}: {checks(len(own))}"
+            entries.append(Entry(story.heading, title, lines, timeline, [sum(row) if row else None for row in states]))
     return entries
 
 
-def _stories(timeline: Timeline, results: dict[int, Result | None]) -> Iterator[tuple[_Story, Result, dict[int, bool]]]:
-    """Yields, for each way in which one check has failed, its story, its latest failure, and the runs that were bad."""
-    symptoms = {run: failure.symptom for run, result in results.items() if result and (failure := failure_of(result))}
-    for symptom in dict.fromkeys(symptoms.values()):
-        bad = {run: result for run, result in results.items() if result and symptoms[run] == symptom}
-        latest, trace = bad[max(bad)], {}
-        for run, other in results.items():
-            # Another failure may hide this one. Before it came, only a graver one can have.
-            is_right = other is None or (other.is_lesser and not latest.is_lesser)
-            was_milder = other and run < min(bad) and not (is_graver(other, latest) or latest.is_lesser)
-            if run in bad or is_right or was_milder:
-                trace[run] = run in bad
-        flips = [(run, later) for run, later in itertools.pairwise(trace) if trace[run] != trace[later]]
-        came = next((flip for flip in reversed(flips) if trace[flip[1]]), None)
-        streak = [run for run in bad if came is None or run >= came[1]]
-        known = next((bad[run].known for run in reversed(streak) if bad[run].known), None)
-        heading, runs = _heading(timeline, bad, flips, came, streak)
-        yield _Story(heading, runs, known, "" if known else symptom), latest, trace
+def _results(rows: pd.DataFrame) -> Iterator[tuple[int, Result]]:
+    columns = (rows[name] for name in ("run", "failure", "case", "backend", "guard"))
+    for run, failure, case, backend, guard in zip(*columns, strict=True):
+        passed = Result(case=case, backend=backend, guard=guard if isinstance(guard, str) else None, status="pass")
+        yield run, msgspec.json.decode(failure, type=Result) if isinstance(failure, str) else passed
 
 
-def _heading(
-    timeline: Timeline,
-    bad: dict[int, Result],
-    flips: list[tuple[int, int]],
-    came: tuple[int, int] | None,
-    streak: list[int],
-) -> tuple[Heading, tuple[int, ...]]:
-    first, last = streak[0], streak[-1]
-    has_gone = bool(flips) and flips[-1] != came
-    is_unexplained = not all(timeline.changes(*flip) for flip in flips)
-    flickers = (len(flips) > 3 and (has_gone or first == last)) or (len(flips) == 3 and has_gone and is_unexplained)
-    if flickers or all(any(each.kind == "not_reproduced" for each in bad[run].findings) for run in streak):
-        return Heading.FLAKY, ()
-    if has_gone:
-        return Heading.FIXED, (*flips[-1], *(came or ()))
-    if not (timeline.is_still_run and timeline.are_one_job(last, range(last + 1, len(timeline.runs)))):
-        return Heading.UNSEEN, (last,)
-    if came:
-        return Heading.BROKE, came
-    if not covers(bad[first], bad[last]):
-        return Heading.GREW, next(pair for pair in itertools.pairwise(streak) if not covers(bad[first], bad[pair[1]]))
-    return (Heading.ALWAYS, ()) if timeline.are_one_job(first, range(first)) else (Heading.ARRIVED, (first - 1, first))
+def _story(timeline: Timeline, course: _Course) -> _Story:
+    first, last = min(course), max(course)
+    flips = [pair for pair in itertools.pairwise(course) if course[pair[0]].is_wrong != course[pair[1]].is_wrong]
+    is_broken = course[last].is_wrong
+    streak = [run for run in course if run >= flips[-1][1]] if flips else list(course)
+    latest_failure = next(result for result in reversed(course.values()) if result.is_wrong)
+    # A fault that came once and went is not flaky, and neither is one that has now stayed for two runs.
+    has_returned = len(flips) > 3 or (len(flips) == 3 and not (is_broken or all(timeline.changes(*f) for f in flips)))
+    is_unsteady = has_returned or any(each.kind == "not_reproduced" for each in latest_failure.findings)
+    if is_unsteady and not (is_broken and len(streak) > 1):
+        return _Story(Heading.FLAKY)
+    if not is_broken:
+        came = "; it came between {} and {}" if flips[1:] else ""
+        return _Story(Heading.FIXED, "last bad {}, first good {}" + came, (*flips[-1], *(flips[-2] if came else ())))
+    if not timeline.is_current(last):
+        return _Story(Heading.UNSEEN, "last tested in {}", (last,))
+    if worse := _last_turn_for_the_worse(course, streak):
+        return _Story(Heading.BROKE, "it failed before, and got worse between {} and {}", worse)
+    if flips:
+        return _Story(Heading.BROKE, "last good {}, first bad {}", flips[-1])
+    if timeline.are_one_job(first, range(first)):
+        return _Story(Heading.ALWAYS)
+    return _Story(Heading.ARRIVED, "declined or not tested up to {}, first bad {}", (first - 1, first))
 
 
-def _words(timeline: Timeline, story: _Story) -> list[str]:
-    words = {
-        Heading.BROKE: "last good {}, first bad {}",
-        Heading.GREW: "between {} and {}",
-        Heading.ARRIVED: "declined or not tested up to {}, first bad {}",
-        Heading.FIXED: "last bad {}, first good {}" + ("; it came between {} and {}" if story.runs[2:] else ""),
-        Heading.UNSEEN: "last tested in {}",
-    }
-    lines = [words[story.heading].format(*(timeline.names[run] for run in story.runs))] if story.runs else []
-    return lines + ([timeline.changed(*story.runs[:2])] if story.runs[1:] else [])
+def _last_turn_for_the_worse(course: _Course, streak: list[int]) -> tuple[int, int] | None:
+    """Holds each failure against the earlier ones, as a baseline would."""
+    turn, accepted = None, course[streak[0]]
+    for earlier, run in itertools.pairwise(streak):
+        if not covers(accepted, result := course[run]):
+            is_milder = is_graver(accepted, result) or (result.is_lesser and not accepted.is_lesser)
+            turn, accepted = turn if is_milder else (earlier, run), result
+    return turn

@@ -1,12 +1,12 @@
 """Tells whether each guard can go. That rests on the newest runs of each timeline that is still being run."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from sdpa_harness.history.faults import Entry, Heading
 from sdpa_harness.history.timelines import Timeline
+from sdpa_harness.results.guard_verdicts import GuardVerdict
 
 _CAN_GO, _KEEP, _UNDECIDED = _ADVICE = ("Can go", "Keep", "No verdict")
 
@@ -17,62 +17,50 @@ class Need(NamedTuple):
     purpose: str | None = None  # The guard was written for this kernel, which the newest runs did not try it on.
 
 
-def needs(timeline: Timeline, table: pd.DataFrame) -> Iterator[tuple[str, Need]]:
+def needs(timeline: Timeline, table: pd.DataFrame) -> dict[str, Need]:
     plain = table[table["guard"].isna() & (table["status"] == "pass")]
-    helped = {case for run in timeline.runs for each in run.guards for case in (*each.mends, *each.enables)}
-    last_pass = plain[plain["case"].isin(helped)].groupby(["case", "backend"], observed=True)["run"].max().to_dict()
-    for guard in sorted({each.guard for run in timeline.runs for each in run.guards}):
-        own = {at: [each for each in run.guards if each.guard == guard] for at, run in enumerate(timeline.runs)}
-        own = {at: verdicts for at, verdicts in own.items() if verdicts}
-        # A check relies on the guard until a later run has passed it without.
-        relying = [
-            (at, each.backend, kind)
-            for at, verdicts in own.items()
-            for each in verdicts
-            for kind, cases in (("mends", each.mends), ("enables", each.enables))
-            if any(last_pass.get((case, each.backend), -1) < at for case in cases)
-        ]
-        if relying:
-            at = relying[-1][0]
-            only_runs = all(kind == "enables" for _, _, kind in relying)
-            words = "needed" + (
-                f" for calls that {' or '.join(sorted({each[1] for each in relying}))} declines" if only_runs else ""
-            )
-            yield guard, Need(_KEEP, words + (f" (last seen in {timeline.names[at]})" if at < max(own) else ""))
-            continue
-        newest = [at for at in own if timeline.are_one_job(at, range(at + 1, len(timeline.runs)))]
-        tested = [each for at in newest for each in own[at] if each.pairs or each.is_in_doubt]
-        if not any(each.pairs for each in tested):
-            yield guard, Need(_UNDECIDED, "untested in the newest run")
-        elif any(each.is_ineffective or each.is_in_doubt or each.word == "ineffective" for each in tested):
-            yield guard, Need(_UNDECIDED, "inconclusive" if any(each.is_in_doubt for each in tested) else "ineffective")
-        else:
-            last = max((at for at in own if any(each.mends or each.enables for each in own[at])), default=None)
-            since = [at for at in own if last is not None and at > last and any(each.pairs for each in own[at])]
-            words = f"not needed since {timeline.names[since[0]]}" if since else "not needed in any run"
-            words += " (harmful)" if any(each.breaks for each in tested) else ""
-            purposes = [timeline.runs[at].untested_purposes for at in newest]
-            untried = [part for part in guard.split("+") if all(part in each for each in purposes)]
-            yield guard, Need(_CAN_GO, words, purposes[0][untried[0]] if untried else None)
+    last_pass = plain.groupby(["case", "backend"], observed=True)["run"].max().to_dict()
+    verdicts: dict[str, list[tuple[int, GuardVerdict]]] = {}
+    for at, run in enumerate(timeline.runs):
+        for each in run.guards:
+            verdicts.setdefault(each.guard, []).append((at, each))
+    return {guard: _need(timeline, own, last_pass) for guard, own in verdicts.items()}
 
 
-def guard_entries(timelines: Sequence[Timeline], found: Sequence[dict[str, Need]]) -> list[Entry]:
-    """`found` has each timeline's needs. Guards with the same advice share an entry."""
-    live = {timeline.title: own for timeline, own in zip(timelines, found, strict=True) if timeline.is_still_run}
+def _need(timeline: Timeline, verdicts: list[tuple[int, GuardVerdict]], last_pass: dict[Any, int]) -> Need:
+    helped = [(at, each, case) for at, each in verdicts for case in (*each.mends, *each.enables)]
+    # A check relies on the guard until a later run has passed it without.
+    if relying := [(at, each) for at, each, case in helped if last_pass.get((case, each.backend), -1) < at]:
+        words = "needed" if any(each.mends for _, each in relying) else "needed only for declined calls"
+        last = relying[-1][0]
+        return Need(_KEEP, words if timeline.is_current(last) else f"{words} (last seen in {timeline.names[last]})")
+    newest = [(at, each) for at, each in verdicts if timeline.is_current(at)]
+    if not any(each.pairs for _, each in newest):
+        return Need(_UNDECIDED, "untested in the newest run")
+    if any(each.is_in_doubt for _, each in newest):
+        return Need(_UNDECIDED, "inconclusive")
+    if any(each.is_ineffective or each.word == "ineffective" for _, each in newest):
+        return Need(_UNDECIDED, "ineffective")
+    since = [at for at, each in verdicts if helped and at > helped[-1][0] and each.pairs]
+    words = f"not needed since {timeline.names[since[0]]}" if since else "not needed in any run"
+    purposes = [timeline.runs[at].untested_purposes for at, _ in newest]
+    untried = (purposes[0][part] for part in newest[0][1].guard.split("+") if all(part in each for each in purposes))
+    return Need(_CAN_GO, words + (" (harmful)" if any(each.breaks for _, each in newest) else ""), next(untried, None))
+
+
+def guard_entries(found: dict[str, dict[str, Need]]) -> list[Entry]:
+    """`found` has the needs of each timeline that is still being run. Guards with the same advice share an entry."""
     alike: dict[tuple[str, str], list[str]] = {}
-    for guard in sorted({guard for own in found for guard in own}):
-        everywhere = {title: own.get(guard, Need(_UNDECIDED, "untested")) for title, own in live.items()}
-        advices, purposes = zip(*((need.advice, need.purpose) for need in everywhere.values()), strict=True)
-        places: dict[str, list[str]] = {}
-        for title, need in sorted(everywhere.items(), key=lambda pair: pair[1].advice != _KEEP):
-            places.setdefault(need.words, []).append(title)
-        words = "; ".join(f"{state} on {' and '.join(titles)}" for state, titles in places.items())
+    for guard in sorted({guard for own in found.values() for guard in own}):
+        everywhere = {title: own.get(guard, Need(_UNDECIDED, "untested")) for title, own in found.items()}
+        advices, _, purposes = zip(*everywhere.values(), strict=True)
         advice = _KEEP if _KEEP in advices else _UNDECIDED if _UNDECIDED in advices or all(purposes) else _CAN_GO
+        places: dict[str, list[str]] = {}
+        for title in sorted(everywhere, key=lambda title: everywhere[title].advice != _KEEP):
+            places.setdefault(everywhere[title].words, []).append(title)
+        words = "; ".join(f"{state} on {' and '.join(titles)}" for state, titles in places.items())
         words += f", but it was written for {purposes[0]}, which did not run" if all(purposes) else ""
-        alike.setdefault(
-            (advice, words + (", and no other platform was tested" if advice == _CAN_GO else "")), []
-        ).append(guard)
+        words += "; this says nothing of other platforms" if advice == _CAN_GO else ""
+        alike.setdefault((advice, words), []).append(guard)
     ordered = sorted(alike, key=lambda pair: _ADVICE.index(pair[0]))
-    return [
-        Entry(Heading.GUARDS, f"{advice}: {', '.join(alike[advice, words])}: {words}", []) for advice, words in ordered
-    ]
+    return [Entry(Heading.GUARDS, f"{pair[0]}: {', '.join(alike[pair])}: {pair[1]}", []) for pair in ordered]

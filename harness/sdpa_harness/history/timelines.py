@@ -34,6 +34,10 @@ class Timeline:
             names.append(mark if not label else label if uses[label, ""] == 1 else f"{label} ({mark})")
         return names
 
+    @functools.cached_property
+    def _asked(self) -> list[object]:
+        return [(run.header.selection, run.header.required, run.header.guards) for run in self.runs]
+
     def torch(self, run: int) -> str:
         return self.runs[run].header.environment.torch
 
@@ -46,21 +50,17 @@ class Timeline:
 
     def are_one_job(self, run: int, others: range) -> bool:
         """Returns whether the others only tried other cases or backends on the same torch."""
-        asked = [(each.header.selection, each.header.required) for each in self.runs]
-        return all(self.torch(other) == self.torch(run) and asked[other] != asked[run] for other in others)
+        return all(self.torch(other) == self.torch(run) and self._asked[other] != self._asked[run] for other in others)
+
+    def is_current(self, run: int) -> bool:
+        """Returns whether no later run should have repeated this one's checks."""
+        return self.is_still_run and self.are_one_job(run, range(run + 1, len(self.runs)))
 
     @property
     def extent(self) -> str:
-        names = self.names
-        span = (
-            f"{len(names)} runs, {names[0]} to {names[-1]}"
-            if names[1:]
-            else f"only {names[0]}, with nothing to compare"
-        )
-        notes = [
-            f"{name} did not finish" for name, run in zip(names, self.runs, strict=True) if not run.header.complete
-        ]
-        return "; ".join([f"{self.title}: {span}", *notes[-2:], *([] if self.is_still_run else ["no longer run"])])
+        gaps = [name for name, run in zip(self.names, self.runs, strict=True) if not run.header.complete]
+        words = f"{self.title}: {len(self.runs):,} of the runs, from {self.names[0]} to {self.names[-1]}"
+        return words + (f"; {gaps[-1]} did not finish" if gaps else "") + ("" if self.is_still_run else "; given up")
 
 
 def timelines(runs: Sequence[StoredRun], *, by_version: bool = False) -> list[Timeline]:

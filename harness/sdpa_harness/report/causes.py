@@ -25,10 +25,9 @@ def causes(judgement: Judgement) -> list[Cause]:
     """Returns groups that hold each wrong or changed check once, with the most pressing first."""
     kinds: dict[tuple[Verdict, Change | None], dict[CheckKey, Judged]] = {}
     for check in judgement.checks:
-        is_named = check.side_change and check.side_change.value in judgement.run.header.fail_on
-        change = (
-            check.side_change if is_named and check.verdict is Verdict.UNWANTED else check.change or check.side_change
-        )
+        changes = [each for each in (check.change, check.side_change) if each]
+        named = [each for each in changes if each.value in judgement.run.header.fail_on]
+        change = next(iter(named if check.verdict is Verdict.UNWANTED else changes), None)
         if check.verdict <= Verdict.EXCUSED or change not in (None, Change.ADDED):
             kinds.setdefault((check.verdict, change), {})[check.result.key] = check
     found = [cause for (_, change), own in kinds.items() for cause in _groups(own, change, judgement.run.results)]
@@ -54,11 +53,9 @@ def _label(check: Judged, change: Change | None) -> str:
         return f"{before.padding_rows} became {result.padding_rows}"
     if change is Change.FIXED:
         return f"was known issue {before.known}" if before.known else f"was {before.status}"
-    return (
-        failure_label(result)
-        if result.findings
-        else short_reason(result) or (change.title if change else result.status)
-    )
+    if result.findings:
+        return failure_label(result)
+    return short_reason(result) or (change.title if change else result.status)
 
 
 def then_and_now(check: Judged) -> str:

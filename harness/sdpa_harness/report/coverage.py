@@ -32,13 +32,10 @@ class Coverage:
         """The space that is the target. `default` and kernels without limits get the whole space, as `math` does."""
         return space_within(self.takes) if self.takes else space(self.backend if self.backend in AIMS else "math")
 
-    def share(self, strength: int) -> str:
-        promised, missing = (self.aimed.count(self.aimed.uncovered(rows, strength)) for rows in ([], self.executed))
-        return f"{promised - missing:,} of {promised:,}"
-
     @functools.cached_property
     def shares(self) -> list[str]:
-        return list(map(self.share, _STRENGTHS.values()))
+        counts = [[self.aimed.count(self.aimed.uncovered(rows, n)) for rows in ([], self.executed)] for n in (2, 3)]
+        return [f"{promised - missing:,} of {promised:,}" for promised, missing in counts]
 
     def missing(self, strength: int) -> list[tuple[Level, ...]]:
         return self.aimed.tuples(self.aimed.uncovered(self.executed, strength))

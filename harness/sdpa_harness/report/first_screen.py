@@ -35,14 +35,14 @@ def first_screen(review: Review, run_path: Path | None, page: Path | None) -> Su
     """`run_path` is where the run is stored, and `page` the folder of its HTML report, if there are such."""
     whole, sections = review.summary, at_a_glance(review)
     for causes, examples, lines, others in _FORMS:
-        cut = [
-            _cut(each, causes, examples, lines) if each.urgent else _cut(each, others, 0, 0)
+        kept = [
+            cut(each, causes, examples, lines) if each.urgent else cut(each, others, 0, 0)
             for each in sections
             if each.urgent or others
         ]
         context = [item.title for item in _first([Item(line) for line in whole.context], max(others, 2))]
-        screen = Summary(whole.outcome, context, cut, _next_steps(review, run_path, page))
-        if len(context) + sum(each.height for each in cut) + 2 + len(screen.next_steps) <= MAX_LINES:
+        screen = Summary(whole.outcome, context, kept, _next_steps(review, run_path, page))
+        if len(context) + sum(each.height for each in kept) + 2 + len(screen.next_steps) <= MAX_LINES:
             break
     return screen
 
@@ -68,7 +68,7 @@ def shrink_command(review: Review, run_path: Path | None = None) -> str | None:
     return shlex.join(["sdpa-harness", "shrink", first.reproducer or first.case, *words])
 
 
-def _cut(section: Section, most: int, examples: int, lines: int) -> Section:
+def cut(section: Section, most: int, examples: int, lines: int) -> Section:
     """Keeps each example's last line, which is the command that repeats it."""
     items = [
         replace(item, lines=[*item.lines[:-1][: lines - 1], *item.lines[-1:]] if at < examples else [])

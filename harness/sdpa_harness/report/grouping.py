@@ -3,12 +3,10 @@
 import functools
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from sdpa_cases.axes import DEFAULTS, SIZES
 from sdpa_cases.traits import TRAITS
@@ -16,7 +14,7 @@ from sdpa_harness.results.failures import failure_of
 from sdpa_harness.results.records import Result, case_of
 
 MAX_TRAITS = 4
-_MAX_LOOKALIKES = 10_000
+_MAX_LOOKALIKES = 2000
 _CHANCE = 0.003  # A trait is named only if so many cases would hardly share it by chance, of some sixty traits.
 _UNNAMED_AXES = frozenset([*SIZES, "dtype", "causal", "grads", "seed", "after", "pattern", "data", "requests"])
 
@@ -49,13 +47,12 @@ def group_results(
         cases = passing.get((other.backend, other.guard))
         if cases is not None and other.status == "pass" and (other.case, other.backend, other.guard) not in labelled:
             cases.append(other.case)
-    lookalikes = {target: _Lookalikes(cases) for target, cases in passing.items()}
     groups = []
     for (backend, guard, _), group in members.items():
         own = [result for result in group if (result.backend, result.guard) == (backend, guard)] or group
         who = " and ".join(dict.fromkeys([backend, *(result.backend for result in group)]))
         who += f" with {guard}" if guard else ""
-        traits = _distinguishing_traits(own, lookalikes[backend, guard])
+        traits = _distinguishing_traits(own, passing[backend, guard])
         groups.append(Group(", ".join([who, *traits]), min(own, key=size), group))
     return sorted(groups, key=lambda group: (-len(group.members), group.title))
 
@@ -71,38 +68,19 @@ def short_reason(result: Result) -> str:
     return re.split(r"[.,] (?:Got|but got)|\. ", result.reason or "")[0][:150]
 
 
-class _Lookalikes(dict[str, NDArray[np.bool_]]):
-    """Maps a trait to whether each of a sample of passing cases has it. All groups of a backend and guard share it."""
-
-    def __init__(self, passing: Sequence[str]) -> None:
-        self.cases = passing[:: 1 + len(passing) // _MAX_LOOKALIKES]
-
-    def __missing__(self, trait: str) -> NDArray[np.bool_]:
-        return self.setdefault(trait, np.array([trait in each for each in self._traits], dtype=np.bool_))
-
-    @functools.cached_property
-    def _traits(self) -> list[frozenset[str]]:
-        return list(map(_traits, self.cases))
-
-
-def _distinguishing_traits(group: Sequence[Result], lookalikes: _Lookalikes) -> list[str]:
+def _distinguishing_traits(group: Sequence[Result], passing: Sequence[str]) -> list[str]:
     """Returns a few traits that the whole group has, chosen greedily to rule out the most passing checks."""
-    shared = _traits(group[0].case)
-    for result in group:
-        if not (shared := shared & _traits(result.case)):
-            return []
+    shared = frozenset.intersection(*(_traits(result.case) for result in group))
     if all(any(each.tensor == "out" for each in result.findings) for result in group):  # The backward comes too late.
         shared = frozenset(trait for trait in shared if not trait.startswith("grad_out"))
-    left = np.ones(len(lookalikes.cases), dtype=np.bool_)
-    chosen: list[str] = []
+    left, chosen = list(map(_traits, passing[:: 1 + len(passing) // _MAX_LOOKALIKES])), list[str]()
     while shared and len(chosen) < MAX_TRAITS:
-        counts = {trait: np.count_nonzero(lookalikes[trait] & left) for trait in shared}
+        counts = Counter(trait for traits in left for trait in traits & shared)
         best = min(shared, key=lambda trait: (counts[trait], trait == "half", trait))
-        share = (counts[best] + 1) / (np.count_nonzero(left) + 1)
-        if share ** len(group) > _CHANCE:
+        if ((counts[best] + 1) / (len(left) + 1)) ** len(group) > _CHANCE:
             break
         chosen.append(best)
-        left &= lookalikes[best]
+        left = [traits for traits in left if best in traits]
     return chosen
 
 

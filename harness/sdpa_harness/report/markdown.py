@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from sdpa_harness.report.first_screen import at_a_glance, shrink_command
+from sdpa_harness.report.first_screen import at_a_glance, cut, shrink_command
 from sdpa_harness.report.sections import printable
 from sdpa_harness.report.summary import Review, overall
 from sdpa_harness.report.templates import render
@@ -17,12 +17,16 @@ _CUT = "\n\nThe rest does not fit here. report.html has it.\n"
 
 def markdown(reviews: Sequence[Review]) -> str:
     worst_first = sorted(reviews, key=lambda review: -review.outcome.exit_code)
-    parts = [(review, at_a_glance(review), shrink_command(review)) for review in worst_first]
     for urgent, folded, lines in _FORMS:
-        limits = {"urgent": urgent, "folded": folded, "lines": lines}
-        text = render(
-            "report.md.jinja", FILTERS, outcome=overall(reviews), reviews=worst_first, parts=parts, limits=limits
-        )
+        parts = []
+        for review in worst_first:
+            glance = at_a_glance(review)
+            rest = [each for each in review.summary.sections if folded and not each.urgent and each not in glance]
+            shown = [
+                cut(each, urgent if each.urgent else folded, urgent, lines) for each in glance if each.urgent or folded
+            ]
+            parts.append((review, shown, [cut(each, folded, folded, lines) for each in rest], shrink_command(review)))
+        text = render("report.md.jinja", FILTERS, outcome=overall(reviews), parts=parts)
         if len(text.encode()) <= MAX_BYTES:
             return text
     return text.encode()[: MAX_BYTES - len(_CUT)].rpartition(b"\n")[0].decode() + _CUT

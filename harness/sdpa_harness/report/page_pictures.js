@@ -3,7 +3,6 @@ const MARKS = new Map([
   ["#", ["wrong", "wrong"]],
   ["+", ["partly", "partly wrong"]],
   ["!", ["nonfinite", "NaN or infinity"]],
-  ["?", ["partly", "may be wrong (from a strip for each dim)"]],
 ]);
 const MAX_NAMED = 8;
 const PLOT = { left: 48, top: 28, width: 160, height: 96, margin: 14 };
@@ -48,7 +47,7 @@ function drawPlane(parent, { rows, columns, bands }) {
   const rowEdges = [];
   let [line, wasWrong] = [0, false];
   for (const [count, marks] of bands) {
-    const runs = [...marks.matchAll(/([#+!?])\1*/g)];
+    const runs = [...marks.matchAll(/([#+!])\1*/g)];
     for (const { 0: run, 1: mark, index: from } of runs) {
       const [to, [className, meaning]] = [from + run.length, MARKS.get(mark)];
       const box = { x: x(from), y: y(line), width: x(to) - x(from), height: y(line + count) - y(line) };

@@ -1,7 +1,5 @@
 """Describes where in its tensors a result is wrong, in the form that page_pictures.js draws."""
 
-import itertools
-
 from msgspec import Struct
 
 from sdpa_harness.report.examples import dim_names
@@ -24,8 +22,6 @@ class Drawing(Struct, frozen=True):
 
 def drawings(result: Result) -> tuple[Drawing, ...]:
     """Returns one for each wrong tensor whose finding says where it is wrong."""
-    if not result.findings:
-        return ()
     first: dict[str | None, Finding] = {}
     for finding in result.findings:
         if finding.shape and len(finding.shape) == len(finding.where) and all(finding.where):
@@ -38,20 +34,10 @@ def _drawing(finding: Finding) -> Drawing:
     dims = zip(*map(reversed, (dim_names(finding), finding.shape or (), finding.where)), strict=False)
     strips = [(Dim(name, size, size / len(marks)), marks) for name, size, marks in dims][::-1]
     tensor = finding.tensor or "out"
-    if len(strips) < 2:
+    if len(strips) < 2 or not finding.picture:
         return Drawing(tensor, tuple(strips))
-    *outer, (rows, row_marks), (columns, column_marks) = strips
-    if finding.picture:
-        tensor += str(list(finding.index[:-2])) if finding.index and outer else ""
-        height, width = finding.picture.cell
-        rows, columns = Dim(rows.name, rows.size, height), Dim(columns.name, columns.size, width)
-    bands = finding.picture.bands if finding.picture else _crossed(row_marks, column_marks)
-    return Drawing(tensor, tuple(strip for strip in outer if strip[0].size > 1), rows, columns, bands)
-
-
-def _crossed(row_marks: str, column_marks: str) -> tuple[tuple[int, str], ...]:
-    """Older runs keep only a strip for each dim. Wrong elements can lie only where two marked parts cross."""
-    return tuple(
-        (len(list(lines)), column_marks.replace("#", "?" if mark == "#" else "."))
-        for mark, lines in itertools.groupby(row_marks)
-    )
+    *outer, (rows, _), (columns, _) = strips
+    tensor += str(list(finding.index[:-2])) if finding.index and outer else ""
+    height, width = finding.picture.cell
+    plane = Dim(rows.name, rows.size, height), Dim(columns.name, columns.size, width)
+    return Drawing(tensor, tuple(strip for strip in outer if strip[0].size > 1), *plane, finding.picture.bands)

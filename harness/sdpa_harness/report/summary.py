@@ -191,18 +191,12 @@ def _against_the_baseline(review: Review) -> list[Section]:
         rows.append([change.title, f"{count:,}", f"{failing:,}" if failing else "-"])
     is_unchanged = judgement.changes.keys() <= {Change.STILL_FAILING, Change.MISSING}
     notes = [Item(f"{checks(len(review.run.results))}, each as in the baseline")] if is_unchanged else []
-    missing = [Item(f"such as {old.backend} on {old.case}") for old in judgement.missing[:1]]
+    is_named = Change.GUARD_VERDICT.value in header.fail_on
     guards = [[now.guard, now.backend, then.word, now.word] for then, now in judgement.guard_changes]
     return [
         Section("Environment", ["what", "baseline", "now"], facts, warnings, urgent=True),
         Section("Against the baseline", ["change", "count", "of which fail the job"], rows, notes, urgent=True),
-        Section(Change.MISSING.title, items=missing, urgent="missing" in header.fail_on),
-        Section(
-            Change.GUARD_VERDICT.title,
-            ["guard", "backend", "baseline", "now"],
-            guards,
-            urgent="guard-verdict" in header.fail_on,
-        ),
+        Section(Change.GUARD_VERDICT.title, ["guard", "backend", "baseline", "now"], guards, urgent=is_named),
     ]
 
 

@@ -9,12 +9,13 @@ from collections.abc import Iterable, Sequence
 from xml.etree import ElementTree
 
 from sdpa_cases.axes import AXES
-from sdpa_harness.report.examples import failure_label, failure_lines
+from sdpa_harness.report.examples import distinct, failure_label, failure_lines
 from sdpa_harness.report.sections import printable
 from sdpa_harness.report.summary import Review
 from sdpa_harness.results.records import case_of
 
 _FIELDS = ("case", "backend", "guard", "status", "known", "kernel", "ratio", "fingerprint", "reason", "rerun")
+_VERDICT_COLUMNS = ("fails_the_job", "changes", "findings", "messages")
 # Released columns keep their places, for scripts that count them. The run follows, and then new axes.
 _RELEASED_COLUMNS = """
     dtype batch heads kv_heads q_len kv_len head_dim v_dim rank broadcast huge values causal scale mask window mask_type
@@ -28,44 +29,22 @@ _FORMULA = re.compile(r"(?=\s*[=+@-])(?!-[0-9e.]+$)")
 
 
 def csv_table(reviews: Sequence[Review]) -> str:
-    writer = csv.writer(text := io.StringIO())
-    writer.writerow(
-        ["platform", "torch", *_FIELDS, "fails_the_job", "changes", "findings", "messages", *_LATER_COLUMNS]
-    )
-    for review, name in zip(reviews, _run_names(reviews), strict=True):
-        _write_rows(review, name, text)
-    return text.getvalue()
-
-
-def _write_rows(review: Review, run_name: str, text: io.StringIO) -> None:
-    """Most of a row describes its case, so that part is rendered once for all of the case's checks."""
+    writer, fields = csv.writer(text := io.StringIO()), operator.attrgetter(*_FIELDS)
+    writer.writerow(["platform", "torch", *_FIELDS, *_VERDICT_COLUMNS, *_LATER_COLUMNS])
 
     @functools.lru_cache(maxsize=1)  # A case's results follow each other.
-    def end_of_row(case_id: str) -> str:
-        later = {**case_of(case_id).axes(), "run": run_name}
-        csv.writer(end := io.StringIO()).writerow(_cells(later[column] for column in _LATER_COLUMNS))
-        return end.getvalue()
+    def end_of_row(case_id: str, run: str) -> list[object]:
+        return _cells(map({**case_of(case_id).axes(), "run": run}.__getitem__, _LATER_COLUMNS))
 
-    environment = review.run.header.environment
-    start_of_row, fields = csv.writer(text, lineterminator=","), operator.attrgetter(*_FIELDS)
-    for check in review.judgement.checks:
-        result, changes = check.result, [each.value for each in (check.change, check.side_change) if each]
-        row = [environment.platform, environment.torch, *fields(result), check.fails_the_job, " ".join(changes)]
-        row += [
-            " ".join([each.kind for each in result.findings]),
-            "; ".join([each.message for each in result.findings]),
-        ]
-        start_of_row.writerow(_cells(row))
-        text.write(end_of_row(result.case))
-
-
-def _run_names(reviews: Sequence[Review]) -> list[str]:
-    """Names each run by its label, or else by its platform, torch and time. Equal names get the run's position."""
-    names = [
-        header.label or header.environment.title + (f", {header.started:%Y-%m-%d %H:%M}" if header.started else "")
-        for header in (review.run.header for review in reviews)
-    ]
-    return [f"{name} ({place})" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
+    for review, name in zip(reviews, distinct(review.run.header.name for review in reviews), strict=True):
+        environment = review.run.header.environment
+        for check in review.judgement.checks:
+            result, changes = check.result, [each.value for each in (check.change, check.side_change) if each]
+            kinds, messages = [each.kind for each in result.findings], [each.message for each in result.findings]
+            verdict = (check.fails_the_job, " ".join(changes), " ".join(kinds), "; ".join(messages))
+            start = _cells([environment.platform, environment.torch, *fields(result), *verdict])
+            writer.writerow(start + end_of_row(result.case, name))
+    return text.getvalue()
 
 
 def _cells(values: Iterable[object]) -> list[object]:

@@ -1,4 +1,4 @@
-"""Renders a Jinja template of this folder."""
+"""Renders a Jinja template, by default one of this folder."""
 
 from pathlib import Path
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import jinja2
 
 
-def render(name: str, filters: dict[str, Any], **values: Any) -> str:
+def render(name: str, filters: dict[str, Any], folder: Path = Path(__file__).parent, **values: Any) -> str:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        loader=jinja2.FileSystemLoader(folder),
         autoescape=".html" in name,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -1,47 +1,36 @@
 """Finds, reads and updates baselines, which record how a platform behaved."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.failures import error_words, faults
-from sdpa_harness.results.files import json_line, read_header, read_jsonl, write_atomically
-from sdpa_harness.results.migrations import baseline_findings, upgrade_result
+from sdpa_harness.results.files import json_line, read_jsonl, write_atomically
+from sdpa_harness.results.locks import locked
+from sdpa_harness.results.migrations import baseline_findings, upgrade_result, upgrade_run
 from sdpa_harness.results.records import (
     BASELINE_SCHEMA,
     EXECUTED,
-    FAILURES,
     STAND_IN,
     CheckKey,
-    Environment,
     Finding,
-    ReferenceFingerprint,
     Result,
     Run,
     RunHeader,
     Status,
     family_of,
 )
-from sdpa_harness.results.run_file import JOB_BASELINE, RESULTS_FILE, read_run, results_file
+from sdpa_harness.results.run_file import JOB_BASELINE, RESULTS_FILE, RUN_LINES, results_file
 
 DEFAULT_FOLDER = Path("baselines")
 _WOBBLE = 0.2  # A figure that moves by less keeps its stored value, so that a diff shows only changes.
-
-
-class _Header(Struct, kw_only=True):
-    schema: int = BASELINE_SCHEMA
-    format: Literal["baseline"] = "baseline"
-    harness: str
-    environment: Environment
-    checks: int | None = None
-    reference: dict[str, ReferenceFingerprint] = {}
 
 
 class _Entry(Struct, kw_only=True, omit_defaults=True, gc=False):
@@ -104,7 +93,7 @@ class _CaseLine(Struct):
             shared = {name: getattr(each, name) for name in _SHARED_FIELDS}
             result = Result(case=self.case, guard=None, ratio=each.ratio, fingerprint=each.fp, **shared)
             result.findings = each.findings
-            if each.status in FAILURES and not each.findings:
+            if result.is_wrong and not each.findings:
                 result.findings = baseline_findings(each.kinds, each.wrong, each.found, each.errors)
                 upgrade_result(result)
             yield from (replace(result, guard=guard) for guard in (each.guard, *each.also))
@@ -140,21 +129,18 @@ class Baseline:
             if old and old.ratio and ratio and math.isclose(old.ratio, ratio, rel_tol=_WOBBLE):
                 ratio = old.ratio
             self.results[result.key] = replace(result, ratio=ratio)
-        facts = {name: getattr(run.header, name) for name in ("harness", "environment", "reference")}
+        header = {"schema": BASELINE_SCHEMA, "format": "baseline", "checks": len(self.results)}
+        header |= {name: getattr(run.header, name) for name in ("harness", "environment", "reference")}
         ordered = sorted(self.results.values(), key=lambda result: result.key.order())
         lines = (_CaseLine.of(*group) for group in itertools.groupby(ordered, key=lambda result: result.case))
-        write_atomically(self.path, map(json_line, [_Header(**facts, checks=len(ordered)), *lines]))
-
-
-def _read(path: Path) -> Run:
-    header, lines = read_jsonl(path, "baseline", _Header, _CaseLine, _CaseLine.keys)
-    facts = {name: getattr(header, name) for name in ("harness", "environment", "reference")}
-    as_run = RunHeader(**facts, format="baseline", suite=None, complete=True)
-    return Run(as_run, [result for line in lines for result in line.results()])
+        write_atomically(self.path, map(json_line, [header, *lines]))
 
 
 def read_run_or_baseline(path: Path) -> Run:
-    return read_run(path) if path.is_dir() or read_header(path).format == "run" else _read(path)
+    header, lines = read_jsonl(results_file(path), {**RUN_LINES, "baseline": (_CaseLine, _CaseLine.keys)})
+    if header.format == "run":
+        return upgrade_run(Run(header, lines))
+    return Run(replace(header, complete=True), [result for line in lines for result in line.results()])
 
 
 def find_baseline(given: str | None, platform: str) -> Baseline | None:
@@ -163,10 +149,9 @@ def find_baseline(given: str | None, platform: str) -> Baseline | None:
         raise UsageError("the baseline's path is empty; give one, or none")
     if given == "none":
         return None
-    path: Path | None = Path(given) if given else DEFAULT_FOLDER
-    if path and (not given or (path.is_dir() and not (path / RESULTS_FILE).exists())):
-        path = _nearest(path, platform)
-    if path is None:
+    place = Path(given or DEFAULT_FOLDER)
+    is_folder = not given or (place.is_dir() and not (place / RESULTS_FILE).exists())
+    if not (path := _nearest(place, platform) if is_folder else place):
         if given:
             raise UsageError(f"{given} holds neither a run nor a baseline for {platform}")
         return None
@@ -204,15 +189,15 @@ def baseline_of_job(run_path: Path, header: RunHeader) -> Baseline | None:
     return found
 
 
-def file_to_update(given: Path | None, platform: str) -> Path:
-    """A path with no suffix is a folder."""
-    path = given or DEFAULT_FOLDER
-    return path / f"{platform}.jsonl" if path.is_dir() or not (path.suffix or path.exists()) else path
-
-
-def open_for_update(given: Path | None, run: Run) -> Baseline:
-    """Returns the baseline that a run belongs in. A chip's first one starts from all that its family's file holds."""
-    platform = run.header.environment.platform
-    path = file_to_update(given, platform)
-    sources = [path] if path == given else [path, path.with_name(f"{family_of(platform)}.jsonl")]
-    return Baseline.of(path, next((_read(each) for each in sources if each.exists()), Run(run.header, [])))
+@contextlib.contextmanager
+def updating(given: Path | None, run: Run) -> Iterator[Baseline]:
+    """Locks and opens the baseline that a run belongs in. A path with no suffix is a folder."""
+    path, platform = given or DEFAULT_FOLDER, run.header.environment.platform
+    sources = [path]
+    if path.is_dir() or not (path.suffix or path.exists()):  # A chip's first file starts from that of its family.
+        sources = [path / f"{name}.jsonl" for name in (platform, family_of(platform))]
+    with locked(sources[0], wait=True):
+        old = next((read_run_or_baseline(each) for each in sources if each.exists()), None)
+        if old and old.header.format == "run":
+            raise UsageError(f"{sources[0]}: expected a baseline, found a run")
+        yield Baseline.of(sources[0], old or Run(run.header, []))

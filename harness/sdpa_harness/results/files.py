@@ -2,18 +2,15 @@
 
 import os
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO, TypeVar
+from typing import Any, TextIO
 
 import msgspec
 
 from sdpa_harness.errors import UsageError
-from sdpa_harness.results.records import BASELINE_SCHEMA, RUN_SCHEMA, CheckKey, case_of
-
-Header = TypeVar("Header", bound=msgspec.Struct)
-Line = TypeVar("Line")
+from sdpa_harness.results.records import BASELINE_SCHEMA, RUN_SCHEMA, CheckKey, RunHeader, case_of
 
 MEGABYTE = 2**20
 MAX_JSONL_BYTES = 1024 * MEGABYTE
@@ -21,7 +18,7 @@ MAX_JSONL_BYTES = 1024 * MEGABYTE
 
 class Versioned(msgspec.Struct):
     schema: int
-    format: str | None = None
+    format: str = "file of no known format"
     complete: bool | None = None
     checks: int | None = None
 
@@ -55,24 +52,10 @@ def require_schema(found: int, newest: int) -> None:
         raise ValueError(f"has schema {found}, and this release reads up to schema {newest}; upgrade sdpa-harness")
 
 
-def read_header(path: Path) -> Versioned:
-    with blaming(path), path.open(encoding="utf-8-sig") as file:
-        while (line := file.readline(16 * MEGABYTE)).isspace():
-            pass
-    if not line:
-        raise UsageError(f"{path}: the file is empty")
-    with blaming(f"{path}, line 1"):
-        return msgspec.json.decode(line, type=Versioned)
-
-
 def read_jsonl(
-    path: Path,
-    kind: str,
-    header_type: type[Header],
-    line_type: type[Line],
-    identify: Callable[[Line], Iterable[CheckKey]],
-) -> tuple[Header, list[Line]]:
-    """Returns the header and lines. `identify` gives a line's checks, which must match any count in the header."""
+    path: Path, lines_of: Mapping[str, tuple[type[Any], Callable[[Any], Iterable[CheckKey]]]]
+) -> tuple[RunHeader, list[Any]]:
+    """Each format that is allowed has the type of its lines, and a function that gives a line's checks."""
     with blaming(path), _opened(path, MAX_JSONL_BYTES) as file:
         lines = ((number, line) for number, line in enumerate(file, 1) if not line.isspace())
         number, first = next(lines, (0, ""))
@@ -81,9 +64,9 @@ def read_jsonl(
         with blaming(f"{path}, line {number}"):
             versioned = msgspec.json.decode(first, type=Versioned)
             require_schema(versioned.schema, BASELINE_SCHEMA if versioned.format == "baseline" else RUN_SCHEMA)
-            if versioned.format != kind:
-                raise ValueError(f"expected a {kind}, found a {versioned.format or 'file of no known format'}")
-            header = msgspec.json.decode(first, type=header_type)
+            if versioned.format not in lines_of:
+                raise ValueError(f"expected a {' or a '.join(lines_of)}, found a {versioned.format}")
+            header, (line_type, identify) = msgspec.json.decode(first, type=RunHeader), lines_of[versioned.format]
         was_killed = versioned.complete is False and versioned.checks is None
         decoder, records, seen = msgspec.json.Decoder(line_type), [], dict[CheckKey, int]()
         for number, line in lines:

@@ -57,11 +57,12 @@ class GuardVerdict:
             self.breaks += 1
         else:
             self.misses += 1
-            is_built_in = ":" not in self.guard  # What a user's guard is meant for is not known.
-            if is_built_in and failure_of(off) in elsewhere and not (off.known or off.is_lesser):
-                self.is_in_doubt = True
-            elif not (is_built_in and (off.known or off.is_lesser)):
+            # What a user's guard is meant for is not known, and neither is a call that it keeps from running.
+            if ":" in self.guard or not on.is_wrong:
                 self.is_ineffective = True
+            elif not (off.known or off.is_lesser):
+                self.is_in_doubt |= failure_of(off) in elsewhere
+                self.is_ineffective |= failure_of(off) not in elsewhere
 
     @property
     def word(self) -> str:

@@ -275,7 +275,7 @@ class RunHeader(Struct, kw_only=True):
     format: Literal["run", "baseline"] = "run"
     harness: str
     environment: Environment
-    suite: str | None  # It is None for cases given by id.
+    suite: str | None = None  # It is None for cases given by id.
     where: list[str] = []  # Only the cases that meet these conditions were run.
     label: str | None = None
     started: datetime | None = None
@@ -304,6 +304,10 @@ class RunHeader(Struct, kw_only=True):
     reference: dict[str, ReferenceFingerprint] = {}
 
     @property
+    def name(self) -> str:
+        return self.label or self.environment.title + (f", {self.started:%Y-%m-%d %H:%M}" if self.started else "")
+
+    @property
     def selection(self) -> tuple[str | None, ...]:
         """Runs that agree in this were asked for the same cases."""
         return (self.suite, self.shard, *self.where)
@@ -314,17 +318,11 @@ class RunHeader(Struct, kw_only=True):
 
     def options(self, result: Result) -> list[tuple[str, str]]:
         """Returns the options, other than the case, that make this check again as this run made it."""
-        given = {
-            "suite": self.suite if result.captured else None,
-            "backend": result.backend,
-            "guard": result.guard or "none",
-            "device": self.environment.device,
-            "repeat": str(self.repeat) if self.repeat else None,
-            "timeout": None if self.timeout == DEFAULT_TIMEOUT else f"{self.timeout:g}",
-        }
-        return [(name, value) for name, value in given.items() if value] + [
-            ("known-issues", file) for file in self.known_issues
-        ]
+        options = [("suite", self.suite)] if self.suite and result.captured else []
+        options += [("backend", result.backend), ("guard", result.guard or "none"), ("device", self.environment.device)]
+        options += [("repeat", str(self.repeat))] if self.repeat else []
+        options += [("timeout", f"{self.timeout:g}")] if self.timeout != DEFAULT_TIMEOUT else []
+        return options + [("known-issues", file) for file in self.known_issues]
 
     def command(self, result: Result) -> str:
         """Returns the command that makes this check again, and judges it by the same rules."""

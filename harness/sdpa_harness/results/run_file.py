@@ -25,7 +25,7 @@ def results_file(path: Path) -> Path:
 
 def read_run(path: Path) -> Run:
     """Reads a run from its folder or its results file."""
-    return upgrade_run(Run(*read_jsonl(results_file(path), "run", RunHeader, Result, _interned_key)))
+    return upgrade_run(Run(*read_jsonl(results_file(path), RUN_LINES)))
 
 
 def _interned_key(result: Result) -> list[CheckKey]:
@@ -33,6 +33,9 @@ def _interned_key(result: Result) -> list[CheckKey]:
     result.case, result.backend = sys.intern(result.case), sys.intern(result.backend)
     result.guard, result.kernel = result.guard and sys.intern(result.guard), result.kernel and sys.intern(result.kernel)
     return [result.key]
+
+
+RUN_LINES = {"run": (Result, _interned_key)}
 
 
 class RunRecorder:

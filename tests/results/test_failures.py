@@ -6,16 +6,15 @@ from contextlib import closing
 
 import pytest
 
-from builders import make_result, make_run, store
+from builders import accept, judge, make_result, make_run, review, store
 from sample_kernels import correct
 from sdpa_cases import Case
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.diagnose.diagnosis import diagnose
 from sdpa_harness.diagnose.folders import one_of_each_group
-from sdpa_harness.report.summary import Review
-from sdpa_harness.results.baseline import Entry, find_baseline, open_for_update
-from sdpa_harness.results.causes import cause, with_error
-from sdpa_harness.results.policy import Policy
+from sdpa_harness.results.baseline import find_baseline
+from sdpa_harness.results.failures import failure_of, is_alike
+from sdpa_harness.results.migrations import upgrade_result
 from sdpa_harness.results.records import Finding, case_of
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
@@ -38,7 +37,7 @@ CAUSES = [
     [f"{RAISED}Check failed. Too wide"],
     [f"{RAISED}Check failed. Too long"],
     ["the process died of signal 8 (Floating point exception)"],
-    ["the process died of signal 11 (Segmentation fault)"],
+    ["the process died of signal 11 (Segmentation fault)", "the process died of signal 6 (Aborted)"],
     ["the process exited with code 3"],
     ["the process exited with code 4"],
     [f"left cuda:{index} unusable: AcceleratorError: CUDA error: misaligned address" for index in (0, 1)],
@@ -49,13 +48,13 @@ CAUSES = [
 def failure(message, rows=4):
     status, kind = ("error", "exception") if " raised " in message else ("crash", "crash")
     result = make_result(status, Case.of(q_len=rows).id)
-    result.findings = [with_error(Finding(kind, message))]
-    return result
+    result.findings = [Finding(kind, message)]
+    return upgrade_result(result)
 
 
 def test_a_report_has_one_group_for_each_cause():
     results = [failure(message, rows) for rows, message in enumerate((each for line in CAUSES for each in line), 1)]
-    (section,) = (each for each in Review.of(make_run(*results), Policy()).summary.sections if each.urgent)
+    (section,) = (each for each in review(make_run(*results)).summary.sections if each.urgent)
     assert sorted(int(item.title.split()[-2]) for item in section.items) == sorted(map(len, CAUSES))
     assert any("query is not correctly aligned" in item.title for item in section.items)
     assert len(one_of_each_group(results)) == len(CAUSES)
@@ -65,19 +64,23 @@ def test_a_report_has_one_group_for_each_cause():
 def test_a_baseline_accounts_only_for_the_error_that_it_holds(tmp_path, as_baseline):
     first, again, other = (failure(message) for message in (*CAUSES[5], *CAUSES[0]))
     run = make_run(first)
-    open_for_update(tmp_path, run).accept(run) if as_baseline else store(run, tmp_path)
+    accept(run, tmp_path) if as_baseline else store(run, tmp_path)
     baseline = find_baseline(str(tmp_path), "cpu-test")
-    assert [Policy(baseline=baseline).blames(each) for each in (again, other)] == [False, True]
-    assert cause(baseline.as_run().results[0].findings[0]) == cause(first.findings[0])
+    assert [judge(make_run(each), baseline).outcome.exit_code for each in (again, other)] == [0, 1]
+    assert failure_of(baseline.results[first.key]) == failure_of(first)
 
 
-def test_a_stored_error_without_words_holds_the_same_error_with_its_line():
-    stored = Entry(backend="cpu", status="error", errors=("the forward raised AssertionError",))
-    errors = ("AssertionError: assert rows > 1", "AssertionErrorOfMine")
-    assert [stored.holds(Finding.of_error("exception", "the forward raised ", each)) for each in errors] == [
-        True,
-        False,
-    ]
+@pytest.mark.parametrize(
+    ("error", "alike"), [("AssertionError: assert rows > 1", True), ("AssertionErrorOfMine", False)]
+)
+def test_a_stored_error_without_words_holds_the_same_error_with_its_line(error, alike):
+    stored = Finding("exception", "the forward raised AssertionError")
+    assert is_alike(stored, Finding.of_error("exception", "the forward raised ", error)) == alike
+
+
+def test_a_title_quotes_the_error_as_it_was_raised():
+    raised = "the forward raised TypeError: AttnProcessor2_0 got 3 arguments"
+    assert raised in review(make_run(failure(raised))).causes[0].title
 
 
 def raises_in_two_ways(query, key, value, **options):
@@ -97,8 +100,8 @@ def dies_in_two_ways(query, key, value, **options):
 @pytest.mark.parametrize(
     ("kernel", "ending"),
     [
-        ("test_causes:raises_in_two_ways", "21 rows"),
-        ("test_causes:dies_in_two_ways", "signal 7"),
+        ("test_failures:raises_in_two_ways", "21 rows"),
+        ("test_failures:dies_in_two_ways", "signal 7"),
         ("sample_kernels:asserts_in_two_ways", "AssertionError"),
     ],
 )
