@@ -1,7 +1,7 @@
 import pytest
 
 from sdpa_cases import captured
-from sdpa_harness.report.captured_calls import Counts
+from sdpa_harness.capturing.summary import Counts
 
 
 @pytest.fixture

@@ -28,9 +28,7 @@ class History:
             self.largest_shares.append(backends.largest_shares(timeline, plain))
         entries += guards.guard_entries(needs)
         self.topics = {each: own for each in Heading if (own := [entry for entry in entries if entry.heading is each])}
-        counts = [
-            f"{len(own):,} {each.value.lower()}" for each, own in self.topics.items() if each is not Heading.GUARDS
-        ]
+        counts = [f"{len(own):,} {key.value.lower()}" for key, own in self.topics.items() if key is not Heading.GUARDS]
         self.headline = f"Causes: {'; '.join(counts)}." if counts else "No check failed."
 
     def sections(self, most: int | None = None) -> list[Section]:

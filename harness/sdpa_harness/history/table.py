@@ -10,7 +10,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -122,15 +121,12 @@ def load(*runs: str | os.PathLike[str]) -> pd.DataFrame:
     """
     found = find_runs(map(Path, runs))
     checks, headers = table_of(found, [*_FIELDS, "findings", "messages"]), [run.header for run in found]
-    texts = {"run": [run.place for run in found], "label": [run.header.label or run.place for run in found]}
-    texts |= {
-        name: [getattr(each.environment, name) for each in headers] for name in ("platform", "torch", "torch_commit")
-    }
-    texts |= {name: [getattr(each, name) for each in headers] for name in ("commit", "suite")}
+    of_run = pd.DataFrame({"run": [run.place for run in found]})
+    of_run["label"] = [run.header.label or run.place for run in found]
+    for name in ("environment.platform", "environment.torch", "environment.torch_commit", "commit", "suite"):
+        of_run[name.removeprefix("environment.")] = list(map(operator.attrgetter(name), headers))
     # The categories keep the runs' order, so that a table by label or version reads from old to new.
-    of_run: dict[str, Any] = {
-        name: pd.Categorical(each, list(filter(None, dict.fromkeys(each)))) for name, each in texts.items()
-    }
+    of_run = of_run.astype({name: pd.CategoricalDtype(of_run[name].dropna().unique()) for name in of_run})
     of_run["started"] = pd.Series([each.started for each in headers], dtype="datetime64[us, UTC]")
     of_run["complete"] = [each.complete and each.shard in (None, "1/1") for each in headers]
     cases = list(map(case_of, checks["case"].cat.categories))
@@ -141,9 +137,5 @@ def load(*runs: str | os.PathLike[str]) -> pd.DataFrame:
         dtype = "int32" if fits else {int: "int64", float: "float64", bool: "bool", str: "category"}[axis.type]
         axes[name] = axes[name].astype(pd.api.types.pandas_dtype(dtype))
     axes["after"] = pd.Categorical([case.after and case.after.id for case in cases])
-    parts = (
-        pd.DataFrame(of_run).take(checks.pop("run").to_numpy()),
-        checks,
-        axes.take(checks["case"].cat.codes.to_numpy()),
-    )
+    parts = (of_run.take(checks.pop("run").to_numpy()), checks, axes.take(checks["case"].cat.codes.to_numpy()))
     return pd.DataFrame({name: part[name].array for part in parts for name in part}, copy=False)

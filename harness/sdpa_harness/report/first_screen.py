@@ -22,18 +22,18 @@ _FORMS = (
 
 def at_a_glance(review: Review) -> list[Section]:
     """Returns the sections that a reader needs before the verdict, with the causes of that verdict last."""
-    sections = [each for each in review.summary.sections if each.at_a_glance or each.urgent]
-    brief = [each if each.urgent else _titles(each) for each in sections] + [guards_that_matter(review.judgement)]
-    return sorted((each for each in brief if each.rows or each.items), key=lambda section: section.urgent)
-
-
-def _titles(section: Section) -> Section:
-    return replace(section, items=[Item(item.title) for item in section.items])
+    sections = [each for each in review.summary.sections if each.at_a_glance and not each.urgent]
+    brief = [*(cut(each, _ALL, 0, 0) for each in sections), guards_that_matter(review.judgement)]
+    urgent = [each for each in review.summary.sections if each.urgent]
+    return [each for each in brief if each.rows or each.items] + urgent
 
 
 def first_screen(review: Review, run_path: Path | None, page: Path | None) -> Summary:
     """`run_path` is where the run is stored, and `page` the folder of its HTML report, if there are such."""
     whole, sections = review.summary, at_a_glance(review)
+    shrink = shrink_command(review, run_path)
+    where = f"open {page / REPORT_FILES['html']}" if page else "--out DIR writes an HTML page"
+    steps = [*([f"to find the trigger: {shrink}"] if shrink else []), f"for more: {where}, and --details prints it all"]
     for causes, examples, lines, others in _FORMS:
         kept = [
             cut(each, causes, examples, lines) if each.urgent else cut(each, others, 0, 0)
@@ -41,25 +41,15 @@ def first_screen(review: Review, run_path: Path | None, page: Path | None) -> Su
             if each.urgent or others
         ]
         context = [item.title for item in _first([Item(line) for line in whole.context], max(others, 2))]
-        screen = Summary(whole.outcome, context, kept, _next_steps(review, run_path, page))
-        if len(context) + sum(each.height for each in kept) + 2 + len(screen.next_steps) <= MAX_LINES:
+        if len(context) + sum(each.height for each in kept) + 2 + len(steps) <= MAX_LINES:
             break
-    return screen
-
-
-def _next_steps(review: Review, run_path: Path | None, page: Path | None) -> list[str]:
-    shrink = shrink_command(review, run_path)
-    where = f"open {page / REPORT_FILES['html']}" if page else "--out DIR writes an HTML page"
-    return [*([f"to find the trigger: {shrink}"] if shrink else []), f"for more: {where}, and --details prints it all"]
+    return Summary(whole.outcome, context, kept, steps)
 
 
 def shrink_command(review: Review, run_path: Path | None = None) -> str | None:
     """Returns the command for the whole stored run, or else for the first cause. It is None if nothing new fails."""
-    first = next(
-        (each.example.result for each in review.causes if each.example.fails_the_job and each.example.result.findings),
-        None,
-    )
-    if first is None:
+    blamed = (cause.example.result for cause in review.causes if cause.example.fails_the_job)
+    if not (first := next((result for result in blamed if result.findings), None)):
         return None
     if run_path:
         return shlex.join(["sdpa-harness", "shrink", str(run_path)])

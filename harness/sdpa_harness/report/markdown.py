@@ -22,9 +22,8 @@ def markdown(reviews: Sequence[Review]) -> str:
         for review in worst_first:
             glance = at_a_glance(review)
             rest = [each for each in review.summary.sections if folded and not each.urgent and each not in glance]
-            shown = [
-                cut(each, urgent if each.urgent else folded, urgent, lines) for each in glance if each.urgent or folded
-            ]
+            shown = [cut(each, folded, 0, 0) for each in glance if folded and not each.urgent]
+            shown += [cut(each, urgent, urgent, lines) for each in glance if each.urgent]
             parts.append((review, shown, [cut(each, folded, folded, lines) for each in rest], shrink_command(review)))
         text = render("report.md.jinja", FILTERS, outcome=overall(reviews), parts=parts)
         if len(text.encode()) <= MAX_BYTES:

@@ -44,9 +44,7 @@ def page(reviews: Sequence[Review]) -> str:
         verdicts=page_data.VERDICTS,
         explained=page_data.explained,
         coverage=coverage,
-        data=page_data.packed(runs, [cause for _, cause in found])
-        if any(each.run.results for each in reviews)
-        else None,
+        data=page_data.packed(runs, [cause for _, cause in found]),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
@@ -57,7 +55,4 @@ def _view(filters: dict[str, str | None]) -> str:
     return "#checks?" + urlencode({name: value for name, value in filters.items() if value}, errors="replace")
 
 
-PAGE_FILTERS = {
-    "view": _view,
-    "picture": lambda result: b"".join(map(msgspec.json.encode, drawings(result)[:1])).decode(),
-}
+PAGE_FILTERS = {"view": _view, "json": lambda drawing: msgspec.json.encode(drawing).decode(), "drawings": drawings}

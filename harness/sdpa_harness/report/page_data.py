@@ -73,9 +73,11 @@ def _worst_first(check: Judged) -> tuple[int, bool, int, float]:
     return (check.verdict, check.result.is_lesser, -gravity, -(_error(check.result) or 0))
 
 
-def packed(runs: Mapping[str, Review], causes: Sequence[Cause]) -> str:
+def packed(runs: Mapping[str, Review], causes: Sequence[Cause]) -> str | None:
     """Returns gzipped JSON in base64, with the worst check first. Facets and axes can be filtered by."""
     rows = [(check, name) for name, review in runs.items() for check in review.judgement.checks]
+    if not rows:
+        return None
     rows.sort(key=lambda row: _worst_first(row[0]))
     ordered, results = [check for check, _ in rows], [check.result for check, _ in rows]
     told = [explained(check, runs[name].run.header) for check, name in rows]

@@ -62,9 +62,7 @@ class Review:
         tallies = {}
         for name, own in sorted(by_name.items()):
             kernels = sorted({each.result.kernel for each in own if each.result.kernel})
-            ratios = [
-                each.result.ratio for each in own if each.result.status == "pass" and each.result.ratio is not None
-            ]
+            ratios = [each.result.ratio or 0 for each in own if each.result.status == "pass"]
             tallies[name] = BackendTally(own, Counter(each.verdict for each in own), kernels, max(ratios, default=None))
         return tallies
 
@@ -97,10 +95,8 @@ class Review:
             lines[0] += f", with {' '.join(environment.variables)}"
         if arithmetic := environment.details.get("arithmetic"):
             lines.append(f"the error budget allows for this platform's arithmetic: {arithmetic}")
-        if self.baseline:
-            lines.append(
-                f"baseline: {self.baseline.path}, recorded with torch {self.baseline.header.environment.torch}"
-            )
+        if old := self.baseline:
+            lines.append(f"baseline: {old.path}, recorded with torch {old.header.environment.torch}")
         else:
             lines.append(f"no baseline for {environment.platform} is in use")
         if header.gate:
@@ -151,7 +147,7 @@ def _known_issues(review: Review) -> Section:
         for name in {finding.known for finding in result.findings if finding.known}:
             seen.setdefault(name, []).append(result)
     listed = []
-    for name, results in seen.items():
+    for name, results in sorted(seen.items()):
         title = f"{name}: {checks(len(results))} on {', '.join(sorted({each.backend for each in results}))}"
         unguarded = {(each.case, each.backend) for each in results if each.guard is None}
         mended = Counter(
@@ -168,11 +164,8 @@ def _known_issues(review: Review) -> Section:
         if check.before and check.before.known and check.before.known not in seen:
             earlier.setdefault(check.before.known, []).append(check.result.status == "pass")
     for name in (name for name, passes in earlier.items() if all(passes)):
-        listed.append(
-            Item(
-                f"{name}: looks fixed, since it spared the {checks(len(earlier[name]))} that it failed in the baseline"
-            )
-        )
+        spared = checks(len(earlier[name]))
+        listed.append(Item(f"{name}: looks fixed, since it spared the {spared} that it failed in the baseline"))
     return Section("Known issues", items=listed, at_a_glance=True)
 
 

@@ -19,8 +19,6 @@ MAX_JSONL_BYTES = 1024 * MEGABYTE
 class Versioned(msgspec.Struct):
     schema: int
     format: str = "file of no known format"
-    complete: bool | None = None
-    checks: int | None = None
 
 
 @contextmanager
@@ -36,15 +34,10 @@ def blaming(place: object) -> Iterator[None]:
         raise UsageError(f"{place}: its values are nested too deeply") from None
 
 
-def _opened(path: Path, max_bytes: int) -> TextIO:
+def opened(path: Path, max_bytes: int) -> TextIO:
     if path.stat().st_size > max_bytes:
         raise ValueError(f"larger than the limit of {max_bytes // MEGABYTE} MB")
     return path.open(encoding="utf-8-sig")
-
-
-def read_text(path: Path, max_bytes: int) -> str:
-    with blaming(path), _opened(path, max_bytes) as file:
-        return file.read()
 
 
 def require_schema(found: int, newest: int) -> None:
@@ -56,7 +49,7 @@ def read_jsonl(
     path: Path, lines_of: Mapping[str, tuple[type[Any], Callable[[Any], Iterable[CheckKey]]]]
 ) -> tuple[RunHeader, list[Any]]:
     """Each format that is allowed has the type of its lines, and a function that gives a line's checks."""
-    with blaming(path), _opened(path, MAX_JSONL_BYTES) as file:
+    with blaming(path), opened(path, MAX_JSONL_BYTES) as file:
         lines = ((number, line) for number, line in enumerate(file, 1) if not line.isspace())
         number, first = next(lines, (0, ""))
         if not first:
@@ -67,7 +60,7 @@ def read_jsonl(
             if versioned.format not in lines_of:
                 raise ValueError(f"expected a {' or a '.join(lines_of)}, found a {versioned.format}")
             header, (line_type, identify) = msgspec.json.decode(first, type=RunHeader), lines_of[versioned.format]
-        was_killed = versioned.complete is False and versioned.checks is None
+        was_killed = header.format == "run" and not header.complete and header.checks is None
         decoder, records, seen = msgspec.json.Decoder(line_type), [], dict[CheckKey, int]()
         for number, line in lines:
             if was_killed and not line.endswith("\n"):
@@ -76,15 +69,15 @@ def read_jsonl(
                 records.append(record := decoder.decode(line))
                 for key in identify(record):
                     case_of(key.case)
-                    if seen.setdefault(key, number) != number and versioned.checks is not None:
+                    if seen.setdefault(key, number) != number and header.checks is not None:
                         raise ValueError(f"repeats a check of line {seen[key]}: {key.backend} on {key.case}")
             except (msgspec.DecodeError, ValueError, RecursionError):
                 with blaming(f"{path}, line {number}"):  # Entering this for every line would take seconds.
                     raise
-    if versioned.checks not in (None, len(seen)):
+    if header.checks not in (None, len(seen)):
         raise UsageError(
             f"{path}, line {number}: the file ends after {len(seen):,} checks, and its header counts"
-            f" {versioned.checks:,}; it was cut off or edited"
+            f" {header.checks:,}; it was cut off or edited"
         )
     return header, records
 

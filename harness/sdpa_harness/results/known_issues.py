@@ -19,7 +19,7 @@ from sdpa_cases.traits import TRAITS
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.backend_names import registry_of
 from sdpa_harness.results.failures import error_of
-from sdpa_harness.results.files import MEGABYTE, Versioned, blaming, read_text, require_schema
+from sdpa_harness.results.files import MEGABYTE, Versioned, blaming, opened, require_schema
 from sdpa_harness.results.guarded_calls import as_passed_on
 from sdpa_harness.results.records import (
     FINDING_KINDS,
@@ -196,8 +196,8 @@ def load_known_issues(extra_files: Sequence[Path] = (), backends: Collection[str
     issues: dict[str, KnownIssue] = {}
     own = [path for path in extra_files if path.name != "none"]
     for path in [*SHIPPED, *own] if len(own) == len(extra_files) else own:
-        with blaming(path):
-            document = msgspec.toml.decode(read_text(path, MEGABYTE))
+        with blaming(path), opened(path, MEGABYTE) as text:
+            document = msgspec.toml.decode(text.read())
             require_schema(msgspec.convert(document, Versioned).schema, SCHEMA)
             file = msgspec.convert(document, _File)
             lists = (*(issue.backends for issue in file.issue), file.inherits, *file.inherits.values())
@@ -215,8 +215,7 @@ def load_known_issues(extra_files: Sequence[Path] = (), backends: Collection[str
 def mark_known(result: Result, issues: Sequence[KnownIssue]) -> None:
     """Name the issue behind each finding. The result is known only if all of its findings are."""
     for finding in result.findings:
-        finding.known = next(
-            (issue.id for issue in issues if issue.explains(finding) and issue.covers(result, finding)), None
-        )
+        matching = (issue.id for issue in issues if issue.explains(finding) and issue.covers(result, finding))
+        finding.known = next(matching, None)
     is_explained = result.findings and all(finding.known for finding in result.findings) and not result.is_unjudged
     result.known = result.findings[0].known if is_explained else None
