@@ -37,9 +37,9 @@ jobs:
           github-token: ${{ github.token }}
       - name: Render
         run: |
-          mkdir -p "$RUNNER_TEMP/out/baselines" report
+          mkdir -p report
           # The exit code is the verdict, which the PR workflow has already given.
-          # It runs where the pull request's baselines lie, and uses this platform's if there is one.
+          # It runs beside the run, which holds a copy of the pull request's baseline, and not beside this branch's.
           (cd "$RUNNER_TEMP/out" && sdpa-harness report run --out "$OLDPWD/report" > /dev/null) || true
           [ -e report/report.md ] || echo "# SDPA harness: the job left no readable run" > report/report.md
       - name: Post

@@ -28,10 +28,7 @@ jobs:
         run: sdpa-harness run --suite "$SUITE" --device cpu --require cpu --out out/run
       - name: Summarize
         if: ${{ !cancelled() }}
-        run: |
-          mkdir -p baselines
-          cp -r baselines out/
-          cat out/run/report.md >> "$GITHUB_STEP_SUMMARY"
+        run: cat out/run/report.md >> "$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:
