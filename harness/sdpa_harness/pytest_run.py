@@ -39,6 +39,8 @@ class _News(msgspec.Struct):
     headers: list[RunHeader] = []
     results: list[Result] = []
     origins: dict[str, str] = {}  # This says where each callable is defined, since its name varies with the test.
+    is_blamed: bool = False
+    skips_a_case: bool = False
     partial: str | None = None
     fault: str | None = None
 
@@ -103,9 +105,12 @@ class PytestRun:
             if result.rerun and any(target and target.pickled for target in (check.backend, check.guard)):
                 result.rerun = self._rerun_command(item, result, case)  # A test's callable may have no importable name.
         self._news.results += results
-        self._news.origins |= {check.backend.name: check.backend.origin} if check.backend.origin else {}
+        if ":" in check.backend.name:
+            self._news.origins[check.backend.name] = check.backend.origin or check.backend.name
         self._news.partial = _SOME_TESTS if item.path in self._thinned_files else self._partial
-        return min(map(session.plan.judge.check, results), key=lambda judged: judged.verdict)
+        worst = min(map(session.plan.judge.check, results), key=lambda judged: judged.verdict)
+        self._news.is_blamed |= worst.fails_the_job
+        return worst
 
     def _told_apart(self, check: Check) -> Check:
         """Returns the check under a unique name. Two lambdas in one test have the same, so the second is numbered."""
@@ -137,8 +142,10 @@ class PytestRun:
             self._partial = f"pytest could not collect {report.nodeid}"
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
+    def pytest_runtest_makereport(self, item: pytest.Function) -> Generator[None, Any, Any]:
         report = yield
+        if report.skipped and not self._news.results:
+            self._news.skips_a_case = bool({"sdpa_case", "sdpa_check"} & set(getattr(item, "fixturenames", ())))
         if self._news != _News():
             report.sdpa_news = msgspec.to_builtins(self._news)  # xdist carries a report's attributes along.
         self._news, self._made = _News(), {}
@@ -156,9 +163,10 @@ class PytestRun:
             assert self._recorder
             self._recorder.add(result)
         heard.origins |= news.origins
+        heard.skips_a_case |= news.skips_a_case
         heard.fault = heard.fault or (news.fault if self._reporting else None)
         self._partial = news.partial or self._partial
-        if report.failed and all(result.status == "pass" for result in news.results):  # Its worker died, for instance.
+        if report.failed and not news.is_blamed:  # Its worker died, for instance.
             self._partial = f"{report.nodeid} failed, and not by a check"
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
@@ -195,7 +203,7 @@ class PytestRun:
     def _header(self, recorder: RunRecorder) -> RunHeader:
         """Names the suite that the tests ran, if they ran just one. Each callable must execute a check."""
         header, origins = next(iter(self._heard.headers), recorder.run.header), self._heard.origins
-        if any(each.suite != header.suite for each in self._heard.headers):
+        if self._heard.skips_a_case or any(each.suite != header.suite for each in self._heard.headers):
             header.suite = None
         busy = {origins.get(result.backend) for result in recorder.run.results if result.status in EXECUTED}
         header.required += sorted(name for name, origin in origins.items() if origin not in busy)

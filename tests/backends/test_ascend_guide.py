@@ -22,7 +22,7 @@ def test_the_commands_for_a_cpu_end_as_the_page_says(cli, tmp_path):
     _, listed, replayed = done = [cli(*words[1:]) for words in commands]
     assert [each.returncode for each in done] == [0, 0, 0], [each.stdout + each.stderr for each in done]
     assert re.fullmatch(r"bf16-b2-h2-lq64-lk12-\S*-mtype:additive-mshape:bh1k-fill:-1e4\S*\n", listed.stdout)
-    assert "not needed here" in replayed.stdout
+    assert "no reason to drop expand-mask" in replayed.stdout
     assert ON_A_CPU[-1].replace("--device cpu", "--device npu") == ON_AN_NPU
 
 

@@ -169,7 +169,7 @@ def test_a_failure_on_replay_shrinks_to_a_script(tmp_path):
     with closing(Session(Request(backends=["math"], guards=["none"], baseline="none", device="cpu"))) as session:
         diagnosis = diagnose(session, session.workers()[0], check, tmp_path)
     assert "several steps" in diagnosis.trigger.needs
-    assert diagnosis.other_backends["gather-math"] == "pass"
+    assert diagnosis.other_backends["gather-math"] == "right"
     done = subprocess.run([sys.executable, tmp_path / "repro.py"], capture_output=True, text=True)
     assert "AssertionError: in step 2" in done.stderr
 

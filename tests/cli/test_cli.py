@@ -126,7 +126,7 @@ def test_a_mistake_gets_one_line_and_exit_code_2(cli, tmp_path, words, message):
 def test_a_run_that_executes_nothing_exits_2(cli):
     done = cli("run", "--backend", "cpu", "--guard", "none", "--case", Case.of(v_layout="stride2").id)
     assert done.returncode == 2
-    assert "no check was executed" in done.stdout
+    assert "cpu executed nothing" in done.stdout
 
 
 def test_list_backends_says_why_not(cli):

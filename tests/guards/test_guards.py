@@ -83,13 +83,14 @@ def test_a_guard_is_planned_only_where_it_alters_the_call(guard, axes, altered):
         ([("pass", "unsupported")], "harmful"),
         ([("unsupported", "fail")], "harmful"),
         ([("fail", "pass"), ("pass", "error")], "mixed"),
-        ([("pass", "pass"), ("unsupported", "pass")], "not needed"),
-        ([("unsupported", "unsupported"), ("pass", "out_of_memory")], "untested"),
+        ([("pass", "pass"), ("unsupported", "pass")], "needed"),
+        ([("pass", "pass"), ("unsupported", "unsupported")], "not needed"),
+        ([("unsupported", "unsupported"), ("out_of_memory", "out_of_memory")], "untested"),
     ],
 )
 def test_verdicts(pairs, word):
     results = [
-        make_result(status, case=f"case{number}", guard=guard)
+        make_result(status, case=Case.of(seed=number).id, guard=guard)
         for number, statuses in enumerate(pairs)
         for status, guard in zip(statuses, (None, "g"), strict=True)
     ]

@@ -106,7 +106,7 @@ def test_default_and_guarded_checks_join_the_cause_of_their_kernel(tmp_path):
 def with_torches(folder, versions):
     """Torch 2.4 needs the guard, and no other does."""
     for number, version in enumerate(versions.split()):
-        off = make_result("fail" if version == "2.4" else "pass")
+        off = make_result("fail" if version in ("2.4", "2.4+cu126", "2.4a0+nv") else "pass")
         night(folder, number, off, make_result(guard="mine:guard"), torch=version)
     return folder
 
@@ -120,7 +120,10 @@ def with_torches(folder, versions):
         ("2.4 2.4 2.4 2.14.dev1", "ALWAYS", "Keep"),
         ("2.4 2.14.dev1 2.4 2.4", "ALWAYS", "Keep"),
         ("2.4 2.13 2.4 2.13", "ALWAYS", "Keep"),
-        ("2.4 2.13 2.4 2.13 2.13", "FIXED", "Can go"),
+        ("2.4 2.13 2.4 2.13 2.13", "ALWAYS", "Keep"),
+        ("2.4 2.13 2.4 2.13 2.13 2.13 2.13", "FIXED", "Can go"),
+        ("2.4+cu126 2.4.1+cu126 2.4+cu126 2.4.1+cu126", "ALWAYS", "Keep"),
+        ("2.4a0+nv 2.4a0+nv 2.14.dev1", "ALWAYS", "Keep"),
         ("2.4" + " 2.14.dev1" * 9, "UNSEEN", "Can go"),
     ],
 )

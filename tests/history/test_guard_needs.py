@@ -72,3 +72,9 @@ def test_a_guard_stays_until_the_kernel_that_it_was_written_for_has_run(tmp_path
     text = told(guarded(tmp_path, "ii", "contiguous-qkv"))
     assert "No verdict: contiguous-qkv: not needed in any run on cpu-test, but it was written for ROCm's" in text
     assert "Can go: contiguous-qkv" in told(guarded(tmp_path, "mi", "contiguous-qkv", "efficient", platform="rocm-x"))
+
+
+def test_a_fault_that_returns_in_a_run_without_the_guard_makes_it_needed_again(tmp_path):
+    guarded(tmp_path, "mi", torch="2.13.0")
+    night(tmp_path, 30, make_result("fail", case(0)), torch="2.13.0")
+    assert " Keep: mine:guard" in told(tmp_path)

@@ -87,7 +87,7 @@ def test_the_page_works_offline_on_a_dark_phone(hostile_history, tmp_path):
         assert "sdpa-harness run --case" in tab.locator("pre").first.inner_text()
         cells = tab.locator(".strip").first.locator("span")
         assert cells.evaluate_all("all => all.map(each => each.className)") == ["good"] * 4 + ["bad"] * 4
-        assert tab.get_by_text("80%", exact=True).count() == 2
+        assert tab.get_by_text("80%", exact=True).count() == 1
         assert HOSTILE in tab.locator("h3").first.text_content()
         assert tab.evaluate("document.documentElement.scrollWidth") <= 360
         assert tab.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(18, 22, 28)"

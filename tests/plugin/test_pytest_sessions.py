@@ -47,6 +47,7 @@ def test_both(sdpa_case):
     [
         ("def test_dies(sdpa_case): os._exit(1)", ["-n", 1], 1, "failed, and not by a check"),
         ("def test_broken(sdpa_case): raise KeyError", [], 1, "failed, and not by a check"),
+        ("def test_late(sdpa_case): assert_conforms('flash', sdpa_case); assert 0", [], 1, "not by a check"),
         ("", ["-k", "lq4"], 0, "only some of its tests"),
         ("", ["-k", "lq4", "-n", 2], 0, "only some of its tests"),
         ("", ["checks/test_theirs.py::test_right"], 0, "only some of its tests"),
@@ -164,3 +165,15 @@ def test_narrow(sdpa_case): sdpa_harness.assert_conforms(narrow, sdpa_case)
     assert cli("baseline", "update", "out").returncode == 0
     done = run_pytest(source.format(400), "--sdpa-shard=1/30")
     assert (done.returncode, "lost support" in done.stdout) == (1, True), done.stdout
+
+
+def test_a_run_whose_tests_skip_cases_is_not_stored_as_the_suite(run_pytest, tmp_path):
+    source = """import pytest, sdpa_harness
+def test_some(sdpa_case):
+    if sdpa_case.problem.q_len != 4:
+        pytest.skip()
+    sdpa_harness.assert_conforms("math", sdpa_case)
+"""
+    (tmp_path / "few.toml").write_text(f"schema = 1\ncases = {CASES}")
+    assert run_pytest(source, "--sdpa-suite=few.toml", "--sdpa-out=out").returncode == 0
+    assert read_run(tmp_path / "out").header.suite is None

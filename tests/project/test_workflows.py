@@ -99,7 +99,7 @@ def test_a_night(step, tmp_path):
     (tmp_path / "gh").write_text(FAKE_GH)
     (tmp_path / "gh").chmod(0o755)
     assert [step("nightly", FETCH, HISTORY_DAYS="30"), step("nightly", "History")] == [0, 0]
-    assert "Causes of failure: 1 fixed." in (tmp_path / "summary.md").read_text()
+    assert "Causes: 1 fixed." in (tmp_path / "summary.md").read_text()
     assert (tmp_path / "history/history.html").exists()
     assert (tmp_path / "out/runs/cpu-stable/results.jsonl.parquet").exists()
 

@@ -50,14 +50,20 @@ def rerun_of(done):
 
 @pytest.mark.parametrize(
     ("accepted", "grown"),
-    [("out[0, 0, 0] += 1e-3", "out[0, 0, 0] += 1"), ("out[0, 0, 0] = torch.nan", "out[:] = torch.nan")],
+    [
+        ("out[0, 0, 0] += 1e-3", "out[0, 0, 0] += 1"),
+        ("out[0, 0, 0] = torch.nan", "out[:] = torch.nan"),
+        ("out = out.double()", "out = out.double() + 1"),
+        ("v.data[0, 0, 0, 0] = 7", "v.data[:] = 7"),
+    ],
 )
 def test_neither_a_known_issue_nor_the_baseline_covers_a_fault_that_has_grown(cli, kernel, accepted, grown):
     words = ("run", "--case", OTHER, *OWN, "--known-issues", "known.toml")
     kernel(accepted)
-    assert cli(*words, "--out", "before").returncode == 0
+    cli(*words, "--out", "before")
     assert "Newly accepted" in cli("baseline", "update", "before").stdout
     assert "Newly accepted" not in cli("baseline", "update", "before").stdout
+    assert cli(*words).returncode == 0
     kernel(grown)
     done = cli(*words)
     assert (done.returncode, "worse failure" in done.stdout) == (1, True)
@@ -163,6 +169,29 @@ def test_a_guard_and_its_gate(off, on, word, exit_code):
     assert (judgement.guards[0].word, judgement.outcome.exit_code) == (word, exit_code)
 
 
+KNOWN_FAILURE = {"status": "fail", "known": "theirs", "ratio": 8}
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "exit_code"),
+    [
+        ([KNOWN_FAILURE], [KNOWN_FAILURE, KNOWN_FAILURE], 0),
+        ([KNOWN_FAILURE], [KNOWN_FAILURE, KNOWN_FAILURE | {"ratio": 9000}], 1),
+        ([KNOWN_FAILURE, KNOWN_FAILURE], [{}, KNOWN_FAILURE], 1),
+        ([{}, KNOWN_FAILURE], [{}, KNOWN_FAILURE], 0),
+        ([{}, {"status": "out_of_memory"}], [{}, {"status": "out_of_memory"}], 1),
+        ([], [{"captured": "asked", **KNOWN_FAILURE}, {"captured": "extra", **KNOWN_FAILURE}], 1),
+        ([], [{"captured": "asked", "status": "unsupported"}] * 2, 2),
+    ],
+)
+def test_a_gate_holds_its_guard_against_the_same_check_without_it(before, now, exit_code):
+    def pair(fields):
+        return [make_result(guard=guard, **each) for guard, each in zip((None, "g"), fields, strict=False)]
+
+    run = make_run(*pair(now), make_result(case=OTHER), rules={"gate": "g"})
+    assert judge(run, pair(before)).outcome.exit_code == exit_code
+
+
 def test_advice_to_drop_a_guard_names_its_platform():
     summary = str(review(make_run(make_result(), make_result(guard="mine:guard"))).summary)
     assert "not needed on cpu-test" in summary
@@ -254,6 +283,15 @@ def test_no_command_deletes_a_file_that_is_not_ours(cli, tmp_path, words, name):
     done = cli(*words, "--out", "out")
     assert (done.returncode, f"{name} was not written by sdpa-harness" in done.stderr) == (2, True)
     assert (tmp_path / "out" / name).read_text() == "a week of work\n"
+
+
+def test_a_baseline_or_a_note_in_the_output_folder_is_not_lost(cli, tmp_path):
+    accept(make_run(make_result()), tmp_path / "first/results.jsonl")
+    assert cli("run", "--case", CASE, "--out", "first").returncode == 2
+    (tmp_path / "second/.replaced").mkdir(parents=True)
+    (tmp_path / "second/.replaced/notes.txt").touch()
+    assert cli("run", "--case", CASE, "--out", "second").returncode == 0
+    assert (tmp_path / "second/.replaced/notes.txt").exists()
 
 
 def test_every_file_of_ours_is_replaced(cli, tmp_path):

@@ -62,6 +62,8 @@ def shard(name, case, backend="cpu", **fields):
         (shard("2/3", CASES[1]), "b is shard 2/3, and a is one of 2"),
         (shard("2/2", CASES[1], complete=False), "b did not finish"),
         (shard("2/2", CASES[1], torch="2.14.0"), "torch 2.14.0, not 2.13.0+cpu"),
+        (shard("2/2", CASES[1], rules={"baseline_file": "old.jsonl"}), "baseline and known issues ['old.jsonl']"),
+        (shard("2/2", CASES[1], details={"triton": "3.9"}), "triton 3.9, not None"),
         (shard("2/2", CASES[0]), "two shards hold cpu on"),
         (shard("2/2", CASES[1], backend="math"), "different backends"),
     ],

@@ -141,15 +141,22 @@ def test_resuming_and_merging_notice_a_library_that_was_rebuilt(cli, compiled_ke
     assert cli(*words, "--shard", "1/2", "--out", "first", "--resume").returncode == 1
 
 
-def test_resuming_notices_a_data_file(cli, tmp_path):
+@pytest.mark.parametrize("place", ["edited.txt", ".cache/new.txt", "FACTOR"])
+def test_resuming_notices_a_data_file_or_a_variable(cli, tmp_path, monkeypatch, place):
     (tmp_path / "tuned.py").write_text(
-        "import mine\ndef kernel(q, k, v):\n    return mine.correct(q, k, v) * float(open('factor.txt').read())\n"
+        "import mine, os\ndef kernel(q, k, v):\n"
+        "    try:\n        factor = open('.cache/new.txt').read()\n"
+        "    except OSError:\n        factor = os.getenv('FACTOR') or open('edited.txt').read()\n"
+        "    return mine.correct(q, k, v) * float(factor)\n"
     )
-    for factor, exit_code in (("1", 0), ("2", 1)):
-        (tmp_path / "factor.txt").write_text(factor)
-        assert (
-            cli("run", "--case", CASE, "--backend", "tuned:kernel", "--out", "out", "--resume").returncode == exit_code
-        )
+    (tmp_path / ".cache").mkdir()
+    (tmp_path / "edited.txt").write_text("1")
+    words = ("run", "--case", CASE, "--backend", "tuned:kernel", "--out", "out", "--resume")
+    assert cli(*words).returncode == 0
+    monkeypatch.setenv("UNRELATED", "1")
+    assert "made again" not in cli(*words).stderr
+    monkeypatch.setenv(place, "2") if place.isupper() else (tmp_path / place).write_text("2")
+    assert cli(*words).returncode == 1
 
 
 @pytest.mark.parametrize(("timeout", "kept"), [(60, ["pass", "timeout"]), (600, ["pass"]), (1, [])])

@@ -15,8 +15,7 @@ _WRONG = 1  # This is the exit code of a run that finds something wrong.
 def advice(wrong: Line, path: Path) -> list[str]:
     if not (wrong.case and wrong.backend):
         return []
-    # A known issue would turn the replay green.
-    common = ["run", "--suite", str(path), "--backend", wrong.backend, "--guard", "none", "--known-issues", "none"]
+    common = ["run", "--suite", str(path), "--backend", wrong.backend, "--guard", "none"]
     generated = [*common, "--values", "generated", "--case", wrong.case]
     if _fails(generated):
         return [f"replay: {shlex.join(['sdpa-harness', *generated])}"]

@@ -170,7 +170,10 @@ class Caller:
             form = forms[name]
             if finding := check_form(name, found, form.passed, form.dtype, self._tensor_device):
                 findings.append(finding)
-                continue
+                # An excuse for the dtype must not cover the numbers, so they are judged where they can be.
+                if finding.kind != "dtype" or not found.is_floating_point() or found.device != self._tensor_device:
+                    continue
+                found = found.to(form.dtype)
             found = found.detach()
             if not self.problem.huge:  # a later call may write to it
                 found = found.clone(memory_format=torch.contiguous_format)

@@ -16,6 +16,7 @@ from sdpa_harness.report.summary import Review, overall
 from sdpa_harness.report.terminal import plain_console, print_summary
 from sdpa_harness.results.baseline import baseline_of_job, find_baseline, read_run_or_baseline
 from sdpa_harness.results.changes import Change
+from sdpa_harness.results.files import checksum
 from sdpa_harness.results.judge import Judgement
 from sdpa_harness.results.out_folder import claimed, clear
 from sdpa_harness.results.parts import merged
@@ -92,6 +93,8 @@ def merge(
         if len(set(files)) < len(files):
             raise UsageError("a shard is given twice")
         run = merged({path: read_run(path) for path in shards})
+        if len({checksum(file.with_name(JOB_BASELINE)) for file in files}) > 1:
+            raise UsageError(f"the shards were judged against different baselines, or some lack their {JOB_BASELINE}")
         recorder, copy = RunRecorder(run.header, out, run.results), files[0].with_name(JOB_BASELINE)
         recorder.keep_copy(copy if copy.exists() else None)
         recorder.finish(complete=True)

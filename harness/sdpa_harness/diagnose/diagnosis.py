@@ -16,9 +16,9 @@ from sdpa_harness.diagnose.lab import Lab
 from sdpa_harness.diagnose.repro import Reproduction, write_reproduction
 from sdpa_harness.diagnose.trigger import Trigger, find_trigger
 from sdpa_harness.report.examples import failure_label
-from sdpa_harness.results.failures import failure_of, main_finding
+from sdpa_harness.results.failures import WRONG_NUMBERS, failure_of, main_finding
 from sdpa_harness.results.files import blaming
-from sdpa_harness.results.records import FAILURES, WRONG_NUMBERS, Result, avoids_a_kernel
+from sdpa_harness.results.records import FAILURES, Result, avoids_a_kernel
 from sdpa_harness.runner.session import Session
 from sdpa_harness.runner.worker import Worker
 

@@ -58,12 +58,6 @@ def drifts(timeline: Timeline, plain: pd.DataFrame) -> Iterator[Entry]:
         yield Entry(Heading.DRIFTING, title, lines, timeline, shares=shares.reindex(range(len(timeline.runs))).tolist())
 
 
-def largest_shares(timeline: Timeline, plain: pd.DataFrame) -> dict[str, list[float]]:
-    """Maps each backend to the largest share of the budget that a passing check used in each run."""
-    shares = plain[plain["status"] == "pass"].pivot_table("ratio", "run", "backend", aggfunc="max", observed=True)
-    return {str(name): each.tolist() for name, each in shares.reindex(range(len(timeline.runs))).items()}
-
-
 def matrix(timeline: Timeline, plain: pd.DataFrame) -> Section:
     """Describes the torch of the newest finished run, by each check's latest result with it."""
     runs = range(len(timeline.runs))

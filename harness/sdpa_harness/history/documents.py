@@ -14,7 +14,7 @@ from sdpa_harness.report.templates import render
 
 class History:
     def __init__(self, timelines: Sequence[Timeline]) -> None:
-        self.timelines, self.matrices, self.largest_shares = timelines, [], []
+        self.timelines, self.matrices = timelines, []
         entries, needs = list[Entry](), {}
         for timeline in timelines:  # Only one is in memory at a time.
             table = table_of(timeline.runs, ["case", "backend", "guard", "status", "ratio", "failure"])
@@ -25,7 +25,6 @@ class History:
             if timeline.is_still_run:
                 needs[timeline.title] = guards.needs(timeline, table)
             self.matrices.append(backends.matrix(timeline, plain))
-            self.largest_shares.append(backends.largest_shares(timeline, plain))
         entries += guards.guard_entries(needs)
         self.topics = {each: own for each in Heading if (own := [entry for entry in entries if entry.heading is each])}
         counts = [f"{len(own):,} {key.value.lower()}" for key, own in self.topics.items() if key is not Heading.GUARDS]

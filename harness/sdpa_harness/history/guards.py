@@ -18,19 +18,19 @@ class Need(NamedTuple):
 
 
 def needs(timeline: Timeline, table: pd.DataFrame) -> dict[str, Need]:
-    plain = table[table["guard"].isna() & (table["status"] == "pass")]
-    last_pass = plain.groupby(["case", "backend"], observed=True)["run"].max().to_dict()
+    latest = table[table["guard"].isna()].drop_duplicates("check", keep="last")
+    passing = set(latest.loc[latest["status"] == "pass", ["case", "backend"]].itertuples(index=False, name=None))
     verdicts: dict[str, list[tuple[int, GuardVerdict]]] = {}
     for at, run in enumerate(timeline.runs):
         for each in run.guards:
             verdicts.setdefault(each.guard, []).append((at, each))
-    return {guard: _need(timeline, own, last_pass) for guard, own in verdicts.items()}
+    return {guard: _need(timeline, own, passing) for guard, own in verdicts.items()}
 
 
-def _need(timeline: Timeline, verdicts: list[tuple[int, GuardVerdict]], last_pass: dict[Any, int]) -> Need:
+def _need(timeline: Timeline, verdicts: list[tuple[int, GuardVerdict]], passing: set[tuple[Any, ...]]) -> Need:
     helped = [(at, each, case) for at, each in verdicts for case in (*each.mends, *each.enables)]
-    # A check relies on the guard until a later run has passed it without.
-    if relying := [(at, each) for at, each, case in helped if last_pass.get((case, each.backend), -1) < at]:
+    # A check relies on the guard unless its latest run has passed it without.
+    if relying := [(at, each) for at, each, case in helped if (case, each.backend) not in passing]:
         words = "needed" if any(each.mends for _, each in relying) else "needed only for declined calls"
         last = relying[-1][0]
         return Need(_KEEP, words if timeline.is_current(last) else f"{words} (last seen in {timeline.names[last]})")

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,7 +37,7 @@ class Timeline:
 
     @functools.cached_property
     def _asked(self) -> list[object]:
-        return [(run.header.selection, run.header.required, run.header.guards) for run in self.runs]
+        return [(run.header.selection, run.header.required) for run in self.runs]
 
     def torch(self, run: int) -> str:
         return self.runs[run].header.environment.torch
@@ -59,7 +60,9 @@ class Timeline:
     @property
     def extent(self) -> str:
         gaps = [name for name, run in zip(self.names, self.runs, strict=True) if not run.header.complete]
-        words = f"{self.title}: {len(self.runs):,} of the runs, from {self.names[0]} to {self.names[-1]}"
+        words = (
+            f"{self.title}: {len(self.runs):,} run{'s' if self.runs[1:] else ''}, {self.names[0]} to {self.names[-1]}"
+        )
         return words + (f"; {gaps[-1]} did not finish" if gaps else "") + ("" if self.is_still_run else "; given up")
 
 
@@ -77,17 +80,17 @@ def timelines(runs: Sequence[StoredRun], *, by_version: bool = False) -> list[Ti
 
 
 def _lines(runs: Sequence[StoredRun]) -> dict[str, list[StoredRun]]:
-    """A release follows the one before it, unless that one has taken turns with it and has not yet missed a turn."""
-    releases = [_version(run).release[:2] for run in runs if not _version(run).is_prerelease]
-    beside = set()
-    for release in set(releases) - set(releases[-1:]):
-        turns = [at for at, each in enumerate(releases) if each == release]
-        if len(releases) - turns[-1] <= max((later - at for at, later in itertools.pairwise(turns)), default=0):
-            beside.add(release)
+    """A build follows the one before it, unless that one has taken turns with it and has not yet missed two."""
     lines: dict[str, list[StoredRun]] = {}
-    for run, version in zip(runs, map(_version, runs), strict=True):
-        name = f"torch {version.major}.{version.minor}" if version.release[:2] in beside else "stable"
-        lines.setdefault("nightly" if version.is_prerelease else name, []).append(run)
+    for channel in ("stable", "nightly"):
+        own = [run for run in runs if _version(run).is_devrelease == (channel == "nightly")]
+        # A nightly's version changes every day, so only its suffix names the build.
+        builds = [re.sub(r".*\.dev\d*", "nightly", run.header.environment.torch) for run in own]
+        for run, build in zip(own, builds, strict=True):
+            turns = [at for at, each in enumerate(builds) if each == build]
+            gap = max((later - at for at, later in itertools.pairwise(turns)), default=0)
+            is_beside = build != builds[-1] and gap > 1 and len(builds) - turns[-1] <= 2 * gap
+            lines.setdefault(f"torch {build}" if is_beside else channel, []).append(run)
     return lines
 
 
@@ -99,7 +102,7 @@ def _version(run: StoredRun) -> Version:
 def _marks(run: StoredRun) -> list[str]:
     started, torch = run.header.started, f"torch {run.header.environment.torch}"
     times = [f"{started:%Y-%m-%d}", f"{started:%Y-%m-%d %H:%M}"] if started else []
-    return [*times, torch] if _version(run).is_prerelease else [torch, *times]  # A nightly's version is long.
+    return [*times, torch] if _version(run).is_devrelease else [torch, *times]  # A nightly's version is long.
 
 
 def _facts(header: RunHeader) -> dict[str, str]:

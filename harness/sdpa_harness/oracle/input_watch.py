@@ -56,7 +56,8 @@ class InputWatch:
                 changed = differs(view.detach(), before.as_strided(shape, strides, offset))
                 if changed.any():
                     index = index_of_largest(changed)
-                    return Finding("input_changed", f"the call wrote to {name}{list(index)}", tensor=name, index=index)
+                    message = f"the call wrote to {name}{list(index)}"
+                    return Finding("input_changed", message, tensor=name, index=index, count=int(changed.sum()))
         return Finding("out_of_bounds_write", f"the call wrote to the gaps or margins around {buffer_name}")
 
 

@@ -15,20 +15,10 @@ from sdpa_harness.results.failures import error_words, faults
 from sdpa_harness.results.files import json_line, read_jsonl, write_atomically
 from sdpa_harness.results.locks import locked
 from sdpa_harness.results.migrations import baseline_findings, upgrade_result, upgrade_run
-from sdpa_harness.results.records import (
-    BASELINE_SCHEMA,
-    EXECUTED,
-    STAND_IN,
-    CheckKey,
-    Finding,
-    Result,
-    Run,
-    RunHeader,
-    Status,
-    family_of,
-)
+from sdpa_harness.results.records import STAND_IN, CheckKey, Finding, Result, Run, RunHeader, Status, family_of
 from sdpa_harness.results.run_file import JOB_BASELINE, RESULTS_FILE, RUN_LINES, results_file
 
+SCHEMA = 3
 DEFAULT_FOLDER = Path("baselines")
 _WOBBLE = 0.2  # A figure that moves by less keeps its stored value, so that a diff shows only changes.
 
@@ -116,7 +106,7 @@ class Baseline:
         ours, theirs = self.header.environment.platform, run.header.environment.platform
         if not run.header.complete:
             raise UsageError(f"{run.why_unfinished}, so it cannot become a baseline")
-        if not any(result.status in EXECUTED for result in run.results):
+        if not any(result.status == "pass" or result.is_wrong for result in run.results):
             raise UsageError("the run executed no check, so it cannot become a baseline")
         if run.header.environment.is_stand_in:
             raise UsageError(f"{theirs} is an emulated device, so its run cannot become a baseline")
@@ -129,7 +119,7 @@ class Baseline:
             if old and old.ratio and ratio and math.isclose(old.ratio, ratio, rel_tol=_WOBBLE):
                 ratio = old.ratio
             self.results[result.key] = replace(result, ratio=ratio)
-        header = {"schema": BASELINE_SCHEMA, "format": "baseline", "checks": len(self.results)}
+        header = {"schema": SCHEMA, "format": "baseline", "checks": len(self.results)}
         header |= {name: getattr(run.header, name) for name in ("harness", "environment", "reference")}
         ordered = sorted(self.results.values(), key=lambda result: result.key.order())
         lines = (_CaseLine.of(*group) for group in itertools.groupby(ordered, key=lambda result: result.case))
@@ -137,7 +127,7 @@ class Baseline:
 
 
 def read_run_or_baseline(path: Path) -> Run:
-    header, lines = read_jsonl(results_file(path), {**RUN_LINES, "baseline": (_CaseLine, _CaseLine.keys)})
+    header, lines = read_jsonl(results_file(path), {**RUN_LINES, "baseline": (SCHEMA, _CaseLine, _CaseLine.keys)})
     if header.format == "run":
         return upgrade_run(Run(header, lines))
     return Run(replace(header, complete=True), [result for line in lines for result in line.results()])

@@ -8,17 +8,12 @@ import math
 import re
 from typing import NamedTuple
 
-from sdpa_harness.results.records import (
-    CIRCUMSTANCES,
-    FAILURES,
-    GRADIENTS,
-    LESSER,
-    WRONG_NUMBERS,
-    Finding,
-    Result,
-    case_of,
-)
+from sdpa_harness.results.records import FAILURES, GRADIENTS, LESSER, Finding, Kind, Result, case_of
 
+# One fault shows as any of these, by the luck of the values.
+WRONG_NUMBERS: tuple[Kind, ...] = ("mismatch", "nonfinite", "bias", "noise", "weights_sum", "dv_sum", "hidden_keys")
+# These say when the other findings show, and are no fault themselves.
+CIRCUMSTANCES: tuple[Kind, ...] = ("earlier_call", "not_reproduced")
 ERROR_KINDS = ("exception", "crash", "not_capturable", "process_state")  # Their words tell one from another.
 _MAX_LENGTH = 160
 _DTYPE = r"\b(?:torch\.|c10::)?(?:b?float\d*|half|double(?! free)|bf16|fp(?:16|32|64))\b"

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 import msgspec
 
 from sdpa_harness.errors import UsageError
-from sdpa_harness.results.records import BASELINE_SCHEMA, RUN_SCHEMA, CheckKey, RunHeader, case_of
+from sdpa_harness.results.records import CheckKey, RunHeader, case_of
 
 MEGABYTE = 2**20
 MAX_JSONL_BYTES = 1024 * MEGABYTE
@@ -46,9 +46,9 @@ def require_schema(found: int, newest: int) -> None:
 
 
 def read_jsonl(
-    path: Path, lines_of: Mapping[str, tuple[type[Any], Callable[[Any], Iterable[CheckKey]]]]
+    path: Path, lines_of: Mapping[str, tuple[int, type[Any], Callable[[Any], Iterable[CheckKey]]]]
 ) -> tuple[RunHeader, list[Any]]:
-    """Each format that is allowed has the type of its lines, and a function that gives a line's checks."""
+    """Each format that is allowed has its newest schema, the type of its lines, and a way to get a line's checks."""
     with blaming(path), opened(path, MAX_JSONL_BYTES) as file:
         lines = ((number, line) for number, line in enumerate(file, 1) if not line.isspace())
         number, first = next(lines, (0, ""))
@@ -56,10 +56,11 @@ def read_jsonl(
             raise ValueError("the file is empty")
         with blaming(f"{path}, line {number}"):
             versioned = msgspec.json.decode(first, type=Versioned)
-            require_schema(versioned.schema, BASELINE_SCHEMA if versioned.format == "baseline" else RUN_SCHEMA)
             if versioned.format not in lines_of:
                 raise ValueError(f"expected a {' or a '.join(lines_of)}, found a {versioned.format}")
-            header, (line_type, identify) = msgspec.json.decode(first, type=RunHeader), lines_of[versioned.format]
+            newest, line_type, identify = lines_of[versioned.format]
+            require_schema(versioned.schema, newest)
+            header = msgspec.json.decode(first, type=RunHeader)
         was_killed = header.format == "run" and not header.complete and header.checks is None
         decoder, records, seen = msgspec.json.Decoder(line_type), [], dict[CheckKey, int]()
         for number, line in lines:
@@ -83,9 +84,10 @@ def read_jsonl(
 
 
 def checksum(path: Path) -> int:
-    """Returns a checksum of the file's content, or -1 if there is no such file."""
+    """Returns a checksum of a file, or of an environment variable that is named as $NAME. It is -1 if there is none."""
     if not path.is_file():
-        return -1
+        value = os.environb.get(os.fsencode(path)[1:]) if str(path).startswith("$") else None
+        return -1 if value is None else zlib.crc32(value)
     crc = 0
     with blaming(path), path.open("rb") as file:
         while chunk := file.read(16 * MEGABYTE):

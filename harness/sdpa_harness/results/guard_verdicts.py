@@ -49,11 +49,12 @@ class GuardVerdict:
         self.pairs += 1
         self.costs += [on.cost] if on.cost else []
         self.moves += off.kernel != on.kernel
+        may_worsen = ":" in self.guard or not on.known  # A built-in guard may only move a call to another known fault.
         if _is_right(on):
             self.passes += _is_right(off)
             if not _is_right(off):
                 (self.mends if off.is_wrong else self.enables).append(on.case)
-        elif _is_right(off) or not off.is_wrong or (on.is_wrong and not on.known and not covers(off, on)):
+        elif _is_right(off) or not off.is_wrong or (may_worsen and on.is_wrong and not covers(off, on)):
             self.breaks += 1
         else:
             self.misses += 1

@@ -71,6 +71,7 @@ class Judge:
         self._before = baseline.results if baseline else {}
         self._superseded = {key.unguarded() for key in keys if key.guard == header.gate} if header.gate else set()
         self.unwanted = {change for change in Change if change.value in header.fail_on}
+        self._unanswered = ("out_of_memory", "unsupported") if header.gate else ("out_of_memory",)
         is_foreign = baseline and baseline.header.environment.platform != header.environment.platform
         varying = ("run", "platform") if is_foreign else ("run",)
         self._varying_issues = {name for name, note in header.issues.items() if note.varies_with in varying}
@@ -80,20 +81,21 @@ class Judge:
         gate = self.header.gate
         return gate is None or (result.guard in (gate, None) and result.key not in self._superseded)
 
-    def check(self, result: Result, unguarded: Result | None = None) -> Judged:
-        """`unguarded` is the same check without its guard. A gate's guard must do no worse than that."""
+    def check(self, result: Result, off: Result | None = None) -> Judged:
+        """`off` is the same check without the gate's guard, which must do no worse."""
         old = self._before.get(result.key)
-        off = unguarded if result.guard == self.header.gate and (old is None or result.captured) else None
         account = self._account(result, old, off) if result.is_wrong else None
+        # A program makes this very call. If its numbers are wrong, so is the program, whoever's fault that is.
+        is_shipped = (off or result).captured == "asked"
         change = change_of(old, result, is_accounted_for=bool(account)) if self.baseline else None
         side_change = side_change_of(old, result) if old else None
         is_lost = result.status not in EXECUTED and ((old and old.status == "pass") or (off and off.status in EXECUTED))
         excuse, verdict = None, Verdict.PASS if result.status == "pass" else Verdict.IDLE
         if result.is_wrong or is_lost:
-            excuse = self._excuse(result, account)
+            excuse = self._excuse(result, None if is_shipped else account)
             verdict = Verdict.EXCUSED if excuse else Verdict.UNJUDGED if result.is_unjudged else Verdict.BLAMED
-        elif result.status == "out_of_memory" and result.captured == "asked" and self.decides(result):
-            verdict = Verdict.UNJUDGED  # The program makes this call, and nothing shows that it is right.
+        elif is_shipped and result.status in self._unanswered and self.decides(result):
+            verdict = Verdict.UNJUDGED
         if verdict >= Verdict.EXCUSED and (change in self.unwanted or side_change in self.unwanted):
             verdict = Verdict.UNWANTED
         return Judged(result, verdict, excuse, old, change, side_change)
@@ -101,33 +103,34 @@ class Judge:
     def _excuse(self, result: Result, account: str | None) -> str | None:
         if not self.decides(result):
             return f"not as shipped with {self.header.gate}"
-        if result.captured and result.is_lesser:
-            return "the program's own call is right"
-        # A program that gets wrong numbers is wrong, whoever's fault that is.
-        return None if result.captured == "asked" else account
+        return "the program's own call is right" if result.captured and result.is_lesser else account
 
     def _account(self, result: Result, old: Result | None, off: Result | None) -> str | None:
         """Returns the known issue or baseline that accounts for every finding, or None."""
-        if result.is_unjudged or (off and off.status == "pass"):
+        if result.is_unjudged:
             return None
         steady = [each for each in faults(result) if each.known not in self._varying_issues]
+        plain = self._before.get(result.key.unguarded())
         if old and old.status in EXECUTED:
-            is_covered = not (steady and is_graver(result, old)) and all(_was_accepted(each, old) for each in steady)
+            is_covered = _was_accepted(result, steady, old)
         else:  # A guard that the baseline never ran is not to blame for a failure that it accepted without one.
-            plain = None if old else self._before.get(result.key.unguarded())
-            is_covered = all(each.known for each in steady) or bool(plain and covers(plain, result))
+            is_covered = all(each.known for each in steady) or bool(plain and not old and covers(plain, result))
+        # A gate's guard may do worse than no guard only where the baseline has accepted just that.
+        if off and off.status in EXECUTED and not (old and old.is_wrong and plain and covers(off, plain)):
+            is_covered = is_covered and off.is_wrong and _was_accepted(result, steady, off)
         if not is_covered:
             return None
         return f"known issue {result.known}" if result.known else "failing in the baseline too"
 
 
-def _was_accepted(finding: Finding, old: Result) -> bool:
-    """The baseline's size outranks a known issue. That only adds what an error hid, or an error for wrong numbers."""
-    if any(is_alike(each, finding) for each in old.findings):
-        return holds(old, finding)
-    if old.status == "pass" or not finding.known:
-        return False
-    return old.status != "fail" or finding.kind == "exception"
+def _was_accepted(result: Result, findings: list[Finding], old: Result) -> bool:
+    """The old size outranks a known issue. That only adds what an error hid, or an error in place of wrong numbers."""
+    for finding in findings:
+        may_be_new = old.is_wrong and finding.known and (old.status != "fail" or finding.kind == "exception")
+        was_there = any(is_alike(each, finding) for each in old.findings)
+        if is_graver(result, old) or not (holds(old, finding) if was_there else may_be_new):
+            return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -142,11 +145,9 @@ class Judgement:
 
     @cached_property
     def checks(self) -> list[Judged]:
-        results, check = self.run.results, self._judge.check
-        if not self.run.header.gate:
-            return list(map(check, results))
-        unguarded = {result.key: result for result in results if result.guard is None}
-        return [check(each, unguarded.get(each.key.unguarded()) if each.guard else None) for each in results]
+        results, gate = self.run.results, self.run.header.gate
+        offs = {result.key._replace(guard=gate): result for result in results if gate and result.guard is None}
+        return [self._judge.check(result, offs.get(result.key) if offs else None) for result in results]
 
     @cached_property
     def guards(self) -> list[GuardVerdict]:
@@ -203,7 +204,11 @@ class Judgement:
         if baseline and not baseline.header.complete:
             yield f"{baseline.path} is a run that did not finish, so it cannot serve as a baseline"
         if unjudged := [each.result for each in self.checks if each.verdict is Verdict.UNJUDGED]:
-            how = "broke off outside a kernel's call" if unjudged[0].is_unjudged else "ran out of memory"
+            how = (
+                "broke off outside a kernel's call"
+                if unjudged[0].is_unjudged
+                else "are captured calls that did not run"
+            )
             yield f"{len(unjudged):,} of {len(run.results):,} checks {how}, and have no verdict"
         if not run.header.ended_as_asked:
             return

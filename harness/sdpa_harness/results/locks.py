@@ -17,6 +17,8 @@ def locked(path: Path, *, wait: bool = False) -> Iterator[None]:
     lock = path.with_name(f".{path.name}.lock")
     with contextlib.ExitStack() as stack:
         with blaming(path):
+            if not path.parent.exists():
+                stack.callback(_remove_if_empty, path.parent)
             path.parent.mkdir(parents=True, exist_ok=True)
             while not _takes(stack.enter_context(lock.open("a")), lock, wait):
                 if not wait:
@@ -32,3 +34,8 @@ def _takes(file: IO[str], lock: Path, wait: bool) -> bool:
             return True
     file.close()
     return False
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()

@@ -8,12 +8,11 @@ from pathlib import Path
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.files import blaming
 from sdpa_harness.results.locks import locked
-from sdpa_harness.results.run_file import JOB_BASELINE, REPLACED, REPORT_FILES, RESULTS_FILE, results_file
+from sdpa_harness.results.run_file import REPLACED, RESULTS_FILE, RUN_FILES, results_file
 
-_RUN_FILES = (RESULTS_FILE, JOB_BASELINE, *REPORT_FILES.values())
-_HEAD_BYTES = 4096
-# Every file of ours with this suffix has this near its start.
+# Every file of ours with this name or suffix has this near its start.
 _MARKS = {
+    RESULTS_FILE: rb'\A.*"format": ?"run"',
     ".jsonl": rb'\A.*"format": ?"(run|baseline|capture)"',
     ".md": rb"\A\W*# (SDPA harness: |scaled_dot_product_attention on `)",
     ".html": rb"<title>SDPA harness: ",
@@ -33,8 +32,8 @@ def require_ours(files: Iterable[Path]) -> None:
         with blaming(path):
             if path.exists():
                 with path.open("rb") as file:
-                    head = file.read(_HEAD_BYTES).lstrip()
-                if head and not re.search(_MARKS[path.suffix], head):
+                    head = file.read(4096).lstrip()
+                if head and not re.search(_MARKS.get(path.name, _MARKS[path.suffix]), head):
                     raise foreign_file(path)
 
 
@@ -53,10 +52,10 @@ def claimed(folder: Path | None, inputs: Iterable[str | Path | None] = ()) -> It
         yield
         return
     for given in filter(None, inputs):
-        if results_file(Path(given)).resolve() in [(folder / name).resolve() for name in _RUN_FILES]:
+        if results_file(Path(given)).resolve() in [(folder / name).resolve() for name in RUN_FILES]:
             raise UsageError(f"{given} is read by this command, and --out would overwrite it; choose another folder")
     with locked(folder / RESULTS_FILE):
-        require_ours(folder / name for name in _RUN_FILES)
+        require_ours(folder / name for name in RUN_FILES)
         _move(folder, folder / REPLACED)
         yield
 
@@ -70,7 +69,7 @@ def put_back(folder: Path) -> None:
 
 def _move(source: Path, target: Path) -> None:
     with blaming(source):
-        for name in _RUN_FILES:
+        for name in RUN_FILES:
             if (source / name).exists():
                 target.mkdir(exist_ok=True)
                 (source / name).replace(target / name)

@@ -32,6 +32,11 @@ def _own_code(header: RunHeader) -> dict[str, object]:
     return {"source checksum": header.code.source, "binaries' checksum": header.code.binaries} if header.code else {}
 
 
+def _rules(header: RunHeader) -> dict[str, object]:
+    files = [Path(file).name for file in (header.baseline_file or "none", *header.known_issues)]
+    return {"gate": header.gate, "--fail-on": header.fail_on, "baseline and known issues": files}
+
+
 def _difference(ours: Mapping[str, object], theirs: Mapping[str, object]) -> str | None:
     names = (name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name))
     return next((f"{name} {ours.get(name)}, not {theirs.get(name)}" for name in names), None)
@@ -39,10 +44,7 @@ def _difference(ours: Mapping[str, object], theirs: Mapping[str, object]) -> str
 
 def mismatch(one: RunHeader, other: RunHeader) -> str | None:
     """Returns why two headers cannot be of one run, or None."""
-    ours, theirs = (
-        {**_request(each), **_libraries(each), **_own_code(each), "gate": each.gate, "--fail-on": each.fail_on}
-        for each in (one, other)
-    )
+    ours, theirs = ({**_request(each), **_libraries(each), **_own_code(each), **_rules(each)} for each in (one, other))
     return _difference(ours, theirs)
 
 

@@ -13,7 +13,6 @@ from msgspec import UNSET, Struct, UnsetType
 from sdpa_cases import Case
 
 RUN_SCHEMA = 2
-BASELINE_SCHEMA = 3
 DEFAULT_TIMEOUT = 60.0
 STAND_IN = "stand-in"  # The name of an emulated platform ends in this.
 FLASH_VARIABLE = "SDPA_HARNESS_FLASH"  # It names another flash attention for torch to use, such as FA3.
@@ -39,8 +38,6 @@ if TYPE_CHECKING:
 else:
     Kind = str  # A file may hold kinds that another tool or a later release has written.
 FINDING_KINDS: tuple[Kind, ...] = get_args(_Kind)
-# One fault shows as any of these, by the luck of the values.
-WRONG_NUMBERS: tuple[Kind, ...] = ("mismatch", "nonfinite", "bias", "noise", "weights_sum", "dv_sum", "hidden_keys")
 # These leave the numbers right on every valid call with finite inputs.
 LESSER: dict[Kind, str] = {
     "nan_lost": "NaN in an input is lost",
@@ -50,8 +47,6 @@ LESSER: dict[Kind, str] = {
     "traced_shape": "a traced shape is wrong",
 }
 UNREPEATABLE: tuple[Kind, ...] = ("stale_memory", "not_repeatable")
-# These say when the other findings show, and are no fault themselves.
-CIRCUMSTANCES: tuple[Kind, ...] = ("earlier_call", "not_reproduced")
 # Each of these guards steers torch away from one kernel. They are named here, since reports do not import torch.
 AVOIDED_KERNELS = {f"avoid-{kernel}": kernel for kernel in ("cpu", "efficient", "flash", "cudnn")}
 

@@ -1,5 +1,6 @@
 """Reads and writes a run's results.jsonl, which has a header line and then a line for each check."""
 
+import contextlib
 import shutil
 import sys
 from collections.abc import Iterable
@@ -11,12 +12,13 @@ from msgspec.structs import replace
 from sdpa_harness.results.failures import is_graver
 from sdpa_harness.results.files import blaming, json_line, read_jsonl, write_atomically
 from sdpa_harness.results.migrations import upgrade_run
-from sdpa_harness.results.records import EXECUTED, CheckKey, Reach, Result, Run, RunHeader
+from sdpa_harness.results.records import EXECUTED, RUN_SCHEMA, CheckKey, Reach, Result, Run, RunHeader
 
 RESULTS_FILE = "results.jsonl"
 JOB_BASELINE = "job-baseline.jsonl"  # With this copy, a report on another machine says what the job said.
 REPLACED = ".replaced"  # This subfolder holds the earlier run until a command's own run is on disk.
 REPORT_FILES = {"markdown": "report.md", "html": "report.html", "junit": "junit.xml", "csv": "results.csv"}
+RUN_FILES = (RESULTS_FILE, JOB_BASELINE, *REPORT_FILES.values())
 
 
 def results_file(path: Path) -> Path:
@@ -35,7 +37,7 @@ def _interned_key(result: Result) -> list[CheckKey]:
     return [result.key]
 
 
-RUN_LINES = {"run": (Result, _interned_key)}
+RUN_LINES = {"run": (RUN_SCHEMA, Result, _interned_key)}
 
 
 class RunRecorder:
@@ -46,9 +48,10 @@ class RunRecorder:
         self._file = folder and folder / RESULTS_FILE
         self._write()
         if folder:
-            for name in (JOB_BASELINE, *REPORT_FILES.values()):  # They describe the run that this one replaces.
-                (folder / name).unlink(missing_ok=True)
-            shutil.rmtree(folder / REPLACED, ignore_errors=True)
+            for file in (*(folder / name for name in RUN_FILES[1:]), *(folder / REPLACED / name for name in RUN_FILES)):
+                file.unlink(missing_ok=True)  # It belongs to the run that this one replaces.
+            with contextlib.suppress(OSError):
+                (folder / REPLACED).rmdir()
 
     def keep_copy(self, baseline: Path | None) -> None:
         if baseline and self._file:

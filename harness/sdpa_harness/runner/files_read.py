@@ -1,4 +1,4 @@
-"""Notes which files a user's kernel or guard reads or loads in a worker, so that --resume and merge see them change."""
+"""Notes the files and variables that a user's code reads in a worker, so that --resume and merge see them change."""
 
 import functools
 import os
@@ -6,6 +6,7 @@ import re
 import sys
 import sysconfig
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -26,9 +27,10 @@ _OTHERS = (
     "/usr/share",
     "/usr/local/nvidia",
 )
-_CACHES = re.compile(r"/(__pycache__|\.cache|\.triton|\.nv|torchinductor_[^/]*)/")
+_CACHES = re.compile(r"/(__pycache__|\.triton|\.nv|torchinductor_[^/]*)/")
 
 _pending: set[str] = set()
+_variables: set[str] = set()
 _settled: set[str] = set()  # These were reported already, or were written by this process, or were loaded before.
 
 
@@ -36,6 +38,25 @@ _settled: set[str] = set()  # These were reported already, or were written by th
 def start_watching() -> None:
     _settled.update(_loaded())
     sys.addaudithook(_hear)
+    read_variable = os._Environ.__getitem__
+
+    def noting(environ: Any, name: Any) -> Any:
+        """Python has no audit event for this. Libraries read many variables, so only the user's own reads count."""
+        caller = sys._getframe(1)
+        while caller.f_back and caller.f_globals.get("__name__") in ("os", "collections.abc"):
+            if caller.f_code.co_name not in ("get", "getenv", "__contains__"):  # It copies or lists them all.
+                return read_variable(environ, name)
+            caller = caller.f_back
+        if _is_own_source(caller.f_code.co_filename):
+            _variables.add(f"${os.fsdecode(name)}")
+        return read_variable(environ, name)
+
+    os._Environ.__getitem__ = noting  # type: ignore[method-assign]
+
+
+@functools.cache
+def _is_own_source(file: str) -> bool:
+    return os.path.isfile(file) and "-packages/" not in file and _is_the_users(os.path.abspath(file))
 
 
 def _hear(event: str, arguments: tuple[object, ...]) -> None:
@@ -51,14 +72,17 @@ def _loaded() -> set[str]:
 
 
 def newly_read() -> list[str]:
-    """Returns the files since the last call. Those under the working directory are relative to it."""
+    """Returns what is new since the last call. A file under the working directory is relative to it."""
     new = (_loaded() | _pending) - _settled
     # Python opens a module's bytecode, and not its source.
     new |= {re.sub(r"__pycache__/(\w+)\..*pyc$", r"\1.py", name) for name in new} - _settled
-    _settled.update(new)
+    variables = _variables - _settled
+    _settled.update(new, variables)
     _pending.clear()
-    files = [Path(name) for name in new if _is_the_users(name) and os.path.isfile(name)]
-    return sorted(str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file) for file in files)
+    # A file that was tried and is missing counts too, since it may appear.
+    files = [Path(name) for name in new if _is_the_users(name) and not os.path.isdir(name)]
+    names = (str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file) for file in files)
+    return sorted([*names, *variables])
 
 
 def _is_the_users(name: str) -> bool:
