@@ -5,8 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from sdpa_cases.axes import DEFAULTS, SIZES
 from sdpa_cases.traits import TRAITS
@@ -19,8 +18,7 @@ _CHANCE = 0.003  # A trait is named only if so many cases would hardly share it 
 _UNNAMED_AXES = frozenset([*SIZES, "dtype", "causal", "grads", "seed", "after", "pattern", "data", "requests"])
 
 
-@dataclass(frozen=True)
-class Group:
+class Group(NamedTuple):
     title: str
     example: Result  # This is the group's smallest case.
     members: Sequence[Result]
@@ -33,15 +31,15 @@ def group_results(
 
     A guarded result joins a like unguarded group, and one of `default` joins that of the kernel that it reached.
     """
-    labelled = {result.key: (result, identity(result)) for result in results}
+    labelled = {result.key: (result, result.known or identity(result)) for result in results}
     present = {(key.backend, key.guard, text) for key, (_, text) in labelled.items()}
     members: dict[tuple[str, str | None, Hashable], list[Result]] = {}
+    first_backend: dict[Hashable, str] = {}  # A known issue is one fault on every backend.
     for result, text in labelled.values():
         kernel = result.kernel if result.backend == "default" and result.kernel else result.backend
+        kernel = first_backend.setdefault(text, result.backend) if result.known else kernel
         likes = ((backend, guard, text) for guard in (None, result.guard) for backend in (kernel, result.backend))
         members.setdefault(next(like for like in likes if like in present), []).append(result)
-    if not members:
-        return []
     passing: dict[tuple[str, str | None], list[str]] = {(backend, guard): [] for backend, guard, _ in members}
     for other in everything:
         cases = passing.get((other.backend, other.guard))

@@ -55,8 +55,8 @@ def _caveats(judgement: Judgement) -> list[Item]:
     """Advice to drop a guard says where it holds."""
     parts = {part for each in judgement.guards if each.word == "not needed" for part in each.guard.split("+")}
     platform, purposes = judgement.run.header.environment.platform, untested_purposes(judgement.run)
-    lines = [f"the advice holds for {platform} alone: keep a guard until every platform that you ship on says the same"]
-    lines = lines if any(":" in part for part in parts) else []
+    advice = f"the advice holds for {platform} alone: keep a guard until every platform that you ship on says the same"
+    lines = [advice] if any(":" in part for part in parts) else []
     if elsewhere := [f"{guard} (for {kernel})" for guard, kernel in purposes.items() if guard in parts]:
         lines.append(f"no reason to drop {' or '.join(elsewhere)}: that kernel did not run")
     return list(map(Item, lines))

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -30,12 +29,11 @@ _WARNINGS = {
 }
 
 
-@dataclass(frozen=True)
-class Summary:
+class Summary(NamedTuple):
     outcome: Outcome
     context: list[str]
-    sections: list[Section] = field(default_factory=list)
-    next_steps: list[str] = field(default_factory=list)
+    sections: Sequence[Section] = ()
+    next_steps: Sequence[str] = ()
 
 
 class BackendTally(NamedTuple):

@@ -1,7 +1,6 @@
 """Names the ways in which a run differs from its baseline. The judge decides which of them fail the job."""
 
 import enum
-import functools
 import math
 
 from sdpa_harness.results.failures import is_graver
@@ -33,7 +32,7 @@ class Change(enum.Enum):
     GUARD_VERDICT = "guard-verdict"
     REFERENCE = "reference-moved"
 
-    @functools.cached_property
+    @property
     def title(self) -> str:
         return _TITLES.get(self.value, self.value.replace("-", " "))
 

@@ -20,6 +20,8 @@ class Purpose(NamedTuple):
 _PURPOSES = {
     "contiguous-qkv": Purpose("ROCm's efficient kernel", "rocm", "efficient", "aotriton"),
     "expand-mask": Purpose("Ascend's kernel", "npu"),
+    "keep-saved-strides": Purpose("CUDA's efficient kernel", "cuda", "efficient"),
+    "align-qkv": Purpose("CUDA's kernels", "cuda"),
 }
 
 

@@ -220,7 +220,7 @@ def avoids_a_kernel(guard: str) -> bool:
 
 
 def family_of(platform: str) -> str:
-    """Returns a family such as cuda or mps. Earlier releases used it as the platform for MPS, XPU and NPUs."""
+    """Returns a family such as cuda or mps."""
     return platform.partition("-")[0]
 
 
