@@ -27,7 +27,7 @@ _OTHERS = (
     "/usr/share",
     "/usr/local/nvidia",
 )
-_CACHES = re.compile(r"/(__pycache__|\.triton|\.nv|torchinductor_[^/]*)/")
+_CACHES = re.compile(r"/(__pycache__|\.triton|\.nv|torchinductor_[^/]*|[^/]*\.dist-info)/")
 
 _pending: set[str] = set()
 _variables: set[str] = set()
