@@ -187,7 +187,7 @@ class PytestRun:
         baseline = find_baseline(header.baseline, header.environment.platform)
         recorder.keep_copy(baseline.path if baseline else None)
         # pytest's exit code speaks of the tests that it was asked for, and the stored run of the whole suite.
-        run = recorder.finish(complete=not (fault or header.stopped_at_failures), why_not=fault)
+        run = recorder.finish(complete=not (fault or header.stopped_at_failures), why_not=fault or self._partial)
         code = Judgement(run, baseline).outcome.exit_code
         # No single test sees that a gate's guard does worse than the same check without it.
         if (code == 2 and not header.stopped_at_failures) or (code == 1 and header.gate):
@@ -207,6 +207,7 @@ class PytestRun:
             header.suite = None
         busy = {origins.get(result.backend) for result in recorder.run.results if result.status in EXECUTED}
         header.required += sorted(name for name, origin in origins.items() if origin not in busy)
+        header.backends = [name for name in header.backends if name in {each.backend for each in recorder.run.results}]
         return header
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:

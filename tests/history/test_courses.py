@@ -68,7 +68,11 @@ def test_two_runs_a_night_do_not_make_each_others_causes_new_or_untested(tmp_pat
             tmp_path,
             number,
             second,
-            header={"suite": other.get("suite", "smoke"), "label": f"n{number}b", "required": [second.backend]},
+            header={
+                "suite": other.get("suite", "smoke"),
+                "label": f"n{number}b",
+                "backends": [second.backend] if "backend" in other else [],
+            },
         )
     assert fates(tmp_path) == ([("ALWAYS", ".x.x"), ("ALWAYS", "x.x.")] if "backend" in other else [("ALWAYS", "xxxx")])
 

@@ -33,6 +33,7 @@ def guarded(folder, letters, guard="mine:guard", kernel="cpu", **options):
         ("ms", "Keep: mine:guard: needed (last seen in n0)"),
         ("mI", "No verdict: mine:guard: inconclusive"),  # A capital is a run that did not finish.
         ("uu", "No verdict: mine:guard: untested in the newest run"),
+        ("ie", "Keep: mine:guard: needed only for declined calls"),
         ("ee", "Keep: mine:guard: needed only for declined calls"),
         ("mo", "Keep: mine:guard: needed (last seen in n0)"),
         ("iI", "No verdict: mine:guard: inconclusive"),

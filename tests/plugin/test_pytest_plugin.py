@@ -47,7 +47,14 @@ def test_the_matrix_under_xdist_writes_the_same_run_as_the_command(run_pytest, c
 
 
 def test_checks_are_selected_with_k(run_pytest, tmp_path):
-    done = run_pytest(MATRIX, *each("--sdpa-case", CASES), "-k", "math and v:stride2", "--sdpa-out=out")
+    done = run_pytest(
+        MATRIX,
+        *each("--sdpa-case", CASES),
+        *each("--sdpa-backend", ["cpu", "math"]),
+        "-k",
+        "math and v:stride2",
+        "--sdpa-out=out",
+    )
     assert done.returncode == 0
     assert [(one.backend, one.guard) for one in read_run(tmp_path / "out").results] == [
         ("math", None),

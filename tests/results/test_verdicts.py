@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from builders import CASE, accept, judge, make_result, make_run, review, store
 from sdpa_cases import Case, grid
 from sdpa_harness.errors import UsageError
-from sdpa_harness.results.baseline import find_baseline
+from sdpa_harness.results.baseline import find_baseline, read_run_or_baseline
 from sdpa_harness.results.changes import Change
 from sdpa_harness.results.records import IssueNote
 from sdpa_harness.results.run_file import read_run
@@ -114,6 +114,18 @@ def test_fitted_checks_that_a_kernel_stops_taking_are_lost_support(cli, kernel):
 def test_a_backend_that_was_named_must_execute_something(cli):
     done = cli("run", "--case", CASE, "--backend", "flash", "--backend", "math")
     assert (done.returncode, "flash executed nothing: needs a CUDA" in done.stdout) == (2, True)
+
+
+@pytest.mark.parametrize(("shard", "exit_code"), [("1/2", 0), (None, 2)])
+def test_a_named_backend_may_be_idle_in_one_shard(shard, exit_code):
+    results = make_result(backend="math"), make_result("unsupported")
+    assert judge(make_run(*results, rules={"backends": ["cpu"], "shard": shard})).outcome.exit_code == exit_code
+
+
+def test_a_baseline_remembers_which_issues_vary(tmp_path):
+    rules = {"issues": {"theirs": IssueNote(["It depends on the vector width."], "platform")}}
+    stored = accept(make_run(make_result("fail", known="theirs"), platform="cpu-other", rules=rules), tmp_path)
+    assert judge(read_run_or_baseline(stored.path), [make_result()]).outcome.exit_code == 0
 
 
 @pytest.mark.parametrize(

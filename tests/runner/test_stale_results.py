@@ -147,13 +147,15 @@ def test_resuming_notices_a_data_file_or_a_variable(cli, tmp_path, monkeypatch, 
         "import mine, os\ndef kernel(q, k, v):\n"
         "    try:\n        factor = open('.cache/new.txt').read()\n"
         "    except OSError:\n        factor = os.getenv('FACTOR') or open('edited.txt').read()\n"
+        "    text = open('edited.txt').read(); open('edited.txt', 'w').write(text)\n"
+        "    with open('log.txt', 'a+') as log: print(os.getenv('LOCAL_RANK'), file=log)\n"
         "    return mine.correct(q, k, v) * float(factor)\n"
     )
     (tmp_path / ".cache").mkdir()
     (tmp_path / "edited.txt").write_text("1")
     words = ("run", "--case", CASE, "--backend", "tuned:kernel", "--out", "out", "--resume")
     assert cli(*words).returncode == 0
-    monkeypatch.setenv("UNRELATED", "1")
+    monkeypatch.setenv("LOCAL_RANK", "1")
     assert "made again" not in cli(*words).stderr
     monkeypatch.setenv(place, "2") if place.isupper() else (tmp_path / place).write_text("2")
     assert cli(*words).returncode == 1

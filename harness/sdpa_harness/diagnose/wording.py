@@ -54,7 +54,10 @@ def item(diagnosis: Diagnosis, folder: Path, header: RunHeader) -> Item:
     if diagnosis.smallest:
         has_values = any(call.problem.is_captured for call in case_of(diagnosis.smallest.case).calls())
         smallest = replace(diagnosis.smallest, captured="asked" if has_values else None)
-        lines.append(f"rerun: {replace(header, suite=str(folder / CAPTURE)).command(smallest)}")
+        known_issues = ["none"] if smallest.known else header.known_issues  # The rerun is to show the failure.
+        lines.append(
+            f"rerun: {replace(header, suite=str(folder / CAPTURE), known_issues=known_issues).command(smallest)}"
+        )
     if script := diagnosis.reproduction:
         lines.append(f"reproduction: python {shlex.quote(str(folder / SCRIPT))}, which ends in: {script.output}")
     elif diagnosis.rate[0]:

@@ -7,6 +7,7 @@ import pandas as pd
 from sdpa_harness.history.faults import Entry, Heading
 from sdpa_harness.history.timelines import Timeline
 from sdpa_harness.results.guard_verdicts import GuardVerdict
+from sdpa_harness.results.records import EXECUTED
 
 _CAN_GO, _KEEP, _UNDECIDED = _ADVICE = ("Can go", "Keep", "No verdict")
 
@@ -18,19 +19,19 @@ class Need(NamedTuple):
 
 
 def needs(timeline: Timeline, table: pd.DataFrame) -> dict[str, Need]:
-    latest = table[table["guard"].isna()].drop_duplicates("check", keep="last")
-    passing = set(latest.loc[latest["status"] == "pass", ["case", "backend"]].itertuples(index=False, name=None))
+    latest = table[table["guard"].isna() & table["status"].isin(EXECUTED)].drop_duplicates("check", keep="last")
+    last_pass = latest[latest["status"] == "pass"].set_index(["case", "backend"])["run"].to_dict()
     verdicts: dict[str, list[tuple[int, GuardVerdict]]] = {}
     for at, run in enumerate(timeline.runs):
         for each in run.guards:
             verdicts.setdefault(each.guard, []).append((at, each))
-    return {guard: _need(timeline, own, passing) for guard, own in verdicts.items()}
+    return {guard: _need(timeline, own, last_pass) for guard, own in verdicts.items()}
 
 
-def _need(timeline: Timeline, verdicts: list[tuple[int, GuardVerdict]], passing: set[tuple[Any, ...]]) -> Need:
+def _need(timeline: Timeline, verdicts: list[tuple[int, GuardVerdict]], last_pass: dict[Any, int]) -> Need:
     helped = [(at, each, case) for at, each in verdicts for case in (*each.mends, *each.enables)]
-    # A check relies on the guard unless its latest run has passed it without.
-    if relying := [(at, each) for at, each, case in helped if (case, each.backend) not in passing]:
+    # A check relies on the guard unless it has passed without it since, and has not failed again.
+    if relying := [(at, each) for at, each, case in helped if last_pass.get((case, each.backend), -1) < at]:
         words = "needed" if any(each.mends for _, each in relying) else "needed only for declined calls"
         last = relying[-1][0]
         return Need(_KEEP, words if timeline.is_current(last) else f"{words} (last seen in {timeline.names[last]})")

@@ -37,7 +37,7 @@ class Timeline:
 
     @functools.cached_property
     def _asked(self) -> list[object]:
-        return [(run.header.selection, run.header.required) for run in self.runs]
+        return [(run.header.selection, run.header.backends) for run in self.runs]
 
     def torch(self, run: int) -> str:
         return self.runs[run].header.environment.torch

@@ -65,19 +65,15 @@ def junit(reviews: Sequence[Review]) -> str:
         suite = ElementTree.SubElement(root, "testsuite", name=name)
         for check in review.judgement.checks:
             result = check.result
-            who = "-".join(filter(None, (result.backend, result.guard)))
-            test = ElementTree.SubElement(
-                suite, "testcase", classname=printable(f"{name}.{who}"), name=printable(result.case)
-            )
+            who = printable("-".join(filter(None, (result.backend, result.guard))))
+            test = ElementTree.SubElement(suite, "testcase", classname=f"{name}.{who}", name=printable(result.case))
             if check.fails_the_job:
-                failure = ElementTree.SubElement(
-                    test, "failure", message=printable(failure_label(result)), type=result.status
-                )
+                failure = ElementTree.SubElement(test, "failure", type=result.status)
+                failure.set("message", printable(failure_label(result)))
                 failure.text = "\n".join(map(printable, failure_lines(result)))
             elif result.status != "pass":
-                ElementTree.SubElement(
-                    test, "skipped", message=printable(check.excuse or result.reason or result.status)
-                )
+                why = check.excuse or result.reason or result.status
+                ElementTree.SubElement(test, "skipped", message=printable(why))
         if outcome.exit_code == 2 or (outcome.exit_code and suite.find("testcase/failure") is None):
             test = ElementTree.SubElement(suite, "testcase", classname=name, name="the run as a whole")
             ElementTree.SubElement(test, "error", message=printable(outcome.verdict))

@@ -121,6 +121,8 @@ class Baseline:
             self.results[result.key] = replace(result, ratio=ratio)
         header = {"schema": SCHEMA, "format": "baseline", "checks": len(self.results)}
         header |= {name: getattr(run.header, name) for name in ("harness", "environment", "reference")}
+        issues = self.header.issues | run.header.issues
+        header["issues"] = {name: replace(note, description=[]) for name, note in issues.items() if note.varies_with}
         ordered = sorted(self.results.values(), key=lambda result: result.key.order())
         lines = (_CaseLine.of(*group) for group in itertools.groupby(ordered, key=lambda result: result.case))
         write_atomically(self.path, map(json_line, [header, *lines]))

@@ -187,12 +187,9 @@ class Judgement:
 
     def _wrong(self, executed: int) -> str | None:
         blamed = Counter(each.result.is_wrong for each in self.checks if each.verdict is Verdict.BLAMED)
-        reasons = []
-        if blamed[True]:
-            reasons.append(f"{blamed[True]:,} of {executed:,} executed checks show something new that is wrong")
-        if blamed[False]:
-            reasons.append(f"{blamed[False]:,} of the checks that used to run no longer do")
-        if reasons:
+        wrong = f"{blamed[True]:,} of {executed:,} executed checks show something new that is wrong"
+        lost = f"{blamed[False]:,} of the checks that used to run no longer do"
+        if reasons := [words for words, count in ((wrong, blamed[True]), (lost, blamed[False])) if count]:
             return ", and ".join(reasons + (["the run stopped there"] if self.run.header.stopped_at_failures else []))
         unwanted = [f"{each.title} ({n:,})" for each, n in self.changes.items() if each in self._judge.unwanted]
         return f"no regression, but changes that --fail-on names: {', '.join(unwanted)}" if unwanted else None
@@ -213,9 +210,11 @@ class Judgement:
         if not run.header.ended_as_asked:
             return
         busy = {result.backend for result in executed}
-        for backend in run.header.required:
+        named = [name for name in run.header.backends if not run.header.shard or name in run.header.unavailable]
+        for backend in (*run.header.required, *named):
             if backend not in busy:
-                yield f"the required backend {backend} executed nothing{_why(run, backend)}"
+                role = "required" if backend in run.header.required else "named"
+                yield f"the {role} backend {backend} executed nothing{_why(run, backend)}"
         if not executed:
             yield f"no check was executed{_why(run)}"
         if baseline and (absent := Counter(old.backend for old in self._wrongly_missing(baseline))):

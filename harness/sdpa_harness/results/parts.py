@@ -67,11 +67,9 @@ def merged(shards: Mapping[Path, Run]) -> Run:
         header.required = list(dict.fromkeys([*header.required, *shard.header.required]))
         for file, crc in shard.header.code.files.items() if shard.header.code else ():
             if header.code and header.code.files.setdefault(file, crc) != crc:
-                raise UsageError(f"{path} does not belong with the other shards: it ran with another {file}")
+                raise UsageError(f"{path} ran with another {file}; run all shards with the same one")
     if len(places) < int(count):
-        missing = [
-            f"{index}/{count}" for index in range(1, min(int(count), len(places) + 20) + 1) if index not in places
-        ]
+        missing = [f"{at}/{count}" for at in range(1, min(int(count), len(places) + 20) + 1) if at not in places]
         raise UsageError(f"missing shard {', '.join(missing)}")
     results = [result for shard in shards.values() for result in shard.results]
     for key, times in Counter(result.key for result in results).most_common(1):

@@ -277,6 +277,7 @@ class RunHeader(Struct, kw_only=True):
     commit: str | None = None  # This was checked out in the working directory.
     guards: list[str] = []
     required: list[str] = []  # These backends had to execute a check.
+    backends: list[str] = []  # These were named. They have to execute a check too, though not in every shard.
     gate: str | None = None
     fail_on: list[str] = []
     baseline: str | None = None  # This is the option as it was typed.

@@ -28,6 +28,7 @@ _OTHERS = (
     "/usr/local/nvidia",
 )
 _CACHES = re.compile(r"/(__pycache__|\.triton|\.nv|torchinductor_[^/]*|[^/]*\.dist-info)/")
+_OF_THE_MACHINE = re.compile(r"USER|HOSTNAME|PWD|CI|TE?MP|(SLURM|GITHUB|XDG)_.*|.*(HOME|PATH|DIR|RANK|VISIBLE_DEVICES)")
 
 _pending: set[str] = set()
 _variables: set[str] = set()
@@ -47,7 +48,7 @@ def start_watching() -> None:
             if caller.f_code.co_name not in ("get", "getenv", "__contains__"):  # It copies or lists them all.
                 return read_variable(environ, name)
             caller = caller.f_back
-        if _is_own_source(caller.f_code.co_filename):
+        if _is_own_source(caller.f_code.co_filename) and not _OF_THE_MACHINE.fullmatch(os.fsdecode(name)):
             _variables.add(f"${os.fsdecode(name)}")
         return read_variable(environ, name)
 
@@ -62,8 +63,11 @@ def _is_own_source(file: str) -> bool:
 def _hear(event: str, arguments: tuple[object, ...]) -> None:
     if event in ("open", "ctypes.dlopen") and isinstance(path := arguments[0], str | bytes | os.PathLike):
         flags = arguments[2] if event == "open" else 0
-        is_written = isinstance(flags, int) and flags & (os.O_WRONLY | os.O_TRUNC)
-        (_settled if is_written else _pending).add(os.path.abspath(os.fsdecode(path)))
+        name = os.path.abspath(os.fsdecode(path))
+        if not (isinstance(flags, int) and flags & (os.O_WRONLY | os.O_TRUNC | os.O_APPEND)):
+            _pending.add(name)
+        elif name not in _pending:  # What this process wrote before it read it is no input.
+            _settled.add(name)
 
 
 def _loaded() -> set[str]:
