@@ -161,9 +161,9 @@ def test_a_kernel_that_stops_taking_its_fitted_cases_fails_against_its_baseline(
 def narrow(*qkv, **options): return mine.correct(*qkv, **options)
 def test_narrow(sdpa_case): sdpa_harness.assert_conforms(narrow, sdpa_case)
 """
-    assert run_pytest(source.format(24), "--sdpa-shard=1/30", "--sdpa-out=out").returncode == 0
+    assert run_pytest(source.format(24), "--sdpa-shard=1/100", "--sdpa-out=out").returncode == 0
     assert cli("baseline", "update", "out").returncode == 0
-    done = run_pytest(source.format(400), "--sdpa-shard=1/30")
+    done = run_pytest(source.format(400), "--sdpa-shard=1/100")
     assert (done.returncode, "lost support" in done.stdout) == (1, True), done.stdout
 
 

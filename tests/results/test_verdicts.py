@@ -6,9 +6,11 @@ import shutil
 import sys
 
 import pytest
+import torch
 from msgspec.structs import replace
 
-from builders import CASE, accept, judge, make_result, make_run, review, store
+from builders import CASE, accept, check_here, judge, make_result, make_run, review, store
+from sample_kernels import correct
 from sdpa_cases import Case, grid
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.baseline import find_baseline, read_run_or_baseline
@@ -51,20 +53,28 @@ def rerun_of(done):
 @pytest.mark.parametrize(
     ("accepted", "grown"),
     [
-        ("out[0, 0, 0] += 1e-3", "out[0, 0, 0] += 1"),
-        ("out[0, 0, 0] = torch.nan", "out[:] = torch.nan"),
-        ("out = out.double()", "out = out.double() + 1"),
-        ("v.data[0, 0, 0, 0] = 7", "v.data[:] = 7"),
+        (lambda out, v: out.index_fill(2, torch.tensor(0), torch.nan), lambda out, v: out * torch.nan),
+        (lambda out, v: out.double(), lambda out, v: out.double() + 1),
+        (lambda out, v: (v.data[0, 0, 0, :1].fill_(7), out)[1], lambda out, v: (v.data.fill_(7), out)[1]),
     ],
+    ids=["more NaN", "a wrong dtype, then wrong numbers too", "more of an input is overwritten"],
 )
-def test_neither_a_known_issue_nor_the_baseline_covers_a_fault_that_has_grown(cli, kernel, accepted, grown):
+def test_a_baseline_covers_each_kind_of_finding_only_at_its_size(tmp_path, accepted, grown):
+    def run(spoil):
+        result = check_here(lambda q, k, v: spoil(correct(q, k, v), v))
+        return make_run(replace(result, backend="mine"))
+
+    baseline = accept(run(accepted), tmp_path)
+    assert [judge(run(spoil), baseline).outcome.exit_code for spoil in (accepted, grown)] == [0, 1]
+
+
+def test_neither_a_known_issue_nor_the_baseline_covers_a_fault_that_has_grown(cli, kernel):
     words = ("run", "--case", OTHER, *OWN, "--known-issues", "known.toml")
-    kernel(accepted)
-    cli(*words, "--out", "before")
+    kernel("out[0, 0, 0] += 1e-3")
+    assert cli(*words, "--out", "before").returncode == 0
     assert "Newly accepted" in cli("baseline", "update", "before").stdout
     assert "Newly accepted" not in cli("baseline", "update", "before").stdout
-    assert cli(*words).returncode == 0
-    kernel(grown)
+    kernel("out[0, 0, 0] += 1")
     done = cli(*words)
     assert (done.returncode, "worse failure" in done.stdout) == (1, True)
 
@@ -230,8 +240,9 @@ def elsewhere(tmp_path):
 )
 def test_a_report_elsewhere_says_what_the_job_said(cli, kernel, tmp_path, options, exit_code):
     kernel("out += 1")
-    cli("run", "--case", OTHER, *OWN, "--out", "before")
-    cli("baseline", "update", "before")
+    accepted = make_result("fail", OTHER, "own:kernel")
+    accepted.findings.append(replace(accepted.findings[0], kind="weights_sum"))
+    accept(make_run(accepted, platform="cpu"), tmp_path / "baselines")
     assert cli("run", *options, "--out", "out").returncode == exit_code
     elsewhere(tmp_path)
     assert cli("report", "out", "--out", "again").returncode == exit_code
