@@ -10,7 +10,8 @@ from folders import ROOT
 # Each part may import those of earlier lines.
 LAYERS = [
     ["sdpa_cases"],
-    ["errors", "option_help", "__version__"],
+    ["origins", "option_help", "__version__"],
+    ["errors"],
     ["guards", "adapters", "results", "devices", "workers"],
     ["oracle"],
     ["backends"],

@@ -1,0 +1,28 @@
+"""Tells where a backend or a guard comes from. A stored run holds only its name, so names are parsed here alone."""
+
+from typing import NamedTuple
+
+REGISTRIES = ("diffusers", "transformers")  # Each entry of these libraries' attention registries is a backend.
+
+
+class Origin(NamedTuple):
+    """Every field is empty for a backend or guard that is built in under a fixed name."""
+
+    module: str = ""  # A user's own code is named as `module:attribute`.
+    attribute: str = ""
+    registry: str = ""  # `diffusers-native` is the entry `native` of diffusers' registry.
+    entry: str = ""
+
+    @property
+    def is_users_code(self) -> bool:
+        return bool(self.module or self.attribute)
+
+
+def origin_of(name: str) -> Origin:
+    module, colon, attribute = name.partition(":")
+    library, dash, entry = name.partition("-")
+    if colon:
+        return Origin(module=module, attribute=attribute)
+    if dash and library in REGISTRIES:
+        return Origin(registry=library, entry=entry)
+    return Origin()
