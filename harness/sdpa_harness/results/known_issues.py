@@ -35,7 +35,11 @@ from sdpa_harness.results.records import (
 SCHEMA = 1
 # Where two issues explain a finding the first is named, so torch's own come first. The last file inherits.
 _PLACES = {"sdpa": -1, "registries": 1}
-SHIPPED = sorted(Path(__file__).with_name("known").glob("*.toml"), key=lambda path: (_PLACES.get(path.stem, 0), path))
+_PACKAGE = Path(__file__).parent.parent
+SHIPPED = sorted(
+    [*_PACKAGE.glob("results/known/*.toml"), *_PACKAGE.glob("libraries/*/*.toml")],
+    key=lambda path: (_PLACES.get(path.stem, 0), path.stem),
+)
 
 _TENSORS = (
     *("out", *GRADIENTS, "lse", "scores", "present_key", "present_value", "rotated_q", "rotated_k"),
