@@ -12,7 +12,6 @@ from sdpa_cases.kinds.packed import PackedProblem
 from sdpa_cases.operands.buffers import MARGIN, fenced_buffer, poisoned_buffer, untouched_buffer
 from sdpa_cases.operands.masks import unpadded
 from sdpa_cases.operands.values import torch_dtype
-from sdpa_harness import adapters
 from sdpa_harness.backends.families import registries
 from sdpa_harness.backends.registry import BUILT_IN
 from sdpa_harness.checks.calls import in_inference
@@ -23,6 +22,7 @@ from sdpa_harness.diagnose.scripts.inputs import VALUES_FILE, Source, input_line
 from sdpa_harness.diagnose.scripts.packed import judged_tensor, packed_lines
 from sdpa_harness.diagnose.scripts.quoting import Function, definition
 from sdpa_harness.diagnose.scripts.symptoms import snapshot
+from sdpa_harness.libraries import standalone_sources
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.results.backend_names import registry_of
 from sdpa_harness.results.failures import main_finding
@@ -49,8 +49,8 @@ def write_reproduction(lab: Lab, cases: Sequence[Case], folder: Path) -> Reprodu
     path = (folder / SCRIPT).resolve()
     conventions = lab.perform(trials.conventions, cases[0]) or Conventions()
     function, copies = _function_of(lab.check.backend.name)
-    for adapter in copies:
-        copy, source_code = path.with_name(adapter.name), adapter.read_bytes()
+    for name, text in copies.items():
+        copy, source_code = path.with_name(name), text.encode()
         if copy.exists() and not copy.read_bytes().startswith(source_code.partition(b"\n")[0]):
             raise foreign_file(copy)
         write_atomically(copy, [source_code])
@@ -73,23 +73,18 @@ def write_reproduction(lab: Lab, cases: Sequence[Case], folder: Path) -> Reprodu
             write_atomically(path, [(head + body).encode()])
             lab.worker.retire_process()  # A GPU in exclusive-process mode has room for one of the two.
             if output := _failure_in_a_fresh_process(path, ending):
-                files = [*([VALUES_FILE] if source.seed is None else []), *(adapter.name for adapter in copies)]
+                files = [*([VALUES_FILE] if source.seed is None else []), *copies]
                 return Reproduction(case, head + body, output, files)
     for name in (SCRIPT, VALUES_FILE):
         path.with_name(name).unlink(missing_ok=True)
     return None
 
 
-def _function_of(backend: str) -> tuple[str, list[Path]]:
+def _function_of(backend: str) -> tuple[str, dict[str, str]]:
     """Returns the `module:function` that a script imports, and the adapters that have to be copied beside it."""
     function = BUILT_IN[backend].function_name if backend in BUILT_IN else backend
     function = registries.function_of(library) if (library := registry_of(backend)) else function
-    name = function.removeprefix(f"{adapters.__name__}.")
-    if name == function:
-        return name, []
-    adapter = Path(adapters.__file__).with_name(f"{name.partition(':')[0]}.py")
-    helpers = (each for each in ("refusals", "triton_interpreter") if f'.{each}"' in adapter.read_text())
-    return name, [adapter, *(adapter.with_name(f"{each}.py") for each in helpers)]
+    return standalone_sources(function)
 
 
 def _means_what_torch_does(conventions: Conventions) -> bool:
