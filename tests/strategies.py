@@ -3,8 +3,8 @@ from hypothesis import strategies as st
 
 from sdpa_cases import Case
 from sdpa_cases.axes import DTYPES, NAMED_AXES
-from sdpa_cases.kinds.dense import DenseProblem
-from sdpa_cases.operands.layouts import layout_names
+from sdpa_cases.layouts import layout_names
+from sdpa_cases.problem import DenseProblem
 from sdpa_cases.suites.families import MASK_SHAPES
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)

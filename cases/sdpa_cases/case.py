@@ -1,25 +1,84 @@
-"""Defines a case: a problem, the layout of each of its tensors, and any calls that come before it."""
+"""Formats and parses case ids, which need no quoting in a shell and which `pytest -k` accepts.
+
+Defines a case: a problem, the layout of each of its tensors, and any calls that come before it.
+
+Changes some axes of a case, and adjusts the axes that depend on them.
+"""
 
 from __future__ import annotations
 
+import functools
 import itertools
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
-from sdpa_cases.axes import DEFAULTS, NAMED_AXES
+from sdpa_cases import packed
+from sdpa_cases.axes import AXES, DEFAULTS, MASK_DEFAULTS, NAMED_AXES, SIZES, TENSORS
 from sdpa_cases.errors import CaseError, require_choice
-from sdpa_cases.ids import format_id, parse_id
 from sdpa_cases.kinds import problem_of
-from sdpa_cases.kinds.dense import DenseProblem
-from sdpa_cases.operands.layouts import Layouts, element_bytes, layout_names, needed_overlap, place
-from sdpa_cases.operands.placement import Placement
-from sdpa_cases.problem import Problem
+from sdpa_cases.layouts import Layouts, Placement, element_bytes, layout_names, needed_overlap, place
+from sdpa_cases.problem import DenseProblem, Problem
+
+EXAMPLE = "bf16-b2-h4-lq33-lk65-d16-mask:padding-mshape:b11k-grad:qkv-v:bshd"
+
+_ALWAYS_WRITTEN = ("dtype", "batch", "heads", "q_len", "kv_len", "head_dim")
+_AXIS_OF_PREFIX = {row.prefix: name for name, row in AXES.items() if row.prefix}
+_FLAGS = "|".join(row.prefix for row in AXES.values() if row.type is bool)
+
+
+def format_id(axes: Mapping[str, Any]) -> str:
+    implied = {**DEFAULTS, "kv_heads": axes["heads"], "v_dim": axes["head_dim"]}
+    if axes["mask_type"] == "causal_bias":
+        implied["mask_shape"] = axes["mask_shape"]
+    for tensor in TENSORS:
+        if axes[f"{tensor}_overlap"] == axes[f"{tensor}_layout"].partition("+")[0]:
+            implied[f"{tensor}_overlap"] = axes[f"{tensor}_overlap"]
+    return "-".join(
+        row.prefix + ("" if row.type is bool else str(axes[name]).removesuffix(".0" if row.type is float else ""))
+        for name, row in AXES.items()
+        if axes[name] != implied[name] or name in _ALWAYS_WRITTEN
+    )
+
+
+def parse_id(text: str) -> dict[str, Any]:
+    # A dash after a colon or before a digit is a minus sign.
+    dtype, *parts = re.split(r"(?<!:)-(?!\d)", text.strip())
+    axes = {"dtype": AXES["dtype"].checked("dtype", dtype)}
+    for part in parts:
+        axis, value = _parse_part(part)
+        if axis in axes:
+            raise CaseError(f"{axis} is given twice")
+        axes[axis] = value
+    if missing := [f"{AXES[axis].prefix}N" for axis in _ALWAYS_WRITTEN if axis not in axes]:
+        raise CaseError(f"missing {', '.join(missing)}, as in {EXAMPLE}")
+    packed.require_sizes(axes)
+    return axes
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse_part(part: str) -> tuple[str, Any]:
+    match = re.fullmatch(rf"([a-z]+:)(.+)|(?!{_FLAGS})([a-z]+)([0-9]+)|({_FLAGS})()", part)
+    prefix, text = (group for group in match.groups() if group is not None) if match else ("", "")
+    if prefix not in _AXIS_OF_PREFIX:
+        choices = (row.prefix + "N" * (row.type is int) for row in AXES.values() if row.prefix)
+        raise CaseError(f"unknown part {part!r}; choose from {', '.join(choices)}")
+    axis = _AXIS_OF_PREFIX[prefix]
+    try:
+        value = AXES[axis].type is bool or AXES[axis].type(text)
+    except ValueError:
+        raise CaseError(f"{axis} must be a number, not {text!r}") from None
+    if value == 0 and axis in ("kv_heads", "v_dim"):
+        raise CaseError(f"{axis} must be at least 1")
+    return axis, value
+
 
 if TYPE_CHECKING:
     import torch
 
-    from sdpa_cases.operands.tensors import Inputs
+    from sdpa_cases.tensors import Inputs
 
 _LAYOUT = "_layout"
 _AFTER = "-after-"
@@ -86,7 +145,7 @@ class Case:
 
     def inputs(self, device: str | torch.device = "cpu") -> Inputs:
         """Returns fresh tensors on `device`, with exactly this case's strides, offsets and shared storage."""
-        from sdpa_cases.operands.tensors import filled_buffers, inputs_in
+        from sdpa_cases.tensors import filled_buffers, inputs_in
 
         placements = self.placements()
         return inputs_in(filled_buffers(self.problem, placements, device), self.problem, placements)
@@ -139,3 +198,65 @@ def grid(**axes: Any) -> list[Case]:
         raise CaseError(f"no values given for {', '.join(empty)}")
     combinations = itertools.product(*choices.values())
     return list(dict.fromkeys(Case.of(**dict(zip(choices, values, strict=True))) for values in combinations))
+
+
+MASK_AXES = (*MASK_DEFAULTS, "mask_layout", "mask_overlap")
+GRADIENT_AXES = ("autograd", "grad_out_layout", "grad_out_repeats", "grad_out_overlap")
+
+
+def applicable(axes: dict[str, Any]) -> dict[str, Any]:
+    """Returns the axes without those that do not apply, such as the mask's shape when there is no mask."""
+    mask, absent = axes.get("mask", "none"), list[str]()
+    absent += MASK_AXES if mask == "none" else ()
+    absent += ["window"] if mask != "window" else ()
+    absent += ["mask_fill"] if axes.get("mask_type", "bool") in ("bool", "causal_bias") else ()
+    absent += () if axes.get("grads") else GRADIENT_AXES
+    return {axis: value for axis, value in axes.items() if axis not in absent or value == DEFAULTS[axis]}
+
+
+def changed(case: Case, **changes: Any) -> Case | None:
+    """Returns the changed case, or None if it is invalid. An earlier call changes too, on the axes where it agreed."""
+    old = case.axes()
+    axes = old | changes
+    if old["requests"] and "requests" not in changes:
+        axes["requests"] = packed.resized(old["requests"], axes["batch"], axes["q_len"], axes["kv_len"])
+    if not axes["block"]:
+        axes |= {"shuffled": False, "far": 0}
+    if not axes["sinks"]:
+        axes["grads"] = axes["grads"].replace("s", "")
+    for size, leader in (("kv_heads", "heads"), ("v_dim", "head_dim")):
+        if size not in changes and old[size] == old[leader]:
+            axes[size] = axes[leader]
+    for tensor in TENSORS:
+        if old[f"{tensor}_overlap"] == old[f"{tensor}_layout"].partition("+")[0]:
+            axes[f"{tensor}_overlap"] = changes.get(f"{tensor}_overlap", "")  # The layout sets it again if needed.
+    if not axes["mask"].startswith("captured"):
+        axes["pattern"] = ""
+    if axes["mask"] == "none" or axes["mask_type"] in ("bool", "causal_bias"):
+        axes["grads"] = axes["grads"].replace("m", "")
+    if axes["mask"] == "none":
+        axes |= {
+            "causal": changes.get("causal", axes["causal"] or axes["and_causal"]),
+            "and_causal": False,
+            "mask_keys": 0,
+        }
+    if axes["rotary"] == "none":
+        axes |= {"rotary_dim": 0, "position_ids": False}
+    if old["mask_type"] == "causal_bias" and axes["mask"] not in ("lower", "lower_right"):
+        axes["mask_type"] = "bool"
+    stored = (*SIZES, "dtype", "mask", *MASK_DEFAULTS, "broadcast", *(axis for axis in AXES if "_repeats" in axis))
+    if axes["data"] and (any(axes[axis] != old[axis] for axis in stored) or (axes["grads"] and not old["grads"])):
+        return None
+    if axes["pattern"] and any(axes[axis] != old[axis] for axis in (*SIZES[:5], "mask_shape")):
+        return None
+    if case.after and "after" not in changes:
+        earlier = case.after.axes()
+        axes["after"] = changed(
+            case.after, **{axis: new for axis, new in changes.items() if earlier[axis] == old[axis]}
+        )
+        if axes["after"] is None:
+            return None
+    try:
+        return Case.of(**applicable(axes))
+    except CaseError:
+        return None

@@ -1,95 +1,26 @@
-"""Builds the inputs of features that SDPA lacks: windows, ALiBi, sinks, caches, key lengths and rotary embedding."""
+# STUB
+from sdpa_cases.features import (
+    CACHE_SCALES,
+    KEYWORDS,
+    LARGEST_FP8,
+    Rotation,
+    _per_item,
+    hidden_by_position,
+    keys_ahead,
+    keywords,
+    per_head,
+    rotation,
+)
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
-
-from sdpa_cases.operands import noise
-from sdpa_cases.problem import Problem
-
-# A kernel has a feature if its signature names these keywords.
-KEYWORDS = {
-    "left": ("window_size",),
-    "right": ("window_size",),
-    "softcap": ("softcap",),
-    "alibi": ("alibi_slopes",),
-    "sinks": ("sinks",),
-    "lse": ("return_lse",),
-    "fp8_cache": ("k_scale", "v_scale"),
-}
-# An fp8 value times its scale is exact in every dtype, and 1 is such a product in V, which the invariants need.
-CACHE_SCALES = {"k": 3 / 64, "v": 1 / 4}
-LARGEST_FP8 = 448
-
-
-def keywords(problem: Problem) -> dict[str, Any]:
-    """Returns the features of a dense problem as keyword arguments, but for those that are tensors."""
-    found = {axis: value for axis, value in problem.features.items() if axis not in (*KEYWORDS, "and_causal")}
-    found |= {"lengths": problem.key_lengths} if "lengths" in found else {}
-    found |= {"window_size": (problem.left, problem.right)} if max(problem.left, problem.right) >= 0 else {}
-    found |= {"softcap": problem.softcap} if problem.softcap else {}
-    return found | ({"return_lse": True} if problem.lse else {})
-
-
-def per_head(problem: Problem) -> dict[str, list[float]]:
-    """Returns the ALiBi slopes and the sinks, by keyword. They have few bits, so that they are exact in any dtype."""
-    if not (problem.alibi or problem.sinks):
-        return {}
-    head, uniform = np.arange(problem.heads), noise.uniform("heads", 0, (2, problem.heads))
-    # These are not the usual slopes, which a kernel could work out without reading them.
-    slopes = (8 + np.floor(8 * uniform[0])) / 2 ** (5 + 3 * head % 8)
-    # The first head's sink weighs about as much as all keys together, and the others' more or less.
-    sinks = (3 * problem.kv_len.bit_length() + np.floor(4 * uniform[1]) + np.array([0, -9, 7, -30])[head % 4]) / 4
-    wanted = {"alibi_slopes": (problem.alibi, slopes), "sinks": (problem.sinks, sinks)}
-    return {name: numbers.tolist() for name, (is_used, numbers) in wanted.items() if is_used}
-
-
-def keys_ahead(
-    problem: Problem, rows: slice, lengths: Sequence[int] | None = None, *, bottom_right: bool = False
-) -> NDArray[np.int64]:
-    """Returns how far each key lies after each query's position, as (batch, 1, rows, keys).
-
-    `lengths` overrides the problem's key lengths. `bottom_right` is the kernel's convention, which counts unless the
-    problem itself says where its queries lie.
-    """
-    length, queries = _per_item(problem.key_lengths if lengths is None else lengths), _per_item(problem.query_lengths)
-    at_the_end = problem.causal_offset is None or (bottom_right and not problem.causal_offset)
-    offset = length - queries if at_the_end else np.full_like(length, problem.causal_offset)
-    return np.asarray(np.arange(problem.kv_len) - (np.arange(problem.q_len)[rows, None] + offset))
-
-
-def hidden_by_position(
-    problem: Problem, rows: slice, lengths: Sequence[int] | None = None, *, bottom_right: bool = False
-) -> NDArray[np.bool_]:
-    """Returns which keys are hidden. The shape and the arguments are those of `keys_ahead`."""
-    length, queries = _per_item(problem.key_lengths if lengths is None else lengths), _per_item(problem.query_lengths)
-    key, row = np.arange(problem.kv_len), np.arange(problem.q_len)[rows, None]
-    ahead = keys_ahead(problem, rows, lengths, bottom_right=bottom_right)
-    hidden = (key >= length) | (row >= queries) | (problem.is_causal & (ahead > 0))
-    hidden |= (problem.left >= 0) & (ahead < -problem.left)
-    hidden |= (problem.right >= 0) & (ahead > problem.right)
-    return np.asarray(hidden | (key >= (problem.mask_keys or problem.kv_len)))
-
-
-def _per_item(numbers: Sequence[int]) -> NDArray[np.int64]:
-    return np.array(numbers).reshape(-1, 1, 1, 1)
-
-
-@dataclass(frozen=True)
-class Rotation:
-    """A table of cosines and sines, and each token's row in it. Queries and new keys start at token 0."""
-
-    cos: noise.Floats
-    sin: noise.Floats
-    positions: NDArray[np.int64]  # Its shape is (batch, tokens).
-
-
-def rotation(problem: Problem) -> Rotation:
-    tokens, pairs = max(problem.q_len, problem.kv_len - problem.past), (problem.rotary_dim or problem.head_dim) // 2
-    # Both come from the tangent of half the angle, since cos and sin round differently between platforms.
-    tangent = noise.normal("angle", problem.seed, (2 * tokens, pairs))
-    positions = noise.uniform("position", problem.seed, (problem.batch, tokens)) * 2 * tokens
-    return Rotation((1 - tangent**2) / (1 + tangent**2), 2 * tangent / (1 + tangent**2), positions.astype(np.int64))
+__all__ = [
+    "CACHE_SCALES",
+    "KEYWORDS",
+    "LARGEST_FP8",
+    "Rotation",
+    "_per_item",
+    "hidden_by_position",
+    "keys_ahead",
+    "keywords",
+    "per_head",
+    "rotation",
+]

@@ -1,195 +1,48 @@
-"""Turns a layout, given as a name or as strides with an optional offset, into a tensor's place in memory."""
+# STUB
+from sdpa_cases.layouts import (
+    _LAYOUT,
+    _NUMBER,
+    _OFFSET_BYTES,
+    _PACKED,
+    _STRIDES,
+    ELEMENT_BYTES,
+    LAYOUTS,
+    Layouts,
+    _every_second_element,
+    _expanded,
+    _named,
+    _overlapping,
+    _packed,
+    _padded,
+    _stated,
+    _stray,
+    element_bytes,
+    layout_names,
+    needed_overlap,
+    parse_layout,
+    place,
+)
 
-import functools
-import itertools
-import re
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-
-from sdpa_cases.axes import TENSORS
-from sdpa_cases.errors import CaseError, TooLarge
-from sdpa_cases.kinds.dense import MAX_HUGE_TENSOR_ELEMENTS, MAX_TENSOR_ELEMENTS
-from sdpa_cases.operands.placement import Placement
-from sdpa_cases.problem import Problem, Shape
-
-ELEMENT_BYTES = {"bool": 1, "fp16": 2, "bf16": 2, "fp32": 4, "fp64": 8}
-
-_NUMBER = "(?:0|[1-9][0-9]{0,17})"
-_STRIDES = rf"{_NUMBER}(?:x{_NUMBER})*(?:\.[a-z])?"  # Tensors with the same letter share one buffer.
-_LAYOUT = re.compile(rf"(?P<base>[a-z][a-z0-9_]*|{_STRIDES})(?:\+(?P<offset>{_NUMBER}))?")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Layouts:
-    """A layout for each tensor."""
-
-    q: str = "contiguous"
-    k: str = "contiguous"
-    v: str = "contiguous"
-    mask: str = "contiguous"
-    grad_out: str = "contiguous"
-
-    def check(self, problem: Problem) -> None:
-        for tensor in TENSORS:
-            layout, overlap = getattr(self, tensor), problem.overlap(tensor)
-            if overlap and (overlap != needed_overlap(problem, tensor, overlap)):
-                raise CaseError(f"{tensor}_overlap must be a layout in which elements overlap, not {overlap!r}")
-            if overlap and any(
-                place(problem, tensor, overlap).strides["bhld".index(dim)] for dim in problem.repeats(tensor)
-            ):
-                raise CaseError(f"where {tensor} overlaps, {tensor}_repeats may name only dims of stride 0")
-            if layout == "contiguous":
-                continue
-            base, _ = parse_layout(tensor, layout)
-            if problem.why_no_layouts:
-                raise CaseError(problem.why_no_layouts)
-            if tensor not in problem.tensors or (tensor, problem.mask_type) == ("mask", "causal_bias"):
-                raise CaseError(f"a {tensor} layout needs {'a mask tensor' if tensor == 'mask' else 'grads'}")
-            if base == "expanded" and tensor != "mask" and not problem.repeats(tensor):
-                raise CaseError(f"the {tensor} layout 'expanded' needs {tensor}_repeats: dims whose values are equal")
-            if needed_overlap(problem, tensor, layout) not in ("", overlap):
-                raise CaseError(f"elements overlap in the {tensor} layout {layout!r}, so {tensor}_overlap must name it")
-        self._check_sharing(problem)
-
-    def _check_sharing(self, problem: Problem) -> None:
-        sharing = {tensor: place(problem, tensor, layout) for tensor, layout in vars(self).items() if "." in layout}
-        if sharing.keys() - set("qkv"):
-            raise CaseError("only Q, K and V can share a buffer")
-        for (one, ours), (other, theirs) in itertools.combinations(sharing.items(), 2):
-            if ours.shared == theirs.shared and ours.may_share_elements(theirs):
-                raise CaseError(f"{one} and {other} lie in one buffer, so they must have no element in common")
-
-
-def _padded(size: int) -> int:
-    # The result is a multiple of 8, which keeps rows aligned to 16 bytes so that fused kernels accept them.
-    return size + 8 + -size % 8
-
-
-def _every_second_element(shape: Shape) -> Placement:
-    dense = Placement.dense(shape)
-    return Placement(shape, tuple(2 * stride for stride in dense.strides), 2 * dense.extent)
-
-
-def _overlapping(shape: Shape) -> Placement:
-    """Returns sliding windows, as unfold makes them: each row starts in the middle of the one before."""
-    step = shape[3] // 16 * 8 or max(1, shape[3] // 2)
-    head = max(0, shape[2] - 1) * step + shape[3]
-    return Placement.strided(shape, (shape[1] * head, head, step, 1))
-
-
-def _stray(shape: Shape) -> Placement:
-    """Returns a layout that counts as contiguous, but whose outer dims of size 1 have a larger tensor's strides."""
-    dense = Placement.dense(shape)
-    outer = (
-        _padded(stride) + 16 if size == 1 else stride for size, stride in zip(shape[:3], dense.strides, strict=False)
-    )
-    return Placement.strided(shape, (*outer, 1))
-
-
-# Only in `overlapping` do two elements share an address.
-LAYOUTS: dict[str, Callable[[Shape], Placement]] = {
-    "contiguous": Placement.dense,
-    "bshd": lambda shape: Placement.dense(shape, order=(0, 2, 1, 3)),
-    "sbhd": lambda shape: Placement.dense(shape, order=(2, 0, 1, 3)),
-    "cache": lambda shape: Placement.dense(shape, allocated=(*shape[:2], _padded(shape[2]), shape[3])),
-    "padded": lambda shape: Placement.dense(shape, allocated=(*shape[:3], _padded(shape[3]))),
-    "stride2": _every_second_element,
-    "swapped": lambda shape: Placement.dense(shape, order=(0, 1, 3, 2)),
-    "misaligned": lambda shape: Placement.dense(shape).shifted(1),
-    "odd_rows": lambda shape: Placement.dense(shape, allocated=(*shape[:3], shape[3] + 1 + shape[3] % 2)),
-    "alternate_rows": lambda shape: Placement.dense(shape, allocated=(*shape[:3], 2 * shape[3])),
-    "overlapping": _overlapping,
-    "stray": _stray,
-}
-_OFFSET_BYTES = {"aligned16": 16, "aligned64": 64}
-_PACKED = {"packed_qkv": ("q", "k", "v"), "packed_kv": ("k", "v")}
-
-
-@functools.cache
-def layout_names(tensor: str) -> tuple[str, ...]:
-    return (*LAYOUTS, *_OFFSET_BYTES, *(name for name, members in _PACKED.items() if tensor in members), "expanded")
-
-
-def element_bytes(problem: Problem, tensor: str) -> int:
-    return ELEMENT_BYTES[problem.dtype_of(tensor)]
-
-
-def parse_layout(tensor: str, layout: object) -> tuple[str, int]:
-    """Returns the layout's name or strides, and its offset in elements."""
-    match = _LAYOUT.fullmatch(layout) if isinstance(layout, str) else None
-    if not match or not (match["base"] in layout_names(tensor) or match["base"][0].isdigit()):
-        raise CaseError(
-            f"unknown {tensor} layout {layout!r}; choose from {', '.join(layout_names(tensor))},"
-            " or strides such as 768x16x64x1; add +8 for an offset of 8 elements"
-        )
-    return match["base"], int(match["offset"] or 0)
-
-
-def needed_overlap(problem: Problem, tensor: str, layout: str) -> str:
-    """Returns the layout without its offset if it may put different elements at one address, and otherwise ""."""
-    if layout == "contiguous" or tensor not in problem.tensors:
-        return ""
-    base, offset = parse_layout(tensor, layout)
-    if not (offset or base in ("overlapping", "expanded") or base[0].isdigit()):
-        return ""
-    placement = place(problem, tensor, layout)
-    return base if placement.may_overlap(problem.distinct_shape(tensor)) else ""
-
-
-def place(problem: Problem, tensor: str, layout: str) -> Placement:
-    """Returns the tensor's shape, strides and offset in this layout, as they would be in a call of rank 4."""
-    base, offset = parse_layout(tensor, layout)
-    if base in _PACKED:
-        return _packed(problem, tensor, base, offset)
-    stated = base[0].isdigit()
-    placement = (_stated if stated else _named)(problem, tensor, base).shifted(offset)
-    limit = MAX_HUGE_TENSOR_ELEMENTS if problem.huge else 2 * MAX_TENSOR_ELEMENTS
-    if (placement.extent if stated else offset) > limit:
-        hint = "" if problem.huge else "; a larger case needs the axis huge"
-        raise TooLarge(f"the {tensor} layout {layout!r} may span at most {limit:,} elements{hint}")
-    return placement
-
-
-def _stated(problem: Problem, tensor: str, text: str) -> Placement:
-    numbers, _, buffer = text.partition(".")
-    shape, strides = problem.shape(tensor), tuple(map(int, numbers.split("x")))
-    if len(strides) != len(shape):
-        raise CaseError(f"the {tensor} layout {text!r} needs {len(shape)} strides, for the shape {shape}")
-    return replace(Placement.strided(shape, strides), shared=f".{buffer}" if buffer else None)
-
-
-def _named(problem: Problem, tensor: str, name: str) -> Placement:
-    # A mask of lower rank is laid out as four dims, and then loses the leading ones.
-    rank = len(problem.shape(tensor))
-    leading = (1,) * (4 - rank)
-    if name == "expanded":
-        shape = problem.score_shape if tensor == "mask" else problem.shape(tensor)
-        placement = _expanded(shape, leading + problem.distinct_shape(tensor))
-    elif name in _OFFSET_BYTES:
-        offset = _OFFSET_BYTES[name] // element_bytes(problem, tensor)
-        placement = Placement.dense(leading + problem.shape(tensor)).shifted(offset)
-    else:
-        placement = LAYOUTS[name](leading + problem.shape(tensor))
-    return placement.reshaped(placement.shape[-rank:])
-
-
-def _expanded(shape: Shape, stored: Shape) -> Placement:
-    dense = Placement.dense(stored)
-    strides = tuple(
-        stride if kept == size else 0 for stride, kept, size in zip(dense.strides, stored, shape, strict=True)
-    )
-    return Placement(shape, strides, dense.extent)
-
-
-def _packed(problem: Problem, tensor: str, name: str, offset: int) -> Placement:
-    """Returns a slice of a fused projection, in which a token's row holds all heads of one tensor after another."""
-    if offset > MAX_TENSOR_ELEMENTS:
-        raise TooLarge(f"the offset of the {tensor} layout {name!r} may be at most {MAX_TENSOR_ELEMENTS:,}")
-    shapes = {member: problem.shape(member) for member in _PACKED[name]}
-    widths = [heads * features for _, heads, _, features in shapes.values()]
-    row = sum(widths)
-    item = row * max(1, *(length for _, _, length, _ in shapes.values()))
-    shape = shapes[tensor]
-    start = sum(widths[: list(shapes).index(tensor)])
-    shared = f"{name}+{offset}".removesuffix("+0")
-    return Placement(shape, (item, shape[3], row, 1), max(1, problem.batch) * item, start, shared).shifted(offset)
+__all__ = [
+    "ELEMENT_BYTES",
+    "LAYOUTS",
+    "_LAYOUT",
+    "_NUMBER",
+    "_OFFSET_BYTES",
+    "_PACKED",
+    "_STRIDES",
+    "Layouts",
+    "_every_second_element",
+    "_expanded",
+    "_named",
+    "_overlapping",
+    "_packed",
+    "_padded",
+    "_stated",
+    "_stray",
+    "element_bytes",
+    "layout_names",
+    "needed_overlap",
+    "parse_layout",
+    "place",
+]

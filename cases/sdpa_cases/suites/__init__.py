@@ -1,20 +1,50 @@
-"""Finds suites, which are named lists of cases. A suite is the same on every machine."""
+"""Loads the suites that baselines rest on. They are lists of ids that only ever grow, by `suites.top_up`.
+
+Finds suites, which are named lists of cases. A suite is the same on every machine.
+"""
 
 import os
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 from sdpa_cases.case import Case
 from sdpa_cases.errors import CaseError
 from sdpa_cases.problem import Problem
-from sdpa_cases.suites import own
-from sdpa_cases.suites.captures import from_capture
-from sdpa_cases.suites.committed import features, fenced, nightly, pr
-from sdpa_cases.suites.decode import decode
+from sdpa_cases.suites.decode import decode, with_features
 from sdpa_cases.suites.huge import huge
-from sdpa_cases.suites.libraries import compiled, onnx
-from sdpa_cases.suites.models import models
+from sdpa_cases.suites.libraries import compiled, models, onnx
+from sdpa_cases.suites.own import from_capture, from_file, from_module
 from sdpa_cases.suites.regressions import regressions
 from sdpa_cases.suites.smoke import smoke
+
+
+def id_file(suite: str) -> Path:
+    return Path(__file__).with_name("ids") / f"{suite}.txt"
+
+
+def _listed(suite: str) -> list[Case]:
+    return list(map(Case.from_id, id_file(suite).read_text().split()))
+
+
+def pr() -> list[Case]:
+    """All of smoke, all pairs of axes for each kernel, real kernels' code paths, and unusual and invalid calls."""
+    return _listed("pr")
+
+
+def nightly() -> list[Case]:
+    """All of pr and regressions, all triples of the axes that interact, and all pairs with misaligned layouts."""
+    return [*pr(), *regressions(), *_listed("nightly")]
+
+
+def features() -> list[Case]:
+    """Windows, softcaps, ALiBi, sinks and the log-sum-exp, dense and packed, for kernels that name them."""
+    return [*_listed("features"), *with_features()]
+
+
+def fenced() -> list[Case]:
+    """The cases of pr, decode and features whose tensors end where mapped memory ends, for a GPU's memory checker."""
+    return [case for case in (*pr(), *decode(), *features()) if case.problem.fenced]
+
 
 SUITES: dict[str, Callable[[], Iterable[Case]]] = {
     build.__name__: build
@@ -49,11 +79,11 @@ def _cases(name: str) -> Iterable[Case]:
     if name in SUITES:
         return SUITES[name]()
     if name.lower().endswith(".toml"):
-        return own.from_file(name)
+        return from_file(name)
     if is_capture(name):
         return from_capture(name)
     if ":" in name:
-        return own.from_module(name)
+        return from_module(name)
     raise CaseError(f"unknown suite {name!r}; choose from {', '.join(SUITES)}, a .toml file, a capture, or module:name")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from sdpa_cases.case import Case, grid
-from sdpa_cases.suites.dispatch import DECODE_LENGTHS, GROUPS
+from sdpa_cases.suites.families import DECODE_LENGTHS, GROUPS
 
 Axes = dict[str, Any]
 

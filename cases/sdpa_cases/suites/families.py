@@ -23,6 +23,9 @@ MODEL_LAYOUTS = (
     _qkv("bshd", "cache", "cache"),
     MODERNBERT,
 )
+GROUPS = (2, 3, 4, 5, 6, 7, 8, 12, 16, 32, 64)  # So many query heads share a KV head.
+# These end early, midway and late in a split of 128, 256 or 512 keys, and at its edge.
+DECODE_LENGTHS = (13, 120, 200, 250, 256, 257, 505, 1030)
 STRIDED_LAYOUTS = ("bshd", "sbhd", "cache", "padded", "stride2", "swapped")
 HARD_VALUES = tuple(kind for kind in axis_choices("values") if kind not in ("normal", "constant"))
 MASK_SHAPES = tuple(

@@ -1,4 +1,7 @@
-"""Loads users' own suites, from a TOML file of axes or from a list of cases in a Python module."""
+"""Loads users' own suites, from a TOML file of axes or from a list of cases in a Python module.
+
+Loads a capture as a suite.
+"""
 
 import itertools
 import math
@@ -6,17 +9,17 @@ import os
 import pkgutil
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from sdpa_cases import captured, packed
 from sdpa_cases.axis_values import CASE_AXES, axis_value
-from sdpa_cases.case import Case
+from sdpa_cases.case import GRADIENT_AXES, Case, applicable
 from sdpa_cases.errors import CaseError, TooLarge, blaming, require_choice
-from sdpa_cases.kinds import requests
 from sdpa_cases.suites.regressions import find_case
-from sdpa_cases.variation import GRADIENT_AXES, applicable
 
 SCHEMA = 1
 MAX_FILE_BYTES = 4 * 2**20
@@ -92,7 +95,7 @@ def _combinations(grids: Sequence[Grid]) -> list[Case]:
         for values in itertools.product(*grid.values()):
             axes = applicable(dict(zip(grid, values, strict=True)))
             try:
-                requests.require_sizes(axes)
+                packed.require_sizes(axes)
                 cases.append(Case.of(**axes))
                 used.update(axes.items())
             except TooLarge:
@@ -108,3 +111,27 @@ def _combinations(grids: Sequence[Grid]) -> list[Case]:
             needs = "grads" if axis in GRADIENT_AXES else "a mask that has it"
             raise CaseError(f"no case has {axis} = {value!r}: {objections.get((axis, value), f'it needs {needs}')}")
     return cases
+
+
+def from_capture(path: str, values: str | None = None) -> dict[Case, list[str]]:
+    """Maps each distinct call to its modules. `values` is "generated", "real", or None for real ones where stored."""
+    modules: dict[Case, dict[str, None]] = {}
+    for number, line in captured.open_capture(path).lines.items():
+        if line.case is None:
+            continue
+        with blaming(f"{path}, line {number}"):
+            case = Case.from_id(line.case)
+            if line.data and values != "generated":
+                # Dropout is judged on weights that are not tiny, and real ones may be.
+                case = replace(case, problem=replace(case.problem, data=line.data, dropout=0.0))
+                captured.values_file(line.data)
+        modules.setdefault(case, {})[line.module] = None
+    with blaming(path):
+        for case in {(case.problem.pattern, case.problem.shape("mask")): case for case in modules}.values():
+            if case.problem.pattern:
+                captured.visible_keys(case.problem)
+        if not modules:
+            raise CaseError("holds no call")
+        if values == "real" and not any(case.problem.data for case in modules):
+            raise CaseError("holds no real values; capture with --values")
+    return {case: list(names) for case, names in modules.items()}

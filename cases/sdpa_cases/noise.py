@@ -1,0 +1,52 @@
+"""Generates random numbers as a function of an element's index.
+
+Only integer arithmetic is used, so they are the same on every machine and library version. A smaller tensor is a
+corner of a larger one, so shrinking a failing case keeps its values.
+"""
+
+import zlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdpa_cases.problem import Shape
+
+Floats = NDArray[np.float64]
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def _scramble(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Applies the output function of SplitMix64."""
+    state = state ^ (state >> np.uint64(30))
+    state *= np.uint64(0xBF58476D1CE4E5B9)
+    state ^= state >> np.uint64(27)
+    state *= np.uint64(0x94D049BB133111EB)
+    state ^= state >> np.uint64(31)
+    return state
+
+
+def bits_at(stream: str, seed: int, *indices: NDArray[np.int64]) -> NDArray[np.uint64]:
+    """Returns 64 random bits for each element. It takes one array of indices for each dim, and broadcasts them."""
+    state = _scramble(np.array([zlib.crc32(stream.encode())], dtype=np.uint64)) + np.uint64(seed)
+    for index in indices:
+        state = _scramble(_scramble(state) + (index.astype(np.uint64) + np.uint64(1)) * _GOLDEN)
+    return state
+
+
+def _bits(stream: str, seed: int, shape: Shape) -> NDArray[np.uint64]:
+    return bits_at(stream, seed, *np.indices(shape, dtype=np.int64, sparse=True))
+
+
+def uniform(stream: str, seed: int, shape: Shape) -> Floats:
+    """Returns uniform noise in [0, 1)."""
+    return (_bits(stream, seed, shape) >> np.uint64(11)).astype(np.float64) / 2.0**53
+
+
+def normal(stream: str, seed: int, shape: Shape) -> Floats:
+    """Returns noise of mean 0 and variance 1, never 0. It sums four uniforms, as log and cos differ by platform."""
+    quarters = _bits(stream, seed, shape)[..., None].view(np.uint16)
+    total = quarters[..., 0].astype(np.float64)
+    for quarter in (1, 2, 3):
+        total += quarters[..., quarter]
+    return (total - (2 * 0xFFFF + 0.5)) * (1.7320508075688772 / 2**16)

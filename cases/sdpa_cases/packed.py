@@ -1,0 +1,276 @@
+"""Parses an engine's requests: `7x20.1x20.0x0` gives queries by keys for each, and `+` starts the next step.
+
+Defines the problem of a serving engine's requests. Its dense axes describe a padded call that holds them all.
+
+Computes where the tokens of requests lie in a serving engine's buffers, without making tensors.
+"""
+
+import functools
+import itertools
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from sdpa_cases import noise
+from sdpa_cases.axes import PackedAxes
+from sdpa_cases.errors import CaseError, TooLarge
+from sdpa_cases.layouts import Placement
+from sdpa_cases.problem import MAX_STEPS, DenseProblem
+
+MAX_REQUESTS = 256
+_REQUEST = "(0|[1-9][0-9]{0,8})x(0|[1-9][0-9]{0,8})"
+
+
+class Request(NamedTuple):
+    queries: int
+    keys: int  # This count includes the request's own new tokens.
+
+
+Steps = tuple[tuple[Request, ...], ...]
+
+
+@functools.lru_cache(maxsize=1024)
+def parse(text: str) -> Steps:
+    if text.count("+") >= MAX_STEPS or text.count(".") >= MAX_STEPS * MAX_REQUESTS:
+        raise TooLarge(f"requests may have {MAX_STEPS} steps of {MAX_REQUESTS} each")
+    if not all(re.fullmatch(_REQUEST, each) for each in re.split("[.+]", text)):
+        raise CaseError(f"requests are queries by keys, such as 7x20.1x20.0x0+1x21.7x27.0x0, not {text[:80]!r}")
+    steps = tuple(tuple(Request(*map(int, each.split("x"))) for each in step.split(".")) for step in text.split("+"))
+    for step in steps:
+        if len(step) != len(steps[0]) or len(step) > MAX_REQUESTS:
+            raise CaseError(f"all steps need the same number of requests, up to {MAX_REQUESTS}; an idle one is 0x0")
+        if not any(each.queries for each in step) or any(each.queries and not each.keys for each in step):
+            raise CaseError("each step needs a query, and a request with a query needs a key")
+    return steps
+
+
+def written(steps: Iterable[Iterable[tuple[int, int]]]) -> str:
+    return "+".join(".".join(f"{queries}x{keys}" for queries, keys in step) for step in steps)
+
+
+def sizes(text: object) -> dict[str, int]:
+    """Returns the batch, q_len and kv_len of the dense problem that holds every request."""
+    if not isinstance(text, str):
+        raise CaseError(f"requests are text, such as 7x20.1x20.0x0, not {text!r}")
+    if not text:
+        return {}
+    queries, keys = zip(*(each for step in parse(text) for each in step), strict=True)
+    return {"batch": len(parse(text)[0]), "q_len": max(queries), "kv_len": max(keys)}
+
+
+def require_sizes(axes: Mapping[str, object]) -> None:
+    for size, value in sizes(axes.get("requests", "")).items():
+        if axes.get(size, value) != value:
+            raise CaseError(f"these requests have the {size} {value}, not {axes[size]}")
+
+
+def is_uniform(text: str) -> bool:
+    """Returns whether all requests that have queries have the same number of them, in all steps."""
+    return len({each.queries for step in parse(text) for each in step} - {0}) == 1
+
+
+def resized(text: str, batch: int, q_len: int, kv_len: int) -> str:
+    """Returns the requests with the longest at the new lengths. The others stay within them, distinct if they can."""
+    old, every = sizes(text), [each for step in parse(text) for each in step]
+
+    def lengths(found: Iterable[int], longest: int) -> dict[int, int]:
+        first, *others = sorted(set(found), reverse=True)
+        return {first: longest} | {each: min(each, max(1, longest - rank)) for rank, each in enumerate(others, 1)}
+
+    queries_of, keys_of = (
+        lengths((each.queries for each in every), q_len),
+        lengths((each.keys for each in every), kv_len),
+    )
+
+    def fitted(request: Request) -> tuple[int, int]:
+        queries, keys = queries_of[request.queries], keys_of[request.keys]
+        if request.queries > request.keys:  # This is allowed without a causal mask.
+            return queries, keys
+        return (min(queries, keys), keys) if kv_len < old["kv_len"] else (queries, max(queries, keys))
+
+    return written([fitted(step[at % len(step)]) for at in range(batch)] for step in parse(text))
+
+
+MAX_PADDING = 4096
+MAX_CACHE_ELEMENTS = 2**27
+
+MAX_FAR = 33
+
+FEATURES = ("softcap", "left", "alibi", "sinks", "lse", *(each.name for each in fields(PackedAxes)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedProblem(PackedAxes, DenseProblem):
+    why_no_layouts = "requests are laid out by the axes block, shuffled and fused"
+    can_be_guarded = False
+    causal_offset = None
+
+    @property
+    def requests_by_step(self) -> Steps:
+        return parse(self.requests)
+
+    @property
+    def steps(self) -> list["PackedProblem"]:
+        return [replace(self, requests=text, seed=self.seed + at) for at, text in enumerate(self.requests.split("+"))]
+
+    @property
+    def is_replay(self) -> bool:
+        return len(self.requests_by_step) > 1
+
+    @property
+    def query_lengths(self) -> list[int]:
+        return [each.queries for each in self.requests_by_step[0]]
+
+    @property
+    def key_lengths(self) -> list[int]:
+        return [each.keys for each in self.requests_by_step[0]]
+
+    @property
+    def shared_keys(self) -> int:
+        return self.prefix
+
+    @property
+    def needs_much_memory(self) -> bool:
+        return bool(self.far)
+
+    def implied_sizes(self) -> dict[str, int]:
+        return sizes(self.requests)
+
+    def check_rules(self) -> None:
+        super().check_rules()
+        if (self.shuffled or self.far) and not self.block:
+            raise CaseError(f"{'shuffled' if self.shuffled else 'far'} needs a block size")
+        if self.flattened and not self.causal:
+            raise CaseError("flattened needs causal requests")
+        every = [each for step in self.requests_by_step for each in step]
+        padding = max(self.block, self.pad_tokens, self.host_excess)
+        is_serving = self.is_replay or self.block or self.fp8_cache or self.flattened or self.unused == "nan"
+        is_serving = is_serving or self.autograd != "plain"
+        needs = {
+            "no feature but softcap, left, alibi, sinks and lse": self.features.keys() <= set(FEATURES),
+            "no mask or captured data": self.mask == "none" and not self.data,
+            "no repeats or overlap": not any(self.repeats(name) or self.overlap(name) for name in self.tensors),
+            "one step, no cache, flattening or NaN, and plain autograd for grads": not (self.grads and is_serving),
+            f"far of at most {MAX_FAR}, and no fence with it": self.far <= MAX_FAR and not (self.far and self.fenced),
+            "causal for a window": self.causal or self.left < 0,
+            "no more queries than keys if causal": not self.causal or all(each.queries <= each.keys for each in every),
+            f"block, pad_tokens and host_excess of at most {MAX_PADDING:,}": padding <= MAX_PADDING,
+        }
+        if unmet := next((need for need, met in needs.items() if not met), None):
+            raise CaseError(f"requests need {unmet}")
+        rows = self.batch * (self.q_len if self.flattened else 1) + self.pad_tokens
+        keys = self.kv_len + self.host_excess + 2 * self.block
+        if rows * keys * self.kv_heads * max(self.head_dim, self.v_dim) > MAX_CACHE_ELEMENTS:
+            raise TooLarge(
+                f"the keys of all rows, each as long as the longest, may hold {MAX_CACHE_ELEMENTS:,} elements"
+            )
+
+
+JUNK = 64.0  # It is finite, and far above any real value.
+_SPARE_KEYS = 8
+
+
+@dataclass(frozen=True)
+class Row:
+    """One sequence as the kernel sees it: a whole request, or one of its tokens if requests are flattened."""
+
+    owner: int  # This is the index of the real request, or -1 for padding.
+    queries: int
+    keys: int
+
+
+@dataclass(frozen=True)
+class Step:
+    metadata: dict[str, list[int] | list[list[int]]]  # The keys are query_start, kv_lens, and block_table or key_start.
+    rows: list[Row]
+    slots: list[list[int]]  # These are the positions of each row's keys, counted through all blocks.
+
+
+def rows_of(step: tuple[Request, ...], tokens: int, *, flattened: bool) -> list[Row]:
+    if not flattened:
+        return [Row(owner, *request) for owner, request in enumerate(step)]
+    rows = [
+        Row(owner, 1, keys)
+        for owner, request in enumerate(step)
+        for keys in range(request.keys - request.queries + 1, request.keys + 1)
+    ]
+    return rows + [Row(-1, 1, 0)] * (tokens - len(rows))
+
+
+class Packing:
+    """The plan of buffers that are large enough for every step of a problem."""
+
+    def __init__(self, problem: PackedProblem) -> None:
+        self._problem, steps, block = problem, problem.requests_by_step, problem.block
+        self.tokens = max(sum(each.queries for each in step) for step in steps) + problem.pad_tokens
+        self.max_keys = problem.kv_len + problem.host_excess
+        self.skipped_blocks = 0  # With `far`, this many unused blocks follow block 0.
+        if block:
+            if problem.far:
+                elements = block * problem.kv_heads * (1 + problem.fused) * min(problem.head_dim, problem.v_dim)
+                self.skipped_blocks = -(-(2**problem.far) // elements) - 1
+            # Block 0 is never used, and the last is spare unless a fence follows it.
+            used = max(sum(-(-each.keys // block) for each in step) for step in steps)
+            used += min(problem.prefix, problem.kv_len) // block
+            self.cache: tuple[int, ...] = (self.skipped_blocks + used + 2 - problem.fenced, block)
+        else:
+            rows = (rows_of(step, self.tokens, flattened=problem.flattened) for step in steps)
+            self.cache = (max(sum(row.keys for row in each) for each in rows) + _SPARE_KEYS * (not problem.fenced),)
+
+    def settings(self) -> dict[str, object]:
+        """Returns the arguments that a kernel is given once, for all steps."""
+        problem = self._problem
+        return {
+            "max_queries": 1 if problem.flattened else problem.q_len,
+            "max_keys": self.max_keys,
+            "causal": problem.causal,
+            "window": problem.left if problem.left >= 0 else None,
+            "softcap": problem.softcap or None,
+            "scale": problem.effective_scale,
+        }
+
+    def placement(self, name: str) -> Placement:
+        """Returns the layout of q, k, v or out. With `fused`, rows have gaps, as slices of a fused projection do."""
+        problem = self._problem
+        outer, heads = ((self.tokens,), problem.heads) if name in ("q", "out") else (self.cache, problem.kv_heads)
+        shape = (*outer, heads, problem.head_dim if name in ("q", "k") else problem.v_dim)
+        wider = (*outer, heads + problem.kv_heads * (2 if name == "q" else 1), shape[-1])
+        return Placement.dense(shape, tuple(range(len(shape))), wider if problem.fused and name != "out" else None)
+
+    def step(self, step: PackedProblem, *, sharing: bool = True) -> Step:
+        """Returns one step's metadata and slots. Without `sharing`, each request has its own blocks for the prefix."""
+        (given,), block = step.requests_by_step, step.block
+        rows = rows_of(given, self.tokens, flattened=step.flattened)
+        starts, lengths = _starts([row.queries for row in rows]), [row.keys for row in rows]
+        if not block:
+            key_starts = _starts(lengths)
+            slots = [list(range(*ends)) for ends in itertools.pairwise(key_starts)]
+            return Step({"query_start": starts, "kv_lens": lengths, "key_start": key_starts}, rows, slots)
+        tables = [*self._tables(step, given, sharing), [0] * self._table_width]
+        slots = [[tables[row.owner][at // block] * block + at % block for at in range(row.keys)] for row in rows]
+        table = [tables[row.owner] for row in rows]
+        return Step({"query_start": starts, "kv_lens": lengths, "block_table": table}, rows, slots)
+
+    @property
+    def _table_width(self) -> int:
+        return -(-self.max_keys // self._problem.block) + 1
+
+    def _tables(self, step: PackedProblem, given: tuple[Request, ...], sharing: bool) -> list[list[int]]:
+        order = np.arange(1 + self.skipped_blocks, self.cache[0])
+        if step.shuffled:
+            order = order[np.argsort(noise.uniform("blocks", step.seed, order.shape), kind="stable")]
+        free = iter(order.tolist())
+        shared = list(itertools.islice(free, min(step.prefix, step.kv_len) // step.block if sharing else 0))
+        tables = []
+        for request in given:
+            blocks = shared[: request.keys // step.block]
+            blocks += itertools.islice(free, -(-request.keys // step.block) - len(blocks))
+            tables.append(blocks + [0] * (self._table_width - len(blocks)))
+        return tables
+
+
+def _starts(lengths: list[int]) -> list[int]:
+    return list(itertools.accumulate(lengths, initial=0))

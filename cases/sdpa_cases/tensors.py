@@ -1,0 +1,177 @@
+"""Allocates the memory behind tensors, so that a kernel that strays from them is found out.
+
+Reproduction scripts quote these functions, so they use nothing but torch and the standard library.
+
+Allocates a case's tensors on a device, in their layouts.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from sdpa_cases import features
+from sdpa_cases.layouts import Placement
+from sdpa_cases.problem import Problem
+from sdpa_cases.values import RowTable, torch_dtype, values_on
+
+MARGIN = 1024  # This many elements pad each side of a buffer. A power of two keeps the allocator's alignment.
+
+
+def poisoned_buffer(extent: int, dtype: torch.dtype, device: str | torch.device) -> torch.Tensor:
+    """A stray read finds NaN here. A bool cannot hold that, so there it finds keys that should be hidden."""
+    size = extent + -extent % 8 + 2 * MARGIN  # Whole words compare quickly.
+    return torch.full((size,), True if dtype == torch.bool else torch.nan, dtype=dtype, device=device)
+
+
+def fenced_buffer(extent: int, dtype: torch.dtype, device: str | torch.device) -> torch.Tensor:
+    """Mapped memory ends with this buffer, on the next multiple of 16 bytes. On a GPU, a memory checker sees that."""
+    import ctypes
+    import mmap
+
+    size = MARGIN + extent + -extent % (16 // dtype.itemsize)
+    if torch.device(device).type == "cpu":
+        start, fence = -size * dtype.itemsize % mmap.PAGESIZE, 2**26
+        memory = mmap.mmap(-1, start + size * dtype.itemsize + fence, flags=mmap.MAP_PRIVATE)
+        buffer = torch.frombuffer(memory, dtype=dtype, count=size, offset=start)
+        if ctypes.CDLL(None).mprotect(ctypes.c_void_p(buffer.data_ptr() + buffer.nbytes), ctypes.c_size_t(fence), 0):
+            raise MemoryError("cannot protect the pages after a buffer")
+    else:
+        buffer = torch.empty(size, dtype=dtype, device=device)
+    return buffer.fill_(True if dtype == torch.bool else torch.nan)
+
+
+def untouched_buffer(extent: int, dtype: torch.dtype, device: str | torch.device) -> torch.Tensor:
+    """On a CPU, only the pages that are used take memory. torch.empty would fill them all in deterministic mode."""
+    storage = torch.UntypedStorage((extent + -extent % 8 + 2 * MARGIN) * dtype.itemsize, device=device)
+    return torch.empty(0, dtype=dtype, device=device).set_(storage)
+
+
+# Each invalid call is made by cutting these tensors of a valid one.
+CUTS: dict[str, dict[str, Callable[..., Any]]] = {
+    "long_v": {"k": lambda tensor: tensor[..., :-1, :]},
+    "short_v": {"v": lambda tensor: tensor[..., :-1, :]},
+    "no_kv_heads": {"k": lambda tensor: tensor[:, :0]},
+    "long_mask": dict.fromkeys("kv", lambda tensor: tensor[..., :-1, :]),
+    "short_mask": {"mask": lambda tensor: tensor[..., :-1]},
+}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """One call: `F.scaled_dot_product_attention(inputs.q, inputs.k, inputs.v, **inputs.options)`."""
+
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    options: dict[str, Any]  # It holds only the options that differ from SDPA's defaults.
+    grad_out: torch.Tensor | None
+    leaves: dict[str, torch.Tensor]  # These are the autograd leaves for dq, dk, dv, dmask and dsinks.
+    buffers: dict[str, torch.Tensor]  # This is the memory behind the tensors, gaps and margins included.
+    views: dict[str, torch.Tensor]  # These are the same tensors at rank 4, detached from autograd.
+    per_head: dict[str, torch.Tensor] = field(default_factory=dict)  # These are `alibi_slopes` and `sinks`.
+
+    def for_inference(self) -> "Inputs":
+        """Returns the same memory, with nothing that needs a gradient."""
+
+        def detached(given: dict[str, Any]) -> dict[str, Any]:
+            return {name: each.detach() if type(each) is torch.Tensor else each for name, each in given.items()}
+
+        tensors = detached({"q": self.q, "k": self.k, "v": self.v, "grad_out": None})
+        return replace(self, **tensors, options=detached(self.options), per_head=detached(self.per_head), leaves={})
+
+
+def new_buffer(
+    problem: Problem, sharers: Collection[Placement], dtype: torch.dtype, device: str | torch.device
+) -> torch.Tensor:
+    if problem.fenced:
+        return fenced_buffer(max(each.end for each in sharers), dtype, device)
+    return poisoned_buffer(max(each.extent for each in sharers), dtype, device)
+
+
+def copy_of(buffer: torch.Tensor, problem: Problem) -> torch.Tensor:
+    if problem.fenced:
+        return fenced_buffer(len(buffer) - MARGIN, buffer.dtype, buffer.device).copy_(buffer)
+    return buffer.clone()
+
+
+def filled_buffers(
+    problem: Problem, placements: Mapping[str, Placement], device: str | torch.device
+) -> dict[str, torch.Tensor]:
+    buffers: dict[str, torch.Tensor] = {}
+    for tensor, placement in placements.items():
+        if (name := placement.shared or tensor) not in buffers:
+            sharers = [each for other, each in placements.items() if (each.shared or other) == name]
+            buffers[name] = new_buffer(problem, sharers, torch_dtype(problem.dtype_of(tensor)), device)
+        write(problem, tensor, _view(buffers[name], placement))
+    for name, numbers in features.per_head(problem).items():
+        buffers[name] = new_buffer(problem, [_by_head(problem)], torch.float32, device)
+        _view(buffers[name], _by_head(problem)).copy_(torch.tensor(numbers))
+    return buffers
+
+
+def _by_head(problem: Problem) -> Placement:
+    return Placement.strided((problem.heads,), (1,))
+
+
+def inputs_in(buffers: dict[str, torch.Tensor], problem: Problem, placements: Mapping[str, Placement]) -> Inputs:
+    views, passed = {}, {}
+    for tensor, placement in placements.items():
+        buffer = buffers[placement.shared or tensor]
+        view = views[tensor] = _view(buffer, placement)
+        passed[tensor] = (
+            view.detach() if problem.rank == 4 else _view(buffer, placement.reshaped(problem.at_rank(placement.shape)))
+        )
+    per_head = {name: _view(buffers[name], _by_head(problem)) for name in features.per_head(problem)}
+    leaves = {name: (passed | per_head)[tensor] for name, tensor in problem.gradients.items()}
+    if "dmask" in leaves and placements["mask"].shape != problem.shape("mask"):
+        # A learned bias is a leaf before it is expanded.
+        own_shape = problem.at_rank(problem.shape("mask"))
+        leaves["dmask"] = passed["mask"][tuple(map(slice, own_shape))].detach().requires_grad_()
+        passed["mask"] = leaves["dmask"].expand(passed["mask"].shape)
+    for leaf in leaves.values():
+        leaf.requires_grad_()
+    for tensor, cut in CUTS.get(problem.invalid, {}).items():
+        passed[tensor] = cut(passed[tensor])
+    options = call_options(problem, _causal_bias(problem) if problem.mask_type == "causal_bias" else passed.get("mask"))
+    q, k, v = (passed[name] for name in "qkv")
+    return Inputs(q, k, v, options, passed.get("grad_out"), leaves, buffers, views, per_head)
+
+
+def _causal_bias(problem: Problem) -> torch.Tensor:
+    from torch.nn.attention import bias  # This imports Dynamo, which takes seconds.
+
+    make = bias.causal_lower_right if problem.mask == "lower_right" else bias.causal_upper_left
+    return make(problem.q_len, problem.kv_len)
+
+
+def stored_once(view: torch.Tensor) -> torch.Tensor:
+    """Returns the view with its stride-0 dims cut to size 1, so that it can be written to."""
+    return view[_first_of_repeats(view)] if 0 in view.stride() else view
+
+
+def _first_of_repeats(view: torch.Tensor) -> tuple[slice, ...]:
+    return tuple(slice(0, 1) if stride == 0 else slice(None) for stride in view.stride())
+
+
+def call_options(problem: Problem, mask: object) -> dict[str, Any]:
+    options = {
+        "attn_mask": mask,
+        "dropout_p": problem.dropout or None,
+        "is_causal": problem.is_causal or problem.invalid == "causal_mask" or None,
+        "scale": problem.scale,
+        "enable_gqa": problem.kv_heads != problem.heads or problem.invalid == "no_kv_heads" or None,
+    }
+    return {name: option for name, option in options.items() if option is not None}
+
+
+def _view(buffer: torch.Tensor, placement: Placement) -> torch.Tensor:
+    return buffer.as_strided(placement.shape, placement.strides, MARGIN + placement.offset).detach()
+
+
+def write(problem: Problem, tensor: str, view: torch.Tensor) -> None:
+    if problem.huge:
+        RowTable(problem, tensor, view.device).fill(stored_once(view))
+    else:
+        stored_once(view).copy_(values_on(problem, view.device)[tensor][_first_of_repeats(view)])

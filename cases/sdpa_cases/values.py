@@ -1,0 +1,232 @@
+"""Generates the kinds of values, each meant to make one family of faults large. docs/cases.md lists them.
+
+Generates the values of a problem's tensors. They depend on the problem alone.
+
+Generates the values of a huge problem. Each row is copied from a small table, chosen by a hash of its index.
+
+So a tensor is filled on its device at the speed of a copy, and any few rows can be had without the rest.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from sdpa_cases import captured, features, masks, noise
+from sdpa_cases.axes import DTYPES
+from sdpa_cases.features import LARGEST_FP8
+from sdpa_cases.layouts import first_at_address
+from sdpa_cases.noise import Floats
+from sdpa_cases.problem import Problem, Shape
+
+_NEGATIVE_LOGIT = -120  # exp() of it underflows in float32.
+_PICK_GAP = 12  # The logit of a picked key is this far above the runner-up's.
+
+# Each is a formula of normal noise, of such noise for each head and feature, and of a shift that Q and K share.
+# Reproduction scripts quote these formulas, so they must work on torch tensors too.
+FROM_NOISE: dict[str, dict[str, Callable[..., Any]]] = {
+    "normal": {},
+    "large": dict.fromkeys("qk", lambda normal, **_: 3 * normal),
+    "negative": {
+        "q": lambda normal, shift, **_: shift + normal,
+        "k": lambda normal, shift, **_: normal / 4 - shift,
+    },
+    "overflow": dict.fromkeys("qk", lambda normal, **_: 256 * normal),
+    "negative_overflow": {
+        "q": lambda normal, **_: 256 * abs(normal),
+        "k": lambda normal, **_: -256 * abs(normal),
+    },
+    "wide": {
+        **dict.fromkeys("qv", lambda normal, **_: 2**20 * normal),
+        "k": lambda normal, **_: normal / 2**20,
+    },
+    "offset": {"v": lambda normal, by_feature, **_: 64 + 12 * by_feature + normal},
+    # This number is exact in bf16, and one rounding of its logit is beyond what exp() can take.
+    "constant": dict.fromkeys("qk", lambda normal, **_: 0 * normal + 133120),
+}
+
+
+def draw(problem: Problem, tensor: str) -> Floats:
+    """Returns the float64 values of Q, K, V or grad_out, with size 1 along each dim on which they repeat."""
+    shape = problem.distinct_shape(tensor)
+    normal = noise.normal(tensor, problem.seed, shape)
+    if formula := FROM_NOISE.get(problem.values, {}).get(tensor):
+        by_feature = noise.normal("offset", problem.seed, (*shape[:2], 1, shape[3]))
+        return np.asarray(formula(normal=normal, by_feature=by_feature, shift=shift(problem)))
+    match problem.values, tensor:
+        case "pick" | "pair", "q":
+            return (_picking_queries(problem) / _feature_sizes(problem))[tuple(map(slice, shape))]
+        case "pick" | "pair", "k":
+            keys = _codes(problem, np.arange(shape[2])) * _feature_sizes(problem)
+            return np.broadcast_to(keys[:, : shape[3]], shape).copy()
+        case "count", "q":
+            return np.zeros(shape)
+        case "count", "v":
+            # Key j adds 1 to feature j mod Dv, with alternating signs: the sum is near 0, so one key stands out.
+            _, _, key, feature = np.indices(shape)
+            return np.where(key % problem.v_dim == feature, 1.0 - 2 * (key // problem.v_dim % 2), 0.0)
+    return normal
+
+
+def shift(problem: Problem) -> float:
+    return math.sqrt(-_NEGATIVE_LOGIT / math.sqrt(problem.head_dim))
+
+
+def _feature_sizes(problem: Problem) -> Floats:
+    """Returns a magnitude for each feature. Equal ones would all round the same way when scaled, unlike a model's."""
+    return 1 + noise.uniform("feature", problem.seed, (problem.head_dim,))
+
+
+def _bit_of_feature(problem: Problem) -> NDArray[np.int_]:
+    return np.arange(problem.head_dim) % max(1, (problem.kv_len - 1).bit_length())
+
+
+def _codes(problem: Problem, keys: NDArray[np.int_]) -> Floats:
+    """Returns each key's index in binary, written as +1 and -1 and repeated across the features."""
+    return np.asarray(1.0 - 2 * (keys[..., None] >> _bit_of_feature(problem) & 1))
+
+
+def _picking_queries(problem: Problem) -> Floats:
+    """Returns queries that each match one key's code. For `pair` the lowest bit is left out, so two keys tie."""
+    span = 2 if problem.values == "pair" else 1
+    query = np.arange(problem.batch * problem.heads * problem.q_len).reshape(problem.score_shape[:3])
+    if problem.causal:
+        # The target alternates between the last visible key and the first hidden one, which must not be picked.
+        targets = np.minimum(query % problem.q_len + query % 2, problem.kv_len - 1)
+    else:
+        # The targets are the ends of the row first, then the edges of ever smaller tiles, then the rest.
+        keys = np.arange(0, problem.kv_len, span)
+        tile = np.maximum(keys & -keys, (keys + span) & -(keys + span))
+        tile[[0, -1]] = 2 * problem.kv_len
+        targets = keys[np.argsort(-tile, kind="stable")][query % len(keys)]
+    bits = _bit_of_feature(problem)
+    strength = _PICK_GAP / 2 * math.sqrt(problem.head_dim) / np.bincount(bits).min()
+    return np.asarray(strength * _codes(problem, targets) * (bits >= span - 1))
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, DTYPES.get(name, name))
+    return dtype
+
+
+@functools.lru_cache(maxsize=1)  # The checks of one problem run one after another.
+def values(problem: Problem) -> dict[str, torch.Tensor]:
+    """Returns CPU tensors in the problem's shapes and dtypes. Callers share them, and must not write to them."""
+    if problem.data:
+        return captured.tensors(problem)
+    return {tensor: _tied(problem, tensor, drawn(problem, tensor)) for tensor in problem.tensors}
+
+
+def values_on(problem: Problem, device: torch.device) -> dict[str, torch.Tensor]:
+    """Returns the same on a device, to which they are sent once for all of the problem's layouts and its reference."""
+    return values(problem) if device.type == "cpu" else _sent(problem, torch.empty(0, device=device).device)
+
+
+@functools.lru_cache(maxsize=1)
+def _sent(problem: Problem, device: torch.device) -> dict[str, torch.Tensor]:
+    return {name: tensor.to(device, non_blocking=device.type == "cuda") for name, tensor in values(problem).items()}
+
+
+def drawn(problem: Problem, tensor: str) -> torch.Tensor:
+    if 0 in (shape := problem.shape(tensor)):
+        return torch.empty(shape, dtype=torch_dtype(problem.dtype_of(tensor)))
+    if tensor == "mask":
+        return _mask(problem)
+    numbers = _rounded(draw(problem, tensor), problem.dtype)
+    if "fp8_cache" in problem.features and tensor in features.CACHE_SCALES:
+        scale = features.CACHE_SCALES[tensor]
+        numbers = quantized(numbers, scale).to(numbers.dtype) * scale
+    return numbers.expand(shape)
+
+
+def quantized(tensor: torch.Tensor, scale: float) -> torch.Tensor:
+    return (tensor.float() / scale).clamp(-LARGEST_FP8, LARGEST_FP8).to(torch.float8_e4m3fn)
+
+
+def rotation_tensors(problem: Problem) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Returns the rotary tables of cosines and sines, and each token's row in them."""
+    table = features.rotation(problem)
+    return _rounded(table.cos, problem.dtype), _rounded(table.sin, problem.dtype), torch.from_numpy(table.positions)
+
+
+def feature_keywords(problem: Problem) -> dict[str, Any]:
+    """Returns the problem's features as the keyword arguments that kernels take, but for `Inputs.per_head`."""
+    return features.keywords(problem) | ({"rotation": rotation_tensors(problem)} if problem.rotary != "none" else {})
+
+
+def _tied(problem: Problem, tensor: str, content: torch.Tensor) -> torch.Tensor:
+    if (shared := problem.shared_keys) and tensor in ("k", "v"):
+        content = content.clone()
+        content[1:, :, :shared] = content[:1, :, :shared]
+    if not problem.overlap(tensor):
+        return content
+    distinct = content[tuple(map(slice, problem.distinct_shape(tensor)))]
+    return distinct.flatten()[torch.from_numpy(first_at_address(problem, tensor))].expand(content.shape)
+
+
+def _mask(problem: Problem) -> torch.Tensor:
+    visible = torch.from_numpy(masks.visible_keys(problem))
+    if problem.mask_dtype == "bool":
+        return visible
+    bias = _rounded(masks.visible_bias(problem), problem.mask_dtype)
+    fill = torch.finfo(bias.dtype).min if problem.mask_fill == "min" else float(problem.mask_fill)
+    return bias.masked_fill(~visible, fill)
+
+
+def _rounded(array: noise.Floats, dtype: str) -> torch.Tensor:
+    exact = torch.from_numpy(array)
+    # It goes through float32 on purpose: whether a direct conversion rounds once or twice depends on the build.
+    return exact if dtype == "fp64" else exact.float().to(torch_dtype(dtype))
+
+
+ELEMENTS_PER_PIECE = 2**24
+_TABLE_ROWS = 4099
+_MASK_TABLE_ROWS = 61
+_MASK_TABLE_ITEMS = 4  # The padding patterns repeat after this many batch items.
+
+Indices = NDArray[np.int64]
+
+
+class RowTable:
+    def __init__(self, problem: Problem, tensor: str, device: str | torch.device = "cpu") -> None:
+        self._tensor, self._seed = tensor, problem.seed
+        self._shape = (1, 1, *problem.shape(tensor))[-4:]
+        small = replace(problem, batch=1, heads=1, kv_heads=1, huge=False, q_len=1, kv_len=1)
+        if tensor == "mask":
+            rows = min(_MASK_TABLE_ROWS, max(1, ELEMENTS_PER_PIECE // self._shape[3]))
+            small = replace(small, batch=_MASK_TABLE_ITEMS, q_len=rows, kv_len=self._shape[3], mask_shape="bhqk")
+        else:
+            small = replace(small, q_len=_TABLE_ROWS, kv_len=_TABLE_ROWS)
+        table = drawn(small, tensor)
+        self._items, _, self._rows, _ = table.shape
+        self._table = table.flatten(0, 2).to(device)
+
+    def rows(self, item: Indices, head: Indices, row: Indices) -> torch.Tensor:
+        """Returns the rows at these indices, which broadcast together. On a dim of size 1, any index means 0."""
+        item, head, row = (index % size for index, size in zip((item, head, row), self._shape, strict=False))
+        chosen = noise.bits_at(self._tensor, self._seed, item, head, row) % np.uint64(self._rows)
+        chosen_in_item = torch.from_numpy(chosen.astype(np.int64) + item % self._items * self._rows)
+        found = self._table.index_select(0, chosen_in_item.flatten().to(self._table.device))
+        return found.view(*chosen_in_item.shape, -1)
+
+    def fill(self, view: torch.Tensor) -> None:
+        view = view[(None,) * (4 - view.dim())]
+        for piece in pieces(view.shape):
+            item, head, row = np.ix_(*(np.arange(part.start, part.stop) for part in piece))
+            view[piece] = self.rows(item, head, row)
+
+
+def pieces(shape: Shape, whole_heads: bool = False) -> Iterator[tuple[slice, ...]]:
+    """Cuts the first three dims of four, or the first two, into parts that are cheap to copy."""
+    dims = 2 if whole_heads else 3
+    cuts = []
+    for dim, size in enumerate(shape[:dims]):
+        step = max(1, ELEMENTS_PER_PIECE // max(16, math.prod(shape[dim + 1 :])))
+        cuts.append([slice(start, min(start + step, size)) for start in range(0, size, step)])
+    return itertools.product(*cuts)
