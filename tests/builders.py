@@ -1,14 +1,23 @@
-"""Short ways to make checks, results and runs."""
+"""Short ways to make checks, results and runs, and to call the command line in the test's own process.
+
+A test module gets the fixture `cli_here` with `pytest_plugins = ["builders"]`. PYTEST_DONT_REWRITE
+"""
 
 import functools
+import gc
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from sdpa_cases import Case
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.checks.pipeline import run_check
 from sdpa_harness.checks.setup import Setup
+from sdpa_harness.cli import main
 from sdpa_harness.report.summary import Review
 from sdpa_harness.results.baseline import Baseline, find_baseline, updating
 from sdpa_harness.results.judge import Judgement
@@ -77,3 +86,23 @@ def judge(run, before=None):
 
 def review(run, before=None):
     return Review(judge(run, before))
+
+
+@pytest.fixture
+def cli_here(tmp_path, monkeypatch, capsys):
+    """Like `cli`, but calls `main` in this process. It suits stored runs and usage errors, which need no worker."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(gc, "set_threshold", lambda *_: None)
+    monkeypatch.setattr(gc, "freeze", lambda: None)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGALRM)}
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["sdpa-harness", *map(str, words)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return subprocess.CompletedProcess(words, stopped.value.code or 0, *capsys.readouterr())
+
+    yield run
+    for number, handler in handlers.items():
+        signal.signal(number, handler)

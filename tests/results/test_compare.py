@@ -10,6 +10,8 @@ from sdpa_harness.results.baseline import find_baseline, read_run_or_baseline
 from sdpa_harness.results.changes import Change, environment_changes, moved_references
 from sdpa_harness.results.records import ReferenceFingerprint
 
+pytest_plugins = ["builders"]
+
 OTHER = "fp16-b1-h1-lq4-lk4-d8"
 COMMITTED = ROOT / "baselines/cpu-x86_64-avx2.jsonl"
 
@@ -92,16 +94,15 @@ def test_an_update_leaves_a_wobbling_figure_alone(tmp_path):
 
 
 @pytest.mark.parametrize("folder", ["schema_1", "schema_1/fingerprinted"])
-def test_released_files_compare_with_each_other(cli, folder):
+def test_released_files_compare_with_each_other(cli_here, folder):
     stored = TESTS / folder
     assert len(read_run_or_baseline(stored / "baseline.jsonl").results) == 4
     for old, new in ((stored, stored / "baseline.jsonl"), (stored / "baseline.jsonl", stored)):
-        done = cli("compare", old, new, "--out", "out")
+        done = cli_here("compare", old, new, "--out", "out")
         assert (done.returncode, "4 checks, each as in the baseline" in done.stdout) == (0, True)
 
 
-def test_exit_codes_and_warnings_of_the_command(cli, tmp_path):
-    (tmp_path / "torch.py").write_text("raise ImportError")
+def test_exit_codes_and_warnings_of_the_command(cli_here, tmp_path):
     good = make_run(make_result(kernel="cpu"), make_result(case=OTHER))
     moved = make_run(make_result(kernel="math"), make_result(case=OTHER))
     moved.header = replace(moved.header, harness="9.0")
@@ -124,5 +125,5 @@ def test_exit_codes_and_warnings_of_the_command(cli, tmp_path):
         ("good other", 2, "no check in common"),
         ("good nowhere", 2, "nowhere: No such file"),
     ):
-        done = cli("compare", *words.split())
+        done = cli_here("compare", *words.split())
         assert (done.returncode, text in done.stdout + done.stderr) == (exit_code, True), words
