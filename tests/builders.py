@@ -23,7 +23,7 @@ from sdpa_harness.results.baseline import Baseline, find_baseline, updating
 from sdpa_harness.results.judge import Judgement
 from sdpa_harness.results.migrations import upgrade_result
 from sdpa_harness.results.records import Environment, Finding, Result, Run, RunHeader
-from sdpa_harness.results.run_file import RunRecorder
+from sdpa_harness.results.runs import RunRecorder
 
 CASE = "fp32-b1-h1-lq4-lk4-d8"
 

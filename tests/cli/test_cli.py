@@ -6,7 +6,7 @@ import pytest
 from sdpa_cases import Case
 from sdpa_cases.suites.families import MODERNBERT
 from sdpa_harness.guards import BUILT_IN
-from sdpa_harness.results.run_file import read_run
+from sdpa_harness.results.runs import read_run
 
 STRIDED = Case.of(**MODERNBERT).id
 BROADCAST = Case.of(mask="padding", mask_shape="b11k").id

@@ -4,10 +4,10 @@ import io
 from datetime import datetime, timedelta, timezone
 
 from builders import make_result, make_run, store
-from sdpa_harness.history.documents import History
-from sdpa_harness.history.table import find_runs
-from sdpa_harness.history.timelines import timelines
+from sdpa_harness.report.history import History
+from sdpa_harness.report.stored_runs import find_runs
 from sdpa_harness.report.terminal import plain_console, print_section
+from sdpa_harness.report.timelines import timelines
 
 FIRST_NIGHT = datetime(2026, 1, 1, 2, tzinfo=timezone.utc)
 STATES = {

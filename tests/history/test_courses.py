@@ -5,7 +5,7 @@ from nights import STATES, case, fates, history_of, night, nights, told
 
 import strategies  # noqa: F401  It seeds Hypothesis.
 from builders import make_result
-from sdpa_harness.history.faults import Heading
+from sdpa_harness.report.history import Heading
 from sdpa_harness.results.records import Finding
 
 

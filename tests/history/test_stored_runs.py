@@ -15,8 +15,8 @@ from builders import make_result, make_run, review
 from folders import TESTS
 from sdpa_cases.axes import AXES
 from sdpa_harness.errors import UsageError
-from sdpa_harness.history import table
-from sdpa_harness.report.tables import csv_table
+from sdpa_harness.report import stored_runs
+from sdpa_harness.report.formats import csv_table
 
 OLD = {"label": None, "started": None}
 
@@ -121,8 +121,8 @@ def test_a_run_with_no_checks_loads(tmp_path):
 @pytest.fixture
 def parsed(monkeypatch):
     """Lists the runs whose JSON has been parsed."""
-    runs, parse = [], table.read_run
-    monkeypatch.setattr(table, "read_run", lambda run: runs.append(run) or parse(run))
+    runs, parse = [], stored_runs.read_run
+    monkeypatch.setattr(stored_runs, "read_run", lambda run: runs.append(run) or parse(run))
     return runs
 
 
@@ -134,7 +134,7 @@ def test_the_copy_serves_until_the_run_or_the_format_changes(tmp_path, parsed, m
     file.write_text(file.read_text().replace("0.25", "0.75"))
     os.utime(file, ns=times)
     assert sdpa_harness.load(file)["ratio"].tolist() == [0.75]
-    monkeypatch.setattr(table, "COPY_SCHEMA", table.COPY_SCHEMA + 1)
+    monkeypatch.setattr(stored_runs, "COPY_SCHEMA", stored_runs.COPY_SCHEMA + 1)
     sdpa_harness.load(file)
     assert len(parsed) == 3
 

@@ -5,13 +5,13 @@ import pytest
 
 from builders import judge, make_result, make_run, review
 from sdpa_cases import Case
-from sdpa_harness.report.first_screen import MAX_LINES, first_screen
+from sdpa_harness.report.formats import markdown
 from sdpa_harness.report.guards import guards_section
-from sdpa_harness.report.markdown import markdown
+from sdpa_harness.report.summary import MAX_LINES, first_screen
 from sdpa_harness.report.terminal import plain_console, print_summary
 from sdpa_harness.results.guard_verdicts import guard_verdicts
 from sdpa_harness.results.records import FINDING_KINDS, Cost
-from sdpa_harness.results.run_file import read_run
+from sdpa_harness.results.runs import read_run
 
 A, B, C = (Case.of(q_len=rows).id for rows in (3, 4, 5))
 

@@ -8,9 +8,8 @@ import pytest
 from builders import check_here, make_result, make_run, review
 from sample_kernels import correct
 from sdpa_cases import grid
-from sdpa_harness.report.examples import failure_lines
-from sdpa_harness.report.markdown import markdown
-from sdpa_harness.report.tables import csv_table, junit
+from sdpa_harness.report.causes import failure_lines
+from sdpa_harness.report.formats import csv_table, junit, markdown
 from sdpa_harness.results.records import Finding
 
 HOSTILE = "=cmd|' /C x'!A0 @me <b>`a`</b> [x](http://y) ]]> \x00\x1b\n# title"

@@ -7,7 +7,7 @@ from folders import ROOT, TESTS
 from sample_kernels import correct
 from sdpa_harness.oracle.fingerprints import reference_fingerprints
 from sdpa_harness.results.baseline import find_baseline, read_run_or_baseline
-from sdpa_harness.results.changes import Change, environment_changes, moved_references
+from sdpa_harness.results.judge import Change, environment_changes, moved_references
 from sdpa_harness.results.records import ReferenceFingerprint
 
 pytest_plugins = ["builders"]

@@ -15,7 +15,7 @@ from sdpa_harness.results.baseline import Baseline, find_baseline
 from sdpa_harness.results.judge import Judgement
 from sdpa_harness.results.known_issues import KnownIssue, mark_known
 from sdpa_harness.results.records import FAILURES, Finding, Result
-from sdpa_harness.results.run_file import read_run
+from sdpa_harness.results.runs import read_run
 
 OTHER = "fp16-b1-h1-lq4-lk4-d8"
 KEYS = [(case, backend, guard) for case in (CASE, OTHER) for backend in ("cpu", "math") for guard in (None, "g")]

@@ -9,7 +9,7 @@ from builders import accept, judge, make_result, make_run, store
 from sdpa_cases import Case
 from sdpa_harness.results.known_issues import KnownIssue, mark_known
 from sdpa_harness.results.records import Finding
-from sdpa_harness.results.run_file import read_run
+from sdpa_harness.results.runs import read_run
 
 GUARDS = ("repeat-kv", "mine:guard")
 KEYS = [(Case.of(dtype=dtype).id, guard) for dtype in ("fp32", "bf16") for guard in (None, *GUARDS)]

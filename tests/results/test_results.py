@@ -8,8 +8,8 @@ from folders import TESTS
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results import files
 from sdpa_harness.results.baseline import find_baseline
-from sdpa_harness.results.changes import Change
-from sdpa_harness.results.run_file import RunRecorder, read_run
+from sdpa_harness.results.judge import Change
+from sdpa_harness.results.runs import RunRecorder, read_run
 
 OTHER = "fp16-b1-h1-lq4-lk4-d8"
 

@@ -14,9 +14,9 @@ from sample_kernels import correct
 from sdpa_cases import Case, grid
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.baseline import find_baseline, read_run_or_baseline
-from sdpa_harness.results.changes import Change
+from sdpa_harness.results.judge import Change
 from sdpa_harness.results.records import IssueNote
-from sdpa_harness.results.run_file import read_run
+from sdpa_harness.results.runs import read_run
 
 OTHER = Case.of(q_len=5).id
 OWN = ("--backend", "own:kernel", "--guard", "none")

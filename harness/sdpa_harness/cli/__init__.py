@@ -17,15 +17,15 @@ _COMMANDS = {
     "run": ("run", "Check attention kernels against the reference and the baseline, with guards off and on."),
     "compare": ("reporting", "Show what has changed from OLD to NEW. Regressions exit with 1."),
     "report": ("reporting", "Report on stored runs, each against its platform's baseline."),
-    "history": ("history", "Show across runs when each fault came or went, what is flaky, and which guards can go."),
+    "history": ("reporting", "Show across runs when each fault came or went, what is flaky, and which guards can go."),
     "merge": ("reporting", "Join shards into one run. A missing, repeated or unfinished shard is an error."),
     "capture": ("capture", "Record the distinct SDPA calls of a program, as a suite for `run --suite FILE`."),
     "shrink": ("diagnosing", "Cut a failure down, find its trigger, and write a reproduction and a bug report."),
     "fuzz": ("diagnosing", "Look for new faults on random cases from the whole space, and shrink what is found."),
-    "coverage": ("coverage", "Show which axis values, pairs and triples each backend executed, and what it declined."),
+    "coverage": ("reporting", "Show which axis values, pairs and triples each backend executed, and what it declined."),
     "selftest": ("selftest", "Prove the verdict: correct kernels must pass, and every planted fault must be caught."),
     "list": ("listing", "Show backends, guards, suites, cases or known issues."),
-    "baseline": ("baseline", "Record how this platform behaves."),
+    "baseline": ("run", "Record how this platform behaves."),
 }
 
 
@@ -36,8 +36,8 @@ def _app(words: Sequence[str]) -> typer.Typer:
     for name, (module_name, summary) in _COMMANDS.items():
         if name != typed:
             app.command(name, help=summary)(lambda: None)
-        elif hasattr(module := importlib.import_module(f"{__name__}.{module_name}"), "app"):
-            app.add_typer(module.app, name=name, help=summary)
+        elif hasattr(module := importlib.import_module(f"{__name__}.{module_name}"), f"{name}_app"):
+            app.add_typer(getattr(module, f"{name}_app"), name=name, help=summary)
         else:
             settings = {"allow_interspersed_args": name != "capture"}  # The captured program has its own options.
             app.command(help=summary, context_settings=settings)(getattr(module, name))

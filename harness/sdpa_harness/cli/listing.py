@@ -10,10 +10,10 @@ from sdpa_harness.option_help import HELP, WHERE
 from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.report.terminal import plain_console, print_section
 
-app = typer.Typer(no_args_is_help=True)
+list_app = typer.Typer(no_args_is_help=True)
 
 
-@app.command()
+@list_app.command()
 def backends(device: Annotated[str | None, typer.Option(metavar="NAME", help=HELP["device"])] = None) -> None:
     """Which backends are available, and why the rest are not."""
     from sdpa_harness.results.backend_names import EVERY_BACKEND
@@ -31,7 +31,7 @@ def backends(device: Annotated[str | None, typer.Option(metavar="NAME", help=HEL
     print_section(Section(title, ["backend", "available", "what it is"], rows), plain_console())
 
 
-@app.command()
+@list_app.command()
 def guards() -> None:
     """The built-in guards."""
     from sdpa_harness.guards import BUILT_IN  # This imports torch.
@@ -40,14 +40,14 @@ def guards() -> None:
     print_section(Section("Guards", ["guard", "what it does"], rows), plain_console())
 
 
-@app.command()
+@list_app.command()
 def suites() -> None:
     """The built-in suites."""
     rows = [[name, build.__doc__ or ""] for name, build in SUITES.items()]
     print_section(Section("Suites", ["suite", "what it holds"], rows), plain_console())
 
 
-@app.command()
+@list_app.command()
 def cases(
     suite: Annotated[str | None, typer.Option(metavar="NAME", help=HELP["suite"])] = None,
     case: Annotated[
@@ -65,7 +65,7 @@ def cases(
         console.out("\n    ".join([each.id, *(describe(each) if long or case else ())]))
 
 
-@app.command()
+@list_app.command()
 def known_issues() -> None:
     """The upstream faults that ship with the harness, each with a reproduction."""
     from sdpa_harness.results.known_issues import load_known_issues

@@ -1,4 +1,9 @@
-"""Implements `compare`, `report` and `merge`, which work on stored runs and do not import torch."""
+"""Implements `compare`, `report` and `merge`, which work on stored runs and do not import torch.
+
+Implements `history`, which works on stored runs and does not import torch.
+
+Implements `coverage`, which shows what each backend executed in a run, or what a suite aims at it.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,19 +14,27 @@ from typer import Argument, Option
 
 from sdpa_harness.errors import UsageError
 from sdpa_harness.option_help import HELP
-from sdpa_harness.report.first_screen import first_screen
+from sdpa_harness.report.coverage import coverage_of_run, coverage_of_suite, details, overview
 from sdpa_harness.report.formats import write_reports
 from sdpa_harness.report.sections import printable
-from sdpa_harness.report.summary import Review, overall
-from sdpa_harness.report.terminal import plain_console, print_summary
+from sdpa_harness.report.summary import Review, first_screen, overall
+from sdpa_harness.report.terminal import plain_console, print_section, print_summary
 from sdpa_harness.results.baseline import baseline_of_job, find_baseline, read_run_or_baseline
-from sdpa_harness.results.changes import Change
-from sdpa_harness.results.files import checksum
-from sdpa_harness.results.judge import Judgement
-from sdpa_harness.results.out_folder import claimed, clear
-from sdpa_harness.results.parts import merged
+from sdpa_harness.results.files import checksum, write_atomically
+from sdpa_harness.results.judge import Change, Judgement
+from sdpa_harness.results.partial_runs import merged
 from sdpa_harness.results.records import Run
-from sdpa_harness.results.run_file import JOB_BASELINE, REPORT_FILES, RESULTS_FILE, RunRecorder, read_run, results_file
+from sdpa_harness.results.runs import (
+    JOB_BASELINE,
+    REPORT_FILES,
+    RESULTS_FILE,
+    RunRecorder,
+    claimed,
+    clear,
+    read_run,
+    results_file,
+)
+from sdpa_harness.runner.request import Request
 
 FailOn = Annotated[
     list[Change] | None,
@@ -137,3 +150,63 @@ def _conclude(
     if len(reviews) > 1:
         console.print(f"\n{outcome.word}: {outcome.verdict}")
     raise typer.Exit(outcome.exit_code)
+
+
+MARKDOWN_FILE, PAGE_FILE = "history.md", "history.html"
+_HISTORY_LINES = 36  # The topics get this many, between the line for each platform and the last.
+
+
+def history(
+    runs: Annotated[list[Path], Argument(help="Runs or folders of them, in any order.", metavar="RUN...")],
+    out: Annotated[Path | None, Option(metavar="DIR", help=f"A folder for {MARKDOWN_FILE} and {PAGE_FILE}.")] = None,
+    everything: Annotated[bool, Option("--all", help="Print every line, and what each backend takes.")] = False,
+    by_version: Annotated[
+        bool, Option("--by-version/--by-time", help="Order the runs by torch's version, to compare releases.")
+    ] = False,
+) -> None:
+    # These take a second to import, which --help should not.
+    from sdpa_harness.report.history import History
+    from sdpa_harness.report.stored_runs import find_runs
+    from sdpa_harness.report.timelines import timelines
+
+    files = [out / MARKDOWN_FILE, out / PAGE_FILE] if out else []
+    clear(files)
+    found = History(timelines(find_runs(runs), by_version=by_version))
+    console = plain_console()
+    console.print(found.headline, style="bold")
+    for timeline in found.timelines:
+        console.print(printable(timeline.extent))
+    for most in range(_HISTORY_LINES, 0, -1):
+        sections = found.sections(most)
+        if sum(section.height for section in sections) <= _HISTORY_LINES:
+            break
+    for section in [*found.sections(), *found.matrices] if everything else sections:
+        print_section(section, console)
+    for file in files:
+        write_atomically(file, [found.document(file.name).encode(errors="backslashreplace")])
+    if out:
+        console.print(f"\nThe course of each cause, and what each backend takes: {printable(str(out / PAGE_FILE))}")
+    elif not everything:
+        console.print("\n--all prints the rest, and what each backend takes. --out DIR writes a page with every run.")
+
+
+def coverage(
+    run: Annotated[Path | None, Argument(metavar="[RUN]", help="A run's folder.")] = None,
+    suite: Annotated[
+        str | None, Option(metavar="NAME", help="In place of a run: what this suite aims at each kernel.")
+    ] = None,
+    backend: Annotated[list[str] | None, Option(metavar="NAME", help="Only this backend. Repeatable.")] = None,
+) -> None:
+    if (run is None) == (suite is None):
+        raise UsageError("give a run's folder or --suite, and not both")
+    found = coverage_of_run(read_run(run)) if run else coverage_of_suite(Request(suite=suite).cases())
+    if not found:
+        raise UsageError(f"{run}: holds no unguarded check of a valid call")
+    names = [each.backend for each in found]
+    if unknown := [name for name in backend or () if name not in names]:
+        raise UsageError(f"no checks of the backend {unknown[0]!r}; choose from {', '.join(names)}")
+    chosen, console = [each for each in found if each.backend in (backend or names)], plain_console()
+    if not run:
+        console.print(f"suite {suite}, judged from torch's source: nothing was executed")
+    for section in (*map(details, chosen), overview(chosen)):
+        print_section(section, console)

@@ -1,21 +1,36 @@
-"""Puts a judgement into words, apart from how the terminal, Markdown or the page shows them."""
+"""Puts a judgement into words, apart from how the terminal, Markdown or the page shows them.
 
+Says what a run did not test, so that a green one is not taken for more than it is.
+
+Cuts a review down to one screen: what was tested and what was not, the causes, the verdict, and what to do next.
+"""
+
+import shlex
+import textwrap
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 from sdpa_cases.suites import COVERING
 from sdpa_harness.report import coverage
-from sdpa_harness.report.causes import causes, items
-from sdpa_harness.report.examples import checks
-from sdpa_harness.report.grouping import size
-from sdpa_harness.report.guards import guards_section, model_sections
-from sdpa_harness.report.scope import declined_section, not_tested
+from sdpa_harness.report.causes import causes, checks, items
+from sdpa_harness.report.grouping import short_reason, size
+from sdpa_harness.report.guards import guards_section, guards_that_matter, model_sections
 from sdpa_harness.report.sections import Item, Section
-from sdpa_harness.results.changes import Change, environment_changes, moved_references
-from sdpa_harness.results.judge import Judged, Judgement, Outcome, Verdict
-from sdpa_harness.results.records import FAILURES, LESSER, Result
+from sdpa_harness.results.judge import (
+    Change,
+    Judged,
+    Judgement,
+    Outcome,
+    Verdict,
+    environment_changes,
+    moved_references,
+)
+from sdpa_harness.results.records import EXECUTED, FAILURES, LESSER, Result, Run, family_of
+from sdpa_harness.results.runs import REPORT_FILES
 
 _REPLAYS = {
     "graph": "of one captured graph",
@@ -79,7 +94,7 @@ class Review:
     def summary(self) -> Summary:
         sections = [_backends(self), Section("Not tested", items=list(map(Item, self.not_tested)), at_a_glance=True)]
         sections += [coverage.overview(self.coverages)] if self.run.header.suite in COVERING else []
-        sections += [*self.details, *_causes(self)]
+        sections += [*self.details, *_cause_sections(self)]
         return Summary(self.outcome, self.context, [each for each in sections if each.rows or each.items])
 
     @property
@@ -191,7 +206,7 @@ def _against_the_baseline(review: Review) -> list[Section]:
     ]
 
 
-def _causes(review: Review) -> list[Section]:
+def _cause_sections(review: Review) -> list[Section]:
     """Each change has a section for the causes that fail the job, and one for the others."""
     sections = []
     for urgent in (False, True):
@@ -203,3 +218,131 @@ def _causes(review: Review) -> list[Section]:
             at_a_glance = change in (None, Change.FIXED, Change.NEW_FAILURE, Change.WORSE)
             sections.append(Section(title, items=items(own, review.run.header), urgent=urgent, at_a_glance=at_a_glance))
     return sections
+
+
+_MAX_REASON = 72
+
+
+def not_tested(run: Run) -> list[str]:
+    header = run.header
+    lines = _hardware(run)
+    lines += [f"Only {header.reach} ran within {header.reach.limit}"] if header.reach else []
+    lines += [f"Only shard {header.shard} of the cases ran"] if header.shard else []
+    lines += [f"Only the cases with {' and '.join(header.where)} ran"] if header.where else []
+    for backend, keywords in header.unused_keywords.items():
+        lines.append(f"{backend} was never given {', '.join(keywords)}: --suite features tests that")
+    return lines + _unavailable(run) + _declined(run)
+
+
+def _hardware(run: Run) -> list[str]:
+    environment, lines = run.header.environment, []
+    if environment.is_stand_in:
+        lines.append("No GPU kernel ran: the device is emulated, and only torch's host code is real")
+    elif family_of(environment.platform) == "cpu":
+        lines.append("No GPU kernel ran: this run was on the CPU")
+    if interpreted := {each.backend for each in run.results if each.kernel and each.kernel.endswith("-interpreter")}:
+        lines.append(f"{', '.join(sorted(interpreted))} ran in an interpreter: the source, not a compiled kernel")
+    return lines
+
+
+def _unavailable(run: Run) -> list[str]:
+    backends = {result.backend for result in run.results}
+    only_own_kernels = backends and all(":" in backend for backend in backends)
+    missing: dict[str, list[str]] = {}
+    for backend, reason in () if only_own_kernels else run.header.unavailable.items():
+        missing.setdefault(reason, []).append(backend)
+    # A backend that belongs to another device is no news, and must not push one that a switch keeps off out of view.
+    reasons = sorted(missing, key=lambda reason: "and the device is" in reason)
+    return [f"unavailable: {', '.join(missing[reason])} ({reason})" for reason in reasons]
+
+
+def _reasons(run: Run) -> list[tuple[str, Counter[str]]]:
+    reasons: dict[str, Counter[str]] = {}
+    for result in run.results:
+        if result.status not in EXECUTED and result.backend not in run.header.unavailable:
+            reasons.setdefault(result.backend, Counter())[short_reason(result)] += 1
+    return sorted(reasons.items())
+
+
+def declined_section(run: Run) -> Section:
+    items = [
+        Item(
+            f"{backend}: {checks(counts.total())}", [f"{count:,}: {reason}" for reason, count in counts.most_common(5)]
+        )
+        for backend, counts in _reasons(run)
+    ]
+    return Section("Not executed, by commonest reason", items=items)
+
+
+def _declined(run: Run) -> list[str]:
+    lines, totals = [], Counter(result.backend for result in run.results)
+    for backend, counts in _reasons(run):
+        share = f"{counts.total():,} of {totals[backend]:,}"
+        why = "most often" if len(counts) > 1 else "because"
+        reason = textwrap.shorten(counts.most_common(1)[0][0], _MAX_REASON, placeholder="...")
+        lines.append(f"{backend} did not execute {share} checks" + f", {why}: {reason}" * bool(reason))
+    return lines
+
+
+MAX_LINES = 35  # In a log, five lines of progress come before them.
+_ALL = 10**6
+_ROWS_PER_ITEM = 4  # A table is cut later than a list, since its rows are the backends that ran.
+# Ever shorter forms limit: the causes, those of them with an example, its lines, and the lines of other sections.
+_FORMS = (
+    *((_ALL, _ALL, _ALL, _ALL), (_ALL, _ALL, 4, 8), (_ALL, 3, 3, 6), (_ALL, 2, 3, 5), (_ALL, 1, 3, 3)),
+    *((6, 1, 3, 3), (4, 1, 3, 2), (2, 1, 3, 1), (1, 1, 2, 1), (1, 0, 0, 1), (1, 0, 0, 0), (0, 0, 0, 0)),
+)
+
+
+def at_a_glance(review: Review) -> list[Section]:
+    """Returns the sections that a reader needs before the verdict, with the causes of that verdict last."""
+    sections = [each for each in review.summary.sections if each.at_a_glance and not each.urgent]
+    brief = [*(cut(each, _ALL, 0, 0) for each in sections), guards_that_matter(review.judgement)]
+    urgent = [each for each in review.summary.sections if each.urgent]
+    return [each for each in brief if each.rows or each.items] + urgent
+
+
+def first_screen(review: Review, run_path: Path | None, page: Path | None) -> Summary:
+    """`run_path` is where the run is stored, and `page` the folder of its HTML report, if there are such."""
+    whole, sections = review.summary, at_a_glance(review)
+    shrink = shrink_command(review, run_path)
+    where = f"open {page / REPORT_FILES['html']}" if page else "--out DIR writes an HTML page"
+    steps = [*([f"to find the trigger: {shrink}"] if shrink else []), f"for more: {where}, and --details prints it all"]
+    for listed, examples, lines, others in _FORMS:
+        kept = [
+            cut(each, listed, examples, lines) if each.urgent else cut(each, others, 0, 0)
+            for each in sections
+            if each.urgent or others
+        ]
+        context = [item.title for item in _first([Item(line) for line in whole.context], max(others, 2))]
+        if len(context) + sum(each.height for each in kept) + 2 + len(steps) <= MAX_LINES:
+            break
+    return Summary(whole.outcome, context, kept, steps)
+
+
+def shrink_command(review: Review, run_path: Path | None = None) -> str | None:
+    """Returns the command for the whole stored run, or else for the first cause. It is None if nothing new fails."""
+    blamed = (cause.example.result for cause in review.causes if cause.example.fails_the_job)
+    if not (first := next((result for result in blamed if result.findings), None)):
+        return None
+    if run_path:
+        return shlex.join(["sdpa-harness", "shrink", str(run_path)])
+    options = [pair for pair in review.run.header.options(first) if pair != ("guard", "none")]
+    words = (word for name, value in options for word in (f"--{name}", value))
+    return shlex.join(["sdpa-harness", "shrink", first.reproducer or first.case, *words])
+
+
+def cut(section: Section, most: int, examples: int, lines: int) -> Section:
+    """Keeps each example's last line, which is the command that repeats it."""
+    items = [
+        replace(item, lines=[*item.lines[:-1][: lines - 1], *item.lines[-1:]] if at < examples else [])
+        for at, item in enumerate(section.items)
+    ]
+    most_rows = max(2, _ROWS_PER_ITEM * most)
+    most_rows += len(section.rows) == most_rows + 1  # The last row takes no more room than saying that it is left out.
+    hidden = [Item(f"and {len(section.rows) - most_rows:,} more rows")] if section.rows[most_rows:] else []
+    return replace(section, rows=section.rows[:most_rows], items=[*hidden, *_first(items, most)])
+
+
+def _first(items: Sequence[Item], most: int) -> list[Item]:
+    return list(items) if len(items) <= most + 1 else [*items[:most], Item(f"and {len(items) - most:,} more")]

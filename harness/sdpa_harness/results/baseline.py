@@ -12,11 +12,10 @@ from msgspec.structs import replace
 
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.failures import error_words, faults
-from sdpa_harness.results.files import json_line, read_jsonl, write_atomically
-from sdpa_harness.results.locks import locked
+from sdpa_harness.results.files import json_line, locked, read_jsonl, write_atomically
 from sdpa_harness.results.migrations import baseline_findings, upgrade_result, upgrade_run
 from sdpa_harness.results.records import STAND_IN, CheckKey, Finding, Result, Run, RunHeader, Status, family_of
-from sdpa_harness.results.run_file import JOB_BASELINE, RESULTS_FILE, RUN_LINES, results_file
+from sdpa_harness.results.runs import JOB_BASELINE, RESULTS_FILE, RUN_LINES, results_file
 
 SCHEMA = 3
 DEFAULT_FOLDER = Path("baselines")

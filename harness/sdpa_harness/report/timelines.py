@@ -10,7 +10,7 @@ from datetime import timedelta
 
 from packaging.version import Version
 
-from sdpa_harness.history.table import StoredRun
+from sdpa_harness.report.stored_runs import StoredRun
 from sdpa_harness.results.files import blaming
 from sdpa_harness.results.records import RunHeader
 
@@ -71,7 +71,7 @@ def timelines(runs: Sequence[StoredRun], *, by_version: bool = False) -> list[Ti
     found = []
     for platform in sorted({run.header.environment.platform for run in runs}):
         own = [run for run in runs if run.header.environment.platform == platform]
-        lines = {"": sorted(own, key=_version)} if by_version else _lines(own)
+        lines = {"": sorted(own, key=_version)} if by_version else _torch_lines(own)
         for name, line in lines.items():
             title = f"{platform} ({name})" if len(lines) > 1 else platform
             is_still_run = not line[-1].header.started or own[-1].age[0] - line[-1].age[0] <= _GIVEN_UP_AFTER
@@ -79,7 +79,7 @@ def timelines(runs: Sequence[StoredRun], *, by_version: bool = False) -> list[Ti
     return found
 
 
-def _lines(runs: Sequence[StoredRun]) -> dict[str, list[StoredRun]]:
+def _torch_lines(runs: Sequence[StoredRun]) -> dict[str, list[StoredRun]]:
     """A build follows the one before it, unless that one has taken turns with it and has not yet missed two."""
     lines: dict[str, list[StoredRun]] = {}
     for channel in ("stable", "nightly"):
