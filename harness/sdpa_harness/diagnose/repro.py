@@ -15,8 +15,8 @@ from sdpa_cases.operands.values import torch_dtype
 from sdpa_harness.backends.families import registries
 from sdpa_harness.backends.registry import BUILT_IN
 from sdpa_harness.checks.calls import in_inference
+from sdpa_harness.diagnose import script_runs as trials
 from sdpa_harness.diagnose.lab import Lab
-from sdpa_harness.diagnose.scripts import trials
 from sdpa_harness.diagnose.scripts.assertions import CALL, Ending, assertions, script_test
 from sdpa_harness.diagnose.scripts.inputs import VALUES_FILE, Source, input_lines, view
 from sdpa_harness.diagnose.scripts.packed import judged_tensor, packed_lines
