@@ -1,48 +1,45 @@
-"""The parts of reproduction scripts are real functions. These tests hold them against the harness's own code."""
+"""Renders reproduction scripts and runs them in this process, to hold them against the harness's own code."""
+
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from builders import check_here
+from builders import check_here, setup_of
 from sample_kernels import correct
 from sdpa_cases import Case
 from sdpa_cases.axes import NAMED_AXES
-from sdpa_cases.operands import distributions, masks
-from sdpa_cases.operands.buffers import poisoned_buffer
-from sdpa_cases.operands.values import rotation_tensors, values
+from sdpa_cases.operands.values import values
 from sdpa_harness import supports
-from sdpa_harness.adapters.packed_attention import gather
-from sdpa_harness.diagnose.scripts import reference, symptoms
-from sdpa_harness.diagnose.scripts.assertions import script_test
-from sdpa_harness.diagnose.scripts.inputs import Source, input_lines, view
-from sdpa_harness.diagnose.scripts.packed import packed_lines
-from sdpa_harness.diagnose.scripts.quoting import Code, definition, expression, statements
+from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.diagnose import script_runs
+from sdpa_harness.diagnose.script import VALUE_FORMULAS, VALUES_FILE, Script
+from sdpa_harness.diagnose.script_runs import Limit
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.oracle.judge import Oracle
 from sdpa_harness.oracle.reference import Interpretation
 from sdpa_harness.results.records import Finding
+from sdpa_harness.selftest.paged import Paged
 from sdpa_harness.selftest.planted import planted
 
 
-def run(lines, **given):
-    helpers = {"poisoned_buffer": poisoned_buffer, "view": view, "snapshot": symptoms.snapshot}
-    names = {"torch": torch, "dtype": torch.float32, "device": "cpu", "unpadded": masks.unpadded, **helpers, **given}
-    torch.manual_seed(0)
-    exec("\n".join(lines), names)
+def run(script, attention, **names):
+    exec(script.render(), names := {"attention": attention, **names})
     return names
 
 
-def test_quoting_fills_in_parameters_and_drops_dead_branches():
-    assert statements(reference.score, group=1, scale=0.5, softcap=0) == ["scores = Q @ K.mT * 0.5"]
-    assert expression(lambda x, **_: 2 * x, x=Code("a + b")) == "2 * (a + b)"
-    assert definition(view, MARGIN=8)[0] == "def view(buffer, values, strides, offset=0):"
+def inputs_of(case):
+    return run(Script(case, Finding("exception", "")), lambda *qkv, **options: None)
 
 
-def test_a_quoted_part_computes_what_the_function_does():
-    scores, settings = torch.randn(2, 1, 4, 6), {"lengths": [5, 3], "offset": "end", "left": 1, "right": 0}
-    quoted = run(statements(reference.hide_by_position, **settings), scores=scores)["scores"]
-    assert torch.equal(quoted, reference.hide_by_position(scores, **settings))
+def stand_in(q, k, v, report=None, return_lse=False, **options):
+    """Returns something for every output, so that a script runs to its end."""
+    leaves = [each for each in (q, k, v, *options.values()) if type(each) is torch.Tensor and each.requires_grad]
+    out = q.new_zeros(*q.shape[:-1], v.shape[-1]) + sum(leaf.sum() for leaf in leaves)
+    if report is not None:
+        report.update(dict.fromkeys(["scores", "present_key", "present_value", "rotated_q", "rotated_k"], out))
+    return (out, out) if return_lse else out
 
 
 @pytest.mark.parametrize("conventions", [Conventions(), Conventions(causal="bottom_right", empty_rows="mean")])
@@ -52,6 +49,7 @@ def test_a_quoted_part_computes_what_the_function_does():
         {"causal": True, "kv_len": 9, "heads": 4, "kv_heads": 2, "grads": "qkv"},
         {"mask": "dead_rows", "mask_type": "additive", "grads": "qkvm"},
         {"mask": "lower_right", "mask_type": "causal_bias", "kv_len": 20},
+        {"rank": 2, "batch": 1, "heads": 1, "causal": True, "kv_len": 20, "grads": "q"},
         {"softcap": 2, "left": 3, "right": 2, "lengths": "ragged", "offset": "end", "scores": "weights"},
         {"rotary": "half", "rotary_dim": 8, "past": 3, "mask": "holes", "mask_keys": 11, "scores": "capped"},
         {"rotary": "interleaved", "left": 2, "offset": -2, "scores": "masked"},
@@ -59,35 +57,51 @@ def test_a_quoted_part_computes_what_the_function_does():
         {"kv_len": 30, "causal": True, "alibi": True, "lse": True, "heads": 4, "kv_heads": 2},
     ],
 )
-def test_the_scripts_formula_is_the_reference(axes, conventions):
+def test_the_scripts_reference_is_the_harnesss(axes, conventions, tmp_path):
     case = Case.of(dtype="fp64", **axes)
-    problem, given = case.problem, values(case.problem)
-    given = given | dict(zip(("cos", "sin", "positions"), rotation_tensors(problem), strict=True))
-    given |= case.inputs().per_head
+    problem = case.problem
+    script_runs.write_values(setup_of(Check(case, Target("math"))), tmp_path / VALUES_FILE)
     ours = Oracle(problem, torch.device("cpu")).expectation(Interpretation(conventions)).tensors
     for name in ("out", *problem.gradients, *problem.side_outputs):
-        expected = run(reference.reference_lines(case, conventions, name), **given)["expected"]
-        torch.testing.assert_close(expected, ours[name].value.reshape(expected.shape), rtol=1e-6, atol=1e-7, msg=name)
+        script = Script(case, Finding("mismatch", "", tensor=name), seed=None, conventions=conventions)
+        expected = run(script, stand_in, __file__=str(tmp_path / "repro.py"))["expected"]
+        wanted = ours[name].value.reshape(expected.shape)
+        wanted = wanted.clamp(min=-1e4 if name == "lse" else torch.finfo(torch.float64).min)
+        torch.testing.assert_close(expected, wanted, rtol=1e-6, atol=1e-7, msg=name)
 
 
-@pytest.mark.parametrize("mask", [name for name in NAMED_AXES["mask"][1:] if name not in ("holes", "dead_rows")])
+@pytest.mark.parametrize("mask", NAMED_AXES["mask"][1:])
 def test_a_script_builds_the_cases_mask_and_layouts(mask):
     case = Case.of(batch=5, kv_len=140, mask=mask, k_layout="packed_kv", v_layout="packed_kv", mask_layout="odd_rows")
-    names, inputs = run(input_lines(case, Source(0), "fp32")), case.inputs()
-    assert torch.equal(names["mask"], inputs.options["attn_mask"])
-    for name, ours in inputs.views.items():
-        assert (names[name].stride(), names[name].storage_offset()) == (ours.stride(), ours.storage_offset())
+    names, inputs = inputs_of(case), case.inputs()
+    theirs, ours = names["mask"], inputs.options["attn_mask"]
+    if mask in ("holes", "dead_rows"):  # These are random.
+        assert torch.equal(theirs.any(-1), ours.any(-1))
+        assert float(theirs.float().mean()) == pytest.approx(float(ours.float().mean()), abs=0.03)
+    else:
+        assert torch.equal(theirs, ours)
+    for name, view in inputs.views.items():
+        assert (names[name].stride(), names[name].storage_offset()) == (view.stride(), view.storage_offset())
 
 
-@pytest.mark.parametrize("kind", distributions.FROM_NOISE)
+@pytest.mark.parametrize("invalid", NAMED_AXES["invalid"][1:])
+def test_a_script_makes_the_cases_invalid_call(invalid):
+    case = Case.of(invalid=invalid, mask="holes" if "mask" in invalid else "none")
+    names, inputs = inputs_of(case), case.inputs()
+    assert names["options"].keys() == inputs.options.keys()
+    assert [names[name].shape for name in "qkv"] == [inputs.q.shape, inputs.k.shape, inputs.v.shape]
+    assert "mask" not in names or names["mask"].shape == inputs.options["attn_mask"].shape
+
+
+@pytest.mark.parametrize("kind", VALUE_FORMULAS)
 def test_a_script_draws_values_of_the_cases_size(kind):
     case = Case.of(values=kind, q_len=100, head_dim=64)
-    names = run(input_lines(case, Source(0), "fp32"))
+    names = inputs_of(case)
     for name, ours in values(case.problem).items():
         assert float(names[name].abs().mean()) == pytest.approx(float(ours.abs().mean()), rel=0.1)
 
 
-def spoils(damage):
+def damaged(damage):
     def kernel(query, key, value, **options):
         out = correct(query, key.clone(), value, **options)
         return damage(out, key)
@@ -98,10 +112,10 @@ def spoils(damage):
 @pytest.mark.parametrize(
     ("kernel", "axes", "kind"),
     [
-        (spoils(lambda out, key: out.nan_to_num()), {}, "nan_lost"),
-        (spoils(lambda out, key: out.double()), {"grads": "kv", "autograd": "func"}, "dtype"),
-        (spoils(lambda out, key: out + key.data.zero_().sum()), {"grads": "qv"}, "input_changed"),
-        (spoils(lambda out, key: out + 1e-7 * torch.rand_like(out)), {}, "not_repeatable"),
+        (damaged(lambda out, key: out.nan_to_num()), {}, "nan_lost"),
+        (damaged(lambda out, key: out.double()), {"grads": "kv", "autograd": "func"}, "dtype"),
+        (damaged(lambda out, key: out + key.data.zero_().sum()), {"grads": "qv"}, "input_changed"),
+        (damaged(lambda out, key: out + 1e-7 * torch.rand_like(out)), {}, "not_repeatable"),
         (lambda query, key, value: query, {"invalid": "short_v"}, "accepted_invalid"),
         (lambda *qkv, dropout_p: correct(*qkv), {"dropout": 0.5, "q_len": 40}, "dropout_rate"),
     ],
@@ -111,18 +125,32 @@ def test_a_scripts_assertion_fails_on_its_fault_alone(kernel, axes, kind):
         assert key.shape == value.shape
         return F.scaled_dot_product_attention(query, key, value, **options)
 
-    case, findings = Case.of(**axes), check_here(supports(invalid_calls=True)(kernel), **axes).findings
-    finding = next(each for each in findings if each.kind == kind)
-    lines = input_lines(case, Source(0), "fp32") + script_test(case, finding, Conventions(), 1, flaky=False).lines
-    run(lines, attention=right)
+    findings = check_here(supports(invalid_calls=True)(kernel), **axes).findings
+    script = Script(Case.of(**axes), next(each for each in findings if each.kind == kind))
+    run(script, right)
     with pytest.raises(AssertionError):
-        run(lines, attention=kernel)
+        run(script, kernel)
 
 
-@pytest.mark.parametrize("axes", [{"left": 3}, {"block": 4, "shuffled": True, "fused": True, "unused": "nan"}])
+@pytest.mark.parametrize(
+    "axes",
+    [
+        {"left": 3, "alibi": True, "sinks": True, "softcap": 2, "lse": True},
+        {"block": 4, "shuffled": True, "fused": True, "unused": "nan", "fp8_cache": True},
+    ],
+)
 def test_a_script_for_packed_requests_tells_a_right_kernel_from_a_wrong_one(axes):
-    problem = Case.of(requests="3x9.1x6+1x10.3x9", causal=True, heads=4, kv_heads=2, pad_tokens=1, **axes).problem
-    lines = packed_lines(problem, 1e-4, Finding("input_changed", ""), graphed=False)
-    run(lines, attention=gather)
+    case = Case.of(requests="3x9.1x6+1x10.3x9", causal=True, heads=4, kv_heads=2, pad_tokens=1, **axes)
+    script = Script(case, Finding("input_changed", ""), limit=Limit("largest", 1e-4))
+    run(script, Paged())
+    run(replace(script, finding=Finding("mismatch", "", tensor="lse")), Paged())
     with pytest.raises(AssertionError, match="in step 2"):
-        run(lines, attention=planted("paged/stale-lengths"))
+        run(script, planted("paged/stale-lengths"))
+
+
+@pytest.mark.parametrize("gradient", ["dk", "dsinks"])
+def test_a_script_for_packed_requests_compares_gradients(gradient):
+    case = Case.of(requests="3x9.0x0.2x6", heads=4, kv_heads=2, pad_tokens=1, sinks=True, grads="qkvs")
+    assert (
+        run(Script(case, Finding("mismatch", "", tensor=gradient), limit=Limit("largest", 1e-4)), Paged())["error"] > 0
+    )

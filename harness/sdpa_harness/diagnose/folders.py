@@ -7,7 +7,7 @@ from sdpa_cases.kinds.model import ModelProblem
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.diagnose.diagnosis import CAPTURE, Diagnosis, diagnose
 from sdpa_harness.diagnose.repro import SCRIPT
-from sdpa_harness.diagnose.scripts.inputs import VALUES_FILE
+from sdpa_harness.diagnose.script import VALUES_FILE
 from sdpa_harness.diagnose.wording import bug_report
 from sdpa_harness.report.grouping import group_results
 from sdpa_harness.results.files import blaming, write_atomically

@@ -1,10 +1,13 @@
-"""Runs drafts of a reproduction, which the harness has just written itself. In a worker."""
+"""Runs a reproduction script in a worker, to choose its error limit and to see how it ends.
+
+These scripts are the harness's own, just rendered. Each function is called through `Worker.perform`.
+"""
 
 import math
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -29,23 +32,100 @@ from sdpa_harness.oracle.reference import Interpretation
 from sdpa_harness.results.failures import without_particulars
 
 PASSED = "passed"
-_ROUNDING_UP = 1.01  # a limit is printed with three digits
-_OTHER_DRAW = 4
+_ROUNDING_UP = 1.01  # A limit is printed with three digits.
+_FACTOR_FOR_OTHER_VALUES = 4
 
 
-def conventions(setup: Setup) -> Conventions:
+class Limit(NamedTuple):
+    """How much error a script allows."""
+
+    measure: str  # This is "largest", "element", "sum", "bias" or "rms".
+    value: float
+    element: int = 0  # This is the flat index for the measure "element".
+
+
+def conventions_of(setup: Setup) -> Conventions:
     return setup.conventions(setup.case.problem)
 
 
 def write_values(setup: Setup, path: Path) -> None:
     problem = setup.case.problem
-    tensors = [*values(problem).values(), *(rotation_tensors(problem) if problem.rotary != "none" else ())]
+    tensors = list(values(problem).values())
+    if problem.rotary != "none":
+        tensors += rotation_tensors(problem)
     path.write_bytes(torch.cat([each.double().flatten() for each in tensors]).numpy().tobytes())
 
 
-def _run(source: str, path: Path, setup: Setup, **given: Any) -> dict[str, Any]:
+def torch_supports(problem: Problem) -> bool:
+    """Returns whether one of torch's kernels can take the backend's place."""
+    if isinstance(problem, PackedProblem):
+        return not problem.features.keys() & KEYWORDS.keys() - {"left"}
+    return bool(problem.head_dim) and not problem.features
+
+
+def outcome(setup: Setup, source: str, path: Path, *, on_correct_kernel: bool = False) -> str:
+    """Returns the error in which the script ends, or PASSED."""
+    given: dict[str, object] = {}
+    if on_correct_kernel:
+        given["attention"] = packed_attention.gather if isinstance(setup.case.problem, PackedProblem) else _float64_sdpa
+    try:
+        _execute(setup, source, path, given)
+    except (Exception, SystemExit) as error:
+        return without_particulars(device_fault(setup.device) or one_line(error))
+    return PASSED
+
+
+def packed_limit(setup: Setup, tensor: str) -> Limit:
+    """Returns a limit that holds for any values of the case's kind, since a packed script draws its own."""
+    interpretation, largest = Interpretation(conventions_of(setup)), 0.0
+    for step in setup.case.problem.steps:
+        budget = Oracle(step, setup.device).expectation(interpretation).tensors[tensor].budget
+        largest = max(largest, float(budget.max()))
+    return Limit("largest", float(f"{_FACTOR_FOR_OTHER_VALUES * largest:.3g}"))
+
+
+def dense_limits(setup: Setup, source: str, path: Path, tensor: str) -> list[Limit]:
+    """Returns what the error budget allows on the script's own tensors, with the plainest measure first."""
+    try:
+        names = _execute(setup, source, path, {})
+    except Exception:
+        return []
+    problem = setup.case.problem
+    if setup.case.layouts.mask.startswith("expanded"):
+        problem = replace(problem, mask_shape="bhqk")
+    inputs = dict(values(problem))
+    for name, original in inputs.items():
+        if type(names[name]) is Tensor:  # A CausalBias holds no data.
+            inputs[name] = names[name].detach().reshape(original.shape)
+    keep = names["kept"].reshape(problem.score_shape) if problem.dropout else None
+    interpretation = Interpretation(conventions_of(setup))
+    expectation = Oracle(problem, setup.device, keep, inputs).expectation(interpretation)
+    expected, found, scripts_answer = expectation.tensors[tensor], names["found"].detach(), names["expected"].detach()
+
+    if not torch_supports(problem):  # The script cannot be tried on a correct kernel, so its reference is checked.
+        rounded = scripts_answer.to(found.dtype).reshape(expected.value.shape)
+        if compare(tensor, rounded.masked_fill((expected.value == -math.inf).cpu(), -math.inf), expected).finding:
+            return []
+
+    budget = expected.budget.expand_as(expected.value).flatten()
+    error = (found.to(budget).flatten() - scripts_answer.to(budget).flatten()).abs()
+    worst = int((error / budget).nan_to_num(nan=math.inf).argmax())
+    allowed = {"largest": float(budget.max()), "element": float(budget[worst])}
+    if tensor == "dv":
+        allowed["sum"] = float(expectation.tensors["dv_sum"].budget.max())
+    if has_independent_errors(problem) and tensor not in ("lse", "dsinks") and not interpretation.conventions.precision:
+        allowed["bias"], allowed["rms"] = plain_limits(expected, found.dtype, interpretation.precision(problem).unit)
+    return [
+        Limit(measure, float(f"{_ROUNDING_UP * value:.3g}"), worst)
+        for measure, value in allowed.items()
+        if math.isfinite(value)
+    ]
+
+
+def _execute(setup: Setup, source: str, path: Path, given: dict[str, object]) -> dict[str, Any]:
+    """Runs the script with the `given` names defined, and returns its variables."""
     names = {"__file__": str(path), **given}
-    sys.path.insert(0, str(path.parent))  # as Python does for a script
+    sys.path.insert(0, str(path.parent))  # Python does this for a script.
     setup.timer.start_call()
     try:
         exec(compile(source, path.name, "exec"), names)
@@ -54,27 +134,10 @@ def _run(source: str, path: Path, setup: Setup, **given: Any) -> dict[str, Any]:
     return names
 
 
-def has_a_right_kernel(problem: Problem) -> bool:
-    """Whether one of torch's kernels can take the backend's place."""
-    if isinstance(problem, PackedProblem):
-        return not problem.features.keys() & KEYWORDS.keys() - {"left"}
-    return bool(problem.head_dim) and not problem.features
-
-
-def ending(setup: Setup, source: str, path: Path, control: bool) -> str:
-    """The error in which the script ends, or PASSED. A control has a right kernel in place of the backend."""
-    right = packed_attention.gather if isinstance(setup.case.problem, PackedProblem) else _right
-    try:
-        _run(source, path, setup, **({"attention": right} if control else {}))
-    except (Exception, SystemExit) as error:
-        return without_particulars(device_fault(setup.device) or one_line(error))
-    return PASSED
-
-
 @guards.reject_invalid
 @guards.repeat_kv
 @guards.rescue_rows
-def _right(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: Any) -> Tensor:
+def _float64_sdpa(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: Any) -> Tensor:
     def widened(tensor: Tensor) -> Tensor:
         tensor = tensor.to(reference_device(query.device))
         return tensor.double() if tensor.is_floating_point() else tensor
@@ -83,50 +146,3 @@ def _right(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None =
     with sdpa_kernel(SDPBackend.MATH):
         out = F.scaled_dot_product_attention(widened(query), widened(key), widened(value), mask, **options)
     return out.to(query.dtype).to(query.device)
-
-
-def limit_for_any_draw(setup: Setup, tensor: str) -> float:
-    """For a script that draws other values than the case's, of the same kind."""
-    interpretation = Interpretation(conventions(setup))
-    budgets = (
-        Oracle(step, setup.device).expectation(interpretation).tensors[tensor].budget
-        for step in setup.case.problem.steps
-    )
-    return _OTHER_DRAW * max(float(budget.max()) for budget in budgets)
-
-
-def limits(setup: Setup, source: str, path: Path, tensor: str) -> dict[str, float]:
-    """What the error budget allows on the script's own tensors."""
-    try:
-        names = _run(source, path, setup)
-    except Exception:
-        return {}
-    problem = setup.case.problem
-    if setup.case.layouts.mask.startswith("expanded"):
-        problem = replace(problem, mask_shape="bhqk")
-    given = dict(values(problem))
-    given |= {
-        name: names[name].detach().reshape(each.shape) for name, each in given.items() if type(names[name]) is Tensor
-    }
-    keep = names["kept"].reshape(problem.score_shape) if problem.dropout else None
-    interpretation = Interpretation(conventions(setup))
-    expectation = Oracle(problem, setup.device, keep, given).expectation(interpretation)
-    expected, found = expectation.tensors[tensor], names["found"].detach()
-    budget = expected.budget.expand_as(expected.value).flatten()
-    formula = names["expected"].detach().to(found.dtype).reshape(expected.value.shape)
-    formula = formula.masked_fill((expected.value == -math.inf).cpu(), -math.inf)
-    if not has_a_right_kernel(problem) and compare(tensor, formula, expected).finding:
-        return {}  # no kernel of torch's can serve as a control, so the script's formula is held against ours
-    error = (found.to(budget).flatten() - names["expected"].detach().to(budget).flatten()).abs()
-    index = int((error / budget).nan_to_num(nan=math.inf).argmax())
-    figures = {"largest": float(budget.max()), "element": float(budget[index])}
-    if tensor == "dv":
-        figures["sum"] = float(expectation.tensors["dv_sum"].budget.max())
-    if (
-        has_independent_errors(problem)
-        and tensor not in ("lse", "dsinks")
-        and interpretation.conventions.precision is None
-    ):
-        figures["bias"], figures["rms"] = plain_limits(expected, found.dtype, interpretation.precision(problem).unit)
-    finite = {measure: _ROUNDING_UP * limit for measure, limit in figures.items() if math.isfinite(limit)}
-    return finite | {"index": index}
