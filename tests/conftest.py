@@ -6,18 +6,10 @@ import sys
 import pytest
 
 from folders import TESTS
-
-STARTS_A_PROCESS = {"program", "worker", "session", "sdpa_check", "launch"}  # These are fixtures.
+from warm_python import REAL_PYTHON, SOURCE_PATH, warm_python
 
 # Under xdist each process has one core, where torch's spinning threads would make small tensors many times slower.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if STARTS_A_PROCESS & set(item.fixturenames):
-            item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):
@@ -28,18 +20,29 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a GPU")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def warm_start():
+    with warm_python():
+        yield
+
+
+@pytest.fixture
+def cold_start(monkeypatch):
+    """Makes this test's processes start as a user's do, each of which takes seconds to import torch."""
+    monkeypatch.setattr(sys, "executable", REAL_PYTHON)
+
+
 @pytest.fixture
 def program(tmp_path):
     """Runs a Python module as a user would: in a folder of their own, which holds their kernels."""
     (tmp_path / "mine.py").write_text((TESTS / "sample_kernels.py").read_text())
-    roots = os.pathsep.join(str(TESTS.parent / root) for root in ("harness", "cases"))
 
     def run(*words, wait=True):
         environ = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
         process = subprocess.Popen(
             [sys.executable, "-m", *map(str, words)],
             cwd=tmp_path,
-            env={**environ, "PYTHONPATH": roots, "CUDA_VISIBLE_DEVICES": ""},
+            env={**environ, "PYTHONPATH": SOURCE_PATH, "CUDA_VISIBLE_DEVICES": ""},
             text=True,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

@@ -30,10 +30,11 @@ x = torch.randn(2, 2, 40, int(sys.argv[1]), dtype=torch.float16, device="cuda", 
 Layer()(x[..., :32]).float().sum().backward()
 """
 
-pytestmark = pytest.mark.skipif(
+needs_stand_in = pytest.mark.skipif(
     "STAND_IN_VENV" not in os.environ and not (TESTS.parent / ".venv-stand-in").exists(),
     reason="needs the stand-in GPU: tests/stand_in_gpu/install",
 )
+pytestmark = [needs_stand_in, pytest.mark.slow]
 
 
 @pytest.fixture
