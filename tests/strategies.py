@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from sdpa_cases import Case
 from sdpa_cases.axes import DTYPES, NAMED_AXES
 from sdpa_cases.layouts import layout_names
-from sdpa_cases.problem import DenseProblem
+from sdpa_cases.problem import Problem
 from sdpa_cases.suites.families import MASK_SHAPES
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -35,7 +35,7 @@ def cases(draw):
             axes["grads"] += draw(st.sampled_from(["", "m"]))
             fills = [fill for fill in NAMED_AXES["mask_fill"] if (fill, axes["dtype"]) != ("-1e9", "fp16")]
             axes["mask_fill"] = draw(st.sampled_from(fills))
-    problem = DenseProblem(**axes)
+    problem = Problem(**axes)
     for tensor in problem.tensors:
         rank = len(problem.shape(tensor))
         strides = st.lists(st.integers(0, 300).map(str), min_size=rank, max_size=rank).map("x".join)

@@ -2,6 +2,7 @@
 
 Case ids, validation, suite files, `--where`, known issues, CSV columns and the shrinker all follow from this table.
 docs/cases.md describes each axis. An id lists its axes in the order of the table, so existing rows must not move.
+The table has a section for the axes that all problems have, and one for each kind of problem that has more.
 """
 
 import enum
@@ -28,6 +29,7 @@ _SIMPLE_MASKS = ("padding", "left_padding", "lower", "holes", "one_dead_row", "d
 _SIMPLE_LAYOUTS = ("bshd", "padded", "cache", "stride2", "misaligned")
 _BROADCASTS = ("none", "kv_batch", "kv_heads", "kv_both", "q_batch", "q_heads")
 _INVALID_CALLS = ("none", "long_v", "short_v", "no_kv_heads", "long_mask", "short_mask", "causal_mask")
+_ROTATIONS = ("none", "half", "interleaved")
 _MODELS = ("none", "modernbert", "llama", "llama_decode", "llama_static", "gpt2", "t5", "whisper", "unet", "dit")
 
 
@@ -35,7 +37,7 @@ class Simplify(enum.IntEnum):
     """When the shrinker tries to simplify an axis."""
 
     NEVER = 0  # It is a size, which is bisected, or it follows from other axes.
-    FIRST = 1  # It makes every experiment dearer.
+    FIRST = 1  # It makes every check slower.
     NEXT = 2
     LAST = 3  # It describes something that an earlier step may have removed.
 
@@ -53,32 +55,34 @@ class Axis:
     default: Any
     prefix: str  # An id holds this, followed by the value unless that is the default or a flag.
     choices: Collection[Any] = ()
-    from_capture: Collection[str] = ()  # These are further choices, which no generator may make.
+    from_capture: Collection[str] = ()  # Only a capture can give the axis these further values.
     letters: str = ""  # The value is some of these letters, in this order.
-    least: int = 0
+    minimum: int = 0
     simplify: Simplify = Simplify.FIRST
     simpler: tuple[Any, ...] = ()  # The shrinker tries the default, and then these.
     is_feature: bool = False  # SDPA lacks it, so a backend must declare it.
-    phrase: str = ""  # A failure that depends on it "needs" this.
+    phrase: str = ""  # Reports describe the feature in these words.
+    after: str = ""  # In an id it follows this axis, and otherwise the row above it.
 
     @property
     def type(self) -> type:
         return float if self.default is None else type(self.default)
 
     def checked(self, name: str, value: Any) -> Any:
-        """Returns the value in its one spelling, so that equal cases have equal ids."""
+        """Validates and normalizes a value, so that equal cases have equal ids."""
         if self.choices:
-            value = dtype_name(value) if "fp32" in self.choices and value not in self.choices else value
+            if "fp32" in self.choices and value not in self.choices:
+                value = dtype_name(value)
             if not isinstance(value, self.type) or value not in (*self.choices, *self.from_capture):
                 raise CaseError(f"unknown {name} {value!r}; choose from {', '.join(map(str, self.choices))}")
         elif self.type is bool:
             return as_flag(name, value)
         elif self.type is int:
             power = 31 if self.is_feature else 63
-            if type(value) is not int or not self.least <= value < 2**power:
-                raise CaseError(f"{name} must be a whole number from {self.least} to 2^{power}, not {value!r}")
+            if type(value) is not int or not self.minimum <= value < 2**power:
+                raise CaseError(f"{name} must be a whole number from {self.minimum} to 2^{power}, not {value!r}")
         elif self.type is float:
-            return value + 0.0
+            return value + 0.0  # This turns an int into a float, and -0.0 into 0.0.
         elif self.letters and not (isinstance(value, str) and re.fullmatch("?".join(self.letters) + "?", value)):
             raise CaseError(f"unknown {name} {value!r}; choose letters from {self.letters}, in that order")
         return value
@@ -93,8 +97,8 @@ def axis(default: Any, prefix: str, choices: Collection[Any] = (), **more: Any) 
     return field(default=default, metadata={"axis": row})
 
 
-def size(default: int, prefix: str, least: int) -> Any:
-    return axis(default, prefix, least=least, simplify=Simplify.NEVER)
+def size(default: int, prefix: str, minimum: int) -> Any:
+    return axis(default, prefix, minimum=minimum, simplify=Simplify.NEVER)
 
 
 def feature(default: Any, prefix: str, choices: Collection[str] = (), **more: Any) -> Any:
@@ -106,13 +110,13 @@ class DenseAxes:
     """The axes of one call on dense tensors, which every kind of problem has."""
 
     dtype: str = axis("fp32", "", tuple(DTYPES), simplify=Simplify.LAST)
-    batch: int = size(2, "b", least=0)
-    heads: int = size(3, "h", least=1)
-    kv_heads: int = size(0, "hkv", least=1)  # 0 stands for `heads`.
-    q_len: int = size(17, "lq", least=0)
-    kv_len: int = size(SameAsAnother(), "lk", least=0)  # It follows `q_len`, and 0 is a length too.
-    head_dim: int = size(16, "d", least=0)
-    v_dim: int = size(0, "dv", least=1)  # 0 stands for `head_dim`.
+    batch: int = size(2, "b", minimum=0)
+    heads: int = size(3, "h", minimum=1)
+    kv_heads: int = size(0, "hkv", minimum=1)  # 0 stands for `heads`.
+    q_len: int = size(17, "lq", minimum=0)
+    kv_len: int = size(SameAsAnother(), "lk", minimum=0)  # It follows `q_len`, and 0 is a length too.
+    head_dim: int = size(16, "d", minimum=0)
+    v_dim: int = size(0, "dv", minimum=1)  # 0 stands for `head_dim`.
     rank: int = axis(4, "rank", (2, 3, 4, 5), simplify=Simplify.NEXT)
     broadcast: str = axis("none", "broadcast:", _BROADCASTS, simplify=Simplify.NEXT)
     huge: bool = axis(False, "huge")
@@ -121,30 +125,21 @@ class DenseAxes:
     scale: float | None = axis(None, "scale:", simplify=Simplify.NEXT, simpler=(0.5, -0.5))
     mask: str = axis("none", "mask:", _MASKS, from_capture=_CAPTURED, simplify=Simplify.NEXT, simpler=_SIMPLE_MASKS)
     pattern: str = axis("", "pattern:", simplify=Simplify.NEVER)
-    window: int = size(0, "window", least=0)
+    window: int = size(0, "window", minimum=0)
     mask_type: str = axis(
         "bool", "mtype:", ("bool", "additive", "fp32", "causal_bias"), simplify=Simplify.LAST, simpler=("additive",)
     )
     mask_shape: str = axis("bhqk", "mshape:", simplify=Simplify.LAST)
     mask_fill: str = axis("-inf", "fill:", ("-inf", "min", "-1e9", "-1e4"), simplify=Simplify.LAST)
     and_causal: bool = feature(False, "andcausal")
-    mask_keys: int = feature(0, "mkeys", phrase="a short mask")
     softcap: float = feature(0.0, "softcap:", phrase="a softcap")
-    left: int = feature(-1, "left", least=-1, phrase="a window to the left")
-    right: int = feature(-1, "right", least=-1, phrase="a window to the right")
+    left: int = feature(-1, "left", minimum=-1, phrase="a window to the left")
+    right: int = feature(-1, "right", minimum=-1, phrase="a window to the right")
     alibi: bool = feature(False, "alibi", phrase="ALiBi")
     sinks: bool = feature(False, "sinks", phrase="sinks")
     lse: bool = feature(False, "lse", phrase="a returned log-sum-exp")
-    past: int = feature(0, "past", phrase="a past")
     offset: str = feature("", "offset:", phrase="a causal offset")
     lengths: str = feature("none", "lengths:", ("none", "ragged", "empty"), phrase="key lengths")
-    rotary: str = feature("none", "rotary:", ("none", "half", "interleaved"), phrase="rotary embedding")
-    rotary_dim: int = feature(0, "rdim", phrase="a partial rotation")
-    position_ids: bool = feature(False, "positions")
-    merged_heads: bool = feature(False, "mergedheads")
-    scores: str = feature("none", "scores:", ("none", "raw", "capped", "masked", "weights"))
-    softmax: str = feature("none", "softmax:", ("none", *DTYPES))
-    opset: int = feature(0, "opset")
     prescaled: bool = feature(False, "prescaled")
     replays: int = axis(0, "replays", simpler=(2,))
     fenced: bool = axis(False, "fenced", simplify=Simplify.NEXT)
@@ -166,10 +161,25 @@ class DenseAxes:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PackedAxes:
-    """A serving engine's requests, and how they are handed over. Only the first three axes change any value."""
+class OnnxAxes:
+    """The options that only ONNX's Attention and RotaryEmbedding operators have."""
 
-    requests: str = feature("", "requests:", simplify=Simplify.NEVER)
+    mask_keys: int = feature(0, "mkeys", phrase="a short mask", after="and_causal")
+    past: int = feature(0, "past", phrase="a past", after="lse")
+    rotary: str = feature("none", "rotary:", _ROTATIONS, phrase="rotary embedding", after="lengths")
+    rotary_dim: int = feature(0, "rdim", phrase="a partial rotation")
+    position_ids: bool = feature(False, "positions")
+    merged_heads: bool = feature(False, "mergedheads")
+    scores: str = feature("none", "scores:", ("none", "raw", "capped", "masked", "weights"))
+    softmax: str = feature("none", "softmax:", ("none", *DTYPES))
+    opset: int = feature(0, "opset")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedAxes:
+    """A serving engine's requests, and how a kernel receives them. Only the first three axes affect values."""
+
+    requests: str = feature("", "requests:", simplify=Simplify.NEVER, after="prescaled")
     prefix: int = feature(0, "prefix", phrase="a shared prefix")
     fp8_cache: bool = feature(False, "fp8cache", phrase="an fp8 cache")
     block: int = feature(0, "block", phrase="a paged cache")
@@ -184,19 +194,19 @@ class PackedAxes:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelAxes:
-    model: str = axis("none", "model:", _MODELS, simplify=Simplify.NEVER)
-
-
-def _rows(section: Any) -> list[tuple[str, Axis]]:
-    return [(each.name, each.metadata["axis"]) for each in fields(section)]
+    model: str = axis("none", "model:", _MODELS, simplify=Simplify.NEVER, after="dtype")
 
 
 def _table() -> dict[str, Axis]:
-    """In an id, the model follows the dtype, the requests follow the other features, and the layouts come last."""
-    rows = _rows(DenseAxes)
-    after_features = [name for name, _ in rows].index("replays")
-    rows[after_features:after_features] = _rows(PackedAxes)
-    rows[1:1] = _rows(ModelAxes)
+    """Returns the rows of all sections, in the order in which an id lists them."""
+    rows: list[tuple[str, Axis]] = []
+    position = 0
+    for each in (*fields(DenseAxes), *fields(OnnxAxes), *fields(PackedAxes), *fields(ModelAxes)):
+        row = each.metadata["axis"]
+        if row.after:
+            position = list(dict(rows)).index(row.after) + 1
+        rows.insert(position, (each.name, row))
+        position += 1
     for tensor, prefix in zip(TENSORS, ("q:", "k:", "v:", "m:", "do:"), strict=True):
         rows.append((f"{tensor}_layout", Axis("contiguous", prefix, simplify=Simplify.NEXT, simpler=_SIMPLE_LAYOUTS)))
     return dict(rows)

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdpa_cases.axes import DTYPES
-from sdpa_cases.errors import CaseError, blaming
+from sdpa_cases.errors import CaseError, errors_at
 from sdpa_cases.problem import Problem
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Line(msgspec.Struct, kw_only=True, omit_defaults=True):
     backwards: int = 0  # This many of the judged calls had their backward judged too.
     unjudged: str = ""  # This is why the calls were not judged.
     rank: int | None = None  # A line of this kind says that the calls of that rank have been added.
-    pattern: bytes | None = None  # Only the first line that needs a pattern holds it.
+    pattern: bytes | None = None  # These are the bits of a mask. Only the first line that needs them holds them.
 
 
 @dataclass(frozen=True)
@@ -60,14 +60,14 @@ opened: dict[Path, Capture] = {}  # Patterns and values are looked up in these c
 
 
 def open_capture(path: str | Path) -> Capture:
-    with blaming(path):
+    with errors_at(path):
         if Path(path).stat().st_size > MAX_FILE_BYTES:
             raise CaseError(f"larger than the limit of {MAX_FILE_BYTES // 2**20} MB")
-        texts = enumerate(Path(path).read_text(encoding="utf-8-sig").split("\n"), 1)
-        numbered = [(number, text) for number, text in texts if text.strip()]
+        texts = Path(path).read_text(encoding="utf-8-sig").split("\n")
+        numbered = [(number, text) for number, text in enumerate(texts, 1) if text.strip()]
         if not numbered:
             raise CaseError("the file is empty")
-    with blaming(f"{path} is no capture: line {numbered[0][0]}"):
+    with errors_at(f"{path} is no capture: line {numbered[0][0]}"):
         header = msgspec.json.decode(numbered[0][1], type=Header)
         if header.format != "capture":
             raise CaseError(f"found a {header.format or 'file of no known format'}")
@@ -75,7 +75,7 @@ def open_capture(path: str | Path) -> Capture:
         raise CaseError(f"{path}: has schema {header.schema}, and this release reads schema {SCHEMA}")
     capture = Capture(Path(path).resolve(), {})
     for number, text in numbered[1:]:
-        with blaming(f"{path}, line {number}"):
+        with errors_at(f"{path}, line {number}"):
             capture.lines[number] = msgspec.json.decode(text, type=Line)
     opened[capture.path] = capture
     _patterns.cache_clear()
@@ -94,12 +94,9 @@ def pack_pattern(visible: NDArray[np.bool_]) -> tuple[str, bytes]:
 
 @functools.cache
 def _patterns() -> dict[str, bytes]:
-    lines = (line for capture in opened.values() for line in capture.lines.values())
-    return {
-        line.case.partition("-pattern:")[2].partition(".")[0]: line.pattern
-        for line in lines
-        if line.case and line.pattern
-    }
+    """Returns the compressed bits of each mask pattern in the open captures, by its hash."""
+    lines = [line for capture in opened.values() for line in capture.lines.values() if line.case]
+    return {str(line.case).partition("-pattern:")[2].partition(".")[0]: line.pattern for line in lines if line.pattern}
 
 
 def visible_keys(problem: Problem) -> NDArray[np.bool_]:
@@ -122,17 +119,20 @@ def values_folder(capture: Path) -> Path:
 
 def values_file(name: str) -> Path:
     files = [values_folder(path) / f"{name}.safetensors" for path in opened]
-    if found := next((file for file in files if file.is_file()), None):
-        return found
+    for file in files:
+        if file.is_file():
+            return file
     if not files:
         raise CaseError(f"the data {name} lies beside a capture; name that as the suite")
     raise CaseError(f"{files[-1]} is missing; copy that folder with the capture, or replay with --values generated")
 
 
 def tensors(problem: Problem) -> dict[str, torch.Tensor]:
+    """Returns the real tensors that the problem's axis `data` names."""
     import safetensors.torch
 
-    with blaming(file := values_file(problem.data)):
+    file = values_file(problem.data)
+    with errors_at(file):
         if file.stat().st_size > MAX_VALUES_BYTES or digest(content := file.read_bytes()) != problem.data:
             raise CaseError("its content does not match its name; it was cut off or changed")
         try:

@@ -14,6 +14,11 @@ class TooLarge(CaseError):
     """A case above a size limit."""
 
 
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise CaseError(message)
+
+
 def require_choice(what: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
         raise CaseError(f"unknown {what} {value!r}; choose from {', '.join(choices)}")
@@ -27,8 +32,8 @@ def as_flag(what: str, value: object) -> bool:
 
 
 @contextlib.contextmanager
-def blaming(place: object) -> Iterator[None]:
-    """Report a failure to read or decode as an error at `place`."""
+def errors_at(place: object) -> Iterator[None]:
+    """Turns a failure to read or decode into a CaseError whose message starts with `place`."""
     try:
         yield
     except RecursionError:

@@ -26,12 +26,17 @@ LARGEST_FP8 = 448
 
 
 def keywords(problem: Problem) -> dict[str, Any]:
-    """Returns the features of a dense problem as keyword arguments, but for those that are tensors."""
+    """Returns the features of a dense problem as keyword arguments, except those that are tensors."""
     found = {axis: value for axis, value in problem.features.items() if axis not in (*KEYWORDS, "and_causal")}
-    found |= {"lengths": problem.key_lengths} if "lengths" in found else {}
-    found |= {"window_size": (problem.left, problem.right)} if max(problem.left, problem.right) >= 0 else {}
-    found |= {"softcap": problem.softcap} if problem.softcap else {}
-    return found | ({"return_lse": True} if problem.lse else {})
+    if problem.lengths != "none":
+        found["lengths"] = problem.key_lengths
+    if problem.left >= 0 or problem.right >= 0:
+        found["window_size"] = (problem.left, problem.right)
+    if problem.softcap:
+        found["softcap"] = problem.softcap
+    if problem.lse:
+        found["return_lse"] = True
+    return found
 
 
 def per_head(problem: Problem) -> dict[str, list[float]]:
@@ -39,12 +44,13 @@ def per_head(problem: Problem) -> dict[str, list[float]]:
     if not (problem.alibi or problem.sinks):
         return {}
     head, uniform = np.arange(problem.heads), noise.uniform("heads", 0, (2, problem.heads))
-    # These are not the usual slopes, which a kernel could work out without reading them.
-    slopes = (8 + np.floor(8 * uniform[0])) / 2 ** (5 + 3 * head % 8)
-    # The first head's sink weighs about as much as all keys together, and the others' more or less.
-    sinks = (3 * problem.kv_len.bit_length() + np.floor(4 * uniform[1]) + np.array([0, -9, 7, -30])[head % 4]) / 4
-    wanted = {"alibi_slopes": (problem.alibi, slopes), "sinks": (problem.sinks, sinks)}
-    return {name: numbers.tolist() for name, (is_used, numbers) in wanted.items() if is_used}
+    found = {}
+    if problem.alibi:  # These are not the usual slopes, which a kernel could work out without reading them.
+        found["alibi_slopes"] = ((8 + np.floor(8 * uniform[0])) / 2 ** (5 + 3 * head % 8)).tolist()
+    if problem.sinks:  # The first head's sink weighs about as much as all keys together, and the others' more or less.
+        quarters = 3 * problem.kv_len.bit_length() + np.floor(4 * uniform[1]) + np.array([0, -9, 7, -30])[head % 4]
+        found["sinks"] = (quarters / 4).tolist()
+    return found
 
 
 def keys_ahead(
@@ -52,7 +58,7 @@ def keys_ahead(
 ) -> NDArray[np.int64]:
     """Returns how far each key lies after each query's position, as (batch, 1, rows, keys).
 
-    `lengths` overrides the problem's key lengths. `bottom_right` is the kernel's convention, which counts unless the
+    `lengths` overrides the problem's key lengths. `bottom_right` is the kernel's convention, which applies unless the
     problem itself says where its queries lie.
     """
     length, queries = _per_item(problem.key_lengths if lengths is None else lengths), _per_item(problem.query_lengths)
@@ -71,7 +77,7 @@ def hidden_by_position(
     hidden = (key >= length) | (row >= queries) | (problem.is_causal & (ahead > 0))
     hidden |= (problem.left >= 0) & (ahead < -problem.left)
     hidden |= (problem.right >= 0) & (ahead > problem.right)
-    return np.asarray(hidden | (key >= (problem.mask_keys or problem.kv_len)))
+    return np.asarray(hidden | (key >= (problem.axis("mask_keys") or problem.kv_len)))
 
 
 def _per_item(numbers: Sequence[int]) -> NDArray[np.int64]:
@@ -88,7 +94,8 @@ class Rotation:
 
 
 def rotation(problem: Problem) -> Rotation:
-    tokens, pairs = max(problem.q_len, problem.kv_len - problem.past), (problem.rotary_dim or problem.head_dim) // 2
+    tokens = max(problem.q_len, problem.kv_len - problem.axis("past"))
+    pairs = (problem.axis("rotary_dim") or problem.head_dim) // 2
     # Both come from the tangent of half the angle, since cos and sin round differently between platforms.
     tangent = noise.normal("angle", problem.seed, (2 * tokens, pairs))
     positions = noise.uniform("position", problem.seed, (problem.batch, tokens)) * 2 * tokens

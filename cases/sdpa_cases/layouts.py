@@ -1,8 +1,6 @@
-"""Describes a view of a buffer by its shape, strides and offset, without making a tensor.
+"""Turns a layout into a tensor's shape, strides and offset in a buffer, without making a tensor.
 
-Turns a layout, given as a name or as strides with an optional offset, into a tensor's place in memory.
-
-Finds the elements that share an address in an overlapping layout, and so must have equal values.
+A layout is a name such as `bshd`, or explicit strides such as `768x16x64x1`. Either may end in an offset, such as `+8`.
 """
 
 import contextlib
@@ -19,7 +17,11 @@ from sdpa_cases.axes import TENSORS
 from sdpa_cases.errors import CaseError, TooLarge
 from sdpa_cases.problem import MAX_HUGE_TENSOR_ELEMENTS, MAX_TENSOR_ELEMENTS, Problem, Shape
 
-_MAX_WORK = 10**5
+ELEMENT_BYTES = {"bool": 1, "fp16": 2, "bf16": 2, "fp32": 4, "fp64": 8}
+
+_NUMBER = "(?:0|[1-9][0-9]{0,17})"
+_STRIDES = rf"{_NUMBER}(?:x{_NUMBER})*(?:\.[a-z])?"  # Tensors with the same letter share one buffer.
+_LAYOUT = re.compile(rf"(?P<base>[a-z][a-z0-9_]*|{_STRIDES})(?:\+(?P<offset>{_NUMBER}))?")
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,9 @@ class Placement:
         """Returns the same view with leading dims of size 1 dropped, or with the first dim split in two."""
         if shape == self.shape:
             return self
-        split = (self.strides[0] * shape[1],) if len(shape) > len(self.shape) else ()
-        return replace(self, shape=shape, strides=(*split, *self.strides)[-len(shape) :])
+        if len(shape) > len(self.shape):
+            return replace(self, shape=shape, strides=(self.strides[0] * shape[1], *self.strides))
+        return replace(self, shape=shape, strides=self.strides[-len(shape) :])
 
     def may_overlap(self, distinct: Shape) -> bool:
         """Returns whether elements with different values may share an address. `distinct` is 1 where values repeat."""
@@ -77,16 +80,9 @@ class Placement:
             np.lib.stride_tricks.as_strided(byte, (2, *each.shape), (each.offset, *each.strides))[1]
             for each in (self, other)
         )
-        with contextlib.suppress(RuntimeError):  # NumPy raises this when the question is too hard.
-            return bool(np.shares_memory(ours, theirs, _MAX_WORK))  # type: ignore[arg-type]
+        with contextlib.suppress(RuntimeError):  # NumPy raises this if it needs more than that many steps.
+            return bool(np.shares_memory(ours, theirs, 10**5))  # type: ignore[arg-type]
         return True
-
-
-ELEMENT_BYTES = {"bool": 1, "fp16": 2, "bf16": 2, "fp32": 4, "fp64": 8}
-
-_NUMBER = "(?:0|[1-9][0-9]{0,17})"
-_STRIDES = rf"{_NUMBER}(?:x{_NUMBER})*(?:\.[a-z])?"  # Tensors with the same letter share one buffer.
-_LAYOUT = re.compile(rf"(?P<base>[a-z][a-z0-9_]*|{_STRIDES})(?:\+(?P<offset>{_NUMBER}))?")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,14 +96,15 @@ class Layouts:
     grad_out: str = "contiguous"
 
     def check(self, problem: Problem) -> None:
+        """Raises CaseError if a layout does not fit the problem."""
         for tensor in TENSORS:
             layout, overlap = getattr(self, tensor), problem.overlap(tensor)
-            if overlap and (overlap != needed_overlap(problem, tensor, overlap)):
-                raise CaseError(f"{tensor}_overlap must be a layout in which elements overlap, not {overlap!r}")
-            if overlap and any(
-                place(problem, tensor, overlap).strides["bhld".index(dim)] for dim in problem.repeats(tensor)
-            ):
-                raise CaseError(f"where {tensor} overlaps, {tensor}_repeats may name only dims of stride 0")
+            if overlap:
+                if overlap != needed_overlap(problem, tensor, overlap):
+                    raise CaseError(f"{tensor}_overlap must be a layout in which elements overlap, not {overlap!r}")
+                strides = place(problem, tensor, overlap).strides
+                if any(strides["bhld".index(dim)] for dim in problem.repeats(tensor)):
+                    raise CaseError(f"where {tensor} overlaps, {tensor}_repeats may name only dims of stride 0")
             if layout == "contiguous":
                 continue
             base, _ = parse_layout(tensor, layout)
@@ -119,9 +116,6 @@ class Layouts:
                 raise CaseError(f"the {tensor} layout 'expanded' needs {tensor}_repeats: dims whose values are equal")
             if needed_overlap(problem, tensor, layout) not in ("", overlap):
                 raise CaseError(f"elements overlap in the {tensor} layout {layout!r}, so {tensor}_overlap must name it")
-        self._check_sharing(problem)
-
-    def _check_sharing(self, problem: Problem) -> None:
         sharing = {tensor: place(problem, tensor, layout) for tensor, layout in vars(self).items() if "." in layout}
         if sharing.keys() - set("qkv"):
             raise CaseError("only Q, K and V can share a buffer")
@@ -150,10 +144,8 @@ def _overlapping(shape: Shape) -> Placement:
 def _stray(shape: Shape) -> Placement:
     """Returns a layout that counts as contiguous, but whose outer dims of size 1 have a larger tensor's strides."""
     dense = Placement.dense(shape)
-    outer = (
-        _padded(stride) + 16 if size == 1 else stride for size, stride in zip(shape[:3], dense.strides, strict=False)
-    )
-    return Placement.strided(shape, (*outer, 1))
+    strides = [_padded(step) + 16 if size == 1 else step for size, step in zip(shape, dense.strides, strict=True)]
+    return Placement.strided(shape, (*strides[:3], 1))
 
 
 # Only in `overlapping` do two elements share an address.
@@ -210,17 +202,20 @@ def place(problem: Problem, tensor: str, layout: str) -> Placement:
     """Returns the tensor's shape, strides and offset in this layout, as they would be in a call of rank 4."""
     base, offset = parse_layout(tensor, layout)
     if base in _PACKED:
-        return _packed(problem, tensor, base, offset)
-    stated = base[0].isdigit()
-    placement = (_stated if stated else _named)(problem, tensor, base).shifted(offset)
+        return _packed_slice(problem, tensor, base, offset)
+    if base[0].isdigit():
+        placement = _from_strides(problem, tensor, base).shifted(offset)
+        span = placement.extent
+    else:
+        placement, span = _from_name(problem, tensor, base).shifted(offset), offset
     limit = MAX_HUGE_TENSOR_ELEMENTS if problem.huge else 2 * MAX_TENSOR_ELEMENTS
-    if (placement.extent if stated else offset) > limit:
+    if span > limit:
         hint = "" if problem.huge else "; a larger case needs the axis huge"
         raise TooLarge(f"the {tensor} layout {layout!r} may span at most {limit:,} elements{hint}")
     return placement
 
 
-def _stated(problem: Problem, tensor: str, text: str) -> Placement:
+def _from_strides(problem: Problem, tensor: str, text: str) -> Placement:
     numbers, _, buffer = text.partition(".")
     shape, strides = problem.shape(tensor), tuple(map(int, numbers.split("x")))
     if len(strides) != len(shape):
@@ -228,30 +223,24 @@ def _stated(problem: Problem, tensor: str, text: str) -> Placement:
     return replace(Placement.strided(shape, strides), shared=f".{buffer}" if buffer else None)
 
 
-def _named(problem: Problem, tensor: str, name: str) -> Placement:
+def _from_name(problem: Problem, tensor: str, name: str) -> Placement:
     # A mask of lower rank is laid out as four dims, and then loses the leading ones.
     rank = len(problem.shape(tensor))
     leading = (1,) * (4 - rank)
+    shape = leading + problem.shape(tensor)
     if name == "expanded":
-        shape = problem.score_shape if tensor == "mask" else problem.shape(tensor)
-        placement = _expanded(shape, leading + problem.distinct_shape(tensor))
+        shape = problem.score_shape if tensor == "mask" else shape
+        stored = Placement.dense(leading + problem.distinct_shape(tensor))
+        strides = tuple(stored.strides[dim] if stored.shape[dim] == shape[dim] else 0 for dim in range(4))
+        placement = Placement(shape, strides, stored.extent)
     elif name in _OFFSET_BYTES:
-        offset = _OFFSET_BYTES[name] // element_bytes(problem, tensor)
-        placement = Placement.dense(leading + problem.shape(tensor)).shifted(offset)
+        placement = Placement.dense(shape).shifted(_OFFSET_BYTES[name] // element_bytes(problem, tensor))
     else:
-        placement = LAYOUTS[name](leading + problem.shape(tensor))
+        placement = LAYOUTS[name](shape)
     return placement.reshaped(placement.shape[-rank:])
 
 
-def _expanded(shape: Shape, stored: Shape) -> Placement:
-    dense = Placement.dense(stored)
-    strides = tuple(
-        stride if kept == size else 0 for stride, kept, size in zip(dense.strides, stored, shape, strict=True)
-    )
-    return Placement(shape, strides, dense.extent)
-
-
-def _packed(problem: Problem, tensor: str, name: str, offset: int) -> Placement:
+def _packed_slice(problem: Problem, tensor: str, name: str, offset: int) -> Placement:
     """Returns a slice of a fused projection, in which a token's row holds all heads of one tensor after another."""
     if offset > MAX_TENSOR_ELEMENTS:
         raise TooLarge(f"the offset of the {tensor} layout {name!r} may be at most {MAX_TENSOR_ELEMENTS:,}")

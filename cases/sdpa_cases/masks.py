@@ -1,4 +1,4 @@
-"""Computes which keys each query sees under a mask pattern."""
+"""Computes which keys each query sees under a mask pattern, and what an additive mask adds to their scores."""
 
 from collections.abc import Callable
 from typing import Any

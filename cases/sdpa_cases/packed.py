@@ -1,8 +1,6 @@
-"""Parses an engine's requests: `7x20.1x20.0x0` gives queries by keys for each, and `+` starts the next step.
+"""Defines a serving engine's requests as a problem, and computes where their tokens lie in its packed buffers.
 
-Defines the problem of a serving engine's requests. Its dense axes describe a padded call that holds them all.
-
-Computes where the tokens of requests lie in a serving engine's buffers, without making tensors.
+Requests are written as text. `7x20.1x20.0x0` is three requests, each as queries by keys, and `+` starts the next step.
 """
 
 import functools
@@ -16,11 +14,19 @@ import numpy as np
 
 from sdpa_cases import noise
 from sdpa_cases.axes import PackedAxes
-from sdpa_cases.errors import CaseError, TooLarge
+from sdpa_cases.errors import CaseError, TooLarge, require
 from sdpa_cases.layouts import Placement
-from sdpa_cases.problem import MAX_STEPS, DenseProblem
+from sdpa_cases.problem import MAX_STEPS, Problem
 
 MAX_REQUESTS = 256
+MAX_PADDING = 4096
+MAX_CACHE_ELEMENTS = 2**27
+MAX_FAR = 33
+FEATURES = ("softcap", "left", "alibi", "sinks", "lse", *(each.name for each in fields(PackedAxes)))
+GARBAGE = 64.0  # Unused slots hold this. It is finite, and far above any real value.
+JUNK = GARBAGE  # STUB
+
+_SPARE_KEYS = 8
 _REQUEST = "(0|[1-9][0-9]{0,8})x(0|[1-9][0-9]{0,8})"
 
 
@@ -33,7 +39,7 @@ Steps = tuple[tuple[Request, ...], ...]
 
 
 @functools.lru_cache(maxsize=1024)
-def parse(text: str) -> Steps:
+def parse_requests(text: str) -> Steps:
     if text.count("+") >= MAX_STEPS or text.count(".") >= MAX_STEPS * MAX_REQUESTS:
         raise TooLarge(f"requests may have {MAX_STEPS} steps of {MAX_REQUESTS} each")
     if not all(re.fullmatch(_REQUEST, each) for each in re.split("[.+]", text)):
@@ -47,70 +53,65 @@ def parse(text: str) -> Steps:
     return steps
 
 
-def written(steps: Iterable[Iterable[tuple[int, int]]]) -> str:
+def format_requests(steps: Iterable[Iterable[tuple[int, int]]]) -> str:
     return "+".join(".".join(f"{queries}x{keys}" for queries, keys in step) for step in steps)
 
 
-def sizes(text: object) -> dict[str, int]:
+def request_sizes(text: object) -> dict[str, int]:
     """Returns the batch, q_len and kv_len of the dense problem that holds every request."""
     if not isinstance(text, str):
         raise CaseError(f"requests are text, such as 7x20.1x20.0x0, not {text!r}")
     if not text:
         return {}
-    queries, keys = zip(*(each for step in parse(text) for each in step), strict=True)
-    return {"batch": len(parse(text)[0]), "q_len": max(queries), "kv_len": max(keys)}
+    steps = parse_requests(text)
+    queries, keys = zip(*itertools.chain(*steps), strict=True)
+    return {"batch": len(steps[0]), "q_len": max(queries), "kv_len": max(keys)}
 
 
-def require_sizes(axes: Mapping[str, object]) -> None:
-    for size, value in sizes(axes.get("requests", "")).items():
+def check_request_sizes(axes: Mapping[str, object]) -> None:
+    """Raises if the axes give a size that differs from the one which their requests imply."""
+    for size, value in request_sizes(axes.get("requests", "")).items():
         if axes.get(size, value) != value:
             raise CaseError(f"these requests have the {size} {value}, not {axes[size]}")
 
 
-def is_uniform(text: str) -> bool:
+def has_uniform_queries(text: str) -> bool:
     """Returns whether all requests that have queries have the same number of them, in all steps."""
-    return len({each.queries for step in parse(text) for each in step} - {0}) == 1
+    return len({each.queries for step in parse_requests(text) for each in step} - {0}) == 1
 
 
-def resized(text: str, batch: int, q_len: int, kv_len: int) -> str:
+def resize_requests(text: str, batch: int, q_len: int, kv_len: int) -> str:
     """Returns the requests with the longest at the new lengths. The others stay within them, distinct if they can."""
-    old, every = sizes(text), [each for step in parse(text) for each in step]
+    steps = parse_requests(text)
+    all_queries, all_keys = zip(*itertools.chain(*steps), strict=True)
+    new_queries, new_keys = _new_lengths(all_queries, q_len), _new_lengths(all_keys, kv_len)
 
-    def lengths(found: Iterable[int], longest: int) -> dict[int, int]:
-        first, *others = sorted(set(found), reverse=True)
-        return {first: longest} | {each: min(each, max(1, longest - rank)) for rank, each in enumerate(others, 1)}
-
-    queries_of, keys_of = (
-        lengths((each.queries for each in every), q_len),
-        lengths((each.keys for each in every), kv_len),
-    )
-
-    def fitted(request: Request) -> tuple[int, int]:
-        queries, keys = queries_of[request.queries], keys_of[request.keys]
+    def resize(request: Request) -> tuple[int, int]:
+        queries, keys = new_queries[request.queries], new_keys[request.keys]
         if request.queries > request.keys:  # This is allowed without a causal mask.
             return queries, keys
-        return (min(queries, keys), keys) if kv_len < old["kv_len"] else (queries, max(queries, keys))
+        return (min(queries, keys), keys) if kv_len < max(all_keys) else (queries, max(queries, keys))
 
-    return written([fitted(step[at % len(step)]) for at in range(batch)] for step in parse(text))
+    return format_requests([resize(step[index % len(step)]) for index in range(batch)] for step in steps)
 
 
-MAX_PADDING = 4096
-MAX_CACHE_ELEMENTS = 2**27
-
-MAX_FAR = 33
-
-FEATURES = ("softcap", "left", "alibi", "sinks", "lse", *(each.name for each in fields(PackedAxes)))
+def _new_lengths(lengths: Iterable[int], longest: int) -> dict[int, int]:
+    first, *others = sorted(set(lengths), reverse=True)
+    return {first: longest} | {each: min(each, max(1, longest - rank)) for rank, each in enumerate(others, 1)}
 
 
 @dataclass(frozen=True, kw_only=True)
-class PackedProblem(PackedAxes, DenseProblem):
+class PackedProblem(PackedAxes, Problem):
+    """The requests of one or more steps. The dense axes describe a padded call that holds them all."""
+
+    is_packed = True
     why_no_layouts = "requests are laid out by the axes block, shuffled and fused"
     can_be_guarded = False
     causal_offset = None
 
     @property
     def requests_by_step(self) -> Steps:
-        return parse(self.requests)
+        return parse_requests(self.requests)
 
     @property
     def steps(self) -> list["PackedProblem"]:
@@ -136,41 +137,30 @@ class PackedProblem(PackedAxes, DenseProblem):
     def needs_much_memory(self) -> bool:
         return bool(self.far)
 
-    def implied_sizes(self) -> dict[str, int]:
-        return sizes(self.requests)
-
-    def check_rules(self) -> None:
-        super().check_rules()
-        if (self.shuffled or self.far) and not self.block:
-            raise CaseError(f"{'shuffled' if self.shuffled else 'far'} needs a block size")
-        if self.flattened and not self.causal:
-            raise CaseError("flattened needs causal requests")
-        every = [each for step in self.requests_by_step for each in step]
-        padding = max(self.block, self.pad_tokens, self.host_excess)
+    def __post_init__(self) -> None:
+        vars(self).update(request_sizes(self.requests))
+        super().__post_init__()
+        require(self.block or not self.shuffled, "shuffled needs a block size")
+        require(self.block or not self.far, "far needs a block size")
+        require(self.causal or not self.flattened, "flattened needs causal requests")
+        need = "requests need"
+        require(self.features.keys() <= set(FEATURES), f"{need} no feature but softcap, left, alibi, sinks and lse")
+        require(self.mask == "none" and not self.data, f"{need} no mask or captured data")
+        require(not self.repeats_or_overlaps, f"{need} no repeats or overlap")
         is_serving = self.is_replay or self.block or self.fp8_cache or self.flattened or self.unused == "nan"
-        is_serving = is_serving or self.autograd != "plain"
-        needs = {
-            "no feature but softcap, left, alibi, sinks and lse": self.features.keys() <= set(FEATURES),
-            "no mask or captured data": self.mask == "none" and not self.data,
-            "no repeats or overlap": not any(self.repeats(name) or self.overlap(name) for name in self.tensors),
-            "one step, no cache, flattening or NaN, and plain autograd for grads": not (self.grads and is_serving),
-            f"far of at most {MAX_FAR}, and no fence with it": self.far <= MAX_FAR and not (self.far and self.fenced),
-            "causal for a window": self.causal or self.left < 0,
-            "no more queries than keys if causal": not self.causal or all(each.queries <= each.keys for each in every),
-            f"block, pad_tokens and host_excess of at most {MAX_PADDING:,}": padding <= MAX_PADDING,
-        }
-        if unmet := next((need for need, met in needs.items() if not met), None):
-            raise CaseError(f"requests need {unmet}")
+        if self.grads and (is_serving or self.autograd != "plain"):
+            raise CaseError(f"{need} one step, no cache, flattening or NaN, and plain autograd for grads")
+        if self.far > MAX_FAR or (self.far and self.fenced):
+            raise CaseError(f"{need} far of at most {MAX_FAR}, and no fence with it")
+        require(self.causal or self.left < 0, f"{need} causal for a window")
+        if self.causal and any(each.queries > each.keys for each in itertools.chain(*self.requests_by_step)):
+            raise CaseError(f"{need} no more queries than keys if causal")
+        if max(self.block, self.pad_tokens, self.host_excess) > MAX_PADDING:
+            raise CaseError(f"{need} block, pad_tokens and host_excess of at most {MAX_PADDING:,}")
         rows = self.batch * (self.q_len if self.flattened else 1) + self.pad_tokens
         keys = self.kv_len + self.host_excess + 2 * self.block
         if rows * keys * self.kv_heads * max(self.head_dim, self.v_dim) > MAX_CACHE_ELEMENTS:
-            raise TooLarge(
-                f"the keys of all rows, each as long as the longest, may hold {MAX_CACHE_ELEMENTS:,} elements"
-            )
-
-
-JUNK = 64.0  # It is finite, and far above any real value.
-_SPARE_KEYS = 8
+            raise TooLarge(f"the keys of all rows, padded to the longest, may hold {MAX_CACHE_ELEMENTS:,} elements")
 
 
 @dataclass(frozen=True)
@@ -190,18 +180,17 @@ class Step:
 
 
 def rows_of(step: tuple[Request, ...], tokens: int, *, flattened: bool) -> list[Row]:
+    """Returns the sequences that a kernel sees in one step. Flattened ones are padded to `tokens` rows."""
     if not flattened:
         return [Row(owner, *request) for owner, request in enumerate(step)]
-    rows = [
-        Row(owner, 1, keys)
-        for owner, request in enumerate(step)
-        for keys in range(request.keys - request.queries + 1, request.keys + 1)
-    ]
+    rows = []
+    for owner, request in enumerate(step):
+        rows += [Row(owner, 1, keys) for keys in range(request.keys - request.queries + 1, request.keys + 1)]
     return rows + [Row(-1, 1, 0)] * (tokens - len(rows))
 
 
 class Packing:
-    """The plan of buffers that are large enough for every step of a problem."""
+    """The sizes and layouts of buffers that are large enough for every step of a problem."""
 
     def __init__(self, problem: PackedProblem) -> None:
         self._problem, steps, block = problem, problem.requests_by_step, problem.block
@@ -210,15 +199,17 @@ class Packing:
         self.skipped_blocks = 0  # With `far`, this many unused blocks follow block 0.
         if block:
             if problem.far:
-                elements = block * problem.kv_heads * (1 + problem.fused) * min(problem.head_dim, problem.v_dim)
+                heads = 2 * problem.kv_heads if problem.fused else problem.kv_heads
+                elements = block * heads * min(problem.head_dim, problem.v_dim)
                 self.skipped_blocks = -(-(2**problem.far) // elements) - 1
             # Block 0 is never used, and the last is spare unless a fence follows it.
             used = max(sum(-(-each.keys // block) for each in step) for step in steps)
             used += min(problem.prefix, problem.kv_len) // block
-            self.cache: tuple[int, ...] = (self.skipped_blocks + used + 2 - problem.fenced, block)
+            self.cache: tuple[int, ...] = (self.skipped_blocks + used + (1 if problem.fenced else 2), block)
         else:
             rows = (rows_of(step, self.tokens, flattened=problem.flattened) for step in steps)
-            self.cache = (max(sum(row.keys for row in each) for each in rows) + _SPARE_KEYS * (not problem.fenced),)
+            used = max(sum(row.keys for row in each) for each in rows)
+            self.cache = (used if problem.fenced else used + _SPARE_KEYS,)
 
     def settings(self) -> dict[str, object]:
         """Returns the arguments that a kernel is given once, for all steps."""
@@ -242,14 +233,14 @@ class Packing:
 
     def step(self, step: PackedProblem, *, sharing: bool = True) -> Step:
         """Returns one step's metadata and slots. Without `sharing`, each request has its own blocks for the prefix."""
-        (given,), block = step.requests_by_step, step.block
-        rows = rows_of(given, self.tokens, flattened=step.flattened)
+        (requests,), block = step.requests_by_step, step.block
+        rows = rows_of(requests, self.tokens, flattened=step.flattened)
         starts, lengths = _starts([row.queries for row in rows]), [row.keys for row in rows]
         if not block:
             key_starts = _starts(lengths)
             slots = [list(range(*ends)) for ends in itertools.pairwise(key_starts)]
             return Step({"query_start": starts, "kv_lens": lengths, "key_start": key_starts}, rows, slots)
-        tables = [*self._tables(step, given, sharing), [0] * self._table_width]
+        tables = [*self._block_tables(step, requests, sharing), [0] * self._table_width]
         slots = [[tables[row.owner][at // block] * block + at % block for at in range(row.keys)] for row in rows]
         table = [tables[row.owner] for row in rows]
         return Step({"query_start": starts, "kv_lens": lengths, "block_table": table}, rows, slots)
@@ -258,14 +249,14 @@ class Packing:
     def _table_width(self) -> int:
         return -(-self.max_keys // self._problem.block) + 1
 
-    def _tables(self, step: PackedProblem, given: tuple[Request, ...], sharing: bool) -> list[list[int]]:
+    def _block_tables(self, step: PackedProblem, requests: tuple[Request, ...], sharing: bool) -> list[list[int]]:
         order = np.arange(1 + self.skipped_blocks, self.cache[0])
         if step.shuffled:
             order = order[np.argsort(noise.uniform("blocks", step.seed, order.shape), kind="stable")]
         free = iter(order.tolist())
         shared = list(itertools.islice(free, min(step.prefix, step.kv_len) // step.block if sharing else 0))
         tables = []
-        for request in given:
+        for request in requests:
             blocks = shared[: request.keys // step.block]
             blocks += itertools.islice(free, -(-request.keys // step.block) - len(blocks))
             tables.append(blocks + [0] * (self._table_width - len(blocks)))
@@ -274,3 +265,11 @@ class Packing:
 
 def _starts(lengths: list[int]) -> list[int]:
     return list(itertools.accumulate(lengths, initial=0))
+
+
+parse = parse_requests  # STUB
+written = format_requests  # STUB
+sizes = request_sizes  # STUB
+require_sizes = check_request_sizes  # STUB
+is_uniform = has_uniform_queries  # STUB
+resized = resize_requests  # STUB

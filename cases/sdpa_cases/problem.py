@@ -1,10 +1,7 @@
 """Defines a problem: the mathematics of one attention call, apart from how its tensors lie in memory.
 
-This module derives shapes and other facts from a problem's axes. Each module of `kinds` adds the rules of its kind.
-
-Validates a problem of one call on dense tensors: which of its axes go together, and how large it may be.
-
-Checks that each feature of a dense problem has what it needs of the other axes.
+`Problem` derives shapes and other properties from the axes, and checks that they go together and are within the size
+limits. It is a plain call on dense tensors. Its subclasses, in `kinds` and `packed`, have further axes of their own.
 """
 
 import math
@@ -15,11 +12,22 @@ from operator import attrgetter
 from typing import Any, ClassVar
 
 from sdpa_cases.axes import AXES, DEFAULTS, MASK_DEFAULTS, SIZES, TENSORS, DenseAxes, SameAsAnother
-from sdpa_cases.errors import CaseError, TooLarge
+from sdpa_cases.errors import CaseError, TooLarge, require
 
 Shape = tuple[int, ...]
 
+MAX_TENSOR_ELEMENTS = 2**27
+MAX_SCORES = 2**32
+MAX_HUGE_TENSOR_ELEMENTS = 2**34
+MAX_HUGE_SCORES = 2**36
+MAX_HUGE_HEAD_ELEMENTS = 2**24  # The reference reads all keys of a head at once.
+MAX_DROPOUT_SCORES = 2**20
+MAX_DROPOUT_KEYS = 4096
+MAX_STEPS = 16
+
+_HUGE_MASKS = ("none", "all", "holes", "padding", "left_padding")  # Their rows are interchangeable.
 _FEATURES = {name: row.default for name, row in AXES.items() if row.is_feature}
+# For each value of the axis `lengths`: how many quarters of the keys the batch items have, in turn.
 _QUARTERS_OF_KEYS = {"none": (4,), "ragged": (3, 1, 2, 4), "empty": (0, 3, 4, 1)}
 # Each broadcast names the tensors that are passed with size 1, and along which dims.
 _BROADCASTS = {
@@ -44,13 +52,14 @@ _FULL_SHAPES: dict[str, Callable[["Problem"], Shape]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Problem(DenseAxes):
-    """What all kinds of problem have in common. `kinds.problem_of` makes one of the right kind."""
+    """One attention call. `kinds.problem_of` makes a problem of the right class from any axes."""
 
-    why_no_layouts: ClassVar[str] = ""  # A kind that arranges its own memory says so here.
+    is_packed: ClassVar[bool] = False  # It is a serving engine's requests.
+    is_model: ClassVar[bool] = False  # It is a whole model, which makes SDPA calls of its own.
+    why_no_layouts: ClassVar[str] = ""  # A kind that arranges its own memory gives this error for a layout.
 
     def __post_init__(self) -> None:
-        axes = vars(self)  # The dataclass is frozen, so this is the way to give one problem one spelling.
-        axes.update(self.implied_sizes())
+        axes = vars(self)  # The dataclass is frozen, so its fields are normalized through this dict.
         axes.update(kv_heads=self.kv_heads or self.heads, v_dim=self.v_dim or self.head_dim, offset=str(self.offset))
         if self.head_dim == self.v_dim == 0:
             raise CaseError("a head_dim of 0 needs a v_dim of at least 1")
@@ -63,14 +72,17 @@ class Problem(DenseAxes):
             axes["mask_type"] = "additive"
         if self.mask_type == "causal_bias":
             axes["mask_shape"] = "qk"
-        self.check_rules()
+        for check in _RULES:
+            check(self)
 
-    def implied_sizes(self) -> dict[str, int]:
-        return {}
+    def axis(self, name: str) -> Any:
+        """Returns the value of any axis. An axis that belongs to another kind of problem has its default."""
+        return vars(self).get(name, DEFAULTS[name])
 
-    def check_rules(self) -> None:
-        """Raises CaseError if the axes do not go together, and TooLarge above a size limit."""
-        raise NotImplementedError
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is one call on dense tensors, whose layouts a case chooses."""
+        return not (self.is_packed or self.is_model)
 
     @property
     def gradients(self) -> dict[str, str]:
@@ -81,14 +93,27 @@ class Problem(DenseAxes):
     @property
     def tensors(self) -> tuple[str, ...]:
         """The tensors that this problem supplies."""
-        return ("q", "k", "v", *(("mask",) if self.mask != "none" else ()), *(("grad_out",) if self.grads else ()))
+        tensors = ("q", "k", "v") if self.mask == "none" else ("q", "k", "v", "mask")
+        return (*tensors, "grad_out") if self.grads else tensors
 
     @property
     def mask_dtype(self) -> str:
         return {"additive": self.dtype, "causal_bias": "bool"}.get(self.mask_type, self.mask_type)
 
     def dtype_of(self, tensor: str) -> str:
-        return self.mask_dtype if tensor == "mask" else "fp32" if tensor in ("lse", "sinks") else self.dtype
+        if tensor == "mask":
+            return self.mask_dtype
+        return "fp32" if tensor in ("lse", "sinks") else self.dtype
+
+    @property
+    def softmax_dtype(self) -> str:
+        """The dtype that the call asks for in the softmax. Kernels may use a more precise one."""
+        return self.dtype
+
+    @property
+    def is_rotated(self) -> bool:
+        """Whether rotary embedding is applied to Q and K first."""
+        return False
 
     @property
     def score_shape(self) -> Shape:
@@ -104,7 +129,9 @@ class Problem(DenseAxes):
 
     @property
     def features(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value != _FEATURES.get(name, value)}
+        """The axes that SDPA lacks and that this problem sets, with their values."""
+        axes = vars(self)
+        return {name: axes[name] for name, default in _FEATURES.items() if axes.get(name, default) != default}
 
     @property
     def steps(self) -> Sequence["Problem"]:
@@ -133,7 +160,7 @@ class Problem(DenseAxes):
     @property
     def causal_offset(self) -> int | None:
         """The position of the first query among the keys. None if an item's last query lies at its last key."""
-        return None if self.offset == "end" else int(self.offset or self.past)
+        return None if self.offset == "end" else int(self.offset or self.axis("past"))
 
     @property
     def shared_keys(self) -> int:
@@ -143,12 +170,7 @@ class Problem(DenseAxes):
     @property
     def side_outputs(self) -> dict[str, str]:
         """The name of each output besides `out`, with the tensor whose shape it has."""
-        return {
-            **({"present_key": "k", "present_value": "v"} if self.past else {}),
-            **({"rotated_q": "q", "rotated_k": "k"} if self.rotary != "none" else {}),
-            **({"scores": "scores"} if self.scores != "none" else {}),
-            **({"lse": "lse"} if self.lse else {}),
-        }
+        return {"lse": "lse"} if self.lse else {}
 
     @property
     def needs_much_memory(self) -> bool:
@@ -166,15 +188,17 @@ class Problem(DenseAxes):
     @property
     def unusual_form(self) -> str | None:
         """The name of what makes the call valid for SDPA but unusual for a fused kernel, or None."""
-        found = {
-            f"{self.rank}-D inputs": self.rank != 4,
-            "a broadcast between Q and K or V": self.broadcast != "none",
-            "empty tensors": self.is_empty,
-            "a head dim of 0": not self.head_dim,
-            "a 1-D mask": len(self.mask_shape) == 1,
-            "torch.func": self.autograd == "func",
-        }
-        return next((name for name, holds in found.items() if holds), None)
+        if self.rank != 4:
+            return f"{self.rank}-D inputs"
+        if self.broadcast != "none":
+            return "a broadcast between Q and K or V"
+        if self.is_empty:
+            return "empty tensors"
+        if not self.head_dim:
+            return "a head dim of 0"
+        if len(self.mask_shape) == 1:
+            return "a 1-D mask"
+        return "torch.func" if self.autograd == "func" else None
 
     def full_shape(self, tensor: str) -> Shape:
         """Returns the tensor's shape after broadcasting."""
@@ -186,11 +210,13 @@ class Problem(DenseAxes):
             full = self.score_shape[-len(self.mask_shape) :]
             return tuple(1 if letter == "1" else size for letter, size in zip(self.mask_shape, full, strict=False))
         tensors, dims = _BROADCASTS[self.broadcast]
-        return _cut(self.full_shape(tensor), dims) if tensor in tensors else self.full_shape(tensor)
+        return _with_size_1(self.full_shape(tensor), dims) if tensor in tensors else self.full_shape(tensor)
 
     def passed_shape(self, tensor: str) -> Shape:
-        """Returns the shape in which a kernel takes or gives the tensor."""
-        return {"lse": self.score_shape[:3], "sinks": (self.heads,)}.get(tensor) or self.at_rank(self.shape(tensor))
+        """Returns the shape in which a kernel receives or returns the tensor."""
+        if tensor == "lse":
+            return self.score_shape[:3]
+        return (self.heads,) if tensor == "sinks" else self.at_rank(self.shape(tensor))
 
     def at_rank(self, shape: Shape) -> Shape:
         """Converts a shape to the call's rank, by dropping leading dims or by splitting the batch in two."""
@@ -207,51 +233,29 @@ class Problem(DenseAxes):
         """Returns the layout whose overlapping elements must have equal values in any layout, or "" for none."""
         return str(getattr(self, f"{tensor}_overlap"))
 
+    @property
+    def repeats_or_overlaps(self) -> bool:
+        return any(self.repeats(tensor) or self.overlap(tensor) for tensor in self.tensors)
+
     def distinct_shape(self, tensor: str) -> Shape:
         """Returns the tensor's shape, with size 1 for each dim along which its values repeat."""
-        return self.shape(tensor) if tensor == "mask" else _cut(self.shape(tensor), self.repeats(tensor))
+        return self.shape(tensor) if tensor == "mask" else _with_size_1(self.shape(tensor), self.repeats(tensor))
 
 
-# An axis of another kind reads as its default. mypy is not told, so that our own code asks the kind.
-# A `__getattr__` would do the same, but slows the reading of every other attribute.
-for _name in DEFAULTS.keys() - set(dir(Problem)):
-    setattr(Problem, _name, DEFAULTS[_name])
-
-
-def _cut(shape: Shape, dims: str) -> Shape:
+def _with_size_1(shape: Shape, dims: str) -> Shape:
     return tuple(1 if letter in dims else size for letter, size in zip("bhld", shape, strict=True))
 
 
-MAX_TENSOR_ELEMENTS = 2**27
-MAX_SCORES = 2**32
-MAX_HUGE_TENSOR_ELEMENTS = 2**34
-MAX_HUGE_SCORES = 2**36
-MAX_HUGE_HEAD_ELEMENTS = 2**24  # The reference takes all keys of a head at once.
-MAX_DROPOUT_SCORES = 2**20
-MAX_DROPOUT_KEYS = 4096
-MAX_STEPS = 16
-
-_HUGE_MASKS = ("none", "all", "holes", "padding", "left_padding")  # Their rows can stand in for each other.
-
-
-@dataclass(frozen=True, kw_only=True)
-class DenseProblem(Problem):
-    def check_rules(self) -> None:
-        if self.heads % self.kv_heads:
-            raise CaseError(f"kv_heads ({self.kv_heads}) must divide heads ({self.heads})")
-        for rule in (_mask, _limits, _form, _values, _gradients, _dropout, _invalid_call, _huge, _captured, _replays):
-            rule(self)
-        check_features(self)
-
-
-def _limits(problem: Problem) -> None:
-    elements, scores = (
-        (MAX_HUGE_TENSOR_ELEMENTS, MAX_HUGE_SCORES) if problem.huge else (MAX_TENSOR_ELEMENTS, MAX_SCORES)
-    )
-    hint = "" if problem.huge else "; a larger case needs the axis huge"
-    if max(math.prod(problem.full_shape(tensor)) for tensor in TENSORS if tensor != "mask") > elements or (
-        problem.mask != "none" and math.prod(problem.shape("mask")) > elements
-    ):
+def _check_sizes(problem: Problem) -> None:
+    if problem.heads % problem.kv_heads:
+        raise CaseError(f"kv_heads ({problem.kv_heads}) must divide heads ({problem.heads})")
+    elements, scores, hint = MAX_TENSOR_ELEMENTS, MAX_SCORES, "; a larger case needs the axis huge"
+    if problem.huge:
+        elements, scores, hint = MAX_HUGE_TENSOR_ELEMENTS, MAX_HUGE_SCORES, ""
+    shapes = [problem.full_shape(tensor) for tensor in TENSORS if tensor != "mask"]
+    if problem.mask != "none":
+        shapes.append(problem.shape("mask"))
+    if max(map(math.prod, shapes)) > elements:
         raise TooLarge(f"a tensor may hold at most {elements:,} elements{hint}")
     if math.prod(problem.score_shape) > scores:
         raise TooLarge(f"batch * heads * q_len * kv_len may be at most {scores:,}{hint}")
@@ -262,7 +266,7 @@ def require_mask_shape(shape: object) -> None:
         raise CaseError(f"unknown mask shape {shape!r}; choose from bhqk, hqk, qk, k, with 1 for any letter (b11k)")
 
 
-def _mask(problem: Problem) -> None:
+def _check_mask(problem: Problem) -> None:
     require_mask_shape(problem.mask_shape)
     if problem.mask == "none":
         for name, default in MASK_DEFAULTS.items():
@@ -283,7 +287,7 @@ def _mask(problem: Problem) -> None:
             raise CaseError("torch leaves the lower-right causal bias undefined for more queries than keys")
 
 
-def _form(problem: Problem) -> None:
+def _check_form(problem: Problem) -> None:
     rank = problem.rank
     if rank < 4 and problem.batch != 1:
         raise CaseError(f"rank {rank} has no batch dim, so it needs batch 1")
@@ -299,7 +303,7 @@ def _form(problem: Problem) -> None:
         raise CaseError("a head_dim of 0 needs the values 'normal', no dropout, and no gradient but V's")
 
 
-def _values(problem: Problem) -> None:
+def _check_values(problem: Problem) -> None:
     if problem.values in ("wide", "constant") and problem.dtype == "fp16":
         raise CaseError(f"the values {problem.values!r} do not fit fp16")
     if problem.scale is not None and not math.isfinite(problem.scale):
@@ -309,7 +313,7 @@ def _values(problem: Problem) -> None:
             raise CaseError(f"{tensor}_overlap needs {'a mask' if tensor == 'mask' else 'grads'}")
 
 
-def _gradients(problem: Problem) -> None:
+def _check_gradients(problem: Problem) -> None:
     if "m" in problem.grads and problem.mask_dtype == "bool":
         raise CaseError("the mask's gradient needs a mask of the type additive or fp32")
     if "s" in problem.grads and not problem.sinks:
@@ -322,19 +326,19 @@ def _gradients(problem: Problem) -> None:
         raise CaseError("autograd needs grads")
 
 
-def _dropout(problem: Problem) -> None:
+def _check_dropout(problem: Problem) -> None:
     if not 0 <= problem.dropout < 1:
         raise CaseError(f"dropout must be at least 0 and below 1, not {problem.dropout}")
     if not problem.dropout:
         return
-    # The kept set is read off a one-hot V, which shows only weights that are not tiny.
+    # The weights that dropout kept are recovered with a one-hot V, which fails for tiny weights.
     if problem.mask_fill != "-inf" or set(problem.v_repeats) & set("ld") or problem.v_overlap:
         raise CaseError("dropout needs the mask fill -inf, and a V that neither overlaps nor repeats along l or d")
     if math.prod(problem.score_shape) > MAX_DROPOUT_SCORES or problem.kv_len > MAX_DROPOUT_KEYS:
         raise TooLarge(f"dropout takes at most {MAX_DROPOUT_KEYS:,} keys and {MAX_DROPOUT_SCORES:,} scores")
 
 
-def _invalid_call(problem: Problem) -> None:
+def _check_invalid_call(problem: Problem) -> None:
     if problem.invalid == "none":
         return
     if problem.kv_len < 3 or problem.grads or problem.dropout:
@@ -345,21 +349,18 @@ def _invalid_call(problem: Problem) -> None:
         raise CaseError(f"the invalid call {problem.invalid} needs a mask with a key dim")
 
 
-def _huge(problem: Problem) -> None:
+def _check_huge(problem: Problem) -> None:
     if not problem.huge:
         return
-    refused = {
-        problem.unusual_form: problem.unusual_form,
-        f"the values {problem.values!r}": problem.values != "normal",
-        f"the mask {problem.mask!r}": problem.mask not in _HUGE_MASKS,
-        "the mask's gradient": "m" in problem.grads,
-        "dropout": problem.dropout,
-        "a fence": problem.fenced,
-        "an invalid call": problem.invalid != "none",
-        "repeats or overlaps": any(problem.repeats(tensor) or problem.overlap(tensor) for tensor in TENSORS),
-    }
-    if what := next((name for name, holds in refused.items() if holds), None):
-        raise CaseError(f"a huge case does not go with {what}")
+    refusal = "a huge case does not go with"
+    require(not problem.unusual_form, f"{refusal} {problem.unusual_form}")
+    require(problem.values == "normal", f"{refusal} the values {problem.values!r}")
+    require(problem.mask in _HUGE_MASKS, f"{refusal} the mask {problem.mask!r}")
+    require("m" not in problem.grads, f"{refusal} the mask's gradient")
+    require(not problem.dropout, f"{refusal} dropout")
+    require(not problem.fenced, f"{refusal} a fence")
+    require(problem.invalid == "none", f"{refusal} an invalid call")
+    require(not problem.repeats_or_overlaps, f"{refusal} repeats or overlaps")
     head = problem.heads // problem.kv_heads * problem.kv_len * max(problem.head_dim, problem.v_dim)
     if head > MAX_HUGE_HEAD_ELEMENTS:
         raise TooLarge(
@@ -367,7 +368,7 @@ def _huge(problem: Problem) -> None:
         )
 
 
-def _captured(problem: Problem) -> None:
+def _check_captured(problem: Problem) -> None:
     if problem.mask.startswith("captured") != bool(problem.pattern):
         raise CaseError("a captured mask and a pattern go together")
     if problem.pattern and not re.fullmatch(r"[0-9a-f]{12}\.[0-9]{1,12}", problem.pattern):
@@ -378,7 +379,7 @@ def _captured(problem: Problem) -> None:
         raise CaseError("captured data goes with no other kind of values, no dropout and no huge case")
 
 
-def _replays(problem: Problem) -> None:
+def _check_replays(problem: Problem) -> None:
     if not problem.replays:
         return
     if not 2 <= problem.replays <= MAX_STEPS:
@@ -388,38 +389,25 @@ def _replays(problem: Problem) -> None:
         raise CaseError("replays need a plain SDPA call, without dropout or captured data")
 
 
-def check_features(problem: Problem) -> None:
+def _check_features(problem: Problem) -> None:
     features = problem.features
     if not features:
         return
     unusual = problem.unusual_form not in (None, "a 1-D mask") or problem.autograd == "func"
     if unusual or problem.huge or problem.dropout or problem.invalid != "none" or problem.mask_type == "causal_bias":
         raise CaseError(f"{next(iter(features))} goes with no huge, unusual or invalid call, dropout or causal bias")
-    rotated = problem.rotary_dim or problem.head_dim
-    needs = {
-        "softcap": ("a finite number above 0", 0 < problem.softcap < math.inf),
-        "past": ("more keys than that", problem.past < problem.kv_len),
-        "offset": (
-            "end or a whole number, and no past",
-            re.fullmatch("end|-?[1-9][0-9]{0,8}", problem.offset) and not problem.past,
-        ),
-        "and_causal": ("a mask", problem.mask != "none"),
-        "mask_keys": (
-            "a mask with more keys than that",
-            problem.mask != "none" and problem.mask_keys < problem.shape("mask")[-1],
-        ),
-        "rotary": (
-            "an even number of features, up to head_dim, and no grads",
-            rotated % 2 == 0 and rotated <= problem.head_dim and not problem.grads,
-        ),
-        **dict.fromkeys(("rotary_dim", "position_ids"), ("rotary", problem.rotary != "none")),
-        "scores": (
-            "the mask fill -inf, and at most 2^24 scores",
-            problem.mask_fill == "-inf" and math.prod(problem.score_shape) <= 2**24,
-        ),
-        **dict.fromkeys(("alibi", "sinks"), ("no returned scores", problem.scores == "none")),
-        "opset": ("a number from 23 on", problem.opset >= 23),
-    }
-    for name in features:
-        if name in needs and not needs[name][1]:
-            raise CaseError(f"{name} needs {needs[name][0]}")
+    require(0 <= problem.softcap < math.inf, "softcap needs a finite number above 0")
+    require(re.fullmatch("|end|-?[1-9][0-9]{0,8}", problem.offset), "offset needs end or a whole number")
+    require(problem.mask != "none" or not problem.and_causal, "and_causal needs a mask")
+
+
+_RULES = (
+    *(_check_mask, _check_sizes, _check_form, _check_values, _check_gradients, _check_dropout),
+    *(_check_invalid_call, _check_huge, _check_captured, _check_replays, _check_features),
+)
+
+DenseProblem = Problem  # STUB
+for _name in DEFAULTS.keys() - set(dir(Problem)):  # HANDOVER
+    setattr(Problem, _name, DEFAULTS[_name])  # Use problem.axis(name) for an axis of another kind.  # HANDOVER
+_init = Problem.__init__  # HANDOVER
+Problem.__init__ = lambda self, past=0, **axes: _init(self, **axes)  # type: ignore  # HANDOVER

@@ -1,8 +1,6 @@
-"""Allocates the memory behind tensors, so that a kernel that strays from them is found out.
+"""Allocates a case's tensors on a device, in their layouts, and assembles the arguments of the call.
 
-Reproduction scripts quote these functions, so they use nothing but torch and the standard library.
-
-Allocates a case's tensors on a device, in their layouts.
+Every tensor is a view of a larger buffer whose gaps and margins hold NaN, so that a read outside the view shows.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -16,17 +14,19 @@ from sdpa_cases.layouts import Placement
 from sdpa_cases.problem import Problem
 from sdpa_cases.values import RowTable, torch_dtype, values_on
 
+Device = str | torch.device
+
 MARGIN = 1024  # This many elements pad each side of a buffer. A power of two keeps the allocator's alignment.
 
 
-def poisoned_buffer(extent: int, dtype: torch.dtype, device: str | torch.device) -> torch.Tensor:
-    """A stray read finds NaN here. A bool cannot hold that, so there it finds keys that should be hidden."""
+def poisoned_buffer(extent: int, dtype: torch.dtype, device: Device) -> torch.Tensor:
+    """Returns a buffer full of NaN. A bool buffer is full of True, which shows keys that should be hidden."""
     size = extent + -extent % 8 + 2 * MARGIN  # Whole words compare quickly.
     return torch.full((size,), True if dtype == torch.bool else torch.nan, dtype=dtype, device=device)
 
 
-def fenced_buffer(extent: int, dtype: torch.dtype, device: str | torch.device) -> torch.Tensor:
-    """Mapped memory ends with this buffer, on the next multiple of 16 bytes. On a GPU, a memory checker sees that."""
+def fenced_buffer(extent: int, dtype: torch.dtype, device: Device) -> torch.Tensor:
+    """Returns a buffer after which mapped memory ends, at a multiple of 16 bytes. A GPU needs a memory checker."""
     import ctypes
     import mmap
 
@@ -42,8 +42,8 @@ def fenced_buffer(extent: int, dtype: torch.dtype, device: str | torch.device) -
     return buffer.fill_(True if dtype == torch.bool else torch.nan)
 
 
-def untouched_buffer(extent: int, dtype: torch.dtype, device: str | torch.device) -> torch.Tensor:
-    """On a CPU, only the pages that are used take memory. torch.empty would fill them all in deterministic mode."""
+def untouched_buffer(extent: int, dtype: torch.dtype, device: Device) -> torch.Tensor:
+    """Returns a buffer whose unused pages take no CPU memory. torch.empty would fill them in deterministic mode."""
     storage = torch.UntypedStorage((extent + -extent % 8 + 2 * MARGIN) * dtype.itemsize, device=device)
     return torch.empty(0, dtype=dtype, device=device).set_(storage)
 
@@ -82,12 +82,10 @@ class Inputs:
         return replace(self, **tensors, options=detached(self.options), per_head=detached(self.per_head), leaves={})
 
 
-def new_buffer(
-    problem: Problem, sharers: Collection[Placement], dtype: torch.dtype, device: str | torch.device
-) -> torch.Tensor:
+def new_buffer(problem: Problem, views: Collection[Placement], dtype: torch.dtype, device: Device) -> torch.Tensor:
     if problem.fenced:
-        return fenced_buffer(max(each.end for each in sharers), dtype, device)
-    return poisoned_buffer(max(each.extent for each in sharers), dtype, device)
+        return fenced_buffer(max(each.end for each in views), dtype, device)
+    return poisoned_buffer(max(each.extent for each in views), dtype, device)
 
 
 def copy_of(buffer: torch.Tensor, problem: Problem) -> torch.Tensor:
@@ -96,14 +94,13 @@ def copy_of(buffer: torch.Tensor, problem: Problem) -> torch.Tensor:
     return buffer.clone()
 
 
-def filled_buffers(
-    problem: Problem, placements: Mapping[str, Placement], device: str | torch.device
-) -> dict[str, torch.Tensor]:
+def filled_buffers(problem: Problem, placements: Mapping[str, Placement], device: Device) -> dict[str, torch.Tensor]:
     buffers: dict[str, torch.Tensor] = {}
     for tensor, placement in placements.items():
-        if (name := placement.shared or tensor) not in buffers:
-            sharers = [each for other, each in placements.items() if (each.shared or other) == name]
-            buffers[name] = new_buffer(problem, sharers, torch_dtype(problem.dtype_of(tensor)), device)
+        name = placement.shared or tensor
+        if name not in buffers:
+            views = [each for other, each in placements.items() if (each.shared or other) == name]
+            buffers[name] = new_buffer(problem, views, torch_dtype(problem.dtype_of(tensor)), device)
         write(problem, tensor, _view(buffers[name], placement))
     for name, numbers in features.per_head(problem).items():
         buffers[name] = new_buffer(problem, [_by_head(problem)], torch.float32, device)
@@ -116,13 +113,15 @@ def _by_head(problem: Problem) -> Placement:
 
 
 def inputs_in(buffers: dict[str, torch.Tensor], problem: Problem, placements: Mapping[str, Placement]) -> Inputs:
+    """Returns the call on these buffers, which `filled_buffers` made."""
     views, passed = {}, {}
     for tensor, placement in placements.items():
         buffer = buffers[placement.shared or tensor]
-        view = views[tensor] = _view(buffer, placement)
-        passed[tensor] = (
-            view.detach() if problem.rank == 4 else _view(buffer, placement.reshaped(problem.at_rank(placement.shape)))
-        )
+        views[tensor] = _view(buffer, placement)
+        if problem.rank == 4:
+            passed[tensor] = views[tensor].detach()
+        else:
+            passed[tensor] = _view(buffer, placement.reshaped(problem.at_rank(placement.shape)))
     per_head = {name: _view(buffers[name], _by_head(problem)) for name in features.per_head(problem)}
     leaves = {name: (passed | per_head)[tensor] for name, tensor in problem.gradients.items()}
     if "dmask" in leaves and placements["mask"].shape != problem.shape("mask"):
@@ -134,16 +133,14 @@ def inputs_in(buffers: dict[str, torch.Tensor], problem: Problem, placements: Ma
         leaf.requires_grad_()
     for tensor, cut in CUTS.get(problem.invalid, {}).items():
         passed[tensor] = cut(passed[tensor])
-    options = call_options(problem, _causal_bias(problem) if problem.mask_type == "causal_bias" else passed.get("mask"))
+    if problem.mask_type == "causal_bias":
+        from torch.nn.attention import bias  # This imports Dynamo, which takes seconds.
+
+        make = bias.causal_lower_right if problem.mask == "lower_right" else bias.causal_upper_left
+        passed["mask"] = make(problem.q_len, problem.kv_len)
+    options = call_options(problem, passed.get("mask"))
     q, k, v = (passed[name] for name in "qkv")
     return Inputs(q, k, v, options, passed.get("grad_out"), leaves, buffers, views, per_head)
-
-
-def _causal_bias(problem: Problem) -> torch.Tensor:
-    from torch.nn.attention import bias  # This imports Dynamo, which takes seconds.
-
-    make = bias.causal_lower_right if problem.mask == "lower_right" else bias.causal_upper_left
-    return make(problem.q_len, problem.kv_len)
 
 
 def stored_once(view: torch.Tensor) -> torch.Tensor:
@@ -156,14 +153,17 @@ def _first_of_repeats(view: torch.Tensor) -> tuple[slice, ...]:
 
 
 def call_options(problem: Problem, mask: object) -> dict[str, Any]:
-    options = {
-        "attn_mask": mask,
-        "dropout_p": problem.dropout or None,
-        "is_causal": problem.is_causal or problem.invalid == "causal_mask" or None,
-        "scale": problem.scale,
-        "enable_gqa": problem.kv_heads != problem.heads or problem.invalid == "no_kv_heads" or None,
-    }
-    return {name: option for name, option in options.items() if option is not None}
+    """Returns the keyword arguments of SDPA that differ from their defaults."""
+    options = {} if mask is None else {"attn_mask": mask}
+    if problem.dropout:
+        options["dropout_p"] = problem.dropout
+    if problem.is_causal or problem.invalid == "causal_mask":
+        options["is_causal"] = True
+    if problem.scale is not None:
+        options["scale"] = problem.scale
+    if problem.kv_heads != problem.heads or problem.invalid == "no_kv_heads":
+        options["enable_gqa"] = True
+    return options
 
 
 def _view(buffer: torch.Tensor, placement: Placement) -> torch.Tensor:

@@ -1,10 +1,6 @@
-"""Generates the kinds of values, each meant to make one family of faults large. docs/cases.md lists them.
+"""Generates the values of a problem's tensors. They depend on the problem alone, and never on layout or device.
 
-Generates the values of a problem's tensors. They depend on the problem alone.
-
-Generates the values of a huge problem. Each row is copied from a small table, chosen by a hash of its index.
-
-So a tensor is filled on its device at the speed of a copy, and any few rows can be had without the rest.
+Each kind of values is meant to make one family of faults large. docs/cases.md lists them.
 """
 
 import functools
@@ -20,11 +16,17 @@ from numpy.typing import NDArray
 
 from sdpa_cases import captured, features, masks, noise
 from sdpa_cases.axes import DTYPES
-from sdpa_cases.features import LARGEST_FP8
+from sdpa_cases.features import CACHE_SCALES, LARGEST_FP8
 from sdpa_cases.layouts import first_at_address
 from sdpa_cases.noise import Floats
 from sdpa_cases.problem import Problem, Shape
 
+Indices = NDArray[np.int64]
+
+ELEMENTS_PER_CHUNK = 2**24
+_TABLE_ROWS = 4099
+_MASK_TABLE_ROWS = 61
+_MASK_TABLE_ITEMS = 4  # The padding patterns repeat after this many batch items.
 _NEGATIVE_LOGIT = -120  # exp() of it underflows in float32.
 _PICK_GAP = 12  # The logit of a picked key is this far above the runner-up's.
 
@@ -47,12 +49,12 @@ FROM_NOISE: dict[str, dict[str, Callable[..., Any]]] = {
         "k": lambda normal, **_: normal / 2**20,
     },
     "offset": {"v": lambda normal, by_feature, **_: 64 + 12 * by_feature + normal},
-    # This number is exact in bf16, and one rounding of its logit is beyond what exp() can take.
+    # This number is exact in bf16, and one rounding of its logit makes exp() overflow.
     "constant": dict.fromkeys("qk", lambda normal, **_: 0 * normal + 133120),
 }
 
 
-def draw(problem: Problem, tensor: str) -> Floats:
+def _float64_values(problem: Problem, tensor: str) -> Floats:
     """Returns the float64 values of Q, K, V or grad_out, with size 1 along each dim on which they repeat."""
     shape = problem.distinct_shape(tensor)
     normal = noise.normal(tensor, problem.seed, shape)
@@ -120,32 +122,33 @@ def values(problem: Problem) -> dict[str, torch.Tensor]:
     """Returns CPU tensors in the problem's shapes and dtypes. Callers share them, and must not write to them."""
     if problem.data:
         return captured.tensors(problem)
-    return {tensor: _tied(problem, tensor, drawn(problem, tensor)) for tensor in problem.tensors}
+    return {tensor: _with_shared_values(problem, tensor, _generate(problem, tensor)) for tensor in problem.tensors}
 
 
 def values_on(problem: Problem, device: torch.device) -> dict[str, torch.Tensor]:
     """Returns the same on a device, to which they are sent once for all of the problem's layouts and its reference."""
-    return values(problem) if device.type == "cpu" else _sent(problem, torch.empty(0, device=device).device)
+    return values(problem) if device.type == "cpu" else _copies_on(problem, torch.empty(0, device=device).device)
 
 
 @functools.lru_cache(maxsize=1)
-def _sent(problem: Problem, device: torch.device) -> dict[str, torch.Tensor]:
+def _copies_on(problem: Problem, device: torch.device) -> dict[str, torch.Tensor]:
     return {name: tensor.to(device, non_blocking=device.type == "cuda") for name, tensor in values(problem).items()}
 
 
-def drawn(problem: Problem, tensor: str) -> torch.Tensor:
-    if 0 in (shape := problem.shape(tensor)):
+def _generate(problem: Problem, tensor: str) -> torch.Tensor:
+    shape = problem.shape(tensor)
+    if 0 in shape:
         return torch.empty(shape, dtype=torch_dtype(problem.dtype_of(tensor)))
     if tensor == "mask":
         return _mask(problem)
-    numbers = _rounded(draw(problem, tensor), problem.dtype)
-    if "fp8_cache" in problem.features and tensor in features.CACHE_SCALES:
-        scale = features.CACHE_SCALES[tensor]
-        numbers = quantized(numbers, scale).to(numbers.dtype) * scale
+    numbers = _rounded(_float64_values(problem, tensor), problem.dtype)
+    if problem.axis("fp8_cache") and tensor in CACHE_SCALES:
+        scale = CACHE_SCALES[tensor]
+        numbers = quantize(numbers, scale).to(numbers.dtype) * scale
     return numbers.expand(shape)
 
 
-def quantized(tensor: torch.Tensor, scale: float) -> torch.Tensor:
+def quantize(tensor: torch.Tensor, scale: float) -> torch.Tensor:
     return (tensor.float() / scale).clamp(-LARGEST_FP8, LARGEST_FP8).to(torch.float8_e4m3fn)
 
 
@@ -156,11 +159,15 @@ def rotation_tensors(problem: Problem) -> tuple[torch.Tensor, torch.Tensor, torc
 
 
 def feature_keywords(problem: Problem) -> dict[str, Any]:
-    """Returns the problem's features as the keyword arguments that kernels take, but for `Inputs.per_head`."""
-    return features.keywords(problem) | ({"rotation": rotation_tensors(problem)} if problem.rotary != "none" else {})
+    """Returns the problem's features as the keyword arguments that kernels take, except `Inputs.per_head`."""
+    keywords = features.keywords(problem)
+    if problem.is_rotated:
+        keywords["rotation"] = rotation_tensors(problem)
+    return keywords
 
 
-def _tied(problem: Problem, tensor: str, content: torch.Tensor) -> torch.Tensor:
+def _with_shared_values(problem: Problem, tensor: str, content: torch.Tensor) -> torch.Tensor:
+    """Makes elements equal where a shared prefix or an overlapping layout stores them once."""
     if (shared := problem.shared_keys) and tensor in ("k", "v"):
         content = content.clone()
         content[1:, :, :shared] = content[:1, :, :shared]
@@ -185,25 +192,22 @@ def _rounded(array: noise.Floats, dtype: str) -> torch.Tensor:
     return exact if dtype == "fp64" else exact.float().to(torch_dtype(dtype))
 
 
-ELEMENTS_PER_PIECE = 2**24
-_TABLE_ROWS = 4099
-_MASK_TABLE_ROWS = 61
-_MASK_TABLE_ITEMS = 4  # The padding patterns repeat after this many batch items.
-
-Indices = NDArray[np.int64]
-
-
 class RowTable:
+    """The values of a huge tensor. Each row is copied from a small table, chosen by a hash of the row's index.
+
+    So the tensor is filled on its device at the speed of a copy, and any few rows can be had without the rest.
+    """
+
     def __init__(self, problem: Problem, tensor: str, device: str | torch.device = "cpu") -> None:
         self._tensor, self._seed = tensor, problem.seed
         self._shape = (1, 1, *problem.shape(tensor))[-4:]
         small = replace(problem, batch=1, heads=1, kv_heads=1, huge=False, q_len=1, kv_len=1)
         if tensor == "mask":
-            rows = min(_MASK_TABLE_ROWS, max(1, ELEMENTS_PER_PIECE // self._shape[3]))
+            rows = min(_MASK_TABLE_ROWS, max(1, ELEMENTS_PER_CHUNK // self._shape[3]))
             small = replace(small, batch=_MASK_TABLE_ITEMS, q_len=rows, kv_len=self._shape[3], mask_shape="bhqk")
         else:
             small = replace(small, q_len=_TABLE_ROWS, kv_len=_TABLE_ROWS)
-        table = drawn(small, tensor)
+        table = _generate(small, tensor)
         self._items, _, self._rows, _ = table.shape
         self._table = table.flatten(0, 2).to(device)
 
@@ -217,16 +221,20 @@ class RowTable:
 
     def fill(self, view: torch.Tensor) -> None:
         view = view[(None,) * (4 - view.dim())]
-        for piece in pieces(view.shape):
-            item, head, row = np.ix_(*(np.arange(part.start, part.stop) for part in piece))
-            view[piece] = self.rows(item, head, row)
+        for chunk in chunks(view.shape):
+            item, head, row = np.ix_(*(np.arange(part.start, part.stop) for part in chunk))
+            view[chunk] = self.rows(item, head, row)
 
 
-def pieces(shape: Shape, whole_heads: bool = False) -> Iterator[tuple[slice, ...]]:
+def chunks(shape: Shape, whole_heads: bool = False) -> Iterator[tuple[slice, ...]]:
     """Cuts the first three dims of four, or the first two, into parts that are cheap to copy."""
     dims = 2 if whole_heads else 3
     cuts = []
     for dim, size in enumerate(shape[:dims]):
-        step = max(1, ELEMENTS_PER_PIECE // max(16, math.prod(shape[dim + 1 :])))
+        step = max(1, ELEMENTS_PER_CHUNK // max(16, math.prod(shape[dim + 1 :])))
         cuts.append([slice(start, min(start + step, size)) for start in range(0, size, step)])
     return itertools.product(*cuts)
+
+
+quantized = quantize  # STUB
+pieces = chunks  # STUB

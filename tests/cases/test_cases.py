@@ -36,10 +36,23 @@ def test_an_id_rebuilds_its_case_and_needs_no_quoting(case):
     assert shlex.quote(case.id) == case.id
 
 
-def test_an_axis_of_another_kind_reads_as_its_default():
-    problem = Case.of().problem
-    assert [getattr(problem, name) for name in ("model", "block")] == [DEFAULTS["model"], DEFAULTS["block"]]
-    assert not hasattr(problem, "no_such_axis")
+@pytest.mark.parametrize(
+    ("axes", "own"), [({}, []), ({"past": 3}, ["past"]), ({"requests": "1x4"}, ["block"]), ({"model": "t5"}, ["model"])]
+)
+def test_a_kind_has_only_its_own_axes_and_the_others_read_as_their_defaults(axes, own):
+    case = Case.of(**axes)
+    assert [name for name in ("past", "block", "model") if name in vars(case.problem)] == own
+    for name in ("past", "block", "model"):
+        assert case.axis(name) == case.axes()[name] == axes.get(name, DEFAULTS[name])
+
+
+def test_an_id_interleaves_the_axes_of_a_kind_with_the_common_ones():
+    case_id = (
+        "fp16-b2-h3-lq5-lk9-d16-mask:holes-andcausal-mkeys4-softcap:2-lse-past3-lengths:ragged-rotary:half-opset24"
+        "-prescaled-seed1"
+    )
+    assert Case.from_id(case_id).id == case_id
+    assert Case.from_id("fp32-b2-h3-lq17-lk17-d16-past0-rotary:none-block0") == Case.of()
 
 
 @pytest.mark.parametrize("mask", MASKS_WITHOUT_HIDDEN_ROWS)
@@ -111,6 +124,8 @@ def test_each_kind_of_values_stays_as_released():
         ("fp16-b1-h1-lq1-lk1-d8-grad:m", "needs a mask of the type additive"),
         ("fp16-b1-h1-lq1-lk4-d8-invalid:long_mask", "needs a mask with a key dim"),
         ("fp16-b1-h1-lq1-lk1-d8-after-fp16", "missing bN"),
+        ("fp16-b1-h1-lq1-lk4-d8-past1-requests:1x4", "past does not go with requests"),
+        ("fp16-model:t5-b1-h1-lq1-lk4-d8-past1", "past does not go with model"),
         ("", "unknown dtype"),
     ],
 )

@@ -1,69 +1,107 @@
-"""Defines the kind of problem that is a whole small model, which makes SDPA calls of its own.
-
-Chooses the kind of a problem. Each kind has axes and rules of its own, beside those of a dense call.
-"""
+"""Defines the problems of ONNX's operators and of whole models, and chooses a problem's kind from its axes."""
 
 import math
 from dataclasses import dataclass, fields
 from typing import Any
 
-from sdpa_cases.axes import AXES, DEFAULTS, ModelAxes, PackedAxes
-from sdpa_cases.errors import CaseError, TooLarge
+from sdpa_cases.axes import AXES, DEFAULTS, ModelAxes, OnnxAxes, PackedAxes
+from sdpa_cases.errors import CaseError, TooLarge, require
 from sdpa_cases.packed import PackedProblem
-from sdpa_cases.problem import DenseProblem, Problem
+from sdpa_cases.problem import Problem
 
 MAX_MODEL_WIDTH = 1024
 MAX_MODEL_SCORES = 2**26
 
-_CHOSEN_BY_THE_CASE = ("dtype", "batch", "heads", "kv_heads", "q_len", "kv_len", "head_dim", "mask", "grads", "seed")
-_DECODING = ("llama_decode", "llama_static")
+_MODEL_INPUTS = ("dtype", "batch", "heads", "kv_heads", "q_len", "kv_len", "head_dim", "mask", "grads", "seed")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelProblem(ModelAxes, DenseProblem):
+class OnnxProblem(OnnxAxes, Problem):
+    """A dense call with at least one option that only ONNX's operators have."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.past < self.kv_len, "past needs more keys than that")
+        require(not (self.offset and self.past), "offset needs a case without a past")
+        require(not self.opset or self.opset >= 23, "opset needs a number from 23 on")
+        if self.mask_keys and (self.mask == "none" or self.mask_keys >= self.shape("mask")[-1]):
+            raise CaseError("mask_keys needs a mask with more keys than that")
+        rotated = self.rotary_dim or self.head_dim
+        if self.is_rotated and (rotated % 2 or rotated > self.head_dim or self.grads):
+            raise CaseError("rotary needs an even number of features, up to head_dim, and no grads")
+        require(self.is_rotated or not self.rotary_dim, "rotary_dim needs rotary")
+        require(self.is_rotated or not self.position_ids, "position_ids needs rotary")
+        if self.scores != "none":
+            require(self.mask_fill == "-inf", "scores needs the mask fill -inf")
+            require(math.prod(self.score_shape) <= 2**24, "scores needs at most 2^24 scores")
+            require(not (self.alibi or self.sinks), "scores goes with neither alibi nor sinks")
+
+    @property
+    def softmax_dtype(self) -> str:
+        return self.dtype if self.softmax == "none" else self.softmax
+
+    @property
+    def is_rotated(self) -> bool:
+        return self.rotary != "none"
+
+    @property
+    def side_outputs(self) -> dict[str, str]:
+        outputs: dict[str, str] = {}
+        if self.past:
+            outputs.update(present_key="k", present_value="v")
+        if self.is_rotated:
+            outputs.update(rotated_q="q", rotated_k="k")
+        if self.scores != "none":
+            outputs.update(scores="scores")
+        return outputs | super().side_outputs
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelProblem(ModelAxes, Problem):
+    """A small model, which `models.build` makes from the sizes, the dtype and the mask."""
+
+    is_model = True
     why_no_layouts = "a model decides its layouts itself"
 
-    def check_rules(self) -> None:
-        super().check_rules()
+    def __post_init__(self) -> None:
+        super().__post_init__()
         model, rows, keys = self.model, self.q_len, self.kv_len
         defaults = {**DEFAULTS, "model": model, "v_dim": self.head_dim}
         for name, value in vars(self).items():
-            if name not in _CHOSEN_BY_THE_CASE and value != defaults[name]:
-                raise CaseError(f"a model decides {name} itself; it takes only {', '.join(_CHOSEN_BY_THE_CASE)}")
-        needs = {
-            "no size of 0, and an even head_dim": not self.unusual_form and self.head_dim % 2 == 0,
-            "the mask none, padding or left_padding": self.mask in ("none", "padding", "left_padding"),
-            "no mask": self.mask == "none" or model not in ("whisper", "dit"),
-            "grads qkv or none": self.grads in ("", "qkv"),
-            "no grads, and more keys than queries": model not in _DECODING or (keys > rows and not self.grads),
-            "as many keys as queries": keys == rows or model not in ("modernbert", "llama", "gpt2", "dit"),
-            "as many kv_heads as heads": self.kv_heads == self.heads or model.startswith("llama"),
-            "a square q_len": model != "dit" or math.isqrt(rows) ** 2 == rows,
-        }
-        if unmet := next((need for need, met in needs.items() if not met), None):
-            raise CaseError(f"the model {model} needs {unmet}")
+            if name not in _MODEL_INPUTS and value != defaults[name]:
+                raise CaseError(f"a model decides {name} itself; it takes only {', '.join(_MODEL_INPUTS)}")
+        needs = f"the model {model} needs"
+        require(not self.unusual_form and self.head_dim % 2 == 0, f"{needs} no size of 0, and an even head_dim")
+        require(self.mask in ("none", "padding", "left_padding"), f"{needs} the mask none, padding or left_padding")
+        require(self.mask == "none" or model not in ("whisper", "dit"), f"{needs} no mask")
+        require(self.grads in ("", "qkv"), f"{needs} grads qkv or none")
+        if model in ("llama_decode", "llama_static"):
+            require(keys > rows and not self.grads, f"{needs} no grads, and more keys than queries")
+        if model in ("modernbert", "llama", "gpt2", "dit"):
+            require(keys == rows, f"{needs} as many keys as queries")
+        require(self.kv_heads == self.heads or model.startswith("llama"), f"{needs} as many kv_heads as heads")
+        require(model != "dit" or math.isqrt(rows) ** 2 == rows, f"{needs} a square q_len")
         scores = self.batch * self.heads * max(rows, keys) ** 2
         if self.heads * self.head_dim > MAX_MODEL_WIDTH or scores > MAX_MODEL_SCORES:
             raise TooLarge(f"a model may be {MAX_MODEL_WIDTH:,} wide, with {MAX_MODEL_SCORES:,} scores in a call")
 
 
-# A problem is of a kind if it sets the first axis of that kind.
-_OWN_AXES: dict[type[Problem], list[str]] = {
-    ModelProblem: [each.name for each in fields(ModelAxes)],
-    PackedProblem: [each.name for each in fields(PackedAxes)],
-}
+_KINDS = {ModelAxes: ModelProblem, PackedAxes: PackedProblem, OnnxAxes: OnnxProblem}
+_KIND_OF_AXIS: dict[str, type[Problem]] = {axis.name: kind for axes, kind in _KINDS.items() for axis in fields(axes)}
 
 
 def problem_of(**axes: Any) -> Problem:
-    """Makes a problem of the kind that the axes call for. An axis of another kind must have its default."""
-    kind = next((kind for kind, (first, *_) in _OWN_AXES.items() if _is_set(first, axes)), DenseProblem)
-    for other, names in _OWN_AXES.items():
-        for name in names if other is not kind else ():
-            if _is_set(name, axes):
-                raise CaseError(f"{name} needs {names[0] if kind is DenseProblem else 'a case without a model'}")
-            axes.pop(name, None)
-    return kind(**axes)
-
-
-def _is_set(name: str, axes: dict[str, Any]) -> bool:
-    return name in axes and axes[name] is not DEFAULTS[name] and AXES[name].checked(name, axes[name]) != DEFAULTS[name]
+    """Returns a problem of the kind whose axes are set. The axes of other kinds may be given with their defaults."""
+    own = {}
+    for name in _KIND_OF_AXIS:
+        value = axes.pop(name, DEFAULTS[name])
+        if value is not DEFAULTS[name] and AXES[name].checked(name, value) != DEFAULTS[name]:
+            own[name] = value
+    if not own:
+        return Problem(**axes)
+    first, *others = own
+    kind = _KIND_OF_AXIS[first]
+    require(first == "requests" or not kind.is_packed, f"{first} needs requests")
+    for name in others:
+        require(_KIND_OF_AXIS[name] is kind, f"{name} does not go with {first}")
+    return kind(**axes, **own)

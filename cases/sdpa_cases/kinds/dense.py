@@ -1,46 +1,4 @@
 # STUB
-from sdpa_cases.problem import (
-    _HUGE_MASKS,
-    MAX_DROPOUT_KEYS,
-    MAX_DROPOUT_SCORES,
-    MAX_HUGE_HEAD_ELEMENTS,
-    MAX_HUGE_SCORES,
-    MAX_HUGE_TENSOR_ELEMENTS,
-    MAX_SCORES,
-    MAX_TENSOR_ELEMENTS,
-    DenseProblem,
-    _captured,
-    _dropout,
-    _form,
-    _gradients,
-    _huge,
-    _invalid_call,
-    _limits,
-    _mask,
-    _replays,
-    _values,
-    require_mask_shape,
-)
+from sdpa_cases.problem import MAX_TENSOR_ELEMENTS, DenseProblem, require_mask_shape
 
-__all__ = [
-    "MAX_DROPOUT_KEYS",
-    "MAX_DROPOUT_SCORES",
-    "MAX_HUGE_HEAD_ELEMENTS",
-    "MAX_HUGE_SCORES",
-    "MAX_HUGE_TENSOR_ELEMENTS",
-    "MAX_SCORES",
-    "MAX_TENSOR_ELEMENTS",
-    "_HUGE_MASKS",
-    "DenseProblem",
-    "_captured",
-    "_dropout",
-    "_form",
-    "_gradients",
-    "_huge",
-    "_invalid_call",
-    "_limits",
-    "_mask",
-    "_replays",
-    "_values",
-    "require_mask_shape",
-]
+__all__ = ["MAX_TENSOR_ELEMENTS", "DenseProblem", "require_mask_shape"]

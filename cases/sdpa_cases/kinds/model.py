@@ -1,4 +1,4 @@
 # STUB
-from sdpa_cases.kinds import _CHOSEN_BY_THE_CASE, _DECODING, MAX_MODEL_SCORES, MAX_MODEL_WIDTH, ModelProblem
+from sdpa_cases.kinds import ModelProblem
 
-__all__ = ["MAX_MODEL_SCORES", "MAX_MODEL_WIDTH", "_CHOSEN_BY_THE_CASE", "_DECODING", "ModelProblem"]
+__all__ = ["ModelProblem"]

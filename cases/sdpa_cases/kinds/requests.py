@@ -1,8 +1,6 @@
 # STUB
 from sdpa_cases.packed import (
-    _REQUEST,
     MAX_REQUESTS,
-    MAX_STEPS,
     Request,
     Steps,
     is_uniform,
@@ -15,8 +13,6 @@ from sdpa_cases.packed import (
 
 __all__ = [
     "MAX_REQUESTS",
-    "MAX_STEPS",
-    "_REQUEST",
     "Request",
     "Steps",
     "is_uniform",

@@ -1,4 +1,4 @@
 # STUB
-from sdpa_cases.models import LAYERS, VOCABULARY, Runnable, Setting
+from sdpa_cases.models import Runnable
 
-__all__ = ["LAYERS", "VOCABULARY", "Runnable", "Setting"]
+__all__ = ["Runnable"]

@@ -1,20 +1,4 @@
 # STUB
-from sdpa_cases.values import (
-    _MASK_TABLE_ITEMS,
-    _MASK_TABLE_ROWS,
-    _TABLE_ROWS,
-    ELEMENTS_PER_PIECE,
-    Indices,
-    RowTable,
-    pieces,
-)
+from sdpa_cases.values import RowTable, pieces
 
-__all__ = [
-    "ELEMENTS_PER_PIECE",
-    "_MASK_TABLE_ITEMS",
-    "_MASK_TABLE_ROWS",
-    "_TABLE_ROWS",
-    "Indices",
-    "RowTable",
-    "pieces",
-]
+__all__ = ["RowTable", "pieces"]

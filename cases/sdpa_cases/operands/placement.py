@@ -1,4 +1,4 @@
 # STUB
-from sdpa_cases.layouts import _MAX_WORK, Placement
+from sdpa_cases.layouts import Placement
 
-__all__ = ["_MAX_WORK", "Placement"]
+__all__ = ["Placement"]

@@ -2,10 +2,6 @@
 from sdpa_cases.tensors import (
     CUTS,
     Inputs,
-    _by_head,
-    _causal_bias,
-    _first_of_repeats,
-    _view,
     call_options,
     copy_of,
     filled_buffers,
@@ -18,10 +14,6 @@ from sdpa_cases.tensors import (
 __all__ = [
     "CUTS",
     "Inputs",
-    "_by_head",
-    "_causal_bias",
-    "_first_of_repeats",
-    "_view",
     "call_options",
     "copy_of",
     "filled_buffers",

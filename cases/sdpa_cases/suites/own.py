@@ -15,10 +15,11 @@ from typing import Any
 
 import msgspec
 
-from sdpa_cases import captured, packed
+from sdpa_cases import captured
 from sdpa_cases.axis_values import CASE_AXES, axis_value
-from sdpa_cases.case import GRADIENT_AXES, Case, applicable
-from sdpa_cases.errors import CaseError, TooLarge, blaming, require_choice
+from sdpa_cases.case import GRADIENT_AXES, Case, applicable_axes
+from sdpa_cases.errors import CaseError, TooLarge, errors_at, require_choice
+from sdpa_cases.packed import check_request_sizes
 from sdpa_cases.suites.regressions import find_case
 
 SCHEMA = 1
@@ -35,7 +36,7 @@ class _File(msgspec.Struct):
 
 
 def from_file(path: str) -> list[Case]:
-    with blaming(path):
+    with errors_at(path):
         if Path(path).stat().st_size > MAX_FILE_BYTES:
             raise CaseError(f"larger than the limit of {MAX_FILE_BYTES // 2**20} MB")
         document = msgspec.toml.decode(Path(path).read_text(encoding="utf-8-sig"))
@@ -62,7 +63,7 @@ def from_module(name: str) -> list[Case]:
         given = list(found) if isinstance(found, Iterable) and not isinstance(found, str) else [found]
     except (Exception, SystemExit) as error:
         raise CaseError(f"cannot load the suite {name}: {type(error).__name__}: {error}") from None
-    with blaming(name):
+    with errors_at(name):
         if strangers := [each for each in given if not isinstance(each, Case | str)]:
             raise CaseError(f"expected cases or their ids, found a {type(strangers[0]).__name__}")
         if not given:
@@ -82,7 +83,7 @@ def _grid(table: Mapping[str, Any]) -> Grid:
 def _grids(shared: Grid, tables: Sequence[Mapping[str, Any]]) -> list[Grid]:
     grids = [shared] if shared and not tables else []
     for number, table in enumerate(tables, 1):
-        with blaming(f"grid {number}"):
+        with errors_at(f"grid {number}"):
             grids.append(shared | _grid(table))
     return grids
 
@@ -93,9 +94,9 @@ def _combinations(grids: Sequence[Grid]) -> list[Case]:
     for grid in grids:
         before, objection = len(cases), ""
         for values in itertools.product(*grid.values()):
-            axes = applicable(dict(zip(grid, values, strict=True)))
+            axes = applicable_axes(dict(zip(grid, values, strict=True)))
             try:
-                packed.require_sizes(axes)
+                check_request_sizes(axes)
                 cases.append(Case.of(**axes))
                 used.update(axes.items())
             except TooLarge:
@@ -119,14 +120,14 @@ def from_capture(path: str, values: str | None = None) -> dict[Case, list[str]]:
     for number, line in captured.open_capture(path).lines.items():
         if line.case is None:
             continue
-        with blaming(f"{path}, line {number}"):
+        with errors_at(f"{path}, line {number}"):
             case = Case.from_id(line.case)
             if line.data and values != "generated":
                 # Dropout is judged on weights that are not tiny, and real ones may be.
                 case = replace(case, problem=replace(case.problem, data=line.data, dropout=0.0))
                 captured.values_file(line.data)
         modules.setdefault(case, {})[line.module] = None
-    with blaming(path):
+    with errors_at(path):
         for case in {(case.problem.pattern, case.problem.shape("mask")): case for case in modules}.values():
             if case.problem.pattern:
                 captured.visible_keys(case.problem)
