@@ -19,13 +19,14 @@ Device = str | torch.device
 MARGIN = 1024  # This many elements pad each side of a buffer. A power of two keeps the allocator's alignment.
 
 
-def poisoned_buffer(extent: int, dtype: torch.dtype, device: Device) -> torch.Tensor:
+# Reproduction scripts copy the next three functions, so these use only torch, MARGIN and their own imports.
+def poisoned_buffer(extent: int, dtype: torch.dtype, device: str | torch.device) -> torch.Tensor:
     """Returns a buffer full of NaN. A bool buffer is full of True, which shows keys that should be hidden."""
     size = extent + -extent % 8 + 2 * MARGIN  # Whole words compare quickly.
     return torch.full((size,), True if dtype == torch.bool else torch.nan, dtype=dtype, device=device)
 
 
-def fenced_buffer(extent: int, dtype: torch.dtype, device: Device) -> torch.Tensor:
+def fenced_buffer(extent: int, dtype: torch.dtype, device: str | torch.device) -> torch.Tensor:
     """Returns a buffer after which mapped memory ends, at a multiple of 16 bytes. A GPU needs a memory checker."""
     import ctypes
     import mmap
@@ -42,7 +43,7 @@ def fenced_buffer(extent: int, dtype: torch.dtype, device: Device) -> torch.Tens
     return buffer.fill_(True if dtype == torch.bool else torch.nan)
 
 
-def untouched_buffer(extent: int, dtype: torch.dtype, device: Device) -> torch.Tensor:
+def untouched_buffer(extent: int, dtype: torch.dtype, device: str | torch.device) -> torch.Tensor:
     """Returns a buffer whose unused pages take no CPU memory. torch.empty would fill them in deterministic mode."""
     storage = torch.UntypedStorage((extent + -extent % 8 + 2 * MARGIN) * dtype.itemsize, device=device)
     return torch.empty(0, dtype=dtype, device=device).set_(storage)
