@@ -6,7 +6,7 @@ Each kind of values is meant to make one family of faults large. docs/cases.md l
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -30,38 +30,28 @@ _MASK_TABLE_ITEMS = 4  # The padding patterns repeat after this many batch items
 _NEGATIVE_LOGIT = -120  # exp() of it underflows in float32.
 _PICK_GAP = 12  # The logit of a picked key is this far above the runner-up's.
 
-# Each is a formula of normal noise, of such noise for each head and feature, and of a shift that Q and K share.
-# Reproduction scripts quote these formulas, so they must work on torch tensors too.
-FROM_NOISE: dict[str, dict[str, Callable[..., Any]]] = {
-    "normal": {},
-    "large": dict.fromkeys("qk", lambda normal, **_: 3 * normal),
-    "negative": {
-        "q": lambda normal, shift, **_: shift + normal,
-        "k": lambda normal, shift, **_: normal / 4 - shift,
-    },
-    "overflow": dict.fromkeys("qk", lambda normal, **_: 256 * normal),
-    "negative_overflow": {
-        "q": lambda normal, **_: 256 * abs(normal),
-        "k": lambda normal, **_: -256 * abs(normal),
-    },
-    "wide": {
-        **dict.fromkeys("qv", lambda normal, **_: 2**20 * normal),
-        "k": lambda normal, **_: normal / 2**20,
-    },
-    "offset": {"v": lambda normal, by_feature, **_: 64 + 12 * by_feature + normal},
-    # This number is exact in bf16, and one rounding of its logit makes exp() overflow.
-    "constant": dict.fromkeys("qk", lambda normal, **_: 0 * normal + 133120),
-}
-
 
 def _float64_values(problem: Problem, tensor: str) -> Floats:
     """Returns the float64 values of Q, K, V or grad_out, with size 1 along each dim on which they repeat."""
     shape = problem.distinct_shape(tensor)
     normal = noise.normal(tensor, problem.seed, shape)
-    if formula := FROM_NOISE.get(problem.values, {}).get(tensor):
-        by_feature = noise.normal("offset", problem.seed, (*shape[:2], 1, shape[3]))
-        return np.asarray(formula(normal=normal, by_feature=by_feature, shift=shift(problem)))
     match problem.values, tensor:
+        case "large", "q" | "k":
+            return 3 * normal
+        case "negative", "q":
+            return shift(problem) + normal
+        case "negative", "k":
+            return normal / 4 - shift(problem)
+        case "overflow", "q" | "k":
+            return 256 * normal
+        case "negative_overflow", "q" | "k":
+            return abs(normal) * (256 if tensor == "q" else -256)
+        case "wide", "q" | "k" | "v":
+            return normal / 2**20 if tensor == "k" else normal * 2**20
+        case "offset", "v":
+            return 64 + 12 * noise.normal("offset", problem.seed, (*shape[:2], 1, shape[3])) + normal
+        case "constant", "q" | "k":  # This is exact in bf16, and one rounding of its logit makes exp() overflow.
+            return np.full(shape, 133120.0)
         case "pick" | "pair", "q":
             return (_picking_queries(problem) / _feature_sizes(problem))[tuple(map(slice, shape))]
         case "pick" | "pair", "k":
@@ -77,6 +67,7 @@ def _float64_values(problem: Problem, tensor: str) -> Floats:
 
 
 def shift(problem: Problem) -> float:
+    """Returns what the values `negative` add to Q and subtract from K."""
     return math.sqrt(-_NEGATIVE_LOGIT / math.sqrt(problem.head_dim))
 
 

@@ -1,4 +1,4 @@
 # STUB
-from sdpa_cases.values import FROM_NOISE, shift
+from sdpa_cases.values import shift
 
-__all__ = ["FROM_NOISE", "shift"]
+__all__ = ["shift"]

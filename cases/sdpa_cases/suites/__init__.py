@@ -1,6 +1,6 @@
-"""Loads the suites that baselines rest on. They are lists of ids that only ever grow, by `suites.top_up`.
+"""Finds suites, which are named lists of cases. A suite is the same on every machine.
 
-Finds suites, which are named lists of cases. A suite is the same on every machine.
+The suites that baselines rest on are lists of ids in `ids/`. These only ever grow, by `suites.top_up`.
 """
 
 import os
@@ -51,14 +51,8 @@ SUITES: dict[str, Callable[[], Iterable[Case]]] = {
     for build in (smoke, pr, nightly, regressions, huge, models, onnx, compiled, decode, features, fenced)
 }
 COVERING = ("pr", "nightly")  # These hold all pairs of the factors.
-FITTED = (
-    "smoke",
-    *COVERING,
-    "regressions",
-    "decode",
-    "features",
-    "fenced",
-)  # Their cases may be moved to fit a kernel.
+# The cases of these suites may be adjusted to the dtypes and head dims that a kernel supports.
+FITTED = ("smoke", *COVERING, "regressions", "decode", "features", "fenced")
 
 
 def suite(name: str | os.PathLike[str]) -> list[Case]:

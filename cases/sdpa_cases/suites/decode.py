@@ -1,13 +1,10 @@
 """Generates the suite `decode`, which holds what serving engines ask of attention."""
 
-import itertools
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
 
-from sdpa_cases.case import Case, grid
-from sdpa_cases.suites.families import DECODE_LENGTHS, GROUPS
-
-Axes = dict[str, Any]
+from sdpa_cases.case import Case
+from sdpa_cases.suites.families import DECODE_LENGTHS, GROUPS, Axes, crossed
 
 _BATCHES = (
     "7x20.1x20.0x0",  # This has speculation, decode and an idle slot.
@@ -25,12 +22,7 @@ _REPLAYS = (
 )
 _CACHES: list[Axes] = [{}, {"block": 16}, {"block": 16, "shuffled": True, "prefix": 16}]
 _DTYPES = ["fp32", "fp16", "bf16"]
-
-
-def _crossed(*choices: list[Axes]) -> Iterator[Case]:
-    for parts in itertools.product(*choices):
-        axes: Axes = {"dtype": "fp16", "heads": 4, "kv_heads": 2, "head_dim": 32, "causal": True}
-        yield from grid(**axes | {axis: value for part in parts for axis, value in part.items()})
+_crossed = partial(crossed, dtype="fp16", heads=4, kv_heads=2, head_dim=32, causal=True)
 
 
 def decode() -> Iterator[Case]:

@@ -1,18 +1,15 @@
-"""Generates the suites `onnx` and `compiled`. Their backends pay for each new shape, so they reuse a few.
+"""Generates the suites `onnx`, `compiled` and `models`, which need other libraries.
 
-Generates the suite `models`, whose cases are small transformers and diffusers models.
+ONNX's runtimes and the compilers take time for each new shape, so those suites reuse a few.
 """
 
-import itertools
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
 
 from sdpa_cases.case import Case, grid
-
-Axes = dict[str, Any]
+from sdpa_cases.suites.families import BSHD, Axes, crossed
 
 OPSETS = (23, 24, 25)
-_SMALL: Axes = {"heads": 4, "q_len": 9, "kv_len": 21}
 _MASKS: list[Axes] = [
     {"mask": "holes"},
     {"mask": "dead_rows", "mask_shape": "qk"},
@@ -22,11 +19,7 @@ _MASKS: list[Axes] = [
 ]
 _MASKINGS: list[Axes] = [{}, {"causal": True}, *_MASKS, *({**mask, "and_causal": True} for mask in _MASKS[::2])]
 _WINDOWS: list[Axes] = [{"left": 3}, {"left": 2, "right": 1}, {"left": 0, "right": 0}]
-
-
-def _crossed(*choices: list[Axes]) -> Iterator[Case]:
-    for parts in itertools.product(*choices):
-        yield from grid(**{axis: value for part in (_SMALL, *parts) for axis, value in part.items()})
+_crossed = partial(crossed, heads=4, q_len=9, kv_len=21)
 
 
 def onnx() -> Iterator[Case]:
@@ -35,21 +28,16 @@ def onnx() -> Iterator[Case]:
     forms: list[Axes] = [{"merged_heads": [False, True], "kv_heads": [4, 2]}]
     caches: list[Axes] = [{}, {"past": 12}, {"past": 20, "q_len": 1}, {"past": 5}]
     yield from _crossed(each_opset, forms, _MASKINGS, caches, [{"softcap": [0.0, 2.0]}])
-    yield from _crossed(
-        each_opset, _MASKINGS, caches[:2], [{"scores": ["raw", "capped", "masked", "weights"], "softcap": [0.0, 2.0]}]
-    )
-    precisions: list[Axes] = [
-        {"dtype": ["fp16", "bf16", "fp64"]},
-        {"dtype": ["fp16", "fp32"], "softmax": ["fp16", "fp32", "fp64"]},
-    ]
-    yield from _crossed(
-        each_opset, precisions, _MASKINGS[:3], [{"merged_heads": True}, {"past": 12, "scores": "weights"}]
-    )
+    scores: list[Axes] = [{"scores": ["raw", "capped", "masked", "weights"], "softcap": [0.0, 2.0]}]
+    yield from _crossed(each_opset, _MASKINGS, caches[:2], scores)
+    softmax: Axes = {"dtype": ["fp16", "fp32"], "softmax": ["fp16", "fp32", "fp64"]}
+    contexts: list[Axes] = [{"merged_heads": True}, {"past": 12, "scores": "weights"}]
+    yield from _crossed(each_opset, [{"dtype": ["fp16", "bf16", "fp64"]}, softmax], _MASKINGS[:3], contexts)
     # Runtimes have fast kernels for half precision, which any option that they lack switches off.
     fast: list[Axes] = [{"dtype": ["fp16", "bf16"], "head_dim": 64, "merged_heads": [False, True], "kv_heads": [4, 2]}]
     yield from _crossed(each_opset[:1], fast, [*_MASKINGS, {"mask": "padding"}], caches[:3])
-    least: Axes = {"dtype": "fp16", "batch": 1, "heads": 1, "q_len": 1, "kv_len": 4, "head_dim": 64, "past": 3}
-    yield from _crossed([least], [{"mask": "padding", "opset": [0, *OPSETS[1:]]}])
+    smallest: Axes = {"dtype": "fp16", "batch": 1, "heads": 1, "q_len": 1, "kv_len": 4, "head_dim": 64, "past": 3}
+    yield from _crossed([smallest], [{"mask": "padding", "opset": [0, *OPSETS[1:]]}])
     others: list[Axes] = [
         {"scale": [1, 0.0625, 0, -0.25]},
         {"v_dim": [8, 24]},
@@ -73,80 +61,58 @@ def onnx() -> Iterator[Case]:
     yield from _crossed(each_opset[2:], _WINDOWS, [_MASKINGS[0], *_MASKS[:3]], [*caches, *lengths], [{"kv_heads": 2}])
     yield from _crossed(each_opset[2:], [{"left": 3, "causal": True, "softcap": [0.0, 2.0]}], [*caches, *lengths])
 
-    rotary: Axes = {
-        "rotary": ["half", "interleaved"],
-        "rotary_dim": [0, 8],
-        "position_ids": [False, True],
-        "kv_heads": 2,
-    }
-    yield from _crossed([rotary], [{"merged_heads": [False, True], "dtype": ["fp32", "fp16", "bf16"], "past": [0, 12]}])
-    yield from _crossed(each_opset[1:], [rotary])
+    rotary: list[Axes] = [{"rotary": ["half", "interleaved"], "rotary_dim": [0, 8], "position_ids": [False, True]}]
+    contexts = [{"merged_heads": [False, True], "dtype": ["fp32", "fp16", "bf16"], "past": [0, 12]}]
+    yield from _crossed(rotary, contexts, kv_heads=2)
+    yield from _crossed(each_opset[1:], rotary, kv_heads=2)
 
 
 def compiled() -> Iterator[Case]:
     """XLA, flex_attention and attention under torch.compile. XLA needs the extra `jax`."""
-    # There are two blocks of keys, and the last is ragged.
-    base: list[Axes] = [{"heads": 2, "q_len": 130, "kv_len": 200}]
-    by_token = {f"{tensor}_layout": "bshd" for tensor in "qkv"}
-    yield from _crossed(base, [{"values": ["normal", "large", "negative", "pick", "count"], "causal": [False, True]}])
-    yield from _crossed(base, [{"mask": ["holes", "dead_rows", "padding", "late", "window"], "mask_shape": "b1qk"}])
-    yield from _crossed(
-        base, [{"mask": ["holes", "dead_rows", "window"], "mask_type": "additive", "mask_shape": "b1qk"}]
-    )
-    yield from _crossed(
-        base, [*_WINDOWS, {"left": 70, "causal": True}, {"lengths": ["ragged", "empty"], "causal": [False, True]}]
-    )
-    yield from _crossed(
-        base,
-        [{"causal": True, "offset": ["end", "3", "-2"]}, {"mask": "holes", "mask_shape": "b1qk", "and_causal": True}],
-    )
-    yield from _crossed(base, [{"softcap": 2.0, "values": "large", "causal": [False, True]}])
-    yield from _crossed(base, [{"heads": 4, "kv_heads": 2, "scale": 0.5, "dtype": "bf16"}, {"grads": "qkv"}])
+    variants: list[Axes] = [
+        {"values": ["normal", "large", "negative", "pick", "count"], "causal": [False, True]},
+        {"mask": ["holes", "dead_rows", "padding", "late", "window"], "mask_shape": "b1qk"},
+        {"mask": ["holes", "dead_rows", "window"], "mask_type": "additive", "mask_shape": "b1qk"},
+        *_WINDOWS,
+        {"left": 70, "causal": True},
+        {"lengths": ["ragged", "empty"], "causal": [False, True]},
+        {"causal": True, "offset": ["end", "3", "-2"]},
+        {"mask": "holes", "mask_shape": "b1qk", "and_causal": True},
+        {"softcap": 2.0, "values": "large", "causal": [False, True]},
+        {"heads": 4, "kv_heads": 2, "scale": 0.5, "dtype": "bf16"},
+        {"grads": "qkv"},
+    ]
+    yield from crossed(variants, heads=2, q_len=130, kv_len=200)  # There are two blocks of keys, the last one ragged.
     # With as many heads as keys, a confusion of the two dims passes every check of shapes.
-    yield from _crossed([{"batch": 1, "heads": 8, "q_len": 8, "kv_len": [8, 12], **by_token}])
+    yield from grid(**BSHD, batch=1, heads=8, q_len=8, kv_len=[8, 12])
 
     # Front ends hand cuDNN a dense bias, which may be all zeros, and fold the scale into K.
-    dense: Axes = {
-        "mask_type": "additive",
-        "mask_fill": "-1e4",
-        "prescaled": True,
-        "q_len": 64,
-        "kv_len": 128,
-        "heads": 2,
-    }
+    dense: Axes = {"mask_type": "additive", "mask_fill": "-1e4", "heads": 2, "q_len": 64, "kv_len": 128}
     biases: list[Axes] = [{"mask": "window", "window": 128}, {"mask": "padding"}, {"mask": "lower_right"}]
     sizes: list[Axes] = [{"dtype": ["fp16", "bf16"], "head_dim": 64}, {"dtype": "bf16", "head_dim": [8, 128, 136]}]
-    yield from _crossed([dense], sizes, biases, [{"grads": ["", "qkv"]}])
-    yield from _crossed(
-        [dense], [{"dtype": "bf16", "head_dim": 64, "mask": "padding", "mask_shape": "b11k", "grads": "qkvm"}]
-    )
-    yield from _crossed(
-        [{"prescaled": True, "dtype": ["fp64", "bf16"], "causal": True, "grads": "qkv", "kv_len": 16, "q_len": 16}]
-    )
-
-
-# Stride faults need several blocks of keys, so each model has a call with more than 256.
-_GQA: dict[str, Any] = {"heads": 4, "kv_heads": 2}
-_VARIANTS: list[dict[str, Any]] = [
-    {"model": "modernbert", "q_len": 300, "mask": ["none", "padding"]},
-    {"model": "llama", "q_len": 270, "mask": ["none", "left_padding"], **_GQA},
-    {"model": "llama_decode", "q_len": 1, "kv_len": 270, "mask": ["none", "left_padding"], **_GQA},
-    {"model": "llama_decode", "q_len": 4, "kv_len": 270, **_GQA},
-    {"model": "llama_static", "q_len": 1, "kv_len": 270, "mask": ["none", "left_padding"], **_GQA},
-    {"model": "gpt2", "q_len": 261, "mask": ["none", "left_padding"]},
-    {"model": "t5", "q_len": 19, "kv_len": 261, "mask": "padding"},
-    {"model": "whisper", "q_len": 19, "kv_len": 275},
-    {"model": "unet", "q_len": 288, "kv_len": 77, "mask": "padding"},
-    {"model": "dit", "q_len": 289},
-]
-_TRAINED = (("modernbert", "padding"), ("llama", "none"), ("t5", "padding"))
+    yield from crossed(sizes, biases, [{"grads": ["", "qkv"]}], **dense, prescaled=True)
+    yield Case.of(**dense, prescaled=True, dtype="bf16", head_dim=64, mask="padding", mask_shape="b11k", grads="qkvm")
+    yield from grid(prescaled=True, dtype=["fp64", "bf16"], heads=4, q_len=16, causal=True, grads="qkv")
 
 
 def models() -> Iterator[Case]:
     """Small transformers and diffusers models, each SDPA call judged. Needs the extra `models`."""
-    for variant in _VARIANTS:
-        # Flash attention and cuDNN take no fp32.
-        for case in grid(**{"heads": 2, "head_dim": 32, "dtype": ["fp32", "fp16"], **variant}):
-            yield case
-            if (variant["model"], case.problem.mask) in _TRAINED and case.problem.dtype == "fp16":
-                yield Case.of(**{**case.axes(), "dtype": "bf16", "grads": "qkv"})
+    llama: Axes = {"heads": 4, "kv_heads": 2, "kv_len": 270}
+    # Stride faults need several blocks of keys, so each model has a call with more than 256.
+    variants: list[Axes] = [
+        {"model": "modernbert", "q_len": 300, "mask": ["none", "padding"]},
+        {"model": "llama", "q_len": 270, "mask": ["none", "left_padding"], **llama},
+        {"model": "llama_decode", "q_len": 1, "mask": ["none", "left_padding"], **llama},
+        {"model": "llama_decode", "q_len": 4, **llama},
+        {"model": "llama_static", "q_len": 1, "mask": ["none", "left_padding"], **llama},
+        {"model": "gpt2", "q_len": 261, "mask": ["none", "left_padding"]},
+        {"model": "t5", "q_len": 19, "kv_len": 261, "mask": "padding"},
+        {"model": "whisper", "q_len": 19, "kv_len": 275},
+        {"model": "unet", "q_len": 288, "kv_len": 77, "mask": "padding"},
+        {"model": "dit", "q_len": 289},
+    ]
+    trained = (("modernbert", "padding"), ("llama", "none"), ("t5", "padding"))
+    for case in crossed(variants, heads=2, head_dim=32, dtype=["fp32", "fp16"]):  # Flash and cuDNN support no fp32.
+        yield case
+        if (case.axis("model"), case.problem.mask) in trained and case.problem.dtype == "fp16":
+            yield Case.of(**case.axes() | {"dtype": "bf16", "grads": "qkv"})

@@ -1,7 +1,4 @@
-"""Loads users' own suites, from a TOML file of axes or from a list of cases in a Python module.
-
-Loads a capture as a suite.
-"""
+"""Loads users' own suites: a TOML file of axes, a list of cases in a Python module, or a capture."""
 
 import itertools
 import math
@@ -18,7 +15,7 @@ import msgspec
 from sdpa_cases import captured
 from sdpa_cases.axis_values import CASE_AXES, axis_value
 from sdpa_cases.case import GRADIENT_AXES, Case, applicable_axes
-from sdpa_cases.errors import CaseError, TooLarge, errors_at, require_choice
+from sdpa_cases.errors import CaseError, TooLarge, errors_at, require, require_choice
 from sdpa_cases.packed import check_request_sizes
 from sdpa_cases.suites.regressions import find_case
 
@@ -46,7 +43,10 @@ def from_file(path: str) -> list[Case]:
             require_choice("key", key, (*_File.__struct_fields__, *CASE_AXES))
         file = msgspec.convert(document, _File)
         shared = _grid({axis: given for axis, given in document.items() if axis in CASE_AXES})
-        grids = _grids(shared, [file.grid] if isinstance(file.grid, dict) else file.grid)
+        grids = [shared] if shared and file.grid == [] else []
+        for number, table in enumerate([file.grid] if isinstance(file.grid, dict) else file.grid, 1):
+            with errors_at(f"grid {number}"):
+                grids.append(shared | _grid(table))
         count = len(file.cases) + sum(math.prod(map(len, grid.values())) for grid in grids)
         if not 0 < count <= MAX_COMBINATIONS:
             raise CaseError(f"describes {count:,} cases; give axes or `cases` for 1 to {MAX_COMBINATIONS:,}")
@@ -64,35 +64,28 @@ def from_module(name: str) -> list[Case]:
     except (Exception, SystemExit) as error:
         raise CaseError(f"cannot load the suite {name}: {type(error).__name__}: {error}") from None
     with errors_at(name):
-        if strangers := [each for each in given if not isinstance(each, Case | str)]:
-            raise CaseError(f"expected cases or their ids, found a {type(strangers[0]).__name__}")
-        if not given:
-            raise CaseError("holds no case")
+        for each in given:
+            if not isinstance(each, Case | str):
+                raise CaseError(f"expected cases or their ids, found a {type(each).__name__}")
+        require(given, "holds no case")
         return [find_case(each) if isinstance(each, str) else each for each in given]
 
 
 def _grid(table: Mapping[str, Any]) -> Grid:
-    if empty := [axis for axis, given in table.items() if given == []]:
-        raise CaseError(f"no values given for {', '.join(empty)}")
-    return {
-        axis: [axis_value(axis, each) for each in (given if isinstance(given, list) else [given])]
-        for axis, given in table.items()
-    }
-
-
-def _grids(shared: Grid, tables: Sequence[Mapping[str, Any]]) -> list[Grid]:
-    grids = [shared] if shared and not tables else []
-    for number, table in enumerate(tables, 1):
-        with errors_at(f"grid {number}"):
-            grids.append(shared | _grid(table))
-    return grids
+    grid: Grid = {}
+    for axis, given in table.items():
+        require(given != [], f"no values given for {axis}")
+        grid[axis] = [axis_value(axis, each) for each in (given if isinstance(given, list) else [given])]
+    return grid
 
 
 def _combinations(grids: Sequence[Grid]) -> list[Case]:
     """Returns the grids' valid combinations. Raises if a grid gives no case, or if a value occurs in none."""
-    cases, used, objections = list[Case](), set[tuple[str, Any]](), dict[tuple[str, Any], str]()
+    cases: list[Case] = []
+    used: set[tuple[str, Any]] = set()
+    errors: dict[tuple[str, Any], str] = {}
     for grid in grids:
-        before, objection = len(cases), ""
+        before, last_error = len(cases), ""
         for values in itertools.product(*grid.values()):
             axes = applicable_axes(dict(zip(grid, values, strict=True)))
             try:
@@ -102,15 +95,13 @@ def _combinations(grids: Sequence[Grid]) -> list[Case]:
             except TooLarge:
                 raise
             except CaseError as error:
-                objection = str(error)
-                objections |= dict.fromkeys(axes.items(), objection)
-        if len(cases) == before:
-            raise CaseError(objection)
-    given = [(axis, value) for grid in grids for axis in grid for value in grid[axis]]
-    for axis, value in given:
-        if (axis, value) not in used:
-            needs = "grads" if axis in GRADIENT_AXES else "a mask that has it"
-            raise CaseError(f"no case has {axis} = {value!r}: {objections.get((axis, value), f'it needs {needs}')}")
+                last_error = str(error)
+                errors |= dict.fromkeys(axes.items(), last_error)
+        require(len(cases) > before, last_error)
+    for axis, choices in itertools.chain(*(grid.items() for grid in grids)):
+        reason = "it needs grads" if axis in GRADIENT_AXES else "it needs a mask that has it"
+        for value in choices:
+            require((axis, value) in used, f"no case has {axis} = {value!r}: {errors.get((axis, value), reason)}")
     return cases
 
 
@@ -130,9 +121,8 @@ def from_capture(path: str, values: str | None = None) -> dict[Case, list[str]]:
     with errors_at(path):
         for case in {(case.problem.pattern, case.problem.shape("mask")): case for case in modules}.values():
             if case.problem.pattern:
-                captured.visible_keys(case.problem)
-        if not modules:
-            raise CaseError("holds no call")
+                captured.visible_keys(case.problem)  # This raises if the pattern is missing or damaged.
+        require(modules, "holds no call")
         if values == "real" and not any(case.problem.data for case in modules):
             raise CaseError("holds no real values; capture with --values")
     return {case: list(names) for case, names in modules.items()}

@@ -36,8 +36,8 @@ def names_of(case_id: str) -> list[str]:
 def find_case(name_or_id: str) -> Case:
     if name_or_id in reports():
         return Case.from_id(reports()[name_or_id].case)
-    if "-lq" not in name_or_id and (alike := difflib.get_close_matches(name_or_id, reports(), cutoff=0.8)):
-        raise CaseError(f"no case is named {name_or_id!r}; there are {', '.join(alike)}")
+    if "-lq" not in name_or_id and (similar := difflib.get_close_matches(name_or_id, reports(), cutoff=0.8)):
+        raise CaseError(f"no case is named {name_or_id!r}; there are {', '.join(similar)}")
     return Case.from_id(name_or_id)
 
 

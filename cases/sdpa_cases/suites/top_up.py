@@ -9,7 +9,7 @@ from sdpa_cases.suites import features, id_file, nightly, pr, sweeps
 from sdpa_cases.suites.sweeps import pr_sweeps as pr_sweeps  # STUB
 
 
-def _lacking(listed: list[Case], wanted: Iterable[Case], *arrays: Array) -> list[Case]:
+def _missing(listed: list[Case], wanted: Iterable[Case], *arrays: Array) -> list[Case]:
     """Returns the wanted cases that are not listed, and then enough to complete each covering array."""
     cases = dict.fromkeys(listed)
     count = len(cases)
@@ -20,9 +20,9 @@ def _lacking(listed: list[Case], wanted: Iterable[Case], *arrays: Array) -> list
 
 
 def additions() -> dict[str, list[Case]]:
-    to_pr = _lacking(pr(), sweeps.pr_sweeps(), PAIRS)
-    to_nightly = _lacking([*nightly(), *to_pr], sweeps.nightly_sweeps(), TRIPLES, MISALIGNED_PAIRS)
-    to_features = _lacking(features(), sweeps.dense_sweeps())
+    to_pr = _missing(pr(), sweeps.pr_sweeps(), PAIRS)
+    to_nightly = _missing([*nightly(), *to_pr], sweeps.nightly_sweeps(), TRIPLES, MISALIGNED_PAIRS)
+    to_features = _missing(features(), sweeps.feature_sweeps())
     to_features += feature_triples.completing([*features(), *to_features])
     return {"pr": to_pr, "nightly": to_nightly, "features": to_features}
 
