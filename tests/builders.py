@@ -18,8 +18,8 @@ from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.checks.pipeline import run_check
 from sdpa_harness.checks.setup import Setup
 from sdpa_harness.cli import main
-from sdpa_harness.report.summary import Review
-from sdpa_harness.results.baseline import Baseline, find_baseline, updating
+from sdpa_harness.report.summary import RunReport
+from sdpa_harness.results.baseline import Baseline, find_baseline, open_for_update
 from sdpa_harness.results.judge import Judgement
 from sdpa_harness.results.migrations import upgrade_result
 from sdpa_harness.results.records import Environment, Finding, Result, Run, RunHeader
@@ -74,7 +74,7 @@ def make_run(*results, complete=True, guards=(), rules=(), **environment):
 
 def accept(run, place):
     """Records the run as a baseline, and reads that back."""
-    with updating(place, run) as baseline:
+    with open_for_update(place, run) as baseline:
         baseline.accept(run)
     return find_baseline(str(place), run.header.environment.platform)
 
@@ -85,7 +85,7 @@ def judge(run, before=None):
 
 
 def review(run, before=None):
-    return Review(judge(run, before))
+    return RunReport(judge(run, before))
 
 
 @pytest.fixture

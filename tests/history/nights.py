@@ -7,7 +7,7 @@ from builders import make_result, make_run, store
 from sdpa_harness.report.history import History
 from sdpa_harness.report.stored_runs import find_runs
 from sdpa_harness.report.terminal import plain_console, print_section
-from sdpa_harness.report.timelines import timelines
+from sdpa_harness.report.timelines import build_timelines
 
 FIRST_NIGHT = datetime(2026, 1, 1, 2, tzinfo=timezone.utc)
 STATES = {
@@ -42,17 +42,17 @@ def nights(folder, *traces, **options):
 
 
 def history_of(*paths, **options):
-    return History(timelines(find_runs(paths), **options))
+    return History(build_timelines(find_runs(paths), **options))
 
 
-def fates(folder, **options):
+def outcomes(folder, **options):
     """Each cause's heading, and a letter for each run: x if it fails, o if it passes, a dot for no evidence."""
-    entries = (entry for own in history_of(folder, **options).topics.values() for entry in own if entry.counts)
+    entries = (entry for own in history_of(folder, **options).entries.values() for entry in own if entry.counts)
     traces = ((each.heading.name, ("." if n is None else "x" if n else "o" for n in each.counts)) for each in entries)
     return sorted((name, "".join(trace)) for name, trace in traces)
 
 
-def told(folder, **options):
+def history_text(folder, **options):
     console = plain_console(text := io.StringIO())
     for section in history_of(folder, **options).sections():
         print_section(section, console)

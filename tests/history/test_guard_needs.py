@@ -1,5 +1,5 @@
 import pytest
-from nights import case, night, told
+from nights import case, history_text, night
 
 from builders import make_result
 
@@ -41,7 +41,7 @@ def guarded(folder, letters, guard="mine:guard", kernel="cpu", **options):
     ],
 )
 def test_since_when_a_guard_has_not_been_needed(tmp_path, letters, expected):
-    assert f" {expected} on cpu-test" in told(guarded(tmp_path, letters))
+    assert f" {expected} on cpu-test" in history_text(guarded(tmp_path, letters))
 
 
 def test_a_guard_that_stops_mending_a_fault_that_remains_cannot_simply_go(tmp_path):
@@ -50,7 +50,7 @@ def test_a_guard_that_stops_mending_a_fault_that_remains_cannot_simply_go(tmp_pa
         results = [make_result("fail", known="A"), make_result(status, guard="fold-scale")]
         results += [make_result(case=case(0), guard=guard) for guard in (None, "fold-scale")]
         night(tmp_path, number, *results)
-    assert " Keep: fold-scale: needed (last seen in n0)" in told(tmp_path)
+    assert " Keep: fold-scale: needed (last seen in n0)" in history_text(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -66,16 +66,18 @@ def test_a_guard_that_stops_mending_a_fault_that_remains_cannot_simply_go(tmp_pa
 )
 def test_a_guard_can_go_only_if_no_platform_needs_it(tmp_path, other, expected):
     guarded(tmp_path, "mi")
-    assert f" {expected}\n" in told(guarded(tmp_path, other, platform="rocm-gfx942"))
+    assert f" {expected}\n" in history_text(guarded(tmp_path, other, platform="rocm-gfx942"))
 
 
 def test_a_guard_stays_until_the_kernel_that_it_was_written_for_has_run(tmp_path):
-    text = told(guarded(tmp_path, "ii", "contiguous-qkv"))
+    text = history_text(guarded(tmp_path, "ii", "contiguous-qkv"))
     assert "No verdict: contiguous-qkv: not needed in any run on cpu-test, but it was written for ROCm's" in text
-    assert "Can go: contiguous-qkv" in told(guarded(tmp_path, "mi", "contiguous-qkv", "efficient", platform="rocm-x"))
+    assert "Can go: contiguous-qkv" in history_text(
+        guarded(tmp_path, "mi", "contiguous-qkv", "efficient", platform="rocm-x")
+    )
 
 
 def test_a_fault_that_returns_in_a_run_without_the_guard_makes_it_needed_again(tmp_path):
     guarded(tmp_path, "mi", torch="2.13.0")
     night(tmp_path, 30, make_result("fail", case(0)), torch="2.13.0")
-    assert " Keep: mine:guard" in told(tmp_path)
+    assert " Keep: mine:guard" in history_text(tmp_path)

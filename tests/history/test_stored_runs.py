@@ -8,7 +8,7 @@ from datetime import timedelta
 
 import pandas as pd
 import pytest
-from nights import FIRST_NIGHT, case, fates, history_of, night, nights
+from nights import FIRST_NIGHT, case, history_of, night, nights, outcomes
 
 import sdpa_harness
 from builders import make_result, make_run, review
@@ -63,14 +63,14 @@ def test_each_shard_counts_for_the_checks_that_it_has(tmp_path):
     for number, index in itertools.product((0, 1), (1, 2)):
         status = "fail" if (number, index) == (1, 1) else "pass"
         night(tmp_path, number, make_result(status, case(index)), header={"shard": f"{index}/2"})
-    assert fates(tmp_path) == [("BROKE", "o.x.")]
+    assert outcomes(tmp_path) == [("BROKE", "o.x.")]
 
 
 def test_a_killed_run_counts_for_the_checks_that_it_has(tmp_path):
     file = nights(tmp_path, "ox", "oo") / "run-1/results.jsonl"
     file.write_text(file.read_text().replace('"complete":true,"checks":2', '"complete":false')[:-20])
-    assert fates(tmp_path) == [("BROKE", "ox")]
-    assert history_of(tmp_path).timelines[0].extent.endswith("n1 did not finish")
+    assert outcomes(tmp_path) == [("BROKE", "ox")]
+    assert history_of(tmp_path).timelines[0].description.endswith("n1 did not finish")
 
 
 @pytest.mark.parametrize(

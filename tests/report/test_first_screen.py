@@ -7,7 +7,7 @@ from builders import judge, make_result, make_run, review
 from sdpa_cases import Case
 from sdpa_harness.report.formats import markdown
 from sdpa_harness.report.guards import guards_section
-from sdpa_harness.report.summary import MAX_LINES, first_screen
+from sdpa_harness.report.summary import MAX_LINES
 from sdpa_harness.report.terminal import plain_console, print_summary
 from sdpa_harness.results.guard_verdicts import guard_verdicts
 from sdpa_harness.results.records import FINDING_KINDS, Cost
@@ -18,7 +18,7 @@ A, B, C = (Case.of(q_len=rows).id for rows in (3, 4, 5))
 
 def screen(run):
     text = io.StringIO()
-    print_summary(first_screen(review(run), None, None), plain_console(text))
+    print_summary(review(run).first_screen(None, None), plain_console(text))
     return text.getvalue()
 
 

@@ -11,7 +11,7 @@ from sample_kernels import correct
 from sdpa_cases import grid
 from sdpa_harness.report.formats import write_reports
 from sdpa_harness.results.known_issues import KnownIssue
-from sdpa_harness.results.records import Finding, outside_a_kernel
+from sdpa_harness.results.records import Finding, outside_kernel_finding
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
@@ -107,8 +107,8 @@ def test_a_clean_report_says_that_no_gpu_kernel_ran_and_what_it_excused(show):
     page = show(review([passing(backend="math"), make_result("fail", known=ISSUE.id)]))
     assert page.title() == "SDPA harness: OK"
     expect(page.locator("#untested").get_by_text("No GPU kernel ran")).to_be_in_viewport()
-    expect(page.locator("#excused").get_by_text(ISSUE.explanation)).to_be_in_viewport()
-    expect(page.locator("#excused").get_by_role("link", name=LINK)).to_have_attribute("href", LINK)
+    expect(page.locator("#expected").get_by_text(ISSUE.explanation)).to_be_in_viewport()
+    expect(page.locator("#expected").get_by_role("link", name=LINK)).to_have_attribute("href", LINK)
     page.set_viewport_size(PHONE)
     expect(page.locator("header").get_by_text("No GPU kernel ran")).to_be_in_viewport()
 
@@ -126,7 +126,7 @@ def test_every_count_agrees_with_the_verdict_and_with_its_list(show, regressed):
 
 def test_failures_that_are_no_wrong_answers_are_counted_too(show):
     broke_off = make_result("error", backend="math")
-    broke_off.findings = [outside_a_kernel("the disk was full")]
+    broke_off.findings = [outside_kernel_finding("the disk was full")]
     drifted = make_result("pass", ratio=0.9)
     rules = {"fail_on": ["less-accurate", "missing"], "required": ["flash"]}
     page = show(review([broke_off, drifted], [passing(), passing(backend="default")], rules))
@@ -189,7 +189,7 @@ def test_the_worst_come_first(show):
 def test_a_check_without_a_stored_command_has_one_to_copy(show, regressed):
     page = show(regressed, view="#checks?status=unsupported&q_len=10&dtype=bf16")
     page.click("#list summary")
-    expect(page.locator("#list .told")).to_contain_text("baseline: pass at 0.25 of its budget; now: unsupported")
+    expect(page.locator("#list .explanation")).to_contain_text("baseline: pass at 0.25 of its budget; now: unsupported")
     page.locator("#list").get_by_role("button", name="Copy").click()
     expect(page.locator("#list button")).to_have_text("Copied")
     command = "sdpa-harness run --case bf16-b2-h3-lq10-lk10-d128 --backend cpu --guard none --device cpu"
@@ -240,7 +240,7 @@ def test_the_keyboard_enters_uses_and_leaves_the_heat_map(show, regressed):
     page.keyboard.press("Tab")
     expect(page.locator("#list summary").first).to_be_focused()
     page.keyboard.press("Enter")
-    expect(page.locator("#list .told")).to_be_visible()
+    expect(page.locator("#list .explanation")).to_be_visible()
 
 
 def test_it_fits_a_phone_and_follows_dark_mode(show, regressed):

@@ -13,7 +13,7 @@ from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.diagnose.diagnosis import diagnose
 from sdpa_harness.diagnose.folders import one_of_each_group
 from sdpa_harness.results.baseline import find_baseline
-from sdpa_harness.results.failures import failure_of, is_alike
+from sdpa_harness.results.failures import failure_of, is_same_fault
 from sdpa_harness.results.migrations import upgrade_result
 from sdpa_harness.results.records import Finding, case_of
 from sdpa_harness.runner.request import Request
@@ -75,7 +75,7 @@ def test_a_baseline_accounts_only_for_the_error_that_it_holds(tmp_path, as_basel
 )
 def test_a_stored_error_without_words_holds_the_same_error_with_its_line(error, alike):
     stored = Finding("exception", "the forward raised AssertionError")
-    assert is_alike(stored, Finding.of_error("exception", "the forward raised ", error)) == alike
+    assert is_same_fault(stored, Finding.of_error("exception", "the forward raised ", error)) == alike
 
 
 def test_a_title_quotes_the_error_as_it_was_raised():

@@ -57,7 +57,7 @@ def pairs(draw):
 def exit_code(old, new):
     """Of `compare`, or of a run without a baseline."""
     baseline = old and Baseline.of(Path("old"), make_run(*old))
-    return Judgement(make_run(*new, guards=["g"]), baseline, asks_for_baseline=True).outcome.exit_code
+    return Judgement(make_run(*new, guards=["g"]), baseline, needs_baseline_checks=True).outcome.exit_code
 
 
 @settings(max_examples=400)

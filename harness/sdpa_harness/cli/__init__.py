@@ -20,10 +20,10 @@ _COMMANDS = {
     "history": ("reporting", "Show across runs when each fault came or went, what is flaky, and which guards can go."),
     "merge": ("reporting", "Join shards into one run. A missing, repeated or unfinished shard is an error."),
     "capture": ("capture", "Record the distinct SDPA calls of a program, as a suite for `run --suite FILE`."),
-    "shrink": ("diagnosing", "Cut a failure down, find its trigger, and write a reproduction and a bug report."),
+    "shrink": ("diagnosing", "Minimize a failing case, find its trigger, and write a reproduction and a bug report."),
     "fuzz": ("diagnosing", "Look for new faults on random cases from the whole space, and shrink what is found."),
     "coverage": ("reporting", "Show which axis values, pairs and triples each backend executed, and what it declined."),
-    "selftest": ("selftest", "Prove the verdict: correct kernels must pass, and every planted fault must be caught."),
+    "selftest": ("selftest", "Test the harness: correct kernels must pass, and every planted fault must be caught."),
     "list": ("listing", "Show backends, guards, suites, cases or known issues."),
     "baseline": ("run", "Record how this platform behaves."),
 }
@@ -36,7 +36,9 @@ def _app(words: Sequence[str]) -> typer.Typer:
     for name, (module_name, summary) in _COMMANDS.items():
         if name != typed:
             app.command(name, help=summary)(lambda: None)
-        elif hasattr(module := importlib.import_module(f"{__name__}.{module_name}"), f"{name}_app"):
+            continue
+        module = importlib.import_module(f"{__name__}.{module_name}")
+        if hasattr(module, f"{name}_app"):  # The command has subcommands.
             app.add_typer(getattr(module, f"{name}_app"), name=name, help=summary)
         else:
             settings = {"allow_interspersed_args": name != "capture"}  # The captured program has its own options.
@@ -60,7 +62,7 @@ def main() -> None:
     gc.set_threshold(1_000_000)  # Results hold no cycles, and there may be millions to walk.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A kernel's message may not fit the locale.
-    # Exit code 1 means that a kernel is wrong, so nothing else may leave through it.
+    # Exit code 1 means that a kernel is wrong, so every error of the harness exits with 2.
     try:
         _app(sys.argv[1:])(prog_name="sdpa-harness")
     except HarnessError as error:

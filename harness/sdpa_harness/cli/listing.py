@@ -3,18 +3,18 @@
 from contextlib import closing
 from typing import Annotated
 
-import typer
+from typer import Option, Typer
 
 from sdpa_cases.suites import SUITES
 from sdpa_harness.option_help import HELP, WHERE
 from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.report.terminal import plain_console, print_section
 
-list_app = typer.Typer(no_args_is_help=True)
+list_app = Typer(no_args_is_help=True)
 
 
 @list_app.command()
-def backends(device: Annotated[str | None, typer.Option(metavar="NAME", help=HELP["device"])] = None) -> None:
+def backends(device: Annotated[str | None, Option(metavar="NAME", help=HELP["device"])] = None) -> None:
     """Which backends are available, and why the rest are not."""
     from sdpa_harness.results.backend_names import EVERY_BACKEND
     from sdpa_harness.results.records import DEFAULT_TIMEOUT
@@ -49,12 +49,10 @@ def suites() -> None:
 
 @list_app.command()
 def cases(
-    suite: Annotated[str | None, typer.Option(metavar="NAME", help=HELP["suite"])] = None,
-    case: Annotated[
-        list[str] | None, typer.Option(metavar="ID", help="A case in place of a suite. Repeatable.")
-    ] = None,
-    where: Annotated[list[str] | None, typer.Option(metavar="AXIS=VALUES", help=WHERE)] = None,
-    long: Annotated[bool, typer.Option("--long", help="Add shapes, strides and offsets, as --case does.")] = False,
+    suite: Annotated[str | None, Option(metavar="NAME", help=HELP["suite"])] = None,
+    case: Annotated[list[str] | None, Option(metavar="ID", help="A case in place of a suite. Repeatable.")] = None,
+    where: Annotated[list[str] | None, Option(metavar="AXIS=VALUES", help=WHERE)] = None,
+    long: Annotated[bool, Option("--long", help="Add shapes, strides and offsets, as --case does.")] = False,
 ) -> None:
     """A suite's case ids, one on each line."""
     from sdpa_harness.diagnose.case_list import describe
@@ -62,7 +60,7 @@ def cases(
 
     console, request = plain_console(), Request(suite=suite, case_ids=case or (), where=where or ())
     for each in request.chosen(request.cases()):
-        console.out("\n    ".join([each.id, *(describe(each) if long or case else ())]))
+        console.out("\n    ".join([each.id, *describe(each)]) if long or case else each.id)
 
 
 @list_app.command()

@@ -1,54 +1,35 @@
-"""Implements `compare`, `report` and `merge`, which work on stored runs and do not import torch.
-
-Implements `history`, which works on stored runs and does not import torch.
-
-Implements `coverage`, which shows what each backend executed in a run, or what a suite aims at it.
-"""
+"""Implements `compare`, `report`, `merge`, `history` and `coverage`, which read stored runs and need no torch."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, NoReturn
 
-import typer
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from sdpa_harness.errors import UsageError
 from sdpa_harness.option_help import HELP
 from sdpa_harness.report.coverage import coverage_of_run, coverage_of_suite, details, overview
 from sdpa_harness.report.formats import write_reports
 from sdpa_harness.report.sections import printable
-from sdpa_harness.report.summary import Review, first_screen, overall
+from sdpa_harness.report.summary import RunReport, overall_outcome
 from sdpa_harness.report.terminal import plain_console, print_section, print_summary
 from sdpa_harness.results.baseline import baseline_of_job, find_baseline, read_run_or_baseline
-from sdpa_harness.results.files import checksum, write_atomically
+from sdpa_harness.results.files import write_atomically
 from sdpa_harness.results.judge import Change, Judgement
-from sdpa_harness.results.partial_runs import merged
+from sdpa_harness.results.partial_runs import merge_folders
 from sdpa_harness.results.records import Run
-from sdpa_harness.results.runs import (
-    JOB_BASELINE,
-    REPORT_FILES,
-    RESULTS_FILE,
-    RunRecorder,
-    claimed,
-    clear,
-    read_run,
-    results_file,
-)
-from sdpa_harness.runner.request import Request
+from sdpa_harness.results.runs import REPORT_FILES, delete_own_files, read_run
 
-FailOn = Annotated[
-    list[Change] | None,
-    Option(
-        metavar="CHANGE",
-        help=f"Exit with 1 on this change too. Repeatable: {', '.join(each.value for each in Change)}.",
-    ),
-]
+_HISTORY_LINES = 36  # A history's sections get this many lines of the terminal.
+_FAIL_ON = f"Exit with 1 on this change too. Repeatable: {', '.join(change.value for change in Change)}."
+_FORMAT = f"Write only this: {', '.join(REPORT_FILES)}. Repeatable."
+_BASELINE = "A baseline, a folder of them, a run, or none. Default: the job's."
+_BY_VERSION = "Order the runs by torch's version, to compare releases."
+
+FailOn = Annotated[list[Change] | None, Option(metavar="CHANGE", help=_FAIL_ON)]
 Details = Annotated[bool, Option("--details", help="Print the whole report, and not only its first screen.")]
 _Out = Annotated[Path | None, Option(metavar="DIR", help=f"A folder for {', '.join(REPORT_FILES.values())}.")]
-_Formats = Annotated[
-    list[str] | None,
-    Option("--format", metavar="NAME", help=f"Write only this: {', '.join(REPORT_FILES)}. Repeatable."),
-]
+_Formats = Annotated[list[str] | None, Option("--format", metavar="NAME", help=_FORMAT)]
 _Gate = Annotated[str | None, Option(metavar="GUARD", help=HELP["gate"])]
 _Require = Annotated[list[str] | None, Option(metavar="NAME", help=HELP["require"])]
 
@@ -63,140 +44,121 @@ def compare(
     formats: _Formats = None,
     details: Details = False,
 ) -> None:
-    chosen = _cleared_formats(out, formats)
+    chosen = _prepare_formats(out, formats)
     run = read_run_or_baseline(new)
     baseline = find_baseline(str(old), run.header.environment.platform)
     if baseline is None or baseline.results.keys().isdisjoint(result.key for result in run.results):
         raise UsageError(f"{old} and {new} have no check in common")
-    run.header.fail_on = []  # The job's were about its own baseline.
-    judgement = Judgement(_with_options(run, gate, require, fail_on), baseline, asks_for_baseline=True)
-    _conclude([Review(judgement)], [new], out, chosen, details)
+    run.header.fail_on = []  # The job's --fail-on was about its own baseline.
+    _add_options(run, gate, require, fail_on)
+    _report_and_exit([RunReport(Judgement(run, baseline, needs_baseline_checks=True))], [new], out, chosen, details)
 
 
 def report(
     runs: Annotated[list[Path], Argument(help="Runs' folders, such as one for each platform.")],
     out: _Out = None,
-    baseline: Annotated[
-        str | None, Option(metavar="PATH", help="A baseline, a folder of them, a run, or none. Default: the job's.")
-    ] = None,
+    baseline: Annotated[str | None, Option(metavar="PATH", help=_BASELINE)] = None,
     fail_on: FailOn = None,
     gate: _Gate = None,
     require: _Require = None,
     formats: _Formats = None,
     details: Details = False,
 ) -> None:
-    chosen, reviews = _cleared_formats(out, formats), []
+    chosen, reports = _prepare_formats(out, formats), []
     for path in runs:
         run = read_run_or_baseline(path)
         if baseline is None:
             found = baseline_of_job(path, run.header)
         else:
             found = find_baseline(baseline, run.header.environment.platform)
-            run.header.baseline, run.header.fail_on = baseline, run.header.fail_on if found else []
-        reviews.append(Review(Judgement(_with_options(run, gate, require, fail_on), found)))
-    _conclude(reviews, runs, out, chosen, details)
+            run.header.baseline = baseline
+            run.header.fail_on = run.header.fail_on if found else []
+        _add_options(run, gate, require, fail_on)
+        reports.append(RunReport(Judgement(run, found)))
+    _report_and_exit(reports, runs, out, chosen, details)
+
+
+def _add_options(run: Run, gate: str | None, require: Sequence[str] | None, fail_on: Sequence[Change] | None) -> None:
+    """Adds this command's options to the rules that the run has stored."""
+    guards = {*run.header.guards, *(each.guard for each in run.results if each.guard)}
+    if gate is not None and gate not in guards:
+        raise UsageError(f"the run has no guard {gate!r}; choose from {', '.join(sorted(guards)) or 'none'}")
+    run.header.gate = gate or run.header.gate
+    run.header.required += require or ()
+    run.header.fail_on += [change.value for change in fail_on or ()]
+
+
+def _prepare_formats(out: Path | None, formats: list[str] | None) -> list[str]:
+    """Returns the formats to write, after deleting their old files so that a failure cannot leave stale reports."""
+    if formats and not out:
+        raise UsageError("--format needs --out")
+    chosen = formats or list(REPORT_FILES)
+    if unknown := set(chosen) - REPORT_FILES.keys():
+        raise UsageError(f"unknown format {min(unknown)!r}; choose from {', '.join(REPORT_FILES)}, one to a --format")
+    if out:
+        delete_own_files(out / REPORT_FILES[name] for name in chosen)
+    return chosen
+
+
+def _report_and_exit(
+    reports: list[RunReport], paths: list[Path], out: Path | None, formats: list[str], details: bool
+) -> NoReturn:
+    if out:
+        write_reports(reports, out, formats)
+    console, outcome = plain_console(), overall_outcome(reports)
+    for each, path in zip(reports, paths, strict=True):
+        screen = each.first_screen(path if path.is_dir() else None, out if "html" in formats else None)
+        print_summary(each.summary if details else screen, console)
+    if len(reports) > 1:
+        console.print(f"\n{outcome.word}: {outcome.verdict}")
+    raise Exit(outcome.exit_code)
 
 
 def merge(
     shards: Annotated[list[Path], Argument(help="The folders of all shards of one run.")],
-    out: Annotated[Path, Option(metavar="DIR", help=f"A folder for the whole run's {RESULTS_FILE}.")],
+    out: Annotated[Path, Option(metavar="DIR", help="A folder for the whole run's results.jsonl.")],
 ) -> None:
-    files = [results_file(path).resolve() for path in shards]
-    with claimed(out, inputs=shards):
-        if len(set(files)) < len(files):
-            raise UsageError("a shard is given twice")
-        run = merged({path: read_run(path) for path in shards})
-        if len({checksum(file.with_name(JOB_BASELINE)) for file in files}) > 1:
-            raise UsageError(f"the shards were judged against different baselines, or some lack their {JOB_BASELINE}")
-        recorder, copy = RunRecorder(run.header, out, run.results), files[0].with_name(JOB_BASELINE)
-        recorder.keep_copy(copy if copy.exists() else None)
-        recorder.finish(complete=True)
+    run = merge_folders(shards, out)
     plain_console().print(printable(f"merged {len(run.results):,} checks of {run.header.environment.title} into {out}"))
-
-
-def _with_options(run: Run, gate: str | None, require: Sequence[str] | None, fail_on: Sequence[Change] | None) -> Run:
-    """Adds this command's options to the rules that the run has stored."""
-    header = run.header
-    guards = {*header.guards, *(each.guard for each in run.results if each.guard)}
-    if gate is not None and gate not in guards:
-        raise UsageError(f"the run has no guard {gate!r}; choose from {', '.join(sorted(guards)) or 'none'}")
-    header.gate = gate or header.gate
-    header.required += require or ()
-    header.fail_on += [change.value for change in fail_on or ()]
-    return run
-
-
-def _cleared_formats(out: Path | None, formats: Sequence[str] | None) -> Sequence[str]:
-    """Returns the formats to write, after deleting their old files so that a failure cannot leave stale reports."""
-    if formats and not out:
-        raise UsageError("--format needs --out")
-    if unknown := set(formats or ()) - REPORT_FILES.keys():
-        raise UsageError(f"unknown format {min(unknown)!r}; choose from {', '.join(REPORT_FILES)}, one to a --format")
-    chosen = formats or list(REPORT_FILES)
-    if out:
-        clear(out / REPORT_FILES[name] for name in chosen)
-    return chosen
-
-
-def _conclude(
-    reviews: Sequence[Review], paths: Sequence[Path], out: Path | None, formats: Sequence[str], details: bool
-) -> NoReturn:
-    if out:
-        write_reports(reviews, out, formats)
-    console, outcome = plain_console(), overall(reviews)
-    for review, path in zip(reviews, paths, strict=True):
-        screen = first_screen(review, path if path.is_dir() else None, out if "html" in formats else None)
-        print_summary(review.summary if details else screen, console)
-    if len(reviews) > 1:
-        console.print(f"\n{outcome.word}: {outcome.verdict}")
-    raise typer.Exit(outcome.exit_code)
-
-
-MARKDOWN_FILE, PAGE_FILE = "history.md", "history.html"
-_HISTORY_LINES = 36  # The topics get this many, between the line for each platform and the last.
 
 
 def history(
     runs: Annotated[list[Path], Argument(help="Runs or folders of them, in any order.", metavar="RUN...")],
-    out: Annotated[Path | None, Option(metavar="DIR", help=f"A folder for {MARKDOWN_FILE} and {PAGE_FILE}.")] = None,
-    everything: Annotated[bool, Option("--all", help="Print every line, and what each backend takes.")] = False,
-    by_version: Annotated[
-        bool, Option("--by-version/--by-time", help="Order the runs by torch's version, to compare releases.")
-    ] = False,
+    out: Annotated[Path | None, Option(metavar="DIR", help="A folder for history.md and history.html.")] = None,
+    everything: Annotated[bool, Option("--all", help="Print every line, and what each backend supports.")] = False,
+    by_version: Annotated[bool, Option("--by-version/--by-time", help=_BY_VERSION)] = False,
 ) -> None:
-    # These take a second to import, which --help should not.
+    # These import pandas, which takes a second.
     from sdpa_harness.report.history import History
     from sdpa_harness.report.stored_runs import find_runs
-    from sdpa_harness.report.timelines import timelines
+    from sdpa_harness.report.timelines import build_timelines
 
-    files = [out / MARKDOWN_FILE, out / PAGE_FILE] if out else []
-    clear(files)
-    found = History(timelines(find_runs(runs), by_version=by_version))
-    console = plain_console()
+    files = [out / "history.md", out / "history.html"] if out else []
+    delete_own_files(files)
+    found, console = History(build_timelines(find_runs(runs), by_version=by_version)), plain_console()
     console.print(found.headline, style="bold")
     for timeline in found.timelines:
-        console.print(printable(timeline.extent))
-    for most in range(_HISTORY_LINES, 0, -1):
-        sections = found.sections(most)
-        if sum(section.height for section in sections) <= _HISTORY_LINES:
-            break
-    for section in [*found.sections(), *found.matrices] if everything else sections:
+        console.print(printable(timeline.description))
+    most = _HISTORY_LINES
+    while most > 1 and sum(section.height for section in found.sections(most)) > _HISTORY_LINES:
+        most -= 1
+    for section in [*found.sections(), *found.support_tables] if everything else found.sections(most):
         print_section(section, console)
     for file in files:
         write_atomically(file, [found.document(file.name).encode(errors="backslashreplace")])
     if out:
-        console.print(f"\nThe course of each cause, and what each backend takes: {printable(str(out / PAGE_FILE))}")
+        console.print(f"\nEach cause run by run, and what each backend supports: {printable(str(files[1]))}")
     elif not everything:
-        console.print("\n--all prints the rest, and what each backend takes. --out DIR writes a page with every run.")
+        console.print("\n--all prints the rest, and what each backend supports. --out DIR writes a page of all runs.")
 
 
 def coverage(
     run: Annotated[Path | None, Argument(metavar="[RUN]", help="A run's folder.")] = None,
-    suite: Annotated[
-        str | None, Option(metavar="NAME", help="In place of a run: what this suite aims at each kernel.")
-    ] = None,
+    suite: Annotated[str | None, Option(metavar="NAME", help="In place of a run: what this suite would cover.")] = None,
     backend: Annotated[list[str] | None, Option(metavar="NAME", help="Only this backend. Repeatable.")] = None,
 ) -> None:
+    from sdpa_harness.runner.request import Request
+
     if (run is None) == (suite is None):
         raise UsageError("give a run's folder or --suite, and not both")
     found = coverage_of_run(read_run(run)) if run else coverage_of_suite(Request(suite=suite).cases())

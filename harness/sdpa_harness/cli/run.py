@@ -1,7 +1,4 @@
-"""Implements `run`, which executes checks, records their results and reports on them.
-
-Implements `baseline update`, which accepts a run as its platform's baseline.
-"""
+"""Implements `run`, which executes checks and reports on them, and `baseline update`, which accepts a run."""
 
 import signal
 import sys
@@ -16,21 +13,25 @@ from typer import Argument, Option
 from sdpa_harness.cli.reporting import Details, FailOn
 from sdpa_harness.errors import HarnessError, UsageError
 from sdpa_harness.option_help import HELP, WHERE
-from sdpa_harness.report.causes import checks, items
+from sdpa_harness.report.causes import cause_items, format_checks
 from sdpa_harness.report.formats import write_reports
 from sdpa_harness.report.sections import Section
-from sdpa_harness.report.summary import Review, first_screen
+from sdpa_harness.report.summary import RunReport
 from sdpa_harness.report.terminal import plain_console, print_section, print_summary, progress
-from sdpa_harness.results.baseline import updating
+from sdpa_harness.results.baseline import open_for_update
 from sdpa_harness.results.failures import covers
-from sdpa_harness.results.judge import Judge, Judged, Judgement
+from sdpa_harness.results.judge import Judge, JudgedCheck, Judgement
 from sdpa_harness.results.known_issues import mark_known
 from sdpa_harness.results.partial_runs import results_to_keep
 from sdpa_harness.results.records import DEFAULT_TIMEOUT, FAILURES, Result
-from sdpa_harness.results.runs import RunRecorder, claimed, read_run
+from sdpa_harness.results.runs import RunRecorder, claim_folder, read_run
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Plan, Session
 from sdpa_harness.workers.process import import_seconds, too_slow_an_import
+
+_JOBS = "Worker processes. Default: 2, or one for each GPU."
+_MINUTES = "Run the cases that cover most first, and stop after this long."
+baseline_app = typer.Typer(no_args_is_help=True)
 
 
 def run(
@@ -45,16 +46,12 @@ def run(
     gate: Annotated[str | None, Option(metavar="GUARD", help=HELP["gate"])] = None,
     baseline: Annotated[str | None, Option(metavar="PATH", help=HELP["baseline"])] = None,
     known_issues: Annotated[list[Path] | None, Option(metavar="FILE", help=HELP["known-issues"])] = None,
-    jobs: Annotated[
-        int | None, Option(metavar="N", min=1, max=256, help="Worker processes. Default: 2, or one for each GPU.")
-    ] = None,
+    jobs: Annotated[int | None, Option(metavar="N", min=1, max=256, help=_JOBS)] = None,
     shard: Annotated[str | None, Option(metavar="I/N", help=HELP["shard"])] = None,
     timeout: Annotated[float, Option(metavar="S", help=HELP["timeout"])] = DEFAULT_TIMEOUT,
     repeat: Annotated[int, Option(metavar="N", help=HELP["repeat"])] = 0,
     max_failures: Annotated[int | None, Option(metavar="N", min=1, help="Stop after this many new failures.")] = None,
-    minutes: Annotated[
-        float | None, Option(metavar="N", help="Run the cases that cover most first, and stop after this long.")
-    ] = None,
+    minutes: Annotated[float | None, Option(metavar="N", help=_MINUTES)] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help=HELP["out"])] = None,
     label: Annotated[str | None, Option(metavar="TEXT", help=HELP["label"])] = None,
     resume: Annotated[bool, Option("--resume", help="Keep the results that --out holds, and make the rest.")] = False,
@@ -63,7 +60,7 @@ def run(
 ) -> None:
     if resume and not out:
         raise UsageError("--resume needs --out, the folder of the run to continue")
-    with claimed(out, inputs=[baseline]):
+    with claim_folder(out, inputs=[baseline]):
         request = Request(
             suite=suite,
             case_ids=case or (),
@@ -96,32 +93,32 @@ def execute(
     resume: bool = False,
     details: bool = False,
 ) -> Judgement:
-    """Run a request and report on it."""
+    """Runs a request and reports on it."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # A cancelled job leaves the same files as Ctrl-C.
-    with _in_time_for_imports(request):
+    with _import_time_limit(request):
         session = Session(request, jobs=jobs, head_start=True)
     with closing(session):
         try:
             plan = session.plan
         except KeyboardInterrupt:
             raise HarnessError("interrupted") from None
-        kept = _resumed(out, plan) if resume and out else []
+        kept = _results_to_resume(out, plan) if resume and out else []
         recorder, baseline = RunRecorder(plan.header, out, kept), plan.judge.baseline
         recorder.keep_copy(baseline.path if baseline else None)
         results = session.run_plan({result.key for result in kept})
-        cut_short = record_results(results, recorder, plan.judge, len(plan.checks), max_failures)
+        why_stopped = record_results(results, recorder, plan.judge, len(plan.checks), max_failures)
     done = recorder.run.results
-    reach = plan.time_limit.reach(done) if plan.time_limit and not cut_short else None
-    finished = recorder.finish(complete=len(done) == len(plan.checks) and not cut_short, why_not=cut_short, reach=reach)
-    review = Review(Judgement(finished, baseline))
+    reach = plan.time_limit.reach(done) if plan.time_limit and not why_stopped else None
+    complete = len(done) == len(plan.checks) and not why_stopped
+    report = RunReport(Judgement(recorder.finish(complete=complete, why_not=why_stopped, reach=reach), baseline))
     if out:
-        write_reports([review], out)
-    print_summary(review.summary if details else first_screen(review, out, out), plain_console())
-    return review.judgement
+        write_reports([report], out)
+    print_summary(report.summary if details else report.first_screen(out, out), plain_console())
+    return report.judgement
 
 
 @contextmanager
-def _in_time_for_imports(request: Request) -> Iterator[None]:
+def _import_time_limit(request: Request) -> Iterator[None]:
     """Puts a time limit on the block, since a suite may be a user's module that this process imports itself."""
 
     def give_up(*_: object) -> None:
@@ -135,7 +132,7 @@ def _in_time_for_imports(request: Request) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-def _resumed(out: Path, plan: Plan) -> list[Result]:
+def _results_to_resume(out: Path, plan: Plan) -> list[Result]:
     kept, outdated = results_to_keep(out, plan.header, {check.key for check in plan.checks})
     if outdated:
         print(f"{outdated:,} results are made again: nothing proves that they still hold", file=sys.stderr)
@@ -170,9 +167,6 @@ def record_results(
     return None
 
 
-baseline_app = typer.Typer(no_args_is_help=True)
-
-
 @baseline_app.command()
 def update(
     run: Annotated[Path | None, Argument(help="A run's folder. Without it, a suite is run now.")] = None,
@@ -187,18 +181,17 @@ def update(
     if run:
         accepted = read_run(run)
     else:
-        request = Request(suite=suite, backends=backend or (), device=device, baseline="none")
-        accepted = execute(request).run
+        accepted = execute(Request(suite=suite, backends=backend or (), device=device, baseline="none")).run
     accepted.header.gate, accepted.header.fail_on = None, []  # Every check is recorded.
-    with updating(baseline, accepted) as stored:
-        review = Review(Judgement(accepted, stored))
-        sections = [each for each in review.details if each.urgent]
+    with open_for_update(baseline, accepted) as stored:
+        report = RunReport(Judgement(accepted, stored))
+        sections = [each for each in report.details if each.urgent]
         stored.accept(accepted)
-    new = [cause for cause in review.causes if any(map(_is_newly_accepted, cause.members))]
+    new = [cause for cause in report.causes if any(map(_is_newly_accepted, cause.members))]
     count = sum(_is_newly_accepted(check) for cause in new for check in cause.members)
     if new:
-        title = f"Newly accepted, so that they no longer fail a run: {checks(count)}"
-        sections.append(Section(title, items=items(new, accepted.header, most=len(new))))
+        title = f"Newly accepted, so that they no longer fail a run: {format_checks(count)}"
+        sections.append(Section(title, items=cause_items(new, accepted.header, most=len(new))))
     console = plain_console()
     for section in sections:
         print_section(section, console)
@@ -206,7 +199,7 @@ def update(
     console.print(f"\nrecorded {len(accepted.results):,} checks, {failing:,} of them failing, in {stored.path}")
 
 
-def _is_newly_accepted(check: Judged) -> bool:
+def _is_newly_accepted(check: JudgedCheck) -> bool:
     if check.result.is_wrong:
         return not (check.before and covers(check.before, check.result))
     return check.fails_the_job

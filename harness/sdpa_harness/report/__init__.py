@@ -1,1 +1,1 @@
-"""Shows a run to a person. Nothing here imports torch."""
+"""Shows judged runs to a person: in the terminal, as Markdown, HTML and tables, and as a history. It needs no torch."""

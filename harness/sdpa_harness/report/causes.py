@@ -1,32 +1,42 @@
-"""Describes one failed check: in a few words, and line by line with the command that repeats it.
-
-Sorts a run's judged checks into causes. The terminal, the Markdown and the page all list these.
-"""
+"""Describes failures in words: one check line by line, and a run's failed or changed checks grouped by cause."""
 
 import functools
 import re
 import textwrap
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 from sdpa_cases.suites.regressions import names_of, reports
 from sdpa_harness.report.grouping import group_results, short_reason
 from sdpa_harness.report.sections import Item
 from sdpa_harness.results.failures import ERROR_KINDS, failure_of, main_finding, symptom
-from sdpa_harness.results.judge import Change, Judged, Judgement, Verdict
+from sdpa_harness.results.judge import Change, JudgedCheck, Judgement, Verdict
 from sdpa_harness.results.records import CheckKey, Finding, Result, RunHeader
 
-LOG_LINES = 6
+MAX_ITEMS = 20  # A section lists at most this many causes.
+_LOG_LINES = 6
 _MAX_SPANS = 3
+_T, _K = TypeVar("_T"), TypeVar("_K")
 
 
-def checks(count: int) -> str:
+def group_by(values: Iterable[_T], key: Callable[[_T], _K]) -> dict[_K, list[_T]]:
+    groups: dict[_K, list[_T]] = {}
+    for value in values:
+        groups.setdefault(key(value), []).append(value)
+    return groups
+
+
+def format_checks(count: int) -> str:
     return f"{count:,} check{'' if count == 1 else 's'}"
 
 
-def distinct(names: Iterable[str]) -> Iterator[str]:
-    """Numbers the repeats of a name."""
+def format_modules(modules: Sequence[str], most: int = 3) -> str:
+    names = list(dict.fromkeys(modules))
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def number_repeats(names: Iterable[str]) -> Iterator[str]:
     seen: Counter[str] = Counter()
     for name in names:
         seen[name] += 1
@@ -34,8 +44,10 @@ def distinct(names: Iterable[str]) -> Iterator[str]:
 
 
 def failure_label(result: Result) -> str:
-    if result.known or not result.findings:
-        return f"known issue {result.known}" if result.known else result.status
+    if result.known:
+        return f"known issue {result.known}"
+    if not result.findings:
+        return result.status
     finding = main_finding(result)
     if finding.kind in ERROR_KINDS and finding.message:
         return f"{finding.kind} ({textwrap.shorten(finding.message, 200, placeholder='...')})"
@@ -43,37 +55,28 @@ def failure_label(result: Result) -> str:
 
 
 def failure_lines(result: Result) -> list[str]:
-    lines = [_message(finding) for finding in result.findings] or [f"{result.status}: {result.reason}"]
-    lines += [where(finding) for finding in result.findings if finding.where][:1]
+    lines = [] if result.findings else [f"{result.status}: {result.reason}"]
+    for finding in result.findings:
+        message = finding.message or f"{finding.kind} in {finding.tensor or 'the call'}"  # A baseline keeps no message.
+        lines.append(f"in {finding.module}: {message}" if finding.module else message)
+    lines += [describe_location(finding) for finding in result.findings if finding.where][:1]
     lines += [f"the first wrong call: {finding.call}" for finding in result.findings if finding.module is not None][:1]
-    lines += [f"made by {some_modules(result.modules)}"] if result.modules else []
-    if result.model:
-        difference = result.model.difference
-        how = (
-            "is not finite" if difference is None else f"differs from MATH's by {difference:.2g} of its largest element"
-        )
-        lines.append(f"the model's output {how}")
-    lines += [f"| {line}" for line in (result.log or "").splitlines()[-LOG_LINES:] if line.strip()]
-    return [*lines, *report_lines(result.case), *([f"rerun: {result.rerun}"] if result.rerun else [])]
+    if result.modules:
+        lines.append(f"made by {format_modules(result.modules)}")
+    if result.model and result.model.difference is None:
+        lines.append("the model's output is not finite")
+    elif result.model:
+        lines.append(f"the model's output differs from MATH's by {result.model.difference:.2g} of its largest element")
+    lines += [f"| {line}" for line in (result.log or "").splitlines()[-_LOG_LINES:] if line.strip()]
+    lines += bug_report_lines(result.case)
+    return [*lines, f"rerun: {result.rerun}"] if result.rerun else lines
 
 
-def _message(finding: Finding) -> str:
-    message = finding.message or f"{finding.kind} in {finding.tensor or 'the call'}"  # A baseline keeps no message.
-    return f"in {finding.module}: {message}" if finding.module else message
-
-
-def some_modules(modules: Sequence[str], most: int = 3) -> str:
-    names = list(dict.fromkeys(modules))
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
-
-
-_names_of = functools.cache(names_of)  # It searches all reports, and each format asks about every failure.
-
-
-def report_lines(case_id: str) -> list[str]:
-    """Returns a line for each reported fault whose trigger this case holds."""
-    named = {name: reports()[name] for name in _names_of(case_id)}
-    return [f"the case of {name}: {each.fault}. {each.link or ''}".rstrip() for name, each in named.items()]
+@functools.cache  # It searches all bug reports, and each format asks about every failure.
+def bug_report_lines(case_id: str) -> list[str]:
+    """Returns a line for each upstream bug report whose trigger this case has."""
+    matching = {name: reports()[name] for name in names_of(case_id)}
+    return [f"the case of {name}: {each.fault}. {each.link or ''}".rstrip() for name, each in matching.items()]
 
 
 def dim_names(finding: Finding) -> tuple[str, ...]:
@@ -82,62 +85,78 @@ def dim_names(finding: Finding) -> tuple[str, ...]:
     return ("items", "heads", *last.get(finding.tensor or "", ("rows", "features")))[-len(finding.where) :]
 
 
-def where(finding: Finding) -> str:
+def describe_location(finding: Finding) -> str:
+    """Says which indices of each dim hold wrong elements."""
     parts = []
-    for dim, (name, size, strip) in enumerate(
-        zip(dim_names(finding), finding.shape or (), finding.where, strict=False)
-    ):
-        edges = [-(-part * size // len(strip)) for part in range(len(strip) + 1)] if strip else []
-        runs = [(edges[run.start()], edges[run.end()] - 1) for run in re.finditer("#+", strip)]
-        if runs and finding.first:  # The strip gives only the part in which the first wrong element lies.
-            runs[0] = (finding.first[dim], runs[0][1])
-        spans = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
-        if size > 1:
-            parts.append(
-                f"all {name}"
-                if "." not in strip
-                else f"scattered {name}"
-                if len(runs) > _MAX_SPANS
-                else f"{name.removesuffix('s') if spans.isdecimal() else name} {spans} (of 0-{size - 1})"
-            )
+    dims = zip(dim_names(finding), finding.shape or (), finding.where, strict=False)
+    for dim, (name, size, marks) in enumerate(dims):
+        if size <= 1:
+            continue
+        starts = [-(-mark * size // (len(marks) or 1)) for mark in range(len(marks) + 1)]  # This rounds up.
+        spans = [(starts[match.start()], starts[match.end()] - 1) for match in re.finditer("#+", marks)]
+        if spans and finding.first:  # A mark covers several indices, and the first wrong one is known exactly.
+            spans[0] = (finding.first[dim], spans[0][1])
+        text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in spans)
+        if "." not in marks:
+            parts.append(f"all {name}")
+        elif len(spans) > _MAX_SPANS:
+            parts.append(f"scattered {name}")
+        else:
+            parts.append(f"{name.removesuffix('s') if text.isdecimal() else name} {text} (of 0-{size - 1})")
     return f"where in {finding.tensor}: {'; '.join(parts) or 'its one element'}"
 
 
-MAX_ITEMS = 20  # A section lists at most this many causes.
+def describe_change(check: JudgedCheck) -> str:
+    """Says what the baseline holds for a check, if that differs from its result."""
+
+    def state(result: Result) -> str:
+        text = result.status if result.kernel in (None, result.backend) else f"{result.status} on {result.kernel}"
+        if result.ratio:
+            text += f" at {result.ratio:.3g} of its budget"
+        counts = [finding.count for finding in result.findings if finding.count]
+        return f"{text}, {counts[0]:,} wrong elements" if counts else text
+
+    if check.before is None or check.changes in ([], [Change.STILL_FAILING]):
+        return ""
+    return f"baseline: {state(check.before)}; now: {state(check.result)}"
 
 
 class Cause(NamedTuple):
+    """Checks that have one verdict, and fail or changed in the same way."""
+
     title: str
     change: Change | None
-    example: Judged
-    members: Sequence[Judged]
+    example: JudgedCheck
+    members: Sequence[JudgedCheck]
+
+    def importance(self) -> tuple[int, bool, int]:
+        return (self.example.verdict, self.example.result.is_less_severe, -len(self.members))
 
 
-def causes(judgement: Judgement) -> list[Cause]:
-    """Returns groups that hold each wrong or changed check once, with the most pressing first."""
-    kinds: dict[tuple[Verdict, Change | None], dict[CheckKey, Judged]] = {}
+def find_causes(judgement: Judgement) -> list[Cause]:
+    """Returns causes that hold each failed or changed check once, the most important first."""
+    similar: dict[tuple[Verdict, Change | None], dict[CheckKey, JudgedCheck]] = {}
     for check in judgement.checks:
-        changes = [each for each in (check.change, check.side_change) if each]
-        named = [each for each in changes if each.value in judgement.run.header.fail_on]
-        change = next(iter(named if check.verdict is Verdict.UNWANTED else changes), None)
-        if check.verdict <= Verdict.EXCUSED or change not in (None, Change.ADDED):
-            kinds.setdefault((check.verdict, change), {})[check.result.key] = check
-    found = [cause for (_, change), own in kinds.items() for cause in _groups(own, change, judgement.run.results)]
-    return sorted(found, key=lambda cause: (cause.example.verdict, cause.example.result.is_lesser, -len(cause.members)))
+        change = check.change or check.side_change
+        if check.verdict is Verdict.FAIL_ON:
+            change = next(each for each in check.changes if each.value in judgement.run.header.fail_on)
+        if check.verdict <= Verdict.EXPECTED_FAILURE or change not in (None, Change.ADDED):
+            similar.setdefault((check.verdict, change), {})[check.result.key] = check
+    results = judgement.run.results
+    causes = [cause for (_, change), checks in similar.items() for cause in _split_by_cause(checks, change, results)]
+    return sorted(causes, key=Cause.importance)
 
 
-def _groups(own: dict[CheckKey, Judged], change: Change | None, everything: Sequence[Result]) -> list[Cause]:
+def _split_by_cause(checks: dict[CheckKey, JudgedCheck], change: Change | None, run: list[Result]) -> Iterator[Cause]:
     def identity(result: Result) -> Hashable:
-        return (failure_of(result) or _label(own[result.key], change), own[result.key].excuse)
+        return (failure_of(result) or _cause_label(checks[result.key], change), checks[result.key].why_expected)
 
-    found = []
-    for group in group_results([each.result for each in own.values()], everything, identity):
-        example, members = own[group.example.key], [own[each.key] for each in group.members]
-        found.append(Cause(f"{group.title}: {_label(example, change)}", change, example, members))
-    return found
+    for group in group_results([check.result for check in checks.values()], run, identity):
+        example, members = checks[group.example.key], [checks[result.key] for result in group.members]
+        yield Cause(f"{group.title}: {_cause_label(example, change)}", change, example, members)
 
 
-def _label(check: Judged, change: Change | None) -> str:
+def _cause_label(check: JudgedCheck, change: Change | None) -> str:
     result, before = check.result, check.before or check.result
     if change is Change.KERNEL:
         return f"{before.kernel} became {result.kernel}"
@@ -150,28 +169,24 @@ def _label(check: Judged, change: Change | None) -> str:
     return short_reason(result) or (change.title if change else result.status)
 
 
-def then_and_now(check: Judged) -> str:
-    """Says what the baseline holds, where that differs."""
+def cause_items(causes: Sequence[Cause], header: RunHeader, most: int = MAX_ITEMS) -> list[Item]:
+    items = []
+    for title, _, check, members in causes[:most]:
+        result, lines = check.result, [describe_change(check)]
+        if check.why_expected not in (None, failure_label(result)):
+            title += f" ({check.why_expected})"
+        title += f": {format_checks(len(members))}" + (", whose numbers are right" if result.is_less_severe else "")
+        if result.findings or result.reason:
+            lines += failure_lines(result)
+        if not result.rerun:
+            lines.append(f"rerun: {header.command(result)}")
+        items.append(Item(title, [line for line in lines if line]))
+    if rest := causes[most:]:
+        items.append(Item(f"and {len(rest):,} more groups, of {format_checks(sum(len(c.members) for c in rest))}"))
+    return items
 
-    def state(result: Result) -> str:
-        status = f"{result.status} on {result.kernel}" if result.kernel not in (None, result.backend) else result.status
-        counts = [f", {each.count:,} wrong elements" for each in result.findings if each.count][:1]
-        return "".join([status, f" at {result.ratio:.3g} of its budget" if result.ratio else "", *counts])
 
-    if check.before is None or (check.change in (None, Change.STILL_FAILING) and not check.side_change):
-        return ""
-    return f"baseline: {state(check.before)}; now: {state(check.result)}"
-
-
-def items(found: Sequence[Cause], header: RunHeader, most: int = MAX_ITEMS) -> list[Item]:
-    listed = []
-    for title, _, check, members in found[:most]:
-        result = check.result
-        title += f" ({check.excuse})" if check.excuse and check.excuse != failure_label(result) else ""
-        title += f": {checks(len(members))}" + (", whose numbers are right" if result.is_lesser else "")
-        lines = [then_and_now(check), *(failure_lines(result) if result.findings or result.reason else ())]
-        lines += [] if result.rerun else [f"rerun: {header.command(result)}"]
-        listed.append(Item(title, list(filter(None, lines))))
-    if hidden := found[most:]:
-        listed.append(Item(f"and {len(hidden):,} more groups, of {checks(sum(len(each.members) for each in hidden))}"))
-    return listed
+report_lines = bug_report_lines  # STUB
+where = describe_location  # STUB
+checks = format_checks  # STUB
+some_modules = format_modules  # STUB

@@ -1,30 +1,8 @@
 # STUB
-from sdpa_harness.report.causes import (
-    _MAX_SPANS,
-    LOG_LINES,
-    _message,
-    _names_of,
-    checks,
-    dim_names,
-    distinct,
-    failure_label,
-    failure_lines,
-    report_lines,
-    some_modules,
-    where,
-)
+from sdpa_harness.report.causes import bug_report_lines as report_lines
+from sdpa_harness.report.causes import describe_location as where
+from sdpa_harness.report.causes import dim_names, failure_label, failure_lines
+from sdpa_harness.report.causes import format_checks as checks
+from sdpa_harness.report.causes import format_modules as some_modules
 
-__all__ = [
-    "LOG_LINES",
-    "_MAX_SPANS",
-    "_message",
-    "_names_of",
-    "checks",
-    "dim_names",
-    "distinct",
-    "failure_label",
-    "failure_lines",
-    "report_lines",
-    "some_modules",
-    "where",
-]
+__all__ = ["checks", "dim_names", "failure_label", "failure_lines", "report_lines", "some_modules", "where"]

@@ -4,7 +4,7 @@ const OFFERED_IF_VARIED = ["run", "guard", "status", "change", "side change", "k
 
 function addFilter(checks, name) {
   const select = add(add(byId("filters"), "label", name), "select");
-  const values = checks.values(name).toSorted(naturally);
+  const values = checks.values(name).toSorted(compareNaturally);
   select.name = name;
   select.add(new Option("any"));
   for (const value of values) select.add(new Option(value, value));
@@ -17,10 +17,10 @@ function addControls(checks) {
 
   // One search is one step for Back, however many keys it took.
   byId("search").oninput = ({ target: { value } }) =>
-    changeView([["search", value || null]], { amend: Boolean(value) && viewParameters().has("search") });
+    changeView([["search", value || null]], { replaceLast: Boolean(value) && viewParameters().has("search") });
 
   for (const side of ["rows", "columns"]) {
-    for (const [label, names] of [["Case", checks.axes.toSorted(naturally)], ["Check", checks.facets]]) {
+    for (const [label, names] of [["Case", checks.axes.toSorted(compareNaturally)], ["Check", checks.facets]]) {
       const group = Object.assign(add(byId(side), "optgroup"), { label });
       for (const name of names) group.append(Object.assign(new Option(name, name), { hidden: !varies(name) }));
     }
@@ -31,7 +31,8 @@ function addControls(checks) {
 
 function drawChips(view) {
   const chips = byId("chips");
-  const active = [...view.filters, ...(view.search ? [["search", view.search]] : [])];
+  const active = [...view.filters];
+  if (view.search) active.push(["search", view.search]);
   const addChip = (text, className, dropped) => {
     const chip = add(chips, "button", text, className);
     chip.onclick = () => {

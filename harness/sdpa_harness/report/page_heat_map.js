@@ -6,24 +6,27 @@ function tallyCells(checks, view) {
   const [ys, xs, verdicts] = [view.rows, view.columns, "verdict"].map((name) => checks.numbers(name));
   const [lines, columns] = [new Map(), new Set()];
   for (const row of checks.matching(others, view.search)) {
-    const cells = lines.get(ys[row]) ?? lines.set(ys[row], new Map()).get(ys[row]);
+    if (!lines.has(ys[row])) lines.set(ys[row], new Map());
+    const cells = lines.get(ys[row]);
     // Checks come worst first, so the first of a cell is its worst.
-    const cell = cells.get(xs[row]) ?? cells.set(xs[row], { worst: row, count: 0, alike: 0 }).get(xs[row]);
+    if (!cells.has(xs[row])) cells.set(xs[row], { worst: row, count: 0, sameVerdict: 0 });
+    const cell = cells.get(xs[row]);
     cell.count += 1;
-    cell.alike += verdicts[row] === verdicts[cell.worst];
+    if (verdicts[row] === verdicts[cell.worst]) cell.sameVerdict += 1;
     columns.add(xs[row]);
   }
   return { lines, columns };
 }
 
-function drawCell(parent, checks, { worst, count, alike }) {
+function drawCell(parent, checks, { worst, count, sameVerdict }) {
   const verdict = checks.value("verdict", worst);
   const { style, one, many } = checks.verdicts[verdict];
   const ratio = verdict === "pass" ? checks.value("ratio", worst) : null;
   const button = add(parent, "button", "", style);
-  add(button, "b", ratio === null ? `${figure(alike)} ${alike === 1 ? one : many}` : errorText(ratio));
-  add(button, "span", `${ratio === null ? "of" : "in"} ${counted(count, "check")}`);
-  button.style.setProperty("--depth", verdict === "pass" ? Math.min(ratio ?? 0, 1) : alike / count);
+  const countText = `${formatNumber(sameVerdict)} ${sameVerdict === 1 ? one : many}`;
+  add(button, "b", ratio === null ? countText : errorText(ratio));
+  add(button, "span", `${ratio === null ? "of" : "in"} ${formatCount(count, "check")}`);
+  button.style.setProperty("--depth", verdict === "pass" ? Math.min(ratio ?? 0, 1) : sameVerdict / count);
   button.tabIndex = -1;
   return button;
 }
@@ -34,7 +37,7 @@ function drawHeatMap(checks, view) {
   const { lines, columns } = tallyCells(checks, view);
   const [rowNames, columnNames] = [checks.values(view.rows), checks.values(view.columns)];
   const shown = (numbers, names) =>
-    [...numbers].slice(0, MAX_SIDE).sort((one, other) => naturally(names[one], names[other]));
+    [...numbers].slice(0, MAX_SIDE).sort((one, other) => compareNaturally(names[one], names[other]));
   const [ys, xs] = [shown(lines.keys(), rowNames), shown(columns, columnNames)];
   const isCut = Math.max(lines.size, columns.size) > MAX_SIDE;
   byId("cut").textContent = isCut ? `A side shows only the ${MAX_SIDE} values with the worst checks.` : "";
@@ -72,7 +75,9 @@ function moveInHeatMap(event) {
   event.preventDefault();
   let [y, x, place] = [from.parentElement.rowIndex, from.cellIndex, from];
   do {
-    place = byId("heat").rows[(y += step[0])]?.cells[(x += step[1])];
+    y += step[0];
+    x += step[1];
+    place = byId("heat").rows[y]?.cells[x];
   } while (place && !place.querySelector("button"));
   if (!place) return;
   for (const stop of byId("heat").querySelectorAll("[tabindex='0']")) stop.tabIndex = -1;

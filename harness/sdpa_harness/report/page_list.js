@@ -5,7 +5,7 @@ const FACTS = ["run", "status", "kernel", "change", "side change", "known issue"
 function errorText(ratio) {
   if (ratio === "inf") return "not finite";
   if (ratio <= 1) return `${ratio > 0 && ratio < 0.01 ? "<1" : Math.round(100 * ratio)}% of budget`;
-  return `${ratio < 1e6 ? figure(ratio) : ratio.toExponential(1)}× budget`;
+  return `${ratio < 1e6 ? formatNumber(ratio) : ratio.toExponential(1)}× budget`;
 }
 
 function drawCheck(parent, checks, row) {
@@ -22,7 +22,7 @@ function drawCheck(parent, checks, row) {
 }
 
 function drawDetails(check, value) {
-  const body = add(check, "div", "", "told");
+  const body = add(check, "div", "", "explanation");
   const words = add(body, "div");
   const facts = FACTS.filter((name) => value(name) !== "none");
   add(words, "p", facts.map((name) => `${name}: ${value(name)}`).join(" · "), "quiet");
@@ -41,8 +41,8 @@ function drawList(checks, rows) {
     const from = list.children.length;
     for (const row of rows.slice(from, from + LISTED)) drawCheck(list, checks, row);
     const listed = list.children.length;
-    const part = listed < rows.length ? `; the worst ${figure(listed)} are listed` : "";
-    byId("count").textContent = `${figure(rows.length)} of ${counted(checks.count, "check")}${part}`;
+    const part = listed < rows.length ? `; the worst ${formatNumber(listed)} are listed` : "";
+    byId("count").textContent = `${formatNumber(rows.length)} of ${formatCount(checks.count, "check")}${part}`;
     more.hidden = listed === rows.length;
     return list.children[from];
   };

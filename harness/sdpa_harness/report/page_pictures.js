@@ -54,8 +54,10 @@ function drawPlane(parent, { rows, columns, bands }) {
       const place = `${spanOf(rows, line, line + count)}, ${spanOf(columns, from, to)}`;
       addShape(addShape(svg, "rect", { ...box, class: className }), "title", {}, `${place}: ${meaning}`);
     }
-    if (runs.length > 0 !== wasWrong) rowEdges.push(line);
-    [line, wasWrong] = [line + count, runs.length > 0];
+    const hasWrong = runs.length > 0;
+    if (hasWrong !== wasWrong) rowEdges.push(line);
+    line += count;
+    wasWrong = hasWrong;
   }
   const places = [...svg.querySelectorAll("title")].map((title) => title.textContent);
   svg.setAttribute("aria-label", places.length > MAX_NAMED ? "scattered wrong elements" : places.join("; "));
@@ -68,7 +70,7 @@ function drawPlane(parent, { rows, columns, bands }) {
     addShape(svg, "line", { x1: x(edge), x2: x(edge), y1: top - 4, y2: top });
     addShape(svg, "text", { x: x(edge), y: top - 6, class: "column-edge" }, startOf(columns, edge));
   }
-  const title = (dim) => counted(dim.size, dim.name.replace(/s$/, ""));
+  const title = (dim) => formatCount(dim.size, dim.name.replace(/s$/, ""));
   addShape(svg, "text", { x: left + width / 2, y: 9 }, title(columns));
   addShape(svg, "text", { transform: `translate(9 ${top + height / 2}) rotate(-90)` }, title(rows));
 }

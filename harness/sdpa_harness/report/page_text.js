@@ -1,7 +1,7 @@
 // Builds elements. Text reaches the page only as text nodes, so that a kernel's message can never become markup.
 const byId = (id) => document.getElementById(id);
-const figure = (number) => number.toLocaleString("en");
-const counted = (number, noun) => `${figure(number)} ${noun}${number === 1 ? "" : "s"}`;
+const formatNumber = (number) => number.toLocaleString("en");
+const formatCount = (number, noun) => `${formatNumber(number)} ${noun}${number === 1 ? "" : "s"}`;
 
 function add(parent, tag, text = "", className = "") {
   const element = parent.appendChild(document.createElement(tag));

@@ -1,7 +1,7 @@
 // Holds the checks and the reader's view of them. The view lives in the address alone, so nothing can be out of step.
 const VIEW_PREFIX = "#checks?";
 const SEARCHED = ["case", "run", "backend", "guard", "status", "verdict", "known issue", "change", "what", "lines"];
-const naturally = new Intl.Collator("en", { numeric: true }).compare;
+const compareNaturally = new Intl.Collator("en", { numeric: true }).compare;
 
 // Each column has its distinct `values`, and in `rows` the number of each check's value. The worst check is first.
 class Checks {
@@ -20,7 +20,7 @@ class Checks {
     this.facets = Object.keys(facets);
     this.axes = Object.keys(axes);
     this.columns = new Map(Object.entries({ ...facets, ...details }));
-    this.ofCases = new Map(Object.entries(axes));
+    this.axisColumns = new Map(Object.entries(axes));
   }
 
   canFilterBy(name) {
@@ -28,13 +28,13 @@ class Checks {
   }
 
   values(name) {
-    return (this.ofCases.get(name) ?? this.columns.get(name)).values;
+    return (this.axisColumns.get(name) ?? this.columns.get(name)).values;
   }
 
   // An axis is stored once for each case, and spread over the checks when it is first used.
   numbers(name) {
     if (!this.columns.has(name)) {
-      const { values, rows } = this.ofCases.get(name);
+      const { values, rows } = this.axisColumns.get(name);
       this.columns.set(name, { values, rows: this.numbers("case").map((number) => rows[number]) });
     }
     return this.columns.get(name).rows;
@@ -44,13 +44,13 @@ class Checks {
     return this.values(name)[this.numbers(name)[row]];
   }
 
-  holding(word) {
+  containsWord(word) {
     const columns = SEARCHED.map((name) => {
       const column = this.columns.get(name);
-      column.folded ??= column.values.map((value) => String(value).toLowerCase());
-      return [column.rows, column.folded.map((text) => text.includes(word))];
+      column.lowercase ??= column.values.map((value) => String(value).toLowerCase());
+      return [column.rows, column.lowercase.map((text) => text.includes(word))];
     });
-    return (row) => columns.some(([numbers, holds]) => holds[numbers[row]]);
+    return (row) => columns.some(([numbers, matches]) => matches[numbers[row]]);
   }
 
   matching(filters, search) {
@@ -59,7 +59,7 @@ class Checks {
       const [numbers, wanted] = [this.numbers(name), this.values(name).indexOf(value)];
       rows = rows.filter((row) => numbers[row] === wanted);
     }
-    for (const word of search.toLowerCase().match(/\S+/g) ?? []) rows = rows.filter(this.holding(word));
+    for (const word of search.toLowerCase().match(/\S+/g) ?? []) rows = rows.filter(this.containsWord(word));
     return rows;
   }
 }
@@ -78,13 +78,13 @@ function currentView(checks) {
   };
 }
 
-// Takes pairs of a name and its new value, or null to drop it. Back undoes the change, unless it amends the last one.
-function changeView(changes, { amend = false } = {}) {
+// Accepts pairs of a name and its new value, or null to drop it. Back undoes the change, unless it replaces the last one.
+function changeView(changes, { replaceLast = false } = {}) {
   const parameters = viewParameters();
   for (const [name, value] of changes) {
     if (value === null) parameters.delete(name);
     else parameters.set(name, value);
   }
-  if (amend) location.replace(VIEW_PREFIX + parameters);
+  if (replaceLast) location.replace(VIEW_PREFIX + parameters);
   else location.hash = VIEW_PREFIX + parameters;
 }

@@ -1,4 +1,4 @@
-"""Defines the parts of a report, apart from how the terminal or Markdown shows them."""
+"""Defines the parts of a report, independent of whether the terminal, Markdown or HTML shows them."""
 
 import re
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ class Section:
     rows: Sequence[Sequence[str]] = ()
     items: Sequence[Item] = ()
     urgent: bool = False  # An urgent section gets the most visible place, and is never folded away.
-    at_a_glance: bool = False  # The first screen has its rows, and the titles of its items.
+    on_first_screen: bool = False  # The first screen has its rows, and the titles of its items.
 
     @property
     def height(self) -> int:

@@ -1,4 +1,4 @@
-"""Finds stored runs and loads them as one table. A Parquet copy beside each run saves parsing its JSON again."""
+"""Finds stored runs and loads them as one pandas table. A Parquet copy beside each run saves parsing it again."""
 
 import contextlib
 import functools
@@ -36,28 +36,29 @@ _FIELDS = {
 
 @dataclass
 class StoredRun:
-    place: str
+    path: str
     header: RunHeader
     guards: list[GuardVerdict]
-    untested_purposes: dict[str, str]
-    origin: str  # This has the copy's schema, and checksums of the run and of the code that judged it.
+    untested_kernels: dict[str, str]  # Each of these guards was written for a kernel that did not run.
+    stamp: str  # This has the copy's schema, and checksums of the run and of the code that judged it.
 
     @property
-    def age(self) -> tuple[datetime, list[str | int]]:
+    def order(self) -> tuple[datetime, list[str | int]]:
         """Runs without a time come from an earlier release, so they go first, with night-9 before night-10."""
-        started, words = self.header.started or datetime.min, re.split("([0-9]+)", f"{self.header.label} {self.place}")
-        return (started.replace(tzinfo=started.tzinfo or timezone.utc), [int(w) if w.isdecimal() else w for w in words])
+        started = self.header.started or datetime.min
+        name = [int(w) if w.isdecimal() else w for w in re.split("([0-9]+)", f"{self.header.label} {self.path}")]
+        return (started.replace(tzinfo=started.tzinfo or timezone.utc), name)
 
 
 def find_runs(paths: Iterable[Path]) -> list[StoredRun]:
-    """Returns the runs in these files and folders, the earliest first. One that is copied counts once."""
+    """Returns the runs in these files and folders, the earliest first. A run and its copy count once."""
     files = {file.resolve(): file for given in sorted(paths, reverse=True) for file in _files_under(given)}
     if not files:
         raise UsageError("no run is given")
-    runs = sorted((_read(file, [])[0] for file in files.values()), key=lambda run: run.age, reverse=True)
-    # Without a time, two nights may be equal to the last byte.
-    distinct = {run.origin if run.header.started else run.place: run for run in runs}
-    return sorted(distinct.values(), key=lambda run: run.age)
+    runs = sorted((_read(file, [])[0] for file in files.values()), key=lambda run: run.order, reverse=True)
+    # Two runs that have no time may be equal to the last byte, and still be two runs.
+    distinct = {run.stamp if run.header.started else run.path: run for run in runs}
+    return sorted(distinct.values(), key=lambda run: run.order)
 
 
 def _files_under(path: Path) -> list[Path]:
@@ -70,48 +71,50 @@ def _files_under(path: Path) -> list[Path]:
 
 
 @functools.cache
-def _rules() -> int:
-    return sum(map(checksum, [Path(__file__), *Path(__file__).parents[1].glob("results/*.py")]))
+def _code_checksum() -> int:
+    """Covers the code that fills a copy: this file, results/, and the top-level modules with the guards' specs."""
+    package = Path(__file__).parents[1]
+    return sum(map(checksum, [Path(__file__), *package.glob("*.py"), *package.glob("results/*.py")]))
 
 
 def _read(file: Path, columns: Sequence[str]) -> tuple[StoredRun, pa.Table]:
-    path, origin = file.with_name(f"{file.name}.parquet"), f"{COPY_SCHEMA} {checksum(file)} {_rules()}"
-    place = str(file.parent if file.name == RESULTS_FILE else file)
-    # The run is the record. A copy that is missing, damaged or out of date is made again.
+    copy_path, stamp = file.with_name(f"{file.name}.parquet"), f"{COPY_SCHEMA} {checksum(file)} {_code_checksum()}"
+    path = str(file.parent if file.name == RESULTS_FILE else file)
+    # The run is the source of truth. A copy that is missing, damaged or out of date is made again.
     with (
         contextlib.suppress(OSError, ValueError, KeyError, msgspec.DecodeError, pa.ArrowException),
-        parquet.ParquetFile(path, page_checksum_verification=True) as copy,
+        parquet.ParquetFile(copy_path, page_checksum_verification=True) as copy,
     ):
         stored = msgspec.json.decode((copy.schema_arrow.metadata or {})[b"run"], type=StoredRun)
-        if stored.origin == origin:
-            stored.place = place
+        if stored.stamp == stamp:
+            stored.path = path
             return stored, copy.read(columns)
     run = read_run(file)
     run.results = list({result.key: result for result in run.results}.values())  # A killed run may repeat a check.
     fields = {name: pa.array(list(map(operator.attrgetter(name), run.results)), _FIELDS[name]) for name in _FIELDS}
-    texts = [_texts(result) if result.findings else (None, None, None) for result in run.results]
+    texts = [_failure_columns(result) if result.findings else (None, None, None) for result in run.results]
     for at, name in enumerate(("findings", "messages", "failure")):
         fields[name] = pa.array([each[at] for each in texts], _TEXT)
-    stored = StoredRun(place, run.header, guard_verdicts(run), untested_purposes(run), origin)
+    stored = StoredRun(path, run.header, guard_verdicts(run), untested_purposes(run), stamp)
     table, buffer = pa.table(fields, metadata={"run": msgspec.json.encode(stored)}), pa.BufferOutputStream()
     parquet.write_table(table, buffer, compression="zstd", write_page_checksum=True)
     with contextlib.suppress(UsageError):  # In a read-only folder, the run is parsed each time.
-        write_atomically(path, [buffer.getvalue().to_pybytes()])
+        write_atomically(copy_path, [buffer.getvalue().to_pybytes()])
     return stored, table.select(columns)
 
 
-def _texts(result: Result) -> tuple[str, str, str]:
+def _failure_columns(result: Result) -> tuple[str, str, str]:
     brief = replace(result, log=None, findings=[replace(each, picture=None, where=[]) for each in result.findings])
     kinds, messages = zip(*((each.kind, each.message) for each in result.findings), strict=True)
     return " ".join(kinds), "; ".join(messages), msgspec.json.encode(brief).decode()
 
 
-def table_of(runs: Sequence[StoredRun], columns: Sequence[str]) -> pd.DataFrame:
-    """Returns these columns of the runs' checks, and each one's place among the runs as `run`."""
-    tables = [_read(results_file(Path(run.place)), columns)[1].replace_schema_metadata() for run in runs]
-    places = np.repeat(np.arange(len(runs), dtype=np.int32), [len(table) for table in tables])
+def read_table(runs: Sequence[StoredRun], columns: Sequence[str]) -> pd.DataFrame:
+    """Returns these columns of the runs' checks, and each one's index among the runs as `run`."""
+    tables = [_read(results_file(Path(run.path)), columns)[1].replace_schema_metadata() for run in runs]
+    indices = np.repeat(np.arange(len(runs), dtype=np.int32), [len(table) for table in tables])
     frame: pd.DataFrame = pa.concat_tables(tables).to_pandas(types_mapper={pa.int32(): pd.Int32Dtype()}.get)
-    return frame.assign(run=places)
+    return frame.assign(run=indices)
 
 
 def load(*runs: str | os.PathLike[str]) -> pd.DataFrame:
@@ -120,9 +123,9 @@ def load(*runs: str | os.PathLike[str]) -> pd.DataFrame:
     Each argument is a run's folder, its results.jsonl, or a folder of runs. docs/history.md lists the columns.
     """
     found = find_runs(map(Path, runs))
-    checks, headers = table_of(found, [*_FIELDS, "findings", "messages"]), [run.header for run in found]
-    of_run = pd.DataFrame({"run": [run.place for run in found]})
-    of_run["label"] = [run.header.label or run.place for run in found]
+    checks, headers = read_table(found, [*_FIELDS, "findings", "messages"]), [run.header for run in found]
+    of_run = pd.DataFrame({"run": [run.path for run in found]})
+    of_run["label"] = [run.header.label or run.path for run in found]
     for name in ("environment.platform", "environment.torch", "environment.torch_commit", "commit", "suite"):
         of_run[name.removeprefix("environment.")] = list(map(operator.attrgetter(name), headers))
     # The categories keep the runs' order, so that a table by label or version reads from old to new.

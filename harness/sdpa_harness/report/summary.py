@@ -1,41 +1,39 @@
-"""Puts a judgement into words, apart from how the terminal, Markdown or the page shows them.
+"""Builds the sections of a run's report from its judgement, and shortens them to a first screen.
 
-Says what a run did not test, so that a green one is not taken for more than it is.
-
-Cuts a review down to one screen: what was tested and what was not, the causes, the verdict, and what to do next.
+The terminal, Markdown and HTML all show these sections. Nothing here decides a verdict.
 """
 
 import shlex
+import sys
 import textwrap
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from sdpa_cases.suites import COVERING
+from sdpa_harness.origins import origin_of
 from sdpa_harness.report import coverage
-from sdpa_harness.report.causes import causes, checks, items
+from sdpa_harness.report.causes import cause_items, find_causes, format_checks, group_by
 from sdpa_harness.report.grouping import short_reason, size
 from sdpa_harness.report.guards import guards_section, guards_that_matter, model_sections
 from sdpa_harness.report.sections import Item, Section
-from sdpa_harness.results.judge import (
-    Change,
-    Judged,
-    Judgement,
-    Outcome,
-    Verdict,
-    environment_changes,
-    moved_references,
-)
-from sdpa_harness.results.records import EXECUTED, FAILURES, LESSER, Result, Run, family_of
+from sdpa_harness.results.judge import Change, Judgement, Outcome, Verdict, environment_changes, moved_references
+from sdpa_harness.results.records import EXECUTED, FAILURES, LESS_SEVERE, Result, Run, family_of
 from sdpa_harness.results.runs import REPORT_FILES
 
-_REPLAYS = {
-    "graph": "of one captured graph",
-    "eager": "eager calls on the same buffers, since this device has no graphs",
-}
+MAX_LINES = 35  # This is the height of the first screen. In a log, five lines of progress come before it.
+_ALL = sys.maxsize
+# The first screen tries these limits in turn until it fits. Each limits the causes, the causes that show an example,
+# the lines of an example, and the items of every other section.
+_SCREEN_LIMITS = (
+    *((_ALL, _ALL, _ALL, _ALL), (_ALL, _ALL, 4, 8), (_ALL, 3, 3, 6), (_ALL, 2, 3, 5), (_ALL, 1, 3, 3)),
+    *((6, 1, 3, 3), (4, 1, 3, 2), (2, 1, 3, 1), (1, 1, 2, 1), (1, 0, 0, 1), (1, 0, 0, 0), (0, 0, 0, 0)),
+)
+_ROWS_PER_ITEM = 4  # A table is shortened later than a list, since its rows are the backends that ran.
+_REPLAYS = {"graph": "of one captured graph", "eager": "eager calls on the same buffers, as this device has no graphs"}
 _WARNINGS = {
     "inputs": "the generated values have changed, so equal ids are no longer equal cases",
     "math": "torch's MATH backend in float64 gives other answers",
@@ -45,6 +43,8 @@ _WARNINGS = {
 
 
 class Summary(NamedTuple):
+    """What a command prints at its end."""
+
     outcome: Outcome
     context: list[str]
     sections: Sequence[Section] = ()
@@ -52,31 +52,32 @@ class Summary(NamedTuple):
 
 
 class BackendTally(NamedTuple):
-    checks: list[Judged]
     verdicts: Counter[Verdict]
+    statuses: Counter[str]  # These are the columns of the table of backends.
     kernels: list[str]
     budget_used: float | None  # This is the largest share of its budget that a passing check used.
 
 
-class Review:
-    """A judged run and all that is said about it. Reports take one for each platform."""
+class RunReport:
+    """Everything that the reports say about one judged run."""
 
     def __init__(self, judgement: Judgement) -> None:
         self.judgement, self.run, self.baseline = judgement, judgement.run, judgement.baseline
-        self.outcome, self.causes, self.not_tested = judgement.outcome, causes(judgement), not_tested(judgement.run)
+        self.outcome, self.causes = judgement.outcome, find_causes(judgement)
         self.environment = environment_changes(self.baseline.header, self.run.header) if self.baseline else {}
+        self._skipped = _skip_reasons(self.run)
+        self.not_tested = list(self._not_tested())
 
     @cached_property
     def backends(self) -> dict[str, BackendTally]:
         """A required backend has a tally even if it has no check, since that is what makes the run incomplete."""
-        by_name: dict[str, list[Judged]] = {name: [] for name in self.run.header.required}
-        for check in self.judgement.checks:
-            by_name.setdefault(check.result.backend, []).append(check)
-        tallies = {}
-        for name, own in sorted(by_name.items()):
-            kernels = sorted({each.result.kernel for each in own if each.result.kernel})
-            ratios = [each.result.ratio or 0 for each in own if each.result.status == "pass"]
-            tallies[name] = BackendTally(own, Counter(each.verdict for each in own), kernels, max(ratios, default=None))
+        checks, tallies = group_by(self.judgement.checks, lambda check: check.result.backend), {}
+        for name in sorted({*checks, *self.run.header.required}):
+            results = [check.result for check in checks.get(name, ())]
+            verdicts = Counter(check.verdict for check in checks.get(name, ()))
+            kernels = sorted({result.kernel for result in results if result.kernel})
+            budget_used = max((result.ratio or 0 for result in results if result.status == "pass"), default=None)
+            tallies[name] = BackendTally(verdicts, Counter(map(_status_column, results)), kernels, budget_used)
         return tallies
 
     @cached_property
@@ -85,264 +86,235 @@ class Review:
 
     @cached_property
     def details(self) -> list[Section]:
-        """The sections that the page has no part of its own for."""
-        sections = [declined_section(self.run), *model_sections(self.run), guards_section(self.judgement)]
-        sections += [_known_issues(self), *_against_the_baseline(self)]
+        """The sections that the HTML page shows as they are. It has a layout of its own for the others."""
+        skipped = []
+        for backend, reasons in self._skipped.items():
+            lines = [f"{count:,}: {reason}" for reason, count in reasons.most_common(5)]
+            skipped.append(Item(f"{backend}: {format_checks(reasons.total())}", lines))
+        sections = [Section("Not executed, by commonest reason", items=skipped), *model_sections(self.run)]
+        sections += [guards_section(self.judgement), self._known_issues_section(), *self._baseline_sections()]
         return [each for each in sections if each.rows or each.items]
 
     @cached_property
     def summary(self) -> Summary:
-        sections = [_backends(self), Section("Not tested", items=list(map(Item, self.not_tested)), at_a_glance=True)]
-        sections += [coverage.overview(self.coverages)] if self.run.header.suite in COVERING else []
-        sections += [*self.details, *_cause_sections(self)]
-        return Summary(self.outcome, self.context, [each for each in sections if each.rows or each.items])
+        not_tested = Section("Not tested", items=[Item(line) for line in self.not_tested], on_first_screen=True)
+        sections = [self._backends_section(), not_tested]
+        if self.run.header.suite in COVERING:
+            sections.append(coverage.overview(self.coverages))
+        sections += [*self.details, *self._cause_sections()]
+        return Summary(self.outcome, list(self.context()), [each for each in sections if each.rows or each.items])
 
-    @property
-    def context(self) -> list[str]:
+    def context(self) -> Iterator[str]:
+        """Yields the lines that say what ran, where, and under which rules."""
         header, environment = self.run.header, self.run.header.environment
-        chosen = f"suite {header.suite}" if header.suite else "chosen cases"
-        chosen += f" where {' and '.join(header.where)}" if header.where else ""
-        chosen += f", shard {header.shard}" if header.shard else ""
-        lines = [f"{chosen} on {environment.device} ({environment.platform}), torch {environment.torch}"]
-        if environment.variables:
-            lines[0] += f", with {' '.join(environment.variables)}"
+        cases = f"suite {header.suite}" if header.suite else "chosen cases"
+        if header.where:
+            cases += f" where {' and '.join(header.where)}"
+        if header.shard:
+            cases += f", shard {header.shard}"
+        variables = f", with {' '.join(environment.variables)}" if environment.variables else ""
+        yield f"{cases} on {environment.device} ({environment.platform}), torch {environment.torch}{variables}"
         if arithmetic := environment.details.get("arithmetic"):
-            lines.append(f"the error budget allows for this platform's arithmetic: {arithmetic}")
-        if old := self.baseline:
-            lines.append(f"baseline: {old.path}, recorded with torch {old.header.environment.torch}")
+            yield f"the error budget allows for this platform's arithmetic: {arithmetic}"
+        if self.baseline:
+            yield f"baseline: {self.baseline.path}, recorded with torch {self.baseline.header.environment.torch}"
         else:
-            lines.append(f"no baseline for {environment.platform} is in use")
+            yield f"no baseline for {environment.platform} is in use"
         if header.gate:
-            lines.append(f"gate: only the checks as they would ship with {header.gate} decide")
+            yield f"gate: only the checks as they would ship with {header.gate} decide"
         for how, count in sorted(Counter(result.replay for result in self.run.results if result.replay).items()):
-            lines.append(f"replays, in {checks(count)}: {_REPLAYS.get(how, how)}")
+            yield f"replays, in {format_checks(count)}: {_REPLAYS.get(how, how)}"
         if header.repeat:
-            lines.append(f"each check made {header.repeat:,} further calls, in search of races")
-        return lines + [f"{name} is judged by its own conventions: {how}" for name, how in header.conventions.items()]
+            yield f"each check made {header.repeat:,} further calls, in search of races"
+        for name, how in header.conventions.items():
+            yield f"{name} is judged by its own conventions: {how}"
+
+    def _not_tested(self) -> Iterator[str]:
+        """Yields what the run did not test, so that a green one is not taken for more than it is."""
+        header, results = self.run.header, self.run.results
+        if header.environment.is_stand_in:
+            yield "No GPU kernel ran: the device is emulated, and only torch's host code is real"
+        elif family_of(header.environment.platform) == "cpu":
+            yield "No GPU kernel ran: this run was on the CPU"
+        if interpreted := {each.backend for each in results if each.kernel and each.kernel.endswith("-interpreter")}:
+            yield f"{', '.join(sorted(interpreted))} ran in an interpreter: the source, not a compiled kernel"
+        if header.reach:
+            yield f"Only {header.reach} ran within {header.reach.limit}"
+        if header.shard:
+            yield f"Only shard {header.shard} of the cases ran"
+        if header.where:
+            yield f"Only the cases with {' and '.join(header.where)} ran"
+        for backend, keywords in header.unused_keywords.items():
+            yield f"{backend} was never given {', '.join(keywords)}: --suite features tests that"
+        totals = Counter(result.backend for result in results)
+        if not (totals and all(origin_of(backend).is_users_code for backend in totals)):
+            unavailable = group_by(header.unavailable, lambda backend: header.unavailable[backend])
+            # Backends of another device go last. They are no news, and would hide one that a setting has turned off.
+            for reason in sorted(unavailable, key=lambda reason: "and the device is" in reason):
+                yield f"unavailable: {', '.join(unavailable[reason])} ({reason})"
+        for backend, reasons in self._skipped.items():
+            line = f"{backend} did not execute {reasons.total():,} of {totals[backend]:,} checks"
+            reason = textwrap.shorten(reasons.most_common(1)[0][0], 72, placeholder="...")
+            how_often = "most often" if len(reasons) > 1 else "because"
+            yield f"{line}, {how_often}: {reason}" if reason else line
+
+    def _backends_section(self) -> Section:
+        present = {status for tally in self.backends.values() for status in tally.statuses}
+        order = ("pass", "less severe", "known", *FAILURES, "no verdict", "unsupported", "out_of_memory")
+        statuses = [name for name in order if name in present or name in ("pass", "known", "fail", "unsupported")]
+        columns, rows = ["backend", *statuses, "budget used", "kernels"], []
+        if any(tally.verdicts[Verdict.FAILED] for tally in self.backends.values()):
+            columns.append("fail the job")
+        for name, tally in self.backends.items():
+            used = "-" if tally.budget_used is None else f"{tally.budget_used:.2f}"
+            row = [name, *(f"{tally.statuses[each]:,}" for each in statuses), used, ", ".join(tally.kernels) or "-"]
+            rows.append([*row, f"{tally.verdicts[Verdict.FAILED]:,}"][: len(columns)])
+        legend = []
+        if kinds := {each.kind for result in self.run.results if result.is_less_severe for each in result.findings}:
+            legend.append(f"less severe: right numbers, but {' or '.join(LESS_SEVERE[k] for k in sorted(kinds))}")
+        if "known" in present:
+            legend.append("known: wrong, and covered by a known issue")
+        return Section("Backends", columns, rows, [Item("; ".join(legend))] if legend else [], on_first_screen=True)
+
+    def _known_issues_section(self) -> Section:
+        header, seen, items = self.run.header, dict[str, list[Result]](), []
+        for result in self.run.results:
+            for name in {finding.known for finding in result.findings if finding.known}:
+                seen.setdefault(name, []).append(result)
+        for name, results in sorted(seen.items()):
+            title = f"{name}: {format_checks(len(results))} on {', '.join(sorted({each.backend for each in results}))}"
+            unguarded = {(each.case, each.backend) for each in results if each.guard is None}
+            fixed: Counter[str] = Counter()
+            for verdict in self.judgement.guards:
+                fixed[verdict.guard] += sum((case, verdict.backend) in unguarded for case in verdict.mends)
+            if most := max(fixed.values(), default=0):
+                best = " or ".join(sorted(guard for guard, count in fixed.items() if count == most))
+                title += f"; {best} fixes {most:,} of the {len(unguarded):,} unguarded"
+            smallest = min(results, key=size)
+            description = header.issues[name].description if name in header.issues else []
+            items.append(Item(title, [*description, f"rerun: {smallest.rerun or header.command(smallest)}"]))
+        # An issue looks fixed only if each of its checks that the run has was seen to pass.
+        for old, checks in group_by(self.judgement.checks, lambda check: check.before and check.before.known).items():
+            if old and old not in seen and all(check.result.status == "pass" for check in checks):
+                count = format_checks(len(checks))
+                items.append(
+                    Item(f"{old}: looks fixed, since the run passed the {count} that it failed in the baseline")
+                )
+        return Section("Known issues", items=items, on_first_screen=True)
+
+    def _baseline_sections(self) -> Iterator[Section]:
+        judgement, header = self.judgement, self.run.header
+        if not self.baseline:
+            return
+        moved = moved_references(self.baseline.header, header)
+        warnings = [Item(f"warning: {_WARNINGS[what]}", [f"such as {cases[0]}"]) for what, cases in moved.items()]
+        warnings += [Item(f"warning: {_WARNINGS[key]}") for key in ("harness", "platform") if key in self.environment]
+        rows = [[name, *values] for name, values in self.environment.items()]
+        yield Section("Environment", ["what", "baseline", "now"], rows, warnings, urgent=True)
+
+        failed = Counter(check.change for check in judgement.checks if check.verdict is Verdict.FAILED)
+        rows, notes = [], []
+        for change, count in judgement.changes.items():
+            failing = count if change.value in header.fail_on else failed[change]
+            rows.append([change.title, f"{count:,}", f"{failing:,}" if failing else "-"])
+        if judgement.changes.keys() <= {Change.STILL_FAILING, Change.MISSING}:
+            notes.append(Item(f"{format_checks(len(self.run.results))}, each as in the baseline"))
+        yield Section("Against the baseline", ["change", "count", "of which fail the job"], rows, notes, urgent=True)
+
+        rows = [[now.guard, now.backend, then.word, now.word] for then, now in judgement.guard_changes]
+        is_named = Change.GUARD_VERDICT.value in header.fail_on
+        yield Section(Change.GUARD_VERDICT.title, ["guard", "backend", "baseline", "now"], rows, urgent=is_named)
+
+    def _cause_sections(self) -> Iterator[Section]:
+        """Each change has a section for the causes that do not fail the job, and an urgent one for those that do."""
+        groups = group_by(self.causes, lambda cause: (cause.example.fails_the_job, cause.change))
+        for urgent in (False, True):
+            for change in (None, *Change):
+                causes = groups.get((urgent, change), [])
+                if change:
+                    title = f"{change.title}: {format_checks(sum(len(cause.members) for cause in causes))}"
+                elif urgent:
+                    title = "Failures"
+                else:  # Known issues have a section of their own.
+                    title, causes = "Failures that do not count", [c for c in causes if not c.example.result.known]
+                is_news = change in (None, Change.FIXED, Change.NEW_FAILURE, Change.WORSE)
+                yield Section(title, items=cause_items(causes, self.run.header), urgent=urgent, on_first_screen=is_news)
+
+    def key_sections(self) -> list[Section]:
+        """Returns the sections that a reader needs before the verdict, with the causes of that verdict last."""
+        sections = self.summary.sections
+        brief = [shorten(each, _ALL) for each in sections if each.on_first_screen and not each.urgent]
+        brief.append(guards_that_matter(self.judgement))
+        return [each for each in brief if each.rows or each.items] + [each for each in sections if each.urgent]
+
+    def first_screen(self, run_path: Path | None, page: Path | None) -> Summary:
+        """`run_path` is where the run is stored, and `page` is the folder of its HTML report, if they exist."""
+        where = f"open {page / REPORT_FILES['html']}" if page else "--out DIR writes an HTML page"
+        steps, sections = [f"for more: {where}, and --details prints it all"], self.key_sections()
+        if shrink := self.shrink_command(run_path):
+            steps.insert(0, f"to find the trigger: {shrink}")
+        for causes, examples, lines, others in _SCREEN_LIMITS:
+            kept = [shorten(each, others) for each in sections if others and not each.urgent]
+            kept += [shorten(each, causes, examples, lines) for each in sections if each.urgent]
+            context = [item.title for item in _first_items(list(map(Item, self.summary.context)), max(others, 2))]
+            if len(context) + sum(each.height for each in kept) + 2 + len(steps) <= MAX_LINES:
+                break
+        return Summary(self.outcome, context, kept, steps)
+
+    def shrink_command(self, run_path: Path | None = None) -> str | None:
+        """Returns the command for the whole stored run, or else for the first cause, or None if nothing new fails."""
+        examples = [cause.example for cause in self.causes]
+        failed = [check.result for check in examples if check.fails_the_job and check.result.findings]
+        if not failed:
+            return None
+        if run_path:
+            return shlex.join(["sdpa-harness", "shrink", str(run_path)])
+        options = [pair for pair in self.run.header.options(failed[0]) if pair != ("guard", "none")]
+        words = (word for name, value in options for word in (f"--{name}", value))
+        return shlex.join(["sdpa-harness", "shrink", failed[0].reproducer or failed[0].case, *words])
 
 
-def overall(reviews: Sequence[Review]) -> Outcome:
-    worst = max((review.outcome for review in reviews), key=lambda outcome: outcome.exit_code)
-    if len(reviews) == 1:
-        return worst
-    words = Counter(review.outcome.word for review in reviews)
-    return Outcome(worst.exit_code, f"of {len(reviews)} runs, " + ", ".join(f"{n} {word}" for word, n in words.items()))
+def overall_outcome(reports: Sequence[RunReport]) -> Outcome:
+    if len(reports) == 1:
+        return reports[0].outcome
+    counts = ", ".join(f"{n} {word}" for word, n in Counter(report.outcome.word for report in reports).items())
+    return Outcome(max(report.outcome.exit_code for report in reports), f"of {len(reports)} runs, {counts}")
 
 
-def _column(result: Result) -> str:
-    if result.is_lesser:
-        return "lesser"
-    return "known" if result.known else "no verdict" if result.is_unjudged else result.status
+def _status_column(result: Result) -> str:
+    if result.is_less_severe:
+        return "less severe"
+    if result.known:
+        return "known"
+    return "no verdict" if result.failed_outside_kernel else result.status
 
 
-def _backends(review: Review) -> Section:
-    results, tallies = review.run.results, review.backends
-    present = set(map(_column, results))
-    every = ("pass", "lesser", "known", *FAILURES, "no verdict", "unsupported", "out_of_memory")
-    counted = [name for name in every if name in present or name in ("pass", "known", "fail", "unsupported")]
-    last = ["fail the job"] if any(each.verdicts[Verdict.BLAMED] for each in tallies.values()) else []
-    rows = []
-    for name, tally in tallies.items():
-        counts = Counter(_column(each.result) for each in tally.checks)
-        used = "-" if tally.budget_used is None else f"{tally.budget_used:.2f}"
-        rows.append([name, *(f"{counts[each]:,}" for each in counted), used, ", ".join(tally.kernels) or "-"])
-        rows[-1] += [f"{tally.verdicts[Verdict.BLAMED]:,}"] if last else []
-    lesser = sorted({finding.kind for result in results if result.is_lesser for finding in result.findings})
-    meanings = [f"lesser: right numbers, but {' or '.join(LESSER[kind] for kind in lesser)}"] if lesser else []
-    meanings += ["known: wrong, by a described fault"] if "known" in present else []
-    legend = [Item("; ".join(meanings))] if meanings else []
-    return Section("Backends", ["backend", *counted, "budget used", "kernels", *last], rows, legend, at_a_glance=True)
+def _skip_reasons(run: Run) -> dict[str, Counter[str]]:
+    """Counts, for each available backend, the reasons why its checks were not executed."""
+    skipped = (each for each in run.results if each.status not in EXECUTED)
+    groups = sorted(group_by(skipped, lambda result: result.backend).items())
+    return {name: Counter(map(short_reason, results)) for name, results in groups if name not in run.header.unavailable}
 
 
-def _known_issues(review: Review) -> Section:
-    header, seen = review.run.header, dict[str, list[Result]]()
-    for result in review.run.results:
-        for name in {finding.known for finding in result.findings if finding.known}:
-            seen.setdefault(name, []).append(result)
-    listed = []
-    for name, results in sorted(seen.items()):
-        title = f"{name}: {checks(len(results))} on {', '.join(sorted({each.backend for each in results}))}"
-        unguarded = {(each.case, each.backend) for each in results if each.guard is None}
-        mended = Counter(
-            each.guard for each in review.judgement.guards for case in each.mends if (case, each.backend) in unguarded
-        )
-        if most := max(mended.values(), default=0):
-            best = " or ".join(sorted(guard for guard, count in mended.items() if count == most))
-            title += f"; {best} mends {most:,} of the {len(unguarded):,} unguarded"
-        smallest, description = min(results, key=size), header.issues[name].description if name in header.issues else []
-        listed.append(Item(title, [*description, f"rerun: {smallest.rerun or header.command(smallest)}"]))
-    # An issue looks fixed only if each of its checks that the run has was seen to pass.
-    earlier: dict[str, list[bool]] = {}
-    for check in review.judgement.checks:
-        if check.before and check.before.known and check.before.known not in seen:
-            earlier.setdefault(check.before.known, []).append(check.result.status == "pass")
-    for name in (name for name, passes in earlier.items() if all(passes)):
-        spared = checks(len(earlier[name]))
-        listed.append(Item(f"{name}: looks fixed, since it spared the {spared} that it failed in the baseline"))
-    return Section("Known issues", items=listed, at_a_glance=True)
-
-
-def _against_the_baseline(review: Review) -> list[Section]:
-    judgement, header = review.judgement, review.run.header
-    if not review.baseline:
-        return []
-    moved = moved_references(review.baseline.header, header)
-    warnings = [Item(f"warning: {_WARNINGS[what]}", [f"such as {cases[0]}"]) for what, cases in moved.items()]
-    warnings += [Item(f"warning: {_WARNINGS[what]}") for what in ("harness", "platform") if what in review.environment]
-    facts = [[name, *values] for name, values in review.environment.items()]
-    blamed = Counter(check.change for check in judgement.checks if check.verdict is Verdict.BLAMED)
-    rows = []
-    for change, count in judgement.changes.items():
-        failing = count if change.value in header.fail_on else blamed[change]
-        rows.append([change.title, f"{count:,}", f"{failing:,}" if failing else "-"])
-    is_unchanged = judgement.changes.keys() <= {Change.STILL_FAILING, Change.MISSING}
-    notes = [Item(f"{checks(len(review.run.results))}, each as in the baseline")] if is_unchanged else []
-    is_named = Change.GUARD_VERDICT.value in header.fail_on
-    guards = [[now.guard, now.backend, then.word, now.word] for then, now in judgement.guard_changes]
-    return [
-        Section("Environment", ["what", "baseline", "now"], facts, warnings, urgent=True),
-        Section("Against the baseline", ["change", "count", "of which fail the job"], rows, notes, urgent=True),
-        Section(Change.GUARD_VERDICT.title, ["guard", "backend", "baseline", "now"], guards, urgent=is_named),
-    ]
-
-
-def _cause_sections(review: Review) -> list[Section]:
-    """Each change has a section for the causes that fail the job, and one for the others."""
-    sections = []
-    for urgent in (False, True):
-        for change in (None, *Change):
-            own = [each for each in review.causes if (each.change, each.example.fails_the_job) == (change, urgent)]
-            own = [each for each in own if urgent or change or not each.example.result.known]
-            title = "Failures" if urgent else "Failures that do not count"
-            title = f"{change.title}: {checks(sum(len(each.members) for each in own))}" if change else title
-            at_a_glance = change in (None, Change.FIXED, Change.NEW_FAILURE, Change.WORSE)
-            sections.append(Section(title, items=items(own, review.run.header), urgent=urgent, at_a_glance=at_a_glance))
-    return sections
-
-
-_MAX_REASON = 72
-
-
-def not_tested(run: Run) -> list[str]:
-    header = run.header
-    lines = _hardware(run)
-    lines += [f"Only {header.reach} ran within {header.reach.limit}"] if header.reach else []
-    lines += [f"Only shard {header.shard} of the cases ran"] if header.shard else []
-    lines += [f"Only the cases with {' and '.join(header.where)} ran"] if header.where else []
-    for backend, keywords in header.unused_keywords.items():
-        lines.append(f"{backend} was never given {', '.join(keywords)}: --suite features tests that")
-    return lines + _unavailable(run) + _declined(run)
-
-
-def _hardware(run: Run) -> list[str]:
-    environment, lines = run.header.environment, []
-    if environment.is_stand_in:
-        lines.append("No GPU kernel ran: the device is emulated, and only torch's host code is real")
-    elif family_of(environment.platform) == "cpu":
-        lines.append("No GPU kernel ran: this run was on the CPU")
-    if interpreted := {each.backend for each in run.results if each.kernel and each.kernel.endswith("-interpreter")}:
-        lines.append(f"{', '.join(sorted(interpreted))} ran in an interpreter: the source, not a compiled kernel")
-    return lines
-
-
-def _unavailable(run: Run) -> list[str]:
-    backends = {result.backend for result in run.results}
-    only_own_kernels = backends and all(":" in backend for backend in backends)
-    missing: dict[str, list[str]] = {}
-    for backend, reason in () if only_own_kernels else run.header.unavailable.items():
-        missing.setdefault(reason, []).append(backend)
-    # A backend that belongs to another device is no news, and must not push one that a switch keeps off out of view.
-    reasons = sorted(missing, key=lambda reason: "and the device is" in reason)
-    return [f"unavailable: {', '.join(missing[reason])} ({reason})" for reason in reasons]
-
-
-def _reasons(run: Run) -> list[tuple[str, Counter[str]]]:
-    reasons: dict[str, Counter[str]] = {}
-    for result in run.results:
-        if result.status not in EXECUTED and result.backend not in run.header.unavailable:
-            reasons.setdefault(result.backend, Counter())[short_reason(result)] += 1
-    return sorted(reasons.items())
-
-
-def declined_section(run: Run) -> Section:
+def shorten(section: Section, most: int, examples: int = 0, lines: int = 0) -> Section:
+    """Keeps `most` items. The first `examples` keep `lines` lines each, always with the last: the rerun command."""
     items = [
-        Item(
-            f"{backend}: {checks(counts.total())}", [f"{count:,}: {reason}" for reason, count in counts.most_common(5)]
-        )
-        for backend, counts in _reasons(run)
+        replace(item, lines=[*item.lines[:-1][: lines - 1], *item.lines[-1:]]) for item in section.items[:examples]
     ]
-    return Section("Not executed, by commonest reason", items=items)
-
-
-def _declined(run: Run) -> list[str]:
-    lines, totals = [], Counter(result.backend for result in run.results)
-    for backend, counts in _reasons(run):
-        share = f"{counts.total():,} of {totals[backend]:,}"
-        why = "most often" if len(counts) > 1 else "because"
-        reason = textwrap.shorten(counts.most_common(1)[0][0], _MAX_REASON, placeholder="...")
-        lines.append(f"{backend} did not execute {share} checks" + f", {why}: {reason}" * bool(reason))
-    return lines
-
-
-MAX_LINES = 35  # In a log, five lines of progress come before them.
-_ALL = 10**6
-_ROWS_PER_ITEM = 4  # A table is cut later than a list, since its rows are the backends that ran.
-# Ever shorter forms limit: the causes, those of them with an example, its lines, and the lines of other sections.
-_FORMS = (
-    *((_ALL, _ALL, _ALL, _ALL), (_ALL, _ALL, 4, 8), (_ALL, 3, 3, 6), (_ALL, 2, 3, 5), (_ALL, 1, 3, 3)),
-    *((6, 1, 3, 3), (4, 1, 3, 2), (2, 1, 3, 1), (1, 1, 2, 1), (1, 0, 0, 1), (1, 0, 0, 0), (0, 0, 0, 0)),
-)
-
-
-def at_a_glance(review: Review) -> list[Section]:
-    """Returns the sections that a reader needs before the verdict, with the causes of that verdict last."""
-    sections = [each for each in review.summary.sections if each.at_a_glance and not each.urgent]
-    brief = [*(cut(each, _ALL, 0, 0) for each in sections), guards_that_matter(review.judgement)]
-    urgent = [each for each in review.summary.sections if each.urgent]
-    return [each for each in brief if each.rows or each.items] + urgent
-
-
-def first_screen(review: Review, run_path: Path | None, page: Path | None) -> Summary:
-    """`run_path` is where the run is stored, and `page` the folder of its HTML report, if there are such."""
-    whole, sections = review.summary, at_a_glance(review)
-    shrink = shrink_command(review, run_path)
-    where = f"open {page / REPORT_FILES['html']}" if page else "--out DIR writes an HTML page"
-    steps = [*([f"to find the trigger: {shrink}"] if shrink else []), f"for more: {where}, and --details prints it all"]
-    for listed, examples, lines, others in _FORMS:
-        kept = [
-            cut(each, listed, examples, lines) if each.urgent else cut(each, others, 0, 0)
-            for each in sections
-            if each.urgent or others
-        ]
-        context = [item.title for item in _first([Item(line) for line in whole.context], max(others, 2))]
-        if len(context) + sum(each.height for each in kept) + 2 + len(steps) <= MAX_LINES:
-            break
-    return Summary(whole.outcome, context, kept, steps)
-
-
-def shrink_command(review: Review, run_path: Path | None = None) -> str | None:
-    """Returns the command for the whole stored run, or else for the first cause. It is None if nothing new fails."""
-    blamed = (cause.example.result for cause in review.causes if cause.example.fails_the_job)
-    if not (first := next((result for result in blamed if result.findings), None)):
-        return None
-    if run_path:
-        return shlex.join(["sdpa-harness", "shrink", str(run_path)])
-    options = [pair for pair in review.run.header.options(first) if pair != ("guard", "none")]
-    words = (word for name, value in options for word in (f"--{name}", value))
-    return shlex.join(["sdpa-harness", "shrink", first.reproducer or first.case, *words])
-
-
-def cut(section: Section, most: int, examples: int, lines: int) -> Section:
-    """Keeps each example's last line, which is the command that repeats it."""
-    items = [
-        replace(item, lines=[*item.lines[:-1][: lines - 1], *item.lines[-1:]] if at < examples else [])
-        for at, item in enumerate(section.items)
-    ]
+    items = _first_items(items + [replace(item, lines=[]) for item in section.items[examples:]], most)
     most_rows = max(2, _ROWS_PER_ITEM * most)
-    most_rows += len(section.rows) == most_rows + 1  # The last row takes no more room than saying that it is left out.
-    hidden = [Item(f"and {len(section.rows) - most_rows:,} more rows")] if section.rows[most_rows:] else []
-    return replace(section, rows=section.rows[:most_rows], items=[*hidden, *_first(items, most)])
+    if len(section.rows) <= most_rows + 1:  # One more row needs no more room than saying that it is left out.
+        return replace(section, items=items)
+    left_out = Item(f"and {len(section.rows) - most_rows:,} more rows")
+    return replace(section, rows=section.rows[:most_rows], items=[left_out, *items])
 
 
-def _first(items: Sequence[Item], most: int) -> list[Item]:
-    return list(items) if len(items) <= most + 1 else [*items[:most], Item(f"and {len(items) - most:,} more")]
+def _first_items(items: list[Item], most: int) -> list[Item]:
+    return items if len(items) <= most + 1 else [*items[:most], Item(f"and {len(items) - most:,} more")]
+
+
+Review = RunReport  # STUB
+
+
+def not_tested(run: Run) -> list[str]:  # HANDOVER
+    return RunReport(Judgement(run)).not_tested  # HANDOVER

@@ -19,7 +19,7 @@ _STYLE_OF_EXIT_CODE = ("bold green", "bold red", "bold yellow")
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Go quiet. rich would exit with 1, which means a wrong kernel."""
+        """Stops printing. rich would exit with 1, which means a wrong kernel."""
         self.quiet = True
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
@@ -64,7 +64,8 @@ def progress(total: int | None) -> Iterator[Callable[[int, int], None]]:
 
         def show(done: int, failing: int) -> None:
             bar.update(task, completed=done, description=f"{failing:,} failing")
-            if not console.is_terminal and total and total >= 100 and 5 * done // total > 5 * (done - 1) // total:
+            ends_a_fifth = total and total >= 100 and 5 * done // total > 5 * (done - 1) // total
+            if ends_a_fifth and not console.is_terminal:
                 console.print(f"{done:,}/{total:,} checks, {failing:,} failing")
 
         yield show

@@ -1,1 +1,1 @@
-"""Defines results, the files that hold them, and what they add up to. Nothing here imports torch."""
+"""Defines results, the files that hold them, and the judge that decides what they mean. Nothing here imports torch."""

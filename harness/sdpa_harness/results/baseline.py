@@ -1,4 +1,4 @@
-"""Finds, reads and updates baselines, which record how a platform behaved."""
+"""Finds, reads and updates baselines. A baseline holds the accepted results of one platform, a line for each case."""
 
 import contextlib
 import dataclasses
@@ -11,15 +11,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sdpa_harness.errors import UsageError
-from sdpa_harness.results.failures import error_words, faults
+from sdpa_harness.results.failures import error_signature, faults
 from sdpa_harness.results.files import json_line, locked, read_jsonl, write_atomically
-from sdpa_harness.results.migrations import baseline_findings, upgrade_result, upgrade_run
+from sdpa_harness.results.migrations import old_baseline_findings, upgrade_result, upgrade_run
 from sdpa_harness.results.records import STAND_IN, CheckKey, Finding, Result, Run, RunHeader, Status, family_of
-from sdpa_harness.results.runs import JOB_BASELINE, RESULTS_FILE, RUN_LINES, results_file
+from sdpa_harness.results.runs import JOB_BASELINE, RESULTS_FILE, RUN_FORMAT, results_file
 
 SCHEMA = 3
 DEFAULT_FOLDER = Path("baselines")
-_WOBBLE = 0.2  # A figure that moves by less keeps its stored value, so that a diff shows only changes.
+_RATIO_TOLERANCE = 0.2  # A ratio that moves by less keeps its stored value, so that a diff shows only real changes.
+_SHARED_FIELDS = ("backend", "status", "kernel", "padding_rows", "known")  # A Result and an _Entry both have these.
 
 
 class _Entry(Struct, kw_only=True, omit_defaults=True, gc=False):
@@ -42,20 +43,7 @@ class _Entry(Struct, kw_only=True, omit_defaults=True, gc=False):
     errors: tuple[str, ...] = ()
 
 
-_SHARED_FIELDS = ("backend", "status", "kernel", "padding_rows", "known")
-
-
-def _entry(result: Result) -> _Entry:
-    findings = []
-    for each in faults(result):
-        kept = Finding(each.kind, error_words(each), each.tensor, known=each.known, count=each.count)
-        kept.ratio, kept.found = _rounded(each.ratio), each.found if isinstance(each.found, str) else None
-        findings.append(kept)
-    shared = {name: getattr(result, name) for name in _SHARED_FIELDS}
-    return _Entry(**shared, ratio=_rounded(result.ratio), fp=result.fingerprint, findings=findings)
-
-
-def _rounded(ratio: float | None) -> float | None:
+def _round(ratio: float | None) -> float | None:
     return None if ratio is None else float(f"{ratio:.2g}")
 
 
@@ -66,13 +54,18 @@ class _CaseLine(Struct):
     @classmethod
     def of(cls, case: str, results: Iterable[Result]) -> "_CaseLine":
         """Merges results that differ only in their guard. They must be sorted, so that the unguarded one is first."""
-        stored: dict[bytes, _Entry] = {}
+        entries: dict[bytes, _Entry] = {}
         for result in results:
-            entry = _entry(result)
-            first = stored.setdefault(json_line(entry), replace(entry, guard=result.guard))
+            shared = {name: getattr(result, name) for name in _SHARED_FIELDS}
+            entry = _Entry(**shared, ratio=_round(result.ratio), fp=result.fingerprint)
+            for each in faults(result):
+                kept = Finding(each.kind, error_signature(each), each.tensor, known=each.known, count=each.count)
+                nonfinite = each.found if isinstance(each.found, str) else None
+                entry.findings.append(replace(kept, ratio=_round(each.ratio), found=nonfinite))
+            first = entries.setdefault(json_line(entry), replace(entry, guard=result.guard))
             if result.guard and result.guard != first.guard:
                 first.also.append(result.guard)
-        return cls(case, list(stored.values()))
+        return cls(case, list(entries.values()))
 
     def keys(self) -> list[CheckKey]:
         return [CheckKey(self.case, each.backend, guard) for each in self.checks for guard in (each.guard, *each.also)]
@@ -83,7 +76,7 @@ class _CaseLine(Struct):
             result = Result(case=self.case, guard=None, ratio=each.ratio, fingerprint=each.fp, **shared)
             result.findings = each.findings
             if result.is_wrong and not each.findings:
-                result.findings = baseline_findings(each.kinds, each.wrong, each.found, each.errors)
+                result.findings = old_baseline_findings(each.kinds, each.wrong, each.found, each.errors)
                 upgrade_result(result)
             yield from (replace(result, guard=guard) for guard in (each.guard, *each.also))
 
@@ -101,7 +94,7 @@ class Baseline:
         return cls(path, run.header, {result.key: result for result in run.results})
 
     def accept(self, run: Run) -> None:
-        """Takes in a run's results and saves. Checks that the run did not include stay as they were."""
+        """Adds a run's results and saves the file. Checks that the run did not include stay as they were."""
         ours, theirs = self.header.environment.platform, run.header.environment.platform
         if not run.header.complete:
             raise UsageError(f"{run.why_unfinished}, so it cannot become a baseline")
@@ -109,13 +102,13 @@ class Baseline:
             raise UsageError("the run executed no check, so it cannot become a baseline")
         if run.header.environment.is_stand_in:
             raise UsageError(f"{theirs} is an emulated device, so its run cannot become a baseline")
-        if unjudged := sum(result.is_unjudged for result in run.results):
-            raise UsageError(f"{unjudged:,} checks of the run have no verdict, so it cannot become a baseline")
+        if count := sum(result.failed_outside_kernel for result in run.results):
+            raise UsageError(f"{count:,} checks of the run have no verdict, so it cannot become a baseline")
         if ours not in (theirs, family_of(theirs)):
             raise UsageError(f"{self.path} is the baseline of {ours}, and the run comes from {theirs}")
         for result in run.results:
-            old, ratio = self.results.get(result.key), _rounded(result.ratio)
-            if old and old.ratio and ratio and math.isclose(old.ratio, ratio, rel_tol=_WOBBLE):
+            old, ratio = self.results.get(result.key), _round(result.ratio)
+            if old and old.ratio and ratio and math.isclose(old.ratio, ratio, rel_tol=_RATIO_TOLERANCE):
                 ratio = old.ratio
             self.results[result.key] = replace(result, ratio=ratio)
         header = {"schema": SCHEMA, "format": "baseline", "checks": len(self.results)}
@@ -128,7 +121,7 @@ class Baseline:
 
 
 def read_run_or_baseline(path: Path) -> Run:
-    header, lines = read_jsonl(results_file(path), {**RUN_LINES, "baseline": (SCHEMA, _CaseLine, _CaseLine.keys)})
+    header, lines = read_jsonl(results_file(path), {**RUN_FORMAT, "baseline": (SCHEMA, _CaseLine, _CaseLine.keys)})
     if header.format == "run":
         return upgrade_run(Run(header, lines))
     return Run(replace(header, complete=True), [result for line in lines for result in line.results()])
@@ -141,8 +134,9 @@ def find_baseline(given: str | None, platform: str) -> Baseline | None:
     if given == "none":
         return None
     place = Path(given or DEFAULT_FOLDER)
-    is_folder = not given or (place.is_dir() and not (place / RESULTS_FILE).exists())
-    if not (path := _nearest(place, platform) if is_folder else place):
+    is_folder_of_baselines = not given or (place.is_dir() and not (place / RESULTS_FILE).exists())
+    path = _nearest_file(place, platform) if is_folder_of_baselines else place
+    if path is None:
         if given:
             raise UsageError(f"{given} holds neither a run nor a baseline for {platform}")
         return None
@@ -152,19 +146,19 @@ def find_baseline(given: str | None, platform: str) -> Baseline | None:
     return baseline
 
 
-def _nearest(folder: Path, platform: str) -> Path | None:
-    """All CPUs run the same kernels' source, so they can share a baseline. Two models of GPU do not."""
+def _nearest_file(folder: Path, platform: str) -> Path | None:
+    """All CPUs run kernels of the same source, so they can share a baseline. Two models of GPU cannot."""
     family = family_of(platform)
     for file in (folder / f"{platform}.jsonl", folder / f"{family}.jsonl"):
         if file.exists():
             return file
-    relatives = sorted(folder.glob(f"{family}-*.jsonl"))
-    if not relatives or platform.endswith(STAND_IN):
+    same_family = sorted(folder.glob(f"{family}-*.jsonl"))
+    if not same_family or platform.endswith(STAND_IN):
         return None
     if family == "cpu":
-        return max(relatives, key=lambda file: len(set(file.stem.split("-")) & set(platform.split("-"))))
+        return max(same_family, key=lambda file: len(set(file.stem.split("-")) & set(platform.split("-"))))
     raise UsageError(
-        f"{folder} has a baseline for {relatives[0].stem}, but none for {platform}, whose kernels differ."
+        f"{folder} has a baseline for {same_family[0].stem}, but none for {platform}, whose kernels differ."
         " Record one with `sdpa-harness baseline update --suite pr`, or give --baseline none"
     )
 
@@ -181,14 +175,15 @@ def baseline_of_job(run_path: Path, header: RunHeader) -> Baseline | None:
 
 
 @contextlib.contextmanager
-def updating(given: Path | None, run: Run) -> Iterator[Baseline]:
+def open_for_update(given: Path | None, run: Run) -> Iterator[Baseline]:
     """Locks and opens the baseline that a run belongs in. A path with no suffix is a folder."""
-    path, platform = given or DEFAULT_FOLDER, run.header.environment.platform
-    sources = [path]
-    if path.is_dir() or not (path.suffix or path.exists()):  # A chip's first file starts from that of its family.
-        sources = [path / f"{name}.jsonl" for name in (platform, family_of(platform))]
-    with locked(sources[0], wait=True):
-        old = next((read_run_or_baseline(each) for each in sources if each.exists()), None)
+    path = source = given or DEFAULT_FOLDER
+    platform = run.header.environment.platform
+    if path.is_dir() or not (path.suffix or path.exists()):  # A platform's first file starts from that of its family.
+        path, source = path / f"{platform}.jsonl", path / f"{family_of(platform)}.jsonl"
+    with locked(path, wait=True):
+        source = path if path.exists() else source
+        old = read_run_or_baseline(source) if source.exists() else None
         if old and old.header.format == "run":
-            raise UsageError(f"{sources[0]}: expected a baseline, found a run")
-        yield Baseline.of(sources[0], old or Run(run.header, []))
+            raise UsageError(f"{path}: expected a baseline, found a run")
+        yield Baseline.of(path, old or Run(run.header, []))

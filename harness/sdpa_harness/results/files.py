@@ -1,16 +1,12 @@
-"""Reads and writes the harness's files, with errors that name the file and the cause.
+"""Reads, writes and locks the harness's files, with errors that name the file and the cause."""
 
-Keeps two commands from writing to one place.
-"""
-
-import contextlib
 import fcntl
 import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, TextIO
+from typing import Any, TextIO
 
 import msgspec
 
@@ -19,6 +15,8 @@ from sdpa_harness.results.records import CheckKey, RunHeader, case_of
 
 MEGABYTE = 2**20
 MAX_JSONL_BYTES = 1024 * MEGABYTE
+# A JSONL format has its newest schema, the type of its lines, and a function that lists the checks of a line.
+LineFormat = tuple[int, type[Any], Callable[[Any], Iterable[CheckKey]]]
 
 
 class Versioned(msgspec.Struct):
@@ -27,8 +25,8 @@ class Versioned(msgspec.Struct):
 
 
 @contextmanager
-def blaming(place: object) -> Iterator[None]:
-    """Report a failure to read, decode or write as a usage error at `place`."""
+def as_usage_error(place: object) -> Iterator[None]:
+    """Turns a failure to read, decode or write into a UsageError whose message starts with `place`."""
     try:
         yield
     except OSError as error:
@@ -39,7 +37,7 @@ def blaming(place: object) -> Iterator[None]:
         raise UsageError(f"{place}: its values are nested too deeply") from None
 
 
-def opened(path: Path, max_bytes: int) -> TextIO:
+def open_text(path: Path, max_bytes: int) -> TextIO:
     if path.stat().st_size > max_bytes:
         raise ValueError(f"larger than the limit of {max_bytes // MEGABYTE} MB")
     return path.open(encoding="utf-8-sig")
@@ -50,41 +48,37 @@ def require_schema(found: int, newest: int) -> None:
         raise ValueError(f"has schema {found}, and this release reads up to schema {newest}; upgrade sdpa-harness")
 
 
-def read_jsonl(
-    path: Path, lines_of: Mapping[str, tuple[int, type[Any], Callable[[Any], Iterable[CheckKey]]]]
-) -> tuple[RunHeader, list[Any]]:
-    """Each format that is allowed has its newest schema, the type of its lines, and a way to get a line's checks."""
-    with blaming(path), opened(path, MAX_JSONL_BYTES) as file:
+def read_jsonl(path: Path, formats: Mapping[str, LineFormat]) -> tuple[RunHeader, list[Any]]:
+    """Returns the header and the decoded lines of a file that has one of these formats."""
+    with as_usage_error(path), open_text(path, MAX_JSONL_BYTES) as file:
         lines = ((number, line) for number, line in enumerate(file, 1) if not line.isspace())
         number, first = next(lines, (0, ""))
         if not first:
             raise ValueError("the file is empty")
-        with blaming(f"{path}, line {number}"):
+        with as_usage_error(f"{path}, line {number}"):
             versioned = msgspec.json.decode(first, type=Versioned)
-            if versioned.format not in lines_of:
-                raise ValueError(f"expected a {' or a '.join(lines_of)}, found a {versioned.format}")
-            newest, line_type, identify = lines_of[versioned.format]
+            if versioned.format not in formats:
+                raise ValueError(f"expected a {' or a '.join(formats)}, found a {versioned.format}")
+            newest, line_type, keys_of = formats[versioned.format]
             require_schema(versioned.schema, newest)
             header = msgspec.json.decode(first, type=RunHeader)
         was_killed = header.format == "run" and not header.complete and header.checks is None
-        decoder, records, seen = msgspec.json.Decoder(line_type), [], dict[CheckKey, int]()
+        decoder, records, line_of = msgspec.json.Decoder(line_type), [], dict[CheckKey, int]()
         for number, line in lines:
             if was_killed and not line.endswith("\n"):
                 break
             try:
-                records.append(record := decoder.decode(line))
-                for key in identify(record):
-                    case_of(key.case)
-                    if seen.setdefault(key, number) != number and header.checks is not None:
-                        raise ValueError(f"repeats a check of line {seen[key]}: {key.backend} on {key.case}")
+                records.append(decoder.decode(line))
+                for key in keys_of(records[-1]):
+                    case_of(key.case)  # This raises for a bad id.
+                    if line_of.setdefault(key, number) != number and header.checks is not None:
+                        raise ValueError(f"repeats a check of line {line_of[key]}: {key.backend} on {key.case}")
             except (msgspec.DecodeError, ValueError, RecursionError):
-                with blaming(f"{path}, line {number}"):  # Entering this for every line would take seconds.
+                with as_usage_error(f"{path}, line {number}"):  # Entering this for every line would take seconds.
                     raise
-    if header.checks not in (None, len(seen)):
-        raise UsageError(
-            f"{path}, line {number}: the file ends after {len(seen):,} checks, and its header counts"
-            f" {header.checks:,}; it was cut off or edited"
-        )
+    if header.checks not in (None, len(line_of)):
+        counts = f"the file ends after {len(line_of):,} checks, and its header counts {header.checks:,}"
+        raise UsageError(f"{path}, line {number}: {counts}; it was cut off or edited")
     return header, records
 
 
@@ -94,7 +88,7 @@ def checksum(path: Path) -> int:
         value = os.environb.get(os.fsencode(path)[1:]) if str(path).startswith("$") else None
         return -1 if value is None else zlib.crc32(value)
     crc = 0
-    with blaming(path), path.open("rb") as file:
+    with as_usage_error(path), path.open("rb") as file:
         while chunk := file.read(16 * MEGABYTE):
             crc = zlib.crc32(chunk, crc)
     return crc
@@ -106,7 +100,7 @@ def json_line(record: object) -> bytes:
 
 def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}")
-    with blaming(path):
+    with as_usage_error(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("wb") as file:
@@ -116,31 +110,32 @@ def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
             draft.unlink(missing_ok=True)
 
 
-@contextlib.contextmanager
+@contextmanager
 def locked(path: Path, *, wait: bool = False) -> Iterator[None]:
     """Holds a lock on a hidden file beside the path. The lock ends with its process, however that ends."""
     lock = path.with_name(f".{path.name}.lock")
-    with contextlib.ExitStack() as stack:
-        with blaming(path):
+    with ExitStack() as stack:
+        with as_usage_error(path):
             if not path.parent.exists():
-                stack.callback(_remove_if_empty, path.parent)
+                stack.callback(remove_if_empty, path.parent)
             path.parent.mkdir(parents=True, exist_ok=True)
-            while not _takes(stack.enter_context(lock.open("a")), lock, wait):
+            while True:
+                file = stack.enter_context(lock.open("a"))
+                with suppress(BlockingIOError, FileNotFoundError):
+                    fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                    if os.path.samestat(os.fstat(file.fileno()), lock.stat()):  # Its last holder may have removed it.
+                        break
+                file.close()
                 if not wait:
                     raise UsageError(f"another command is writing {path}; wait for it, or choose another --out")
         stack.callback(lock.unlink, missing_ok=True)
         yield
 
 
-def _takes(file: IO[str], lock: Path, wait: bool) -> bool:
-    with contextlib.suppress(BlockingIOError, FileNotFoundError):
-        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        if os.path.samestat(os.fstat(file.fileno()), lock.stat()):  # Its last holder may have removed it.
-            return True
-    file.close()
-    return False
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with contextlib.suppress(OSError):
+def remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
         folder.rmdir()
+
+
+blaming = as_usage_error  # STUB
+opened = open_text  # STUB

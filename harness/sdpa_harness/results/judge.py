@@ -1,8 +1,7 @@
-"""Names the ways in which a run differs from its baseline. The judge decides which of them fail the job.
+"""Gives each check its verdict and a run its exit code, and names how the run differs from its baseline.
 
-The one judge. It gives each check its verdict, each guard its advice, and a run its exit code.
-
-It looks at nothing but a run and a baseline. The terminal, pytest and every report show what it says.
+It reads nothing but a run and a baseline. The terminal, pytest and every report show what it decides.
+docs/green.md states the rules.
 """
 
 import enum
@@ -17,17 +16,17 @@ from msgspec import Struct
 from sdpa_cases.kinds import ModelProblem
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.baseline import Baseline
-from sdpa_harness.results.failures import covers, faults, holds, is_alike, is_graver
+from sdpa_harness.results.failures import covers, covers_finding, faults, has_worse_status, is_same_fault
 from sdpa_harness.results.guard_verdicts import GuardVerdict, guard_verdicts
-from sdpa_harness.results.records import AVOIDED_KERNELS, EXECUTED, CheckKey, Finding, Result, Run, RunHeader, case_of
+from sdpa_harness.results.records import AVOIDED_KERNELS, EXECUTED, CheckKey, Result, Run, RunHeader, case_of
 
-# Accuracy has drifted when the share of the budget used moves by both. Gradients summed in another order stay below.
-_DRIFT_FACTOR, _DRIFT_STEP = 2, 0.1
+# Accuracy has changed when the share of the budget used moves by both. Gradients summed in another order stay below.
+_ACCURACY_FACTOR, _ACCURACY_STEP = 2, 0.1
 _MATH_TOLERANCE = 1e-9  # This is far above the rounding of float64, and far below any change of meaning.
 
 
 class Change(enum.Enum):
-    """A kind of change, listed from the most pressing. The values are the words of `--fail-on`."""
+    """A way to differ from the baseline, the most important first. The values are the choices of `--fail-on`."""
 
     NEW_FAILURE = "new-failure"
     WORSE = "worse-failure"
@@ -60,19 +59,18 @@ _TITLES = {
     "missing": "only in the baseline",
     "guard-verdict": "guard verdict changed",
 }
-SIDE_CHANGES = (Change.KERNEL, Change.LESS_ACCURATE, Change.MORE_ACCURATE, Change.OUTPUT)
 
 
-def change_of(old: Result | None, new: Result, *, is_accounted_for: bool) -> Change | None:
-    """Returns how the status or the failure differs. A failure is accounted for by a known issue or the baseline."""
+def _main_change(old: Result | None, new: Result, *, is_covered: bool) -> Change | None:
+    """Returns how the status or the failure differs. `is_covered`: a known issue or the baseline covers the failure."""
     if old is None:
-        return Change.NEW_FAILURE if new.is_wrong and not is_accounted_for else Change.ADDED
+        return Change.NEW_FAILURE if new.is_wrong and not is_covered else Change.ADDED
     if new.is_wrong and old.is_wrong:
-        return (
-            Change.STILL_FAILING if is_accounted_for else Change.OTHER_FAILURE if is_graver(old, new) else Change.WORSE
-        )
+        if is_covered:
+            return Change.STILL_FAILING
+        return Change.OTHER_FAILURE if has_worse_status(old, new) else Change.WORSE
     if new.is_wrong:
-        return Change.GAINED_SUPPORT if is_accounted_for and old.status != "pass" else Change.NEW_FAILURE
+        return Change.GAINED_SUPPORT if is_covered and old.status != "pass" else Change.NEW_FAILURE
     if new.status == "unsupported":
         return Change.LOST_SUPPORT if old.status == "pass" else None
     if new.status == "out_of_memory":
@@ -84,7 +82,7 @@ def change_of(old: Result | None, new: Result, *, is_accounted_for: bool) -> Cha
     return Change.PADDING_ROWS if old.status == "pass" and old.padding_rows != new.padding_rows else None
 
 
-def side_change_of(old: Result, new: Result) -> Change | None:
+def _side_change(old: Result, new: Result) -> Change | None:
     """Returns a change of kernel, accuracy or output, which can occur while the status stays the same."""
     if old.kernel and new.kernel and old.kernel != new.kernel:
         return Change.KERNEL
@@ -92,7 +90,7 @@ def side_change_of(old: Result, new: Result) -> Change | None:
         return None
     if old.ratio is not None and new.ratio is not None:
         low, high = sorted((old.ratio, new.ratio))
-        if high > max(_DRIFT_FACTOR * low, low + _DRIFT_STEP):
+        if high > max(_ACCURACY_FACTOR * low, low + _ACCURACY_STEP):
             return Change.LESS_ACCURATE if high == new.ratio else Change.MORE_ACCURATE
     has_fingerprints = None not in (old.fingerprint, new.fingerprint)
     return Change.OUTPUT if has_fingerprints and old.fingerprint != new.fingerprint else None
@@ -116,27 +114,33 @@ def moved_references(old: RunHeader, new: RunHeader) -> dict[str, list[str]]:
 
 
 class Verdict(enum.IntEnum):
-    """What a check means for the job, from the worst."""
+    """What a check means for the job, the worst first."""
 
-    BLAMED = 0
-    UNWANTED = 1  # It has a change that --fail-on names.
-    UNJUDGED = 2
-    EXCUSED = 3
-    PASS = 4
-    IDLE = 5
+    FAILED = 0  # It is wrong, or it used to run and no longer does.
+    FAIL_ON = 1  # It has a change that --fail-on names.
+    NO_VERDICT = 2  # It had to give an answer and did not, so the run is incomplete.
+    EXPECTED_FAILURE = 3
+    PASSED = 4
+    NOT_EXECUTED = 5
 
 
-class Judged(Struct, gc=False):
+class JudgedCheck(Struct, gc=False):
     result: Result
     verdict: Verdict
-    excuse: str | None
-    before: Result | None  # The baseline holds this.
+    why_expected: str | None  # It says why a failure does not fail the job.
+    before: Result | None  # This is the same check in the baseline.
     change: Change | None
     side_change: Change | None
 
     @property
     def fails_the_job(self) -> bool:
-        return self.verdict < Verdict.EXCUSED
+        return self.verdict < Verdict.EXPECTED_FAILURE
+
+    @property
+    def changes(self) -> list[Change]:
+        return [change for change in (self.change, self.side_change) if change]
+
+    excuse = property(lambda self: self.why_expected)  # HANDOVER
 
 
 @dataclass(frozen=True)
@@ -146,7 +150,7 @@ class Outcome:
 
     @classmethod
     def of(cls, *, gaps: Iterable[str], wrong: str | None, otherwise: str) -> "Outcome":
-        """`gaps` are the ways in which what was asked for did not run. They outrank what is `wrong`."""
+        """`gaps` say what was asked for and did not run. The first of them takes precedence over what is `wrong`."""
         if gap := next(iter(gaps), None):
             return cls(2, f"{gap}; besides, {wrong}" if wrong else gap)
         return cls(1, wrong) if wrong else cls(0, otherwise)
@@ -163,86 +167,103 @@ class Judge:
         if header.fail_on and not baseline:
             raise UsageError("--fail-on names changes against a baseline, and there is none for this platform")
         self.header, self.baseline = header, baseline
-        self._before = baseline.results if baseline else {}
-        self._superseded = {key.unguarded() for key in keys if key.guard == header.gate} if header.gate else set()
-        self.unwanted = {change for change in Change if change.value in header.fail_on}
-        self._unanswered = ("out_of_memory", "unsupported") if header.gate else ("out_of_memory",)
-        is_foreign = baseline and baseline.header.environment.platform != header.environment.platform
-        varying = ("run", "platform") if is_foreign else ("run",)
+        self.fail_on = {change for change in Change if change.value in header.fail_on}
+        self._old_results = baseline.results if baseline else {}
+        self._replaced_by_gate = {key.unguarded() for key in keys if key.guard == header.gate} if header.gate else set()
+        # A baseline cannot say on which checks these known issues appear, or how large they are.
+        is_other_platform = baseline and baseline.header.environment.platform != header.environment.platform
+        varying = ("run", "platform") if is_other_platform else ("run",)
         self._varying_issues = {name for name, note in header.issues.items() if note.varies_with in varying}
 
-    def decides(self, result: Result) -> bool:
-        """With a gate, only the checks as they would ship with that guard count."""
+    def would_ship(self, result: Result) -> bool:
+        """With a gate, a check counts if it has the gate's guard, or is unguarded and that guard does not alter it."""
         gate = self.header.gate
-        return gate is None or (result.guard in (gate, None) and result.key not in self._superseded)
+        return gate is None or (result.guard in (gate, None) and result.key not in self._replaced_by_gate)
 
-    def check(self, result: Result, off: Result | None = None) -> Judged:
-        """`off` is the same check without the gate's guard, which must do no worse."""
-        old = self._before.get(result.key)
-        account = self._account(result, old, off) if result.is_wrong else None
-        # A program makes this very call. If its numbers are wrong, so is the program, whoever's fault that is.
-        is_shipped = (off or result).captured == "asked"
-        change = change_of(old, result, is_accounted_for=bool(account)) if self.baseline else None
-        side_change = side_change_of(old, result) if old else None
-        is_lost = result.status not in EXECUTED and ((old and old.status == "pass") or (off and off.status in EXECUTED))
-        excuse, verdict = None, Verdict.PASS if result.status == "pass" else Verdict.IDLE
-        if result.is_wrong or is_lost:
-            excuse = self._excuse(result, None if is_shipped else account)
-            verdict = Verdict.EXCUSED if excuse else Verdict.UNJUDGED if result.is_unjudged else Verdict.BLAMED
-        elif is_shipped and result.status in self._unanswered and self.decides(result):
-            verdict = Verdict.UNJUDGED
-        if verdict >= Verdict.EXCUSED and (change in self.unwanted or side_change in self.unwanted):
-            verdict = Verdict.UNWANTED
-        return Judged(result, verdict, excuse, old, change, side_change)
+    def check(self, result: Result, ungated: Result | None = None) -> JudgedCheck:
+        """For a check with the gate's guard, `ungated` is the same check without it. The guard must not do worse."""
+        old = self._old_results.get(result.key)
+        is_covered = result.is_wrong and self._is_covered(result, old, ungated)
+        change = _main_change(old, result, is_covered=is_covered) if self.baseline else None
+        side_change = _side_change(old, result) if old else None
+        verdict, why_expected = self._classify(result, old, ungated, is_covered)
+        if verdict >= Verdict.EXPECTED_FAILURE and (change in self.fail_on or side_change in self.fail_on):
+            verdict = Verdict.FAIL_ON
+        return JudgedCheck(result, verdict, why_expected, old, change, side_change)
 
-    def _excuse(self, result: Result, account: str | None) -> str | None:
-        if not self.decides(result):
-            return f"not as shipped with {self.header.gate}"
-        return "the program's own call is right" if result.captured and result.is_lesser else account
+    def _classify(
+        self, result: Result, old: Result | None, ungated: Result | None, is_covered: bool
+    ) -> tuple[Verdict, str | None]:
+        if result.status == "pass" and not result.findings:
+            return Verdict.PASSED, None
+        # A captured program makes this very call. If its numbers are wrong, so is the program, whoever is at fault.
+        is_programs_call = (ungated or result).captured == "asked"
+        used_to_run = (old and old.status == "pass") or (ungated and ungated.status in EXECUTED)
+        if not result.is_wrong and not used_to_run:
+            is_unanswered = result.status == "out_of_memory" or self.header.gate  # A gate accepts no declined call.
+            if is_programs_call and is_unanswered and self.would_ship(result):
+                return Verdict.NO_VERDICT, None
+            return Verdict.NOT_EXECUTED, None
+        if not self.would_ship(result):
+            return Verdict.EXPECTED_FAILURE, f"not as shipped with {self.header.gate}"
+        if result.captured and result.is_less_severe:
+            return Verdict.EXPECTED_FAILURE, "the program's own call is right"
+        if is_covered and not is_programs_call:
+            why = f"known issue {result.known}" if result.known else "failing in the baseline too"
+            return Verdict.EXPECTED_FAILURE, why
+        return Verdict.NO_VERDICT if result.failed_outside_kernel else Verdict.FAILED, None
 
-    def _account(self, result: Result, old: Result | None, off: Result | None) -> str | None:
-        """Returns the known issue or baseline that accounts for every finding, or None."""
-        if result.is_unjudged:
-            return None
-        steady = [each for each in faults(result) if each.known not in self._varying_issues]
-        plain = self._before.get(result.key.unguarded())
-        if old and old.status in EXECUTED:
-            is_covered = _was_accepted(result, steady, old)
-        else:  # A guard that the baseline never ran is not to blame for a failure that it accepted without one.
-            is_covered = all(each.known for each in steady) or bool(plain and not old and covers(plain, result))
-        # A gate's guard may do worse than no guard only where the baseline has accepted just that.
-        if off and off.status in EXECUTED and not (old and old.is_wrong and plain and covers(off, plain)):
-            is_covered = is_covered and off.is_wrong and _was_accepted(result, steady, off)
-        if not is_covered:
-            return None
-        return f"known issue {result.known}" if result.known else "failing in the baseline too"
-
-
-def _was_accepted(result: Result, findings: list[Finding], old: Result) -> bool:
-    """The old size outranks a known issue. That only adds what an error hid, or an error in place of wrong numbers."""
-    for finding in findings:
-        may_be_new = old.is_wrong and finding.known and (old.status != "fail" or finding.kind == "exception")
-        was_there = any(is_alike(each, finding) for each in old.findings)
-        if is_graver(result, old) or not (holds(old, finding) if was_there else may_be_new):
+    def _is_covered(self, result: Result, old: Result | None, ungated: Result | None) -> bool:
+        """Returns whether a known issue or the baseline covers every finding of a failed check."""
+        if result.failed_outside_kernel:
             return False
-    return True
+        old_unguarded = self._old_results.get(result.key.unguarded())
+        if ungated and ungated.status in EXECUTED:
+            # The gate's guard may do worse than no guard only where the baseline has accepted exactly that.
+            was_accepted = old and old.is_wrong and old_unguarded and covers(ungated, old_unguarded)
+            if not was_accepted and not (ungated.is_wrong and self._is_no_worse(result, ungated)):
+                return False
+        if old and old.status in EXECUTED:
+            return self._is_no_worse(result, old)
+        if all(finding.known for finding in faults(result)):
+            return True
+        # If the baseline never ran this guard, a failure that it accepted without the guard is not the guard's doing.
+        return old is None and old_unguarded is not None and covers(old_unguarded, result)
+
+    def _is_no_worse(self, result: Result, old: Result) -> bool:
+        """A finding that the old result has must not have grown, even if it is a known issue."""
+        for finding in faults(result):
+            if finding.known in self._varying_issues:
+                continue
+            if has_worse_status(result, old):
+                return False
+            if any(is_same_fault(each, finding) for each in old.findings):
+                is_accepted = covers_finding(old, finding)
+            else:  # A known issue may be new only if an error hid it before, or it is an error itself.
+                is_accepted = old.is_wrong and bool(finding.known)
+                is_accepted &= old.status != "fail" or finding.kind == "exception"
+            if not is_accepted:
+                return False
+        return True
 
 
 @dataclass(frozen=True)
 class Judgement:
+    """The verdicts on a whole run. `outcome` has its exit code."""
+
     run: Run
     baseline: Baseline | None = None
-    asks_for_baseline: bool = False  # If it is set, as in `compare`, the baseline's checks count as asked for.
+    needs_baseline_checks: bool = False  # `compare` sets it: a run that lacks the baseline's checks is incomplete.
 
     @cached_property
     def _judge(self) -> Judge:
         return Judge(self.run.header, self.baseline, (result.key for result in self.run.results))
 
     @cached_property
-    def checks(self) -> list[Judged]:
+    def checks(self) -> list[JudgedCheck]:
         results, gate = self.run.results, self.run.header.gate
-        offs = {result.key._replace(guard=gate): result for result in results if gate and result.guard is None}
-        return [self._judge.check(result, offs.get(result.key) if offs else None) for result in results]
+        ungated = {result.key._replace(guard=gate): result for result in results if gate and result.guard is None}
+        return [self._judge.check(result, ungated.get(result.key) if gate else None) for result in results]
 
     @cached_property
     def guards(self) -> list[GuardVerdict]:
@@ -250,22 +271,22 @@ class Judgement:
 
     @cached_property
     def guard_changes(self) -> list[tuple[GuardVerdict, GuardVerdict]]:
-        """The old and new verdicts that differ, on the checks that both sides have."""
-        shared = [(each.before, each.result) for each in self.checks if each.before]
-        moved = {new.backend for old, new in shared if old.status != new.status}
-        then, now = ([pair[side] for pair in shared if pair[1].backend in moved] for side in (0, 1))
-        before, after = guard_verdicts(Run(self.run.header, then)), guard_verdicts(Run(self.run.header, now))
+        """The old and new verdicts on guards that differ, judged on the checks that both sides have."""
+        pairs = [(check.before, check.result) for check in self.checks if check.before]
+        changed = {new.backend for old, new in pairs if old.status != new.status}
+        before = guard_verdicts(Run(self.run.header, [old for old, _ in pairs if old.backend in changed]))
+        after = guard_verdicts(Run(self.run.header, [new for _, new in pairs if new.backend in changed]))
         return [(old, new) for old, new in zip(before, after, strict=True) if old.word != new.word]
 
     @cached_property
     def missing(self) -> list[Result]:
         """The baseline's checks that the run lacks."""
-        present = {each.result.key for each in self.checks if each.before}
+        present = {check.result.key for check in self.checks if check.before}
         return [old for key, old in self.baseline.results.items() if key not in present] if self.baseline else []
 
     @cached_property
     def changes(self) -> dict[Change, int]:
-        counts = Counter(change for each in self.checks for change in (each.change, each.side_change) if change)
+        counts = Counter(change for check in self.checks for change in check.changes)
         if self.baseline:
             counts[Change.MISSING], counts[Change.GUARD_VERDICT] = len(self.missing), len(self.guard_changes)
             counts[Change.REFERENCE] = sum(map(len, moved_references(self.baseline.header, self.run.header).values()))
@@ -274,54 +295,68 @@ class Judgement:
     @cached_property
     def outcome(self) -> Outcome:
         header = self.run.header
-        executed = [each for each in self.run.results if each.status in EXECUTED and self._judge.decides(each)]
-        wrong, right = self._wrong(len(executed)), f"nothing new is wrong in {len(executed):,} executed checks"
-        right += f", as they would ship with {header.gate}" if header.gate else ""
-        right += f"; this is not a whole run, as {header.reach.limit} ended it" if header.reach else ""
-        return Outcome.of(gaps=self._gaps(executed, is_wrong=bool(wrong)), wrong=wrong, otherwise=right)
+        executed = [each for each in self.run.results if each.status in EXECUTED and self._judge.would_ship(each)]
+        success = f"nothing new is wrong in {len(executed):,} executed checks"
+        if header.gate:
+            success += f", as they would ship with {header.gate}"
+        if header.reach:
+            success += f"; this is not a whole run, as {header.reach.limit} ended it"
+        why_failed = self._why_failed(len(executed))
+        return Outcome.of(gaps=self._why_incomplete(executed, bool(why_failed)), wrong=why_failed, otherwise=success)
 
-    def _wrong(self, executed: int) -> str | None:
-        blamed = Counter(each.result.is_wrong for each in self.checks if each.verdict is Verdict.BLAMED)
-        wrong = f"{blamed[True]:,} of {executed:,} executed checks show something new that is wrong"
-        lost = f"{blamed[False]:,} of the checks that used to run no longer do"
-        if reasons := [words for words, count in ((wrong, blamed[True]), (lost, blamed[False])) if count]:
-            return ", and ".join(reasons + (["the run stopped there"] if self.run.header.stopped_at_failures else []))
-        unwanted = [f"{each.title} ({n:,})" for each, n in self.changes.items() if each in self._judge.unwanted]
-        return f"no regression, but changes that --fail-on names: {', '.join(unwanted)}" if unwanted else None
+    def _why_failed(self, executed: int) -> str | None:
+        failed = [check.result for check in self.checks if check.verdict is Verdict.FAILED]
+        if not failed:
+            named = [f"{each.title} ({n:,})" for each, n in self.changes.items() if each in self._judge.fail_on]
+            return f"no regression, but changes that --fail-on names: {', '.join(named)}" if named else None
+        wrong, reasons = sum(result.is_wrong for result in failed), []
+        if wrong:
+            reasons.append(f"{wrong:,} of {executed:,} executed checks show something new that is wrong")
+        if wrong < len(failed):
+            reasons.append(f"{len(failed) - wrong:,} of the checks that used to run no longer do")
+        if self.run.header.stopped_at_failures:
+            reasons.append("the run stopped there")
+        return ", and ".join(reasons)
 
-    def _gaps(self, executed: list[Result], *, is_wrong: bool) -> Iterator[str]:
-        run, baseline = self.run, self.baseline
-        if not run.header.ended_as_asked and not (run.header.stopped_at_failures and is_wrong):
+    def _why_incomplete(self, executed: list[Result], has_failed: bool) -> Iterator[str]:
+        run, header, baseline = self.run, self.run.header, self.baseline
+        was_cut_short = not header.complete and not header.reach  # Ending at --minutes is what was asked for.
+        if was_cut_short and not (header.stopped_at_failures and has_failed):
             yield run.why_unfinished
         if baseline and not baseline.header.complete:
             yield f"{baseline.path} is a run that did not finish, so it cannot serve as a baseline"
-        if unjudged := [each.result for each in self.checks if each.verdict is Verdict.UNJUDGED]:
-            how = (
-                "broke off outside a kernel's call"
-                if unjudged[0].is_unjudged
-                else "are captured calls that did not run"
-            )
+        if unjudged := [check.result for check in self.checks if check.verdict is Verdict.NO_VERDICT]:
+            how = "are captured calls that did not run"
+            if unjudged[0].failed_outside_kernel:
+                how = "broke off outside a kernel's call"
             yield f"{len(unjudged):,} of {len(run.results):,} checks {how}, and have no verdict"
-        if not run.header.ended_as_asked:
+        if was_cut_short:
             return
-        busy = {result.backend for result in executed}
-        named = [name for name in run.header.backends if not run.header.shard or name in run.header.unavailable]
-        for backend in (*run.header.required, *named):
-            if backend not in busy:
-                role = "required" if backend in run.header.required else "named"
-                yield f"the {role} backend {backend} executed nothing{_why(run, backend)}"
+        active = {result.backend for result in executed}
+        # One shard may hold no case that a named backend supports.
+        named = [name for name in header.backends if not header.shard or name in header.unavailable]
+        for backend in (*header.required, *named):
+            if backend not in active:
+                role = "required" if backend in header.required else "named"
+                yield f"the {role} backend {backend} executed nothing{self._why_not_executed(backend)}"
         if not executed:
-            yield f"no check was executed{_why(run)}"
-        if baseline and (absent := Counter(old.backend for old in self._wrongly_missing(baseline))):
+            yield f"no check was executed{self._why_not_executed()}"
+        if baseline and (absent := Counter(old.backend for old in self._required_but_missing(baseline))):
             counts = ", ".join(f"{count:,} of {backend}" for backend, count in absent.items())
             yield f"the run lacks checks of {baseline.path}: {counts}"
 
-    def _wrongly_missing(self, baseline: Baseline) -> Iterator[Result]:
-        """Another suite, shard or set of guards is allowed."""
+    def _why_not_executed(self, backend: str | None = None) -> str:
+        if self.run.header.reach:
+            return f" within {self.run.header.reach.limit}"
+        reasons = [each.reason for each in self.run.results if each.reason and backend in (None, each.backend)]
+        return f": {reasons[0]}" if reasons else ""
+
+    def _required_but_missing(self, baseline: Baseline) -> Iterator[Result]:
+        """Yields the baseline's checks that the run must have. It may have another suite, shard or set of guards."""
         header, cases = self.run.header, {result.case for result in self.run.results}
         has_same_cases = baseline.header.format == "run" and baseline.header.selection == header.selection
         for old in self.missing:
-            if self.asks_for_baseline:
+            if self.needs_baseline_checks:
                 if (has_same_cases or old.case in cases) and _is_always_planned(old, header):
                     yield old
             elif old.status in EXECUTED and old.backend in header.unavailable and old.case in cases and not old.guard:
@@ -329,15 +364,11 @@ class Judgement:
 
 
 def _is_always_planned(check: Result, header: RunHeader) -> bool:
-    """The guarded checks of models, and those of the avoid- guards, vary with the libraries."""
+    """Whether a model has a guarded check, or a guard that avoids a kernel has any, depends on the libraries."""
     if check.guard is None:
         return True
     in_a_model = isinstance(case_of(check.case).problem, ModelProblem)
     return check.guard in header.guards and AVOIDED_KERNELS.keys().isdisjoint(check.guard.split("+")) and not in_a_model
 
 
-def _why(run: Run, backend: str | None = None) -> str:
-    if run.header.reach:
-        return f" within {run.header.reach.limit}"
-    reasons = (result.reason for result in run.results if result.reason and backend in (None, result.backend))
-    return f": {reason}" if (reason := next(reasons, None)) else ""
+Judged = JudgedCheck  # STUB

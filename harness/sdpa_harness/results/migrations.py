@@ -1,10 +1,11 @@
-"""Brings what earlier releases stored up to today's records, as it is read. Nothing else knows the old formats."""
+"""Upgrades what earlier releases stored to today's records, as it is read. Nothing else knows the old formats."""
 
 import re
 from collections.abc import Sequence
 from typing import cast
 
 from sdpa_cases.suites import is_capture
+from sdpa_harness.origins import origin_of
 from sdpa_harness.results.failures import ERROR_KINDS
 from sdpa_harness.results.known_issues import load_known_issues
 from sdpa_harness.results.records import RUN_SCHEMA, Finding, Kind, Result, Run, Status
@@ -25,22 +26,23 @@ def upgrade_run(run: Run) -> Run:
         if result.is_wrong:
             upgrade_result(result)
     if header.schema < RUN_SCHEMA:
-        if named := {finding.known for result in run.results for finding in result.findings} - {None}:
-            header.issues = {issue.id: issue.note for issue in load_known_issues() if issue.id in named}
-        for result in run.results if header.suite and is_capture(header.suite) else ():
-            is_asked = result.backend in ("default", *header.required) or ":" in result.backend
-            result.captured = "asked" if is_asked and result.guard is None else "extra"
+        if ids := {finding.known for result in run.results for finding in result.findings if finding.known}:
+            header.issues = {issue.id: issue.note for issue in load_known_issues() if issue.id in ids}
+        if header.suite and is_capture(header.suite):
+            for result in run.results:
+                is_named = result.backend in ("default", *header.required) or origin_of(result.backend).is_users_code
+                result.captured = "asked" if is_named and result.guard is None else "extra"
     header.schema = RUN_SCHEMA
     return run
 
 
 def upgrade_result(result: Result) -> Result:
-    """Gives each finding what used to stand only in its message, or only on the whole check."""
+    """Fills in the fields of each finding that used to be only in its message, or only on the whole check."""
     if not result.findings:
         result.findings = [Finding(_KIND_OF_STATUS[result.status], "")]
-    is_marked = any(finding.known for finding in result.findings)
+    findings_name_issues = any(finding.known for finding in result.findings)
     for finding in result.findings:
-        if not is_marked:
+        if not findings_name_issues:
             finding.known = result.known
         if finding.error is None and finding.kind in ERROR_KINDS and (parts := _ERROR.match(finding.message)):
             finding.error = parts["error"]
@@ -51,13 +53,15 @@ def upgrade_result(result: Result) -> Result:
     return result
 
 
-def baseline_findings(
+def old_baseline_findings(
     kinds: Sequence[str], wrong: Sequence[str], found: Sequence[str], errors: Sequence[str]
 ) -> list[Finding]:
-    """Schema 1 kept kinds and tensors apart. Schema 2 came to pair them in `found`, and to keep its `errors`."""
-    pairs = [(kind, tensor) for kind, _, tensor in (each.partition(":") for each in found)]
-    for kind in () if found else kinds:
-        pairs += [(kind, tensor) for tensor in ([""] if kind in _WITHOUT_A_TENSOR or not wrong else wrong)]
+    """Schema 1 listed `kinds` and `wrong` tensors apart. Schema 2 added `found`, as "kind:tensor", and `errors`."""
+    pairs = [each.partition(":")[::2] for each in found]
+    if not found:
+        for kind in kinds:
+            tensors = wrong if wrong and kind not in _WITHOUT_A_TENSOR else [""]
+            pairs += [(kind, tensor) for tensor in tensors]
     findings = [Finding("exception", error) for error in errors]
     for kind, tensor in pairs:
         if not (kind == "exception" and errors):

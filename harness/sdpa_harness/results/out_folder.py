@@ -1,4 +1,7 @@
 # STUB
-from sdpa_harness.results.runs import _MARKS, _move, claimed, clear, foreign_file, put_back, require_ours
+from sdpa_harness.results.runs import claim_folder as claimed
+from sdpa_harness.results.runs import delete_own_files as clear
+from sdpa_harness.results.runs import foreign_file_error as foreign_file
+from sdpa_harness.results.runs import require_own_files as require_ours
 
-__all__ = ["_MARKS", "_move", "claimed", "clear", "foreign_file", "put_back", "require_ours"]
+__all__ = ["claimed", "clear", "foreign_file", "require_ours"]

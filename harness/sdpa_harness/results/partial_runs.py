@@ -1,4 +1,4 @@
-"""Handles runs that come in parts: it merges shards, and resumes a killed run."""
+"""Merges the shards of a run, and finds the results that a resumed run can keep. Both need parts that match."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -7,68 +7,70 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from sdpa_harness.errors import UsageError
-from sdpa_harness.results.files import checksum
+from sdpa_harness.origins import origin_of
+from sdpa_harness.results import runs
+from sdpa_harness.results.files import checksum, remove_if_empty
 from sdpa_harness.results.records import CheckKey, Result, Run, RunHeader
-from sdpa_harness.results.runs import REPLACED, RESULTS_FILE, put_back, read_run
 
 _MACHINE = ("cpu", "gpu", "driver")  # A job may be continued on another machine of its platform.
 
 
 def _request(header: RunHeader) -> dict[str, object]:
-    environment = header.environment
-    asked = {"suite": header.suite, "conditions": header.where, "guards": header.guards, "repeat": header.repeat}
-    return {"platform": environment.platform, "torch": environment.torch, "harness": header.harness, **asked}
+    versions = {"platform": header.environment.platform, "torch": header.environment.torch, "harness": header.harness}
+    options = {"suite": header.suite, "conditions": header.where, "guards": header.guards, "repeat": header.repeat}
+    return {**versions, **options}
 
 
 def _libraries(header: RunHeader) -> dict[str, object]:
-    """Returns what every result depends on."""
     details = {name: value for name, value in header.environment.details.items() if name not in _MACHINE}
     return {**details, "harness checksum": header.code and header.code.harness}
 
 
-def _own_code(header: RunHeader) -> dict[str, object]:
-    """Returns what the results of a user's kernels and guards depend on too."""
+def _users_code(header: RunHeader) -> dict[str, object]:
     return {"source checksum": header.code.source, "binaries' checksum": header.code.binaries} if header.code else {}
 
 
-def _rules(header: RunHeader) -> dict[str, object]:
+def _all_settings(header: RunHeader) -> dict[str, object]:
     files = [Path(file).name for file in (header.baseline_file or "none", *header.known_issues)]
-    return {"gate": header.gate, "--fail-on": header.fail_on, "baseline and known issues": files}
+    rules = {"gate": header.gate, "--fail-on": header.fail_on, "baseline and known issues": files}
+    return {**_request(header), **_libraries(header), **_users_code(header), **rules}
 
 
-def _difference(ours: Mapping[str, object], theirs: Mapping[str, object]) -> str | None:
-    names = (name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name))
-    return next((f"{name} {ours.get(name)}, not {theirs.get(name)}" for name in names), None)
+def _first_difference(ours: Mapping[str, object], theirs: Mapping[str, object]) -> str | None:
+    for name in {**ours, **theirs}:
+        if ours.get(name) != theirs.get(name):
+            return f"{name} {ours.get(name)}, not {theirs.get(name)}"
+    return None
 
 
-def mismatch(one: RunHeader, other: RunHeader) -> str | None:
-    """Returns why two headers cannot be of one run, or None."""
-    ours, theirs = ({**_request(each), **_libraries(each), **_own_code(each), **_rules(each)} for each in (one, other))
-    return _difference(ours, theirs)
+def header_mismatch(one: RunHeader, other: RunHeader) -> str | None:
+    """Returns why two headers cannot belong to one run, or None."""
+    return _first_difference(_all_settings(one), _all_settings(other))
 
 
-def merged(shards: Mapping[Path, Run]) -> Run:
+def merge_shards(shards: Mapping[Path, Run]) -> Run:
     first_path, first = next(iter(shards.items()))
     count = (first.header.shard or "1/1").partition("/")[2]
-    places: dict[int, Path] = {}
+    paths: dict[int, Path] = {}
     header = replace(first.header, shard=None, code=first.header.code and replace(first.header.code, files={}))
     for path, shard in shards.items():
         index, _, of = (shard.header.shard or "1/1").partition("/")
-        if why := mismatch(shard.header, first.header):
+        if why := header_mismatch(shard.header, first.header):
             raise UsageError(f"{path} does not belong with {first_path}: it has {why}")
-        if not (index.isdecimal() and of.isdecimal() and int(of) == int(count) >= int(index) > 0):
+        if not (index.isdecimal() and of.isdecimal() and int(of) == int(count) and 1 <= int(index) <= int(of)):
             raise UsageError(f"{path} is shard {index}/{of}, and {first_path} is one of {count}")
-        if places.setdefault(int(index), path) != path:
-            raise UsageError(f"{places[int(index)]} and {path} are both shard {index}/{of}")
+        if paths.setdefault(int(index), path) != path:
+            raise UsageError(f"{paths[int(index)]} and {path} are both shard {index}/{of}")
         if not shard.header.complete:
             raise UsageError(f"{path} did not finish; continue it with --resume")
         header.issues = header.issues | shard.header.issues
         header.required = list(dict.fromkeys([*header.required, *shard.header.required]))
-        for file, crc in shard.header.code.files.items() if shard.header.code else ():
-            if header.code and header.code.files.setdefault(file, crc) != crc:
-                raise UsageError(f"{path} ran with another {file}; run all shards with the same one")
-    if len(places) < int(count):
-        missing = [f"{at}/{count}" for at in range(1, min(int(count), len(places) + 20) + 1) if at not in places]
+        if header.code and shard.header.code:
+            for file, crc in shard.header.code.files.items():
+                if header.code.files.setdefault(file, crc) != crc:
+                    raise UsageError(f"{path} ran with another {file}; run all shards with the same one")
+    if len(paths) < int(count):
+        missing = [f"{at}/{count}" for at in range(1, min(int(count), len(paths) + 20) + 1) if at not in paths]
         raise UsageError(f"missing shard {', '.join(missing)}")
     results = [result for shard in shards.values() for result in shard.results]
     for key, times in Counter(result.key for result in results).most_common(1):
@@ -76,36 +78,56 @@ def merged(shards: Mapping[Path, Run]) -> Run:
             raise UsageError(f"two shards hold {key.backend} on {key.case}, so they were cut from different lists")
     if len({frozenset(result.backend for result in shard.results) for shard in shards.values() if shard.results}) > 1:
         raise UsageError("the shards ran different backends")
-    header.started = min(filter(None, (shard.header.started for shard in shards.values())), default=None)
+    header.started = min((shard.header.started for shard in shards.values() if shard.header.started), default=None)
     return Run(header, results)
 
 
+def merge_folders(shards: list[Path], out: Path) -> Run:
+    files = [runs.results_file(path).resolve() for path in shards]
+    with runs.claim_folder(out, inputs=shards):
+        if len(set(files)) < len(files):
+            raise UsageError("a shard is given twice")
+        run = merge_shards({path: runs.read_run(path) for path in shards})
+        copy = files[0].with_name(runs.JOB_BASELINE)
+        if len({checksum(file.with_name(copy.name)) for file in files}) > 1:
+            raise UsageError(f"the shards were judged against different baselines, or some lack their {copy.name}")
+        recorder = runs.RunRecorder(run.header, out, run.results)
+        recorder.keep_copy(copy if copy.exists() else None)
+        return recorder.finish(complete=True)
+
+
 def results_to_keep(folder: Path, header: RunHeader, planned: Collection[CheckKey]) -> tuple[list[Result], int]:
-    """Returns the results of an earlier attempt in a claimed folder that still hold, and how many are out of date."""
-    if not (folder / REPLACED / RESULTS_FILE).exists():
+    """Returns the valid results of the run that `claim_folder` set aside, and how many others are out of date."""
+    if not (folder / runs.REPLACED / runs.RESULTS_FILE).exists():
         return [], 0
-    put_back(folder)  # If resuming is refused, the folder stays as it was.
-    earlier = read_run(folder)
-    why = _difference(_request(earlier.header), _request(header))
-    if earlier.header.shard != header.shard:
-        why = f"shard {earlier.header.shard or '1/1'}, not {header.shard or '1/1'}"
-    if stranger := next((result for result in earlier.results if result.key not in planned), None):
-        why = why or f"a check that this run lacks, {stranger.backend} on {stranger.case}"
+    runs.move_run(folder / runs.REPLACED, folder)  # If resuming is refused, the folder stays as it was.
+    remove_if_empty(folder / runs.REPLACED)
+    earlier = runs.read_run(folder)
+    old, unplanned = earlier.header, [result for result in earlier.results if result.key not in planned]
+    why = _first_difference(_request(old), _request(header))
+    if old.shard != header.shard:
+        why = f"shard {old.shard or '1/1'}, not {header.shard or '1/1'}"
+    if unplanned and not why:
+        why = f"a check that this run lacks, {unplanned[0].backend} on {unplanned[0].case}"
     if why:
         raise UsageError(f"cannot resume {folder}: it has {why}")
-    then = earlier.header
-    if _libraries(then) != _libraries(header) or header.timeout < then.timeout or not (then.code and header.code):
+    if _libraries(old) != _libraries(header) or header.timeout < old.timeout or not (old.code and header.code):
         return [], len(earlier.results)
-    files = then.code.files | {file: crc for each in earlier.results for file, crc in (each.files or {}).items()}
-    has_same_code = _own_code(then) == _own_code(header) and all(checksum(Path(file)) == files[file] for file in files)
-    header.code.files = files if has_same_code else {}
+    files = old.code.files | {file: crc for each in earlier.results for file, crc in (each.files or {}).items()}
+    is_same_code = _users_code(old) == _users_code(header) and all(checksum(Path(f)) == files[f] for f in files)
+    header.code.files = files if is_same_code else {}
 
-    def still_holds(result: Result) -> bool:
-        if result.is_unjudged or result.status == "out_of_memory":
+    def is_valid(result: Result) -> bool:
+        if result.failed_outside_kernel or result.status == "out_of_memory":
             return False
-        if ":" in f"{result.backend}{result.guard}":  # A process that was lost could not say which files it had read.
-            return has_same_code and result.status not in ("crash", "timeout")
-        return result.status != "timeout" or header.timeout == then.timeout
+        if origin_of(result.backend).is_users_code or origin_of(result.guard or "").is_users_code:
+            # A process that was lost could not say which files it had read.
+            return is_same_code and result.status not in ("crash", "timeout")
+        return result.status != "timeout" or header.timeout == old.timeout
 
-    kept = list(filter(still_holds, earlier.results))
+    kept = list(filter(is_valid, earlier.results))
     return kept, len(earlier.results) - len(kept)
+
+
+mismatch = header_mismatch  # STUB
+merged = merge_shards  # STUB

@@ -1,24 +1,6 @@
 # STUB
-from sdpa_harness.results.partial_runs import (
-    _MACHINE,
-    _difference,
-    _libraries,
-    _own_code,
-    _request,
-    _rules,
-    merged,
-    mismatch,
-    results_to_keep,
-)
+from sdpa_harness.results.partial_runs import header_mismatch as mismatch
+from sdpa_harness.results.partial_runs import merge_shards as merged
+from sdpa_harness.results.partial_runs import results_to_keep
 
-__all__ = [
-    "_MACHINE",
-    "_difference",
-    "_libraries",
-    "_own_code",
-    "_request",
-    "_rules",
-    "merged",
-    "mismatch",
-    "results_to_keep",
-]
+__all__ = ["merged", "mismatch", "results_to_keep"]

@@ -1,4 +1,4 @@
-"""Defines the records of a run, as they are stored."""
+"""Defines the records of a run as they are stored: its header, a result for each check, and their findings."""
 
 import functools
 import math
@@ -19,7 +19,7 @@ FLASH_VARIABLE = "SDPA_HARNESS_FLASH"  # It names another flash attention for to
 
 Status = Literal["pass", "fail", "error", "crash", "timeout", "unsupported", "out_of_memory"]
 
-# These go from bad to worse: a loud error, a silently wrong answer, a lost process.
+# These go from bad to worse: an exception, a silently wrong answer, a lost process.
 FAILURES: tuple[Status, ...] = ("error", "fail", "timeout", "crash")
 EXECUTED: tuple[Status, ...] = ("pass", *FAILURES)
 
@@ -38,8 +38,8 @@ if TYPE_CHECKING:
 else:
     Kind = str  # A file may hold kinds that another tool or a later release has written.
 FINDING_KINDS: tuple[Kind, ...] = get_args(_Kind)
-# These leave the numbers right on every valid call with finite inputs.
-LESSER: dict[Kind, str] = {
+# A kernel with only these findings gives the right numbers on every valid call with finite inputs.
+LESS_SEVERE: dict[Kind, str] = {
     "nan_lost": "NaN in an input is lost",
     "unused_nan": "NaN in an unused slot is read",
     "accepted_invalid": "an invalid call is accepted",
@@ -51,9 +51,9 @@ UNREPEATABLE: tuple[Kind, ...] = ("stale_memory", "not_repeatable")
 AVOIDED_KERNELS = {f"avoid-{kernel}": kernel for kernel in ("cpu", "efficient", "flash", "cudnn")}
 
 
-def stored_figure(figure: float | None) -> float | None:
-    """Returns the figure to four digits, or None if it is not finite, since JSON has no infinity."""
-    return float(f"{figure:.4g}") if figure is not None and math.isfinite(figure) else None
+def round_for_storage(value: float | None, digits: int = 4) -> float | None:
+    """Returns None for a value that is not finite, since JSON has no infinity."""
+    return float(f"{value:.{digits}g}") if value is not None and math.isfinite(value) else None
 
 
 @functools.cache
@@ -112,13 +112,13 @@ class Finding(Struct, omit_defaults=True):
         return cls(kind, context + error, error=error)
 
 
-def outside_a_kernel(what: str) -> Finding:
+def outside_kernel_finding(what: str) -> Finding:
     why = "The fault is the harness's, unless a kernel had damaged the process before"
     return Finding("outside_kernel", f"outside a kernel's call, {what}. {why}")
 
 
 class ModelRun(Struct, kw_only=True):
-    calls: int  # The backend took this many calls.
+    calls: int  # The backend executed this many calls.
     declined: int
     difference: float | None  # This is the distance from MATH's output over its largest element; None if not finite.
 
@@ -137,13 +137,13 @@ class Cost(Struct, kw_only=True):
         if not costs:
             return None
         ranges = [cost.added_range for cost in costs if cost.added_range]
-        lowest, highest = (sum(each[end] for each in ranges) for end in (0, 1))
+        total_range = (sum(low for low, _ in ranges), sum(high for _, high in ranges))
         return cls(
             calls=sum(cost.calls for cost in costs),
             seconds=sum(cost.seconds for cost in costs),
             added_seconds=sum(cost.added_seconds for cost in costs),
             added_bytes=max(cost.added_bytes for cost in costs),
-            added_range=(lowest, highest) if len(ranges) == len(costs) else None,
+            added_range=total_range if len(ranges) == len(costs) else None,
         )
 
 
@@ -153,10 +153,10 @@ class Result(Struct, kw_only=True, gc=False):
     guard: str | None
     status: Status
     findings: list[Finding] = []
-    known: str | None = None
+    known: str | None = None  # This is the id of a known issue. It is set only if every finding has one.
     kernel: str | None = None
     ratio: float | None = None  # This is the largest error over budget, or None where that is not finite.
-    fingerprint: int | None = None  # It summarises a right output, and changes when the output's roundings do.
+    fingerprint: int | None = None  # This is a digest of a passing output. It changes when the rounding does.
     padding_rows: str | None = None
     reason: str | None = None  # It says why the check was not executed.
     reproducer: str | None = None  # This case id includes the earlier call on which a failure depends.
@@ -179,14 +179,16 @@ class Result(Struct, kw_only=True, gc=False):
         return self.status in FAILURES or bool(self.findings)
 
     @property
-    def is_lesser(self) -> bool:
+    def is_less_severe(self) -> bool:
         """Whether the check failed although its numbers are right."""
-        return bool(self.findings) and all(finding.kind in LESSER for finding in self.findings)
+        return bool(self.findings) and all(finding.kind in LESS_SEVERE for finding in self.findings)
 
     @property
-    def is_unjudged(self) -> bool:
-        """Whether the check broke off outside a kernel's call, so that the kernel is neither blamed nor cleared."""
+    def failed_outside_kernel(self) -> bool:
+        """Whether the check broke off outside a kernel's call, and so says nothing about the kernel."""
         return bool(self.findings) and any(finding.kind == "outside_kernel" for finding in self.findings)
+
+    is_lesser, is_unjudged = is_less_severe, failed_outside_kernel  # HANDOVER
 
 
 class Environment(Struct, kw_only=True):
@@ -289,7 +291,7 @@ class RunHeader(Struct, kw_only=True):
     conventions: dict[str, str] = {}  # This maps a backend to how its conventions differ from torch's.
     shard: str | None = None
     repeat: int = 0  # Each check made this many further calls, in search of races.
-    takes: dict[str, dict[str, list[str]]] = {}  # For a backend that declares limits: each factor's levels within them.
+    takes: dict[str, dict[str, list[str]]] = {}  # For a backend that declares limits: each axis's supported values.
     unused_keywords: dict[str, list[str]] = {}  # A backend has these features, and no case gave it any of them.
     complete: bool = False
     checks: int | None = None  # This many lines follow. It is set once the run has ended.
@@ -301,33 +303,35 @@ class RunHeader(Struct, kw_only=True):
 
     @property
     def name(self) -> str:
-        return self.label or self.environment.title + (f", {self.started:%Y-%m-%d %H:%M}" if self.started else "")
+        time = f", {self.started:%Y-%m-%d %H:%M}" if self.started else ""
+        return self.label or self.environment.title + time
 
     @property
     def selection(self) -> tuple[str | None, ...]:
         """Runs that agree in this were asked for the same cases."""
         return (self.suite, self.shard, *self.where)
 
-    @property
-    def ended_as_asked(self) -> bool:
-        return self.complete or self.reach is not None
-
     def options(self, result: Result) -> list[tuple[str, str]]:
-        """Returns the options, other than the case, that make this check again as this run made it."""
-        options = [("suite", self.suite)] if self.suite and result.captured else []
-        options += [("backend", result.backend), ("guard", result.guard or "none"), ("device", self.environment.device)]
-        options += [("repeat", str(self.repeat))] if self.repeat else []
-        options += [("timeout", f"{self.timeout:g}")] if self.timeout != DEFAULT_TIMEOUT else []
+        """Returns the options, other than the case, that repeat a check as this run made it."""
+        options = [("backend", result.backend), ("guard", result.guard or "none"), ("device", self.environment.device)]
+        if self.suite and result.captured:
+            options.insert(0, ("suite", self.suite))
+        if self.repeat:
+            options.append(("repeat", str(self.repeat)))
+        if self.timeout != DEFAULT_TIMEOUT:
+            options.append(("timeout", f"{self.timeout:g}"))
         return options + [("known-issues", file) for file in self.known_issues]
 
     def command(self, result: Result) -> str:
-        """Returns the command that makes this check again, and judges it by the same rules."""
+        """Returns the command that repeats a check, and judges it by the same rules."""
         options = [("case", result.reproducer or result.case), *self.options(result)]
-        options += [("baseline", self.baseline)] if self.baseline else []
-        options += [("gate", self.gate)] if self.gate and self.gate == result.guard else []
-        switches = [] if self.environment.device == "cpu" else self.environment.variables
+        if self.baseline:
+            options.append(("baseline", self.baseline))
+        if self.gate and self.gate == result.guard:
+            options.append(("gate", self.gate))
+        variables = [] if self.environment.device == "cpu" else self.environment.variables
         words = (word for name, value in options for word in (f"--{name}", value))
-        return shlex.join([*switches, "sdpa-harness", "run", *words])
+        return shlex.join([*variables, "sdpa-harness", "run", *words])
 
 
 @dataclass
@@ -338,3 +342,8 @@ class Run:
     @property
     def why_unfinished(self) -> str:
         return f"the run did not finish: {self.header.unfinished or f'it ends after {len(self.results):,} checks'}"
+
+
+LESSER = LESS_SEVERE  # STUB
+stored_figure = round_for_storage  # STUB
+outside_a_kernel = outside_kernel_finding  # STUB

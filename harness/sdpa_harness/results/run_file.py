@@ -5,10 +5,7 @@ from sdpa_harness.results.runs import (
     REPORT_FILES,
     RESULTS_FILE,
     RUN_FILES,
-    RUN_LINES,
     RunRecorder,
-    _interned_key,
-    _joined,
     read_run,
     results_file,
 )
@@ -19,10 +16,7 @@ __all__ = [
     "REPORT_FILES",
     "RESULTS_FILE",
     "RUN_FILES",
-    "RUN_LINES",
     "RunRecorder",
-    "_interned_key",
-    "_joined",
     "read_run",
     "results_file",
 ]
