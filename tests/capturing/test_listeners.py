@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 import sample_kernels
 from faulty_operators import FUSED, last_row_zeroed, spoiled
 from sdpa_harness import WrongCall, capture
-from sdpa_harness.real_calls.intercept import intercepting
+from sdpa_harness.capturing.intercept import intercepting
 
 sdpa = F.scaled_dot_product_attention
 Q, K, V = torch.randn(3, 2, 4, 17, 16, generator=torch.Generator().manual_seed(0))

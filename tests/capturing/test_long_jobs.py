@@ -13,8 +13,8 @@ from torch import nn
 import sample_kernels
 from folders import TESTS
 from sdpa_harness import WrongCall, capture
+from sdpa_harness.capturing.intercept import intercepting
 from sdpa_harness.errors import UsageError
-from sdpa_harness.real_calls.intercept import intercepting
 
 X = torch.randn(2, 2, 9, 16, generator=torch.Generator().manual_seed(0))
 TORCHRUN = ["torch.distributed.run", "--standalone", "--nproc-per-node=2"]

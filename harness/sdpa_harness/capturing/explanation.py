@@ -5,9 +5,9 @@ import torch
 from sdpa_cases import Case, CaseError
 from sdpa_cases.axes import MASK_DEFAULTS
 from sdpa_harness.backends.environment import describe_environment
+from sdpa_harness.capturing.describe import Described
 from sdpa_harness.capturing.sighting import Sighting
 from sdpa_harness.oracle.judge import Oracle
-from sdpa_harness.real_calls.describe import Described
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
 from sdpa_harness.results.records import Finding, Result
 

@@ -13,16 +13,15 @@ from sdpa_cases import CaseError
 from sdpa_cases.captured import Line
 from sdpa_harness.backends.environment import with_platforms_arithmetic
 from sdpa_harness.capturing import explanation
+from sdpa_harness.capturing.describe import Described, describe
+from sdpa_harness.capturing.live_check import Judge, KeptSet, Rewinder, in_reach, nonfinite_input
+from sdpa_harness.capturing.module_names import Places
 from sdpa_harness.capturing.settings import Settings
 from sdpa_harness.capturing.sighting import Sighting
 from sdpa_harness.capturing.tally import BACKWARD, RIGHT, WRONG, Tally
 from sdpa_harness.capturing.writer import Writer
 from sdpa_harness.errors import WrongCall
 from sdpa_harness.oracle.dropout import wrong_rate
-from sdpa_harness.real_calls.describe import Described, describe
-from sdpa_harness.real_calls.dropout import KeptSet, Rewinder, in_reach
-from sdpa_harness.real_calls.live import Judge, nonfinite_input
-from sdpa_harness.real_calls.places import Places
 from sdpa_harness.results.records import Finding
 
 _MAX_FORMS = 2**16  # Beyond this many, the recorder forgets which forms of call it has met.

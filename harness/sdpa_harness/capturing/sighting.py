@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from sdpa_harness.capturing.intercept import Call
 from sdpa_harness.oracle.conventions import Conventions
-from sdpa_harness.real_calls.intercept import Call
 
 
 @dataclass(frozen=True)

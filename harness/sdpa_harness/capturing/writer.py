@@ -11,8 +11,8 @@ import torch
 from sdpa_cases import captured
 from sdpa_cases.captured import Line
 from sdpa_harness.capturing import files
-from sdpa_harness.real_calls.describe import Described
-from sdpa_harness.real_calls.live import nonfinite_input
+from sdpa_harness.capturing.describe import Described
+from sdpa_harness.capturing.live_check import nonfinite_input
 
 MAX_CASES = 5000
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from sdpa_harness.backends.environment import float32_matmul_format
+from sdpa_harness.capturing.intercept import Call
+from sdpa_harness.capturing.live_check import follow_gradients, with_own_gradients
 from sdpa_harness.capturing.recorder import Examination, Recorder
 from sdpa_harness.capturing.sighting import Sighting
 from sdpa_harness.oracle.precision import FORMATS
-from sdpa_harness.real_calls.intercept import Call
-from sdpa_harness.real_calls.live import follow_gradients, with_own_gradients
 
 recorders: list[Recorder] = []  # There are several if a captured program has a `capture` block of its own.
 

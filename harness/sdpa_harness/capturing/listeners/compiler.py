@@ -20,8 +20,8 @@ from torch._higher_order_ops import effects
 from torch.fx import traceback as fx_traceback
 from torch.utils import _python_dispatch, _pytree
 
+from sdpa_harness.capturing import module_names
 from sdpa_harness.capturing.listeners import audience, hooks
-from sdpa_harness.real_calls import places
 
 STAYS_COMPILED = torch.__version__ >= "2.8"
 
@@ -53,8 +53,8 @@ def _mark_attention_kernels(stack: ExitStack, kernel_class: Any) -> None:
     def with_mark(kernel: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
         comment(kernel, wrapper, *args, **kwargs)
         if any(word in str(kernel.op_overload) for word in ("attention", "transformer", "rng_state")):
-            path = next(filter(None, map(places.path_of, (kernel.fx_node, *kernel.origins))), "")
-            wrapper.writeline(f"{wrapper.comment} {places.MARK}{path}")
+            path = next(filter(None, map(module_names.path_of, (kernel.fx_node, *kernel.origins))), "")
+            wrapper.writeline(f"{wrapper.comment} {module_names.MARK}{path}")
 
     hooks.replace(stack, kernel_class, "codegen_comment", with_mark)
 
@@ -68,12 +68,12 @@ def traced_path(kernel: str) -> str | None:
     """Returns the path of the module that torch.compile is tracing, or None if this is no place for a tap."""
     if not torch._C._get_dispatch_mode(_Mode.FUNCTIONAL) or torch.compiler.is_exporting():
         return None
-    running = (frame.f_locals.get("n") for frame in places.frames() if frame.f_code.co_name == "run_node")
+    running = (frame.f_locals.get("n") for frame in module_names.frames() if frame.f_code.co_name == "run_node")
     # Inductor traces its own patterns too, which are functions and no graphs.
     nodes = list(dict.fromkeys(node for node in running if isinstance(node, torch.fx.Node)))
     if not nodes or not torch._guards.CompileContext.try_get():
         return None
-    path = places.path_of(nodes[0])
+    path = module_names.path_of(nodes[0])
     operators = (node.target for node in nodes[1:] if isinstance(node.target, torch._ops.HigherOrderOperator))
     if outer := next((each.name() for each in operators if each.name() not in _TAKES_TAPS), None):
         if torch._C._get_dispatch_mode(_Mode.PROXY):

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdpa_harness.capturing.describe import causal_as_mask
+from sdpa_harness.capturing.intercept import Call
 from sdpa_harness.capturing.listeners import audience, hooks
 from sdpa_harness.capturing.sighting import Sighting
-from sdpa_harness.real_calls.describe import causal_as_mask
-from sdpa_harness.real_calls.intercept import Call
 
 _KERNELS = {
     "_scaled_dot_product_flash_attention_for_cpu": "cpu",

@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sdpa_harness.capturing import module_names
+from sdpa_harness.capturing.intercept import AUTOGRAD_KEYS, Call
 from sdpa_harness.capturing.listeners import audience, compiler, hooks, unwrapping
 from sdpa_harness.capturing.sighting import Sighting
 from sdpa_harness.oracle.conventions import Conventions
-from sdpa_harness.real_calls import places
-from sdpa_harness.real_calls.intercept import AUTOGRAD_KEYS, Call
 
 _FORWARD = F.multi_head_attention_forward.__code__
 _NEARBY_FRAMES = 10  # Our own frames and those of the program's modes lie between a product and its caller.
@@ -44,7 +44,9 @@ def _sighting(call: Call, kernel: str, path: str | None, **more: Any) -> Sightin
 
 
 def _on_product(proceed: Callable[..., Tensor], *operands: Tensor, **factors: Any) -> Tensor:
-    caller = next((each for each in itertools.islice(places.frames(), _NEARBY_FRAMES) if each.f_code is _FORWARD), None)
+    caller = next(
+        (each for each in itertools.islice(module_names.frames(), _NEARBY_FRAMES) if each.f_code is _FORWARD), None
+    )
     with audience.deaf():
         product = proceed(*operands, **factors)
     names = caller.f_locals if caller else {}

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdpa_harness.real_calls.intercept import Call
+from sdpa_harness.capturing.intercept import Call
 
 _Key = torch._C.DispatchKey
 _graphs = weakref.WeakKeyDictionary[Any, tuple[Tensor, list[Tensor]]]()  # Each is found by its ticket's storage.

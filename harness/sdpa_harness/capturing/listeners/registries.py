@@ -12,11 +12,11 @@ from torch import Tensor
 
 from sdpa_cases import CaseError
 from sdpa_harness.backends.families.registries import documented_kernel
+from sdpa_harness.capturing.intercept import Call, disable_dynamo
 from sdpa_harness.capturing.listeners import audience, compiler, hooks
 from sdpa_harness.capturing.listeners.registry_calls import Arguments, Entry, Restated, of_diffusers, of_transformers
 from sdpa_harness.capturing.sighting import Sighting
 from sdpa_harness.oracle.conventions import Conventions
-from sdpa_harness.real_calls.intercept import Call, disable_dynamo
 
 _RESTATED = {"transformers": of_transformers, "diffusers": of_diffusers}
 

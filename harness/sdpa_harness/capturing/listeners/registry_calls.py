@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from sdpa_cases import CaseError
+from sdpa_harness.capturing.describe import causal_as_mask, showing_only
+from sdpa_harness.capturing.intercept import Call
 from sdpa_harness.capturing.listeners import audience
-from sdpa_harness.real_calls.describe import causal_as_mask, showing_only
-from sdpa_harness.real_calls.intercept import Call
 
 Entry = Callable[..., Any]
 Arguments = dict[str, Any]

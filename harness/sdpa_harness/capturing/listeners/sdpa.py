@@ -11,12 +11,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sdpa_harness.backends.families.torch_sdpa import chosen_kernel
 from sdpa_harness.backends.registry import BUILT_IN
+from sdpa_harness.capturing.intercept import Call, intercepting
 from sdpa_harness.capturing.listeners import audience, compiler, forcing, hooks, unwrapping
+from sdpa_harness.capturing.live_check import follow_gradients, with_own_gradients
 from sdpa_harness.capturing.sighting import Sighting
 from sdpa_harness.guards.calls import by_name
 from sdpa_harness.oracle.conventions import Conventions
-from sdpa_harness.real_calls.intercept import Call, intercepting
-from sdpa_harness.real_calls.live import follow_gradients, with_own_gradients
 
 _MATH = hooks.operator("_scaled_dot_product_attention_math")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd

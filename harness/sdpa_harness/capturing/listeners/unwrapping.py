@@ -5,8 +5,8 @@ from torch import Tensor
 from torch._C import _functorch
 from torch.nn.utils.rnn import pad_sequence
 
-from sdpa_harness.real_calls.describe import showing_only
-from sdpa_harness.real_calls.intercept import Call
+from sdpa_harness.capturing.describe import showing_only
+from sdpa_harness.capturing.intercept import Call
 
 
 def padded(call: Call, out: Tensor) -> tuple[Call, Tensor]:
