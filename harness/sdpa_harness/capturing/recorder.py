@@ -13,12 +13,12 @@ from sdpa_cases import CaseError
 from sdpa_cases.captured import Line
 from sdpa_harness.backends.environment import with_platforms_arithmetic
 from sdpa_harness.capturing import explanation
+from sdpa_harness.capturing.counts import BACKWARD, RIGHT, WRONG, Tally
 from sdpa_harness.capturing.describe import Described, describe
 from sdpa_harness.capturing.live_check import Judge, KeptSet, Rewinder, in_reach, nonfinite_input
 from sdpa_harness.capturing.module_names import Places
 from sdpa_harness.capturing.settings import Settings
 from sdpa_harness.capturing.sighting import Sighting
-from sdpa_harness.capturing.tally import BACKWARD, RIGHT, WRONG, Tally
 from sdpa_harness.capturing.writer import Writer
 from sdpa_harness.errors import WrongCall
 from sdpa_harness.oracle.dropout import wrong_rate

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from sdpa_cases.captured import Line
 from sdpa_harness.capturing import files
-from sdpa_harness.capturing.listeners import compiler, forcing, listening
+from sdpa_harness.capturing.counts import counting
+from sdpa_harness.capturing.hooks import compiler, forced_backend, listening
 from sdpa_harness.capturing.recorder import Recorder
 from sdpa_harness.capturing.settings import Settings
 from sdpa_harness.capturing.summary import Counts, by_layer
-from sdpa_harness.capturing.tally import counting
 from sdpa_harness.errors import WrongCall
 
 
@@ -37,7 +37,7 @@ def capture(
     """
     settings = Settings(values, check, keep_going, sample, backend)
     if backend:
-        forcing.backend_to_force(backend)
+        forced_backend.backend_to_force(backend)
     with (
         files.writing(Path(path)) as draft,
         counting(draft.path) as counts,

@@ -14,8 +14,8 @@ from typer import Argument, Option
 import sdpa_cases
 from sdpa_cases import captured
 from sdpa_harness.capturing import files, replays, summary
+from sdpa_harness.capturing.counts import counting
 from sdpa_harness.capturing.settings import Settings
-from sdpa_harness.capturing.tally import counting
 from sdpa_harness.errors import UsageError
 from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.report.summary import Summary
@@ -41,7 +41,7 @@ def capture(
 ) -> None:
     settings = Settings(values, check, keep_going, sample, backend)
     if backend:
-        from sdpa_harness.capturing.listeners.forcing import backend_to_force  # It imports torch.
+        from sdpa_harness.capturing.hooks.forced_backend import backend_to_force  # It imports torch.
 
         backend_to_force(backend)
     with files.writing(out) as draft:

@@ -21,7 +21,7 @@ from torch.fx import traceback as fx_traceback
 from torch.utils import _python_dispatch, _pytree
 
 from sdpa_harness.capturing import module_names
-from sdpa_harness.capturing.listeners import audience, hooks
+from sdpa_harness.capturing.hooks import audience, hooks
 
 STAYS_COMPILED = torch.__version__ >= "2.8"
 

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sdpa_harness.capturing import module_names
+from sdpa_harness.capturing.hooks import audience, compiler, hooks, unwrapping
 from sdpa_harness.capturing.intercept import AUTOGRAD_KEYS, Call
-from sdpa_harness.capturing.listeners import audience, compiler, hooks, unwrapping
 from sdpa_harness.capturing.sighting import Sighting
 from sdpa_harness.oracle.conventions import Conventions
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from sdpa_cases import CaseError
 from sdpa_cases.kinds.dense import MAX_TENSOR_ELEMENTS
 from sdpa_harness.capturing.describe import showing_only
+from sdpa_harness.capturing.hooks import audience, compiler, hooks
 from sdpa_harness.capturing.intercept import Call
-from sdpa_harness.capturing.listeners import audience, compiler, hooks
 from sdpa_harness.capturing.sighting import Sighting
 from sdpa_harness.oracle.conventions import Conventions
 

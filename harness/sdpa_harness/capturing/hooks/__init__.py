@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from sdpa_harness.capturing.listeners import audience, compiler, flex, fused, multi_head, registries, sdpa
+from sdpa_harness.capturing.hooks import audience, compiler, flex, fused, multi_head, registries, sdpa
 from sdpa_harness.capturing.recorder import Recorder
 
 

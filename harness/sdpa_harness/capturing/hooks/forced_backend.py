@@ -10,8 +10,8 @@ from sdpa_harness.backends.base import Answer, Declined, SdpaBackend
 from sdpa_harness.backends.families.torch_sdpa import TorchBackend
 from sdpa_harness.backends.registry import BUILT_IN
 from sdpa_harness.capturing.describe import describe
+from sdpa_harness.capturing.hooks import audience, compiler, opaque
 from sdpa_harness.capturing.intercept import Call
-from sdpa_harness.capturing.listeners import audience, compiler, opaque
 from sdpa_harness.capturing.sighting import Sighting
 from sdpa_harness.checks.check import Target
 from sdpa_harness.checks.loading import load_backend

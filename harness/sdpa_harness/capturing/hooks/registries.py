@@ -12,9 +12,9 @@ from torch import Tensor
 
 from sdpa_cases import CaseError
 from sdpa_harness.backends.families.registries import documented_kernel
+from sdpa_harness.capturing.hooks import audience, compiler, hooks
+from sdpa_harness.capturing.hooks.registry_calls import Arguments, Entry, Restated, of_diffusers, of_transformers
 from sdpa_harness.capturing.intercept import Call, disable_dynamo
-from sdpa_harness.capturing.listeners import audience, compiler, hooks
-from sdpa_harness.capturing.listeners.registry_calls import Arguments, Entry, Restated, of_diffusers, of_transformers
 from sdpa_harness.capturing.sighting import Sighting
 from sdpa_harness.oracle.conventions import Conventions
 

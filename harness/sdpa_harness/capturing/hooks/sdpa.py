@@ -11,8 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sdpa_harness.backends.families.torch_sdpa import chosen_kernel
 from sdpa_harness.backends.registry import BUILT_IN
+from sdpa_harness.capturing.hooks import audience, compiler, forced_backend, hooks, unwrapping
 from sdpa_harness.capturing.intercept import Call, intercepting
-from sdpa_harness.capturing.listeners import audience, compiler, forcing, hooks, unwrapping
 from sdpa_harness.capturing.live_check import follow_gradients, with_own_gradients
 from sdpa_harness.capturing.sighting import Sighting
 from sdpa_harness.guards.calls import by_name
@@ -37,14 +37,14 @@ def _on_call(call: Call) -> Tensor:
     if audience.thread.is_deaf:
         return call.on()
     if compiler.is_tracing():
-        return forcing.traced(call)
+        return forced_backend.traced(call)
     if not all(map(audience.is_plain, call.tensors.values())):
         return _on_subclass(call)
     if call.q.is_nested or any(map(torch._C._functorch.is_functorch_wrapped_tensor, call.tensors.values())):
         with audience.deaf():
             return _seen_unwrapped(call, call.on())
     with contextlib.suppress(audience.NotTaken):
-        return forcing.eager(call)
+        return forced_backend.eager(call)
     kernel = _kernel_for(call)
     sighting = Sighting(
         call, kernel, conventions=_conventions(kernel, call.q), again=functools.partial(_again_on, kernel)

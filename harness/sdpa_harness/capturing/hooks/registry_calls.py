@@ -11,8 +11,8 @@ from torch import Tensor
 
 from sdpa_cases import CaseError
 from sdpa_harness.capturing.describe import causal_as_mask, showing_only
+from sdpa_harness.capturing.hooks import audience
 from sdpa_harness.capturing.intercept import Call
-from sdpa_harness.capturing.listeners import audience
 
 Entry = Callable[..., Any]
 Arguments = dict[str, Any]

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from sdpa_harness.capturing.describe import causal_as_mask
+from sdpa_harness.capturing.hooks import audience, hooks
 from sdpa_harness.capturing.intercept import Call
-from sdpa_harness.capturing.listeners import audience, hooks
 from sdpa_harness.capturing.sighting import Sighting
 
 _KERNELS = {

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from sdpa_harness.capturing.hooks import audience
 from sdpa_harness.capturing.intercept import disable_dynamo
-from sdpa_harness.capturing.listeners import audience
 
 _Key = torch._C.DispatchKey
 _BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(_Key.BackendSelect)
