@@ -1,28 +1,153 @@
-"""Decides what becomes of each call that a listener reports: it is counted, recorded, and perhaps judged."""
+"""Defines how a listener reports an attention call.
+
+Writes a program's distinct calls to a capture, within its limits.
+
+Says what is known of a wrong call: its findings, its kernel, a known issue, and whether its values matter.
+
+Decides what becomes of each call that a listener reports: it is counted, recorded, and perhaps judged.
+"""
 
 import math
+import os
+import threading
+import zlib
 from collections import Counter
-from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
-from sdpa_cases import CaseError
+from sdpa_cases import Case, CaseError, captured
+from sdpa_cases.axes import MASK_DEFAULTS
 from sdpa_cases.captured import Line
-from sdpa_harness.backends.environment import with_platforms_arithmetic
-from sdpa_harness.capturing import explanation
+from sdpa_harness.backends.environment import describe_environment, with_platforms_arithmetic
+from sdpa_harness.capturing import files
 from sdpa_harness.capturing.counts import BACKWARD, RIGHT, WRONG, Tally
 from sdpa_harness.capturing.describe import Described, describe
+from sdpa_harness.capturing.intercept import Call
 from sdpa_harness.capturing.live_check import Judge, KeptSet, Rewinder, in_reach, nonfinite_input
 from sdpa_harness.capturing.module_names import Places
 from sdpa_harness.capturing.settings import Settings
-from sdpa_harness.capturing.sighting import Sighting
-from sdpa_harness.capturing.writer import Writer
 from sdpa_harness.errors import WrongCall
+from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.oracle.dropout import wrong_rate
-from sdpa_harness.results.records import Finding
+from sdpa_harness.oracle.judge import Oracle
+from sdpa_harness.results.known_issues import load_known_issues, mark_known
+from sdpa_harness.results.records import Finding, Result
+
+
+@dataclass(frozen=True)
+class Sighting:
+    call: Call  # Its tensors are plain ones.
+    kernel: str
+    backend: str = ""  # This backend of ours replays the call, if it does not have the kernel's name.
+    conventions: Conventions = field(default_factory=Conventions)
+    # This adds what is costly to spell out, such as a mask. It raises CaseError if no SDPA call means the same.
+    complete: Callable[[Call], Call] = lambda call: call
+    again: Callable[[Call], Tensor] | None = None  # This runs the same kernel on other tensors.
+    shows_weights: bool = False  # The listener will hand over which weights dropout kept.
+    path: str | None = None  # Dynamo's spelling of the calling module, where compiled code has no frame for it.
+
+    @property
+    def form(self) -> Hashable:
+        """All that decides a kernel's code path, short of the values."""
+        tensors = self.call.tensors.values()
+        layouts = [
+            (each.shape, each.stride(), each.dtype, each.data_ptr() % 16, each.requires_grad) for each in tensors
+        ]
+        return (self.kernel, *layouts, *(each for each in self.call.options.items() if each[0] != "attn_mask"))
+
+
+MAX_CASES = 5000
+
+
+class Writer:
+    def __init__(self, path: Path, values: bool) -> None:
+        self._path, self.stores_values, self._lock = path, values, threading.RLock()
+        os.register_at_fork(after_in_child=self._lock._at_fork_reinit)  # type: ignore[attr-defined]
+        self._modules: dict[str, set[str]] = {}  # These modules made each case.
+        self._patterns: set[bytes] = set()
+        self._notes: set[tuple[str, str]] = set()
+        self._bytes = self._values_bytes = 0
+
+    def record(self, module: str, described: Described, wrong: list[str] | None = None, backend: str = "") -> None:
+        """`backend` is the one that would replay a wrong call."""
+        case_id, pattern = described.case.id, described.pattern
+        with self._lock:
+            if not wrong and module in self._modules.get(case_id, ()):
+                return
+            full = len(self._modules) >= MAX_CASES or self._bytes > captured.MAX_FILE_BYTES // 2
+            if not wrong and full and case_id not in self._modules:
+                self.note(
+                    "", f"later calls not recorded: a capture holds at most {MAX_CASES:,} distinct ones, in 128 MB"
+                )
+                return
+            self._modules.setdefault(case_id, set()).add(module)
+            line = Line(module=module, case=case_id, note=described.note, wrong=wrong or [], backend=backend)
+            line.data = self._stored(module, described) if self.stores_values and described.values else None
+            if pattern is not None and (name := captured.digest(pattern).encode()) not in self._patterns:
+                self._patterns.add(name)
+                line.pattern = zlib.compress(pattern)
+            self._bytes += files.append(self._path, line)
+
+    def note(self, module: str, note: str) -> None:
+        if (module, note) not in self._notes and len(self._notes) < MAX_CASES:
+            self._notes.add((module, note))
+            files.append(self._path, Line(module=module, note=note))
+
+    def _stored(self, module: str, described: Described) -> str | None:
+        size = sum(tensor.numel() * tensor.element_size() for tensor in described.values.values())
+        if self._values_bytes + size > captured.MAX_VALUES_BYTES or described.case.problem.huge:
+            self.note("", f"some values not stored: the limit is {captured.MAX_VALUES_BYTES // 2**30} GB")
+            return None
+        if name := nonfinite_input(described.values):
+            self.note(module, f"values not stored: {name} holds NaN or infinity")
+            return None
+        self._values_bytes += size
+        copies = {
+            name: torch.empty(each.shape, dtype=each.dtype, device="cpu").copy_(each)
+            for name, each in described.values.items()
+        }
+        return files.store_values(self._path, safetensors.torch.save(copies))
+
+
+def of_findings(
+    described: Described, findings: list[Finding], kernel: str, backend: str, device: torch.device
+) -> list[str]:
+    environment = describe_environment(device)
+    issues = [issue for issue in load_known_issues() if issue.applies_in(environment)]
+    result = Result(case=described.case.id, backend=backend, guard=None, status="fail", kernel=kernel)
+    result.findings = findings
+    mark_known(result, issues)
+    known = [f"known issue {each.id}: {each.explanation}" for each in issues if each.id == result.known]
+    return [*(finding.message for finding in findings), f"kernel: {kernel}, on {environment.title}", *known]
+
+
+def needs_real_values(sighting: Sighting, described: Described) -> bool:
+    """Returns whether the forward is right when generated values take the place of Q, K and V, in the same layouts.
+
+    Unlike a replay, this sees whatever the program has patched or set.
+    """
+    call, problem = sighting.call, described.case.problem
+    if not sighting.again or not described.values or described.note or problem.dropout or problem.is_empty:
+        return False
+    unmasked = {name: each for name, each in described.case.axes().items() if name not in MASK_DEFAULTS}
+    try:
+        inputs = Case.of(**unmasked | {"mask": "none", "pattern": "", "mask_layout": "contiguous"}).inputs(
+            call.q.device
+        )
+    except CaseError:
+        return False
+    out = sighting.again(call.mapped(torch.Tensor.detach).holding(q=inputs.q, k=inputs.k, v=inputs.v))
+    if out.shape != described.out_shape:
+        return False
+    oracle = Oracle(problem, call.q.device, given=described.values | inputs.views)
+    outputs = {"out": out.reshape(problem.shape("grad_out"))}
+    return not oracle.judge(outputs, sighting.conventions, aggregates=False).findings
+
 
 _MAX_FORMS = 2**16  # Beyond this many, the recorder forgets which forms of call it has met.
 
@@ -165,8 +290,8 @@ class Examination:
         elif self._module in self._recorder.wrong and self._recorder.settings.keep_going:
             self._move_to(WRONG)
         else:
-            wrong = explanation.of_findings(described, findings, self._kernel, self._backend, self._device)
-            if self._sighting and explanation.needs_real_values(self._sighting, described):
+            wrong = of_findings(described, findings, self._kernel, self._backend, self._device)
+            if self._sighting and needs_real_values(self._sighting, described):
                 wrong.append("the kernel is right on generated values, so the fault shows only with the real values")
             self._blame(described, wrong)
 

@@ -21,7 +21,7 @@ from torch.fx import traceback as fx_traceback
 from torch.utils import _python_dispatch, _pytree
 
 from sdpa_harness.capturing import module_names
-from sdpa_harness.capturing.hooks import audience, hooks
+from sdpa_harness.capturing.hooks import common
 
 STAYS_COMPILED = torch.__version__ >= "2.8"
 
@@ -40,11 +40,11 @@ def install(stack: ExitStack) -> None:
     # Code that was compiled without taps must not run here, and code with them must not run elsewhere.
     torch._dynamo.reset_code_caches()
     stack.callback(torch._dynamo.reset_code_caches)
-    hooks.replace(stack, torch._inductor.config, "fx_graph_cache", False)
-    hooks.replace(stack, torch._inductor.config, "fx_graph_remote_cache", False)
-    hooks.replace(stack, torch._functorch.config, "enable_autograd_cache", False)
-    hooks.replace(stack, torch._functorch.config, "enable_remote_autograd_cache", False)
-    hooks.when_imported(stack, "torch._inductor.ir", lambda ir: _mark_attention_kernels(stack, ir.ExternKernel))
+    common.replace(stack, torch._inductor.config, "fx_graph_cache", False)
+    common.replace(stack, torch._inductor.config, "fx_graph_remote_cache", False)
+    common.replace(stack, torch._functorch.config, "enable_autograd_cache", False)
+    common.replace(stack, torch._functorch.config, "enable_remote_autograd_cache", False)
+    common.when_imported(stack, "torch._inductor.ir", lambda ir: _mark_attention_kernels(stack, ir.ExternKernel))
 
 
 def _mark_attention_kernels(stack: ExitStack, kernel_class: Any) -> None:
@@ -56,7 +56,7 @@ def _mark_attention_kernels(stack: ExitStack, kernel_class: Any) -> None:
             path = next(filter(None, map(module_names.path_of, (kernel.fx_node, *kernel.origins))), "")
             wrapper.writeline(f"{wrapper.comment} {module_names.MARK}{path}")
 
-    hooks.replace(stack, kernel_class, "codegen_comment", with_mark)
+    common.replace(stack, kernel_class, "codegen_comment", with_mark)
 
 
 def is_tracing() -> bool:
@@ -77,7 +77,7 @@ def traced_path(kernel: str) -> str | None:
     operators = (node.target for node in nodes[1:] if isinstance(node.target, torch._ops.HigherOrderOperator))
     if outer := next((each.name() for each in operators if each.name() not in _TAKES_TAPS), None):
         if torch._C._get_dispatch_mode(_Mode.PROXY):
-            audience.count(kernel, f"it is compiled inside {outer}, so it is counted once, however often it runs", path)
+            common.count(kernel, f"it is compiled inside {outer}, so it is counted once, however often it runs", path)
         return None
     return path
 
@@ -104,7 +104,7 @@ def tap(function: Callable[..., object], *arguments: Any, widened: bool = False)
 
     def site(tensors: list[Tensor], sizes: list[int]) -> Any:
         sources: dict[Any, Any] = {Tensor: map(Tensor.to, tensors, dtypes), int: iter(sizes), None: iter(constants)}
-        with audience.quietly():
+        with common.quietly():
             arguments = _pytree.tree_unflatten([next(sources[kind]) for kind in kinds], structure)
         return function(*arguments)
 
@@ -124,7 +124,7 @@ def _outside_checkpoints() -> Iterator[bool]:
         for _ in itertools.takewhile(_CHECKPOINT_MODES.__contains__, reversed(modes)):
             stack.enter_context(_python_dispatch._pop_mode_temporarily())
         meta = {name: each for name, each in fx_traceback.current_meta.items() if name != "recompute"}
-        hooks.replace(stack, fx_traceback, "current_meta", meta)
+        common.replace(stack, fx_traceback, "current_meta", meta)
         yield _CHECKPOINT_MODES[1] in modes
 
 
@@ -153,10 +153,10 @@ class LaterFollowers:
         self._ticket = ticket
 
     def start_backward(self, learned: Sequence[str], grad_out: Tensor) -> None:
-        tap(_tell, self._ticket, audience.Followers.start_backward, learned, grad_out, widened=True)
+        tap(_tell, self._ticket, common.Followers.start_backward, learned, grad_out, widened=True)
 
     def gradient(self, name: str, found: Tensor) -> None:
-        tap(_tell, self._ticket, audience.Followers.gradient, name, found, widened=True)
+        tap(_tell, self._ticket, common.Followers.gradient, name, found, widened=True)
 
 
 def _tell(ticket: Tensor, method: Callable[..., None], *arguments: Any) -> None:

@@ -13,9 +13,9 @@ from torch import Tensor
 from sdpa_cases import CaseError
 from sdpa_cases.kinds.dense import MAX_TENSOR_ELEMENTS
 from sdpa_harness.capturing.describe import showing_only
-from sdpa_harness.capturing.hooks import audience, compiler, hooks
+from sdpa_harness.capturing.hooks import common, compiler
 from sdpa_harness.capturing.intercept import Call
-from sdpa_harness.capturing.sighting import Sighting
+from sdpa_harness.capturing.recorder import Sighting
 from sdpa_harness.oracle.conventions import Conventions
 
 _FAR_ABOVE_ANY_CAP = 1e30
@@ -25,17 +25,17 @@ Function = tuple[Callable[..., Tensor], Sequence[Any]]  # It holds a function an
 
 def install(stack: ExitStack) -> None:
     if torch.__version__ >= "2.6":  # Its operator had other arguments before.
-        hooks.when_imported(stack, "torch._higher_order_ops.flex_attention", functools.partial(_hear, stack))
+        common.when_imported(stack, "torch._higher_order_ops.flex_attention", functools.partial(_hear, stack))
 
 
 def _hear(stack: ExitStack, module: Any) -> None:
     dispatch = module.FlexAttentionHOP.__call__
 
     def heard(operator: Any, *args: Any, **kwargs: Any) -> Any:
-        if audience.thread.is_deaf:  # It calls itself again for each stage of dispatch.
+        if common.thread.is_deaf:  # It calls itself again for each stage of dispatch.
             return dispatch(operator, *args, **kwargs)
-        audience.thread.met_torch = True
-        with audience.deaf():
+        common.thread.met_torch = True
+        with common.deaf():
             results = dispatch(operator, *args, **kwargs)
         given: list[Any] = [*args, *kwargs.values(), (), ()]
         q, k, v, score_mod, block_mask, scale, _, score_values, mask_values = given[:9]
@@ -44,7 +44,7 @@ def _hear(stack: ExitStack, module: Any) -> None:
         compiler.report("flex", _on_flex, (q, k, v, results[0]), float(scale), blocks, *functions)
         return results
 
-    hooks.replace(stack, module.FlexAttentionHOP, "__call__", heard)
+    common.replace(stack, module.FlexAttentionHOP, "__call__", heard)
 
 
 def _on_flex(
@@ -56,8 +56,8 @@ def _on_flex(
     mask_mod: Function,
 ) -> None:
     kernel = "flex-eager" if path is None else "flex"
-    if any(not audience.is_plain(each) or torch._C._functorch.is_functorch_wrapped_tensor(each) for each in tensors):
-        audience.count(kernel, "it is made on a tensor subclass, or under torch.func", path)
+    if any(not common.is_plain(each) or torch._C._functorch.is_functorch_wrapped_tensor(each) for each in tensors):
+        common.count(kernel, "it is made on a tensor subclass, or under torch.func", path)
         return
 
     def complete(call: Call) -> Call:
@@ -73,8 +73,8 @@ def _on_flex(
 
     q, k, v, out = (each.detach() for each in tensors)
     call = Call.of(q, k, v, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
-    conventions = Conventions(precision=audience.matmul_precision(q))
-    audience.see(Sighting(call, kernel, conventions=conventions, complete=complete, path=path)).forward(out)
+    conventions = Conventions(precision=common.matmul_precision(q))
+    common.see(Sighting(call, kernel, conventions=conventions, complete=complete, path=path)).forward(out)
 
 
 def _evaluated(function: Function, shape: Sequence[int], device: torch.device, *scores: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ def _evaluated(function: Function, shape: Sequence[int], device: torch.device, *
     def at(item: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
         return function[0](*(each[item, head, row, key] for each in scores), item, head, row, key, *function[1])
 
-    with audience.with_transforms(), torch.no_grad():
+    with common.with_transforms(), torch.no_grad():
         return create_mask(at, *shape, device=device)  # type: ignore[misc]
 
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from sdpa_harness.capturing.describe import causal_as_mask
-from sdpa_harness.capturing.hooks import audience, hooks
+from sdpa_harness.capturing.hooks import common
 from sdpa_harness.capturing.intercept import Call
-from sdpa_harness.capturing.sighting import Sighting
+from sdpa_harness.capturing.recorder import Sighting
 
 _KERNELS = {
     "_scaled_dot_product_flash_attention_for_cpu": "cpu",
@@ -30,17 +30,17 @@ _PARAMETERS = {"query": "q", "key": "k", "value": "v", "attn_mask": "mask", "att
 
 # A backward gets its forward's output and log-sum-exp, and nothing else ties the two together. A compiler may copy
 # either one, or use its memory again, so a forward is found by either storage and confirmed by the log-sum-exp's bits.
-_awaiting_backward = weakref.WeakKeyDictionary[Any, tuple[audience.Followers, Tensor | None]]()
+_awaiting_backward = weakref.WeakKeyDictionary[Any, tuple[common.Followers, Tensor | None]]()
 
 
 def install(stack: ExitStack) -> None:
     for name, kernel in _KERNELS.items():
-        if (forward := hooks.operator(name)) and (backward := hooks.operator(f"{name}_backward")):
-            hooks.before_kernel(stack, forward, functools.partial(_on_forward, kernel, _parameters(forward)))
-            hooks.before_kernel(stack, backward, functools.partial(_on_backward, _parameters(backward)))
+        if (forward := common.operator(name)) and (backward := common.operator(f"{name}_backward")):
+            common.before_kernel(stack, forward, functools.partial(_on_forward, kernel, _parameters(forward)))
+            common.before_kernel(stack, backward, functools.partial(_on_backward, _parameters(backward)))
     for name, kernel in _PACKED_KERNELS.items():
-        if op := hooks.operator(name):
-            hooks.before_kernel(stack, op, functools.partial(_on_packed, kernel, name))
+        if op := common.operator(name):
+            common.before_kernel(stack, op, functools.partial(_on_packed, kernel, name))
 
 
 def _parameters(op: Any) -> list[str]:
@@ -54,7 +54,7 @@ def _on_forward(kernel: str, parameters: list[str], proceed: Callable[..., Any],
         return _on_packed(kernel, "a kernel for nested tensors", proceed, *args, **kwargs)
     options = {name: given.get(name) for name in ("dropout_p", "is_causal", "scale")}
     mask = given.get("attn_mask", given.get("attn_bias"))
-    with audience.quietly():
+    with common.quietly():
         call = Call.of(q, k, v, attn_mask=mask, enable_gqa=q.shape[1] != k.shape[1], **options).mapped(Tensor.detach)
 
     def again(other: Call) -> Tensor:
@@ -68,8 +68,8 @@ def _on_forward(kernel: str, parameters: list[str], proceed: Callable[..., Any],
         surplus = k.shape[2] - q.shape[2]
         return causal_as_mask(call, surplus) if kernel == "flash" and options["is_causal"] and surplus else call
 
-    followers = audience.see(Sighting(call, kernel, complete=complete, again=again))
-    with followers.watching(), audience.deaf():
+    followers = common.see(Sighting(call, kernel, complete=complete, again=again))
+    with followers.watching(), common.deaf():
         results = proceed(*args, **kwargs)
     followers.forward(results[0])
     if followers.examinations and results[1] is not None:
@@ -78,13 +78,13 @@ def _on_forward(kernel: str, parameters: list[str], proceed: Callable[..., Any],
     return results
 
 
-@audience.quietly()
+@common.quietly()
 def _bits(lse: Tensor) -> Tensor:
     return lse.new_empty(lse.shape).copy_(lse).flatten().view(torch.uint8)
 
 
-@audience.quietly()
-def _followers_of(out: Tensor, lse: Tensor) -> audience.Followers | None:
+@common.quietly()
+def _followers_of(out: Tensor, lse: Tensor) -> common.Followers | None:
     found = filter(None, (_awaiting_backward.get(each.untyped_storage()) for each in (lse, out)))
     return next((followers for followers, bits in found if bits is None or torch.equal(bits, _bits(lse))), None)
 
@@ -97,7 +97,7 @@ def _on_backward(parameters: list[str], proceed: Callable[..., Any], *args: Any,
     wanted = given.get("grad_input_mask", (True, True, True, False))
     learned = [name for name, is_wanted in zip(("q", "k", "v", "mask"), wanted, strict=True) if is_wanted]
     followers.start_backward(learned, args[0])
-    with audience.deaf():
+    with common.deaf():
         gradients = proceed(*args, **kwargs)
     for name, gradient in zip(("q", "k", "v", "mask"), gradients, strict=False):
         if name in learned and gradient is not None:
@@ -106,6 +106,6 @@ def _on_backward(parameters: list[str], proceed: Callable[..., Any], *args: Any,
 
 
 def _on_packed(kernel: str, name: str, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    audience.count(kernel, f"it calls {name} directly")
-    with audience.deaf():
+    common.count(kernel, f"it calls {name} directly")
+    with common.deaf():
         return proceed(*args, **kwargs)

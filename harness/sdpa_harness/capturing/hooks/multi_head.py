@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sdpa_harness.capturing import module_names
-from sdpa_harness.capturing.hooks import audience, compiler, hooks, unwrapping
+from sdpa_harness.capturing.hooks import common, compiler, unwrapping
 from sdpa_harness.capturing.intercept import AUTOGRAD_KEYS, Call
-from sdpa_harness.capturing.sighting import Sighting
+from sdpa_harness.capturing.recorder import Sighting
 from sdpa_harness.oracle.conventions import Conventions
 
 _FORWARD = F.multi_head_attention_forward.__code__
@@ -30,16 +30,16 @@ _thread = _Thread()
 
 
 def install(stack: ExitStack) -> None:
-    for op in map(hooks.operator, ("bmm", "baddbmm")):
-        hooks.before_autograd(stack, op, _on_product, AUTOGRAD_KEYS)
-        hooks.before_kernel(stack, op, _on_product)  # Inference mode reaches only this one.
-    hooks.before_kernel(stack, hooks.operator("_native_multi_head_attention"), _on_fast_path)
-    hooks.before_kernel(stack, hooks.operator("_transform_bias_rescale_qkv"), _on_projections)
-    hooks.before_kernel(stack, hooks.operator("bmm.out"), _on_product_in_place)
+    for op in map(common.operator, ("bmm", "baddbmm")):
+        common.before_autograd(stack, op, _on_product, AUTOGRAD_KEYS)
+        common.before_kernel(stack, op, _on_product)  # Inference mode reaches only this one.
+    common.before_kernel(stack, common.operator("_native_multi_head_attention"), _on_fast_path)
+    common.before_kernel(stack, common.operator("_transform_bias_rescale_qkv"), _on_projections)
+    common.before_kernel(stack, common.operator("bmm.out"), _on_product_in_place)
 
 
 def _sighting(call: Call, kernel: str, path: str | None, **more: Any) -> Sighting:
-    conventions = Conventions(unfused=True, precision=audience.matmul_precision(call.q), unrounded_inputs=bool(path))
+    conventions = Conventions(unfused=True, precision=common.matmul_precision(call.q), unrounded_inputs=bool(path))
     return Sighting(call, kernel, conventions=conventions, path=path, **more)
 
 
@@ -47,7 +47,7 @@ def _on_product(proceed: Callable[..., Tensor], *operands: Tensor, **factors: An
     caller = next(
         (each for each in itertools.islice(module_names.frames(), _NEARBY_FRAMES) if each.f_code is _FORWARD), None
     )
-    with audience.deaf():
+    with common.deaf():
         product = proceed(*operands, **factors)
     names = caller.f_locals if caller else {}
     # The projections before and after the attention may make products too.
@@ -60,7 +60,7 @@ def _on_product(proceed: Callable[..., Tensor], *operands: Tensor, **factors: An
             arguments = (names["num_heads"], names["dropout_p"], q, transposed_k, v, mask, kept, product)
             compiler.report("multi-head", _on_weighted, *arguments, widened=True)
         else:
-            audience.count("multi-head", "it is made under torch.func")
+            common.count("multi-head", "it is made under torch.func")
     return product
 
 
@@ -78,30 +78,30 @@ def _on_weighted(
     def by_head(tensor: Tensor) -> Tensor:
         return torch.unflatten(tensor.detach(), 0, (-1, heads if len(tensor) == len(q) else 1))
 
-    if not all(map(audience.is_plain, (q, transposed_k, v))):
-        audience.count("multi-head", f"it is made on the tensor subclass {type(q).__name__}")
+    if not all(map(common.is_plain, (q, transposed_k, v))):
+        common.count("multi-head", f"it is made on the tensor subclass {type(q).__name__}")
         return
-    with audience.quietly():
+    with common.quietly():
         mask = by_head(masks[0]) if masks else None
         call = Call.of(*map(by_head, (q, transposed_k.mT, v)), attn_mask=mask, dropout_p=dropout_p, scale=1.0)
-        audience.see(_sighting(call, "multi-head", path, shows_weights=True)).forward(by_head(out), kept)
+        common.see(_sighting(call, "multi-head", path, shows_weights=True)).forward(by_head(out), kept)
 
 
 def _on_fast_path(proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The fast path's projections are inside it, so its Q, K, V and output are taken from the operators it calls."""
-    names = (each.name for each in hooks.operator("_native_multi_head_attention")._schema.arguments)
-    given, before = dict(zip(names, args, strict=False)) | kwargs, audience.thread.heard
+    names = (each.name for each in common.operator("_native_multi_head_attention")._schema.arguments)
+    given, before = dict(zip(names, args, strict=False)) | kwargs, common.thread.heard
     _thread.fast_path = given
     try:
         results = proceed(*args, **kwargs)
     finally:
         _thread.fast_path = None
     if "out" in given:
-        with audience.quietly():
+        with common.quietly():
             call = _fast_call(given)
-            audience.see(_sighting(call, "multi-head-fast", None)).forward(given["out"].view(call.q.shape))
-    elif audience.thread.heard == before:  # On a GPU it may have called SDPA.
-        audience.count("multi-head-fast", "it is made inside one kernel")
+            common.see(_sighting(call, "multi-head-fast", None)).forward(given["out"].view(call.q.shape))
+    elif common.thread.heard == before:  # On a GPU it may have called SDPA.
+        common.count("multi-head-fast", "it is made inside one kernel")
     return results
 
 

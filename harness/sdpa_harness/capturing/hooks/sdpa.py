@@ -11,45 +11,45 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sdpa_harness.backends.families.torch_sdpa import chosen_kernel
 from sdpa_harness.backends.registry import BUILT_IN
-from sdpa_harness.capturing.hooks import audience, compiler, forced_backend, hooks, unwrapping
+from sdpa_harness.capturing.hooks import common, compiler, forced_backend, unwrapping
 from sdpa_harness.capturing.intercept import Call, intercepting
 from sdpa_harness.capturing.live_check import follow_gradients, with_own_gradients
-from sdpa_harness.capturing.sighting import Sighting
+from sdpa_harness.capturing.recorder import Sighting
 from sdpa_harness.guards.calls import by_name
 from sdpa_harness.oracle.conventions import Conventions
 
-_MATH = hooks.operator("_scaled_dot_product_attention_math")
+_MATH = common.operator("_scaled_dot_product_attention_math")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _MATHS_OPTIONS = ("attn_mask", "dropout_p", "is_causal", "dropout_mask")
 
 
 def install(stack: ExitStack) -> None:
-    hooks.forget_dispatch(stack, hooks.operator("scaled_dot_product_attention"))
+    common.forget_dispatch(stack, common.operator("scaled_dot_product_attention"))
     stack.enter_context(intercepting(_on_call))
     _MATH.py_kernels[_COMPOSITE] = _on_traced_math  # Only tracers use the kernels of this table.
-    hooks.forget_dispatch(stack, _MATH)
+    common.forget_dispatch(stack, _MATH)
     stack.callback(_MATH.py_kernels.pop, _COMPOSITE)
-    hooks.when_imported(stack, "torch.nested._internal.ops", functools.partial(_hear_jagged, stack))
+    common.when_imported(stack, "torch.nested._internal.ops", functools.partial(_hear_jagged, stack))
 
 
 def _on_call(call: Call) -> Tensor:
-    audience.thread.met_torch = True
-    if audience.thread.is_deaf:
+    common.thread.met_torch = True
+    if common.thread.is_deaf:
         return call.on()
     if compiler.is_tracing():
         return forced_backend.traced(call)
-    if not all(map(audience.is_plain, call.tensors.values())):
+    if not all(map(common.is_plain, call.tensors.values())):
         return _on_subclass(call)
     if call.q.is_nested or any(map(torch._C._functorch.is_functorch_wrapped_tensor, call.tensors.values())):
-        with audience.deaf():
+        with common.deaf():
             return _seen_unwrapped(call, call.on())
-    with contextlib.suppress(audience.NotTaken):
+    with contextlib.suppress(common.NotTaken):
         return forced_backend.eager(call)
     kernel = _kernel_for(call)
     sighting = Sighting(
         call, kernel, conventions=_conventions(kernel, call.q), again=functools.partial(_again_on, kernel)
     )
-    return audience.attend(sighting, audience.deaf()(Call.on), fused=kernel != "math")
+    return common.attend(sighting, common.deaf()(Call.on), fused=kernel != "math")
 
 
 def _kernel_for(call: Call) -> str:
@@ -60,7 +60,7 @@ def _kernel_for(call: Call) -> str:
 
 
 def _conventions(kernel: str, q: Tensor) -> Conventions:
-    return Conventions(precision=audience.matmul_precision(q) if kernel in ("math", "default") else None)
+    return Conventions(precision=common.matmul_precision(q) if kernel in ("math", "default") else None)
 
 
 def _again_on(kernel: str, call: Call) -> Tensor:
@@ -72,18 +72,18 @@ def _again_on(kernel: str, call: Call) -> Tensor:
 
 def _on_subclass(call: Call) -> Tensor:
     """A subclass such as DTensor hands plain tensors to a fused kernel, where another listener hears them."""
-    before = audience.thread.heard
+    before = common.thread.heard
     out = call.on()
-    if audience.thread.heard == before:
-        kind = next(type(each).__name__ for each in call.tensors.values() if not audience.is_plain(each))
-        audience.count("math", f"it is made on the tensor subclass {kind}")
+    if common.thread.heard == before:
+        kind = next(type(each).__name__ for each in call.tensors.values() if not common.is_plain(each))
+        common.count("math", f"it is made on the tensor subclass {kind}")
     return out
 
 
 def _seen_unwrapped(call: Call, out: Tensor) -> Tensor:
     with torch._C._DisableFuncTorch(), torch.no_grad():
         plain, plain_out = (unwrapping.padded if call.q.is_nested else unwrapping.unbatched)(call, out)
-    audience.see(Sighting(plain, "default", conventions=_conventions("default", plain.q))).forward(plain_out)
+    common.see(Sighting(plain, "default", conventions=_conventions("default", plain.q))).forward(plain_out)
     return out
 
 
@@ -92,13 +92,13 @@ def _hear_jagged(stack: ExitStack, module: Any) -> None:
     attention = module.jagged_scaled_dot_product_attention
 
     def heard(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if audience.thread.is_deaf or compiler.is_tracing():
+        if common.thread.is_deaf or compiler.is_tracing():
             return attention(query, key, value, *args, **kwargs)
         call = Call.of(query, key, value, **by_name(args, kwargs))
-        with audience.deaf():
+        with common.deaf():
             return _seen_unwrapped(call, call.on(attention))
 
-    hooks.replace(stack, module, "jagged_scaled_dot_product_attention", heard)
+    common.replace(stack, module, "jagged_scaled_dot_product_attention", heard)
 
 
 def _on_traced_math(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -108,7 +108,7 @@ def _on_traced_math(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) 
     call = Call.of(q, k, v, **dict(zip(_MATHS_OPTIONS, args, strict=False)), **kwargs)
     if "dropout_mask" in call.options or not all(map(_is_traced_as_plain, call.tensors.values())):
         return math(q, k, v, *args, **kwargs)
-    checks = any(recorder.settings.check for recorder in audience.recorders)
+    checks = any(recorder.settings.check for recorder in common.recorders)
     call = with_own_gradients(call)
     out, weights = math(call.q, call.k, call.v, **call.options)
     kept = weights != 0 if checks and "dropout_p" in call.options else None
@@ -123,9 +123,9 @@ def _is_traced_as_plain(tensor: Tensor) -> bool:
 
 def _on_compiled_math(
     path: str, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], out: Tensor, kept: Tensor | None
-) -> audience.Followers:
-    conventions = Conventions(precision=audience.matmul_precision(q), unrounded_inputs=True)
+) -> common.Followers:
+    conventions = Conventions(precision=common.matmul_precision(q), unrounded_inputs=True)
     sighting = Sighting(Call(q, k, v, options), "compiled", conventions=conventions, shows_weights=True, path=path)
-    followers = audience.see(sighting)
+    followers = common.see(sighting)
     followers.forward(out, kept)
     return followers
