@@ -1,7 +1,7 @@
 import pytest
 
 from sdpa_cases import captured
-from sdpa_harness.capturing.summary import Counts
+from sdpa_harness.capturing.counts import Totals
 
 
 @pytest.fixture
@@ -17,4 +17,4 @@ def lines(path):
 
 @pytest.fixture
 def counts(lines):
-    return lambda: Counts(lines())
+    return lambda: Totals(lines())

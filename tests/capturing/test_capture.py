@@ -113,7 +113,7 @@ def test_the_live_check_stops_at_a_wrong_forward_a_wrong_backward_and_bad_input(
         with (
             pytest.raises(WrongCall) as raised,
             capture(path, check=True),
-            intercepting(lambda call: call.on(attention)),
+            intercepting(lambda call: call.run(attention)),
         ):
             call_of(case)
         return str(raised.value)

@@ -174,7 +174,7 @@ def draws_again_for_the_backward(q, k, v, dropout_p):
 
 @pytest.mark.parametrize("kernel", [forgets_to_rescale, drops_twice_as_many, draws_again_for_the_backward])
 def test_a_fault_in_dropout_is_caught(kernel, path):
-    with pytest.raises(WrongCall), capture(path, check=True), intercepting(lambda call: call.on(kernel)):
+    with pytest.raises(WrongCall), capture(path, check=True), intercepting(lambda call: call.run(kernel)):
         sdpa(*learned(), dropout_p=0.2).backward(V)
 
 
@@ -185,7 +185,7 @@ def test_dropout_from_a_generator_of_its_own_is_not_judged(path, counts):
         weights = (q @ k.mT / math.sqrt(16)).softmax(-1)
         return weights * (torch.rand(weights.shape, generator=generator) > dropout_p) / (1 - dropout_p) @ v
 
-    with capture(path, check=True), intercepting(lambda call: call.on(kernel)):
+    with capture(path, check=True), intercepting(lambda call: call.run(kernel)):
         sdpa(Q, K, V, dropout_p=0.2)
     assert +counts().reasons == {"its dropout cannot be repeated": 1}
 

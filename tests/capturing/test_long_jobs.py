@@ -43,7 +43,7 @@ def test_keeping_going_sums_up_by_layer(path):
     with (
         pytest.raises(WrongCall) as raised,
         capture(path, check=True, keep_going=True),
-        intercepting(lambda call: call.on(sample_kernels.unscaled)),
+        intercepting(lambda call: call.run(sample_kernels.unscaled)),
     ):
         steps.extend(model(X / 4) for _ in range(3))
     layer, total = str(raised.value).splitlines()

@@ -1,1 +1,7 @@
-"""Records the attention calls of a running program as a capture, and counts those that were judged."""
+"""Works with the attention calls that a model or a program makes on its own tensors.
+
+`intercept` catches SDPA calls, `describe` turns one into a case, `module_names` tells which module made it, and
+`live_check` compares it with the reference. The checks of whole models use these four too.
+
+A capture starts in `recording`. `hooks` then pass each call to the `recorder`, which writes `files` and `counts`.
+"""

@@ -1,4 +1,7 @@
-"""Counts calls in files that are mapped into memory, so that the counts outlive a process however it ends."""
+"""Counts a program's attention calls by module, kernel and outcome, and sums the counts up.
+
+The counters are in memory-mapped files, so they outlive a process however it ends. This module does not import torch.
+"""
 
 import contextlib
 import json
@@ -7,8 +10,7 @@ import os
 import tempfile
 import threading
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from sdpa_cases.captured import Line
@@ -18,69 +20,95 @@ RIGHT, WRONG, BACKWARD = "right", "wrong", "backward"  # Any other outcome is th
 
 _SLOTS = 2**16
 
-Key = tuple[str, str, str]  # It holds the module, the kernel and the outcome.
 
-
-class Tally:
-    """Each process has a file of counts, and beside it a file with a line that names each count."""
+class CallCounter:
+    """Each process has a file of 64-bit counters, and beside it a file with a line that names each counter."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._process, self._lock = folder, 0, threading.Lock()
+        self._folder, self._process = folder, 0
 
-    def add(self, key: Key, calls: int = 1) -> None:
+    def add(self, module: str, kernel: str, outcome: str, calls: int = 1) -> None:
         if self._process != os.getpid():  # A forked child starts its own files.
-            self._start()
+            self._open_files()
+        key = (module, kernel, outcome)
         with self._lock:
             if key not in self._slots and len(self._slots) >= _SLOTS // 2:
-                key = ("other modules", *key[1:])
+                key = ("other modules", kernel, outcome)
             if key not in self._slots:
                 self._slots[key] = len(self._slots)
                 self._keys.write(json.dumps(key).encode() + b"\n")
             self._counts[self._slots[key]] += calls
 
-    def _start(self) -> None:
-        # A process may outlive its capture, whose folder is then gone.
-        folder, is_read = (self._folder, True) if self._folder.is_dir() else (None, False)
-        with tempfile.NamedTemporaryFile(suffix=".counts", dir=folder, delete=not is_read) as file:
+    def _open_files(self) -> None:
+        # A process may outlive its capture. The folder is gone then, and nobody will read the counts.
+        folder = self._folder if self._folder.is_dir() else None
+        with tempfile.NamedTemporaryFile(suffix=".counts", dir=folder, delete=not folder) as file:
             file.truncate(8 * _SLOTS)
             self._counts = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
-        keys = Path(file.name).with_suffix(".keys") if is_read else Path(os.devnull)
+        keys = Path(file.name).with_suffix(".keys") if folder else Path(os.devnull)
         self._keys = keys.open("wb", buffering=0)
-        self._slots: dict[Key, int] = {}
-        self._process, self._lock = os.getpid(), threading.Lock()
-
-
-@dataclass
-class Counting:
-    folder: Path
-    lines: list[Line] = field(default_factory=list)  # They are filled in when the counting ends.
+        self._slots: dict[tuple[str, str, str], int] = {}
+        self._lock, self._process = threading.Lock(), os.getpid()
 
 
 @contextlib.contextmanager
-def counting(capture: Path) -> Iterator[Counting]:
-    """Provides a folder for the tallies of all processes, and adds their counts to the capture at the end."""
+def counting(capture: Path) -> Iterator[tuple[Path, list[Line]]]:
+    """Yields a folder for all processes' counters, and a list. At the end, the list and the capture get their sums."""
     with tempfile.TemporaryDirectory(prefix="sdpa-harness-", ignore_cleanup_errors=True) as folder:
-        counts = Counting(Path(folder))
+        lines: list[Line] = []
         try:
-            yield counts
+            yield Path(folder), lines
         finally:
-            counts.lines = _counted_lines(counts.folder)
-            for line in counts.lines if capture.exists() else ():
-                files.append(capture, line)
+            lines += _read_counters(Path(folder))
+            if capture.exists():
+                for line in lines:
+                    files.append(capture, line)
 
 
-def _counted_lines(folder: Path) -> list[Line]:
-    total = Counter[Key]()
+def _read_counters(folder: Path) -> Iterator[Line]:
+    total = Counter[tuple[str, str, str]]()
     for keys in sorted(folder.glob("*.keys"), key=os.path.getmtime):
         counts = memoryview(keys.with_suffix(".counts").read_bytes()).cast("q")
-        for line, calls in zip(keys.read_bytes().splitlines(), counts, strict=False):
-            total[tuple(json.loads(line))] += calls
-    return [_line(*key, calls) for key, calls in total.items() if calls]
+        for key, calls in zip(keys.read_bytes().splitlines(), counts, strict=False):
+            total[tuple(json.loads(key))] += calls
+    for (module, kernel, outcome), calls in (+total).items():
+        if outcome == BACKWARD:
+            yield Line(module=module, kernel=kernel, backwards=calls)
+        elif outcome in (RIGHT, WRONG):
+            yield Line(module=module, kernel=kernel, calls=calls, judged=calls, failed=calls if outcome == WRONG else 0)
+        else:
+            yield Line(module=module, kernel=kernel, calls=calls, unjudged=outcome)
 
 
-def _line(module: str, kernel: str, outcome: str, calls: int) -> Line:
-    if outcome == BACKWARD:
-        return Line(module=module, kernel=kernel, backwards=calls)
-    if outcome in (RIGHT, WRONG):
-        return Line(module=module, kernel=kernel, calls=calls, judged=calls, failed=calls * (outcome == WRONG))
-    return Line(module=module, kernel=kernel, calls=calls, unjudged=outcome)
+class Totals:
+    """Sums up the counts in a capture's lines."""
+
+    def __init__(self, lines: Sequence[Line]) -> None:
+        self.seen, self.judged = sum(line.calls for line in lines), sum(line.judged for line in lines)
+        self.failed, self.backwards = sum(line.failed for line in lines), sum(line.backwards for line in lines)
+        self.reasons, self.kernels = Counter[str](), Counter[str]()
+        for line in lines:
+            self.reasons[line.unjudged] += line.calls - line.judged
+            self.kernels[line.kernel] += line.calls
+
+    def __str__(self) -> str:
+        text = f"calls seen: {self.seen:,}; judged: {self.judged:,}"
+        if self.failed:
+            text += f", and {self.failed:,} {'is' if self.failed == 1 else 'are'} wrong"
+        elif self.judged:
+            text += ", and none is wrong"
+        if self.backwards:
+            text += f"; backwards judged: {self.backwards:,}"
+        text += f"; not judged: {self.seen - self.judged:,}"
+        reasons = "; ".join(f"{calls:,} because {reason}" for reason, calls in (+self.reasons).most_common())
+        return f"{text} ({reasons})" if reasons else text
+
+
+def wrong_layers(lines: Sequence[Line]) -> list[tuple[str, str, str, str]]:
+    """Returns each layer with a wrong call: its name, its wrong and its judged calls, and its first finding."""
+    rows = {}
+    for line in lines:
+        if line.wrong and line.module not in rows:
+            totals = Totals([each for each in lines if each.module == line.module])
+            rows[line.module] = (line.module, f"{totals.failed:,}", f"{totals.judged:,}", line.wrong[0])
+    return list(rows.values())

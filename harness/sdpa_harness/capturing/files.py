@@ -1,4 +1,7 @@
-"""Writes a capture's files."""
+"""Writes a capture's files: its JSON lines, and the folder of real tensors beside them.
+
+An earlier capture at the same path is kept until the new one is complete. This module does not import torch.
+"""
 
 import contextlib
 import os
@@ -20,57 +23,50 @@ DEFAULT_PATH = Path("capture.jsonl")
 @dataclass
 class Draft:
     path: Path  # The capture is being written here.
-    stays_apart: bool = False  # Set this to keep the earlier capture, and this one beside it.
-
-
-def writing(path: Path) -> contextlib.AbstractContextManager[Draft]:
-    """Starts a capture, or this rank's part of one if the process is one of several that torchrun has started."""
-    rank, ranks = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
-    return _adding_rank(path, int(rank)) if rank.isdigit() and ranks.isdigit() and int(ranks) > 1 else replacing(path)
+    is_incomplete: bool = False  # Set this to keep the earlier capture, and this one beside it.
 
 
 @contextlib.contextmanager
-def _adding_rank(path: Path, rank: int) -> Iterator[Draft]:
-    """The ranks do not wait for each other, since a program may capture on only some of them."""
-    _require_capture_name(path)
-    _earlier_capture(path)
-    part = path.resolve().with_name(f"{path.stem}.rank{rank}.jsonl")
-    draft = Draft(part, stays_apart=True)
+def writing(path: Path) -> Iterator[Draft]:
+    """Starts a capture. Under torchrun each rank writes a file of its own, and adds that to the capture at the end."""
+    rank, ranks = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    if not (rank.isdigit() and ranks.isdigit() and int(ranks) > 1):
+        with replacing(path) as draft:
+            yield draft
+        return
+    _read_earlier(path)  # This refuses a bad path before the program runs.
+    part = path.resolve().with_name(f"{path.stem}.rank{int(rank)}.jsonl")
+    draft = Draft(part, is_incomplete=True)
     try:
         with replacing(part) as draft:
             yield draft
     finally:
-        if part.exists() and not draft.stays_apart:
+        # The ranks do not wait for each other to end, since a program may capture on only some of them.
+        if part.exists() and not draft.is_incomplete:
             with locked(path.resolve(), wait=True):
-                _merge(part, path.resolve(), rank)
+                _merge_rank(part, path.resolve(), int(rank))
 
 
-def _merge(part: Path, path: Path, rank: int) -> None:
+def _merge_rank(part: Path, path: Path, rank: int) -> None:
     header, _, lines = part.read_bytes().partition(b"\n")
-    earlier, mark = _earlier_capture(path), json_line(captured.Line(rank=rank))
+    earlier, rank_line = _read_earlier(path), json_line(captured.Line(rank=rank))
     if earlier and not lines:
         part.unlink()
         return
-    # A capture is this job's if it was written since this process began, by other ranks.
-    began = psutil.Process().create_time()
-    is_this_jobs = earlier and mark not in earlier and b'{"rank":' in earlier and path.stat().st_mtime >= began
-    write_atomically(part, [earlier if earlier and is_this_jobs else header + b"\n", lines, mark])
-    _promote(part, path, earlier or b"")
-
-
-def _require_capture_name(path: Path) -> None:
-    if path.suffix.lower() == ".toml":
-        raise UsageError(f"{path} would be read as a TOML suite; name a capture such as {DEFAULT_PATH}")
+    # A capture is this job's if other ranks have written it since this process began.
+    is_from_other_ranks = b'{"rank":' in earlier and rank_line not in earlier
+    is_this_jobs = is_from_other_ranks and path.stat().st_mtime >= psutil.Process().create_time()
+    write_atomically(part, [earlier if is_this_jobs else header + b"\n", lines, rank_line])
+    _replace(path, part, earlier)
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Draft]:
     """Starts a capture. An earlier one there stays untouched until the block ends with something recorded."""
-    _require_capture_name(path)
     with locked(path.resolve()):
-        earlier, path = _earlier_capture(path), path.resolve()
+        earlier, path = _read_earlier(path), path.resolve()
         draft = Draft(path.with_name(f"{path.stem}.partial.jsonl") if earlier else path)
-        _earlier_capture(draft.path)
+        _read_earlier(draft.path)  # The draft must not overwrite another kind of file either.
         header = json_line(captured.Header(captured.SCHEMA, "capture"))
         write_atomically(draft.path, [header])
         try:
@@ -79,39 +75,39 @@ def replacing(path: Path) -> Iterator[Draft]:
             if earlier and draft.path.exists():
                 if draft.path.stat().st_size == len(header):
                     draft.path.unlink()
-                elif not draft.stays_apart:
-                    _promote(draft.path, path, earlier)
+                elif not draft.is_incomplete:
+                    _replace(path, draft.path, earlier)
 
 
-def _promote(draft: Path, path: Path, earlier: bytes) -> None:
+def _replace(path: Path, draft: Path, earlier: bytes) -> None:
+    """Moves a draft and its tensors to the capture's path. `earlier` is the content that it replaces."""
+    values, draft_values = captured.values_folder(path), captured.values_folder(draft)
     with blaming(path):
-        values, content = captured.values_folder(draft), draft.read_bytes()
-        for file in values.glob("*.safetensors"):
+        content = draft.read_bytes()
+        for file in draft_values.glob("*.safetensors"):
             if f'"{file.stem}"'.encode() in content:
-                captured.values_folder(path).mkdir(exist_ok=True)
-                file.replace(captured.values_folder(path) / file.name)
+                values.mkdir(exist_ok=True)
+                file.replace(values / file.name)
         draft.replace(path)
-        shutil.rmtree(values, ignore_errors=True)
-        _drop_unused_values(path, earlier)
+        shutil.rmtree(draft_values, ignore_errors=True)
+        # Tensors that only the earlier capture used would otherwise be shared along with this one.
+        for file in values.glob("*.safetensors"):
+            if (name := f'"{file.stem}"'.encode()) in earlier and name not in content:
+                file.unlink()
 
 
-def _earlier_capture(path: Path) -> bytes | None:
+def _read_earlier(path: Path) -> bytes:
+    """Returns the capture that is at this path already, if any. Raises UsageError if none may be written there."""
+    if path.suffix.lower() == ".toml":
+        raise UsageError(f"{path} would be read as a TOML suite; name a capture such as {DEFAULT_PATH}")
     with blaming(path):
         if not path.exists() or (path.is_file() and not path.stat().st_size):
-            return None
+            return b""
     try:
         captured.open_capture(path)
     except CaseError as error:
         raise UsageError(f"only a capture is overwritten, and {error}") from None
     return path.read_bytes()
-
-
-def _drop_unused_values(path: Path, earlier: bytes) -> None:
-    """Deletes the tensors that only the earlier capture used, which would otherwise be shared along with this one."""
-    present = path.read_bytes()
-    for file in captured.values_folder(path).glob("*.safetensors"):
-        if (name := f'"{file.stem}"'.encode()) in earlier and name not in present:
-            file.unlink()
 
 
 def append(path: Path, line: captured.Line) -> int:
@@ -121,6 +117,7 @@ def append(path: Path, line: captured.Line) -> int:
 
 
 def store_values(path: Path, content: bytes) -> str:
+    """Stores a safetensors file beside the capture, and returns the hash that names it."""
     name = captured.digest(content)
     write_atomically(captured.values_folder(path) / f"{name}.safetensors", [content])
     return name

@@ -1,14 +1,15 @@
-"""Hands every SDPA call of the process to a function.
+"""Defines an SDPA call as an object, and sends every SDPA call of the process to a handler.
 
-It sits in torch's dispatcher, so it sees all threads and nn.MultiheadAttention, after autocast and installed guards.
+The handler sits in torch's dispatcher, so it sees all threads and nn.MultiheadAttention, after autocast and guards.
 """
 
 import contextlib
+import math
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,10 +18,12 @@ from torch._compile import _disable_dynamo
 
 from sdpa_harness.guards.calls import Attention, by_name
 
-_OP = torch.ops.aten.scaled_dot_product_attention.default
+disable_dynamo = _disable_dynamo  # Unlike torch.compiler.disable, this imports the compiler only on first use.
+
+SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _DEVICE_KEYS = ("CPU", "CUDA", "XPU", "MPS", "PrivateUse1")
 AUTOGRAD_KEYS = tuple(f"Autograd{key}" for key in _DEVICE_KEYS)
-# Inference mode skips the autograd keys, and vmap would take the call apart before it reached either.
+# Inference mode skips the autograd keys, and vmap would decompose the call before it reached either.
 _KEYS = (*_DEVICE_KEYS, *AUTOGRAD_KEYS, "AutogradNestedTensor", "FuncTorchVmapMode")
 
 
@@ -43,45 +46,58 @@ class Call:
 
     @property
     def learned(self) -> list[str]:
-        """The tensors that a backward would give gradients to."""
+        """The names of the tensors that a backward would give gradients to."""
         return [name for name, tensor in self.tensors.items() if tensor.requires_grad and torch.is_grad_enabled()]
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "Call":
-        return self.holding(**{name: function(tensor) for name, tensor in self.tensors.items()})
+        return self.with_tensors(**{name: function(tensor) for name, tensor in self.tensors.items()})
 
-    def holding(self, **new: Tensor) -> "Call":
+    def with_tensors(self, **new: Tensor) -> "Call":
         mask = {"attn_mask": new.pop("mask")} if "mask" in new else {}
         return replace(self, options=self.options | mask, **new)
 
-    def on(self, attention: Attention = F.scaled_dot_product_attention) -> Tensor:
+    def masked(self, visible: Tensor) -> "Call":
+        """Returns the call with a mask that also hides the keys where `visible` is False."""
+        mask = self.tensors.get("mask", visible)
+        return self.with_tensors(mask=mask & visible if mask.dtype == torch.bool else mask.where(visible, -math.inf))
+
+    def with_causal_mask(self, diagonal: int = 0) -> "Call":
+        """Returns the call with a lower triangular mask in place of `is_causal`."""
+        lower = torch.ones(self.q.shape[-2], self.k.shape[-2], dtype=torch.bool, device=self.q.device).tril(diagonal)
+        return Call.of(self.q, self.k, self.v, **self.masked(lower).options | {"is_causal": False})
+
+    def with_padding_mask(self, q_lens: list[int], kv_lens: list[int]) -> "Call":
+        """Returns the call with a mask that also hides all beyond each batch item's lengths."""
+
+        def is_used(lengths: list[int], tensor: Tensor) -> Tensor:
+            positions = torch.arange(tensor.shape[-2], device=tensor.device)
+            return positions < positions.new_tensor(lengths).view(-1, *(1,) * (tensor.dim() - 2))
+
+        return self.masked(is_used(q_lens, self.q).unsqueeze(-1) & is_used(kv_lens, self.k).unsqueeze(-2))
+
+    def run(self, attention: Attention = F.scaled_dot_product_attention) -> Tensor:
         return attention(self.q, self.k, self.v, **self.options)
 
-
-Handler = Callable[[Call], Tensor]
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+    on = run  # HANDOVER
 
 
-def disable_dynamo(function: _Function) -> _Function:
-    """Keeps torch.compile from tracing a function. Unlike the public way, it imports the compiler on first use."""
-    return cast(_Function, _disable_dynamo(function))
-
-
-class _Depth(threading.local):
+class _ThreadState(threading.local):
     handlers_running = 0
 
 
-_handlers: list[Handler] = []
-_depth = _Depth()
+_thread = _ThreadState()
+_handlers: list[Callable[[Call], Tensor]] = []
 
 
 @contextlib.contextmanager
-def intercepting(handler: Handler) -> Iterator[None]:
+def intercepting(handler: Callable[[Call], Tensor]) -> Iterator[None]:
     """Sends SDPA calls to the handler within the block. Its own calls go on to the next handler, or to torch."""
     library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns that vmap's own kernel is set aside.
-        for key in () if _handlers else _KEYS:
-            library.impl(_OP, _kernel, key)
+    if not _handlers:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch warns that vmap's own kernel is overridden.
+            for key in _KEYS:
+                library.impl(SDPA, _kernel, key)
     _handlers.append(handler)
     try:
         yield
@@ -92,11 +108,11 @@ def intercepting(handler: Handler) -> Iterator[None]:
 
 @disable_dynamo
 def _kernel(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
-    waiting = _handlers[_depth.handlers_running :]
-    if not waiting:
-        return _OP._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, q, k, v, *args, **kwargs)
-    _depth.handlers_running += 1
+    remaining = _handlers[_thread.handlers_running :]
+    if not remaining:
+        return SDPA._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, q, k, v, *args, **kwargs)
+    _thread.handlers_running += 1
     try:
-        return waiting[0](Call.of(q, k, v, **by_name(args, kwargs)))
+        return remaining[0](Call.of(q, k, v, **by_name(args, kwargs)))
     finally:
-        _depth.handlers_running -= 1
+        _thread.handlers_running -= 1

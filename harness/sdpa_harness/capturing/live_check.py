@@ -1,14 +1,9 @@
-"""Finds which weights the dropout of a real call kept, and leaves the program's random stream as it was.
+"""Compares a call's output and gradients with the reference, on the call's own tensors, while its program runs."""
 
-Judges a call on its own tensors, while its program runs.
-"""
-
-import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -20,87 +15,12 @@ from sdpa_harness.capturing.intercept import Call
 from sdpa_harness.devices import device_fault, device_module
 from sdpa_harness.oracle.compare import check_form
 from sdpa_harness.oracle.conventions import Conventions
+from sdpa_harness.oracle.dropout import wrong_rate
 from sdpa_harness.oracle.judge import Oracle, Verdict
 from sdpa_harness.results.records import Finding
 
-
-class KeptSet:
-    """The weights that were kept. They wait for the backward as bits on the host, since each layer has as many."""
-
-    def __init__(self, keep: Tensor, shape: tuple[int, ...], rate: float) -> None:
-        self._bits, self._shape, self.rate = np.packbits(keep.cpu().numpy()), shape, rate
-
-    def unpacked(self) -> Tensor:
-        return torch.from_numpy(np.unpackbits(self._bits, count=math.prod(self._shape))).view(self._shape).bool()
-
-
-class Rewinder:
-    """Makes further calls with the random numbers that the next call will get. Make it before that call."""
-
-    def __init__(self, call: Call, again: Callable[[Call], Tensor]) -> None:
-        self._call, self._again, self._device = call.mapped(Tensor.detach), again, call.q.device
-        self._start = _random_state(self._device)
-
-    def kept(self) -> Tensor:
-        """With equal scores no weight underflows, and a one-hot V turns the output into the weights themselves."""
-        probe = self._call.mapped(lambda each: torch.full_like(each, each.dtype == torch.bool))
-        keys, width = probe.v.shape[-2:]
-        parts = []
-        for start in range(0, keys, width):
-            ones = probe.v[..., start : start + width, :].diagonal(dim1=-2, dim2=-1).fill_(1)
-            parts.append(self._rewound(probe)[..., : keys - start] != 0)
-            ones.zero_()
-        return torch.cat(parts, dim=-1)
-
-    def gives(self, out: Tensor) -> bool:
-        """Returns whether the call gives this output again, which it need not if it has a generator of its own."""
-        again, out = self._rewound(self._call), out.detach()
-        # A kernel may round differently when it has no backward to prepare.
-        rounding = torch.finfo(out.dtype).eps * float(out.nan_to_num(0, 0, 0).abs().max())
-        return again.shape == out.shape and torch.allclose(again, out, rtol=0, atol=rounding, equal_nan=True)
-
-    def _rewound(self, call: Call) -> Tensor:
-        with same_random_stream(self._device):
-            _set_random_state(self._device, self._start)
-            return self._again(call)
-
-
-def in_reach(kept: Tensor, described: Described) -> Tensor:
-    """Returns the part of the kept set on which neither causality nor a mask bears."""
-    kept, mask = kept.reshape(described.case.problem.score_shape), described.values.get("mask")
-    reach = torch.ones_like(kept) if mask is None else (mask if mask.dtype == torch.bool else mask == 0).expand_as(kept)
-    # This much is visible whichever corner causality is aligned to.
-    return kept[reach.tril(min(0, kept.shape[3] - kept.shape[2])) if described.case.problem.causal else reach]
-
-
-@contextlib.contextmanager
-def same_random_stream(device: torch.device) -> Iterator[None]:
-    before = _random_state(device)
-    try:
-        yield
-    finally:
-        _set_random_state(device, before)
-
-
-def _random_state(device: torch.device) -> Tensor:
-    return torch.get_rng_state() if device.type == "cpu" else device_module(device.type).get_rng_state(device)
-
-
-def _set_random_state(device: torch.device, state: Tensor) -> None:
-    if device.type == "cpu":
-        torch.set_rng_state(state)
-    else:
-        device_module(device.type).set_rng_state(state, device)
-
-
 # It is called for the forward and for each gradient, with the call, the findings and the largest error over budget.
 OnVerdict = Callable[[Described, list[Finding], float], None]
-
-
-class GradientListener(Protocol):
-    def start_backward(self, learned: Sequence[str], grad_out: Tensor) -> None: ...
-
-    def gradient(self, name: str, found: Tensor) -> None: ...
 
 
 def nonfinite_input(values: dict[str, Tensor]) -> str | None:
@@ -112,17 +32,22 @@ def nonfinite_input(values: dict[str, Tensor]) -> str | None:
 
 
 def with_own_gradients(call: Call, *, fused: bool = False) -> Call:
-    """Returns the call on aliases of its tensors, whose gradients are this call's share and no other use's.
+    """Returns the call on aliases of its tensors, whose gradients come from this call alone.
 
-    A tensor that is passed more than once must add up its shares in the same order as without the aliases. Autograd
-    starts with the newest alias, a fused kernel hands on Q's share first, and MATH hands on V's.
+    A tensor that is passed more than once must add up its gradients in the same order as without the aliases. Autograd
+    starts with the newest alias, a fused kernel returns Q's gradient first, and MATH returns V's first.
     """
     names = call.learned[::-1] if fused else call.learned
-    return call.holding(**{name: torch.ops.aten.alias(call.tensors[name]) for name in names})
+    return call.with_tensors(**{name: torch.ops.aten.alias(call.tensors[name]) for name in names})
 
 
-def follow_gradients(call: Call, out: Tensor, listener: GradientListener, *, of_inputs: bool = True) -> None:
-    """Hands over grad_out as the kernel gets it, after the program's hooks, and then each gradient."""
+def hook_gradients(
+    call: Call,
+    out: Tensor,
+    on_grad_out: Callable[[Sequence[str], Tensor], object],
+    on_gradient: Callable[[str, Tensor], object] | None,
+) -> None:
+    """Has the backward report grad_out as the kernel gets it, after the program's hooks, and then each gradient."""
     if not (learned := call.learned) or not out.grad_fn:
         return
     position = out.output_nr
@@ -130,76 +55,88 @@ def follow_gradients(call: Call, out: Tensor, listener: GradientListener, *, of_
     def before(gradients: tuple[Tensor | None, ...]) -> None:
         # The gradients of a vectorized Jacobian have no storage.
         if (grad_out := gradients[position]) is not None and torch._C._has_storage(grad_out):
-            listener.start_backward(learned, grad_out)
+            on_grad_out(learned, grad_out)
 
-    def after(name: str, found: Tensor | None) -> None:
-        if found is not None:
-            listener.gradient(name, found)
+    def after(name: str, gradient: Tensor | None) -> None:
+        if on_gradient and gradient is not None:
+            on_gradient(name, gradient)
 
     out.grad_fn.register_prehook(before)
-    for name in learned if of_inputs else ():
-        call.tensors[name].register_hook(functools.partial(after, name))
+    if on_gradient:
+        for name in learned:
+            call.tensors[name].register_hook(functools.partial(after, name))
 
 
-class Judge:
-    """Compares a call with the reference. It holds no tensor of the autograd graph, whose hooks hold it in turn."""
+class LiveCheck:
+    """Judges one call. It holds no tensor of the autograd graph, since the graph's hooks hold it in turn."""
 
     def __init__(self, described: Described, conventions: Conventions, on_verdict: OnVerdict) -> None:
         copies = {name: stored_once(view).clone().expand(view.shape) for name, view in described.values.items()}
         self.described, self._conventions, self._on_verdict = replace(described, values=copies), conventions, on_verdict
         self._device = copies["q"].device
-        self._kept: KeptSet | None = None
+        # Every layer's dropout mask waits for the backward, so it is packed into bits on the host.
+        self._kept_bits: np.ndarray | None = None
+        self._dropout_p: float | None = None
         self._out: Tensor | None = None  # It stays None unless the forward is right.
-        self._differentiated_again = False
+        self._is_second_order = False
         self._awaited: dict[str, tuple[Described, Oracle]] = {}
 
-    def forward(self, out: Tensor, kept: KeptSet | None = None) -> bool:
-        """Judges the output, given what dropout kept. Returns whether it has the right shape, dtype and device."""
-        described, self._kept = self.described, kept
-        problem, dtype = described.case.problem, described.values["q"].dtype
+    def forward(self, out: Tensor, kept: Tensor | None = None, dropout_p: float | None = None) -> bool:
+        """Judges the output, given the weights that dropout kept. Returns whether shape, dtype and device are right."""
+        described, problem = self.described, self.described.case.problem
+        if kept is not None:
+            self._kept_bits, self._dropout_p = np.packbits(kept.cpu().numpy()), dropout_p
+        dtype = described.values["q"].dtype
         if malformed := check_form("out", out, torch.Size(described.out_shape), dtype, self._device):
             self._on_verdict(described, [malformed], math.inf)
             return False
-        if problem.is_empty:
-            findings = [Finding("mismatch", "out is not zero, though there is no key", "out")] if out.any() else []
-            self._on_verdict(described, findings, math.inf if findings else 0.0)
-            return True
-        out = out.detach().clone().reshape(problem.shape("grad_out"))
-        verdict = self._oracle(described).judge({"out": out}, self._conventions, aggregates=False)
-        self._out = None if verdict.findings else out
-        self._on_verdict(described, verdict.findings, verdict.ratio)
+        if not problem.is_empty:
+            out = out.detach().clone().reshape(problem.shape("grad_out"))
+            verdict = self._oracle(described).judge({"out": out}, self._conventions, aggregates=False)
+            self._out = None if verdict.findings else out
+            self._on_verdict(described, verdict.findings, verdict.ratio)
+        elif out.any():
+            self._on_verdict(
+                described, [Finding("mismatch", "out is not zero, though there is no key", "out")], math.inf
+            )
+        else:
+            self._on_verdict(described, [], 0.0)
         return True
 
     def start_backward(self, learned: Sequence[str], grad_out: Tensor) -> None:
         self._awaited = {}
         # Loss scaling overflows on purpose.
-        if self._out is not None and not self._differentiated_again and grad_out.isfinite().all():
+        if self._out is not None and not self._is_second_order and grad_out.isfinite().all():
             described = self.described.with_backward(learned, grad_out)
             self._awaited = dict.fromkeys(learned, (described, self._oracle(described)))
-        self._differentiated_again |= torch.is_grad_enabled()  # Later gradients then hold second-order terms.
+        self._is_second_order |= torch.is_grad_enabled()  # After create_graph, later gradients have further terms.
 
-    def gradient(self, name: str, found: Tensor) -> None:
+    def gradient(self, name: str, gradient: Tensor) -> None:
         if name not in self._awaited or self._out is None:
             return
         described, oracle = self._awaited.pop(name)
         shape = described.case.problem.shape(name)
-        # Where the case spells a broadcast out, the call's gradient is a sum of the case's.
-        if self.reports_a_fault(described) or found.numel() != math.prod(shape):
+        # Where the case expands a tensor that the call broadcasts, the call's gradient is a sum of the case's.
+        if self.report_device_fault(described) or gradient.numel() != math.prod(shape):
             return
-        outputs = {"out": self._out, f"d{name}": found.detach().reshape(shape)}
+        outputs = {"out": self._out, f"d{name}": gradient.detach().reshape(shape)}
         verdict = oracle.judge(outputs, self._conventions, aggregates=False)
-        if not (verdict.findings and _may_have_overflowed(found, described, verdict)):
+        if not (verdict.findings and _may_have_overflowed(gradient, described, verdict)):
             self._on_verdict(described, verdict.findings, verdict.ratio)
 
-    def reports_a_fault(self, described: Described) -> bool:
+    def report_device_fault(self, described: Described) -> bool:
+        """Reports a crash if the kernel has left the device unusable, and returns whether it has."""
         if fault := device_fault(self._device):  # The tensors' values are lost with the device.
             crash = Finding.of_error("crash", f"left {self._device} unusable: ", fault)
             self._on_verdict(replace(described, values={}), [crash], math.inf)
         return bool(fault)
 
     def _oracle(self, described: Described) -> Oracle:
-        keep, rate = (self._kept.unpacked(), self._kept.rate) if self._kept else (None, None)
-        return Oracle(described.case.problem, self._device, keep, described.values, rate)
+        problem, kept = described.case.problem, None
+        if self._kept_bits is not None:
+            bits = np.unpackbits(self._kept_bits, count=math.prod(problem.score_shape))
+            kept = torch.from_numpy(bits).view(problem.score_shape).bool()
+        return Oracle(problem, self._device, kept, described.values, self._dropout_p)
 
 
 def _may_have_overflowed(gradient: Tensor, described: Described, verdict: Verdict) -> bool:
@@ -209,3 +146,66 @@ def _may_have_overflowed(gradient: Tensor, described: Described, verdict: Verdic
     dp = math.prod(float(described.values[name].float().norm(dim=-1).max()) for name in ("grad_out", "v"))
     sums = (float(expected.value.abs().max()) for expected in verdict.expectation.tensors.values())
     return max(dp, *sums) > torch.finfo(torch.float16).max / 4
+
+
+class DropoutProbe:
+    """Finds which weights a call's dropout kept, by running its kernel again from the same random state.
+
+    Create it before the call is made. It leaves the program's random state as it was.
+    """
+
+    def __init__(self, call: Call, rerun: Callable[[Call], Tensor]) -> None:
+        self._call, self._rerun, self._device = call.mapped(Tensor.detach), rerun, call.q.device
+        self._state_before_call = self._get_rng_state()
+
+    def reproduces(self, out: Tensor) -> bool:
+        """Returns whether the call gives this output again, which it need not if it has a generator of its own."""
+        again, out = self._run(self._call), out.detach()
+        # A kernel may round differently when it has no backward to prepare.
+        rounding = torch.finfo(out.dtype).eps * float(out.nan_to_num(0, 0, 0).abs().max())
+        return again.shape == out.shape and torch.allclose(again, out, rtol=0, atol=rounding, equal_nan=True)
+
+    def kept_weights(self) -> Tensor:
+        # With equal scores no weight underflows, and a one-hot V turns the output into the weights themselves.
+        probe = self._call.mapped(lambda each: torch.full_like(each, each.dtype == torch.bool))
+        keys, width = probe.v.shape[-2:]
+        parts = []
+        for start in range(0, keys, width):
+            ones = probe.v[..., start : start + width, :].diagonal(dim1=-2, dim2=-1).fill_(1)
+            parts.append(self._run(probe)[..., : keys - start] != 0)
+            ones.zero_()
+        return torch.cat(parts, dim=-1)
+
+    def _run(self, call: Call) -> Tensor:
+        state = self._get_rng_state()
+        try:
+            self._set_rng_state(self._state_before_call)
+            return self._rerun(call)
+        finally:
+            self._set_rng_state(state)
+
+    def _get_rng_state(self) -> Tensor:
+        device = self._device
+        return torch.get_rng_state() if device.type == "cpu" else device_module(device.type).get_rng_state(device)
+
+    def _set_rng_state(self, state: Tensor) -> None:
+        if self._device.type == "cpu":
+            torch.set_rng_state(state)
+        else:
+            device_module(self._device.type).set_rng_state(state, self._device)
+
+
+def check_dropout_rate(kept: Tensor, described: Described, dropout_p: float) -> Finding | None:
+    """Tests the share of kept weights, among those on which neither causality nor a mask has an effect."""
+    problem, mask = described.case.problem, described.values.get("mask")
+    kept = kept.reshape(problem.score_shape)
+    visible = torch.ones_like(kept)
+    if mask is not None:
+        visible &= mask if mask.dtype == torch.bool else mask == 0
+    if problem.causal:  # This much is visible whichever corner causality is aligned to.
+        visible = visible.tril(min(0, problem.kv_len - problem.q_len))
+    return wrong_rate(kept[visible], dropout_p)
+
+
+def follow_gradients(call: Call, out: Tensor, check: LiveCheck) -> None:  # HANDOVER
+    hook_gradients(call, out, check.start_backward, check.gradient)  # HANDOVER

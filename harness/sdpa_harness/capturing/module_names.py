@@ -1,4 +1,8 @@
-"""Names the module that is making a call, from the stack and from what compiled code remembers of its source."""
+"""Names the nn.Module that is making a call, such as ModernBertModel.layers.1.attn.
+
+Eager code has its modules on the Python stack. Compiled code has only a module path, which is how Dynamo spells the
+way from a variable to the module, such as L['self'].layers.1.attn.
+"""
 
 import functools
 import linecache
@@ -9,19 +13,18 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
 import torch
 from torch import nn
 
-MARK = "called by "  # Inductor's code gets a comment with this before each attention kernel.
+PATH_COMMENT = "called by "  # Inductor's code gets this comment, with a module path, before each attention kernel.
+_LINES_AFTER_COMMENT = 4
 
-_NOT_THE_PROGRAM = tuple(f"{folder}/" for folder in (Path(torch.__file__).parent, Path(__file__).parent.parent))
+_NOT_THE_PROGRAM = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/", "<eval_with_key>")
 _MODULE_CALLS = (nn.Module._call_impl.__code__, nn.Module._wrapped_call_impl.__code__)
 _INDUCTORS_CODE = "torch._inductor.runtime.compile_tasks"
 # These are left out of names, so that a layer has one name however its model is run.
 _WRAPPERS = ("OptimizedModule", "DistributedDataParallel")
-_LINES_AFTER_MARK = 4
 
 
 def frames() -> Iterator[FrameType]:
@@ -31,94 +34,93 @@ def frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def path_of(node: torch.fx.Node) -> str:
-    """Returns Dynamo's spelling of the module from which a node stems, such as L['self'].layers.1.attn.
+def module_path_of(node: torch.fx.Node) -> str:
+    # A checkpoint wraps a kernel in a node that saves the random state. Only the users of that node know the module.
+    for each in (node, *(user for user in node.users if user.target is operator.getitem)):
+        if stack := each.meta.get("nn_module_stack"):
+            innermost_path, _ = list(stack.values())[-1]
+            return str(innermost_path)
+    return ""
 
-    A checkpoint wraps a kernel in a node that saves the random state. The nodes that take its results know the module.
-    """
-    results = (user for user in node.users if user.target is operator.getitem)
-    stack = next(filter(None, (each.meta.get("nn_module_stack") for each in (node, *results))), None) or {}
-    return next((str(path) for path, _ in reversed(stack.values())), "")
 
-
-class Places:
+class ModuleNames:
     def __init__(self) -> None:
         # Names are cached, because checkpointing calls a layer again without its model on the stack.
-        self._names: dict[int, str] = {}
-        self._names_of_paths: dict[str, str] = {}
+        self._by_id: dict[int, str] = {}
+        self._by_path: dict[str, str] = {}
 
-    def current(self, path: str | None = None) -> str:
-        """Returns a name such as ModernBertModel.layers.1.attn, or a file and line if no module is running."""
+    def current(self, module_path: str | None = None) -> str:
+        """Returns the name of the innermost running module, or a file and line if there is none."""
         modules, line, stack = [], None, list(frames())
         for frame in stack:
             code = frame.f_code
             owner = frame.f_locals.get("self") if code in _MODULE_CALLS or code.co_name == "forward" else None
             if isinstance(owner, torch.fx.GraphModule):
-                path = path or _path_in_graph(owner, frame)
+                module_path = module_path or _path_in_graph(owner, frame)
             elif isinstance(owner, nn.Module):
-                modules += [owner] if type(owner).__name__ not in _WRAPPERS else []
+                if type(owner).__name__ not in _WRAPPERS:
+                    modules.append(owner)
             elif frame.f_globals.get("__name__", "").startswith(_INDUCTORS_CODE):
-                path = path or _marked_path(code.co_filename, frame.f_lineno)
-            elif not line and not code.co_filename.startswith((*_NOT_THE_PROGRAM, "<eval_with_key>")):
+                module_path = module_path or _path_in_comment(code.co_filename, frame.f_lineno)
+            elif not line and not code.co_filename.startswith(_NOT_THE_PROGRAM):
                 line = f"{Path(code.co_filename).name}:{frame.f_lineno}"
-        if path and (steps := _steps(path)):
-            if not (found := _modules_along(steps, stack)):
-                return self._names_of_paths.get(path) or ".".join(steps)
-            self._names_of_paths[path] = self._name([*found[::-1], *modules])
-            return self._names_of_paths[path]
-        return self._name(modules) if modules else line or "unknown"
+        if module_path and (steps := _split_path(module_path)):
+            if found := _modules_along(steps, stack):
+                self._by_path[module_path] = self._name([*reversed(found), *modules])
+            return self._by_path.get(module_path) or ".".join(steps)
+        if modules:
+            return self._name(modules)
+        return line or "unknown"
 
     def _name(self, modules: list[nn.Module]) -> str:
+        """Names the first of these modules after the outermost of them that contains it."""
         for outer in reversed(modules):
-            if id(modules[0]) in self._names:
-                break
-            for name, module in _named(outer, type(outer).__name__):
-                if id(module) not in self._names:
-                    self._names[id(module)] = name
-                    weakref.finalize(module, self._names.pop, id(module))
-        return self._names[id(modules[0])]
+            if id(modules[0]) not in self._by_id:
+                self._name_all(outer, type(outer).__name__)
+        return self._by_id[id(modules[0])]
 
-
-def _named(module: nn.Module, name: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, nn.Module]]:
-    """Yields what named_modules does, but also takes modules that cannot be hashed, such as dataclasses."""
-    yield name, module
-    for key, child in module._modules.items():
-        if child is not None and id(child) not in above:
-            yield from _named(child, name if key == "_orig_mod" else f"{name}.{key}", (*above, id(module)))
+    def _name_all(self, module: nn.Module, name: str, parents: tuple[int, ...] = ()) -> None:
+        # named_modules would fail on modules that cannot be hashed, such as dataclasses.
+        if id(module) not in self._by_id:
+            self._by_id[id(module)] = name
+            weakref.finalize(module, self._by_id.pop, id(module))
+        for key, child in module._modules.items():
+            if child is not None and id(child) not in parents:
+                self._name_all(child, name if key == "_orig_mod" else f"{name}.{key}", (*parents, id(module)))
 
 
 def _path_in_graph(graph: torch.fx.GraphModule, frame: FrameType) -> str:
-    """Each line of a graph's code assigns to the name of its node."""
+    # Each line of a graph's code assigns to the name of its node.
     name = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip().partition(" ")[0].rstrip(":")
-    return next((path_of(node) for node in graph.graph.nodes if node.name == name), "")
+    return next((module_path_of(node) for node in graph.graph.nodes if node.name == name), "")
 
 
 @functools.cache
-def _marked_path(file: str, number: int) -> str:
-    above = (linecache.getline(file, number - back) for back in range(1, _LINES_AFTER_MARK + 1))
-    return next((line.partition(MARK)[2].strip() for line in above if MARK in line), "")
+def _path_in_comment(file: str, line_number: int) -> str:
+    above = (linecache.getline(file, line_number - back) for back in range(1, _LINES_AFTER_COMMENT + 1))
+    return next((line.partition(PATH_COMMENT)[2].strip() for line in above if PATH_COMMENT in line), "")
 
 
 @functools.cache
-def _steps(path: str) -> tuple[str, ...]:
-    words = re.findall(r"[\w-]+", re.sub(r"\b[LG]\[|\bgetattr\(|\._modules\b|\bslice\(.*?\)", " ", path))
-    return tuple(words)
+def _split_path(path: str) -> tuple[str, ...]:
+    """Turns L['self'].layers.1 into ("self", "layers", "1")."""
+    return tuple(re.findall(r"[\w-]+", re.sub(r"\b[LG]\[|\bgetattr\(|\._modules\b|\bslice\(.*?\)", " ", path)))
 
 
 def _modules_along(steps: tuple[str, ...], stack: list[FrameType]) -> list[nn.Module]:
-    """Returns the modules that a path leads through, from the innermost frame in which it leads to one."""
+    """Returns the modules that a path leads through, from the innermost frame in which it leads to a module."""
     for frame in stack:
         code = frame.f_code
         is_local = steps[0] in (*code.co_varnames, *code.co_freevars, *code.co_cellvars)
-        held = [(frame.f_locals if is_local else frame.f_globals).get(steps[0])]
-        while held[-1] is not None and len(held) < len(steps):
-            held.append(_child(held[-1], steps[len(held)]))
-        if isinstance(held[-1], nn.Module):
-            return [each for each in held if isinstance(each, nn.Module) and type(each).__name__ not in _WRAPPERS]
+        objects = [(frame.f_locals if is_local else frame.f_globals).get(steps[0])]
+        while objects[-1] is not None and len(objects) < len(steps):
+            objects.append(_child(objects[-1], steps[len(objects)]))
+        if isinstance(objects[-1], nn.Module):
+            return [each for each in objects if isinstance(each, nn.Module) and type(each).__name__ not in _WRAPPERS]
     return []
 
 
-def _child(parent: Any, step: str) -> Any:
+def _child(parent: object, step: str) -> object:
     if isinstance(parent, list | tuple):
         return parent[int(step)] if step.isdigit() and int(step) < len(parent) else None
     if isinstance(parent, dict):

@@ -1,18 +1,18 @@
-"""Starts and ends the recording of a process, and provides the `capture` block."""
+"""Starts and ends the recording of a process, and provides the `capture` block.
+
+The `capture` command imports this module too, and need not wait for torch, so the hooks are imported on first use.
+"""
 
 import contextlib
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from sdpa_cases.captured import Line
 from sdpa_harness.capturing import files
-from sdpa_harness.capturing.counts import counting
-from sdpa_harness.capturing.hooks import compiler, forced_backend, listening
-from sdpa_harness.capturing.recorder import Recorder
-from sdpa_harness.capturing.settings import Settings
-from sdpa_harness.capturing.summary import Counts, by_layer
-from sdpa_harness.errors import WrongCall
+from sdpa_harness.capturing.counts import Totals, counting, wrong_layers
+from sdpa_harness.errors import UsageError, WrongCall
 
 
 @contextlib.contextmanager
@@ -32,34 +32,53 @@ def capture(
         values: also store the tensors of each module's first such call, in a folder beside it.
         check: judge each call as it is made, and raise WrongCall at the first that is wrong.
         keep_going: raise WrongCall only at the end of the block, with a summary by layer.
-        sample: take each new form of call, and then one in this many of each module's calls.
-        backend: send SDPA calls to this backend, wherever it takes them.
+        sample: record the first call of each shape and layout, and then one in this many of each module's calls.
+        backend: send SDPA calls to this backend, wherever it supports them.
     """
-    settings = Settings(values, check, keep_going, sample, backend)
-    if backend:
-        forced_backend.backend_to_force(backend)
+    validate_options(check, keep_going, sample, backend)
+    options = {"values": values, "check": check, "keep_going": keep_going, "sample": sample, "backend": backend}
     with (
         files.writing(Path(path)) as draft,
-        counting(draft.path) as counts,
-        recording(draft.path, counts.folder, settings) as recorder,
+        counting(draft.path) as (counters, lines),
+        recording(draft.path, counters, **options) as first_wrong,
     ):
         yield
-    totals = Counts(counts.lines)
+    totals = Totals(lines)
     if keep_going and totals.failed:
-        layers = (
-            "{}: {} of {} judged calls are wrong. {}".format(*row)
-            for row in by_layer([*counts.lines, *recorder.wrong.values()])
-        )
+        rows = wrong_layers([*lines, *first_wrong.values()])
+        layers = ["{}: {} of {} judged calls are wrong. {}".format(*row) for row in rows]
         raise WrongCall("\n".join([*layers, str(totals)]))
     if check:
         print(f"sdpa-harness: {totals}", file=sys.stderr)
 
 
+def validate_options(check: bool, keep_going: bool, sample: int, backend: str | None) -> None:
+    if not isinstance(sample, int) or sample < 1:
+        raise UsageError(f"the sample is one call in N, so N must be a whole number from 1 on, not {sample!r}")
+    if keep_going and not check:
+        raise UsageError("only a check can keep going after a wrong call; ask for the check too")
+    if backend == "default":
+        raise UsageError("the backend default is torch's own choice, so there is nothing to force")
+    if backend:
+        from sdpa_harness.capturing.hooks.forced_backend import load_sdpa_backend
+
+        load_sdpa_backend(backend)
+
+
 @contextlib.contextmanager
-def recording(path: Path, counts: Path, settings: Settings) -> Iterator[Recorder]:
-    """Adds this process's calls to a capture that has been started. Several processes may do so at once."""
-    recorder = Recorder(path, counts, settings)
-    with listening(recorder):
-        yield recorder
-    if recorder.calls and not compiler.STAYS_COMPILED:
-        files.append(path, Line(note="torch.compile was off, since listening to compiled code needs torch 2.8"))
+def recording(path: str | Path, counters: str | Path, **options: Any) -> Iterator[dict[str, Line]]:
+    """Adds this process's calls to a started capture, as others may at once. Yields each module's first wrong call."""
+    from sdpa_harness.capturing import hooks
+    from sdpa_harness.capturing.hooks import compiler, flex, multi_head, registries, sdpa
+    from sdpa_harness.capturing.recorder import Recorder
+
+    recorder = Recorder(Path(path), Path(counters), **options)
+    with contextlib.ExitStack() as stack:
+        if not hooks.recorders:
+            for module in (compiler, sdpa, multi_head, flex, registries):
+                module.install(stack)
+        hooks.recorders.append(recorder)
+        stack.callback(hooks.recorders.remove, recorder)
+        yield recorder.first_wrong
+    if recorder.calls and not compiler.IS_SUPPORTED:
+        files.append(Path(path), Line(note="torch.compile was off, since recording compiled code needs torch 2.8"))

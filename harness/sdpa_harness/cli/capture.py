@@ -1,10 +1,13 @@
-"""Implements `capture`, which runs a program and records its SDPA calls."""
+"""Implements `capture`, which runs a program, records its attention calls and reports on them."""
 
 import json
 import os
 import shlex
 import signal
 import subprocess
+import sys
+from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -12,11 +15,13 @@ import typer
 from typer import Argument, Option
 
 import sdpa_cases
-from sdpa_cases import captured
-from sdpa_harness.capturing import files, replays, summary
-from sdpa_harness.capturing.counts import counting
-from sdpa_harness.capturing.settings import Settings
+from sdpa_cases.captured import Line, open_capture
+from sdpa_harness.capturing import files
+from sdpa_harness.capturing.counts import Totals, counting, wrong_layers
+from sdpa_harness.capturing.recording import validate_options
 from sdpa_harness.errors import UsageError
+from sdpa_harness.origins import origin_of
+from sdpa_harness.report.examples import some_modules
 from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.report.summary import Summary
 from sdpa_harness.report.terminal import plain_console, print_summary
@@ -24,6 +29,8 @@ from sdpa_harness.results.files import blaming
 from sdpa_harness.results.judge import Outcome
 
 _STARTUP = Path(files.__file__).with_name("startup")
+_RECORDING = "sdpa_harness.capturing.recording:recording"  # That folder's sitecustomize enters this in each process.
+_MAX_LISTED = 20
 
 
 def capture(
@@ -33,46 +40,36 @@ def capture(
     check: Annotated[bool, Option("--check", help="Judge each call, and stop at the first wrong one.")] = False,
     keep_going: Annotated[bool, Option("--keep-going", help="Go on after a wrong call, and sum up by layer.")] = False,
     sample: Annotated[
-        int, Option(metavar="N", min=1, help="Take each new form of call, and then one in N of each layer's calls.")
+        int, Option(metavar="N", min=1, help="Record each new shape and layout, then one in N of each layer's calls.")
     ] = 1,
     backend: Annotated[
-        str | None, Option(metavar="NAME", help="Send SDPA calls to this backend, wherever it takes them.")
+        str | None, Option(metavar="NAME", help="Send SDPA calls to this backend, wherever it supports them.")
     ] = None,
 ) -> None:
-    settings = Settings(values, check, keep_going, sample, backend)
-    if backend:
-        from sdpa_harness.capturing.hooks.forced_backend import backend_to_force  # It imports torch.
-
-        backend_to_force(backend)
+    validate_options(check, keep_going, sample, backend)
+    options = {"values": values, "check": check, "keep_going": keep_going, "sample": sample, "backend": backend}
+    roots = [str(Path(sdpa_cases.__file__).parents[1]), str(_STARTUP.parents[2])]
+    if backend and origin_of(backend).is_users_code:
+        roots.append(os.getcwd())
     with files.writing(out) as draft:
-        with counting(draft.path) as counts:
-            status = _run(command, _environment(draft.path, counts.folder, settings))
+        with counting(draft.path) as (counters, _):
+            arguments = {"path": str(draft.path), "counters": str(counters), **options}
+            status = _run_program(command, json.dumps([roots, _RECORDING, arguments]))
         # A program that was killed may lack most of its calls. A shell reports that as 128 plus the signal.
-        draft.stays_apart = not 0 <= status <= 128 and draft.path != out.resolve()
+        draft.is_incomplete = not 0 <= status <= 128 and draft.path != out.resolve()
         try:
-            lines = list(captured.open_capture(draft.path).lines.values())
+            lines = list(open_capture(draft.path).lines.values())
         except sdpa_cases.CaseError as error:
             raise UsageError(str(error)) from None
-    path = out.with_name(draft.path.name) if draft.stays_apart else out
-    wrong = next((line for line in lines if line.wrong), None)
-    sections = summary.sections(lines, replays.advice(wrong, path) if wrong else [])
-    if not wrong and any(line.case for line in lines):
-        sections.append(Section("Replay", items=[Item(shlex.join(["sdpa-harness", "run", "--suite", str(path)]))]))
-    outcome = _outcome(lines, status, settings)
+    sections = _sections(lines, out.with_name(draft.path.name) if draft.is_incomplete else out)
+    outcome = _outcome(lines, status, check, backend)
     print_summary(Summary(outcome, [], sections), plain_console())
     raise typer.Exit(outcome.exit_code)
 
 
-def _environment(path: Path, counts: Path, settings: Settings) -> dict[str, str]:
-    """Returns the variables that make each Python process of the program record its calls."""
-    roots = [str(Path(sdpa_cases.__file__).parents[1]), str(_STARTUP.parents[2])]
-    roots += [os.getcwd()] if ":" in (settings.backend or "") else []
-    handed = json.dumps({"path": str(path), "counts": str(counts), "roots": roots, **vars(settings)})
-    search = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
-    return {**os.environ, "PYTHONPATH": search, "SDPA_HARNESS_CAPTURE": handed}
-
-
-def _run(command: list[str], environ: dict[str, str]) -> int:
+def _run_program(command: list[str], settings: str) -> int:
+    search_path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
+    environ = {**os.environ, "PYTHONPATH": search_path, "SDPA_HARNESS_CAPTURE": settings}
     with blaming(f"cannot run {command[0]}"):
         program = subprocess.Popen(command, env=environ)
     signal.signal(signal.SIGINT, lambda *_: None)  # The terminal sends it to the program too, which decides.
@@ -80,17 +77,73 @@ def _run(command: list[str], environ: dict[str, str]) -> int:
     return program.wait()
 
 
-def _outcome(lines: list[captured.Line], status: int, settings: Settings) -> Outcome:
-    counts, is_recorded = summary.Counts(lines), any(line.case for line in lines)
-    ending = f"died of signal {-status}" if status < 0 else f"exited with {status}"
-    gaps = {
-        f"the program {ending}" + ("; its calls up to then are kept" if is_recorded else ""): status,
-        "no attention call was seen; transformers' eager attention makes none": not counts.seen,
-        "no call could be recorded": not is_recorded,
-        "no call could be judged": settings.check and not counts.judged,
-        f"{settings.backend} took no call": settings.backend and not counts.kernels[settings.backend],
-    }
-    # A wrong call ends the program on purpose.
-    found = [gap for gap, holds in gaps.items() if holds and not counts.failed]
-    outcome = Outcome.of(gaps=found, wrong="a call is wrong" if counts.failed else None, otherwise="")
-    return Outcome(outcome.exit_code, "; ".join(filter(None, [outcome.verdict, str(counts)])))
+def _outcome(lines: list[Line], status: int, check: bool, backend: str | None) -> Outcome:
+    totals, has_cases = Totals(lines), any(line.case for line in lines)
+    if totals.failed:  # A wrong call ends the program on purpose, so its status does not matter.
+        return Outcome(1, f"a call is wrong; {totals}")
+    if status:
+        gap = f"the program died of signal {-status}" if status < 0 else f"the program exited with {status}"
+        if has_cases:
+            gap += "; its calls up to then are kept"
+    elif not totals.seen:
+        gap = "no attention call was seen; transformers' eager attention makes none"
+    elif not has_cases:
+        gap = "no call could be recorded"
+    elif check and not totals.judged:
+        gap = "no call could be judged"
+    elif backend and not totals.kernels[backend]:
+        gap = f"{backend} took no call"
+    else:
+        return Outcome(0, str(totals))
+    return Outcome(2, f"{gap}; {totals}")
+
+
+def _sections(lines: list[Line], path: Path) -> list[Section]:
+    kernels = [(kernel, f"{calls:,}") for kernel, calls in (+Totals(lines).kernels).most_common()]
+    layer_columns = ("layer", "wrong", "judged", "first finding")
+    sections = [
+        Section("Distinct calls", items=_items_with_modules(lines, "case")),
+        Section("Kernels", ("kernel", "calls"), kernels),
+        Section("Notes", items=_items_with_modules(lines, "note")),
+        Section("Layers with wrong calls", layer_columns, wrong_layers(lines), urgent=True),
+    ]
+    if wrong := next((line for line in lines if line.wrong), None):
+        item = Item(f"in {wrong.module}: {wrong.case}", [*wrong.wrong, *_replay_advice(wrong, path)])
+        sections.append(Section("The first wrong call", items=[item], urgent=True))
+    elif any(line.case for line in lines):
+        sections.append(Section("Replay", items=[Item(shlex.join(["sdpa-harness", "run", "--suite", str(path)]))]))
+    return [section for section in sections if section.items or section.rows]
+
+
+def _items_with_modules(lines: list[Line], field: str) -> list[Item]:
+    """Lists each distinct value of a field, with the modules whose lines have it."""
+    modules = defaultdict[str, list[str]](list)
+    for line in lines:
+        if text := getattr(line, field):
+            modules[text].append(line.module)
+    items = [Item(text, [some_modules(names)] if any(names) else []) for text, names in modules.items()]
+    if len(items) > _MAX_LISTED:
+        items[_MAX_LISTED:] = [Item(f"and {len(items) - _MAX_LISTED:,} more")]
+    return items
+
+
+def _replay_advice(wrong: Line, path: Path) -> list[str]:
+    """Finds a command that shows a wrong call again. Each command is run before it is offered."""
+    if not (wrong.case and wrong.backend):
+        return []
+
+    def failing_replay(*selection: str) -> str | None:
+        words = ["run", "--suite", str(path), "--backend", wrong.backend, "--guard", "none", *selection]
+        done = subprocess.run([sys.executable, "-m", "sdpa_harness", *words], capture_output=True)
+        return f"replay: {shlex.join(['sdpa-harness', *words])}" if done.returncode == 1 else None
+
+    if replay := failing_replay("--values", "generated", "--case", wrong.case):
+        return [replay]
+    if not wrong.data:
+        return ["no replay with generated values shows it; to try the real values, capture again with --values"]
+    case = sdpa_cases.Case.from_id(wrong.case)
+    if replay := failing_replay(
+        "--case", replace(case, problem=replace(case.problem, data=wrong.data, dropout=0.0)).id
+    ):
+        return ["it shows only with the real values", replay]
+    return ["no replay shows it, even with the real values; look at what the program patches, sets or calls before it"]

@@ -1,36 +1,4 @@
 # STUB
-from sdpa_harness.capturing.module_names import (
-    _INDUCTORS_CODE,
-    _LINES_AFTER_MARK,
-    _MODULE_CALLS,
-    _NOT_THE_PROGRAM,
-    _WRAPPERS,
-    MARK,
-    Places,
-    _child,
-    _marked_path,
-    _modules_along,
-    _named,
-    _path_in_graph,
-    _steps,
-    frames,
-    path_of,
-)
+from sdpa_harness.capturing.module_names import ModuleNames as Places
 
-__all__ = [
-    "MARK",
-    "_INDUCTORS_CODE",
-    "_LINES_AFTER_MARK",
-    "_MODULE_CALLS",
-    "_NOT_THE_PROGRAM",
-    "_WRAPPERS",
-    "Places",
-    "_child",
-    "_marked_path",
-    "_modules_along",
-    "_named",
-    "_path_in_graph",
-    "_steps",
-    "frames",
-    "path_of",
-]
+__all__ = ["Places"]

@@ -1,14 +1,14 @@
-"""Lets listeners hear compiled code.
+"""Lets the other hooks see the attention calls of code under torch.compile.
 
-Fused kernels stay calls, so Inductor only has to say which module each stems from. Other attention is compiled into
-plain operators. For that, a tap joins the graph: an operator that reads tensors at run time, and that nothing reads.
+Fused kernels stay calls, so Inductor only has to say which module each comes from. Other attention is decomposed into
+plain operators. For that, the graph gets a callback: a custom operator that calls a Python function at run time.
 """
 
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -20,145 +20,134 @@ from torch._higher_order_ops import effects
 from torch.fx import traceback as fx_traceback
 from torch.utils import _python_dispatch, _pytree
 
-from sdpa_harness.capturing import module_names
-from sdpa_harness.capturing.hooks import common
+from sdpa_harness.capturing import hooks
+from sdpa_harness.capturing.module_names import PATH_COMMENT, frames, module_path_of
 
-STAYS_COMPILED = torch.__version__ >= "2.8"
+IS_SUPPORTED = torch.__version__ >= "2.8"
 
 _Mode = torch._C._TorchDispatchModeKey
-_TAKES_TAPS = ("tag_activation_checkpoint", "wrap")  # The graphs in other such operators may have no effects.
-_CHECKPOINT_MODES = ("_CachingTorchDispatchMode", "_CachedTorchDispatchMode")
+_ALLOW_CALLBACKS = ("tag_activation_checkpoint", "wrap")  # Other higher-order operators allow no side effects.
+_CHECKPOINT_MODE, _RECOMPUTE_MODE = "_CachingTorchDispatchMode", "_CachedTorchDispatchMode"
 
-_sites: list[Callable[[list[Tensor], list[int]], Any]] = []
-_results = weakref.WeakKeyDictionary[Any, Any]()  # What each tap gave, by the storage of its ticket.
+_callbacks: list[Callable[[list[Tensor], list[int]], Any]] = []
+# A graph passes only tensors. So a callback returns a one-byte tensor as a handle, whose storage is its result's key.
+_results = weakref.WeakKeyDictionary[Any, Any]()
 
 
 def install(stack: ExitStack) -> None:
-    if not STAYS_COMPILED:
+    if not IS_SUPPORTED:
         stack.enter_context(torch._dynamo.config.patch(disable=True))
         return
-    # Code that was compiled without taps must not run here, and code with them must not run elsewhere.
+    # Code that was compiled without callbacks must not run here, and code with them must not run elsewhere.
     torch._dynamo.reset_code_caches()
     stack.callback(torch._dynamo.reset_code_caches)
-    common.replace(stack, torch._inductor.config, "fx_graph_cache", False)
-    common.replace(stack, torch._inductor.config, "fx_graph_remote_cache", False)
-    common.replace(stack, torch._functorch.config, "enable_autograd_cache", False)
-    common.replace(stack, torch._functorch.config, "enable_remote_autograd_cache", False)
-    common.when_imported(stack, "torch._inductor.ir", lambda ir: _mark_attention_kernels(stack, ir.ExternKernel))
+    hooks.patch(stack, torch._inductor.config, "fx_graph_cache", False)
+    hooks.patch(stack, torch._inductor.config, "fx_graph_remote_cache", False)
+    hooks.patch(stack, torch._functorch.config, "enable_autograd_cache", False)
+    hooks.patch(stack, torch._functorch.config, "enable_remote_autograd_cache", False)
+    hooks.when_imported(stack, "torch._inductor.ir", functools.partial(_add_path_comments, stack))
 
 
-def _mark_attention_kernels(stack: ExitStack, kernel_class: Any) -> None:
-    comment = kernel_class.codegen_comment
+def _add_path_comments(stack: ExitStack, ir: Any) -> None:
+    """Has Inductor write a comment with the module's path before each call of an attention kernel."""
+    original = ir.ExternKernel.codegen_comment
 
-    def with_mark(kernel: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
-        comment(kernel, wrapper, *args, **kwargs)
+    def codegen_comment(kernel: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+        original(kernel, wrapper, *args, **kwargs)
         if any(word in str(kernel.op_overload) for word in ("attention", "transformer", "rng_state")):
-            path = next(filter(None, map(module_names.path_of, (kernel.fx_node, *kernel.origins))), "")
-            wrapper.writeline(f"{wrapper.comment} {module_names.MARK}{path}")
+            paths = (module_path_of(node) for node in (kernel.fx_node, *kernel.origins))
+            wrapper.writeline(f"{wrapper.comment} {PATH_COMMENT}{next(filter(None, paths), '')}")
 
-    common.replace(stack, kernel_class, "codegen_comment", with_mark)
+    hooks.patch(stack, ir.ExternKernel, "codegen_comment", codegen_comment)
 
 
 def is_tracing() -> bool:
-    """Returns whether the tensors at hand stand for later ones, as they do for torch.compile and torch.export."""
+    """Returns whether tensors are placeholders now, as they are while torch.compile or torch.export traces."""
     return any(torch._C._get_dispatch_mode(mode) for mode in (_Mode.FAKE, _Mode.FUNCTIONAL, _Mode.PROXY))
 
 
-def traced_path(kernel: str) -> str | None:
-    """Returns the path of the module that torch.compile is tracing, or None if this is no place for a tap."""
+def traced_module_path(kernel: str) -> str | None:
+    """Returns the path of the module that torch.compile is tracing, or None if no callback can be added here."""
     if not torch._C._get_dispatch_mode(_Mode.FUNCTIONAL) or torch.compiler.is_exporting():
         return None
-    running = (frame.f_locals.get("n") for frame in module_names.frames() if frame.f_code.co_name == "run_node")
-    # Inductor traces its own patterns too, which are functions and no graphs.
+    running = (frame.f_locals.get("n") for frame in frames() if frame.f_code.co_name == "run_node")
     nodes = list(dict.fromkeys(node for node in running if isinstance(node, torch.fx.Node)))
+    # Inductor traces its own patterns too. They are functions, so no node is running.
     if not nodes or not torch._guards.CompileContext.try_get():
         return None
-    path = module_names.path_of(nodes[0])
-    operators = (node.target for node in nodes[1:] if isinstance(node.target, torch._ops.HigherOrderOperator))
-    if outer := next((each.name() for each in operators if each.name() not in _TAKES_TAPS), None):
-        if torch._C._get_dispatch_mode(_Mode.PROXY):
-            common.count(kernel, f"it is compiled inside {outer}, so it is counted once, however often it runs", path)
-        return None
+    path = module_path_of(nodes[0])
+    for outer in (node.target for node in nodes[1:]):
+        if isinstance(outer, torch._ops.HigherOrderOperator) and outer.name() not in _ALLOW_CALLBACKS:
+            if torch._C._get_dispatch_mode(_Mode.PROXY):
+                reason = f"it is compiled inside {outer.name()}, so it is counted once, however often it runs"
+                hooks.skip(kernel, reason, path)
+            return None
     return path
 
 
-def report(kernel: str, function: Callable[..., object], *arguments: Any, widened: bool = False) -> None:
-    """Calls `function(path, *arguments)` with real tensors: now, or whenever the code that is being traced runs."""
+def call_at_run_time(kernel: str, function: Callable[..., object], *arguments: Any, upcast: bool = False) -> None:
+    """Calls `function(module_path, *arguments)` with real tensors: now, or whenever the code being traced runs."""
     if not is_tracing():
         function(None, *arguments)
-    elif (path := traced_path(kernel)) is not None:
-        tap(functools.partial(function, path), *arguments, widened=widened)
+    elif (path := traced_module_path(kernel)) is not None:
+        add_callback(functools.partial(function, path), *arguments, upcast=upcast)
 
 
-def tap(function: Callable[..., object], *arguments: Any, widened: bool = False) -> Tensor:
-    """Has the compiled code call the function. Returns a ticket, which later taps can redeem for its result.
+def add_callback(function: Callable[..., object], *arguments: Any, upcast: bool = False) -> Tensor:
+    """Has the graph that is being traced call the function. Returns the handle of its result.
 
-    Inductor rounds to half precision only what it stores. With `widened`, half tensors travel as float32, so that the
-    tap makes it round nothing that the program goes on to use. They may then lose their strides.
+    Inductor rounds to half precision only what it stores. With `upcast`, half tensors are passed as float32, so that
+    the callback makes it round nothing that the program goes on to use. They may then lose their strides.
     """
     leaves, structure = _pytree.tree_flatten(arguments)
-    kinds = [Tensor if isinstance(each, Tensor) else int if isinstance(each, torch.SymInt) else None for each in leaves]
-    constants = [each for each, kind in zip(leaves, kinds, strict=True) if kind is None]
-    tensors = [each.detach() for each in leaves if isinstance(each, Tensor)]
-    dtypes = [each.dtype for each in tensors]
+    tensors = {at: leaf.detach() for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
+    sizes: dict[int, Any] = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, torch.SymInt)}
+    # The callback outlives the trace, so it holds only the constants, and the positions of the other arguments.
+    constants = {at: leaf for at, leaf in enumerate(leaves) if at not in tensors and at not in sizes}
+    dtypes, positions = [each.dtype for each in tensors.values()], [*tensors, *sizes]
 
-    def site(tensors: list[Tensor], sizes: list[int]) -> Any:
-        sources: dict[Any, Any] = {Tensor: map(Tensor.to, tensors, dtypes), int: iter(sizes), None: iter(constants)}
-        with common.quietly():
-            arguments = _pytree.tree_unflatten([next(sources[kind]) for kind in kinds], structure)
-        return function(*arguments)
+    def callback(real_tensors: list[Tensor], real_sizes: list[int]) -> Any:
+        with hooks.hidden():
+            real = constants | dict(zip(positions, [*map(Tensor.to, real_tensors, dtypes), *real_sizes], strict=True))
+        return function(*_pytree.tree_unflatten([real[at] for at in sorted(real)], structure))
 
-    _sites.append(site)
-    tensors = [each.float() if widened and each.dtype in (torch.float16, torch.bfloat16) else each for each in tensors]
-    sizes: list[Any] = [each for each in leaves if isinstance(each, torch.SymInt)]
-    with _outside_checkpoints() as is_recomputation:
-        ticket: Tensor = (_ticket if is_recomputation else _tap_operator())(len(_sites) - 1, tensors, sizes)
-    return ticket
-
-
-@contextmanager
-def _outside_checkpoints() -> Iterator[bool]:
-    """A compiled checkpoint cannot hold an effect. Yields whether it is being traced for the second time."""
+    _callbacks.append(callback)
+    passed = list(tensors.values())
+    if upcast:
+        passed = [each.float() if each.dtype in (torch.float16, torch.bfloat16) else each for each in passed]
+    # A compiled checkpoint cannot hold a side effect, so the callback goes outside it, and is not recomputed.
     with ExitStack() as stack:
         modes = [type(each).__name__ for each in _python_dispatch._get_current_dispatch_mode_stack()]
-        for _ in itertools.takewhile(_CHECKPOINT_MODES.__contains__, reversed(modes)):
+        for _ in itertools.takewhile(lambda mode: mode in (_CHECKPOINT_MODE, _RECOMPUTE_MODE), reversed(modes)):
             stack.enter_context(_python_dispatch._pop_mode_temporarily())
         meta = {name: each for name, each in fx_traceback.current_meta.items() if name != "recompute"}
-        common.replace(stack, fx_traceback, "current_meta", meta)
-        yield _CHECKPOINT_MODES[1] in modes
+        hooks.patch(stack, fx_traceback, "current_meta", meta)
+        operator = _new_handle if _RECOMPUTE_MODE in modes else _callback_operator()
+        return operator(len(_callbacks) - 1, passed, list(sizes.values()))
 
 
-def _ticket(site: int, tensors: list[Tensor], sizes: list[int]) -> Tensor:
+def notify_at_run_time(handle: Tensor, method: Callable[..., None], *arguments: Any) -> None:
+    """Has the graph that is being traced call `hooks.notify`, for the calls that an earlier callback has recorded."""
+
+    def notify(real_handle: Tensor, *real_arguments: Any) -> None:
+        hooks.notify(_results.get(real_handle.untyped_storage(), []), method, *real_arguments)
+
+    add_callback(notify, handle, *arguments, upcast=True)
+
+
+def _new_handle(index: int, tensors: list[Tensor], sizes: list[int]) -> Tensor:
     return tensors[0].new_empty(1, dtype=torch.uint8)
 
 
 @functools.cache
-def _tap_operator() -> Any:
-    @torch.library.custom_op("sdpa_harness::tap", mutates_args=())
-    def operator(site: int, tensors: list[Tensor], sizes: list[int]) -> Tensor:
-        ticket = _ticket(site, tensors, sizes)
-        _results[ticket.untyped_storage()] = _sites[site](tensors, sizes)
-        return ticket
+def _callback_operator() -> Callable[..., Tensor]:
+    @torch.library.custom_op("sdpa_harness::callback", mutates_args=())
+    def operator(index: int, tensors: list[Tensor], sizes: list[int]) -> Tensor:
+        handle = _new_handle(index, tensors, sizes)
+        _results[handle.untyped_storage()] = _callbacks[index](tensors, sizes)
+        return handle
 
-    operator.register_fake(_ticket)
-    # Without an effect, it would be removed as dead code.
-    effects._register_effectful_op(torch.ops.sdpa_harness.tap.default, effects._EffectType.ORDERED)
+    operator.register_fake(_new_handle)
+    # Without a side effect, it would be removed as dead code.
+    effects._register_effectful_op(torch.ops.sdpa_harness.callback.default, effects._EffectType.ORDERED)
     return operator
-
-
-class LaterFollowers:
-    """Stands for the followers that a tap will make, while the backward is traced."""
-
-    def __init__(self, ticket: Tensor) -> None:
-        self._ticket = ticket
-
-    def start_backward(self, learned: Sequence[str], grad_out: Tensor) -> None:
-        tap(_tell, self._ticket, common.Followers.start_backward, learned, grad_out, widened=True)
-
-    def gradient(self, name: str, found: Tensor) -> None:
-        tap(_tell, self._ticket, common.Followers.gradient, name, found, widened=True)
-
-
-def _tell(ticket: Tensor, method: Callable[..., None], *arguments: Any) -> None:
-    if followers := _results.get(ticket.untyped_storage()):
-        method(followers, *arguments)

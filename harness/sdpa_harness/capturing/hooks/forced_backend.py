@@ -1,6 +1,6 @@
-"""Sends SDPA calls to the backend that a capture forces. A call that it declines goes to torch's own choice.
+"""Sends SDPA calls to the backend of `capture --backend`. A call that it declines goes to torch's own choice.
 
-Makes an attention call eagerly in the midst of compiled code, as one operator with a backward of its own.
+The compiler knows torch's own kernels. Any other backend runs eagerly inside the graph, as one custom operator.
 """
 
 import contextlib
@@ -17,84 +17,76 @@ from sdpa_cases import CaseError
 from sdpa_harness.backends.base import Answer, Declined, SdpaBackend
 from sdpa_harness.backends.families.torch_sdpa import TorchBackend
 from sdpa_harness.backends.registry import BUILT_IN
+from sdpa_harness.capturing import hooks
 from sdpa_harness.capturing.describe import describe
-from sdpa_harness.capturing.hooks import common, compiler
+from sdpa_harness.capturing.hooks import compiler
 from sdpa_harness.capturing.intercept import Call
-from sdpa_harness.capturing.recorder import Sighting
+from sdpa_harness.capturing.recorder import ObservedCall
 from sdpa_harness.checks.check import Target
 from sdpa_harness.checks.loading import load_backend
 from sdpa_harness.errors import UsageError
-from sdpa_harness.oracle.conventions import Conventions
+
+# Each forward's output and inputs wait here for its backward. The key is the storage of a one-byte tensor, its handle.
+_autograd_graphs = weakref.WeakKeyDictionary[Any, tuple[Tensor, list[Tensor]]]()
 
 
-def backend_to_force(name: str) -> SdpaBackend:
+def load_sdpa_backend(name: str) -> SdpaBackend:
     if not isinstance(backend := load_backend(Target(name)), SdpaBackend):
         raise UsageError(f"{name} takes packed requests, so it cannot stand in for SDPA")
     return backend
 
 
 def _forced_name() -> str | None:
-    return next((each.settings.backend for each in reversed(common.recorders) if each.settings.backend), None)
+    return next((recorder.backend for recorder in reversed(hooks.recorders) if recorder.backend), None)
 
 
-def traced(call: Call) -> Tensor:
-    """The compiler knows torch's own kernels. Any other is kept from it, as one operator."""
-    if not (name := _forced_name()) or not compiler.STAYS_COMPILED or torch.compiler.is_exporting():
-        return call.on()
-    if not isinstance(backend := BUILT_IN.get(name), TorchBackend):
-        return attention(call)
-    with contextlib.suppress(Declined), backend.forcing():
-        return call.on()
-    return call.on()
-
-
-def eager(call: Call) -> Tensor:
-    """Raises NotTaken if no backend is forced, or if it declines."""
+def run(call: Call) -> Tensor:
+    """Records an eager call and makes it on the forced backend. Raises Cancelled if there is none, or it declines."""
     if not (name := _forced_name()):
-        raise common.NotTaken
-    with common.quietly():
-        backend = backend_to_force(name)
+        raise hooks.Cancelled
+    with hooks.hidden():
+        backend = load_sdpa_backend(name)
         try:
             problem = describe(call).case.problem
         except CaseError:
-            raise common.NotTaken from None
+            raise hooks.Cancelled from None
         conventions = backend.support.conventions
-        means_another = problem.causal and problem.q_len != problem.kv_len and conventions.causal != "top_left"
-        if means_another or backend.why_unavailable(call.q.device) or backend.support.objection(problem):
-            raise common.NotTaken
+        aligns_differently = problem.causal and problem.q_len != problem.kv_len and conventions.causal != "top_left"
+        if aligns_differently or backend.why_unavailable(call.q.device) or backend.support.objection(problem):
+            raise hooks.Cancelled
 
-    def run(call: Call) -> Tensor:
+    def run_backend(call: Call) -> Tensor:
         try:
-            with common.deaf():
-                return call.on(backend.attention(Answer(watched=False), problem))
+            with hooks.unrecorded():
+                return call.run(backend.attention(Answer(watched=False), problem))
         except Declined:
-            raise common.NotTaken from None
+            raise hooks.Cancelled from None
 
-    is_math = backend.forced_kernel == "math"
-    conventions = Conventions(precision=common.matmul_precision(call.q)) if is_math else conventions
-    return common.attend(Sighting(call, name, conventions=conventions, again=run), run, fused=not is_math)
-
-
-_Key = torch._C.DispatchKey
-_graphs = weakref.WeakKeyDictionary[Any, tuple[Tensor, list[Tensor]]]()  # Each is found by its ticket's storage.
+    if is_math := backend.forced_kernel == "math":
+        conventions = hooks.matmul_conventions(call.q)
+    observed = ObservedCall(call, name, conventions, rerun=run_backend)
+    return hooks.record_and_run(observed, run_backend, fused=not is_math)
 
 
-def attention(call: Call) -> Tensor:
-    """Puts the call into the graph that is being traced. Its output is contiguous, whichever kernel makes it."""
+def trace(call: Call) -> Tensor:
+    """Puts a call into the graph that is being traced, on the forced backend if there is one."""
+    if not (name := _forced_name()) or not compiler.IS_SUPPORTED or torch.compiler.is_exporting():
+        return call.run()
+    if isinstance(backend := BUILT_IN.get(name), TorchBackend):
+        with contextlib.suppress(Declined), backend.forcing():
+            return call.run()
+        return call.run()
     options = {name: each for name, each in call.options.items() if name != "attn_mask"}
     learned = [name in call.learned for name in call.tensors]
-    out: Tensor = _operator()(list(call.tensors.values()), learned, **options)[0]
+    out: Tensor = _eager_operator()(list(call.tensors.values()), learned, **options)[0]
     return out
 
 
 @contextlib.contextmanager
 def _with_autograd() -> Iterator[None]:
-    """An operator's kernel runs below autograd."""
-    with (
-        torch._C._SetExcludeDispatchKeyGuard(_Key.AutogradFunctionality, False),
-        torch._C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False),
-        torch.enable_grad(),
-    ):
+    """Turns autograd on again inside a custom operator, whose kernel runs below it."""
+    exclude, keys = torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey
+    with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False), torch.enable_grad():
         yield
 
 
@@ -106,55 +98,51 @@ def _forward(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> tuple[Tensor, Tensor]:
+    """Returns the output, which is contiguous whichever kernel makes it, and the handle for the backward."""
     options = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
     with _with_autograd() if any(learned) else contextlib.nullcontext():
-        own = [each.detach().requires_grad_(wanted) for each, wanted in zip(tensors, learned, strict=True)]
-        out = Call.of(*own[:3], attn_mask=own[3] if own[3:] else None, **options).on()
-    ticket = out.new_empty(1, dtype=torch.uint8)
-    _graphs[ticket.untyped_storage()] = out, [each for each in own if each.requires_grad]
-    return _fresh(out), ticket
+        leaves = [each.detach().requires_grad_(wanted) for each, wanted in zip(tensors, learned, strict=True)]
+        out = Call.of(*leaves[:3], attn_mask=leaves[3] if len(leaves) > 3 else None, **options).run()
+    handle = out.new_empty(1, dtype=torch.uint8)
+    _autograd_graphs[handle.untyped_storage()] = out, [each for each in leaves if each.requires_grad]
+    return out.new_empty(out.shape).copy_(out.detach()), handle
 
 
-def _forward_shapes(tensors: list[Tensor], learned: list[bool], *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+def _fake_forward(tensors: list[Tensor], *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     q, k, v = tensors[:3]
     leading = torch.broadcast_shapes(*(each.shape[:-3] for each in (q, k, v)))
     heads = (max(each.shape[-3] for each in (q, k, v) if each.dim() > 2),) if q.dim() > 2 else ()
     return q.new_empty(*leading, *heads, q.shape[-2], v.shape[-1]), q.new_empty(1, dtype=torch.uint8)
 
 
-def _backward(ticket: Tensor, grad_out: Tensor, tensors: list[Tensor], learned: list[bool]) -> list[Tensor]:
+def _backward(handle: Tensor, grad_out: Tensor, tensors: list[Tensor], learned: list[bool]) -> list[Tensor]:
     """Passing the tensors again keeps the compiler from using their memory for something else in the meantime."""
     with _with_autograd():
-        gradients = torch.autograd.grad(*_graphs[ticket.untyped_storage()], grad_out, retain_graph=True)
-    return [_fresh(each) for each in gradients]
+        gradients = torch.autograd.grad(*_autograd_graphs[handle.untyped_storage()], grad_out, retain_graph=True)
+    return [each.new_empty(each.shape).copy_(each.detach()) for each in gradients]
 
 
-def _backward_shapes(ticket: Tensor, grad_out: Tensor, tensors: list[Tensor], learned: list[bool]) -> list[Tensor]:
+def _fake_backward(handle: Tensor, grad_out: Tensor, tensors: list[Tensor], learned: list[bool]) -> list[Tensor]:
     return [each.new_empty(each.shape) for each in itertools.compress(tensors, learned)]
 
 
-def _fresh(tensor: Tensor) -> Tensor:
-    return tensor.new_empty(tensor.shape).copy_(tensor.detach())
-
-
 @functools.cache
-def _operator() -> Any:
+def _eager_operator() -> Any:
     define: Any = functools.partial(torch.library.custom_op, mutates_args=())
     forward = define("sdpa_harness::eager_attention", _forward, tags=(torch.Tag.nondeterministic_seeded,))
     backward = define("sdpa_harness::eager_attention_backward", _backward)
-    forward.register_fake(_forward_shapes)
-    backward.register_fake(_backward_shapes)
+    forward.register_fake(_fake_forward)
+    backward.register_fake(_fake_backward)
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
         ctx.save_for_backward(output[1], *inputs[0])
         ctx.learned = inputs[1]
 
     def differentiate(ctx: Any, grad_out: Tensor, _: Tensor) -> tuple[Any, ...]:
-        ticket, *tensors = ctx.saved_tensors
-        gradients = iter(backward(ticket, grad_out, tensors, ctx.learned))
-        return [next(gradients) if wanted else None for wanted in ctx.learned], *[None] * (
-            len(ctx.needs_input_grad) - 1
-        )
+        handle, *tensors = ctx.saved_tensors
+        gradients = iter(backward(handle, grad_out, tensors, ctx.learned))
+        for_other_arguments = [None] * (len(ctx.needs_input_grad) - 1)
+        return [next(gradients) if wanted else None for wanted in ctx.learned], *for_other_arguments
 
     forward.register_autograd(differentiate, setup_context=save)
     return forward

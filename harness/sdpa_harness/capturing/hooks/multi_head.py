@@ -1,5 +1,9 @@
-"""Hears the two paths of nn.MultiheadAttention that make no SDPA call, by the matrix products that they make."""
+"""Hooks the two paths of nn.MultiheadAttention that make no SDPA call: the one that returns weights, and the fast path.
 
+Both are recognised by the matrix products that they make.
+"""
+
+import functools
 import itertools
 import threading
 from collections.abc import Callable
@@ -10,122 +14,117 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sdpa_harness.capturing import module_names
-from sdpa_harness.capturing.hooks import common, compiler, unwrapping
+from sdpa_harness.capturing import hooks
+from sdpa_harness.capturing.hooks import compiler
 from sdpa_harness.capturing.intercept import AUTOGRAD_KEYS, Call
-from sdpa_harness.capturing.recorder import Sighting
-from sdpa_harness.oracle.conventions import Conventions
+from sdpa_harness.capturing.module_names import frames
+from sdpa_harness.capturing.recorder import ObservedCall
 
 _FORWARD = F.multi_head_attention_forward.__code__
+_FAST_PATH = hooks.aten_operator("_native_multi_head_attention")
 _NEARBY_FRAMES = 10  # Our own frames and those of the program's modes lie between a product and its caller.
 _KEY_PADDING = 1  # This is the fast path's `mask_type` for a mask of the shape (batch, keys).
 
 
-class _Thread(threading.local):
-    scores_of: tuple[Any, ...] = ()  # These are the operands of the first product, until the second is made.
-    fast_path: dict[str, Any] | None = None
+class _ThreadState(threading.local):
+    score_operands: tuple[Any, ...] = ()  # They wait here from the product of Q and K until the product with V.
+    fast_path: dict[str, Any] | None = None  # While it runs, this holds its arguments, then "qkv", and then "out".
 
 
-_thread = _Thread()
+_thread = _ThreadState()
 
 
 def install(stack: ExitStack) -> None:
-    for op in map(common.operator, ("bmm", "baddbmm")):
-        common.before_autograd(stack, op, _on_product, AUTOGRAD_KEYS)
-        common.before_kernel(stack, op, _on_product)  # Inference mode reaches only this one.
-    common.before_kernel(stack, common.operator("_native_multi_head_attention"), _on_fast_path)
-    common.before_kernel(stack, common.operator("_transform_bias_rescale_qkv"), _on_projections)
-    common.before_kernel(stack, common.operator("bmm.out"), _on_product_in_place)
+    for op in (hooks.aten_operator("bmm"), hooks.aten_operator("baddbmm")):
+        autograd_kernel = functools.partial(op._op_dk, torch._C.DispatchKey.Autograd)
+        for key in AUTOGRAD_KEYS:  # torch.compile's tracer passes these too.
+            hooks.register_kernel(stack, op, functools.partial(_on_product, autograd_kernel), key)
+        hooks.before_kernel(stack, op, _on_product)  # Inference mode reaches only this one.
+    hooks.before_kernel(stack, _FAST_PATH, _on_fast_path)
+    hooks.before_kernel(stack, hooks.aten_operator("_transform_bias_rescale_qkv"), _on_projections)
+    hooks.before_kernel(stack, hooks.aten_operator("bmm", "out"), _on_product_in_place)
 
 
-def _sighting(call: Call, kernel: str, path: str | None, **more: Any) -> Sighting:
-    conventions = Conventions(unfused=True, precision=common.matmul_precision(call.q), unrounded_inputs=bool(path))
-    return Sighting(call, kernel, conventions=conventions, path=path, **more)
-
-
-def _on_product(proceed: Callable[..., Tensor], *operands: Tensor, **factors: Any) -> Tensor:
-    caller = next(
-        (each for each in itertools.islice(module_names.frames(), _NEARBY_FRAMES) if each.f_code is _FORWARD), None
-    )
-    with common.deaf():
-        product = proceed(*operands, **factors)
-    names = caller.f_locals if caller else {}
-    # The projections before and after the attention may make products too.
-    if "q_scaled" in names and "attn_output_weights" not in names:
-        _thread.scores_of = operands
-    elif _thread.scores_of and "attn_output_weights" in names:
-        (*mask, q, transposed_k), (weights, v), _thread.scores_of = _thread.scores_of, operands, ()
+def _on_product(next_kernel: Callable[..., Tensor], *operands: Tensor, **factors: Any) -> Tensor:
+    if hooks.thread.is_unrecorded:
+        return next_kernel(*operands, **factors)
+    caller = next((each for each in itertools.islice(frames(), _NEARBY_FRAMES) if each.f_code is _FORWARD), None)
+    with hooks.unrecorded():
+        product = next_kernel(*operands, **factors)
+    # The projections may make products too. The variables that the caller has set so far tell which one this is.
+    variables = caller.f_locals if caller else {}
+    if "q_scaled" in variables and "attn_output_weights" not in variables:
+        _thread.score_operands = operands
+    elif _thread.score_operands and "attn_output_weights" in variables:
+        (*masks, q, transposed_k), (weights, v) = _thread.score_operands, operands
+        _thread.score_operands = ()
         if compiler.is_tracing() or not any(map(torch._C._functorch.is_functorch_wrapped_tensor, (q, v, product))):
-            kept = weights != 0 if names["dropout_p"] else None
-            arguments = (names["num_heads"], names["dropout_p"], q, transposed_k, v, mask, kept, product)
-            compiler.report("multi-head", _on_weighted, *arguments, widened=True)
+            kept = weights != 0 if variables["dropout_p"] else None
+            arguments = (variables["num_heads"], variables["dropout_p"], [q, transposed_k, v, *masks], kept, product)
+            compiler.call_at_run_time("multi-head", _record_products, *arguments, upcast=True)
         else:
-            common.count("multi-head", "it is made under torch.func")
+            hooks.skip("multi-head", "it is made under torch.func")
     return product
 
 
-def _on_weighted(
-    path: str | None,
-    heads: int,
-    dropout_p: float,
-    q: Tensor,
-    transposed_k: Tensor,
-    v: Tensor,
-    masks: list[Tensor],
-    kept: Tensor | None,
-    out: Tensor,
+def _record_products(
+    module_path: str | None, heads: int, dropout_p: float, inputs: list[Tensor], kept: Tensor | None, out: Tensor
 ) -> None:
-    def by_head(tensor: Tensor) -> Tensor:
+    q, transposed_k, v, *masks = inputs
+
+    def split_heads(tensor: Tensor) -> Tensor:
         return torch.unflatten(tensor.detach(), 0, (-1, heads if len(tensor) == len(q) else 1))
 
-    if not all(map(common.is_plain, (q, transposed_k, v))):
-        common.count("multi-head", f"it is made on the tensor subclass {type(q).__name__}")
+    if not all(map(hooks.is_plain, (q, transposed_k, v))):
+        hooks.skip("multi-head", f"it is made on the tensor subclass {type(q).__name__}")
         return
-    with common.quietly():
-        mask = by_head(masks[0]) if masks else None
-        call = Call.of(*map(by_head, (q, transposed_k.mT, v)), attn_mask=mask, dropout_p=dropout_p, scale=1.0)
-        common.see(_sighting(call, "multi-head", path, shows_weights=True)).forward(by_head(out), kept)
+    with hooks.hidden():
+        mask = split_heads(masks[0]) if masks else None
+        call = Call.of(*map(split_heads, (q, transposed_k.mT, v)), attn_mask=mask, dropout_p=dropout_p, scale=1.0)
+        conventions = hooks.matmul_conventions(q, unfused=True, unrounded_inputs=bool(module_path))
+        observed = ObservedCall(call, "multi-head", conventions, reports_dropout=True, module_path=module_path)
+        hooks.record_finished(observed, split_heads(out), kept)
 
 
-def _on_fast_path(proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _on_fast_path(next_kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The fast path's projections are inside it, so its Q, K, V and output are taken from the operators it calls."""
-    names = (each.name for each in common.operator("_native_multi_head_attention")._schema.arguments)
-    given, before = dict(zip(names, args, strict=False)) | kwargs, common.thread.heard
-    _thread.fast_path = given
+    _thread.fast_path = given = hooks.named_arguments(_FAST_PATH, args, kwargs)
+    before = hooks.thread.reported_calls
     try:
-        results = proceed(*args, **kwargs)
+        results = next_kernel(*args, **kwargs)
     finally:
         _thread.fast_path = None
     if "out" in given:
-        with common.quietly():
-            call = _fast_call(given)
-            common.see(_sighting(call, "multi-head-fast", None)).forward(given["out"].view(call.q.shape))
-    elif common.thread.heard == before:  # On a GPU it may have called SDPA.
-        common.count("multi-head-fast", "it is made inside one kernel")
+        _record_fast_path(given)
+    elif hooks.thread.reported_calls == before:  # On a GPU it may have called SDPA.
+        hooks.skip("multi-head-fast", "it is made inside one kernel")
     return results
 
 
-def _on_projections(proceed: Callable[..., Any], *args: Any) -> Any:
-    qkv = proceed(*args)
+def _on_projections(next_kernel: Callable[..., Any], *args: Any) -> Any:
+    qkv = next_kernel(*args)
     if _thread.fast_path is not None:
-        _thread.fast_path["qkv"] = (qkv[0].clone(), *qkv[1:])  # Q's memory will take the output.
+        _thread.fast_path["qkv"] = (qkv[0].clone(), *qkv[1:])  # The output will overwrite Q.
     return qkv
 
 
-def _on_product_in_place(proceed: Callable[..., Tensor], *operands: Tensor, out: Tensor) -> Tensor:
-    proceed(*operands, out=out)
+def _on_product_in_place(next_kernel: Callable[..., Tensor], *operands: Tensor, out: Tensor) -> Tensor:
+    next_kernel(*operands, out=out)
     if _thread.fast_path is not None and "qkv" in _thread.fast_path:
         _thread.fast_path["out"] = out
     return out
 
 
-def _fast_call(given: dict[str, Any]) -> Call:
+@hooks.hidden()
+def _record_fast_path(given: dict[str, Any]) -> None:
     query, mask = given["query"], given.get("mask")
-    if mask is not None:
-        mask = mask[:, None, None] if given.get("mask_type") == _KEY_PADDING else mask
-        mask = ~mask if mask.dtype == torch.bool else mask
+    if mask is not None and given.get("mask_type") == _KEY_PADDING:
+        mask = mask[:, None, None]
+    if mask is not None and mask.dtype == torch.bool:
+        mask = ~mask
     call = Call.of(*given["qkv"], attn_mask=mask, scale=1.0)
-    if not query.is_nested:
-        return call
-    lengths = query._nested_tensor_size()[:, 0].tolist()
-    return unwrapping.within_lengths(call, lengths, lengths)
+    if query.is_nested:
+        lengths = query._nested_tensor_size()[:, 0].tolist()
+        call = call.with_padding_mask(lengths, lengths)
+    observed = ObservedCall(call, "multi-head-fast", hooks.matmul_conventions(call.q, unfused=True))
+    hooks.record_finished(observed, given["out"].view(call.q.shape))

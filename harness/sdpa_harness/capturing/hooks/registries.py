@@ -1,6 +1,6 @@
-"""Restates a call of a transformers or diffusers attention function as an SDPA call, or raises CaseError.
+"""Hooks the entries of transformers' and diffusers' attention registries that bring a kernel of their own.
 
-Hears the entries of transformers' and diffusers' registries that bring a kernel of their own.
+Each call of such an entry is restated as an SDPA call. Where none means the same, CaseError gives the reason.
 """
 
 import contextlib
@@ -16,97 +16,23 @@ from torch import Tensor
 
 from sdpa_cases import CaseError
 from sdpa_harness.backends.families.registries import documented_kernel
-from sdpa_harness.capturing.describe import causal_as_mask, showing_only
-from sdpa_harness.capturing.hooks import common, compiler
+from sdpa_harness.capturing import hooks
+from sdpa_harness.capturing.hooks import compiler
 from sdpa_harness.capturing.intercept import Call, disable_dynamo
-from sdpa_harness.capturing.recorder import Sighting
+from sdpa_harness.capturing.recorder import ObservedCall
 from sdpa_harness.oracle.conventions import Conventions
 
 Entry = Callable[..., Any]
-Arguments = dict[str, Any]
 
-_TENSORS = ("query", "key", "value")
+_QKV = ("query", "key", "value")
 _UNDERSTOOD = {
     *("attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa", "dropout", "scaling", "sliding_window", "softcap"),
-    *("module", *_TENSORS, "attention_mask", "position_ids", "cache_position", "use_cache"),
+    *("module", *_QKV, "attention_mask", "position_ids", "cache_position", "use_cache"),
 }
 # These change the result even where they reach an entry through its **kwargs.
-_NOT_EXPRESSED = ("s_aux", "position_bias", "head_mask", "cache", "cu_seq_lens_q")
+_UNSUPPORTED = ("s_aux", "position_bias", "head_mask", "cache", "cu_seq_lens_q")
 
-
-@dataclass(frozen=True)
-class Restated:
-    call: Call
-    arguments: Callable[[Call], tuple[Sequence[Any], Arguments]]  # It gives the entry's arguments for another Q, K, V.
-    complete: Callable[[Call], Call] = lambda call: call
-
-
-def _require_understood(function: Entry, tensors: Sequence[Any], given: Arguments) -> None:
-    if not all(isinstance(each, Tensor) and common.is_plain(each) and each.dim() == 4 for each in tensors):
-        raise CaseError("its Q, K and V are not plain 4-D tensors")
-    named = {*inspect.signature(function).parameters, *_NOT_EXPRESSED} - _UNDERSTOOD
-    if unknown := [name for name, each in given.items() if name in named and each is not None and each is not False]:
-        raise CaseError(f"it has the argument {unknown[0]}")
-
-
-def of_diffusers(function: Entry, args: Sequence[Any], given: Arguments) -> Restated:
-    _require_understood(function, list(map(given.get, _TENSORS)), given)
-    (q, k, v), mask = (given[name].transpose(1, 2) for name in _TENSORS), given.get("attn_mask")
-    if mask is not None and mask.dim() != 4 and mask.shape != (len(q), k.shape[2]):
-        raise CaseError("its mask is neither 4-D nor of the shape (batch, keys)")
-    options = {name: given.get(name) for name in ("dropout_p", "is_causal", "scale")}
-    mask = None if mask is None else (mask if mask.dim() == 4 else mask[:, None, None]).detach()
-
-    def arguments(call: Call) -> tuple[Sequence[Any], Arguments]:
-        tensors = (each.transpose(1, 2) for each in (call.q, call.k, call.v))
-        return args, given | dict(zip(_TENSORS, tensors, strict=True))
-
-    return Restated(Call.of(q, k, v, attn_mask=mask, enable_gqa=q.shape[1] != k.shape[1], **options), arguments)
-
-
-def of_transformers(function: Entry, args: Sequence[Any], given: Arguments) -> Restated:
-    """In compiled code, the layer's `is_causal` stands in the layer's place."""
-    if not 4 <= len(args) <= 5:
-        raise CaseError("it is not called with a module, Q, K and V")
-    _require_understood(function, args[1:4], given)
-    (layer, q, k, v), mask = args[:4], args[4] if args[4:] else given.get("attention_mask")
-    options = {"dropout_p": given.get("dropout"), "scale": given.get("scaling"), "softcap": given.get("softcap")}
-    is_causal = layer if isinstance(layer, bool) else getattr(layer, "is_causal", True)
-    return Restated(
-        Call.of(q, k, v, enable_gqa=q.shape[1] != k.shape[1], **options),
-        lambda call: ((layer, call.q, call.k, call.v, *args[4:]), given),
-        functools.partial(_with_transformers_mask, is_causal, mask, given),
-    )
-
-
-def _with_transformers_mask(layer_is_causal: bool, mask: Any, given: Arguments, call: Call) -> Call:
-    """A 4-D mask says all. Otherwise the entry itself applies causality, the window and a mask of padding tokens."""
-    rows, keys = call.q.shape[2], call.k.shape[2]
-    if isinstance(mask, Tensor) and mask.dim() == 4:
-        return call.holding(mask=mask.detach()[..., :keys])
-    if mask is not None and (not isinstance(mask, Tensor) or mask.shape != (len(call.q), keys)):
-        raise CaseError("its mask is neither 4-D nor of the shape (batch, keys)")
-    positions = given.get("position_ids")
-    if mask is None and positions is not None and (positions.diff() != 1).any():
-        raise CaseError("its position_ids may mark packed sequences")
-    is_causal = layer_is_causal if given.get("is_causal") is None else given["is_causal"]
-    if is_causal and rows > 1:
-        if mask is None and rows != keys:  # After a cache it aligns at the end, and in a static cache at the start.
-            raise CaseError("it does not say where its queries lie among the keys")
-        call = replace(call, options=call.options | {"is_causal": True})
-        call = call if rows == keys else causal_as_mask(call, keys - rows)
-    if (window := given.get("sliding_window")) and window < keys:
-        key = torch.arange(keys, device=call.q.device)
-        call = showing_only(call, (key - key[keys - rows :, None]).abs() < window)
-    if mask is not None:
-        tokens = mask.bool()[:, None, None]
-        call = showing_only(
-            call, tokens & tokens.mT[:, :, -rows:] if rows == keys or (is_causal and rows > 1) else tokens
-        )
-    return call
-
-
-_RESTATED = {"transformers": of_transformers, "diffusers": of_diffusers}
+_entries: list["_HookedEntry"] = []  # A compiled graph can hold only the index of an entry.
 
 
 def install(stack: ExitStack) -> None:
@@ -118,8 +44,8 @@ def install(stack: ExitStack) -> None:
     def in_diffusers(module: Any) -> None:
         _wrap_table(stack, "diffusers", module._AttentionBackendRegistry, "_backends")
 
-    common.when_imported(stack, "transformers.modeling_utils", in_transformers)
-    common.when_imported(stack, "diffusers.models.attention_dispatch", in_diffusers)
+    hooks.when_imported(stack, "transformers.modeling_utils", in_transformers)
+    hooks.when_imported(stack, "diffusers.models.attention_dispatch", in_diffusers)
 
 
 def _wrap_table(stack: ExitStack, library: str, owner: Any, attribute: str) -> None:
@@ -130,7 +56,7 @@ def _wrap_table(stack: ExitStack, library: str, owner: Any, attribute: str) -> N
 
         def __setitem__(self, name: Any, function: Entry) -> None:
             original[name] = function
-            super().__setitem__(name, _wrapped(library, getattr(name, "value", name), function))
+            super().__setitem__(name, _wrap_entry(library, getattr(name, "value", name), function))
 
         def update(self, entries: Any = (), /, **more: Any) -> None:
             for name, function in dict(entries, **more).items():
@@ -138,116 +64,176 @@ def _wrap_table(stack: ExitStack, library: str, owner: Any, attribute: str) -> N
 
     table = Table()
     table.update(original)
-    common.replace(stack, owner, attribute, table)
-    stack.callback(lambda: [original.pop(name) for name in original.keys() - table.keys()])
+    hooks.patch(stack, owner, attribute, table)
+    stack.callback(
+        lambda: [original.pop(name) for name in original.keys() - table.keys()]
+    )  # The program deleted these.
 
 
-def _wrapped(library: str, entry: str, function: Entry) -> Entry:
-    documented = documented_kernel(library, entry)
+def _wrap_entry(library: str, name: str, function: Entry) -> Entry:
+    documented = documented_kernel(library, name)
     if (documented.sdpa or documented.label) and getattr(function, "__module__", "").startswith(f"{library}."):
-        return function  # It calls torch, where other listeners hear it.
+        return function  # It calls torch, where the other hooks see it.
     conventions = documented.support.conventions
-    if documented.sdpa or documented.label or not documented.what:
+    if documented.sdpa or documented.label or not documented.what:  # The user's own function may be any attention.
         conventions = replace(conventions, unfused=True, empty_rows="undefined")
-    listener = _Listener(f"{library}-{entry}", function, _RESTATED[library], conventions, documented.why_unjudged)
-    _listeners.append(listener)
-    number = len(_listeners) - 1
+    entry, index = (
+        _HookedEntry(library, f"{library}-{name}", function, conventions, documented.why_unjudged),
+        len(_entries),
+    )
+    _entries.append(entry)
 
     @functools.wraps(function)
-    def heard(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            return function(*args, **kwargs) if common.thread.is_deaf else listener.eager(args, kwargs)
-        _entering()
+            return function(*args, **kwargs) if hooks.thread.is_unrecorded else entry.run_eagerly(args, kwargs)
+        _before_traced_entry()
         result = function(*args, **kwargs)
-        # A graph can hold tensors and constants, so other arguments are reduced to what is read of them.
-        plain = [_plain(each) for each in args], {name: _plain(each) for name, each in kwargs.items()}
-        out = _tapped(number, result[0] if isinstance(result, tuple) else result, *plain)
+        traced = [_traceable(each) for each in args], {name: _traceable(each) for name, each in kwargs.items()}
+        out = _after_traced_entry(index, result[0] if isinstance(result, tuple) else result, *traced)
         return (out, *result[1:]) if isinstance(result, tuple) else out
 
-    return heard
+    return wrapper
 
 
-def _plain(argument: Any) -> Any:
+def _traceable(argument: Any) -> Any:
+    """A graph can hold only tensors and constants, so any other argument is reduced to what we read of it."""
     if isinstance(argument, torch.nn.Module):
         return getattr(argument, "is_causal", True)
     return argument if argument is None or isinstance(argument, Tensor | int | float | str) else "an object"
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _entering() -> None:
-    common.thread.met_torch = False
+def _before_traced_entry() -> None:
+    hooks.thread.reached_torch = False
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _tapped(number: int, out: Tensor, args: Sequence[Any], given: Arguments) -> Tensor:
-    if not common.thread.met_torch:
-        compiler.report(_listeners[number].name, _listeners[number].compiled, out, args, given)
+def _after_traced_entry(index: int, out: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    if not hooks.thread.reached_torch:
+        compiler.call_at_run_time(_entries[index].kernel, _entries[index].record_compiled, out, args, kwargs)
     return out
 
 
 @dataclass
-class _Listener:
-    name: str
+class _HookedEntry:
+    library: str
+    kernel: str
     function: Entry
-    restate: Callable[[Entry, Sequence[Any], Arguments], Restated]
     conventions: Conventions
     why_unjudged: str | None
-    calls_torch: bool = False  # The last call reached torch's attention, where other listeners heard it.
+    calls_torch: bool = False  # The last call reached torch's attention, where another hook reported it.
 
     @disable_dynamo
-    def eager(self, args: Sequence[Any], given: Arguments) -> Any:
+    def run_eagerly(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         try:
             if self.calls_torch:
                 raise CaseError("its entry calls torch only at times")
-            restated = self._restated(args, given)
+            observed = self._restate(args, kwargs)
         except CaseError as error:
-            result = self._call(args, given)
+            result = self._call(*args, **kwargs)
             if not self.calls_torch:
-                common.count(self.name, str(error))
+                hooks.skip(self.kernel, str(error))
             return result
         results = []
 
+        def call_with_qkv(function: Entry, call: Call) -> Any:
+            if self.library == "transformers":
+                return function(args[0], call.q, call.k, call.v, *args[4:], **kwargs)
+            qkv = (each.transpose(1, 2) for each in (call.q, call.k, call.v))
+            return function(*args, **kwargs | dict(zip(_QKV, qkv, strict=True)))
+
         def run(call: Call) -> Tensor:
-            results.append(self._call(*restated.arguments(call)))
+            results.append(call_with_qkv(self._call, call))
             if self.calls_torch:
-                raise common.NotTaken
-            return _output(results[0])
+                raise hooks.Cancelled
+            return _sdpa_output(results[0])
 
-        def again(call: Call) -> Tensor:
-            args, given = restated.arguments(call)
-            return _output(self.function(*args, **given))
-
-        with contextlib.suppress(common.NotTaken):
-            sighting = Sighting(restated.call, self.name, "", self.conventions, restated.complete, again)
-            common.attend(sighting, run, fused=True)
+        observed = replace(observed, rerun=lambda call: _sdpa_output(call_with_qkv(self.function, call)))
+        with contextlib.suppress(hooks.Cancelled):
+            hooks.record_and_run(observed, run, fused=True)
         return results[0]
 
-    def compiled(self, path: str | None, out: Tensor, args: Sequence[Any], given: Arguments) -> None:
+    def record_compiled(
+        self, module_path: str | None, out: Tensor, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> None:
         try:
-            with common.quietly():
-                restated = self._restated(args, given)
+            with hooks.hidden():
+                observed = self._restate(args, kwargs)
         except CaseError as error:
-            common.count(self.name, str(error), path)
-        else:
-            conventions = replace(self.conventions, unrounded_inputs=True)
-            sighting = Sighting(restated.call, self.name, "", conventions, restated.complete, path=path)
-            common.see(sighting).forward(_output(out))
+            hooks.skip(self.kernel, str(error), module_path)
+            return
+        conventions = replace(self.conventions, unrounded_inputs=True)
+        hooks.record_finished(replace(observed, conventions=conventions, module_path=module_path), _sdpa_output(out))
 
-    def _restated(self, args: Sequence[Any], given: Arguments) -> Restated:
-        if self.why_unjudged:
-            raise CaseError(self.why_unjudged)
-        return self.restate(self.function, args, given)
-
-    def _call(self, args: Sequence[Any], given: Arguments) -> Any:
-        before = common.thread.heard
-        result = self.function(*args, **given)
-        self.calls_torch = common.thread.heard > before
+    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+        before = hooks.thread.reported_calls
+        result = self.function(*args, **kwargs)
+        self.calls_torch = hooks.thread.reported_calls > before
         return result
 
+    def _restate(self, args: Sequence[Any], kwargs: dict[str, Any]) -> ObservedCall:
+        if self.why_unjudged:
+            raise CaseError(self.why_unjudged)
+        if self.library == "diffusers":
+            self._require_supported([kwargs.get(name) for name in _QKV], kwargs)
+            return ObservedCall(_diffusers_call(kwargs), self.kernel, self.conventions)
+        if not 4 <= len(args) <= 5:
+            raise CaseError("it is not called with a module, Q, K and V")
+        layer, q, k, v = args[:4]
+        self._require_supported([q, k, v], kwargs)
+        mask = args[4] if len(args) == 5 else kwargs.get("attention_mask")
+        options = {"dropout_p": kwargs.get("dropout"), "scale": kwargs.get("scaling"), "softcap": kwargs.get("softcap")}
+        call = Call.of(q, k, v, enable_gqa=q.shape[1] != k.shape[1], **options)
+        is_causal = layer if isinstance(layer, bool) else getattr(layer, "is_causal", True)  # See `_traceable`.
+        add_mask = functools.partial(_with_transformers_mask, is_causal, mask, kwargs)
+        return ObservedCall(call, self.kernel, self.conventions, add_mask)
 
-def _output(result: Any) -> Tensor:
+    def _require_supported(self, qkv: list[Any], kwargs: dict[str, Any]) -> None:
+        if not all(isinstance(each, Tensor) and hooks.is_plain(each) and each.dim() == 4 for each in qkv):
+            raise CaseError("its Q, K and V are not plain 4-D tensors")
+        unsupported = {*inspect.signature(self.function).parameters, *_UNSUPPORTED} - _UNDERSTOOD
+        for name, value in kwargs.items():
+            if name in unsupported and value is not None and value is not False:
+                raise CaseError(f"it has the argument {name}")
+
+
+def _sdpa_output(result: Any) -> Tensor:
     out: Tensor = result[0] if isinstance(result, tuple) else result
     return out.transpose(1, 2)
 
 
-_listeners: list[_Listener] = []
+def _diffusers_call(kwargs: dict[str, Any]) -> Call:
+    q, k, v = (kwargs[name].transpose(1, 2) for name in _QKV)
+    options = {name: kwargs.get(name) for name in ("dropout_p", "is_causal", "scale")}
+    if (mask := kwargs.get("attn_mask")) is not None:
+        if mask.dim() != 4 and mask.shape != (len(q), k.shape[2]):
+            raise CaseError("its mask is neither 4-D nor of the shape (batch, keys)")
+        mask = (mask if mask.dim() == 4 else mask[:, None, None]).detach()
+    return Call.of(q, k, v, attn_mask=mask, enable_gqa=q.shape[1] != k.shape[1], **options)
+
+
+def _with_transformers_mask(layer_is_causal: bool, mask: Any, kwargs: dict[str, Any], call: Call) -> Call:
+    """A 4-D mask is complete. Otherwise the entry itself applies causality, the window and a mask of padding tokens."""
+    rows, keys = call.q.shape[2], call.k.shape[2]
+    if isinstance(mask, Tensor) and mask.dim() == 4:
+        return call.with_tensors(mask=mask.detach()[..., :keys])
+    if mask is not None and (not isinstance(mask, Tensor) or mask.shape != (len(call.q), keys)):
+        raise CaseError("its mask is neither 4-D nor of the shape (batch, keys)")
+    positions = kwargs.get("position_ids")
+    if mask is None and positions is not None and (positions.diff() != 1).any():
+        raise CaseError("its position_ids may mark packed sequences")
+    is_causal = rows > 1 and (layer_is_causal if kwargs.get("is_causal") is None else kwargs["is_causal"])
+    if is_causal and rows == keys:
+        call = replace(call, options=call.options | {"is_causal": True})
+    elif is_causal:
+        if mask is None:  # After a cache it aligns at the end, and in a static cache at the start.
+            raise CaseError("it does not say where its queries lie among the keys")
+        call = call.with_causal_mask(keys - rows)
+    if (window := kwargs.get("sliding_window")) and window < keys:
+        key = torch.arange(keys, device=call.q.device)
+        call = call.masked((key - key[keys - rows :, None]).abs() < window)
+    if mask is not None:
+        tokens = mask.bool()[:, None, None]
+        call = call.masked(tokens & tokens.mT[:, :, -rows:] if rows == keys or is_causal else tokens)
+    return call

@@ -1,72 +1,74 @@
-"""Starts recording in a Python process once it has imported torch. `capture` puts this folder on PYTHONPATH."""
+"""Starts recording in a Python process once it has imported torch. The `capture` command puts this on PYTHONPATH.
+
+Every Python process of the program runs this file, so it imports nothing of ours until torch has loaded. That is why
+the import hook is defined here, and the rest of the package imports it from here.
+"""
 
 import atexit
 import contextlib
-import functools
-import importlib
 import importlib.util
 import json
 import os
+import pkgutil
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from pathlib import Path
 from typing import Any
 
 
-def _start_recording() -> None:
-    settings = json.loads(os.environ["SDPA_HARNESS_CAPTURE"])
-    sys.path += [root for root in settings.pop("roots") if root not in sys.path]
+class ImportHook:
+    """A finder for sys.meta_path. It calls `then` with each matching module, unless another one imports it."""
+
+    def __init__(self, matches: Callable[[str], bool], then: Callable[[Any], None]) -> None:
+        self._matches, self._then, self._is_busy = matches, then, False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if self._is_busy or not self._matches(name):
+            return None
+        spec: ModuleSpec | None = self._call_unhooked(importlib.util.find_spec, name)
+        loader: Any = spec and spec.loader
+        if loader:
+            execute = loader.exec_module
+
+            def exec_module(module: object) -> None:
+                self._call_unhooked(execute, module)
+                self._then(module)
+
+            loader.exec_module = exec_module
+        return spec
+
+    def _call_unhooked(self, function: Callable[[Any], Any], argument: object) -> Any:
+        self._is_busy = True
+        try:
+            return function(argument)
+        finally:
+            self._is_busy = False
+
+
+def _start_recording(_module: object) -> None:
+    """Enters the context manager that the command has named, for the rest of the process's life."""
+    if "torch" not in sys.modules or _hook not in sys.meta_path:
+        return
+    sys.meta_path.remove(_hook)
+    roots, context_manager, arguments = json.loads(os.environ["SDPA_HARNESS_CAPTURE"])
+    sys.path += [root for root in roots if root not in sys.path]
+    stack = contextlib.ExitStack()
     try:
-        from sdpa_harness.capturing.recording import recording
-        from sdpa_harness.capturing.settings import Settings
+        stack.enter_context(pkgutil.resolve_name(context_manager)(**arguments))
     except ImportError as error:
         sys.exit(f"sdpa-harness: cannot record in {sys.executable} ({error}); install sdpa-harness there")
-    stack = contextlib.ExitStack()
-    stack.enter_context(recording(Path(settings.pop("path")), Path(settings.pop("counts")), Settings(**settings)))
     atexit.register(stack.close)
 
 
-class _AfterTorch:
-    """An import hook that waits for torch, since a program may first set variables that torch reads on import."""
-
-    def __init__(self) -> None:
-        self._finding = self._importing = False
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        # The harness's own modules import torch too, and cannot be used until they have loaded.
-        if name.partition(".")[0] not in ("torch", "sdpa_harness", "sdpa_cases") or self._finding or self._importing:
-            return None
-        self._finding = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._finding = False
-        loader: Any = spec and spec.loader
-        if loader:
-            loader.exec_module = functools.partial(self._execute, loader.exec_module)
-        return spec
-
-    def _execute(self, execute: Callable[[object], None], module: object) -> None:
-        self._importing = True
-        try:
-            execute(module)
-        finally:
-            self._importing = False
-        if "torch" in sys.modules and self in sys.meta_path:
-            sys.meta_path.remove(self)
-            _start_recording()
-
-
-def _run_the_environments_own() -> None:
+if __name__ == "sitecustomize":
+    # Importing torch now would be too early, since a program may first set variables that torch reads on import.
+    # Our own modules import torch too, and cannot be used until they have loaded.
+    _hook = ImportHook(lambda name: name.partition(".")[0] in ("torch", "sdpa_harness", "sdpa_cases"), _start_recording)
+    if "SDPA_HARNESS_CAPTURE" in os.environ:
+        sys.meta_path.insert(0, _hook)
+    # This file hides any sitecustomize that the environment has, so that one is run too.
     sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
-    ours = sys.modules.pop(__name__)
+    _this_module = sys.modules.pop(__name__)
     if importlib.util.find_spec(__name__):
         importlib.import_module(__name__)
-    sys.modules.setdefault(__name__, ours)
-
-
-if __name__ == "sitecustomize":
-    if "SDPA_HARNESS_CAPTURE" in os.environ:
-        sys.meta_path.insert(0, _AfterTorch())
-    _run_the_environments_own()
+    sys.modules.setdefault(__name__, _this_module)
