@@ -14,11 +14,11 @@ import sample_kernels
 from builders import check_here
 from folders import TESTS
 from sdpa_cases import Case, CaseError, captured, suite
-from sdpa_cases.suites.captures import from_capture
+from sdpa_cases.suites.own import from_capture
 from sdpa_harness import WrongCall, capture
 from sdpa_harness.capturing.intercept import intercepting
 from sdpa_harness.errors import UsageError
-from sdpa_harness.results.run_file import read_run
+from sdpa_harness.results.runs import read_run
 
 X = torch.randn(2, 3, 17, 16)
 

@@ -16,11 +16,9 @@ from sdpa_cases import Case, CaseError
 from sdpa_cases.axes import DTYPES, NAMED_AXES
 from sdpa_cases.captured import pack_pattern
 from sdpa_cases.errors import TooLarge
-from sdpa_cases.kinds.dense import MAX_TENSOR_ELEMENTS, DenseProblem
-from sdpa_cases.operands.layouts import layout_names, place
-from sdpa_cases.operands.placement import Placement
-from sdpa_cases.operands.tensors import stored_once
-from sdpa_cases.problem import Problem
+from sdpa_cases.layouts import Placement, layout_names, place
+from sdpa_cases.problem import MAX_TENSOR_ELEMENTS, Problem
+from sdpa_cases.tensors import stored_once
 from sdpa_harness.capturing.intercept import Call
 
 _DTYPE_NAMES = {getattr(torch, long): short for short, long in DTYPES.items()}
@@ -179,9 +177,9 @@ def _unmasked_problem(
         **{f"{name}_repeats": _stride_0_dims(view) for name, view in zip("qkv", (q, k, v), strict=True)},
     }
     try:
-        problem = DenseProblem(**axes)
+        problem = Problem(**axes)
     except TooLarge:
-        problem = DenseProblem(**axes, huge=True)
+        problem = Problem(**axes, huge=True)
     for broadcast in NAMED_AXES["broadcast"]:
         if (problem.shape("q"), problem.shape("k")) == (q.shape, k.shape):
             break

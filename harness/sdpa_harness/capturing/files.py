@@ -14,8 +14,7 @@ import psutil
 
 from sdpa_cases import CaseError, captured
 from sdpa_harness.errors import UsageError
-from sdpa_harness.results.files import blaming, json_line, write_atomically
-from sdpa_harness.results.locks import locked
+from sdpa_harness.results.files import blaming, json_line, locked, write_atomically
 
 DEFAULT_PATH = Path("capture.jsonl")
 

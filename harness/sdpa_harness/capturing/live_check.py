@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sdpa_cases.operands.tensors import stored_once
+from sdpa_cases.tensors import stored_once
 from sdpa_harness.capturing.describe import Described
 from sdpa_harness.capturing.intercept import Call
 from sdpa_harness.devices import device_fault, device_module

@@ -21,7 +21,7 @@ from sdpa_harness.capturing.counts import Totals, counting, wrong_layers
 from sdpa_harness.capturing.recording import validate_options
 from sdpa_harness.errors import UsageError
 from sdpa_harness.origins import origin_of
-from sdpa_harness.report.examples import some_modules
+from sdpa_harness.report.causes import some_modules
 from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.report.summary import Summary
 from sdpa_harness.report.terminal import plain_console, print_summary

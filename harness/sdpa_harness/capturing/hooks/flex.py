@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sdpa_cases import CaseError
-from sdpa_cases.kinds.dense import MAX_TENSOR_ELEMENTS
+from sdpa_cases.problem import MAX_TENSOR_ELEMENTS
 from sdpa_harness.capturing import hooks
 from sdpa_harness.capturing.hooks import compiler
 from sdpa_harness.capturing.intercept import Call
