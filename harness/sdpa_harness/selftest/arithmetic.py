@@ -31,7 +31,7 @@ class Unfused(Tiled):
     """Spells attention out as a model's eager code does, with the scores in the inputs' dtype and autograd."""
 
     def apply(self, call: Call) -> Tensor:
-        self.read(call)
+        self.validate(call)
         k, v = (self.per_query_head(call, each) for each in (call.k, call.v))
         scores = call.q @ k.mT * call.scale
         if (bias := self.bias(call)) is not None:

@@ -80,12 +80,14 @@ class Tiled:
         out: Tensor = _Autograd.apply(self, call, *tensors)  # type: ignore[no-untyped-call]
         return out
 
-    def read(self, call: Call) -> None:
-        """Validates the arguments. Planted faults override this to misread them."""
+    def validate(self, call: Call) -> None:
         if call.keys != call.v.shape[2] or not call.k.shape[1]:
             raise ValueError("K and V need the same length, and at least one head")
         if call.causal and call.mask is not None:
             raise ValueError("is_causal takes no mask")
+
+    def read(self, call: Call) -> None:
+        """Does nothing. Planted faults override this to misread the arguments."""
 
     def per_query_head(self, call: Call, tensor: Tensor) -> Tensor:
         group = call.q.shape[1] // tensor.shape[1]
@@ -161,6 +163,7 @@ class Tiled:
         return self.narrowed(call, out)
 
     def forward(self, call: Call) -> Tensor:
+        self.validate(call)
         self.read(call)
         self._load(call)
         blocks = self.blocks(call)

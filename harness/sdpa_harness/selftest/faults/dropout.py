@@ -6,7 +6,13 @@ from torch import Tensor
 from sdpa_harness.selftest.tiled import Call, Tiled
 
 
-class RateTooLow(Tiled):
+class _DropoutFault(Tiled):
+    """The faults of this family lie in dropout's rate, scale and randomness."""
+
+    family = "dropout"
+
+
+class RateTooLow(_DropoutFault):
     """Drops nine tenths as many weights as it should."""
 
     def keep(self, call: Call) -> Tensor:
@@ -14,28 +20,28 @@ class RateTooLow(Tiled):
         return kept.to(call.work) / (1 - call.dropout)
 
 
-class NotRescaled(Tiled):
+class NotRescaled(_DropoutFault):
     """Does not divide the kept weights by 1 - p."""
 
     def keep(self, call: Call) -> Tensor:
         return super().keep(call).sign()
 
 
-class SameForEveryHead(Tiled):
+class SameForEveryHead(_DropoutFault):
     """Leaves the head out of the random offset."""
 
     def keep(self, call: Call) -> Tensor:
         return super().keep(call)[:, :1].expand(call.score_shape)
 
 
-class RepeatsInEachTile(Tiled):
+class RepeatsInEachTile(_DropoutFault):
     """Starts each tile of 64 rows at the same random offset."""
 
     def keep(self, call: Call) -> Tensor:
         return super().keep(call)[:, :, torch.arange(call.rows) % 64]
 
 
-class NeverAdvances(Tiled):
+class NeverAdvances(_DropoutFault):
     """Does not advance the generator, so every call drops the same weights."""
 
     def keep(self, call: Call) -> Tensor:
@@ -44,7 +50,7 @@ class NeverAdvances(Tiled):
         return kept.to(call.work) / (1 - call.dropout)
 
 
-class BackwardDrawsAgain(Tiled):
+class BackwardDrawsAgain(_DropoutFault):
     """Draws a new kept set in the backward."""
 
     def backward(self, call: Call, grad_out: Tensor) -> dict[str, Tensor]:

@@ -10,26 +10,32 @@ from sdpa_harness.selftest.featured import Featured
 from sdpa_harness.selftest.tiled import Call, Part
 
 
+class _FeatureFault(Featured):
+    """Each public subclass is a planted fault."""
+
+    family = "features"
+
+
 @dataclass(eq=False)
-class _BottomRight(Featured):
+class _BottomRight(_FeatureFault):
     bottom_right: bool = True
 
 
-class WindowOneShort(Featured):
+class WindowOneShort(_FeatureFault):
     """Counts the query's own key toward the left side of the window."""
 
     def outside_the_window(self, call: Call, left: int, right: int) -> Tensor:
         return super().outside_the_window(call, left - (left > 0), right)
 
 
-class RightWindowIgnored(Featured):
+class RightWindowIgnored(_FeatureFault):
     """Bounds the window on the left alone."""
 
     def outside_the_window(self, call: Call, left: int, right: int) -> Tensor:
         return super().outside_the_window(call, left, -1)
 
 
-class WindowOfZeroIsOff(Featured):
+class WindowOfZeroIsOff(_FeatureFault):
     """Takes a left side of 0 for no bound."""
 
     def outside_the_window(self, call: Call, left: int, right: int) -> Tensor:
@@ -43,7 +49,7 @@ class WindowFromTheOtherCorner(_BottomRight):
         return Featured().outside_the_window(call, left, right)
 
 
-class WindowIgnoredInBackward(Featured):
+class WindowIgnoredInBackward(_FeatureFault):
     """Rebuilds the weights without the window."""
 
     def backward(self, call: Call, grad_out: Tensor) -> dict[str, Tensor]:
@@ -52,14 +58,14 @@ class WindowIgnoredInBackward(Featured):
         return super().backward(call, grad_out)
 
 
-class SoftcapBeforeTheScale(Featured):
+class SoftcapBeforeTheScale(_FeatureFault):
     """Caps the products, and scales them afterwards."""
 
     def capped(self, call: Call, logits: Tensor, cap: float) -> Tensor:
         return super().capped(call, logits, cap * call.scale)
 
 
-class SoftcapAfterTheBias(Featured):
+class SoftcapAfterTheBias(_FeatureFault):
     """Caps the sum of a score and its bias."""
 
     def scores(self, call: Call, block: slice) -> Tensor:
@@ -69,7 +75,7 @@ class SoftcapAfterTheBias(Featured):
         return torch.where(bias > -1e4, self.capped(call, self.logits(call, block) + bias, cap), bias)
 
 
-class SoftcapOverflows(Featured):
+class SoftcapOverflows(_FeatureFault):
     """Builds tanh of exp(2x), which overflows for large scores."""
 
     def capped(self, call: Call, logits: Tensor, cap: float) -> Tensor:
@@ -77,21 +83,21 @@ class SoftcapOverflows(Featured):
         return torch.where(grown.isinf(), math.nan, super().capped(call, logits, cap))
 
 
-class SoftcapMissingFromBackward(Featured):
+class SoftcapMissingFromBackward(_FeatureFault):
     """Leaves the slope of tanh out of dQ and dK."""
 
     def before_the_bias(self, call: Call, ds: Tensor, block: slice) -> Tensor:
         return ds
 
 
-class SlopeOfKeyHead(Featured):
+class SlopeOfKeyHead(_FeatureFault):
     """With GQA, indexes the slopes by the KV head."""
 
     def alibi(self, call: Call, slopes: Tensor) -> Tensor:
         return super().alibi(call, self.per_query_head(call, slopes[None, : call.k.shape[1]])[0])
 
 
-class AlibiWithoutAbs(Featured):
+class AlibiWithoutAbs(_FeatureFault):
     """Rewards later keys, which only a causal mask hides."""
 
     def alibi(self, call: Call, slopes: Tensor) -> Tensor:
@@ -121,7 +127,7 @@ class SinkTwiceAfterAnEmptySplit(_BottomRight):
 
 
 @dataclass(eq=False)
-class SinkNotInBaseTwo(Featured):
+class SinkNotInBaseTwo(_FeatureFault):
     """Converts the scores for exp2, and not the sinks."""
 
     exp2: bool = True
@@ -130,14 +136,14 @@ class SinkNotInBaseTwo(Featured):
         return super().sinks(call) / self.base
 
 
-class SinkOfKeyHead(Featured):
+class SinkOfKeyHead(_FeatureFault):
     """With GQA, indexes the sinks by the KV head."""
 
     def sinks(self, call: Call) -> Tensor:
         return self.per_query_head(call, super().sinks(call)[None, : call.k.shape[1]])
 
 
-class SinkCapped(Featured):
+class SinkCapped(_FeatureFault):
     """Passes the sinks through the softcap."""
 
     def sinks(self, call: Call) -> Tensor:
@@ -145,35 +151,35 @@ class SinkCapped(Featured):
         return self.capped(call, sinks, cap) if cap else sinks
 
 
-class SinkGradientOfOneItem(Featured):
+class SinkGradientOfOneItem(_FeatureFault):
     """Stores each batch item's share of the sinks' gradient, where it should add it."""
 
     def sink_gradient(self, call: Call, grad_out: Tensor) -> Tensor:
         return super().sink_gradient(call, grad_out)[-1:]
 
 
-class LseInBaseTwo(Featured):
+class LseInBaseTwo(_FeatureFault):
     """Returns the logarithm to base 2."""
 
     def lse(self, call: Call) -> Tensor:
         return super().lse(call) / math.log(2)
 
 
-class LseWithoutSinks(Featured):
+class LseWithoutSinks(_FeatureFault):
     """Returns the log-sum-exp of the keys alone."""
 
     def lse(self, call: Call) -> Tensor:
         return self.scores(call, slice(None)).logsumexp(-1, keepdim=True)
 
 
-class LseInHalfPrecision(Featured):
+class LseInHalfPrecision(_FeatureFault):
     """Keeps the log-sum-exp in the inputs' dtype."""
 
     def lse(self, call: Call) -> Tensor:
         return super().lse(call).to(call.dtype)
 
 
-class LseOfAnEmptyRowIsZero(Featured):
+class LseOfAnEmptyRowIsZero(_FeatureFault):
     """Gives a row that sees no key the weight 1 in any merge of partial results."""
 
     def lse(self, call: Call) -> Tensor:

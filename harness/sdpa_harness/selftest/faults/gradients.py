@@ -8,7 +8,13 @@ from torch import Tensor
 from sdpa_harness.selftest.tiled import Call, Tiled
 
 
-class _EditsGradients(Tiled):
+class _GradientFault(Tiled):
+    """The faults of this family leave the forward right and make the backward wrong."""
+
+    family = "gradients"
+
+
+class _EditsGradients(_GradientFault):
     def backward(self, call: Call, grad_out: Tensor) -> dict[str, Tensor]:
         gradients = super().backward(call, grad_out)
         self.edit(call, gradients)
@@ -58,7 +64,7 @@ class RaisesForMaskGradientAlone(_EditsGradients):
             raise RuntimeError("the log-sum-exp was not saved")
 
 
-class OneKeyMissingFromDq(Tiled):
+class OneKeyMissingFromDq(_GradientFault):
     """In bf16, leaves key 2,741 out of dQ."""
 
     def dq_share(self, call: Call, ds: Tensor, block: slice) -> Tensor:
@@ -68,21 +74,21 @@ class OneKeyMissingFromDq(Tiled):
         return super().dq_share(call, ds, block)
 
 
-class GroupKeepsOneHead(Tiled):
+class GroupKeepsOneHead(_GradientFault):
     """With GQA, each query head overwrites the dK and dV of the one before."""
 
     def per_kv_head(self, call: Call, gradient: Tensor) -> Tensor:
         return torch.unflatten(gradient.to(call.dtype), 1, (call.k.shape[1], -1))[:, :, -1]
 
 
-class DeltaOfFirstFeatures(Tiled):
+class DeltaOfFirstFeatures(_GradientFault):
     """Sums delta over at most 64 features."""
 
     def delta(self, call: Call, grad_out: Tensor) -> Tensor:
         return (grad_out * call.saved["out"])[..., :64].sum(-1, keepdim=True)
 
 
-class SavesOnlyLse(Tiled):
+class SavesOnlyLse(_GradientFault):
     """Saves the log-sum-exp as one number, in which a mask of -1e9 swamps the sum."""
 
     def backward(self, call: Call, grad_out: Tensor) -> dict[str, Tensor]:
@@ -91,7 +97,7 @@ class SavesOnlyLse(Tiled):
         return super().backward(call, grad_out)
 
 
-class LseSavedInHalf(Tiled):
+class LseSavedInHalf(_GradientFault):
     """Saves each row's maximum in the inputs' dtype, in fp16."""
 
     def backward(self, call: Call, grad_out: Tensor) -> dict[str, Tensor]:

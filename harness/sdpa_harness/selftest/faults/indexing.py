@@ -8,7 +8,13 @@ from torch import Tensor
 from sdpa_harness.selftest.tiled import Call, Tiled
 
 
-class _OneKeyOfThousands(Tiled):
+class _IndexingFault(Tiled):
+    """The faults of this family lose or mix up keys, heads and rows, often only at some size."""
+
+    family = "indexing"
+
+
+class _OneKeyOfThousands(_IndexingFault):
     """Touches key 2,741 alone, in bf16 alone."""
 
     _KEY = 2741
@@ -33,14 +39,14 @@ class OneKeyDoubled(_OneKeyOfThousands):
     _ADDED = math.log(2)
 
 
-class LoneTailKeyDropped(Tiled):
+class LoneTailKeyDropped(_IndexingFault):
     """Past 1,024 keys, skips a last block that holds one key."""
 
     def blocks(self, call: Call) -> list[slice]:
         return super().blocks(call)[: -1 if call.keys > 1024 and call.keys % self.key_block == 1 else None]
 
 
-class TailPaddingCounted(Tiled):
+class TailPaddingCounted(_IndexingFault):
     """Past 4,096 keys in bf16, one padding slot of the last block joins the softmax with a score of 0."""
 
     def normalize(self, call: Call, out: Tensor, total: Tensor) -> Tensor:
@@ -50,14 +56,14 @@ class TailPaddingCounted(Tiled):
         return super().normalize(call, out, total)
 
 
-class KeyHeadsTiled(Tiled):
+class KeyHeadsTiled(_IndexingFault):
     """Pairs query head h with KV head h mod Hkv."""
 
     def per_query_head(self, call: Call, tensor: Tensor) -> Tensor:
         return tensor.repeat(1, call.q.shape[1] // tensor.shape[1], 1, 1)
 
 
-class MaskIndexOverflows(Tiled):
+class MaskIndexOverflows(_IndexingFault):
     """Holds the offset into a mask in 15 bits: a 32-bit overflow, scaled down."""
 
     def bias(self, call: Call) -> Tensor | None:
@@ -68,7 +74,7 @@ class MaskIndexOverflows(Tiled):
         return bias.flatten(2)[..., offsets].view(bias.shape)
 
 
-class GridTooSmall(Tiled):
+class GridTooSmall(_IndexingFault):
     """Launches at most 31 heads, and says nothing of the rest: a limit of 65,535, scaled down."""
 
     def store(self, call: Call, out: Tensor) -> Tensor:
@@ -76,19 +82,17 @@ class GridTooSmall(Tiled):
         return out.to(call.dtype)
 
 
-class LateFeaturesIgnored(Tiled):
+class LateFeaturesIgnored(_IndexingFault):
     """Leaves features past the 128th out of the scores."""
 
     def read(self, call: Call) -> None:
-        super().read(call)
         call.q = call.q * (torch.arange(call.q.shape[3], device=call.q.device) < 128)
 
 
-class SplitsAveraged(Tiled):
+class SplitsAveraged(_IndexingFault):
     """Splits the keys of a long decode step, and averages the parts without their weights."""
 
     def read(self, call: Call) -> None:
-        super().read(call)
         self.splits = 4 if call.rows == 1 and call.keys > 2048 else 1
 
     def combine(self, call: Call, parts: list[tuple[Tensor, Tensor, Tensor]]) -> tuple[Tensor, Tensor, Tensor]:

@@ -8,7 +8,13 @@ from torch import Tensor
 from sdpa_harness.selftest.tiled import Call, Tiled
 
 
-class _EditsBias(Tiled):
+class _MaskFault(Tiled):
+    """The faults of this family misread masks and causality."""
+
+    family = "masks"
+
+
+class _EditsBias(_MaskFault):
     def bias(self, call: Call) -> Tensor | None:
         bias = super().bias(call)
         return None if bias is None else self.edit(call, bias.clone())
@@ -79,23 +85,22 @@ class BiasScaledWithTheLogits(_EditsBias):
         return torch.where(bias > -100, bias * call.scale, bias)
 
 
-class Fp32MaskReadAsHalf(Tiled):
+class Fp32MaskReadAsHalf(_MaskFault):
     """Reads a float32 mask's bytes in Q's dtype."""
 
     def read(self, call: Call) -> None:
-        super().read(call)
         if call.mask is not None and call.mask.dtype == torch.float32 and call.q.element_size() == 2:
             call.mask = call.mask.contiguous().view(call.dtype)[..., : call.mask.shape[-1]]
 
 
-class EmptyRowsGiveNan(Tiled):
+class EmptyRowsGiveNan(_MaskFault):
     """Divides by the sum of a row with no visible key."""
 
     def normalize(self, call: Call, out: Tensor, total: Tensor) -> Tensor:
         return out / total
 
 
-class HiddenFirstBlockGivesNan(Tiled):
+class HiddenFirstBlockGivesNan(_MaskFault):
     """Subtracts -inf from -inf when a row's whole first block is hidden and later ones are not."""
 
     def store(self, call: Call, out: Tensor) -> Tensor:
@@ -105,14 +110,14 @@ class HiddenFirstBlockGivesNan(Tiled):
         return out.to(call.dtype)
 
 
-class CausalFromBottomRight(Tiled):
+class CausalFromBottomRight(_MaskFault):
     """Runs the causal diagonal through the other corner."""
 
     def causal_offset(self, call: Call) -> int:
         return call.keys - call.rows
 
 
-class CausalDroppedForOneRow(Tiled):
+class CausalDroppedForOneRow(_MaskFault):
     """Skips the causal mask for a single query with K expanded over heads."""
 
     def causal_offset(self, call: Call) -> int:

@@ -9,7 +9,13 @@ from sdpa_harness.backends.packed_buffers import Batch
 from sdpa_harness.selftest.paged import Flattening, Paged
 
 
-class BlockTableIgnored(Paged):
+class _PagedFault(Paged):
+    """Each public subclass is a planted fault."""
+
+    family = "paged"
+
+
+class BlockTableIgnored(_PagedFault):
     """Takes a row's blocks to follow its first."""
 
     def blocks(self, batch: Batch, row: int, count: int) -> Tensor:
@@ -17,7 +23,7 @@ class BlockTableIgnored(Paged):
         return blocks[0] + torch.arange(count, device=blocks.device)
 
 
-class StaleLengths(Paged):
+class StaleLengths(_PagedFault):
     """Keeps the first step's lengths."""
 
     def prepare(self, batch: Batch) -> None:
@@ -25,14 +31,14 @@ class StaleLengths(Paged):
             super().prepare(batch)
 
 
-class LengthsFromTheHost(Paged):
+class LengthsFromTheHost(_PagedFault):
     """Takes the host's upper bounds for the lengths."""
 
     def prepare(self, batch: Batch) -> None:
         self.keep(batch, "lengths", batch.kv_lens.new_tensor(batch.host_kv_lens))
 
 
-class ReadsPastTheLastBlock(Paged):
+class ReadsPastTheLastBlock(_PagedFault):
     """Reads one more block when the last is full, and hides only the keys that the length leaves in a block."""
 
     def read(self, cache: Tensor, batch: Batch, row: int, keys: int) -> Tensor:
@@ -42,28 +48,28 @@ class ReadsPastTheLastBlock(Paged):
         return super().visible(batch, queries, keys, columns) | (columns >= keys)
 
 
-class UnusedSlotsTimesZero(Paged):
+class UnusedSlotsTimesZero(_PagedFault):
     """Reads its last block whole, and gives the unused slots a weight of 0."""
 
     def read(self, cache: Tensor, batch: Batch, row: int, keys: int) -> Tensor:
         return super().read(cache, batch, row, keys + (-keys % cache.shape[1] if cache.dim() == 4 else 0))
 
 
-class FlatteningOffByOne(Flattening):
+class FlatteningOffByOne(_PagedFault, Flattening):
     """Gives each token but a request's last one key too many."""
 
     def length(self, keys: int, later_tokens: int) -> int:
         return min(keys, keys - later_tokens + 1)
 
 
-class BufferReallocated(Paged):
+class BufferReallocated(_PagedFault):
     """Makes its metadata anew for each step."""
 
     def keep(self, batch: Batch, name: str, tensor: Tensor) -> None:
         batch.buffers[name] = tensor.clone()
 
 
-class SplitAssumedUniform(Paged):
+class SplitAssumedUniform(_PagedFault):
     """Claims to replay any split, and keeps the first step's."""
 
     def rows(self, batch: Batch) -> list[tuple[int, slice, int]]:
@@ -71,7 +77,7 @@ class SplitAssumedUniform(Paged):
         return [(row, slice(first[row], first[row + 1]), keys) for row, _, keys in super().rows(batch)]
 
 
-class WindowOneShort(Paged):
+class WindowOneShort(_PagedFault):
     """Counts the query's own key toward the window."""
 
     def visible(self, batch: Batch, queries: int, keys: int, columns: Tensor) -> Tensor:
@@ -79,35 +85,35 @@ class WindowOneShort(Paged):
         return super().visible(batch, queries, keys, columns) & (columns != oldest)
 
 
-class Fp8ScalesIgnored(Paged):
+class Fp8ScalesIgnored(_PagedFault):
     """Reads an fp8 cache as if its scales were 1."""
 
     def cache_scales(self, k_scale: Tensor, v_scale: Tensor) -> tuple[Tensor, Tensor]:
         return torch.ones_like(k_scale), torch.ones_like(v_scale)
 
 
-class KeyScaleForValues(Paged):
+class KeyScaleForValues(_PagedFault):
     """Scales both halves of an fp8 cache by K's scale."""
 
     def cache_scales(self, k_scale: Tensor, v_scale: Tensor) -> tuple[Tensor, Tensor]:
         return k_scale, k_scale
 
 
-class SinksScaled(Paged):
+class SinksScaled(_PagedFault):
     """Multiplies the sinks by the scale of the scores."""
 
     def sink_scores(self, sinks: Tensor, batch: Batch) -> Tensor:
         return sinks * batch.scale
 
 
-class LseInBaseTwo(Paged):
+class LseInBaseTwo(_PagedFault):
     """Returns the logarithm to base 2."""
 
     def lse(self, peak: Tensor, total: Tensor) -> Tensor:
         return super().lse(peak, total) / math.log(2)
 
 
-class GradientOfOneHeadPerGroup(Paged):
+class GradientOfOneHeadPerGroup(_PagedFault):
     """Gives K and V the gradient of their group's first head alone."""
 
     def per_query_head(self, tensor: Tensor, heads: int) -> Tensor:
@@ -116,7 +122,7 @@ class GradientOfOneHeadPerGroup(Paged):
         return torch.where(is_first[:, None], repeated, repeated.detach())
 
 
-class BlockOffsetWraps(Paged):
+class BlockOffsetWraps(_PagedFault):
     """Keeps 31 bits of a block's offset in the cache."""
 
     def read(self, cache: Tensor, batch: Batch, row: int, keys: int) -> Tensor:

@@ -10,7 +10,13 @@ from sdpa_harness.selftest.faults.layout import restrided
 from sdpa_harness.selftest.tiled import Call, Tiled
 
 
-class _Remembers(Tiled):
+class _StateFault(Tiled):
+    """The faults of this family involve memory, caches and the process."""
+
+    family = "state"
+
+
+class _Remembers(_StateFault):
     def __init__(self, **fields: Any) -> None:
         super().__init__(**fields)
         self._plans: dict[object, Any] = {}
@@ -24,7 +30,6 @@ class PlanIgnoresStrides(_Remembers):
     """Caches V's strides by shape."""
 
     def read(self, call: Call) -> None:
-        super().read(call)
         if (strides := self.planned(call, call.v.stride())) != call.v.stride():
             call.v = restrided(call.v, dict(enumerate(strides)))
 
@@ -33,7 +38,6 @@ class PlanIgnoresScale(_Remembers):
     """Caches the scale by shape."""
 
     def read(self, call: Call) -> None:
-        super().read(call)
         call.scale = self.planned(call, call.scale)
 
 
@@ -41,7 +45,6 @@ class PlanIgnoresDtype(_Remembers):
     """Caches by shape and element size whether V is fp16 or bf16."""
 
     def read(self, call: Call) -> None:
-        super().read(call)
         call.v = call.v.view(self.planned(call, call.dtype, call.v.element_size()))
 
 
@@ -66,11 +69,10 @@ class ForwardVaries(_Remembers):
     """Walks the blocks in another order on every other call."""
 
     def read(self, call: Call) -> None:
-        super().read(call)
         self.reverse = not self.reverse
 
 
-class EmptyRowsUnwritten(Tiled):
+class EmptyRowsUnwritten(_StateFault):
     """Skips the store for rows with no visible key, into memory that happens to be zero."""
 
     def store(self, call: Call, out: Tensor) -> Tensor:
@@ -78,7 +80,7 @@ class EmptyRowsUnwritten(Tiled):
         return torch.where((out == 0).all(-1, keepdim=True), stale * 0, out).to(call.dtype)
 
 
-class ScalesQueryInPlace(Tiled):
+class ScalesQueryInPlace(_StateFault):
     """Leaves its scale in the caller's Q."""
 
     def store(self, call: Call, out: Tensor) -> Tensor:
@@ -87,7 +89,7 @@ class ScalesQueryInPlace(Tiled):
         return out.to(call.dtype)
 
 
-class WritesPastTheKeys(Tiled):
+class WritesPastTheKeys(_StateFault):
     """Zeroes the element after K's last."""
 
     def store(self, call: Call, out: Tensor) -> Tensor:
@@ -96,19 +98,18 @@ class WritesPastTheKeys(Tiled):
         return out.to(call.dtype)
 
 
-class LengthsNotCompared(Tiled):
+class LengthsNotCompared(_StateFault):
     """Cuts K and V to the shorter of the two."""
 
-    def read(self, call: Call) -> None:
+    def validate(self, call: Call) -> None:
         keys = min(call.keys, call.v.shape[2])
         call.k, call.v = call.k[:, :, :keys], call.v[:, :, :keys]
-        super().read(call)
+        super().validate(call)
 
 
-class CrashesOnMisalignedKeys(Tiled):
+class CrashesOnMisalignedKeys(_StateFault):
     """Ends the process when K is not aligned to 16 bytes."""
 
     def read(self, call: Call) -> None:
-        super().read(call)
         if call.k.data_ptr() % 16:
             os.abort()
