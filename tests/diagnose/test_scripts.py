@@ -10,7 +10,7 @@ from builders import check_here, setup_of
 from sample_kernels import correct
 from sdpa_cases import Case
 from sdpa_cases.axes import NAMED_AXES
-from sdpa_cases.operands.values import values
+from sdpa_cases.values import values
 from sdpa_harness import supports
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.diagnose import script_runs

@@ -4,10 +4,9 @@ from builders import check_here, make_result, setup_of
 from sdpa_cases import Case
 from sdpa_cases.sampling import random_cases
 from sdpa_harness.checks.check import Check, Target
-from sdpa_harness.selftest import peers
-from sdpa_harness.selftest.faults import FAULTS
-from sdpa_harness.selftest.summary import summarize_trial
-from sdpa_harness.selftest.trial import Tally
+from sdpa_harness.selftest import tolerances
+from sdpa_harness.selftest.planted import FAULTS
+from sdpa_harness.selftest.scoring import Tally, summarize_trial
 from sdpa_harness.selftest.variants import VARIANTS
 
 
@@ -50,8 +49,8 @@ def test_the_peers_rules_see_a_gross_fault_and_miss_a_subtle_one():
     axes = {"dtype": "bf16", "q_len": 64, "scale": 0.1, "grads": "qkv"}
 
     def objections(fault):
-        return peers.objections(setup_of(Check(Case.of(**axes), Target.of(FAULTS[fault]()))))
+        return tolerances.objections(setup_of(Check(Case.of(**axes), Target.of(FAULTS[fault]()))))
 
-    assert objections("numerics/scale-ignored") == set(peers.RULES)
+    assert objections("numerics/scale-ignored") == set(tolerances.RULES)
     assert "PyTorch" not in objections("gradients/dq-two-percent-off")
     assert check_here(FAULTS["gradients/dq-two-percent-off"](), **axes).status == "fail"

@@ -13,7 +13,7 @@ from typer import Argument, Option
 from sdpa_cases.suites import is_capture, own
 from sdpa_harness.checks.check import Check
 from sdpa_harness.cli.run import record_results
-from sdpa_harness.diagnose import folders, wording
+from sdpa_harness.diagnose import bug_report
 from sdpa_harness.diagnose import fuzz as fuzzing
 from sdpa_harness.diagnose.diagnosis import DEFAULT_SECONDS, Diagnosis
 from sdpa_harness.errors import HarnessError, UsageError
@@ -24,9 +24,8 @@ from sdpa_harness.report.summary import Review, Summary
 from sdpa_harness.report.terminal import plain_console, print_section, print_summary
 from sdpa_harness.results.files import write_atomically
 from sdpa_harness.results.judge import Judgement, Outcome
-from sdpa_harness.results.out_folder import claimed, clear
 from sdpa_harness.results.records import DEFAULT_TIMEOUT, Result
-from sdpa_harness.results.run_file import RunRecorder, read_run
+from sdpa_harness.results.runs import RunRecorder, claimed, clear, read_run
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
 
@@ -71,7 +70,7 @@ def shrink(
             plain_console().print(
                 f"the run did not finish, so it may lack failures; it has {len(run.results):,} checks"
             )
-        checks = folders.one_of_each_group([each for each in run.results if not backend or each.backend in backend])
+        checks = bug_report.one_of_each_group([each for each in run.results if not backend or each.backend in backend])
         stored = run.header.suite if run.header.suite and is_capture(run.header.suite) else None
         needs_capture = any(check.case.problem.is_captured for check in checks)
         request = replace(request, backends=(), device=device or run.header.environment.device)
@@ -110,18 +109,20 @@ def _failing_checks(session: Session, guard: str | None) -> list[Check]:
         return planned
     results = [session.run_check(check) for check in planned]
     executed = [check for check, result in zip(planned, results, strict=True) if result.status == "pass"]
-    return folders.one_of_each_group(results) or (executed or planned)[-1:]
+    return bug_report.one_of_each_group(results) or (executed or planned)[-1:]
 
 
 def _diagnosed(session: Session, checks: list[Check], out: Path, seconds: float) -> list[Diagnosis]:
     console, diagnoses = plain_console(), []
-    folders.clear(out)
+    bug_report.clear(out)
     if checks[MAX_GROUPS:]:
         console.print(f"{len(checks)} groups of failures; the first {MAX_GROUPS} are shrunk")
-    with closing(folders.diagnose_all(session, folders.numbered(checks[:MAX_GROUPS], out), seconds)) as found:
+    with closing(bug_report.diagnose_all(session, bug_report.numbered(checks[:MAX_GROUPS], out), seconds)) as found:
         for diagnosis, folder in found:
             diagnoses.append(diagnosis)
-            print_section(Section(str(folder), items=[wording.item(diagnosis, folder, session.plan.header)]), console)
+            print_section(
+                Section(str(folder), items=[bug_report.item(diagnosis, folder, session.plan.header)]), console
+            )
     return diagnoses
 
 
@@ -156,7 +157,7 @@ def fuzz(
             review = Review(Judgement(recorder.finish(complete=not cut_short, why_not=cut_short)))
             write_reports([review], out)
             print_summary(review.summary, plain_console())
-            checks = folders.one_of_each_group([each for each in review.run.results if not each.known])
+            checks = bug_report.one_of_each_group([each for each in review.run.results if not each.known])
             _write_findings(out, [], checks)
             if checks and not cut_short:
                 with closing(Session(request, jobs=jobs, spread=True)) as afterwards:

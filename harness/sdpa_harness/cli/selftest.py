@@ -36,9 +36,8 @@ def selftest(
     request = Request(backends=["math"], guards=["none"], baseline="none", device=device)
     with closing(Session(request, jobs=jobs or min(2, usable_cores()))) as session:
         session.workers()  # The workers import torch while this process does.
+        from sdpa_harness.selftest.scoring import Trial, summarize_trial
         from sdpa_harness.selftest.shrinking import shrink_faults
-        from sdpa_harness.selftest.summary import summarize_trial
-        from sdpa_harness.selftest.trial import Trial
 
         trial = Trial(session)
         checks = (

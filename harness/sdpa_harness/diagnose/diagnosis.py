@@ -7,15 +7,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sdpa_cases import Case, captured, suite
-from sdpa_cases.kinds.model import ModelProblem
-from sdpa_cases.kinds.packed import PackedProblem
+from sdpa_cases.kinds import ModelProblem
+from sdpa_cases.packed import PackedProblem
 from sdpa_harness.backends import registry
 from sdpa_harness.checks.check import Check, Target
-from sdpa_harness.diagnose import explain, real_values, shrink
+from sdpa_harness.diagnose import captured_values, explain, shrink
 from sdpa_harness.diagnose.lab import Lab
 from sdpa_harness.diagnose.repro import Reproduction, write_reproduction
 from sdpa_harness.diagnose.trigger import Trigger, find_trigger
-from sdpa_harness.report.examples import failure_label
+from sdpa_harness.report.causes import failure_label
 from sdpa_harness.results.failures import WRONG_NUMBERS, failure_of, main_finding
 from sdpa_harness.results.files import blaming
 from sdpa_harness.results.records import FAILURES, Result, avoids_a_kernel
@@ -74,7 +74,7 @@ def _diagnose(lab: Lab, folder: Path, scratch: Path) -> Diagnosis:
     diagnosis.trigger, diagnosis.smallest = None if lab.out_of_time else find_trigger(lab, base), lab.results[least]
     diagnosis.out_of_time = lab.out_of_time
     everything = ("batch", 0, least.problem.batch, (folder / CAPTURE).resolve())
-    if least.problem.is_captured and (kept := lab.perform(real_values.cut, least, *everything)):
+    if least.problem.is_captured and (kept := lab.perform(captured_values.cut, least, *everything)):
         captured.open_capture(folder / CAPTURE)
         diagnosis.smallest = lab.run(replace(lab.check, case=kept))
     finding, problem = main_finding(lab.results[base]), base.problem
@@ -107,7 +107,7 @@ def _cut_down(lab: Lab, case: Case, scratch: Path) -> Case:
         while step and not lab.out_of_time:
             size = case.axis(axis)
             for start, stop in ((0, size - step), (step, size)):
-                part = lab.perform(real_values.cut, case, axis, start, stop, path := next(paths))
+                part = lab.perform(captured_values.cut, case, axis, start, stop, path := next(paths))
                 if part and captured.open_capture(path) and lab.fails(part):
                     case, step = part, min(step, (stop - start) // 2)
                     break
@@ -117,7 +117,7 @@ def _cut_down(lab: Lab, case: Case, scratch: Path) -> Case:
 
 
 def _wrong_call_of_model(lab: Lab, scratch: Path) -> Case | None:
-    lab.perform(real_values.capture_model, lab.check.case, path := scratch / "model.jsonl")
+    lab.perform(captured_values.capture_model, lab.check.case, path := scratch / "model.jsonl")
     return next((case for case in suite(path) if lab.run(replace(lab.check, case=case)).status in FAILURES), None)
 
 

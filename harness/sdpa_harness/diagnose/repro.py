@@ -19,8 +19,8 @@ from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.origins import origin_of
 from sdpa_harness.results.failures import main_finding, without_particulars
 from sdpa_harness.results.files import write_atomically
-from sdpa_harness.results.out_folder import foreign_file
 from sdpa_harness.results.records import FLASH_VARIABLE, Environment, Finding
+from sdpa_harness.results.runs import foreign_file
 from sdpa_harness.workers.process import OWN_WORK_SECONDS
 
 SCRIPT = "repro.py"

@@ -13,13 +13,12 @@ from typing import Any
 
 import jinja2
 
-from sdpa_cases import Case
-from sdpa_cases.kinds.packed import PackedProblem
-from sdpa_cases.operands import buffers, distributions, features, masks
-from sdpa_cases.operands.packing import JUNK, Packing
-from sdpa_cases.operands.tensors import call_options
-from sdpa_cases.operands.values import torch_dtype
+from sdpa_cases import Case, features, masks, tensors
+from sdpa_cases.operands import distributions
+from sdpa_cases.packed import JUNK, PackedProblem, Packing
 from sdpa_cases.problem import Problem
+from sdpa_cases.tensors import call_options
+from sdpa_cases.values import torch_dtype
 from sdpa_harness.checks.calls import in_inference
 from sdpa_harness.diagnose import standalone
 from sdpa_harness.diagnose.script_runs import Limit
@@ -31,9 +30,9 @@ _MAX_LITERAL = 20  # A mask of up to this many elements is written out.
 
 # A script gets those of these functions and imports that it uses.
 _HELPERS = (
-    buffers.poisoned_buffer,
-    buffers.fenced_buffer,
-    buffers.untouched_buffer,
+    tensors.poisoned_buffer,
+    tensors.fenced_buffer,
+    tensors.untouched_buffer,
     standalone.place,
     standalone.snapshot,
     standalone.widen,
@@ -89,7 +88,7 @@ _TEMPLATES = jinja2.Environment(
     undefined=jinja2.StrictUndefined,
 )
 _TEMPLATES.filters["torch_dtype"] = torch_dtype
-_TEMPLATES.globals.update(MARGIN=buffers.MARGIN, GARBAGE=JUNK)
+_TEMPLATES.globals.update(MARGIN=tensors.MARGIN, GARBAGE=JUNK)
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sdpa_cases.kinds.packed import PackedProblem
-from sdpa_cases.operands.features import KEYWORDS
-from sdpa_cases.operands.values import rotation_tensors, values
+from sdpa_cases.features import KEYWORDS
+from sdpa_cases.packed import PackedProblem
 from sdpa_cases.problem import Problem
 from sdpa_cases.traits import has_independent_errors
+from sdpa_cases.values import rotation_tensors, values
 from sdpa_harness import guards
 from sdpa_harness.adapters import packed_attention
 from sdpa_harness.checks.setup import Setup

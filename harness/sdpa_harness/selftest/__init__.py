@@ -1,1 +1,1 @@
-"""Proves the verdict on any machine: a tiled kernel must pass in its correct variants, and fail with each fault."""
+"""Tests the harness itself: a tiled kernel must pass in its correct variants, and fail with each planted fault."""

@@ -1,4 +1,8 @@
-"""Exposes each planted fault as a backend, such as `sdpa_harness.selftest.planted:masks_empty_rows_give_nan`."""
+"""Lists the planted faults, and exposes each as a backend.
+
+The class `EmptyRowsGiveNan` of the family `masks` is the fault `masks/empty-rows-give-nan`, and the backend
+`sdpa_harness.selftest.planted:masks_empty_rows_give_nan`.
+"""
 
 import functools
 import re
@@ -7,27 +11,39 @@ from typing import Any
 
 from sdpa_harness.backends.declarations import supports
 from sdpa_harness.backends.packed import packed
-from sdpa_harness.selftest.arithmetic import FlushesFp16, TruncatesBf16, Unfused
-from sdpa_harness.selftest.faults import FAULTS, PACKED_FAULTS
-from sdpa_harness.selftest.featured import Featured
-from sdpa_harness.selftest.paged import Paged
+from sdpa_harness.selftest import addressing_faults, arithmetic_faults, features, paged
+from sdpa_harness.selftest.variants import FlushesFp16, TruncatesBf16, Unfused
 
 KEY_BLOCK = 128
-_FAULT_OF_NAME = {re.sub(r"\W", "_", fault): fault for fault in FAULTS}
+_FAMILIES = ("layout", "masks", "indexing", "numerics", "gradients", "dropout", "state", "features", "paged")
+
+
+def _faults_by_name() -> dict[str, type[Any]]:
+    faults = []
+    for module in (addressing_faults, arithmetic_faults, features, paged):
+        faults += [each for name, each in vars(module).items() if hasattr(each, "family") and name[0] != "_"]
+    faults.sort(key=lambda fault: _FAMILIES.index(fault.family))
+    return {f"{fault.family}/{re.sub('(?<=.)(?=[A-Z])', '-', fault.__name__).lower()}": fault for fault in faults}
+
+
+FAULTS = _faults_by_name()
+FEATURE_FAULTS = [name for name, fault in FAULTS.items() if fault.family == "features"]
+PACKED_FAULTS = [name for name, fault in FAULTS.items() if fault.family == "paged"]
+DENSE_FAULTS = [name for name in FAULTS if name not in FEATURE_FAULTS + PACKED_FAULTS]  # These take plain SDPA calls.
 
 
 def backend_name(fault: str) -> str:
-    return f"{__name__}:{next(name for name, each in _FAULT_OF_NAME.items() if each == fault)}"
+    return f"{__name__}:{re.sub('[/-]', '_', fault)}"
 
 
 def declared(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    if isinstance(kernel, Paged):
+    """Returns one of the self-test's kernels, marked with the calls that it supports and with its conventions."""
+    if isinstance(kernel, paged.Paged):
         return packed(replay="any", backward=True)(kernel)
-    corner: Any = "bottom_right" if isinstance(kernel, Featured) and kernel.bottom_right else "top_left"
     return supports(
         invalid_calls=True,
         unusual_calls=False,
-        causal=corner,
+        causal="bottom_right" if isinstance(kernel, features.Featured) and kernel.bottom_right else "top_left",
         unfused=isinstance(kernel, Unfused),
         flushes_fp16=isinstance(kernel, FlushesFp16),
         truncates_bf16=isinstance(kernel, TruncatesBf16),
@@ -35,11 +51,13 @@ def declared(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def planted(fault: str) -> Callable[..., Any]:
+    """Returns a new kernel with this fault."""
     return declared(FAULTS[fault]() if fault in PACKED_FAULTS else FAULTS[fault](key_block=KEY_BLOCK))
 
 
 @functools.cache
 def __getattr__(name: str) -> Callable[..., Any]:
-    if name not in _FAULT_OF_NAME:
-        raise AttributeError(f"no planted fault is named {name!r}")
-    return planted(_FAULT_OF_NAME[name])
+    for fault in FAULTS:
+        if backend_name(fault) == f"{__name__}:{name}":
+            return planted(fault)
+    raise AttributeError(f"no planted fault is named {name!r}")

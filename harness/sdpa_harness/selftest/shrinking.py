@@ -18,8 +18,7 @@ from sdpa_harness.results.judge import Outcome
 from sdpa_harness.results.records import Result, case_of
 from sdpa_harness.runner.session import Session
 from sdpa_harness.runner.worker import Worker
-from sdpa_harness.selftest.faults import FAULTS
-from sdpa_harness.selftest.planted import backend_name
+from sdpa_harness.selftest.planted import FAULTS, backend_name
 from sdpa_harness.workers.pool import spread
 
 LEAST_SHARE = 0.9

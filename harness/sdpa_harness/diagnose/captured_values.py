@@ -1,0 +1,66 @@
+"""Makes and cuts cases that rest on real tensors. It runs in a worker, and each new case gets its own capture."""
+
+import zlib
+from dataclasses import replace
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from sdpa_cases import Case, CaseError, captured, models
+from sdpa_cases.case import applicable
+from sdpa_cases.kinds import ModelProblem
+from sdpa_cases.values import values
+from sdpa_harness.capturing import files
+from sdpa_harness.checks.model_runs import grad_of_output
+from sdpa_harness.checks.setup import Setup
+from sdpa_harness.real_calls.describe import mask_axes
+
+_DIMS = {
+    "batch": dict.fromkeys(("q", "k", "v", "mask", "grad_out"), -4),
+    "heads": dict.fromkeys(("q", "k", "v", "mask", "grad_out"), -3),
+    "q_len": dict.fromkeys(("q", "mask", "grad_out"), -2),
+    "kv_len": {"k": -2, "v": -2, "mask": -1},
+}
+
+
+def capture_model(setup: Setup, path: Path) -> None:
+    from sdpa_harness.capturing.recording import capture  # It imports torch's compiler, which takes seconds.
+
+    problem = setup.case.problem
+    assert isinstance(problem, ModelProblem)
+    runnable = models.build(problem, setup.device)
+    with capture(path, values=True), torch.set_grad_enabled(bool(problem.grads)):
+        out = runnable.run()
+        if problem.grads:
+            out.backward(grad_of_output(problem, out))
+
+
+def cut(setup: Setup, axis: str, start: int, stop: int, path: Path) -> Case | None:
+    """Returns the case cut to one range of its batch, heads, rows or keys, or None if that is no valid case."""
+    problem, tensors = setup.case.problem, dict(values(setup.case.problem))
+    group = problem.heads // problem.kv_heads
+    for name, dim in _DIMS[axis].items():
+        if name in tensors and tensors[name].dim() >= -dim and tensors[name].shape[dim] > 1:
+            first, last = (start // group, -(-stop // group)) if axis == "heads" and name in "kv" else (start, stop)
+            tensors[name] = tensors[name].narrow(dim, first, last - first)
+    tensors = {name: each.clone(memory_format=torch.contiguous_format) for name, each in tensors.items()}
+    axes = setup.case.axes() | {axis: stop - start, "values": "normal"}
+    axes |= {"kv_heads": tensors["k"].shape[1]} if axis == "heads" and group > 1 else {}
+    axes |= {"kv_heads": stop - start} if axis == "heads" and group == 1 else {}
+    axes |= {name: "" for name in axes if name.endswith("_overlap")}
+    try:
+        case, line = Case.of(**applicable(axes)), captured.Line()
+        if "mask" in tensors:
+            described, bits = mask_axes(tensors["mask"], case.problem)
+            named = {name: described[name] for name in ("mask", "pattern")}
+            case, line.pattern = replace(case, problem=replace(case.problem, **named, window=0)), zlib.compress(bits)
+        if any(case.problem.shape(name) != each.shape for name, each in tensors.items()):
+            return None
+        with files.replacing(path) as draft:
+            line.data = files.store_values(draft.path, safetensors.torch.save(tensors))
+            line.case = replace(case, problem=replace(case.problem, data=""), after=None).id
+            files.append(draft.path, line)
+        return replace(case, problem=replace(case.problem, data=line.data))
+    except CaseError:
+        return None
