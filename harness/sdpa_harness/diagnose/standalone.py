@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sdpa_cases.operands.buffers import MARGIN
+from sdpa_cases.tensors import MARGIN
 
 
 def place(buffer: Tensor, values: Tensor, strides: tuple[int, ...], offset: int = 0) -> Tensor:
