@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdpa_harness.selftest.tiled import Call, Tiled
+from sdpa_harness.selftest.tiled import Call, Part, Tiled
 
 
 def restrided(tensor: Tensor, strides: dict[int, int], shift: int = 0) -> Tensor:
@@ -106,17 +106,15 @@ class _MaskFault(Tiled):
 
     family = "masks"
 
-
-class _EditsBias(_MaskFault):
     def bias(self, call: Call) -> Tensor | None:
         bias = super().bias(call)
         return None if bias is None else self.edit(call, bias.clone())
 
     def edit(self, call: Call, bias: Tensor) -> Tensor:
-        raise NotImplementedError
+        return bias
 
 
-class QueryBroadcastIgnored(_EditsBias):
+class QueryBroadcastIgnored(_MaskFault):
     """Applies a mask whose query dim is 1 to the first row alone."""
 
     def edit(self, call: Call, bias: Tensor) -> Tensor:
@@ -125,7 +123,7 @@ class QueryBroadcastIgnored(_EditsBias):
         return bias
 
 
-class KeyBroadcastIgnored(_EditsBias):
+class KeyBroadcastIgnored(_MaskFault):
     """Applies a mask whose key dim is 1 to the first key alone."""
 
     def edit(self, call: Call, bias: Tensor) -> Tensor:
@@ -134,7 +132,7 @@ class KeyBroadcastIgnored(_EditsBias):
         return bias
 
 
-class FirstItemsMaskForAll(_EditsBias):
+class FirstItemsMaskForAll(_MaskFault):
     """Gives every batch item the first one's mask, when heads share it."""
 
     def edit(self, call: Call, bias: Tensor) -> Tensor:
@@ -142,21 +140,21 @@ class FirstItemsMaskForAll(_EditsBias):
         return bias[:1].expand_as(bias) if shared else bias
 
 
-class MaskOfKeyHead(_EditsBias):
+class MaskOfKeyHead(_MaskFault):
     """With GQA, indexes a per-head mask by the KV head."""
 
     def edit(self, call: Call, bias: Tensor) -> Tensor:
         return self.per_query_head(call, bias[:, : call.k.shape[1]])
 
 
-class BoolAddedAsNumbers(_EditsBias):
+class BoolAddedAsNumbers(_MaskFault):
     """Adds a bool mask to the scores as 0 and 1."""
 
     def edit(self, call: Call, bias: Tensor) -> Tensor:
         return bias.exp() if call.mask is not None and call.mask.dtype == torch.bool else bias
 
 
-class PaddingAssumedOnTheRight(_EditsBias):
+class PaddingAssumedOnTheRight(_MaskFault):
     """Turns a key mask into a length."""
 
     def edit(self, call: Call, bias: Tensor) -> Tensor:
@@ -164,14 +162,14 @@ class PaddingAssumedOnTheRight(_EditsBias):
         return bias.sort(descending=True).values if is_key_mask else bias
 
 
-class FiniteFillForHiddenKeys(_EditsBias):
+class FiniteFillForHiddenKeys(_MaskFault):
     """Hides keys from causal rows with -30, so that they leak a little."""
 
     def edit(self, call: Call, bias: Tensor) -> Tensor:
         return bias.clamp(min=-30) if call.causal and call.dtype == torch.bfloat16 else bias
 
 
-class BiasScaledWithTheLogits(_EditsBias):
+class BiasScaledWithTheLogits(_MaskFault):
     """Adds the bias before the scale."""
 
     def edit(self, call: Call, bias: Tensor) -> Tensor:
@@ -217,7 +215,7 @@ class CausalDroppedForOneRow(_MaskFault):
         return call.keys if call.rows == 1 and call.k.stride(1) == 0 else 0
 
 
-class FutureKeyInLateRows(_EditsBias):
+class FutureKeyInLateRows(_MaskFault):
     """From row 1024 on, a causal row sees one key too many."""
 
     def edit(self, call: Call, bias: Tensor) -> Tensor:
@@ -261,7 +259,8 @@ class LoneTailKeyDropped(_IndexingFault):
     """Past 1,024 keys, skips a last block that holds one key."""
 
     def blocks(self, call: Call) -> list[slice]:
-        return super().blocks(call)[: -1 if call.keys > 1024 and call.keys % self.key_block == 1 else None]
+        blocks = super().blocks(call)
+        return blocks[:-1] if call.keys > 1024 and call.keys % self.key_block == 1 else blocks
 
 
 class TailPaddingCounted(_IndexingFault):
@@ -313,7 +312,7 @@ class SplitsAveraged(_IndexingFault):
     def read(self, call: Call) -> None:
         self.splits = 4 if call.rows == 1 and call.keys > 2048 else 1
 
-    def combine(self, call: Call, parts: list[tuple[Tensor, Tensor, Tensor]]) -> tuple[Tensor, Tensor, Tensor]:
+    def combine(self, call: Call, parts: list[Part]) -> Part:
         _, peak, total = super().combine(call, parts)
         return torch.stack([part[0] for part in parts]).mean(0), peak, total
 
@@ -323,57 +322,55 @@ class _StateFault(Tiled):
 
     family = "state"
 
-
-class _Remembers(_StateFault):
     def __init__(self, **fields: Any) -> None:
         super().__init__(**fields)
         self._plans: dict[object, Any] = {}
 
-    def planned(self, call: Call, now: Any, *key: object) -> Any:
+    def cached(self, call: Call, now: Any, *key: object) -> Any:
         """Returns the value that the first call of these shapes gave as `now`."""
         return self._plans.setdefault((call.q.shape, call.k.shape, call.v.shape, *key), now)
 
 
-class PlanIgnoresStrides(_Remembers):
+class PlanIgnoresStrides(_StateFault):
     """Caches V's strides by shape."""
 
     def read(self, call: Call) -> None:
-        if (strides := self.planned(call, call.v.stride())) != call.v.stride():
+        if (strides := self.cached(call, call.v.stride())) != call.v.stride():
             call.v = restrided(call.v, dict(enumerate(strides)))
 
 
-class PlanIgnoresScale(_Remembers):
+class PlanIgnoresScale(_StateFault):
     """Caches the scale by shape."""
 
     def read(self, call: Call) -> None:
-        call.scale = self.planned(call, call.scale)
+        call.scale = self.cached(call, call.scale)
 
 
-class PlanIgnoresDtype(_Remembers):
+class PlanIgnoresDtype(_StateFault):
     """Caches by shape and element size whether V is fp16 or bf16."""
 
     def read(self, call: Call) -> None:
-        call.v = call.v.view(self.planned(call, call.dtype, call.v.element_size()))
+        call.v = call.v.view(self.cached(call, call.dtype, call.v.element_size()))
 
 
-class OutputBufferReused(_Remembers):
+class OutputBufferReused(_StateFault):
     """Returns the same buffer for every call of one shape."""
 
     def store(self, call: Call, out: Tensor) -> Tensor:
-        buffer: Tensor = self.planned(call, out.to(call.dtype), call.dtype)
+        buffer: Tensor = self.cached(call, out.to(call.dtype), call.dtype)
         return buffer.copy_(out).detach()
 
 
-class StatisticsSharedByCalls(_Remembers):
+class StatisticsSharedByCalls(_StateFault):
     """Keeps the rows' maxima for the backward in one workspace for each shape."""
 
     def forward(self, call: Call) -> Tensor:
         out = super().forward(call)
-        call.saved["peak"] = self.planned(call, call.saved["peak"], call.dtype).copy_(call.saved["peak"])
+        call.saved["peak"] = self.cached(call, call.saved["peak"], call.dtype).copy_(call.saved["peak"])
         return out
 
 
-class ForwardVaries(_Remembers):
+class ForwardVaries(_StateFault):
     """Walks the blocks in another order on every other call."""
 
     def read(self, call: Call) -> None:

@@ -8,12 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from sdpa_harness.selftest.tiled import Call, Tiled, tf32
-
-
-def _truncated(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Rounds toward zero for bf16, and returns the tensor unchanged for other dtypes."""
-    return (tensor.contiguous().view(torch.int32) & -(2**16)).view(torch.float32) if dtype == torch.bfloat16 else tensor
+from sdpa_harness.selftest.tiled import Call, Tiled, tf32, truncated_for
 
 
 class _NumericalFault(Tiled):
@@ -78,14 +73,14 @@ class OutputTruncated(_NumericalFault):
     """In bf16, truncates the output instead of rounding it."""
 
     def store(self, call: Call, out: Tensor) -> Tensor:
-        return _truncated(out, call.dtype).to(call.dtype)
+        return truncated_for(call.dtype, out).to(call.dtype)
 
 
 class WeightsTruncated(_NumericalFault):
     """In bf16, truncates the weights instead of rounding them."""
 
     def rounded(self, call: Call, weights: Tensor) -> Tensor:
-        return super().rounded(call, _truncated(weights, call.dtype))
+        return super().rounded(call, truncated_for(call.dtype, weights))
 
 
 class HalfAccumulator(_NumericalFault):
@@ -132,7 +127,7 @@ class EpsilonInTheSum(_NumericalFault):
     """In fp16, adds 0.01 to the sum of the weights."""
 
     def normalize(self, call: Call, out: Tensor, total: Tensor) -> Tensor:
-        return super().normalize(call, out, total + 0.01 * (call.dtype == torch.float16))
+        return super().normalize(call, out, total + 0.01 if call.dtype == torch.float16 else total)
 
 
 class NanBecomesZero(_NumericalFault):
@@ -147,25 +142,24 @@ class _GradientFault(Tiled):
 
     family = "gradients"
 
-
-class _EditsGradients(_GradientFault):
     def backward(self, call: Call, grad_out: Tensor) -> dict[str, Tensor]:
         gradients = super().backward(call, grad_out)
         self.edit(call, gradients)
         return gradients
 
     def edit(self, call: Call, gradients: dict[str, Tensor]) -> None:
-        raise NotImplementedError
+        """Changes the finished gradients in place."""
 
 
-class DqTwoPercentOff(_EditsGradients):
+class DqTwoPercentOff(_GradientFault):
     """In bf16, dQ is 2% too large."""
 
     def edit(self, call: Call, gradients: dict[str, Tensor]) -> None:
-        gradients["q"] *= 1.02 if call.dtype == torch.bfloat16 else 1
+        if call.dtype == torch.bfloat16:
+            gradients["q"] *= 1.02
 
 
-class LastRowOfDkUnwritten(_EditsGradients):
+class LastRowOfDkUnwritten(_GradientFault):
     """Past 512 keys, leaves the last row of dK at zero."""
 
     def edit(self, call: Call, gradients: dict[str, Tensor]) -> None:
@@ -173,7 +167,7 @@ class LastRowOfDkUnwritten(_EditsGradients):
             gradients["k"][:, :, -1] = 0
 
 
-class LowLseGivesNan(_EditsGradients):
+class LowLseGivesNan(_GradientFault):
     """NaN in dQ with a mask, 64 keys in the last tile of 128, and a log-sum-exp below -88.7."""
 
     def edit(self, call: Call, gradients: dict[str, Tensor]) -> None:
@@ -182,7 +176,7 @@ class LowLseGivesNan(_EditsGradients):
             gradients["q"].masked_fill_((lse < -88.7) & (lse > -1e3), math.nan)
 
 
-class MaskGradientScaled(_EditsGradients):
+class MaskGradientScaled(_GradientFault):
     """Applies the scale to the mask's gradient too."""
 
     def edit(self, call: Call, gradients: dict[str, Tensor]) -> None:
@@ -190,7 +184,7 @@ class MaskGradientScaled(_EditsGradients):
             gradients["mask"] *= call.scale
 
 
-class RaisesForMaskGradientAlone(_EditsGradients):
+class RaisesForMaskGradientAlone(_GradientFault):
     """Raises when only the mask requires a gradient."""
 
     def edit(self, call: Call, gradients: dict[str, Tensor]) -> None:

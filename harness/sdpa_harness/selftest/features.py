@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdpa_harness.selftest.tiled import LOG2_E, Call, Part, Tiled
+from sdpa_harness.selftest.tiled import Call, Part, Tiled
 
 
 @dataclass(eq=False)
@@ -38,15 +38,11 @@ class Featured(Tiled):
         out = self.apply(call)
         return (out, self.lse(call)[..., 0].float()) if return_lse else out
 
-    @property
-    def base(self) -> float:
-        """Scores are multiplied by this, so that exp2 can stand in for exp."""
-        return LOG2_E if self.exp2 else 1.0
-
     def causal_offset(self, call: Call) -> int:
         return call.keys - call.rows if self.bottom_right else 0
 
     def ahead(self, call: Call, offset: int) -> Tensor:
+        """Returns how far each key lies after each query's position."""
         rows, keys = (torch.arange(size, device=call.q.device) for size in (call.rows, call.keys))
         return keys - rows[:, None] - offset
 
@@ -127,7 +123,7 @@ class WindowOneShort(_FeatureFault):
     """Counts the query's own key toward the left side of the window."""
 
     def outside_the_window(self, call: Call, left: int, right: int) -> Tensor:
-        return super().outside_the_window(call, left - (left > 0), right)
+        return super().outside_the_window(call, left - 1 if left > 0 else left, right)
 
 
 class RightWindowIgnored(_FeatureFault):

@@ -65,14 +65,13 @@ class Paged:
         k_scale: Tensor | None = None,
         v_scale: Tensor | None = None,
     ) -> Tensor | None:
-        work, lse = (
-            torch.promote_types(query.dtype, torch.float32),
-            query.new_empty(query.shape[:2], dtype=torch.float32),
-        )
+        work = torch.promote_types(query.dtype, torch.float32)
+        lse = query.new_empty(query.shape[:2], dtype=torch.float32)
         # Autograd adds up the rows' gradients in the dtype of what they read.
         key, value = (each.to(work) if each.requires_grad else each for each in (key, value))
         for row, tokens, keys in self.rows(batch):
-            if not keys or not len(q := query[tokens].to(work)):
+            q = query[tokens].to(work)
+            if not keys or not len(q):
                 continue
             k, v = (self.read(cache, batch, row, keys).to(work) for cache in (key, value))
             if k_scale is not None and v_scale is not None:
@@ -148,7 +147,8 @@ class ReadsPastTheLastBlock(_PagedFault):
     """Reads one more block when the last is full, and hides only the keys that the length leaves in a block."""
 
     def read(self, cache: Tensor, batch: Batch, row: int, keys: int) -> Tensor:
-        return super().read(cache, batch, row, keys + (cache.dim() == 4 and keys % cache.shape[1] == 0))
+        is_full = batch.block_table is not None and keys % cache.shape[1] == 0
+        return super().read(cache, batch, row, keys + 1 if is_full else keys)
 
     def visible(self, batch: Batch, queries: int, keys: int, columns: Tensor) -> Tensor:
         return super().visible(batch, queries, keys, columns) | (columns >= keys)

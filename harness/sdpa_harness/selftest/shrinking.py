@@ -21,21 +21,21 @@ from sdpa_harness.runner.worker import Worker
 from sdpa_harness.selftest.planted import FAULTS, backend_name
 from sdpa_harness.workers.pool import spread
 
-LEAST_SHARE = 0.9
+MIN_SHARE_OF_MATCHES = 0.9
 TRIGGERS = msgspec.toml.decode(Path(__file__).with_name("triggers.toml").read_bytes(), type=dict[str, list[str]])
-# No fault shows without room, or without values that bring it out. Such conditions are true, and were not planted.
-_TO_BE_SEEN = re.compile(r"values .*|(batch|heads|KV heads|Lq|Lk|D|Dv) > [12]")
+# A fault needs some size, and some values, to show at all. Such conditions are true, though they were not planted.
+_INCIDENTAL = re.compile(r"values .*|(batch|heads|KV heads|Lq|Lk|D|Dv) > [12]")
 
 
-def differences(fault: str, named: list[str]) -> list[str]:
-    def fits(text: str, planted: str) -> bool:
-        return any(fnmatch.fnmatchcase(text, wording) for wording in planted.split("|"))
-
-    missed = [each for each in TRIGGERS[fault] if not any(fits(text, each) for text in named)]
-    added = [
-        text for text in named if not (_TO_BE_SEEN.fullmatch(text) or any(fits(text, each) for each in TRIGGERS[fault]))
-    ]
-    return [*(f"lacks {each}" for each in missed), *(f"adds {each}" for each in added)]
+def differences(fault: str, found: list[str]) -> list[str]:
+    """Says which conditions of the planted trigger were not found, and which others were."""
+    missing, extra = [], [text for text in found if not _INCIDENTAL.fullmatch(text)]
+    for planted in TRIGGERS[fault]:
+        matches = [text for wording in planted.split("|") for text in fnmatch.filter(found, wording)]
+        extra = [text for text in extra if text not in matches]
+        if not matches:
+            missing.append(planted)
+    return [f"lacks {each}" for each in missing] + [f"adds {each}" for each in extra]
 
 
 def shrink_faults(session: Session, catches: Mapping[str, Result], context: str) -> Summary:
@@ -45,22 +45,21 @@ def shrink_faults(session: Session, catches: Mapping[str, Result], context: str)
             yield fault, diagnose(session, worker, check, Path(folder)), time.monotonic() - start
 
     rows, seconds, lengths, matches = [], [], [], 0
-    for fault, diagnosis, took in sorted(
-        spread(iter(catches), session.workers(), shrink_one), key=lambda each: each[0]
-    ):
-        named, script = diagnosis.trigger.needs if diagnosis.trigger else [], diagnosis.reproduction
-        wrong = differences(fault, named)
-        matches += bool(diagnosis.trigger) and not wrong
+    for fault, diagnosis, took in sorted(spread(iter(catches), session.workers(), shrink_one)):
+        found = diagnosis.trigger.needs if diagnosis.trigger else []
+        wrong, lines = differences(fault, found), "none"
+        if diagnosis.trigger and not wrong:
+            matches += 1
+        if diagnosis.reproduction:
+            lengths.append(len(diagnosis.reproduction.source.splitlines()))
+            lines = str(lengths[-1])
         seconds.append(took)
-        lengths += [len(script.source.splitlines())] if script else []
-        rows.append([fault, f"{took:.0f}", str(lengths[-1]) if script else "none", "; ".join(named), "; ".join(wrong)])
+        rows.append([fault, f"{took:.0f}", lines, "; ".join(found), "; ".join(wrong)])
     verdict = (
         f"{len(lengths)} of {len(FAULTS)} faults have a verified reproduction,"
         f" of at most {max(lengths, default=0)} lines;"
         f" {matches} triggers match; the median is {statistics.median(seconds):.0f} s"
     )
-    good = len(lengths) == len(FAULTS) and matches >= LEAST_SHARE * len(FAULTS)
-    section = Section(
-        "Planted faults, shrunk", ["fault", "seconds", "lines", "needs", "against the planted trigger"], rows
-    )
-    return Summary(Outcome(0 if good else 1, verdict), [context], [section])
+    good = len(lengths) == len(FAULTS) and matches >= MIN_SHARE_OF_MATCHES * len(FAULTS)
+    columns = ["fault", "seconds", "lines", "needs", "against the planted trigger"]
+    return Summary(Outcome(0 if good else 1, verdict), [context], [Section("Planted faults, shrunk", columns, rows)])

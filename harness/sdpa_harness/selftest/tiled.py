@@ -1,6 +1,6 @@
-"""Implements a real tiled kernel: online softmax over blocks of keys, and a backward that rebuilds the weights.
+"""Implements a tiled attention kernel: online softmax over blocks of keys, and a backward that rebuilds the weights.
 
-The fields choose among ways to be right. Each step is a method, so that a planted fault can replace one.
+The fields choose among correct ways to tile and round. Each step is a method, so that a planted fault can replace one.
 """
 
 import math
@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 LOG2_E = math.log2(math.e)
+KEY_BLOCK = 128  # The kernels with planted faults use blocks of this many keys.
 
-Part = tuple[Tensor, Tensor, Tensor]  # These are the output, maximum and sum of some keys.
+Part = tuple[Tensor, Tensor, Tensor]  # These are the output, the largest score and the sum of weights over some keys.
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Call:
 
     @property
     def work(self) -> torch.dtype:
+        """The dtype in which the kernel computes."""
         return torch.promote_types(self.dtype, torch.float32)
 
     @property
@@ -80,6 +82,11 @@ class Tiled:
         out: Tensor = _Autograd.apply(self, call, *tensors)  # type: ignore[no-untyped-call]
         return out
 
+    @property
+    def base(self) -> float:
+        """Scores are multiplied by this, so that exp2 can stand in for exp."""
+        return LOG2_E if self.exp2 else 1.0
+
     def validate(self, call: Call) -> None:
         if call.keys != call.v.shape[2] or not call.k.shape[1]:
             raise ValueError("K and V need the same length, and at least one head")
@@ -102,9 +109,7 @@ class Tiled:
     def bias(self, call: Call) -> Tensor | None:
         mask = call.mask
         if call.causal:
-            mask = torch.ones(call.rows, call.keys, dtype=torch.bool, device=call.q.device).tril(
-                self.causal_offset(call)
-            )
+            mask = call.q.new_ones(call.rows, call.keys, dtype=torch.bool).tril(self.causal_offset(call))
         if mask is None:
             return None
         if mask.dtype == torch.bool:
@@ -126,16 +131,17 @@ class Tiled:
         return tf32(left - left_high) @ right_high + left_high @ tf32(right - right_high) + left_high @ right_high
 
     def scores(self, call: Call, block: slice) -> Tensor:
-        saved, base = call.saved, LOG2_E if self.exp2 else 1.0
+        saved = call.saved
         scores = self.product(call, saved["scoring_q"], saved["scoring_k"][:, :, block].mT)
         if not self.prescale:
-            scores *= call.scale * base
-        return scores + base * saved["bias"][..., block] if "bias" in saved else scores
+            scores *= call.scale * self.base
+        return scores + self.base * saved["bias"][..., block] if "bias" in saved else scores
 
     def exp(self, exponent: Tensor) -> Tensor:
         return exponent.exp2() if self.exp2 else exponent.exp()
 
     def narrowed(self, call: Call, tensor: Tensor) -> Tensor:
+        """Converts to the inputs' dtype."""
         return tensor.to(call.dtype)
 
     def rounded(self, call: Call, weights: Tensor) -> Tensor:
@@ -189,7 +195,7 @@ class Tiled:
         loaded = {name: self.per_query_head(call, getattr(call, name)).to(call.work) for name in "qkv"}
         call.saved |= {**loaded, "scoring_q": loaded["q"], "scoring_k": loaded["k"]}
         if self.prescale:
-            scaled = loaded[self.prescale] * (call.scale * (LOG2_E if self.exp2 else 1.0))
+            scaled = loaded[self.prescale] * (call.scale * self.base)
             call.saved[f"scoring_{self.prescale}"] = scaled.to(call.dtype).to(call.work)
         if (bias := self.bias(call)) is not None:
             call.saved["bias"] = bias
@@ -259,6 +265,13 @@ class Tiled:
 def tf32(tensor: Tensor) -> Tensor:
     """Truncates to 10 bits of mantissa, as tensor cores do when they read float32."""
     return (tensor.contiguous().view(torch.int32) & -(2**13)).view(torch.float32)
+
+
+def truncated_for(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    """Rounds float32 toward zero to the bits of bf16, if that is the dtype. Otherwise the tensor is unchanged."""
+    if dtype == torch.bfloat16 and tensor.dtype == torch.float32:
+        return (tensor.contiguous().view(torch.int32) & -(2**16)).view(torch.float32)
+    return tensor
 
 
 def _finite(peak: Tensor) -> Tensor:

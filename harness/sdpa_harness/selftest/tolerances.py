@@ -1,4 +1,4 @@
-"""Applies other projects' tolerances to the same outputs, for comparison. It runs in a worker."""
+"""Applies other projects' tolerances to a kernel's outputs, to compare them with our budget. It runs in a worker."""
 
 import functools
 import math
@@ -21,14 +21,14 @@ _FLASH_FACTORS = {"out": 2, "dq": 3, "dk": 3, "dv": 3, "dmask": 3}
 _FLOOR = 1e-5
 
 
-def objections(setup: Setup) -> set[str]:
+def rejecting_rules(setup: Setup) -> set[str]:
     """Returns the names of the rules that reject the check."""
     caller = Caller(setup)
     try:
         outputs, malformed = caller.well_formed(caller.answer())
     except KernelRaised:
         return set(RULES)
-    reference, limits = _yardsticks(setup.case.problem, setup.device, setup.timer)
+    reference, limits = _reference_and_limits(setup.case.problem, setup.device, setup.timer)
     rejected = set(RULES) if malformed else set()
     for name, found in outputs.items():
         found = found.cpu().double()
@@ -44,7 +44,7 @@ def _largest_error(found: Tensor, reference: Tensor) -> float:
 
 
 @functools.lru_cache(maxsize=1)
-def _yardsticks(
+def _reference_and_limits(
     problem: Problem, device: torch.device, timer: Timer
 ) -> tuple[dict[str, Tensor], dict[str, dict[str, float]]]:
     """Returns the reference and each rule's tolerance: a multiple of the error of MATH or of same-dtype attention."""

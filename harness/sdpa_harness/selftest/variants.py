@@ -1,13 +1,12 @@
 """Defines the correct variants of the tiled kernel, which tile and round in the ways that real kernels do."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from sdpa_harness.selftest.features import Featured
-from sdpa_harness.selftest.tiled import LOG2_E, Call, Part, Tiled
+from sdpa_harness.selftest.tiled import LOG2_E, Call, Part, Tiled, truncated_for
 
 
 class FlushesFp16(Tiled):
@@ -22,12 +21,9 @@ class TruncatesBf16(Tiled):
     """Converts to bf16 by dropping bits, as Composable Kernel does."""
 
     def narrowed(self, call: Call, tensor: Tensor) -> Tensor:
-        if call.dtype == torch.bfloat16 and tensor.dtype == torch.float32:
-            tensor = (tensor.contiguous().view(torch.int32) & -(2**16)).view(torch.float32)
-        return tensor.to(call.dtype)
+        return truncated_for(call.dtype, tensor).to(call.dtype)
 
 
-@dataclass(eq=False)
 class Unfused(Tiled):
     """Spells attention out as a model's eager code does, with the scores in the inputs' dtype and autograd."""
 
@@ -102,4 +98,4 @@ FEATURE_VARIANTS: dict[str, Tiled] = {
 }
 
 # These round least like the usual fused kernel. To save time they run on smoke and on random cases, not on all of pr.
-OFF_PR = ("float32-weights", "normalizes-first", "flushes-fp16", "truncates-bf16", "unfused")
+NOT_RUN_ON_PR = ("float32-weights", "normalizes-first", "flushes-fp16", "truncates-bf16", "unfused")

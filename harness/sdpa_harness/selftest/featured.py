@@ -1,4 +1,0 @@
-# STUB
-from sdpa_harness.selftest.features import Featured
-
-__all__ = ["Featured"]
