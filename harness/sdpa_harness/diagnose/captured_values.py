@@ -1,4 +1,4 @@
-"""Makes and cuts cases that rest on real tensors. It runs in a worker, and each new case gets its own capture."""
+"""Captures a model's calls, and cuts captured tensors down for shrinking. It runs in a worker."""
 
 import zlib
 from dataclasses import replace
@@ -37,7 +37,7 @@ def capture_model(setup: Setup, path: Path) -> None:
 
 
 def cut(setup: Setup, axis: str, start: int, stop: int, path: Path) -> Case | None:
-    """Returns the case cut to one range of its batch, heads, rows or keys, or None if that is no valid case."""
+    """Stores one range of the case's batch, heads, rows or keys as a capture. Returns its case, or None if invalid."""
     problem, tensors = setup.case.problem, dict(values(setup.case.problem))
     group = problem.heads // problem.kv_heads
     for name, dim in _DIMS[axis].items():
@@ -46,8 +46,8 @@ def cut(setup: Setup, axis: str, start: int, stop: int, path: Path) -> Case | No
             tensors[name] = tensors[name].narrow(dim, first, last - first)
     tensors = {name: each.clone(memory_format=torch.contiguous_format) for name, each in tensors.items()}
     axes = setup.case.axes() | {axis: stop - start, "values": "normal"}
-    axes |= {"kv_heads": tensors["k"].shape[1]} if axis == "heads" and group > 1 else {}
-    axes |= {"kv_heads": stop - start} if axis == "heads" and group == 1 else {}
+    if axis == "heads":
+        axes["kv_heads"] = tensors["k"].shape[1] if group > 1 else stop - start
     axes |= {name: "" for name in axes if name.endswith("_overlap")}
     try:
         case, line = Case.of(**applicable(axes)), captured.Line()
@@ -57,10 +57,10 @@ def cut(setup: Setup, axis: str, start: int, stop: int, path: Path) -> Case | No
             case, line.pattern = replace(case, problem=replace(case.problem, **named, window=0)), zlib.compress(bits)
         if any(case.problem.shape(name) != each.shape for name, each in tensors.items()):
             return None
-        with files.replacing(path) as draft:
-            line.data = files.store_values(draft.path, safetensors.torch.save(tensors))
+        with files.replacing(path) as temporary:
+            line.data = files.store_values(temporary.path, safetensors.torch.save(tensors))
             line.case = replace(case, problem=replace(case.problem, data=""), after=None).id
-            files.append(draft.path, line)
+            files.append(temporary.path, line)
         return replace(case, problem=replace(case.problem, data=line.data))
     except CaseError:
         return None

@@ -1,8 +1,9 @@
-"""Diagnoses one failure: its smallest case, its trigger, the guards that mend it, and a reproduction."""
+"""Diagnoses one failure: its smallest case, its trigger, the guards that fix it, and a reproduction."""
 
 import itertools
 import math
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -16,9 +17,10 @@ from sdpa_harness.diagnose.lab import Lab
 from sdpa_harness.diagnose.repro import Reproduction, write_reproduction
 from sdpa_harness.diagnose.trigger import Trigger, find_trigger
 from sdpa_harness.report.causes import failure_label
+from sdpa_harness.report.grouping import group_results
 from sdpa_harness.results.failures import WRONG_NUMBERS, failure_of, main_finding
 from sdpa_harness.results.files import blaming
-from sdpa_harness.results.records import FAILURES, Result, avoids_a_kernel
+from sdpa_harness.results.records import FAILURES, Result, avoids_a_kernel, case_of
 from sdpa_harness.runner.session import Session
 from sdpa_harness.runner.worker import Worker
 
@@ -34,10 +36,21 @@ class Diagnosis:
     smallest: Result | None = None  # It is None if the failure did not come back.
     trigger: Trigger | None = None
     explanation: str | None = None
-    mending_guards: list[str] = field(default_factory=list)
+    fixing_guards: list[str] = field(default_factory=list)
     other_backends: dict[str, str] = field(default_factory=dict)  # This says how each does on the case.
     reproduction: Reproduction | None = None
     out_of_time: bool = False
+    mending_guards = property(lambda self: self.fixing_guards)  # HANDOVER
+
+
+def one_of_each_group(results: Sequence[Result]) -> list[Check]:
+    """Returns one check for each group of failures, with new failures before known issues."""
+    groups = group_results([result for result in results if result.status in FAILURES], results)
+    examples = sorted((group.example for group in groups), key=lambda result: result.known is not None)
+    return [
+        Check(case_of(each.reproducer or each.case), Target(each.backend), Target(each.guard) if each.guard else None)
+        for each in examples
+    ]
 
 
 def diagnose(
@@ -60,43 +73,45 @@ def _diagnose(lab: Lab, folder: Path, scratch: Path) -> Diagnosis:
     diagnosis = Diagnosis(lab.check, original, lab.rate)
     if original.status not in FAILURES:
         return diagnosis
-    if isinstance(lab.check.case.problem, ModelProblem):
-        if (call := _wrong_call_of_model(lab, scratch)) is None:
-            return diagnosis
-        inner = _diagnose(lab.on(call), folder, scratch)
-        return replace(inner, check=lab.check, original=original)
-    base, least = _shrunk(lab, scratch)
-    if not (lab.afresh or lab.is_flaky or all(_fails_afresh(lab, case) for case in (base, least))):
-        lab.start_over_afresh()
-        base, least = _shrunk(lab, scratch)
+    if isinstance(lab.check.case.problem, ModelProblem):  # A model is diagnosed by its first wrong call.
+        lab.perform(captured_values.capture_model, lab.check.case, scratch / "model.jsonl")
+        for call in suite(scratch / "model.jsonl"):
+            if lab.run(replace(lab.check, case=call)).status in FAILURES:
+                return replace(_diagnose(lab.on(call), folder, scratch), check=lab.check, original=original)
+        return diagnosis
+
+    plain, smallest = _shrink(lab, scratch)
+    if not (lab.afresh or lab.is_flaky):  # These may fail only because of what earlier experiments left behind.
+        again = (lab.run(replace(lab.check, case=case), afresh=True) for case in (plain, smallest))
+        if not all(map(lab.is_alike, again)):
+            lab.start_over_afresh()
+            plain, smallest = _shrink(lab, scratch)
     if lab.out_of_time:  # Shrinking may have stopped at ordinary sizes, which can be larger.
-        least = min(least, lab.check.case, key=lambda case: math.prod(case.problem.score_shape))
-    diagnosis.trigger, diagnosis.smallest = None if lab.out_of_time else find_trigger(lab, base), lab.results[least]
-    diagnosis.out_of_time = lab.out_of_time
-    everything = ("batch", 0, least.problem.batch, (folder / CAPTURE).resolve())
-    if least.problem.is_captured and (kept := lab.perform(captured_values.cut, least, *everything)):
-        captured.open_capture(folder / CAPTURE)
-        diagnosis.smallest = lab.run(replace(lab.check, case=kept))
-    finding, problem = main_finding(lab.results[base]), base.problem
-    if (
-        finding.kind in WRONG_NUMBERS
-        and finding.tensor == "out"
-        and not (problem.huge or problem.is_empty or not problem.head_dim or problem.dropout or problem.is_replay)
-    ):
-        diagnosis.explanation = lab.perform(explain.explanation, base)
-    diagnosis.mending_guards = [] if lab.is_flaky else _mending_guards(lab, base)
-    diagnosis.other_backends = _other_backends(lab, least)
-    diagnosis.reproduction = write_reproduction(lab, [least, base, lab.check.case], folder)
+        smallest = min(smallest, lab.check.case, key=lambda case: math.prod(case.problem.score_shape))
+    else:
+        diagnosis.trigger = find_trigger(lab, plain)
+    diagnosis.smallest, diagnosis.out_of_time = lab.results[smallest], lab.out_of_time
+    if smallest.problem.is_captured:  # A cut that keeps the whole batch copies the values into the folder.
+        path = (folder / CAPTURE).resolve()
+        if kept := lab.perform(captured_values.cut, smallest, "batch", 0, smallest.problem.batch, path):
+            captured.open_capture(folder / CAPTURE)
+            diagnosis.smallest = lab.run(replace(lab.check, case=kept))
+
+    finding, problem = main_finding(lab.results[plain]), plain.problem
+    is_unusual = problem.huge or problem.is_empty or not problem.head_dim or problem.dropout or problem.is_replay
+    if finding.kind in WRONG_NUMBERS and finding.tensor == "out" and not is_unusual:
+        diagnosis.explanation = lab.perform(explain.explanation, plain)
+    if not (lab.is_flaky or lab.check.guard):
+        diagnosis.fixing_guards = _fixing_guards(lab, plain)
+    diagnosis.other_backends = _other_backends(lab, smallest)
+    diagnosis.reproduction = write_reproduction(lab, [smallest, plain, lab.check.case], folder)
     return diagnosis
 
 
-def _fails_afresh(lab: Lab, case: Case) -> bool:
-    return lab.is_alike(lab.run(replace(lab.check, case=case), afresh=True))
-
-
-def _shrunk(lab: Lab, scratch: Path) -> tuple[Case, Case]:
-    base = shrink.simplified(lab, lab.check.case)
-    return base, shrink.smallest(lab, _cut_down(lab, base, scratch) if base.problem.is_captured else base)
+def _shrink(lab: Lab, scratch: Path) -> tuple[Case, Case]:
+    """Returns the plainest failing case of ordinary sizes, and the smallest failing case."""
+    plain = shrink.simplified(lab, lab.check.case)
+    return plain, shrink.smallest(lab, _cut_down(lab, plain, scratch) if plain.problem.is_captured else plain)
 
 
 def _cut_down(lab: Lab, case: Case, scratch: Path) -> Case:
@@ -107,7 +122,8 @@ def _cut_down(lab: Lab, case: Case, scratch: Path) -> Case:
         while step and not lab.out_of_time:
             size = case.axis(axis)
             for start, stop in ((0, size - step), (step, size)):
-                part = lab.perform(captured_values.cut, case, axis, start, stop, path := next(paths))
+                path = next(paths)
+                part = lab.perform(captured_values.cut, case, axis, start, stop, path)
                 if part and captured.open_capture(path) and lab.fails(part):
                     case, step = part, min(step, (stop - start) // 2)
                     break
@@ -116,48 +132,38 @@ def _cut_down(lab: Lab, case: Case, scratch: Path) -> Case:
     return case
 
 
-def _wrong_call_of_model(lab: Lab, scratch: Path) -> Case | None:
-    lab.perform(captured_values.capture_model, lab.check.case, path := scratch / "model.jsonl")
-    return next((case for case in suite(path) if lab.run(replace(lab.check, case=case)).status in FAILURES), None)
+def _fixing_guards(lab: Lab, plain: Case) -> list[str]:
+    """Returns the guards under which the plain case passes, and the original one loses this fault."""
+    backend, fixing = lab.check.backend, []
+    probe = lab.worker.survey([backend], guards=None, cases=[plain])
+    for guard, altered_cases in probe.guarded_cases.items():
+        if altered_cases and (probe.backends[backend.name].chooses_a_kernel or not avoids_a_kernel(guard)):
+            passes = lab.run(Check(plain, backend, Target(guard))).status == "pass"
+            if passes and not lab.is_alike(lab.run(Check(lab.check.case, backend, Target(guard)))):
+                fixing.append(guard)
+    return fixing
 
 
-def _mending_guards(lab: Lab, base: Case) -> list[str]:
-    """Returns the guards under which the simplified case passes, and the original one loses this fault."""
-    if lab.check.guard:
-        return []
-
-    def under(guard: str, case: Case) -> Result:
-        return lab.run(Check(case, lab.check.backend, Target(guard)))
-
-    survey = lab.worker.survey([lab.check.backend], guards=None, cases=[base])
-    can_avoid = survey.backends[lab.check.backend.name].chooses_a_kernel
-    tried = (guard for guard, ids in survey.guarded_cases.items() if ids and (can_avoid or not avoids_a_kernel(guard)))
-    return [
-        guard
-        for guard in tried
-        if under(guard, base).status == "pass" and not lab.is_alike(under(guard, lab.check.case))
-    ]
-
-
-def _other_backends(lab: Lab, least: Case) -> dict[str, str]:
-    """Says how each backend does that takes such a case, and is torch's own or shares a suite with this one."""
-    own, is_packed = registry.BUILT_IN.get(lab.check.backend.name), isinstance(least.problem, PackedProblem)
+def _other_backends(lab: Lab, smallest: Case) -> dict[str, str]:
+    """Says how the backends do that take this kind of case, and are torch's own or share a suite with this one."""
+    own, is_packed = registry.BUILT_IN.get(lab.check.backend.name), isinstance(smallest.problem, PackedProblem)
     suites = {"decode"} if is_packed else set(own.suites if own else ())
-    alike = (each for each in registry.BUILT_IN.values() if each.runs_by_default or suites & set(each.suites))
-    statuses, names = {}, [each.name for each in alike if each.is_packed == is_packed]
+    related = (each for each in registry.BUILT_IN.values() if each.runs_by_default or suites & set(each.suites))
+    outcomes, names = {}, [each.name for each in related if each.is_packed == is_packed]
     unavailable = lab.worker.survey(list(map(Target, names))).unavailable
     for name in names:
         if name not in (*unavailable, lab.check.backend.name):
-            results = (lab.run(Check(case, Target(name))) for case in (least, lab.check.case))
-            taken = next((each for each in results if each.status != "unsupported"), None)
-            statuses[name] = _beside(taken, lab.results[least]) if taken else "declines"
-    return statuses
+            result = lab.run(Check(smallest, Target(name)))
+            if result.status == "unsupported":
+                result = lab.run(Check(lab.check.case, Target(name)))
+            outcomes[name] = _comparison(result, lab.results[smallest])
+    return outcomes
 
 
-def _beside(other: Result, own: Result) -> str:
+def _comparison(other: Result, own: Result) -> str:
     theirs, ours = failure_of(other), failure_of(own)
     if theirs is None:
-        return "right" if other.status == "pass" else "out of memory"
+        return {"pass": "right", "unsupported": "declines"}.get(other.status, "out of memory")
     if ours and theirs.symptom == ours.symptom:
         return "the same fault" if other.is_lesser else "wrong too"
     return "right" if other.is_lesser else f"another fault ({failure_label(other)})"

@@ -25,7 +25,7 @@ from sdpa_harness.results.records import Finding
 VALUES_FILE = "values.bin"
 _MAX_LITERAL = 20  # A mask of up to this many elements is written out.
 
-# A script gets those of these functions and imports that it uses.
+# A script gets those of these functions that it calls.
 _HELPERS = (
     tensors.poisoned_buffer,
     tensors.fenced_buffer,
@@ -36,12 +36,6 @@ _HELPERS = (
     standalone.rotate,
     standalone.reference,
 )
-_IMPORTS = {
-    "contextlib.": "import contextlib",
-    "faulthandler.": "import faulthandler",
-    "Path(": "from pathlib import Path",
-    "SimpleNamespace(": "from types import SimpleNamespace",
-}
 
 # These say in torch how `sdpa_cases` makes each kind of values from normal noise.
 VALUE_FORMULAS: dict[str, dict[str, str]] = {
@@ -139,7 +133,6 @@ class Script:
             )
         return _TEMPLATES.get_template("script.py.jinja").render(
             script=self,
-            imports=[line for use, line in _IMPORTS.items() if use in body],
             helpers=[inspect.getsource(helper) for helper in _HELPERS if f"{helper.__name__}(" in body],
             body=body.strip(),
         )
@@ -147,10 +140,8 @@ class Script:
 
 def can_draw_values(problem: Problem) -> bool:
     """Returns whether a script can make inputs of this kind without a file of values."""
-    has_large_captured_mask = problem.pattern and math.prod(problem.shape("mask")) > _MAX_LITERAL
-    return (
-        problem.values in VALUE_FORMULAS and problem.rotary == "none" and not (has_large_captured_mask or problem.data)
-    )
+    is_captured = problem.data or (problem.pattern and _small_mask(problem) is None)
+    return problem.values in VALUE_FORMULAS and problem.rotary == "none" and not is_captured
 
 
 def earlier_calls(case: Case) -> list[Case]:
