@@ -24,12 +24,19 @@ from sdpa_harness.errors import HarnessError, UsageError
 from sdpa_harness.option_help import HELP
 from sdpa_harness.report.formats import write_reports
 from sdpa_harness.report.sections import Section
-from sdpa_harness.report.summary import Review, Summary
+from sdpa_harness.report.summary import RunReport, Summary
 from sdpa_harness.report.terminal import plain_console, print_section, print_summary
-from sdpa_harness.results.files import blaming, write_atomically
+from sdpa_harness.results.files import as_usage_error, write_atomically
 from sdpa_harness.results.judge import Judgement, Outcome
 from sdpa_harness.results.records import DEFAULT_TIMEOUT, Result
-from sdpa_harness.results.runs import RunRecorder, claimed, clear, foreign_file, read_run, require_ours
+from sdpa_harness.results.runs import (
+    RunRecorder,
+    claim_folder,
+    delete_own_files,
+    foreign_file_error,
+    read_run,
+    require_own_files,
+)
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
 from sdpa_harness.runner.worker import Worker
@@ -150,12 +157,12 @@ def _diagnose_all(session: Session, checks: list[Check], out: Path, seconds: flo
 
 def _remove_earlier_reproductions(out: Path) -> None:
     """Removes the files of an earlier `shrink`. A capture stays, since it may be what is shrunk now."""
-    with blaming(out):
+    with as_usage_error(out):
         earlier = [out, *(each for each in out.glob("*/") if each.is_dir() and each.name.isdecimal())]
-        require_ours(folder / name for folder in earlier for name in (SCRIPT, REPORT, CAPTURE))
+        require_own_files(folder / name for folder in earlier for name in (SCRIPT, REPORT, CAPTURE))
         for folder in earlier:  # Raw values have no mark, so they are ours if they lie beside our script.
             if (folder / VALUES_FILE).exists() and not (folder / SCRIPT).exists():
-                raise foreign_file(folder / VALUES_FILE)
+                raise foreign_file_error(folder / VALUES_FILE)
         for folder in earlier:
             for name in (SCRIPT, VALUES_FILE, REPORT):
                 (folder / name).unlink(missing_ok=True)
@@ -182,12 +189,12 @@ def fuzz(
         known_issues=known_issues or (),
         timeout=timeout,
     )
-    with _interruptible(), claimed(out), closing(Session(request, jobs=jobs, spread=True)) as session:
-        clear([out / FINDINGS])
+    with _interruptible(), claim_folder(out), closing(Session(request, jobs=jobs, spread=True)) as session:
+        delete_own_files([out / FINDINGS])
         recorder = RunRecorder(msgspec.structs.replace(session.plan.header, suite=f"fuzz, seed {seed}"), out)
         results = fuzzing.fuzz(session, seed, 60 * minutes, cases)
         cut_short = record_results(results, recorder, session.plan.judge, None, MAX_FUZZ_FAILURES)
-        review = Review(Judgement(recorder.finish(complete=not cut_short, why_not=cut_short)))
+        review = RunReport(Judgement(recorder.finish(complete=not cut_short, why_not=cut_short)))
         write_reports([review], out)
         print_summary(review.summary, plain_console())
         checks = one_of_each_group([each for each in review.run.results if not each.known])

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from sdpa_harness.diagnose.describe import describe
 from sdpa_harness.diagnose.diagnosis import CAPTURE, Diagnosis
 from sdpa_harness.diagnose.repro import SCRIPT
-from sdpa_harness.report.causes import dim_names, failure_label, where
+from sdpa_harness.report.causes import describe_location, dim_names, failure_label
 from sdpa_harness.report.formats import FILTERS
 from sdpa_harness.report.sections import Item
 from sdpa_harness.report.templates import render
@@ -33,7 +33,7 @@ def facts(diagnosis: Diagnosis) -> dict[str, str]:
         "known issue": original.known,
         "smallest case": smallest.case if smallest else "none: no single call of the model fails by itself",
         "trigger": f"{trigger} ({trigger.experiments} experiments)" if trigger else None,
-        "where": where(finding).removeprefix("where ") + _last_tile(finding) if finding.where else None,
+        "where": describe_location(finding).removeprefix("where ") + _last_tile(finding) if finding.where else None,
         "fits": diagnosis.explanation,
         "fixed by": (", ".join(diagnosis.fixing_guards) or "no built-in guard") if smallest else None,
         "other backends": "; ".join(f"{name}: {words}" for name, words in diagnosis.other_backends.items()),

@@ -8,13 +8,13 @@ import safetensors.torch
 import torch
 
 from sdpa_cases import Case, CaseError, captured, models
-from sdpa_cases.case import applicable
+from sdpa_cases.case import applicable_axes
 from sdpa_cases.kinds import ModelProblem
 from sdpa_cases.values import values
 from sdpa_harness.capturing import files
+from sdpa_harness.capturing.describe import mask_axes
 from sdpa_harness.checks.model_runs import grad_of_output
 from sdpa_harness.checks.setup import Setup
-from sdpa_harness.real_calls.describe import mask_axes
 
 _DIMS = {
     "batch": dict.fromkeys(("q", "k", "v", "mask", "grad_out"), -4),
@@ -50,7 +50,7 @@ def cut(setup: Setup, axis: str, start: int, stop: int, path: Path) -> Case | No
         axes["kv_heads"] = tensors["k"].shape[1] if group > 1 else stop - start
     axes |= {name: "" for name in axes if name.endswith("_overlap")}
     try:
-        case, line = Case.of(**applicable(axes)), captured.Line()
+        case, line = Case.of(**applicable_axes(axes)), captured.Line()
         if "mask" in tensors:
             described, bits = mask_axes(tensors["mask"], case.problem)
             named = {name: described[name] for name in ("mask", "pattern")}

@@ -5,7 +5,7 @@ from sdpa_cases.features import per_head
 from sdpa_cases.kinds import ModelProblem
 from sdpa_cases.layouts import element_bytes
 from sdpa_cases.packed import PackedProblem, Packing
-from sdpa_harness.report.causes import report_lines
+from sdpa_harness.report.causes import bug_report_lines
 
 
 def describe(case: Case) -> list[str]:
@@ -32,4 +32,4 @@ def describe(case: Case) -> list[str]:
     lines += [f"{name:9} fp32, {numbers}" for name, numbers in per_head(problem).items()]
     if problem.invalid != "none":
         lines.append(f"the invalid call {problem.invalid} is made from these")
-    return lines + report_lines(case.id)
+    return lines + bug_report_lines(case.id)

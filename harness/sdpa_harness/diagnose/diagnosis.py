@@ -19,7 +19,7 @@ from sdpa_harness.diagnose.trigger import Trigger, find_trigger
 from sdpa_harness.report.causes import failure_label
 from sdpa_harness.report.grouping import group_results
 from sdpa_harness.results.failures import WRONG_NUMBERS, failure_of, main_finding
-from sdpa_harness.results.files import blaming
+from sdpa_harness.results.files import as_usage_error
 from sdpa_harness.results.records import FAILURES, Result, avoids_a_kernel, case_of
 from sdpa_harness.runner.session import Session
 from sdpa_harness.runner.worker import Worker
@@ -57,7 +57,7 @@ def diagnose(
     session: Session, worker: Worker, check: Check, folder: Path, seconds: float = DEFAULT_SECONDS
 ) -> Diagnosis:
     """Returns the diagnosis of a failing check, and writes its reproduction into the folder."""
-    with blaming(folder):
+    with as_usage_error(folder):
         folder.mkdir(parents=True, exist_ok=True)
     in_use = set(captured.opened)
     with tempfile.TemporaryDirectory() as scratch:

@@ -17,10 +17,10 @@ from sdpa_harness.diagnose.script import VALUES_FILE, Script, can_draw_values, e
 from sdpa_harness.libraries import standalone_sources
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.origins import origin_of
-from sdpa_harness.results.failures import main_finding, without_particulars
+from sdpa_harness.results.failures import main_finding, normalize_error
 from sdpa_harness.results.files import write_atomically
 from sdpa_harness.results.records import FLASH_VARIABLE, Environment, Finding
-from sdpa_harness.results.runs import foreign_file
+from sdpa_harness.results.runs import foreign_file_error
 from sdpa_harness.workers.process import OWN_WORK_SECONDS
 
 SCRIPT = "repro.py"
@@ -61,7 +61,7 @@ def copy_adapters(backend: str, folder: Path) -> list[str]:
     for name, text in files.items():
         first_line = text.partition("\n")[0].encode()
         if (folder / name).exists() and not (folder / name).read_bytes().startswith(first_line):
-            raise foreign_file(folder / name)
+            raise foreign_file_error(folder / name)
         write_atomically(folder / name, [text.encode()])
     return list(files)
 
@@ -149,7 +149,7 @@ def _verified_output(lab: Lab, script: Script, path: Path) -> str | None:
     case, source, exception = script.case, script.render(), _expected_exception(script.finding)
     outcome = lab.perform(script_runs.outcome, case, source, path)  # This is None if the worker died.
     if script.finding.error:
-        fails_alike = outcome == without_particulars(script.finding.error)
+        fails_alike = outcome == normalize_error(script.finding.error)
     elif exception:
         fails_alike = outcome is not None and outcome.partition(":")[0] == exception
     else:

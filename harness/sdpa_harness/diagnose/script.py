@@ -13,7 +13,7 @@ from typing import Any
 import jinja2
 
 from sdpa_cases import Case, features, masks, tensors
-from sdpa_cases.packed import JUNK, PackedProblem, Packing
+from sdpa_cases.packed import GARBAGE, PackedProblem, Packing
 from sdpa_cases.problem import Problem
 from sdpa_cases.values import torch_dtype
 from sdpa_harness.checks.calls import in_inference
@@ -219,7 +219,7 @@ _TEMPLATES.filters["torch_dtype"] = torch_dtype
 _TEMPLATES.globals.update(
     BIASED_MASKS=masks.BIASED_MASKS,
     CACHE_SCALES=features.CACHE_SCALES,
-    GARBAGE=JUNK,
+    GARBAGE=GARBAGE,
     MARGIN=tensors.MARGIN,
     VALUES_FILE=VALUES_FILE,
     drawn_values=_drawn_values,

@@ -29,7 +29,7 @@ from sdpa_harness.oracle.compare import compare
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.oracle.judge import Oracle
 from sdpa_harness.oracle.reference import Interpretation
-from sdpa_harness.results.failures import without_particulars
+from sdpa_harness.results.failures import normalize_error
 
 PASSED = "passed"
 _ROUNDING_UP = 1.01  # A limit is printed with three digits.
@@ -71,7 +71,7 @@ def outcome(setup: Setup, source: str, path: Path, *, on_correct_kernel: bool = 
     try:
         _execute(setup, source, path, given)
     except (Exception, SystemExit) as error:
-        return without_particulars(device_fault(setup.device) or one_line(error))
+        return normalize_error(device_fault(setup.device) or one_line(error))
     return PASSED
 
 

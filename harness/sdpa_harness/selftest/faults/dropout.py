@@ -6,7 +6,6 @@ from sdpa_harness.selftest.arithmetic_faults import (
     RateTooLow,
     RepeatsInEachTile,
     SameForEveryHead,
-    _DropoutFault,
 )
 
 __all__ = [
@@ -16,5 +15,4 @@ __all__ = [
     "RateTooLow",
     "RepeatsInEachTile",
     "SameForEveryHead",
-    "_DropoutFault",
 ]

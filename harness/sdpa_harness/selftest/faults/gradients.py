@@ -10,8 +10,6 @@ from sdpa_harness.selftest.arithmetic_faults import (
     OneKeyMissingFromDq,
     RaisesForMaskGradientAlone,
     SavesOnlyLse,
-    _EditsGradients,
-    _GradientFault,
 )
 
 __all__ = [
@@ -25,6 +23,4 @@ __all__ = [
     "OneKeyMissingFromDq",
     "RaisesForMaskGradientAlone",
     "SavesOnlyLse",
-    "_EditsGradients",
-    "_GradientFault",
 ]

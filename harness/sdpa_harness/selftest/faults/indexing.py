@@ -9,8 +9,6 @@ from sdpa_harness.selftest.addressing_faults import (
     OneKeyDropped,
     SplitsAveraged,
     TailPaddingCounted,
-    _IndexingFault,
-    _OneKeyOfThousands,
 )
 
 __all__ = [
@@ -23,6 +21,4 @@ __all__ = [
     "OneKeyDropped",
     "SplitsAveraged",
     "TailPaddingCounted",
-    "_IndexingFault",
-    "_OneKeyOfThousands",
 ]

@@ -9,7 +9,6 @@ from sdpa_harness.selftest.addressing_faults import (
     ReadsPastTheLastValue,
     ValueWithKeyRowStride,
     ZeroStrideTakenAsDense,
-    _LayoutFault,
     restrided,
 )
 
@@ -23,6 +22,5 @@ __all__ = [
     "ReadsPastTheLastValue",
     "ValueWithKeyRowStride",
     "ZeroStrideTakenAsDense",
-    "_LayoutFault",
     "restrided",
 ]

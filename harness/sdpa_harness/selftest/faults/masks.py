@@ -14,8 +14,6 @@ from sdpa_harness.selftest.addressing_faults import (
     MaskOfKeyHead,
     PaddingAssumedOnTheRight,
     QueryBroadcastIgnored,
-    _EditsBias,
-    _MaskFault,
 )
 
 __all__ = [
@@ -33,6 +31,4 @@ __all__ = [
     "MaskOfKeyHead",
     "PaddingAssumedOnTheRight",
     "QueryBroadcastIgnored",
-    "_EditsBias",
-    "_MaskFault",
 ]

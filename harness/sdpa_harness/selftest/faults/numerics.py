@@ -16,8 +16,6 @@ from sdpa_harness.selftest.arithmetic_faults import (
     ScaleLosesItsSign,
     UndeclaredTf32,
     WeightsTruncated,
-    _NumericalFault,
-    _truncated,
 )
 
 __all__ = [
@@ -37,6 +35,4 @@ __all__ = [
     "ScaleLosesItsSign",
     "UndeclaredTf32",
     "WeightsTruncated",
-    "_NumericalFault",
-    "_truncated",
 ]

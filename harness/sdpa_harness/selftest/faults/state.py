@@ -11,8 +11,6 @@ from sdpa_harness.selftest.addressing_faults import (
     ScalesQueryInPlace,
     StatisticsSharedByCalls,
     WritesPastTheKeys,
-    _Remembers,
-    _StateFault,
 )
 
 __all__ = [
@@ -27,6 +25,4 @@ __all__ = [
     "ScalesQueryInPlace",
     "StatisticsSharedByCalls",
     "WritesPastTheKeys",
-    "_Remembers",
-    "_StateFault",
 ]
