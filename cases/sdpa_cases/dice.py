@@ -1,4 +1,4 @@
 # STUB
-from sdpa_cases.generate import Choice, Dice
+from sdpa_cases.generate import Rng as Dice
 
-__all__ = ["Choice", "Dice"]
+__all__ = ["Dice"]

@@ -1,78 +1,41 @@
-"""Computes the traits that compare strides in a backward which allocates each result like its input.
+"""The table of facts: properties of a case that no single axis states, such as "a row with no visible key".
 
-That is flash-attn's way. It holds tensors as (B, S, H, D), and copies an input unless its features are adjacent.
-
-Computes traits, which are facts about a case that follow from several axes at once.
+`--where` and known issues refer to a fact by its name. Triggers and the titles of reports use its phrase.
+Users store the names, so a name must keep its meaning. docs/baselines.md lists them.
 """
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
+from sdpa_cases import features, masks
+from sdpa_cases.axes import AXES, TENSORS
 from sdpa_cases.case import Case
-from sdpa_cases.kinds.packed import PackedProblem
-from sdpa_cases.operands import features, masks
-from sdpa_cases.operands.layouts import element_bytes, place
-from sdpa_cases.operands.overlap import first_at_address
-from sdpa_cases.operands.packing import Packing
-from sdpa_cases.operands.placement import Placement
+from sdpa_cases.layouts import Placement, element_bytes, first_at_address
+from sdpa_cases.packed import PackedProblem, Packing, Row, Steps, rows_of
 from sdpa_cases.problem import Problem
 
+Predicate = Callable[[Case], bool]
+
+TENSOR_NAMES = {"q": "Q", "k": "K", "v": "V", "mask": "the mask", "grad_out": "grad_out"}
+# These masks show each row a key whatever the sizes, so there is no need to build one and look.
+MASKS_WITHOUT_HIDDEN_ROWS = ("all", "holes", "padding", "left_padding", "lower", "late")
 _BSHD = (0, 2, 1, 3)
 
 
-def _given(case: Case, tensor: str) -> Placement:
-    """Padding the features to a multiple of 8 makes a copy."""
-    given = case.placements()[tensor]
-    return Placement.dense(given.shape, _BSHD) if given.shape[3] % 8 else given
+@dataclass(frozen=True)
+class Fact:
+    name: str
+    phrase: str  # It completes "The failure needs ...".
+    predicate: Predicate
+    topic: str = ""  # What it is about. A fact without a topic describes one known fault, and is never a trigger.
+
+    def __call__(self, case: Case) -> bool:
+        return self.predicate(case)
 
 
-def _read(given: Placement) -> Placement:
-    return given if given.strides[3] == 1 else Placement.dense(given.shape, _BSHD)
-
-
-def _like(given: Placement) -> Placement:
-    """Follows `torch.empty_like`, which keeps the order of the strides and leaves a dim of stride 0 in its place."""
-    moving = (dim for dim in _BSHD if given.strides[dim])
-    by_stride = iter(sorted(moving, key=lambda dim: (-given.strides[dim], -given.shape[dim])))
-    return Placement.dense(given.shape, tuple(next(by_stride) if given.strides[dim] else dim for dim in _BSHD))
-
-
-def _differ(one: Placement, other: Placement, dims: tuple[int, ...] = _BSHD) -> bool:
-    return any(one.shape[dim] > 1 and one.strides[dim] != other.strides[dim] for dim in dims)
-
-
-def _has_dense_backward(case: Case) -> bool:
-    return bool(case.problem.grads) and not case.problem.why_no_layouts
-
-
-def grad_out_strides_differ(case: Case) -> bool:
-    """Returns whether grad_out has other strides than an output that is allocated like Q."""
-    return _has_dense_backward(case) and _differ(_like(_read(_given(case, "q"))), _read(_given(case, "grad_out")))
-
-
-def dk_head_stride_differs(case: Case) -> bool:
-    """Returns whether K's heads lie at another distance than dK's."""
-    return _has_dense_backward(case) and _differ(_read(k := _given(case, "k")), _like(k), (1,))
-
-
-def dv_strides_differ(case: Case) -> bool:
-    """Returns whether dV has other strides than dK."""
-    return _has_dense_backward(case) and _differ(_like(_given(case, "k")), _like(_given(case, "v")))
-
-
-# These masks show each row a key whatever the sizes, so there is no need to build one and look.
-MASKS_WITHOUT_HIDDEN_ROWS = ("all", "holes", "padding", "left_padding", "lower", "late")
-
-
-def _empty_rows(case: Case) -> bool:
-    problem = case.problem
-    if isinstance(problem, PackedProblem):
-        return False  # The dense form has some, but no kernel sees them.
-    if problem.features and not problem.pattern:
-        hidden = features.hidden_by_position(problem, slice(None))
-        by_mask = ~masks.visible_keys(problem) if problem.mask != "none" and problem.mask_fill == "-inf" else False
-        return bool((hidden | by_mask).all(-1).any())
-    return case.problem.kv_len == 0 or (case.problem.mask_fill == "-inf" and has_hidden_rows(case))
+# Masks and values
 
 
 def has_hidden_rows(case: Case) -> bool:
@@ -90,84 +53,62 @@ def has_hidden_rows(case: Case) -> bool:
     return not visible.any(-1).all()
 
 
-def _rows_overlap(case: Case) -> bool:
-    return any(
-        each.shape[2] > 1 and each.strides[2] < each.shape[3] and each.strides[3] == 1
-        for tensor, each in case.placements().items()
-        if tensor != "mask"
-    )
+def _has_empty_rows(case: Case) -> bool:
+    problem = case.problem
+    if packed_steps(case):
+        return False  # The dense form has some, but no kernel sees them.
+    if problem.features and not problem.pattern:
+        hidden = features.hidden_by_position(problem, slice(None))
+        if problem.mask != "none" and problem.mask_fill == "-inf":
+            hidden = hidden | ~masks.visible_keys(problem)
+        return bool(hidden.all(-1).any())
+    return problem.kv_len == 0 or (problem.mask_fill == "-inf" and has_hidden_rows(case))
 
 
-def _backward_of_sliding_rows(case: Case) -> bool:
-    """Returns whether there is a backward, and each row of Q or K starts partway into the one before."""
-    q_and_k = (case.placements()[tensor] for tensor in "qk")
-    return bool(case.problem.grads) and any(
-        each.shape[2] > 1 and 0 < each.strides[2] < each.shape[3] for each in q_and_k
-    )
+def _has_row_without_visible_key(case: Case) -> bool:
+    return has_hidden_rows(case) or _has_empty_rows(case)
+
+
+def _has_mask(case: Case) -> bool:
+    return case.problem.mask != "none"
+
+
+def _has_bias(case: Case) -> bool:
+    return case.problem.mask_dtype != "bool" and case.problem.mask in masks.BIASED_MASKS
+
+
+def _mask_differs_between_heads(case: Case) -> bool:
+    if not _has_mask(case) or "h" not in case.problem.mask_shape or case.problem.huge:
+        return False
+    visible = masks.visible_keys(case.problem)
+    return _has_bias(case) or bool((visible != visible[..., :1, :, :]).any())
 
 
 def _mask_broadcasts_keys(case: Case) -> bool:
     return case.problem.mask_shape.endswith("1") and case.problem.kv_len > 1
 
 
-def _query_strides_tie(case: Case) -> bool:
-    """Returns whether Q's last dim and a shorter dim both have stride 1."""
-    q = place(case.problem, "q", case.layouts.q)
-    return q.strides[3] == 1 and any(
-        step == 1 < size < q.shape[3] for size, step in zip(q.shape, q.strides, strict=True)
-    )
-
-
-def _passed_as_they_are(case: Case) -> list[str]:
-    """Returns the tensors whose memory can reach a kernel. torch converts a bool mask into a new tensor."""
-    return [tensor for tensor in case.placements() if tensor != "mask" or case.problem.mask_dtype != "bool"]
-
-
-def _unaligned_input(case: Case) -> bool:
-    """Returns whether the address of an input, or an outer stride of Q, K or V, is no multiple of 16 bytes."""
-    for tensor in _passed_as_they_are(case):
-        placement = case.placements()[tensor]
-        strides = placement.strides[:-1] if tensor in ("q", "k", "v") else ()
-        if any(step * element_bytes(case.problem, tensor) % 16 for step in (placement.offset, *strides)):
-            return True
-    return False
-
-
-def _misaligned_batch_stride(case: Case) -> bool:
-    q_and_k = (case.placements()[tensor] for tensor in "qk")
-    return any(each.shape[0] > 1 and each.strides[0] * element_bytes(case.problem, "q") % 16 for each in q_and_k)
-
-
-def _lone_row_on_shared_kv(case: Case) -> bool:
-    """Returns whether efficient attention's last tile holds one masked query, and the heads share K and V."""
-    problem = case.problem
-    tile = 64 if max(problem.head_dim, problem.v_dim) <= 128 else 32
-    if problem.q_len % tile != 1 or any(case.placements()[tensor].strides[1] for tensor in "kv"):
-        return False
-    has_future_keys = TRAITS["is_causal"](case) and problem.kv_len > problem.q_len
-    return has_future_keys or (TRAITS["passes_a_mask"](case) and problem.q_len > 1)
-
-
-def _misaligned_forward(case: Case) -> bool:
-    return any(case.misaligns(tensor) for tensor in _passed_as_they_are(case) if tensor != "grad_out")
-
-
-def _large_scores(case: Case) -> bool:
-    """Returns whether all scores of a row may lie far from 0. Those of normal values at the default scale do not."""
-    problem = case.problem
-    return problem.values != "normal" or problem.scale is not None or problem.is_captured or has_hidden_rows(case)
-
-
-def _request_without_keys(case: Case) -> bool:
-    """Returns whether a packed kernel gets a row with no key. Flattening makes one of each padding token."""
-    problem = case.problem
-    if not isinstance(problem, PackedProblem):
-        return False
-    return any(not row.keys for step in problem.steps for row in Packing(problem).step(step).rows)
+def _mask_broadcasts_rows(case: Case) -> bool:
+    return _has_mask(case) and "q" not in case.problem.mask_shape and case.problem.q_len > 1
 
 
 def _bias_becomes_is_causal(problem: Problem) -> bool:
+    """Returns whether torch turns a CausalBias into `is_causal=True`, and not into a mask."""
     return problem.mask_type == "causal_bias" and (problem.mask == "lower" or problem.q_len == problem.kv_len)
+
+
+def _is_causal(case: Case) -> bool:
+    return case.problem.is_causal or _bias_becomes_is_causal(case.problem)
+
+
+def _passes_a_mask(case: Case) -> bool:
+    return _has_mask(case) and not _bias_becomes_is_causal(case.problem)
+
+
+def _has_large_scores(case: Case) -> bool:
+    """Returns whether all scores of a row may lie far from 0. Those of normal values at the default scale do not."""
+    problem = case.problem
+    return problem.values != "normal" or problem.scale is not None or problem.is_captured or has_hidden_rows(case)
 
 
 def has_independent_errors(problem: Problem) -> bool:
@@ -183,31 +124,308 @@ def has_independent_errors(problem: Problem) -> bool:
     )
 
 
-TRAITS: dict[str, Callable[[Case], bool]] = {
-    "empty_rows": _empty_rows,
-    "hidden_rows": has_hidden_rows,
-    "v_row_stride_differs": lambda case: len({case.placements()[tensor].strides[2] for tensor in "kv"}) > 1,
-    "rows_overlap": _rows_overlap,
-    "backward_of_sliding_rows": _backward_of_sliding_rows,
-    "mask_broadcasts_keys": _mask_broadcasts_keys,
-    "mask_broadcasts_rows": lambda case: (
-        case.problem.mask != "none" and "q" not in case.problem.mask_shape and case.problem.q_len > 1
+def _feature_fact(axis: str) -> Fact:
+    phrase = AXES[axis].phrase or axis.replace("_", " ")
+    return Fact(f"has_{axis}", phrase, lambda case: axis in case.problem.features, axis)
+
+
+def _gradient_fact(letter: str, name: str, phrase: str, wanted: bool = True) -> Fact:
+    return Fact(name, phrase, lambda case: (letter in case.problem.grads) == wanted, "gradients")
+
+
+# Strides and alignment
+
+
+class _View:
+    """How one tensor of a case lies in memory, with leading dims of size 1 added to make four."""
+
+    def __init__(self, placement: Placement, element_bytes: int) -> None:
+        self.shape, self.strides = (1, 1, 1, *placement.shape)[-4:], (0, 0, 0, *placement.strides)[-4:]
+        self.rank, self.offset, self.shared = len(placement.shape), placement.offset, placement.shared
+        self._element_bytes = element_bytes
+
+    def is_unaligned(self, *distances: int) -> bool:
+        """Returns whether any of these numbers of elements is no multiple of the 16 bytes that a GPU loads at once."""
+        return any(distance * self._element_bytes % 16 for distance in distances)
+
+    def is_strided(self, *dims: int) -> bool:
+        """Returns whether any of these dims has another stride than in a contiguous tensor. Size 1 does not count."""
+        contiguous = Placement.dense(self.shape).strides
+        return any(self.shape[dim] > 1 and self.strides[dim] != contiguous[dim] for dim in dims)
+
+    def rows_overlap(self) -> bool:
+        return self.shape[2] > 1 and self.strides[2] < self.shape[3] and self.strides[3] == 1
+
+
+@functools.lru_cache(maxsize=4)  # Callers ask for several facts of one case in a row.
+def _views(case: Case) -> dict[str, _View]:
+    return {name: _View(each, element_bytes(case.problem, name)) for name, each in case.placements().items()}
+
+
+def _of_views(tensors: str, test: Callable[[_View], bool]) -> Predicate:
+    """Returns a predicate that is true if the test holds for any of these tensors that a case has."""
+    names = tensors.split()
+    return lambda case: any(test(view) for name, view in _views(case).items() if name in names)
+
+
+def is_misaligned(case: Case, tensors: tuple[str, ...] = TENSORS) -> bool:
+    """Returns whether the layout of any of these tensors breaks an alignment that a contiguous one would have."""
+    for tensor, view in _views(case).items():
+        if tensor not in tensors or not view.shape[3]:
+            continue
+        # torch itself pads a mask's rows, and rows whose length is not aligned.
+        rows_matter = tensor != "mask" and view.strides[3] == 1 and not view.is_unaligned(view.shape[3])
+        if not rows_matter and case.axis(f"{tensor}_layout").startswith("packed"):
+            continue
+        strides = [view.strides[dim] for dim in range(3) if rows_matter and view.shape[dim] > 1]
+        if view.is_unaligned(view.offset, *strides):
+            return True
+    return False
+
+
+def _misaligned_at_kernel(*tensors: str) -> Predicate:
+    """A bool mask does not count, since torch converts it into a new tensor."""
+    return lambda case: is_misaligned(case, tensors if case.problem.mask_dtype == "bool" else (*tensors, "mask"))
+
+
+def _has_unaligned_input(case: Case) -> bool:
+    """Returns whether an input's address, or an outer stride of Q, K or V, is unaligned, even if it is contiguous."""
+    for tensor, view in _views(case).items():
+        strides = view.strides[:3] if tensor in ("q", "k", "v") else ()
+        if case.problem.dtype_of(tensor) != "bool" and view.is_unaligned(view.offset, *strides):
+            return True
+    return False
+
+
+def _has_backward_of_sliding_rows(case: Case) -> bool:
+    """Returns whether there is a backward, and each row of Q or K starts partway into the one before."""
+    slides = _of_views("q k", lambda view: view.shape[2] > 1 and 0 < view.strides[2] < view.shape[3])
+    return bool(case.problem.grads) and slides(case)
+
+
+def _strides_tie(view: _View) -> bool:
+    """Returns whether the last dim and a shorter dim both have stride 1."""
+    return view.strides[3] == 1 and any(view.strides[dim] == 1 < view.shape[dim] < view.shape[3] for dim in range(3))
+
+
+def _has_lone_row_on_shared_kv(case: Case) -> bool:
+    """Returns whether efficient attention's last tile holds one masked query, and the heads share K and V."""
+    problem = case.problem
+    tile = 64 if max(problem.head_dim, problem.v_dim) <= 128 else 32
+    if problem.q_len % tile != 1 or any(_views(case)[tensor].strides[1] for tensor in "kv"):
+        return False
+    has_future_keys = _is_causal(case) and problem.kv_len > problem.q_len
+    return has_future_keys or (_passes_a_mask(case) and problem.q_len > 1)
+
+
+def _mask_dim_facts(dim: int, word: str) -> Iterator[Fact]:
+    name, phrase = f"mask_{word}_dim", f"a mask whose {word} dim is"
+    yield Fact(f"{name}_1", f"{phrase} 1", _of_views("mask", lambda view: view.shape[dim] == 1), "mask")
+    if word != "key":  # A full key dim is the norm, so it tells nothing.
+        yield Fact(f"{name}_not_1", f"{phrase} not 1", _of_views("mask", lambda view: view.shape[dim] != 1), "mask")
+
+
+def _layout_facts(tensor: str) -> Iterator[Fact]:
+    def fact(name: str, phrase: str, test: Callable[[_View], bool]) -> Fact:
+        return Fact(f"{tensor}_{name}", TENSOR_NAMES[tensor] + phrase, _of_views(tensor, test), "layout")
+
+    def stride_facts(dim: int, word: str) -> Iterator[Fact]:
+        name, phrase = f"{word}_stride", f"'s {word} stride to"
+        yield fact(f"{name}_0", f"{phrase} be 0", lambda t: t.is_strided(dim) and t.strides[dim] == 0)
+        yield fact(f"{name}_1", f"{phrase} be 1", lambda t: t.is_strided(dim) and t.strides[dim] == t.strides[3] == 1)
+        yield fact(f"{name}_not_contiguous", f"{phrase} differ from a contiguous one", lambda t: t.is_strided(dim))
+
+    unaligned = "not to be a multiple of 16 bytes"
+    yield fact("contiguous", " to be contiguous", lambda t: not t.is_strided(0, 1, 2, 3))
+    yield fact("not_contiguous", " not to be contiguous", lambda t: t.is_strided(0, 1, 2, 3))
+    yield fact("last_stride_not_1", "'s last stride not to be 1", lambda t: t.is_strided(3))
+    yield fact("address_unaligned", f"'s address {unaligned}", lambda t: t.is_unaligned(t.offset))
+    yield fact("has_offset", " to have a storage offset", lambda t: t.offset != 0)
+    for dim, word in enumerate(("batch", "head", "row")):
+        yield from stride_facts(dim, word)
+    yield fact("row_gaps", "'s row stride to exceed its width", lambda t: t.is_strided(2) and t.strides[2] > t.shape[3])
+    yield fact("rows_overlap", "'s rows to overlap", _View.rows_overlap)
+    yield fact("row_stride_unaligned", f"'s row stride {unaligned}", lambda t: t.is_unaligned(t.strides[2]))
+
+
+def _row_stride_facts(one: str, other: str, name: str) -> Iterator[Fact]:
+    def difference(case: Case) -> int:
+        return _views(case)[one].strides[2] - _views(case)[other].strides[2]
+
+    ours, theirs = f"{TENSOR_NAMES[one]}'s row stride", f"{TENSOR_NAMES[other]}'s"
+    yield Fact(f"{name}_differs", f"{ours} to differ from {theirs}", lambda case: difference(case) != 0, "layout")
+    yield Fact(f"{name}_larger", f"{ours} to exceed {theirs}", lambda case: difference(case) > 0, "layout")
+
+
+def _kv_share_storage(case: Case) -> bool:
+    return _views(case)["k"].shared is not None and _views(case)["k"].shared == _views(case)["v"].shared
+
+
+def _kv_strides_differ(case: Case) -> bool:
+    return _views(case)["k"].strides != _views(case)["v"].strides
+
+
+def _flash_attn_strides_differ(one: str, other: str, dims: tuple[int, ...] = _BSHD) -> Predicate:
+    """Returns a predicate that compares two tensors of flash-attn's backward, in these dims."""
+
+    def predicate(case: Case) -> bool:
+        if not case.problem.grads or case.problem.why_no_layouts:
+            return False
+        ours, theirs = _in_flash_attn(case, one), _in_flash_attn(case, other)
+        return any(ours.shape[dim] > 1 and ours.strides[dim] != theirs.strides[dim] for dim in dims)
+
+    return predicate
+
+
+def _in_flash_attn(case: Case, tensor: str) -> Placement:
+    """Returns where flash-attn holds an input, or a result, which it allocates like an input."""
+    source = {"out": "q", "dk": "k", "dv": "v"}.get(tensor, tensor)
+    given = case.placements()[source]
+    # It copies an input to pad its head dim to a multiple of 8. After allocating dK and dV, it also copies an input
+    # whose last stride is not 1.
+    if given.shape[3] % 8 or (given.strides[3] != 1 and tensor not in ("dk", "dv")):
+        return Placement.dense(given.shape, _BSHD)
+    if tensor == source:
+        return given
+    # `torch.empty_like` keeps the order of the strides, and leaves a dim of stride 0 in its place.
+    moving = (dim for dim in _BSHD if given.strides[dim])
+    by_stride = iter(sorted(moving, key=lambda dim: (-given.strides[dim], -given.shape[dim])))
+    return Placement.dense(given.shape, tuple(next(by_stride) if given.strides[dim] else dim for dim in _BSHD))
+
+
+# Packed requests and earlier calls
+
+
+def packed_steps(case: Case) -> Steps:
+    """Returns the requests of each step. A dense case has none."""
+    return case.problem.requests_by_step if isinstance(case.problem, PackedProblem) else ()
+
+
+def _kernel_rows(case: Case) -> list[Row]:
+    """Returns the sequences of all steps as a packed kernel gets them. Flattening makes one of each padding token."""
+    if not isinstance(problem := case.problem, PackedProblem):
+        return []
+    tokens = Packing(problem).tokens
+    return [row for step in problem.requests_by_step for row in rows_of(step, tokens, flattened=problem.flattened)]
+
+
+def _request_facts() -> Iterator[Fact]:
+    def fact(name: str, phrase: str, predicate: Predicate) -> Fact:
+        return Fact(name, phrase, predicate, "requests")
+
+    def splits(case: Case) -> set[tuple[int, ...]]:
+        return {tuple(request.queries for request in step) for step in packed_steps(case)}
+
+    def last_blocks(case: Case) -> list[int]:
+        block = case.axis("block")
+        return [row.keys % block for row in _kernel_rows(case) if block and row.queries and row.keys]
+
+    yield fact("multi_query_row", "a row with several queries", lambda c: any(r.queries > 1 for r in _kernel_rows(c)))
+    yield fact("request_without_queries", "a request with no query", lambda c: any(0 in split for split in splits(c)))
+    yield fact("split_changes", "a split that changes between steps", lambda case: len(splits(case)) > 1)
+    yield fact("partial_last_block", "a partly filled last block", lambda case: any(last_blocks(case)))
+    yield fact("full_last_block", "a request that fills its last block", lambda case: 0 in last_blocks(case))
+
+
+def _earlier_call_facts() -> Iterator[Fact]:
+    def fact(name: str, phrase: str, test: Callable[[Case, Case], bool]) -> Fact:
+        def predicate(case: Case) -> bool:
+            return case.after is not None and test(case, case.after)
+
+        return Fact(f"earlier_call{name}", f"an earlier call{phrase}", predicate, "earlier calls")
+
+    def difference(name: str, words: str, value: Callable[[Case], object]) -> Fact:
+        return fact(
+            f"_other_{name}", f" that differs in {words}", lambda now, then: value(now) not in (None, value(then))
+        )
+
+    def strides(tensor: str) -> Callable[[Case], object]:
+        return lambda case: case.placements()[tensor].strides if tensor in case.problem.tensors else None
+
+    def shapes(case: Case) -> list[tuple[int, ...]]:
+        return [case.problem.shape(tensor) for tensor in "qkv"]
+
+    yield fact("", "", lambda now, then: True)
+    yield fact("_same_shapes", " of the same shapes", lambda now, then: shapes(now) == shapes(then))
+    yield difference("scale", "scale", lambda case: case.problem.effective_scale)
+    yield difference("dtype", "dtype", lambda case: case.problem.dtype)
+    yield difference("mask", "mask", lambda case: (case.problem.mask, case.problem.causal))
+    for tensor, words in TENSOR_NAMES.items():
+        yield difference(f"{tensor}_strides", f"{words}'s strides", strides(tensor))
+
+
+# A trigger names the values of these features, and not just that they are in use.
+FEATURES_BY_VALUE = ("scores", "softmax", "opset")
+_FEATURES = [axis for axis, row in AXES.items() if row.is_feature and axis not in (*FEATURES_BY_VALUE, "and_causal")]
+
+# Where several facts explain a failure equally well, its trigger names the first, so the plainest come first.
+_TABLE = [
+    *_earlier_call_facts(),
+    Fact("captured_values", "the captured values", lambda case: bool(case.problem.data), "values"),
+    *map(_feature_fact, _FEATURES),
+    Fact("replay", "several steps", lambda case: case.problem.is_replay, "replay"),
+    *_request_facts(),
+    Fact("is_causal", "is_causal", _is_causal, "mask"),
+    Fact("has_mask", "a mask", _has_mask, "mask"),
+    Fact("hides_keys", "a mask or is_causal", lambda case: _has_mask(case) or case.problem.causal, "mask"),
+    Fact("no_mask", "no mask", lambda case: not _has_mask(case), "mask"),
+    Fact("not_causal", "no is_causal", lambda case: not _is_causal(case), "mask"),
+    Fact("bool_mask", "a bool mask", lambda case: _has_mask(case) and case.problem.mask_dtype == "bool", "mask"),
+    Fact("additive_mask", "an additive mask", lambda case: case.problem.mask_dtype != "bool", "mask"),
+    Fact("row_without_visible_key", "a row with no visible key", _has_row_without_visible_key, "pattern"),
+    Fact("mask_has_bias", "a mask that adds to the scores of visible keys", _has_bias, "pattern"),
+    Fact("mask_differs_between_heads", "a mask that differs between heads", _mask_differs_between_heads, "pattern"),
+    Fact("mask_1d", "a 1-D mask", _of_views("mask", lambda view: view.rank == 1), "mask"),
+    Fact("mask_4d", "a 4-D mask", _of_views("mask", lambda view: view.rank == 4), "mask"),
+    *(fact for dim, word in enumerate(("batch", "head", "query", "key")) for fact in _mask_dim_facts(dim, word)),
+    Fact("is_fenced", "tensors that end where mapped memory ends", lambda case: case.problem.fenced, "fence"),
+    Fact("has_dropout", "dropout", lambda case: case.problem.dropout > 0, "dropout"),
+    Fact("backward", "a backward", lambda case: bool(case.problem.grads), "gradients"),
+    *(_gradient_fact(tensor, f"has_d{tensor}", f"{tensor.upper()}'s gradient") for tensor in "qkv"),
+    _gradient_fact("m", "has_dmask", "the mask's gradient"),
+    _gradient_fact("s", "has_dsinks", "the sinks' gradient"),
+    Fact("no_backward", "no backward", lambda case: not case.problem.grads, "gradients"),
+    *(_gradient_fact(tensor, f"no_d{tensor}", f"no gradient of {tensor.upper()}", wanted=False) for tensor in "qkv"),
+    Fact("default_scale", "the default scale", lambda case: case.problem.scale is None, "scale"),
+    Fact("explicit_scale", "an explicit scale", lambda case: case.problem.scale is not None, "scale"),
+    Fact("nonpositive_scale", "scale <= 0", lambda case: case.problem.effective_scale <= 0, "scale"),
+    Fact("negative_scale", "scale < 0", lambda case: case.problem.effective_scale < 0, "scale"),
+    Fact("gqa", "GQA", lambda case: case.problem.kv_heads != case.problem.heads, "GQA"),
+    Fact("no_gqa", "no GQA", lambda case: case.problem.kv_heads == case.problem.heads, "GQA"),
+    Fact("v_dim_differs", "Dv != D", lambda case: case.problem.v_dim != case.problem.head_dim, "Dv"),
+    Fact("lengths_differ", "Lq != Lk", lambda case: case.problem.q_len != case.problem.kv_len, "lengths"),
+    Fact("lengths_equal", "Lq = Lk", lambda case: case.problem.q_len == case.problem.kv_len, "lengths"),
+    Fact("fewer_queries_than_keys", "Lq < Lk", lambda case: case.problem.q_len < case.problem.kv_len, "lengths"),
+    Fact("more_queries_than_keys", "Lq > Lk", lambda case: case.problem.q_len > case.problem.kv_len, "lengths"),
+    Fact("as_many_heads_as_keys", "heads = Lk", lambda case: case.problem.heads == case.problem.kv_len, "heads"),
+    *(fact for tensor in TENSORS for fact in _layout_facts(tensor)),
+    *_row_stride_facts("v", "k", "v_row_stride"),
+    *_row_stride_facts("k", "q", "k_to_q_row_stride"),
+    *_row_stride_facts("v", "q", "v_to_q_row_stride"),
+    Fact("kv_share_storage", "K and V to share a storage", _kv_share_storage, "layout"),
+    Fact("kv_strides_differ", "K and V strides differ", _kv_strides_differ),
+    Fact("empty_rows", "a row with no key", _has_empty_rows),
+    Fact("hidden_rows", "a row that the mask hides", has_hidden_rows),
+    Fact("passes_a_mask", "a mask that reaches the kernel", _passes_a_mask),
+    Fact("mask_broadcasts_keys", "a mask with one entry for all keys", _mask_broadcasts_keys),
+    Fact("mask_broadcasts_rows", "a mask with one row for all queries", _mask_broadcasts_rows),
+    Fact("large_scores", "scores far from 0", _has_large_scores),
+    Fact("request_without_keys", "a request with no key", lambda case: any(not row.keys for row in _kernel_rows(case))),
+    Fact("rows_overlap", "overlapping rows", _of_views("q k v grad_out", _View.rows_overlap)),
+    Fact("backward_of_sliding_rows", "a backward with overlapping rows of Q or K", _has_backward_of_sliding_rows),
+    Fact("query_strides_tie", "two dims of Q with stride 1", _of_views("q", _strides_tie)),
+    Fact("lone_row_on_shared_kv", "one query in the last tile, and shared K and V", _has_lone_row_on_shared_kv),
+    Fact("unaligned_input", "an unaligned address or stride", _has_unaligned_input),
+    Fact("misaligned", "a misaligned tensor", _misaligned_at_kernel("q", "k", "v", "grad_out")),
+    Fact("misaligned_forward", "a misaligned input of the forward", _misaligned_at_kernel("q", "k", "v")),
+    Fact("misaligned_v", "a misaligned V", lambda case: is_misaligned(case, ("v",))),
+    Fact(
+        "misaligned_batch_stride",
+        "an unaligned batch stride in Q or K",
+        _of_views("q k", lambda view: view.shape[0] > 1 and view.is_unaligned(view.strides[0])),
     ),
-    "is_causal": lambda case: case.problem.is_causal or _bias_becomes_is_causal(case.problem),
-    "passes_a_mask": lambda case: case.problem.mask != "none" and not _bias_becomes_is_causal(case.problem),
-    "query_strides_tie": _query_strides_tie,
-    "unaligned_input": _unaligned_input,
-    "misaligned": lambda case: any(map(case.misaligns, _passed_as_they_are(case))),
-    "misaligned_forward": _misaligned_forward,
-    "misaligned_v": lambda case: case.misaligns("v"),
-    "misaligned_batch_stride": _misaligned_batch_stride,
-    "lone_row_on_shared_kv": _lone_row_on_shared_kv,
-    "large_scores": _large_scores,
-    "hides_keys": lambda case: case.problem.is_causal or case.problem.mask != "none",
-    "v_dim_differs": lambda case: case.problem.v_dim != case.problem.head_dim,
-    "more_queries_than_keys": lambda case: case.problem.q_len > case.problem.kv_len,
-    "request_without_keys": _request_without_keys,
-    "grad_out_strides_differ": grad_out_strides_differ,
-    "dk_head_stride_differs": dk_head_stride_differs,
-    "dv_strides_differ": dv_strides_differ,
-}
+    Fact("grad_out_strides_differ", "a grad_out with other strides", _flash_attn_strides_differ("out", "grad_out")),
+    Fact("dk_head_stride_differs", "a dK with another head stride", _flash_attn_strides_differ("k", "dk", dims=(1,))),
+    Fact("dv_strides_differ", "dV's strides to differ from dK's", _flash_attn_strides_differ("dk", "dv")),
+]
+FACTS = {fact.name: fact for fact in _TABLE}

@@ -1,36 +1,122 @@
-"""Parses an axis's values as people write them in files and on the command line.
-
-Chooses cases by their axes.
-"""
+"""Conditions on a case, as `--where`, known issues and triggers state them, and the parsing of an axis's values."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+import re
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from sdpa_cases.axes import AXES, Axis
+from sdpa_cases.axes import AXES, SIZES, Axis
 from sdpa_cases.case import Case
-from sdpa_cases.errors import CaseError, require_choice
-from sdpa_cases.kinds.dense import require_mask_shape
-from sdpa_cases.operands.layouts import parse_layout
+from sdpa_cases.errors import CaseError
+from sdpa_cases.facts import FACTS
+from sdpa_cases.layouts import parse_layout
+from sdpa_cases.problem import require_mask_shape
 
 CASE_AXES = {**AXES, "after": Axis("", "after")}  # An earlier call is written as its id.
+BOTH_LENGTHS = "q_len*kv_len"
+SIZE_NAMES = dict(
+    zip((*SIZES, BOTH_LENGTHS), ("batch", "heads", "KV heads", "Lq", "Lk", "D", "Dv", "Lq * Lk"), strict=True)
+)
+_NAMES = {**CASE_AXES, BOTH_LENGTHS: Axis(0, ""), **dict.fromkeys(FACTS, Axis(False, ""))}
 _FILLS: dict[object, str] = {-math.inf: "-inf", -1e9: "-1e9", -1e4: "-1e4"}
 _TYPES: dict[type, str] = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
 # TOML has no null, and a shell makes an empty word awkward.
 _WORDS: dict[tuple[str, object], object] = {("scale", "default"): None, ("grads", "none"): "", ("after", "none"): None}
 
 
+class Bounds(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    min: float = -math.inf
+    max: float = math.inf
+    step: Annotated[int, msgspec.Meta(gt=0)] | None = None  # Only every step-th value matches, counted from `min`.
+
+    def __contains__(self, value: object) -> bool:
+        if not isinstance(value, int | float) or not self.min <= value <= self.max:
+            return False
+        return self.step is None or (value - max(self.min, 0)) % self.step == 0
+
+
+class Condition(NamedTuple):
+    """Holds for the cases in which an axis or a fact has one of the allowed values."""
+
+    name: str
+    allowed: tuple[Any, ...] | Bounds
+    modulus: int = 0  # If this is set, the condition is on the remainder of a size.
+
+    def holds(self, case: Case) -> bool:
+        if self.name in FACTS:
+            return FACTS[self.name](case) in self.allowed
+        value = case.problem.q_len * case.problem.kv_len if self.name == BOTH_LENGTHS else case.axis(self.name)
+        return (value % self.modulus if self.modulus else value) in self.allowed
+
+    @property
+    def phrase(self) -> str:
+        """The condition in words, such as "Lk > 128". It is for facts that hold, and ranges with one open end."""
+        if self.name in FACTS:
+            return FACTS[self.name].phrase
+        name = SIZE_NAMES.get(self.name, self.name.replace("_", " ")) + (f" % {self.modulus}" if self.modulus else "")
+        if not isinstance(self.allowed, Bounds):
+            values = " or ".join(sorted(map(str, self.allowed)))
+            return f"{name} = {values}" if self.name in SIZE_NAMES else f"{name} {values}"
+        if self.modulus and self.allowed.min == 1:
+            return f"{name} != 0"
+        return (
+            f"{name} > {self.allowed.min - 1}" if self.allowed.max == math.inf else f"{name} < {self.allowed.max + 1}"
+        )
+
+
+def make_condition(name: str, allowed: Sequence[object] | Bounds, *, all_text: bool = False) -> Condition:
+    """Returns the checked condition. Raises if no case can meet it, since it would silently match nothing."""
+    _require_name(name)
+    if not isinstance(allowed, Bounds):
+        if not allowed:
+            raise CaseError(f"{name} takes at least one value")
+        return Condition(name, tuple(axis_value(name, value, all_text=all_text) for value in allowed))
+    if _NAMES[name].type not in (int, float):
+        raise CaseError(f"{name} takes a list of values, since it is no number")
+    if allowed.min > allowed.max:
+        raise CaseError(f"the min of {name} is above its max")
+    return Condition(name, allowed)
+
+
+def parse_condition(text: str) -> Condition:
+    """Parses `NAME=a,b` or `NAME=low..high`. The name is an axis, a fact, or a remainder such as `kv_len%128`."""
+    name, equals, values = (part.strip() for part in text.partition("="))
+    if not equals:
+        raise CaseError(f"a condition is AXIS=VALUES, such as dtype=fp16,bf16, kv_len=128.. or gqa=true, not {text!r}")
+    if (remainder := re.fullmatch(r"(\w+) *% *([1-9][0-9]{0,8})", name)) and remainder[1] in SIZES:
+        return parse_condition(f"{remainder[1]}={values}")._replace(modulus=int(remainder[2]))
+    if ".." not in values:
+        return make_condition(name, [each.strip() for each in values.split(",")], all_text=True)
+    ends = zip(("min", "max"), values.split("..", 1), strict=True)
+    limits = {end: axis_value(name, limit, all_text=True) for end, limit in ends if limit}
+    if not limits or not all(isinstance(limit, int | float) for limit in limits.values()):
+        raise CaseError(f"a range is LOW..HIGH, LOW.. or ..HIGH on an axis of numbers, not {text!r}")
+    return make_condition(name, Bounds(**limits))
+
+
+def parse_where(text: str) -> list[Condition]:
+    """Parses conditions that are joined by `and`."""
+    return [parse_condition(part) for part in re.split(r"\s+and\s+", text)]
+
+
+def matching(cases: Iterable[Case], where: Sequence[str]) -> list[Case]:
+    """Returns the cases that meet all of these conditions."""
+    conditions = [condition for text in where for condition in parse_where(text)]
+    return [case for case in cases if all(condition.holds(case) for condition in conditions)]
+
+
 def axis_value(axis: str, given: object, *, all_text: bool = False) -> Any:
     """Returns `given` as a checked value of the axis. With `all_text`, as on the command line, booleans are text."""
-    require_choice("axis", axis, CASE_AXES)
-    row = CASE_AXES[axis]
+    _require_name(axis)
+    row = _NAMES[axis]
     if isinstance(given, str) and (axis, given) in _WORDS:
         return _WORDS[axis, given]
     if axis == "mask_fill" and isinstance(given, int | float):
         given = _FILLS.get(given, given)
-    given = str(given) if axis == "offset" and type(given) is int else given
+    if axis == "offset" and type(given) is int:
+        given = str(given)
     if axis == "mask_shape":
         require_mask_shape(given)
     elif axis.endswith("_layout"):
@@ -45,24 +131,6 @@ def axis_value(axis: str, given: object, *, all_text: bool = False) -> Any:
     return Case.from_id(value) if axis == "after" else value
 
 
-def matching(cases: Iterable[Case], conditions: Sequence[str]) -> list[Case]:
-    """Returns the cases that meet all conditions. Each condition is `axis=a,b` or `axis=low..high`."""
-    tests = [_test(condition) for condition in conditions]
-    return [case for case in cases if all(test(case.axes()) for test in tests)]
-
-
-def _test(condition: str) -> Callable[[dict[str, Any]], bool]:
-    axis, equals, text = (part.strip() for part in condition.partition("="))
-    if not equals:
-        raise CaseError(f"a condition is AXIS=VALUES, such as dtype=fp16,bf16 or kv_len=128..512, not {condition!r}")
-    if ".." not in text:
-        values = [axis_value(axis, each.strip(), all_text=True) for each in text.split(",")]
-        return lambda axes: axes[axis] in values
-    ends = text.split("..", 1)
-    low, high = (
-        axis_value(axis, end, all_text=True) if end else open_
-        for end, open_ in zip(ends, (-math.inf, math.inf), strict=True)
-    )
-    if not any(ends) or not all(isinstance(end, int | float) for end in (low, high)) or low > high:
-        raise CaseError(f"a range is LOW..HIGH, LOW.. or ..HIGH on an axis of numbers, not {condition!r}")
-    return lambda axes: axes[axis] is not None and low <= axes[axis] <= high
+def _require_name(name: str) -> None:
+    if name not in _NAMES:
+        raise CaseError(f"unknown axis {name!r}; choose from {', '.join(CASE_AXES)}, or a fact of docs/baselines.md")

@@ -1,40 +1,5 @@
 # STUB
-from sdpa_cases.facts import (
-    MASKS_WITHOUT_HIDDEN_ROWS,
-    TRAITS,
-    _backward_of_sliding_rows,
-    _bias_becomes_is_causal,
-    _empty_rows,
-    _large_scores,
-    _lone_row_on_shared_kv,
-    _mask_broadcasts_keys,
-    _misaligned_batch_stride,
-    _misaligned_forward,
-    _passed_as_they_are,
-    _query_strides_tie,
-    _request_without_keys,
-    _rows_overlap,
-    _unaligned_input,
-    has_hidden_rows,
-    has_independent_errors,
-)
+from sdpa_cases.facts import FACTS as TRAITS
+from sdpa_cases.facts import MASKS_WITHOUT_HIDDEN_ROWS, has_hidden_rows, has_independent_errors
 
-__all__ = [
-    "MASKS_WITHOUT_HIDDEN_ROWS",
-    "TRAITS",
-    "_backward_of_sliding_rows",
-    "_bias_becomes_is_causal",
-    "_empty_rows",
-    "_large_scores",
-    "_lone_row_on_shared_kv",
-    "_mask_broadcasts_keys",
-    "_misaligned_batch_stride",
-    "_misaligned_forward",
-    "_passed_as_they_are",
-    "_query_strides_tie",
-    "_request_without_keys",
-    "_rows_overlap",
-    "_unaligned_input",
-    "has_hidden_rows",
-    "has_independent_errors",
-]
+__all__ = ["MASKS_WITHOUT_HIDDEN_ROWS", "TRAITS", "has_hidden_rows", "has_independent_errors"]

@@ -1,28 +1,35 @@
-"""Makes random choices that are the same on every Python version.
+"""Generates cases. This module draws random ones, for `fuzz` and `selftest --random`.
 
-Draws cases from the whole space, for fuzzing. Each depends on its seed and number alone.
+The modules beside it make the covering arrays of the suites, and order a suite by what each case covers.
 """
 
 import contextlib
+import itertools
 import math
 import random
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from sdpa_cases.axes import TENSORS
-from sdpa_cases.case import Case, axis_choices
+from sdpa_cases.case import Case, applicable_axes, axis_choices, changed
 from sdpa_cases.errors import CaseError
-from sdpa_cases.kinds.dense import DenseProblem
-from sdpa_cases.problem import Shape
-from sdpa_cases.variation import applicable, changed
+from sdpa_cases.features import KEYWORDS
+from sdpa_cases.problem import Problem, Shape
 
 Choice = TypeVar("Choice")
 
+MAX_WORK = 2**25  # This caps the multiplications of one matmul, which keeps a check within a second on a CPU.
+_TILES = (8, 16, 32, 64, 128, 256, 512)
+_HEAD_DIMS = (  # Here and below, the common values are listed more than once.
+    *(1, 2, 3, 4, 8, 8, 12, 16, 16, 20, 24, 32, 32, 40, 48),
+    *(64, 64, 64, 72, 80, 96, 128, 128, 136, 192, 256, 264),
+)
 
-class Dice:
-    """A seeded generator that uses only random(), the one method whose stream Python promises to keep."""
+
+class Rng:
+    """A seeded generator that uses only random(), the one method whose stream is the same in all Python versions."""
 
     def __init__(self, seed: int) -> None:
         self._random = random.Random(seed).random
@@ -33,153 +40,143 @@ class Dice:
     def pick(self, choices: Sequence[Choice]) -> Choice:
         return choices[int(self._random() * len(choices))]
 
-    def length(self, longest_power: int) -> int:
-        """Returns a length up to 2^longest_power + 1, roughly log-uniform, and often at a tile's edge."""
-        edge: int = 2 ** self.pick(range(1, longest_power + 1))
-        return edge + self.pick((-1, 0, 1)) if self.chance(0.4) else self.pick(range(edge // 2, edge + 1))
 
-
-MAX_WORK = 2**25  # This caps the multiplications of one matmul, which keeps a check within a second on a CPU.
-_TILES = (8, 16, 32, 64, 128, 256, 512)
-_HEAD_DIMS = (  # The common ones are listed more than once.
-    *(1, 2, 3, 4, 8, 8, 12, 16, 16, 20, 24, 32, 32, 40, 48),
-    *(64, 64, 64, 72, 80, 96, 128, 128, 136, 192, 256, 264),
-)
-# Each takes away something that fused kernels commonly decline.
-_TAMERS: tuple[dict[str, Any], ...] = (
-    {"rank": 4, "broadcast": "none"},
-    {"dropout": 0.0},
-    {"grads": "qkv"},
-    *({f"{tensor}_layout": "bshd"} for tensor in "qkv"),
-    {"mask_layout": "contiguous"},
-    {"dtype": "bf16"},
-    {"head_dim": 64, "v_dim": 64},
-    {"mask": "none"},
-    {"heads": 2, "kv_heads": 2},
-    {"causal": False},
-)
-
-
-def wild_case(seed: int, number: int) -> Case:
-    dice = Dice(seed * 2**32 + number)
+def random_case(seed: int, number: int) -> Case:
+    """Returns a case from the whole space of SDPA calls. It depends on the seed and the number alone."""
+    rng = Rng(seed * 2**32 + number)
     while True:
         with contextlib.suppress(CaseError):  # If the axes do not go together, it draws again.
-            case = _with_layouts(dice, applicable({**_sizes(dice), **_flags(dice), **_equal_features(dice)}))
+            case = _with_layouts(rng, applicable_axes({**_sizes(rng), **_options(rng), **_equal_terms(rng)}))
             if math.prod(case.problem.score_shape) * max(case.problem.head_dim, case.problem.v_dim, 16) <= MAX_WORK:
-                return _with_earlier_call(dice, case) if dice.chance(0.03) else case
+                return _with_earlier_call(rng, case) if rng.chance(0.03) else case
 
 
-def tamer_cases(case: Case) -> Iterator[Case]:
-    """Yields variants of a case that a backend declined: each simplification alone, and then cumulatively."""
-    start = zlib.crc32(case.id.encode()) % len(_TAMERS)
-    tamers = [{"v_dim": case.problem.head_dim}, *_TAMERS[start:], *_TAMERS[:start]]
-    tamers = [tamer for tamer in tamers if case.problem.grads or "grads" not in tamer]
-    seen = {case}
-    for cumulative in (False, True):
-        base = case
-        for tamer in tamers:
-            tamed = changed(base, **tamer) or base
-            base = tamed if cumulative else base
-            if tamed not in seen:
-                seen.add(tamed)
-                yield tamed
+def random_cases(count: int, seed: int) -> list[Case]:
+    """Returns the first cases of this seed that are ordinary calls, which the self-test's kernels are written for."""
+    drawn = (random_case(seed, number) for number in itertools.count())
+    return list(itertools.islice(filter(_is_ordinary, drawn), count))
 
 
-def _length(dice: Dice, longest_power: int) -> int:
-    if dice.chance(0.004):
+def _is_ordinary(case: Case) -> bool:
+    problem = case.problem
+    if problem.unusual_form or problem.invalid != "none" or problem.mask_type == "causal_bias" or case.after:
+        return False
+    return problem.values != "constant"  # With these values any finite output is within the budget.
+
+
+def with_random_features(case: Case, available: Collection[str] = tuple(KEYWORDS)) -> Case | None:
+    """Returns the case with some of the available features, drawn by its id, or None if it can have none."""
+    rng = Rng(zlib.crc32(case.id.encode()))
+    sides = (0, 1, 5, 31, 64, 200)
+    drawn = {"left": rng.pick(sides), "right": rng.pick(sides), "softcap": rng.pick((0.5, 2, 30))}
+    drawn |= dict.fromkeys(("alibi", "sinks", "lse"), True)
+    chosen: dict[str, Any] = {name: value for name, value in drawn.items() if rng.chance(0.45) and name in available}
+    if "sinks" in chosen and case.problem.grads and rng.chance(0.7):
+        chosen["grads"] = case.problem.grads + "s"
+    return changed(case, **chosen) if chosen else None
+
+
+def _length(rng: Rng, longest_power: int) -> int:
+    """Returns a length of up to about 2^longest_power, roughly log-uniform, and often at a tile's edge."""
+    if rng.chance(0.004):
         return 0
-    if dice.chance(0.35):  # The length is a few tiles, exactly or with a ragged end.
-        tile = dice.pick([tile for tile in _TILES if tile < 2**longest_power])
-        return tile * dice.pick((1, 1, 2, 3, 5)) + dice.pick((-1, 0, 1, tile // 2))
-    return dice.length(longest_power)
+    if rng.chance(0.35):  # The length is a few tiles, exactly or with a ragged end.
+        tile = rng.pick([tile for tile in _TILES if tile < 2**longest_power])
+        return tile * rng.pick((1, 1, 2, 3, 5)) + rng.pick((-1, 0, 1, tile // 2))
+    edge: int = 2 ** rng.pick(range(1, longest_power + 1))
+    return edge + rng.pick((-1, 0, 1)) if rng.chance(0.4) else rng.pick(range(edge // 2, edge + 1))
 
 
-def _sizes(dice: Dice) -> dict[str, Any]:
-    rank = dice.pick((2, 3, 3, 5)) if dice.chance(0.06) else 4
-    kv_heads, head_dim = dice.pick((1, 1, 2, 2, 3, 4)) if rank > 2 else 1, dice.pick(_HEAD_DIMS)
-    q_len = _length(dice, dice.pick((4, 7, 7, 9)))
+def _sizes(rng: Rng) -> dict[str, Any]:
+    rank = rng.pick((2, 3, 3, 5)) if rng.chance(0.06) else 4
+    kv_heads = rng.pick((1, 1, 2, 2, 3, 4)) if rank > 2 else 1
+    head_dim = rng.pick(_HEAD_DIMS)
+    q_len = _length(rng, rng.pick((4, 7, 7, 9)))
+    batch = rng.pick((1, 1, 2, 2, 3, 5)) if rank > 3 else 1
     return {
         "rank": rank,
-        "batch": dice.pick((1, 1, 2, 2, 3, 5)) * (not dice.chance(0.003)) if rank > 3 else 1,
+        "batch": 0 if rank > 3 and rng.chance(0.003) else batch,
         "kv_heads": kv_heads,
-        "heads": kv_heads * (dice.pick((1, 1, 1, 1, 2, 3, 4, 7)) if rank > 2 else 1),
+        "heads": kv_heads * (rng.pick((1, 1, 1, 1, 2, 3, 4, 7)) if rank > 2 else 1),
         "q_len": q_len,
-        "kv_len": q_len if dice.chance(0.25) else _length(dice, dice.pick((5, 8, 8, 10, 12))),
+        "kv_len": q_len if rng.chance(0.25) else _length(rng, rng.pick((5, 8, 8, 10, 12))),
         "head_dim": head_dim,
-        "v_dim": dice.pick(_HEAD_DIMS) if dice.chance(0.12) else head_dim,
+        "v_dim": rng.pick(_HEAD_DIMS) if rng.chance(0.12) else head_dim,
     }
 
 
-def _flags(dice: Dice) -> dict[str, Any]:
-    def rarely(axis: str, probability: float) -> str:
-        return dice.pick(axis_choices(axis)[1:]) if dice.chance(probability) else axis_choices(axis)[0]
+def _options(rng: Rng) -> dict[str, Any]:
+    def other_than_default(axis: str, probability: float) -> str:
+        default, *others = axis_choices(axis)
+        return rng.pick(others) if rng.chance(probability) else default
 
-    mask, mask_type = rarely("mask", 0.55), dice.pick(("bool", "bool", "additive", "additive", "fp32"))
-    grads = dice.pick(("", "", "", "qkv", "qkv", "qkv", "q", "k", "v", "kv"))
-    grads += "m" if mask != "none" and mask_type != "bool" and dice.chance(0.2) else ""
-    letters = "bhqk"[dice.pick((0, 0, 0, 0, 0, 0, 0, 1, 2, 2, 2, 3)) :]
+    mask = other_than_default("mask", 0.55)
+    mask_type = rng.pick(("bool", "bool", "additive", "additive", "fp32"))
+    grads = rng.pick(("", "", "", "qkv", "qkv", "qkv", "q", "k", "v", "kv"))
+    if mask != "none" and mask_type != "bool" and rng.chance(0.2):
+        grads += "m"
+    mask_dims = "bhqk"[rng.pick((0, 0, 0, 0, 0, 0, 0, 1, 2, 2, 2, 3)) :]
     return {
-        "dtype": dice.pick(("fp16", "fp16", "bf16", "bf16", "fp32", "fp32", "fp64")),
-        "values": rarely("values", 0.5),
-        "seed": dice.pick(range(10**4)),
-        "scale": dice.pick((1, 0.3, 0.125, 0.02, 1e-5, 4, 0, -0.2)) if dice.chance(0.25) else None,
-        "causal": mask == "none" and dice.chance(0.5),
+        "dtype": rng.pick(("fp16", "fp16", "bf16", "bf16", "fp32", "fp32", "fp64")),
+        "values": other_than_default("values", 0.5),
+        "seed": rng.pick(range(10**4)),
+        "scale": rng.pick((1, 0.3, 0.125, 0.02, 1e-5, 4, 0, -0.2)) if rng.chance(0.25) else None,
+        "causal": mask == "none" and rng.chance(0.5),
         "mask": mask,
-        "window": dice.pick((0, 1, 5, 16, 63, 64)),
-        "mask_type": "causal_bias" if mask in ("lower", "lower_right") and dice.chance(0.15) else mask_type,
-        "mask_shape": "".join("1" if dice.chance(0.1 if letter == "k" else 0.35) else letter for letter in letters),
-        "mask_fill": rarely("mask_fill", 0.6),
-        "dropout": dice.pick((0.1, 0.25, 0.5)) if dice.chance(0.04) else 0.0,
-        "broadcast": rarely("broadcast", 0.05),
-        "invalid": rarely("invalid", 0.01),
+        "window": rng.pick((0, 1, 5, 16, 63, 64)),
+        "mask_type": "causal_bias" if mask in ("lower", "lower_right") and rng.chance(0.15) else mask_type,
+        "mask_shape": "".join("1" if rng.chance(0.1 if dim == "k" else 0.35) else dim for dim in mask_dims),
+        "mask_fill": other_than_default("mask_fill", 0.6),
+        "dropout": rng.pick((0.1, 0.25, 0.5)) if rng.chance(0.04) else 0.0,
+        "broadcast": other_than_default("broadcast", 0.05),
+        "invalid": other_than_default("invalid", 0.01),
         "grads": grads,
-        "autograd": rarely("autograd", 0.12),
+        "autograd": other_than_default("autograd", 0.12),
     }
 
 
-def _equal_features(dice: Dice) -> dict[str, Any]:
+def _equal_terms(rng: Rng) -> dict[str, Any]:
     """Now and then, makes all terms of a long dot product equal, so that their rounding errors add up."""
-    if not dice.chance(0.04):
+    if not rng.chance(0.04):
         return {}
-    tensors, size = dice.pick((("q", "k"), ("v", "grad_out"), ("q", "k", "v", "grad_out"))), dice.pick((128, 256, 512))
-    repeats = {f"{tensor}_repeats": dice.pick(("d", "d", "ld", "bhld")) for tensor in tensors}
+    tensors, size = rng.pick((("q", "k"), ("v", "grad_out"), ("q", "k", "v", "grad_out"))), rng.pick((128, 256, 512))
+    repeats = {f"{tensor}_repeats": rng.pick(("d", "d", "ld", "bhld")) for tensor in tensors}
     return {"head_dim": size, "v_dim": size, **repeats}
 
 
-def _with_layouts(dice: Dice, axes: dict[str, Any]) -> Case:
-    problem, shared = DenseProblem(**axes), dice.pick(("bshd", "packed_qkv")) if dice.chance(0.15) else None
+def _with_layouts(rng: Rng, axes: dict[str, Any]) -> Case:
+    problem = Problem(**axes)
+    shared = rng.pick(("bshd", "packed_qkv")) if rng.chance(0.15) else None
     for tensor in problem.tensors:
         if (tensor, problem.mask_type) == ("mask", "causal_bias"):
             continue
         if shared and tensor in "qkv":
             layout = shared
-        elif dice.chance(0.25):
-            layout = _any_strides(dice, problem.shape(tensor))
+        elif rng.chance(0.25):
+            layout = _strides(rng, problem.shape(tensor))
         else:
-            layout = dice.pick(axis_choices(f"{tensor}_layout")) if dice.chance(0.45) else "contiguous"
+            layout = rng.pick(axis_choices(f"{tensor}_layout")) if rng.chance(0.45) else "contiguous"
         if layout == "expanded" and tensor != "mask":
-            axes[f"{tensor}_repeats"] = dice.pick(("b", "h", "l", "bh", "d", "bhld"))
-        axes[f"{tensor}_layout"] = layout + (f"+{dice.pick((1, 2, 4, 8, 24, 64))}" if dice.chance(0.08) else "")
+            axes[f"{tensor}_repeats"] = rng.pick(("b", "h", "l", "bh", "d", "bhld"))
+        axes[f"{tensor}_layout"] = layout + (f"+{rng.pick((1, 2, 4, 8, 24, 64))}" if rng.chance(0.08) else "")
     return Case.of(**axes)
 
 
-def _any_strides(dice: Dice, shape: Shape) -> str:
+def _strides(rng: Rng, shape: Shape) -> str:
     """Returns random strides: the dims in any order, with gaps, and now and then a stride of 0 or an overlap."""
     outer, order = list(range(len(shape) - 1)), [len(shape) - 1]
     while outer:
-        order.append(outer.pop(dice.pick(range(len(outer)))))
-    if dice.chance(0.15):
+        order.append(outer.pop(rng.pick(range(len(outer)))))
+    if rng.chance(0.15):
         order.append(order.pop(0))
-    strides, reach = [0] * len(shape), 1 if dice.chance(0.9) else dice.pick((2, 3))
+    strides, span = [0] * len(shape), 1 if rng.chance(0.9) else rng.pick((2, 3))
     for dim in order:
-        strides[dim] = dice.pick((0, 1, reach // 2)) if dice.chance(0.04) else reach
-        reach = reach * max(1, shape[dim]) + dice.pick((0, 0, 0, 0, 1, 8, 8, 16, 64))
+        strides[dim] = rng.pick((0, 1, span // 2)) if rng.chance(0.04) else span
+        span = span * max(1, shape[dim]) + rng.pick((0, 0, 0, 0, 1, 8, 8, 16, 64))
     return "x".join(map(str, strides))
 
 
-def _with_earlier_call(dice: Dice, case: Case) -> Case:
+def _with_earlier_call(rng: Rng, case: Case) -> Case:
     plain = {f"{tensor}_layout": "contiguous" for tensor in TENSORS}
-    other: Any = dice.pick(
-        (plain, {"scale": 0.7}, {"dtype": "fp16"}, {"seed": case.problem.seed + 1}, {"mask": "none"})
-    )
+    other: Any = rng.pick((plain, {"scale": 0.7}, {"dtype": "fp16"}, {"seed": case.problem.seed + 1}, {"mask": "none"}))
     return case if case.problem.invalid != "none" else replace(case, after=changed(case, **other))

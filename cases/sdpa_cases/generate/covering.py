@@ -1,4 +1,7 @@
-"""Enumerates the possible pairs and triples of factor levels, and finds rows that cover them."""
+"""Builds covering arrays: few rows, in which every possible pair or triple of the values of some factors occurs.
+
+A row has one value for each factor. Nothing here is particular to attention; `factors` says what the factors are.
+"""
 
 import itertools
 import math
@@ -8,160 +11,165 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from sdpa_cases.operands import noise
+from sdpa_cases import noise
 
-Level = tuple[str, str]  # A level is a factor and one of its values.
+FactorValue = tuple[str, str]  # A factor's name, and one of its values.
 Row = dict[str, str]
 Flags = NDArray[np.bool_]
+Integers = NDArray[np.int64]
 
 ABSENT = "-"  # A factor that does not apply, such as the shape of no mask, has this value. It needs no covering.
-_CHANCES = 2**20
-_IMPOSSIBLE = 2**20  # This is the cost of a level that cannot be chosen.
+_TIE_BREAKS = 2**20  # The random numbers that break ties lie below this.
+_IMPOSSIBLE = 2**20  # This is the cost of a value that cannot be chosen.
 
 
 class Space:
+    """All valid rows of some factors. Its arrays have one index for each entry of `values`."""
+
     def __init__(
         self,
         factors: Mapping[str, Sequence[str]],
-        conflicts: Iterable[tuple[Collection[Level], Collection[Level]]],
+        conflicts: Iterable[tuple[Collection[FactorValue], Collection[FactorValue]]],
         interacting: Sequence[Collection[str]],
-        blunt: Collection[Level] = (),
+        hiding: Collection[FactorValue] = (),
     ) -> None:
-        """No row has a level from both sides of a conflict. A triple spans three of the `interacting` groups.
+        """No row has a value from both sides of a conflict. A triple spans three of the `interacting` groups.
 
-        A `blunt` level can hide the faults of the others in its row, so that row covers only tuples that include it.
+        A `hiding` value can hide the faults of the others in its row, so that row covers only tuples that include it.
         """
-        self.levels = [(factor, value) for factor, values in factors.items() for value in values]
-        self._index = {level: position for position, level in enumerate(self.levels)}
+        self.values = [(factor, value) for factor, values in factors.items() for value in values]
+        self._index = {value: index for index, value in enumerate(self.values)}
         sizes = [len(values) for values in factors.values()]
         self._factor = np.repeat(np.arange(len(sizes)), sizes)
         self._starts = np.cumsum([0, *sizes[:-1]])
         self._bit = np.array([1 << place for size in sizes for place in range(size)], dtype=np.uint64)
-        self._real = np.array([value != ABSENT for _, value in self.levels])
-        self._blunt = np.array([level in blunt for level in self.levels])
+        self._present = np.array([value != ABSENT for _, value in self.values])
+        self._hiding = np.array([value in hiding for value in self.values])
         groups = {factor: group for group, members in enumerate(interacting) for factor in members}
-        self._group = np.array([groups.get(factor, -1) for factor, _ in self.levels])
+        self._group = np.array([groups.get(factor, -1) for factor, _ in self.values])
 
-        fits = (self._factor[:, None] != self._factor) | np.eye(len(self.levels), dtype=np.bool_)
+        fits = (self._factor[:, None] != self._factor) | np.eye(len(self.values), dtype=np.bool_)
         for sides in conflicts:
-            fits[np.ix_(*map(self._known, sides))] = False
+            fits[np.ix_(*map(self._indices, sides))] = False
         fits &= fits.T
-        # Two levels also conflict when no level of some third factor goes with both.
-        while ((closed := fits & self._completable(fits)) != fits).any():
-            fits = closed
+        # Two values also conflict when no value of some third factor goes with both.
+        while (impossible := fits & ~self._completable(fits)).any():
+            fits &= ~impossible
         self._fits = fits
 
-    def _known(self, levels: Iterable[Level]) -> NDArray[np.intp]:
-        return np.array([self._index[level] for level in levels if level in self._index], dtype=np.intp)
+    def _indices(self, values: Iterable[FactorValue]) -> NDArray[np.intp]:
+        return np.array([self._index[value] for value in values if value in self._index], dtype=np.intp)
 
     def _completable(self, fits: Flags) -> Flags:
-        """Returns, for each pair of rows of `fits`, whether every factor has a level that fits both."""
+        """Returns, for each pair of rows of `fits`, whether every factor has a value that fits both."""
         bits = np.add.reduceat(fits * self._bit, self._starts, axis=1)
         return np.asarray((bits[:, None] & bits).all(-1))
 
     @cached_property
     def _pairs(self) -> Flags:
-        return np.asarray(self._fits & (self._factor[:, None] != self._factor) & self._real[:, None] & self._real)
+        return np.asarray(self._fits & (self._factor[:, None] != self._factor) & self._present[:, None] & self._present)
 
     @cached_property
     def _triples(self) -> Flags:
         spans = self._pairs & (self._group[:, None] != self._group) & (self._group[:, None] >= 0) & (self._group >= 0)
         triples = spans[:, :, None] & spans[:, None, :] & spans
-        for level in np.flatnonzero(spans.any(1)):
-            others = np.flatnonzero(spans[level])
-            triples[level][np.ix_(others, others)] &= self._completable(self._fits[others] & self._fits[level])
+        for value in np.flatnonzero(spans.any(1)):
+            others = np.flatnonzero(spans[value])
+            triples[value][np.ix_(others, others)] &= self._completable(self._fits[others] & self._fits[value])
         return np.asarray(triples)
 
     def uncovered(self, rows: Iterable[Row], strength: int) -> Flags:
-        """Returns a boolean array that marks each pair or triple that the rows do not cover, in every order."""
+        """Returns an array that marks each pair (strength 2) or triple (3) that the rows lack, in every order."""
         missing = (self._pairs if strength == 2 else self._triples).copy()
         for row in {tuple(row.items()) for row in rows}:
-            self._strike(missing, self._known(row))
+            self._mark_covered(missing, self._indices(row))
         return missing
 
-    def _strike(self, missing: Flags, row: NDArray[np.intp]) -> None:
-        blunt = row[self._blunt[row]]
-        row = row[self._group[row] >= 0] if missing.ndim == 3 else row
-        for dim in range(missing.ndim if len(blunt) else 1):
-            sides = (blunt if len(blunt) and each == dim else row for each in range(missing.ndim))
-            missing[tuple(side.reshape(-1, *[1] * at) for at, side in enumerate(sides))] = False
+    def _mark_covered(self, missing: Flags, row: NDArray[np.intp]) -> None:
+        hiding = row[self._hiding[row]]
+        if missing.ndim == 3:
+            row = row[self._group[row] >= 0]
+        if not len(hiding):
+            missing[np.ix_(*[row] * missing.ndim)] = False
+            return
+        for dim in range(missing.ndim):
+            missing[np.ix_(*(hiding if each == dim else row for each in range(missing.ndim)))] = False
 
     def count(self, flags: Flags) -> int:
         return int(np.count_nonzero(flags)) // math.factorial(flags.ndim)
 
-    def tuples(self, flags: Flags) -> list[tuple[Level, ...]]:
-        return [tuple(self.levels[position] for position in each) for each in _ascending(flags).tolist()]
+    def tuples(self, flags: Flags) -> list[tuple[FactorValue, ...]]:
+        return [tuple(self.values[index] for index in each) for each in _ascending_tuples(flags).tolist()]
 
     def admits(self, row: Row) -> bool:
-        return len(row) == len(self._starts) and self.allows(row.items())
+        return len(row) == len(self._starts) and self.allows(list(row.items()))
 
-    def allows(self, levels: Iterable[Level]) -> bool:
-        """Returns whether these levels are all in the space, and go together."""
-        known = self._known(given := list(levels))
-        return len(known) == len(given) and bool(self._fits[np.ix_(known, known)].all())
+    def allows(self, values: Sequence[FactorValue]) -> bool:
+        """Returns whether these values are all in the space, and go together."""
+        known = self._indices(values)
+        return len(known) == len(values) and bool(self._fits[np.ix_(known, known)].all())
 
     def cover(
         self,
         earlier: Iterable[Row],
         strength: int,
-        cost: Callable[[Level], int],
-        budget: int,
-        is_filler: Callable[[Level], bool],
+        cost: Callable[[FactorValue], int] = lambda value: 0,
+        max_cost: int = 0,
+        is_neutral: Callable[[FactorValue], bool] = lambda value: True,
     ) -> Iterator[Row]:
         """Yields rows that cover what `earlier` does not. Integer arithmetic keeps them the same on every machine.
 
-        Each starts from one uncovered tuple and grows by the level that covers most, within a `budget` for the sum
-        of its costs. Where no level covers anything, a filler is taken.
+        Each starts from one uncovered tuple and grows by the value that covers most, while its costs add up to no
+        more than `max_cost`. Where no value covers anything, a neutral one is chosen.
         """
         missing = self.uncovered(filter(self.admits, earlier), strength)
-        costs = np.array([cost(level) for level in self.levels])
-        fillers = np.array([is_filler(level) for level in self.levels])
-        seeds, count = _ascending(missing), itertools.count()
-        for seed in seeds[np.argsort(_chance("seeds", 0, len(seeds)), kind="stable")].tolist():
-            if missing[tuple(seed)]:
-                preference = fillers * _CHANCES + _chance("taste", next(count), len(self.levels))
-                chosen = self._grow(seed, missing, preference, costs, budget)
-                self._strike(missing, np.array(chosen))
-                yield dict(self.levels[position] for position in sorted(chosen))
+        costs = np.array([cost(value) for value in self.values])
+        neutral = np.array([is_neutral(value) for value in self.values])
+        starts, count = _ascending_tuples(missing), itertools.count()
+        # The names of the two random streams are part of their seeds, so other names would give other arrays.
+        for start in starts[np.argsort(_tie_breaks("seeds", 0, len(starts)), kind="stable")].tolist():
+            if missing[tuple(start)]:
+                score = neutral * _TIE_BREAKS + _tie_breaks("taste", next(count), len(self.values))
+                chosen = self._grow_row(start, missing, score, costs, max_cost)
+                self._mark_covered(missing, np.array(chosen))
+                yield dict(self.values[index] for index in sorted(chosen))
 
-    def _grow(
-        self, seed: list[int], missing: Flags, preference: NDArray[np.int64], costs: NDArray[np.int64], budget: int
-    ) -> list[int]:
+    def _grow_row(self, start: list[int], missing: Flags, score: Integers, costs: Integers, max_cost: int) -> list[int]:
         chosen: list[int] = []
-        blunt = [level for level in seed if self._blunt[level]]
-        possible, open_, score = ~self._blunt, np.ones_like(self._real), preference.copy()
-        possible[seed] = True
+        hiding = [value for value in start if self._hiding[value]]
+        possible, undecided = ~self._hiding, np.ones_like(self._present)
+        possible[start] = True
         while len(chosen) < len(self._starts):
-            if len(chosen) < len(seed):
-                level = seed[len(chosen)]
+            if len(chosen) < len(start):
+                value = start[len(chosen)]
             else:
-                cheapest = self._cheapest(possible, costs)
-                limit = max(budget, cheapest.sum())
+                cheapest = self._least_costs(possible, costs)
+                limit = max(max_cost, cheapest.sum())
                 affordable = costs - cheapest[self._factor] <= limit - cheapest.sum()
-                level = int(np.argmax(np.where(possible & open_ & affordable, score, -1)))
+                value = int(np.argmax(np.where(possible & undecided & affordable, score, -1)))
                 if limit >= _IMPOSSIBLE:
-                    raise AssertionError(f"no row holds {[self.levels[each] for each in chosen]}")
-                if self._cheapest(possible & self._fits[level], costs).sum() > limit:
-                    possible[level] = False  # It leaves another factor no level within the budget.
+                    raise AssertionError(f"no row holds {[self.values[each] for each in chosen]}")
+                if self._least_costs(possible & self._fits[value], costs).sum() > limit:
+                    possible[value] = False  # It leaves another factor no value within the limit.
                     continue
-            counts = not blunt or level in blunt
+            counts = not hiding or value in hiding
             if missing.ndim == 2:
-                score += 2 * _CHANCES * counts * missing[level]
+                score += 2 * _TIE_BREAKS * counts * missing[value]
             else:
-                score += 2 * _CHANCES * missing[level, [each for each in chosen if counts or each in blunt]].sum(0)
-            possible &= self._fits[level]
-            open_ &= self._factor != self._factor[level]
-            chosen.append(level)
+                score += 2 * _TIE_BREAKS * missing[value, [each for each in chosen if counts or each in hiding]].sum(0)
+            possible &= self._fits[value]
+            undecided &= self._factor != self._factor[value]
+            chosen.append(value)
         return chosen
 
-    def _cheapest(self, possible: Flags, costs: NDArray[np.int64]) -> NDArray[np.int64]:
+    def _least_costs(self, possible: Flags, costs: Integers) -> Integers:
         return np.asarray(np.minimum.reduceat(np.where(possible, costs, _IMPOSSIBLE), self._starts))
 
 
-def _chance(stream: str, seed: int, count: int) -> NDArray[np.int64]:
-    return (noise.bits_at(stream, seed, np.arange(count)) % np.uint64(_CHANCES)).astype(np.int64)
+def _tie_breaks(stream: str, seed: int, count: int) -> Integers:
+    return (noise.bits_at(stream, seed, np.arange(count)) % np.uint64(_TIE_BREAKS)).astype(np.int64)
 
 
-def _ascending(flags: Flags) -> NDArray[np.intp]:
-    positions = np.argwhere(flags)
-    return np.asarray(positions[(np.diff(positions) > 0).all(1)])
+def _ascending_tuples(flags: Flags) -> NDArray[np.intp]:
+    indices = np.argwhere(flags)
+    return np.asarray(indices[(np.diff(indices) > 0).all(1)])

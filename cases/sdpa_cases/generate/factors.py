@@ -1,29 +1,25 @@
-"""Converts a case to a row of factors, and back. A factor is an axis, with sizes and scales sorted into classes.
+"""The factors whose pairs and triples the suites cover. A factor is an axis, with sizes and scales put into classes.
 
-Describes which combinations of factors each kernel takes, according to torch's source.
-
-This only guides the generation of suites. At run time, the installed torch is asked.
-
-Generates covering arrays for each kernel. A row that several kernels take counts for all of them.
-
-Covers the features of modern kernels, in all triples with each other and with masks, shapes, grouping and mode.
+Suites are generated and coverage is measured from these same tables, so the two cannot drift apart. What a kernel
+supports is taken from torch's source here, and only guides generation. At run time, the installed torch is asked.
 """
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from sdpa_cases.axes import NAMED_AXES, TENSORS
-from sdpa_cases.case import Case
-from sdpa_cases.coverage.space import ABSENT, Level, Row, Space
-from sdpa_cases.dice import Dice
-from sdpa_cases.operands.layouts import layout_names
-from sdpa_cases.problem import Problem
-from sdpa_cases.variation import applicable
+from sdpa_cases.case import Case, applicable_axes
+from sdpa_cases.generate import Rng
+from sdpa_cases.generate.covering import ABSENT, FactorValue, Row, Space
+from sdpa_cases.layouts import layout_names
 
-SAME = "same"  # This level makes q_len equal to kv_len, or v_dim equal to head_dim.
+Conflict = tuple[list[FactorValue], list[FactorValue]]
+SupportedValues = dict[str, list[str]]  # For each factor, the values that a backend supports.
+
+SAME = "same"  # This value makes q_len equal to kv_len, or v_dim equal to head_dim.
 TAILS = {
     "1": (1,),
     "short": (4, 7, 8, 9, 15, 16, 17),
@@ -33,132 +29,8 @@ TAILS = {
     "one_under": (63, 127, 255, 1023),
     "ragged": (62, 261, 300, 361, 364, 368, 441),
 }
-SCALES = {"default": None, "1": 1.0, "positive": 0.05, "0": 0.0, "negative": -0.25}
+_SCALES = {"default": None, "1": 1.0, "positive": 0.05, "0": 0.0, "negative": -0.25}
 _FIRST_TILE = 127  # K and V get at least this many rows where possible, as a stride fault can spare the first tile.
-
-
-def tail(length: int) -> str:
-    """Returns the class of a length, by how much of its last tile it fills."""
-    if length <= 32:
-        return str(length) if length <= 1 else "short"
-    return {0: "whole", 64: "half"}.get(length % 128) or {1: "one_over", 31: "one_under"}.get(length % 32, "ragged")
-
-
-def row_of(case: Case) -> Row:
-    problem = case.problem
-    masked = problem.mask != "none"
-    return {
-        "dtype": problem.dtype,
-        "batch": str(problem.batch),
-        "heads": f"{problem.heads}/{problem.kv_heads}",
-        "q_len": SAME if problem.q_len == problem.kv_len else tail(problem.q_len),
-        "kv_len": tail(problem.kv_len),
-        "head_dim": str(problem.head_dim),
-        "v_dim": SAME if problem.v_dim == problem.head_dim else "less" if problem.v_dim < problem.head_dim else "more",
-        "form": f"{problem.rank}-D" if problem.broadcast == "none" else problem.broadcast,
-        "values": problem.values,
-        "scale": _scale_class(problem.scale),
-        "mask": "causal" if problem.causal else problem.mask,
-        "mask_type": problem.mask_type if masked else ABSENT,
-        "mask_shape": problem.mask_shape if masked else ABSENT,
-        "mask_fill": ABSENT if problem.mask_dtype == "bool" else problem.mask_fill,
-        "dropout": "on" if problem.dropout else "off",
-        "grads": problem.grads or "none",
-        "autograd": problem.autograd if problem.grads else ABSENT,
-        **{f"{tensor}_layout": _layout_class(problem, tensor, getattr(case.layouts, tensor)) for tensor in TENSORS},
-    }
-
-
-def _scale_class(scale: float | None) -> str:
-    if scale is None:
-        return "default"
-    return f"{scale:g}" if scale in (0, 1) else "positive" if scale > 0 else "negative"
-
-
-def _layout_class(problem: Problem, tensor: str, layout: str) -> str:
-    if tensor not in problem.tensors:
-        return ABSENT
-    if layout[0].isdigit() or "+" in layout:
-        return "stated"
-    return f"{layout}:{problem.repeats(tensor)}" if layout == "expanded" and tensor != "mask" else layout
-
-
-def case_of(row: Row, dice: Dice, max_scores: int) -> Case:
-    """Returns a case for the row, with lengths that stay within `max_scores`, or else the shortest ones."""
-    heads, kv_heads = map(int, row["heads"].split("/"))
-    batch, head_dim = int(row["batch"]), int(row["head_dim"])
-    room = max_scores // (batch * heads * max(1, head_dim // 32))
-    keys = [length for length in TAILS[row["kv_len"]] if length >= _FIRST_TILE] or TAILS[row["kv_len"]]
-    lengths = [(q, kv) for kv in keys for q in TAILS.get(row["q_len"], [kv]) if q != kv or row["q_len"] == SAME]
-    q_len, kv_len = dice.pick(
-        [(q, kv) for q, kv in lengths if max(q, 16) * max(kv, 16) <= room] or [min(lengths, key=math.prod)]
-    )
-    axes: dict[str, Any] = {
-        **{axis: row[axis] for axis in ("dtype", "values", "mask_type", "mask_shape", "mask_fill", "autograd")},
-        "batch": batch,
-        "heads": heads,
-        "kv_heads": kv_heads,
-        "q_len": q_len,
-        "kv_len": kv_len,
-        "head_dim": head_dim,
-        "v_dim": {"less": head_dim // 16 * 8 or head_dim // 2, "more": min(2 * head_dim, head_dim + 32)}.get(
-            row["v_dim"], head_dim
-        ),
-        **({"rank": int(row["form"][0])} if row["form"].endswith("-D") else {"broadcast": row["form"]}),
-        **({"causal": True} if row["mask"] == "causal" else {"mask": row["mask"]}),
-        "window": 10 if row["mask"] == "window" else 0,
-        "scale": SCALES[row["scale"]],
-        "dropout": 0.25 if row["dropout"] == "on" else 0.0,
-        "grads": row["grads"].removeprefix("none"),
-    }
-    for tensor in TENSORS:
-        axes[f"{tensor}_layout"], _, repeats = row[f"{tensor}_layout"].partition(":")
-        if repeats:
-            axes[f"{tensor}_repeats"] = repeats
-    return Case.of(**{axis: value for axis, value in axes.items() if value != ABSENT})
-
-
-def cost(level: Level) -> int:
-    """Returns roughly how many times a level doubles the work of a check."""
-    match level:
-        case "batch" | "heads", value:
-            return (int(value.partition("/")[0]) - 1).bit_length()
-        case "head_dim", value:
-            return (int(value) // 64).bit_length()
-        case "q_len", value:
-            return {"1": 0, "short": 0, "whole": 3, SAME: 3}.get(value, 2)
-        case "dropout", "on":
-            return 2
-    return 0
-
-
-def is_filler(level: Level) -> bool:
-    """Returns whether a level is harmless padding for a row. A single query or an unfused form can hide faults."""
-    factor, value = level
-    if factor in _FILLERS:
-        return value in _FILLERS[factor]
-    return value != "1" or factor == "batch"
-
-
-_FILLERS = {
-    "heads": ("2/2", "3/3", "4/2"),
-    "head_dim": ("16", "32", "64"),
-    "v_dim": (SAME,),
-    "form": ("4-D",),
-    "values": ("normal",),
-    "scale": ("default",),
-    "mask_fill": (ABSENT, "-inf"),
-    "dropout": ("off",),
-    "autograd": (ABSENT, "plain"),
-}
-
-
-MISALIGNED = ("misaligned", "odd_rows")
-LAYOUT_FACTORS = tuple(f"{tensor}_layout" for tensor in TENSORS)
-INTERACTING = (LAYOUT_FACTORS, ("mask", "mask_type", "mask_shape"), ("kv_len",), ("dtype",), ("values",), ("grads",))
-
-Conflict = tuple[list[Level], list[Level]]
-Levels = dict[str, list[str]]
 
 
 def _layouts(tensor: str) -> tuple[str, ...]:
@@ -170,6 +42,7 @@ def _layouts(tensor: str) -> tuple[str, ...]:
     return (*named, *(f"expanded:{dim}" for dim in "bhl"))
 
 
+_LAYOUTS = {f"{tensor}_layout": _layouts(tensor) for tensor in TENSORS}
 FACTORS: dict[str, tuple[str, ...]] = {
     "dtype": NAMED_AXES["dtype"],
     "batch": ("1", "2", "3"),
@@ -181,7 +54,7 @@ FACTORS: dict[str, tuple[str, ...]] = {
     "form": ("4-D", "3-D", "5-D", *NAMED_AXES["broadcast"][1:]),
     # Rounding leaves `constant` no right answer but a finite one, so it would cover nothing that it is paired with.
     "values": tuple(kind for kind in NAMED_AXES["values"] if kind != "constant"),
-    "scale": tuple(SCALES),
+    "scale": tuple(_SCALES),
     "mask": ("causal", *NAMED_AXES["mask"]),
     "mask_type": (ABSENT, "bool", "additive", "fp32"),
     "mask_shape": (ABSENT, "qk", "hqk", "b11k", "b1qk", "1hqk", "bhqk", "b1q1"),
@@ -189,23 +62,119 @@ FACTORS: dict[str, tuple[str, ...]] = {
     "dropout": ("off", "on"),
     "grads": ("none", "qkv", "q", "k", "v", "qkvm", "m"),
     "autograd": (ABSENT, *NAMED_AXES["autograd"]),
-    **{f"{tensor}_layout": _layouts(tensor) for tensor in TENSORS},
+    **_LAYOUTS,
 }
+_INTERACTING = (_LAYOUTS, ("mask", "mask_type", "mask_shape"), ("kv_len",), ("dtype",), ("values",), ("grads",))
 
 
-def _is(factor: str, *values: str) -> list[Level]:
+# From a case to its row, and back
+
+
+def tail(length: int) -> str:
+    """Returns the class of a length, by how much of its last tile it fills."""
+    if length <= 32:
+        return str(length) if length <= 1 else "short"
+    if length % 64 == 0:
+        return "half" if length % 128 else "whole"
+    return {1: "one_over", 31: "one_under"}.get(length % 32, "ragged")
+
+
+def row_of(case: Case) -> Row:
+    problem = case.problem
+    masked = problem.mask != "none"
+    other_v_dim = "less" if problem.v_dim < problem.head_dim else "more"
+    return {
+        "dtype": problem.dtype,
+        "batch": str(problem.batch),
+        "heads": f"{problem.heads}/{problem.kv_heads}",
+        "q_len": SAME if problem.q_len == problem.kv_len else tail(problem.q_len),
+        "kv_len": tail(problem.kv_len),
+        "head_dim": str(problem.head_dim),
+        "v_dim": SAME if problem.v_dim == problem.head_dim else other_v_dim,
+        "form": f"{problem.rank}-D" if problem.broadcast == "none" else problem.broadcast,
+        "values": problem.values,
+        "scale": _scale_class(problem.scale),
+        "mask": "causal" if problem.causal else problem.mask,
+        "mask_type": problem.mask_type if masked else ABSENT,
+        "mask_shape": problem.mask_shape if masked else ABSENT,
+        "mask_fill": ABSENT if problem.mask_dtype == "bool" else problem.mask_fill,
+        "dropout": "on" if problem.dropout else "off",
+        "grads": problem.grads or "none",
+        "autograd": problem.autograd if problem.grads else ABSENT,
+        **{f"{tensor}_layout": _layout_class(case, tensor) for tensor in TENSORS},
+    }
+
+
+def rows_of(cases: Iterable[Case]) -> list[Row]:
+    """Returns a row for each case that reaches a kernel."""
+    return [row_of(case) for case in cases if case.problem.invalid == "none" and not case.problem.is_empty]
+
+
+def _scale_class(scale: float | None) -> str:
+    if scale is None or scale in (0, 1):
+        return "default" if scale is None else f"{scale:g}"
+    return "positive" if scale > 0 else "negative"
+
+
+def _layout_class(case: Case, tensor: str) -> str:
+    layout: str = getattr(case.layouts, tensor)
+    if tensor not in case.problem.tensors:
+        return ABSENT
+    if layout[0].isdigit() or "+" in layout:
+        return "stated"
+    return f"{layout}:{case.problem.repeats(tensor)}" if layout == "expanded" and tensor != "mask" else layout
+
+
+def _case_of(row: Row, rng: Rng, max_scores: int) -> Case:
+    """Returns a case for the row, with lengths that stay within `max_scores`, or else the shortest ones."""
+    heads, kv_heads = map(int, row["heads"].split("/"))
+    batch, head_dim = int(row["batch"]), int(row["head_dim"])
+    scores_per_head = max_scores // (batch * heads * max(1, head_dim // 32))
+    keys = [length for length in TAILS[row["kv_len"]] if length >= _FIRST_TILE] or TAILS[row["kv_len"]]
+    lengths = [(q, kv) for kv in keys for q in TAILS.get(row["q_len"], [kv]) if q != kv or row["q_len"] == SAME]
+    affordable = [(q, kv) for q, kv in lengths if max(q, 16) * max(kv, 16) <= scores_per_head]
+    q_len, kv_len = rng.pick(affordable or [min(lengths, key=math.prod)])
+    v_dims = {SAME: head_dim, "less": head_dim // 16 * 8 or head_dim // 2, "more": min(2 * head_dim, head_dim + 32)}
+    axes: dict[str, Any] = {
+        **{axis: row[axis] for axis in ("dtype", "values", "mask_type", "mask_shape", "mask_fill", "autograd")},
+        "batch": batch,
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "q_len": q_len,
+        "kv_len": kv_len,
+        "head_dim": head_dim,
+        "v_dim": v_dims[row["v_dim"]],
+        "window": 10 if row["mask"] == "window" else 0,
+        "scale": _SCALES[row["scale"]],
+        "dropout": 0.25 if row["dropout"] == "on" else 0.0,
+        "grads": row["grads"].removeprefix("none"),
+    }
+    axes |= {"rank": int(row["form"][0])} if row["form"].endswith("-D") else {"broadcast": row["form"]}
+    axes |= {"causal": True} if row["mask"] == "causal" else {"mask": row["mask"]}
+    for tensor in TENSORS:
+        axes[f"{tensor}_layout"], _, repeats = row[f"{tensor}_layout"].partition(":")
+        if repeats:
+            axes[f"{tensor}_repeats"] = repeats
+    return Case.of(**{axis: value for axis, value in axes.items() if value != ABSENT})
+
+
+# Which values go together, and which each kernel supports
+
+
+def _is(factor: str, *values: str) -> list[FactorValue]:
     return [(factor, value) for value in values]
 
 
-def _is_not(factor: str, *values: str) -> list[Level]:
+def _is_not(factor: str, *values: str) -> list[FactorValue]:
     return [(factor, value) for value in FACTORS[factor] if value not in values]
 
 
-def _layout_is(tensors: str, *values: str) -> list[Level]:
-    return [level for tensor in tensors.split() for level in _is(f"{tensor}_layout", *values)]
+def _layout_is(tensors: str, *values: str) -> list[FactorValue]:
+    return [each for tensor in tensors.split() for each in _is(f"{tensor}_layout", *values)]
 
 
 def _absent_with(factor: str, values: tuple[str, ...], *dependents: str) -> Iterator[Conflict]:
+    """Yields the conflicts that make the dependent factors absent exactly when this one has one of these values."""
     for dependent in dependents:
         yield _is(factor, *values), _is_not(dependent, ABSENT)
         yield _is_not(factor, *values), _is(dependent, ABSENT)
@@ -232,15 +201,15 @@ _CONFLICTS: list[Conflict] = [
     # Rows this short overlap only by being misaligned.
     (_is("head_dim", "1", "4", "8"), _layout_is("q k v grad_out", "overlapping")),
     (_is("v_dim", "less"), _layout_is("v grad_out", "overlapping")),
-    # In these combinations one of the levels would change nothing.
+    # In these combinations one of the values would change nothing.
     (_is("batch", "1"), _layout_is("q k v", "expanded:b") + _is("form", "kv_batch", "kv_both", "q_batch")),
     (_is_not("batch", "1"), _layout_is("q k v grad_out", "stray")),
     (_is("heads", "1/1"), _layout_is("q", "expanded:h")),
     (_is("heads", "1/1", "4/1"), _layout_is("k v", "expanded:h")),
 ]
 
-# With near ties among huge logits most outputs are within budget. With one key or a scale of 0, Q and K do not matter.
-BLUNT = _is("values", "overflow", "negative_overflow") + _is("kv_len", "1") + _is("scale", "0")
+# These hide other faults. Near ties among huge scores widen the budget. With one key or a scale of 0, Q and K drop out.
+HIDING_VALUES = _is("values", "overflow", "negative_overflow") + _is("kv_len", "1") + _is("scale", "0")
 
 _UNFUSED = _is_not("form", "4-D") + _layout_is("q k v", *_LAST_STRIDE_NOT_1)
 _NOT_ON_GPU = _UNFUSED + _is("dtype", "fp64") + _layout_is("mask", *_LAST_STRIDE_NOT_1)
@@ -249,8 +218,8 @@ _ALIGNED_ROWS: list[Conflict] = [
     (_is("mask_shape", "b1q1"), _is("mask_layout", "expanded")),
 ]
 
-# Each kernel declines some levels outright, and some in combination. The most restrictive kernels come first.
-_DECLINED: dict[str, tuple[list[Level], list[Conflict]]] = {
+# Each kernel declines some values outright, and some in combination. The most restrictive kernels come first.
+_DECLINED: dict[str, tuple[list[FactorValue], list[Conflict]]] = {
     "flash": (
         _NOT_ON_GPU
         + _is("dtype", "fp32")
@@ -275,54 +244,91 @@ _DECLINED: dict[str, tuple[list[Level], list[Conflict]]] = {
     "cpu": (_UNFUSED + _MASK_GRADIENT + _is_not("v_dim", SAME) + _is("mask_shape", "hqk") + _is("dropout", "on"), []),
     "math": ([], []),
 }
-AIMS = tuple(_DECLINED)
+KERNELS = tuple(_DECLINED)
+_MISALIGNED = _layout_is(" ".join(TENSORS), "misaligned", "odd_rows")
 
 
 @functools.cache
-def space(aim: str, *, misaligned: bool = False) -> Space:
-    declined, conflicts = _DECLINED[aim]
-    left_out = {*declined, *([] if misaligned else _layout_is(" ".join(TENSORS), *MISALIGNED))}
-    factors = {name: [each for each in values if (name, each) not in left_out] for name, values in FACTORS.items()}
-    return Space(factors, _CONFLICTS + conflicts, INTERACTING, BLUNT)
+def kernel_space(kernel: str, *, misaligned: bool = False) -> Space:
+    """Returns the rows that one of torch's kernels supports."""
+    declined, conflicts = _DECLINED[kernel]
+    return _space_without(FACTORS, declined if misaligned else declined + _MISALIGNED, conflicts)
 
 
-def space_within(levels: Levels) -> Space:
-    """Returns the space of a kernel that takes only these levels. V's head dim must be one of its head dims too."""
-    factors = {name: [each for each in values if each not in MISALIGNED] for name, values in levels.items()}
-    sizes = sorted(levels["head_dim"], key=int)
+def space_within(supported: SupportedValues) -> Space:
+    """Returns the rows of a kernel that supports only these values. V's head dim must be one of its head dims too."""
+    sizes = sorted(supported["head_dim"], key=int)
     ends = [(_is("head_dim", sizes[0]), _is("v_dim", "less")), (_is("head_dim", sizes[-1]), _is("v_dim", "more"))]
-    return Space(factors, _CONFLICTS + ends * (set(sizes) != set(FACTORS["head_dim"])), INTERACTING, BLUNT)
+    return _space_without(supported, _MISALIGNED, [] if set(sizes) == set(FACTORS["head_dim"]) else ends)
+
+
+def _space_without(factors: Mapping[str, Sequence[str]], left_out: list[FactorValue], more: list[Conflict]) -> Space:
+    kept = {name: [each for each in values if (name, each) not in left_out] for name, values in factors.items()}
+    return Space(kept, _CONFLICTS + more, _INTERACTING, HIDING_VALUES)
+
+
+# The covering arrays
 
 
 @dataclass(frozen=True)
-class Array:
+class CoveringArray:
     strength: int  # It covers all pairs, or all triples.
-    budget: int  # The costs of a row's levels may add up to this.
+    max_cost: int  # The costs of a row's values may add up to this.
     max_scores: int
     misaligned: bool = False
 
-    def completing(self, cases: Iterable[Case], spaces: Iterable[Space] = ()) -> list[Case]:
+    def missing_cases(self, cases: Iterable[Case], spaces: Iterable[Space] = ()) -> list[Case]:
         """Returns further cases for the pairs or triples that these leave uncovered, by default for torch's kernels."""
         rows = rows_of(cases)
-        count, dice = len(rows), Dice(self.strength)
-        for each in spaces or (space(aim, misaligned=self.misaligned) for aim in AIMS):
-            rows += list(each.cover(rows, self.strength, cost, self.budget, is_filler))
-        return [case_of(row, dice, self.max_scores) for row in rows[count:]]
+        count, rng = len(rows), Rng(self.strength)
+        for space in spaces or (kernel_space(kernel, misaligned=self.misaligned) for kernel in KERNELS):
+            rows += list(space.cover(rows, self.strength, _cost, self.max_cost, _is_neutral))
+        return [_case_of(row, rng, self.max_scores) for row in rows[count:]]
+
+    completing = missing_cases  # HANDOVER
 
 
-def rows_of(cases: Iterable[Case]) -> list[Row]:
-    """Returns a row for each case that reaches a kernel."""
-    return [row_of(case) for case in cases if case.problem.invalid == "none" and not case.problem.is_empty]
+PAIRS = CoveringArray(strength=2, max_cost=6, max_scores=50_000)
+TRIPLES = CoveringArray(strength=3, max_cost=5, max_scores=40_000)
+MISALIGNED_PAIRS = CoveringArray(strength=2, max_cost=6, max_scores=50_000, misaligned=True)
+
+_NEUTRAL = {
+    "batch": FACTORS["batch"],
+    "heads": ("2/2", "3/3", "4/2"),
+    "head_dim": ("16", "32", "64"),
+    "v_dim": (SAME,),
+    "form": ("4-D",),
+    "values": ("normal",),
+    "scale": ("default",),
+    "mask_fill": (ABSENT, "-inf"),
+    "dropout": ("off",),
+    "autograd": (ABSENT, "plain"),
+}
 
 
-PAIRS = Array(strength=2, budget=6, max_scores=50_000)
-TRIPLES = Array(strength=3, budget=5, max_scores=40_000)
-MISALIGNED_PAIRS = Array(strength=2, budget=6, max_scores=50_000, misaligned=True)
+def _is_neutral(factor_value: FactorValue) -> bool:
+    """Returns whether a value does no harm to the rest of a row. A single query or an unfused form can hide faults."""
+    factor, value = factor_value
+    return value in _NEUTRAL[factor] if factor in _NEUTRAL else value != "1"
 
 
-Axes = dict[str, Any]
+def _cost(factor_value: FactorValue) -> int:
+    """Returns roughly how many times a value doubles the work of a check."""
+    match factor_value:
+        case "batch" | "heads", value:
+            return (int(value.partition("/")[0]) - 1).bit_length()
+        case "head_dim", value:
+            return (int(value) // 64).bit_length()
+        case "q_len", value:
+            return {"1": 0, "short": 0, "whole": 3, SAME: 3}.get(value, 2)
+        case "dropout", "on":
+            return 2
+    return 0
 
-_FEATURES: dict[str, dict[str, Axes]] = {
+
+# The suite `features` has factors of its own. Each of their values sets some axes.
+_AxesOfValues = dict[str, dict[str, dict[str, Any]]]
+_FEATURES: _AxesOfValues = {
     "window": {
         "off": {},
         "left": {"left": 20},
@@ -333,7 +339,7 @@ _FEATURES: dict[str, dict[str, Axes]] = {
     "softcap": {"off": {}, "on": {"softcap": 1.5}},
     **{name: {"off": {}, "on": {name: True}} for name in ("alibi", "sinks", "lse")},
 }
-_CONTEXTS: dict[str, dict[str, Axes]] = {
+_CONTEXTS: _AxesOfValues = {
     "masking": {
         "none": {},
         "causal": {"causal": True},
@@ -350,7 +356,7 @@ _CONTEXTS: dict[str, dict[str, Axes]] = {
     "heads": {"2/2": {"heads": 2}, "4/2": {"heads": 4, "kv_heads": 2}},
     "grads": {"none": {}, "qkv": {"grads": "qkv"}, "qkvs": {"grads": "qkvs"}},
 }
-_OTHERS: dict[str, dict[str, Axes]] = {
+_OTHERS: _AxesOfValues = {
     "dtype": {name: {"dtype": name} for name in ("fp16", "bf16", "fp32")},
     "head_dim": {str(size): {"head_dim": size} for size in (32, 64, 128)},
     "batch": {str(size): {"batch": size} for size in (1, 2)},
@@ -359,35 +365,34 @@ _OTHERS: dict[str, dict[str, Axes]] = {
     "layout": {"contiguous": {}, "bshd": {"q_layout": "bshd", "k_layout": "bshd", "v_layout": "packed_qkv"}},
 }
 _FEATURE_FACTORS = _FEATURES | _CONTEXTS | _OTHERS
-_FEATURE_CONFLICTS = [([("sinks", "off")], [("grads", "qkvs")])]
-# Scores of 0 leave a softcap nothing to do, and scores far below 0 give a sink all of the weight.
-_BLUNT = [("values", "count"), ("values", "negative")]
 
 
-def _is_filler(level: Level) -> bool:
-    return level[0] not in ("values", "batch") or level[1] in ("normal", "1")
+def missing_feature_cases(cases: Sequence[Case]) -> Iterator[Case]:
+    """Yields further cases for the triples of features and contexts, and then the pairs, that these leave uncovered."""
 
+    def is_neutral(value: FactorValue) -> bool:
+        return value[0] not in ("values", "batch") or value[1] in ("normal", "1")
 
-def _axes(row: Row) -> Axes:
-    return {axis: value for factor, level in row.items() for axis, value in _FEATURE_FACTORS[factor][level].items()}
-
-
-def _row(case: Case) -> Row:
-    """Returns the most particular level of each factor that the case has."""
-    axes = case.axes()
-    matches = {
-        factor: [level for level, wanted in levels.items() if wanted.items() <= axes.items()]
-        for factor, levels in _FEATURE_FACTORS.items()
-    }
-    return {factor: found[-1] for factor, found in matches.items() if found}
-
-
-def completing(cases: Sequence[Case]) -> Iterator[Case]:
-    """Yields further cases for the triples and then the pairs that these leave uncovered."""
-    factors = {factor: list(levels) for factor, levels in _FEATURE_FACTORS.items()}
-    space = Space(factors, _FEATURE_CONFLICTS, [(factor,) for factor in _FEATURES | _CONTEXTS], _BLUNT)
-    rows = list(map(_row, cases))
+    space = Space(
+        {factor: list(values) for factor, values in _FEATURE_FACTORS.items()},
+        conflicts=[(_is("sinks", "off"), _is("grads", "qkvs"))],
+        interacting=[(factor,) for factor in _FEATURES | _CONTEXTS],
+        # Scores of 0 leave a softcap nothing to do, and scores far below 0 give a sink all of the weight.
+        hiding=_is("values", "count", "negative"),
+    )
+    rows = [_feature_row(case.axes()) for case in cases]
     for strength in (3, 2):
-        further = list(space.cover(rows, strength, lambda level: 0, 0, _is_filler))
-        rows += further
-        yield from (Case.of(**applicable(_axes(row))) for row in further)
+        rows += list(space.cover(rows, strength, is_neutral=is_neutral))
+    for row in rows[len(cases) :]:
+        axes = {axis: value for factor, name in row.items() for axis, value in _FEATURE_FACTORS[factor][name].items()}
+        yield Case.of(**applicable_axes(axes))
+
+
+def _feature_row(axes: dict[str, Any]) -> Row:
+    """Returns the last value of each factor that the axes agree with, which is the most specific."""
+    return {
+        factor: name
+        for factor, values in _FEATURE_FACTORS.items()
+        for name, wanted in values.items()
+        if wanted.items() <= axes.items()
+    }

@@ -1,72 +1,65 @@
-"""Orders cases so that each adds the most pairs of levels for its cost. A run that stops early then misses least."""
+"""Orders cases so that each adds the most pairs of factor values for its cost. A run that stops early misses least."""
 
 import heapq
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sdpa_cases.axes import AXES, DEFAULTS, SIZES
 from sdpa_cases.case import Case
-from sdpa_cases.coverage.aims import AIMS, BLUNT, FACTORS, space
-from sdpa_cases.coverage.factors import row_of
-from sdpa_cases.coverage.space import ABSENT, Level, Row
-from sdpa_cases.kinds.dense import DenseProblem
+from sdpa_cases.generate.covering import ABSENT, FactorValue, Flags, Integers, Row
+from sdpa_cases.generate.factors import FACTORS, HIDING_VALUES, KERNELS, kernel_space, row_of
+from sdpa_cases.problem import Problem
 
 # These axes have no factor of their own. The others that are left out only choose values or restate a layout.
 _FURTHER_AXES = (*(name for name, row in AXES.items() if row.is_feature), "model", "huge", "fenced", "replays")
-_PATH_FACTORS = ("dtype", "head_dim", "mask", "grads", "values")
+_PATH_FACTORS = ("dtype", "head_dim", "mask", "grads", "values")  # These choose a kernel's code path.
 _ROUNDS = 6  # Each round covers the pairs afresh, with the cases that are left. After these, order matters little.
 
 
 class Pairs:
-    """The pairs of levels that each case gives to each backend that is likely to take it."""
+    """Numbers the pairs of factor values that each case covers, on each backend that is likely to support it."""
 
     def __init__(self, backends: Mapping[Case, Collection[str]]) -> None:
-        levels: dict[Level, int] = {}
-        names = {name: at for at, name in enumerate(sorted({name for each in backends.values() for name in each}))}
-        codes = {}
+        numbers: dict[FactorValue, int] = {}
+        self._backends = {name: at for at, name in enumerate(sorted(set().union(*backends.values())))}
+        self._pairs = {}
         for case, offered in backends.items():
             row = row_of(case)
-            own = _levels(case, row)
-            pairs = _pair_numbers(own, [levels.setdefault(level, len(levels)) for level in own])
-            takers = np.array([names[name] for name in offered if _may_take(name, case, row)], dtype=np.int64)
-            codes[case] = (pairs[:, None] * len(names) + takers).ravel()
-        self._names = names
-        self._of, self._size = codes, math.comb(len(levels), 2) * len(names)
+            values = _factor_values(case, row)
+            pairs = _pair_numbers(values, [numbers.setdefault(value, len(numbers)) for value in values])
+            able = np.array([self._backends[name] for name in offered if _may_support(name, case, row)], dtype=np.int64)
+            self._pairs[case] = (pairs[:, None] * len(self._backends) + able).ravel()
+        self._size = math.comb(len(numbers), 2) * len(self._backends)
 
     def count(self, cases: Iterable[Case]) -> int:
-        covered = np.zeros(self._size, dtype=np.bool_)
-        for case in cases:
-            covered[self._of[case]] = True
-        return int(np.count_nonzero(covered))
+        return self.count_for((case, None) for case in cases)
 
-    def count_for(self, checks: Iterable[tuple[Case, str]]) -> int:
-        """Counts the pairs of each case for the one backend that comes with it."""
+    def count_for(self, checks: Iterable[tuple[Case, str | None]]) -> int:
+        """Counts the pairs of each case for the one backend that comes with it, or with None for all."""
         covered = np.zeros(self._size, dtype=np.bool_)
         for case, backend in checks:
-            codes = self._of[case]
-            covered[codes[codes % len(self._names) == self._names[backend]]] = True
+            pairs = self._pairs[case]
+            covered[pairs[pairs % len(self._backends) == self._backends[backend]] if backend else pairs] = True
         return int(np.count_nonzero(covered))
 
     def most_first(self, checks: Mapping[Case, int], first: Collection[Case] = ()) -> list[Case]:
         """Returns the cases in order, given the number of checks of each. Those in `first` lead."""
         left = {case: _cost(case, count) for case, count in checks.items()}
-        order: list[Case] = []
-        for turn in range(_ROUNDS):
-            missing = np.ones(self._size, dtype=np.bool_)
-            if not turn:
-                leading = {case: left.pop(case) for case in list(left) if case in first}
-                order += dict.fromkeys([*self._greedily(leading, missing), *leading])
-            for case in list(self._greedily(left, missing)):
+        leading = {case: left.pop(case) for case in list(left) if case in first}
+        missing = np.ones(self._size, dtype=np.bool_)
+        order = list(dict.fromkeys([*self._best_cases(leading, missing), *leading]))
+        for _ in range(_ROUNDS):
+            for case in list(self._best_cases(left, missing)):
                 order.append(case)
                 del left[case]
+            missing[:] = True
         return [*order, *left]
 
-    def _greedily(self, costs: Mapping[Case, float], missing: NDArray[np.bool_]) -> Iterator[Case]:
+    def _best_cases(self, costs: Mapping[Case, float], missing: Flags) -> Iterator[Case]:
         """Yields cases while one adds a pair. A case's gain only falls, so only the best one needs counting again."""
-        heap = [(-math.inf, at, case, self._of[case], cost) for at, (case, cost) in enumerate(costs.items())]
+        heap = [(-math.inf, at, case, self._pairs[case], cost) for at, (case, cost) in enumerate(costs.items())]
         while heap:
             _, at, case, pairs, cost = heapq.heappop(heap)
             if gain := np.count_nonzero(missing[pairs]) / cost:
@@ -77,43 +70,47 @@ class Pairs:
                     yield case
 
 
-def _levels(case: Case, row: Row) -> list[Level]:
+def _factor_values(case: Case, row: Row) -> list[FactorValue]:
     problem = case.problem
-    levels = [level for level in row.items() if level[1] != ABSENT]
-    levels += [(name, _class(value)) for name in _FURTHER_AXES if (value := getattr(problem, name)) != DEFAULTS[name]]
-    levels += [(f"size of {name}", _class(getattr(problem, name))) for name in ("q_len", "kv_len")]
-    levels += [("after", "another call")] * bool(case.after)
-    levels += [("no call", problem.invalid)] * (problem.invalid != "none")
-    return levels + [("no call", name) for name in SIZES if problem.is_empty and not getattr(problem, name)]
+    values = [(factor, value) for factor, value in row.items() if value != ABSENT]
+    values += [(name, _size_class(case.axis(name))) for name in _FURTHER_AXES if case.axis(name) != DEFAULTS[name]]
+    values += [(f"size of {name}", _size_class(case.axis(name))) for name in ("q_len", "kv_len")]
+    if case.after:
+        values.append(("after", "another call"))
+    if problem.invalid != "none":
+        values.append(("no call", problem.invalid))
+    return values + [("no call", name) for name in SIZES if problem.is_empty and not case.axis(name)]
 
 
-def _is_listed(level: Level) -> bool:
-    return level[1] in FACTORS.get(level[0], ())
+def _is_listed(value: FactorValue) -> bool:
+    return value[1] in FACTORS.get(value[0], ())
 
 
-def _class(value: object) -> str:
+def _size_class(value: object) -> str:
     """Sorts numbers into classes by powers of 4."""
     return str(value.bit_length() // 2 if type(value) is int else value)
 
 
-def _pair_numbers(levels: Sequence[Level], numbers: Sequence[int]) -> NDArray[np.int64]:
-    """Numbers the pairs that count. As in a `Space`, a row with a blunt level covers only that level's pairs.
+def _pair_numbers(values: Sequence[FactorValue], numbers: Sequence[int]) -> Integers:
+    """Numbers the pairs that count. A row with a value that hides faults covers only the pairs with that value.
 
-    A level that no covering array has, such as a feature, pairs only with its like and with what chooses a code path.
+    A value that no covering array has, such as a feature, pairs only with its like and with what chooses a code path.
     """
-    listed = np.array([_is_listed(level) for level in levels])
-    steering = ~listed | [factor in _PATH_FACTORS for factor, _ in levels]
-    blunt = np.array([level in BLUNT or level[0] == "no call" for level in levels])
+    listed = np.array([_is_listed(value) for value in values])
+    chooses_path = ~listed | [factor in _PATH_FACTORS for factor, _ in values]
+    hiding = np.array([value in HIDING_VALUES or value[0] == "no call" for value in values])
     high, low = np.meshgrid(numbers, numbers)
-    counts = (high > low) & (listed[:, None] & listed | steering[:, None] & steering)
-    return np.asarray((high * (high - 1) // 2 + low)[counts & (blunt[:, None] | blunt) if blunt.any() else counts])
+    counts = (high > low) & (listed[:, None] & listed | chooses_path[:, None] & chooses_path)
+    if hiding.any():
+        counts &= hiding[:, None] | hiding
+    return np.asarray((high * (high - 1) // 2 + low)[counts])
 
 
-def _may_take(backend: str, case: Case, row: Row) -> bool:
+def _may_support(backend: str, case: Case, row: Row) -> bool:
     """Returns False only if the backend is one of torch's kernels, and its source says that it declines the row."""
-    if backend not in AIMS or type(case.problem) is not DenseProblem:
+    if backend not in KERNELS or type(case.problem) is not Problem:
         return True
-    return space(backend, misaligned=True).allows(filter(_is_listed, row.items()))
+    return kernel_space(backend, misaligned=True).allows(list(filter(_is_listed, row.items())))
 
 
 def _cost(case: Case, checks: int) -> float:

@@ -1,4 +1,4 @@
-"""Looks for a simple misreading of a call that gives the same wrong output. It runs in a worker."""
+"""Looks for a simple mistake, such as an ignored mask, that gives a kernel's wrong output. It runs in a worker."""
 
 import contextlib
 import math
@@ -10,18 +10,17 @@ import torch
 from torch import Tensor
 
 from sdpa_cases import CaseError
-from sdpa_cases.operands.placement import Placement
+from sdpa_cases.facts import TENSOR_NAMES
+from sdpa_cases.layouts import Placement
 from sdpa_cases.problem import Problem
 from sdpa_harness.checks.calls import Caller, KernelRaised
 from sdpa_harness.checks.setup import Setup
-from sdpa_harness.diagnose.conditions import NAMES
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.oracle.reference import Interpretation, Operands
 
-Given = dict[str, Tensor]
-Misreading = tuple[str, Problem, Given]
+Tensors = dict[str, Tensor]
 
-_TOLERANCE = 8  # A misreading must fit within this many roundings of the largest element.
+_TOLERANCE = 8  # A mistake must fit within this many roundings of the largest element.
 _MARGIN = 4  # The right answer must fit worse by this factor.
 _IGNORED_FEATURES: dict[str, dict[str, Any]] = {
     "the softcap is ignored": {"softcap": 0.0},
@@ -34,6 +33,7 @@ _IGNORED_FEATURES: dict[str, dict[str, Any]] = {
 
 
 def explanation(setup: Setup) -> str | None:
+    """Returns the first mistake that fits the output, in words."""
     try:
         for earlier in setup.case.calls()[:-1]:
             Caller(setup.on(earlier)).answer()
@@ -50,48 +50,47 @@ def explanation(setup: Setup) -> str | None:
     if "mask" in given:
         given["mask"] = given["mask"].expand(problem.score_shape)
 
-    def distance(problem: Problem, given: Given, conventions: Conventions = caller.conventions) -> float:
+    def distance(problem: Problem, given: Tensors, conventions: Conventions = caller.conventions) -> float:
         operands = Operands(problem, torch.device("cpu"), given)
         out = torch.cat([rows.out for rows in operands.blocks(Interpretation(conventions))], dim=-2).flatten(1, 2)
         return float(((found - out).abs().max() / out.abs().max()).nan_to_num(nan=math.inf))
 
-    fits = {text: distance(other, tensors) for text, other, tensors in _misreadings(problem, given)}
+    fits = {text: distance(other, tensors) for text, other, tensors in _mistakes(problem, given)}
     if problem.causal:
         corner = "bottom_right" if caller.conventions.causal == "top_left" else "top_left"
         text = f"the causal diagonal runs through the {corner.replace('_', '-')} corner"
         fits[text] = distance(problem, given, replace(caller.conventions, causal=corner))
-    limit = min(
-        _TOLERANCE * Interpretation(caller.conventions).precision(problem).unit, distance(problem, given) / _MARGIN
-    )
-    return next(
-        (text for text, figure in fits.items() if figure < limit), None if found.any() else "the output is all zeros"
-    )
+    rounding = Interpretation(caller.conventions).precision(problem).unit
+    limit = min(_TOLERANCE * rounding, distance(problem, given) / _MARGIN)
+    for text, error in fits.items():
+        if error < limit:
+            return text
+    return None if found.any() else "the output is all zeros"
 
 
-def _misreadings(problem: Problem, given: Given) -> Iterator[Misreading]:
+def _mistakes(problem: Problem, given: Tensors) -> Iterator[tuple[str, Problem, Tensors]]:
+    """Yields each mistake in words, with the call that a kernel which makes it computes instead."""
     if (mask := given.get("mask")) is not None:
         yield "the mask is ignored", problem, {name: given[name] for name in "qkv"}
         visible = mask if mask.dtype == torch.bool else mask > -(2**13)
+        later_rows = torch.arange(problem.q_len, device=mask.device)[:, None] > 0
         masks = {
             "the mask is inverted": ~visible,
             "the first batch item's mask is used for all": mask[:1],
             "the first head's mask is used for all": mask[:, :1],
-            "the mask is applied to the first row alone": visible
-            | (torch.arange(problem.q_len) > 0)[:, None].to(mask.device),
+            "the mask is applied to the first row alone": visible | later_rows,
             "a bool mask is added to the scores as 0 and 1": mask.cpu().double(),
             "the mask is scaled with the scores": mask.cpu().double() * problem.effective_scale,
         }
         yield from ((text, problem, given | {"mask": other}) for text, other in masks.items())
-    ignored: dict[str, dict[str, Any]] = (
-        {"is_causal is ignored": {"causal": False, "and_causal": False}} if problem.is_causal else {}
-    )
-    if problem.rotary == "none":
-        ignored |= {
-            text: change for text, change in _IGNORED_FEATURES.items() if change.keys() & problem.features.keys()
-        }
-    for text, change in ignored.items():
+    ignored: dict[str, dict[str, Any]] = {}
+    if problem.is_causal:
+        ignored["is_causal is ignored"] = {"causal": False, "and_causal": False}
+    if "rotary" not in problem.features:
+        ignored |= {text: axes for text, axes in _IGNORED_FEATURES.items() if axes.keys() & problem.features.keys()}
+    for text, axes in ignored.items():
         with contextlib.suppress(CaseError):  # Some features cannot do without it.
-            yield text, replace(problem, **change), given
+            yield text, replace(problem, **axes), given
     scales = {
         "the default scale is used": None,
         "no scale is applied": 1.0,
@@ -104,31 +103,27 @@ def _misreadings(problem: Problem, given: Given) -> Iterator[Misreading]:
         for text, index in pairings.items():
             wrong = {name: given[name][:, index] for name in "kv"}
             yield f"the wrong KV head: {text}", replace(problem, kv_heads=problem.heads), given | wrong
-    yield from ((text, problem, given | wrong) for text, wrong in _misread_strides(given))
+    yield from ((text, problem, given | wrong) for text, wrong in _wrong_strides(given))
 
 
-def _misread_strides(given: Given) -> Iterator[tuple[str, Given]]:
+def _wrong_strides(given: Tensors) -> Iterator[tuple[str, Tensors]]:
     dense = {name: Placement.dense(tuple(given[name].shape)).strides for name in "qkv"}
     for name in "qkv":
         view, own = given[name], given[name].stride()
         choices = {"is read as if it were contiguous": dense[name]}
+        sources = {"a contiguous": dense[name], **{f"{TENSOR_NAMES[each]}'s": given[each].stride() for each in "qkv"}}
         for dim, word in enumerate(("batch", "head", "row", "last")):
-            donors = {"a contiguous": dense[name], **{f"{NAMES[other]}'s": given[other].stride() for other in "qkv"}}
-            choices |= {
-                f"is read with {whose} {word} stride": (*own[:dim], theirs[dim], *own[dim + 1 :])
-                for whose, theirs in donors.items()
-            }
-        choices |= {f"is read with {NAMES[other]}'s strides": given[other].stride() for other in "qkv"}
+            for whose, theirs in sources.items():
+                choices[f"is read with {whose} {word} stride"] = (*own[:dim], theirs[dim], *own[dim + 1 :])
+        choices |= {f"is read with {TENSOR_NAMES[other]}'s strides": given[other].stride() for other in "qkv"}
         for text, strides in choices.items():
             if strides != own:
-                yield f"strides are ignored: {NAMES[name]} {text}", {name: _read(view, strides)}
-    yield (
-        "strides are ignored: Q, K and V are read as if contiguous",
-        {name: _read(given[name], dense[name]) for name in "qkv"},
-    )
+                yield f"strides are ignored: {TENSOR_NAMES[name]} {text}", {name: _read(view, strides)}
+    all_contiguous = {name: _read(given[name], dense[name]) for name in "qkv"}
+    yield "strides are ignored: Q, K and V are read as if contiguous", all_contiguous
 
 
 def _read(view: Tensor, strides: tuple[int, ...]) -> Tensor:
     memory = view.new_empty(0).set_(view.untyped_storage())
-    reach = int(view.storage_offset()) + Placement.strided(tuple(view.shape), strides).extent
-    return memory.repeat(-(-reach // len(memory))).as_strided(view.shape, strides, view.storage_offset())
+    end = int(view.storage_offset()) + Placement.strided(tuple(view.shape), strides).extent
+    return memory.repeat(-(-end // len(memory))).as_strided(view.shape, strides, view.storage_offset())

@@ -1,21 +1,15 @@
-"""Runs experiments on one failure, to learn whether other cases fail in the same way.
+"""Cuts a failing case down by experiments: first to a plain one of ordinary sizes, and then to the smallest."""
 
-Cuts a failing case down: first to a plain one that leaves room for experiments, then to the smallest.
-"""
-
-import contextlib
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, Concatenate
 
-from sdpa_cases import Case
+from sdpa_cases import Case, packed
 from sdpa_cases.axes import AXES, TENSORS, Simplify
-from sdpa_cases.kinds import requests
-from sdpa_cases.kinds.packed import PackedProblem
-from sdpa_cases.traits import has_independent_errors
-from sdpa_cases.variation import changed
+from sdpa_cases.case import changed
+from sdpa_cases.facts import has_independent_errors, packed_steps
 from sdpa_harness.checks.check import Check
 from sdpa_harness.checks.setup import Setup
 from sdpa_harness.results.failures import failure_of
@@ -25,18 +19,35 @@ from sdpa_harness.runner.session import Session
 from sdpa_harness.runner.worker import More, Worker
 from sdpa_harness.workers.messages import Reply
 
-STEADY_ATTEMPTS = 3
-ATTEMPTS = 20
-MAX_REPEATS = 30
-# These kinds of values make a faint fault plain.
-SHARP_VALUES = ("normal", "count", "offset", "large", "wide", "negative", "pick", "pair")
+Change = dict[str, Any]
+
+_STEADY_ATTEMPTS = 3
+_ATTEMPTS = 20
+_MAX_REPEATS = 30
 _FRESH_EVERY = 5  # One attempt in this many gets a fresh process.
+# These kinds of values make a small error large.
+_REVEALING_VALUES = ("normal", "count", "offset", "large", "wide", "negative", "pick", "pair")
+_REVEALING_AXES = ("grads", "causal", "mask", "scale")  # These axes may do no more than make the fault visible.
 _STATISTICAL = {"bias", "noise"}
 _CLEAR_RATIO = 3
 _NEAR_MISS = 0.75  # Correct kernels use less than this share of the error budget.
+# No size is 1 and no two are equal, so that every layout and every broadcast differs from the plain one.
+_ORDINARY = {"batch": 2, "heads": 3, "q_len": 19, "kv_len": 40, "head_dim": 16}
+_CHEAP_SCORES = 2**18
+_SIMPLEST_FIRST = {
+    name: (row.default, *row.simpler)
+    for name, row in sorted(AXES.items(), key=lambda item: item[1].simplify)
+    if row.simplify is not Simplify.NEVER
+}
+_LOWERED_SIZES = (  # The sizes of one entry are lowered together.
+    *("past kv_len", "past", "mask_keys", "block", "pad_tokens", "host_excess", "far", "left", "right"),
+    *("batch", "heads", "kv_heads", "q_len kv_len", "q_len", "kv_len", "head_dim", "v_dim"),
+)
 
 
-class Lab:
+class Experiments:
+    """Runs one failing check on other cases, to learn whether they fail in the same way. `reproduce` comes first."""
+
     def __init__(self, session: Session, worker: Worker, check: Check, seconds: float) -> None:
         self.session, self.worker, self.check = session, worker, check
         self.results: dict[Case, Result] = {}
@@ -44,7 +55,10 @@ class Lab:
         self.rate = (0, 0)  # These are the numbers of failures and of attempts.
         self.least_ratio = 0.0  # A failure with a smaller error over budget does not count.
         self._deadline, self._repeats = time.monotonic() + seconds, 1
-        self._first: Result | None = None
+
+    @property
+    def original(self) -> Result:
+        return self.results[self.check.case]
 
     @property
     def out_of_time(self) -> bool:
@@ -53,6 +67,12 @@ class Lab:
     @property
     def is_flaky(self) -> bool:
         return self.rate[0] < self.rate[1]
+
+    @property
+    def is_statistical(self) -> bool:
+        """Whether it takes many elements to see the fault."""
+        kinds = {finding.kind for finding in self.original.findings}
+        return kinds <= {*_STATISTICAL, "dropout_rate", "dropout_correlated", "dropout_frozen"}
 
     def run(self, check: Check, *, afresh: bool = False) -> Result:
         if afresh or self.afresh:
@@ -70,29 +90,30 @@ class Lab:
 
     def reproduce(self) -> Result:
         """Repeats the check to measure how often it fails. Returns its first failure, or else its last result."""
-        attempts: list[Result] = []
-        failures: list[Result] = []
-        while len(attempts) < (STEADY_ATTEMPTS if failures == attempts else ATTEMPTS):
-            attempts.append(self.run(self.check, afresh=len(attempts) % _FRESH_EVERY == 0))
-            failures += [attempts[-1]] if attempts[-1].status in FAILURES else []
-            if attempts[-1].status in ("unsupported", "out_of_memory") or self.out_of_time:
+        failures, attempts = list[Result](), 0
+        while attempts < (_STEADY_ATTEMPTS if len(failures) == attempts else _ATTEMPTS):
+            result = self.run(self.check, afresh=attempts % _FRESH_EVERY == 0)
+            attempts += 1
+            if result.status in FAILURES:
+                failures.append(result)
+            if result.status in ("unsupported", "out_of_memory") or self.out_of_time:
                 break
-        self.rate = len(failures), len(attempts)
+        self.rate = len(failures), attempts
         if not failures:
-            return attempts[-1]
+            return result
         if self.is_flaky:  # Each experiment is repeated until the fault would show 19 times in 20.
-            self._repeats = min(MAX_REPEATS, math.ceil(math.log(0.05, 1 - len(failures) / len(attempts))))
-        self._first = self.results[self.check.case] = failures[0]
+            self._repeats = min(_MAX_REPEATS, math.ceil(math.log(0.05, 1 - len(failures) / attempts)))
+        self.results[self.check.case] = failures[0]
         return failures[0]
 
     def is_alike(self, result: Result) -> bool:
-        assert self._first
-        if self.is_flaky and self._first.status == "fail":  # The kind of wrong answer varies by chance too.
+        """Returns whether the result is the same failure as the original."""
+        if self.is_flaky and self.original.status == "fail":  # The kind of wrong answer varies by chance too.
             return result.status == "fail"
-        return failure_of(result) == failure_of(self._first) and self._reached_the_same_kernel(result)
+        return failure_of(result) == failure_of(self.original) and self._reached_the_same_kernel(result)
 
     def _reached_the_same_kernel(self, result: Result) -> bool:
-        return bool(self._first and (self._first.kernel is None or result.kernel in (None, self._first.kernel)))
+        return self.original.kernel is None or result.kernel in (None, self.original.kernel)
 
     def fails(self, case: Case | None) -> bool:
         if case is None or (case not in self.results and self.out_of_time):
@@ -105,146 +126,106 @@ class Lab:
         result = self.results[case]
         return self.is_alike(result) and not 1 < (result.ratio or 0) < self.least_ratio
 
-    @contextlib.contextmanager
-    def keeping_it_clear(self) -> Iterator[None]:
-        """Ignores faint failures in the block, since next to a case that barely fails any change seems to matter."""
-        ratio = self.results[self.check.case].ratio or math.inf
-        self.least_ratio = min(0.9 * ratio, _CLEAR_RATIO) if ratio > 1 else 0
-        try:
-            yield
-        finally:
-            self.least_ratio = 0
-
-    @property
-    def is_statistical(self) -> bool:
-        """Whether it takes many elements to see the fault."""
-        kinds = {each.kind for each in self.results[self.check.case].findings}
-        return kinds <= {*_STATISTICAL, "dropout_rate", "dropout_correlated", "dropout_frozen"}
+    def passes_clearly(self, case: Case) -> bool:
+        """Returns whether the case passes because the fault is absent, and not because it is too small to see."""
+        if self.fails(case) or case not in self.results:
+            return False
+        result = self.results[case]
+        if {each.kind for each in self.original.findings} <= _STATISTICAL and not has_independent_errors(case.problem):
+            return False
+        return result.status == "pass" and self._reached_the_same_kernel(result) and (result.ratio or 0) <= _NEAR_MISS
 
     def first_failing(self, cases: Iterable[Case | None]) -> Case | None:
         return next(filter(self.fails, cases), None)
+
+    def apply_if_failing(self, case: Case, *changes: Change) -> Case:
+        """Returns the case with the first of these changes that keeps the failure, or else as it is."""
+        return self.first_failing(changed(case, **change) for change in changes) or case
 
     def failing_with_any_values(self, case: Case | None) -> Case | None:
         if case is None or self.fails(case):
             return case
         if case not in self.results or self.results[case].status != "pass" or case.problem.data:
             return None
-        return self.first_failing(changed(case, values=values) for values in SHARP_VALUES)
+        return self.first_failing(changed(case, values=values) for values in _REVEALING_VALUES)
 
-    def is_clear(self, case: Case) -> bool:
-        """Returns whether the case's pass shows that the fault is absent, and not just too faint to see."""
-        result = self.results[case]
-        assert self._first
-        blind = {each.kind for each in self._first.findings} <= _STATISTICAL and not has_independent_errors(
-            case.problem
-        )
-        near = (result.ratio or 0) > _NEAR_MISS
-        return result.status == "pass" and self._reached_the_same_kernel(result) and not (blind or near)
-
-    def on(self, case: Case) -> "Lab":
-        """Returns a lab for another case, with the time that is left."""
-        return Lab(self.session, self.worker, replace(self.check, case=case), self._deadline - time.monotonic())
+    def on(self, case: Case) -> "Experiments":
+        """Returns new experiments on another case, with the time that is left."""
+        return Experiments(self.session, self.worker, replace(self.check, case=case), self._deadline - time.monotonic())
 
     def start_over_afresh(self) -> None:
         """Forgets the experiments and gives each new one a fresh process, as earlier ones have affected later ones."""
-        self.afresh, self.results = True, {self.check.case: self.results[self.check.case]}
+        self.afresh, self.results = True, {self.check.case: self.original}
 
 
-Change = dict[str, Any]
-
-# No size is 1 and no two are equal, so that every layout and every broadcast differs from the plain one.
-ROOMY = {"batch": 2, "heads": 3, "q_len": 19, "kv_len": 40, "head_dim": 16}
-_CHEAP_SCORES = 2**18
-_SIMPLEST_FIRST = {
-    name: (row.default, *row.simpler)
-    for name, row in sorted(AXES.items(), key=lambda item: item[1].simplify)
-    if row.simplify is not Simplify.NEVER
-}
-_SHARPENED = ("grads", "causal", "mask", "scale")  # These axes may do no more than make the fault visible.
-
-
-def simplified(lab: Lab, case: Case) -> Case:
+def simplified(experiments: Experiments, case: Case) -> Case:
     """Returns the case without the axes that the failure does not need, at ordinary sizes where it allows them."""
-    with lab.keeping_it_clear():
-        return _until_stable(
-            case, lambda each: _plainer_axes(lab, _roomy_sizes(lab, _fewer_calls(lab, _fewer_steps(lab, each))))
-        )
-
-
-def smallest(lab: Lab, case: Case) -> Case:
-    def cut(each: Case) -> Case:
-        each = _fewer_requests(lab, each)
-        for axes in (("past", "kv_len"), ("past",), ("mask_keys",), ("block",), ("pad_tokens",), ("host_excess",)):
-            each = least(lab, each, axes, 1)
-        for axes in (("far",), ("left",), ("right",)):
-            each = least(lab, each, axes, 1)
-        for axes in (("batch",), ("heads",), ("kv_heads",), ("q_len", "kv_len"), ("q_len",), ("kv_len",)):
-            each = least(lab, each, axes, 1)
-        for axes in (("head_dim",), ("v_dim",)):
-            each = least(lab, each, axes, 1)
-        return _plainer_axes(lab, each)
-
-    return _until_stable(case, cut)
-
-
-def _until_stable(case: Case, step: Callable[[Case], Case]) -> Case:
+    # Next to a case that barely fails, any change would seem to matter. So such failures do not count here.
+    ratio = experiments.original.ratio or math.inf
+    experiments.least_ratio = min(0.9 * ratio, _CLEAR_RATIO) if ratio > 1 else 0
     seen = set()
     while case not in seen:
         seen.add(case)
-        case = step(case)
+        case = experiments.apply_if_failing(case, *without_a_step(case))
+        for simplify in (_drop_earlier_calls, _use_ordinary_sizes, _simplify_axes):
+            case = simplify(experiments, case)
+    experiments.least_ratio = 0
     return case
 
 
-def _fewer_calls(lab: Lab, case: Case) -> Case:
-    if case.after is None:
-        return case
-    earlier = [replace(call, after=None) for call in case.after.calls()]
-    case = lab.first_failing(replace(case, after=after) for after in (None, *earlier)) or case
-    lab.afresh = case.after is not None
-    for axis, value in case.axes().items():
-        if case.after and axis != "after" and (after := changed(case.after, **{axis: value})):
-            case = lab.first_failing([replace(case, after=after)]) or case
+def smallest(experiments: Experiments, case: Case) -> Case:
+    """Returns the case with the fewest requests and the least sizes that still fail."""
+    seen = set()
+    while case not in seen:
+        seen.add(case)
+        case = experiments.apply_if_failing(case, *without_a_request(case))
+        for axes in _LOWERED_SIZES:
+            case = _lower_sizes(experiments, case, axes.split(), 1)
+        case = _simplify_axes(experiments, case)
     return case
-
-
-def _steps(case: Case) -> requests.Steps:
-    return case.problem.requests_by_step if isinstance(case.problem, PackedProblem) else ()
 
 
 def without_a_step(case: Case) -> Iterator[Change]:
-    steps = _steps(case) if case.problem.is_replay else ()
-    return ({"requests": requests.written(steps[:at] + steps[at + 1 :])} for at in range(len(steps)))
+    if len(steps := packed_steps(case)) > 1:
+        for at in range(len(steps)):
+            yield {"requests": packed.format_requests(steps[:at] + steps[at + 1 :])}
 
 
 def without_a_request(case: Case) -> Iterator[Change]:
-    steps = _steps(case)
-    places = range(case.problem.batch if steps and case.problem.batch > 1 else 0)
-    return ({"requests": requests.written(step[:at] + step[at + 1 :] for step in steps)} for at in places)
+    if (steps := packed_steps(case)) and case.problem.batch > 1:
+        for at in range(case.problem.batch):
+            yield {"requests": packed.format_requests(step[:at] + step[at + 1 :] for step in steps)}
 
 
-def _fewer_steps(lab: Lab, case: Case) -> Case:
-    return lab.first_failing(changed(case, **change) for change in without_a_step(case)) or case
-
-
-def _fewer_requests(lab: Lab, case: Case) -> Case:
-    return lab.first_failing(changed(case, **change) for change in without_a_request(case)) or case
-
-
-def _plainer_axes(lab: Lab, case: Case) -> Case:
-    for axis, values in _SIMPLEST_FIRST.items():
-        now = case.axis(axis)
-        for value in values[: values.index(now)] if now in values else values:
-            plainer = changed(case, **{axis: value})
-            sharpen = axis in _SHARPENED and value == values[0]
-            if found := lab.failing_with_any_values(plainer) if sharpen else lab.first_failing([plainer]):
-                case = found
-                break
-    for change in _plainer_together(case):
-        case = lab.first_failing([changed(case, **change)]) or case
+def _drop_earlier_calls(experiments: Experiments, case: Case) -> Case:
+    """Keeps at most one earlier call if that is enough, and makes it as like the case as possible."""
+    if case.after is None:
+        return case
+    earlier = [replace(call, after=None) for call in case.after.calls()]
+    case = experiments.first_failing(replace(case, after=after) for after in (None, *earlier)) or case
+    experiments.afresh = case.after is not None
+    for axis, value in case.axes().items():
+        if case.after and axis != "after" and (after := changed(case.after, **{axis: value})):
+            case = experiments.first_failing([replace(case, after=after)]) or case
     return case
 
 
-def _plainer_together(case: Case) -> Iterator[Change]:
+def _simplify_axes(experiments: Experiments, case: Case) -> Case:
+    for axis, values in _SIMPLEST_FIRST.items():
+        now = case.axis(axis)
+        for value in values[: values.index(now)] if now in values else values:
+            simpler = changed(case, **{axis: value})
+            if axis in _REVEALING_AXES and value == values[0]:
+                simpler = experiments.failing_with_any_values(simpler)
+            if simpler and experiments.fails(simpler):
+                case = simpler
+                break
+    for change in _further_simplifications(case):
+        case = experiments.apply_if_failing(case, change)
+    return case
+
+
+def _further_simplifications(case: Case) -> Iterator[Change]:
     problem = case.problem
     yield {f"{tensor}_layout": "contiguous" for tensor in TENSORS}
     yield from ({"kv_heads": problem.heads}, {"v_dim": problem.head_dim}, {"values": "normal"})
@@ -254,22 +235,23 @@ def _plainer_together(case: Case) -> Iterator[Change]:
             yield from ({f"{tensor}_repeats": letter} for letter in repeats)
 
 
-def _roomy_sizes(lab: Lab, case: Case) -> Case:
+def _use_ordinary_sizes(experiments: Experiments, case: Case) -> Case:
     grouped = case.problem.kv_heads != case.problem.heads
-    for change in (ROOMY, *([{"heads": 4, "kv_heads": 2}] if grouped else [])):
-        case = lab.first_failing([changed(case, **change)]) or case
-    for axis, size in ROOMY.items():
+    case = experiments.apply_if_failing(case, _ORDINARY)
+    if grouped:
+        case = experiments.apply_if_failing(case, {"heads": 4, "kv_heads": 2})
+    for axis, size in _ORDINARY.items():
         if axis != "heads" or not grouped:
-            case = least(lab, case, (axis,), size)
-    case = least(lab, case, ("q_len", "kv_len"), ROOMY["kv_len"])
-    for axis, size in ROOMY.items():
+            case = _lower_sizes(experiments, case, [axis], size)
+    case = _lower_sizes(experiments, case, ["q_len", "kv_len"], _ORDINARY["kv_len"])
+    for axis, size in _ORDINARY.items():
         if case.axis(axis) < size and math.prod(case.problem.score_shape) < _CHEAP_SCORES:
-            case = lab.first_failing([changed(case, **{axis: size})]) or case
+            case = experiments.apply_if_failing(case, {axis: size})
     return case
 
 
-def least(lab: Lab, case: Case, axes: tuple[str, ...], floor: int) -> Case:
-    """Lower some sizes by the same amount, as far as the failure stays."""
+def _lower_sizes(experiments: Experiments, case: Case, axes: list[str], floor: int) -> Case:
+    """Lowers some sizes by the same amount, as far as the failure stays."""
     start = min(case.axis(axis) for axis in axes)
 
     def at(size: int) -> Case | None:
@@ -279,9 +261,14 @@ def least(lab: Lab, case: Case, axes: tuple[str, ...], floor: int) -> Case:
     edges = {2**power + step for power in range(start.bit_length()) for step in (0, 1)}
     same_remainder = {start % 2**power + 2**power * step for power in range(3, start.bit_length()) for step in (0, 1)}
     sizes = sorted(size for size in {floor, 3, *edges, *same_remainder} if floor <= size < start)
-    high = next((size for size in sizes if lab.fails(at(size))), start)
-    low = max((size for size in sizes if size < high), default=high)
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (low, middle) if lab.fails(at(middle)) else (middle, high)
-    return at(high) or case
+    failing = next((size for size in sizes if experiments.fails(at(size))), start)
+    passing = max((size for size in sizes if size < failing), default=failing)
+    return at(bisect(failing, passing, lambda size: experiments.fails(at(size)))) or case
+
+
+def bisect(failing: int, passing: int, fails: Callable[[int], bool]) -> int:
+    """Returns a failing size that lies next to a passing one, between these two."""
+    while abs(failing - passing) > 1:
+        middle = (failing + passing) // 2
+        failing, passing = (middle, passing) if fails(middle) else (failing, middle)
+    return failing

@@ -1,293 +1,112 @@
-"""Lists the conditions that a set of failing cases has in common. A trigger is stated in these conditions.
+"""Finds what a failure needs: conditions that hold for every failing experiment, and rule out the passing ones.
 
-Finds what a failure needs: conditions that hold of every failing experiment, and rule out the passing ones.
+Each condition is made by parsing its text for `--where`, so what is printed selects exactly what was meant.
 """
 
+import functools
 import itertools
-import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from dataclasses import dataclass, replace
 from typing import Any
 
-from sdpa_cases import Case
-from sdpa_cases.axes import AXES, DEFAULTS, NAMED_AXES, SIZES
-from sdpa_cases.kinds import requests
-from sdpa_cases.kinds.packed import PackedProblem
-from sdpa_cases.operands.layouts import element_bytes, layout_names
-from sdpa_cases.operands.masks import BIASED_MASKS, visible_keys
-from sdpa_cases.operands.packing import rows_of
-from sdpa_cases.operands.placement import Placement
-from sdpa_cases.problem import Problem
+from sdpa_cases import Case, packed
+from sdpa_cases.axes import DEFAULTS, NAMED_AXES, SIZES, TENSORS
+from sdpa_cases.case import changed
+from sdpa_cases.facts import FACTS, FEATURES_BY_VALUE, packed_steps
+from sdpa_cases.layouts import layout_names
+from sdpa_cases.selection import BOTH_LENGTHS, SIZE_NAMES, parse_condition
 from sdpa_cases.suites.libraries import OPSETS
-from sdpa_cases.traits import TRAITS, has_hidden_rows
-from sdpa_cases.variation import changed
-from sdpa_harness.diagnose.lab import Lab
-from sdpa_harness.diagnose.shrink import Change, without_a_request, without_a_step
+from sdpa_harness.diagnose.shrink import Change, Experiments, bisect, without_a_request, without_a_step
 
-NAMES = {"q": "Q", "k": "K", "v": "V", "mask": "the mask", "grad_out": "grad_out"}
-_OF_GRADIENTS = {name: f"{word}'s" for name, word in NAMES.items()} | {"sinks": "the sinks'"}
-SIZE_NAMES = dict(zip(SIZES, ("batch", "heads", "KV heads", "Lq", "Lk", "D", "Dv"), strict=True))
-MODULI = tuple(2**power for power in range(1, 10))
-_DIMS = ("batch", "head", "row")
-_LISTED_FEATURES = ("scores", "softmax", "opset")
-_RELATIONS: dict[tuple[str, str], Callable[[Problem], bool]] = {
-    ("GQA", "GQA"): lambda problem: problem.kv_heads != problem.heads,
-    ("GQA", "no GQA"): lambda problem: problem.kv_heads == problem.heads,
-    ("Dv", "Dv != D"): lambda problem: problem.v_dim != problem.head_dim,
-    ("Lq", "Lq != Lk"): lambda problem: problem.q_len != problem.kv_len,
-    ("Lq", "Lq = Lk"): lambda problem: problem.q_len == problem.kv_len,
-    ("Lq", "Lq < Lk"): lambda problem: problem.q_len < problem.kv_len,
-    ("Lq", "Lq > Lk"): lambda problem: problem.q_len > problem.kv_len,
-    ("heads", "heads = Lk"): lambda problem: problem.heads == problem.kv_len,
-}
-
-
-@dataclass(frozen=True)
-class Condition:
-    topic: str
-    text: str
-    holds: Callable[[Case], bool] = field(compare=False)
-    last_resort: bool = False  # It only lists what was seen to fail.
-    listed: frozenset[object] = frozenset()
-
-    @property
-    def relates_both_lengths(self) -> bool:
-        return self.topic == "Lq * Lk" or (self.topic == "Lq" and (self.topic, self.text) in _RELATIONS)
-
-
-def shared_conditions(failing: Sequence[Case]) -> Iterator[Condition]:
-    """Yields the conditions that hold of every failing case, the plainest first."""
-    for topic, text in _facts(failing[0]):
-        if all((topic, text) in _facts(case) for case in failing):
-            yield Condition(topic, text, lambda case, fact=(topic, text): fact in _facts(case))  # type: ignore[misc]
-    for axis in ("dtype", "mask_type", "mask_fill", "invalid", "autograd", "rank", "broadcast", *_LISTED_FEATURES):
-        yield _among(failing, "mask" if axis.startswith("mask") else axis, axis)
-    for axis, name in SIZE_NAMES.items():
-        yield from _bounds(failing, name, lambda problem, axis=axis: getattr(problem, axis))  # type: ignore[misc]
-    rows, keys = ([getattr(case.problem, axis) for case in failing] for axis in ("q_len", "kv_len"))
-    if min(rows) * min(keys) < min(map(operator.mul, rows, keys)) / 1.5:  # One length can make up for the other.
-        yield next(_bounds(failing, "Lq * Lk", lambda problem: problem.q_len * problem.kv_len))
-    for topic, axis in {"values": "values", "pattern": "mask", "scale": "scale"}.items():
-        yield _among(failing, topic, axis, last_resort=True)
-    for tensor in NAMES:
-        yield _among(failing, "layout", f"{tensor}_layout", last_resort=True)
-
-
-def _among(failing: Sequence[Case], topic: str, axis: str, *, last_resort: bool = False) -> Condition:
-    seen = {case.axis(axis) for case in failing}
-    text = f"{axis.replace('_', ' ')} {' or '.join(sorted(map(str, seen)))}"
-    return Condition(topic, text, lambda case: case.axis(axis) in seen, last_resort, frozenset(seen))
-
-
-def _bounds(failing: Sequence[Case], name: str, size: Callable[[Problem], int]) -> Iterator[Condition]:
-    def condition(text: str, holds: Callable[[int], bool]) -> Condition:
-        return Condition(name, f"{name} {text}", lambda case: holds(size(case.problem)))
-
-    seen = {size(case.problem) for case in failing}
-    low, high = min(seen), max(seen)
-    if low == high:
-        yield condition(f"= {low}", lambda found: found == low)
-    yield condition(f"> {low - 1}", lambda found: found >= low)
-    yield condition(f"< {high + 1}", lambda found: found <= high)
-    for modulus in MODULI if len(seen) > 2 else ():
-        remainders = {each % modulus for each in seen}
-        if len(remainders) == 1:
-            yield condition(f"% {modulus} = {low % modulus}", lambda found, m=modulus: found % m == low % m)  # type: ignore[misc]
-        elif 0 not in remainders and high > modulus:
-            yield condition(f"% {modulus} != 0", lambda found, m=modulus: found % m != 0)  # type: ignore[misc]
-
-
-@lru_cache(maxsize=4096)
-def _facts(case: Case) -> dict[tuple[str, str], None]:
-    problem, scale = case.problem, case.problem.scale
-    masked = problem.mask != "none"
-    features = [axis for axis in problem.features if axis not in (*_LISTED_FEATURES, "and_causal")]
-    facts = {
-        **_earlier_call_facts(case),
-        ("values", "the captured values"): bool(problem.data),
-        **{(axis, AXES[axis].phrase or axis.replace("_", " ")): True for axis in features},
-        ("replay", "several steps"): problem.is_replay,
-        **(_request_facts(problem) if isinstance(problem, PackedProblem) else {}),
-        ("mask", "is_causal"): problem.is_causal,
-        ("mask", "a mask"): masked,
-        ("mask", "a mask or is_causal"): masked or problem.causal,
-        ("mask", "no mask"): not masked,
-        ("mask", "no is_causal"): not problem.is_causal,
-        ("mask", "a bool mask"): masked and problem.mask_dtype == "bool",
-        ("mask", "an additive mask"): masked and problem.mask_dtype != "bool",
-        ("pattern", "a row with no visible key"): has_hidden_rows(case) or TRAITS["empty_rows"](case),
-        ("pattern", "a mask that adds to the scores of visible keys"): problem.mask_dtype != "bool"
-        and problem.mask in BIASED_MASKS,
-        ("pattern", "a mask that differs between heads"): masked and _differs_between_heads(problem),
-        **(_mask_shape_facts(case) if masked else {}),
-        ("fence", "tensors that end where mapped memory ends"): problem.fenced,
-        ("dropout", "dropout"): bool(problem.dropout),
-        ("gradients", "a backward"): bool(problem.grads),
-        **{("gradients", f"{_OF_GRADIENTS[name]} gradient"): True for name in problem.gradients.values()},
-        ("gradients", "no backward"): not problem.grads,
-        **{("gradients", f"no gradient of {NAMES[name]}"): name not in problem.grads for name in "qkv"},
-        ("scale", "the default scale"): scale is None,
-        ("scale", "an explicit scale"): scale is not None,
-        ("scale", "scale <= 0"): scale is not None and scale <= 0,
-        ("scale", "scale < 0"): scale is not None and scale < 0,
-        **{fact: holds(problem) for fact, holds in _RELATIONS.items()},
-        **{("layout", text): holds for text, holds in _layout_facts(case)},
-    }
-    return dict.fromkeys(fact for fact, holds in facts.items() if holds)
-
-
-def _request_facts(problem: PackedProblem) -> dict[tuple[str, str], bool]:
-    steps, block = problem.requests_by_step, problem.block
-    rows = [row for step in steps for row in rows_of(step, 0, flattened=problem.flattened)]
-    remainders = [row.keys % block for row in rows if block and row.queries]
-    facts = {
-        "a row with several queries": any(row.queries > 1 for row in rows),
-        "a request with no query": not all(each.queries for step in steps for each in step),
-        "a split that changes between steps": len({tuple(each.queries for each in step) for step in steps}) > 1,
-        "a partly filled last block": any(remainders),
-        "a request that fills its last block": not all(remainders),
-    }
-    return {("requests", text): holds for text, holds in facts.items()}
-
-
-def _differs_between_heads(problem: Problem) -> bool:
-    if "h" not in problem.mask_shape or problem.huge:
-        return False
-    visible = visible_keys(problem)
-    return bool((visible != visible[..., :1, :, :]).any()) or (
-        problem.mask_dtype != "bool" and problem.mask in BIASED_MASKS
-    )
-
-
-def _mask_shape_facts(case: Case) -> dict[tuple[str, str], bool]:
-    shape = case.placements()["mask"].shape
-    facts = {("mask", "a 1-D mask"): len(shape) == 1, ("mask", "a 4-D mask"): len(shape) == 4}
-    for dim, size in zip(("batch", "head", "query", "key"), (1, 1, 1, *shape)[-4:], strict=True):
-        if size == 1 or dim != "key":  # A full key dim is the norm, so it is not listed.
-            facts["mask", f"a mask whose {dim} dim is {'1' if size == 1 else 'not 1'}"] = True
-    return facts
-
-
-def _layout_facts(case: Case) -> Iterator[tuple[str, bool]]:
-    placements = case.placements()
-    for tensor, placement in placements.items():
-        name, size = NAMES[tensor], element_bytes(case.problem, tensor)
-        shape, strides = (1, 1, 1, *placement.shape)[-4:], (0, 0, 0, *placement.strides)[-4:]
-        dense = Placement.dense(shape).strides
-        departs = [length > 1 and ours != plain for length, ours, plain in zip(shape, strides, dense, strict=True)]
-        yield f"{name} to be contiguous", not any(departs)
-        yield f"{name} not to be contiguous", any(departs)
-        yield f"{name}'s last stride not to be 1", departs[3]
-        yield f"{name}'s address not to be a multiple of 16 bytes", placement.offset * size % 16 != 0
-        yield f"{name} to have a storage offset", placement.offset != 0
-        for dim, word in enumerate(_DIMS):
-            yield f"{name}'s {word} stride to be 0", departs[dim] and strides[dim] == 0
-            yield f"{name}'s {word} stride to be 1", departs[dim] and strides[dim] == strides[3] == 1
-            yield f"{name}'s {word} stride to differ from a contiguous one", departs[dim]
-        yield f"{name}'s row stride to exceed its width", departs[2] and strides[2] > shape[3]
-        yield f"{name}'s rows to overlap", departs[2] and strides[3] == 1 and strides[2] < shape[3]
-        yield f"{name}'s row stride not to be a multiple of 16 bytes", strides[2] * size % 16 != 0
-    for one, other in ("vk", "kq", "vq"):
-        ours, theirs = placements[one].strides, placements[other].strides
-        yield f"{NAMES[one]}'s row stride to differ from {NAMES[other]}'s", ours[2] != theirs[2]
-        yield f"{NAMES[one]}'s row stride to exceed {NAMES[other]}'s", ours[2] > theirs[2]
-    yield (
-        "K and V to share a storage",
-        bool(placements["k"].shared) and placements["k"].shared == placements["v"].shared,
-    )
-
-
-def _earlier_call_facts(case: Case) -> dict[tuple[str, str], bool]:
-    if case.after is None:
-        return {}
-
-    def outline(call: Case) -> dict[str, Any]:
-        strides = {f"{NAMES[name]}'s strides": each.strides for name, each in call.placements().items()}
-        scale = call.problem.effective_scale
-        return {
-            "scale": scale,
-            "dtype": call.problem.dtype,
-            "mask": (call.problem.mask, call.problem.causal),
-            **strides,
-        }
-
-    now, then = outline(case), outline(case.after)
-    same_shapes = all(case.problem.shape(name) == case.after.problem.shape(name) for name in "qkv")
-    facts = {"an earlier call": True, "an earlier call of the same shapes": same_shapes}
-    facts |= {f"an earlier call that differs in {name}": then.get(name) != value for name, value in now.items()}
-    return {("earlier calls", text): holds for text, holds in facts.items()}
-
-
-_OTHER_MASKS = ("holes", "dead_rows")
+_MODULI = tuple(2**power for power in range(1, 10))
 _SCANNED = ("batch", "heads", "q_len", "kv_len", "head_dim")
-_MAX_LISTED = 4
 _SIZES = (1, 2, 3, 4, 7, 8, 9, 16, 24, 32, 33, 64, 65, 96, 127, 128, 129, 256, 257)
-_LARGEST = {"batch": 4, "heads": 9, "head_dim": 129, "v_dim": 33}  # Larger sizes are tried only near the case's own.
-_TOPICS: dict[str, Callable[[Case], Any]] = {
+_LARGEST = {"batch": 4, "heads": 9, "head_dim": 129}  # Larger sizes are tried only near the case's own.
+_LISTED_AXES = ("dtype", "mask_type", "mask_fill", "invalid", "autograd", "rank", "broadcast", *FEATURES_BY_VALUE)
+# A list of these axes' failing values explains nothing, so it is given only where no other condition will do.
+_LAST_RESORTS = ("values", "mask", "scale", *(f"{tensor}_layout" for tensor in TENSORS))
+_MAX_LISTED = 4
+_AXIS_TOPICS = {"mask": "pattern", "mask_type": "mask", "mask_fill": "mask", **SIZE_NAMES, BOTH_LENGTHS: "lengths"}
+# A topic does not matter if no condition is about it, and the failure was seen with several of these values.
+_TOPIC_VALUES: dict[str, Callable[[Case], Any]] = {
     "dtype": lambda case: case.problem.dtype,
-    "mask": lambda case: case.problem.mask != "none",
+    "mask": FACTS["has_mask"],
     "scale": lambda case: case.problem.scale,
-    "gradients": lambda case: bool(case.problem.grads),
-    "GQA": lambda case: case.problem.heads == case.problem.kv_heads,
+    "gradients": FACTS["backward"],
+    "GQA": FACTS["gqa"],
     "layout": lambda case: case.layouts,
-    **{SIZE_NAMES[axis]: operator.attrgetter(f"problem.{axis}") for axis in _SCANNED},
+    **{SIZE_NAMES[axis]: functools.partial(Case.axis, name=axis) for axis in _SCANNED},
 }
+
+_parse = functools.lru_cache(maxsize=1024)(parse_condition)
 
 
 @dataclass(frozen=True)
 class Trigger:
-    needs: list[str]
+    conditions: list[str]
     indifferent: list[str]
     experiments: int
 
+    @property
+    def needs(self) -> list[str]:
+        return [_parse(condition).phrase for condition in self.conditions]
+
+    @property
+    def where(self) -> str:
+        """The conditions as `--where` and a known issue's `where` accept them."""
+        return " and ".join(self.conditions)
+
     def __str__(self) -> str:
-        needs = f"needs {_listed(self.needs, ', and ')}" if self.needs else "needs nothing in particular"
+        needs = "needs nothing in particular"
+        if self.conditions:  # Single quotes mean the same to a shell and in TOML.
+            needs = f"needs {_join(self.needs, ', and ')} [--where '{self.where}']"
         verb = "does" if len(self.indifferent) == 1 else "do"
-        return needs + (f"; {_listed(self.indifferent, ' and ')} {verb} not matter" if self.indifferent else "")
+        return needs + (f"; {_join(self.indifferent, ' and ')} {verb} not matter" if self.indifferent else "")
 
 
-def _listed(words: list[str], last: str) -> str:
+def _join(words: list[str], last: str) -> str:
     return last.join(filter(None, (", ".join(words[:-1]), words[-1])))
 
 
-def find_trigger(lab: Lab, base: Case) -> Trigger:
-    # A pass counts only near this case: where the shrinker has been, many faults have no room to show.
-    varied = [changed(base, **change) for change in _sizes(base)]
+def find_trigger(experiments: Experiments, base: Case) -> Trigger:
+    # A pass counts only near this case, since many faults cannot show at the sizes that the shrinker tried.
+    varied = [changed(base, **change) for change in _size_changes(base)]
     for axis in _SCANNED:
-        varied += _edges(lab, base, axis, varied)
-    varied += [changed(base, **change) for change in _one_at_a_time(base)]
-    passing = [
-        case
-        for case in dict.fromkeys(varied)
-        if case and not lab.fails(case) and case in lab.results and lab.is_clear(case) and not _hides_keys(case, base)
-    ]
-    challenged: set[Condition] = set()
-    while unchallenged := [each for each in (_induced(lab, base, passing)) if each not in challenged]:
+        varied += _bisect_limits(experiments, base, axis, varied)
+    varied += [changed(base, **change) for change in _other_changes(base)]
+    passing = [case for case in dict.fromkeys(varied) if case and experiments.passes_clearly(case)]
+    passing = [case for case in passing if not _hides_faults(case, base)]
+
+    conditions, challenged = _choose_conditions(experiments, base, passing), set[str]()
+    while unchallenged := [each for each in conditions if each not in challenged]:
         challenged.add(unchallenged[0])
-        passing = _after_challenge(lab, base, unchallenged[0], passing)
-    conditions = _induced(lab, base, passing)
-    failing, topics = list(filter(lab.fails, list(lab.results))), {each.topic for each in conditions}
-    topics |= {"mask"} if "pattern" in topics else set()
-    topics |= {"Lq", "Lk"} if any(each.relates_both_lengths for each in conditions) else set()
-    indifferent = [
-        topic for topic, value in _TOPICS.items() if topic not in topics and len(set(map(value, failing))) > 1
-    ]
-    return Trigger([each.text for each in conditions], indifferent, len(lab.results))
+        passing = _challenge(experiments, base, unchallenged[0], conditions, passing)
+        conditions = _choose_conditions(experiments, base, passing)
+
+    failing, topics = list(filter(experiments.fails, experiments.results)), set(map(_topic, conditions))
+    if "pattern" in topics:
+        topics.add("mask")
+    if "lengths" in topics:
+        topics |= {"Lq", "Lk"}
+    varying = [topic for topic, value in _TOPIC_VALUES.items() if len(set(map(value, failing))) > 1]
+    return Trigger(conditions, [topic for topic in varying if topic not in topics], len(experiments.results))
 
 
-def _hides_keys(case: Case, base: Case) -> bool:
+def _hides_faults(case: Case, base: Case) -> bool:
     """Returns whether a pass says little: one key leaves no softmax, and is_causal with few rows hides late keys."""
     problem = case.problem
     return problem.kv_len == 1 or (problem.causal and not base.problem.causal and problem.q_len < problem.kv_len)
 
 
-def _one_at_a_time(case: Case) -> Iterator[Change]:
+# The cases to try
+
+
+def _other_changes(case: Case) -> Iterator[Change]:
     problem = case.problem
     choices: dict[str, tuple[Any, ...]] = {
         "dtype": NAMED_AXES["dtype"],
-        "scale": (None, 1.0, 0.3, -0.5, *([0.0] if (problem.scale or 1) < 0 else [])),
-        "grads": ("", "q", "k", "v", "m", "qkv", "qkvm", "km", *(("s", "qkvs") if problem.sinks else ())),
+        "scale": (None, 1.0, 0.3, -0.5, 0.0) if problem.effective_scale < 0 else (None, 1.0, 0.3, -0.5),
+        "grads": ("", "q", "k", "v", "m", "qkv", "qkvm", "km", "s", "qkvs"),
         "kv_heads": (1, problem.heads),
         "values": NAMED_AXES["values"] if problem.values != "normal" else (),
         "invalid": NAMED_AXES["invalid"] if problem.invalid != "none" else (),
@@ -295,7 +114,7 @@ def _one_at_a_time(case: Case) -> Iterator[Change]:
         "v_dim": (8, 24, problem.head_dim),
         **{axis: NAMED_AXES.get(axis, (DEFAULTS[axis],)) for axis in problem.features if axis != "requests"},
         "replays": (0,),
-        "opset": OPSETS if problem.opset else (),
+        "opset": OPSETS if case.axis("opset") else (),
     }
     if problem.mask != "none":
         choices |= {axis: NAMED_AXES[axis] for axis in ("mask", "mask_type", "mask_fill")}
@@ -313,122 +132,173 @@ def _one_at_a_time(case: Case) -> Iterator[Change]:
         yield {"causal": True, "mask": "none", "q_len": problem.kv_len}
     if problem.features:
         yield from ({"causal": False, "and_causal": False}, {"lengths": "none", "offset": ""}, {"past": 0})
-    if isinstance(problem, PackedProblem):
-        yield from _other_requests(case, problem)
-    yield from _layouts(case)
+    if packed_steps(case):
+        yield from _request_changes(case)
+    yield from _layout_changes(case)
     if case.after:
         alone = replace(case, after=None)
         yield case.after.axes() | {"after": alone}
         yield from ({"after": after} for after in (None, alone, changed(case.after, q_len=problem.q_len + 1)))
 
 
-def _other_requests(case: Case, problem: PackedProblem) -> Iterator[Change]:
-    steps, block = problem.requests_by_step, problem.block or 16
+def _request_changes(case: Case) -> Iterator[Change]:
+    steps, block = packed_steps(case), case.axis("block") or 16
     yield from itertools.chain(without_a_step(case), without_a_request(case))
     yield from ({"block": size} for size in (1, 7, 16, 256))
-    yield from ({"flattened": not problem.flattened}, {"requests": requests.written([steps[0]] * len(steps))})
+    yield from (
+        {"flattened": not case.axis("flattened")},
+        {"requests": packed.format_requests([steps[0]] * len(steps))},
+    )
     for rest in (0, 1):  # This many keys spill past the last full block.
-        lengths = ([(queries, keys and keys + (rest - keys) % block) for queries, keys in step] for step in steps)
-        yield {"requests": requests.written(lengths)}
+        padded = ([(queries, keys + (rest - keys) % block if keys else 0) for queries, keys in step] for step in steps)
+        yield {"requests": packed.format_requests(padded)}
 
 
-def _layouts(case: Case) -> Iterator[Change]:
+def _layout_changes(case: Case) -> Iterator[Change]:
     """Yields every layout for a tensor that is not contiguous, and a few for the others."""
-    plain = {
-        f"{tensor}_{axis}": value for tensor in "qkv" for axis, value in (("layout", "contiguous"), ("repeats", ""))
-    }
     unusual = [tensor for tensor in case.problem.tensors if getattr(case.layouts, tensor) != "contiguous"]
     for tensor in case.problem.tensors:
         names = layout_names(tensor) if tensor in unusual else ("bshd", "stride2", "misaligned")
         yield from ({f"{tensor}_layout": name} for name in names)
         if tensor in unusual and tensor != "mask":
             yield from ({f"{tensor}_layout": "expanded", f"{tensor}_repeats": dim} for dim in "bh")
-    for name in ("bshd", "padded", "packed_qkv") if set(unusual) & set("qkv") else ():
-        for count in (1, 2, 3):
-            for tensors in itertools.combinations("qkv", count):
-                yield plain | {f"{tensor}_layout": name for tensor in tensors}
+    if set(unusual) & set("qkv"):
+        for name, tensors in itertools.product(
+            ("bshd", "padded", "packed_qkv"), ("q", "k", "v", "qk", "qv", "kv", "qkv")
+        ):
+            layouts = {f"{tensor}_layout": name if tensor in tensors else "contiguous" for tensor in "qkv"}
+            yield layouts | {f"{tensor}_repeats": "" for tensor in "qkv"}
 
 
-def _sizes(case: Case) -> Iterator[Change]:
+def _size_changes(case: Case) -> Iterator[Change]:
     for axis in _SCANNED:
         now, largest = case.axis(axis), _LARGEST.get(axis, _SIZES[-1])
-        steps = [step for step in (1, *MODULI) if step <= (largest if axis.endswith("len") else max(largest, now) // 2)]
-        sizes = {
-            *(size for size in _SIZES if size <= largest),
-            *(now + sign * step for step in steps for sign in (1, -1)),
-        }
+        longest_step = max(largest, now) // 2 if axis in _LARGEST else largest
+        near = {now + sign * step for step in (1, *_MODULI) if step <= longest_step for sign in (1, -1)}
+        sizes = near | {size for size in _SIZES if size <= largest}
         yield from ({axis: size} for size in sorted(sizes) if size > 0)
     rows, keys = case.problem.q_len, case.problem.kv_len
     yield from ({"q_len": rows // 2 + 1, "kv_len": 2 * keys}, {"q_len": 2 * rows, "kv_len": keys // 2 + 1})
     yield from ({"q_len": keys}, {"kv_len": rows}, {"q_len": keys + 1, "kv_len": keys + 1})
 
 
-def _edges(lab: Lab, base: Case, axis: str, varied: list[Case | None]) -> list[Case | None]:
-    """Returns the cases met in bisecting below the least failing size, and above the greatest."""
+def _bisect_limits(experiments: Experiments, base: Case, axis: str, varied: list[Case | None]) -> list[Case | None]:
+    """Bisects below the least failing size of the axis and above the greatest. Returns the cases that it tried."""
+    tried: list[Case | None] = []
+
+    def fails(size: int) -> bool:
+        tried.append(changed(base, **{axis: size}))
+        return experiments.fails(tried[-1])
+
     sizes = {case.axis(axis) for case in (base, *varied) if case and case == changed(base, **{axis: case.axis(axis)})}
-    failing, met = [size for size in sizes if lab.fails(changed(base, **{axis: size}))], []
-    for edge, nearest in ((min, max), (max, min)) if failing else ():
-        inside = edge(failing)
-        outside = nearest((size for size in sizes - {inside} if edge(size, inside) == size), default=inside)
-        while abs(outside - inside) > 1:
-            middle = (inside + outside) // 2
-            met.append(changed(base, **{axis: middle}))
-            inside, outside = (middle, outside) if lab.fails(met[-1]) else (inside, middle)
-    return met
+    if failing := list(filter(fails, sizes)):
+        low, high = min(failing), max(failing)
+        bisect(low, max((size for size in sizes if size < low), default=low), fails)
+        bisect(high, min((size for size in sizes if size > high), default=high), fails)
+    return tried
 
 
-def _induced(lab: Lab, base: Case, evidence: list[Case]) -> list[Condition]:
-    failing, passing = list(filter(lab.fails, list(lab.results))), set(evidence)
+# The conditions that explain the results
+
+
+@functools.lru_cache(maxsize=2**16)  # Some facts build a mask, and each is asked many times.
+def _holds(condition: str, case: Case) -> bool:
+    return _parse(condition).holds(case)
+
+
+def _topic(condition: str) -> str:
+    name = _parse(condition).name
+    if name in FACTS:
+        return FACTS[name].topic
+    return "layout" if name.endswith("_layout") else _AXIS_TOPICS.get(name, name)
+
+
+def shared_conditions(cases: Sequence[Case]) -> Iterator[str]:
+    """Yields the conditions that hold for all of these cases, the plainest first."""
+
+    def values_of(axis: str) -> str:
+        return ",".join(sorted({"default" if case.axis(axis) is None else str(case.axis(axis)) for case in cases}))
+
+    facts = [f"{fact.name}=true" for fact in FACTS.values() if fact.topic]
+    for case in cases:
+        facts = [fact for fact in facts if _holds(fact, case)]
+    yield from facts
+    yield from (f"{axis}={values_of(axis)}" for axis in _LISTED_AXES)
+    for axis in SIZES:
+        yield from _size_conditions(axis, {case.axis(axis) for case in cases})
+    products = {case.problem.q_len * case.problem.kv_len for case in cases}
+    rows, keys = min(case.problem.q_len for case in cases), min(case.problem.kv_len for case in cases)
+    if rows * keys < min(products) / 1.5:  # One length can make up for the other.
+        yield next(_size_conditions(BOTH_LENGTHS, products))
+    yield from (f"{axis}={values_of(axis)}" for axis in _LAST_RESORTS)
+
+
+def _size_conditions(name: str, sizes: set[int]) -> Iterator[str]:
+    low, high = min(sizes), max(sizes)
+    if low == high:
+        yield f"{name}={low}"
+    yield from (f"{name}={low}..", f"{name}=..{high}")
+    for modulus in _MODULI if len(sizes) > 2 else ():
+        remainders = {size % modulus for size in sizes}
+        if len(remainders) == 1:
+            yield f"{name}%{modulus}={low % modulus}"
+        elif 0 not in remainders and high > modulus:
+            yield f"{name}%{modulus}=1.."
+
+
+def _choose_conditions(experiments: Experiments, base: Case, passing: list[Case]) -> list[str]:
+    """Returns a few of the conditions that the failures share, chosen greedily to rule out the most passes."""
+    failing = list(filter(experiments.fails, experiments.results))
     if any(case.problem.values == "normal" for case in failing):  # Other values may well hide a fault.
-        passing = {case for case in passing if case.problem.values == base.problem.values}
-    rules_out = {each: {case for case in passing if not each.holds(case)} for each in shared_conditions(failing)}
-    chosen: list[Condition] = []
-    for last_resort in (False, True):
+        passing = [case for case in passing if case.problem.values == base.problem.values]
+    rules_out = {each: {case for case in passing if not _holds(each, case)} for each in shared_conditions(failing)}
+    last_resorts = [each for each in rules_out if _parse(each).name in _LAST_RESORTS]
+    chosen, left = list[str](), set(passing)
+    for candidates in ([each for each in rules_out if each not in last_resorts], last_resorts):
         while True:
-            left = {each: cases & passing for each, cases in rules_out.items() if each.last_resort == last_resort}
-            if last_resort:
-                left = {each: cases for each, cases in left.items() if _is_informative(each, cases, chosen)}
-            best = max(left, key=lambda each: len(left[each]), default=None)
-            if best is None or not left[best]:
+            gains = {each: len(rules_out[each] & left) for each in candidates}
+            useful = [each for each, gain in gains.items() if gain and _is_informative(each, gain, chosen)]
+            if not useful:
                 break
-            chosen.append(best)
-            passing -= left[best]
-    return _without_the_needless(chosen, rules_out)
-
-
-def _is_informative(condition: Condition, ruled_out: set[Case], chosen: list[Condition]) -> bool:
-    """Returns whether a list of failing values is short enough to tell, and no plainer condition covers its topic."""
-    is_short = len(condition.listed) <= min(_MAX_LISTED, len(ruled_out))
-    is_new = all(each.topic != condition.topic for each in chosen)
-    return is_short and is_new and not condition.listed & {"normal", "contiguous", "none", None}
-
-
-def _without_the_needless(chosen: list[Condition], rules_out: dict[Condition, set[Case]]) -> list[Condition]:
-    for condition in list(chosen):
+            chosen.append(max(useful, key=gains.__getitem__))
+            left -= rules_out[chosen[-1]]
+    for condition in list(chosen):  # Later choices may have made it needless.
         others = [
-            rules_out[each]
-            for each in chosen
-            if each != condition and (each.topic == "pattern" or not each.last_resort)
+            each for each in chosen if each != condition and (each not in last_resorts or _topic(each) == "pattern")
         ]
-        if rules_out[condition] <= set().union(*others):
+        if rules_out[condition] <= set().union(*(rules_out[each] for each in others)):
             chosen.remove(condition)
-    return sorted(chosen, key=list(rules_out).index)
+    return [each for each in rules_out if each in chosen]
 
 
-def _after_challenge(lab: Lab, base: Case, condition: Condition, passing: list[Case]) -> list[Case]:
-    """Tries other values and larger sizes to fail without the condition. Returns the passes that still count."""
-    others = [each for each in _induced(lab, base, passing) if each != condition]
-    lacking = [case for case in passing if not condition.holds(case) and all(each.holds(case) for each in others)]
+def _is_informative(condition: str, passes_ruled_out: int, chosen: list[str]) -> bool:
+    """A last resort must list few values, none of them the default, and no plainer condition may have its topic."""
+    name, values, _ = _parse(condition)
+    if name not in _LAST_RESORTS or not isinstance(values, tuple):
+        return True
+    is_short = len(values) <= min(_MAX_LISTED, passes_ruled_out)
+    return is_short and DEFAULTS[name] not in values and _topic(condition) not in map(_topic, chosen)
+
+
+def _challenge(
+    experiments: Experiments, base: Case, doubted: str, chosen: list[str], passing: list[Case]
+) -> list[Case]:
+    """Tries other values and larger sizes to fail without one condition. Returns the passes that still count."""
+    lacking = [case for case in passing if [each for each in chosen if not _holds(each, case)] == [doubted]]
     lacking.sort(key=lambda case: _distance(base, case))
-    for case in (*lacking[:1], *lacking[1:][len(lacking) // 3 :][:1]):  # It tries the nearest, and one further off.
-        growth = 16 if lab.is_statistical else 4
-        sizes = {axis: case.axis(axis) for axis in ("batch", "q_len", "kv_len", "head_dim")}
-        changes: list[Change] = [{"seed": 1}, *({"mask": mask} for mask in _OTHER_MASKS if case.problem.mask != "none")]
-        changes += [{"mask_fill": "min"}] if case.problem.mask_fill != "-inf" else []
-        changes += [{axis: growth * size} for axis, size in sizes.items() if growth * size < 4 * _SIZES[-1]]
-        candidates = (each for change in changes if (each := changed(case, **change)) and not condition.holds(each))
-        if lab.first_failing(candidates) or (condition.topic != "values" and lab.failing_with_any_values(case)):
-            return [each for each in passing if each not in (lacking if lab.is_statistical else [case])]
+    growth = 16 if experiments.is_statistical else 4
+    for case in (*lacking[:1], *lacking[1 + len(lacking) // 3 :][:1]):  # It tries the nearest, and one further off.
+        changes: list[Change] = [{"seed": 1}]
+        if case.problem.mask != "none":
+            changes += [{"mask": "holes"}, {"mask": "dead_rows"}]
+        if case.problem.mask_fill != "-inf":
+            changes.append({"mask_fill": "min"})
+        larger = {axis: growth * case.axis(axis) for axis in ("batch", "q_len", "kv_len", "head_dim")}
+        changes += [{axis: size} for axis, size in larger.items() if size < 4 * _SIZES[-1]]
+        candidates = filter(None, (changed(case, **change) for change in changes))
+        found = experiments.first_failing(each for each in candidates if not _holds(doubted, each))
+        if found or (_topic(doubted) != "values" and experiments.failing_with_any_values(case)):
+            return [each for each in passing if each not in (lacking if experiments.is_statistical else [case])]
     return passing
 
 

@@ -1,22 +1,22 @@
-"""Loads known issues, which are described faults, and matches them to findings by narrow predicates."""
+"""Loads known issues, which describe faults that are understood, and marks the findings that each one covers."""
 
+import itertools
 import re
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from sdpa_cases.axes import AXES
-from sdpa_cases.axis_values import CASE_AXES, axis_value
-from sdpa_cases.errors import CaseError, require_choice
-from sdpa_cases.traits import TRAITS
+from sdpa_cases.errors import require_choice
+from sdpa_cases.selection import Bounds, Condition, make_condition, parse_where
 from sdpa_harness.errors import UsageError
+from sdpa_harness.origins import origin_of
 from sdpa_harness.results.backend_names import registry_of
 from sdpa_harness.results.failures import error_of
 from sdpa_harness.results.files import MEGABYTE, Versioned, blaming, opened, require_schema
@@ -33,7 +33,7 @@ from sdpa_harness.results.records import (
 )
 
 SCHEMA = 1
-# Where two issues explain a finding the first is named, so torch's own come first. The last file inherits.
+# Where two issues explain a finding the first is named, so torch's come first. Registries inherit from all others.
 _PLACES = {"sdpa": -1, "registries": 1}
 _PACKAGE = Path(__file__).parent.parent
 SHIPPED = sorted(
@@ -54,12 +54,6 @@ _KERNELS = (
 _OTHER_KERNELS = re.compile(r"attention|ExecutionProvider$|^__cudnn\$|\+")  # These are named by their libraries.
 
 _Names = Annotated[list[str], Meta(min_length=1)]
-
-
-class Bounds(Struct, forbid_unknown_fields=True):
-    min: float = float("-inf")
-    max: float = float("inf")
-    step: Annotated[int, Meta(gt=0)] | None = None  # Only every step-th value matches, counted from `min`.
 
 
 class Symptom(Struct, forbid_unknown_fields=True):
@@ -101,15 +95,20 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True, dict=True):
     libraries: dict[str, str] = {}
     details: dict[str, str] = {}  # These are shell patterns for what a run records of its environment.
     case: dict[str, list[bool | int | float | str] | Bounds] = {}
+    where: str = ""  # These are further conditions on the case, written as for `--where`.
 
     def __post_init__(self) -> None:
         for versions in (self.torch, *self.libraries.values()):
             SpecifierSet(versions)
-        _ = self.symptoms  # Making them checks their names.
+        _ = self.symptoms, self.conditions  # Making them checks their names.
         for kernel in self.kernels or ():
             if not _OTHER_KERNELS.search(kernel):
                 require_choice("kernel", kernel, _KERNELS)
-        self.case = {name: _checked(name, condition) for name, condition in self.case.items()}
+
+    @cached_property
+    def conditions(self) -> list[Condition]:
+        conditions = [make_condition(name, allowed) for name, allowed in self.case.items()]
+        return conditions + parse_where(self.where) if self.where else conditions
 
     @cached_property
     def symptoms(self) -> list[Symptom]:
@@ -135,14 +134,7 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True, dict=True):
         if not _allows(self.guards, result.guard):
             return False
         case = as_passed_on(case_of(case_id), result.guard)
-        for name, condition in self.case.items():
-            if name in TRAITS:
-                value = TRAITS[name](case)
-            else:
-                value = (case_of(result.case) if name == "model" else case).axis(name)
-            if not _satisfies(value, condition):
-                return False
-        return True
+        return all(each.holds(case_of(result.case) if each.name == "model" else case) for each in self.conditions)
 
     def explains(self, finding: Finding) -> bool:
         return (error_of(finding) or 0) <= self.max_ratio and any(symptom.matches(finding) for symptom in self.symptoms)
@@ -161,29 +153,8 @@ class _File(Struct, forbid_unknown_fields=True):
     inherits: dict[str, _Names] = {}  # Each key has the issues of these backends too, from this file and earlier ones.
 
 
-def _checked(name: str, condition: list[Any] | Bounds) -> list[Any] | Bounds:
-    """Returns the parsed condition. Raises if no case can meet it, since it would silently excuse nothing."""
-    require_choice("axis", name, (*CASE_AXES, *TRAITS))
-    if isinstance(condition, Bounds):
-        if name not in AXES or AXES[name].type not in (int, float):
-            raise CaseError(f"{name} takes a list of values, since it is no number")
-        if condition.min > condition.max:
-            raise CaseError(f"the min of {name} is above its max")
-        return condition
-    if not condition or (name in TRAITS and not all(isinstance(value, bool) for value in condition)):
-        raise CaseError(f"{name} takes {'[true] or [false]' if name in TRAITS else 'at least one value'}")
-    return condition if name in TRAITS else [axis_value(name, value) for value in condition]
-
-
 def _allows(allowed: list[str] | None, value: str | None) -> bool:
     return allowed is None or value in allowed
-
-
-def _satisfies(value: Any, condition: list[Any] | Bounds) -> bool:
-    if isinstance(condition, Bounds):
-        within = isinstance(value, int | float) and condition.min <= value <= condition.max
-        return within and (condition.step is None or (value - max(condition.min, 0)) % condition.step == 0)
-    return value in condition
 
 
 def _require_backend(name: str, backends: Collection[str], *, is_shipped: bool) -> None:
@@ -198,17 +169,19 @@ def _require_backend(name: str, backends: Collection[str], *, is_shipped: bool) 
 def load_known_issues(extra_files: Sequence[Path] = (), backends: Collection[str] | None = None) -> list[KnownIssue]:
     """Loads the shipped issues and these files. A file `none` drops the former. `backends` are the built-in names."""
     issues: dict[str, KnownIssue] = {}
-    own = [path for path in extra_files if path.name != "none"]
-    for path in [*SHIPPED, *own] if len(own) == len(extra_files) else own:
+    shipped = [] if any(path.name == "none" for path in extra_files) else SHIPPED
+    for path in (*shipped, *(path for path in extra_files if path.name != "none")):
         with blaming(path), opened(path, MEGABYTE) as text:
             document = msgspec.toml.decode(text.read())
             require_schema(msgspec.convert(document, Versioned).schema, SCHEMA)
             file = msgspec.convert(document, _File)
             lists = (*(issue.backends for issue in file.issue), file.inherits, *file.inherits.values())
-            for backend in (name for names in lists for name in names if ":" not in name) if backends else ():
-                _require_backend(backend, backends or (), is_shipped=path in SHIPPED)
+            for name in itertools.chain(*lists):
+                if backends and not origin_of(name).is_users_code:
+                    _require_backend(name, backends, is_shipped=path in SHIPPED)
         for issue in file.issue:
-            issue.reproduction = issue.reproduction and file.prelude + issue.reproduction
+            if issue.reproduction:
+                issue.reproduction = file.prelude + issue.reproduction
             if issues.setdefault(issue.id, issue) is not issue:
                 raise UsageError(f"{path}: there is already a known issue with the id {issue.id!r}")
         for issue in issues.values():
@@ -217,7 +190,7 @@ def load_known_issues(extra_files: Sequence[Path] = (), backends: Collection[str
 
 
 def mark_known(result: Result, issues: Sequence[KnownIssue]) -> None:
-    """Name the issue behind each finding. The result is known only if all of its findings are."""
+    """Names the issue behind each finding. The result is known only if all of its findings are."""
     for finding in result.findings:
         matching = (issue.id for issue in issues if issue.explains(finding) and issue.covers(result, finding))
         finding.known = next(matching, None)
