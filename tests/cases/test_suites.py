@@ -10,10 +10,10 @@ from torch.nn.attention import SDPBackend
 from sdpa_cases import Case
 from sdpa_cases import suite as build_suite
 from sdpa_cases.case import axis_choices
-from sdpa_cases.coverage.aims import AIMS, space
-from sdpa_cases.coverage.factors import TAILS, row_of
-from sdpa_cases.coverage.space import Space
-from sdpa_cases.suites.committed import id_file
+from sdpa_cases.facts import is_misaligned
+from sdpa_cases.generate.covering import Space
+from sdpa_cases.generate.factors import KERNELS, TAILS, kernel_space, row_of
+from sdpa_cases.suites import id_file
 from sdpa_cases.suites.families import MASK_SHAPES
 from sdpa_cases.suites.regressions import reports
 from sdpa_cases.suites.top_up import additions
@@ -21,7 +21,7 @@ from sdpa_cases.suites.top_up import additions
 suite = functools.cache(build_suite)
 
 
-def takes(kernel, case):
+def supports(kernel, case):
     """The dispatch rules of torch 2.13 for sm80, on a case's real sizes and strides."""
     problem, placements = case.problem, case.placements()
     mask, dims = placements.get("mask"), (problem.head_dim, problem.v_dim)
@@ -48,26 +48,27 @@ def takes(kernel, case):
 
 @pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn", "cpu"])
 def test_pr_gives_each_fused_kernel_all_pairs_and_few_misaligned_cases(kernel):
-    taken = [case for case in suite("pr") if takes(kernel, case)]
-    assert len(taken) >= 300
-    assert not space(kernel).uncovered(map(row_of, taken), 2).any()
-    assert 4 <= sum(case.is_misaligned for case in taken) <= 12
+    supported = [case for case in suite("pr") if supports(kernel, case)]
+    assert len(supported) >= 300
+    assert not kernel_space(kernel).uncovered(map(row_of, supported), 2).any()
+    assert 4 <= sum(is_misaligned(case) for case in supported) <= 12
 
 
-@pytest.mark.slow
 def test_nightly_gives_each_kernel_all_triples_and_all_pairs_with_misaligned_layouts():
     rows = {case: row_of(case) for case in suite("nightly")}
-    for kernel in AIMS:
-        taken = [row for case, row in rows.items() if kernel == "math" or takes(kernel, case)]
-        assert not space(kernel).uncovered(taken, 3).any()
-        assert not space(kernel, misaligned=True).uncovered(taken, 2).any()
+    for kernel in KERNELS:
+        supported = [row for case, row in rows.items() if kernel == "math" or supports(kernel, case)]
+        assert not kernel_space(kernel).uncovered(supported, 3).any()
+        assert not kernel_space(kernel, misaligned=True).uncovered(supported, 2).any()
     assert {*suite("pr"), *suite("regressions")} <= rows.keys()
     assert {*suite("smoke")} <= {*suite("pr")}
 
 
-def test_the_cpu_kernel_takes_what_is_aimed_at_it():
-    aimed = [case for case in suite("pr") if space("cpu").admits(row_of(case)) and not case.problem.unusual_form]
-    for case in aimed[::10]:
+def test_the_cpu_kernel_accepts_the_cases_that_are_made_for_it():
+    intended = [
+        case for case in suite("pr") if kernel_space("cpu").admits(row_of(case)) and not case.problem.unusual_form
+    ]
+    for case in intended[::10]:
         inputs = case.inputs()
         options = {name: option for name, option in inputs.options.items() if name != "enable_gqa"}
         if options.keys() == inputs.options.keys():
@@ -82,7 +83,7 @@ def test_an_array_covers_exactly_the_tuples_that_some_valid_row_has(strength):
     small = Space(factors, conflicts, [[factor] for factor in factors])
     every = [dict(zip(factors, values, strict=True)) for values in itertools.product(*factors.values())]
     valid = [row for row in every if not any(all(row.items() & side for side in sides) for sides in conflicts)]
-    rows = list(small.cover([], strength, lambda level: 0, 0, lambda level: True))
+    rows = list(small.cover([], strength))
 
     def tuples(rows):
         return {each for row in rows for each in itertools.combinations(row.items(), strength)}
@@ -92,12 +93,12 @@ def test_an_array_covers_exactly_the_tuples_that_some_valid_row_has(strength):
     assert len(rows) < len(valid)
 
 
-def test_a_row_with_a_blunt_level_covers_only_the_pairs_with_that_level():
-    small = Space({"a": "12", "b": "12", "c": "12"}, [], [], blunt=[("a", "2")])
+def test_a_row_with_a_value_that_hides_faults_covers_only_the_pairs_with_it():
+    small = Space({"a": "12", "b": "12", "c": "12"}, [], [], hiding=[("a", "2")])
     missing = small.tuples(small.uncovered([{"a": "2", "b": "1", "c": "1"}], 2))
     assert (("b", "1"), ("c", "1")) in missing
     assert (("a", "2"), ("c", "1")) not in missing
-    assert not small.uncovered(small.cover([], 2, lambda level: 0, 0, lambda level: True), 2).any()
+    assert not small.uncovered(small.cover([], 2), 2).any()
 
 
 @pytest.mark.parametrize(
@@ -109,7 +110,6 @@ def test_every_released_case_is_still_there(name, count, digest):
     assert set(released) <= {case.id for case in suite(name)}
 
 
-@pytest.mark.slow
 def test_the_committed_lists_lack_nothing():
     assert additions() == {"pr": [], "nightly": [], "features": []}, "run python -m sdpa_cases.suites.top_up"
 
@@ -132,7 +132,7 @@ def test_pr_has_every_named_value_and_length():
 
 @pytest.mark.parametrize("name", ["smoke", "pr", "regressions"])
 def test_suites_have_no_duplicates_and_end_with_the_risky_cases(name):
-    risky = [case.is_misaligned or case.problem.invalid != "none" for case in suite(name)]
+    risky = [is_misaligned(case) or case.problem.invalid != "none" for case in suite(name)]
     assert len({case.id for case in suite(name)}) == len(risky)
     assert risky == sorted(risky)
     assert 0 < sum(risky) <= 20

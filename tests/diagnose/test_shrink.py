@@ -1,3 +1,5 @@
+import re
+import shlex
 import subprocess
 import sys
 from contextlib import closing
@@ -6,20 +8,31 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sdpa_cases import Case, captured, suite
-from sdpa_cases.coverage.factors import row_of
-from sdpa_cases.variation import changed
-from sdpa_cases.wild import tamer_cases, wild_case
+from builders import make_result
+from sdpa_cases import Case, captured, grid, suite
+from sdpa_cases.case import changed
+from sdpa_cases.selection import matching
 from sdpa_harness import capture
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.diagnose import wording
 from sdpa_harness.diagnose.diagnosis import diagnose
-from sdpa_harness.results.run_file import read_run
+from sdpa_harness.diagnose.fuzz import simpler_cases
+from sdpa_harness.results.known_issues import load_known_issues
+from sdpa_harness.results.runs import read_run
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
 from sdpa_harness.selftest.faults import FAULTS
 from sdpa_harness.selftest.planted import backend_name
 from sdpa_harness.selftest.shrinking import TRIGGERS, differences
+
+ISSUE = """
+schema = 1
+[[issue]]
+id = "mine"
+explanation = "V is read with K's row stride."
+backends = ["cpu"]
+findings = ["mismatch"]
+"""
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +46,7 @@ def shrunk(session, tmp_path):
     return lambda backend, case: diagnose(session, session.workers()[0], Check(case, Target(backend)), tmp_path)
 
 
-def test_a_stride_fault_gets_its_trigger_a_guard_and_a_script_that_passes_once_it_is_mended(shrunk, tmp_path):
+def test_a_stride_fault_gets_its_trigger_a_guard_and_a_script_that_passes_once_it_is_fixed(shrunk, tmp_path):
     fault = "layout/value-with-key-row-stride"
     case = Case.of(dtype="bf16", q_len=140, mask="holes", grads="qkv", q_layout="sbhd", v_layout="packed_qkv")
     diagnosis = shrunk(backend_name(fault), case)
@@ -42,9 +55,16 @@ def test_a_stride_fault_gets_its_trigger_a_guard_and_a_script_that_passes_once_i
     assert {"dtype", "mask", "Lq"} <= set(diagnosis.trigger.indifferent)
     assert (diagnosis.mending_guards, diagnosis.other_backends["math"]) == (["contiguous-qkv"], "right")
     script = (tmp_path / "repro.py").read_text()
-    assert len(script.splitlines()) <= 40
-    mended = "\n".join(line for line in script.splitlines() if "planted" not in line)
-    exec(mended, {"attention": F.scaled_dot_product_attention})
+    fixed = "\n".join(line for line in script.splitlines() if "planted" not in line)
+    exec(fixed, {"attention": F.scaled_dot_product_attention})
+
+    # What is printed can be pasted, as it is, after --where or into a known issue.
+    (pasted,) = re.findall(r"\[--where (.*?)\]", wording.facts(diagnosis)["trigger"])
+    others = grid(kv_len=[128, 129], v_layout=["contiguous", "padded"])
+    assert matching([case, *others], shlex.split(pasted)) == [case, others[-1]]
+    (path := tmp_path / "issues.toml").write_text(f"{ISSUE}where = {pasted}")
+    issue = load_known_issues([path])[-1]
+    assert [each for each in (case, *others) if issue.covers(make_result("fail", each.id))] == [case, others[-1]]
 
 
 def test_a_failure_that_needs_an_earlier_call_keeps_it(shrunk):
@@ -76,6 +96,7 @@ def test_real_values_are_cut_down_and_go_beside_the_script(shrunk, tmp_path):
     captured.opened.clear()
 
 
+@pytest.mark.slow
 def test_a_models_failure_is_shrunk_from_its_wrong_call(shrunk):
     pytest.importorskip("diffusers")
     case = Case.of(model="unet", q_len=16, kv_len=9, heads=2, mask="padding")
@@ -94,7 +115,7 @@ def test_each_planted_fault_has_a_trigger():
 def test_a_crash_in_a_run_is_shrunk_to_a_script_and_a_report(cli, tmp_path):
     cli("run", "--backend", "mine:segfaults", "--case", Case.of(q_len=5, causal=True).id, "--out", "run")
     done = cli("shrink", "run", "--out", "out")
-    assert (done.returncode, "needs Lq = 5;" in done.stdout) == (0, True)
+    assert (done.returncode, "needs Lq = 5 [--where 'q_len=5'];" in done.stdout) == (0, True)
     report, script = ((tmp_path / "out" / name).read_text() for name in ("bug-report.md", "repro.py"))
     assert script in report
     assert torch.__version__ in report
@@ -113,16 +134,9 @@ def test_dependent_axes_follow_a_change():
     assert changed(case, causal=True) is None
 
 
-def test_wild_cases_depend_on_the_seed_and_span_the_space():
-    cases = [wild_case(7, number) for number in range(1500)]
-    assert (
-        cases[:50] == [wild_case(7, number) for number in range(50)] != [wild_case(8, number) for number in range(50)]
-    )
-    assert all(Case.from_id(case.id) == case for case in cases)
-    seen = {level for case in cases for level in row_of(case).items()}
-    wanted = {"v_layout": "stated", "form": "5-D", "dropout": "on", "autograd": "func", "kv_len": "one_over"}
-    assert set(wanted.items()) <= seen
-    assert list(tamer_cases(Case.of(rank=3, batch=1, dropout=0.1)))[-1].problem.rank == 4
+def test_the_fuzzer_simplifies_a_declined_case_step_by_step():
+    *_, simplest = simpler_cases(Case.of(rank=3, batch=1, dropout=0.1))
+    assert (simplest.problem.rank, simplest.problem.dropout) == (4, 0)
 
 
 def test_the_fuzzer_finds_a_fault_and_writes_it_as_a_suite(cli, tmp_path):

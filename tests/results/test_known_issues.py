@@ -1,3 +1,4 @@
+import functools
 import json
 import re
 import subprocess
@@ -11,7 +12,6 @@ import torch
 from builders import make_environment, make_result, make_run, review
 from folders import TESTS
 from sdpa_cases import Case
-from sdpa_cases.traits import TRAITS
 from sdpa_harness.backends.environment import describe_environment
 from sdpa_harness.backends.registry import BUILT_IN
 from sdpa_harness.checks.check import Check, Target
@@ -100,14 +100,6 @@ ROCM_TRIGGERS = {
     "rocm-zero-scale-with-mask": "fp16-b1-h1-lq20-lk40-d16-scale:0-mask:all-grad:qkv",
     "rocm-mask-key-dim-1": f"{SMALL}-mask:holes-mtype:additive-mshape:q1",
 }
-SHARED_KV = {
-    "q_len": 65,
-    "kv_len": 99,
-    "k_repeats": "h",
-    "v_repeats": "h",
-    "k_layout": "expanded",
-    "v_layout": "expanded",
-}
 OWN_ISSUE = """
 schema = 1
 [[issue]]
@@ -140,32 +132,54 @@ def worker():
 # A reproduction draws its own inputs, and must give one answer whatever it draws.
 DRAWS = 12
 REDRAW = f"""
-import torch
+import json, sys, torch
 
-code, names = compile(open("repro.py").read(), "repro.py", "exec"), {{}}
-for seed in range({DRAWS}):
-    torch.manual_seed(seed)
-    try:
-        exec(code, names)
-    except AssertionError:
-        print("the fault shows")
+for script in json.load(sys.stdin):
+    failures, names = 0, {{}}
+    for seed in range({DRAWS}):
+        torch.manual_seed(seed)
+        try:
+            exec(script, names)
+        except AssertionError:
+            failures += 1
+    print("failures:", failures, flush=True)
 """
 
 
-@pytest.mark.parametrize("issue_id", TRIGGERS | LIBRARY_TRIGGERS)
-def test_the_harness_sees_an_issue_exactly_when_plain_torch_does(issue_id, worker, program, tmp_path):
-    (tmp_path / "repro.py").write_text(SHIPPED[issue_id].reproduction)
-    backend = "default" if issue_id in TRIGGERS else SHIPPED[issue_id].backends[0]
-    result = worker.run(Check(Case.from_id((TRIGGERS | LIBRARY_TRIGGERS)[issue_id]), Target(backend)))
-    if backend != "default" and (result.reason or "").startswith("needs"):
-        pytest.skip(result.reason)
-    (tmp_path / "redraw.py").write_text(REDRAW)
-    plain = program("redraw")
-    assert plain.returncode <= 0, plain.stderr
-    shown = DRAWS if plain.returncode else plain.stdout.count("the fault shows")  # A signal ends all the draws.
+@functools.cache
+def failures_of_reproductions(names):
+    """Returns in how many draws each one fails. They share a process. A crash counts for all draws of one."""
+    counts = []
+    while len(counts) < len(names):
+        scripts = json.dumps([SHIPPED[name].reproduction for name in names[len(counts) :]])
+        done = subprocess.run([sys.executable, "-c", REDRAW], input=scripts, capture_output=True, text=True)
+        assert done.returncode <= 0, done.stderr
+        counts += map(int, re.findall(r"^failures: (\d+)$", done.stdout, re.MULTILINE))
+        if done.returncode:
+            counts.append(DRAWS)
+    return dict(zip(names, counts, strict=False))
+
+
+def require_agreement(issue_id, result, sharing_a_process):
     issues = [issue for issue in SHIPPED.values() if issue.applies_in(describe_environment(torch.device("cpu")))]
     assert known(result, issues) or result.status == "pass"
-    assert shown == (DRAWS if issue_id in {finding.known for finding in result.findings} else 0)
+    is_seen = issue_id in {finding.known for finding in result.findings}
+    assert failures_of_reproductions(tuple(sharing_a_process))[issue_id] == (DRAWS if is_seen else 0)
+
+
+@pytest.mark.parametrize("issue_id", TRIGGERS)
+def test_the_harness_sees_an_issue_exactly_when_plain_torch_does(issue_id, worker):
+    require_agreement(issue_id, worker.run(Check(Case.from_id(TRIGGERS[issue_id]), Target("default"))), TRIGGERS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("issue_id", LIBRARY_TRIGGERS)
+def test_the_harness_sees_a_librarys_issue_exactly_when_its_reproduction_does(issue_id, worker):
+    backend = SHIPPED[issue_id].backends[0]
+    result = worker.run(Check(Case.from_id(LIBRARY_TRIGGERS[issue_id]), Target(backend)))
+    if (result.reason or "").startswith("needs"):
+        pytest.skip(result.reason)
+    require_agreement(issue_id, result, [name for name in LIBRARY_TRIGGERS if SHIPPED[name].backends[0] == backend])
 
 
 @pytest.fixture(scope="module")
@@ -244,7 +258,7 @@ def test_rocms_issues_hold_for_the_kernels_that_have_them(platform, kernels, app
         ("flash-nonpositive-scale", "fold-scale", "repeat-kv"),
     ],
 )
-def test_an_issue_excuses_nothing_under_a_guard_that_removes_its_trigger(issue, removing, leaving):
+def test_an_issue_covers_nothing_under_a_guard_that_removes_its_trigger(issue, removing, leaving):
     backend = SHIPPED[issue].backends[0]
     results = (make_result("fail", GPU_TRIGGERS[issue], backend, each, kernel=backend) for each in (removing, leaving))
     assert [SHIPPED[issue].covers(result) for result in results] == [False, True]
@@ -257,31 +271,6 @@ def test_a_finding_can_have_tensors_and_a_message_of_its_own(tmp_path):
     explained = [Finding("nonfinite", "", "dq"), Finding("mismatch", "", "dv"), Finding("crash", "an illegal access")]
     others = [Finding("nonfinite", "", "dv"), Finding("mismatch", "", "dq"), Finding("crash", "signal 11")]
     assert [issue.explains(each) for each in (*explained, *others)] == [True] * 3 + [False] * 3
-
-
-@pytest.mark.parametrize(
-    ("trait", "has_it", "lacks_it"),
-    [
-        ("empty_rows", {"mask": "dead_rows"}, {"mask": "dead_rows", "mask_type": "additive", "mask_fill": "min"}),
-        ("empty_rows", {"mask": "lower_right", "kv_len": 16}, {"mask": "lower_right", "kv_len": 17}),
-        ("rows_overlap", {"v_layout": "overlapping"}, {"v_layout": "swapped"}),
-        ("backward_of_sliding_rows", {"k_layout": "overlapping", "grads": "q"}, {"k_layout": "overlapping"}),
-        ("unaligned_input", {"v_layout": "odd_rows"}, {"v_layout": "aligned16"}),
-        ("unaligned_input", {"mask": "all", "mask_type": "additive", "mask_layout": "misaligned"}, {"mask": "all"}),
-        ("unaligned_input", {"grads": "q", "grad_out_layout": "misaligned"}, {"grads": "q"}),
-        ("misaligned", {"k_layout": "misaligned"}, {"mask": "all", "mask_layout": "misaligned"}),
-        ("misaligned", {"q_layout": "odd_rows"}, {"q_layout": "odd_rows", "head_dim": 5}),
-        ("misaligned_v", {"v_layout": "odd_rows"}, {"k_layout": "odd_rows"}),
-        ("misaligned_batch_stride", {"k_layout": "817x272x16x1"}, {"k_layout": "817x272x16x1", "batch": 1}),
-        ("misaligned_forward", {"k_layout": "misaligned"}, {"grads": "q", "grad_out_layout": "misaligned"}),
-        ("lone_row_on_shared_kv", {**SHARED_KV, "causal": True}, {**SHARED_KV, "causal": True, "q_len": 33}),
-        ("lone_row_on_shared_kv", {**SHARED_KV, "mask": "holes"}, {**SHARED_KV, "mask": "holes", "q_len": 1}),
-        ("large_scores", {"mask": "dead_rows"}, {"mask": "holes"}),
-        ("mask_broadcasts_keys", {"mask": "all", "mask_shape": "q1"}, {"mask": "all", "mask_shape": "1k"}),
-    ],
-)
-def test_traits(trait, has_it, lacks_it):
-    assert (TRAITS[trait](Case.of(**has_it)), TRAITS[trait](Case.of(**lacks_it))) == (True, False)
 
 
 def test_an_issue_matches_no_other_backend_kernel_case_or_kind():
@@ -355,6 +344,9 @@ def test_an_issue_can_name_a_librarys_versions_and_words_of_the_message(tmp_path
         ('dtype = ["fp32"]', 'causal = ["false"]', "causal takes true or false"),
         ('dtype = ["fp32"]', "q_len = { min = 9, max = 3 }", "above its max"),
         ('["fp32"]', "[]", "at least one value"),
+        ('dtype = ["fp32"]', 'gqa = ["yes"]', "gqa takes true or false"),
+        ('dtype = ["fp32"]', "gqa = { min = 1 }", "since it is no number"),
+        ("findings =", 'where = "gqa=true and kv_len"\nfindings =', "a condition is AXIS=VALUES"),
         ('["fp32"]', "[" * 5000 + "]" * 5000, "nested too deeply"),
         (">=2.13,<2.14", "2.13", "Invalid specifier"),
         ('"Ours."', "Ours.", "line 5"),
