@@ -18,8 +18,8 @@ from sdpa_cases.selection import Bounds, Condition, make_condition, parse_where
 from sdpa_harness.errors import UsageError
 from sdpa_harness.origins import origin_of
 from sdpa_harness.results.backend_names import registry_of
-from sdpa_harness.results.failures import error_of
-from sdpa_harness.results.files import MEGABYTE, Versioned, blaming, opened, require_schema
+from sdpa_harness.results.failures import error_size
+from sdpa_harness.results.files import MEGABYTE, Versioned, as_usage_error, open_text, require_schema
 from sdpa_harness.results.guarded_calls import as_passed_on
 from sdpa_harness.results.records import (
     FINDING_KINDS,
@@ -118,7 +118,7 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True, dict=True):
     def applies_in(self, environment: Environment) -> bool:
         found = {**environment.details, "torch": environment.torch}
         for library, versions in {**self.libraries, "torch": self.torch}.items():
-            with blaming(f"the run's {library} version"):
+            with as_usage_error(f"the run's {library} version"):
                 # A nightly counts as the release that it leads to.
                 if library not in found or Version(found[library]).base_version not in SpecifierSet(versions):
                     return False
@@ -137,7 +137,9 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True, dict=True):
         return all(each.holds(case_of(result.case) if each.name == "model" else case) for each in self.conditions)
 
     def explains(self, finding: Finding) -> bool:
-        return (error_of(finding) or 0) <= self.max_ratio and any(symptom.matches(finding) for symptom in self.symptoms)
+        return (error_size(finding) or 0) <= self.max_ratio and any(
+            symptom.matches(finding) for symptom in self.symptoms
+        )
 
     @property
     def note(self) -> IssueNote:
@@ -171,7 +173,7 @@ def load_known_issues(extra_files: Sequence[Path] = (), backends: Collection[str
     issues: dict[str, KnownIssue] = {}
     shipped = [] if any(path.name == "none" for path in extra_files) else SHIPPED
     for path in (*shipped, *(path for path in extra_files if path.name != "none")):
-        with blaming(path), opened(path, MEGABYTE) as text:
+        with as_usage_error(path), open_text(path, MEGABYTE) as text:
             document = msgspec.toml.decode(text.read())
             require_schema(msgspec.convert(document, Versioned).schema, SCHEMA)
             file = msgspec.convert(document, _File)
