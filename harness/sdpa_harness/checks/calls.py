@@ -1,27 +1,104 @@
-"""Calls a backend on one case's tensors, as often as the invariants need."""
+"""A check with its backend and guard loaded, on its device.
+
+A kernel on one case's tensors, as the invariants see it: something to call again with changed values.
+
+Calls a backend on one case's tensors, as often as the invariants need.
+"""
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from sdpa_cases import Case
-from sdpa_cases.operands.tensors import copy_of, filled_buffers, inputs_in
+from sdpa_cases.operands.tensors import Inputs, copy_of, filled_buffers, inputs_in, stored_once
 from sdpa_cases.operands.values import torch_dtype
 from sdpa_cases.problem import Problem, Shape
 from sdpa_cases.variation import changed
 from sdpa_harness.backends import process_state
-from sdpa_harness.backends.base import Answer, Declined
-from sdpa_harness.checks.setup import Setup
+from sdpa_harness.backends.base import Answer, Backend, Declined
+from sdpa_harness.backends.environment import with_platforms_arithmetic
+from sdpa_harness.backends.switches import restore_switches
+from sdpa_harness.checks.check import Check
+from sdpa_harness.checks.loading import load_backend, load_guard
 from sdpa_harness.devices import device_fault, raise_pending_errors
 from sdpa_harness.errors import storable
+from sdpa_harness.guards import rescue_rows
+from sdpa_harness.guards.calls import Guard
 from sdpa_harness.oracle.compare import as_plain_tensor, check_form
-from sdpa_harness.oracle.subject import Subject
+from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.results.records import Finding
+
+
+class Timer(Hashable, Protocol):
+    """Hears when a kernel is running, since only that time counts toward the timeout."""
+
+    def start_call(self) -> None: ...
+    def end_call(self) -> None: ...
+    def allow(self, factor: int) -> None: ...
+
+
+@dataclass(frozen=True)
+class Setup:
+    check: Check
+    backend: Backend
+    guard: Guard | None
+    device: torch.device
+    timer: Timer
+    repeat: int = 0  # A check makes this many further calls, in search of races.
+
+    @classmethod
+    def load(cls, check: Check, device: torch.device, timer: Timer, repeat: int = 0) -> "Setup":
+        backend, guard = load_backend(check.backend), load_guard(check.guard) if check.guard else None
+        restore_switches(backend.support.conventions.precision)
+        return cls(check, backend, guard, device, timer, repeat)
+
+    @property
+    def case(self) -> Case:
+        return self.check.case
+
+    def on(self, case: Case) -> "Setup":
+        return replace(self, check=replace(self.check, case=case))
+
+    def conventions(self, problem: Problem) -> Conventions:
+        """These are the backend's and the platform's, unless a guard answers the rows with no visible key itself.
+
+        Packed requests have such rows only as the padding of their dense form.
+        """
+        guards, own = (
+            getattr(self.guard, "guards", [self.guard]),
+            with_platforms_arithmetic(self.backend.support.conventions, self.device),
+        )
+        if rescue_rows in guards and problem.mask != "none" and own.empty_rows != "zeros":
+            # The guard sees only the mask, so a row that a window empties still gets the kernel's own answer.
+            return replace(own, empty_rows="undefined" if problem.features else "zeros")
+        return replace(own, empty_rows="zeros") if self.backend.is_packed else own
+
+
+@dataclass(frozen=True)
+class Subject:
+    problem: Problem
+    inputs: Inputs
+    conventions: Conventions
+    call: Callable[..., dict[str, Tensor]]  # takes `backward`, `reseed` and `watched`
+    restore: Callable[[str], None]  # gives Q, K or V its values back, and whatever shares its buffer
+
+    def forward(self, *, reseed: bool = True) -> Tensor:
+        return self.call(backward=False, reseed=reseed, watched=False)["out"]
+
+    @contextlib.contextmanager
+    def changing(self, names: str) -> Iterator[list[Tensor]]:
+        """Yields some of Q, K and V to write to, and restores them. In place, so the kernel sees the same layout."""
+        try:
+            yield [stored_once(self.inputs.views[name]) for name in names]
+        finally:
+            with contextlib.suppress(RuntimeError):  # On a device that the kernel has ended, this would hide its error.
+                for name in names:
+                    self.restore(name)
 
 
 class KernelRaised(Exception):

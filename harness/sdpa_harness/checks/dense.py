@@ -9,15 +9,13 @@ from torch import Tensor
 
 from sdpa_cases.problem import Problem
 from sdpa_harness.backends.base import Answer, Declined
-from sdpa_harness.checks import twins
+from sdpa_harness.checks import dropout, invariants, twins
 from sdpa_harness.checks.calls import ignoring_exceptions, in_inference
 from sdpa_harness.checks.procedure import Procedure, wrong_kernel
-from sdpa_harness.oracle import dropout, invariants, memory
-from sdpa_harness.oracle.bits import Found, differs, same, which_are_same
-from sdpa_harness.oracle.compare import as_plain_tensor, index_of_largest, renamed
+from sdpa_harness.oracle import memory
+from sdpa_harness.oracle.bits import Found, InputWatch, differs, same, which_are_same
+from sdpa_harness.oracle.compare import Oracle, Verdict, as_plain_tensor, index_of_largest, renamed
 from sdpa_harness.oracle.fingerprints import output_fingerprint
-from sdpa_harness.oracle.input_watch import InputWatch
-from sdpa_harness.oracle.judge import Oracle, Verdict
 from sdpa_harness.results.records import UNREPEATABLE, Finding, Result
 
 

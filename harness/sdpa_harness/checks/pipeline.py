@@ -11,14 +11,13 @@ from sdpa_cases.kinds.model import ModelProblem
 from sdpa_cases.kinds.packed import PackedProblem
 from sdpa_cases.operands.values import torch_dtype
 from sdpa_harness.backends.base import Declined, SdpaBackend
-from sdpa_harness.checks import capacity
-from sdpa_harness.checks.calls import Caller, KernelRaised, Malformed, ProcessSpoilt
+from sdpa_harness.checks import huge
+from sdpa_harness.checks.calls import Caller, KernelRaised, Malformed, ProcessSpoilt, Setup
 from sdpa_harness.checks.dense import Dense
 from sdpa_harness.checks.huge import Huge
 from sdpa_harness.checks.model import Model
 from sdpa_harness.checks.procedure import Procedure
 from sdpa_harness.checks.replay import Replay
-from sdpa_harness.checks.setup import Setup
 from sdpa_harness.checks.unusual import Empty, Invalid
 from sdpa_harness.devices import device_fault, is_out_of_memory, why_not_held
 from sdpa_harness.errors import HarnessError, one_line
@@ -60,11 +59,11 @@ def _run(setup: Setup) -> Result:
         return check.result(status="unsupported", reason=reason)
     if setup.guard and not problem.can_be_guarded:
         return check.result(status="unsupported", reason="a guard wraps one SDPA call, not requests or a replay")
-    if reason := capacity.why_it_cannot_fit(setup):
+    if reason := huge.why_it_cannot_fit(setup):
         return check.result(status="out_of_memory", reason=reason)
     procedure = procedure_for(setup)
     try:
-        with capacity.room_for_huge_calls(setup):
+        with huge.room_for_huge_calls(setup):
             for earlier in setup.case.calls()[:-1]:
                 _make_earlier_call(setup.on(earlier))
             for _ in procedure.build():

@@ -7,9 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from sdpa_harness.backends.base import Answer, Backend
-from sdpa_harness.checks.calls import Caller
-from sdpa_harness.checks.setup import Setup
-from sdpa_harness.oracle.input_watch import InputWatch
+from sdpa_harness.checks.calls import Caller, Setup
+from sdpa_harness.oracle.bits import InputWatch
 from sdpa_harness.results.records import Finding, Result
 
 Watch = Callable[[], list[Finding]]  # It tells what has been done to the inputs since it was made.

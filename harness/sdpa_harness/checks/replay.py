@@ -9,9 +9,8 @@ from sdpa_harness.checks.calls import Caller, as_kernel
 from sdpa_harness.checks.procedure import Procedure, Watch, left_out, wrong_kernel
 from sdpa_harness.devices import device_fault, is_out_of_memory, synchronize
 from sdpa_harness.errors import one_line
-from sdpa_harness.oracle.compare import renamed
-from sdpa_harness.oracle.input_watch import InputWatch
-from sdpa_harness.oracle.judge import Oracle
+from sdpa_harness.oracle.bits import InputWatch
+from sdpa_harness.oracle.compare import Oracle, renamed
 from sdpa_harness.results.records import Finding, Result
 
 

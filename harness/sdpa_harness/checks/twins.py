@@ -13,8 +13,8 @@ import torch
 from sdpa_cases.problem import Problem
 from sdpa_harness import guards
 from sdpa_harness.backends.base import Answer
-from sdpa_harness.checks.setup import Setup
-from sdpa_harness.oracle.judge import Oracle, Verdict
+from sdpa_harness.checks.calls import Setup
+from sdpa_harness.oracle.compare import Oracle, Verdict
 from sdpa_harness.results.records import CheckKey, avoids_a_kernel
 
 

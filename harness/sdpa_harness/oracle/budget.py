@@ -1,18 +1,44 @@
-"""The reference's outputs, each element with the error that a correct kernel may have."""
+"""The right value of a tensor, with the error that a correct kernel may have in each element.
+
+The reference's outputs, each element with the error that a correct kernel may have.
+
+The outputs beside attention's own: the log-sum-exp, scores, the present cache, and rotated Q and K.
+"""
 
 import math
+import sys
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from sdpa_harness.oracle import side_outputs
 from sdpa_harness.oracle.bits import Memo
-from sdpa_harness.oracle.expected import Expected
-from sdpa_harness.oracle.precision import FLUSH, Precision
+from sdpa_harness.oracle.conventions import FLUSH, Precision
 from sdpa_harness.oracle.reference import Interpretation, Operands
 from sdpa_harness.oracle.rounding import TRUNCATIONS, RowErrors
+
+# The budget is this many times the noise. A rounding counts as its largest error, which is 2.4 times its rms, so that
+# is over nine standard deviations: a correct kernel stays within it on billions of elements.
+MARGIN = 4
+
+
+@dataclass(frozen=True)
+class Expected:
+    value: Tensor
+    noise: Tensor  # Independent errors, which add in squares.
+    slack: Tensor  # Errors that add up. It is infinite where any answer is right.
+    allowed_bias: Tensor  # All elements together may err this far toward or away from zero, beyond the slack.
+
+    @cached_property
+    def budget(self) -> Tensor:
+        return MARGIN * self.noise + self.slack
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Expected":
+        return Expected(*(function(getattr(self, field.name)) for field in fields(self)))
+
 
 # A kernel may keep dQ in the inputs' dtype between blocks of keys, and dK and dV between blocks of rows. These are the
 # block sizes of torch's fused CPU kernel, which does.
@@ -84,9 +110,9 @@ def expect(operands: Operands, interpretation: Interpretation, keep: Tensor | No
         )
         block = {"out": _out(errors), "weights_sum": _weights_sum(errors)}
         if problem.scores != "none":
-            block["scores"] = side_outputs.scores(errors)
+            block["scores"] = scores(errors)
         if problem.lse:
-            block["lse"] = side_outputs.lse(errors)
+            block["lse"] = lse(errors)
         if "dq" in problem.gradients:
             block["dq"] = _dq(errors).expected(precision, -(-problem.kv_len // KEYS_PER_ROUNDING), sensitivity)
         for name, expected in block.items():
@@ -95,7 +121,7 @@ def expect(operands: Operands, interpretation: Interpretation, keep: Tensor | No
             sums[name] = sums[name] + part if name in sums else part
 
     tensors = {name: Expected(**each.whole) for name, each in expected_by_rows.items()}
-    tensors |= side_outputs.operands_returned(operands, precision)
+    tensors |= operands_returned(operands, precision)
     sensitivity = by_rows.whole["sensitivity"].mean()
     roundings = problem.heads // problem.kv_heads * -(-problem.q_len // ROWS_PER_ROUNDING)
     for name, total in sums.items():
@@ -257,3 +283,46 @@ def _dsinks(errors: RowErrors) -> _Sum:
     aligned = from_delta * bool(problem.grad_out_repeats or problem.grad_out_overlap)
     parts = (terms, terms.square(), from_weight.square() + from_delta.square(), from_weight, aligned, slack)
     return _Sum(*(each.flatten(1, 2).sum_to_size(problem.shape("sinks")) for each in parts))
+
+
+_LEAST_FILL = -1e4
+
+
+def _expected(value: Tensor, noise: Tensor, slack: Tensor | float) -> Expected:
+    return Expected(value, noise, torch.zeros_like(value) + slack, torch.zeros_like(value))
+
+
+def lse(errors: RowErrors) -> Expected:
+    rows, (noise, slack) = errors.rows, errors.returned_lse()
+    has_no_terms = rows.empty & (rows.sink_p is None)
+    is_a_convention = rows.padding | (rows.empty & (rows.interpretation.conventions.empty_rows != "zeros"))
+    return _expected(rows.lse.masked_fill(has_no_terms, -math.inf), noise, slack.masked_fill(is_a_convention, math.inf))
+
+
+def with_one_spelling_of_nothing(found: Tensor, expected: Expected) -> Tensor:
+    """Kernels mark the log-sum-exp of no keys with either infinity, or with a finite fill whose exp() is 0."""
+    found = found.to(expected.value.device)
+    return found.masked_fill((expected.value == -math.inf) & ((found <= _LEAST_FILL) | (found == math.inf)), -math.inf)
+
+
+def scores(errors: RowErrors) -> Expected:
+    rows, stage = errors.rows, errors.rows.operands.problem.scores
+    unit, underflow = rows.precision.unit, 2 * rows.precision.underflow
+    if stage == "weights":
+        noise = errors.weight.hypot(rows.p * (errors.weight.sum(-1, keepdim=True) + 2 * unit))
+        return _expected(rows.p, noise, rows.p * rows.precision.sum_error(rows.p.shape[-1]) + underflow)
+    value = {"raw": rows.uncapped, "capped": rows.logits, "masked": rows.scores}[stage]
+    noise = errors.logit.hypot(unit * value).hypot(unit * rows.uncapped)
+    return _expected(value, noise.masked_fill(value == -math.inf, 0), underflow)
+
+
+def operands_returned(operands: Operands, precision: Precision) -> dict[str, Expected]:
+    """What is only copied must be exact."""
+    found = {}
+    for output, name in operands.problem.side_outputs.items():
+        if name in "qkv":
+            value = getattr(operands, name).flatten(1, 2)
+            size = operands.rotated_sizes.get(name, torch.zeros_like(value)).reshape(value.shape)
+            noise = precision.unit * size.hypot(value) * (size > 0)
+            found[output] = _expected(value, noise, 3 * precision.underflow * size.sign() + sys.float_info.min)
+    return found

@@ -1,9 +1,81 @@
-"""The points on which attention libraries differ, and by which each is judged."""
+"""How a correct kernel rounds.
 
+The points on which attention libraries differ, and by which each is judged.
+"""
+
+import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeVar
 
 from sdpa_cases.errors import require_choice
-from sdpa_harness.oracle.precision import FORMATS
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Count = TypeVar("Count", float, "Tensor")
+
+FLUSH = 2.0**-126  # An accumulator may flush anything smaller to zero.
+LEAST_NORMAL_FP16 = 2.0**-14
+
+
+@dataclass(frozen=True)
+class Format:
+    unit: float  # This is the relative error of one rounding.
+    underflow: float  # This is the absolute error of a rounding near zero.
+    largest: float
+    floor: float = 0.0  # A format that is scaled to a tensor's largest element resolves only this share of it.
+
+
+FORMATS = {
+    "fp64": Format(2.0**-52, FLUSH, math.inf),  # The unit is doubled, since the reference rounds as much.
+    "fp32": Format(2.0**-21, FLUSH, math.inf),  # GPUs build a float32 product from three TF32 ones.
+    "tf32": Format(2.0**-10, FLUSH, math.inf),  # Tensor cores truncate to it, which doubles the unit.
+    "fp16": Format(2.0**-11, 2.0**-25, 65504),
+    "bf16": Format(2.0**-8, FLUSH, math.inf),
+    "fp8": Format(2.0**-4, 2.0**-10, 448, floor=2.0**-10 / 448),
+    "fp8_e5m2": Format(2.0**-3, 2.0**-17, 57344),
+    "int8": Format(2.0**-8, FLUSH, math.inf, floor=2.0**-8),
+}
+
+
+@dataclass(frozen=True)
+class Precision:
+    unit: float  # The unit roundoff of the results, and of what is rounded for a matrix product.
+    operand: float  # The unit roundoff of the inputs. It is 0 where a product takes them as they are.
+    accumulator: float  # The unit roundoff of sums and of the softmax.
+    underflow: float
+    floor: float
+    flush: float = 0.0  # A matrix product reads anything smaller as 0.
+    shrink: float = 0.0  # Truncation is a rounding, and a loss of up to this share of the number.
+
+    @property
+    def operand_underflow(self) -> float:
+        """The absolute error of a number near zero that goes into a matrix product."""
+        return max(self.underflow, self.flush)
+
+    @classmethod
+    def of(cls, dtype: str, working: str | None = None) -> "Precision":
+        """`working` is the format in which an approximate kernel multiplies."""
+        own, other = FORMATS[dtype], FORMATS[working or dtype]
+        converts = working not in (None, dtype)
+        unit = max(own.unit, other.unit)
+        return cls(
+            unit=unit,
+            operand=unit if converts or dtype == "fp32" else 0.0,
+            accumulator=2.0**-52 if dtype == "fp64" and not converts else 2.0**-24,
+            underflow=max(own.underflow, other.underflow),
+            floor=other.floor,
+        )
+
+    def sum_error(self, terms: Count) -> Count:
+        """Error of a long sum, relative to the sum of its terms' magnitudes. Equal terms can reach it."""
+        # An addition errs by a unit of the running sum, which averages half the total. The 8 covers exp and division.
+        return (8 + terms / 2) * self.accumulator
+
+    def dot_error(self, terms: int) -> float:
+        """Noise of a short dot product, relative to the sum of its terms' magnitudes."""
+        # Each product is rounded once, and the errors of the additions are independent, so they grow as a root.
+        return (1 + math.sqrt(terms) / 2) * self.accumulator
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from sdpa_cases import Case
 from sdpa_cases.axes import NAMED_AXES
 from sdpa_cases.operands import noise
 from sdpa_cases.operands.values import values
-from sdpa_harness.oracle.torch_math import math_outputs
+from sdpa_harness.oracle.reference import math_outputs
 from sdpa_harness.results.records import ReferenceFingerprint
 
 _WEIGHTS = 4099

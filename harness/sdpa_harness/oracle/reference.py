@@ -1,6 +1,10 @@
 """Attention in float64, a block of query rows at a time.
 
 Tensors have five dims, (batch, kv head, head within its group, row, column), so that GQA is plain broadcasting.
+
+Rotary embedding in float64, as ONNX specifies it.
+
+torch's MATH backend in float64: a second opinion on the reference.
 """
 
 import math
@@ -10,13 +14,12 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sdpa_cases.operands.features import hidden_by_position, keys_ahead, per_head
-from sdpa_cases.operands.values import values_on
+from sdpa_cases.operands.values import rotation_tensors, values_on
 from sdpa_cases.problem import Problem
-from sdpa_harness.oracle.conventions import Conventions
-from sdpa_harness.oracle.precision import FORMATS, LEAST_NORMAL_FP16, Precision
-from sdpa_harness.oracle.rotary import rotated_operand
+from sdpa_harness.oracle.conventions import FORMATS, LEAST_NORMAL_FP16, Conventions, Precision
 
 SCORES_PER_BLOCK = 2**20
 
@@ -218,3 +221,56 @@ class Rows:
     @cached_property
     def ds(self) -> Tensor:
         return (self.p * self.dp_centered).masked_fill(self.empty, 0)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> tuple[Tensor, Tensor]:
+    """The result, and the root of the sum of each element's squared terms; 0 for features that are left alone.
+
+    `x` is (batch, heads, tokens, features), and the others are (batch, tokens, pairs).
+    """
+    pairs, cos, sin = cos.shape[-1], cos.unsqueeze(1), sin.unsqueeze(1)
+    first = slice(0, 2 * pairs, 2) if interleaved else slice(0, pairs)
+    second = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
+    rotated, size = x.clone(), torch.zeros_like(x)
+    for ours, theirs, sign in ((first, second, -1), (second, first, 1)):
+        kept, gained = x[..., ours] * cos, sign * x[..., theirs] * sin
+        rotated[..., ours], size[..., ours] = kept + gained, kept.hypot(gained)
+    return rotated, size
+
+
+def rotated_operand(problem: Problem, name: str, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Past keys were rotated when they were new."""
+    cos, sin, positions = (each.to(x.device) for each in rotation_tensors(problem))
+    past, new = x.tensor_split([problem.past if name == "k" else 0], dim=2)
+    index = positions[:, : new.shape[2]]
+    rotated, size = rotate(new, cos.double()[index], sin.double()[index], interleaved=problem.rotary == "interleaved")
+    return torch.cat([past, rotated], dim=2), torch.cat([torch.zeros_like(past), size], dim=2)
+
+
+MAX_SCORES = 2**24  # MATH keeps several copies of the whole score matrix
+
+
+def math_outputs(problem: Problem, device: torch.device) -> dict[str, torch.Tensor]:
+    leaves = {
+        name: (tensor.double() if tensor.is_floating_point() else tensor).clone(memory_format=torch.contiguous_format)
+        for name, tensor in values_on(problem, device).items()
+    }
+    for name in problem.gradients.values():
+        leaves[name].requires_grad_()
+    # Older releases have no enable_gqa, and give NaN for a row with no visible key. Neither is needed here.
+    q, k, v = (leaves[name].expand(problem.full_shape(name)) for name in "qkv")
+    k, v = (tensor.repeat_interleave(problem.heads // problem.kv_heads, dim=1) for tensor in (k, v))
+    mask, empty = leaves.get("mask"), torch.zeros((), dtype=torch.bool, device=device)
+    if mask is not None:
+        hidden, shown = (False, True) if mask.dtype == torch.bool else (-math.inf, 0.0)
+        empty = (mask == hidden).all(-1, keepdim=True)
+        mask = mask.masked_fill(empty, shown)
+    with sdpa_kernel(SDPBackend.MATH):
+        # Not through F, where a user's module may have replaced it.
+        out = torch._C._nn.scaled_dot_product_attention(q, k, v, mask, is_causal=problem.causal, scale=problem.scale)
+    outputs = {"out": out.masked_fill(empty, 0)}
+    if problem.grads:
+        wanted = [leaves[name] for name in problem.gradients.values()]
+        gradients = torch.autograd.grad(outputs["out"], wanted, leaves["grad_out"])
+        outputs |= zip(problem.gradients, gradients, strict=True)
+    return outputs

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sdpa_cases.operands.values import torch_dtype
-from sdpa_harness.oracle.precision import FLUSH
+from sdpa_harness.oracle.conventions import FLUSH
 from sdpa_harness.oracle.reference import Rows
 
 # Where the softmax is not linear, a score may move by this many times its noise: over seven standard deviations.
