@@ -9,8 +9,8 @@ import torch
 from builders import check_here, kinds, setup_of
 from folders import ROOT
 from sdpa_cases import Case, CaseError, suite
-from sdpa_cases.operands.packing import Packing
-from sdpa_cases.variation import changed
+from sdpa_cases.case import changed
+from sdpa_cases.packed import Packing
 from sdpa_harness import packed, supports
 from sdpa_harness.adapters.packed_attention import gather, gather_each
 from sdpa_harness.backends.packed_buffers import PackedBuffers
@@ -18,7 +18,7 @@ from sdpa_harness.checks import replay
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.diagnose.diagnosis import diagnose
 from sdpa_harness.diagnose.explain import explanation
-from sdpa_harness.results.run_file import read_run
+from sdpa_harness.results.runs import read_run
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
 from sdpa_harness.selftest.paged import Paged
@@ -98,7 +98,7 @@ def test_a_fault_is_named(fault, axes, kind):
     assert kind in {found for found, _ in kinds(check_here(planted(f"paged/{fault}"), **axes))}
 
 
-def test_a_kernel_may_declare_that_it_tolerates_only_finite_junk():
+def test_a_kernel_may_declare_that_it_tolerates_only_finite_garbage():
     kernel = packed(nan_in_unused=False)(planted("paged/unused-slots-times-zero"))
     assert [check_here(kernel, **PAGED, unused=fill).status for fill in ("junk", "nan")] == ["pass", "unsupported"]
 
@@ -129,7 +129,7 @@ def test_a_dense_backend_is_replayed_on_changed_values():
 def test_where_there_are_graphs_one_is_captured_and_the_result_says_so(monkeypatch):
     captures = []
     monkeypatch.setattr(replay, "has_graphs", lambda device: True)
-    monkeypatch.setattr(replay, "captured", lambda launch, device: captures.append(launch) or launch)
+    monkeypatch.setattr(replay, "capture_graph", lambda launch, device: captures.append(launch) or launch)
     assert (check_here("gather-math", **UNEVEN).replay, len(captures)) == ("graph", 1)
 
 
@@ -204,7 +204,7 @@ def test_requests_that_make_no_case_name_the_cause(axes, message):
         Case.of(**axes)
 
 
-def test_a_kernel_without_state_is_not_blamed_for_what_is_left_over():
+def test_a_kernel_without_state_does_not_get_the_finding_left_over():
     def takes_the_bound(query, key, value, out, batch):
         gather(query, key, value, out, replace(batch, kv_lens=torch.full_like(batch.kv_lens, batch.max_keys)))
 

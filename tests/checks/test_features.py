@@ -78,7 +78,7 @@ def test_a_signature_is_read_through_decorators_partials_and_modules():
 
 
 @pytest.mark.parametrize(
-    ("spoil", "found"),
+    ("corrupt", "found"),
     [
         (lambda out, lse: out, {("type", "lse")}),
         (lambda out, lse: (out, lse.half()), {("dtype", "lse")}),
@@ -90,9 +90,9 @@ def test_a_signature_is_read_through_decorators_partials_and_modules():
         (lambda out, lse: (out, lse.nan_to_num(neginf=-1e30)), set()),
     ],
 )
-def test_the_log_sum_exp_is_judged_and_an_empty_row_may_be_marked_in_any_usual_way(spoil, found):
+def test_the_log_sum_exp_is_judged_and_an_empty_row_may_be_marked_in_any_usual_way(corrupt, found):
     def kernel(query, key, value, attn_mask, return_lse):
-        return spoil(*top_left(query, key, value, attn_mask, return_lse=True))
+        return corrupt(*top_left(query, key, value, attn_mask, return_lse=True))
 
     assert kinds(check_here(kernel, dtype="fp16", mask="dead_rows", lse=True)) == found
 

@@ -4,9 +4,8 @@ import torch
 from builders import check_here, kinds
 from sample_kernels import bottom_right, correct, forward_only
 from sdpa_cases import Case
-from sdpa_cases.operands.huge_values import RowTable
-from sdpa_harness.checks import capacity
-from sdpa_harness.oracle.huge import samples
+from sdpa_cases.values import RowTable
+from sdpa_harness.checks import huge
 from sdpa_harness.selftest.variants import VARIANTS
 
 # The same path as a case of gigabytes takes, with more rows and heads than it samples.
@@ -37,9 +36,9 @@ def test_any_rows_can_be_had_without_the_rest():
 
 
 def test_samples_include_the_ends_and_both_sides_of_each_overflow():
-    heads, rows = samples(Case.of(huge=True, batch=1, heads=1, q_len=65600, kv_len=65600))
+    heads, rows = huge.samples(Case.of(huge=True, batch=1, heads=1, q_len=65600, kv_len=65600))
     assert {0, 65599, 2**31 // 65600, 2**31 // 65600 + 1, 2**32 // 65600 + 1} <= set(rows)
-    heads, _ = samples(Case.of(huge=True, batch=70000, heads=2, q_len=4))
+    heads, _ = huge.samples(Case.of(huge=True, batch=70000, heads=2, q_len=4))
     assert {(0, 0), (65535, 0), (65536, 0), (69999, 1)} <= set(heads)
 
 
@@ -52,11 +51,11 @@ def test_a_batch_index_that_wraps_at_16_bits_is_found_where_it_is():
     assert finding.message.startswith("out[65536, 0, ")
 
 
-@pytest.mark.parametrize(("junk", "kind"), [(0, "weights_sum"), (torch.nan, "nonfinite")])
-def test_identities_see_a_row_that_is_not_sampled(junk, kind):
+@pytest.mark.parametrize(("garbage", "kind"), [(0, "weights_sum"), (torch.nan, "nonfinite")])
+def test_the_invariants_see_a_row_that_is_not_sampled(garbage, kind):
     def skips_a_row(query, key, value, **options):
         out = correct(query, key, value, **options)
-        out[3, 1, 77] = junk
+        out[3, 1, 77] = garbage
         return out
 
     (finding,) = check_here(skips_a_row, **SMALL).findings
@@ -75,14 +74,14 @@ def test_gradients_that_sum_over_all_rows_are_judged(tensor, item, kind):
 
 
 def test_a_case_that_cannot_fit_says_so_before_it_allocates(monkeypatch):
-    monkeypatch.setattr(capacity, "free_bytes", lambda device: 8 * 2**30)
+    monkeypatch.setattr(huge, "free_bytes", lambda device: 8 * 2**30)
     monkeypatch.setattr(Case, "inputs", lambda *_: pytest.fail("it allocated"))
     long_rows = {"huge": True, "batch": 1, "heads": 1, "q_len": 65600}
     for backend, axes in (("math", {}), ("default", {"v_layout": "stride2"}), ("cpu", {"mask": "holes"})):
         result = check_here(backend, **long_rows, **axes)
         assert result.status == "out_of_memory"
         assert "GB, of 8" in result.reason
-    assert capacity.bytes_needed(Case.of(**long_rows), unfused=False) < 3 * 2**30
+    assert huge.bytes_needed(Case.of(**long_rows), unfused=False) < 3 * 2**30
 
 
 def test_a_kernel_that_needs_more_than_was_foreseen_is_refused_it(monkeypatch):
@@ -90,7 +89,7 @@ def test_a_kernel_that_needs_more_than_was_foreseen_is_refused_it(monkeypatch):
         torch.empty(6 * 2**30, dtype=torch.uint8)
         return correct(query, key, value, **options)
 
-    monkeypatch.setattr(capacity, "free_bytes", lambda device: 3 * 2**30)
+    monkeypatch.setattr(huge, "free_bytes", lambda device: 3 * 2**30)
     assert check_here(greedy, **SMALL).status == "out_of_memory"
 
 

@@ -54,12 +54,12 @@ def test_a_fault_is_named_and_its_host_passes(fault, axes, kind):
 
 
 def test_uninitialised_memory_is_seen_whatever_it_holds():
-    def adds_nothing_to_junk(query, key, value):
-        junk = torch.empty_like(query)
+    def adds_nothing_to_garbage(query, key, value):
+        garbage = torch.empty_like(query)
         # Harmless for anything but the NaN that torch fills in on request.
-        return correct(query, key, value) + (junk if torch.are_deterministic_algorithms_enabled() else 0)
+        return correct(query, key, value) + (garbage if torch.are_deterministic_algorithms_enabled() else 0)
 
-    assert kinds(check_here(adds_nothing_to_junk)) == {("stale_memory", "out")}
+    assert kinds(check_here(adds_nothing_to_garbage)) == {("stale_memory", "out")}
     assert not torch.are_deterministic_algorithms_enabled()
 
 
@@ -71,7 +71,7 @@ def test_a_kernel_may_take_another_path_in_deterministic_mode():
 
 
 @pytest.mark.parametrize("error", [NotImplementedError, ValueError])
-def test_a_kernel_may_refuse_nan_aloud(error):
+def test_a_kernel_may_raise_on_nan(error):
     def careful(*tensors):
         if any(tensor.isnan().any() for tensor in tensors):
             raise error("NaN")
@@ -172,7 +172,7 @@ def test_an_output_is_judged_anew_when_one_element_differs_from_an_earlier_one()
     assert {("mismatch", "out"), ("weights_sum", "out")} <= kinds(wrong)
 
 
-def test_a_kernel_that_writes_to_its_inputs_does_not_spoil_the_next_check_of_the_case():
+def test_a_kernel_that_writes_to_its_inputs_does_not_corrupt_the_next_check_of_the_case():
     assert ("input_changed", "q") in kinds(check_here(FAULTS["state/scales-query-in-place"]()))
     assert check_here(correct).status == "pass"
 

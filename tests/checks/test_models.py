@@ -56,10 +56,10 @@ def test_a_guarded_modernbert_can_be_copied_checkpointed_and_compiled():
     model, tokens, contiguous = build(MODERNBERT).model, torch.ones(2, 9, dtype=torch.long), []
     right = model(tokens)[0]
     install(model, "contiguous-qkv", force=True)
-    twin = pickle.loads(pickle.dumps(copy.deepcopy(model))).train()
-    twin.gradient_checkpointing_enable()
+    copied = pickle.loads(pickle.dumps(copy.deepcopy(model))).train()
+    copied.gradient_checkpointing_enable()
     with intercepting(lambda call: contiguous.append(call.v.is_contiguous()) or call.on()):
-        twin(tokens)[0].sum().backward()
+        copied(tokens)[0].sum().backward()
     assert contiguous == [True] * 4
     torch.testing.assert_close(torch.compile(model, backend="eager")(tokens)[0], right)
 

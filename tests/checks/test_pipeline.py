@@ -1,4 +1,4 @@
-"""Every kind of case goes through one pipeline, and either tests an invariant or says why it does not."""
+"""What every kind of case has in common: its inputs are watched, and an exception hides no other fault."""
 
 import itertools
 
@@ -6,11 +6,9 @@ import pytest
 import torch
 
 from builders import check_here, kinds
-from folders import ROOT
 from sample_kernels import correct
 from sdpa_harness import packed, supports
 from sdpa_harness.adapters.packed_attention import gather
-from sdpa_harness.checks.procedure import Procedure
 
 MODEL = {"model": "gpt2", "q_len": 9, "heads": 2}
 KINDS = [
@@ -80,30 +78,50 @@ def test_packed_buffers_have_margins_of_nan_that_are_watched(axes, tensor):
     assert ("nonfinite", "out") in kinds(check_here(reads, **axes))
 
 
-def concrete(kind):
-    return (
-        [kind] if not kind.__subclasses__() else [each for child in kind.__subclasses__() for each in concrete(child)]
-    )
+KEYS_SEEN = []
 
 
-@pytest.mark.parametrize("kind", concrete(Procedure))
-def test_the_docs_give_the_reason_for_each_invariant_that_a_kind_leaves_out(kind):
-    page = (ROOT / "docs/verdict.md").read_text()
-    rows = [line for line in page.splitlines() if line.startswith("|") and kind.__name__ in line.split("|")[1]]
-    assert not kind.__abstractmethods__
-    for name in Procedure.__abstractmethods__:
-        if reason := getattr(getattr(kind, name), "reason", None):
-            assert any(f"`{name}`" in row and reason in row for row in rows), name
+def remember(key):  # A kernel is pickled, and only a function of a module keeps its globals.
+    KEYS_SEEN.append(key)
 
 
-def test_a_spoilt_process_is_not_put_down_to_nan_in_unused_slots():
+@pytest.mark.parametrize(
+    ("axes", "calls"), [({"replays": 3}, 3), ({"huge": True}, 2), ({"invalid": "short_v"}, 1), ({"kv_len": 0}, 1)]
+)
+def test_only_a_dense_case_makes_the_calls_of_all_invariants(axes, calls):
+    KEYS_SEEN.clear()
+    check_here(afterwards(remember), **axes)
+    assert len(KEYS_SEEN) == calls
+
+
+@pytest.mark.parametrize(("refusal", "status"), [(NotImplementedError, "pass"), (RuntimeError, "error")])
+def test_a_kernel_may_decline_the_values_of_an_invariant(refusal, status):
+    def rejects_ones(query, key, value):
+        if (value == 1).all():
+            raise refusal("too plain")
+        return correct(query, key, value)
+
+    assert check_here(rejects_ones).status == status
+
+
+def test_a_malformed_output_of_a_later_call_is_found():
+    calls = itertools.count()
+
+    def kernel(query, key, value):
+        return correct(query, key, value).double() if next(calls) == 1 else correct(query, key, value)
+
+    (finding,) = check_here(kernel).findings
+    assert (finding.kind, finding.message.startswith("in a later call")) == ("dtype", True)
+
+
+def test_a_corrupted_process_is_not_attributed_to_nan_in_unused_slots():
     @packed()
-    def spoils(*arguments):
+    def corrupts(*arguments):
         gather(*arguments)
         torch.set_default_dtype(torch.float64)
 
     try:
-        assert kinds(check_here(spoils, requests="1x5", unused="nan")) == {("process_state", None)}
+        assert kinds(check_here(corrupts, requests="1x5", unused="nan")) == {("process_state", None)}
     finally:
         torch.set_default_dtype(torch.float32)
 
@@ -114,7 +132,7 @@ def test_a_write_in_a_later_step_keeps_its_kind():
     assert kinds(check_here(kernel, replays=2)) == {("input_changed", "k")}
 
 
-def test_a_huge_case_does_not_pass_without_its_identity():
+def test_a_huge_case_does_not_pass_without_the_call_for_its_weights_sum():
     def takes_no_ones(query, key, value):
         if (value == 1).all():
             raise NotImplementedError("too plain")

@@ -14,10 +14,10 @@ from sdpa_cases import Case, suite
 from sdpa_harness import packed
 from sdpa_harness.backends.library import LibraryBackend
 from sdpa_harness.backends.registry import BUILT_IN
+from sdpa_harness.checks.calls import Setup
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.checks.pipeline import run_check
-from sdpa_harness.checks.setup import Setup
-from sdpa_harness.results.run_file import read_run
+from sdpa_harness.results.runs import read_run
 from sdpa_harness.selftest.faults import FAULTS
 from sdpa_harness.selftest.paged import Paged
 
@@ -155,21 +155,21 @@ def test_the_fast_path_of_onnx():
     assert [each.status for each in results] == ["fail", "pass"]
 
 
-def racing(tensor, spoil):
+def racing(tensor, corrupt):
     calls = itertools.count()
 
     def kernel(query, key, value):
         out, is_unlucky = correct(query, key, value), next(calls) % 300 == 299
         if is_unlucky and tensor == "dq":
-            query.register_hook(lambda gradient: spoil(gradient) if next(once) == 0 else None)
-        return spoil(out) if is_unlucky and tensor == "out" else out
+            query.register_hook(lambda gradient: corrupt(gradient) if next(once) == 0 else None)
+        return corrupt(out) if is_unlucky and tensor == "out" else out
 
     once = itertools.count()
     return kernel
 
 
 @pytest.mark.parametrize(
-    ("tensor", "spoil", "is_wrong"),
+    ("tensor", "corrupt", "is_wrong"),
     [
         ("out", lambda out: out * (1 + 2**-22), True),
         ("out", lambda out: out * torch.nan, True),
@@ -177,10 +177,10 @@ def racing(tensor, spoil):
         ("dq", lambda gradient: gradient * (1 + 2**-22), False),  # Atomics may reorder a sum.
     ],
 )
-def test_a_race_shows_only_with_many_repeats(tensor, spoil, is_wrong):
+def test_a_race_shows_only_with_many_repeats(tensor, corrupt, is_wrong):
     case = Case.of(batch=1, heads=1, grads="q" * (tensor == "dq"))
-    assert checked(racing(tensor, spoil), case).status == "pass"
-    assert kinds(checked(racing(tensor, spoil), case, repeat=400)) == (
+    assert checked(racing(tensor, corrupt), case).status == "pass"
+    assert kinds(checked(racing(tensor, corrupt), case, repeat=400)) == (
         {("not_repeatable", tensor)} if is_wrong else set()
     )
 

@@ -49,11 +49,11 @@ def test_raising_declines_an_unusual_call_unless_it_is_declared():
 
 
 def test_with_no_keys_the_output_must_be_zeros():
-    def junk(query, key, value):
+    def garbage(query, key, value):
         return torch.full_like(query, torch.nan)
 
     assert check_here("default", kv_len=0).status == "pass"
-    assert kinds(check_here(junk, kv_len=0)) == {("nonfinite", "out")}
+    assert kinds(check_here(garbage, kv_len=0)) == {("nonfinite", "out")}
     assert kinds(check_here(lambda query, key, value: value, q_len=0, kv_len=3)) == {("shape", "out")}
 
 

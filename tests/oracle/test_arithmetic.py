@@ -11,8 +11,8 @@ from sdpa_cases import Case
 from sdpa_cases.wild import wild_case
 from sdpa_harness import supports
 from sdpa_harness.backends import environment
+from sdpa_harness.oracle.compare import Oracle
 from sdpa_harness.oracle.conventions import Conventions
-from sdpa_harness.oracle.judge import Oracle
 from sdpa_harness.selftest.faults import FAULTS
 from sdpa_harness.selftest.tiled import Tiled
 from sdpa_harness.selftest.variants import VARIANTS

@@ -4,8 +4,8 @@ import msgspec
 import pytest
 import torch
 
+from sdpa_harness.oracle.budget import Expected
 from sdpa_harness.oracle.compare import compare
-from sdpa_harness.oracle.expected import Expected
 from sdpa_harness.results.records import Finding, Picture
 
 

@@ -7,12 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sdpa_cases.kinds.dense import DenseProblem
+from sdpa_cases.problem import Problem
 from sdpa_harness.oracle.budget import expect
 from sdpa_harness.oracle.compare import compare
 from sdpa_harness.oracle.conventions import Conventions
-from sdpa_harness.oracle.reference import Interpretation, Operands
-from sdpa_harness.oracle.rotary import rotate
+from sdpa_harness.oracle.reference import Interpretation, Operands, rotate
 
 onnx = pytest.importorskip("onnx")
 for module in ("attention", "rotaryembedding"):
@@ -63,7 +62,7 @@ def test_attention(case):
             "and_causal": masking["causal"],
         }
     lengths = tensors["nonpad_kv_seqlen"].tolist() if "nonpad_kv_seqlen" in tensors else None
-    problem = DenseProblem(
+    problem = Problem(
         **{"batch": batch, "heads": heads, "kv_heads": kv_heads, "q_len": rows, "kv_len": keys},
         **{"head_dim": features, "v_dim": v_dim, "past": past, **masking},
         dtype=DTYPES[case.data_sets[0][0][0].dtype.name],

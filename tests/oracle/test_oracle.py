@@ -13,10 +13,9 @@ from sdpa_harness import supports
 from sdpa_harness.errors import HarnessFault
 from sdpa_harness.oracle import reference
 from sdpa_harness.oracle.budget import expect
+from sdpa_harness.oracle.compare import Oracle
 from sdpa_harness.oracle.conventions import Conventions
-from sdpa_harness.oracle.judge import Oracle
-from sdpa_harness.oracle.reference import Interpretation
-from sdpa_harness.oracle.torch_math import math_outputs
+from sdpa_harness.oracle.reference import Interpretation, math_outputs
 from strategies import cases
 
 CPU = torch.device("cpu")
@@ -47,7 +46,7 @@ def test_blocks_of_rows_change_nothing(monkeypatch):
 def test_a_wrong_reference_is_a_fault_of_the_harness(monkeypatch):
     monkeypatch.setattr(reference.Rows, "_masked", lambda self, logits: logits)
     with pytest.raises(HarnessFault, match="disagree"):
-        Oracle(Case.of(causal=True).problem, CPU).confirm()
+        Oracle(Case.of(causal=True).problem, CPU).check_reference()
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])
@@ -55,7 +54,7 @@ def test_the_reference_is_held_to_the_budget_of_float64(monkeypatch, dtype):
     masked = reference.Rows._masked
     monkeypatch.setattr(reference.Rows, "_masked", lambda self, logits: masked(self, logits * (1 + 1e-9)))
     with pytest.raises(HarnessFault, match="disagree"):
-        Oracle(Case.of(dtype=dtype).problem, CPU).confirm()
+        Oracle(Case.of(dtype=dtype).problem, CPU).check_reference()
 
 
 @given(cases())
@@ -77,6 +76,16 @@ def test_a_failure_names_the_element(dtype):
     assert "out[1, 2, 3, 4] is" in finding.message
 
 
+@pytest.mark.parametrize(("wrong", "words"), [(math.nan, "NaN"), (-math.inf, "-inf")])
+def test_the_message_of_a_nonfinite_element_names_no_budget(wrong, words):
+    def kernel(query, key, value):
+        return torch.tensor([wrong, 1]).view(1, 1, 1, 2)
+
+    message = check_here(kernel, batch=1, heads=1, q_len=1, kv_len=1, head_dim=2).findings[0].message
+    assert message.startswith(f"out[0, 0, 0, 0] is {words}; expected ")
+    assert "budget" not in message
+
+
 @pytest.mark.parametrize("tensor", "qkv")
 def test_each_gradient_is_judged_for_itself(tensor):
     def skews_gradient(query, key, value):
@@ -88,7 +97,7 @@ def test_each_gradient_is_judged_for_itself(tensor):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "kind"),
+    ("corrupt", "kind"),
     [
         (lambda out: out * math.nan, "nonfinite"),
         (lambda out: out * math.inf, "nonfinite"),
@@ -100,8 +109,8 @@ def test_each_gradient_is_judged_for_itself(tensor):
         (lambda out: out.to_sparse(), "type"),
     ],
 )
-def test_malformed_outputs_fail(spoil, kind):
-    result = check_here(lambda *tensors: spoil(correct(*tensors)))
+def test_malformed_outputs_fail(corrupt, kind):
+    result = check_here(lambda *tensors: corrupt(correct(*tensors)))
     assert (result.status, kinds(result)) == ("fail", {(kind, "out")})
 
 
@@ -123,11 +132,11 @@ def test_gradients_must_follow_the_forward_on_padding_rows():
 
 
 @pytest.mark.parametrize("fill", ["min", "-1e9"])
-def test_padding_rows_do_not_blunt_the_budget(fill):
-    def junk_in_padding_rows(query, key, value, attn_mask):
+def test_padding_rows_do_not_widen_the_budget(fill):
+    def garbage_in_padding_rows(query, key, value, attn_mask):
         return correct(query, key, value, attn_mask) + 1e-3 * (attn_mask.amax(-1, keepdim=True) < -1e8)
 
-    assert kinds(check_here(junk_in_padding_rows, **{**PADDED, "mask_fill": fill})) == {("mismatch", "out")}
+    assert kinds(check_here(garbage_in_padding_rows, **{**PADDED, "mask_fill": fill})) == {("mismatch", "out")}
 
 
 def test_a_declared_causal_alignment_is_the_one_judged():

@@ -1,24 +1,23 @@
-"""A check with its backend and guard loaded, on its device.
+"""Calls the kernel under test. Every kind of check is built from these parts.
 
-A kernel on one case's tensors, as the invariants see it: something to call again with changed values.
-
-Calls a backend on one case's tensors, as often as the invariants need.
+`Setup` is a check with its backend and guard loaded. `Caller` makes the case's tensors and calls the backend on them,
+as often as needed. `Progress` collects what the check finds.
 """
 
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from sdpa_cases import Case
-from sdpa_cases.operands.tensors import Inputs, copy_of, filled_buffers, inputs_in, stored_once
-from sdpa_cases.operands.values import torch_dtype
+from sdpa_cases.case import changed
 from sdpa_cases.problem import Problem, Shape
-from sdpa_cases.variation import changed
+from sdpa_cases.tensors import copy_of, filled_buffers, inputs_in, stored_once
+from sdpa_cases.values import torch_dtype
 from sdpa_harness.backends import process_state
 from sdpa_harness.backends.base import Answer, Backend, Declined
 from sdpa_harness.backends.environment import with_platforms_arithmetic
@@ -29,13 +28,13 @@ from sdpa_harness.devices import device_fault, raise_pending_errors
 from sdpa_harness.errors import storable
 from sdpa_harness.guards import rescue_rows
 from sdpa_harness.guards.calls import Guard
-from sdpa_harness.oracle.compare import as_plain_tensor, check_form
+from sdpa_harness.oracle.compare import as_plain_tensor, check_form, in_context
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.results.records import Finding
 
 
 class Timer(Hashable, Protocol):
-    """Hears when a kernel is running, since only that time counts toward the timeout."""
+    """Is told when a kernel is running, since only that time counts toward the timeout."""
 
     def start_call(self) -> None: ...
     def end_call(self) -> None: ...
@@ -44,6 +43,8 @@ class Timer(Hashable, Protocol):
 
 @dataclass(frozen=True)
 class Setup:
+    """A check with its backend and guard loaded, on its device."""
+
     check: Check
     backend: Backend
     guard: Guard | None
@@ -65,44 +66,20 @@ class Setup:
         return replace(self, check=replace(self.check, case=case))
 
     def conventions(self, problem: Problem) -> Conventions:
-        """These are the backend's and the platform's, unless a guard answers the rows with no visible key itself.
+        """Returns the backend's and the platform's conventions, unless a guard fills the rows with no visible key.
 
         Packed requests have such rows only as the padding of their dense form.
         """
-        guards, own = (
-            getattr(self.guard, "guards", [self.guard]),
-            with_platforms_arithmetic(self.backend.support.conventions, self.device),
-        )
+        guards = getattr(self.guard, "guards", [self.guard])
+        own = with_platforms_arithmetic(self.backend.support.conventions, self.device)
         if rescue_rows in guards and problem.mask != "none" and own.empty_rows != "zeros":
             # The guard sees only the mask, so a row that a window empties still gets the kernel's own answer.
             return replace(own, empty_rows="undefined" if problem.features else "zeros")
         return replace(own, empty_rows="zeros") if self.backend.is_packed else own
 
 
-@dataclass(frozen=True)
-class Subject:
-    problem: Problem
-    inputs: Inputs
-    conventions: Conventions
-    call: Callable[..., dict[str, Tensor]]  # takes `backward`, `reseed` and `watched`
-    restore: Callable[[str], None]  # gives Q, K or V its values back, and whatever shares its buffer
-
-    def forward(self, *, reseed: bool = True) -> Tensor:
-        return self.call(backward=False, reseed=reseed, watched=False)["out"]
-
-    @contextlib.contextmanager
-    def changing(self, names: str) -> Iterator[list[Tensor]]:
-        """Yields some of Q, K and V to write to, and restores them. In place, so the kernel sees the same layout."""
-        try:
-            yield [stored_once(self.inputs.views[name]) for name in names]
-        finally:
-            with contextlib.suppress(RuntimeError):  # On a device that the kernel has ended, this would hide its error.
-                for name in names:
-                    self.restore(name)
-
-
 class KernelRaised(Exception):
-    """Wraps what a kernel raised, so that it cannot be taken for a fault of the harness."""
+    """Wraps what a kernel raised, so that it cannot be mistaken for a fault of the harness."""
 
     def __init__(self, error: BaseException, answer: Answer) -> None:
         self.error, self.answer = error, answer
@@ -110,30 +87,50 @@ class KernelRaised(Exception):
         self.call: Case | None = None  # This is the call that raised, if it is not that of the check.
 
     def ends_the_process(self, device: torch.device) -> bool:
-        return isinstance(self.error, ProcessSpoilt) or bool(device_fault(device))
+        return isinstance(self.error, ProcessCorrupted) or bool(device_fault(device))
 
 
-class ProcessSpoilt(Exception):
+class ProcessCorrupted(Exception):
     """A kernel has changed state that all later calls depend on."""
 
 
-class Malformed(Exception):
+class MalformedOutput(Exception):
     """A later call gave an output of the wrong type, shape, dtype or device."""
 
     def __init__(self, finding: Finding) -> None:
-        self.finding = finding
+        self.finding = in_context(finding, "in a later call")
+
+
+@dataclass
+class Progress:
+    """What a check has found so far. It is filled in along the way, so that an exception loses nothing."""
+
+    answer: Answer = field(default_factory=Answer)  # It is that of the first call.
+    findings: list[Finding] = field(default_factory=list)
+    ratio: float | None = None  # This is the largest error over budget, once the outputs are compared.
+    details: dict[str, Any] = field(default_factory=dict)  # These are further fields of the Result.
+
+    @contextlib.contextmanager
+    def on_exception(self, find: Callable[[], list[Finding]], device: torch.device) -> Iterator[None]:
+        """If the kernel raises, adds what `find` returns, so that the exception does not hide a worse fault."""
+        try:
+            yield
+        except KernelRaised as raised:
+            if not raised.ends_the_process(device):
+                self.findings += find()
+            raise
 
 
 @contextlib.contextmanager
 def as_kernel(answer: Answer, setup: Setup) -> Iterator[None]:
-    """The time inside counts toward the timeout, and what is raised there is the kernel's doing."""
+    """The time inside counts toward the timeout, and what is raised there is attributed to the kernel."""
     before, error = process_state.read(), None
     setup.timer.start_call()
     try:
         yield
     except Declined as refusal:
         answer.declined = storable(str(refusal))
-    except BaseException as raised:  # sys.exit() in a kernel is its fault too
+    except BaseException as raised:  # sys.exit() in a kernel is its fault too.
         error = raised
     try:
         if not (answer.declined and setup.backend.is_torchs_own and not answer.kernel):  # torch launched nothing.
@@ -142,14 +139,14 @@ def as_kernel(answer: Answer, setup: Setup) -> Iterator[None]:
         error = error or pending
     setup.timer.end_call()
     if changes := process_state.changes_since(before):
-        raise KernelRaised(ProcessSpoilt(f"the call {' and '.join(changes)}"), answer) from None
+        raise KernelRaised(ProcessCorrupted(f"the call {' and '.join(changes)}"), answer) from None
     if error:
         raise KernelRaised(error, answer) from None
 
 
 @contextlib.contextmanager
 def ignoring_exceptions(device: torch.device) -> Iterator[None]:
-    """Lets a kernel raise. What would spoil later calls is never ignored."""
+    """Ignores what a kernel raises, unless that leaves the process unfit for later calls."""
     try:
         yield
     except KernelRaised as raised:
@@ -157,14 +154,21 @@ def ignoring_exceptions(device: torch.device) -> Iterator[None]:
             raise
 
 
-@functools.lru_cache(maxsize=1)  # the checks of one case follow each other
+def wrong_kernel(backend: Backend, answer: Answer) -> list[Finding]:
+    """A backend that forces a kernel must have run that kernel."""
+    if backend.forced_kernel in (None, answer.kernel):
+        return []
+    return [Finding("wrong_kernel", f"{answer.kernel or 'no kernel'} ran, not {backend.forced_kernel}")]
+
+
+@functools.lru_cache(maxsize=1)  # The checks of one case follow each other.
 def _originals(case: Case, device: torch.device) -> dict[str, Tensor]:
     return filled_buffers(case.problem, case.placements(), device)
 
 
 class _Form(NamedTuple):
-    passed: torch.Size
-    shape: Shape  # at rank 4
+    passed: torch.Size  # The kernel returns this shape.
+    shape: Shape  # This is the same at rank 4.
     dtype: torch.dtype
 
 
@@ -182,13 +186,15 @@ def in_inference(case: Case) -> Case:
 
 
 class Caller:
+    """Holds one case's tensors, and calls the backend on them."""
+
     def __init__(self, setup: Setup) -> None:
         case, device = setup.case, setup.device
         self.problem, self._placements = case.problem, case.placements()
         self.originals = {} if case.problem.huge else _originals(case, device)  # No kernel ever gets these.
         copies = {name: copy_of(buffer, case.problem) for name, buffer in self.originals.items()}
         self.inputs = inputs_in(copies, case.problem, self._placements) if copies else case.inputs(device)
-        self._setup, self.conventions = setup, setup.conventions(self.problem)
+        self.setup, self.conventions = setup, setup.conventions(self.problem)
         self._forward_inputs = replace(self.inputs, grad_out=None)
         self._tensor_device = self.inputs.q.device  # This one has an index.
         self._kernel: str | None = None  # The last call reached this kernel.
@@ -196,7 +202,8 @@ class Caller:
     def answer(
         self, into: Answer | None = None, *, backward: bool = True, reseed: bool = True, interleave: bool = False
     ) -> Answer:
-        answer, setup = into or Answer(), self._setup
+        """Makes one call. With `interleave`, a forward on other values comes before the backward."""
+        answer, setup = into or Answer(), self.setup
         inputs = self.inputs if backward else self._forward_inputs
         if reseed:
             self._reseed()
@@ -209,11 +216,11 @@ class Caller:
     def _reseed(self) -> None:
         if self.problem.dropout:
             # torch.manual_seed formats a stack trace for each accelerator that is not in use.
-            (torch.default_generator if self._setup.device.type == "cpu" else torch).manual_seed(self.problem.seed)
+            (torch.default_generator if self.setup.device.type == "cpu" else torch).manual_seed(self.problem.seed)
 
     def infer(self, *, watched: bool) -> Answer:
         """Calls as a model does in inference: nothing needs a gradient, and gradients are off."""
-        answer, setup = Answer(watched=watched, kernel=None if watched else self._kernel), self._setup
+        answer, setup = Answer(watched=watched, kernel=None if watched else self._kernel), self.setup
         problem, inputs = in_inference(setup.case).problem, self.inputs.for_inference()
         try:
             with as_kernel(answer, setup), torch.no_grad():
@@ -224,9 +231,9 @@ class Caller:
         answer.outputs = {name: as_plain_tensor(found) for name, found in answer.outputs.items()}
         return answer
 
-    def extremes(self, calls: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    def range_of_outputs(self, calls: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Returns each output's least and greatest elements in many calls, which follow each other without a wait."""
-        setup, least, greatest = self._setup, Answer(), Answer()
+        setup, least, greatest = self.setup, Answer(), Answer()
         with as_kernel(least, setup):
             again = setup.backend.repeater(self.problem, self.inputs, setup.guard)
             for _ in range(calls + 1):
@@ -242,30 +249,34 @@ class Caller:
 
     def well_formed(self, answer: Answer) -> tuple[dict[str, Tensor], list[Finding]]:
         """Returns the outputs that can be judged, at rank 4, and what is wrong with the others."""
-        forms, outputs, findings = _forms(self.problem), {}, []  # a replay changes the problem with each step
+        forms, outputs, findings = _forms(self.problem), {}, []  # A replay changes the problem with each step.
         for name, found in answer.outputs.items():
             form = forms[name]
             if finding := check_form(name, found, form.passed, form.dtype, self._tensor_device):
                 findings.append(finding)
-                # An excuse for the dtype must not cover the numbers, so they are judged where they can be.
+                # A baseline that accepts the dtype must not cover the numbers, so they are still compared.
                 if finding.kind != "dtype" or not found.is_floating_point() or found.device != self._tensor_device:
                     continue
                 found = found.to(form.dtype)
             found = found.detach()
-            if not self.problem.huge:  # a later call may write to it
+            if not self.problem.huge:  # A later call may write to it.
                 found = found.clone(memory_format=torch.contiguous_format)
             outputs[name] = found if form.passed == form.shape else found.reshape(form.shape)
         return outputs, findings
 
-    def subject(self) -> Subject:
-        return Subject(self.problem, self.inputs, self.conventions, self._outputs, self._restore)
+    def inspect(self, progress: Progress, watch: Callable[[], list[Finding]]) -> tuple[dict[str, Tensor], bool]:
+        """Records what is wrong with the first call apart from its numbers. `watch` reports writes to the inputs.
 
-    def _restore(self, tensor: str) -> None:
-        name = self._placements[tensor].shared or tensor
-        self.inputs.buffers[name].copy_(self.originals[name])
+        Returns the outputs that can be judged, and whether their form and the inputs are intact.
+        """
+        answer = progress.answer
+        outputs, malformed = self.well_formed(answer)
+        writes = watch()
+        progress.findings += malformed + answer.findings + writes + wrong_kernel(self.setup.backend, answer)
+        return outputs, not (malformed or writes)
 
-    def _outputs(self, *, backward: bool, reseed: bool = True, watched: bool = True) -> dict[str, Tensor]:
-        """Repeats a call that the backend has taken. This time, another forward comes before the backward."""
+    def call_again(self, *, backward: bool, reseed: bool = True, watched: bool = True) -> dict[str, Tensor]:
+        """Repeats a call that the backend has accepted. This time, another forward comes before the backward."""
         interleave = backward and not self.problem.huge
         answer = Answer(watched=watched, kernel=None if watched else self._kernel)
         self.answer(answer, backward=backward, reseed=reseed, interleave=interleave)
@@ -273,5 +284,19 @@ class Caller:
             raise Declined(answer.declined)
         outputs, findings = self.well_formed(answer)
         if findings:
-            raise Malformed(findings[0])
+            raise MalformedOutput(findings[0])
         return outputs
+
+    def forward(self, *, reseed: bool = True) -> Tensor:
+        return self.call_again(backward=False, reseed=reseed, watched=False)["out"]
+
+    @contextlib.contextmanager
+    def changing(self, names: str) -> Iterator[list[Tensor]]:
+        """Yields some of Q, K and V to write to, and restores them. In place, so the kernel sees the same layout."""
+        try:
+            yield [stored_once(self.inputs.views[name]) for name in names]
+        finally:
+            with contextlib.suppress(RuntimeError):  # After a device fault, this would hide the kernel's error.
+                for name in names:
+                    buffer = self._placements[name].shared or name
+                    self.inputs.buffers[buffer].copy_(self.originals[buffer])

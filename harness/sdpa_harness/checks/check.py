@@ -26,12 +26,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 @dataclass(frozen=True)
 class Target:
-    """A backend or guard: a built-in name, `module:function`, or a callable that travels with its name."""
+    """A backend or guard: a built-in name, `module:function`, or a callable that is pickled for the workers."""
 
     name: str
     pickled: bytes | None = field(default=None, repr=False)
-    module_files: tuple[tuple[str, str | None], ...] = ()  # pytest imports tests from places that are not on sys.path
-    origin: str = ""  # where a callable is defined, which is the same in every test that passes it
+    module_files: tuple[tuple[str, str | None], ...] = ()  # pytest imports tests from places that are not on sys.path.
+    origin: str = ""  # A callable is defined here. That is the same in every test that passes it.
 
     @classmethod
     def of(cls, given: str | Callable[..., Any], place: str = "") -> "Target":
@@ -61,8 +61,8 @@ class Check:
     case: Case
     backend: Target
     guard: Target | None = None
-    measured: bool = False  # whether a task for the guard's cost follows it
-    is_extra: bool = False  # whether the plan added its backend or guard, which nobody named
+    measured: bool = False  # A task that measures the guard's cost follows it.
+    is_extra: bool = False  # The plan added its backend or guard, which the user did not name.
 
     @property
     def key(self) -> CheckKey:

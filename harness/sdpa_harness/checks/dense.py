@@ -1,176 +1,157 @@
-"""The check of one ordinary call, which tests every invariant. One step of packed requests is such a call too."""
+"""Checks a case of one call: against the reference, and then by the invariants.
 
-import contextlib
+One step of packed requests is such a call too. Empty and invalid calls compute no attention, and have simpler checks.
+"""
+
 import functools
-from collections.abc import Callable
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
 
 from sdpa_cases.problem import Problem
-from sdpa_harness.backends.base import Answer, Declined
-from sdpa_harness.checks import dropout, invariants, twins
-from sdpa_harness.checks.calls import ignoring_exceptions, in_inference
-from sdpa_harness.checks.procedure import Procedure, wrong_kernel
-from sdpa_harness.oracle import memory
-from sdpa_harness.oracle.bits import Found, InputWatch, differs, same, which_are_same
-from sdpa_harness.oracle.compare import Oracle, Verdict, as_plain_tensor, index_of_largest, renamed
+from sdpa_cases.tensors import Inputs
+from sdpa_harness import guards
+from sdpa_harness.backends.base import Answer
+from sdpa_harness.checks.calls import Caller, KernelRaised, Progress, Setup
+from sdpa_harness.checks.invariants import FirstCall, check_invariants, inference, oracle_for
+from sdpa_harness.devices import is_out_of_memory
+from sdpa_harness.oracle.bits import InputWatch, index_of_largest
+from sdpa_harness.oracle.compare import Oracle, Verdict, as_plain_tensor, format_number
 from sdpa_harness.oracle.fingerprints import output_fingerprint
-from sdpa_harness.results.records import UNREPEATABLE, Finding, Result
+from sdpa_harness.results.records import CheckKey, Finding, Kind, avoids_a_kernel
+
+_GARBAGE_BYTE = 0x7B  # It makes a large and finite number in every float dtype.
+
+
+def check_dense(setup: Setup, progress: Progress) -> None:
+    caller, answer = Caller(setup), progress.answer
+    watch = InputWatch.of(caller.inputs, caller.originals).findings
+    _dirty_allocator(caller.inputs)
+    with progress.on_exception(lambda: watch() + _judge_forward(caller, answer), setup.device):
+        caller.answer(into=answer)
+    if "out" not in answer.outputs:  # A kernel without a backward may still accept the call in inference.
+        progress.findings += inference(FirstCall(caller, answer, {}))
+        return
+    outputs, is_intact = caller.inspect(progress, watch)
+    if "out" not in outputs:
+        return
+
+    call = FirstCall(caller, answer, outputs)
+    duplicate = None if progress.findings or answer.declined else find_duplicate(call)
+    if duplicate:
+        call.oracle, call.verdict = duplicate.oracle, duplicate.verdict
+        if caller.problem.grads and (setup.check.key.backend, setup.check.key.guard) not in duplicate.in_inference:
+            progress.findings += inference(call)
+    else:
+        if not caller.problem.dropout:  # The reference for dropout needs further calls, which `fair_dropout` makes.
+            progress.findings += call.verdict.findings
+        if is_intact:  # Otherwise further calls would show only the consequences.
+            check_invariants(call, progress.findings)
+
+    if call.has_verdict:
+        progress.ratio, progress.details["padding_rows"] = call.verdict.ratio, call.verdict.padding_rows
+    if not (progress.findings or answer.declined):
+        progress.details["fingerprint"] = call.cached("fingerprint", lambda: output_fingerprint(outputs["out"]))
+        _record_pass(call)
+
+
+def _dirty_allocator(inputs: Inputs) -> None:
+    """Frees blocks of garbage in the sizes that a kernel asks for. An allocator may or may not hand them out next."""
+    sizes = [tensor.numel() * tensor.element_size() for tensor in (inputs.q, inputs.q, inputs.k, inputs.v)]
+    blocks = [torch.full((size,), _GARBAGE_BYTE, dtype=torch.uint8, device=inputs.q.device) for size in sizes]
+    blocks.clear()
+
+
+def _judge_forward(caller: Caller, answer: Answer) -> list[Finding]:
+    """Judges the output of a call whose backward raised, since a known issue for that must not cover the output."""
+    if "out" not in answer.outputs or caller.problem.dropout:
+        return []
+    outputs, malformed = caller.well_formed(Answer({"out": as_plain_tensor(answer.outputs["out"])}))
+    return malformed or oracle_for(caller.problem, caller.setup.device).judge_once(outputs, caller.conventions).findings
+
+
+@dataclass(frozen=True)
+class _PassedCheck:
+    key: CheckKey
+    oracle: Oracle  # With dropout, it knows which weights were kept.
+    verdict: Verdict
+    # Without gradients torch may choose another kernel, so only these backends and guards have passed in inference.
+    in_inference: set[tuple[str, str | None]] = field(default_factory=set)
 
 
 @functools.lru_cache(maxsize=1)  # The checks of one problem follow each other.
-@torch.enable_grad()
-def _oracle(problem: Problem, device: torch.device) -> Oracle:
-    oracle = Oracle(problem, device)
-    oracle.confirm()
-    return oracle
+def _passed_checks(problem: Problem, device: torch.device) -> dict[Hashable, _PassedCheck]:
+    return {}
 
 
-class Dense(Procedure):
-    _verdict: Verdict
-    _twin: twins.Passed | None = None
+def find_duplicate(call: FirstCall) -> _PassedCheck | None:
+    """Returns a passed check that made the same call of one of torch's kernels, and got the same bits.
 
-    def call(self) -> None:
-        memory.dirty_allocator(self.caller.inputs)
-        super().call()
-
-    def judge(self) -> list[Finding]:
-        if "out" not in self.outputs:
-            return []
-        self._oracle, self._subject = _oracle(self.problem, self.setup.device), self.caller.subject()
-        twin = None if self.findings or self.answer.declined else twins.earlier_twin(self.setup, self.answer)
-        if twin and twin.oracle.judge_once(self.outputs, self.caller.conventions) is twin.verdict:
-            self._twin, self._oracle, self._verdict, self.ratio = twin, twin.oracle, twin.verdict, twin.verdict.ratio
-            return []
-        return [] if self.problem.dropout else self._compare()  # Dropout's reference needs the kept weights.
-
-    def _compare(self) -> list[Finding]:
-        self._verdict = self._oracle.judge_once(self.outputs, self.caller.conventions)
-        self.ratio = self._verdict.ratio
-        return self._verdict.findings
-
-    def judge_forward(self) -> list[Finding]:
-        if "out" not in self.answer.outputs or self.problem.dropout:
-            return []
-        outputs, malformed = self.caller.well_formed(Answer({"out": as_plain_tensor(self.answer.outputs["out"])}))
-        oracle = _oracle(self.problem, self.setup.device)
-        return malformed or oracle.judge_once(outputs, self.caller.conventions).findings
-
-    @property
-    def is_worth_calling_again(self) -> bool:
-        return not (self._twin or self.answer.declined or any(each.kind in UNREPEATABLE for each in self.findings))
-
-    def annotate(self, result: Result) -> None:
-        result.padding_rows = None if self.ratio is None else self._verdict.padding_rows
-        if result.status == "pass":
-            result.fingerprint = self._once("fingerprint", lambda: output_fingerprint(self.outputs["out"]))
-            twins.note_a_pass(self.setup, self.answer, self._oracle, self._verdict)
-
-    def _once(self, question: str, find: Callable[[], Found]) -> Found:
-        """Outputs with the same bits share a verdict, and so the answer to any question about them."""
-        return self._oracle.memo.answer((question, self._verdict), [], find)
-
-    def right_kernel(self) -> Finding | None:
-        return wrong_kernel(self.setup.backend, self.answer)
-
-    def repeatable(self) -> Finding | None:
-        try:
-            with memory.nan_in_new_tensors():
-                self._changed: dict[str, Tensor] = memory.changed_in_another_call(self._subject, self.outputs)
-        except Declined:  # oneDNN declines in deterministic mode, and the other invariants still apply to it.
-            self._changed = memory.changed_in_another_call(self._subject, self.outputs)
-        return memory.repeats(self._subject, self.outputs, self._changed)
-
-    def no_races(self) -> list[Finding] | None:
-        if not (calls := self.setup.repeat) or self._verdict.findings:
-            return None
-        least, greatest = self.caller.extremes(calls)
-        for name in [name for name in least if name not in self.problem.gradients]:
-            # One NaN among the calls makes both extremes NaN.
-            if (
-                moved := differs(least[name], greatest[name]) | (least[name].isnan() > self.outputs[name].isnan())
-            ).any():
-                at = index_of_largest(moved)
-                span = f"from {float(least[name][at])!r} to {float(greatest[name][at])!r}"
-                return [Finding("not_repeatable", f"in {calls:,} more calls, {name}{list(at)} ranged {span}", name, at)]
-        for extreme in (least, greatest):  # Atomics may reorder a gradient's sums, so its bits may differ.
-            if found := self._oracle.judge(extreme, self.caller.conventions, aggregates=False).findings:
-                return [renamed(each, "not_repeatable", f"in one of {calls:,} more calls") for each in found]
+    The invariants would then repeat its calls too, so they are skipped. `default` duplicates the kernel that torch
+    chooses, and `contiguous-qkv` makes duplicates of many layouts.
+    """
+    setup = call.caller.setup
+    passed = _passed_checks(call.problem, setup.device).get(_duplicate_key(call))
+    if not passed or passed.key == setup.check.key:  # A check is run again to see whether it is flaky.
         return None
+    return passed if passed.oracle.judge_once(call.outputs, call.caller.conventions) is passed.verdict else None
 
-    def inference(self) -> list[Finding] | None:
-        problem, is_judged = self.problem, "out" in self.outputs
-        if self._twin and self._twin.covers_inference(self.setup):
-            return None
-        if problem.dropout or any(each.kind in UNREPEATABLE for each in self.findings):
-            return None  # Without gradients, dropout may keep other weights.
-        if is_judged and any(each.tensor not in problem.gradients for each in self._verdict.findings):
-            return None  # It would only repeat the finding.
-        if not is_judged and (not problem.grads or self.setup.backend.takes.objection(problem)):
-            return None
-        watch = InputWatch.of(self.caller.inputs, self.caller.originals)
-        # A call that ends the context cannot be repeated to learn its kernel, so it is watched where that may be new.
-        may_move = not is_judged or (bool(problem.grads) and self.setup.backend.chooses_a_kernel)
-        outputs, found = self.caller.well_formed(self.caller.infer(watched=may_move))
-        pairs = [(each, self.outputs[name]) for name, each in outputs.items()] if is_judged else []
-        damage, is_equal = watch.findings_and_equality(pairs)
-        if "out" in outputs and not (is_judged and (is_equal or all(which_are_same(pairs)))):
-            found += _oracle(problem, self.setup.device).judge_once(outputs, self.caller.conventions).findings
-        found = [renamed(each, each.kind, "in inference") for each in found + damage]
-        kernel = self.caller.infer(watched=True).kernel if found else None
-        for each in found:
-            each.in_inference, each.call, each.kernel = True, in_inference(self.setup.case).id, kernel
-        return found
 
-    def fair_dropout(self) -> list[Finding] | None:
-        if not self.problem.dropout:
-            return None
-        recovered = dropout.examine(self._subject, self._oracle)
-        self._oracle = recovered.oracle
-        found = self._compare()
-        if self._out_is_right:
-            context = "the gradients do not follow the weights that the forward kept"
-            found = [renamed(each, "dropout_backward", context) if each.kind == "mismatch" else each for each in found]
-        return recovered.findings + found
+def _record_pass(call: FirstCall) -> None:
+    if duplicate_key := _duplicate_key(call):
+        key, passed = call.caller.setup.check.key, _passed_checks(call.problem, call.caller.setup.device)
+        first = passed.setdefault(duplicate_key, _PassedCheck(key, call.oracle, call.verdict))
+        first.in_inference.add((key.backend, key.guard))
 
-    def no_shared_state(self) -> list[Finding] | None:
-        """The second call of `repeatable` had another forward before its backward."""
-        if not self._changed or self._verdict.findings:
-            return None
-        later = {**self.outputs, **self._changed, "out": self.outputs["out"]}
-        found = self._oracle.judge_once(later, self.caller.conventions).findings
-        return [renamed(each, "shared_state", "with another forward before the backward") for each in found]
 
-    # Where the comparison has failed already, the next four run only if they can tell something new.
+def _duplicate_key(call: FirstCall) -> Hashable | None:
+    """Returns all that determines the calls of the invariants, or None for a check that has to make its own."""
+    setup, answer = call.caller.setup, call.answer
+    case, guard = setup.case, setup.check.key.guard
+    # A user's guard may do anything, and a search for races or for the effect of an earlier call needs every call.
+    if not setup.backend.is_torchs_own or guard not in (None, *guards.BUILT_IN) or setup.repeat or case.after:
+        return None
+    if not (answer.kernel and answer.arguments):
+        return None
+    placements = case.placements()
+    # The invariants write other values where a tensor is expanded, or shares its memory.
+    aliasing = tuple((placements[name].shared, *(not stride for stride in placements[name].strides)) for name in "qkv")
+    wrapper = None if guard and avoids_a_kernel(guard) else guard
+    return answer.kernel, answer.arguments, placements.get("grad_out"), aliasing, wrapper
 
-    @property
-    def _out_is_right(self) -> bool:
-        return all(each.tensor != "out" for each in self._verdict.findings)
 
-    def dv_sum(self) -> Finding | None:
-        if any(each.kind == "lost_normalizer" for each in self._verdict.findings):
-            return None
-        return self._once("dv_sum", lambda: invariants.dv_sums_to_grad_out(self.outputs, self._verdict.expectation))
+def check_empty(setup: Setup, progress: Progress) -> None:
+    """A call with no batch, queries or keys must give zeros. torch may answer it before it chooses a kernel."""
+    caller, answer, backend = Caller(setup), progress.answer, setup.backend
+    watch = InputWatch.of(caller.inputs, caller.originals).findings
+    with progress.on_exception(watch, setup.device):
+        caller.answer(into=answer)
+    if "out" not in answer.outputs:
+        return
+    outputs, malformed = caller.well_formed(answer)
+    progress.findings += malformed + answer.findings + watch()
+    if backend.forced_kernel not in (None, "math"):  # This holds in all releases, or an upgrade would lose support.
+        answer.declined = "torch may answer an empty call without running this kernel"
+    for name, found in outputs.items():
+        if (found != 0).any() and (name != "out" or backend.support.conventions.empty_rows == "zeros"):
+            index = index_of_largest(found != 0)
+            kind: Kind = "mismatch" if found[index].isfinite() else "nonfinite"
+            message = f"{name}{list(index)} is {format_number(float(found[index]))}; expected 0"
+            progress.findings.append(Finding(kind, message, name, index))
 
-    def weights_sum(self) -> Finding | None:
-        if not self._out_is_right and any(each.kind == "nonfinite" for each in self._verdict.findings):
-            return None
-        return invariants.weights_sum_to_one(self._subject, self._verdict.expectation)
 
-    def hidden_keys(self) -> Finding | None:
-        if not self._out_is_right:
-            return None
-        return invariants.hidden_keys_change_nothing(self._subject, self._oracle.operands, self._verdict.expectation)
-
-    def nan_propagates(self) -> Finding | None:
-        trials: list[invariants.NanTrial] = []
-        # A kernel that refuses NaN aloud does not hide it. The trials before its refusal still count.
-        with ignoring_exceptions(self.setup.device), contextlib.suppress(Declined):
-            trials.extend(invariants.nan_trials(self._subject, self._verdict.expectation) if self._out_is_right else ())
-        return invariants.nan_reaches_the_output(trials)
-
-    def output_kept(self) -> Finding | None:
-        if same(self.answer.outputs["out"].detach().reshape_as(self.outputs["out"]), self.outputs["out"]):
-            return None
-        return Finding("output_overwritten", "a later call changed the output of this one", tensor="out")
+def check_invalid(setup: Setup, progress: Progress) -> None:
+    """An invalid call must raise, and leave its inputs alone."""
+    caller, answer = Caller(setup), progress.answer
+    watch = InputWatch.of(caller.inputs, caller.originals).findings
+    try:
+        with progress.on_exception(watch, setup.device):
+            caller.answer(into=answer)
+    except KernelRaised as raised:
+        if raised.ends_the_process(setup.device) or is_out_of_memory(raised.error):
+            raise
+        return
+    if "out" in answer.outputs:
+        message = f"it accepted the invalid call {caller.problem.invalid}, and should raise"
+        progress.findings += [*answer.findings, *watch(), Finding("accepted_invalid", message)]

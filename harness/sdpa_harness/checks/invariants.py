@@ -1,42 +1,101 @@
-"""Invariants about memory: a call reads nothing that it has not written, and so it can be repeated.
+"""The invariants: properties of a correct kernel that comparing one call with the reference cannot show.
 
-Invariants of attention's mathematics. Each changes the inputs in a way whose effect is known without a reference.
+Each is a function from a check's `FirstCall` to findings. It starts by returning early where it does not apply, and
+most then call the kernel again. `INVARIANTS` lists them in the order in which they run.
 """
 
 import contextlib
 import functools
 import math
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from sdpa_cases.operands.tensors import Inputs, stored_once
-from sdpa_harness.checks.calls import Subject
+from sdpa_cases.problem import Problem
+from sdpa_cases.tensors import stored_once
+from sdpa_harness.backends.base import Answer, Declined
+from sdpa_harness.checks.calls import Caller, MalformedOutput, ignoring_exceptions, in_inference
+from sdpa_harness.checks.dropout import Dropout, check_dropout
 from sdpa_harness.devices import read_at_once
-from sdpa_harness.oracle.bits import differs, which_are_same
+from sdpa_harness.oracle.bits import InputWatch, Value, differs, index_of_largest, same, which_are_same
 from sdpa_harness.oracle.budget import Expectation, Expected
-from sdpa_harness.oracle.compare import compare, index_of_largest, renamed
+from sdpa_harness.oracle.compare import Oracle, Verdict, compare, in_context
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.oracle.reference import Operands
-from sdpa_harness.results.records import Finding
+from sdpa_harness.results.records import UNREPEATABLE, Finding
 
+WEIGHTS_SUM = "with V = 1, which gives the sum of a row's weights"
+DV_SUM = "summed over the keys, which gives the sum of grad_out"
 _RETRIES = 4
-_JUNK_BYTE = 0x7B  # large and finite in every float dtype
+_GARBAGE_TIMES_FLUSH = 1e-20  # A fast exp may give a hidden key the smallest normal number instead of 0.
 
 
-def dirty_allocator(inputs: Inputs) -> None:
-    """Free blocks of junk in the sizes that a kernel asks for. An allocator may or may not hand them out next."""
-    sizes = [tensor.numel() * tensor.element_size() for tensor in (inputs.q, inputs.q, inputs.k, inputs.v)]
-    blocks = [torch.full((size,), _JUNK_BYTE, dtype=torch.uint8, device=inputs.q.device) for size in sizes]
-    blocks.clear()
+@functools.lru_cache(maxsize=1)  # The checks of one problem follow each other.
+@torch.enable_grad()
+def oracle_for(problem: Problem, device: torch.device) -> Oracle:
+    oracle = Oracle(problem, device)
+    oracle.check_reference()
+    return oracle
+
+
+@dataclass
+class FirstCall:
+    """A check's first call, and all that the invariants share.
+
+    What is costly is computed when it is first asked for, so no invariant relies on another having run.
+    """
+
+    caller: Caller
+    answer: Answer
+    outputs: dict[str, Tensor]  # These are copies at rank 4. There are none if the call was declined.
+
+    @property
+    def problem(self) -> Problem:
+        return self.caller.problem
+
+    @functools.cached_property
+    def dropout(self) -> Dropout:
+        return check_dropout(self.caller, oracle_for(self.problem, self.caller.setup.device))
+
+    @functools.cached_property
+    def oracle(self) -> Oracle:
+        return self.dropout.oracle if self.problem.dropout else oracle_for(self.problem, self.caller.setup.device)
+
+    @functools.cached_property
+    def verdict(self) -> Verdict:
+        return self.oracle.judge_once(self.outputs, self.caller.conventions)
+
+    @property
+    def has_verdict(self) -> bool:
+        """With dropout, a check can end before there is a reference to compare with."""
+        return "verdict" in vars(self)
+
+    @property
+    def out_is_right(self) -> bool:
+        return all(each.tensor != "out" for each in self.verdict.findings)
+
+    @functools.cached_property
+    def changed_outputs(self) -> dict[str, Tensor]:
+        """The outputs that differ in a second call, with NaN in new tensors and another forward before its backward."""
+        call_again = functools.partial(self.caller.call_again, backward=bool(self.problem.grads), watched=False)
+        try:
+            with _nan_in_new_tensors():
+                again = call_again()
+        except Declined:  # oneDNN declines in deterministic mode, and the other invariants still apply to it.
+            again = call_again()
+        unchanged = which_are_same([(tensor, self.outputs[name]) for name, tensor in again.items()])
+        return {name: again[name] for name, is_same in zip(again, unchanged, strict=True) if not is_same}
+
+    def cached(self, name: str, compute: Callable[[], Value]) -> Value:
+        """Computes a function of the outputs once for all checks whose outputs have the same bits."""
+        return self.oracle.memo.get((name, self.verdict), [], compute)
 
 
 @contextlib.contextmanager
-def nan_in_new_tensors() -> Iterator[None]:
+def _nan_in_new_tensors() -> Iterator[None]:
     """In deterministic mode torch fills each uninitialised tensor with NaN. Warning only, it keeps the same kernels."""
     before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
     # The public setter imports Inductor, which takes seconds.
@@ -47,69 +106,125 @@ def nan_in_new_tensors() -> Iterator[None]:
         torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
 
 
-def changed_in_another_call(subject: Subject, first: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Calls again, and returns the outputs that differ from the first call's."""
-    again = subject.call(backward=bool(subject.problem.grads), watched=False)
-    kept = which_are_same([(tensor, first[name]) for name, tensor in again.items()])
-    return {name: again[name] for name, is_same in zip(again, kept, strict=True) if not is_same}
-
-
-def repeats(subject: Subject, first: Mapping[str, Tensor], changed: Mapping[str, Tensor]) -> Finding | None:
-    """`changed` had NaN in all fresh memory. Gradients may differ, since kernels sum them with atomics."""
-    for name in changed:
-        if (stale := changed[name].isnan() & ~first[name].isnan()).any():
+def repeatable(call: FirstCall) -> list[Finding]:
+    """A second call gives the same output. Gradients may differ, since kernels sum them with atomics."""
+    for name, second in call.changed_outputs.items():
+        stale = second.isnan() & ~call.outputs[name].isnan()
+        if stale.any():
             index = index_of_largest(stale)
-            message = f"{name}{list(index)} comes from uninitialised memory: it is NaN when that is"
-            return Finding("stale_memory", message, tensor=name, index=index)
-    if "out" not in changed:
-        return None
+            message = f"{name}{list(index)} comes from uninitialised memory: it is NaN when that memory holds NaN"
+            return [Finding("stale_memory", message, tensor=name, index=index)]
+    if "out" not in call.changed_outputs:
+        return []
     # A kernel may take another path in deterministic mode, so only plain calls count.
+    first = call.outputs["out"]
     for _ in range(_RETRIES):
-        second = subject.call(backward=False)["out"]  # watched as the first was, which can change MATH's roundings
-        if (moved := differs(second, first["out"])).any():
-            break
-    else:
-        return None
-    index = index_of_largest(moved)
-    message = f"the same call gave out{list(index)} = {float(first['out'][index])!r}, then {float(second[index])!r}"
-    return Finding("not_repeatable", message, tensor="out", index=index)
+        second = call.caller.call_again(backward=False)["out"]  # It is watched as the first, since MATH rounds by that.
+        moved = differs(second, first)
+        if moved.any():
+            index = index_of_largest(moved)
+            message = f"the same call gave out{list(index)} = {float(first[index])!r}, then {float(second[index])!r}"
+            return [Finding("not_repeatable", message, tensor="out", index=index)]
+    return []
 
 
-_JUNK_KEY_FACTOR = -16
-_JUNK_VALUE = {torch.float16: 2.0**14}
-_JUNK_VALUE_OTHERWISE = 2.0**40
-_JUNK_TIMES_FLUSH = 1e-20  # A fast exp may give the smallest normal number instead of 0.
+def fair_dropout(call: FirstCall) -> list[Finding]:
+    """The kept weights are random, rescaled, and the same in the backward."""
+    if not call.problem.dropout:
+        return []
+    findings = list(call.dropout.findings)
+    for finding in call.verdict.findings:
+        if finding.kind == "mismatch" and call.out_is_right:
+            context = "the gradients do not follow the weights that the forward kept"
+            finding = in_context(finding, context, "dropout_backward")
+        findings.append(finding)
+    return findings
 
 
-def hidden_keys_change_nothing(subject: Subject, operands: Operands, expectation: Expectation) -> Finding | None:
-    """Put junk in the keys and values that the middle row cannot see, and judge every row that sees none of them.
+def no_shared_state(call: FirstCall) -> list[Finding]:
+    """The gradients are still right when another forward comes before the backward."""
+    if call.verdict.findings or not call.changed_outputs:
+        return []
+    later = {**call.outputs, **call.changed_outputs, "out": call.outputs["out"]}
+    found = call.oracle.judge_once(later, call.caller.conventions).findings
+    return [in_context(each, "with another forward before the backward", "shared_state") for each in found]
 
-    The junk is finite, since 0 times NaN reaches the output even on MATH. The rows are judged by the budget and not bit
-    for bit, since a kernel may decide when to rescale for many rows at once.
+
+def no_races(call: FirstCall) -> list[Finding]:
+    """With `--repeat`, many further calls give the same output, and gradients that are all right."""
+    calls = call.caller.setup.repeat
+    if not calls or call.verdict.findings:
+        return []
+    least, greatest = call.caller.range_of_outputs(calls)
+    for name in least:
+        # One NaN among the calls makes both ends of the range NaN.
+        moved = differs(least[name], greatest[name]) | (least[name].isnan() > call.outputs[name].isnan())
+        if name not in call.problem.gradients and moved.any():
+            at = index_of_largest(moved)
+            span = f"from {float(least[name][at])!r} to {float(greatest[name][at])!r}"
+            return [Finding("not_repeatable", f"in {calls:,} more calls, {name}{list(at)} ranged {span}", name, at)]
+    for end in (least, greatest):  # Atomics may reorder a gradient's sums, so its bits may differ.
+        if found := call.oracle.judge(end, call.caller.conventions, aggregates=False).findings:
+            return [in_context(each, f"in one of {calls:,} more calls", "not_repeatable") for each in found]
+    return []
+
+
+def dv_sum(call: FirstCall) -> list[Finding]:
+    """dV sums over the keys to the sum of grad_out."""
+    if "dv" not in call.outputs or any(each.kind == "lost_normalizer" for each in call.verdict.findings):
+        return []
+
+    def compare_sum() -> list[Finding]:
+        expected = call.verdict.expectation.tensors["dv_sum"]
+        total = call.outputs["dv"].to(expected.value.device).sum(-2, keepdim=True, dtype=torch.float64)
+        finding = compare("dv", total, expected).finding
+        # The comparison of dV itself has judged an overflow.
+        return [in_context(finding, DV_SUM, "dv_sum")] if finding and total.isfinite().all() else []
+
+    return call.cached("dv_sum", compare_sum)
+
+
+def weights_sum(call: FirstCall) -> list[Finding]:
+    """With V = 1, the output is 1."""
+    if call.problem.dropout:
+        return []
+    if not call.out_is_right and any(each.kind == "nonfinite" for each in call.verdict.findings):
+        return []  # It would only repeat the finding.
+    with call.caller.changing("v") as (v,):
+        v.fill_(1)
+        out = call.caller.forward()
+    memo, expected = call.verdict.expectation.memo, call.verdict.expectation.tensors["weights_sum"]
+    finding = memo.get("weights_sum", [out], lambda: compare("out", out, expected).finding)
+    return [in_context(finding, WEIGHTS_SUM, "weights_sum")] if finding else []
+
+
+def hidden_keys(call: FirstCall) -> list[Finding]:
+    """Garbage in the keys and values that the middle row cannot see changes no row that sees none of them.
+
+    The garbage is finite, since 0 times NaN reaches the output even on MATH. The rows are judged by the budget and not
+    bit for bit, since a kernel may decide when to rescale for many rows at once.
     """
-    problem, inputs = subject.problem, subject.inputs
-    if (
-        (not problem.causal and problem.mask == "none" and not problem.features)
-        or problem.k_overlap
-        or problem.v_overlap
-    ):
-        return None
-    stored = [stored_once(inputs.views[name]).shape for name in "kv"]
+    problem, caller, expectation = call.problem, call.caller, call.verdict.expectation
+    may_hide_keys = problem.causal or problem.mask != "none" or problem.features
+    if not may_hide_keys or problem.k_overlap or problem.v_overlap or not call.out_is_right:
+        return []
+    stored = [stored_once(caller.inputs.views[name]).shape for name in "kv"]
     shared = tuple(dim for dim in range(3) if any(shape[dim] == 1 for shape in stored))
-    if (found := _hidden_from_the_middle_row(operands, expectation, subject.conventions, shared)) is None:
-        return None
-    junk, expected = found
-    with subject.changing("kv") as (k, v):
-        in_k, in_v = (junk[tuple(map(slice, each.shape[:3]))].to(each.device) for each in (k, v))
-        if subject.conventions.precision:  # The kernel may scale a whole tensor by its largest element.
+    found = _hidden_from_the_middle_row(call.oracle.operands, expectation, caller.conventions, shared)
+    if not found:
+        return []
+    hidden, expected = found
+    with caller.changing("kv") as (k, v):
+        in_k, in_v = (hidden[tuple(map(slice, each.shape[:3]))].to(each.device) for each in (k, v))
+        if caller.conventions.precision:  # The kernel may scale a whole tensor by its largest element.
             k.mul_(torch.where(in_k, -1, 1))
             v.mul_(torch.where(in_v, -1, 1))
         else:
-            k.mul_(torch.where(in_k, _JUNK_KEY_FACTOR, 1)).nan_to_num_()
-            v.masked_fill_(in_v, _JUNK_VALUE.get(v.dtype, _JUNK_VALUE_OTHERWISE))
-        out = subject.forward()
-    finding = expectation.memo.answer(("hidden_keys", shared), [out], lambda: compare("out", out, expected).finding)
-    return finding and renamed(finding, "hidden_keys", "with other values in hidden keys")
+            k.mul_(torch.where(in_k, -16, 1)).nan_to_num_()
+            v.masked_fill_(in_v, 2.0**14 if v.dtype == torch.float16 else 2.0**40)
+        out = caller.forward()
+    finding = expectation.memo.get(("hidden_keys", shared), [out], lambda: compare("out", out, expected).finding)
+    return [in_context(finding, "with other values in hidden keys", "hidden_keys")] if finding else []
 
 
 @functools.lru_cache(maxsize=2)  # The checks of one problem follow each other.
@@ -118,81 +233,118 @@ def _hidden_from_the_middle_row(
 ) -> tuple[Tensor, Expected] | None:
     """Returns those keys, and what the rows that see none must give. Along `shared` dims, keys share memory."""
     middle = (operands.problem.q_len - 1) // 2
-    junk = operands.hidden(slice(middle, middle + 1), conventions).all(2).mT
+    hidden = operands.hidden(slice(middle, middle + 1), conventions).all(2).mT
     for dim in shared:
-        junk = junk.all(dim, keepdim=True).expand_as(junk)
-    by_score = junk.mT.unsqueeze(2)
-    sees_junk = [(by_score & ~operands.hidden(rows, conventions)).any(-1, True) for rows in operands.row_blocks()]
-    judged = ~torch.cat(sees_junk, dim=-2).flatten(1, 2) & expectation.ordinary_rows
-    if not junk.any() & judged.any():
+        hidden = hidden.all(dim, keepdim=True).expand_as(hidden)
+    by_score = hidden.mT.unsqueeze(2)
+    sees_one = [(by_score & ~operands.hidden(rows, conventions)).any(-1, True) for rows in operands.row_blocks()]
+    judged = ~torch.cat(sees_one, dim=-2).flatten(1, 2) & expectation.ordinary_rows
+    if not hidden.any() & judged.any():
         return None
     expected = expectation.tensors["out"]
-    return junk, replace(expected, slack=(expected.slack + _JUNK_TIMES_FLUSH).masked_fill(~judged, math.inf))
+    return hidden, replace(expected, slack=(expected.slack + _GARBAGE_TIMES_FLUSH).masked_fill(~judged, math.inf))
 
 
-class NanTrial(NamedTuple):
-    tensor: str
-    position: tuple[int, ...]
-    stored: tuple[int, ...]  # The position is here in memory, where dims are expanded.
-    element: tuple[int, ...]
-    found: Tensor  # This element of the output has to be NaN.
-
-
-def nan_trials(subject: Subject, expectation: Expectation) -> Iterator[NanTrial]:
-    """Put one NaN in the last row's query, and then in its heaviest key or value, which take turns by problem."""
-    problem = subject.problem
-    if subject.conventions.precision or problem.dropout or not (last := _last_ordinary_row(expectation)):
-        return  # An integer format has no NaN, and dropout may drop it.
+def nan_propagates(call: FirstCall) -> list[Finding]:
+    """One NaN in the last row's query reaches the output, and so does one in its heaviest key or value."""
+    problem, caller = call.problem, call.caller
+    if caller.conventions.precision or problem.dropout or not call.out_is_right:
+        return []  # An integer format has no NaN, and dropout may drop it.
+    last = _last_ordinary_row(call.verdict.expectation)
+    if not last:
+        return []
     item, head, row, top_key = last
-    index = (item, head, row, 0)
-    key = (item, head // (problem.heads // problem.kv_heads), top_key, 0)
+    index, key = (item, head, row, 0), (item, head // (problem.heads // problem.kv_heads), top_key, 0)
+    # To save a call, half of the problems test K and the others V.
     turn = zlib.crc32(f"{problem.dtype}{problem.score_shape}{problem.head_dim}{problem.seed}".encode())
     scores_matter = problem.effective_scale != 0 and problem.kv_len > 1 and problem.head_dim
-    places = {"q": index, "kv"[turn % 2]: key} if scores_matter else {"v": key}
-    for name, position in places.items():
-        if name != "q" and "fp8_cache" in problem.features:
-            continue  # Conversions that shift bits, as Triton's interpreter does, read fp8's NaN as 480.
-        with subject.changing(name) as (tensor,):
-            stored = tuple(min(at, size - 1) for at, size in zip(position, tensor.shape, strict=True))
-            tensor[stored].fill_(math.nan)  # An assignment would make the host wait for a GPU.
-            out = subject.forward()
-        yield NanTrial(name, position, stored, index, out[index])
-
-
-def nan_reaches_the_output(trials: Sequence[NanTrial]) -> Finding | None:
-    elements = read_at_once(*(trial.found for trial in trials)) if trials else []
-    for (name, position, stored, index, _), found in zip(trials, elements, strict=True):
+    positions = {"q": index, "kv"[turn % 2]: key} if scores_matter else {"v": key}
+    trials, elements = [], []
+    # A kernel that raises on NaN does not hide it. The trials before that still count.
+    with ignoring_exceptions(caller.setup.device), contextlib.suppress(Declined):
+        for name, position in positions.items():
+            if name != "q" and "fp8_cache" in problem.features:
+                continue  # Conversions that shift bits, as Triton's interpreter does, read fp8's NaN as 480.
+            with caller.changing(name) as (tensor,):
+                stored = tuple(min(at, size - 1) for at, size in zip(position, tensor.shape, strict=True))
+                tensor[stored].fill_(math.nan)  # An assignment would make the host wait for a GPU.
+                elements.append(caller.forward()[index])
+            trials.append((name, stored))
+    for (name, stored), found in zip(trials, read_at_once(*elements) if elements else [], strict=True):
         if not math.isnan(found):
-            message = f"with NaN in {name}{list(position)}, out{list(index)} is {found:g}, not NaN"
-            return Finding("nan_lost", message, tensor="out", index=index, nan_in=(name, stored))
-    return None
+            message = f"with NaN in {name}{list(positions[name])}, out{list(index)} is {found:g}, not NaN"
+            return [Finding("nan_lost", message, tensor="out", index=index, nan_in=(name, stored))]
+    return []
 
 
 @functools.lru_cache(maxsize=2)
-def _last_ordinary_row(expectation: Expectation) -> tuple[int, ...]:
-    """Returns its item, head, row and heaviest key, or nothing if there is no such row."""
+def _last_ordinary_row(expectation: Expectation) -> tuple[int, ...] | None:
+    """Returns its item, head, row and heaviest key."""
     keys = expectation.top_keys.masked_fill(~expectation.ordinary_rows, -1).cpu()
-    if not (rows := (keys >= 0).nonzero()[-1:, :3].tolist()):
-        return ()
-    return (*rows[0], int(keys[tuple(rows[0])]))
+    rows = (keys >= 0).nonzero()[-1:, :3].tolist()
+    return (*rows[0], int(keys[tuple(rows[0])])) if rows else None
 
 
-def weights_sum_to_one(subject: Subject, expectation: Expectation) -> Finding | None:
-    if subject.problem.dropout:
-        return None
-    with subject.changing("v") as (v,):
-        v.fill_(1)
-        out = subject.forward()
-    expected = expectation.tensors["weights_sum"]
-    finding = expectation.memo.answer("weights_sum", [out], lambda: compare("out", out, expected).finding)
-    return finding and renamed(finding, "weights_sum", "with V = 1, which gives the sum of a row's weights")
+def output_kept(call: FirstCall) -> list[Finding]:
+    """The later calls have left the first call's output alone."""
+    copy = call.outputs["out"]
+    if call.answer.declined or same(call.answer.outputs["out"].detach().reshape_as(copy), copy):
+        return []
+    return [Finding("output_overwritten", "a later call changed the output of this one", tensor="out")]
 
 
-def dv_sums_to_grad_out(outputs: Mapping[str, Tensor], expectation: Expectation) -> Finding | None:
-    if "dv" not in outputs:
-        return None
-    expected = expectation.tensors["dv_sum"]
-    total = outputs["dv"].to(expected.value.device).sum(-2, keepdim=True, dtype=torch.float64)
-    if not (finding := compare("dv", total, expected).finding) or not total.isfinite().all():
-        return None  # The comparison of dV has judged an overflow.
-    return renamed(finding, "dv_sum", "summed over the keys, which gives the sum of grad_out")
+def inference(call: FirstCall) -> list[Finding]:
+    """The output is right without gradients too, where a kernel may take another path."""
+    problem, caller, backend, first = call.problem, call.caller, call.caller.setup.backend, call.outputs
+    if problem.dropout:
+        return []  # Without gradients, dropout may keep other weights.
+    if first and any(each.tensor not in problem.gradients for each in call.verdict.findings):
+        return []  # It would only repeat the finding.
+    if not first and (not problem.grads or backend.takes.objection(problem)):
+        return []  # The call was declined, and not because of its gradients.
+    watch = InputWatch.of(caller.inputs, caller.originals)
+    # A call that faults the device cannot be repeated to learn its kernel, so it is watched where that may be new.
+    may_switch_kernel = not first or (bool(problem.grads) and backend.chooses_a_kernel)
+    outputs, found = caller.well_formed(caller.infer(watched=may_switch_kernel))
+    pairs = [(each, first[name]) for name, each in outputs.items()] if first else []
+    writes, has_same_bits = watch.findings_and_equality(pairs)
+    if "out" in outputs and not (first and (has_same_bits or all(which_are_same(pairs)))):
+        found += call.oracle.judge_once(outputs, caller.conventions).findings
+    found = [in_context(each, "in inference") for each in found + writes]
+    kernel = caller.infer(watched=True).kernel if found else None
+    for each in found:
+        each.in_inference, each.call, each.kernel = True, in_inference(caller.setup.case).id, kernel
+    return found
+
+
+INVARIANTS = (
+    repeatable,
+    fair_dropout,
+    no_shared_state,
+    no_races,
+    dv_sum,
+    weights_sum,
+    hidden_keys,
+    nan_propagates,
+    output_kept,
+    inference,  # It comes last, since its call could put back what `output_kept` looks for.
+)
+_WITHOUT_REPEATS = (output_kept, inference)  # These apply even if the backend will not repeat the first call.
+
+
+def check_invariants(call: FirstCall, findings: list[Finding]) -> None:
+    """Adds to `findings` along the way, so that they survive an exception in a later call."""
+    can_repeat = not call.answer.declined
+    for invariant in INVARIANTS:
+        if any(each.kind in UNREPEATABLE for each in findings):
+            return  # No two calls of such a kernel can be compared.
+        try:
+            if can_repeat or invariant in _WITHOUT_REPEATS:
+                findings += invariant(call)
+        except MalformedOutput as later:
+            can_repeat = False
+            findings.append(later.finding)
+        except Declined as refusal:
+            can_repeat = False
+            if not call.has_verdict:  # A kernel may decline some values, so this counts only if nothing was compared.
+                call.answer.declined = str(refusal)

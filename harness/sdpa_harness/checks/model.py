@@ -1,6 +1,7 @@
-"""Builds a case's model and runs it under MATH, which tells what it should give and which calls it makes.
+"""Checks a whole model. Each of its SDPA calls goes to the backend, and is judged on its own tensors.
 
-The check of a whole model. Each of its SDPA calls goes to the backend, and is judged on its own tensors.
+A run under MATH tells first what the model should give and which calls it makes. No invariant is tested, since a
+further call would change the model's state.
 """
 
 import contextlib
@@ -8,29 +9,26 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sdpa_cases import Case, models
-from sdpa_cases.kinds.model import ModelProblem
-from sdpa_cases.models.setting import Runnable
-from sdpa_cases.operands import noise
+from sdpa_cases import Case, models, noise
+from sdpa_cases.kinds import ModelProblem
+from sdpa_cases.models import Runnable
 from sdpa_cases.problem import Problem
 from sdpa_harness.backends.base import Answer, Declined, SdpaBackend
-from sdpa_harness.checks.calls import KernelRaised, Setup, as_kernel
-from sdpa_harness.checks.procedure import Procedure, Watch, left_out, wrong_kernel
+from sdpa_harness.checks.calls import KernelRaised, Progress, Setup, as_kernel, wrong_kernel
 from sdpa_harness.devices import HOST, device_fault, is_out_of_memory
 from sdpa_harness.errors import UsageError, one_line
 from sdpa_harness.oracle.bits import InputWatch
-from sdpa_harness.oracle.compare import renamed
+from sdpa_harness.oracle.compare import in_context
 from sdpa_harness.real_calls.describe import Described, describe
 from sdpa_harness.real_calls.intercept import Call, intercepting
 from sdpa_harness.real_calls.live import Judge, follow_gradients, nonfinite_input, with_own_gradients
 from sdpa_harness.real_calls.places import Places
-from sdpa_harness.results.records import Finding, ModelRun, Result, stored_figure
+from sdpa_harness.results.records import Finding, ModelRun, stored_figure
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class BuiltModel:
     calls: list[Case]
 
 
-@functools.lru_cache(maxsize=64)  # they are small, and planning builds them all
+@functools.lru_cache(maxsize=64)  # They are small, and planning builds them all.
 def built_model(problem: ModelProblem, device: torch.device) -> BuiltModel | str:
     """Returns the model, or the reason why there is none."""
     calls = []
@@ -61,13 +59,13 @@ def built_model(problem: ModelProblem, device: torch.device) -> BuiltModel | str
         if device != HOST:  # It has run on the host, when the run was planned.
             return f"the model does not run under MATH on {device}. {one_line(error)}"
         raise UsageError(f"{Case(problem).id} does not run under MATH: {one_line(error)}") from None
-    return (
-        BuiltModel(runnable, under_math, list(dict.fromkeys(calls))) if calls else "this model makes no SDPA call here"
-    )
+    if not calls:
+        return "this model makes no SDPA call here"
+    return BuiltModel(runnable, under_math, list(dict.fromkeys(calls)))
 
 
 def calls_in_model(problem: ModelProblem) -> list[Case]:
-    """From a run on the host, since a fault of the device would end the planning."""
+    """Returns the calls of a run on the host, since a fault of the device would end the planning."""
     model = built_model(problem, HOST)
     return [] if isinstance(model, str) else model.calls
 
@@ -98,121 +96,109 @@ class _Raised(Exception):
     """The kernel raised, and the device can still be used."""
 
 
-class Model(Procedure):
-    """The model decides when the kernel is called, so each call is watched and judged as it happens."""
-
-    repeatable = no_shared_state = output_kept = dv_sum = weights_sum = hidden_keys = nan_propagates = left_out(
-        "The tensors are the model's, and a further call would change its state. A capture of the model tests it."
+def check_model(setup: Setup, progress: Progress) -> None:
+    problem = setup.case.problem
+    assert isinstance(problem, ModelProblem)
+    model = built_model(problem, setup.device)
+    if isinstance(model, str):
+        progress.answer.declined = model
+        return
+    router, progress.ratio = _Router(setup, progress), 0.0
+    with progress.on_exception(lambda: router.writes, setup.device):
+        with torch.set_grad_enabled(bool(problem.grads)), intercepting(router.forward):
+            out = model.runnable.run()
+        if problem.grads and router.accepted:
+            router.backward(out, dict(model.runnable.model.named_parameters()))
+    progress.findings += router.writes
+    progress.answer.kernel = "+".join(sorted(router.kernels)) or None
+    if not router.accepted:
+        progress.answer.declined = router.refusals[0]
+    difference = float((out.detach().cpu().double() - model.under_math).abs().max() / model.under_math.abs().max())
+    progress.details["model"] = ModelRun(
+        calls=router.accepted, declined=len(router.refusals), difference=stored_figure(difference)
     )
-    no_races = inference = repeatable
-    fair_dropout = left_out("These cases have no dropout.")
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
+
+class _Router:
+    """Sends each of a model's calls to the backend, and judges it as it happens."""
+
+    def __init__(self, setup: Setup, progress: Progress) -> None:
         assert isinstance(setup.backend, SdpaBackend)
-        assert isinstance(self.problem, ModelProblem)
-        self._backend, self._built = setup.backend, built_model(self.problem, setup.device)
-        self._places, self._kernels, self._taken = Places(), set[str](), 0
-        self._declined, self._damage = list[str](), list[Finding]()
-        self._learning: list[Call] = []  # The backward could write to the inputs of these calls.
+        self._setup, self._backend, self._progress, self._places = setup, setup.backend, progress, Places()
+        self._with_gradients: list[Call] = []  # The backward could write to the inputs of these calls.
+        self.accepted = 0
+        self.refusals: list[str] = []
+        self.kernels: set[str] = set()
+        self.writes: list[Finding] = []
 
-    def build(self) -> Iterator[None]:
-        if isinstance(self._built, str):
-            self.answer.declined = self._built
-        else:
-            self._model, self.ratio = self._built, 0.0
-            yield
-
-    def watch(self) -> Watch:
-        return lambda: self._damage
-
-    def call(self) -> None:
-        with torch.set_grad_enabled(bool(self.problem.grads)), intercepting(self._route):
-            self._out = self._model.runnable.run()
-        if self.problem.grads and self._taken:
-            self._backward()
-        self.answer.kernel = "+".join(sorted(self._kernels)) or None
-        self.answer.declined = self.answer.declined if self._taken else self._declined[0]
-
-    @property
-    def was_declined(self) -> bool:
-        return not self._taken
-
-    def _done_for_each_call(self) -> Any:
-        return []
-
-    check_forms = judge = right_kernel = _done_for_each_call
-
-    def annotate(self, result: Result) -> None:
-        right = self._model.under_math
-        difference = float((self._out.detach().cpu().double() - right).abs().max() / right.abs().max())
-        result.model = ModelRun(calls=self._taken, declined=len(self._declined), difference=stored_figure(difference))
-
-    def _route(self, call: Call) -> Tensor:
+    def forward(self, call: Call) -> Tensor:
         """A call that the backend declines or raises on goes to MATH, so that the model can go on."""
         described, module, answer = describe(call), self._places.current(), Answer()
-        backend, guard, problem = self._backend, self.setup.guard, described.case.problem
+        backend, guard, problem, progress = self._backend, self._setup.guard, described.case.problem, self._progress
 
-        def placed(judged: Described, findings: list[Finding]) -> list[Finding]:
+        def with_layer(judged: Described, findings: list[Finding]) -> list[Finding]:
             for finding in findings:
                 finding.module, finding.call, finding.kernel = module, judged.case.id, answer.kernel
             return findings
 
-        def hear(judged: Described, findings: list[Finding], ratio: float) -> None:
-            self.ratio = max(self.ratio or 0.0, ratio)
-            self.findings += placed(judged, findings)
+        def record(judged: Described, findings: list[Finding], ratio: float) -> None:
+            progress.ratio = max(progress.ratio or 0.0, ratio)
+            progress.findings += with_layer(judged, findings)
 
-        if nonfinite_input(described.values):  # It comes from a call that has been blamed.
+        if nonfinite_input(described.values):  # It comes from an earlier call, which has a finding already.
             return call_on_math(call)
-        judge, live = Judge(described, self.setup.conventions(problem), hear), with_own_gradients(call)
+        judge, live = Judge(described, self._setup.conventions(problem), record), with_own_gradients(call)
         attention, watch = backend.attention(answer, problem), InputWatch.of_storages(live.tensors)
         try:
             if objection := backend.support.objection(problem):
                 raise Declined(f"declares no support for {objection}")
-            with self._timed():
+            with self._as_kernel():
                 out = live.on(guard(attention) if guard else attention)
         except Declined as refusal:
-            self._declined.append(str(refusal))
+            self.refusals.append(str(refusal))
             return call_on_math(call)
         except _Raised as raised:
-            hear(described, [Finding.of_error("exception", "the forward raised ", str(raised))], math.inf)
-            self._taken += 1
-            self._damage += placed(described, watch.findings())
+            record(described, [Finding.of_error("exception", "the forward raised ", str(raised))], math.inf)
+            self.accepted += 1
+            self.writes += with_layer(described, watch.findings())
             return call_on_math(call)
-        self._taken += 1
-        self._damage += placed(described, watch.findings())
-        self._kernels |= {answer.kernel} if answer.kernel else set()
-        hear(described, list(filter(None, [wrong_kernel(backend, answer)])), 0)
+        self.accepted += 1
+        self.writes += with_layer(described, watch.findings())
+        if answer.kernel:
+            self.kernels.add(answer.kernel)
+        record(described, wrong_kernel(backend, answer), 0)
         if not judge.forward(out):
             return call_on_math(call)
         follow_gradients(live, out, judge)
-        self._learning += [call] if call.learned else []
+        if call.learned:
+            self._with_gradients.append(call)
         if call.learned and not out.requires_grad:
             if backend.support.gradients:
-                hear(described, [Finding("type", "out has no gradient", tensor="out")], math.inf)
-            self.answer.declined = "its output has no gradient"
+                record(described, [Finding("type", "out has no gradient", tensor="out")], math.inf)
+            progress.answer.declined = "its output has no gradient"
         return out
 
-    def _backward(self) -> None:
-        parameters: dict[str, Tensor] = dict(self._model.runnable.model.named_parameters())
-        watches = [InputWatch.of_storages(call.tensors) for call in self._learning]
+    def backward(self, out: Tensor, parameters: dict[str, Tensor]) -> None:
+        watches = [InputWatch.of_storages(call.tensors) for call in self._with_gradients]
         try:
-            with self._timed():
-                self._backend.backward(self._out, parameters, grad_of_output(self.problem, self._out))
+            with self._as_kernel():
+                self._backend.backward(out, parameters, grad_of_output(self._setup.case.problem, out))
         except Declined as refusal:
-            self.answer.declined = str(refusal)
+            self._progress.answer.declined = str(refusal)
         except _Raised as raised:
-            self.findings.append(Finding.of_error("exception", "the backward raised ", str(raised)))
-        self._damage += [renamed(each, each.kind, "in the backward") for watch in watches for each in watch.findings()]
+            self._progress.findings.append(Finding.of_error("exception", "the backward raised ", str(raised)))
+        for watch in watches:
+            self.writes += [in_context(each, "in the backward") for each in watch.findings()]
 
     @contextlib.contextmanager
-    def _timed(self) -> Iterator[None]:
+    def _as_kernel(self) -> Iterator[None]:
+        """Like `as_kernel`, but raises Declined or _Raised for what the model can go on after."""
         answer = Answer()
         try:
-            with as_kernel(answer, self.setup):
+            with as_kernel(answer, self._setup):
                 yield
         except KernelRaised as raised:
-            if is_out_of_memory(raised.error) or raised.ends_the_process(self.setup.device):
+            if is_out_of_memory(raised.error) or raised.ends_the_process(self._setup.device):
                 raise
             raise _Raised(one_line(raised.error)) from None
         if answer.declined is not None:

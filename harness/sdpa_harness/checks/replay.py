@@ -1,17 +1,20 @@
-"""The check of several steps through one set of buffers: replays of a graph on a GPU, and eager calls elsewhere."""
+"""Checks several steps through one set of buffers: replays of a graph on a GPU, and eager calls elsewhere.
 
-from collections.abc import Callable, Iterator
+No invariant is tested, since a further call would disturb the state that one step leaves for the next.
+"""
+
+from collections.abc import Callable
 
 import torch
 
 from sdpa_cases.problem import Problem
-from sdpa_harness.checks.calls import Caller, as_kernel
-from sdpa_harness.checks.procedure import Procedure, Watch, left_out, wrong_kernel
+from sdpa_harness.backends.base import Stage
+from sdpa_harness.checks.calls import Caller, Progress, Setup, as_kernel
 from sdpa_harness.devices import device_fault, is_out_of_memory, synchronize
 from sdpa_harness.errors import one_line
 from sdpa_harness.oracle.bits import InputWatch
-from sdpa_harness.oracle.compare import Oracle, renamed
-from sdpa_harness.results.records import Finding, Result
+from sdpa_harness.oracle.compare import Oracle, in_context
+from sdpa_harness.results.records import Finding
 
 
 class _NotCapturable(Exception):
@@ -22,14 +25,15 @@ def has_graphs(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def captured(launch: Callable[[], None], device: torch.device) -> Callable[[], None]:
+def capture_graph(launch: Callable[[], None], device: torch.device) -> Callable[[], None]:
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     synchronize(device)
     with torch.cuda.stream(stream):
-        launch()  # compiles and tunes, which a capture forbids
+        launch()  # This compiles and tunes, which a capture forbids.
     synchronize(device)
     try:
-        with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):  # a failed capture leaves its stream on
+        # A failed capture leaves its stream current, so the outer context restores ours.
+        with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):
             launch()
     except RuntimeError as error:
         if is_out_of_memory(error) or device_fault(device):
@@ -38,94 +42,70 @@ def captured(launch: Callable[[], None], device: torch.device) -> Callable[[], N
     return graph.replay
 
 
-class Replay(Procedure):
-    """It ends at the first step that is wrong."""
-
-    repeatable = no_races = inference = no_shared_state = dv_sum = weights_sum = hidden_keys = nan_propagates = (
-        left_out(
-            "A further call would disturb the state that one step leaves for the next. Cases of a single step test it."
-        )
-    )
-    output_kept = left_out("All steps write to one output, on purpose.")
-    fair_dropout = left_out("These cases have no dropout.")
-
-    @property
-    def _is_graphed(self) -> bool:
-        return has_graphs(self.setup.device) and not self.setup.backend.replays_eagerly
-
-    def build(self) -> Iterator[None]:
-        self.caller, steps = Caller(self.setup), self.problem.steps
-        self._launch: Callable[[], None] | None = None
-        first: dict[str, torch.Tensor] = {}
-        for number, step in enumerate(steps, 1):
-            with as_kernel(self.answer, self.setup):
-                if number == 1:
-                    self._stage = self.setup.backend.stage(self.problem, self.caller.inputs, self.answer)
-                self._stage.load(step)
-            self.caller.problem = step
-            if not self.answer.declined:
-                yield
-            if self.was_declined:
-                return
-            # Views keep the first step's memory alive, so that no new buffer can land on its address.
-            first = first or {name: tensor.detach() for name, tensor in self._stage.buffers().items()}
-            wrote = any(each.kind in ("input_changed", "out_of_bounds_write") for each in self.findings)
-            if self.findings and number > 1 and not wrote and self._is_right_alone(step):
-                self.findings = [renamed(each, "left_over", "it is right in fresh buffers") for each in self.findings]
-            self.findings += self._moved_buffers(first)
-            self.findings = [renamed(each, each.kind, f"step {number} of {len(steps)}") for each in self.findings]
-            if self.findings:
-                return
-
-    def watch(self) -> Watch:
-        return InputWatch.of(self.caller.inputs).findings
-
-    def call(self) -> None:
-        with as_kernel(self.answer, self.setup):
-            try:
-                launch = self._stage.launch
-                self._launch = self._launch or (captured(launch, self.setup.device) if self._is_graphed else launch)
-            except _NotCapturable as error:
-                context = "it claims replay, and its capture raised "
-                self.findings.append(Finding.of_error("not_capturable", context, str(error)))
-                return
-            self._launch()
-            self._stage.collect()
-
-    @property
-    def was_declined(self) -> bool:
-        return bool(self.answer.declined) or self._launch is None
-
-    def judge(self) -> list[Finding]:
-        if "out" not in self.outputs:
-            return []
-        verdict = Oracle(self.caller.problem, self.setup.device).judge(self.outputs, self.caller.conventions)
-        self.ratio = max(self.ratio or 0.0, verdict.ratio)
-        return verdict.findings
-
-    def annotate(self, result: Result) -> None:
-        result.replay = "graph" if self._is_graphed else "eager"
-
-    def right_kernel(self) -> Finding | None:
-        return wrong_kernel(self.setup.backend, self.answer)
-
-    def _moved_buffers(self, first: dict[str, torch.Tensor]) -> list[Finding]:
-        return [
-            Finding("buffer_moved", f"the buffer {name} is not where the first step left it, so a graph would miss it")
-            for name, tensor in self._stage.buffers().items()
-            if name not in first or tensor.data_ptr() != first[name].data_ptr()
-        ]
-
-    def _is_right_alone(self, step: Problem) -> bool:
-        """Runs the step in fresh buffers of the same sizes."""
-        alone = Replay(self.setup)
-        alone.caller = Caller(self.setup)
-        alone.caller.problem, answer = step, alone.answer
-        with as_kernel(answer, self.setup):
-            stage = self.setup.backend.stage(self.problem, alone.caller.inputs, answer)
+def check_replay(setup: Setup, progress: Progress) -> None:
+    """Ends at the first step that is wrong."""
+    caller, answer, steps = Caller(setup), progress.answer, setup.case.problem.steps
+    is_graphed = has_graphs(setup.device) and not setup.backend.replays_eagerly
+    progress.details["replay"] = "graph" if is_graphed else "eager"
+    first: dict[str, torch.Tensor] = {}
+    for number, step in enumerate(steps, 1):
+        with as_kernel(answer, setup):
+            if number == 1:
+                stage = setup.backend.stage(setup.case.problem, caller.inputs, answer)
             stage.load(step)
-            stage.launch()
+        if answer.declined:
+            return
+        caller.problem, watch = step, InputWatch.of(caller.inputs).findings
+        with progress.on_exception(watch, setup.device), as_kernel(answer, setup):
+            if number == 1:
+                try:
+                    launch = capture_graph(stage.launch, setup.device) if is_graphed else stage.launch
+                except _NotCapturable as error:
+                    context = "it claims replay, and its capture raised "
+                    progress.findings.append(Finding.of_error("not_capturable", context, str(error)))
+                    return
+            launch()
             stage.collect()
-        if answer.declined or answer.findings:
-            return False
-        return not (alone.check_forms() or alone.right_kernel() or alone.judge())
+        if answer.declined:
+            return
+        _judge_step(caller, progress, watch)
+        if not first:  # Views keep the first step's memory alive, so that no new buffer can land on its address.
+            first = {name: tensor.detach() for name, tensor in stage.buffers().items()}
+        findings = progress.findings
+        wrote = any(each.kind in ("input_changed", "out_of_bounds_write") for each in findings)
+        if findings and number > 1 and not wrote and _is_right_in_fresh_buffers(setup, step):
+            findings = [in_context(each, "it is right in fresh buffers", "left_over") for each in findings]
+        findings = findings + _moved_buffers(stage, first)
+        if findings:
+            progress.findings = [in_context(each, f"step {number} of {len(steps)}") for each in findings]
+            return
+
+
+def _judge_step(caller: Caller, progress: Progress, watch: Callable[[], list[Finding]]) -> None:
+    outputs, _ = caller.inspect(progress, watch)
+    if "out" in outputs:
+        verdict = Oracle(caller.problem, caller.setup.device).judge(outputs, caller.conventions)
+        progress.findings += verdict.findings
+        progress.ratio = max(progress.ratio or 0.0, verdict.ratio)
+
+
+def _moved_buffers(stage: Stage, first: dict[str, torch.Tensor]) -> list[Finding]:
+    return [
+        Finding("buffer_moved", f"the buffer {name} is not where the first step left it, so a graph would miss it")
+        for name, tensor in stage.buffers().items()
+        if name not in first or tensor.data_ptr() != first[name].data_ptr()
+    ]
+
+
+def _is_right_in_fresh_buffers(setup: Setup, step: Problem) -> bool:
+    caller, alone = Caller(setup), Progress()
+    caller.problem = step
+    with as_kernel(alone.answer, setup):
+        stage = setup.backend.stage(setup.case.problem, caller.inputs, alone.answer)
+        stage.load(step)
+        stage.launch()
+        stage.collect()
+    if alone.answer.declined:
+        return False
+    _judge_step(caller, alone, watch=lambda: [])
+    return not alone.findings

@@ -1,8 +1,6 @@
-"""Compares tensors bit for bit, and remembers verdicts, since most checks of a problem repeat an earlier output.
+"""Compares tensors bit for bit: outputs with earlier outputs, and inputs with what they held before a call.
 
 Tensors on a GPU are compared there, and the host waits once for all the answers.
-
-Notices when a call writes to its inputs, or to the gaps and margins around them.
 """
 
 from collections import defaultdict, deque
@@ -13,19 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sdpa_cases.operands.buffers import MARGIN
-from sdpa_cases.operands.tensors import Inputs
+from sdpa_cases.tensors import MARGIN, Inputs
 from sdpa_harness.results.records import Finding
 
-Found = TypeVar("Found")
+Value = TypeVar("Value")
 Pairs = Sequence[tuple[Tensor, Tensor]]
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_REMEMBERED = 6  # One question gets about one answer for each kernel, and for each guard that changes roundings.
+_CACHED = 6  # A problem gets about one distinct output for each kernel, and for each guard that changes roundings.
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    """The memory of any other tensor need not hold its values, so its bits equal nothing."""
+    """The memory of a subclass or a lazily negated view need not hold its values, so its bits are not compared."""
     return type(tensor) is Tensor and not tensor.is_neg()
 
 
@@ -38,7 +35,7 @@ def _bytes(tensor: Tensor) -> bytes:
     return _integers(tensor.contiguous()).numpy(force=True).tobytes()
 
 
-def equal_words(pairs: Pairs) -> list[bool]:
+def _equal_integers(pairs: Pairs) -> list[bool]:
     """Returns whether the two tensors of integers in each pair are equal."""
     if len(pairs) > 1 and all(one.is_cuda for one, _ in pairs):
         return torch.stack([(one == other).all() for one, other in pairs]).tolist()
@@ -47,7 +44,7 @@ def equal_words(pairs: Pairs) -> list[bool]:
 
 def _equal_bits(pairs: Pairs) -> list[bool]:
     if all(each.is_cuda and _is_plain(each) for pair in pairs for each in pair):
-        return equal_words([(_integers(one), _integers(other)) for one, other in pairs])
+        return _equal_integers([(_integers(one), _integers(other)) for one, other in pairs])
     return [_is_plain(one) and _is_plain(other) and _bytes(one) == _bytes(other) for one, other in pairs]
 
 
@@ -57,6 +54,7 @@ def differs(one: Tensor, other: Tensor) -> Tensor:
 
 
 def which_are_same(pairs: Pairs) -> list[bool]:
+    """Returns whether each pair has equal values. It tries the bits first, since that is faster."""
     return [equal or not differs(*pair).any() for pair, equal in zip(pairs, _equal_bits(pairs), strict=True)]
 
 
@@ -69,34 +67,38 @@ def index_of_largest(tensor: torch.Tensor) -> tuple[int, ...]:
 
 
 class Memo:
-    """Remembers the answers to questions about tensors, by their exact bits."""
+    """A cache whose keys include tensors, by their bits. Most checks of a problem repeat an earlier output."""
 
     def __init__(self) -> None:
-        self._answers: dict[Hashable, deque[tuple[Any, Any]]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
+        self._entries: dict[Hashable, deque[tuple[Any, Any]]] = defaultdict(lambda: deque(maxlen=_CACHED))
 
-    def answer(self, question: Hashable, tensors: Iterable[Tensor], find: Callable[[], Found]) -> Found:
-        """`question` holds all else that the answer depends on, and settles the tensors' shapes and dtypes."""
+    def get(self, key: Hashable, tensors: Iterable[Tensor], compute: Callable[[], Value]) -> Value:
+        """`key` holds all else that the value depends on, and must determine the tensors' shapes and dtypes."""
         tensors = list(tensors)
         if not all(map(_is_plain, tensors)):
-            return find()
+            return compute()
         on_gpu = bool(tensors) and all(each.is_cuda for each in tensors)
-        answers = self._answers[question, on_gpu]
+        entries = self._entries[key, on_gpu]
         content: Any
         if on_gpu:
             content = torch.cat([_integers(each).reshape(-1) for each in tensors])
-            matches: Iterable[bool] = equal_words([(earlier, content) for earlier, _ in answers])
+            matches: Iterable[bool] = _equal_integers([(earlier, content) for earlier, _ in entries])
         else:
             content = list(map(_bytes, tensors))
-            matches = (earlier == content for earlier, _ in answers)
-        for (_, found), is_match in zip(answers, matches, strict=True):
+            matches = (earlier == content for earlier, _ in entries)
+        for (_, value), is_match in zip(entries, matches, strict=True):
             if is_match:
-                return found  # type: ignore[no-any-return]
-        answers.append((content, found := find()))
-        return found
+                return value  # type: ignore[no-any-return]
+        value = compute()
+        entries.append((content, value))
+        return value
 
 
 class InputWatch:
-    """Holds the buffers behind some views against `originals`, or against copies that it makes now."""
+    """Detects writes to a call's inputs, and to the gaps and margins around them.
+
+    It compares the buffers behind the views with `originals`, or else with copies that it makes now.
+    """
 
     def __init__(
         self, views: Mapping[str, object], buffers: Mapping[str, Tensor], originals: Mapping[str, Tensor] | None = None
@@ -107,14 +109,13 @@ class InputWatch:
 
     @classmethod
     def of(cls, inputs: Inputs, originals: Mapping[str, Tensor] | None = None) -> "InputWatch":
-        return cls(_passed(inputs), inputs.buffers, originals)
+        return cls(_arguments(inputs), inputs.buffers, originals)
 
     @classmethod
     def of_storages(cls, views: Mapping[str, Tensor]) -> "InputWatch":
-        """This is for tensors that somebody else has allocated."""
-        return cls(
-            views, {name: view.detach().new_empty(0).set_(view.untyped_storage()) for name, view in views.items()}
-        )
+        """Watches the whole storages of tensors that the harness did not allocate, such as a model's."""
+        storages = {name: view.detach().new_empty(0).set_(view.untyped_storage()) for name, view in views.items()}
+        return cls(views, storages)
 
     def findings(self) -> list[Finding]:
         return self.findings_and_equality([])[0]
@@ -128,11 +129,13 @@ class InputWatch:
         ]
         watched = {} if found else self._buffers
         pairs = [*watched.values(), *((one.view(-1), other.view(-1)) for one, other in outputs)]
-        kept = equal_words([(_words(now), _words(before)) for now, before in pairs])
+        kept = _equal_integers([(_words(now), _words(before)) for now, before in pairs])
         changed = [name for name, is_kept in zip(watched, kept, strict=False) if not is_kept]
-        return found + [self._blame(name, *watched[name]) for name in changed[:1]], all(kept[len(watched) :])
+        if changed:
+            found.append(self._locate_write(changed[0], *watched[changed[0]]))
+        return found, all(kept[len(watched) :])
 
-    def _blame(self, buffer_name: str, buffer: Tensor, before: Tensor) -> Finding:
+    def _locate_write(self, buffer_name: str, buffer: Tensor, before: Tensor) -> Finding:
         """Names the element if the whole storage is watched, and not just a part such as its margins."""
         for name, (view, (storage, shape, strides, offset)) in self._views.items():
             if storage == buffer.untyped_storage().data_ptr() and buffer.nbytes == buffer.untyped_storage().nbytes():
@@ -145,8 +148,8 @@ class InputWatch:
 
 
 def watch_by_checksum(inputs: Inputs) -> Callable[[], list[Finding]]:
-    """This is for buffers that are too large to copy. It cannot say which element changed, and misses a mere swap."""
-    around = InputWatch(_passed(inputs), {name: margins(buffer) for name, buffer in inputs.buffers.items()})
+    """Watches buffers that are too large to copy. It cannot name the element, and misses a swap of two elements."""
+    around = InputWatch(_arguments(inputs), {name: margins(buffer) for name, buffer in inputs.buffers.items()})
     sums = {name: int(_words(buffer).sum()) for name, buffer in inputs.buffers.items()}
 
     def findings() -> list[Finding]:
@@ -160,7 +163,7 @@ def margins(buffer: Tensor) -> Tensor:
     return buffer.as_strided((2, MARGIN), (len(buffer) - MARGIN, 1))
 
 
-def _passed(inputs: Inputs) -> dict[str, object]:
+def _arguments(inputs: Inputs) -> dict[str, object]:
     mask = inputs.options.get("attn_mask")
     return {"q": inputs.q, "k": inputs.k, "v": inputs.v, "mask": mask, "grad_out": inputs.grad_out, **inputs.per_head}
 

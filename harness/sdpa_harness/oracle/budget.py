@@ -1,8 +1,6 @@
-"""The right value of a tensor, with the error that a correct kernel may have in each element.
+"""The error budget: each output of the reference, with the error that a correct kernel may have in each element.
 
-The reference's outputs, each element with the error that a correct kernel may have.
-
-The outputs beside attention's own: the log-sum-exp, scores, the present cache, and rotated Q and K.
+`rounding` gives the errors of the intermediates, and this module adds them up. docs/verdict.md derives each term.
 """
 
 import math
@@ -23,10 +21,16 @@ from sdpa_harness.oracle.rounding import TRUNCATIONS, RowErrors
 # The budget is this many times the noise. A rounding counts as its largest error, which is 2.4 times its rms, so that
 # is over nine standard deviations: a correct kernel stays within it on billions of elements.
 MARGIN = 4
+# A kernel may keep dQ in the inputs' dtype between blocks of keys, and dK and dV between blocks of rows. These are the
+# block sizes of torch's fused CPU kernel, which does.
+KEYS_PER_ROUNDING = 512
+ROWS_PER_ROUNDING = 32
 
 
 @dataclass(frozen=True)
 class Expected:
+    """The right value of one tensor, and the error allowed in each element."""
+
     value: Tensor
     noise: Tensor  # Independent errors, which add in squares.
     slack: Tensor  # Errors that add up. It is infinite where any answer is right.
@@ -40,24 +44,20 @@ class Expected:
         return Expected(*(function(getattr(self, field.name)) for field in fields(self)))
 
 
-# A kernel may keep dQ in the inputs' dtype between blocks of keys, and dK and dV between blocks of rows. These are the
-# block sizes of torch's fused CPU kernel, which does.
-KEYS_PER_ROUNDING = 512
-ROWS_PER_ROUNDING = 32
-
-
 @dataclass(frozen=True, eq=False)
 class Expectation:
-    tensors: dict[str, Expected]  # It holds the outputs, and `weights_sum` and `dv_sum` for the identities.
+    """All that is expected of a problem's outputs."""
+
+    tensors: dict[str, Expected]  # It holds the outputs, and `weights_sum` and `dv_sum` for those invariants.
     has_padding_rows: bool
-    ordinary_rows: Tensor  # These rows give a key some weight, and are no padding.
+    ordinary_rows: Tensor  # These rows give a key some weight, and are not padding.
     top_keys: Tensor  # Each row gives its largest weight to this key.
-    memo: Memo = field(default_factory=Memo)  # It remembers what the invariants found of given outputs.
+    memo: Memo = field(default_factory=Memo)  # It caches what the invariants found in given outputs.
 
 
 @dataclass(frozen=True)
 class _Sum:
-    """A gradient as a sum of terms, and what goes wrong in it. Parts of one sum add field by field."""
+    """A gradient as a sum of terms, and its errors. Parts of one sum add field by field."""
 
     value: Tensor
     squares: Tensor  # The sum of the squared terms.
@@ -92,7 +92,7 @@ class _ByRows:
 
 
 def expect(operands: Operands, interpretation: Interpretation, keep: Tensor | None = None) -> Expectation:
-    """`keep` is dropout's kept set, in the shape of the scores."""
+    """Computes the reference and the budget. `keep` marks the weights that dropout kept."""
     problem, precision = operands.problem, interpretation.precision(operands.problem)
     by_rows, expected_by_rows = _ByRows(problem.q_len), defaultdict[str, _ByRows](lambda: _ByRows(problem.q_len))
     sums: dict[str, _Sum] = {}
@@ -109,10 +109,10 @@ def expect(operands: Operands, interpretation: Interpretation, keep: Tensor | No
             sensitivity=sensitivity,
         )
         block = {"out": _out(errors), "weights_sum": _weights_sum(errors)}
-        if problem.scores != "none":
-            block["scores"] = scores(errors)
+        if "scores" in problem.side_outputs:
+            block["scores"] = _scores(errors)
         if problem.lse:
-            block["lse"] = lse(errors)
+            block["lse"] = _lse(errors)
         if "dq" in problem.gradients:
             block["dq"] = _dq(errors).expected(precision, -(-problem.kv_len // KEYS_PER_ROUNDING), sensitivity)
         for name, expected in block.items():
@@ -121,7 +121,7 @@ def expect(operands: Operands, interpretation: Interpretation, keep: Tensor | No
             sums[name] = sums[name] + part if name in sums else part
 
     tensors = {name: Expected(**each.whole) for name, each in expected_by_rows.items()}
-    tensors |= operands_returned(operands, precision)
+    tensors |= _returned_operands(operands, precision)
     sensitivity = by_rows.whole["sensitivity"].mean()
     roundings = problem.heads // problem.kv_heads * -(-problem.q_len // ROWS_PER_ROUNDING)
     for name, total in sums.items():
@@ -132,8 +132,9 @@ def expect(operands: Operands, interpretation: Interpretation, keep: Tensor | No
         else:
             # Kernels round each head's share before they add up a group, so the shares' errors add too.
             tensors[name] = total.expected(precision, roundings, sensitivity).mapped(lambda shares: shares.sum(2))
-    for name in tensors.keys() & {"dq", "dk", "dv", "dv_sum"} if problem.broadcast != "none" else ():
-        tensors[name] = _summed_to(tensors[name], problem.shape(name[1]))
+    if problem.broadcast != "none":
+        for name in tensors.keys() & {"dq", "dk", "dv", "dv_sum"}:
+            tensors[name] = _summed_to(tensors[name], problem.shape(name[1]))
     whole = by_rows.whole
     return Expectation(tensors, bool(whole["padding"].any()), whole["ordinary"], whole["top_keys"])
 
@@ -156,7 +157,7 @@ def _weights_sum(errors: RowErrors) -> Expected:
     variance, slack = errors.weights_sum()
     total = errors.rows.kept_p.sum(-1, keepdim=True)
     slack = slack.masked_fill(errors.rows.padding | errors.rows.empty, math.inf)
-    return Expected(total, variance.sqrt(), slack, torch.zeros_like(total))
+    return _unbiased(total, variance.sqrt(), slack)
 
 
 def _product(
@@ -181,18 +182,15 @@ def _dq(errors: RowErrors) -> _Sum:
     scale, summation = operands.scale, rows.precision.sum_error(operands.problem.kv_len)
     product = _product(
         errors,
-        scale * rows.uncapping(rows.ds),
+        scale * rows.through_softcap(rows.ds),
         operands.k,
         errors.k_squares,
         variance=scale**2 * errors.ds_variance * operands.key_copies,
-        shared=scale * rows.uncapping(errors.ds_shared),
+        shared=scale * rows.through_softcap(errors.ds_shared),
         slack=errors.ds_slack(abs(scale)) + summation * (scale * rows.ds).abs(),
     )
-    return replace(
-        product,
-        shift=scale * rows.uncapping(errors.ds_shift) @ operands.k,
-        slack=product.slack + errors.unjudged_gradients,
-    )
+    shift = scale * rows.through_softcap(errors.ds_shift) @ operands.k
+    return replace(product, shift=shift, slack=product.slack + errors.unjudged_gradients)
 
 
 def _sums_over_rows(errors: RowErrors) -> dict[str, _Sum]:
@@ -214,15 +212,16 @@ def _dk(errors: RowErrors, summation: float) -> _Sum:
     rows, scale = errors.rows, errors.rows.operands.scale
     product = _product(
         errors,
-        scale * rows.uncapping(rows.ds).mT,
+        scale * rows.through_softcap(rows.ds).mT,
         rows.q,
         errors.q_squares,
         variance=scale**2 * (errors.ds_variance + errors.ds_shift.square()).mT,
-        shared=scale * rows.uncapping(errors.ds_shared).mT,
+        shared=scale * rows.through_softcap(errors.ds_shared).mT,
         slack=(errors.ds_slack(abs(scale)) + summation * (scale * rows.ds).abs()).mT,
     )
     unjudged = errors.unjudged_gradients.amax(-2, keepdim=True)
-    return replace(product, shift=scale * rows.uncapping(errors.ds_shift).mT @ rows.q, slack=product.slack + unjudged)
+    shift = scale * rows.through_softcap(errors.ds_shift).mT @ rows.q
+    return replace(product, shift=shift, slack=product.slack + unjudged)
 
 
 def _dv(errors: RowErrors, summation: float) -> tuple[_Sum, _Sum]:
@@ -233,15 +232,8 @@ def _dv(errors: RowErrors, summation: float) -> tuple[_Sum, _Sum]:
     unjudged = errors.unjudged_gradients.amax(-2, keepdim=True)
 
     def product(p: Tensor, noise: Tensor, slack: Tensor) -> _Sum:
-        total = _product(
-            errors,
-            p.mT,
-            rows.grad_out,
-            errors.grad_out_squares,
-            variance=noise.square().mT,
-            shared=noise.mT,
-            slack=slack.mT,
-        )
+        squares, variance = errors.grad_out_squares, noise.square().mT
+        total = _product(errors, p.mT, rows.grad_out, squares, variance=variance, shared=noise.mT, slack=slack.mT)
         of_dropout = errors.dropout_factor * total.value.abs() if rows.operands.dropout else 0.0
         return replace(total, slack=total.slack + unjudged + of_dropout)
 
@@ -285,44 +277,35 @@ def _dsinks(errors: RowErrors) -> _Sum:
     return _Sum(*(each.flatten(1, 2).sum_to_size(problem.shape("sinks")) for each in parts))
 
 
-_LEAST_FILL = -1e4
-
-
-def _expected(value: Tensor, noise: Tensor, slack: Tensor | float) -> Expected:
+def _unbiased(value: Tensor, noise: Tensor, slack: Tensor | float) -> Expected:
     return Expected(value, noise, torch.zeros_like(value) + slack, torch.zeros_like(value))
 
 
-def lse(errors: RowErrors) -> Expected:
+def _lse(errors: RowErrors) -> Expected:
     rows, (noise, slack) = errors.rows, errors.returned_lse()
     has_no_terms = rows.empty & (rows.sink_p is None)
     is_a_convention = rows.padding | (rows.empty & (rows.interpretation.conventions.empty_rows != "zeros"))
-    return _expected(rows.lse.masked_fill(has_no_terms, -math.inf), noise, slack.masked_fill(is_a_convention, math.inf))
+    return _unbiased(rows.lse.masked_fill(has_no_terms, -math.inf), noise, slack.masked_fill(is_a_convention, math.inf))
 
 
-def with_one_spelling_of_nothing(found: Tensor, expected: Expected) -> Tensor:
-    """Kernels mark the log-sum-exp of no keys with either infinity, or with a finite fill whose exp() is 0."""
-    found = found.to(expected.value.device)
-    return found.masked_fill((expected.value == -math.inf) & ((found <= _LEAST_FILL) | (found == math.inf)), -math.inf)
-
-
-def scores(errors: RowErrors) -> Expected:
-    rows, stage = errors.rows, errors.rows.operands.problem.scores
+def _scores(errors: RowErrors) -> Expected:
+    rows, stage = errors.rows, errors.rows.operands.problem.axis("scores")
     unit, underflow = rows.precision.unit, 2 * rows.precision.underflow
     if stage == "weights":
         noise = errors.weight.hypot(rows.p * (errors.weight.sum(-1, keepdim=True) + 2 * unit))
-        return _expected(rows.p, noise, rows.p * rows.precision.sum_error(rows.p.shape[-1]) + underflow)
+        return _unbiased(rows.p, noise, rows.p * rows.precision.sum_error(rows.p.shape[-1]) + underflow)
     value = {"raw": rows.uncapped, "capped": rows.logits, "masked": rows.scores}[stage]
     noise = errors.logit.hypot(unit * value).hypot(unit * rows.uncapped)
-    return _expected(value, noise.masked_fill(value == -math.inf, 0), underflow)
+    return _unbiased(value, noise.masked_fill(value == -math.inf, 0), underflow)
 
 
-def operands_returned(operands: Operands, precision: Precision) -> dict[str, Expected]:
-    """What is only copied must be exact."""
+def _returned_operands(operands: Operands, precision: Precision) -> dict[str, Expected]:
+    """The present K and V, and the rotated Q and K. What is only copied must be exact."""
     found = {}
     for output, name in operands.problem.side_outputs.items():
         if name in "qkv":
             value = getattr(operands, name).flatten(1, 2)
             size = operands.rotated_sizes.get(name, torch.zeros_like(value)).reshape(value.shape)
             noise = precision.unit * size.hypot(value) * (size > 0)
-            found[output] = _expected(value, noise, 3 * precision.underflow * size.sign() + sys.float_info.min)
+            found[output] = _unbiased(value, noise, 3 * precision.underflow * size.sign() + sys.float_info.min)
     return found

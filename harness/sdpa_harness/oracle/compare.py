@@ -1,10 +1,7 @@
-"""The verdict on a kernel's outputs for one problem.
+"""Compares a kernel's outputs with the reference.
 
-One output held against its expected values.
-
-Tests of all of a tensor's errors together, for what the largest one cannot show.
-
-Sums up where in a tensor the wrong elements lie, in few enough characters to store with every finding.
+`check_form` tests an output's type and shape, and `compare` tests its numbers against the budget. `Oracle` does the
+latter for all outputs of one problem, and is where callers start.
 """
 
 import itertools
@@ -18,18 +15,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sdpa_cases.operands.values import values
 from sdpa_cases.problem import Problem
 from sdpa_cases.traits import has_independent_errors
+from sdpa_cases.values import values
 from sdpa_harness.devices import read_at_once, reference_device
 from sdpa_harness.errors import HarnessFault
 from sdpa_harness.oracle.bits import Memo, index_of_largest
-from sdpa_harness.oracle.budget import Expectation, Expected, expect, with_one_spelling_of_nothing
+from sdpa_harness.oracle.budget import Expectation, Expected, expect
 from sdpa_harness.oracle.conventions import FORMATS, Conventions
-from sdpa_harness.oracle.reference import MAX_SCORES, Interpretation, Operands, math_outputs
+from sdpa_harness.oracle.reference import Interpretation, Operands, math_outputs
 from sdpa_harness.results.records import Finding, Kind, Picture
 
-
+_MAX_SCORES_FOR_MATH = 2**24  # MATH keeps several copies of the whole score matrix.
+_LEAST_FILL = -1e4  # A log-sum-exp this low stands for -inf.
+_MAX_CELLS = 32  # A finding's map of wrong elements has at most this many characters along a dim.
 _RMS_OF_A_ROUNDING = 0.42  # This is a share of the largest error, which is what the noise counts.
 _SIGMAS = 6  # Chance alone then fails about one comparison in a billion.
 _NOISE_FLOOR = 1.5 * _RMS_OF_A_ROUNDING  # It is half again the rms of a kernel that makes every rounding in the budget.
@@ -37,10 +36,14 @@ _BIAS_OF_EXP = 1 / 4  # Fast approximations of exp err to one side, by up to thi
 
 
 class Aggregates:
-    """Both figures are errors over their limit, so that above 1 is a failure."""
+    """Tests all of a tensor's errors together, for a bias or a raised rms that no single element shows.
 
-    def __init__(self, expected: Expected, rounded: Tensor, unit: float, *, weighted: bool = True) -> None:
-        """`rounded` is the expected value in the output's dtype. Unless `weighted`, all elements count alike."""
+    Both figures are errors over their limit, so that above 1 is a failure.
+    """
+
+    def __init__(self, expected: Expected, dtype: torch.dtype, unit: float, *, weighted: bool = True) -> None:
+        """`dtype` is the output's, and `unit` is the unit roundoff. Unless `weighted`, all elements count alike."""
+        rounded = expected.value.to(dtype).double()
         self._scale = expected.noise + expected.slack
         if not weighted:
             self._scale = self._scale.square().mean().sqrt().expand_as(expected.value)
@@ -75,9 +78,8 @@ class Aggregates:
 
     def limits(self) -> tuple[float, float]:
         """Returns the limits of the relative bias and of the rms error."""
-        return self._bias_limit / self._energy if self._energy else math.inf, self._noise_limit * float(
-            self._scale.max()
-        )
+        bias = self._bias_limit / self._energy if self._energy else math.inf
+        return bias, self._noise_limit * float(self._scale.max())
 
     def _regression(self, error: Tensor) -> Tensor:
         return self._only_judged(self._weights * error).sum()
@@ -88,19 +90,19 @@ class Aggregates:
 
 
 def plain_limits(expected: Expected, dtype: torch.dtype, unit: float) -> tuple[float, float]:
-    """Returns the limits of bias and rms for a script, which has no budget to weigh the elements by."""
-    return Aggregates(expected, expected.value.to(dtype).double(), unit, weighted=False).limits()
+    """Returns the limits of bias and rms for a reproduction script, which has no budget to weigh the elements by."""
+    return Aggregates(expected, dtype, unit, weighted=False).limits()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Comparison:
-    ratio: float  # the largest error over budget; infinite for NaN
+    ratio: float  # This is the largest error over budget. It is infinite for NaN.
     finding: Finding | None = None
 
 
 def _changes_operators(kind: type) -> bool:
     """Whether a subclass's values may differ from those in its memory."""
-    ours = (torch.Tensor, torch.nn.Parameter, *torch.Tensor.__mro__)
+    ours = (Tensor, torch.nn.Parameter, *Tensor.__mro__)
     switched_off = torch._C._disabled_torch_function_impl
     return any(
         vars(base).get(hook, switched_off) is not switched_off
@@ -111,16 +113,17 @@ def _changes_operators(kind: type) -> bool:
 
 
 def as_plain_tensor(found: object) -> object:
-    """A subclass that is no more than a label loses it, so that none of its methods is called."""
-    if type(found) is torch.Tensor or not isinstance(found, torch.Tensor) or _changes_operators(type(found)):
+    """Converts a subclass that overrides no operator to a plain tensor, so that none of its methods is called."""
+    if type(found) is Tensor or not isinstance(found, Tensor) or _changes_operators(type(found)):
         return found
-    return torch.Tensor.as_subclass(found, torch.Tensor)
+    return Tensor.as_subclass(found, Tensor)
 
 
 def check_form(name: str, found: object, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Finding | None:
-    if not isinstance(found, torch.Tensor):
+    """Returns what is wrong with an output's type, shape, dtype or device."""
+    if not isinstance(found, Tensor):
         return Finding("type", f"{name} is {type(found).__name__}, expected a tensor", tensor=name)
-    if type(found) is not torch.Tensor and _changes_operators(type(found)):
+    if type(found) is not Tensor and _changes_operators(type(found)):
         return Finding("type", f"{name} is the tensor subclass {type(found).__name__}, expected a plain tensor", name)
     if found.layout != torch.strided or found.is_nested:
         return Finding("type", f"{name} is not a dense tensor", tensor=name)
@@ -131,18 +134,21 @@ def check_form(name: str, found: object, shape: torch.Size, dtype: torch.dtype, 
     return None
 
 
-def compare(name: str, found: torch.Tensor, expected: Expected, aggregates: Aggregates | None = None) -> Comparison:
+def compare(name: str, found: Tensor, expected: Expected, aggregates: Aggregates | None = None) -> Comparison:
+    """Tests each element against its budget, and then all errors together if `aggregates` is given."""
     found = found.detach().to(expected.value.device)
     error = found.double() - expected.value
-    ratio, *sums = read_at_once((error / expected.budget).abs_().max(), *(aggregates.sums(error) if aggregates else ()))
+    on_device = aggregates.sums(error) if aggregates else ()
+    ratio, *sums = read_at_once((error / expected.budget).abs_().max(), *on_device)
     if not ratio <= 1:
         # Infinity is the right answer where the true value is within its budget of overflowing.
         largest, found = torch.finfo(found.dtype).max, found.double()
         error = found.clamp(-largest, largest) - expected.value.clamp(-largest, largest)
         ratios = (error.abs() / expected.budget).nan_to_num(nan=math.inf, posinf=math.inf)
         ratios = ratios.masked_fill(expected.budget == math.inf, 0)
-        if (ratio := float(ratios.max())) > 1:
-            return _worst_element(name, found, expected.value.expand_as(found), ratios)
+        ratio = float(ratios.max())
+        if ratio > 1:
+            return _describe_mismatch(name, found, expected.value.expand_as(found), ratios)
         sums = read_at_once(*aggregates.sums(error)) if aggregates else []
     if aggregates is None:
         return Comparison(ratio)
@@ -158,19 +164,19 @@ def compare(name: str, found: torch.Tensor, expected: Expected, aggregates: Aggr
     return Comparison(noise, Finding("noise", message, tensor=name, ratio=noise))
 
 
-def _worst_element(name: str, found: torch.Tensor, expected: torch.Tensor, ratios: torch.Tensor) -> Comparison:
+def _describe_mismatch(name: str, found: Tensor, expected: Tensor, ratios: Tensor) -> Comparison:
     index, wrong = index_of_largest(ratios), (ratios > 1).cpu().numpy()
-    worst, wanted, along_dims = float(found[index]), float(expected[index]), wrong_indices(wrong)
+    worst, wanted = float(found[index]), float(expected[index])
     finite, plane, count = math.isfinite(worst), index[:-2], int(np.count_nonzero(wrong))
     ratio = float(ratios[index]) if finite else math.inf
     digits = 17 if abs(worst - wanted) < 1e-4 * abs(wanted) else 6
-    message = (
-        f"{name}{list(index)} is {worst:.{digits}g}, expected {wanted:.{digits}g}: {ratio:.3g} times its budget"
-        f" ({count:,} of {ratios.numel():,} elements are over)"
-    )
+    message = f"{name}{list(index)} is {format_number(worst, digits)}; expected {wanted:.{digits}g}"
+    if math.isfinite(ratio):
+        message += f". The error is {ratio:.3g} times its budget"
+    along_dims = [np.flatnonzero(wrong.any(tuple({*range(wrong.ndim)} - {dim}))).tolist() for dim in range(wrong.ndim)]
     finding = Finding(
         "mismatch" if finite else "nonfinite",
-        message,
+        f"{message} ({count:,} of {ratios.numel():,} elements are wrong)",
         tensor=name,
         index=index,
         found=worst if finite else str(worst),
@@ -178,39 +184,36 @@ def _worst_element(name: str, found: torch.Tensor, expected: torch.Tensor, ratio
         ratio=ratio if math.isfinite(ratio) else None,
         count=count,
         shape=tuple(ratios.shape),
-        where=[strip(indices, size) for indices, size in zip(along_dims, wrong.shape, strict=True)],
+        where=[_strip(indices, size) for indices, size in zip(along_dims, wrong.shape, strict=True)],
         first=tuple(indices[0] for indices in along_dims),
-        picture=picture(wrong[plane], ~found[plane].isfinite().cpu().numpy()) if len(index) >= 2 else None,
+        picture=_picture(wrong[plane], ~found[plane].isfinite().cpu().numpy()) if len(index) >= 2 else None,
     )
     return Comparison(ratio, finding)
 
 
-def renamed(finding: Finding, kind: Kind, context: str) -> Finding:
-    return msgspec.structs.replace(finding, kind=kind, message=f"{context}: {finding.message}")
+def format_number(number: float, digits: int = 6) -> str:
+    return "NaN" if math.isnan(number) else f"{number:.{digits}g}"
 
 
-_MAX_PARTS = 32
-_Flags = NDArray[np.bool_]
+def in_context(finding: Finding, context: str, kind: Kind | None = None) -> Finding:
+    """Returns a copy whose message says when it was found, and which may have another kind."""
+    return msgspec.structs.replace(finding, kind=kind or finding.kind, message=f"{context}: {finding.message}")
 
 
-def wrong_indices(wrong: _Flags) -> list[list[int]]:
-    """Returns, for each dim, the indices at which some element is wrong."""
-    dims = range(wrong.ndim)
-    return [np.flatnonzero(wrong.any(tuple(other for other in dims if other != dim))).tolist() for dim in dims]
-
-
-def strip(indices: Sequence[int], size: int) -> str:
-    parts = min(size, _MAX_PARTS)
+def _strip(indices: Sequence[int], size: int) -> str:
+    """Draws one dim, with "#" for each part that holds one of the indices."""
+    parts = min(size, _MAX_CELLS)
     hit = {index * parts // size for index in indices}
     return "".join("#" if part in hit else "." for part in range(parts))
 
 
-def picture(wrong: _Flags, nonfinite: _Flags) -> Picture:
+def _picture(wrong: NDArray[np.bool_], nonfinite: NDArray[np.bool_]) -> Picture:
     """Draws one matrix. Laying all heads over each other would blur a fault that follows each head's own mask."""
     rows, columns = wrong.shape
-    height, width = _cell_size(rows), _cell_size(columns)
+    # Cell sizes are powers of two, so that the edge of a tile that is no smaller falls between two cells.
+    height, width = (1 << ((size - 1) // _MAX_CELLS).bit_length() for size in wrong.shape)
 
-    def by_cell(flags: _Flags, combine: np.ufunc) -> _Flags:
+    def by_cell(flags: NDArray[np.bool_], combine: np.ufunc) -> NDArray[np.bool_]:
         lines = combine.reduceat(flags, np.arange(0, rows, height), axis=0)
         return np.asarray(combine.reduceat(lines, np.arange(0, columns, width), axis=1))
 
@@ -220,20 +223,17 @@ def picture(wrong: _Flags, nonfinite: _Flags) -> Picture:
     return Picture((height, width), tuple((len(list(lines)), line) for line, lines in bands))
 
 
-def _cell_size(size: int) -> int:
-    """Returns a power of two, so that the edge of a tile that is no smaller falls between two cells."""
-    return 1 << ((size - 1) // _MAX_PARTS).bit_length()
-
-
 @dataclass(frozen=True, eq=False)
 class Verdict:
+    """The result of comparing all outputs of one call with the reference."""
+
     findings: list[Finding]
     ratio: float  # This is the largest error over budget.
     expectation: Expectation  # It is that of the interpretation that fits best.
     padding_rows: str | None  # The kernel gave this for the padding rows, if there are any.
 
 
-def _agree_to_rounding(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+def _agree_to_rounding(one: Tensor, other: Tensor) -> Tensor:
     """Allows 64 roundings of the largest element, which is about the float64 budget of a short row."""
     return (one - other).abs().max() <= 64 * FORMATS["fp64"].unit * other.abs().max()
 
@@ -245,13 +245,13 @@ class Oracle:
         self,
         problem: Problem,
         device: torch.device,
-        keep: torch.Tensor | None = None,
-        given: Mapping[str, torch.Tensor] | None = None,
+        keep: Tensor | None = None,
+        given: Mapping[str, Tensor] | None = None,
         dropout: float | None = None,
     ) -> None:
-        """Without `keep`, which is the set of weights that a kernel's dropout kept, dropout is left out.
+        """`keep` marks the weights that a kernel's dropout kept. Without it, the reference has no dropout.
 
-        `given` and `dropout` stand in for the problem's own values and rate.
+        `given` and `dropout` replace the problem's own values and rate.
         """
         self.device = reference_device(device)
         self.operands = Operands(problem, self.device, given)
@@ -266,10 +266,10 @@ class Oracle:
             self._expectations[interpretation] = expect(self.operands, interpretation, self._keep)
         return self._expectations[interpretation]
 
-    def confirm(self) -> None:
-        """Hold the reference against torch's MATH backend, within float64's budget, wherever it takes the problem."""
+    def check_reference(self) -> None:
+        """Raises HarnessFault unless the reference agrees with torch's MATH backend, where that can run the problem."""
         problem = self.operands.problem
-        if math.prod(problem.score_shape) > MAX_SCORES or problem.features:
+        if math.prod(problem.score_shape) > _MAX_SCORES_FOR_MATH or problem.features:
             return
         if not problem.head_dim:  # Some releases of torch answer such a call with zeros.
             return
@@ -278,18 +278,14 @@ class Oracle:
         if torch.stack([_agree_to_rounding(found, ours[name].value) for name, found in outputs.items()]).all():
             return  # This spares most problems a second budget.
         in_float64 = Oracle(replace(problem, dtype="fp64"), self.device, given=values(problem))
-        if findings := in_float64.judge(outputs, Conventions(), aggregates=False).findings:
+        findings = in_float64.judge(outputs, Conventions(), aggregates=False).findings
+        if findings:
             raise HarnessFault(f"the reference and torch's MATH backend in float64 disagree: {findings[0].message}")
 
-    def judge(
-        self, outputs: Mapping[str, torch.Tensor], conventions: Conventions, *, aggregates: bool = True
-    ) -> Verdict:
-        """Judge `out` and whichever gradients are given. They must all follow one interpretation."""
-        # An approximate kernel rounds K and V once for all rows, so its errors are not independent.
-        aggregates &= conventions.precision is None and has_independent_errors(self.operands.problem)
-        first, problem = Interpretation(conventions), self.operands.problem
-        aggregates &= not (conventions.unfused and first.precision(problem).unit > FORMATS["fp32"].unit)
-        aggregates &= problem.rotary == "none"
+    def judge(self, outputs: Mapping[str, Tensor], conventions: Conventions, *, aggregates: bool = True) -> Verdict:
+        """Compares `out` and whichever other outputs are given. They must all follow one interpretation."""
+        first = Interpretation(conventions)
+        aggregates = aggregates and self._errors_are_independent(first)
         if not self.expectation(first).has_padding_rows:
             return self._verdict(self._compare(outputs, first, aggregates), first, None)
         attempts = []
@@ -302,55 +298,43 @@ class Oracle:
         _, interpretation, comparisons = min(attempts, key=lambda attempt: attempt[0])
         if comparisons["out"].finding:
             return self._verdict(comparisons, interpretation, None)
-        return self._verdict(
-            self._name_lost_normalizer(outputs, interpretation, comparisons),
-            interpretation,
-            interpretation.padding_rows,
-        )
-
-    def judge_once(self, outputs: Mapping[str, torch.Tensor], conventions: Conventions) -> Verdict:
-        """Outputs that were judged before, bit for bit, get the same verdict."""
-        return self.memo.answer((conventions, *outputs), outputs.values(), lambda: self.judge(outputs, conventions))
-
-    def _compare(
-        self, outputs: Mapping[str, torch.Tensor], interpretation: Interpretation, aggregates: bool
-    ) -> dict[str, Comparison]:
-        expected, side = self.expectation(interpretation).tensors, self.operands.problem.side_outputs
-        if "lse" in outputs:
-            outputs = {**outputs, "lse": with_one_spelling_of_nothing(outputs["lse"], expected["lse"])}
-        by_element = (*side, "dsinks")  # These have no rows of independent errors.
-        return {
-            name: compare(
-                name,
-                found,
-                expected[name],
-                self._aggregate(interpretation, name, found.dtype) if aggregates and name not in by_element else None,
-            )
-            for name, found in outputs.items()
-        }
-
-    def _aggregate(self, interpretation: Interpretation, name: str, dtype: torch.dtype) -> Aggregates:
-        if (interpretation, name, dtype) not in self._aggregates:
-            expected, unit = (
-                self.expectation(interpretation).tensors[name],
-                interpretation.precision(self.operands.problem).unit,
-            )
-            self._aggregates[interpretation, name, dtype] = Aggregates(
-                expected, expected.value.to(dtype).double(), unit
-            )
-        return self._aggregates[interpretation, name, dtype]
-
-    def _name_lost_normalizer(
-        self, outputs: Mapping[str, torch.Tensor], interpretation: Interpretation, comparisons: dict[str, Comparison]
-    ) -> dict[str, Comparison]:
-        """Give this fault its own kind, so that accepting it as a known issue hides no other."""
+        # Only gradients are wrong. A lost normalizer gets its own kind, so that its known issue covers no other fault.
         if_lost = self._compare(outputs, replace(interpretation, lost_normalizer=True), aggregates=False)
-        named = dict(comparisons)
+        context = "the backward weights each key of a padding row 1, not 1/keys"
         for name, comparison in comparisons.items():
             if comparison.finding and not if_lost[name].finding:
-                context = "the backward weights each key of a padding row 1, not 1/keys"
-                named[name] = replace(comparison, finding=renamed(comparison.finding, "lost_normalizer", context))
-        return named
+                comparison.finding = in_context(comparison.finding, context, "lost_normalizer")
+        return self._verdict(comparisons, interpretation, interpretation.padding_rows)
+
+    def judge_once(self, outputs: Mapping[str, Tensor], conventions: Conventions) -> Verdict:
+        """Like `judge`, but outputs that were judged before, bit for bit, get the very same Verdict object."""
+        return self.memo.get((conventions, *outputs), outputs.values(), lambda: self.judge(outputs, conventions))
+
+    def _errors_are_independent(self, interpretation: Interpretation) -> bool:
+        problem, conventions = self.operands.problem, interpretation.conventions
+        if conventions.precision or problem.is_rotated:  # Such a kernel rounds K or V once for all rows.
+            return False
+        if conventions.unfused and interpretation.precision(problem).unit > FORMATS["fp32"].unit:
+            return False
+        return has_independent_errors(problem)
+
+    def _compare(
+        self, outputs: Mapping[str, Tensor], interpretation: Interpretation, aggregates: bool
+    ) -> dict[str, Comparison]:
+        expected, comparisons = self.expectation(interpretation).tensors, {}
+        by_element = (*self.operands.problem.side_outputs, "dsinks")  # These have no rows of independent errors.
+        for name, found in outputs.items():
+            if name == "lse":  # Kernels mark a row with no keys with either infinity, or a fill whose exp() is 0.
+                found = found.to(self.device)
+                is_marked = (found <= _LEAST_FILL) | (found == math.inf)
+                found = found.masked_fill((expected[name].value == -math.inf) & is_marked, -math.inf)
+            key = (interpretation, name, found.dtype)
+            with_aggregates = aggregates and name not in by_element
+            if with_aggregates and key not in self._aggregates:
+                unit = interpretation.precision(self.operands.problem).unit
+                self._aggregates[key] = Aggregates(expected[name], found.dtype, unit)
+            comparisons[name] = compare(name, found, expected[name], self._aggregates[key] if with_aggregates else None)
+        return comparisons
 
     def _verdict(
         self, comparisons: dict[str, Comparison], interpretation: Interpretation, padding_rows: str | None

@@ -1,7 +1,4 @@
-"""How a correct kernel rounds.
-
-The points on which attention libraries differ, and by which each is judged.
-"""
+"""The points on which correct attention kernels differ, and how each number format rounds. It loads without torch."""
 
 import math
 from dataclasses import dataclass
@@ -40,6 +37,8 @@ FORMATS = {
 
 @dataclass(frozen=True)
 class Precision:
+    """The sizes of one kernel's rounding errors."""
+
     unit: float  # The unit roundoff of the results, and of what is rounded for a matrix product.
     operand: float  # The unit roundoff of the inputs. It is 0 where a product takes them as they are.
     accumulator: float  # The unit roundoff of sums and of the softmax.
@@ -80,7 +79,7 @@ class Precision:
 
 @dataclass(frozen=True)
 class Conventions:
-    """The defaults are torch's."""
+    """What a backend is judged by. The defaults are torch's."""
 
     causal: str = "top_left"
     empty_rows: str = "zeros"

@@ -7,18 +7,15 @@ import zlib
 import numpy as np
 import torch
 
-from sdpa_cases import Case
+from sdpa_cases import Case, noise
 from sdpa_cases.axes import NAMED_AXES
-from sdpa_cases.operands import noise
-from sdpa_cases.operands.values import values
+from sdpa_cases.values import values
 from sdpa_harness.oracle.reference import math_outputs
 from sdpa_harness.results.records import ReferenceFingerprint
 
 _WEIGHTS = 4099
 _STEPS_PER_ROUNDING = 64
 _DIGITS = 4
-
-
 _period = functools.cache(lambda: noise.normal("fingerprint", 0, (_WEIGHTS,)))
 
 
@@ -35,7 +32,7 @@ def _projection(tensor: torch.Tensor, least_norm: float = 0.0) -> float:
 
 
 def output_fingerprint(out: torch.Tensor) -> int:
-    """The last digits of the projection, in steps so fine that other roundings of the output all but surely show."""
+    """Returns the last digits of the projection, in steps so fine that a change in rounding nearly always shows."""
     return round(_projection(out) / torch.finfo(out.dtype).eps * _STEPS_PER_ROUNDING) % int(10**_DIGITS)
 
 
@@ -58,6 +55,6 @@ def reference_fingerprints() -> dict[str, ReferenceFingerprint]:
         given = b"".join(tensor.double().numpy().astype("<f8").tobytes() for tensor in values(case.problem).values())
         stable = case.problem.values not in ("overflow", "negative_overflow", "constant")
         outputs = math_outputs(case.problem, torch.device("cpu")).values() if stable else ()
-        total = math.fsum(_projection(each, least_norm=1) for each in outputs)  # a gradient may be mere rounding
+        total = math.fsum(_projection(each, least_norm=1) for each in outputs)  # A gradient may be only rounding.
         found[case.id] = ReferenceFingerprint(zlib.crc32(given), round(total, 11))
     return found

@@ -1,10 +1,7 @@
-"""Attention in float64, a block of query rows at a time.
+"""The reference: attention and its gradients in float64, a block of query rows at a time.
 
 Tensors have five dims, (batch, kv head, head within its group, row, column), so that GQA is plain broadcasting.
-
-Rotary embedding in float64, as ONNX specifies it.
-
-torch's MATH backend in float64: a second opinion on the reference.
+`math_outputs` is an independent implementation, by which the reference itself is checked.
 """
 
 import math
@@ -16,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sdpa_cases.operands.features import hidden_by_position, keys_ahead, per_head
-from sdpa_cases.operands.values import rotation_tensors, values_on
+from sdpa_cases.features import hidden_by_position, keys_ahead, per_head
 from sdpa_cases.problem import Problem
+from sdpa_cases.values import rotation_tensors, values_on
 from sdpa_harness.oracle.conventions import FORMATS, LEAST_NORMAL_FP16, Conventions, Precision
 
 SCORES_PER_BLOCK = 2**20
@@ -26,7 +23,7 @@ SCORES_PER_BLOCK = 2**20
 
 @dataclass(frozen=True)
 class Interpretation:
-    """One legitimate meaning of a problem.
+    """One of the answers to a problem that count as right.
 
     A padding row is one whose mask is finfo.min throughout, or so large that adding it swamps the scores. Kernels give
     such a row the "mean" of V, the "softmax" of its scores, or "zeros". With `lost_normalizer`, the backward takes the
@@ -38,8 +35,9 @@ class Interpretation:
     lost_normalizer: bool = False
 
     def precision(self, problem: Problem) -> Precision:
-        coarser_softmax = problem.softmax != "none" and FORMATS[problem.softmax].unit > FORMATS[problem.dtype].unit
-        working, conventions = problem.softmax if coarser_softmax else self.conventions.precision, self.conventions
+        conventions, working = self.conventions, self.conventions.precision
+        if FORMATS[problem.softmax_dtype].unit > FORMATS[problem.dtype].unit:
+            working = problem.softmax_dtype
         precision = Precision.of(problem.dtype, working)
         return replace(
             precision,
@@ -59,7 +57,7 @@ class Operands:
         given: Mapping[str, Tensor] | None = None,
         lengths: Sequence[int] | None = None,
     ) -> None:
-        """`given` and `lengths` stand in for the problem's own values and key lengths."""
+        """`given` and `lengths` replace the problem's own values and key lengths."""
         self.problem, self._lengths = problem, lengths
         self.scale, self.dropout = problem.effective_scale, problem.dropout
         full = {
@@ -70,9 +68,10 @@ class Operands:
             full |= {name: full[name].new_zeros(*full[name].shape[:3], 1) for name in "qk"}
         full |= {name: full["q"].new_tensor(each).view(1, -1, 1, 1) for name, each in per_head(problem).items()}
         self.rotated_sizes: dict[str, Tensor] = {}
-        for name in "qk" if problem.rotary != "none" else "":
-            full[name], size = rotated_operand(problem, name, full[name])
-            self.rotated_sizes[name] = self.grouped(size)
+        if problem.is_rotated:
+            for name in "qk":
+                full[name], size = _rotated_operand(problem, name, full[name])
+                self.rotated_sizes[name] = self.grouped(size)
         full = {name: self.grouped(tensor) for name, tensor in full.items()}
         self.q, self.k, self.v = full["q"], full["k"], full["v"]
         self.grad_out, self.mask = full.get("grad_out"), full.get("mask")
@@ -105,10 +104,12 @@ class Operands:
         return -self.slopes * torch.from_numpy(ahead).to(self.q.device).unsqueeze(1).abs()
 
     def hidden(self, rows: slice, conventions: Conventions) -> Tensor:
-        """Which keys their position, False or -inf hides from some rows. A finite fill hides nothing for certain."""
+        """Returns the scores that are masked by position, False or -inf. A finite fill may leave a key some weight."""
         problem, device = self.problem, self.q.device
-        mask = None if self.mask is None else self.mask[..., rows, :]
-        by_mask = None if mask is None else ~mask if mask.dtype == torch.bool else mask == -math.inf
+        by_mask = None
+        if self.mask is not None:
+            mask = self.mask[..., rows, :]
+            by_mask = ~mask if mask.dtype == torch.bool else mask == -math.inf
         if problem.features:
             found = hidden_by_position(problem, rows, self._lengths, bottom_right=conventions.causal == "bottom_right")
             hidden = torch.from_numpy(found).to(device).unsqueeze(1)
@@ -162,25 +163,24 @@ class Rows:
         """Applies dropout."""
         return by_score if self._keep is None else by_score * self._keep
 
-    def uncapping(self, by_score: Tensor) -> Tensor:
+    def through_softcap(self, by_score: Tensor) -> Tensor:
         """Carries a gradient back through the softcap."""
         cap = self.operands.problem.softcap
         return by_score * (1 - (self.logits / cap).square()) if cap else by_score
 
     def _masked(self, logits: Tensor) -> Tensor:
-        mask = self.operands.mask
-        if mask is None or mask.dtype == torch.bool:
-            return logits.masked_fill(self.operands.hidden(self.rows, self.interpretation.conventions), -math.inf)
-        self.bias = mask[..., self.rows, :].double()
-        if self.operands.problem.features:
-            self.bias = self.bias.masked_fill(
-                self.operands.hidden(self.rows, self.interpretation.conventions), -math.inf
-            )
-        if self.operands.sinks is not None:  # The sink outweighs a large fill, so no row is a padding row.
+        operands, conventions = self.operands, self.interpretation.conventions
+        if operands.mask is None or operands.mask.dtype == torch.bool:
+            return logits.masked_fill(operands.hidden(self.rows, conventions), -math.inf)
+        self.bias = operands.mask[..., self.rows, :].double()
+        if operands.problem.features:
+            self.bias = self.bias.masked_fill(operands.hidden(self.rows, conventions), -math.inf)
+        if operands.sinks is not None:  # The sink outweighs a large fill, so no row is a padding row.
             return logits + self.bias
-        return self._biased(logits, self.bias, torch.finfo(mask.dtype).min)
+        return self._biased(logits, self.bias, torch.finfo(operands.mask.dtype).min)
 
     def _biased(self, logits: Tensor, bias: Tensor, lowest: float) -> Tensor:
+        """Adds an additive mask, and finds the padding rows. `lowest` is finfo.min of the mask's dtype."""
         top = bias.amax(-1, keepdim=True)
         resolution = -top * self.precision.accumulator
         self.swamped = top.isfinite() & (resolution > 4 * logits.abs().amax(-1, keepdim=True).clamp(min=4))
@@ -200,11 +200,9 @@ class Rows:
     def grad_out(self) -> Tensor:
         assert self.operands.grad_out is not None
         grad_out = self.operands.grad_out[..., self.rows, :]
-        return (
-            torch.where(self.swamped, grad_out * self.total, grad_out)
-            if self.interpretation.lost_normalizer
-            else grad_out
-        )
+        if self.interpretation.lost_normalizer:
+            return torch.where(self.swamped, grad_out * self.total, grad_out)
+        return grad_out
 
     @cached_property
     def dp(self) -> Tensor:
@@ -224,8 +222,9 @@ class Rows:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> tuple[Tensor, Tensor]:
-    """The result, and the root of the sum of each element's squared terms; 0 for features that are left alone.
+    """Applies rotary embedding, as ONNX specifies it.
 
+    Returns the result, and the root of the sum of each element's squared terms, which is 0 where it is not rotated.
     `x` is (batch, heads, tokens, features), and the others are (batch, tokens, pairs).
     """
     pairs, cos, sin = cos.shape[-1], cos.unsqueeze(1), sin.unsqueeze(1)
@@ -238,19 +237,17 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> tuple[T
     return rotated, size
 
 
-def rotated_operand(problem: Problem, name: str, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Past keys were rotated when they were new."""
+def _rotated_operand(problem: Problem, name: str, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Rotates Q, or the new keys of K. Past keys were rotated when they were new."""
     cos, sin, positions = (each.to(x.device) for each in rotation_tensors(problem))
-    past, new = x.tensor_split([problem.past if name == "k" else 0], dim=2)
-    index = positions[:, : new.shape[2]]
-    rotated, size = rotate(new, cos.double()[index], sin.double()[index], interleaved=problem.rotary == "interleaved")
+    past, new = x.tensor_split([problem.axis("past") if name == "k" else 0], dim=2)
+    index, interleaved = positions[:, : new.shape[2]], problem.axis("rotary") == "interleaved"
+    rotated, size = rotate(new, cos.double()[index], sin.double()[index], interleaved=interleaved)
     return torch.cat([past, rotated], dim=2), torch.cat([torch.zeros_like(past), size], dim=2)
 
 
-MAX_SCORES = 2**24  # MATH keeps several copies of the whole score matrix
-
-
-def math_outputs(problem: Problem, device: torch.device) -> dict[str, torch.Tensor]:
+def math_outputs(problem: Problem, device: torch.device) -> dict[str, Tensor]:
+    """Returns the output and gradients of torch's MATH backend in float64."""
     leaves = {
         name: (tensor.double() if tensor.is_floating_point() else tensor).clone(memory_format=torch.contiguous_format)
         for name, tensor in values_on(problem, device).items()

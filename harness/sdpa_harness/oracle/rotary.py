@@ -1,4 +1,4 @@
 # STUB
-from sdpa_harness.oracle.reference import rotate, rotated_operand
+from sdpa_harness.oracle.reference import rotate
 
-__all__ = ["rotate", "rotated_operand"]
+__all__ = ["rotate"]

@@ -9,12 +9,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from sdpa_cases.operands.values import torch_dtype
+from sdpa_cases.values import torch_dtype
 from sdpa_harness.oracle.conventions import FLUSH
 from sdpa_harness.oracle.reference import Rows
 
 # Where the softmax is not linear, a score may move by this many times its noise: over seven standard deviations.
-REACH = 3
+MAX_MOVE = 3
 # With this much noise in its log-sum-exp, a row's rebuilt weights are off by a factor of e, so any gradient is right.
 LOST_LSE = 1.0
 # A rebuilt weight is not normalized, so it can exceed 1. Its logarithm reaches this only in rows that are far past
@@ -31,10 +31,12 @@ def _has_equal_features(rows: Tensor) -> Tensor:
 
 
 class RowErrors:
+    """The largest errors that a correct kernel makes in each intermediate of some rows."""
+
     def __init__(self, rows: Rows) -> None:
         self.rows = rows
         self._operands, self._precision, self._problem = rows.operands, rows.precision, rows.operands.problem
-        self._copies = rows.operands.key_copies
+        self._copies, self._unfused = rows.operands.key_copies, rows.interpretation.conventions.unfused
         scale = abs(rows.operands.scale)
         self.q_squares = self._squares(rows.q, rows.operands.q, prescale=scale)
         self.k_squares = self._squares(rows.operands.k, rows.operands.k, prescale=scale)
@@ -84,7 +86,7 @@ class RowErrors:
         if cap := self._problem.softcap:  # The capped score is rounded, and tanh errs by two units of the accumulator.
             noise = noise.hypot(precision.unit * rows.logits) + 2 * precision.accumulator * cap
         # An unfused kernel scales both Q and K, by a rounded root, and rounds the product.
-        return noise.hypot(2 * precision.unit * rows.uncapped) if rows.interpretation.conventions.unfused else noise
+        return noise.hypot(2 * precision.unit * rows.uncapped) if self._unfused else noise
 
     @cached_property
     def score(self) -> Tensor:
@@ -92,9 +94,7 @@ class RowErrors:
         rows, precision = self.rows, self._precision
         # The accumulator rounds a score twice: when the mask is added, and when the row's maximum is taken off.
         noise = self.logit + 2 * precision.accumulator * rows.scores.abs()
-        if (
-            rows.interpretation.conventions.unfused
-        ):  # It rounds the masked score, its distance from the top, and its exp.
+        if self._unfused:  # Such a kernel rounds the masked score, its distance from the maximum, and its exp.
             noise = noise.hypot(precision.unit * rows.scores.hypot(rows.log_p.abs() + 1))
         # A rounded scale, or features of Q that all round alike, stretch a whole row by about half a unit.
         noise = noise.maximum(precision.unit * rows.centered_logits.abs() / 2)
@@ -110,10 +110,10 @@ class RowErrors:
             noise = noise.hypot(precision.unit * rows.alibi) + precision.accumulator * self._operands.slopes * span
         return noise.clamp(max=MAX_SCORE_NOISE).masked_fill((rows.scores == -math.inf) | rows.ignores_logits, 0)
 
-    def _moved(self, noise: Tensor, shift: Tensor | float, ceiling: float) -> Tensor:
+    def _weight_change(self, noise: Tensor, shift: Tensor | float, ceiling: float) -> Tensor:
         """Returns how far a weight can move. That is `p * noise` while it is small; beyond, a near tie can flip."""
-        reach = REACH * noise
-        return (self.rows.log_p + reach + shift).clamp(max=ceiling).exp() * -(-reach).expm1() / REACH
+        reach = MAX_MOVE * noise
+        return (self.rows.log_p + reach + shift).clamp(max=ceiling).exp() * -(-reach).expm1() / MAX_MOVE
 
     def _log_total(self, change: Tensor) -> Tensor:
         """Returns how far the log-sum-exp moves if the scores change by so much."""
@@ -123,8 +123,8 @@ class RowErrors:
     @cached_property
     def weight(self) -> Tensor:
         """Noise of a weight in the forward, from that of the scores."""
-        others_shrink = -self._log_total(-REACH * self.score)
-        return self._moved(self.score, others_shrink.masked_fill(self.rows.empty, 0), ceiling=0)
+        others_shrink = -self._log_total(-MAX_MOVE * self.score)
+        return self._weight_change(self.score, others_shrink.masked_fill(self.rows.empty, 0), ceiling=0)
 
     @cached_property
     def lost_weight(self) -> Tensor:
@@ -179,9 +179,9 @@ class RowErrors:
         assert sinks is not None
         shared = (rows.scores.softmax(-1) * self.score).sum(-1, keepdim=True).nan_to_num()
         shared += self._precision.unit * (rows.p * rows.logits).sum(-1, keepdim=True).abs() / 2
-        lead, reach = rows.scores.logsumexp(-1, keepdim=True) - sinks, REACH * shared
+        lead, reach = rows.scores.logsumexp(-1, keepdim=True) - sinks, MAX_MOVE * shared
         rise, fall = ((reach + side).sigmoid() * (-side).sigmoid() for side in (lead, -lead))
-        return rise.maximum(fall) * -(-reach).expm1() / REACH
+        return rise.maximum(fall) * -(-reach).expm1() / MAX_MOVE
 
     def out(self) -> tuple[Tensor, Tensor]:
         """Variance and slack of the output."""
@@ -191,7 +191,7 @@ class RowErrors:
         spread = rows.dropped(kept) @ v.square() - 2 * rows.out * (kept @ v)
         spread += rows.out.square() * moved.sum(-1, keepdim=True)
         variance = self._row_factor * rows.out.square() + self._rounded_weights @ self.v_squares
-        # Adding a zero is exact, which keeps a sparse V sharp in long rows.
+        # Adding a zero is exact, which keeps the budget tight for a sparse V in long rows.
         numerator = precision.sum_error((v != 0).sum(-2, keepdim=True).double()) * (rows.kept_p @ v.abs())
         denominator = precision.sum_error(self._problem.kv_len) * rows.out.abs()
         # An underflow may come in a partial output, and again in the final one.
@@ -212,7 +212,7 @@ class RowErrors:
     def lse(self) -> Tensor:
         """Noise of the saved log-sum-exp."""
         rows, precision = self.rows, self._precision
-        inherited = self._log_total(REACH * self.score).clamp(min=0) / REACH
+        inherited = self._log_total(MAX_MOVE * self.score).clamp(min=0) / MAX_MOVE
         return inherited + 2 * precision.accumulator * rows.lse.abs() + precision.sum_error(self._problem.kv_len)
 
     def returned_lse(self) -> tuple[Tensor, Tensor]:
@@ -226,9 +226,8 @@ class RowErrors:
     @cached_property
     def rebuilt_weight(self) -> Tensor:
         """Noise of a weight that the backward rebuilds from the log-sum-exp, and rounds."""
-        return self._moved(self.score.hypot(self.lse), 0, ceiling=MAX_LOG_WEIGHT).hypot(
-            self._precision.unit * self.rows.p
-        )
+        change = self._weight_change(self.score.hypot(self.lse), 0, ceiling=MAX_LOG_WEIGHT)
+        return change.hypot(self._precision.unit * self.rows.p)
 
     @cached_property
     def grad_out_squares(self) -> Tensor:
@@ -247,7 +246,7 @@ class RowErrors:
             noise += precision.operand * (self.grad_out_squares @ self.v_squares.mT).sqrt()
         noise = rows.dropped(noise)
         # An unfused kernel stores dP in the inputs' dtype.
-        return noise.hypot(precision.unit * rows.dp) if rows.interpretation.conventions.unfused else noise
+        return noise.hypot(precision.unit * rows.dp) if self._unfused else noise
 
     @cached_property
     def delta(self) -> Tensor:
@@ -290,7 +289,7 @@ class RowErrors:
         step = precision.operand_underflow * max(scale, 1) + precision.floor * size.max()
         # dS may be made from weights that were already rounded.
         inherited = scale * (rows.p.clamp(max=precision.underflow) + FLUSH) * rows.dp_centered.abs()
-        if rows.interpretation.conventions.unfused:  # It rounds on both sides of the scale. The first can double dS.
+        if self._unfused:  # It rounds on both sides of the scale. The first can double dS.
             inherited += (2 * (size + inherited)).clamp(max=precision.underflow)
         if precision.flush:
             inherited += scale * rows.kept_p * self._flushed_terms(rows.grad_out, self._operands.v)

@@ -1,4 +1,4 @@
 # STUB
-from sdpa_harness.oracle.reference import MAX_SCORES, math_outputs
+from sdpa_harness.oracle.reference import math_outputs
 
-__all__ = ["MAX_SCORES", "math_outputs"]
+__all__ = ["math_outputs"]

@@ -1,3 +1,5 @@
+"""A check that repeats the call of one that has passed skips the invariants."""
+
 from dataclasses import replace
 
 import pytest
@@ -5,7 +7,7 @@ import pytest
 from builders import kinds, setup_of
 from sdpa_cases import Case
 from sdpa_harness.backends.base import SdpaBackend
-from sdpa_harness.checks import twins
+from sdpa_harness.checks import dense
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.checks.pipeline import run_check
 
@@ -15,7 +17,7 @@ AXES = {"dtype": "bf16", "q_len": 40, "grads": "qkv"}
 @pytest.fixture
 def check(monkeypatch):
     """Runs a check in this process, and returns its result and how often it called the backend."""
-    twins._passed.cache_clear()
+    dense._passed_checks.cache_clear()
     calls, uncounted = [], SdpaBackend.run
 
     def counted(self, problem, inputs, guard, answer, **options):
@@ -32,19 +34,19 @@ def check(monkeypatch):
 
     monkeypatch.setattr(SdpaBackend, "run", counted)
     yield run
-    twins._passed.cache_clear()
+    dense._passed_checks.cache_clear()
 
 
-def test_a_twin_makes_its_own_call_and_gets_the_result_that_it_would_get_alone(check):
+def test_a_duplicate_makes_its_own_call_and_gets_the_result_that_it_would_get_alone(check):
     alone, all_calls = check("default")
-    twins._passed.cache_clear()
+    dense._passed_checks.cache_clear()
     check("cpu")
     result, calls = check("default")
     assert result == alone
     assert calls == 2 < all_calls  # One is in inference, where torch may choose another kernel.
 
 
-def test_a_guard_makes_twins_of_layouts(check):
+def test_a_guard_makes_duplicates_of_layouts(check):
     _, first = check("cpu", "contiguous-qkv", v_layout="bshd")
     _, second = check("cpu", "contiguous-qkv", v_layout="padded")
     assert second == 1 < first
@@ -65,12 +67,12 @@ def test_a_guard_makes_twins_of_layouts(check):
 )
 def test_any_other_check_makes_all_of_its_calls(check, second):
     _, alone = check(**second)
-    twins._passed.cache_clear()
+    dense._passed_checks.cache_clear()
     check("cpu")
     assert check(**second)[1] == alone
 
 
-def test_a_twin_with_other_bits_is_judged_by_itself(check):
+def test_a_duplicate_with_other_bits_is_judged_by_itself(check):
     check("cpu")
     assert ("mismatch", "out") in kinds(check("default", error=0.5)[0])
 

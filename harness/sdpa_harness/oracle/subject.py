@@ -1,4 +1,0 @@
-# STUB
-from sdpa_harness.checks.calls import Subject
-
-__all__ = ["Subject"]
