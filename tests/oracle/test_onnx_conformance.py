@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sdpa_cases.problem import Problem
+from sdpa_cases.kinds import OnnxProblem
 from sdpa_harness.oracle.budget import expect
 from sdpa_harness.oracle.compare import compare
 from sdpa_harness.oracle.conventions import Conventions
@@ -44,7 +44,7 @@ def test_no_case_is_left_out():
 
 
 @pytest.mark.parametrize("case", of_operator("Attention"))
-def test_attention(case):
+def test_attention(case, monkeypatch):
     attributes, tensors = unpacked(case)
     given = {name: by_head(tensors[name.upper()], attributes.get("kv_num_heads")) for name in "kv"}
     given["q"] = by_head(tensors["Q"], attributes.get("q_num_heads"))
@@ -62,7 +62,7 @@ def test_attention(case):
             "and_causal": masking["causal"],
         }
     lengths = tensors["nonpad_kv_seqlen"].tolist() if "nonpad_kv_seqlen" in tensors else None
-    problem = Problem(
+    problem = OnnxProblem(
         **{"batch": batch, "heads": heads, "kv_heads": kv_heads, "q_len": rows, "kv_len": keys},
         **{"head_dim": features, "v_dim": v_dim, "past": past, **masking},
         dtype=DTYPES[case.data_sets[0][0][0].dtype.name],
@@ -73,9 +73,9 @@ def test_attention(case):
         offset="end" if lengths else "",
         scores=("raw", "capped", "masked", "weights")[attributes.get("qk_matmul_output_mode", 0)],
     )
-    ours = expect(
-        Operands(problem, torch.device("cpu"), given, lengths), Interpretation(Conventions(unfused=True))
-    ).tensors
+    if lengths:
+        monkeypatch.setattr(OnnxProblem, "key_lengths", lengths)
+    ours = expect(Operands(problem, torch.device("cpu"), given), Interpretation(Conventions(unfused=True))).tensors
     for name in filter(None, case.model.graph.node[0].output):
         expected = ours[{"Y": "out", "qk_matmul_output": "scores"}.get(name, name)]
         assert compare(name, by_head(tensors[name], heads), expected).finding is None

@@ -8,7 +8,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -28,6 +28,7 @@ from sdpa_harness.devices import device_fault, raise_pending_errors
 from sdpa_harness.errors import storable
 from sdpa_harness.guards import rescue_rows
 from sdpa_harness.guards.calls import Guard
+from sdpa_harness.oracle.bits import InputWatch, watch_by_checksum
 from sdpa_harness.oracle.compare import as_plain_tensor, check_form, in_context
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.results.records import Finding
@@ -166,16 +167,11 @@ def _originals(case: Case, device: torch.device) -> dict[str, Tensor]:
     return filled_buffers(case.problem, case.placements(), device)
 
 
-class _Form(NamedTuple):
-    passed: torch.Size  # The kernel returns this shape.
-    shape: Shape  # This is the same at rank 4.
-    dtype: torch.dtype
-
-
 @functools.lru_cache(maxsize=1)
-def _forms(problem: Problem) -> dict[str, _Form]:
+def _forms(problem: Problem) -> dict[str, tuple[torch.Size, Shape, torch.dtype]]:
+    """Returns each output's shape as the kernel gives it, its shape at rank 4, and its dtype."""
     return {
-        name: _Form(torch.Size(problem.passed_shape(like)), problem.shape(like), torch_dtype(problem.dtype_of(like)))
+        name: (torch.Size(problem.passed_shape(like)), problem.shape(like), torch_dtype(problem.dtype_of(like)))
         for name, like in {"out": "grad_out", **problem.gradients, **problem.side_outputs}.items()
     }
 
@@ -251,27 +247,31 @@ class Caller:
         """Returns the outputs that can be judged, at rank 4, and what is wrong with the others."""
         forms, outputs, findings = _forms(self.problem), {}, []  # A replay changes the problem with each step.
         for name, found in answer.outputs.items():
-            form = forms[name]
-            if finding := check_form(name, found, form.passed, form.dtype, self._tensor_device):
+            passed_shape, shape, dtype = forms[name]
+            if finding := check_form(name, found, passed_shape, dtype, self._tensor_device):
                 findings.append(finding)
                 # A baseline that accepts the dtype must not cover the numbers, so they are still compared.
                 if finding.kind != "dtype" or not found.is_floating_point() or found.device != self._tensor_device:
                     continue
-                found = found.to(form.dtype)
+                found = found.to(dtype)
             found = found.detach()
             if not self.problem.huge:  # A later call may write to it.
                 found = found.clone(memory_format=torch.contiguous_format)
-            outputs[name] = found if form.passed == form.shape else found.reshape(form.shape)
+            outputs[name] = found if passed_shape == shape else found.reshape(shape)
         return outputs, findings
 
-    def inspect(self, progress: Progress, watch: Callable[[], list[Finding]]) -> tuple[dict[str, Tensor], bool]:
-        """Records what is wrong with the first call apart from its numbers. `watch` reports writes to the inputs.
+    def first_call(self, progress: Progress) -> list[Finding]:
+        """Makes the check's first call, into `progress.answer`. Returns what it has written to its inputs."""
+        inputs = self.inputs
+        watch = watch_by_checksum(inputs) if self.problem.huge else InputWatch.of(inputs, self.originals).findings
+        with progress.on_exception(watch, self.setup.device):
+            self.answer(into=progress.answer)
+        return watch() if "out" in progress.answer.outputs else []
 
-        Returns the outputs that can be judged, and whether their form and the inputs are intact.
-        """
+    def inspect(self, progress: Progress, writes: list[Finding]) -> tuple[dict[str, Tensor], bool]:
+        """Records all but wrong numbers. Returns the outputs to compare, and whether they and the inputs are intact."""
         answer = progress.answer
         outputs, malformed = self.well_formed(answer)
-        writes = watch()
         progress.findings += malformed + answer.findings + writes + wrong_kernel(self.setup.backend, answer)
         return outputs, not (malformed or writes)
 

@@ -16,7 +16,7 @@ from sdpa_harness.backends.base import Answer
 from sdpa_harness.checks.calls import Caller, KernelRaised, Progress, Setup
 from sdpa_harness.checks.invariants import FirstCall, check_invariants, inference, oracle_for
 from sdpa_harness.devices import is_out_of_memory
-from sdpa_harness.oracle.bits import InputWatch, index_of_largest
+from sdpa_harness.oracle.bits import index_of_largest
 from sdpa_harness.oracle.compare import Oracle, Verdict, as_plain_tensor, format_number
 from sdpa_harness.oracle.fingerprints import output_fingerprint
 from sdpa_harness.results.records import CheckKey, Finding, Kind, avoids_a_kernel
@@ -26,14 +26,13 @@ _GARBAGE_BYTE = 0x7B  # It makes a large and finite number in every float dtype.
 
 def check_dense(setup: Setup, progress: Progress) -> None:
     caller, answer = Caller(setup), progress.answer
-    watch = InputWatch.of(caller.inputs, caller.originals).findings
     _dirty_allocator(caller.inputs)
-    with progress.on_exception(lambda: watch() + _judge_forward(caller, answer), setup.device):
-        caller.answer(into=answer)
+    with progress.on_exception(lambda: _judge_forward(caller, answer), setup.device):
+        writes = caller.first_call(progress)
     if "out" not in answer.outputs:  # A kernel without a backward may still accept the call in inference.
         progress.findings += inference(FirstCall(caller, answer, {}))
         return
-    outputs, is_intact = caller.inspect(progress, watch)
+    outputs, is_intact = caller.inspect(progress, writes)
     if "out" not in outputs:
         return
 
@@ -124,13 +123,11 @@ def _duplicate_key(call: FirstCall) -> Hashable | None:
 def check_empty(setup: Setup, progress: Progress) -> None:
     """A call with no batch, queries or keys must give zeros. torch may answer it before it chooses a kernel."""
     caller, answer, backend = Caller(setup), progress.answer, setup.backend
-    watch = InputWatch.of(caller.inputs, caller.originals).findings
-    with progress.on_exception(watch, setup.device):
-        caller.answer(into=answer)
+    writes = caller.first_call(progress)
     if "out" not in answer.outputs:
         return
     outputs, malformed = caller.well_formed(answer)
-    progress.findings += malformed + answer.findings + watch()
+    progress.findings += malformed + answer.findings + writes
     if backend.forced_kernel not in (None, "math"):  # This holds in all releases, or an upgrade would lose support.
         answer.declined = "torch may answer an empty call without running this kernel"
     for name, found in outputs.items():
@@ -144,14 +141,12 @@ def check_empty(setup: Setup, progress: Progress) -> None:
 def check_invalid(setup: Setup, progress: Progress) -> None:
     """An invalid call must raise, and leave its inputs alone."""
     caller, answer = Caller(setup), progress.answer
-    watch = InputWatch.of(caller.inputs, caller.originals).findings
     try:
-        with progress.on_exception(watch, setup.device):
-            caller.answer(into=answer)
+        writes = caller.first_call(progress)
     except KernelRaised as raised:
         if raised.ends_the_process(setup.device) or is_out_of_memory(raised.error):
             raise
         return
     if "out" in answer.outputs:
         message = f"it accepted the invalid call {caller.problem.invalid}, and should raise"
-        progress.findings += [*answer.findings, *watch(), Finding("accepted_invalid", message)]
+        progress.findings += [*answer.findings, *writes, Finding("accepted_invalid", message)]

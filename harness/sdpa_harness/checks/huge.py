@@ -25,7 +25,7 @@ from sdpa_harness.backends.base import Declined
 from sdpa_harness.checks.calls import Caller, MalformedOutput, Progress, Setup
 from sdpa_harness.checks.invariants import DV_SUM, WEIGHTS_SUM
 from sdpa_harness.devices import device_module
-from sdpa_harness.oracle.bits import index_of_largest, watch_by_checksum
+from sdpa_harness.oracle.bits import index_of_largest
 from sdpa_harness.oracle.budget import MARGIN, ROWS_PER_ROUNDING, Expected
 from sdpa_harness.oracle.compare import Oracle, compare, format_number, in_context
 from sdpa_harness.oracle.reference import Interpretation
@@ -49,12 +49,10 @@ _CGROUP_ROOT = Path("/sys/fs/cgroup")
 def check_huge(setup: Setup, progress: Progress) -> None:
     """Ends at the first thing that is wrong. It overwrites grad_out and V, since copies would not fit."""
     caller, answer = Caller(setup), progress.answer
-    watch = watch_by_checksum(caller.inputs)
-    with progress.on_exception(watch, setup.device):
-        caller.answer(into=answer)
+    writes = caller.first_call(progress)
     if "out" not in answer.outputs:
         return
-    outputs, _ = caller.inspect(progress, watch)
+    outputs, _ = caller.inspect(progress, writes)
     answer.outputs.clear()  # Later calls need the memory.
     if progress.findings:
         return

@@ -18,7 +18,7 @@ from sdpa_cases import Case, models, noise
 from sdpa_cases.kinds import ModelProblem
 from sdpa_cases.models import Runnable
 from sdpa_cases.problem import Problem
-from sdpa_harness.backends.base import Answer, Declined, SdpaBackend
+from sdpa_harness.backends.base import Answer, SdpaBackend
 from sdpa_harness.checks.calls import KernelRaised, Progress, Setup, as_kernel, wrong_kernel
 from sdpa_harness.devices import HOST, device_fault, is_out_of_memory
 from sdpa_harness.errors import UsageError, one_line
@@ -41,16 +41,11 @@ class BuiltModel:
 @functools.lru_cache(maxsize=64)  # They are small, and planning builds them all.
 def built_model(problem: ModelProblem, device: torch.device) -> BuiltModel | str:
     """Returns the model, or the reason why there is none."""
-    calls = []
-
-    def on_math(call: Call) -> Tensor:
-        calls.append(describe(call).case)
-        return call_on_math(call)
-
+    calls: list[Case] = []
     try:
         runnable = models.build(problem, device)
-        with torch.no_grad(), intercepting(on_math):
-            under_math = runnable.run().cpu().double()
+        with torch.no_grad():
+            under_math = _run_on_math(runnable, lambda call: calls.append(describe(call).case)).cpu().double()
     except ImportError as error:
         return f"needs pip install 'sdpa-harness[models]'. {one_line(error)}"
     except Exception as error:
@@ -72,15 +67,19 @@ def calls_in_model(problem: ModelProblem) -> list[Case]:
 
 def visit_calls(problem: ModelProblem, device: torch.device, visit: Callable[[Call], None]) -> None:
     """Runs a model that is known to run here under MATH, and shows each of its calls to `visit`."""
+    model = built_model(problem, device)
+    assert not isinstance(model, str)
+    with torch.set_grad_enabled(bool(problem.grads)):
+        _run_on_math(model.runnable, visit)
 
+
+def _run_on_math(runnable: Runnable, visit: Callable[[Call], None]) -> Tensor:
     def on_math(call: Call) -> Tensor:
         visit(call)
         return call_on_math(call)
 
-    model = built_model(problem, device)
-    assert not isinstance(model, str)
-    with torch.set_grad_enabled(bool(problem.grads)), intercepting(on_math):
-        model.runnable.run()
+    with intercepting(on_math):
+        return runnable.run()
 
 
 def call_on_math(call: Call) -> Tensor:
@@ -90,10 +89,6 @@ def call_on_math(call: Call) -> Tensor:
 
 def grad_of_output(problem: Problem, out: Tensor) -> Tensor:
     return torch.from_numpy(noise.normal("grad_out", problem.seed, out.shape)).float().to(out)
-
-
-class _Raised(Exception):
-    """The kernel raised, and the device can still be used."""
 
 
 def check_model(setup: Setup, progress: Progress) -> None:
@@ -149,21 +144,19 @@ class _Router:
             return call_on_math(call)
         judge, live = Judge(described, self._setup.conventions(problem), record), with_own_gradients(call)
         attention, watch = backend.attention(answer, problem), InputWatch.of_storages(live.tensors)
-        try:
-            if objection := backend.support.objection(problem):
-                raise Declined(f"declares no support for {objection}")
-            with self._as_kernel():
-                out = live.on(guard(attention) if guard else attention)
-        except Declined as refusal:
-            self.refusals.append(str(refusal))
+        if objection := backend.support.objection(problem):
+            self.refusals.append(f"declares no support for {objection}")
             return call_on_math(call)
-        except _Raised as raised:
-            record(described, [Finding.of_error("exception", "the forward raised ", str(raised))], math.inf)
-            self.accepted += 1
-            self.writes += with_layer(described, watch.findings())
+        with self._as_kernel("forward") as attempt:
+            out = live.on(guard(attention) if guard else attention)
+        if attempt.declined is not None:
+            self.refusals.append(attempt.declined)
             return call_on_math(call)
         self.accepted += 1
         self.writes += with_layer(described, watch.findings())
+        if attempt.findings:
+            record(described, attempt.findings, math.inf)
+            return call_on_math(call)
         if answer.kernel:
             self.kernels.add(answer.kernel)
         record(described, wrong_kernel(backend, answer), 0)
@@ -180,26 +173,22 @@ class _Router:
 
     def backward(self, out: Tensor, parameters: dict[str, Tensor]) -> None:
         watches = [InputWatch.of_storages(call.tensors) for call in self._with_gradients]
-        try:
-            with self._as_kernel():
-                self._backend.backward(out, parameters, grad_of_output(self._setup.case.problem, out))
-        except Declined as refusal:
-            self._progress.answer.declined = str(refusal)
-        except _Raised as raised:
-            self._progress.findings.append(Finding.of_error("exception", "the backward raised ", str(raised)))
+        with self._as_kernel("backward") as attempt:
+            self._backend.backward(out, parameters, grad_of_output(self._setup.case.problem, out))
+        self._progress.findings += attempt.findings
+        if attempt.declined is not None:
+            self._progress.answer.declined = attempt.declined
         for watch in watches:
             self.writes += [in_context(each, "in the backward") for each in watch.findings()]
 
     @contextlib.contextmanager
-    def _as_kernel(self) -> Iterator[None]:
-        """Like `as_kernel`, but raises Declined or _Raised for what the model can go on after."""
-        answer = Answer()
+    def _as_kernel(self, part: str) -> Iterator[Answer]:
+        """Like `as_kernel`, but an exception that the model can survive becomes a finding of the yielded Answer."""
+        attempt = Answer()
         try:
-            with as_kernel(answer, self._setup):
-                yield
+            with as_kernel(attempt, self._setup):
+                yield attempt
         except KernelRaised as raised:
             if is_out_of_memory(raised.error) or raised.ends_the_process(self._setup.device):
                 raise
-            raise _Raised(one_line(raised.error)) from None
-        if answer.declined is not None:
-            raise Declined(answer.declined)
+            attempt.findings.append(Finding.of_error("exception", f"the {part} raised ", one_line(raised.error)))

@@ -17,15 +17,12 @@ from sdpa_harness.oracle.compare import Oracle, in_context
 from sdpa_harness.results.records import Finding
 
 
-class _NotCapturable(Exception):
-    pass
-
-
 def has_graphs(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def capture_graph(launch: Callable[[], None], device: torch.device) -> Callable[[], None]:
+def capture_graph(launch: Callable[[], None], device: torch.device) -> Callable[[], None] | Finding:
+    """Returns the function that replays the graph, or why there is none."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     synchronize(device)
     with torch.cuda.stream(stream):
@@ -38,7 +35,7 @@ def capture_graph(launch: Callable[[], None], device: torch.device) -> Callable[
     except RuntimeError as error:
         if is_out_of_memory(error) or device_fault(device):
             raise
-        raise _NotCapturable(one_line(error)) from None
+        return Finding.of_error("not_capturable", "it claims replay, and its capture raised ", one_line(error))
     return graph.replay
 
 
@@ -58,17 +55,15 @@ def check_replay(setup: Setup, progress: Progress) -> None:
         caller.problem, watch = step, InputWatch.of(caller.inputs).findings
         with progress.on_exception(watch, setup.device), as_kernel(answer, setup):
             if number == 1:
-                try:
-                    launch = capture_graph(stage.launch, setup.device) if is_graphed else stage.launch
-                except _NotCapturable as error:
-                    context = "it claims replay, and its capture raised "
-                    progress.findings.append(Finding.of_error("not_capturable", context, str(error)))
-                    return
+                launch = capture_graph(stage.launch, setup.device) if is_graphed else stage.launch
+            if isinstance(launch, Finding):
+                progress.findings.append(launch)
+                return
             launch()
             stage.collect()
         if answer.declined:
             return
-        _judge_step(caller, progress, watch)
+        _judge_step(caller, progress, watch())
         if not first:  # Views keep the first step's memory alive, so that no new buffer can land on its address.
             first = {name: tensor.detach() for name, tensor in stage.buffers().items()}
         findings = progress.findings
@@ -81,8 +76,8 @@ def check_replay(setup: Setup, progress: Progress) -> None:
             return
 
 
-def _judge_step(caller: Caller, progress: Progress, watch: Callable[[], list[Finding]]) -> None:
-    outputs, _ = caller.inspect(progress, watch)
+def _judge_step(caller: Caller, progress: Progress, writes: list[Finding]) -> None:
+    outputs, _ = caller.inspect(progress, writes)
     if "out" in outputs:
         verdict = Oracle(caller.problem, caller.setup.device).judge(outputs, caller.conventions)
         progress.findings += verdict.findings
@@ -107,5 +102,5 @@ def _is_right_in_fresh_buffers(setup: Setup, step: Problem) -> bool:
         stage.collect()
     if alone.answer.declined:
         return False
-    _judge_step(caller, alone, watch=lambda: [])
+    _judge_step(caller, alone, writes=[])
     return not alone.findings

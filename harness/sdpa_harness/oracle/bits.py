@@ -42,12 +42,6 @@ def _equal_integers(pairs: Pairs) -> list[bool]:
     return [torch.equal(one, other) for one, other in pairs]
 
 
-def _equal_bits(pairs: Pairs) -> list[bool]:
-    if all(each.is_cuda and _is_plain(each) for pair in pairs for each in pair):
-        return _equal_integers([(_integers(one), _integers(other)) for one, other in pairs])
-    return [_is_plain(one) and _is_plain(other) and _bytes(one) == _bytes(other) for one, other in pairs]
-
-
 def differs(one: Tensor, other: Tensor) -> Tensor:
     """Compares element by element, with NaN equal to NaN."""
     return (one != other) & ((one == one) | (other == other))
@@ -55,14 +49,18 @@ def differs(one: Tensor, other: Tensor) -> Tensor:
 
 def which_are_same(pairs: Pairs) -> list[bool]:
     """Returns whether each pair has equal values. It tries the bits first, since that is faster."""
-    return [equal or not differs(*pair).any() for pair, equal in zip(pairs, _equal_bits(pairs), strict=True)]
+    if all(each.is_cuda and _is_plain(each) for pair in pairs for each in pair):
+        equal_bits = _equal_integers([(_integers(one), _integers(other)) for one, other in pairs])
+    else:
+        equal_bits = [_is_plain(one) and _is_plain(other) and _bytes(one) == _bytes(other) for one, other in pairs]
+    return [equal or not differs(*pair).any() for pair, equal in zip(pairs, equal_bits, strict=True)]
 
 
 def same(one: Tensor, other: Tensor) -> bool:
     return which_are_same([(one, other)])[0]
 
 
-def index_of_largest(tensor: torch.Tensor) -> tuple[int, ...]:
+def index_of_largest(tensor: Tensor) -> tuple[int, ...]:
     return tuple(int(position) for position in np.unravel_index(int(tensor.cpu().double().argmax()), tensor.shape))
 
 

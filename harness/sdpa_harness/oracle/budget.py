@@ -6,7 +6,7 @@
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from sdpa_harness.oracle.bits import Memo
 from sdpa_harness.oracle.conventions import FLUSH, Precision
-from sdpa_harness.oracle.reference import Interpretation, Operands
+from sdpa_harness.oracle.reference import Interpretation, Operands, Rows
 from sdpa_harness.oracle.rounding import TRUNCATIONS, RowErrors
 
 # The budget is this many times the noise. A rounding counts as its largest error, which is 2.4 times its rms, so that
@@ -76,38 +76,20 @@ class _Sum:
         return Expected(self.value, noise, slack, precision.unit * sensitivity * self.value.abs())
 
 
-class _ByRows:
-    """Tensors at rank 4, filled in block by block. Kept apart, the blocks would pin gigabytes of freed heap."""
-
-    def __init__(self, q_len: int) -> None:
-        self._q_len = q_len
-        self.whole: dict[str, Tensor] = {}
-
-    def put(self, rows: slice, **blocks: Tensor) -> None:
-        for name, grouped in blocks.items():
-            block = grouped.flatten(1, 2)
-            if name not in self.whole:
-                self.whole[name] = block.new_empty(*block.shape[:2], self._q_len, block.shape[3])
-            self.whole[name][:, :, rows] = block
-
-
 def expect(operands: Operands, interpretation: Interpretation, keep: Tensor | None = None) -> Expectation:
     """Computes the reference and the budget. `keep` marks the weights that dropout kept."""
     problem, precision = operands.problem, interpretation.precision(operands.problem)
-    by_rows, expected_by_rows = _ByRows(problem.q_len), defaultdict[str, _ByRows](lambda: _ByRows(problem.q_len))
+    by_row: dict[str, Tensor] = {}
+    outputs: dict[str, dict[str, Tensor]] = defaultdict(dict)
     sums: dict[str, _Sum] = {}
 
     for rows in operands.blocks(interpretation, keep):
         errors = RowErrors(rows)
         # A gradient's relative change with the scale, which a kernel may round: once directly, and through the weights.
         sensitivity = 1 + (rows.p * rows.centered_logits.square()).sum(-1, keepdim=True)
-        by_rows.put(
-            rows.rows,
-            padding=rows.padding,
-            ordinary=~(rows.padding | rows.empty) & (rows.p > 0).any(-1, keepdim=True),
-            top_keys=rows.p.argmax(-1, keepdim=True),
-            sensitivity=sensitivity,
-        )
+        ordinary = ~(rows.padding | rows.empty) & (rows.p > 0).any(-1, keepdim=True)
+        top_keys = rows.p.argmax(-1, keepdim=True)
+        _store(by_row, rows, padding=rows.padding, ordinary=ordinary, top_keys=top_keys, sensitivity=sensitivity)
         block = {"out": _out(errors), "weights_sum": _weights_sum(errors)}
         if "scores" in problem.side_outputs:
             block["scores"] = _scores(errors)
@@ -116,13 +98,12 @@ def expect(operands: Operands, interpretation: Interpretation, keep: Tensor | No
         if "dq" in problem.gradients:
             block["dq"] = _dq(errors).expected(precision, -(-problem.kv_len // KEYS_PER_ROUNDING), sensitivity)
         for name, expected in block.items():
-            expected_by_rows[name].put(rows.rows, **vars(expected))
-        for name, part in _sums_over_rows(errors).items():
+            _store(outputs[name], rows, **vars(expected))
+        for name, part in _sums_over_rows(errors):
             sums[name] = sums[name] + part if name in sums else part
 
-    tensors = {name: Expected(**each.whole) for name, each in expected_by_rows.items()}
-    tensors |= _returned_operands(operands, precision)
-    sensitivity = by_rows.whole["sensitivity"].mean()
+    tensors = {name: Expected(**parts) for name, parts in outputs.items()} | _returned_operands(operands, precision)
+    sensitivity = by_row["sensitivity"].mean()
     roundings = problem.heads // problem.kv_heads * -(-problem.q_len // ROWS_PER_ROUNDING)
     for name, total in sums.items():
         if name in ("dmask", "dsinks"):
@@ -135,8 +116,16 @@ def expect(operands: Operands, interpretation: Interpretation, keep: Tensor | No
     if problem.broadcast != "none":
         for name in tensors.keys() & {"dq", "dk", "dv", "dv_sum"}:
             tensors[name] = _summed_to(tensors[name], problem.shape(name[1]))
-    whole = by_rows.whole
-    return Expectation(tensors, bool(whole["padding"].any()), whole["ordinary"], whole["top_keys"])
+    return Expectation(tensors, bool(by_row["padding"].any()), by_row["ordinary"], by_row["top_keys"])
+
+
+def _store(whole: dict[str, Tensor], rows: Rows, **blocks: Tensor) -> None:
+    """Copies blocks of rows into whole tensors of rank 4. Kept apart, the blocks would pin gigabytes of freed heap."""
+    for name, grouped in blocks.items():
+        block = grouped.flatten(1, 2)
+        if name not in whole:
+            whole[name] = block.new_empty(*block.shape[:2], rows.operands.problem.q_len, block.shape[3])
+        whole[name][:, :, rows.rows] = block
 
 
 def _summed_to(shares: Expected, shape: tuple[int, ...]) -> Expected:
@@ -145,83 +134,81 @@ def _summed_to(shares: Expected, shape: tuple[int, ...]) -> Expected:
 
 
 def _out(errors: RowErrors) -> Expected:
-    rows, unit = errors.rows, errors.rows.precision.unit
-    variance, slack = errors.out()
-    change_with_scale = (rows.kept_p * rows.centered_logits) @ rows.operands.v
+    rows, v, moved, precision = errors.rows, errors.rows.operands.v, errors.moved_weights, errors.rows.precision
+    kept = rows.dropped(moved)
+    # The sum over keys of moved * (V - out)^2, multiplied out so that it needs only matrix products.
+    spread = rows.dropped(kept) @ v.square() - 2 * rows.out * (kept @ v)
+    spread += rows.out.square() * moved.sum(-1, keepdim=True)
+    variance = errors.row_factor * rows.out.square() + errors.rounded_weights @ errors.v_squares + spread.clamp(min=0)
+
+    # Adding a zero is exact, which keeps the budget tight for a sparse V in long rows.
+    numerator = precision.sum_error((v != 0).sum(-2, keepdim=True).double()) * (rows.kept_p @ v.abs())
+    denominator = precision.sum_error(rows.operands.problem.kv_len) * rows.out.abs()
+    # An underflow may come in a partial output, and again in the final one.
+    slack = numerator + denominator + errors.lost_weight @ v.abs() + 2 * precision.underflow
+    if rows.operands.dropout:
+        slack += errors.dropout_factor * rows.out.abs()
+    if precision.flush:
+        slack += rows.kept_p @ errors.flushed(v)
+    slack += TRUNCATIONS * precision.shrink * rows.out.abs()
+
+    change_with_scale = (rows.kept_p * rows.centered_logits) @ v
     equal_weights = rows.padding | rows.empty  # Equal weights all round the same way.
-    allowed_bias = unit * (change_with_scale.abs() + rows.out.abs() * equal_weights)
+    allowed_bias = precision.unit * (change_with_scale.abs() + rows.out.abs() * equal_weights)
     return Expected(rows.out, variance.sqrt(), slack + errors.unjudged_out, allowed_bias)
 
 
 def _weights_sum(errors: RowErrors) -> Expected:
-    variance, slack = errors.weights_sum()
-    total = errors.rows.kept_p.sum(-1, keepdim=True)
-    slack = slack.masked_fill(errors.rows.padding | errors.rows.empty, math.inf)
-    return _unbiased(total, variance.sqrt(), slack)
+    """The output when V is 1."""
+    rows = errors.rows
+    of_keys = 1 if rows.sink_p is None else errors.keys_share
+    variance = errors.row_factor * of_keys**2 + errors.rounded_weights.sum(-1, keepdim=True)
+    slack = 2 * errors.weight_slack.sum(-1, keepdim=True) + TRUNCATIONS * rows.precision.shrink * of_keys
+    slack = slack.masked_fill(rows.padding | rows.empty, math.inf)
+    return _unbiased(rows.kept_p.sum(-1, keepdim=True), variance.sqrt(), slack)
 
 
 def _product(
-    errors: RowErrors,
-    left: Tensor,
-    right: Tensor,
-    right_squares: Tensor,
-    *,
-    variance: Tensor,
-    shared: Tensor,
-    slack: Tensor,
+    errors: RowErrors, left: Tensor, right: Tensor, squares: Tensor, variance: Tensor, shared: Tensor, slack: Tensor
 ) -> _Sum:
-    """Returns `left @ right` with its errors, given those of `left`."""
+    """Returns `left @ right` with its errors. `squares` are those of `right`, and the rest are the errors of `left`."""
     value = left @ right
-    squares = left.square() @ right_squares
     slack = slack @ right.abs() + (left.abs() @ errors.flushed(right) if errors.rows.precision.flush else 0)
-    return _Sum(value, squares, variance @ right_squares, shared @ right, torch.zeros_like(value), slack)
+    return _Sum(value, left.square() @ squares, variance @ squares, shared @ right, torch.zeros_like(value), slack)
 
 
 def _dq(errors: RowErrors) -> _Sum:
     rows, operands = errors.rows, errors.rows.operands
     scale, summation = operands.scale, rows.precision.sum_error(operands.problem.kv_len)
-    product = _product(
-        errors,
-        scale * rows.through_softcap(rows.ds),
-        operands.k,
-        errors.k_squares,
-        variance=scale**2 * errors.ds_variance * operands.key_copies,
-        shared=scale * rows.through_softcap(errors.ds_shared),
-        slack=errors.ds_slack(abs(scale)) + summation * (scale * rows.ds).abs(),
-    )
-    shift = scale * rows.through_softcap(errors.ds_shift) @ operands.k
-    return replace(product, shift=shift, slack=product.slack + errors.unjudged_gradients)
+    ds, shared, shift = (scale * rows.through_softcap(each) for each in (rows.ds, errors.ds_shared, errors.ds_shift))
+    variance = scale**2 * errors.ds_variance * operands.key_copies
+    slack = errors.ds_slack(abs(scale)) + summation * (scale * rows.ds).abs()
+    product = _product(errors, ds, operands.k, errors.k_squares, variance, shared, slack)
+    return replace(product, shift=shift @ operands.k, slack=product.slack + errors.unjudged_gradients)
 
 
-def _sums_over_rows(errors: RowErrors) -> dict[str, _Sum]:
+def _sums_over_rows(errors: RowErrors) -> Iterator[tuple[str, _Sum]]:
+    """Yields a block's share of each gradient that sums over all rows."""
     problem = errors.rows.operands.problem
     summation = errors.rows.precision.sum_error(problem.heads // problem.kv_heads * problem.q_len)
-    sums = {}
     if "dk" in problem.gradients:
-        sums["dk"] = _dk(errors, summation)
+        yield "dk", _dk(errors, summation)
     if "dv" in problem.gradients:
-        sums["dv"], sums["dv_sum"] = _dv(errors, summation)
+        yield from zip(("dv", "dv_sum"), _dv(errors, summation), strict=True)
     if "dmask" in problem.gradients:
-        sums["dmask"] = _dmask(errors)
+        yield "dmask", _dmask(errors)
     if "dsinks" in problem.gradients:
-        sums["dsinks"] = _dsinks(errors)
-    return sums
+        yield "dsinks", _dsinks(errors)
 
 
 def _dk(errors: RowErrors, summation: float) -> _Sum:
     rows, scale = errors.rows, errors.rows.operands.scale
-    product = _product(
-        errors,
-        scale * rows.through_softcap(rows.ds).mT,
-        rows.q,
-        errors.q_squares,
-        variance=scale**2 * (errors.ds_variance + errors.ds_shift.square()).mT,
-        shared=scale * rows.through_softcap(errors.ds_shared).mT,
-        slack=(errors.ds_slack(abs(scale)) + summation * (scale * rows.ds).abs()).mT,
-    )
+    ds, shared, shift = (scale * rows.through_softcap(each).mT for each in (rows.ds, errors.ds_shared, errors.ds_shift))
+    variance = scale**2 * (errors.ds_variance + errors.ds_shift.square()).mT
+    slack = (errors.ds_slack(abs(scale)) + summation * (scale * rows.ds).abs()).mT
+    product = _product(errors, ds, rows.q, errors.q_squares, variance, shared, slack)
     unjudged = errors.unjudged_gradients.amax(-2, keepdim=True)
-    shift = scale * rows.through_softcap(errors.ds_shift).mT @ rows.q
-    return replace(product, shift=shift, slack=product.slack + unjudged)
+    return replace(product, shift=shift @ rows.q, slack=product.slack + unjudged)
 
 
 def _dv(errors: RowErrors, summation: float) -> tuple[_Sum, _Sum]:
@@ -232,8 +219,7 @@ def _dv(errors: RowErrors, summation: float) -> tuple[_Sum, _Sum]:
     unjudged = errors.unjudged_gradients.amax(-2, keepdim=True)
 
     def product(p: Tensor, noise: Tensor, slack: Tensor) -> _Sum:
-        squares, variance = errors.grad_out_squares, noise.square().mT
-        total = _product(errors, p.mT, rows.grad_out, squares, variance=variance, shared=noise.mT, slack=slack.mT)
+        total = _product(errors, p.mT, rows.grad_out, errors.grad_out_squares, noise.square().mT, noise.mT, slack.mT)
         of_dropout = errors.dropout_factor * total.value.abs() if rows.operands.dropout else 0.0
         return replace(total, slack=total.slack + unjudged + of_dropout)
 
@@ -282,7 +268,11 @@ def _unbiased(value: Tensor, noise: Tensor, slack: Tensor | float) -> Expected:
 
 
 def _lse(errors: RowErrors) -> Expected:
-    rows, (noise, slack) = errors.rows, errors.returned_lse()
+    """The log-sum-exp as an output in float32. A kernel may sum the weights after it has rounded them."""
+    rows = errors.rows
+    stretch = rows.precision.unit * (rows.p * rows.logits).sum(-1, keepdim=True) / 2  # The scale may be rounded.
+    noise = errors.lse.hypot(stretch).hypot(errors.rounded_weights.sum(-1, keepdim=True).sqrt())
+    slack = 2 * torch.finfo(torch.float32).eps * (1 + rows.lse.abs()) + errors.lost_weight.sum(-1, keepdim=True)
     has_no_terms = rows.empty & (rows.sink_p is None)
     is_a_convention = rows.padding | (rows.empty & (rows.interpretation.conventions.empty_rows != "zeros"))
     return _unbiased(rows.lse.masked_fill(has_no_terms, -math.inf), noise, slack.masked_fill(is_a_convention, math.inf))

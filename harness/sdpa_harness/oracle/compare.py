@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -35,11 +36,13 @@ _NOISE_FLOOR = 1.5 * _RMS_OF_A_ROUNDING  # It is half again the rms of a kernel 
 _BIAS_OF_EXP = 1 / 4  # Fast approximations of exp err to one side, by up to this share of the unit roundoff.
 
 
-class Aggregates:
-    """Tests all of a tensor's errors together, for a bias or a raised rms that no single element shows.
+class Comparison(NamedTuple):
+    ratio: float  # This is the largest error over budget. It is infinite for NaN.
+    finding: Finding | None = None
 
-    Both figures are errors over their limit, so that above 1 is a failure.
-    """
+
+class Aggregates:
+    """Tests all of a tensor's errors together, for a bias or a raised rms that no single element shows."""
 
     def __init__(self, expected: Expected, dtype: torch.dtype, unit: float, *, weighted: bool = True) -> None:
         """`dtype` is the output's, and `unit` is the unit roundoff. Unless `weighted`, all elements count alike."""
@@ -66,15 +69,21 @@ class Aggregates:
         self._bias_limit = bias_limit + abs(ideal) + _BIAS_OF_EXP * unit * self._energy
 
     def sums(self, error: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns what `bias` and `noise` take, still on the device."""
+        """Returns what `compare` needs to know of the errors, still on the device."""
         return self._regression(error), torch.linalg.vector_norm(self._only_judged(error / self._scale))
 
-    def bias(self, regression: float) -> tuple[float, float]:
-        """Returns the bias over its limit, and the relative amount by which the tensor is too large."""
-        return (abs(regression) / self._bias_limit, regression / self._energy) if self._energy else (0.0, 0.0)
-
-    def noise(self, norm: float) -> float:
-        return norm / math.sqrt(max(1, self._count)) / self._noise_limit
+    def compare(self, name: str, regression: float, norm: float) -> Comparison:
+        bias = abs(regression) / self._bias_limit if self._energy else 0.0
+        noise = norm / math.sqrt(max(1, self._count)) / self._noise_limit
+        if max(bias, noise) <= 1:
+            return Comparison(max(bias, noise))
+        if bias > noise:
+            direction = "large" if regression > 0 else "small"
+            excess = abs(regression / self._energy)
+            message = f"{name} is {excess:.3%} too {direction} on average: {bias:.3g} times the limit"
+            return Comparison(bias, Finding("bias", message, tensor=name, ratio=bias))
+        message = f"the rms error of {name} is {noise:.3g} times the limit, though no element is over its budget"
+        return Comparison(noise, Finding("noise", message, tensor=name, ratio=noise))
 
     def limits(self) -> tuple[float, float]:
         """Returns the limits of the relative bias and of the rms error."""
@@ -92,12 +101,6 @@ class Aggregates:
 def plain_limits(expected: Expected, dtype: torch.dtype, unit: float) -> tuple[float, float]:
     """Returns the limits of bias and rms for a reproduction script, which has no budget to weigh the elements by."""
     return Aggregates(expected, dtype, unit, weighted=False).limits()
-
-
-@dataclass
-class Comparison:
-    ratio: float  # This is the largest error over budget. It is infinite for NaN.
-    finding: Finding | None = None
 
 
 def _changes_operators(kind: type) -> bool:
@@ -152,16 +155,8 @@ def compare(name: str, found: Tensor, expected: Expected, aggregates: Aggregates
         sums = read_at_once(*aggregates.sums(error)) if aggregates else []
     if aggregates is None:
         return Comparison(ratio)
-
-    (bias, excess), noise = aggregates.bias(sums[0]), aggregates.noise(sums[1])
-    if max(bias, noise) <= 1:
-        return Comparison(max(ratio, bias, noise))
-    if bias > noise:
-        direction = "large" if excess > 0 else "small"
-        message = f"{name} is {abs(excess):.3%} too {direction} on average: {bias:.3g} times the limit"
-        return Comparison(bias, Finding("bias", message, tensor=name, ratio=bias))
-    message = f"the rms error of {name} is {noise:.3g} times the limit, though no element is over its budget"
-    return Comparison(noise, Finding("noise", message, tensor=name, ratio=noise))
+    together = aggregates.compare(name, *sums)
+    return Comparison(max(ratio, together.ratio), together.finding)
 
 
 def _describe_mismatch(name: str, found: Tensor, expected: Tensor, ratios: Tensor) -> Comparison:
@@ -233,9 +228,9 @@ class Verdict:
     padding_rows: str | None  # The kernel gave this for the padding rows, if there are any.
 
 
-def _agree_to_rounding(one: Tensor, other: Tensor) -> Tensor:
-    """Allows 64 roundings of the largest element, which is about the float64 budget of a short row."""
-    return (one - other).abs().max() <= 64 * FORMATS["fp64"].unit * other.abs().max()
+def _error_in_out(verdict: Verdict) -> float:
+    """Returns the error of `out` over its budget, or 1 if it is right."""
+    return max((each.ratio or math.inf for each in verdict.findings if each.tensor == "out"), default=1)
 
 
 class Oracle:
@@ -275,7 +270,9 @@ class Oracle:
             return
         outputs = math_outputs(problem, self.device)
         ours = self.expectation(Interpretation(Conventions())).tensors
-        if torch.stack([_agree_to_rounding(found, ours[name].value) for name, found in outputs.items()]).all():
+        tolerance = 64 * FORMATS["fp64"].unit  # This is about the float64 budget of a short row.
+        pairs = [(found, ours[name].value) for name, found in outputs.items()]
+        if torch.stack([(found - value).abs().max() <= tolerance * value.abs().max() for found, value in pairs]).all():
             return  # This spares most problems a second budget.
         in_float64 = Oracle(replace(problem, dtype="fp64"), self.device, given=values(problem))
         findings = in_float64.judge(outputs, Conventions(), aggregates=False).findings
@@ -284,27 +281,24 @@ class Oracle:
 
     def judge(self, outputs: Mapping[str, Tensor], conventions: Conventions, *, aggregates: bool = True) -> Verdict:
         """Compares `out` and whichever other outputs are given. They must all follow one interpretation."""
-        first = Interpretation(conventions)
-        aggregates = aggregates and self._errors_are_independent(first)
-        if not self.expectation(first).has_padding_rows:
-            return self._verdict(self._compare(outputs, first, aggregates), first, None)
-        attempts = []
+        aggregates = aggregates and self._errors_are_independent(Interpretation(conventions))
+        attempts = {}
         for padding_rows in ("mean", "softmax", "zeros"):
             interpretation = Interpretation(conventions, padding_rows)
-            comparisons = self._compare(outputs, interpretation, aggregates)
-            if not any(comparison.finding for comparison in comparisons.values()):
-                return self._verdict(comparisons, interpretation, padding_rows)
-            attempts.append((max(comparisons["out"].ratio, 1), interpretation, comparisons))
-        _, interpretation, comparisons = min(attempts, key=lambda attempt: attempt[0])
-        if comparisons["out"].finding:
-            return self._verdict(comparisons, interpretation, None)
+            verdict = attempts[interpretation] = self._compare(outputs, interpretation, aggregates)
+            if not verdict.findings or not verdict.padding_rows:
+                return verdict
+        interpretation, verdict = min(attempts.items(), key=lambda attempt: _error_in_out(attempt[1]))
+        if _error_in_out(verdict) > 1:
+            return replace(verdict, padding_rows=None)
         # Only gradients are wrong. A lost normalizer gets its own kind, so that its known issue covers no other fault.
         if_lost = self._compare(outputs, replace(interpretation, lost_normalizer=True), aggregates=False)
+        unexplained = {each.tensor for each in if_lost.findings}
         context = "the backward weights each key of a padding row 1, not 1/keys"
-        for name, comparison in comparisons.items():
-            if comparison.finding and not if_lost[name].finding:
-                comparison.finding = in_context(comparison.finding, context, "lost_normalizer")
-        return self._verdict(comparisons, interpretation, interpretation.padding_rows)
+        for at, finding in enumerate(verdict.findings):
+            if finding.tensor not in unexplained:
+                verdict.findings[at] = in_context(finding, context, "lost_normalizer")
+        return verdict
 
     def judge_once(self, outputs: Mapping[str, Tensor], conventions: Conventions) -> Verdict:
         """Like `judge`, but outputs that were judged before, bit for bit, get the very same Verdict object."""
@@ -318,10 +312,9 @@ class Oracle:
             return False
         return has_independent_errors(problem)
 
-    def _compare(
-        self, outputs: Mapping[str, Tensor], interpretation: Interpretation, aggregates: bool
-    ) -> dict[str, Comparison]:
-        expected, comparisons = self.expectation(interpretation).tensors, {}
+    def _compare(self, outputs: Mapping[str, Tensor], interpretation: Interpretation, aggregates: bool) -> Verdict:
+        expectation = self.expectation(interpretation)
+        expected, comparisons = expectation.tensors, []
         by_element = (*self.operands.problem.side_outputs, "dsinks")  # These have no rows of independent errors.
         for name, found in outputs.items():
             if name == "lse":  # Kernels mark a row with no keys with either infinity, or a fill whose exp() is 0.
@@ -333,12 +326,7 @@ class Oracle:
             if with_aggregates and key not in self._aggregates:
                 unit = interpretation.precision(self.operands.problem).unit
                 self._aggregates[key] = Aggregates(expected[name], found.dtype, unit)
-            comparisons[name] = compare(name, found, expected[name], self._aggregates[key] if with_aggregates else None)
-        return comparisons
-
-    def _verdict(
-        self, comparisons: dict[str, Comparison], interpretation: Interpretation, padding_rows: str | None
-    ) -> Verdict:
-        findings = [comparison.finding for comparison in comparisons.values() if comparison.finding]
-        ratio = max(comparison.ratio for comparison in comparisons.values())
-        return Verdict(findings, ratio, self.expectation(interpretation), padding_rows)
+            comparisons.append(compare(name, found, expected[name], self._aggregates[key] if with_aggregates else None))
+        findings = [each.finding for each in comparisons if each.finding]
+        padding_rows = interpretation.padding_rows if expectation.has_padding_rows else None
+        return Verdict(findings, max(each.ratio for each in comparisons), expectation, padding_rows)

@@ -5,7 +5,7 @@ Tensors have five dims, (batch, kv head, head within its group, row, column), so
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -50,15 +50,9 @@ class Interpretation:
 class Operands:
     """A problem's values in float64."""
 
-    def __init__(
-        self,
-        problem: Problem,
-        device: torch.device,
-        given: Mapping[str, Tensor] | None = None,
-        lengths: Sequence[int] | None = None,
-    ) -> None:
-        """`given` and `lengths` replace the problem's own values and key lengths."""
-        self.problem, self._lengths = problem, lengths
+    def __init__(self, problem: Problem, device: torch.device, given: Mapping[str, Tensor] | None = None) -> None:
+        """`given` replaces the problem's own values."""
+        self.problem = problem
         self.scale, self.dropout = problem.effective_scale, problem.dropout
         full = {
             name: (tensor.to(device) if name == "mask" else tensor.to(device).double()).expand(problem.full_shape(name))
@@ -100,7 +94,7 @@ class Operands:
     def alibi(self, rows: slice, conventions: Conventions) -> Tensor | None:
         if self.slopes is None:
             return None
-        ahead = keys_ahead(self.problem, rows, self._lengths, bottom_right=conventions.causal == "bottom_right")
+        ahead = keys_ahead(self.problem, rows, bottom_right=conventions.causal == "bottom_right")
         return -self.slopes * torch.from_numpy(ahead).to(self.q.device).unsqueeze(1).abs()
 
     def hidden(self, rows: slice, conventions: Conventions) -> Tensor:
@@ -111,7 +105,7 @@ class Operands:
             mask = self.mask[..., rows, :]
             by_mask = ~mask if mask.dtype == torch.bool else mask == -math.inf
         if problem.features:
-            found = hidden_by_position(problem, rows, self._lengths, bottom_right=conventions.causal == "bottom_right")
+            found = hidden_by_position(problem, rows, bottom_right=conventions.causal == "bottom_right")
             hidden = torch.from_numpy(found).to(device).unsqueeze(1)
             return hidden.expand(*self.q.shape[:3], -1, -1) if by_mask is None else hidden | by_mask
         if by_mask is not None:
@@ -125,9 +119,7 @@ class Operands:
 class Rows:
     """The forward and backward pass of some query rows, with every intermediate that the budget needs."""
 
-    def __init__(
-        self, operands: Operands, rows: slice, interpretation: Interpretation, keep: Tensor | None = None
-    ) -> None:
+    def __init__(self, operands: Operands, rows: slice, interpretation: Interpretation, keep: Tensor | None) -> None:
         self.operands, self.rows, self.interpretation = operands, rows, interpretation
         self.precision = interpretation.precision(operands.problem)
         self._keep = None if keep is None else operands.grouped(keep)[..., rows, :].double() / (1 - operands.dropout)
@@ -154,10 +146,6 @@ class Rows:
             self.p = self.p.masked_fill(self.empty & ~self.padding, 1 / operands.problem.kv_len)
         self.kept_p = self.dropped(self.p)
         self.out = self.kept_p @ operands.v
-
-    @property
-    def ignores_logits(self) -> Tensor:
-        return self.padding & (self.interpretation.padding_rows != "softmax")
 
     def dropped(self, by_score: Tensor) -> Tensor:
         """Applies dropout."""

@@ -108,7 +108,8 @@ class RowErrors:
             # ALiBi may be rounded like any bias. A causal kernel may add slope * key, which only shifts a whole row.
             span = self._problem.q_len + self._problem.kv_len
             noise = noise.hypot(precision.unit * rows.alibi) + precision.accumulator * self._operands.slopes * span
-        return noise.clamp(max=MAX_SCORE_NOISE).masked_fill((rows.scores == -math.inf) | rows.ignores_logits, 0)
+        ignores_logits = rows.padding & (rows.interpretation.padding_rows != "softmax")
+        return noise.clamp(max=MAX_SCORE_NOISE).masked_fill((rows.scores == -math.inf) | ignores_logits, 0)
 
     def _weight_change(self, noise: Tensor, shift: Tensor | float, ceiling: float) -> Tensor:
         """Returns how far a weight can move. That is `p * noise` while it is small; beyond, a near tie can flip."""
@@ -141,20 +142,20 @@ class RowErrors:
         return min(abs(rounded / factor - 1), self._precision.unit)  # The factor can overflow fp16.
 
     @cached_property
-    def _weight_slack(self) -> Tensor:
+    def weight_slack(self) -> Tensor:
         return self.lost_weight + self._precision.sum_error(self._problem.kv_len) * self.rows.kept_p
 
     @cached_property
-    def _rounded_weights(self) -> Tensor:
+    def rounded_weights(self) -> Tensor:
         """Variance from rounding the weights. Equal keys get equal errors, which do not average out."""
         return self._copies * (self._precision.unit * self.rows.kept_p).square()
 
     @cached_property
-    def _moved_weights(self) -> Tensor:
+    def moved_weights(self) -> Tensor:
         return self._copies * self.weight.square()
 
     @cached_property
-    def _row_factor(self) -> Tensor:
+    def row_factor(self) -> Tensor:
         """Relative variance of an output row.
 
         A kernel that splits the keys rounds twice, its partial outputs too, and weighs them by rounded log-sum-exps.
@@ -162,10 +163,10 @@ class RowErrors:
         """
         merged = (2 * self._precision.accumulator * self.rows.lse).clamp(-1e6, 1e6)
         variance = 2 * self._precision.unit**2 + merged.square()
-        return variance if self.rows.sink_p is None else variance + (self._moved_share / self._keys_share).square()
+        return variance if self.rows.sink_p is None else variance + (self._moved_share / self.keys_share).square()
 
     @cached_property
-    def _keys_share(self) -> Tensor:
+    def keys_share(self) -> Tensor:
         """The weight that a sink leaves to the keys. The clamp lets it be a divisor."""
         return self.rows.p.sum(-1, keepdim=True).clamp(min=1e-100)
 
@@ -183,45 +184,12 @@ class RowErrors:
         rise, fall = ((reach + side).sigmoid() * (-side).sigmoid() for side in (lead, -lead))
         return rise.maximum(fall) * -(-reach).expm1() / MAX_MOVE
 
-    def out(self) -> tuple[Tensor, Tensor]:
-        """Variance and slack of the output."""
-        rows, v, moved, precision = self.rows, self._operands.v, self._moved_weights, self._precision
-        kept = rows.dropped(moved)
-        # The sum over keys of moved * (V - out)^2, multiplied out so that it needs only matrix products.
-        spread = rows.dropped(kept) @ v.square() - 2 * rows.out * (kept @ v)
-        spread += rows.out.square() * moved.sum(-1, keepdim=True)
-        variance = self._row_factor * rows.out.square() + self._rounded_weights @ self.v_squares
-        # Adding a zero is exact, which keeps the budget tight for a sparse V in long rows.
-        numerator = precision.sum_error((v != 0).sum(-2, keepdim=True).double()) * (rows.kept_p @ v.abs())
-        denominator = precision.sum_error(self._problem.kv_len) * rows.out.abs()
-        # An underflow may come in a partial output, and again in the final one.
-        slack = numerator + denominator + self.lost_weight @ v.abs() + 2 * precision.underflow
-        if self._operands.dropout:
-            slack += self.dropout_factor * rows.out.abs()
-        if precision.flush:
-            slack += rows.kept_p @ self.flushed(v)
-        return variance + spread.clamp(min=0), slack + TRUNCATIONS * precision.shrink * rows.out.abs()
-
-    def weights_sum(self) -> tuple[Tensor, Tensor]:
-        """Variance and slack of the output when V is 1."""
-        of_keys = 1 if self.rows.sink_p is None else self._keys_share
-        variance = self._row_factor * of_keys**2 + self._rounded_weights.sum(-1, keepdim=True)
-        return variance, 2 * self._weight_slack.sum(-1, keepdim=True) + TRUNCATIONS * self._precision.shrink * of_keys
-
     @cached_property
     def lse(self) -> Tensor:
         """Noise of the saved log-sum-exp."""
         rows, precision = self.rows, self._precision
         inherited = self._log_total(MAX_MOVE * self.score).clamp(min=0) / MAX_MOVE
         return inherited + 2 * precision.accumulator * rows.lse.abs() + precision.sum_error(self._problem.kv_len)
-
-    def returned_lse(self) -> tuple[Tensor, Tensor]:
-        """Noise and slack of the log-sum-exp as an output. A kernel may sum the weights after it has rounded them."""
-        rows, precision = self.rows, self._precision
-        stretch = precision.unit * (rows.p * rows.logits).sum(-1, keepdim=True) / 2  # The scale may be rounded.
-        noise = self.lse.hypot(stretch).hypot(self._rounded_weights.sum(-1, keepdim=True).sqrt())
-        stored = 2 * torch.finfo(torch.float32).eps * (1 + rows.lse.abs())
-        return noise, stored + self.lost_weight.sum(-1, keepdim=True)
 
     @cached_property
     def rebuilt_weight(self) -> Tensor:
@@ -254,10 +222,10 @@ class RowErrors:
         rows, precision = self.rows, self._precision
         terms = rows.grad_out * rows.out
         by_key = self._copies * (rows.p * (precision.unit * rows.dp).hypot(self._dp)).square()
-        by_key += self._moved_weights * rows.dp_centered.square()
-        variance = precision.unit**2 * terms.square().sum(-1, keepdim=True) + self._row_factor * rows.delta.square()
+        by_key += self.moved_weights * rows.dp_centered.square()
+        variance = precision.unit**2 * terms.square().sum(-1, keepdim=True) + self.row_factor * rows.delta.square()
         summation = precision.sum_error(self._problem.v_dim) * terms.abs() + precision.underflow * rows.grad_out.abs()
-        slack = (self._weight_slack * rows.dp.abs()).sum(-1, keepdim=True) + summation.sum(-1, keepdim=True)
+        slack = (self.weight_slack * rows.dp.abs()).sum(-1, keepdim=True) + summation.sum(-1, keepdim=True)
         slack += TRUNCATIONS * precision.shrink * rows.delta.abs()
         if precision.flush:  # The output lacks what V has lost.
             slack += (rows.grad_out.abs() * (rows.kept_p @ self.flushed(self._operands.v))).sum(-1, keepdim=True)
