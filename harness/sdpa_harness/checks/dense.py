@@ -14,7 +14,7 @@ from sdpa_cases.tensors import Inputs
 from sdpa_harness import guards
 from sdpa_harness.backends.base import Answer
 from sdpa_harness.checks.calls import Caller, KernelRaised, Progress, Setup
-from sdpa_harness.checks.invariants import FirstCall, check_invariants, inference, oracle_for
+from sdpa_harness.checks.invariants import FirstCall, check_invariants, inference
 from sdpa_harness.devices import is_out_of_memory
 from sdpa_harness.oracle.bits import index_of_largest
 from sdpa_harness.oracle.compare import Oracle, Verdict, as_plain_tensor, format_number
@@ -67,7 +67,7 @@ def _judge_forward(caller: Caller, answer: Answer) -> list[Finding]:
     if "out" not in answer.outputs or caller.problem.dropout:
         return []
     outputs, malformed = caller.well_formed(Answer({"out": as_plain_tensor(answer.outputs["out"])}))
-    return malformed or oracle_for(caller.problem, caller.setup.device).judge_once(outputs, caller.conventions).findings
+    return malformed or FirstCall(caller, answer, outputs).verdict.findings
 
 
 @dataclass(frozen=True)

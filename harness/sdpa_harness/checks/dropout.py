@@ -12,6 +12,7 @@ from torch import Tensor
 from sdpa_harness.checks.calls import Caller
 from sdpa_harness.oracle.bits import index_of_largest, same
 from sdpa_harness.oracle.compare import Oracle
+from sdpa_harness.oracle.conventions import Precision
 from sdpa_harness.oracle.reference import Interpretation, Operands
 from sdpa_harness.results.records import Finding
 
@@ -82,7 +83,7 @@ def wrong_rate(keep: Tensor, rate: float) -> Finding | None:
 def _wrong_scale(caller: Caller, found: Tensor, undropped: Tensor) -> Finding | None:
     if not found.numel():
         return None
-    rate, precision = caller.problem.dropout, Interpretation(caller.conventions).precision(caller.problem)
+    rate, precision = caller.problem.dropout, Precision.of(caller.problem, caller.conventions)
     factor = float(found.sum() / undropped.sum())
     # A kernel may rescale by the rate that its threshold really gives; the comparison with the reference is stricter.
     if abs(factor * (1 - rate) - 1) <= 8 * precision.unit + _THRESHOLD_STEP / (1 - rate):

@@ -28,7 +28,7 @@ from sdpa_harness.devices import device_module
 from sdpa_harness.oracle.bits import index_of_largest
 from sdpa_harness.oracle.budget import MARGIN, ROWS_PER_ROUNDING, Expected
 from sdpa_harness.oracle.compare import Oracle, compare, format_number, in_context
-from sdpa_harness.oracle.reference import Interpretation
+from sdpa_harness.oracle.conventions import Precision
 from sdpa_harness.results.records import Finding
 
 _SPREAD = 4  # So many evenly spaced samples are taken along a dim, with the first and last among them.
@@ -153,7 +153,7 @@ def _nonfinite(outputs: Mapping[str, Tensor]) -> list[Finding]:
 def _weights_sum(caller: Caller) -> list[Finding]:
     if _causal_offset(caller) < 0:
         return []
-    problem, precision = caller.problem, Interpretation(caller.conventions).precision(caller.problem)
+    problem, precision = caller.problem, Precision.of(caller.problem, caller.conventions)
     caller.inputs.views["v"].fill_(1)
     out, one = caller.forward(), torch.ones((), dtype=torch.float64)
     # Every weight and both roundings of the output may err in the same direction.
@@ -169,7 +169,7 @@ def _weights_sum(caller: Caller) -> list[Finding]:
 def _dv_sum(caller: Caller, dv: Tensor | None) -> list[Finding]:
     if dv is None or _causal_offset(caller) < 0:
         return []
-    problem, precision = caller.problem, Interpretation(caller.conventions).precision(caller.problem)
+    problem, precision = caller.problem, Precision.of(caller.problem, caller.conventions)
     group = problem.heads // problem.kv_heads
     grad_out = torch.unflatten(caller.inputs.views["grad_out"], 1, (problem.kv_heads, -1))
     roundings = group * -(-problem.q_len // ROWS_PER_ROUNDING)
@@ -205,13 +205,9 @@ def _at_index(finding: Finding, index: tuple[int, ...]) -> Finding:
     return msgspec.structs.replace(finding, index=index, shape=None, where=[], picture=None, message=message)
 
 
-def _huge_calls(setup: Setup) -> list[Case]:
-    return [call for call in setup.case.calls() if call.problem.huge]
-
-
 def why_it_cannot_fit(setup: Setup) -> str | None:
     """On a CPU, merely trying a call that does not fit can get the process killed."""
-    for call in _huge_calls(setup):
+    for call in (call for call in setup.case.calls() if call.problem.huge):
         needed = bytes_needed(call, unfused=setup.backend.is_unfused(call, setup.device))
         free = free_bytes(setup.device)
         if needed > free:
@@ -258,7 +254,7 @@ def free_bytes(device: torch.device) -> int:
 @contextlib.contextmanager
 def room_for_huge_calls(setup: Setup) -> Iterator[None]:
     """Allows them more time. One that needs more memory than was foreseen gets an error, where Linux would kill it."""
-    device, problems = setup.device, [call.problem for call in _huge_calls(setup)]
+    device, problems = setup.device, [call.problem for call in setup.case.calls() if call.problem.huge]
     if problems:
         work = max(math.prod(each.score_shape) * (each.head_dim + each.v_dim) for each in problems)
         work_per_timeout = 2**32 if device.type == "cpu" else 2**40  # These are multiplications.

@@ -9,7 +9,7 @@ import functools
 import math
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -35,34 +35,29 @@ _GARBAGE_TIMES_FLUSH = 1e-20  # A fast exp may give a hidden key the smallest no
 
 @functools.lru_cache(maxsize=1)  # The checks of one problem follow each other.
 @torch.enable_grad()
-def oracle_for(problem: Problem, device: torch.device) -> Oracle:
+def _oracle_for(problem: Problem, device: torch.device) -> Oracle:
     oracle = Oracle(problem, device)
     oracle.check_reference()
     return oracle
 
 
-@dataclass
 class FirstCall:
     """A check's first call, and all that the invariants share.
 
     What is costly is computed when it is first asked for, so no invariant relies on another having run.
     """
 
-    caller: Caller
-    answer: Answer
-    outputs: dict[str, Tensor]  # These are copies at rank 4. There are none if the call was declined.
-
-    @property
-    def problem(self) -> Problem:
-        return self.caller.problem
+    def __init__(self, caller: Caller, answer: Answer, outputs: dict[str, Tensor]) -> None:
+        self.caller, self.problem, self.answer = caller, caller.problem, answer
+        self.outputs = outputs  # These are copies at rank 4. There are none if the call was declined.
 
     @functools.cached_property
     def dropout(self) -> Dropout:
-        return check_dropout(self.caller, oracle_for(self.problem, self.caller.setup.device))
+        return check_dropout(self.caller, _oracle_for(self.problem, self.caller.setup.device))
 
     @functools.cached_property
     def oracle(self) -> Oracle:
-        return self.dropout.oracle if self.problem.dropout else oracle_for(self.problem, self.caller.setup.device)
+        return self.dropout.oracle if self.problem.dropout else _oracle_for(self.problem, self.caller.setup.device)
 
     @functools.cached_property
     def verdict(self) -> Verdict:

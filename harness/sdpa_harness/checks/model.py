@@ -8,7 +8,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,8 +31,7 @@ from sdpa_harness.real_calls.places import Places
 from sdpa_harness.results.records import Finding, ModelRun, stored_figure
 
 
-@dataclass(frozen=True)
-class BuiltModel:
+class BuiltModel(NamedTuple):
     runnable: Runnable
     under_math: Tensor
     calls: list[Case]
@@ -191,4 +190,5 @@ class _Router:
         except KernelRaised as raised:
             if is_out_of_memory(raised.error) or raised.ends_the_process(self._setup.device):
                 raise
+            attempt.declined = None  # An error on the device may follow a refusal.
             attempt.findings.append(Finding.of_error("exception", f"the {part} raised ", one_line(raised.error)))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from sdpa_harness.oracle.bits import Memo
-from sdpa_harness.oracle.conventions import FLUSH, Precision
+from sdpa_harness.oracle.conventions import FLUSH, FORMATS, Precision
 from sdpa_harness.oracle.reference import Interpretation, Operands, Rows
 from sdpa_harness.oracle.rounding import TRUNCATIONS, RowErrors
 
@@ -40,8 +40,8 @@ class Expected:
     def budget(self) -> Tensor:
         return MARGIN * self.noise + self.slack
 
-    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Expected":
-        return Expected(*(function(getattr(self, field.name)) for field in fields(self)))
+    def mapped(self, function: Callable[..., Tensor], *arguments: int) -> "Expected":
+        return Expected(*(function(getattr(self, field.name), *arguments) for field in fields(self)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +78,7 @@ class _Sum:
 
 def expect(operands: Operands, interpretation: Interpretation, keep: Tensor | None = None) -> Expectation:
     """Computes the reference and the budget. `keep` marks the weights that dropout kept."""
-    problem, precision = operands.problem, interpretation.precision(operands.problem)
+    problem, precision = operands.problem, Precision.of(operands.problem, interpretation.conventions)
     by_row: dict[str, Tensor] = {}
     outputs: dict[str, dict[str, Tensor]] = defaultdict(dict)
     sums: dict[str, _Sum] = {}
@@ -107,15 +107,15 @@ def expect(operands: Operands, interpretation: Interpretation, keep: Tensor | No
     roundings = problem.heads // problem.kv_heads * -(-problem.q_len // ROWS_PER_ROUNDING)
     for name, total in sums.items():
         if name in ("dmask", "dsinks"):
-            stored = Precision.of(problem.dtype_of(name[1:]))
-            coarser = replace(precision, unit=max(precision.unit, stored.unit))
+            coarser = replace(precision, unit=max(precision.unit, FORMATS[problem.dtype_of(name[1:])].unit))
             tensors[name] = total.expected(coarser, 2, sensitivity)
         else:
             # Kernels round each head's share before they add up a group, so the shares' errors add too.
-            tensors[name] = total.expected(precision, roundings, sensitivity).mapped(lambda shares: shares.sum(2))
-    if problem.broadcast != "none":
+            tensors[name] = total.expected(precision, roundings, sensitivity).mapped(Tensor.sum, 2)
+    if problem.broadcast != "none":  # The errors add over a broadcast too.
         for name in tensors.keys() & {"dq", "dk", "dv", "dv_sum"}:
-            tensors[name] = _summed_to(tensors[name], problem.shape(name[1]))
+            shape = (*problem.shape(name[1])[:2], *tensors[name].value.shape[2:])
+            tensors[name] = tensors[name].mapped(Tensor.sum_to_size, *shape)
     return Expectation(tensors, bool(by_row["padding"].any()), by_row["ordinary"], by_row["top_keys"])
 
 
@@ -126,11 +126,6 @@ def _store(whole: dict[str, Tensor], rows: Rows, **blocks: Tensor) -> None:
         if name not in whole:
             whole[name] = block.new_empty(*block.shape[:2], rows.operands.problem.q_len, block.shape[3])
         whole[name][:, :, rows.rows] = block
-
-
-def _summed_to(shares: Expected, shape: tuple[int, ...]) -> Expected:
-    """The gradient of a tensor that is broadcast over the batch or the heads. As with GQA, the errors add."""
-    return shares.mapped(lambda each: each.sum_to_size(*shape[:2], *each.shape[2:]))
 
 
 def _out(errors: RowErrors) -> Expected:

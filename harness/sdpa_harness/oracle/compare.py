@@ -23,7 +23,7 @@ from sdpa_harness.devices import read_at_once, reference_device
 from sdpa_harness.errors import HarnessFault
 from sdpa_harness.oracle.bits import Memo, index_of_largest
 from sdpa_harness.oracle.budget import Expectation, Expected, expect
-from sdpa_harness.oracle.conventions import FORMATS, Conventions
+from sdpa_harness.oracle.conventions import FORMATS, Conventions, Precision
 from sdpa_harness.oracle.reference import Interpretation, Operands, math_outputs
 from sdpa_harness.results.records import Finding, Kind, Picture
 
@@ -45,7 +45,7 @@ class Aggregates:
     """Tests all of a tensor's errors together, for a bias or a raised rms that no single element shows."""
 
     def __init__(self, expected: Expected, dtype: torch.dtype, unit: float, *, weighted: bool = True) -> None:
-        """`dtype` is the output's, and `unit` is the unit roundoff. Unless `weighted`, all elements count alike."""
+        """`dtype` is the output's. Unless `weighted`, all elements count alike, as in a reproduction script."""
         rounded = expected.value.to(dtype).double()
         self._scale = expected.noise + expected.slack
         if not weighted:
@@ -98,9 +98,8 @@ class Aggregates:
         return tensor if self._unjudged is None else tensor.masked_fill_(self._unjudged, 0)
 
 
-def plain_limits(expected: Expected, dtype: torch.dtype, unit: float) -> tuple[float, float]:
-    """Returns the limits of bias and rms for a reproduction script, which has no budget to weigh the elements by."""
-    return Aggregates(expected, dtype, unit, weighted=False).limits()
+def plain_limits(expected: Expected, dtype: torch.dtype, unit: float) -> tuple[float, float]:  # HANDOVER
+    return Aggregates(expected, dtype, unit, weighted=False).limits()  # HANDOVER
 
 
 def _changes_operators(kind: type) -> bool:
@@ -156,7 +155,7 @@ def compare(name: str, found: Tensor, expected: Expected, aggregates: Aggregates
     if aggregates is None:
         return Comparison(ratio)
     together = aggregates.compare(name, *sums)
-    return Comparison(max(ratio, together.ratio), together.finding)
+    return together if together.finding else Comparison(max(ratio, together.ratio))
 
 
 def _describe_mismatch(name: str, found: Tensor, expected: Tensor, ratios: Tensor) -> Comparison:
@@ -281,7 +280,7 @@ class Oracle:
 
     def judge(self, outputs: Mapping[str, Tensor], conventions: Conventions, *, aggregates: bool = True) -> Verdict:
         """Compares `out` and whichever other outputs are given. They must all follow one interpretation."""
-        aggregates = aggregates and self._errors_are_independent(Interpretation(conventions))
+        aggregates = aggregates and self._errors_are_independent(conventions)
         attempts = {}
         for padding_rows in ("mean", "softmax", "zeros"):
             interpretation = Interpretation(conventions, padding_rows)
@@ -304,11 +303,11 @@ class Oracle:
         """Like `judge`, but outputs that were judged before, bit for bit, get the very same Verdict object."""
         return self.memo.get((conventions, *outputs), outputs.values(), lambda: self.judge(outputs, conventions))
 
-    def _errors_are_independent(self, interpretation: Interpretation) -> bool:
-        problem, conventions = self.operands.problem, interpretation.conventions
+    def _errors_are_independent(self, conventions: Conventions) -> bool:
+        problem = self.operands.problem
         if conventions.precision or problem.is_rotated:  # Such a kernel rounds K or V once for all rows.
             return False
-        if conventions.unfused and interpretation.precision(problem).unit > FORMATS["fp32"].unit:
+        if conventions.unfused and Precision.of(problem, conventions).unit > FORMATS["fp32"].unit:
             return False
         return has_independent_errors(problem)
 
@@ -324,7 +323,7 @@ class Oracle:
             key = (interpretation, name, found.dtype)
             with_aggregates = aggregates and name not in by_element
             if with_aggregates and key not in self._aggregates:
-                unit = interpretation.precision(self.operands.problem).unit
+                unit = Precision.of(self.operands.problem, interpretation.conventions).unit
                 self._aggregates[key] = Aggregates(expected[name], found.dtype, unit)
             comparisons.append(compare(name, found, expected[name], self._aggregates[key] if with_aggregates else None))
         findings = [each.finding for each in comparisons if each.finding]

@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from sdpa_cases.errors import require_choice
+from sdpa_cases.problem import Problem
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -12,11 +13,10 @@ if TYPE_CHECKING:
 Count = TypeVar("Count", float, "Tensor")
 
 FLUSH = 2.0**-126  # An accumulator may flush anything smaller to zero.
-LEAST_NORMAL_FP16 = 2.0**-14
+_LEAST_NORMAL_FP16 = 2.0**-14
 
 
-@dataclass(frozen=True)
-class Format:
+class Format(NamedTuple):
     unit: float  # This is the relative error of one rounding.
     underflow: float  # This is the absolute error of a rounding near zero.
     largest: float
@@ -33,48 +33,6 @@ FORMATS = {
     "fp8_e5m2": Format(2.0**-3, 2.0**-17, 57344),
     "int8": Format(2.0**-8, FLUSH, math.inf, floor=2.0**-8),
 }
-
-
-@dataclass(frozen=True)
-class Precision:
-    """The sizes of one kernel's rounding errors."""
-
-    unit: float  # The unit roundoff of the results, and of what is rounded for a matrix product.
-    operand: float  # The unit roundoff of the inputs. It is 0 where a product takes them as they are.
-    accumulator: float  # The unit roundoff of sums and of the softmax.
-    underflow: float
-    floor: float
-    flush: float = 0.0  # A matrix product reads anything smaller as 0.
-    shrink: float = 0.0  # Truncation is a rounding, and a loss of up to this share of the number.
-
-    @property
-    def operand_underflow(self) -> float:
-        """The absolute error of a number near zero that goes into a matrix product."""
-        return max(self.underflow, self.flush)
-
-    @classmethod
-    def of(cls, dtype: str, working: str | None = None) -> "Precision":
-        """`working` is the format in which an approximate kernel multiplies."""
-        own, other = FORMATS[dtype], FORMATS[working or dtype]
-        converts = working not in (None, dtype)
-        unit = max(own.unit, other.unit)
-        return cls(
-            unit=unit,
-            operand=unit if converts or dtype == "fp32" else 0.0,
-            accumulator=2.0**-52 if dtype == "fp64" and not converts else 2.0**-24,
-            underflow=max(own.underflow, other.underflow),
-            floor=other.floor,
-        )
-
-    def sum_error(self, terms: Count) -> Count:
-        """Error of a long sum, relative to the sum of its terms' magnitudes. Equal terms can reach it."""
-        # An addition errs by a unit of the running sum, which averages half the total. The 8 covers exp and division.
-        return (8 + terms / 2) * self.accumulator
-
-    def dot_error(self, terms: int) -> float:
-        """Noise of a short dot product, relative to the sum of its terms' magnitudes."""
-        # Each product is rounded once, and the errors of the additions are independent, so they grow as a root.
-        return (1 + math.sqrt(terms) / 2) * self.accumulator
 
 
 @dataclass(frozen=True)
@@ -98,3 +56,48 @@ class Conventions:
     def departures(self) -> str:
         """Says where these differ from torch's, for reports."""
         return ", ".join(f"{name}={value}" for name, value in vars(self).items() if value != getattr(Conventions, name))
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The sizes of one kernel's rounding errors."""
+
+    unit: float  # The unit roundoff of the results, and of what is rounded for a matrix product.
+    operand: float  # The unit roundoff of the inputs. It is 0 where a product takes them as they are.
+    accumulator: float  # The unit roundoff of sums and of the softmax.
+    underflow: float
+    floor: float
+    flush: float  # A matrix product reads anything smaller as 0.
+    shrink: float  # Truncation is a rounding, and a loss of up to this share of the number.
+
+    @property
+    def operand_underflow(self) -> float:
+        """The absolute error of a number near zero that goes into a matrix product."""
+        return max(self.underflow, self.flush)
+
+    @classmethod
+    def of(cls, problem: Problem, conventions: Conventions) -> "Precision":
+        dtype = problem.dtype
+        working = conventions.precision or dtype  # The kernel multiplies in this format.
+        if FORMATS[problem.softmax_dtype].unit > FORMATS[dtype].unit:
+            working = problem.softmax_dtype
+        unit = max(FORMATS[dtype].unit, FORMATS[working].unit)
+        return cls(
+            unit=unit,
+            operand=unit if working != dtype or dtype == "fp32" or conventions.unrounded_inputs else 0.0,
+            accumulator=2.0**-52 if dtype == working == "fp64" else 2.0**-24,
+            underflow=max(FORMATS[dtype].underflow, FORMATS[working].underflow),
+            floor=FORMATS[working].floor,
+            flush=_LEAST_NORMAL_FP16 if conventions.flushes_fp16 and "fp16" in (dtype, working) else 0.0,
+            shrink=FORMATS["bf16"].unit if conventions.truncates_bf16 and "bf16" in (dtype, working) else 0.0,
+        )
+
+    def sum_error(self, terms: Count) -> Count:
+        """Error of a long sum, relative to the sum of its terms' magnitudes. Equal terms can reach it."""
+        # An addition errs by a unit of the running sum, which averages half the total. The 8 covers exp and division.
+        return (8 + terms / 2) * self.accumulator
+
+    def dot_error(self, terms: int) -> float:
+        """Noise of a short dot product, relative to the sum of its terms' magnitudes."""
+        # Each product is rounded once, and the errors of the additions are independent, so they grow as a root.
+        return (1 + math.sqrt(terms) / 2) * self.accumulator

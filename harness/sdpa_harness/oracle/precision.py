@@ -1,4 +1,4 @@
 # STUB
-from sdpa_harness.oracle.conventions import FLUSH, FORMATS, LEAST_NORMAL_FP16, Count, Format, Precision
+from sdpa_harness.oracle.conventions import FLUSH, FORMATS, Count, Format, Precision
 
-__all__ = ["FLUSH", "FORMATS", "LEAST_NORMAL_FP16", "Count", "Format", "Precision"]
+__all__ = ["FLUSH", "FORMATS", "Count", "Format", "Precision"]

@@ -6,7 +6,7 @@ Tensors have five dims, (batch, kv head, head within its group, row, column), so
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from sdpa_cases.features import hidden_by_position, keys_ahead, per_head
 from sdpa_cases.problem import Problem
 from sdpa_cases.values import rotation_tensors, values_on
-from sdpa_harness.oracle.conventions import FORMATS, LEAST_NORMAL_FP16, Conventions, Precision
+from sdpa_harness.oracle.conventions import Conventions, Precision
 
 SCORES_PER_BLOCK = 2**20
 
@@ -34,17 +34,8 @@ class Interpretation:
     padding_rows: str = "mean"
     lost_normalizer: bool = False
 
-    def precision(self, problem: Problem) -> Precision:
-        conventions, working = self.conventions, self.conventions.precision
-        if FORMATS[problem.softmax_dtype].unit > FORMATS[problem.dtype].unit:
-            working = problem.softmax_dtype
-        precision = Precision.of(problem.dtype, working)
-        return replace(
-            precision,
-            operand=precision.unit if conventions.unrounded_inputs else precision.operand,
-            flush=LEAST_NORMAL_FP16 if conventions.flushes_fp16 and "fp16" in (problem.dtype, working) else 0.0,
-            shrink=FORMATS["bf16"].unit if conventions.truncates_bf16 and "bf16" in (problem.dtype, working) else 0.0,
-        )
+    def precision(self, problem: Problem) -> Precision:  # HANDOVER
+        return Precision.of(problem, self.conventions)  # HANDOVER
 
 
 class Operands:
@@ -121,7 +112,7 @@ class Rows:
 
     def __init__(self, operands: Operands, rows: slice, interpretation: Interpretation, keep: Tensor | None) -> None:
         self.operands, self.rows, self.interpretation = operands, rows, interpretation
-        self.precision = interpretation.precision(operands.problem)
+        self.precision = Precision.of(operands.problem, interpretation.conventions)
         self._keep = None if keep is None else operands.grouped(keep)[..., rows, :].double() / (1 - operands.dropout)
         self.q = operands.q[..., rows, :]
         self.uncapped, cap = operands.scale * (self.q @ operands.k.mT), operands.problem.softcap
