@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from contextlib import closing
 from dataclasses import replace
 
@@ -67,7 +65,6 @@ def test_both_forms_are_right(backend, axes, flattened):
     assert result.replay == ("eager" if "+" in axes["requests"] else None)
 
 
-@pytest.mark.slow
 def test_kernels_that_read_their_lengths_on_the_host():
     assert check_here(packed()(lambda *call: gather_each(*call)), **PAGED).status == "pass"
     assert check_here("nested", **PAGED, flattened=True).status == "pass"
@@ -163,14 +160,13 @@ def test_requests_that_must_be_causal_can_be_explained(needs_causal):
     assert explanation(setup_of(Check(case, Target.of(kernel)))) is None
 
 
-@pytest.mark.slow
-def test_a_failure_on_replay_shrinks_to_a_script(tmp_path):
+def test_a_failure_on_replay_shrinks_to_a_script(program, tmp_path):
     check = Check(Case.of(**UNEVEN), Target(backend_name("paged/stale-lengths")))
     with closing(Session(Request(backends=["math"], guards=["none"], baseline="none", device="cpu"))) as session:
         diagnosis = diagnose(session, session.workers()[0], check, tmp_path)
     assert "several steps" in diagnosis.trigger.needs
     assert diagnosis.other_backends["gather-math"] == "right"
-    done = subprocess.run([sys.executable, tmp_path / "repro.py"], capture_output=True, text=True)
+    done = program("repro")
     assert "AssertionError: in step 2" in done.stderr
 
 

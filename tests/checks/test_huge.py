@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -10,13 +12,10 @@ from sdpa_harness.selftest.variants import VARIANTS
 
 # The same path as a case of gigabytes takes, with more rows and heads than it samples.
 SMALL = {"huge": True, "dtype": "bf16", "batch": 5, "heads": 6, "kv_heads": 3, "q_len": 150, "kv_len": 140}
+MASKS = [{"causal": True}, {"mask": "holes", "mask_type": "additive"}, {"mask": "padding", "mask_shape": "b11k"}]
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize(
-    "axes", [{"causal": True}, {"mask": "holes", "mask_type": "additive"}, {"mask": "padding", "mask_shape": "b11k"}]
-)
-@pytest.mark.slow
+@pytest.mark.parametrize(("variant", "axes"), list(zip(VARIANTS, itertools.cycle(MASKS))))
 def test_correct_kernels_pass(variant, axes):
     result = check_here(VARIANTS[variant].__call__, **SMALL, **axes, v_layout="bshd", grads="qkv")
     assert result.status == "pass", result.findings

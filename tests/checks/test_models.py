@@ -13,8 +13,6 @@ from sdpa_harness.results.known_issues import load_known_issues, mark_known
 from sdpa_harness.results.records import Finding
 from sdpa_harness.selftest.faults import FAULTS
 
-pytestmark = pytest.mark.slow
-
 MODERNBERT = {"model": "modernbert", "q_len": 150, "heads": 2, "mask": "padding"}
 UNET = {"model": "unet", "q_len": 16, "kv_len": 9, "heads": 2, "mask": "padding"}
 FAULTY = [
@@ -28,6 +26,7 @@ def build(axes):
     return models.build(Case.of(**axes).problem, torch.device("cpu"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("axes", "kernel", "guard", "layer"), FAULTY)
 def test_the_report_names_the_layer_and_the_guard_that_is_needed(axes, kernel, guard, layer):
     build(axes)
@@ -40,6 +39,7 @@ def test_the_report_names_the_layer_and_the_guard_that_is_needed(axes, kernel, g
     assert f"{layer}: out[" in sections[-1].items[0].lines[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("axes", "kernel", "guard", "layer"), FAULTY)
 @torch.no_grad()
 def test_the_installed_guard_restores_the_model(axes, kernel, guard, layer):
@@ -52,6 +52,7 @@ def test_the_installed_guard_restores_the_model(axes, kernel, guard, layer):
             assert any(layer.endswith(name) or name.endswith(layer) for name in handle.modules)
 
 
+@pytest.mark.slow
 def test_a_guarded_modernbert_can_be_copied_checkpointed_and_compiled():
     model, tokens, contiguous = build(MODERNBERT).model, torch.ones(2, 9, dtype=torch.long), []
     right = model(tokens)[0]
@@ -64,6 +65,7 @@ def test_a_guarded_modernbert_can_be_copied_checkpointed_and_compiled():
     torch.testing.assert_close(torch.compile(model, backend="eager")(tokens)[0], right)
 
 
+@pytest.mark.slow
 def test_the_newer_dispatcher_of_diffusers_gets_an_expanded_mask():
     flux = pytest.importorskip("diffusers.models.transformers.transformer_flux")
     attention, masks = flux.FluxAttention(query_dim=16, heads=2, dim_head=8), []
@@ -73,6 +75,7 @@ def test_the_newer_dispatcher_of_diffusers_gets_an_expanded_mask():
     assert masks == [(2, 1, 5, 5)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case", {case.problem.model: case for case in suite("models") if case.problem.dtype == "fp32"}.values(), ids=repr
 )
@@ -89,6 +92,7 @@ def test_each_model_passes_on_stock_torch_with_more_than_256_keys(case):
     assert max(keys) > 256
 
 
+@pytest.mark.slow
 def test_a_wrong_gradient_is_found_in_its_layer():
     build(axes := {"model": "llama", "q_len": 20, "heads": 4, "kv_heads": 2, "grads": "qkv"})
     assert check_here("default", **axes).status == "pass"
@@ -99,6 +103,7 @@ def test_a_wrong_gradient_is_found_in_its_layer():
     assert check_here(sample_kernels.forward_only, **axes).status == "unsupported"
 
 
+@pytest.mark.slow
 def test_declined_calls_are_counted_and_raised_ones_are_errors():
     def takes_no_mask(query, key, value, scale=None):
         return sample_kernels.correct(query, key, value, scale=scale)
@@ -112,7 +117,6 @@ def test_declined_calls_are_counted_and_raised_ones_are_errors():
 
 
 def test_a_known_issue_is_matched_on_the_call_inside_a_model():
-
     call = Case.of(causal=True, scale=-1).id
     result = make_result("fail", case=Case.of(**MODERNBERT).id, kernel="cpu+math")
     result.findings = [Finding("nonfinite", "", "out", call=call, kernel=kernel) for kernel in ("cpu", "math")]
