@@ -9,12 +9,22 @@ import enum
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any
 
 from sdpa_cases.errors import CaseError, as_flag
 
 TENSORS = ("q", "k", "v", "mask", "grad_out")
 DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+# Each broadcast names the tensors that are passed with size 1, and along which dims.
+BROADCASTS = {
+    "none": ((), ""),
+    "kv_batch": (("k", "v"), "b"),
+    "kv_heads": (("k", "v"), "h"),
+    "kv_both": (("k", "v"), "bh"),
+    "q_batch": (("q",), "b"),
+    "q_heads": (("q",), "h"),
+}
 _DTYPE_ALIASES = {**{long: short for short, long in DTYPES.items()}, "half": "fp16", "double": "fp64"}
 _VALUES = (
     *("normal", "large", "negative", "overflow", "negative_overflow", "wide", "offset"),
@@ -24,10 +34,10 @@ _MASKS = (
     *("none", "all", "holes", "dead_rows", "padding", "left_padding", "window", "lower"),
     *("lower_right", "padded_lower", "late", "one_dead_row"),
 )
+_MASK_TYPES = ("bool", "additive", "fp32", "causal_bias")
 _CAPTURED = ("captured", "captured_bias")
 _SIMPLE_MASKS = ("padding", "left_padding", "lower", "holes", "one_dead_row", "dead_rows", "late")
 _SIMPLE_LAYOUTS = ("bshd", "padded", "cache", "stride2", "misaligned")
-_BROADCASTS = ("none", "kv_batch", "kv_heads", "kv_both", "q_batch", "q_heads")
 _INVALID_CALLS = ("none", "long_v", "short_v", "no_kv_heads", "long_mask", "short_mask", "causal_mask")
 _ROTATIONS = ("none", "half", "interleaved")
 _MODELS = ("none", "modernbert", "llama", "llama_decode", "llama_static", "gpt2", "t5", "whisper", "unet", "dit")
@@ -97,12 +107,8 @@ def axis(default: Any, prefix: str, choices: Collection[Any] = (), **more: Any) 
     return field(default=default, metadata={"axis": row})
 
 
-def size(default: int, prefix: str, minimum: int) -> Any:
-    return axis(default, prefix, minimum=minimum, simplify=Simplify.NEVER)
-
-
-def feature(default: Any, prefix: str, choices: Collection[str] = (), **more: Any) -> Any:
-    return axis(default, prefix, choices, is_feature=True, **more)
+size = partial(axis, simplify=Simplify.NEVER)
+feature = partial(axis, is_feature=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +124,7 @@ class DenseAxes:
     head_dim: int = size(16, "d", minimum=0)
     v_dim: int = size(0, "dv", minimum=1)  # 0 stands for `head_dim`.
     rank: int = axis(4, "rank", (2, 3, 4, 5), simplify=Simplify.NEXT)
-    broadcast: str = axis("none", "broadcast:", _BROADCASTS, simplify=Simplify.NEXT)
+    broadcast: str = axis("none", "broadcast:", tuple(BROADCASTS), simplify=Simplify.NEXT)
     huge: bool = axis(False, "huge")
     values: str = axis("normal", "values:", _VALUES, simplify=Simplify.NEVER)
     causal: bool = axis(False, "causal", simplify=Simplify.NEXT)
@@ -126,9 +132,7 @@ class DenseAxes:
     mask: str = axis("none", "mask:", _MASKS, from_capture=_CAPTURED, simplify=Simplify.NEXT, simpler=_SIMPLE_MASKS)
     pattern: str = axis("", "pattern:", simplify=Simplify.NEVER)
     window: int = size(0, "window", minimum=0)
-    mask_type: str = axis(
-        "bool", "mtype:", ("bool", "additive", "fp32", "causal_bias"), simplify=Simplify.LAST, simpler=("additive",)
-    )
+    mask_type: str = axis("bool", "mtype:", _MASK_TYPES, simplify=Simplify.LAST, simpler=("additive",))
     mask_shape: str = axis("bhqk", "mshape:", simplify=Simplify.LAST)
     mask_fill: str = axis("-inf", "fill:", ("-inf", "min", "-1e9", "-1e4"), simplify=Simplify.LAST)
     and_causal: bool = feature(False, "andcausal")

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdpa_cases.axes import DTYPES
-from sdpa_cases.errors import CaseError, errors_at
+from sdpa_cases.errors import CaseError, errors_at, require
 from sdpa_cases.problem import Problem
 
 if TYPE_CHECKING:
@@ -61,18 +61,14 @@ opened: dict[Path, Capture] = {}  # Patterns and values are looked up in these c
 
 def open_capture(path: str | Path) -> Capture:
     with errors_at(path):
-        if Path(path).stat().st_size > MAX_FILE_BYTES:
-            raise CaseError(f"larger than the limit of {MAX_FILE_BYTES // 2**20} MB")
+        require(Path(path).stat().st_size <= MAX_FILE_BYTES, f"larger than the limit of {MAX_FILE_BYTES // 2**20} MB")
         texts = Path(path).read_text(encoding="utf-8-sig").split("\n")
         numbered = [(number, text) for number, text in enumerate(texts, 1) if text.strip()]
-        if not numbered:
-            raise CaseError("the file is empty")
+        require(numbered, "the file is empty")
     with errors_at(f"{path} is no capture: line {numbered[0][0]}"):
         header = msgspec.json.decode(numbered[0][1], type=Header)
-        if header.format != "capture":
-            raise CaseError(f"found a {header.format or 'file of no known format'}")
-    if header.schema != SCHEMA:
-        raise CaseError(f"{path}: has schema {header.schema}, and this release reads schema {SCHEMA}")
+        require(header.format == "capture", f"found a {header.format or 'file of no known format'}")
+    require(header.schema == SCHEMA, f"{path}: has schema {header.schema}, and this release reads schema {SCHEMA}")
     capture = Capture(Path(path).resolve(), {})
     for number, text in numbered[1:]:
         with errors_at(f"{path}, line {number}"):
@@ -101,15 +97,13 @@ def _patterns() -> dict[str, bytes]:
 
 def visible_keys(problem: Problem) -> NDArray[np.bool_]:
     name, shape = problem.pattern.partition(".")[0], problem.shape("mask")
-    if name not in _patterns():
-        raise CaseError(f"no capture in use holds the pattern {name}; name the case's capture as the suite")
+    require(name in _patterns(), f"no capture in use holds the pattern {name}; name the case's capture as the suite")
     size = -(-math.prod(shape) // 8)
     try:
         bits = zlib.decompressobj().decompress(_patterns()[name], size + 1)
     except zlib.error:
         bits = b""
-    if len(bits) != size or digest(bits) != name:
-        raise CaseError(f"the pattern {name} is damaged, or is not of the shape {shape}")
+    require(len(bits) == size and digest(bits) == name, f"the pattern {name} is damaged, or not of the shape {shape}")
     return np.unpackbits(np.frombuffer(bits, np.uint8), count=math.prod(shape)).reshape(shape).astype(np.bool_)
 
 
@@ -122,8 +116,7 @@ def values_file(name: str) -> Path:
     for file in files:
         if file.is_file():
             return file
-    if not files:
-        raise CaseError(f"the data {name} lies beside a capture; name that as the suite")
+    require(files, f"the data {name} lies beside a capture; name that as the suite")
     raise CaseError(f"{files[-1]} is missing; copy that folder with the capture, or replay with --values generated")
 
 

@@ -12,7 +12,7 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from sdpa_cases.axes import AXES, DEFAULTS, MASK_DEFAULTS, NAMED_AXES, SIZES, TENSORS
-from sdpa_cases.errors import CaseError, require_choice
+from sdpa_cases.errors import CaseError, require, require_choice
 from sdpa_cases.kinds import problem_of
 from sdpa_cases.layouts import Layouts, Placement, element_bytes, layout_names, needed_overlap, place
 from sdpa_cases.packed import check_request_sizes, resize_requests
@@ -67,8 +67,7 @@ class Case:
     def from_id(cls, case_id: str) -> Case:
         try:
             texts = case_id.split(_AFTER)
-            if len(texts) > 1 + MAX_EARLIER_CALLS:
-                raise CaseError(f"a case may name at most {MAX_EARLIER_CALLS} earlier calls")
+            require(len(texts) <= 1 + MAX_EARLIER_CALLS, f"a case may name at most {MAX_EARLIER_CALLS} earlier calls")
             case = cls.of(**_parse_id(texts.pop()))
             for text in reversed(texts):
                 case = cls.of(**_parse_id(text), after=case)
@@ -197,8 +196,8 @@ def axis_choices(axis: str) -> tuple[str, ...]:
 def grid(**axes: Any) -> list[Case]:
     """Returns every combination of the axes given as lists: `grid(dtype=["fp16", "bf16"], q_len=[1, 65])`."""
     choices = {axis: value if isinstance(value, list | tuple | range) else [value] for axis, value in axes.items()}
-    if empty := [axis for axis, values in choices.items() if not values]:
-        raise CaseError(f"no values given for {', '.join(empty)}")
+    for axis, values in choices.items():
+        require(values, f"no values given for {axis}")
     combinations = itertools.product(*choices.values())
     return list(dict.fromkeys(Case.of(**dict(zip(choices, values, strict=True))) for values in combinations))
 

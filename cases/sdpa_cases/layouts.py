@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdpa_cases.axes import TENSORS
-from sdpa_cases.errors import CaseError, TooLarge
+from sdpa_cases.errors import CaseError, TooLarge, require
 from sdpa_cases.problem import MAX_HUGE_TENSOR_ELEMENTS, MAX_TENSOR_ELEMENTS, Problem, Shape
 
 ELEMENT_BYTES = {"bool": 1, "fp16": 2, "bf16": 2, "fp32": 4, "fp64": 8}
@@ -35,9 +35,9 @@ class Placement:
     shared: str | None = None
 
     @classmethod
-    def dense(cls, shape: Shape, order: Shape = (0, 1, 2, 3), allocated: Shape | None = None) -> "Placement":
+    def dense(cls, shape: Shape, order: Shape = (0, 1, 2, 3), allocated: Shape = (), step: int = 1) -> "Placement":
         """Returns the leading corner of an `allocated` block whose dims lie in `order`, outermost first."""
-        strides, extent = [0] * len(shape), 1
+        strides, extent = [0] * len(shape), step
         for dim in reversed(order):
             strides[dim] = extent
             extent *= max(1, (allocated or shape)[dim])
@@ -108,8 +108,7 @@ class Layouts:
             if layout == "contiguous":
                 continue
             base, _ = parse_layout(tensor, layout)
-            if problem.why_no_layouts:
-                raise CaseError(problem.why_no_layouts)
+            require(problem.is_dense, problem.why_no_layouts)
             if tensor not in problem.tensors or (tensor, problem.mask_type) == ("mask", "causal_bias"):
                 raise CaseError(f"a {tensor} layout needs {'a mask tensor' if tensor == 'mask' else 'grads'}")
             if base == "expanded" and tensor != "mask" and not problem.repeats(tensor):
@@ -117,8 +116,7 @@ class Layouts:
             if needed_overlap(problem, tensor, layout) not in ("", overlap):
                 raise CaseError(f"elements overlap in the {tensor} layout {layout!r}, so {tensor}_overlap must name it")
         sharing = {tensor: place(problem, tensor, layout) for tensor, layout in vars(self).items() if "." in layout}
-        if sharing.keys() - set("qkv"):
-            raise CaseError("only Q, K and V can share a buffer")
+        require(sharing.keys() <= set("qkv"), "only Q, K and V can share a buffer")
         for (one, ours), (other, theirs) in itertools.combinations(sharing.items(), 2):
             if ours.shared == theirs.shared and ours.may_share_elements(theirs):
                 raise CaseError(f"{one} and {other} lie in one buffer, so they must have no element in common")
@@ -127,11 +125,6 @@ class Layouts:
 def _padded(size: int) -> int:
     # The result is a multiple of 8, which keeps rows aligned to 16 bytes so that fused kernels accept them.
     return size + 8 + -size % 8
-
-
-def _every_second_element(shape: Shape) -> Placement:
-    dense = Placement.dense(shape)
-    return Placement(shape, tuple(2 * stride for stride in dense.strides), 2 * dense.extent)
 
 
 def _overlapping(shape: Shape) -> Placement:
@@ -155,7 +148,7 @@ LAYOUTS: dict[str, Callable[[Shape], Placement]] = {
     "sbhd": lambda shape: Placement.dense(shape, order=(2, 0, 1, 3)),
     "cache": lambda shape: Placement.dense(shape, allocated=(*shape[:2], _padded(shape[2]), shape[3])),
     "padded": lambda shape: Placement.dense(shape, allocated=(*shape[:3], _padded(shape[3]))),
-    "stride2": _every_second_element,
+    "stride2": lambda shape: Placement.dense(shape, step=2),
     "swapped": lambda shape: Placement.dense(shape, order=(0, 1, 3, 2)),
     "misaligned": lambda shape: Placement.dense(shape).shifted(1),
     "odd_rows": lambda shape: Placement.dense(shape, allocated=(*shape[:3], shape[3] + 1 + shape[3] % 2)),

@@ -71,8 +71,7 @@ def request_sizes(text: object) -> dict[str, int]:
 def check_request_sizes(axes: Mapping[str, object]) -> None:
     """Raises if the axes give a size that differs from the one which their requests imply."""
     for size, value in request_sizes(axes.get("requests", "")).items():
-        if axes.get(size, value) != value:
-            raise CaseError(f"these requests have the {size} {value}, not {axes[size]}")
+        require(axes.get(size, value) == value, f"these requests have the {size} {value}, not {axes.get(size)}")
 
 
 def has_uniform_queries(text: str) -> bool:
@@ -129,14 +128,6 @@ class PackedProblem(PackedAxes, Problem):
     def key_lengths(self) -> list[int]:
         return [each.keys for each in self.requests_by_step[0]]
 
-    @property
-    def shared_keys(self) -> int:
-        return self.prefix
-
-    @property
-    def needs_much_memory(self) -> bool:
-        return bool(self.far)
-
     def __post_init__(self) -> None:
         vars(self).update(request_sizes(self.requests))
         super().__post_init__()
@@ -174,6 +165,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Step:
+    """What a kernel is told about one step, and where its keys lie."""
+
     metadata: dict[str, list[int] | list[list[int]]]  # The keys are query_start, kv_lens, and block_table or key_start.
     rows: list[Row]
     slots: list[list[int]]  # These are the positions of each row's keys, counted through all blocks.
@@ -198,6 +191,7 @@ class Packing:
         self.max_keys = problem.kv_len + problem.host_excess
         self.skipped_blocks = 0  # With `far`, this many unused blocks follow block 0.
         if block:
+            self._table_width = -(-self.max_keys // block) + 1
             if problem.far:
                 heads = 2 * problem.kv_heads if problem.fused else problem.kv_heads
                 elements = block * heads * min(problem.head_dim, problem.v_dim)
@@ -229,7 +223,7 @@ class Packing:
         outer, heads = ((self.tokens,), problem.heads) if name in ("q", "out") else (self.cache, problem.kv_heads)
         shape = (*outer, heads, problem.head_dim if name in ("q", "k") else problem.v_dim)
         wider = (*outer, heads + problem.kv_heads * (2 if name == "q" else 1), shape[-1])
-        return Placement.dense(shape, tuple(range(len(shape))), wider if problem.fused and name != "out" else None)
+        return Placement.dense(shape, tuple(range(len(shape))), wider if problem.fused and name != "out" else ())
 
     def step(self, step: PackedProblem, *, sharing: bool = True) -> Step:
         """Returns one step's metadata and slots. Without `sharing`, each request has its own blocks for the prefix."""
@@ -244,10 +238,6 @@ class Packing:
         slots = [[tables[row.owner][at // block] * block + at % block for at in range(row.keys)] for row in rows]
         table = [tables[row.owner] for row in rows]
         return Step({"query_start": starts, "kv_lens": lengths, "block_table": table}, rows, slots)
-
-    @property
-    def _table_width(self) -> int:
-        return -(-self.max_keys // self._problem.block) + 1
 
     def _block_tables(self, step: PackedProblem, requests: tuple[Request, ...], sharing: bool) -> list[list[int]]:
         order = np.arange(1 + self.skipped_blocks, self.cache[0])

@@ -6,12 +6,11 @@ limits. It is a plain call on dense tensors. Its subclasses, in `kinds` and `pac
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from operator import attrgetter
 from typing import Any, ClassVar
 
-from sdpa_cases.axes import AXES, DEFAULTS, MASK_DEFAULTS, SIZES, TENSORS, DenseAxes, SameAsAnother
+from sdpa_cases.axes import AXES, BROADCASTS, DEFAULTS, MASK_DEFAULTS, SIZES, TENSORS, DenseAxes, SameAsAnother
 from sdpa_cases.errors import CaseError, TooLarge, require
 
 Shape = tuple[int, ...]
@@ -29,25 +28,6 @@ _HUGE_MASKS = ("none", "all", "holes", "padding", "left_padding")  # Their rows 
 _FEATURES = {name: row.default for name, row in AXES.items() if row.is_feature}
 # For each value of the axis `lengths`: how many quarters of the keys the batch items have, in turn.
 _QUARTERS_OF_KEYS = {"none": (4,), "ragged": (3, 1, 2, 4), "empty": (0, 3, 4, 1)}
-# Each broadcast names the tensors that are passed with size 1, and along which dims.
-_BROADCASTS = {
-    "none": ((), ""),
-    "kv_batch": (("k", "v"), "b"),
-    "kv_heads": (("k", "v"), "h"),
-    "kv_both": (("k", "v"), "bh"),
-    "q_batch": (("q",), "b"),
-    "q_heads": (("q",), "h"),
-}
-_FULL_SHAPES: dict[str, Callable[["Problem"], Shape]] = {
-    "q": attrgetter("batch", "heads", "q_len", "head_dim"),
-    "k": attrgetter("batch", "kv_heads", "kv_len", "head_dim"),
-    "v": attrgetter("batch", "kv_heads", "kv_len", "v_dim"),
-    "mask": attrgetter("score_shape"),
-    "scores": attrgetter("score_shape"),
-    "grad_out": attrgetter("batch", "heads", "q_len", "v_dim"),
-    "lse": lambda problem: (problem.batch, problem.heads, problem.q_len, 1),
-    "sinks": lambda problem: (1, problem.heads, 1, 1),
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,8 +41,7 @@ class Problem(DenseAxes):
     def __post_init__(self) -> None:
         axes = vars(self)  # The dataclass is frozen, so its fields are normalized through this dict.
         axes.update(kv_heads=self.kv_heads or self.heads, v_dim=self.v_dim or self.head_dim, offset=str(self.offset))
-        if self.head_dim == self.v_dim == 0:
-            raise CaseError("a head_dim of 0 needs a v_dim of at least 1")
+        require(self.v_dim != 0, "a head_dim of 0 needs a v_dim of at least 1")
         if isinstance(self.kv_len, SameAsAnother):
             axes["kv_len"] = self.q_len
         for name, value in axes.items():
@@ -72,8 +51,7 @@ class Problem(DenseAxes):
             axes["mask_type"] = "additive"
         if self.mask_type == "causal_bias":
             axes["mask_shape"] = "qk"
-        for check in _RULES:
-            check(self)
+        _check_axes(self)
 
     def axis(self, name: str) -> Any:
         """Returns the value of any axis. An axis that belongs to another kind of problem has its default."""
@@ -163,18 +141,13 @@ class Problem(DenseAxes):
         return None if self.offset == "end" else int(self.offset or self.axis("past"))
 
     @property
-    def shared_keys(self) -> int:
-        """How many leading keys and values are the same in all batch items."""
-        return 0
-
-    @property
     def side_outputs(self) -> dict[str, str]:
         """The name of each output besides `out`, with the tensor whose shape it has."""
         return {"lse": "lse"} if self.lse else {}
 
     @property
     def needs_much_memory(self) -> bool:
-        return self.huge
+        return self.huge or bool(self.axis("far"))
 
     @property
     def is_captured(self) -> bool:
@@ -202,14 +175,19 @@ class Problem(DenseAxes):
 
     def full_shape(self, tensor: str) -> Shape:
         """Returns the tensor's shape after broadcasting."""
-        return _FULL_SHAPES[tensor](self)
+        if tensor in ("k", "v"):
+            return (self.batch, self.kv_heads, self.kv_len, self.head_dim if tensor == "k" else self.v_dim)
+        if tensor == "sinks":
+            return (1, self.heads, 1, 1)
+        last = {"q": self.head_dim, "grad_out": self.v_dim, "mask": self.kv_len, "scores": self.kv_len, "lse": 1}
+        return (self.batch, self.heads, self.q_len, last[tensor])
 
     def shape(self, tensor: str) -> Shape:
         """Returns the tensor's shape before broadcasting, in a call of rank 4."""
         if tensor == "mask":
             full = self.score_shape[-len(self.mask_shape) :]
             return tuple(1 if letter == "1" else size for letter, size in zip(self.mask_shape, full, strict=False))
-        tensors, dims = _BROADCASTS[self.broadcast]
+        tensors, dims = BROADCASTS[self.broadcast]
         return _with_size_1(self.full_shape(tensor), dims) if tensor in tensors else self.full_shape(tensor)
 
     def passed_shape(self, tensor: str) -> Shape:
@@ -244,6 +222,22 @@ class Problem(DenseAxes):
 
 def _with_size_1(shape: Shape, dims: str) -> Shape:
     return tuple(1 if letter in dims else size for letter, size in zip("bhld", shape, strict=True))
+
+
+def _check_axes(problem: Problem) -> None:
+    """Raises CaseError if the axes do not go together, and TooLarge above a size limit."""
+    for check in (_check_mask, _check_sizes, _check_form, _check_values, _check_gradients, _check_captured):
+        check(problem)
+    if problem.dropout:
+        _check_dropout(problem)
+    if problem.invalid != "none":
+        _check_invalid_call(problem)
+    if problem.huge:
+        _check_huge(problem)
+    if problem.replays:
+        _check_replays(problem)
+    if problem.features:
+        _check_features(problem)
 
 
 def _check_sizes(problem: Problem) -> None:
@@ -318,40 +312,31 @@ def _check_gradients(problem: Problem) -> None:
         raise CaseError("the mask's gradient needs a mask of the type additive or fp32")
     if "s" in problem.grads and not problem.sinks:
         raise CaseError("the sinks' gradient needs sinks")
-    if problem.grad_out_repeats and not problem.grads:
-        raise CaseError("grad_out_repeats needs grads")
+    if not problem.grads:
+        require(not problem.grad_out_repeats, "grad_out_repeats needs grads")
+        require(problem.autograd == "plain", "autograd needs grads")
     if problem.grads == "m" and problem.is_empty:
         raise CaseError("the output of an empty call does not depend on the mask, so grads needs one of q, k and v")
-    if problem.autograd != "plain" and not problem.grads:
-        raise CaseError("autograd needs grads")
 
 
 def _check_dropout(problem: Problem) -> None:
-    if not 0 <= problem.dropout < 1:
-        raise CaseError(f"dropout must be at least 0 and below 1, not {problem.dropout}")
-    if not problem.dropout:
-        return
+    require(0 < problem.dropout < 1, f"dropout must be at least 0 and below 1, not {problem.dropout}")
     # The weights that dropout kept are recovered with a one-hot V, which fails for tiny weights.
     if problem.mask_fill != "-inf" or set(problem.v_repeats) & set("ld") or problem.v_overlap:
         raise CaseError("dropout needs the mask fill -inf, and a V that neither overlaps nor repeats along l or d")
     if math.prod(problem.score_shape) > MAX_DROPOUT_SCORES or problem.kv_len > MAX_DROPOUT_KEYS:
-        raise TooLarge(f"dropout takes at most {MAX_DROPOUT_KEYS:,} keys and {MAX_DROPOUT_SCORES:,} scores")
+        raise TooLarge(f"dropout supports at most {MAX_DROPOUT_KEYS:,} keys and {MAX_DROPOUT_SCORES:,} scores")
 
 
 def _check_invalid_call(problem: Problem) -> None:
-    if problem.invalid == "none":
-        return
     if problem.kv_len < 3 or problem.grads or problem.dropout:
         raise CaseError("an invalid call needs at least 3 keys, no grads and no dropout")
-    if problem.unusual_form:
-        raise CaseError(f"an invalid call does not go with {problem.unusual_form}")
+    require(not problem.unusual_form, f"an invalid call does not go with {problem.unusual_form}")
     if problem.invalid.endswith("mask") and (problem.mask == "none" or not problem.mask_shape.endswith("k")):
         raise CaseError(f"the invalid call {problem.invalid} needs a mask with a key dim")
 
 
 def _check_huge(problem: Problem) -> None:
-    if not problem.huge:
-        return
     refusal = "a huge case does not go with"
     require(not problem.unusual_form, f"{refusal} {problem.unusual_form}")
     require(problem.values == "normal", f"{refusal} the values {problem.values!r}")
@@ -361,16 +346,13 @@ def _check_huge(problem: Problem) -> None:
     require(not problem.fenced, f"{refusal} a fence")
     require(problem.invalid == "none", f"{refusal} an invalid call")
     require(not problem.repeats_or_overlaps, f"{refusal} repeats or overlaps")
-    head = problem.heads // problem.kv_heads * problem.kv_len * max(problem.head_dim, problem.v_dim)
-    if head > MAX_HUGE_HEAD_ELEMENTS:
-        raise TooLarge(
-            f"in a huge case, heads / kv_heads * kv_len * head_dim may be at most {MAX_HUGE_HEAD_ELEMENTS:,}"
-        )
+    limit = MAX_HUGE_HEAD_ELEMENTS
+    if problem.heads // problem.kv_heads * problem.kv_len * max(problem.head_dim, problem.v_dim) > limit:
+        raise TooLarge(f"in a huge case, heads / kv_heads * kv_len * head_dim may be at most {limit:,}")
 
 
 def _check_captured(problem: Problem) -> None:
-    if problem.mask.startswith("captured") != bool(problem.pattern):
-        raise CaseError("a captured mask and a pattern go together")
+    require(problem.mask.startswith("captured") == bool(problem.pattern), "a captured mask and a pattern go together")
     if problem.pattern and not re.fullmatch(r"[0-9a-f]{12}\.[0-9]{1,12}", problem.pattern):
         raise CaseError(f"pattern must be as a capture names it, such as 3f2a9c01d4e7.0, not {problem.pattern!r}")
     if problem.data and not re.fullmatch("[0-9a-f]{12}", problem.data):
@@ -380,31 +362,21 @@ def _check_captured(problem: Problem) -> None:
 
 
 def _check_replays(problem: Problem) -> None:
-    if not problem.replays:
-        return
-    if not 2 <= problem.replays <= MAX_STEPS:
-        raise CaseError(f"replays must be a whole number from 2 to {MAX_STEPS}, not {problem.replays!r}")
+    require(2 <= problem.replays <= MAX_STEPS, f"replays must be from 2 to {MAX_STEPS}, not {problem.replays}")
     special = problem.features or problem.unusual_form or problem.huge or problem.dropout or problem.data
     if special or (problem.invalid, problem.autograd) != ("none", "plain"):
         raise CaseError("replays need a plain SDPA call, without dropout or captured data")
 
 
 def _check_features(problem: Problem) -> None:
-    features = problem.features
-    if not features:
-        return
     unusual = problem.unusual_form not in (None, "a 1-D mask") or problem.autograd == "func"
     if unusual or problem.huge or problem.dropout or problem.invalid != "none" or problem.mask_type == "causal_bias":
-        raise CaseError(f"{next(iter(features))} goes with no huge, unusual or invalid call, dropout or causal bias")
+        feature, *_ = problem.features
+        raise CaseError(f"{feature} goes with no huge, unusual or invalid call, dropout or causal bias")
     require(0 <= problem.softcap < math.inf, "softcap needs a finite number above 0")
     require(re.fullmatch("|end|-?[1-9][0-9]{0,8}", problem.offset), "offset needs end or a whole number")
     require(problem.mask != "none" or not problem.and_causal, "and_causal needs a mask")
 
-
-_RULES = (
-    *(_check_mask, _check_sizes, _check_form, _check_values, _check_gradients, _check_dropout),
-    *(_check_invalid_call, _check_huge, _check_captured, _check_replays, _check_features),
-)
 
 DenseProblem = Problem  # STUB
 for _name in DEFAULTS.keys() - set(dir(Problem)):  # HANDOVER

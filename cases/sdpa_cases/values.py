@@ -159,7 +159,8 @@ def feature_keywords(problem: Problem) -> dict[str, Any]:
 
 def _with_shared_values(problem: Problem, tensor: str, content: torch.Tensor) -> torch.Tensor:
     """Makes elements equal where a shared prefix or an overlapping layout stores them once."""
-    if (shared := problem.shared_keys) and tensor in ("k", "v"):
+    shared = problem.axis("prefix")
+    if shared and tensor in ("k", "v"):
         content = content.clone()
         content[1:, :, :shared] = content[:1, :, :shared]
     if not problem.overlap(tensor):

@@ -169,7 +169,6 @@ def test_each_report_has_a_faulty_kernel_or_a_reason_for_none():
     assert sorted([*with_wrong_kernel, *RAISING, *IN_TORCH, *TRIGGERS, *WITHOUT_A_KERNEL]) == sorted(reports())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kernel", "tile"),
     [(*pair, tile) for pair in pairs(WRONG_BY_TILE) for tile in TILES] + [(*pair, 128) for pair in pairs(WRONG)],
@@ -179,7 +178,6 @@ def test_a_kernel_with_the_fault_fails_and_one_without_it_does_not(name, kernel,
     assert check(name, taking_every_call(Tiled(key_block=tile))).status == "pass"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", RAISING)
 def test_a_kernel_that_raises_on_the_trigger_is_reported(name):
     kernel = taking_every_call(RAISING[name]())
@@ -189,7 +187,6 @@ def test_a_kernel_that_raises_on_the_trigger_is_reported(name):
     assert check("fp16-b2-h2-lq5-lk9-d16-mask:holes-mtype:additive-grad:qkv", kernel).status == "pass"
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="other releases have other faults")
 @pytest.mark.parametrize("name", IN_TORCH)
 def test_torch_fails_by_the_known_issue(name):

@@ -59,15 +59,23 @@ class _Builder:
     def llama(self) -> Runnable:
         return self._in_one_pass(self._llama())
 
-    def llama_decode(self) -> Runnable:
-        import transformers
+    def llama_decode(self, *, static: bool = False) -> Runnable:
+        """Builds a Llama that reads a prompt into its KV cache, and then decodes q_len more tokens."""
+        from transformers import DynamicCache, StaticCache
 
-        return self._decoding(lambda config: transformers.DynamicCache(config=config))
+        model, tokens, mask = self._llama(), self._tokens(self._problem.kv_len), self._mask
+        prompt, config = self._problem.kv_len - self._problem.q_len, model.config
+
+        def run() -> Tensor:
+            # The cache is passed by position, since its name differs between releases.
+            cache = StaticCache(config, config.max_position_embeddings) if static else DynamicCache(config=config)
+            first = model(tokens[:, :prompt], None if mask is None else mask[:, :prompt], None, cache)[0]
+            return self._unpadded(torch.cat([first, model(tokens[:, prompt:], mask, None, cache)[0]], dim=1))
+
+        return Runnable(model, run)
 
     def llama_static(self) -> Runnable:
-        import transformers
-
-        return self._decoding(lambda config: transformers.StaticCache(config, config.max_position_embeddings))
+        return self.llama_decode(static=True)
 
     def t5(self) -> Runnable:
         """Builds a T5 that encodes kv_len tokens and decodes q_len. transformers 4 has no SDPA for it."""
@@ -140,18 +148,6 @@ class _Builder:
     def _in_one_pass(self, model: Any, **options: Any) -> Runnable:
         tokens = self._tokens(self._problem.q_len)
         return Runnable(model, lambda: self._unpadded(model(tokens, attention_mask=self._mask, **options)[0]))
-
-    def _decoding(self, new_cache: Callable[[Any], Any]) -> Runnable:
-        """Builds a Llama that reads a prompt into its KV cache, and then decodes q_len more tokens."""
-        model, tokens, mask = self._llama(), self._tokens(self._problem.kv_len), self._mask
-        prompt = self._problem.kv_len - self._problem.q_len
-
-        def run() -> Tensor:
-            cache = new_cache(model.config)  # It is passed by position, since its name differs between releases.
-            first = model(tokens[:, :prompt], None if mask is None else mask[:, :prompt], None, cache)[0]
-            return self._unpadded(torch.cat([first, model(tokens[:, prompt:], mask, None, cache)[0]], dim=1))
-
-        return Runnable(model, run)
 
     def _normal(self, name: str, *shape: int) -> Tensor:
         numbers = torch.from_numpy(noise.normal(name, self._problem.seed, shape))

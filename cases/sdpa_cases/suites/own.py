@@ -34,11 +34,10 @@ class _File(msgspec.Struct):
 
 def from_file(path: str) -> list[Case]:
     with errors_at(path):
-        if Path(path).stat().st_size > MAX_FILE_BYTES:
-            raise CaseError(f"larger than the limit of {MAX_FILE_BYTES // 2**20} MB")
+        require(Path(path).stat().st_size <= MAX_FILE_BYTES, f"larger than the limit of {MAX_FILE_BYTES // 2**20} MB")
         document = msgspec.toml.decode(Path(path).read_text(encoding="utf-8-sig"))
-        if (schema := document.get("schema", SCHEMA)) != SCHEMA:
-            raise CaseError(f"has schema {schema!r}, and this release reads schema {SCHEMA}")
+        schema = document.get("schema", SCHEMA)
+        require(schema == SCHEMA, f"has schema {schema!r}, and this release reads schema {SCHEMA}")
         for key in document:
             require_choice("key", key, (*_File.__struct_fields__, *CASE_AXES))
         file = msgspec.convert(document, _File)
@@ -65,8 +64,7 @@ def from_module(name: str) -> list[Case]:
         raise CaseError(f"cannot load the suite {name}: {type(error).__name__}: {error}") from None
     with errors_at(name):
         for each in given:
-            if not isinstance(each, Case | str):
-                raise CaseError(f"expected cases or their ids, found a {type(each).__name__}")
+            require(isinstance(each, Case | str), f"expected cases or their ids, found a {type(each).__name__}")
         require(given, "holds no case")
         return [find_case(each) if isinstance(each, str) else each for each in given]
 
