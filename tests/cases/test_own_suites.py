@@ -3,7 +3,9 @@ import re
 import pytest
 
 from sdpa_cases import Case, CaseError, grid, suite
-from sdpa_harness.results.run_file import read_run
+from sdpa_harness.results.runs import read_run
+
+pytest_plugins = ["builders"]
 
 SHORT = """
 dtype = ["fp16", "bf16"]
@@ -105,35 +107,39 @@ def test_a_bad_file_names_the_key_and_the_valid_values(load, text, message):
         load(text)
 
 
-def test_own_suites_run_from_the_command_line(cli, tmp_path):
+def test_a_file_runs_from_the_command_line(cli, tmp_path):
     (tmp_path / "my.toml").write_text(SHORT)
+    done = cli("run", "--suite", "my.toml", "--backend", "cpu", "--guard", "none", "--jobs", "1", "--out", "out")
+    assert done.returncode == 0
+    ran = {result.case for result in read_run(tmp_path / "out").results}
+    assert ran == {case.id for case in suite(tmp_path / "my.toml")}
+
+
+def test_a_module_holds_cases_or_a_function_that_makes_them(cli_here, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "my_cases.py").write_text(
         "from sdpa_cases import grid\nlisted = grid(q_len=[1, 2])\ndef made(): yield listed[0].id\nwrong = 5\n"
     )
-    assert cli("run", "--suite", "my.toml", "--backend", "cpu", "--guard", "none", "--out", "out").returncode == 0
-    assert {result.case for result in read_run(tmp_path / "out").results} == {
-        case.id for case in suite(tmp_path / "my.toml")
-    }
-    assert cli("list", "cases", "--suite", "my_cases:listed").stdout.split() == [case.id for case in grid(q_len=[1, 2])]
-    assert cli("list", "cases", "--suite", "my_cases:made").stdout.split() == [Case.of(q_len=1).id]
+    assert suite("my_cases:listed") == grid(q_len=[1, 2])
+    assert cli_here("list", "cases", "--suite", "my_cases:made").stdout.split() == [Case.of(q_len=1).id]
     for name, message in (("my_cases:wrong", "expected cases"), ("my_cases:none", "none"), ("no.toml", "No such file")):
-        done = cli("run", "--suite", name)
+        done = cli_here("run", "--suite", name)
         assert (done.returncode, message in done.stderr, "Traceback" in done.stderr) == (2, True, False)
 
 
-def test_cases_are_listed_by_axis(cli):
-    done = cli("list", "cases", "--where", "dtype=fp16,bf16", "--where", "kv_len=200..", "--where", "causal=false")
+def test_cases_are_listed_by_axis(cli_here):
+    done = cli_here("list", "cases", "--where", "dtype=fp16,bf16", "--where", "kv_len=200..", "--where", "causal=false")
     assert done.stdout.split() == [
         case.id
         for case in suite("smoke")
         if case.problem.dtype in ("fp16", "bf16") and case.problem.kv_len >= 200 and not case.problem.causal
     ]
-    assert "choose from fp16" in cli("list", "cases", "--where", "dtype=int8").stderr
-    assert "AXIS=VALUES" in cli("list", "cases", "--where", "causal").stderr
+    assert "choose from fp16" in cli_here("list", "cases", "--where", "dtype=int8").stderr
+    assert "AXIS=VALUES" in cli_here("list", "cases", "--where", "causal").stderr
 
 
-def test_a_listed_case_shows_its_real_strides_and_its_report(cli):
-    shown = cli("list", "cases", "--case", "pytorch-169849").stdout
+def test_a_listed_case_shows_its_real_strides_and_its_report(cli_here):
+    shown = cli_here("list", "cases", "--case", "pytorch-169849").stdout
     v = Case.from_id(shown.split()[0]).inputs().v
     assert f"shape {tuple(v.shape)}, strides {v.stride()}, offset 3072 (6144 bytes)" in shown
     assert "https://github.com/pytorch/pytorch/issues/169849" in shown

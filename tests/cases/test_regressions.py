@@ -160,7 +160,7 @@ def check(name, backend):
     return run_check(setup_of(Check(find_case(name), Target.of(backend))))
 
 
-def taking_every_call(kernel):
+def supporting_every_call(kernel):
     return supports(invalid_calls=True, unusual_calls=True)(kernel)
 
 
@@ -174,13 +174,13 @@ def test_each_report_has_a_faulty_kernel_or_a_reason_for_none():
     [(*pair, tile) for pair in pairs(WRONG_BY_TILE) for tile in TILES] + [(*pair, 128) for pair in pairs(WRONG)],
 )
 def test_a_kernel_with_the_fault_fails_and_one_without_it_does_not(name, kernel, tile):
-    assert check(name, taking_every_call(kernel(key_block=tile))).status == "fail"
-    assert check(name, taking_every_call(Tiled(key_block=tile))).status == "pass"
+    assert check(name, supporting_every_call(kernel(key_block=tile))).status == "fail"
+    assert check(name, supporting_every_call(Tiled(key_block=tile))).status == "pass"
 
 
 @pytest.mark.parametrize("name", RAISING)
 def test_a_kernel_that_raises_on_the_trigger_is_reported(name):
-    kernel = taking_every_call(RAISING[name]())
+    kernel = supporting_every_call(RAISING[name]())
     result = check(name, kernel)
     assert result.status == "error"
     assert raising.TRIGGERED in result.findings[0].message
