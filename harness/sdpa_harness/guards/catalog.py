@@ -5,23 +5,23 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sdpa_harness.guards import dispatch, layout, numerics, saved_tensors
-from sdpa_harness.guards.calls import Guard
+from sdpa_harness.guards import built_in
+from sdpa_harness.guards.built_in import Guard
 
 BUILT_IN: dict[str, Guard] = {
     guard.__name__.replace("_", "-"): guard
     for guard in (
-        *(layout.contiguous_qkv, layout.expand_mask, layout.align_mask, layout.repeat_kv),
-        *(layout.align_qkv, saved_tensors.keep_saved_strides),
-        *(numerics.cast_mask, numerics.rescue_rows, numerics.fold_scale),
-        *(dispatch.avoid_cpu, dispatch.avoid_efficient, dispatch.avoid_flash, dispatch.avoid_cudnn),
-        dispatch.reject_invalid,
+        *(built_in.contiguous_qkv, built_in.expand_mask, built_in.align_mask, built_in.repeat_kv),
+        *(built_in.align_qkv, built_in.keep_saved_strides),
+        *(built_in.cast_mask, built_in.rescue_rows, built_in.fold_scale),
+        *(built_in.avoid_cpu, built_in.avoid_efficient, built_in.avoid_flash, built_in.avoid_cudnn),
+        built_in.reject_invalid,
     )
 }
 
 
 def _reaches_rocm_efficient(query: Tensor) -> bool:
-    return bool(torch.version.hip) and query.is_cuda and dispatch.is_enabled("mem_efficient")
+    return bool(torch.version.hip) and query.is_cuda and built_in.is_enabled("mem_efficient")
 
 
 def _is_on_npu(query: Tensor) -> bool:

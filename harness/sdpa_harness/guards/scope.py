@@ -1,7 +1,14 @@
-"""Applies guards to the SDPA calls that one thread makes while one module runs."""
+"""Applies guards to the SDPA calls that one thread makes while one module runs.
 
+Puts guards on a model's attention modules, and takes them off.
+"""
+
+import functools
+import inspect
+import re
 import sys
 import types
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from sdpa_harness.guards.calls import Attention, Guard, GuardError
+from sdpa_harness.guards.built_in import Attention, Guard, GuardError
 from sdpa_harness.guards.catalog import BUILT_IN, MEANT_FOR, could_act
 
 
@@ -84,3 +91,123 @@ def guarded_forward(module: nn.Module, installed: tuple[Installed, ...], /, *arg
 
 if torch.__version__ < "2.6":  # Before 2.6, Dynamo cannot trace a mode and would compile the call unguarded.
     guarded_forward = torch._disable_dynamo(guarded_forward)  # type: ignore[attr-defined]
+
+
+_ATTENTION_CLASS = re.compile("attention|attn", re.IGNORECASE)
+# The last two have fast paths that never call their attention module.
+_TORCH_OWN = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+
+
+class Handle:
+    """Removes what one call of `install` added, also at the end of a `with` block."""
+
+    def __init__(self, added: dict[str, tuple[nn.Module, list[Installed]]]) -> None:
+        self._added = added
+
+    @property
+    def modules(self) -> list[str]:
+        """The names of the modules that it covers."""
+        return list(self._added)
+
+    def remove(self) -> None:
+        changed = {name: entry for name, entry in self._added.items() if entry[1]}
+        present = {name: _installed_on(name, module) for name, (module, _) in changed.items()}
+        for name, (module, added) in changed.items():
+            _set(module, [each for each in present[name] if each not in added])
+        self._added = {}
+
+    def __enter__(self) -> "Handle":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+
+def install(
+    model: nn.Module, *guards: str | Guard, force: bool = False, modules: Iterable[type[nn.Module]] | None = None
+) -> Handle:
+    """Apply guards to the SDPA calls of this model's attention modules, and to no other call.
+
+    Args:
+        model: any module.
+        guards: built-in guards or their names, or decorators of your own. The first sees a call first.
+        force: let `contiguous-qkv` and `expand-mask` act on every platform.
+        modules: the classes that call SDPA, where their names and their code do not show it.
+    """
+    if not isinstance(model, nn.Module):
+        raise GuardError(f"expected a torch.nn.Module, not {type(model).__name__}; of a pipeline, pass its model")
+    if not guards:
+        raise GuardError(f"name at least one guard; choose from {', '.join(BUILT_IN)}")
+    wanted = list(dict.fromkeys(Installed(part, force) for guard in guards for part in _parts(guard)))
+    classes = None if modules is None else (modules,) if isinstance(modules, type) else tuple(modules)
+    if not all(isinstance(each, type) for each in classes or ()):
+        raise GuardError(f"`modules` takes classes, not {modules!r}")
+    chosen = {
+        name: module
+        for name, module in model.named_modules()
+        if (_calls_attention(module) if classes is None else isinstance(module, classes))
+    }
+    if not chosen:
+        raise GuardError(f"{type(model).__name__} has no attention module to guard; name its classes with `modules`")
+    present = {name: _installed_on(name, module) for name, module in chosen.items()}
+    added = {name: (module, [each for each in wanted if each not in present[name]]) for name, module in chosen.items()}
+    for name, (module, new) in added.items():
+        if new:
+            _set(module, [*present[name], *new])
+    return Handle(added)
+
+
+def uninstall(model: nn.Module) -> None:
+    """Remove all guards, for a model that has no handle: a copy, or one that was unpickled."""
+    for module in model.modules():
+        if _is_ours(vars(module).get("forward")):
+            _set(module, [])
+
+
+def _parts(guard: str | Guard) -> list[str | Guard]:
+    if callable(guard):
+        return [next((name for name, built_in in BUILT_IN.items() if built_in is guard), guard)]
+    if not isinstance(guard, str) or not set(guard.split("+")) <= BUILT_IN.keys():
+        raise GuardError(f"unknown guard {guard!r}; choose from {', '.join(BUILT_IN)}, or pass a decorator")
+    return list(guard.split("+"))
+
+
+def _calls_attention(module: nn.Module) -> bool:
+    """Return whether to guard a module. Of those named for attention only the innermost count; the rest are blocks."""
+    named = [each for each in module.modules() if _ATTENTION_CLASS.search(type(each).__name__)]
+    # diffusers' processors can be modules, which their owner calls without `forward`.
+    named = [each for each in named if type(each).forward is not nn.Module.forward]
+    return named == [module] or isinstance(module, _TORCH_OWN) or _mentions_sdpa(type(module))
+
+
+def _mentions_sdpa(kind: type[nn.Module]) -> bool:
+    members = (member for base in kind.__mro__ for member in vars(base).values() if inspect.isfunction(member))
+    codes = (getattr(inspect.unwrap(member), "__code__", member.__code__) for member in members)
+    return any("scaled_dot_product_attention" in code.co_names for code in codes)
+
+
+def _is_ours(forward: object) -> bool:
+    return isinstance(forward, functools.partial) and forward.func is guarded_forward
+
+
+def _installed_on(name: str, module: nn.Module) -> tuple[Installed, ...]:
+    forward = vars(module).get("forward")
+    if _is_ours(forward):
+        installed: tuple[Installed, ...] = forward.args[1]  # type: ignore[union-attr]
+        return installed
+    # A patch that was undone often leaves the module's own method behind.
+    if forward is None or forward == type(module).forward.__get__(module):
+        return ()
+    patch = getattr(forward, "func", forward)
+    raise GuardError(
+        f"something else has replaced the forward of {name or 'the model'} ({type(module).__name__})"
+        f" with {getattr(patch, '__qualname__', type(patch).__name__)}; remove that patch first"
+    )
+
+
+def _set(module: nn.Module, installed: list[Installed]) -> None:
+    if installed:
+        # Unlike a closure, a partial can be pickled, and follows its module into a deep copy.
+        module.forward = functools.partial(guarded_forward, module, tuple(installed))
+    else:
+        vars(module).pop("forward", None)

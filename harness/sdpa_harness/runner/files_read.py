@@ -1,97 +1,34 @@
-"""Notes the files and variables that a user's code reads in a worker, so that --resume and merge see them change."""
-
-import functools
-import os
-import re
-import sys
-import sysconfig
-from pathlib import Path
-from typing import Any
-
-import torch
-
-import sdpa_cases
-
-_MAPS = Path("/proc/self/maps")
-_MAPPED_LIBRARY = re.compile(r" (/.*\.so[.0-9]*)$", re.MULTILINE)
-# A run records the versions of what lies here, or these differ from machine to machine without changing a kernel.
-_OTHERS = (
-    "/proc",
-    "/sys",
-    "/dev",
-    "/etc",
-    "/lib",
-    "/lib64",
-    "/usr/lib",
-    "/usr/lib64",
-    "/usr/share",
-    "/usr/local/nvidia",
+# STUB
+from sdpa_harness.runner.code_tracking import (
+    _CACHES,
+    _MAPPED_LIBRARY,
+    _MAPS,
+    _OF_THE_MACHINE,
+    _OTHERS,
+    _hear,
+    _is_own_source,
+    _is_the_users,
+    _loaded,
+    _pending,
+    _settled,
+    _variables,
+    newly_read,
+    start_watching,
 )
-_CACHES = re.compile(r"/(__pycache__|\.triton|\.nv|torchinductor_[^/]*|[^/]*\.dist-info)/")
-_OF_THE_MACHINE = re.compile(r"USER|HOSTNAME|PWD|CI|TE?MP|(SLURM|GITHUB|XDG)_.*|.*(HOME|PATH|DIR|RANK|VISIBLE_DEVICES)")
 
-_pending: set[str] = set()
-_variables: set[str] = set()
-_settled: set[str] = set()  # These were reported already, or were written by this process, or were loaded before.
-
-
-@functools.cache
-def start_watching() -> None:
-    _settled.update(_loaded())
-    sys.addaudithook(_hear)
-    read_variable = os._Environ.__getitem__
-
-    def noting(environ: Any, name: Any) -> Any:
-        """Python has no audit event for this. Libraries read many variables, so only the user's own reads count."""
-        caller = sys._getframe(1)
-        while caller.f_back and caller.f_globals.get("__name__") in ("os", "collections.abc"):
-            if caller.f_code.co_name not in ("get", "getenv", "__contains__"):  # It copies or lists them all.
-                return read_variable(environ, name)
-            caller = caller.f_back
-        if _is_own_source(caller.f_code.co_filename) and not _OF_THE_MACHINE.fullmatch(os.fsdecode(name)):
-            _variables.add(f"${os.fsdecode(name)}")
-        return read_variable(environ, name)
-
-    os._Environ.__getitem__ = noting  # type: ignore[method-assign]
-
-
-@functools.cache
-def _is_own_source(file: str) -> bool:
-    return os.path.isfile(file) and "-packages/" not in file and _is_the_users(os.path.abspath(file))
-
-
-def _hear(event: str, arguments: tuple[object, ...]) -> None:
-    if event in ("open", "ctypes.dlopen") and isinstance(path := arguments[0], str | bytes | os.PathLike):
-        flags = arguments[2] if event == "open" else 0
-        name = os.path.abspath(os.fsdecode(path))
-        if not (isinstance(flags, int) and flags & (os.O_WRONLY | os.O_TRUNC | os.O_APPEND)):
-            _pending.add(name)
-        elif name not in _pending:  # What this process wrote before it read it is no input.
-            _settled.add(name)
-
-
-def _loaded() -> set[str]:
-    """The memory map also shows the libraries that another library has loaded."""
-    return set(_MAPPED_LIBRARY.findall(_MAPS.read_text(errors="replace"))) if _MAPS.exists() else set()
-
-
-def newly_read() -> list[str]:
-    """Returns what is new since the last call. A file under the working directory is relative to it."""
-    new = (_loaded() | _pending) - _settled
-    # Python opens a module's bytecode, and not its source.
-    new |= {re.sub(r"__pycache__/(\w+)\..*pyc$", r"\1.py", name) for name in new} - _settled
-    variables = _variables - _settled
-    _settled.update(new, variables)
-    _pending.clear()
-    # A file that was tried and is missing counts too, since it may appear.
-    files = [Path(name) for name in new if _is_the_users(name) and not os.path.isdir(name)]
-    names = (str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file) for file in files)
-    return sorted([*names, *variables])
-
-
-def _is_the_users(name: str) -> bool:
-    ours = [Path(torch.__file__).parent, Path(sdpa_cases.__file__).parent, Path(__file__).parents[1]]
-    folders: list[str | Path] = [*_OTHERS, *ours, ours[0].with_name("nvidia")]
-    if "site-packages" not in name:
-        folders.append(sysconfig.get_path("stdlib"))
-    return not _CACHES.search(name) and not any(Path(name).is_relative_to(folder) for folder in folders)
+__all__ = [
+    "_CACHES",
+    "_MAPPED_LIBRARY",
+    "_MAPS",
+    "_OF_THE_MACHINE",
+    "_OTHERS",
+    "_hear",
+    "_is_own_source",
+    "_is_the_users",
+    "_loaded",
+    "_pending",
+    "_settled",
+    "_variables",
+    "newly_read",
+    "start_watching",
+]

@@ -1,14 +1,28 @@
-"""Turns a request into checks and their results. The command line and pytest share this one path."""
+"""Turns a request into checks and their results. The command line and pytest share this one path.
 
+Reruns a failure in a fresh process, to learn whether it depends on an earlier call.
+
+Decides which checks run side by side, and which need the machine to themselves.
+
+Spreads jobs over workers.
+"""
+
+import itertools
 import os
+import queue
 import shutil
 import subprocess
+import sys
+import threading
 import time
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from functools import cache, cached_property
 from pathlib import Path
+from typing import TypeVar
 
 from sdpa_cases import Case
 from sdpa_cases.kinds.model import ModelProblem
@@ -17,18 +31,26 @@ from sdpa_cases.operands.features import KEYWORDS
 from sdpa_cases.suites import in_running_order
 from sdpa_harness import __version__
 from sdpa_harness.checks.check import Check, Target
-from sdpa_harness.errors import UsageError
+from sdpa_harness.errors import DeviceBusy, UsageError
 from sdpa_harness.results.baseline import Baseline, find_baseline
+from sdpa_harness.results.failures import symptom
 from sdpa_harness.results.files import checksum
 from sdpa_harness.results.judge import Judge
 from sdpa_harness.results.known_issues import KnownIssue, load_known_issues, mark_known
-from sdpa_harness.results.records import FAILURES, CheckKey, Result, RunHeader, avoids_a_kernel, case_of
-from sdpa_harness.runner.confirm import Confirmer
-from sdpa_harness.runner.messages import BackendFacts, Survey
-from sdpa_harness.runner.pool import by_problem, run_checks
+from sdpa_harness.results.records import (
+    FAILURES,
+    UNREPEATABLE,
+    CheckKey,
+    Finding,
+    Result,
+    RunHeader,
+    avoids_a_kernel,
+    case_of,
+)
+from sdpa_harness.runner.plan import TimeLimit
 from sdpa_harness.runner.request import DEFAULT_SUITE, Request
-from sdpa_harness.runner.time_limit import TimeLimit
-from sdpa_harness.runner.worker import Worker
+from sdpa_harness.runner.worker import BackendFacts, Survey, Worker
+from sdpa_harness.workers.process import WorkerProcess
 
 MAX_THREADS = 4  # More threads in a worker only slow small tensors down.
 MEASURED_CASES = 12
@@ -289,3 +311,154 @@ class Session:
         if result.is_wrong or (result.status != "pass" and plan.judge.check(result).fails_the_job):
             result.rerun, result.modules = plan.header.command(result), tuple(request.modules.get(check.case, ()))
         return result
+
+
+# A fresh process costs seconds on a GPU. Once this many of a backend's failures have stood alone, the rest are trusted.
+MAX_NEEDLESS_RERUNS = 8
+
+
+class Confirmer:
+    def __init__(self) -> None:
+        self._needless: Counter[str] = Counter()
+
+    def confirm(self, worker: Worker, check: Check, failure: Result, history: Sequence[Case]) -> Result:
+        """Returns the failure, with what reruns show. `history` is what the process had run before the check."""
+        case = check.case
+        if any(finding.kind in UNREPEATABLE for finding in failure.findings):
+            return failure
+        is_routine = failure.status != "crash" and not (case.after or failure.is_unjudged)
+        if is_routine and self._needless[failure.backend] >= MAX_NEEDLESS_RERUNS:
+            return failure
+
+        def afresh(after: Case | None) -> Result:
+            worker.retire_process()
+            return worker.run(replace(check, case=replace(case, after=after)))
+
+        if _repeats(alone := afresh(None), failure):
+            self._needless[failure.backend] += 1
+            return failure
+        # Where it fails in another way alone, both are kept, so that an excuse for one does not cover the other.
+        how = "fails in another way" if alone.findings else "passes"
+        for suspect in _suspects(case, history):
+            if _repeats(afresh(suspect), failure):
+                failure.reproducer = replace(case, after=suspect).id
+                failure.findings.append(Finding("earlier_call", f"it {how} alone, and fails after {suspect.id}"))
+                break
+        else:
+            message = f"it {how} alone in a fresh process: it is flaky, or depends on several earlier calls"
+            failure.findings.append(Finding("not_reproduced", message))
+        seen = set(map(symptom, failure.findings))
+        failure.findings += [each for each in alone.findings if symptom(each) not in seen]
+        worker.retire_process()  # Otherwise what the suspect left behind would fail the next checks too.
+        return failure
+
+
+def _repeats(rerun: Result, failure: Result) -> bool:
+    unexplained = [finding for finding in failure.findings if not finding.known]
+    return bool(rerun.findings) and set(map(symptom, unexplained)) <= set(map(symptom, rerun.findings))
+
+
+def _suspects(case: Case, history: Sequence[Case]) -> list[Case]:
+    """Returns earlier calls to try: the case's own, the first and last of equal shape, and the very last."""
+    calls = [replace(call, after=None) for earlier in history for call in earlier.calls()]
+    alike = [call for call in calls if _shapes(call) == _shapes(case)]
+    return list(dict.fromkeys([*([case.after] if case.after else []), *alike[:1], *alike[-1:], *calls[-1:]]))
+
+
+def _shapes(case: Case) -> list[tuple[int, ...]]:
+    return [case.problem.shape(tensor) for tensor in "qkv"]
+
+
+def by_problem(checks: Sequence[Check]) -> list[list[Check]]:
+    """Groups adjacent checks of one problem, which share a reference and so belong on one worker."""
+    return [list(group) for _, group in itertools.groupby(checks, key=lambda check: check.case.problem)]
+
+
+def run_checks(
+    checks: Sequence[Check], workers: Sequence[Worker], run: Callable[[Worker, list[Check]], Iterable[Result]]
+) -> Generator[Result, None, None]:
+    """Yield what `run` gives for each problem, as it arrives. Stopping early leaves the workers fit only to close."""
+    by_key = {check.key: check for check in checks}
+    crowded_out = [check for check in checks if check.case.problem.needs_much_memory]
+
+    groups = by_problem([check for check in checks if not check.case.problem.needs_much_memory])
+    with closing(spread(iter(groups), workers, run)) as results:
+        for result in results:
+            if result.status == "out_of_memory" and len(workers) > 1:
+                crowded_out.append(by_key[result.key])
+            else:
+                yield result
+    if crowded_out:
+        for worker in workers:
+            worker.retire_process()
+        yield from spread(iter([crowded_out]), workers, run)  # It is one job, so one worker has the machine.
+
+
+Job = TypeVar("Job")
+Answer = TypeVar("Answer")
+AnyWorker = TypeVar("AnyWorker", bound=WorkerProcess)
+
+
+def spread(
+    pending: Iterator[Job], workers: Sequence[AnyWorker], work: Callable[[AnyWorker, Job], Iterable[Answer]]
+) -> Generator[Answer, None, None]:
+    """Gives each worker the next job when it is free, and yields their answers as they arrive.
+
+    A worker that cannot open its device drops out and leaves its job to the others. Only the last one's failure counts.
+    """
+    remaining = list(workers)
+    left_over: list[tuple[Job, int]] = []  # Each of these jobs has given so many answers already.
+
+    def drive(worker: AnyWorker, jobs: Iterator[tuple[Job, int]], alone: bool) -> Iterator[Answer]:
+        for job, given in jobs:
+            try:
+                for answer in itertools.islice(work(worker, job), given, None):
+                    given += 1
+                    yield answer
+            except DeviceBusy:
+                if alone:
+                    raise
+                print("a worker cannot open the device, which is held or full; going on with fewer", file=sys.stderr)
+                worker.retire_process()
+                remaining.remove(worker)
+                left_over.append((job, given))
+                return
+
+    jobs: Iterator[tuple[Job, int]] = zip(pending, itertools.repeat(0))  # Unlike a generator, threads can share it.
+    while True:
+        drivers = remaining.copy() or workers[:1]
+        yield from _side_by_side([drive(worker, jobs, len(drivers) == 1) for worker in drivers], workers)
+        if not left_over:
+            return
+        jobs = itertools.chain(left_over.copy(), jobs)
+        left_over.clear()
+
+
+def _side_by_side(streams: Sequence[Iterator[Answer]], workers: Sequence[AnyWorker]) -> Generator[Answer, None, None]:
+    """Reads each stream in a thread of its own. An exception interrupts the workers."""
+    arrivals: queue.SimpleQueue[Answer | Exception | None] = queue.SimpleQueue()
+
+    def read(stream: Iterator[Answer]) -> None:
+        try:
+            for answer in stream:
+                arrivals.put(answer)
+            arrivals.put(None)
+        except Exception as error:
+            arrivals.put(error)
+
+    threads = [threading.Thread(target=read, args=(stream,), daemon=True) for stream in streams]
+    for thread in threads:
+        thread.start()
+    try:
+        for _ in threads:
+            while (arrival := arrivals.get()) is not None:
+                if isinstance(arrival, Exception):
+                    raise arrival
+                yield arrival
+    except BaseException:
+        for worker in workers:
+            worker.interrupt()
+        raise
+    finally:
+        for thread in threads:
+            thread.join()

@@ -1,0 +1,350 @@
+"""Holds what all guards share: their type, and helpers for the arguments of the call that they wrap.
+
+Defines the guards that change how tensors lie in memory, but none of their values.
+
+Defines the guard that gives a kernel's backward its saved tensors in the layout that its forward had.
+
+Defines the guards that give a kernel other numbers with the same meaning.
+
+Defines the guards that keep a call away from a kernel.
+"""
+
+import math
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+Attention = Callable[..., Tensor]
+Guard = Callable[[Attention], Attention]
+
+_OPTIONS = ("attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
+
+
+class GuardError(ValueError):
+    """Guards cannot be installed, applied or removed as asked. The model is unchanged."""
+
+
+def by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments that follow Q, K and V, by their names."""
+    return {**{_OPTIONS[position]: arg for position, arg in enumerate(args)}, **kwargs}
+
+
+def is_causal_bias(mask: object) -> bool:
+    return type(mask).__name__ == "CausalBias"  # Importing the class would take seconds.
+
+
+def mask_with_data(options: dict[str, Any]) -> Tensor | None:
+    mask: Tensor | None = options.get("attn_mask")
+    return None if mask is None or is_causal_bias(mask) or mask.numel() == 0 else mask
+
+
+class compose:
+    """Combine several guards into one. The first sees the call first."""
+
+    def __init__(self, *guards: Guard) -> None:
+        self.guards = guards
+
+    def __call__(self, attention: Attention) -> Attention:
+        for guard in reversed(self.guards):
+            attention = guard(attention)
+        return attention
+
+
+_ROW_ALIGNMENT = 16  # This is counted in elements.
+_LOAD_BYTES = 16  # GPU kernels load this many at a time.
+
+
+def contiguous_qkv(attention: Attention) -> Attention:
+    """Call .contiguous() on Q, K and V."""
+
+    def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return attention(query.contiguous(), key.contiguous(), value.contiguous(), *args, **kwargs)
+
+    return guarded
+
+
+def _is_misaligned(tensor: Tensor) -> bool:
+    """Return whether a copy would align its rows. Fused kernels refuse or pad all other rows."""
+    size = tensor.element_size()
+    if not tensor.numel() or tensor.stride(-1) != 1 or tensor.shape[-1] * size % _LOAD_BYTES:
+        return False
+    # A storage from DLPack may itself be misaligned. Under torch.func, a tensor has no address to ask for.
+    address = tensor.storage_offset() * size if torch._C._are_functorch_transforms_active() else tensor.data_ptr()
+    return any(step % _LOAD_BYTES for step in (address, *(size * stride for stride in tensor.stride()[:-1])))
+
+
+def align_qkv(attention: Attention) -> Attention:
+    """Copy each of Q, K and V whose address or outer strides are no multiples of 16 bytes."""
+
+    def aligned(tensor: Tensor) -> Tensor:
+        # .contiguous() would return a dense view as it is, whatever its offset. Dynamo cannot read an offset.
+        needs_a_copy = not tensor.is_nested and (torch.compiler.is_compiling() or _is_misaligned(tensor))
+        return tensor.clone(memory_format=torch.contiguous_format) if needs_a_copy else tensor
+
+    def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return attention(aligned(query), aligned(key), aligned(value), *args, **kwargs)
+
+    return guarded
+
+
+def _expanded(mask: Tensor | None, rows: int) -> Tensor | None:
+    if mask is None or is_causal_bias(mask) or mask.dim() < 2 or mask.shape[-2] != 1 or rows == 1:
+        return mask
+    return mask.expand(*mask.shape[:-2], rows, mask.shape[-1])
+
+
+def expand_mask(attention: Attention) -> Attention:
+    """Turn a mask whose query dim is 1 into a stride-0 view of the query's length."""
+
+    def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if args:
+            args = (_expanded(args[0], query.shape[-2]), *args[1:])
+        elif "attn_mask" in kwargs:
+            kwargs["attn_mask"] = _expanded(kwargs["attn_mask"], query.shape[-2])
+        return attention(query, key, value, *args, **kwargs)
+
+    return guarded
+
+
+def align_mask(attention: Attention) -> Attention:
+    """Copy the mask out to the full shape of the scores, with each row on a multiple of 16 elements."""
+
+    def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        options = by_name(args, kwargs)
+        if (mask := mask_with_data(options)) is not None:
+            key_batch = (*key.shape[:-3], 1) if options.get("enable_gqa") else key.shape[:-2]
+            rows, keys = (*torch.broadcast_shapes(query.shape[:-2], key_batch), query.shape[-2]), key.shape[-2]
+            options["attn_mask"] = mask.new_zeros(*rows, keys + -keys % _ROW_ALIGNMENT)[..., :keys].copy_(mask)
+        return attention(query, key, value, **options)
+
+    return guarded
+
+
+def repeat_kv(attention: Attention) -> Attention:
+    """Repeat the heads of K and V in place of enable_gqa."""
+
+    def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        options = by_name(args, kwargs)
+        if options.get("enable_gqa") and not query.shape[-3] == key.shape[-3] == value.shape[-3]:
+            key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], dim=-3) for each in (key, value))
+            del options["enable_gqa"]
+        return attention(query, key, value, **options)
+
+    return guarded
+
+
+_SAVED_ROW_ALIGNMENT = 8  # torch pads the rows of a mask to this many elements.
+
+
+class _Save(torch.autograd.Function):
+    """Saves a tensor through the caller's hooks, which torch has no public way to call."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, tensor: Tensor) -> Tensor:
+        ctx.save_for_backward(tensor)
+        return anchor.clone()
+
+
+class _Saved:
+    """One tensor that the kernel saves. The caller's hooks get it after the call, once ours no longer hide them."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor: Tensor = tensor.detach()
+        self._strides = tensor.stride()
+
+    def hand_over(self) -> None:
+        anchor = torch.empty(0, requires_grad=True)
+        self._tensor = _Save.apply(anchor, self._tensor)  # type: ignore[no-untyped-call]
+
+    def unpack(self) -> Tensor:
+        node: Any = self._tensor.grad_fn
+        tensor: Tensor = node.saved_tensors[0]
+        if tensor.stride() == self._strides:
+            return tensor
+        restored = tensor.new_empty_strided(tensor.shape, _without_gaps(tensor.shape, self._strides))
+        # copy_ refuses a dim of stride 0, whose entries are all the same.
+        distinct = tuple(slice(None) if stride else slice(1) for stride in self._strides)
+        restored[distinct] = tensor[distinct]
+        return restored
+
+
+def _without_gaps(shape: torch.Size, strides: tuple[int, ...]) -> list[int]:
+    """Return strides in the same order. Gaps shrink to what aligns the rows, as a view may span a whole cache."""
+    closer, extent = list(strides), 1
+    for dim in sorted(range(len(shape)), key=strides.__getitem__):
+        if strides[dim] and shape[dim] > 1:
+            has_a_gap = 1 < extent < strides[dim]
+            closer[dim] = extent + -extent % _SAVED_ROW_ALIGNMENT if has_a_gap else extent
+            extent = closer[dim] * shape[dim]
+    return closer
+
+
+def keep_saved_strides(attention: Attention) -> Attention:
+    """Give saved tensors their strides back after a hook, such as that of save_on_cpu, has copied them."""
+
+    def with_hooks(*args: Any, **kwargs: Any) -> Tensor:
+        saved: list[_Saved] = []
+
+        def pack(tensor: Tensor) -> _Saved:
+            saved.append(_Saved(tensor))
+            return saved[-1]
+
+        with saved_tensors_hooks(pack, _Saved.unpack):
+            out = attention(*args, **kwargs)
+        while saved:  # Autograd holds on to `pack`, so this list must not keep them.
+            saved.pop(0).hand_over()
+        return out
+
+    def guarded(*args: Any, **kwargs: Any) -> Tensor:
+        tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+        learns = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+        if not learns or any(each.is_nested for each in tensors):
+            return attention(*args, **kwargs)
+        if torch.compiler.is_compiling():  # A compiled graph saves its tensors by itself.
+            return torch.compiler.disable(with_hooks)(*args, **kwargs)  # type: ignore[no-any-return]
+        allows_hooks = torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+        if torch._C._are_functorch_transforms_active() or not allows_hooks:
+            return attention(*args, **kwargs)  # No hook can be active here.
+        return with_hooks(*args, **kwargs)
+
+    return guarded
+
+
+_FILL = -(2**13)  # A mask value below this hides its key. It is above -1e4 as bf16 rounds it.
+
+
+def _lifted(mask: Tensor, top: Tensor) -> Tensor:
+    """Return the mask with each row of finite fill shifted so that its maximum is 0. Softmax ignores the shift."""
+    return mask - torch.where((top < _FILL) & top.isfinite(), top, 0)
+
+
+def cast_mask(attention: Attention) -> Attention:
+    """Cast an additive mask to the query's dtype."""
+
+    def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        options = by_name(args, kwargs)
+        mask = mask_with_data(options)
+        if mask is not None and mask.dtype not in (torch.bool, query.dtype):
+            # A plain cast would turn a row of finfo.min into one with no visible key.
+            options["attn_mask"] = _lifted(mask, mask.detach().amax(-1, keepdim=True)).to(query.dtype)
+        return attention(query, key, value, **options)
+
+    return guarded
+
+
+def rescue_rows(attention: Attention) -> Attention:
+    """Unmask each row that sees no key. It gets zeros, or under a finite fill the softmax of its scores."""
+
+    def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        options = by_name(args, kwargs)
+        if (mask := mask_with_data(options)) is None:
+            return attention(query, key, value, **options)
+        if mask.dtype == torch.bool:
+            empty = ~mask.any(-1, keepdim=True)
+            options["attn_mask"] = mask | empty
+        else:
+            top = mask.detach().amax(-1, keepdim=True)
+            empty = top == -math.inf
+            options["attn_mask"] = _lifted(mask, top).masked_fill(empty, 0)
+        return torch.where(empty, 0, attention(query, key, value, **options))
+
+    return guarded
+
+
+def fold_scale(attention: Attention) -> Attention:
+    """Multiply Q by an explicit scale, and pass a scale of 1."""
+
+    def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        options = by_name(args, kwargs)
+        if options.get("scale") is not None and options["scale"] != 1:
+            query, options["scale"] = query * options["scale"], 1.0
+        return attention(query, key, value, **options)
+
+    return guarded
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# torch's switches belong to the process, so two threads could restore each other's setting.
+_SWITCHING = threading.RLock()
+
+
+def _constant_when_compiled(function: Function) -> Function:
+    """Do what torch.compiler.assume_constant_result does, without importing Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@_constant_when_compiled
+def is_enabled(switch: str) -> bool:
+    return bool(getattr(torch._C, f"_get_{switch}_sdp_enabled")())  # `overrideable` has no public getter.
+
+
+_SWITCHES = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "mem_efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+}
+if hasattr(SDPBackend, "OVERRIDEABLE"):  # This is XPU's own kernel, which older releases lack.
+    _SWITCHES["overrideable"] = SDPBackend.OVERRIDEABLE
+
+
+def _avoiding(switch: str, attention: Attention, *, on_cpu: bool = False) -> Attention:
+    def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        def call() -> Tensor:
+            others = [flag for name, flag in _SWITCHES.items() if name != switch and is_enabled(name)]
+            with sdpa_kernel([*others, SDPBackend.MATH]):
+                return attention(query, key, value, *args, **kwargs)
+
+        if query.is_cpu != on_cpu:
+            return attention(query, key, value, *args, **kwargs)
+        if torch.compiler.is_compiling():
+            return call()
+        with _SWITCHING:
+            return call()
+
+    return guarded
+
+
+def avoid_cpu(attention: Attention) -> Attention:
+    """Let torch choose any kernel but the fused CPU one."""
+    return _avoiding("flash", attention, on_cpu=True)
+
+
+def avoid_efficient(attention: Attention) -> Attention:
+    """Let torch choose any kernel but memory-efficient attention."""
+    return _avoiding("mem_efficient", attention)
+
+
+def avoid_flash(attention: Attention) -> Attention:
+    """Let torch choose any kernel but flash attention."""
+    return _avoiding("flash", attention)
+
+
+def avoid_cudnn(attention: Attention) -> Attention:
+    """Let torch choose any kernel but cuDNN."""
+    return _avoiding("cudnn", attention)
+
+
+def reject_invalid(attention: Attention) -> Attention:
+    """Raise on the invalid calls that some kernels answer or crash on."""
+
+    def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        options, keys = by_name(args, kwargs), key.shape[-2]
+        mask = mask_with_data(options)
+        if value.shape[-2] != keys:
+            raise RuntimeError(f"there are {keys} keys and {value.shape[-2]} values")
+        if options.get("enable_gqa") and query.shape[-3] and not (key.shape[-3] and value.shape[-3]):
+            raise RuntimeError("with enable_gqa, K and V need at least one head")
+        if mask is not None and options.get("is_causal"):
+            raise RuntimeError("is_causal takes no mask")
+        if mask is not None and mask.dim() and mask.shape[-1] not in (1, keys):
+            raise RuntimeError(f"the mask covers {mask.shape[-1]} keys, and there are {keys}")
+        return attention(query, key, value, *args, **kwargs)
+
+    return guarded
