@@ -1,4 +1,4 @@
-"""Kernels that would spoil a run. Each misbehaves on five query rows, and is right otherwise."""
+"""Kernels that could corrupt a run. Each misbehaves on five query rows, and is right otherwise."""
 
 import os
 import sys
@@ -23,7 +23,7 @@ class _Hostile(torch.Tensor):
         raise RuntimeError("no operator works on this")
 
 
-class _Unspeakable(Exception):
+class _Unprintable(Exception):
     def __str__(self):
         raise ValueError
 
@@ -37,7 +37,7 @@ def _returning(subclass):
 
 
 def _raise():
-    raise _Unspeakable
+    raise _Unprintable
 
 
 def _print_without_end():
@@ -59,7 +59,7 @@ def _entering(make):
 labels_its_output = _returning(_Label)
 returns_an_unhooked_subclass = _returning(_Unhooked)
 returns_a_hostile_subclass = _returning(_Hostile)
-raises_the_unspeakable = _when_five_rows(_raise)
+raises_an_unprintable_error = _when_five_rows(_raise)
 closes_stderr = _when_five_rows(lambda: sys.stderr.close())
 closes_descriptor_2 = _when_five_rows(lambda: os.close(2))
 leaves_inference_mode_on = _when_five_rows(_entering(torch.inference_mode))

@@ -3,6 +3,8 @@
 import traceback
 from collections.abc import Collection
 
+from sdpa_harness.origins import origin_of
+
 
 class HarnessError(Exception):
     """The harness could not do what was asked. The message is for the user, and the exit code is 2."""
@@ -17,14 +19,14 @@ class DeviceBusy(UsageError):
 
 
 class HarnessFault(HarnessError):
-    """The harness itself went wrong, so no kernel is to blame."""
+    """The harness itself went wrong, and not a kernel."""
 
 
 class WrongCall(AssertionError):
     """The live check has found a wrong SDPA call."""
 
 
-def words_of(error: BaseException) -> str:
+def message_of(error: BaseException) -> str:
     try:
         return str(error)
     except Exception:
@@ -33,15 +35,19 @@ def words_of(error: BaseException) -> str:
 
 def one_line(error: BaseException) -> str:
     """Returns the error's type and message. One with no message, such as a bare assert, gets its source line."""
-    words = words_of(error) or "".join(frame.line or "" for frame in traceback.extract_tb(error.__traceback__)[-1:])
-    return storable(f"{type(error).__name__}: {words}").removesuffix(":")
+    message = message_of(error) or "".join(frame.line or "" for frame in traceback.extract_tb(error.__traceback__)[-1:])
+    return short_line(f"{type(error).__name__}: {message}").removesuffix(":")
 
 
-def storable(text: str) -> str:
+def short_line(text: str) -> str:
     """Returns a kernel's message as one short line that can be encoded."""
     return " ".join(text.split())[:500].encode(errors="backslashreplace").decode()
 
 
 def require_name(role: str, name: str, built_in: Collection[str]) -> None:
-    if name not in built_in and ":" not in name:
+    if name not in built_in and not origin_of(name).is_users_code:
         raise UsageError(f"unknown {role} {name!r}; choose from {', '.join(built_in)}, or module:function")
+
+
+words_of = message_of  # STUB
+storable = short_line  # STUB

@@ -40,7 +40,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
     except BaseException:
         if (option := early_config.known_args_namespace).sdpa_out:
             from sdpa_harness.errors import HarnessError
-            from sdpa_harness.results.out_folder import claimed
+            from sdpa_harness.results.runs import claimed
 
             folder = early_config.invocation_params.dir / option.sdpa_out
             with contextlib.suppress(HarnessError), claimed(folder, inputs=[option.sdpa_baseline]):
@@ -50,18 +50,18 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "sdpa_suite(name): the test's suite, unless an option names another")
-    config.pluginmanager.register(_Listener(config))
+    config.pluginmanager.register(_ReportHook(config))
 
 
-class _Listener:
+class _ReportHook:
     """Forwards test reports. Under xdist, only they tell the controller that the harness is in use."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if (_RUN in self._config.stash or hasattr(report, "sdpa_news")) and not hasattr(self._config, "workerinput"):
-            _run(self._config).hear(report)
+        if (_RUN in self._config.stash or hasattr(report, "sdpa_update")) and not hasattr(self._config, "workerinput"):
+            _run(self._config).record(report)
 
 
 def _run(config: pytest.Config) -> PytestRun:
@@ -79,7 +79,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
     if hasattr(config, "workerinput"):
         if config.option.sdpa_out:
-            _run(config)  # It must hear of the tests that are deselected.
+            _run(config)  # It must see which tests are deselected.
     elif any(config.getoption(f"--sdpa-{name}") is not None for name in HELP):
         from sdpa_harness.errors import HarnessError
 
@@ -90,13 +90,10 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    given = {
-        name.strip()
-        for marker in metafunc.definition.iter_markers("parametrize")
-        for names in [marker.args[0] if marker.args else marker.kwargs["argnames"]]
-        for name in (names.split(",") if isinstance(names, str) else names)
-    }
-    wanted = set(metafunc.fixturenames) - given
+    wanted = set(metafunc.fixturenames)
+    for marker in metafunc.definition.iter_markers("parametrize"):  # A test may bring its own cases.
+        names = marker.args[0] if marker.args else marker.kwargs["argnames"]
+        wanted -= {name.strip() for name in (names.split(",") if isinstance(names, str) else names)}
     if "sdpa_case" in wanted:
         cases = _run(metafunc.config).session(metafunc.definition).cases_of_shard()
         metafunc.parametrize("sdpa_case", cases, ids=[case.id for case in cases])
@@ -109,7 +106,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
     def check(backend: Given, case: Case, guard: Given | None) -> Judged:
         __tracebackhide__ = True
-        item.stash[_VERDICTS].append(judged := _run(item.config).check(item, backend, case, guard))
+        judged = _run(item.config).check(item, backend, case, guard)
+        item.stash[_VERDICTS].append(judged)
         return judged
 
     item.stash[_VERDICTS] = []
@@ -122,7 +120,7 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    """A skip or an expected failure waits until the test has ended well, so that it hides none of the test's errors."""
+    """A skip or an expected failure waits until the test has passed, so that it hides none of the test's errors."""
     yield
     for judged in sorted(item.stash.get(_VERDICTS, ()), key=lambda judged: judged.verdict):
         if judged.excuse:

@@ -16,56 +16,55 @@ import pytest
 from sdpa_cases import Case
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.errors import HarnessError
+from sdpa_harness.origins import origin_of
 from sdpa_harness.report.formats import write_reports
 from sdpa_harness.report.summary import Review
 from sdpa_harness.report.terminal import plain_console, print_summary
 from sdpa_harness.results.baseline import find_baseline
 from sdpa_harness.results.judge import Judged, Judgement
-from sdpa_harness.results.out_folder import claimed
-from sdpa_harness.results.parts import mismatch
+from sdpa_harness.results.partial_runs import mismatch
 from sdpa_harness.results.records import EXECUTED, CheckKey, Result, RunHeader
-from sdpa_harness.results.run_file import RunRecorder
+from sdpa_harness.results.runs import RunRecorder, claimed
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
 from sdpa_harness.testing import Given
 
 _SOME_TESTS = "pytest ran only some of its tests"
-_FIELDS = {"case": "case_ids", "backend": "backends", "guard": "guards", "require": "required"}
 
 
-class _News(msgspec.Struct):
-    """What a test's report carries to the process that reports."""
+class _Update(msgspec.Struct):
+    """What a test's report carries from the process that ran the test to the one that reports."""
 
     headers: list[RunHeader] = []
     results: list[Result] = []
     origins: dict[str, str] = {}  # This says where each callable is defined, since its name varies with the test.
-    is_blamed: bool = False
+    a_check_failed: bool = False
     skips_a_case: bool = False
-    partial: str | None = None
+    why_partial: str | None = None
     fault: str | None = None
 
 
 class PytestRun:
     def __init__(self, config: pytest.Config) -> None:
-        given = {name[5:]: value for name, value in vars(config.option).items() if name.startswith("sdpa_")}
-        given = {_FIELDS.get(name, name): value for name, value in given.items() if value is not None}
-        folder, out = config.invocation_params.dir, given.pop("out", None)
-        self._config, self._given = config, given
-        self._out = folder / out if out and not config.option.collectonly else None
+        self._config, option = config, config.option
+        self._options = {name[5:]: value for name, value in vars(option).items() if name.startswith("sdpa_")}
+        self._out = (
+            config.invocation_params.dir / option.sdpa_out if option.sdpa_out and not option.collectonly else None
+        )
         self._sessions: dict[str | None, Session] = {}  # Each suite that a marker names has one.
         self._sent: set[str | None] = set()  # The headers of these suites have been sent.
-        self._news, self._heard = _News(), _News()
+        self._update, self._received = _Update(), _Update()
         self._made: dict[CheckKey, list[Check]] = {}  # The running test has made these checks.
-        self._thinned_files: set[object] = set()  # These files have a deselected test.
+        self._files_with_deselected: set[object] = set()
         only_some = config.getoption("lf", False) or config.getoption("stepwise", False)
-        self._partial = _SOME_TESTS if only_some or any("::" in word for word in config.args) else None
-        self._reporting = False  # Without an option, the harness speaks only if the run is incomplete.
+        self._why_partial = _SOME_TESTS if only_some or any("::" in word for word in config.args) else None
+        self._reporting = False  # Without an option, the harness prints a summary only if the run is incomplete.
         self._recorder: RunRecorder | None = None
         self._review: Review | None = None
 
     def start_reporting(self) -> None:
         claim, self._reporting = contextlib.ExitStack(), True
-        claim.enter_context(claimed(self._out, inputs=[self._given.get("baseline")]))
+        claim.enter_context(claimed(self._out, inputs=[self._options["baseline"]]))
         self._config.add_cleanup(claim.close)
         session = self.session()
         # With remote devices, only a worker can make the plan. With local ones, a mistake is then reported once.
@@ -75,12 +74,13 @@ class PytestRun:
 
     def session(self, node: pytest.Item | None = None) -> Session:
         """Returns the session of the suite that the test's marker names, unless an option names another."""
-        marker = node and not self._given.keys() & {"suite", "case_ids"} and node.get_closest_marker("sdpa_suite")
-        suite = next(iter((*marker.args, *marker.kwargs.values())), None) if marker else None
+        suite, marker = self._options["suite"], node and node.get_closest_marker("sdpa_suite")
+        if marker and suite is None and not self._options["case"]:
+            suite = next(iter((*marker.args, *marker.kwargs.values())), None)
         if suite not in self._sessions:
             worker = getattr(self._config, "workerinput", {})
             slot = int("0" + "".join(filter(str.isdigit, worker.get("workerid", ""))))
-            request = Request(**{"suite": suite, **self._given})
+            request = Request.from_options({**self._options, "suite": suite})
             self._sessions[suite] = Session(request, sessions_on_machine=worker.get("workercount", 1), first_slot=slot)
             self._config.add_cleanup(self._sessions[suite].close)
         return self._sessions[suite]
@@ -88,38 +88,41 @@ class PytestRun:
     def check(self, item: pytest.Item, backend: Given, case: Case, guard: Given | None) -> Judged:
         """Makes the check, and those that the session adds to it. Returns the verdict that the test gets."""
         __tracebackhide__ = True
-        session, given = self.session(item), item.callspec.params if hasattr(item, "callspec") else {}
+        session, params = self.session(item), item.callspec.params if hasattr(item, "callspec") else {}
         place = re.sub(f"-?{re.escape(case.id)}-?", "", item.name).removesuffix("[]")
-        check = self._told_apart(Check(case, Target.of(backend, place), Target.of(guard, place) if guard else None))
-        is_planned = "sdpa_check" in given and given["sdpa_check"].key == check.key
-        of_suite = is_planned or session.has_given(given.get("sdpa_case"))
+        check = self._with_unique_name(
+            Check(case, Target.of(backend, place), Target.of(guard, place) if guard else None)
+        )
+        is_planned = "sdpa_check" in params and params["sdpa_check"].key == check.key
+        of_suite = is_planned or session.is_suite_case(params.get("sdpa_case"))
         try:
-            results = [session.run_check(given["sdpa_check"])] if is_planned else session.run_fitted(check)
+            results = [session.run_check(params["sdpa_check"])] if is_planned else session.run_fitted(check)
         except HarnessError as error:
-            self._news.fault = f"the harness failed: {error}"
+            self._update.fault = f"the harness failed: {error}"
             raise error.with_traceback(None) from None
-        if (suite := session.plan.header.suite if of_suite else None) not in self._sent:
+        suite = session.plan.header.suite if of_suite else None
+        if suite not in self._sent:
             self._sent.add(suite)
-            self._news.headers.append(msgspec.structs.replace(session.plan.header, suite=suite))
+            self._update.headers.append(msgspec.structs.replace(session.plan.header, suite=suite))
         for result in results:
             if result.rerun and any(target and target.pickled for target in (check.backend, check.guard)):
                 result.rerun = self._rerun_command(item, result, case)  # A test's callable may have no importable name.
-        self._news.results += results
-        if ":" in check.backend.name:
-            self._news.origins[check.backend.name] = check.backend.origin or check.backend.name
-        self._news.partial = _SOME_TESTS if item.path in self._thinned_files else self._partial
+        self._update.results += results
+        if origin_of(check.backend.name).is_users_code:
+            self._update.origins[check.backend.name] = check.backend.origin or check.backend.name
+        self._update.why_partial = _SOME_TESTS if item.path in self._files_with_deselected else self._why_partial
         worst = min(map(session.plan.judge.check, results), key=lambda judged: judged.verdict)
-        self._news.is_blamed |= worst.fails_the_job
+        self._update.a_check_failed |= worst.fails_the_job
         return worst
 
-    def _told_apart(self, check: Check) -> Check:
-        """Returns the check under a unique name. Two lambdas in one test have the same, so the second is numbered."""
+    def _with_unique_name(self, check: Check) -> Check:
+        """Two lambdas in one test have the same name, so the second gets a number."""
         alike = self._made.setdefault(check.key, [])
         if check not in alike:
             alike.append(check)
-        role, number = "backend" if check.backend != alike[0].backend else "guard", alike.index(check) + 1
-        if number == 1:
+        if (number := alike.index(check) + 1) == 1:
             return check
+        role = "backend" if check.backend != alike[0].backend else "guard"
         target = getattr(check, role)
         return dataclasses.replace(check, **{role: dataclasses.replace(target, name=f"{target.name}#{number}")})
 
@@ -132,47 +135,48 @@ class PytestRun:
 
     def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
         for item in items:
-            self._thinned_files.add(item.path)
+            self._files_with_deselected.add(item.path)
             names = {*vars(getattr(item, "module", None) or object), *getattr(item, "fixturenames", ())}
             if names & {"assert_conforms", "sdpa_harness", "sdpa_case", "sdpa_check"}:
-                self._partial = _SOME_TESTS
+                self._why_partial = _SOME_TESTS
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
-            self._partial = f"pytest could not collect {report.nodeid}"
+            self._why_partial = f"pytest could not collect {report.nodeid}"
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Function) -> Generator[None, Any, Any]:
         report = yield
-        if report.skipped and not self._news.results:
-            self._news.skips_a_case = bool({"sdpa_case", "sdpa_check"} & set(getattr(item, "fixturenames", ())))
-        if self._news != _News():
-            report.sdpa_news = msgspec.to_builtins(self._news)  # xdist carries a report's attributes along.
-        self._news, self._made = _News(), {}
+        if report.skipped and not self._update.results:
+            self._update.skips_a_case = bool({"sdpa_case", "sdpa_check"} & set(getattr(item, "fixturenames", ())))
+        if self._update != _Update():
+            report.sdpa_update = msgspec.to_builtins(self._update)  # xdist carries a report's attributes along.
+        self._update, self._made = _Update(), {}
         return report
 
-    def hear(self, report: pytest.TestReport) -> None:
-        news, heard = msgspec.convert(getattr(report, "sdpa_news", {}), _News), self._heard
-        for header in news.headers:
+    def record(self, report: pytest.TestReport) -> None:
+        """Takes in a test's report, in the process that reports."""
+        update, received = msgspec.convert(getattr(report, "sdpa_update", {}), _Update), self._received
+        for header in update.headers:
             self._recorder = self._recorder or RunRecorder(header, self._out)
-            first = next((each for each in heard.headers if each.suite == header.suite), header)
+            first = next((each for each in received.headers if each.suite == header.suite), header)
             if why := mismatch(header, first):
-                heard.fault = f"the workers differ: one has {why}"
-            heard.headers.append(header)
-        for result in news.results:
+                received.fault = f"the workers differ: one has {why}"
+            received.headers.append(header)
+        for result in update.results:
             assert self._recorder
             self._recorder.add(result)
-        heard.origins |= news.origins
-        heard.skips_a_case |= news.skips_a_case
-        heard.fault = heard.fault or (news.fault if self._reporting else None)
-        self._partial = news.partial or self._partial
-        if report.failed and not news.is_blamed:  # Its worker died, for instance.
-            self._partial = f"{report.nodeid} failed, and not by a check"
+        received.origins |= update.origins
+        received.skips_a_case |= update.skips_a_case
+        received.fault = received.fault or (update.fault if self._reporting else None)
+        self._why_partial = update.why_partial or self._why_partial
+        if report.failed and not update.a_check_failed:  # Its worker died, for instance.
+            self._why_partial = f"{report.nodeid} failed, and not by a check"
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if self._config.option.collectonly or hasattr(self._config, "workerinput"):
             return
-        fault, recorder = self._heard.fault, self._recorder
+        fault, recorder = self._received.fault, self._recorder
         if recorder is None:
             if self._reporting:
                 print(f"\nsdpa-harness: {fault or 'no worker made a check'}", file=sys.stderr)
@@ -181,32 +185,32 @@ class PytestRun:
         header = recorder.run.header = self._header(recorder)
         header.stopped_at_failures = 0 < (self._config.option.maxfail or 0) <= session.testsfailed and not fault
         if exitstatus not in (0, 1, pytest.ExitCode.NO_TESTS_COLLECTED) and not header.stopped_at_failures:
-            fault = fault or self._partial or "it was interrupted"
+            fault = fault or self._why_partial or "it was interrupted"
         if not (recorder.run.results or fault or header.required or self._out):
-            return  # The tests only borrowed the cases.
+            return  # The tests used the cases, but made no check.
         baseline = find_baseline(header.baseline, header.environment.platform)
         recorder.keep_copy(baseline.path if baseline else None)
-        # pytest's exit code speaks of the tests that it was asked for, and the stored run of the whole suite.
-        run = recorder.finish(complete=not (fault or header.stopped_at_failures), why_not=fault or self._partial)
+        # pytest's exit code is about the selected tests, so a partial run is marked as incomplete only afterwards.
+        run = recorder.finish(complete=not (fault or header.stopped_at_failures), why_not=fault or self._why_partial)
         code = Judgement(run, baseline).outcome.exit_code
         # No single test sees that a gate's guard does worse than the same check without it.
         if (code == 2 and not header.stopped_at_failures) or (code == 1 and header.gate):
             session.exitstatus = code
         elif not self._reporting:
             return
-        if self._out and self._partial and not header.stopped_at_failures:
-            run = recorder.finish(complete=False, why_not=fault or self._partial)
+        if self._out and self._why_partial and not header.stopped_at_failures:
+            run = recorder.finish(complete=False, why_not=fault or self._why_partial)
         self._review = Review(Judgement(run, baseline))
         if self._out:
             write_reports([self._review], self._out)
 
     def _header(self, recorder: RunRecorder) -> RunHeader:
-        """Names the suite that the tests ran, if they ran just one. Each callable must execute a check."""
-        header, origins = next(iter(self._heard.headers), recorder.run.header), self._heard.origins
-        if self._heard.skips_a_case or any(each.suite != header.suite for each in self._heard.headers):
+        """Names the suite that the tests ran, if they ran just one. Requires each callable to have executed a check."""
+        header, origins = next(iter(self._received.headers), recorder.run.header), self._received.origins
+        if self._received.skips_a_case or any(each.suite != header.suite for each in self._received.headers):
             header.suite = None
-        busy = {origins.get(result.backend) for result in recorder.run.results if result.status in EXECUTED}
-        header.required += sorted(name for name, origin in origins.items() if origin not in busy)
+        executed = {origins.get(result.backend) for result in recorder.run.results if result.status in EXECUTED}
+        header.required += sorted(name for name, origin in origins.items() if origin not in executed)
         header.backends = [name for name in header.backends if name in {each.backend for each in recorder.run.results}]
         return header
 

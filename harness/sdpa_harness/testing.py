@@ -33,7 +33,7 @@ def assert_conforms(backend: Given, case: Case | str, *, guard: Given | None = N
         guard: a decorator of such a callable, or a guard's name.
     """
     from sdpa_cases import Case
-    from sdpa_harness.report.examples import failure_lines
+    from sdpa_harness.report.causes import failure_lines
     from sdpa_harness.report.sections import printable
 
     __tracebackhide__ = True

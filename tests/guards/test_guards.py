@@ -5,12 +5,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import sample_kernels
-from builders import check_here, make_result, make_run, setup_of
-from sdpa_cases import Case, grid
+from builders import check_here, judge, make_result, make_run, setup_of
+from sdpa_cases import Case, grid, suite
 from sdpa_cases.suites.families import MODERNBERT
-from sdpa_harness import supports
+from sdpa_harness import guards, supports
 from sdpa_harness.checks.check import Check, Target
-from sdpa_harness.checks.cost import of_guard
+from sdpa_harness.checks.cost import measure_cost
+from sdpa_harness.guard_specs import BUILT_IN_SPECS, case_after_guard, specs_of
 from sdpa_harness.guards import (
     BUILT_IN,
     align_mask,
@@ -20,9 +21,12 @@ from sdpa_harness.guards import (
     expand_mask,
     keep_saved_strides,
 )
+from sdpa_harness.report.guards import guards_section
 from sdpa_harness.results.guard_verdicts import guard_verdicts
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
-from sdpa_harness.runner.guard_plan import alters, guarded_cases
+from sdpa_harness.results.records import Cost
+from sdpa_harness.runner.handler import alters_arguments, guarded_cases
+from sdpa_harness.runner.request import Request
 
 CPU = torch.device("cpu")
 SLIDING_KEYS = {"dtype": "bf16", "q_len": 40, "k_layout": "overlapping", "grads": "qkv"}
@@ -36,7 +40,7 @@ DEAD_ROWS = {"mask": "dead_rows", "mask_type": "additive", "grads": "qkv"}
         (sample_kernels.masks_only_the_first_row, "expand-mask", {"mask": "padding", "mask_shape": "b11k"}),
     ],
 )
-def test_a_guard_mends_the_fault_that_it_is_for(kernel, guard, axes):
+def test_a_guard_fixes_the_fault_that_it_is_for(kernel, guard, axes):
     assert check_here(kernel, **axes).status == "fail"
     assert check_here(kernel, guard, **axes).status == "pass"
 
@@ -70,7 +74,7 @@ def test_expand_mask_makes_a_view_for_positional_and_keyword_calls(shape):
     ],
 )
 def test_a_guard_is_planned_only_where_it_alters_the_call(guard, axes, altered):
-    assert alters(guard, Case.of(**axes)) is altered
+    assert alters_arguments(guard, Case.of(**axes)) is altered
 
 
 @pytest.mark.parametrize(
@@ -114,11 +118,11 @@ def test_verdicts(pairs, word):
         ("cast-mask+fold-scale", None, {"dtype": "fp64", "mask": "holes", "mask_type": "fp32", "scale": -2}),
     ],
 )
-def test_each_live_cpu_fault_has_a_guard_that_mends_it(guard, issue, axes):
+def test_each_live_cpu_fault_has_a_guard_that_fixes_it(guard, issue, axes):
     case = Case.of(**axes)
     assert guarded_cases([guard], [case], CPU) == {guard: {case.id}}
     assert check_here("default", guard, **axes).status == "pass"
-    if issue and (bare := check_here("default", **axes)).findings:  # a later torch may have mended it
+    if issue and (bare := check_here("default", **axes)).findings:  # a later torch may have fixed it
         mark_known(bare, load_known_issues())
         assert bare.known == issue
 
@@ -175,11 +179,64 @@ def test_composed_guards_see_the_call_in_order():
     assert compose(tagging("first"), tagging("second"))(list)([]) == ["first", "second"]
 
 
-def test_the_cost_in_memory_is_that_of_the_copies():
+def test_each_row_of_the_table_is_an_exported_guard_with_a_description():
+    for name in BUILT_IN_SPECS:
+        guard = getattr(guards, name.replace("-", "_"))
+        assert (guard is BUILT_IN[name], guard.__name__ in guards.__all__, bool(guard.__doc__)) == (True, True, True)
+
+
+def test_a_users_guard_runs_on_every_valid_case_and_is_not_known_to_change_it():
+    valid, invalid = Case.of(scale=-1), Case.of(invalid="short_v")
+    assert [spec.is_users_code for spec in specs_of("cast-mask+mine:guard")] == [False, True]
+    assert guarded_cases(["mine:guard"], [valid, invalid], CPU) == {"mine:guard": {valid.id}}
+    assert case_after_guard(valid, "mine:guard") == valid
+
+
+def test_the_kernel_gets_the_case_as_each_guard_has_changed_it():
+    case = Case.of(scale=-1, k_layout="bshd", v_layout="misaligned")
+    assert case_after_guard(case, "fold-scale+contiguous-qkv") == Case.of(scale=1.0, v_layout="misaligned")
+    assert case_after_guard(case, "align-qkv+cast-mask") == Case.of(scale=-1, k_layout="bshd")
+
+
+@pytest.mark.parametrize("timed", [False, True])
+def test_the_cost_in_memory_is_that_of_the_copies(timed):
     check = Check(Case.of(q_len=64, k_layout="bshd"), Target("cpu"), Target("contiguous-qkv"))
-    cost = of_guard(setup_of(check))
+    cost = measure_cost(setup_of(check), timed=timed)
     assert (cost.calls, cost.added_bytes) == (1, 2 * 3 * 64 * 16 * 4)
-    assert cost.seconds > 0
+    assert (cost.seconds > 0, cost.added_range is not None) == (timed, timed)
+
+
+def test_only_captures_and_models_are_timed():
+    assert Request(suite="models").is_real(suite("models")[0])
+    assert Request(suite="calls.jsonl").is_real(Case.of())
+    assert not Request(suite="pr").is_real(Case.of())
+
+
+def table_row(**figures):
+    cost = Cost(calls=1, added_seconds=0, added_bytes=2**20, **figures)
+    section = guards_section(judge(make_run(make_result(), make_result(guard="repeat-kv", cost=cost))))
+    return dict(zip(section.columns, section.rows[0], strict=True))
+
+
+@pytest.mark.parametrize(
+    ("added_range", "shown"),
+    [
+        ((-0.03, 0.04), "-3% to +4%"),
+        ((1.1, 1.9), "+110% to +190%"),
+        ((-0.6, -0.35), "-60% to -35%"),
+        ((-0.45, 0.74), "-"),
+        ((-0.69, 4.87), "-"),
+        ((0.01, 4.87), "-"),
+        ((-1.5, -1.4), "-"),
+    ],
+)
+def test_added_time_is_shown_only_where_the_interval_says_something(added_range, shown):
+    assert table_row(seconds=1, added_range=added_range)["added time"] == shown
+
+
+def test_a_run_without_timings_has_no_column_for_them():
+    row = table_row(seconds=0)
+    assert ("added time" in row, row["added memory"]) == (False, "+1.00 MB")
 
 
 class _TellsWhatItSaved(torch.autograd.Function):
@@ -195,7 +252,7 @@ class _TellsWhatItSaved(torch.autograd.Function):
         return None, grad_out, None, None
 
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("compiled", [False, True])
 def test_saved_tensors_still_go_through_the_callers_hook_and_get_their_strides_back(compiled):
     far_apart = "240000x80000x4000x1"
     inputs = Case.of(

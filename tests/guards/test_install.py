@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from sdpa_harness.guards import BUILT_IN, GuardError, install, uninstall
-from sdpa_harness.guards.catalog import MEANT_FOR
+from sdpa_harness.guards.scope import Installed, can_act
 from sdpa_harness.real_calls.intercept import intercepting
 
 X = torch.randn(2, 5, 4, 8)
@@ -130,11 +130,11 @@ def test_an_interrupt_leaves_nothing_behind():
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_is_guarded_for_itself(duplicate):
     model = guarded()
-    twin = duplicate(model)
-    twin.inner = Mixer()
-    assert contiguity(lambda: twin(X)) == [True, True]
-    uninstall(twin)
-    assert contiguity(lambda: (twin(X), model(X)))[::2] == [False, True]
+    duplicated = duplicate(model)
+    duplicated.inner = Mixer()
+    assert contiguity(lambda: duplicated(X)) == [True, True]
+    uninstall(duplicated)
+    assert contiguity(lambda: (duplicated(X), model(X)))[::2] == [False, True]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -151,13 +151,15 @@ def test_all_guards_together_keep_the_answer(shape):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="a guarded module runs eagerly there")
-def test_the_guards_are_in_the_compiled_graph():
+@pytest.mark.parametrize(("force", "hip", "copies"), [(True, None, 3), (False, "6.4", 0)])
+def test_the_guards_are_in_the_compiled_graph(monkeypatch, force, hip, copies):
     graphs, model = [], Mixer()
-    install(model, *BUILT_IN, force=True)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    install(model, *BUILT_IN, force=force)
     compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
     options = {"attn_mask": torch.randn(2, 1, 1, 5), "enable_gqa": True}
     torch.testing.assert_close(compiled(X, **options), Mixer()(X, **options))
-    assert graphs[0].count(".contiguous()") == 3
+    assert graphs[0].count(".contiguous()") == copies
 
 
 def test_a_checkpoint_inside_a_guarded_module_is_refused():
@@ -199,18 +201,18 @@ def test_contiguous_qkv_is_meant_for_the_efficient_kernel_on_rocm(monkeypatch, h
         query = torch.empty(1, device=device)
     monkeypatch.setattr(torch.version, "hip", hip)
     with sdpa_kernel(kernel):
-        assert MEANT_FOR["contiguous-qkv"](query) is acts
+        assert can_act(Installed("contiguous-qkv", forced=False), query) is acts
 
 
-def test_unforced_guards_leave_a_cpu_call_alone():
+def test_unforced_guards_leave_a_cpu_call_alone(monkeypatch):
     install(model := Mixer(), "contiguous-qkv+expand-mask")
     assert contiguity(lambda: model(X)) == [False]
     on_npu = types.SimpleNamespace(device=types.SimpleNamespace(type="npu"))
-    assert (MEANT_FOR["expand-mask"](on_npu), MEANT_FOR["expand-mask"](X)) == (True, False)
+    monkeypatch.setattr(torch, "npu", object(), raising=False)
+    assert [can_act(Installed("expand-mask", forced=False), query) for query in (on_npu, X)] == [True, False]
 
 
-@pytest.mark.slow
-def test_guards_import_nothing_but_torch():
+def test_guards_import_nothing_but_torch(cold_start):
     code = (
         "import sys, torch; before = set(sys.modules); import sdpa_harness.guards;"
         "print(*{name.partition('.')[0] for name in set(sys.modules) - before} - {'torch'})"

@@ -6,7 +6,7 @@ import sample_kernels
 from folders import TESTS
 from sdpa_cases import Case
 from sdpa_harness import assert_conforms
-from sdpa_harness.results.run_file import read_run
+from sdpa_harness.results.runs import read_run
 
 MATRIX = (TESTS / "conformance/test_matrix.py").read_text()
 FIVE_ROWS = Case.of(q_len=5).id
@@ -117,12 +117,11 @@ def test_scaled(sdpa_case, factor):
     ]
 
 
-def test_an_unrelated_run_imports_nothing_heavy(run_pytest):
+def test_an_unrelated_run_imports_nothing_heavy(run_pytest, cold_start):
     source = "import sys\ndef test_light(): assert not {'torch', 'msgspec', 'sdpa_cases'} & set(sys.modules)"
     assert "1 passed" in run_pytest(source).stdout
 
 
-@pytest.mark.slow
 def test_assert_conforms_takes_closures_and_guards():
     factor = 2
 

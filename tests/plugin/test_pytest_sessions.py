@@ -4,7 +4,9 @@ import pytest
 
 from builders import make_result, make_run, store
 from sdpa_cases import Case
-from sdpa_harness.results.run_file import read_run
+from sdpa_harness.results.runs import read_run
+
+pytest_plugins = ["builders"]
 
 CASES = [Case.of(q_len=rows).id for rows in (4, 5)]
 START = f"""
@@ -28,7 +30,7 @@ def test_a_kernel_that_declines_every_case_fails_the_session(run_pytest, words):
 
 
 @pytest.mark.parametrize("factors", [(1, 2), (2, 1)])
-def test_two_lambdas_of_one_test_are_stored_apart(run_pytest, cli, tmp_path, factors):
+def test_two_lambdas_of_one_test_are_stored_apart(run_pytest, cli_here, tmp_path, factors):
     source = f"""{START}
 def test_both(sdpa_case):
     for factor in {factors}:
@@ -39,7 +41,7 @@ def test_both(sdpa_case):
 """
     run_pytest(source, "--sdpa-out=out")
     assert sorted(each.status for each in read_run(tmp_path / "out").results) == ["fail"] * 2 + ["pass"] * 4
-    assert cli("report", "out").returncode == 1
+    assert cli_here("report", "out").returncode == 1
 
 
 @pytest.mark.parametrize(
@@ -55,17 +57,17 @@ def test_both(sdpa_case):
         ("", [f"checks/test_theirs.py::test_right[{CASES[0]}]"], 0, "only some of its tests"),
     ],
 )
-def test_a_partial_session_is_stored_as_incomplete(run_pytest, cli, tmp_path, more, words, exit_code, told):
+def test_a_partial_session_is_stored_as_incomplete(run_pytest, cli_here, tmp_path, more, words, exit_code, told):
     assert run_pytest(START + more, "--sdpa-out=out", *words).returncode == exit_code
     assert "INCOMPLETE" in (tmp_path / "out/report.md").read_text()
-    done = cli("report", "out")
+    done = cli_here("report", "out")
     assert (done.returncode, told in done.stdout) == (2, True), done.stdout
 
 
-def test_a_whole_session_is_stored_as_complete(run_pytest, cli, tmp_path):
+def test_a_whole_session_is_stored_as_complete(run_pytest, cli_here, tmp_path):
     (tmp_path / "test_other.py").write_text("def test_unrelated(): pass")
     assert run_pytest(START, "--sdpa-out=out", "-k", "not unrelated").returncode == 0
-    assert cli("report", "out").returncode == 0
+    assert cli_here("report", "out").returncode == 0
 
 
 def test_a_declined_check_does_not_hide_the_later_ones_of_its_test(run_pytest):
@@ -80,13 +82,13 @@ def test_only_declined(sdpa_case):
     assert "2 failed, 2 passed, 2 skipped" in run_pytest(source).stdout
 
 
-def test_a_lambda_that_declines_is_not_covered_by_another(run_pytest, cli):
+def test_a_lambda_that_declines_is_not_covered_by_another(run_pytest, cli_here):
     source = f"""{START}
 def test_one(sdpa_case): assert_conforms(lambda *qkv: mine.correct(*qkv), sdpa_case)
 def test_other(sdpa_case): assert_conforms(lambda *qkv: declines(*qkv), sdpa_case)
 """
     assert run_pytest(source, "--sdpa-out=out").returncode == 2
-    done = cli("report", "out")
+    done = cli_here("report", "out")
     assert (done.returncode, "test_other executed nothing" in done.stdout) == (2, True), done.stdout
 
 
@@ -106,25 +108,25 @@ def test_a_test_that_checks_through_a_helper_counts_when_it_is_deselected(run_py
 
 def test_a_check_that_is_declined_once_and_then_passes_is_stored_as_passed(run_pytest, tmp_path):
     source = f"""{START}
-def moody(*qkv):
+def ready_later(*qkv):
     return mine.correct(*qkv) if os.path.exists("ready") else declines(*qkv)
 
 def test_twice(sdpa_case):
-    assert_conforms(moody, sdpa_case)
+    assert_conforms(ready_later, sdpa_case)
     open("ready", "w").close()
-    assert_conforms(moody, sdpa_case)
+    assert_conforms(ready_later, sdpa_case)
 """
     run_pytest(source, "--sdpa-out=out")
     assert [each.status for each in read_run(tmp_path / "out").results] == ["pass"] * 4
 
 
-def test_a_declined_or_excused_check_hides_no_error_of_the_test_itself(run_pytest):
+def test_a_declined_or_known_check_hides_no_error_of_the_test_itself(run_pytest):
     source = f"""{START}
 def test_declined(sdpa_case):
     assert_conforms(lambda *qkv: declines(*qkv) if qkv[0].shape[2] == 4 else mine.correct(*qkv), sdpa_case)
     assert 1 == 2
 
-def test_excused(sdpa_case):
+def test_known(sdpa_case):
     assert_conforms("cpu", "fp32-b1-h1-lq4-lk4-d8-causal-scale:0")
     no_such_name
 """
@@ -155,14 +157,14 @@ def test_check(sdpa_check): sdpa_harness.assert_conforms(sdpa_check.backend.name
     assert (run.header.suite, [each.case for each in run.results]) == ("few.toml", CASES)
 
 
-def test_a_kernel_that_stops_taking_its_fitted_cases_fails_against_its_baseline(run_pytest, cli, tmp_path):
+def test_a_kernel_that_stops_taking_its_fitted_cases_fails_against_its_baseline(run_pytest, cli_here, tmp_path):
     source = """import mine, sdpa_harness
 @sdpa_harness.supports(dtypes=["fp16"], head_dims=[{}])
 def narrow(*qkv, **options): return mine.correct(*qkv, **options)
 def test_narrow(sdpa_case): sdpa_harness.assert_conforms(narrow, sdpa_case)
 """
     assert run_pytest(source.format(24), "--sdpa-shard=1/100", "--sdpa-out=out").returncode == 0
-    assert cli("baseline", "update", "out").returncode == 0
+    assert cli_here("baseline", "update", "out").returncode == 0
     done = run_pytest(source.format(400), "--sdpa-shard=1/100")
     assert (done.returncode, "lost support" in done.stdout) == (1, True), done.stdout
 

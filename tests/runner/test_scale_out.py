@@ -14,36 +14,37 @@ from folders import ROOT, TESTS
 from sdpa_cases import grid
 from sdpa_harness.devices import open_device
 from sdpa_harness.errors import UsageError
-from sdpa_harness.results.parts import merged
-from sdpa_harness.results.run_file import read_run
+from sdpa_harness.results.partial_runs import merged
+from sdpa_harness.results.runs import read_run
+
+pytest_plugins = ["builders"]
 
 CASES = [case.id for case in grid(dtype=["bf16", "fp32"], q_len=[20, 70], grads="qkv", v_layout="bshd")]
 CHOSEN = [word for case in CASES for word in ("--case", case)]
+CHOSEN += ["--backend", "cpu"]
 
 
-def test_shards_and_a_resumed_run_give_the_file_of_a_serial_run(cli, tmp_path):
+def test_shards_and_a_resumed_run_give_the_file_of_a_serial_run(cli, cli_here, tmp_path):
     def stored(folder):
-        """But for the run's time and the guards' timings."""
-        text = re.sub('seconds":[^,]+', 'seconds":1', (tmp_path / folder / "results.jsonl").read_text())
-        return re.sub(r'(started|added_range)":("[^"]+"|\[[^]]+])', r'\1":null', text)
+        return re.sub('"started":"[^"]+"', '"started":null', (tmp_path / folder / "results.jsonl").read_text())
 
     cli("run", *CHOSEN, "--jobs", 1, "--out", "serial")
     serial = stored("serial")
     for index in (1, 2):
         cli("run", *CHOSEN, "--shard", f"{index}/2", "--out", f"shard{index}")
-    assert cli("merge", "shard2", "shard1", "--out", "merged").returncode == 0
+    assert cli_here("merge", "shard2", "shard1", "--out", "merged").returncode == 0
     assert stored("merged") == serial
 
     # As a kill leaves it: an open header, and a torn line. One result is marked, to see that it is kept.
     header, *lines = serial.splitlines(True)
     header = re.sub('"complete":true,"checks":[0-9]+', '"complete":false', header)
     marked = lines[0].replace('"log":null', '"log":"kept"')
-    (tmp_path / "merged/results.jsonl").write_text("".join([header, marked, *lines[1:7], lines[7][:30]]))
-    assert cli("compare", "serial", "merged").returncode == 2
+    (tmp_path / "merged/results.jsonl").write_text("".join([header, marked, *lines[1:5], lines[5][:30]]))
+    assert cli_here("compare", "serial", "merged").returncode == 2
     assert cli("run", *CHOSEN, "--out", "merged", "--resume").returncode == 0
     assert stored("merged") == serial.replace(lines[0], marked)
 
-    refused = cli("run", *CHOSEN[:2], "--out", "serial", "--resume")
+    refused = cli("run", *CHOSEN[2:], "--out", "serial", "--resume")
     assert (refused.returncode, "a check that this run lacks" in refused.stderr) == (2, True)
     assert stored("serial") == serial
 

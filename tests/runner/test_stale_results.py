@@ -11,28 +11,29 @@ from msgspec.structs import replace
 from builders import CASE, make_result, make_run, store
 from processes import wait_until
 from sdpa_cases import Case
-from sdpa_harness.results.out_folder import claimed
-from sdpa_harness.results.parts import results_to_keep
+from sdpa_harness.results.partial_runs import results_to_keep
 from sdpa_harness.results.records import Code
-from sdpa_harness.results.run_file import read_run
+from sdpa_harness.results.runs import claimed, read_run
+
+pytest_plugins = ["builders"]
 
 FIVE_ROWS = Case.of(q_len=5).id
 
 
 @pytest.mark.parametrize("mistake", [["--backend", "absent:kernel"], ["--suite", "smok"], ["--timeout", "0"]])
-def test_a_run_that_cannot_start_sets_the_earlier_one_aside(cli, tmp_path, mistake):
+def test_a_run_that_cannot_start_sets_the_earlier_one_aside(cli_here, tmp_path, mistake):
     earlier = read_run(store(make_run(make_result()), tmp_path / "out"))
     (tmp_path / "out/report.md").write_text("# SDPA harness: OK")
-    assert cli("run", *mistake, "--out", "out").returncode == 2
+    assert cli_here("run", *mistake, "--out", "out").returncode == 2
     assert [path.name for path in (tmp_path / "out").iterdir()] == [".replaced"]
-    assert cli("report", "out").returncode == 2
+    assert cli_here("report", "out").returncode == 2
     assert read_run(tmp_path / "out/.replaced") == earlier
 
 
-def test_a_report_that_fails_leaves_no_earlier_one(cli, tmp_path):
+def test_a_report_that_fails_leaves_no_earlier_one(cli_here, tmp_path):
     store(make_run(make_result()), tmp_path / "run")
-    assert cli("report", "run", "--out", "report").returncode == 0
-    assert cli("report", "absent", "--out", "report").returncode == 2
+    assert cli_here("report", "run", "--out", "report").returncode == 0
+    assert cli_here("report", "absent", "--out", "report").returncode == 2
     assert list((tmp_path / "report").iterdir()) == []
 
 
@@ -52,18 +53,18 @@ def test_resuming_makes_the_results_of_an_edited_kernel_again(cli, tmp_path, edi
 
 
 @pytest.mark.parametrize("baseline", ["out", "./out/results.jsonl", "link"])
-def test_a_run_does_not_overwrite_its_own_baseline(cli, tmp_path, baseline):
+def test_a_run_does_not_overwrite_its_own_baseline(cli_here, tmp_path, baseline):
     earlier = read_run(store(make_run(make_result()), tmp_path / "out"))
     (tmp_path / "link").symlink_to("out")
-    done = cli("run", "--case", CASE, "--baseline", baseline, "--out", "out")
+    done = cli_here("run", "--case", CASE, "--baseline", baseline, "--out", "out")
     assert (done.returncode, "would overwrite it" in done.stderr) == (2, True)
     assert read_run(tmp_path / "out") == earlier
 
 
-def test_one_run_at_a_time_writes_to_a_folder(cli, tmp_path):
+def test_one_run_at_a_time_writes_to_a_folder(cli, cli_here, tmp_path):
     first = cli("run", "--case", FIVE_ROWS, "--backend", "mine:hangs", "--out", "out", wait=False)
     wait_until((tmp_path / "out/results.jsonl").exists)
-    second = cli("run", "--case", CASE, "--out", "out")
+    second = cli_here("run", "--case", CASE, "--out", "out")
     first.kill()
     first.communicate()
     assert (second.returncode, "another command is writing" in second.stderr) == (2, True)
@@ -99,10 +100,10 @@ def test_resuming_notices_an_edit_in_a_package_without_an_init_file(cli, tmp_pat
         assert done.returncode == exit_code
 
 
-def test_a_stored_run_remembers_the_backends_that_it_required(cli, tmp_path):
+def test_a_stored_run_remembers_the_backends_that_it_required(cli, cli_here):
     words = ("--case", Case.of(v_dim=8).id, "--backend", "math", "--backend", "cpu", "--require", "cpu")
     assert cli("run", *words, "--out", "out").returncode == 2
-    done = cli("report", "out")
+    done = cli_here("report", "out")
     assert (done.returncode, "the required backend cpu executed nothing" in done.stdout) == (2, True)
 
 
@@ -129,14 +130,14 @@ def compiled_kernel(tmp_path):
     return rebuild
 
 
-def test_resuming_and_merging_notice_a_library_that_was_rebuilt(cli, compiled_kernel):
+def test_resuming_and_merging_notice_a_library_that_was_rebuilt(cli, cli_here, compiled_kernel):
     words = ("run", "--case", CASE, "--case", FIVE_ROWS, "--backend", "native:kernel", "--guard", "none")
     assert cli(*words, "--shard", "1/2", "--out", "first").returncode == 0
     done = cli(*words, "--shard", "1/2", "--out", "first", "--resume")
     assert (done.returncode, "made again" in done.stderr) == (0, False)
     compiled_kernel(2)
     cli(*words, "--shard", "2/2", "--out", "second")
-    done = cli("merge", "first", "second", "--out", "whole")
+    done = cli_here("merge", "first", "second", "--out", "whole")
     assert (done.returncode, "another build/libattn.so" in done.stderr) == (2, True)
     assert cli(*words, "--shard", "1/2", "--out", "first", "--resume").returncode == 1
 
@@ -155,9 +156,12 @@ def test_resuming_notices_a_data_file_or_a_variable(cli, tmp_path, monkeypatch, 
     (tmp_path / "edited.txt").write_text("1")
     words = ("run", "--case", CASE, "--backend", "tuned:kernel", "--out", "out", "--resume")
     assert cli(*words).returncode == 0
-    monkeypatch.setenv("LOCAL_RANK", "1")
-    assert "made again" not in cli(*words).stderr
-    monkeypatch.setenv(place, "2") if place.isupper() else (tmp_path / place).write_text("2")
+    if place.isupper():
+        monkeypatch.setenv("LOCAL_RANK", "1")  # It differs from machine to machine, so it does not count.
+        assert "made again" not in cli(*words).stderr
+        monkeypatch.setenv(place, "2")
+    else:
+        (tmp_path / place).write_text("2")
     assert cli(*words).returncode == 1
 
 

@@ -5,18 +5,20 @@ import pytest
 from sdpa_cases import Case, grid, suite
 from sdpa_cases.coverage.order import Pairs
 from sdpa_harness.errors import UsageError
-from sdpa_harness.results.run_file import read_run
+from sdpa_harness.results.runs import read_run
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
+
+pytest_plugins = ["builders"]
 
 # The clock jumps past any deadline after some cases have started, so no test depends on the machine's speed.
 WITH_A_JUMPING_CLOCK = """
 import sys, types
 from sdpa_harness.cli import main
-from sdpa_harness.runner import time_limit
+from sdpa_harness.runner import plan
 
 readings = iter([0] * int(sys.argv.pop(1)))
-time_limit.time = types.SimpleNamespace(monotonic=lambda: next(readings, 1e18))
+plan.time = types.SimpleNamespace(monotonic=lambda: next(readings, 1e18))
 main()
 """
 CASES = list(grid(dtype=["bf16", "fp32"], q_len=[20, 70], causal=[False, True]))
@@ -36,7 +38,7 @@ def test_the_order_keeps_every_case_once_and_covers_pairs_sooner(name):
     assert pairs.count(order[:half]) > pairs.count(cases[:half])
 
 
-def test_a_case_that_adds_nothing_waits_and_so_does_a_dear_one():
+def test_a_case_that_adds_nothing_waits_and_so_does_a_slow_one():
     plain, other_seed, long = Case.of(), Case.of(seed=1), Case.of(dtype="bf16", q_len=2048)
     novel = Case.of(dtype="fp16", causal=True)
     assert ordered([long, plain, other_seed, novel])[2:] == [long, other_seed]
@@ -77,7 +79,7 @@ def stopped_after(program, tmp_path):
     return lambda cases, *words: program("jumping_clock", cases, "run", *CHOSEN, "--minutes", 5, *words)
 
 
-def test_a_run_that_is_cut_short_passes_but_is_never_a_whole_run(stopped_after, cli, tmp_path):
+def test_a_run_that_is_cut_short_passes_but_is_never_a_whole_run(stopped_after, cli, cli_here, tmp_path):
     done = stopped_after(3, "--out", "part")
     assert done.returncode == 0
     assert "Only 3 of 8 cases (" in done.stdout
@@ -86,10 +88,10 @@ def test_a_run_that_is_cut_short_passes_but_is_never_a_whole_run(stopped_after, 
     assert not part.header.complete
     assert len({result.case for result in part.results}) == part.header.reach.cases == 3
     assert 3 / 8 < part.header.reach.pairs / part.header.reach.planned_pairs < 1
-    assert cli("report", "part").returncode == 0
+    assert cli_here("report", "part").returncode == 0
 
     for refusing in (["baseline", "update", "part"], ["merge", "part", "--out", "merged"], ["compare", "part", "part"]):
-        refused = cli(*refusing)
+        refused = cli_here(*refusing)
         assert (refused.returncode, "did not finish" in refused.stdout + refused.stderr) == (2, True), refusing
 
     assert cli("run", *CHOSEN, "--minutes", 600, "--out", "part", "--resume").returncode == 0

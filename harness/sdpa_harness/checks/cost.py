@@ -1,7 +1,8 @@
-"""What a guard adds to a call, in time and in memory."""
+"""Measures the memory that a guard adds to an attention call and, if asked, the time."""
 
 import contextlib
 import functools
+import operator
 import statistics
 import time
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from sdpa_cases.kinds.model import ModelProblem
+from sdpa_cases.kinds import ModelProblem
 from sdpa_cases.problem import Problem
 from sdpa_harness.backends.base import Answer, SdpaBackend
 from sdpa_harness.backends.torch_dispatch import QuickMode
@@ -21,95 +22,89 @@ from sdpa_harness.checks.calls import as_kernel, ignoring_exceptions
 from sdpa_harness.checks.model_runs import visit_calls
 from sdpa_harness.checks.setup import Setup
 from sdpa_harness.devices import synchronize
-from sdpa_harness.guards.calls import Attention, Guard
+from sdpa_harness.guards.built_in import Attention
 from sdpa_harness.real_calls.describe import describe
 from sdpa_harness.real_calls.intercept import Call
 from sdpa_harness.results.records import Cost
 
-MAX_ROUNDS = 7
-MIN_ROUNDS = 3
-ENOUGH_SECONDS = 0.02
+_MIN_ROUNDS, _MAX_ROUNDS = 3, 7
+_ENOUGH_SECONDS = 0.02  # Rounds beyond the minimum are made only for calls so quick that all rounds take less.
 
 
-def of_guard(setup: Setup) -> Cost | None:
-    """This is a task of its own, since it calls the kernel without the guard, which may be what keeps it alive."""
-    backend, guard, device, problem = setup.backend, setup.guard, setup.device, setup.case.problem
+def measure_cost(setup: Setup, *, timed: bool) -> Cost | None:
+    """Returns the guard's cost on the check's case. This is no part of the check: the unguarded kernel may crash."""
+    backend, guard, problem = setup.backend, setup.guard, setup.case.problem
     if not guard or not isinstance(backend, SdpaBackend) or problem.invalid != "none":
         return None
-    if problem.mask_type == "causal_bias":  # In torch 2.4 it raises when it is so much as looked at.
+    if problem.mask_type == "causal_bias":  # In torch 2.4, reading any attribute of such a mask raises.
         return None
-    costs = list[Cost]()
+    costs: list[Cost] = []
 
-    def measure(call: Call, form: Problem, **per_head: Tensor) -> None:
-        apart = call.mapped(lambda tensor: tensor.detach().requires_grad_() if tensor.requires_grad else tensor)
-        with ignoring_exceptions(device):  # the checks report them
-            costs.extend(
-                [] if backend.support.objection(form) else _measured(backend, guard, form, apart, setup, per_head)
-            )
+    def measure(call: Call, called: Problem, **per_head: Tensor) -> None:
+        if backend.support.objection(called):
+            return
+        call = call.mapped(lambda tensor: tensor.detach().requires_grad_() if tensor.requires_grad else tensor)
+        # A call that raises or is declined gets no cost. The checks report it.
+        with ignoring_exceptions(setup.device), as_kernel(Answer(), setup), backend.unwatched(called) as unwatched:
+            bare = functools.partial(unwatched, **per_head)
+            traced = bare if backend.is_torchs_own else _without_dispatch_modes(bare)
+            bare_peak = _peak_bytes(setup, call, traced)  # These two calls are also the warm-up.
+            added_bytes = _peak_bytes(setup, call, guard(traced)) - bare_peak
+            cost = Cost(calls=1, seconds=0.0, added_seconds=0.0, added_bytes=added_bytes)
+            if timed:
+                _add_times(cost, functools.partial(_time_call, setup, call), bare, guard(bare))
+            costs.append(cost)
 
     if isinstance(problem, ModelProblem):
-        visit_calls(problem, device, lambda call: measure(call, describe(call).case.problem))
+        visit_calls(problem, setup.device, lambda call: measure(call, describe(call).case.problem))
     else:
-        inputs = setup.case.inputs(device)
+        inputs = setup.case.inputs(setup.device)
         measure(Call(inputs.q, inputs.k, inputs.v, inputs.options), problem, **inputs.per_head)
     return Cost.total(costs)
 
 
-def _measured(
-    backend: SdpaBackend, guard: Guard, problem: Problem, call: Call, setup: Setup, per_head: dict[str, Tensor]
-) -> list[Cost]:
-    """Times the forward, and the backward if there is one. Returns nothing if either form is declined."""
-    learned = [call.tensors[name] for name in call.learned]
-
-    def run(attention: Attention) -> float:
-        setup.timer.start_call()  # Each call has the whole timeout.
-        start = time.perf_counter()
-        out = call.on(attention)
-        if learned:
-            torch.autograd.grad(out, learned, out.detach(), allow_unused=True)
-        synchronize(call.q.device)
-        return time.perf_counter() - start
-
-    with as_kernel(Answer(), setup), backend.unwatched(problem) as unwatched:
-        bare = functools.partial(unwatched, **per_head)
-        forms, seen = (bare, guard(bare)), bare if backend.is_torchs_own else _opaque(bare)
-        peaks = [_peak_bytes(call, run, form) for form in (seen, guard(seen))]  # also the warm-up
-        rounds: list[list[float]] = []
-        while len(rounds) < MIN_ROUNDS or (len(rounds) < MAX_ROUNDS and sum(map(sum, rounds)) < ENOUGH_SECONDS):
-            rounds.append([run(form) for form in forms])
-        off, on = map(min, zip(*rounds, strict=True))
-        low, _, high = statistics.quantiles(guarded - plain for plain, guarded in rounds)
-        cost = Cost(
-            calls=1,
-            seconds=round(off, 7),
-            added_seconds=round(on - off, 7),
-            added_bytes=peaks[1] - peaks[0],
-            added_range=(round(low, 7), round(high, 7)),
-        )
-        return [cost]
-    return []
+def _time_call(setup: Setup, call: Call, attention: Attention) -> float:
+    """Runs the forward, and the backward if there is one. Returns the seconds that they take."""
+    setup.timer.start_call()  # Each call has the whole timeout.
+    start = time.perf_counter()
+    out = call.on(attention)
+    if call.learned:
+        torch.autograd.grad(out, [call.tensors[name] for name in call.learned], out.detach(), allow_unused=True)
+    synchronize(call.q.device)
+    return time.perf_counter() - start
 
 
-def _opaque(attention: Attention) -> Attention:
+def _add_times(cost: Cost, time_call: Callable[[Attention], float], bare: Attention, guarded: Attention) -> None:
+    off: list[float] = []
+    on: list[float] = []
+    while len(off) < _MIN_ROUNDS or (len(off) < _MAX_ROUNDS and sum(off + on) < _ENOUGH_SECONDS):
+        off.append(time_call(bare))
+        on.append(time_call(guarded))
+    low, _, high = statistics.quantiles(map(operator.sub, on, off))
+    cost.seconds, cost.added_seconds = round(min(off), 7), round(min(on) - min(off), 7)
+    cost.added_range = (round(low, 7), round(high, 7))
+
+
+def _without_dispatch_modes(attention: Attention) -> Attention:
     """Dynamo never again compiles a function that it has met under a dispatch mode, and a kernel may use Dynamo."""
 
     def call(*tensors: Any, **options: Any) -> Tensor:
         with _disable_current_modes():
             out = attention(*tensors, **options)
-        return out.view_as(out)  # so that the output counts
+        return out.view_as(out)  # This shows the output to the mode.
 
     return call
 
 
-def _peak_bytes(call: Call, run: Callable[[Attention], float], attention: Attention) -> int:
+def _peak_bytes(setup: Setup, call: Call, attention: Attention) -> int:
     allocations = _Allocations(call)
     with allocations:
-        run(attention)
+        _time_call(setup, call, attention)
     return allocations.peak
 
 
 class _Allocations(QuickMode):
-    """The most bytes that new tensors hold at once, on any device. A kernel's own scratch memory is not seen."""
+    """Tracks the most bytes that new tensors hold at once. A kernel's own scratch memory is not seen."""
 
     def __init__(self, call: Call) -> None:
         super().__init__()
@@ -126,6 +121,6 @@ class _Allocations(QuickMode):
     def _add(self, leaves: list[Any], *, counted: bool) -> None:
         for leaf in leaves:
             if type(leaf) is Tensor:
-                with contextlib.suppress(NotImplementedError):  # it has no storage
+                with contextlib.suppress(NotImplementedError):  # It has no storage.
                     storage = leaf.untyped_storage()
-                    self._sizes.setdefault(StorageWeakRef(storage), storage.nbytes() * counted)
+                    self._sizes.setdefault(StorageWeakRef(storage), storage.nbytes() if counted else 0)

@@ -1,23 +1,19 @@
-"""Holds what all guards share: their type, and helpers for the arguments of the call that they wrap.
+"""Defines the built-in guards. A guard is a decorator: an SDPA-shaped callable goes in, and one comes out.
 
-Defines the guards that change how tensors lie in memory, but none of their values.
-
-Defines the guard that gives a kernel's backward its saved tensors in the layout that its forward had.
-
-Defines the guards that give a kernel other numbers with the same meaning.
-
-Defines the guards that keep a call away from a kernel.
+Each has a row in `sdpa_harness.guard_specs`, and its docstring is what `sdpa-harness list guards` shows.
 """
 
 import math
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from sdpa_harness.guard_specs import BUILT_IN_SPECS
 
 Attention = Callable[..., Tensor]
 Guard = Callable[[Attention], Attention]
@@ -25,12 +21,8 @@ Guard = Callable[[Attention], Attention]
 _OPTIONS = ("attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
 
 
-class GuardError(ValueError):
-    """Guards cannot be installed, applied or removed as asked. The model is unchanged."""
-
-
-def by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Return the arguments that follow Q, K and V, by their names."""
+def options_by_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Returns the arguments that follow Q, K and V, by their names."""
     return {**{_OPTIONS[position]: arg for position, arg in enumerate(args)}, **kwargs}
 
 
@@ -38,7 +30,7 @@ def is_causal_bias(mask: object) -> bool:
     return type(mask).__name__ == "CausalBias"  # Importing the class would take seconds.
 
 
-def mask_with_data(options: dict[str, Any]) -> Tensor | None:
+def _mask_tensor(options: dict[str, Any]) -> Tensor | None:
     mask: Tensor | None = options.get("attn_mask")
     return None if mask is None or is_causal_bias(mask) or mask.numel() == 0 else mask
 
@@ -55,7 +47,10 @@ class compose:
         return attention
 
 
-_ROW_ALIGNMENT = 16  # This is counted in elements.
+# Guards that change how tensors lie in memory, but none of their values.
+
+_MASK_ROW_ALIGNMENT = 16  # In elements.
+_SAVED_ROW_ALIGNMENT = 8  # torch pads the rows of a mask to this many elements.
 _LOAD_BYTES = 16  # GPU kernels load this many at a time.
 
 
@@ -69,7 +64,7 @@ def contiguous_qkv(attention: Attention) -> Attention:
 
 
 def _is_misaligned(tensor: Tensor) -> bool:
-    """Return whether a copy would align its rows. Fused kernels refuse or pad all other rows."""
+    """Returns whether a copy would align its rows. Fused kernels refuse or pad all other rows."""
     size = tensor.element_size()
     if not tensor.numel() or tensor.stride(-1) != 1 or tensor.shape[-1] * size % _LOAD_BYTES:
         return False
@@ -115,11 +110,12 @@ def align_mask(attention: Attention) -> Attention:
     """Copy the mask out to the full shape of the scores, with each row on a multiple of 16 elements."""
 
     def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        options = by_name(args, kwargs)
-        if (mask := mask_with_data(options)) is not None:
+        options = options_by_name(args, kwargs)
+        if (mask := _mask_tensor(options)) is not None:
             key_batch = (*key.shape[:-3], 1) if options.get("enable_gqa") else key.shape[:-2]
-            rows, keys = (*torch.broadcast_shapes(query.shape[:-2], key_batch), query.shape[-2]), key.shape[-2]
-            options["attn_mask"] = mask.new_zeros(*rows, keys + -keys % _ROW_ALIGNMENT)[..., :keys].copy_(mask)
+            batch, keys = torch.broadcast_shapes(query.shape[:-2], key_batch), key.shape[-2]
+            padded = mask.new_zeros(*batch, query.shape[-2], keys + -keys % _MASK_ROW_ALIGNMENT)
+            options["attn_mask"] = padded[..., :keys].copy_(mask)
         return attention(query, key, value, **options)
 
     return guarded
@@ -129,16 +125,13 @@ def repeat_kv(attention: Attention) -> Attention:
     """Repeat the heads of K and V in place of enable_gqa."""
 
     def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        options = by_name(args, kwargs)
+        options = options_by_name(args, kwargs)
         if options.get("enable_gqa") and not query.shape[-3] == key.shape[-3] == value.shape[-3]:
             key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], dim=-3) for each in (key, value))
             del options["enable_gqa"]
         return attention(query, key, value, **options)
 
     return guarded
-
-
-_SAVED_ROW_ALIGNMENT = 8  # torch pads the rows of a mask to this many elements.
 
 
 class _Save(torch.autograd.Function):
@@ -151,13 +144,13 @@ class _Save(torch.autograd.Function):
 
 
 class _Saved:
-    """One tensor that the kernel saves. The caller's hooks get it after the call, once ours no longer hide them."""
+    """One tensor that the kernel saves. The caller's hooks get it after the call, when ours are no longer active."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor: Tensor = tensor.detach()
         self._strides = tensor.stride()
 
-    def hand_over(self) -> None:
+    def pass_to_callers_hooks(self) -> None:
         anchor = torch.empty(0, requires_grad=True)
         self._tensor = _Save.apply(anchor, self._tensor)  # type: ignore[no-untyped-call]
 
@@ -174,14 +167,14 @@ class _Saved:
 
 
 def _without_gaps(shape: torch.Size, strides: tuple[int, ...]) -> list[int]:
-    """Return strides in the same order. Gaps shrink to what aligns the rows, as a view may span a whole cache."""
-    closer, extent = list(strides), 1
+    """Returns strides in the same order. Gaps shrink to what aligns the rows, as a view may span a whole cache."""
+    compact, extent = list(strides), 1
     for dim in sorted(range(len(shape)), key=strides.__getitem__):
         if strides[dim] and shape[dim] > 1:
             has_a_gap = 1 < extent < strides[dim]
-            closer[dim] = extent + -extent % _SAVED_ROW_ALIGNMENT if has_a_gap else extent
-            extent = closer[dim] * shape[dim]
-    return closer
+            compact[dim] = extent + -extent % _SAVED_ROW_ALIGNMENT if has_a_gap else extent
+            extent = compact[dim] * shape[dim]
+    return compact
 
 
 def keep_saved_strides(attention: Attention) -> Attention:
@@ -197,13 +190,13 @@ def keep_saved_strides(attention: Attention) -> Attention:
         with saved_tensors_hooks(pack, _Saved.unpack):
             out = attention(*args, **kwargs)
         while saved:  # Autograd holds on to `pack`, so this list must not keep them.
-            saved.pop(0).hand_over()
+            saved.pop(0).pass_to_callers_hooks()
         return out
 
     def guarded(*args: Any, **kwargs: Any) -> Tensor:
         tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
-        learns = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-        if not learns or any(each.is_nested for each in tensors):
+        needs_grad = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+        if not needs_grad or any(each.is_nested for each in tensors):
             return attention(*args, **kwargs)
         if torch.compiler.is_compiling():  # A compiled graph saves its tensors by itself.
             return torch.compiler.disable(with_hooks)(*args, **kwargs)  # type: ignore[no-any-return]
@@ -215,23 +208,25 @@ def keep_saved_strides(attention: Attention) -> Attention:
     return guarded
 
 
+# Guards that give a kernel other numbers with the same meaning.
+
 _FILL = -(2**13)  # A mask value below this hides its key. It is above -1e4 as bf16 rounds it.
 
 
-def _lifted(mask: Tensor, top: Tensor) -> Tensor:
-    """Return the mask with each row of finite fill shifted so that its maximum is 0. Softmax ignores the shift."""
-    return mask - torch.where((top < _FILL) & top.isfinite(), top, 0)
+def _shift_filled_rows(mask: Tensor, row_max: Tensor) -> Tensor:
+    """Shifts each row that holds only a finite fill value so that its maximum is 0. Softmax ignores the shift."""
+    return mask - torch.where((row_max < _FILL) & row_max.isfinite(), row_max, 0)
 
 
 def cast_mask(attention: Attention) -> Attention:
     """Cast an additive mask to the query's dtype."""
 
     def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        options = by_name(args, kwargs)
-        mask = mask_with_data(options)
+        options = options_by_name(args, kwargs)
+        mask = _mask_tensor(options)
         if mask is not None and mask.dtype not in (torch.bool, query.dtype):
             # A plain cast would turn a row of finfo.min into one with no visible key.
-            options["attn_mask"] = _lifted(mask, mask.detach().amax(-1, keepdim=True)).to(query.dtype)
+            options["attn_mask"] = _shift_filled_rows(mask, mask.detach().amax(-1, keepdim=True)).to(query.dtype)
         return attention(query, key, value, **options)
 
     return guarded
@@ -241,16 +236,16 @@ def rescue_rows(attention: Attention) -> Attention:
     """Unmask each row that sees no key. It gets zeros, or under a finite fill the softmax of its scores."""
 
     def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        options = by_name(args, kwargs)
-        if (mask := mask_with_data(options)) is None:
+        options = options_by_name(args, kwargs)
+        if (mask := _mask_tensor(options)) is None:
             return attention(query, key, value, **options)
         if mask.dtype == torch.bool:
             empty = ~mask.any(-1, keepdim=True)
             options["attn_mask"] = mask | empty
         else:
-            top = mask.detach().amax(-1, keepdim=True)
-            empty = top == -math.inf
-            options["attn_mask"] = _lifted(mask, top).masked_fill(empty, 0)
+            row_max = mask.detach().amax(-1, keepdim=True)
+            empty = row_max == -math.inf
+            options["attn_mask"] = _shift_filled_rows(mask, row_max).masked_fill(empty, 0)
         return torch.where(empty, 0, attention(query, key, value, **options))
 
     return guarded
@@ -260,7 +255,7 @@ def fold_scale(attention: Attention) -> Attention:
     """Multiply Q by an explicit scale, and pass a scale of 1."""
 
     def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        options = by_name(args, kwargs)
+        options = options_by_name(args, kwargs)
         if options.get("scale") is not None and options["scale"] != 1:
             query, options["scale"] = query * options["scale"], 1.0
         return attention(query, key, value, **options)
@@ -268,36 +263,31 @@ def fold_scale(attention: Attention) -> Attention:
     return guarded
 
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+# Guards that keep a call away from a kernel.
 
-# torch's switches belong to the process, so two threads could restore each other's setting.
-_SWITCHING = threading.RLock()
-
-
-def _constant_when_compiled(function: Function) -> Function:
-    """Do what torch.compiler.assume_constant_result does, without importing Dynamo."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-@_constant_when_compiled
-def is_enabled(switch: str) -> bool:
-    return bool(getattr(torch._C, f"_get_{switch}_sdp_enabled")())  # `overrideable` has no public getter.
-
-
-_SWITCHES = {
+_SWITCH_LOCK = threading.RLock()  # torch's switches belong to the process, so threads could undo each other's setting.
+_FUSED_KERNELS = {
     "flash": SDPBackend.FLASH_ATTENTION,
-    "mem_efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
     "cudnn": SDPBackend.CUDNN_ATTENTION,
 }
 if hasattr(SDPBackend, "OVERRIDEABLE"):  # This is XPU's own kernel, which older releases lack.
-    _SWITCHES["overrideable"] = SDPBackend.OVERRIDEABLE
+    _FUSED_KERNELS["overrideable"] = SDPBackend.OVERRIDEABLE
 
 
-def _avoiding(switch: str, attention: Attention, *, on_cpu: bool = False) -> Attention:
+def is_enabled(kernel: str) -> bool:
+    switch = "mem_efficient" if kernel == "efficient" else kernel
+    return bool(getattr(torch._C, f"_get_{switch}_sdp_enabled")())  # `overrideable` has no public getter.
+
+
+# This is what torch.compiler.assume_constant_result does, but calling that would import Dynamo.
+is_enabled._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _avoiding(kernel: str, attention: Attention, *, on_cpu: bool = False) -> Attention:
     def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         def call() -> Tensor:
-            others = [flag for name, flag in _SWITCHES.items() if name != switch and is_enabled(name)]
+            others = [flag for name, flag in _FUSED_KERNELS.items() if name != kernel and is_enabled(name)]
             with sdpa_kernel([*others, SDPBackend.MATH]):
                 return attention(query, key, value, *args, **kwargs)
 
@@ -305,7 +295,7 @@ def _avoiding(switch: str, attention: Attention, *, on_cpu: bool = False) -> Att
             return attention(query, key, value, *args, **kwargs)
         if torch.compiler.is_compiling():
             return call()
-        with _SWITCHING:
+        with _SWITCH_LOCK:
             return call()
 
     return guarded
@@ -318,7 +308,7 @@ def avoid_cpu(attention: Attention) -> Attention:
 
 def avoid_efficient(attention: Attention) -> Attention:
     """Let torch choose any kernel but memory-efficient attention."""
-    return _avoiding("mem_efficient", attention)
+    return _avoiding("efficient", attention)
 
 
 def avoid_flash(attention: Attention) -> Attention:
@@ -335,8 +325,8 @@ def reject_invalid(attention: Attention) -> Attention:
     """Raise on the invalid calls that some kernels answer or crash on."""
 
     def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        options, keys = by_name(args, kwargs), key.shape[-2]
-        mask = mask_with_data(options)
+        options, keys = options_by_name(args, kwargs), key.shape[-2]
+        mask = _mask_tensor(options)
         if value.shape[-2] != keys:
             raise RuntimeError(f"there are {keys} keys and {value.shape[-2]} values")
         if options.get("enable_gqa") and query.shape[-3] and not (key.shape[-3] and value.shape[-3]):
@@ -348,3 +338,6 @@ def reject_invalid(attention: Attention) -> Attention:
         return attention(query, key, value, *args, **kwargs)
 
     return guarded
+
+
+BUILT_IN: dict[str, Guard] = {name: globals()[name.replace("-", "_")] for name in BUILT_IN_SPECS}

@@ -1,13 +1,5 @@
 # STUB
-from sdpa_harness.guards.built_in import (
-    _OPTIONS,
-    Attention,
-    Guard,
-    GuardError,
-    by_name,
-    compose,
-    is_causal_bias,
-    mask_with_data,
-)
+from sdpa_harness.guards.built_in import Attention, Guard, is_causal_bias
+from sdpa_harness.guards.built_in import options_by_name as by_name
 
-__all__ = ["_OPTIONS", "Attention", "Guard", "GuardError", "by_name", "compose", "is_causal_bias", "mask_with_data"]
+__all__ = ["Attention", "Guard", "by_name", "is_causal_bias"]

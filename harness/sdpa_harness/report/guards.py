@@ -1,74 +1,84 @@
 """Builds the report's sections on guards and on models."""
 
-from sdpa_harness.report.examples import checks, some_modules
+from sdpa_harness.guard_specs import specs_of
+from sdpa_harness.report.causes import checks, some_modules
 from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.results.guard_verdicts import GuardVerdict, untested_purposes
 from sdpa_harness.results.judge import Judgement
 from sdpa_harness.results.records import Cost, Result, Run
 
-_COLUMNS = "guard,backend,verdict,pairs,mends,enables,misses,breaks,moves,added time,added memory"
+_COLUMNS = ("guard", "backend", "verdict", "pairs", "fixes", "enables", "misses", "breaks", "moves")
 _LEGEND = (
-    "pairs are checks with the guard off and on; it mends or misses those that fail without it, enables those that"
+    "pairs are checks with the guard off and on; it fixes or misses those that fail without it, enables those that"
     " do not run without it, breaks those that pass, and moves some to another kernel"
 )
 _FEW_GUARDS = 2  # A run with so few was asked about each of them.
+_NARROW = 0.2  # An interval of added time this narrow, as a share of the unguarded time, is always worth showing.
 
 
 def guards_section(judgement: Judgement) -> Section:
     header, rows, untested = judgement.run.header, [], dict[str, list[str]]()
+    is_timed = any(cost.seconds for each in judgement.guards for cost in each.costs)
+    cost_columns = {"added time": _added_time} if is_timed else {}
+    cost_columns["added memory"] = lambda cost: f"{cost.added_bytes / 2**20:+,.2f} MB"
     for each in judgement.guards:
         if each.pairs:
             word = f"{each.word} on {header.environment.platform}" if each.word == "not needed" else each.word
-            counts = (each.pairs, len(each.mends), len(each.enables), each.misses, each.breaks, each.moves)
-            rows.append([each.guard, each.backend, word, *(f"{n:,}" for n in counts), *_cost(Cost.total(each.costs))])
+            counts = (each.pairs, len(each.fixes), len(each.enables), each.misses, each.breaks, each.moves)
+            cost = Cost.total(each.costs)
+            cost_cells = [describe(cost) if cost else "-" for describe in cost_columns.values()]
+            rows.append([each.guard, each.backend, word, *(f"{count:,}" for count in counts), *cost_cells])
         else:
             untested.setdefault(each.backend, []).append(each.guard)
     notes = [Item(_LEGEND), *_caveats(judgement)] if rows else []
-    notes += [
-        Item(f"untested on {name}, which ran no call that it alters: {', '.join(untested[name])}") for name in untested
-    ]
+    for backend, guards in untested.items():
+        notes.append(Item(f"untested on {backend}, which ran no call that it alters: {', '.join(guards)}"))
     title = f"Guards, on the suite {header.suite}" if header.suite else "Guards, on the chosen cases"
-    return Section(title, _COLUMNS.split(","), rows, notes)
+    return Section(title, [*_COLUMNS, *cost_columns], rows, notes)
+
+
+def _added_time(cost: Cost) -> str:
+    """Returns the interval if it is narrow, or if its ends are within a factor of two. Any other is noise."""
+    if not (cost.seconds and cost.added_range):
+        return "-"
+    low, high = (end / cost.seconds for end in cost.added_range)
+    if low <= -1 or high - low > max(_NARROW, min(abs(low), abs(high))):  # No guard saves more than the whole call.
+        return "-"
+    return f"{round(100 * low):+,}% to {round(100 * high):+,}%"
 
 
 def guards_that_matter(judgement: Judgement) -> Section:
     """Gives the whole table if the run has few guards. Otherwise each guard that changes a check has a line."""
     if len(judgement.run.header.guards) <= _FEW_GUARDS:
         return guards_section(judgement)
-    acting: dict[tuple[str, str], list[GuardVerdict]] = {}
-    for each in sorted(judgement.guards, key=lambda each: -len(each.mends)):
-        if each.mends or each.enables or each.breaks:
-            acting.setdefault((each.guard, each.word), []).append(each)
+    by_verdict: dict[tuple[str, str], list[GuardVerdict]] = {}
+    for each in sorted(judgement.guards, key=lambda each: -len(each.fixes)):
+        if each.fixes or each.enables or each.breaks:
+            by_verdict.setdefault((each.guard, each.word), []).append(each)
     items = []
-    for (guard, word), alike in acting.items():
-        line = f"{guard} is {word} on {', '.join(each.backend for each in alike)}: it mends "
-        line += checks(sum(len(each.mends) for each in alike))
-        line += f", lets {count:,} declined ones run" if (count := sum(len(each.enables) for each in alike)) else ""
-        items.append(Item(f"{line} and breaks {sum(each.breaks for each in alike):,}"))
-    busy = {guard for guard, _ in acting}
-    if idle := dict.fromkeys(each.guard for each in judgement.guards if each.pairs and each.guard not in busy):
-        items.append(Item(f"no effect on {judgement.run.header.environment.platform}: {', '.join(idle)}"))
+    for (guard, word), verdicts in by_verdict.items():
+        line = f"{guard} is {word} on {', '.join(each.backend for each in verdicts)}: it fixes "
+        line += checks(sum(len(each.fixes) for each in verdicts))
+        if enabled := sum(len(each.enables) for each in verdicts):
+            line += f", lets {enabled:,} declined ones run"
+        items.append(Item(f"{line} and breaks {sum(each.breaks for each in verdicts):,}"))
+    listed = {guard for guard, _ in by_verdict}
+    if others := dict.fromkeys(each.guard for each in judgement.guards if each.pairs and each.guard not in listed):
+        items.append(Item(f"no effect on {judgement.run.header.environment.platform}: {', '.join(others)}"))
     return Section("Guards", items=items + _caveats(judgement))
 
 
 def _caveats(judgement: Judgement) -> list[Item]:
-    """Advice to drop a guard says where it holds."""
-    parts = {part for each in judgement.guards if each.word == "not needed" for part in each.guard.split("+")}
-    platform, purposes = judgement.run.header.environment.platform, untested_purposes(judgement.run)
-    advice = f"the advice holds for {platform} alone: keep a guard until every platform that you ship on says the same"
-    lines = [advice] if any(":" in part for part in parts) else []
-    if elsewhere := [f"{guard} (for {kernel})" for guard, kernel in purposes.items() if guard in parts]:
-        lines.append(f"no reason to drop {' or '.join(elsewhere)}: that kernel did not run")
-    return list(map(Item, lines))
-
-
-def _cost(cost: Cost | None) -> list[str]:
-    if cost is None or not cost.seconds or not cost.calls:
-        return ["-", "-"]
-    # A guard cannot save more than the whole call, so such a range is only the noise of a busy machine.
-    ends = cost.added_range if cost.added_range and cost.added_range[0] > -cost.seconds else ()
-    shares = [f"{round(100 * end / cost.seconds):+,}%" for end in ends]
-    return [" to ".join(shares) or "-", f"{cost.added_bytes / 2**20:+,.2f} MB"]
+    """Says how far the verdict "not needed" holds."""
+    specs = [spec for each in judgement.guards if each.word == "not needed" for spec in specs_of(each.guard)]
+    items = []
+    if any(spec.is_users_code for spec in specs):
+        advice = "keep a guard until every platform that you ship on says the same"
+        items.append(Item(f"the advice holds for {judgement.run.header.environment.platform} alone: {advice}"))
+    purposes, not_needed = untested_purposes(judgement.run), {spec.name for spec in specs}
+    if untested := [f"{guard} (for {kernel})" for guard, kernel in purposes.items() if guard in not_needed]:
+        items.append(Item(f"no reason to drop {' or '.join(untested)}: that kernel did not run"))
+    return items
 
 
 def model_sections(run: Run) -> list[Section]:

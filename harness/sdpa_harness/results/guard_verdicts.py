@@ -2,76 +2,63 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from sdpa_harness.guard_specs import BUILT_IN_SPECS, specs_of
 from sdpa_harness.results.failures import Failure, covers, failure_of
 from sdpa_harness.results.records import EXECUTED, Cost, Result, Run, family_of
-
-
-class Purpose(NamedTuple):
-    """The kernel that a guard was written for."""
-
-    description: str
-    family: str  # This is a family of platforms, such as rocm.
-    kernel: str | None = None
-    backend: str | None = None  # This runs the same kernel's source, on any platform.
-
-
-_PURPOSES = {
-    "contiguous-qkv": Purpose("ROCm's efficient kernel", "rocm", "efficient", "aotriton"),
-    "expand-mask": Purpose("Ascend's kernel", "npu"),
-    "keep-saved-strides": Purpose("CUDA's efficient kernel", "cuda", "efficient"),
-    "align-qkv": Purpose("CUDA's kernels", "cuda"),
-}
 
 
 @dataclass
 class GuardVerdict:
     guard: str
     backend: str
-    pairs: int = 0
-    mends: list[str] = field(default_factory=list)  # These cases fail without the guard, and pass with it.
+    pairs: int = 0  # A pair is one case checked with the guard off and on.
+    fixes: list[str] = field(default_factory=list)  # These cases fail without the guard, and pass with it.
     enables: list[str] = field(default_factory=list)  # These are not executed without it, and pass with it.
-    misses: int = 0
-    breaks: int = 0
+    misses: int = 0  # This many fail without the guard, and no worse with it.
+    breaks: int = 0  # This many are worse with it.
     moves: int = 0  # This counts calls moved to another kernel, or onto one that had declined them.
     passes: int = 0  # This many pairs are right with the guard and without it. Only they show that it is not needed.
     is_ineffective: bool = False  # It misses a failure that it may be meant for.
     is_in_doubt: bool = False  # A check that might have needed the guard gave no answer.
     costs: list[Cost] = field(default_factory=list)
 
-    def add(self, off: Result, on: Result, elsewhere: Collection[Failure | None]) -> None:
-        """`elsewhere` holds the backend's failures on cases that the guard does not alter."""
-        if not (_stands_alone(off) and _stands_alone(on)):
+    mends = property(lambda self: self.fixes)  # HANDOVER
+
+    def add(self, off: Result, on: Result, other_failures: Collection[Failure | None]) -> None:
+        """Counts a pair. `other_failures` are the backend's failures on cases that the guard does not alter."""
+        if not (_is_reproducible(off) and _is_reproducible(on)):
             self.is_in_doubt = True
             return
         if off.status not in EXECUTED and on.status not in EXECUTED:
             self.is_in_doubt |= "out_of_memory" in (off.status, on.status)
             return
         self.pairs += 1
-        self.costs += [on.cost] if on.cost else []
         self.moves += off.kernel != on.kernel
-        may_worsen = ":" in self.guard or not on.known  # A built-in guard may only move a call to another known fault.
-        if _is_right(on):
-            self.passes += _is_right(off)
-            if not _is_right(off):
-                (self.mends if off.is_wrong else self.enables).append(on.case)
+        if on.cost:
+            self.costs.append(on.cost)
+        is_users_code = any(spec.is_users_code for spec in specs_of(self.guard))
+        may_worsen = is_users_code or not on.known  # A built-in guard may move a call to another known issue.
+        if _is_right(on) and _is_right(off):
+            self.passes += 1
+        elif _is_right(on):
+            (self.fixes if off.is_wrong else self.enables).append(on.case)
         elif _is_right(off) or not off.is_wrong or (may_worsen and on.is_wrong and not covers(off, on)):
             self.breaks += 1
         else:
             self.misses += 1
-            # What a user's guard is meant for is not known, and neither is a call that it keeps from running.
-            if ":" in self.guard or not on.is_wrong:
+            # A user's guard may be meant for any failure. A guard that keeps the call from running has fixed nothing.
+            if is_users_code or not on.is_wrong:
                 self.is_ineffective = True
             elif not (off.known or off.is_lesser):
-                self.is_in_doubt |= failure_of(off) in elsewhere
-                self.is_ineffective |= failure_of(off) not in elsewhere
+                self.is_in_doubt |= failure_of(off) in other_failures
+                self.is_ineffective |= failure_of(off) not in other_failures
 
     @property
     def word(self) -> str:
         if not self.pairs:
             return "untested"
-        if self.mends or self.enables:
+        if self.fixes or self.enables:
             return "mixed" if self.breaks else "needed"
         if self.breaks:
             return "harmful"
@@ -81,15 +68,15 @@ class GuardVerdict:
 
 
 def _is_right(result: Result) -> bool:
-    """A program's own values hold no NaN that a kernel could lose, so a lesser finding is no fault on a capture."""
+    """On a capture, a less severe finding is no failure: the program's values hold no NaN that a kernel could lose."""
     return result.status == "pass" or (result.captured is not None and result.is_lesser)
 
 
-def _stands_alone(result: Result) -> bool:
-    """Returns False for a failure that this case does not repeat by itself, which a guard can only seem to mend."""
+def _is_reproducible(result: Result) -> bool:
+    """Returns False for a failure that this case does not repeat by itself, which a guard can only seem to fix."""
     if result.reproducer not in (None, result.case):
         return False
-    return not (result.findings and any(each.kind in ("not_reproduced", "outside_kernel") for each in result.findings))
+    return not any(each.kind in ("not_reproduced", "outside_kernel") for each in result.findings)
 
 
 def untested_purposes(run: Run) -> dict[str, str]:
@@ -97,11 +84,12 @@ def untested_purposes(run: Run) -> dict[str, str]:
     family = family_of(run.header.environment.platform)
     ran = {(each.guard, each.backend, each.kernel) for each in run.results if each.guard and each.status in EXECUTED}
     untested = {}
-    for name, purpose in _PURPOSES.items():
-        targets = [(backend, kernel) for guard, backend, kernel in ran if name in guard.split("+")]
-        is_native = purpose.family == family and any(purpose.kernel in (None, kernel) for _, kernel in targets)
-        if not is_native and all(backend != purpose.backend for backend, _ in targets):
-            untested[name] = purpose.description
+    for spec in BUILT_IN_SPECS.values():
+        if wanted := spec.meant_for:
+            tried = [(backend, kernel) for guard, backend, kernel in ran if spec in specs_of(guard)]
+            ran_natively = wanted.family == family and any(wanted.name in (None, kernel) for _, kernel in tried)
+            if not ran_natively and all(backend != wanted.backend for backend, _ in tried):
+                untested[spec.name] = wanted.description
     return untested
 
 
@@ -117,15 +105,15 @@ def guard_verdicts(run: Run) -> list[GuardVerdict]:
         for guard in guards
         for backend in backends
     }
-    failures = {place: failure_of(result) for place, result in unguarded.items() if result.findings}
+    failures = {key: failure_of(result) for key, result in unguarded.items() if result.findings}
     altered = {on.key for on in guarded if (on.case, on.backend) in failures}
-    elsewhere: dict[tuple[str, str], set[Failure | None]] = {key: set() for key in verdicts}
+    other_failures: dict[tuple[str, str], set[Failure | None]] = {key: set() for key in verdicts}
     for (case, backend), failure in failures.items():
         for guard in guards:
             if (case, backend, guard) not in altered:
-                elsewhere[guard, backend].add(failure)
+                other_failures[guard, backend].add(failure)
     for on in guarded:
         if off := unguarded.get((on.case, on.backend)):
             key = on.guard or "", on.backend
-            verdicts[key].add(off, on, elsewhere[key])
+            verdicts[key].add(off, on, other_failures[key])
     return list(verdicts.values())

@@ -1,6 +1,6 @@
-"""Computes checksums of the code behind a run, so that results of other code are not resumed or merged.
+"""Notes what a run's results depend on, so that `--resume` and `merge` do not mix results of different code.
 
-Notes the files and variables that a user's code reads in a worker, so that --resume and merge see them change.
+That is the harness's source, the user's modules, and the files and variables that those read while the checks run.
 """
 
 import functools
@@ -20,17 +20,29 @@ from sdpa_harness.results.records import Code
 
 _SOURCES = frozenset({".py", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".hip", ".metal"})
 _BINARIES = frozenset({".so", ".dylib", ".cubin", ".ptx", ".hsaco"})
+_MAPS = Path("/proc/self/maps")
+_MAPPED_LIBRARY = re.compile(r" (/.*\.so[.0-9]*)$", re.MULTILINE)
+_OUR_FOLDERS = (Path(sdpa_cases.__file__).parent, Path(__file__).parents[1])
+# A run records the versions of what lies here, or these differ from machine to machine without changing a kernel.
+_SYSTEM_FOLDERS = re.compile(r"/(proc|sys|dev|etc|(usr/)?lib(64)?|usr/share|usr/local/nvidia)(/|$)")
+_CACHES = re.compile(r"/(__pycache__|\.triton|\.nv|torchinductor_[^/]*|[^/]*\.dist-info)/")
+_MACHINE_VARIABLES = re.compile(
+    r"USER|HOSTNAME|PWD|CI|TE?MP|(SLURM|GITHUB|XDG)_.*|.*(HOME|PATH|DIR|RANK|VISIBLE_DEVICES)"
+)
+
+_opened: set[str] = set()
+_variables: set[str] = set()
+_ignored: set[str] = set()  # These were reported already, or were written by this process, or were loaded before.
 
 
-def code_digest(targets: Collection[str], modules: Collection[str]) -> Code:
-    """Returns the checksums. `targets` are a user's `module:function` names, and `modules` all that they import."""
-    ours = [Path(sdpa_cases.__file__).parent, Path(__file__).parents[1]]
-    files = {Path(file) for name in modules if (file := _file_of(name))}
-    files.update(file for target in targets for file in _neighbours(target.partition(":")[0]))
+def code_checksums(named: Collection[str], imported: Collection[str]) -> Code:
+    """Returns the checksums. `named` are the modules of a user's kernels and guards, which import `imported`."""
+    files = {Path(file) for name in imported if (file := _file_of(name))}
+    files.update(file for module in named for file in _files_near(module))
     return Code(
-        harness=_digest(file for folder in ours for file in folder.rglob("*.py")),
-        source=_digest(file for file in files if file.suffix in _SOURCES),
-        binaries=_digest(file for file in files if file.suffix in _BINARIES),
+        harness=_checksum_of(file for folder in _OUR_FOLDERS for file in folder.rglob("*.py")),
+        source=_checksum_of(file for file in files if file.suffix in _SOURCES),
+        binaries=_checksum_of(file for file in files if file.suffix in _BINARIES),
     )
 
 
@@ -42,7 +54,7 @@ def _file_of(module: str) -> str | None:
     return file if isinstance(file, str) else None
 
 
-def _neighbours(module: str) -> set[Path]:
+def _files_near(module: str) -> set[Path]:
     """Returns the files near a module, which its kernel may load when called. An installed package gives none."""
     file = _file_of(module)
     if file is None or Path(file).is_relative_to(sysconfig.get_path("platlib")):
@@ -52,91 +64,68 @@ def _neighbours(module: str) -> set[Path]:
     return {*Path(file).parent.glob("*"), *(found for folder in folders for found in Path(folder).rglob("*"))}
 
 
-def _digest(files: Iterable[Path]) -> int:
+def _checksum_of(files: Iterable[Path]) -> int:
     """Returns a checksum that depends on neither paths nor order, which differ between the machines of one run."""
     return sum(checksum(file) for file in files if file.is_file()) % 2**32
 
 
-_MAPS = Path("/proc/self/maps")
-_MAPPED_LIBRARY = re.compile(r" (/.*\.so[.0-9]*)$", re.MULTILINE)
-# A run records the versions of what lies here, or these differ from machine to machine without changing a kernel.
-_OTHERS = (
-    "/proc",
-    "/sys",
-    "/dev",
-    "/etc",
-    "/lib",
-    "/lib64",
-    "/usr/lib",
-    "/usr/lib64",
-    "/usr/share",
-    "/usr/local/nvidia",
-)
-_CACHES = re.compile(r"/(__pycache__|\.triton|\.nv|torchinductor_[^/]*|[^/]*\.dist-info)/")
-_OF_THE_MACHINE = re.compile(r"USER|HOSTNAME|PWD|CI|TE?MP|(SLURM|GITHUB|XDG)_.*|.*(HOME|PATH|DIR|RANK|VISIBLE_DEVICES)")
-
-_pending: set[str] = set()
-_variables: set[str] = set()
-_settled: set[str] = set()  # These were reported already, or were written by this process, or were loaded before.
-
-
 @functools.cache
 def start_watching() -> None:
-    _settled.update(_loaded())
-    sys.addaudithook(_hear)
+    _ignored.update(_loaded_libraries())
+    sys.addaudithook(_audit_hook)
     read_variable = os._Environ.__getitem__
 
-    def noting(environ: Any, name: Any) -> Any:
+    def read_and_note(environ: Any, name: Any) -> Any:
         """Python has no audit event for this. Libraries read many variables, so only the user's own reads count."""
         caller = sys._getframe(1)
         while caller.f_back and caller.f_globals.get("__name__") in ("os", "collections.abc"):
             if caller.f_code.co_name not in ("get", "getenv", "__contains__"):  # It copies or lists them all.
                 return read_variable(environ, name)
             caller = caller.f_back
-        if _is_own_source(caller.f_code.co_filename) and not _OF_THE_MACHINE.fullmatch(os.fsdecode(name)):
+        if _is_users_source(caller.f_code.co_filename) and not _MACHINE_VARIABLES.fullmatch(os.fsdecode(name)):
             _variables.add(f"${os.fsdecode(name)}")
         return read_variable(environ, name)
 
-    os._Environ.__getitem__ = noting  # type: ignore[method-assign]
+    os._Environ.__getitem__ = read_and_note  # type: ignore[method-assign]
 
 
 @functools.cache
-def _is_own_source(file: str) -> bool:
-    return os.path.isfile(file) and "-packages/" not in file and _is_the_users(os.path.abspath(file))
+def _is_users_source(file: str) -> bool:
+    return os.path.isfile(file) and "-packages/" not in file and _is_users_file(os.path.abspath(file))
 
 
-def _hear(event: str, arguments: tuple[object, ...]) -> None:
+def _audit_hook(event: str, arguments: tuple[object, ...]) -> None:
     if event in ("open", "ctypes.dlopen") and isinstance(path := arguments[0], str | bytes | os.PathLike):
         flags = arguments[2] if event == "open" else 0
         name = os.path.abspath(os.fsdecode(path))
         if not (isinstance(flags, int) and flags & (os.O_WRONLY | os.O_TRUNC | os.O_APPEND)):
-            _pending.add(name)
-        elif name not in _pending:  # What this process wrote before it read it is no input.
-            _settled.add(name)
+            _opened.add(name)
+        elif name not in _opened:  # What this process wrote before it read it is no input.
+            _ignored.add(name)
 
 
-def _loaded() -> set[str]:
+def _loaded_libraries() -> set[str]:
     """The memory map also shows the libraries that another library has loaded."""
     return set(_MAPPED_LIBRARY.findall(_MAPS.read_text(errors="replace"))) if _MAPS.exists() else set()
 
 
 def newly_read() -> list[str]:
     """Returns what is new since the last call. A file under the working directory is relative to it."""
-    new = (_loaded() | _pending) - _settled
+    new = (_loaded_libraries() | _opened) - _ignored
     # Python opens a module's bytecode, and not its source.
-    new |= {re.sub(r"__pycache__/(\w+)\..*pyc$", r"\1.py", name) for name in new} - _settled
-    variables = _variables - _settled
-    _settled.update(new, variables)
-    _pending.clear()
+    new |= {re.sub(r"__pycache__/(\w+)\..*pyc$", r"\1.py", name) for name in new} - _ignored
+    variables = _variables - _ignored
+    _ignored.update(new, variables)
+    _opened.clear()
     # A file that was tried and is missing counts too, since it may appear.
-    files = [Path(name) for name in new if _is_the_users(name) and not os.path.isdir(name)]
+    files = [Path(name) for name in new if _is_users_file(name) and not os.path.isdir(name)]
     names = (str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file) for file in files)
     return sorted([*names, *variables])
 
 
-def _is_the_users(name: str) -> bool:
-    ours = [Path(torch.__file__).parent, Path(sdpa_cases.__file__).parent, Path(__file__).parents[1]]
-    folders: list[str | Path] = [*_OTHERS, *ours, ours[0].with_name("nvidia")]
+def _is_users_file(name: str) -> bool:
+    torch_folder = Path(torch.__file__).parent
+    folders = [*_OUR_FOLDERS, torch_folder, torch_folder.with_name("nvidia")]
     if "site-packages" not in name:
-        folders.append(sysconfig.get_path("stdlib"))
-    return not _CACHES.search(name) and not any(Path(name).is_relative_to(folder) for folder in folders)
+        folders.append(Path(sysconfig.get_path("stdlib")))
+    return not (_SYSTEM_FOLDERS.match(name) or _CACHES.search(name) or any(map(Path(name).is_relative_to, folders)))

@@ -1,19 +1,37 @@
-"""Implements `--minutes`: it puts the checks that cover most first, stops between cases, and says what was reached."""
+"""Turns a request into a plan: the run's header and its checks, in order. The command line and pytest share it."""
 
 import itertools
+import shutil
+import subprocess
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from pathlib import Path
 
 from sdpa_cases import Case, suite
 from sdpa_cases.coverage.order import Pairs
-from sdpa_harness.checks.check import Check
-from sdpa_harness.results.records import EXECUTED, Reach, Result
-from sdpa_harness.runner.worker import BackendFacts, Worker
+from sdpa_cases.features import KEYWORDS
+from sdpa_cases.packed import PackedProblem
+from sdpa_cases.suites import in_running_order
+from sdpa_harness import __version__
+from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.errors import UsageError
+from sdpa_harness.guard_specs import only_avoids_kernels
+from sdpa_harness.results.baseline import Baseline, find_baseline
+from sdpa_harness.results.judge import Judge
+from sdpa_harness.results.known_issues import KnownIssue, load_known_issues
+from sdpa_harness.results.records import EXECUTED, Reach, Result, RunHeader, case_of
+from sdpa_harness.runner.request import DEFAULT_SUITE, Request
+from sdpa_harness.runner.worker import BackendFacts, Probe, Worker
 
-RunChecks = Callable[[Worker, Sequence[Check]], Iterable[Result]]
+# A guard's cost is measured on at most this many cases: of a capture or of models, and of any other suite.
+_MEASURED_REAL_CASES, _MEASURED_CASES = 200, 12
 
 
 class TimeLimit:
+    """Implements `--minutes`: it puts the checks that cover most first, and says what was reached."""
+
     def __init__(
         self, minutes: float, started: float, checks: Sequence[Check], backends: Mapping[str, BackendFacts]
     ) -> None:
@@ -23,23 +41,25 @@ class TimeLimit:
         self._checks: dict[Case, list[Check]] = {}
         for check in checks:
             self._checks.setdefault(check.case, []).append(check)
-        self._pairs = Pairs({case: _takers(case, own, backends) for case, own in self._checks.items()})
+        self._pairs = Pairs({case: self._supporting_backends(own) for case, own in self._checks.items()})
+
+    def _supporting_backends(self, checks: Iterable[Check]) -> set[str]:
+        """Backends that support every call cover the same pairs of axis values, and count as one."""
+        names = set()
+        for check in checks:
+            facts = self._backends[check.backend.name]
+            if not facts.why_unavailable and check.case.id not in facts.declined:
+                names.add("math" if facts.takes_every_call else check.backend.name)
+        return names
 
     def ordered(self) -> list[Check]:
         cases = self._pairs.most_first({case: len(own) for case, own in self._checks.items()}, set(suite("smoke")))
         return [check for case in cases for check in self._checks[case]]
 
-    def limited(self, run: RunChecks) -> RunChecks:
-        """Wraps `run` to start no case after the deadline. A case that has started ends, so its guards are judged."""
-
-        def run_in_time(worker: Worker, checks: Sequence[Check]) -> Iterator[Result]:
-            for _, of_one_case in itertools.groupby(checks, key=lambda check: check.case):
-                if time.monotonic() >= self._deadline:
-                    self._has_stopped = True
-                    return
-                yield from run(worker, list(of_one_case))
-
-        return run_in_time
+    def stops_the_next_case(self) -> bool:
+        if time.monotonic() >= self._deadline:
+            self._has_stopped = True
+        return self._has_stopped
 
     def reach(self, results: Iterable[Result]) -> Reach | None:
         """Returns None unless the deadline kept a check from running. Only what was executed counts."""
@@ -47,21 +67,162 @@ class TimeLimit:
             return None
         status = {result.key: result.status for result in results}
         unguarded = [check for own in self._checks.values() for check in own if check.guard is None]
-        ran = {check.case for check in unguarded if status.get(check.key) in EXECUTED}
         passed = [check for check in unguarded if status.get(check.key) == "pass"]
+        covered = ((check.case, name) for check in passed for name in self._supporting_backends([check]))
         return Reach(
             minutes=self._minutes,
-            cases=len(ran),
+            cases=len({check.case for check in unguarded if status.get(check.key) in EXECUTED}),
             planned_cases=len(self._checks),
-            pairs=self._pairs.count_for(
-                (check.case, name) for check in passed for name in _takers(check.case, [check], self._backends)
-            ),
+            pairs=self._pairs.count_for(covered),
             planned_pairs=self._pairs.count(self._checks),
         )
 
 
-def _takers(case: Case, checks: Iterable[Check], backends: Mapping[str, BackendFacts]) -> set[str]:
-    """Returns the backends that may take the case. Those that take every call have the same pairs, and count as one."""
-    offered = {check.backend.name: backends[check.backend.name] for check in checks}
-    able = {name: facts for name, facts in offered.items() if not (facts.why_unavailable or case.id in facts.declined)}
-    return {"math" if facts.takes_every_call else name for name, facts in able.items()}
+@dataclass(frozen=True)
+class Plan:
+    header: RunHeader
+    checks: list[Check]
+    judge: Judge
+    known_issues: list[KnownIssue]  # These apply in the run's environment.
+    probe: Probe
+    time_limit: TimeLimit | None
+
+
+def make_plan(request: Request, cases: list[Case], worker: Worker, started: float) -> Plan:
+    """Plans the checks of these cases. The worker answers what needs torch. `started` is as for `TimeLimit`."""
+    probe = worker.probe(
+        list(map(Target, request.backends or request.required)),
+        of_suite=None if request.backends else request.suite or DEFAULT_SUITE,
+        guards=[Target(name) for name in request.named_guards if name != "none"] if request.named_guards else None,
+        cases=cases,
+        fitted_suite=request.fitted_suite if request.backends else None,
+    )
+    files = list(map(Path, request.known_issues))
+    issues = load_known_issues(files, probe.built_in_backends if files else None)
+    issues = [issue for issue in issues if issue.applies_in(probe.environment)]
+    _refuse_missing_backends(request, probe, worker)
+    baseline = find_baseline(request.baseline, probe.environment.platform)
+    # A backend that was named, or that this platform used to have, is reported check by check when it is missing.
+    expected = set(request.backends)
+    if baseline and baseline.header.environment.platform == probe.environment.platform:
+        expected |= {old.backend for old in baseline.results.values() if old.status == "pass"}
+    added_cases = {}
+    for name, facts in probe.backends.items():
+        if name in expected or not facts.why_unavailable:
+            added_cases[name] = dict.fromkeys(facts.added_cases)
+        if name in request.backends and request.fitted_suite and facts.declined:
+            added_cases[name] |= dict.fromkeys(no_longer_supported(worker, Target(name), None, baseline, cases))
+
+    header = _header(request, cases, probe, baseline, issues)
+    checks = _checks(request, cases, added_cases, probe)
+    judge = Judge(header, baseline, (check.key for check in checks))
+    limit = TimeLimit(request.minutes, started, checks, probe.backends) if request.minutes else None
+    return Plan(header, limit.ordered() if limit else checks, judge, issues, probe, limit)
+
+
+def _refuse_missing_backends(request: Request, probe: Probe, worker: Worker) -> None:
+    """Raises if a required backend is unavailable, or if all are."""
+    missing = [name for name in request.required if name in probe.unavailable]
+    if len(probe.unavailable) == len(probe.backends):
+        missing += probe.backends
+    if missing:
+        name, usual = missing[0], worker.probe(of_suite=DEFAULT_SUITE).backends
+        choices = ", ".join(other for other, facts in usual.items() if not facts.why_unavailable)
+        raise UsageError(f"the backend {name} is unavailable ({probe.unavailable[name]}); choose from {choices}")
+
+
+def no_longer_supported(
+    worker: Worker, backend: Target, guard: str | None, baseline: Baseline | None, planned: Sequence[Case]
+) -> list[Case]:
+    """Returns the baseline's passing cases that the backend now rules out. They would vanish from the run unnoticed."""
+    if baseline is None:
+        return []
+    planned_ids = {case.id for case in planned}
+    passes = (old for old in baseline.results.values() if old.status == "pass" and old.case not in planned_ids)
+    cases = [case_of(old.case) for old in passes if (old.backend, old.guard) == (backend.name, guard)]
+    return [case for case, nearest in zip(cases, worker.nearest(backend, cases), strict=True) if nearest != case]
+
+
+def _header(
+    request: Request, cases: Sequence[Case], probe: Probe, baseline: Baseline | None, issues: Sequence[KnownIssue]
+) -> RunHeader:
+    unused_keywords = {}
+    if not request.case_ids and not any(case.problem.features for case in cases):
+        featured = {name: facts.features for name, facts in probe.backends.items() if facts.features}
+        unused_keywords = {name: sorted({KEYWORDS[each][0] for each in featured[name]}) for name in featured}
+    return RunHeader(
+        harness=__version__,
+        environment=probe.environment,
+        suite=request.suite_name,
+        where=list(request.where),
+        label=request.label,
+        started=datetime.now(timezone.utc),
+        commit=_checked_out_commit(),
+        guards=list(probe.guarded_cases),
+        required=list(request.required),
+        backends=list(request.backends),
+        gate=request.gate,
+        fail_on=list(request.fail_on),
+        baseline=request.baseline,
+        baseline_file=str(baseline.path) if baseline else None,
+        known_issues=list(map(str, request.known_issues)),
+        issues={issue.id: issue.note for issue in issues},
+        timeout=request.timeout,
+        unavailable=probe.unavailable,
+        conventions={name: facts.conventions for name, facts in probe.backends.items() if facts.conventions},
+        shard=request.shard,
+        repeat=request.repeat,
+        takes={name: facts.supported_values for name, facts in probe.backends.items() if facts.supported_values},
+        unused_keywords=unused_keywords,
+        reference=probe.reference,
+        code=probe.code,
+    )
+
+
+def _checked_out_commit() -> str | None:
+    if not shutil.which("git"):
+        return None
+    done = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True)
+    return None if done.returncode else done.stdout.strip()
+
+
+def _checks(request: Request, cases: list[Case], added: Mapping[str, Collection[Case]], probe: Probe) -> list[Check]:
+    """Returns the shard's checks. `added` has each backend to run, with the cases that it gets besides `cases`."""
+    common = set(cases)
+    if any(added.values()):
+        cases = in_running_order([*cases, *itertools.chain(*added.values())])
+    cases = request.chosen(cases)  # An added case may meet the conditions where its original does not.
+    if request.where and not cases:
+        raise UsageError(f"no case has {' and '.join(request.where)}")
+    most_measured = _MEASURED_REAL_CASES if any(map(request.is_real, cases)) else _MEASURED_CASES
+    measured = {guard: _measured(cases, ids, most_measured) for guard, ids in probe.guarded_cases.items()}
+    named, checks = {"default", *request.backends, *request.required}, []
+    for case in cases:
+        guards = [guard for guard, ids in probe.guarded_cases.items() if case.id in ids]
+        for name in added:
+            facts = probe.backends[name]
+            if case not in common and case not in added[name]:
+                continue
+            comes_with_the_suite = name not in request.backends and request.suite in facts.suites
+            if comes_with_the_suite and facts.is_packed != isinstance(case.problem, PackedProblem):
+                continue
+            checks.append(Check(case, Target(name), is_extra=name not in named))
+            for guard in guards:
+                # Avoiding a kernel matters only if the backend lets torch choose one, as a user's may.
+                is_named = guard in request.named_guards
+                may_choose = facts.chooses_a_kernel or (is_named and name not in probe.built_in_backends)
+                if may_choose or not only_avoids_kernels(guard):
+                    is_extra = name not in named or not is_named
+                    checks.append(Check(case, Target(name), Target(guard), case.id in measured[guard], is_extra))
+    return [check for group in by_problem(checks)[request.shard_slice()] for check in group]
+
+
+def _measured(cases: Sequence[Case], guarded: Collection[str], most: int) -> set[str]:
+    """Returns the ids on which a guard's cost is measured: spread over the suite, and the same in every shard."""
+    ids = [case.id for case in cases if case.id in guarded and not (case.problem.huge or case.problem.is_empty)]
+    return set(ids[:: 1 + len(ids) // most])
+
+
+def by_problem(checks: Sequence[Check]) -> list[list[Check]]:
+    """Groups adjacent checks of one problem, which share a reference and so belong on one worker."""
+    return [list(group) for _, group in itertools.groupby(checks, key=lambda check: check.case.problem)]

@@ -1,4 +1,4 @@
 # STUB
-from sdpa_harness.runner.session import by_problem, run_checks
+from sdpa_harness.runner.session import run_checks
 
-__all__ = ["by_problem", "run_checks"]
+__all__ = ["run_checks"]

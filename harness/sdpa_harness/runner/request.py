@@ -2,16 +2,18 @@
 
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import sdpa_cases
 from sdpa_cases import Case, CaseError
+from sdpa_cases.kinds import ModelProblem
 from sdpa_cases.selection import matching
 from sdpa_cases.suites import FITTED, in_running_order, is_capture
-from sdpa_cases.suites.captures import from_capture
+from sdpa_cases.suites.own import from_capture
 from sdpa_cases.suites.regressions import find_case
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.records import DEFAULT_TIMEOUT
@@ -19,6 +21,7 @@ from sdpa_harness.results.records import DEFAULT_TIMEOUT
 DEFAULT_SUITE = "smoke"
 MAX_TIMEOUT = 86400
 MAX_REPEAT = 10**6
+_FIELD_OF_OPTION = {"case": "case_ids", "backend": "backends", "guard": "guards", "require": "required"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +43,12 @@ class Request:
     where: Sequence[str] = ()
     label: str | None = None
     minutes: float | None = None
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> "Request":
+        """Reads the options of `run` under their own names. It skips those that are None, or no part of a request."""
+        given = {_FIELD_OF_OPTION.get(name, name): value for name, value in options.items() if value is not None}
+        return cls(**{field.name: given[field.name] for field in fields(cls) if field.name in given})
 
     def __post_init__(self) -> None:
         if self.suite and self.case_ids and not self.capture:
@@ -65,11 +74,21 @@ class Request:
 
     @property
     def suite_name(self) -> str | None:
-        return self.capture if self.case_ids else DEFAULT_SUITE if self.suite is None else self.suite
+        if self.case_ids:
+            return self.capture
+        return DEFAULT_SUITE if self.suite is None else self.suite
+
+    @property
+    def named_guards(self) -> list[str]:
+        return [name for name in dict.fromkeys([*self.guards, self.gate]) if name is not None]
+
+    def is_real(self, case: Case) -> bool:
+        """Returns whether a program or model made this call. Other cases are too small for timings to mean much."""
+        return bool(self.capture) or isinstance(case.problem, ModelProblem)
 
     @property
     def fitted_suite(self) -> str | None:
-        """The suite's name if its cases may be moved. Cases that a user has chosen are run as they are."""
+        """The suite's name, if a case that a backend does not support may be replaced by the nearest that it does."""
         return self.suite_name if self.suite_name in FITTED else None
 
     @cached_property

@@ -1,14 +1,10 @@
-"""Defines the requests that a run sends to its workers, and their replies. `runner.handler` answers them.
-
-Runs checks in a worker process, and turns the death or hang of that process into the check's result.
-"""
+"""Drives one worker process from the parent, and turns its crash or hang into the result of a check."""
 
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Concatenate, Generic, Literal, NamedTuple, ParamSpec
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, NamedTuple, ParamSpec, cast
 
 import msgspec
 
@@ -16,23 +12,23 @@ from sdpa_cases import Case, captured
 from sdpa_cases.coverage.aims import Levels
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.errors import HarnessFault, UsageError
-from sdpa_harness.results.records import (
-    FAILURES,
-    Code,
-    Cost,
-    Environment,
-    Finding,
-    Kind,
-    ReferenceFingerprint,
-    Result,
-    outside_a_kernel,
-)
+from sdpa_harness.results import records
+from sdpa_harness.results.records import FAILURES, Cost, Finding, Kind, Result
 from sdpa_harness.runner.channel import Reply, Request
 from sdpa_harness.workers.process import Lost, WorkerProcess
 
+if TYPE_CHECKING:
+    from sdpa_harness.checks.setup import Setup
 
-@dataclass(frozen=True)
-class Settings:
+More = ParamSpec("More")
+
+_BATCH_CHECKS = 32
+# After these findings the process is restarted. A failed graph capture can leave torch's generator in capture mode.
+_NEED_A_RESTART: tuple[Kind, ...] = ("not_capturable", "process_state", "outside_kernel")
+_RESULTS = msgspec.json.Decoder(Result)
+
+
+class Settings(NamedTuple):
     device: str | None
     slot: int  # Workers take a machine's devices in turn, by this number.
     threads: int
@@ -40,8 +36,7 @@ class Settings:
     repeat: int
 
 
-@dataclass(frozen=True)
-class BackendFacts:
+class BackendFacts(NamedTuple):
     """What planning needs to know of a backend, since it cannot import one."""
 
     description: str
@@ -52,90 +47,28 @@ class BackendFacts:
     takes_every_call: bool
     conventions: str  # It departs from torch's conventions in these ways.
     features: list[str]  # Its signature names the keywords of these.
-    added_cases: list[Case]  # These are the nearest to the cases that it does not take.
-    declined: frozenset[str]  # It declares that it does not take the cases with these ids.
-    levels: Levels  # If those complete all pairs of what it takes, they are pairs of these.
+    added_cases: list[Case]  # These are the nearest supported cases to those that it does not support.
+    declined: frozenset[str]  # It declares that it does not support the cases with these ids.
+    supported_values: Levels  # For each axis, the values that it supports. Pairwise coverage counts only these.
 
 
-@dataclass(frozen=True)
-class Survey:
-    environment: Environment
+class Probe(NamedTuple):
+    """What a worker has found out about its machine, the backends and the guards."""
+
+    environment: records.Environment
     backends: dict[str, BackendFacts]
     built_in_backends: list[str]
     guarded_cases: dict[str, frozenset[str]]  # Each guard runs on the cases with these ids.
-    reference: dict[str, ReferenceFingerprint]
+    reference: dict[str, records.ReferenceFingerprint]
     devices: int
-    code: Code
+    code: records.Code
 
     @property
     def unavailable(self) -> dict[str, str]:
         return {name: facts.why_unavailable for name, facts in self.backends.items() if facts.why_unavailable}
 
 
-@dataclass(frozen=True)
-class SurveyRequest(Request[Survey]):
-    settings: Settings
-    backends: Sequence[Target]
-    backends_of_suite: str | None  # The backends that run on this suite without being named are surveyed too.
-    guards: Sequence[Target] | None  # None stands for every built-in guard.
-    cases: Sequence[Case]
-    fitted_suite: str | None = None  # The cases are those of this suite, and are fitted to each of `backends`.
-
-
-@dataclass(frozen=True)
-class FindNearest(Request[list[Case | None]]):
-    """Asks, for each case, for the nearest one that the backend takes."""
-
-    settings: Settings
-    backend: Target
-    cases: Sequence[Case]
-
-
-@dataclass(frozen=True)
-class Batch(Request[Result]):
-    """Runs checks until one goes wrong or a moment has passed. The reply is the last result; the rest are spooled."""
-
-    settings: Settings
-    checks: Sequence[Check]
-
-
-@dataclass(frozen=True)
-class TaskReply(Generic[Reply]):
-    answer: Reply | None
-    spoilt_the_process: bool
-
-
-@dataclass(frozen=True)
-class Task(Request[TaskReply[Reply]]):
-    """Calls a function with the check's `Setup` and further arguments."""
-
-    settings: Settings
-    check: Check
-    function: Callable[..., Reply]
-    args: tuple[object, ...]
-    kwargs: dict[str, object]
-
-
-@dataclass(frozen=True)
-class MeasureCost(Request[TaskReply[Cost]]):
-    """This task has its own request, since naming its function would import torch into every run's parent."""
-
-    settings: Settings
-    check: Check
-
-
-if TYPE_CHECKING:
-    from sdpa_harness.checks.setup import Setup
-
-More = ParamSpec("More")
-
-_BATCH_CHECKS = 32
-# These findings retire the process. A failed graph capture can leave torch's generator in capture mode.
-_SPOILING: tuple[Kind, ...] = ("not_capturable", "process_state", "outside_kernel")
-_RESULTS = msgspec.json.Decoder(Result)
-
-
-class Ran(NamedTuple):
+class Finished(NamedTuple):
     check: Check
     result: Result
     history: list[Case]  # For a failure, this is what its process had run before.
@@ -147,15 +80,18 @@ class Worker(WorkerProcess):
         self._device, self._slot, self._repeat, self.threads = device, slot, repeat, threads
         self.history: list[Case] = []  # The current process has run these.
 
-    @property
-    def _settings(self) -> Settings:
-        return Settings(self._device, self._slot, self.threads, list(captured.opened), self._repeat)
+    def _call(self, function: str, *args: object) -> Any:
+        """Calls this function of `runner.handler` in the worker process."""
+        settings = Settings(self._device, self._slot, self.threads, list(captured.opened), self._repeat)
+        return self.ask(Request(function, (settings, *args)))
 
-    def retire_process(self) -> int:
+    def restart(self) -> int:
         self.history = []
         return super().retire_process()
 
-    def survey(
+    retire_process = restart  # HANDOVER
+
+    def probe(
         self,
         backends: Sequence[Target] = (),
         *,
@@ -163,46 +99,54 @@ class Worker(WorkerProcess):
         guards: Sequence[Target] | None = (),
         cases: Sequence[Case] = (),
         fitted_suite: str | None = None,
-    ) -> Survey:
+    ) -> Probe:
+        """Loads the backends, and those that run on `of_suite` unasked. If `guards` is None, all built-in ones count.
+
+        With `fitted_suite`, the cases are those of that suite, and are adapted to what each of `backends` supports.
+        """
         try:
-            return self.ask(SurveyRequest(self._settings, backends, of_suite, guards, cases, fitted_suite))
+            return cast(Probe, self._call("probe", backends, of_suite, guards, cases, fitted_suite))
         except Lost as lost:
             raise UsageError(f"while loading the backends and guards, the process {lost}\n{self.log_tail()}") from None
+
+    survey = probe  # HANDOVER
+
+    def nearest(self, backend: Target, cases: Sequence[Case]) -> list[Case | None]:
+        """Returns, for each case, the nearest one that the backend supports."""
+        return list(self._call("nearest_cases", backend, cases))
 
     def run(self, check: Check) -> Result:
         return next(self.run_all([check])).result
 
-    def run_all(self, checks: Sequence[Check]) -> Iterator[Ran]:
+    def run_all(self, checks: Sequence[Check]) -> Iterator[Finished]:
         """Runs the checks in batches, as messages are costly. A failure ends a batch, so the caller can rerun it."""
         pending = deque(checks)
         while pending:
             history = self.history  # This list outlives the process.
             try:
-                last: Result | Lost = self.ask(Batch(self._settings, list(itertools.islice(pending, _BATCH_CHECKS))))
+                last: Result | Lost = self._call("run_batch", list(itertools.islice(pending, _BATCH_CHECKS)))
             except Lost as lost:
                 last = lost
-            for ended in [*_RESULTS.decode_lines(self.spooled_lines()), last]:
+            for reply in [*_RESULTS.decode_lines(self.spooled_lines()), last]:
                 check = pending.popleft()
-                result = self._loss(check, ended, fresh=not history) if isinstance(ended, Lost) else ended
-                before = history.copy() if result.status in FAILURES else []
+                result = self._crash_or_timeout(check, reply, fresh=not history) if isinstance(reply, Lost) else reply
+                before = []
+                if result.status in FAILURES:
+                    before, result.log = history.copy(), self.log_tail() or None
                 if result.status != "unsupported" and history[-1:] != [check.case]:
                     history.append(check.case)
-                yield Ran(check, self._concluded(result), before)
+                is_corrupted = any(finding.kind in _NEED_A_RESTART for finding in result.findings)
+                if is_corrupted or result.status in ("crash", "out_of_memory"):
+                    self.restart()
+                yield Finished(check, result, before)
 
-    def _loss(self, check: Check, lost: Lost, *, fresh: bool) -> Result:
+    def _crash_or_timeout(self, check: Check, lost: Lost, *, fresh: bool) -> Result:
         if not lost.made_a_call and (fresh or lost.hung):
             raise HarnessFault(f"before {check.id} could start, the process {lost}\n{self.log_tail()}") from None
         status: Literal["timeout", "crash"] = "timeout" if lost.hung else "crash"
         what = f"the process {lost}"
-        finding = Finding(status, what, signal=lost.signal) if lost.in_call else outside_a_kernel(what)
+        finding = Finding(status, what, signal=lost.signal) if lost.in_call else records.outside_a_kernel(what)
         return check.result(status=status, findings=[finding])
-
-    def _concluded(self, result: Result) -> Result:
-        if result.status in FAILURES:
-            result.log = self.log_tail() or None
-        if result.status in ("crash", "out_of_memory") or any(each.kind in _SPOILING for each in result.findings):
-            self.retire_process()
-        return result
 
     def perform(
         self,
@@ -211,20 +155,17 @@ class Worker(WorkerProcess):
         *args: More.args,
         **kwargs: More.kwargs,
     ) -> Reply | None:
-        """Returns what the function gives in the worker, or None if the process was lost."""
-        return self._answer_to(Task(self._settings, check, function, args, kwargs))
+        """Returns what the function returns in the worker, or None if the process died or hung."""
+        return cast("Reply | None", self._run_task("run_task", check, function, args, kwargs))
 
-    def nearest(self, backend: Target, cases: Sequence[Case]) -> list[Case | None]:
-        return self.ask(FindNearest(self._settings, backend, cases))
+    def measure_cost(self, check: Check, *, timed: bool = False) -> Cost | None:
+        return cast("Cost | None", self._run_task("measure_cost", check, timed))
 
-    def measure_cost(self, check: Check) -> Cost | None:
-        return self._answer_to(MeasureCost(self._settings, check))
-
-    def _answer_to(self, task: Request[TaskReply[Reply]]) -> Reply | None:
+    def _run_task(self, function: str, *args: object) -> Any:
         try:
-            reply = self.ask(task)
+            value, is_corrupted = self._call(function, *args)
         except Lost:
             return None
-        if reply.spoilt_the_process:
-            self.retire_process()
-        return reply.answer
+        if is_corrupted:
+            self.restart()
+        return value

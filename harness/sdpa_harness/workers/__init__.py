@@ -1,1 +1,1 @@
-"""Starts, asks, times and replaces worker processes. Nothing here knows of attention."""
+# STUB

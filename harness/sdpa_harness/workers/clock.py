@@ -1,4 +1,5 @@
 # STUB
-from sdpa_harness.runner.channel import _STATE, BYTES, Clock
+from sdpa_harness.runner.channel import CLOCK_BYTES as BYTES
+from sdpa_harness.runner.channel import Clock
 
-__all__ = ["BYTES", "_STATE", "Clock"]
+__all__ = ["BYTES", "Clock"]

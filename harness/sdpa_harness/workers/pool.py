@@ -1,4 +1,4 @@
 # STUB
-from sdpa_harness.runner.session import Answer, AnyWorker, Job, _side_by_side, spread
+from sdpa_harness.runner.session import spread
 
-__all__ = ["Answer", "AnyWorker", "Job", "_side_by_side", "spread"]
+__all__ = ["spread"]

@@ -1,4 +1,4 @@
 # STUB
-from sdpa_harness.runner.channel import Channel, Handler, serve
+from sdpa_harness.runner.channel import Channel, serve
 
-__all__ = ["Channel", "Handler", "serve"]
+__all__ = ["Channel", "serve"]

@@ -1,22 +1,5 @@
 # STUB
-from sdpa_harness.runner.channel import (
-    _DUMP_NOISE,
-    _MAX_LOG_BYTES,
-    _READ_BYTES,
-    LOG_BYTES,
-    log_tail,
-    new_file,
-    trim_log,
-    whole_lines,
-)
+from sdpa_harness.runner.channel import append_only_file as new_file
+from sdpa_harness.runner.channel import log_tail, trim_log, whole_lines
 
-__all__ = [
-    "LOG_BYTES",
-    "_DUMP_NOISE",
-    "_MAX_LOG_BYTES",
-    "_READ_BYTES",
-    "log_tail",
-    "new_file",
-    "trim_log",
-    "whole_lines",
-]
+__all__ = ["log_tail", "new_file", "trim_log", "whole_lines"]

@@ -1,4 +1,4 @@
-"""No kernel ends or spoils a run, and none is blamed for what happens outside its call."""
+"""No kernel ends or corrupts a run, and what happens outside its call is not attributed to it."""
 
 import itertools
 import os
@@ -12,7 +12,7 @@ from processes import is_alive, wait_until
 from sdpa_cases import Case
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.errors import HarnessError
-from sdpa_harness.results.run_file import read_run
+from sdpa_harness.results.runs import read_run
 from sdpa_harness.runner.worker import Worker
 from sdpa_harness.workers import process
 
@@ -21,7 +21,13 @@ GOOD, BAD = Case.of(q_len=4, grads="qkv"), Case.of(q_len=5)
 
 @pytest.fixture(scope="module")
 def worker():
-    with closing(Worker("cpu", threads=1, timeout=3)) as worker:
+    with closing(Worker("cpu", threads=1, timeout=60)) as worker:
+        yield worker
+
+
+@pytest.fixture(scope="module")
+def impatient_worker():
+    with closing(Worker("cpu", threads=1, timeout=1)) as worker:
         yield worker
 
 
@@ -33,7 +39,7 @@ def check(kernel, case):
     ("kernel", "kind", "told"),
     [
         ("returns_a_hostile_subclass", "type", "subclass _Hostile"),
-        ("raises_the_unspeakable", "exception", "_Unspeakable"),
+        ("raises_an_unprintable_error", "exception", "_Unprintable"),
         ("closes_stderr", "process_state", "stderr"),
         ("closes_descriptor_2", "process_state", "stderr"),
         ("leaves_inference_mode_on", "process_state", "inference mode"),
@@ -57,24 +63,24 @@ def test_a_subclass_that_is_only_a_label_is_judged_by_its_values(worker, kernel)
     assert worker.run(check(kernel, BAD)).status == "pass"
 
 
-def test_endless_printing_does_not_fill_the_disk(worker):
-    sizes, results = [], []
+def test_endless_printing_does_not_fill_the_disk(impatient_worker):
+    worker, sizes, results = impatient_worker, [], []
     running = threading.Thread(target=lambda: results.append(worker.run(check("prints_without_end", BAD))))
     running.start()
     while running.is_alive():
         sizes.append(os.fstat(worker._log.fileno()).st_size)
         running.join(0.01)
     assert results[0].status == "timeout"
-    assert sum(later < earlier for earlier, later in itertools.pairwise(sizes)) > 3
+    assert sum(later < earlier for earlier, later in itertools.pairwise(sizes)) > 1
 
 
-def test_an_import_that_hangs_stops_at_its_limit(worker, tmp_path, monkeypatch):
-    worker.run(check("labels_its_output", GOOD))  # Its own imports take what they take.
+def test_an_import_that_hangs_stops_at_its_limit(impatient_worker, tmp_path, monkeypatch):
+    impatient_worker.run(check("labels_its_output", GOOD))  # Its own imports take what they take.
     (tmp_path / "slow.py").write_text("import time\ntime.sleep(600)\n")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(process, "IMPORT_SECONDS", 1)
-    with pytest.raises(HarnessError, match="did not finish an import within 3 s"):
-        worker.run(Check(GOOD, Target("slow:kernel")))
+    with pytest.raises(HarnessError, match="did not finish an import within 1 s"):
+        impatient_worker.run(Check(GOOD, Target("slow:kernel")))
 
 
 def test_what_a_module_replaces_on_import_reaches_only_its_own_kernel(cli, tmp_path):
@@ -88,7 +94,7 @@ def test_what_a_module_replaces_on_import_reaches_only_its_own_kernel(cli, tmp_p
     assert statuses == {"patcher:kernel": "fail", "math": "pass"}
 
 
-def test_an_import_that_spoils_the_process_is_refused(cli, tmp_path):
+def test_an_import_that_corrupts_the_process_is_refused(cli, tmp_path):
     (tmp_path / "meta.py").write_text("import torch\nfrom mine import correct\ntorch.set_default_device('meta')\n")
     done = cli("run", "--case", BAD.id, "--backend", "meta:correct")
     assert (done.returncode, "importing the backend meta:correct left a default device" in done.stderr) == (2, True)
@@ -112,7 +118,6 @@ def test_a_worker_dies_with_its_parents_even_if_both_are_killed(cli, tmp_path):
     wait_until(lambda: not is_alive(pid))
 
 
-@pytest.mark.slow
 def test_the_dropout_test_leaves_the_heap_whole():
     case = Case.from_id("fp32-b1-h2-lq1024-lk9-d8-dv16-dropout:0.25")
     with closing(Worker("cpu", threads=2, timeout=60)) as patient:

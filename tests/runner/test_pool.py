@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from sdpa_harness.errors import DeviceBusy
-from sdpa_harness.workers.pool import spread
+from sdpa_harness.runner.session import spread
 
 
 class Worker:
@@ -14,7 +14,7 @@ class Worker:
     def __init__(self, answers):
         self.answers = answers
 
-    def retire_process(self):
+    def restart(self):
         pass
 
     def interrupt(self):

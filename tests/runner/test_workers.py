@@ -8,10 +8,9 @@ from builders import make_result
 from processes import is_alive, wait_until
 from sdpa_cases import Case
 from sdpa_harness.checks.check import Check, Target
-from sdpa_harness.report.examples import failure_lines
-from sdpa_harness.results.run_file import read_run
-from sdpa_harness.runner.confirm import Confirmer
-from sdpa_harness.runner.pool import run_checks
+from sdpa_harness.report.causes import failure_lines
+from sdpa_harness.results.runs import read_run
+from sdpa_harness.runner.session import confirm, run_checks
 from sdpa_harness.runner.worker import Worker
 
 GOOD, BAD = Case.of(q_len=4), Case.of(q_len=5)
@@ -23,7 +22,7 @@ def check(kernel, case):
 
 @pytest.fixture(scope="module")
 def worker():
-    with closing(Worker("cpu", threads=1, timeout=3)) as worker:
+    with closing(Worker("cpu", threads=1, timeout=60)) as worker:
         yield worker
 
 
@@ -33,7 +32,6 @@ def worker():
         ("segfaults", "crash", "Segmentation fault"),
         ("exits", "crash", "exited with code 3"),
         ("poisons_device", "crash", "illegal memory access"),
-        ("hangs", "timeout", "within 3 s"),
         ("raises", "error", "the forward raised ValueError"),
         ("calls_sys_exit", "error", "SystemExit"),
     ],
@@ -44,14 +42,14 @@ def test_a_bad_kernel_costs_one_result(worker, kernel, status, told):
     assert told in during.findings[0].message
 
 
-@pytest.mark.parametrize("kernel", ["segfaults", "hangs", "raises"])
+@pytest.mark.parametrize("kernel", ["segfaults", "raises"])
 def test_the_log_says_where_it_happened(worker, kernel):
     assert "sample_kernels.py" in "".join(failure_lines(worker.run(check(kernel, BAD))))
 
 
-@pytest.mark.parametrize(("kernel", "status"), [("segfaults", "crash"), ("hangs", "timeout"), ("raises", "error")])
+@pytest.mark.parametrize(("kernel", "status"), [("segfaults", "crash"), ("raises", "error")])
 def test_a_failure_inside_a_batch_falls_on_its_own_check(worker, kernel, status):
-    worker.retire_process()
+    worker.restart()
     cases = [Case.of(q_len=3), GOOD, BAD, Case.of(q_len=6)]
     ran = list(worker.run_all([check(kernel, case) for case in cases]))
     assert [(each.result.case, each.result.status) for each in ran] == [
@@ -60,8 +58,17 @@ def test_a_failure_inside_a_batch_falls_on_its_own_check(worker, kernel, status)
     assert [each.history for each in ran if each.check.case == BAD] == [cases[:2]]
 
 
-def test_a_call_that_poisons_the_process_costs_one_later_check_of_its_batch(worker):
-    worker.retire_process()
+def test_a_hang_costs_one_result_of_its_batch_and_the_log_says_where():
+    with closing(Worker("cpu", threads=1, timeout=1)) as impatient:
+        checks = [check("hangs", case) for case in (GOOD, BAD, GOOD)]
+        before, hung, after = (each.result for each in impatient.run_all(checks))
+    assert [before.status, hung.status, after.status] == ["pass", "timeout", "pass"]
+    assert "within 1 s" in hung.findings[0].message
+    assert "sample_kernels.py" in "".join(failure_lines(hung))
+
+
+def test_a_call_that_corrupts_the_process_costs_one_later_check_of_its_batch(worker):
+    worker.restart()
     checks = [check("crashes_after_four_rows", Case.of(q_len=rows)) for rows in (4, 5, 6, 7)]
     assert [each.result.status for each in worker.run_all(checks)] == ["pass", "crash", "pass", "pass"]
 
@@ -72,16 +79,18 @@ def test_a_log_holds_only_what_its_own_check_printed(worker):
 
 
 def test_a_crash_is_confirmed_alone_and_traced_to_the_call_before(worker):
-    worker.retire_process()
+    worker.restart()
     assert worker.run(check("crashes_after_four_rows", GOOD)).status == "pass"
     crashing = check("crashes_after_four_rows", BAD)
-    result = Confirmer().confirm(worker, crashing, worker.run(crashing), [GOOD])
+    result = worker.run(crashing)
+    assert not confirm(worker, crashing, result, [GOOD])
     assert (result.status, result.findings[-1].kind) == ("crash", "earlier_call")
     assert result.reproducer == f"{BAD.id}-after-{GOOD.id}"
 
 
 def test_a_failure_that_does_not_come_back_says_so(worker):
-    result = Confirmer().confirm(worker, check("correct", BAD), make_result("crash", kind="crash"), [GOOD])
+    result = make_result("crash", kind="crash")
+    assert not confirm(worker, check("correct", BAD), result, [GOOD])
     assert (result.status, result.findings[-1].kind) == ("crash", "not_reproduced")
 
 

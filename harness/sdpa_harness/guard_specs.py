@@ -1,0 +1,118 @@
+"""Holds the facts of each guard: which calls it alters, which kernel it is meant for or avoids, and where it acts.
+
+Reports read these without torch. Production code imports them through `sdpa_harness.guards`, which needs nothing but
+torch, so `sdpa_cases` is imported only inside functions.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from sdpa_harness.origins import origin_of
+
+if TYPE_CHECKING:
+    from sdpa_cases import Case
+
+
+class Kernel(NamedTuple):
+    description: str
+    family: str  # A family of platforms, such as rocm.
+    name: str | None = None  # torch's name for it. None stands for all kernels of the family.
+    backend: str | None = None  # This backend runs the kernel's source on any platform.
+
+
+@dataclass(frozen=True)
+class GuardSpec:
+    name: str
+    # Whether it alters a case's call. Without this, the planner calls the guard on meta tensors to find out.
+    alters: Callable[[Case], bool] | None = None
+    sets_axes: Mapping[str, object] = field(default_factory=dict)  # A call that `alters` selects gets these values.
+    copies: Callable[[Case, str], bool] | None = None  # Whether it passes on a contiguous copy of "q", "k" or "v".
+    avoids: str | None = None  # All it does is to keep torch from choosing this kernel.
+    meant_for: Kernel | None = None  # A run without this kernel is no reason to drop the guard.
+    acts_everywhere: bool = True  # If False, `install` applies it only to calls that can reach `meant_for`.
+    for_invalid_calls: bool = False  # It runs only on invalid calls. Other guards run only on valid ones.
+    is_users_code: bool = False  # Nothing is known about what it does.
+
+
+def _has_mask_tensor(case: Case) -> bool:
+    problem = case.problem
+    return problem.mask != "none" and problem.mask_type != "causal_bias" and 0 not in problem.shape("mask")
+
+
+def _has_rows_to_rescue(case: Case) -> bool:
+    from sdpa_cases.traits import has_hidden_rows
+
+    return has_hidden_rows(case) and not case.problem.sinks  # With a sink, no row is empty.
+
+
+def _is_not_contiguous(case: Case, tensor: str) -> bool:
+    view = case.placements()[tensor]
+    dims = zip(view.shape, view.strides, view.dense(view.shape).strides, strict=True)
+    return any(size != 1 and stride != dense for size, stride, dense in dims)
+
+
+# Each row has a function in guards/built_in.py, whose name has `_` for `-`.
+_ROWS = (
+    GuardSpec(
+        "contiguous-qkv",
+        copies=_is_not_contiguous,
+        meant_for=Kernel("ROCm's efficient kernel", "rocm", "efficient", backend="aotriton"),
+        acts_everywhere=False,
+    ),
+    GuardSpec("expand-mask", meant_for=Kernel("Ascend's kernel", "npu"), acts_everywhere=False),
+    GuardSpec("align-mask", alters=_has_mask_tensor, sets_axes={"mask_layout": "contiguous"}),
+    GuardSpec("repeat-kv", alters=lambda case: case.problem.kv_heads != case.problem.heads),
+    GuardSpec("align-qkv", copies=lambda case, name: case.misaligns(name), meant_for=Kernel("CUDA's kernels", "cuda")),
+    GuardSpec(
+        "keep-saved-strides",
+        alters=lambda case: case.problem.autograd == "save_on_cpu",
+        sets_axes={"autograd": "plain"},
+        meant_for=Kernel("CUDA's efficient kernel", "cuda", "efficient"),
+    ),
+    GuardSpec(
+        "cast-mask",
+        alters=lambda case: _has_mask_tensor(case) and case.problem.mask_type == "fp32",
+        sets_axes={"mask_type": "additive"},
+    ),
+    GuardSpec("rescue-rows", alters=_has_rows_to_rescue),
+    GuardSpec("fold-scale", alters=lambda case: case.problem.scale not in (None, 1), sets_axes={"scale": 1.0}),
+    GuardSpec("avoid-cpu", avoids="cpu"),
+    GuardSpec("avoid-efficient", avoids="efficient"),
+    GuardSpec("avoid-flash", avoids="flash"),
+    GuardSpec("avoid-cudnn", avoids="cudnn"),
+    GuardSpec("reject-invalid", alters=lambda case: True, for_invalid_calls=True),
+)
+BUILT_IN_SPECS = {spec.name: spec for spec in _ROWS}
+
+
+@functools.cache
+def specs_of(guard: str) -> tuple[GuardSpec, ...]:
+    """Returns a spec for each part of a guard's name, such as `cast-mask+my_module:my_guard`."""
+    return tuple(
+        BUILT_IN_SPECS.get(name) or GuardSpec(name, is_users_code=origin_of(name).is_users_code)
+        for name in guard.split("+")
+    )
+
+
+def only_avoids_kernels(guard: str) -> bool:
+    return all(spec.avoids for spec in specs_of(guard))
+
+
+@functools.lru_cache(maxsize=256)  # Every known issue asks about the same check.
+def case_after_guard(case: Case, guard: str | None) -> Case:
+    """Returns the call that the kernel gets from the guard. Known issues are matched against that call."""
+    from sdpa_cases.case import changed
+
+    for spec in specs_of(guard) if guard else ():
+        axes: dict[str, object] = {}
+        if spec.sets_axes and spec.alters and spec.alters(case):
+            axes.update(spec.sets_axes)
+        if spec.copies and not case.problem.why_no_layouts:
+            axes.update({f"{tensor}_layout": "contiguous" for tensor in "qkv" if spec.copies(case, tensor)})
+        if axes:
+            case = changed(case, after=None, **axes) or case
+    return case
