@@ -44,7 +44,7 @@ def _has_mask_tensor(case: Case) -> bool:
 
 
 def _has_rows_to_rescue(case: Case) -> bool:
-    from sdpa_cases.traits import has_hidden_rows
+    from sdpa_cases.facts import has_hidden_rows
 
     return has_hidden_rows(case) and not case.problem.sinks  # With a sink, no row is empty.
 

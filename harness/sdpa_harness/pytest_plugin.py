@@ -17,12 +17,12 @@ from sdpa_harness.testing import Given, running_tests
 if TYPE_CHECKING:
     from sdpa_cases import Case
     from sdpa_harness.pytest_run import PytestRun
-    from sdpa_harness.results.judge import Judged
+    from sdpa_harness.results.judge import JudgedCheck
 
 _REPEATABLE = ("case", "backend", "guard", "require", "known-issues")
 _TYPES = {"timeout": float, "repeat": int}
 _RUN: pytest.StashKey[PytestRun] = pytest.StashKey()
-_VERDICTS: pytest.StashKey[list[Judged]] = pytest.StashKey()
+_VERDICTS: pytest.StashKey[list[JudgedCheck]] = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -40,10 +40,10 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
     except BaseException:
         if (option := early_config.known_args_namespace).sdpa_out:
             from sdpa_harness.errors import HarnessError
-            from sdpa_harness.results.runs import claimed
+            from sdpa_harness.results.runs import claim_folder
 
             folder = early_config.invocation_params.dir / option.sdpa_out
-            with contextlib.suppress(HarnessError), claimed(folder, inputs=[option.sdpa_baseline]):
+            with contextlib.suppress(HarnessError), claim_folder(folder, inputs=[option.sdpa_baseline]):
                 pass
         raise
 
@@ -104,7 +104,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
-    def check(backend: Given, case: Case, guard: Given | None) -> Judged:
+    def check(backend: Given, case: Case, guard: Given | None) -> JudgedCheck:
         __tracebackhide__ = True
         judged = _run(item.config).check(item, backend, case, guard)
         item.stash[_VERDICTS].append(judged)
@@ -123,7 +123,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     """A skip or an expected failure waits until the test has passed, so that it hides none of the test's errors."""
     yield
     for judged in sorted(item.stash.get(_VERDICTS, ()), key=lambda judged: judged.verdict):
-        if judged.excuse:
-            pytest.xfail(judged.excuse)
+        if judged.why_expected:
+            pytest.xfail(judged.why_expected)
         if judged.result.status != "pass" and not judged.fails_the_job:
             raise pytest.skip.Exception(f"{judged.result.status}: {judged.result.reason}", _use_item_location=True)

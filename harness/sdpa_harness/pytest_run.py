@@ -18,13 +18,13 @@ from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.errors import HarnessError
 from sdpa_harness.origins import origin_of
 from sdpa_harness.report.formats import write_reports
-from sdpa_harness.report.summary import Review
+from sdpa_harness.report.summary import RunReport
 from sdpa_harness.report.terminal import plain_console, print_summary
 from sdpa_harness.results.baseline import find_baseline
-from sdpa_harness.results.judge import Judged, Judgement
-from sdpa_harness.results.partial_runs import mismatch
+from sdpa_harness.results.judge import JudgedCheck, Judgement
+from sdpa_harness.results.partial_runs import header_mismatch
 from sdpa_harness.results.records import EXECUTED, CheckKey, Result, RunHeader
-from sdpa_harness.results.runs import RunRecorder, claimed
+from sdpa_harness.results.runs import RunRecorder, claim_folder
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
 from sdpa_harness.testing import Given
@@ -60,11 +60,11 @@ class PytestRun:
         self._why_partial = _SOME_TESTS if only_some or any("::" in word for word in config.args) else None
         self._reporting = False  # Without an option, the harness prints a summary only if the run is incomplete.
         self._recorder: RunRecorder | None = None
-        self._review: Review | None = None
+        self._review: RunReport | None = None
 
     def start_reporting(self) -> None:
         claim, self._reporting = contextlib.ExitStack(), True
-        claim.enter_context(claimed(self._out, inputs=[self._options["baseline"]]))
+        claim.enter_context(claim_folder(self._out, inputs=[self._options["baseline"]]))
         self._config.add_cleanup(claim.close)
         session = self.session()
         # With remote devices, only a worker can make the plan. With local ones, a mistake is then reported once.
@@ -85,7 +85,7 @@ class PytestRun:
             self._config.add_cleanup(self._sessions[suite].close)
         return self._sessions[suite]
 
-    def check(self, item: pytest.Item, backend: Given, case: Case, guard: Given | None) -> Judged:
+    def check(self, item: pytest.Item, backend: Given, case: Case, guard: Given | None) -> JudgedCheck:
         """Makes the check, and those that the session adds to it. Returns the verdict that the test gets."""
         __tracebackhide__ = True
         session, params = self.session(item), item.callspec.params if hasattr(item, "callspec") else {}
@@ -160,7 +160,7 @@ class PytestRun:
         for header in update.headers:
             self._recorder = self._recorder or RunRecorder(header, self._out)
             first = next((each for each in received.headers if each.suite == header.suite), header)
-            if why := mismatch(header, first):
+            if why := header_mismatch(header, first):
                 received.fault = f"the workers differ: one has {why}"
             received.headers.append(header)
         for result in update.results:
@@ -200,7 +200,7 @@ class PytestRun:
             return
         if self._out and self._why_partial and not header.stopped_at_failures:
             run = recorder.finish(complete=False, why_not=fault or self._why_partial)
-        self._review = Review(Judgement(run, baseline))
+        self._review = RunReport(Judgement(run, baseline))
         if self._out:
             write_reports([self._review], self._out)
 

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sdpa_cases import Case
-    from sdpa_harness.results.judge import Judged
+    from sdpa_harness.results.judge import JudgedCheck
     from sdpa_harness.runner.session import Session
 
 Given = str | Callable[..., Any]
 
 # While a test runs, the plugin makes its checks, so that pytest's options apply and the results are recorded.
-running_tests: list[Callable[[Given, Case, Given | None], Judged]] = []
+running_tests: list[Callable[[Given, Case, Given | None], JudgedCheck]] = []
 
 
 def assert_conforms(backend: Given, case: Case | str, *, guard: Given | None = None) -> None:
@@ -45,7 +45,7 @@ def assert_conforms(backend: Given, case: Case | str, *, guard: Given | None = N
         raise AssertionError("\n".join(map(printable, [title, *failure_lines(result)])))
 
 
-def _check_without_pytest(backend: Given, case: Case, guard: Given | None) -> Judged:
+def _check_without_pytest(backend: Given, case: Case, guard: Given | None) -> JudgedCheck:
     from sdpa_harness.checks.check import Check, Target
 
     session = _standalone_session()

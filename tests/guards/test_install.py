@@ -13,9 +13,9 @@ from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+from sdpa_harness.capturing.intercept import intercepting
 from sdpa_harness.guards import BUILT_IN, GuardError, install, uninstall
 from sdpa_harness.guards.scope import Installed, can_act
-from sdpa_harness.real_calls.intercept import intercepting
 
 X = torch.randn(2, 5, 4, 8)
 

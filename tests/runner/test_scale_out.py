@@ -14,7 +14,7 @@ from folders import ROOT, TESTS
 from sdpa_cases import grid
 from sdpa_harness.devices import open_device
 from sdpa_harness.errors import UsageError
-from sdpa_harness.results.partial_runs import merged
+from sdpa_harness.results.partial_runs import merge_shards
 from sdpa_harness.results.runs import read_run
 
 pytest_plugins = ["builders"]
@@ -71,7 +71,7 @@ def shard(name, case, backend="cpu", **fields):
 )
 def test_shards_that_are_no_whole_run_are_refused(second, message):
     with pytest.raises(UsageError, match=re.escape(message)):
-        merged({Path("a"): shard("1/2", CASES[0]), **({Path("b"): second} if second else {})})
+        merge_shards({Path("a"): shard("1/2", CASES[0]), **({Path("b"): second} if second else {})})
 
 
 def test_workers_take_the_gpus_of_one_model_in_turn(monkeypatch):

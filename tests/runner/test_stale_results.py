@@ -13,7 +13,7 @@ from processes import wait_until
 from sdpa_cases import Case
 from sdpa_harness.results.partial_runs import results_to_keep
 from sdpa_harness.results.records import Code
-from sdpa_harness.results.runs import claimed, read_run
+from sdpa_harness.results.runs import claim_folder, read_run
 
 pytest_plugins = ["builders"]
 
@@ -169,6 +169,6 @@ def test_resuming_notices_a_data_file_or_a_variable(cli, tmp_path, monkeypatch, 
 def test_resuming_keeps_only_what_the_new_timeout_cannot_change(tmp_path, timeout, kept):
     results = [make_result(), make_result("timeout", FIVE_ROWS), make_result("out_of_memory", backend="math")]
     run = make_run(*results, rules={"code": Code(harness=1, source=0, binaries=0)})
-    with claimed(store(run, tmp_path)):
+    with claim_folder(store(run, tmp_path)):
         found, _ = results_to_keep(tmp_path, replace(run.header, timeout=timeout), {each.key for each in results})
     assert sorted(each.status for each in found) == kept

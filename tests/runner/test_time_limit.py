@@ -3,7 +3,7 @@ import math
 import pytest
 
 from sdpa_cases import Case, grid, suite
-from sdpa_cases.coverage.order import Pairs
+from sdpa_cases.generate.order import Pairs
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.runs import read_run
 from sdpa_harness.runner.request import Request

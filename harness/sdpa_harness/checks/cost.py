@@ -18,13 +18,12 @@ from sdpa_cases.kinds import ModelProblem
 from sdpa_cases.problem import Problem
 from sdpa_harness.backends.base import Answer, SdpaBackend
 from sdpa_harness.backends.torch_dispatch import QuickMode
-from sdpa_harness.checks.calls import as_kernel, ignoring_exceptions
-from sdpa_harness.checks.model_runs import visit_calls
-from sdpa_harness.checks.setup import Setup
+from sdpa_harness.capturing.describe import describe
+from sdpa_harness.capturing.intercept import Call
+from sdpa_harness.checks.calls import Setup, as_kernel, ignoring_exceptions
+from sdpa_harness.checks.model import visit_calls
 from sdpa_harness.devices import synchronize
 from sdpa_harness.guards.built_in import Attention
-from sdpa_harness.real_calls.describe import describe
-from sdpa_harness.real_calls.intercept import Call
 from sdpa_harness.results.records import Cost
 
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 7
@@ -67,7 +66,7 @@ def _time_call(setup: Setup, call: Call, attention: Attention) -> float:
     """Runs the forward, and the backward if there is one. Returns the seconds that they take."""
     setup.timer.start_call()  # Each call has the whole timeout.
     start = time.perf_counter()
-    out = call.on(attention)
+    out = call.run(attention)
     if call.learned:
         torch.autograd.grad(out, [call.tensors[name] for name in call.learned], out.detach(), allow_unused=True)
     synchronize(call.q.device)

@@ -1,7 +1,7 @@
 """Builds the report's sections on guards and on models."""
 
 from sdpa_harness.guard_specs import specs_of
-from sdpa_harness.report.causes import checks, some_modules
+from sdpa_harness.report.causes import format_checks, format_modules
 from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.results.guard_verdicts import GuardVerdict, untested_purposes
 from sdpa_harness.results.judge import Judgement
@@ -58,7 +58,7 @@ def guards_that_matter(judgement: Judgement) -> Section:
     items = []
     for (guard, word), verdicts in by_verdict.items():
         line = f"{guard} is {word} on {', '.join(each.backend for each in verdicts)}: it fixes "
-        line += checks(sum(len(each.fixes) for each in verdicts))
+        line += format_checks(sum(len(each.fixes) for each in verdicts))
         if enabled := sum(len(each.enables) for each in verdicts):
             line += f", lets {enabled:,} declined ones run"
         items.append(Item(f"{line} and breaks {sum(each.breaks for each in verdicts):,}"))
@@ -106,5 +106,5 @@ def _difference(result: Result) -> str:
 
 
 def _model_row(result: Result) -> list[str]:
-    layers = some_modules([finding.module for finding in result.findings if finding.module], most=1)
+    layers = format_modules([finding.module for finding in result.findings if finding.module], most=1)
     return [result.case, result.backend, result.guard or "-", result.status, _difference(result), layers or "-"]

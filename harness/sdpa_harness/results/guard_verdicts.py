@@ -50,7 +50,7 @@ class GuardVerdict:
             # A user's guard may be meant for any failure. A guard that keeps the call from running has fixed nothing.
             if is_users_code or not on.is_wrong:
                 self.is_ineffective = True
-            elif not (off.known or off.is_lesser):
+            elif not (off.known or off.is_less_severe):
                 self.is_in_doubt |= failure_of(off) in other_failures
                 self.is_ineffective |= failure_of(off) not in other_failures
 
@@ -69,7 +69,7 @@ class GuardVerdict:
 
 def _is_right(result: Result) -> bool:
     """On a capture, a less severe finding is no failure: the program's values hold no NaN that a kernel could lose."""
-    return result.status == "pass" or (result.captured is not None and result.is_lesser)
+    return result.status == "pass" or (result.captured is not None and result.is_less_severe)
 
 
 def _is_reproducible(result: Result) -> bool:

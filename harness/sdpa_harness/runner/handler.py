@@ -28,11 +28,11 @@ from sdpa_harness.backends.fitting import Fit, fit, nearest
 from sdpa_harness.backends.kernel_choice import activate_chosen_flash, require_chosen_kernels
 from sdpa_harness.backends.switches import restore_switches
 from sdpa_harness.checks import cost
+from sdpa_harness.checks.calls import Setup
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.checks.loading import load_backend, load_guard, use_the_sdpa_of
-from sdpa_harness.checks.model_runs import calls_in_model
+from sdpa_harness.checks.model import calls_in_model
 from sdpa_harness.checks.pipeline import run_check
-from sdpa_harness.checks.setup import Setup
 from sdpa_harness.devices import device_fault, is_out_of_memory, like_devices, open_device
 from sdpa_harness.errors import UsageError
 from sdpa_harness.guard_specs import GuardSpec, specs_of

@@ -10,8 +10,8 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from sdpa_cases import Case, suite
-from sdpa_cases.coverage.order import Pairs
 from sdpa_cases.features import KEYWORDS
+from sdpa_cases.generate.order import Pairs
 from sdpa_cases.packed import PackedProblem
 from sdpa_cases.suites import in_running_order
 from sdpa_harness import __version__

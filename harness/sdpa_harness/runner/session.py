@@ -153,7 +153,7 @@ class Session:
     def _confirm(self, worker: Worker, check: Check, failure: Result, history: Sequence[Case]) -> None:
         if any(finding.kind in UNREPEATABLE for finding in failure.findings):
             return
-        is_routine = failure.status != "crash" and not (check.case.after or failure.is_unjudged)
+        is_routine = failure.status != "crash" and not (check.case.after or failure.failed_outside_kernel)
         if is_routine and self._needless_reruns[failure.backend] >= _MAX_NEEDLESS_RERUNS:
             return
         if confirm(worker, check, failure, history):

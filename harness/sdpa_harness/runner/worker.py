@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Literal, NamedTuple, ParamSp
 import msgspec
 
 from sdpa_cases import Case, captured
-from sdpa_cases.coverage.aims import Levels
+from sdpa_cases.generate.factors import SupportedValues
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.errors import HarnessFault, UsageError
 from sdpa_harness.results import records
@@ -18,7 +18,7 @@ from sdpa_harness.runner.channel import Reply, Request
 from sdpa_harness.workers.process import Lost, WorkerProcess
 
 if TYPE_CHECKING:
-    from sdpa_harness.checks.setup import Setup
+    from sdpa_harness.checks.calls import Setup
 
 More = ParamSpec("More")
 
@@ -49,7 +49,7 @@ class BackendFacts(NamedTuple):
     features: list[str]  # Its signature names the keywords of these.
     added_cases: list[Case]  # These are the nearest supported cases to those that it does not support.
     declined: frozenset[str]  # It declares that it does not support the cases with these ids.
-    supported_values: Levels  # For each axis, the values that it supports. Pairwise coverage counts only these.
+    supported_values: SupportedValues  # Pairwise coverage counts only these values of each axis.
 
 
 class Probe(NamedTuple):
@@ -145,7 +145,7 @@ class Worker(WorkerProcess):
             raise HarnessFault(f"before {check.id} could start, the process {lost}\n{self.log_tail()}") from None
         status: Literal["timeout", "crash"] = "timeout" if lost.hung else "crash"
         what = f"the process {lost}"
-        finding = Finding(status, what, signal=lost.signal) if lost.in_call else records.outside_a_kernel(what)
+        finding = Finding(status, what, signal=lost.signal) if lost.in_call else records.outside_kernel_finding(what)
         return check.result(status=status, findings=[finding])
 
     def perform(
