@@ -220,7 +220,7 @@ def changed(case: Case, **changes: Any) -> Case | None:
     """Returns the changed case, or None if it is invalid. An earlier call changes too, on the axes where it agreed."""
     old = case.axes()
     axes = _with_dependent_changes(old, changes)
-    differing = {axis for axis in axes if axes[axis] != old[axis]}
+    differing = {axis for axis in old if axes[axis] != old[axis]}
     if axes["data"] and (differing.intersection(_FIXED_BY_DATA) or (axes["grads"] and not old["grads"])):
         return None
     if axes["pattern"] and differing.intersection(_FIXED_BY_PATTERN):

@@ -218,7 +218,7 @@ class Packing:
         }
 
     def placement(self, name: str) -> Placement:
-        """Returns the layout of q, k, v or out. With `fused`, rows have gaps, as slices of a fused projection do."""
+        """Returns the placement of q, k, v or out. With `fused`, rows have gaps, as in a fused projection."""
         problem = self._problem
         outer, heads = ((self.tokens,), problem.heads) if name in ("q", "out") else (self.cache, problem.kv_heads)
         shape = (*outer, heads, problem.head_dim if name in ("q", "k") else problem.v_dim)
