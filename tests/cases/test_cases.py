@@ -8,9 +8,9 @@ from hypothesis import given
 
 from sdpa_cases import Case, CaseError, grid
 from sdpa_cases.axes import DEFAULTS
+from sdpa_cases.facts import MASKS_WITHOUT_HIDDEN_ROWS
 from sdpa_cases.masks import visible_keys
 from sdpa_cases.suites.families import MODERNBERT
-from sdpa_cases.traits import MASKS_WITHOUT_HIDDEN_ROWS
 from strategies import cases
 
 

@@ -12,19 +12,19 @@ from sdpa_cases import Case, suite
 from sdpa_cases.suites.regressions import find_case, names_of, reports
 from sdpa_harness import supports
 from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.huge import samples
 from sdpa_harness.checks.pipeline import run_check
-from sdpa_harness.oracle.huge import samples
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
-from sdpa_harness.selftest.faults import dropout, gradients, indexing, layout, masks, numerics, state
+from sdpa_harness.selftest import addressing_faults, arithmetic_faults
 from sdpa_harness.selftest.tiled import Tiled
 
 TILES = (32, 64, 128, 256)
 
 # Whether these show depends on the size of a tile, so each runs with all of TILES.
 WRONG_BY_TILE = {
-    layout.ValueWithKeyRowStride: ["rocm-pytorch-3230", "vllm-27106", "modernbert-rocm"],
-    layout.ReadsPastTheLastValue: ["flash-attention-1745"],
-    masks.HiddenFirstBlockGivesNan: ["pytorch-127055"],
+    addressing_faults.ValueWithKeyRowStride: ["rocm-pytorch-3230", "vllm-27106", "modernbert-rocm"],
+    addressing_faults.ReadsPastTheLastValue: ["flash-attention-1745"],
+    addressing_faults.HiddenFirstBlockGivesNan: ["pytorch-127055"],
     wrong.BackwardReadsUnusedRows: ["flash-attention-2324"],
     wrong.LastTilePaddedWithZeros: ["pytorch-159247"],
     wrong.LoneLastRowSeesItsWholeTile: ["pytorch-192138"],
@@ -32,30 +32,30 @@ WRONG_BY_TILE = {
 }
 
 WRONG = {
-    dropout.BackwardDrawsAgain: ["pytorch-174708"],
-    gradients.LowLseGivesNan: ["pytorch-196678"],
-    gradients.SavesOnlyLse: ["cpu-padding-row"],
-    indexing.KeyHeadsTiled: ["onnx-7274"],
-    layout.GradOutTakenAsContiguous: ["pytorch-133671"],
-    layout.LastStrideTakenAsOne: ["pytorch-187506"],
-    layout.OutputWithQueryHeadDim: ["pytorch-176767"],
-    layout.PointerRoundedDown: ["pytorch-194818"],
-    masks.BoolAddedAsNumbers: ["diffusers-14342"],
-    masks.CausalDroppedForOneRow: ["suspect-efficient-decode-causal"],
-    masks.CausalFromBottomRight: ["onnxruntime-29020", "suspect-ck-causal-diagonal"],
-    masks.EmptyRowsGiveNan: ["pytorch-103963", "pytorch-159973", "onnx-8068", "export-additive-empty-row"],
-    masks.Fp32MaskReadAsHalf: ["pytorch-191612", "suspect-cudnn-fp32-mask"],
-    masks.PaddingAssumedOnTheRight: ["diffusers-14139", "diffusers-14139-holes"],
-    numerics.MaximumStartsFinite: ["flashinfer-4267"],
-    numerics.NanBecomesZero: ["pytorch-141128"],
-    numerics.ProductOverflowsHalf: ["onnxruntime-28195"],
-    numerics.ScaleIgnored: ["pytorch-174049"],
-    numerics.ScaleLosesItsSign: ["pytorch-105202"],
-    state.EmptyRowsUnwritten: ["vllm-37442"],
-    state.LengthsNotCompared: ["pytorch-193728"],
-    state.PlanIgnoresDtype: ["flashinfer-4014"],
-    state.PlanIgnoresScale: ["flashinfer-4015"],
-    state.PlanIgnoresStrides: ["flashinfer-4270"],
+    arithmetic_faults.BackwardDrawsAgain: ["pytorch-174708"],
+    arithmetic_faults.LowLseGivesNan: ["pytorch-196678"],
+    arithmetic_faults.SavesOnlyLse: ["cpu-padding-row"],
+    addressing_faults.KeyHeadsTiled: ["onnx-7274"],
+    addressing_faults.GradOutTakenAsContiguous: ["pytorch-133671"],
+    addressing_faults.LastStrideTakenAsOne: ["pytorch-187506"],
+    addressing_faults.OutputWithQueryHeadDim: ["pytorch-176767"],
+    addressing_faults.PointerRoundedDown: ["pytorch-194818"],
+    addressing_faults.BoolAddedAsNumbers: ["diffusers-14342"],
+    addressing_faults.CausalDroppedForOneRow: ["suspect-efficient-decode-causal"],
+    addressing_faults.CausalFromBottomRight: ["onnxruntime-29020", "suspect-ck-causal-diagonal"],
+    addressing_faults.EmptyRowsGiveNan: ["pytorch-103963", "pytorch-159973", "onnx-8068", "export-additive-empty-row"],
+    addressing_faults.Fp32MaskReadAsHalf: ["pytorch-191612", "suspect-cudnn-fp32-mask"],
+    addressing_faults.PaddingAssumedOnTheRight: ["diffusers-14139", "diffusers-14139-holes"],
+    arithmetic_faults.MaximumStartsFinite: ["flashinfer-4267"],
+    arithmetic_faults.NanBecomesZero: ["pytorch-141128"],
+    arithmetic_faults.ProductOverflowsHalf: ["onnxruntime-28195"],
+    arithmetic_faults.ScaleIgnored: ["pytorch-174049"],
+    arithmetic_faults.ScaleLosesItsSign: ["pytorch-105202"],
+    addressing_faults.EmptyRowsUnwritten: ["vllm-37442"],
+    addressing_faults.LengthsNotCompared: ["pytorch-193728"],
+    addressing_faults.PlanIgnoresDtype: ["flashinfer-4014"],
+    addressing_faults.PlanIgnoresScale: ["flashinfer-4015"],
+    addressing_faults.PlanIgnoresStrides: ["flashinfer-4270"],
     wrong.BackwardSwapsHeadsAndRows: ["diffusers-14338"],
     wrong.BatchOffsetsMissing: ["flashinfer-3800"],
     wrong.BiasGradientStoredInHalf: ["jax-32242"],

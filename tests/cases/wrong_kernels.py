@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from sdpa_harness.selftest.faults.layout import restrided
+from sdpa_harness.selftest.addressing_faults import restrided
 from sdpa_harness.selftest.tiled import LOG2_E, Tiled
 
 

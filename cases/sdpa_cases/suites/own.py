@@ -13,10 +13,10 @@ from typing import Any
 import msgspec
 
 from sdpa_cases import captured
-from sdpa_cases.axis_values import CASE_AXES, axis_value
 from sdpa_cases.case import GRADIENT_AXES, Case, applicable_axes
 from sdpa_cases.errors import CaseError, TooLarge, errors_at, require, require_choice
 from sdpa_cases.packed import check_request_sizes
+from sdpa_cases.selection import CASE_AXES, axis_value
 from sdpa_cases.suites.regressions import find_case
 
 SCHEMA = 1

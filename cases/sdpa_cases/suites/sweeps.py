@@ -10,8 +10,8 @@ from typing import Any
 
 from sdpa_cases.axes import DTYPES
 from sdpa_cases.case import Case, axis_choices, grid
-from sdpa_cases.coverage.factors import TAILS
-from sdpa_cases.dice import Dice
+from sdpa_cases.generate import Rng
+from sdpa_cases.generate.factors import TAILS
 from sdpa_cases.suites import families
 from sdpa_cases.suites.families import ADDITIVE_HOLES, GPU_DTYPES, MODEL_MASKS, MODERNBERT, Axes, crossed, merged
 from sdpa_cases.suites.smoke import smoke
@@ -204,7 +204,7 @@ def _paths(full: Sequence[list[Axes]], sampled: Sequence[list[Axes]], **fixed: A
 
     A fault lives in one code path, and pairs of axes do not reach it. So `full` holds the axes that choose the path.
     """
-    dice = Dice(len(full))
+    dice = Rng(len(full))
     for parts in itertools.product(*full):
         yield Case.of(**merged((fixed, *map(dice.pick, sampled), *parts)))
 

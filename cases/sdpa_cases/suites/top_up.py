@@ -3,13 +3,11 @@
 from collections.abc import Iterable
 
 from sdpa_cases.case import Case
-from sdpa_cases.coverage import features as feature_triples
-from sdpa_cases.coverage.arrays import MISALIGNED_PAIRS, PAIRS, TRIPLES, Array
+from sdpa_cases.generate.factors import MISALIGNED_PAIRS, PAIRS, TRIPLES, CoveringArray, missing_feature_cases
 from sdpa_cases.suites import features, id_file, nightly, pr, sweeps
-from sdpa_cases.suites.sweeps import pr_sweeps as pr_sweeps  # STUB
 
 
-def _missing(listed: list[Case], wanted: Iterable[Case], *arrays: Array) -> list[Case]:
+def _missing(listed: list[Case], wanted: Iterable[Case], *arrays: CoveringArray) -> list[Case]:
     """Returns the wanted cases that are not listed, and then enough to complete each covering array."""
     cases = dict.fromkeys(listed)
     count = len(cases)
@@ -23,7 +21,7 @@ def additions() -> dict[str, list[Case]]:
     to_pr = _missing(pr(), sweeps.pr_sweeps(), PAIRS)
     to_nightly = _missing([*nightly(), *to_pr], sweeps.nightly_sweeps(), TRIPLES, MISALIGNED_PAIRS)
     to_features = _missing(features(), sweeps.feature_sweeps())
-    to_features += feature_triples.completing([*features(), *to_features])
+    to_features += missing_feature_cases([*features(), *to_features])
     return {"pr": to_pr, "nightly": to_nightly, "features": to_features}
 
 
