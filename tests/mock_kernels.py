@@ -13,8 +13,8 @@ from types import SimpleNamespace
 import torch
 import torch.nn.functional as F
 
-from sdpa_harness.adapters import flash_attention
 from sdpa_harness.backends.families import flash_attn, registries
+from sdpa_harness.libraries.flash_attn import flash_attention
 
 ALL_KEYS = (-1, -1)
 # These faults are read from the real kernels' source. A mock has one only on request.

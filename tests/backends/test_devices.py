@@ -14,11 +14,11 @@ import sample_kernels
 from builders import accept, check_here, judge, make_environment, make_result, make_run, store
 from sdpa_cases import Case
 from sdpa_harness import devices, packed, supports
-from sdpa_harness.adapters import packed_attention
 from sdpa_harness.backends import environment, kernel_choice
 from sdpa_harness.backends.families import torch_sdpa
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.errors import UsageError
+from sdpa_harness.libraries.pytorch import packed_attention
 from sdpa_harness.report.scope import not_tested
 from sdpa_harness.results.baseline import find_baseline
 from sdpa_harness.results.known_issues import KnownIssue
@@ -186,7 +186,7 @@ def test_float32_is_multiplied_in_full_precision_unless_a_kernel_declares_less(d
 @pytest.mark.slow
 def test_every_product_of_xla_asks_for_full_precision():
     jax = pytest.importorskip("jax")
-    from sdpa_harness.adapters import xla_attention
+    from sdpa_harness.libraries.jax import xla_attention
 
     inputs = Case.of().inputs()
     settings, tensors = xla_attention.prepared("xla", inputs.q, inputs.k, inputs.v)
@@ -199,7 +199,7 @@ def test_every_product_of_xla_asks_for_full_precision():
 
 def test_onnxruntimes_cuda_provider_is_asked_for_full_precision(monkeypatch):
     runtime = pytest.importorskip("onnxruntime")
-    from sdpa_harness.adapters import onnx_attention
+    from sdpa_harness.libraries.onnx import onnx_attention
 
     monkeypatch.setattr(runtime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
     monkeypatch.setattr(runtime, "InferenceSession", lambda model, options, providers, **_: providers)

@@ -12,12 +12,12 @@ from builders import check_here, make_environment, setup_of
 from library_runs import SHIPPED
 from mock_kernels import CK_FAULTS, CUDA_FAULTS, SMALL_GPU_FAULTS, Kernels
 from sdpa_cases import Case
-from sdpa_harness.adapters import packed_attention
 from sdpa_harness.backends.families import registries
 from sdpa_harness.backends.fitting import nearest
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.checks.loading import load_backend
 from sdpa_harness.checks.pipeline import run_check
+from sdpa_harness.libraries.pytorch import packed_attention
 from sdpa_harness.results.known_issues import mark_known
 
 pytestmark = pytest.mark.slow
@@ -202,7 +202,7 @@ def test_a_fault_of_a_kernel_is_known_on_its_platform_alone(kernels, monkeypatch
 
 
 def test_transformers_flash_is_unavailable_if_its_package_cannot_be_imported(kernels, monkeypatch):
-    from sdpa_harness.adapters.transformers_attention import why_unusable
+    from sdpa_harness.libraries.transformers.transformers_attention import why_unusable
 
     def no_kernels(*args, **options):
         raise ModuleNotFoundError("No module named 'flash_attn_2_cuda'")
@@ -216,7 +216,7 @@ def test_transformers_flash_is_unavailable_if_its_package_cannot_be_imported(ker
 
 def test_onnxruntimes_thrown_refusal_is_declined_in_its_own_words():
     pytest.importorskip("onnx")
-    from sdpa_harness.adapters.onnx_attention import _plain_errors
+    from sdpa_harness.libraries.onnx.onnx_attention import _plain_errors
 
     place = "[ONNXRuntimeError] : 1 : FAIL : attention.cc:160 Status Attention<T>::ComputeInternal(Context*) const"
     refusal = "[with T = float] softcap is not supported yet in Attention op (CUDA)."
@@ -240,7 +240,7 @@ def test_pallas_declines_blocks_that_the_gpu_cannot_hold(monkeypatch, message, s
     def compiled(*_):
         raise jax.errors.JaxRuntimeError(message)
 
-    monkeypatch.setattr("sdpa_harness.adapters.pallas_attention._functions", compiled)
+    monkeypatch.setattr("sdpa_harness.libraries.jax.pallas_attention._functions", compiled)
     assert check_here("pallas", q_len=16, kv_len=16).status == status
 
 

@@ -107,7 +107,7 @@ def test_the_references_gradients_pass_through_the_softcap():
 @pytest.mark.slow
 def test_xla_lowers_to_cudnns_custom_call(monkeypatch, axes, call):
     jax = pytest.importorskip("jax")
-    from sdpa_harness.adapters import xla_attention
+    from sdpa_harness.libraries.jax import xla_attention
 
     assert "needs a CUDA device" in check_here("xla-cudnn").reason
     monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91000)

@@ -1,9 +1,14 @@
-"""Holds all that is particular to one attention library."""
+"""Has a folder for each attention library, with its backends (in `__init__.py`), its adapter and its known issues.
 
+An adapter gives the library the signature of SDPA, with further keywords, or that of packed requests. It declines a
+call with NotImplementedError. If it has a parameter `report`, it puts its side outputs and the `kernel` that ran there.
+It imports nothing of ours but `refusals` and `triton_interpreter`, so that copies can go beside a reproduction script.
+"""
+
+import re
 from pathlib import Path
 
-_ADAPTERS = "sdpa_harness.adapters."
-_FOLDER = Path(__file__).parent.with_name("adapters")
+_HELPER_IMPORT = re.compile(rf"^from {__name__} import (.*)$", re.MULTILINE)
 
 
 def standalone_sources(function_name: str) -> tuple[str, dict[str, str]]:
@@ -11,11 +16,13 @@ def standalone_sources(function_name: str) -> tuple[str, dict[str, str]]:
 
     The files are given as names and texts. There are none for a function that is not an adapter.
     """
-    if not function_name.startswith(_ADAPTERS):
+    module, _, function = function_name.partition(":")
+    if not module.startswith(f"{__name__}."):
         return function_name, {}
-    standalone_name = function_name.removeprefix(_ADAPTERS)
-    adapter = standalone_name.partition(":")[0]
-    text = (_FOLDER / f"{adapter}.py").read_text(encoding="utf-8")
-    helpers = [name for name in ("refusals", "triton_interpreter") if f'.{name}"' in text]
-    files = [f"{module}.py" for module in (adapter, *helpers)]
-    return standalone_name, {file: (_FOLDER / file).read_text(encoding="utf-8") for file in files}
+    folder = Path(__file__).parent
+    adapter = folder.joinpath(*module.removeprefix(f"{__name__}.").split(".")).with_suffix(".py")
+    text = adapter.read_text(encoding="utf-8")
+    sources = {adapter.name: _HELPER_IMPORT.sub(r"import \1", text)}
+    for helper in ", ".join(_HELPER_IMPORT.findall(text)).replace(",", "").split():
+        sources[f"{helper}.py"] = (folder / f"{helper}.py").read_text(encoding="utf-8")
+    return f"{adapter.stem}:{function}", sources

@@ -8,9 +8,9 @@ from importlib import metadata, util
 
 import torch
 
-from sdpa_harness.adapters import aotriton_attention
-from sdpa_harness.adapters.aotriton_attention import VARIABLE, source_folder
 from sdpa_harness.backends.library import PLAIN_CALLS, LibraryBackend
+from sdpa_harness.libraries.aotriton import aotriton_attention
+from sdpa_harness.libraries.aotriton.aotriton_attention import VARIABLE, source_folder
 
 _OLDEST = (0, 10)
 

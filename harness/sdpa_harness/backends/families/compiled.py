@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from sdpa_harness.backends.library import PLAIN_CALLS, WINDOWS, LibraryBackend
 
-_ADAPTER = "sdpa_harness.adapters.compiled_attention"
+_ADAPTER = "sdpa_harness.libraries.pytorch.compiled_attention"
 _FLEX = replace(PLAIN_CALLS, features=(*WINDOWS, "offset", "softcap", "alibi", "sinks", "lse"))
 _compiled = functools.partial(LibraryBackend, suites=("compiled",), oldest_torch="2.6")
 

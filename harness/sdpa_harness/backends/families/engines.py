@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from sdpa_cases.problem import Problem
-from sdpa_harness.adapters import packed_attention
 from sdpa_harness.backends.base import Answer
 from sdpa_harness.backends.families import torch_sdpa
 from sdpa_harness.backends.library import COMPILE_FACTOR
 from sdpa_harness.backends.packed import PackedBackend, PackedSupport
 from sdpa_harness.backends.torch_dispatch import KernelWatch
+from sdpa_harness.libraries.pytorch import packed_attention
 
 
 class _VarlenWatch(KernelWatch):

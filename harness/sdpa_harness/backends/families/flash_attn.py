@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from sdpa_cases.problem import Problem
-from sdpa_harness.adapters import flash_attention
 from sdpa_harness.backends.base import Answer
 from sdpa_harness.backends.library import COMPILE_FACTOR, LibraryBackend
 from sdpa_harness.backends.packed import PackedBackend, PackedSupport
 from sdpa_harness.backends.shape_limits import LimitedSupport, one_head_dim
 from sdpa_harness.errors import one_line
+from sdpa_harness.libraries.flash_attn import flash_attention
 from sdpa_harness.oracle.conventions import Conventions
 
 _PACKAGES = ("flash_attn", "triton")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from sdpa_harness.backends.library import PLAIN_CALLS, LibraryBackend
 from sdpa_harness.oracle.conventions import Conventions
 
-_ADAPTER = "sdpa_harness.adapters.multi_head_attention"
+_ADAPTER = "sdpa_harness.libraries.pytorch.multi_head_attention"
 _CALLS = replace(PLAIN_CALLS, gqa=False, conventions=Conventions(unfused=True))
 
 BACKENDS = [

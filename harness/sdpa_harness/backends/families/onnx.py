@@ -8,7 +8,7 @@ import torch
 from sdpa_harness.backends.library import PLAIN_CALLS, WINDOWS, LibraryBackend
 from sdpa_harness.oracle.conventions import Conventions
 
-_ADAPTER = "sdpa_harness.adapters.onnx_attention"
+_ADAPTER = "sdpa_harness.libraries.onnx.onnx_attention"
 _SUPPORT = replace(
     PLAIN_CALLS,
     gradients=False,
@@ -21,7 +21,7 @@ _SUPPORT = replace(
 
 
 def _why_no_provider(device: torch.device) -> str | None:
-    from sdpa_harness.adapters.onnx_attention import runtime_provider
+    from sdpa_harness.libraries.onnx.onnx_attention import runtime_provider
 
     return None if runtime_provider(device) else f"onnxruntime has no provider for {device} here"
 

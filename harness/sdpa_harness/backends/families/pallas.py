@@ -15,7 +15,7 @@ from sdpa_harness.backends.shape_limits import LimitedSupport, one_head_dim
 from sdpa_harness.backends.support import Objection
 from sdpa_harness.oracle.conventions import Conventions
 
-_ADAPTER = "sdpa_harness.adapters.pallas_attention"
+_ADAPTER = "sdpa_harness.libraries.jax.pallas_attention"
 _OLDEST_JAX = "0.10"
 _BLOCK = 128  # The default blocks of all three kernels have this many queries and keys.
 _GPU_SHORT_LENGTHS = (16, 32, 64)  # A shorter sequence is one block, and Triton needs a power of 2 from 16 up.

@@ -20,7 +20,6 @@ from sdpa_cases import Case
 from sdpa_cases.axes import DTYPES
 from sdpa_cases.operands.values import torch_dtype
 from sdpa_cases.problem import Problem
-from sdpa_harness.adapters import flash_attention, refusals
 from sdpa_harness.backends import process_state
 from sdpa_harness.backends.base import Answer, Backend
 from sdpa_harness.backends.families import torch_sdpa
@@ -31,6 +30,8 @@ from sdpa_harness.backends.torch_dispatch import KernelWatch, declining_with_rea
 from sdpa_harness.backends.user import declining
 from sdpa_harness.errors import UsageError, one_line
 from sdpa_harness.guards.calls import Attention
+from sdpa_harness.libraries import refusals
+from sdpa_harness.libraries.flash_attn import flash_attention
 from sdpa_harness.oracle.conventions import Conventions
 
 BACKENDS: list[Backend] = []  # `backend_of` makes them on demand.
@@ -128,7 +129,7 @@ def documented_kernel(library: str, entry: str) -> _Kernel:
 
 def function_of(library: str) -> str:
     """Returns the adapter as `module:function`. It takes the registry's name as the keyword `entry`."""
-    return f"sdpa_harness.adapters.{library}_attention:attention"
+    return f"sdpa_harness.libraries.{library}.{library}_attention:attention"
 
 
 def plugins() -> list[str]:

@@ -8,12 +8,12 @@ import torch
 from sdpa_harness.backends.library import PLAIN_CALLS, WINDOWS, LibraryBackend
 from sdpa_harness.oracle.conventions import Conventions
 
-_ADAPTER = "sdpa_harness.adapters.xla_attention"
+_ADAPTER = "sdpa_harness.libraries.jax.xla_attention"
 _SUPPORT = replace(PLAIN_CALLS, gradients=True, features=(*WINDOWS, "prescaled"))
 
 
 def _why_no_gpu(device: torch.device) -> str | None:
-    from sdpa_harness.adapters.xla_attention import has_gpu
+    from sdpa_harness.libraries.jax.xla_attention import has_gpu
 
     return None if device.type == "cuda" and has_gpu() else f"JAX has no support for {device} here"
 

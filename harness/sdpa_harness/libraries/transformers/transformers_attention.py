@@ -3,7 +3,6 @@
 The queries are the last tokens, as they are after a cache, so causality and windows align at the bottom right.
 """
 
-import importlib
 import inspect
 import re
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from torch import Tensor
 from transformers import masking_utils, modeling_flash_attention_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-refusals = importlib.import_module(f"{__package__}.refusals".removeprefix("."))
+from sdpa_harness.libraries import refusals
 
 PAGED_EAGER = "paged|eager"
 

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-triton_interpreter = importlib.import_module(f"{__package__ or ''}.triton_interpreter".lstrip("."))
+from sdpa_harness.libraries import triton_interpreter
 
 VARIABLE = "SDPA_HARNESS_AOTRITON"
 _FOLDERS = ("modules/flash/kernel", "tritonsrc", ".")  # The kernels moved in 0.13b.

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-refusals = importlib.import_module(f"{__package__}.refusals".removeprefix("."))
+from sdpa_harness.libraries import refusals
 
 Report = dict[str, Any]
 # An engine takes an operator's name, opset, inputs, number of outputs, attributes and the report.

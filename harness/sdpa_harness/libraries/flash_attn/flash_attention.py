@@ -10,8 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-refusals = importlib.import_module(f"{__package__}.refusals".removeprefix("."))
-triton_interpreter = importlib.import_module(f"{__package__}.triton_interpreter".removeprefix("."))
+from sdpa_harness.libraries import refusals, triton_interpreter
 
 _SPARE_SLOTS = 64  # A cache that is built here has room for more tokens, as an engine's has.
 

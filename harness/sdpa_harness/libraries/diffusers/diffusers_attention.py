@@ -1,7 +1,6 @@
 """Calls an entry of diffusers' registry of attention backends as its models do, on (B, S, H, D) views."""
 
 import functools
-import importlib
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -10,7 +9,7 @@ import torch
 from diffusers.models import attention_dispatch
 from torch import Tensor
 
-refusals = importlib.import_module(f"{__package__}.refusals".removeprefix("."))
+from sdpa_harness.libraries import refusals
 
 Choice = TypeVar("Choice")
 

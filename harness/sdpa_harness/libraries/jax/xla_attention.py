@@ -1,7 +1,6 @@
 """Runs jax.nn.dot_product_attention under jit on torch tensors, forward and backward."""
 
 import functools
-import importlib
 import os
 import re
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-refusals = importlib.import_module(f"{__package__}.refusals".removeprefix("."))
+from sdpa_harness.libraries import refusals
 
 jax.config.update("jax_enable_x64", True)
 

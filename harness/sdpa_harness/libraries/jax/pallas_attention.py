@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -19,7 +18,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-refusals = importlib.import_module(f"{__package__}.refusals".removeprefix("."))
+from sdpa_harness.libraries import refusals
 
 Arrays = dict[str, Any]
 Kernel = Callable[..., tuple[Any, ...]]  # It returns the output, and then the log-sum-exp if `lse` is set.
