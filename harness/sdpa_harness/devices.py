@@ -1,4 +1,4 @@
-"""Chooses the device under test, and tells which dtypes it can hold and whether it still works."""
+"""Chooses the device under test, and tells which dtypes it supports and whether it still works."""
 
 import re
 from typing import Any
@@ -9,7 +9,7 @@ from sdpa_harness.errors import DeviceBusy, UsageError, one_line, storable, word
 
 HOST = torch.device("cpu")
 
-# Outside torch's CUDA allocator, each library has its own words and its own type for a failed allocation.
+# Outside torch's CUDA allocator, each library has its own message and exception type for a failed allocation.
 _OUT_OF_MEMORY = (
     "DefaultCPUAllocator",
     "std::bad_alloc",
@@ -48,13 +48,13 @@ def accelerator() -> str | None:
     return next((name for name, module in modules.items() if module and module.is_available()), None)
 
 
-def _can_be_several(device: torch.device) -> bool:
+def _has_several_chips(device: torch.device) -> bool:
     return hasattr(device_module(device.type), "get_device_name")
 
 
-def like_devices(device: torch.device) -> list[int]:
+def device_indices(device: torch.device) -> list[int]:
     """Returns the indices that a device stands for. With no index, these are all chips of the first one's model."""
-    if device.index is not None or not _can_be_several(device):
+    if device.index is not None or not _has_several_chips(device):
         return [device.index or 0]
     module = device_module(device.type)
     models = [module.get_device_name(index) for index in range(module.device_count())]
@@ -66,8 +66,8 @@ def open_device(name: str | None, slot: int = 0) -> torch.device:
     name = name or accelerator() or "cpu"
     try:
         device = torch.device(name)
-        if _can_be_several(device):
-            indices = like_devices(device)
+        if _has_several_chips(device):
+            indices = device_indices(device)
             device_module(device.type).set_device(indices[slot % len(indices)])
         torch.ones(1, device=device).item()
     except Exception as error:  # torch raises a different type for each kind of missing device.
@@ -83,20 +83,20 @@ def open_device(name: str | None, slot: int = 0) -> torch.device:
     return device
 
 
-def why_not_held(dtype: torch.dtype, device: torch.device) -> str | None:
-    """Returns why the device cannot hold this dtype, or None. MPS refuses float64, and Ascend makes it float32."""
+def why_dtype_unsupported(dtype: torch.dtype, device: torch.device) -> str | None:
+    """Returns why the device does not support this dtype, or None. MPS refuses float64, and Ascend makes it float32."""
     try:
-        held = torch.empty(1, dtype=dtype, device=device).fill_(1).dtype
+        actual = torch.empty(1, dtype=dtype, device=device).fill_(1).dtype
     except (TypeError, RuntimeError) as error:
         if not _LACKS_DTYPE.search(str(error)):
             raise
         return one_line(error)
-    return None if held == dtype else f"{device} turns {dtype} into {held}"
+    return None if actual == dtype else f"{device} turns {dtype} into {actual}"
 
 
 def reference_device(device: torch.device) -> torch.device:
-    """Returns the device for the float64 reference. Beyond CUDA and ROCm, float64 is missing, emulated or patchy."""
-    return device if device.type == "cuda" and not why_not_held(torch.float64, device) else HOST
+    """Returns the device for the float64 reference. Beyond CUDA and ROCm, float64 is missing, emulated or incomplete."""
+    return device if device.type == "cuda" and not why_dtype_unsupported(torch.float64, device) else HOST
 
 
 def synchronize(device: torch.device) -> None:
@@ -113,14 +113,14 @@ def read_at_once(*numbers: torch.Tensor) -> list[float]:
 
 
 def raise_pending_errors(device: torch.device) -> None:
-    """Raises any asynchronous error of the last kernel, so that its own check gets the blame."""
+    """Raises any asynchronous error of the last kernel, so that it is attributed to the right check."""
     if device.type != "cpu":
         torch.ones(1, device=device)  # A launch that failed unchecked is reported by the next one, and not by waiting.
     synchronize(device)
 
 
 def device_fault(device: torch.device) -> str | None:
-    """Returns the error that has ended the device's context, or None. Every later call would raise it again."""
+    """Returns the error that has destroyed the device's context, or None. Every later call would raise it again."""
     try:
         synchronize(device)
     except RuntimeError as error:
@@ -129,5 +129,9 @@ def device_fault(device: torch.device) -> str | None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    says_so = any(text in words_of(error) for text in _OUT_OF_MEMORY)
-    return says_so or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
+    has_message = any(text in words_of(error) for text in _OUT_OF_MEMORY)
+    return has_message or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
+
+
+like_devices = device_indices  # STUB
+why_not_held = why_dtype_unsupported  # STUB

@@ -1,1 +1,194 @@
-"""Defines backends, which compute attention. `families` holds the built-in ones, and `registry` lists them."""
+"""Defines a backend, which is anything that computes attention, and how a check calls one."""
+
+import contextlib
+import functools
+import importlib.util
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.autograd.graph import save_on_cpu
+
+from sdpa_cases import Case
+from sdpa_cases.packed import PackedProblem
+from sdpa_cases.problem import Problem
+from sdpa_cases.tensors import Inputs, write
+from sdpa_harness.backends.spec import BackendSpec
+from sdpa_harness.errors import words_of
+from sdpa_harness.guards.calls import Attention, Guard
+from sdpa_harness.results.records import Finding
+
+
+class Declined(Exception):
+    """The backend does not support this call. The message is its reason."""
+
+
+@contextlib.contextmanager
+def declining() -> Iterator[None]:
+    try:
+        yield
+    except NotImplementedError as error:
+        raise Declined(words_of(error) or "raised NotImplementedError") from error
+
+
+@dataclass
+class Answer:
+    """What a backend returned. It is filled in during the call, so that what came before an exception is kept."""
+
+    outputs: dict[str, Any] = field(default_factory=dict)  # The keys include out, lse and the gradients, such as dq.
+    kernel: str | None = None  # This is the kernel that really ran, where that can be seen.
+    arguments: Hashable = None  # These are the arguments that torch's SDPA got, without their values, if known.
+    declined: str | None = None  # This is the reason, if the call or its backward was declined.
+    findings: list[Finding] = field(default_factory=list)  # These are faults that only the backend can see.
+    watched: bool = True  # False skips watching the dispatcher, once such a call's kernel is known.
+
+
+class Stage(ABC):
+    """A call on fixed buffers, which a CUDA graph captures once and replays on each step's values."""
+
+    @abstractmethod
+    def load(self, step: Problem) -> None:
+        """Writes a step's values into the buffers, and does what a graph cannot."""
+
+    @abstractmethod
+    def launch(self) -> None:
+        """Launches the work that a graph captures."""
+
+    @abstractmethod
+    def collect(self) -> None:
+        """Puts the step's outputs into the answer."""
+
+    def buffers(self) -> dict[str, torch.Tensor]:
+        """Returns the backend's own buffers, whose addresses must not change between steps."""
+        return {}
+
+
+class _DenseStage(Stage):
+    def __init__(self, inputs: Inputs, run: Callable[[], None]) -> None:
+        self._inputs, self._run = inputs, run
+
+    def load(self, step: Problem) -> None:
+        for name, view in self._inputs.views.items():
+            write(step, name, view)
+
+    def launch(self) -> None:
+        self._run()
+
+    def collect(self) -> None:
+        """Does nothing, since every replay writes to the outputs of the captured call."""
+
+
+class Backend(BackendSpec, ABC):
+    """A spec, with the code that calls the kernel. There is a subclass for each way of calling."""
+
+    def why_unavailable(self, device: torch.device) -> str | None:
+        for package in self.packages:
+            if self.extra and not importlib.util.find_spec(package):
+                return f"needs {package}: pip install 'sdpa-harness[{self.extra}]'"
+        if self.oldest_torch and torch.__version__ < self.oldest_torch:
+            return f"needs torch {self.oldest_torch} or later"
+        return self.why_unusable(device)
+
+    def load_function(self) -> Callable[..., Any]:
+        return pkgutil.resolve_name(self.function_name) if self.function is None else self.function
+
+    def is_unfused(self, case: Case, device: torch.device) -> bool:
+        """Returns whether the backend is known to hold the whole score matrix in memory."""
+        return False
+
+    @abstractmethod
+    def run(self, problem: Problem, inputs: Inputs, guard: Guard | None, answer: Answer, *, interleave: bool) -> None:
+        """Computes the problem's outputs into `answer`, or raises Declined.
+
+        With `interleave`, a forward of other values comes between the forward and the backward, as a model's next
+        layer does.
+        """
+
+    def require_features(self, problem: Problem) -> None:
+        if isinstance(problem, PackedProblem):
+            raise Declined("takes no packed requests; a kernel that does is marked with @sdpa_harness.packed")
+        for feature in problem.features:
+            if feature not in self.support.features:
+                raise Declined(self.missing_feature_reason(feature))
+
+    def missing_feature_reason(self, feature: str) -> str:
+        return f"has no {feature}"
+
+    def repeater(self, problem: Problem, inputs: Inputs, guard: Guard | None) -> Callable[[], dict[str, Any]]:
+        """Returns a function that repeats a call which has succeeded, with as little overhead as possible."""
+
+        def again() -> dict[str, Any]:
+            answer = Answer(watched=False)
+            self.run(problem, inputs, guard, answer, interleave=False)
+            return answer.outputs
+
+        return again
+
+    def stage(self, problem: Problem, inputs: Inputs, answer: Answer) -> Stage:
+        """Returns the stage for a replay. Raises Declined unless the backend declares support for it."""
+        self.require_features(problem)
+        if self.support.replay == "nothing":
+            raise Declined("declares no support for replay")
+        return _DenseStage(inputs, lambda: self.run(problem, inputs, None, answer, interleave=False))
+
+
+class SdpaBackend(Backend):
+    """A backend with the signature of `F.scaled_dot_product_attention`, differentiated by autograd."""
+
+    @abstractmethod
+    def attention(self, answer: Answer, problem: Problem) -> Attention:
+        """Returns the callable that a guard wraps."""
+
+    def unwatched(self, problem: Problem) -> contextlib.AbstractContextManager[Attention]:
+        """Returns a context that gives the same callable without the harness's own work around it, for timing."""
+        return contextlib.nullcontext(self.attention(Answer(), problem))
+
+    def run(self, problem: Problem, inputs: Inputs, guard: Guard | None, answer: Answer, *, interleave: bool) -> None:
+        self.require_features(problem)
+        attention: Attention = functools.partial(self.attention(answer, problem), **inputs.per_head)
+        if guard:
+            attention = guard(attention)
+        if problem.autograd == "func" and inputs.grad_out is not None:
+            _differentiate_functionally(attention, inputs, answer)
+            return
+        # With pin_memory it saves contiguous copies, so the backward sees other strides than the forward.
+        with save_on_cpu(pin_memory=True) if problem.autograd == "save_on_cpu" else contextlib.nullcontext():
+            out = answer.outputs["out"] = attention(inputs.q, inputs.k, inputs.v, **inputs.options)
+        # A guard is responsible for the main output alone.
+        first = {"out": out} if guard else dict(answer.outputs)
+        answer.outputs = dict(first)
+        if inputs.grad_out is not None and isinstance(out, torch.Tensor) and out.shape == inputs.grad_out.shape:
+            if interleave:
+                with contextlib.suppress(Declined):
+                    attention(_negated(inputs.q), inputs.k, _negated(inputs.v), **inputs.options)
+                answer.outputs = first
+            answer.outputs.update(self.backward(out, inputs.leaves, inputs.grad_out))
+
+    def backward(self, out: torch.Tensor, leaves: dict[str, torch.Tensor], grad_out: torch.Tensor) -> dict[str, Any]:
+        if not out.requires_grad:
+            return dict.fromkeys(leaves)
+        # Unlike .backward(), this returns each gradient as the kernel made it.
+        gradients = torch.autograd.grad(out, list(leaves.values()), grad_out, allow_unused=True, materialize_grads=True)
+        return dict(zip(leaves, gradients, strict=True))
+
+
+def _negated(view: torch.Tensor) -> torch.Tensor:
+    """Returns the negated values with the same strides. `-view` has others, which could trigger another fault."""
+    memory = view.detach().as_strided((view.untyped_storage().nbytes() // view.element_size(),), (1,), 0)
+    return (-memory).as_strided(view.shape, view.stride(), view.storage_offset()).requires_grad_(view.requires_grad)
+
+
+def _differentiate_functionally(attention: Attention, inputs: Inputs, answer: Answer) -> None:
+    def of_leaves(leaves: dict[str, torch.Tensor]) -> torch.Tensor:
+        options = dict(inputs.options)
+        if "dmask" in leaves:
+            options["attn_mask"] = leaves["dmask"].expand(options["attn_mask"].shape)
+        return attention(*(leaves.get(f"d{name}", getattr(inputs, name)) for name in "qkv"), **options)
+
+    answer.outputs["out"], vjp, *_ = torch.func.vjp(
+        of_leaves, {name: leaf.detach() for name, leaf in inputs.leaves.items()}
+    )
+    answer.outputs.update(vjp(inputs.grad_out, create_graph=False)[0])

@@ -1,16 +1,11 @@
-"""Declares the documented arithmetic of platforms, by which every kernel on them is judged.
-
-Applies the environment variables that choose torch's GPU kernels, and refuses one that would have no effect.
-
-Describes the environment that a run records: whatever can change a kernel's answer.
-"""
+"""Describes the platform, versions and settings that can change a kernel's answer, and applies those that are chosen."""
 
 import functools
 import os
 import platform
 import re
 import subprocess
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,37 +13,26 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sdpa_harness.backends.switches import MATMUL_SWITCHES
+from sdpa_harness.backends.process_state import MATMUL_SWITCHES
 from sdpa_harness.devices import device_module
 from sdpa_harness.errors import UsageError, one_line
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.results.records import FLASH_VARIABLE, STAND_IN, Environment
 
-
-@dataclass(frozen=True)
-class Arithmetic:
-    platforms: str  # This regular expression matches their names.
-    convention: str
-    words: str
-
-
-# docs/gpus.md gives the sources.
-_DOCUMENTED = (
-    Arithmetic(r"rocm-gfx90a(-.*)?", "flushes_fp16", "the matrix units flush fp16 subnormals to zero"),
-    Arithmetic(r"rocm-gfx9\w+-ck(-.*)?", "truncates_bf16", "Composable Kernel truncates to bf16"),
+# Every kernel on these platforms is judged by this convention. docs/gpus.md gives the sources.
+_ARITHMETIC = (
+    (r"rocm-gfx90a(-.*)?", "flushes_fp16", "the matrix units flush fp16 subnormals to zero"),
+    (r"rocm-gfx9\w+-ck(-.*)?", "truncates_bf16", "Composable Kernel truncates to bf16"),
+)
+_VARIABLES = re.compile(
+    r"TORCH_(ROCM|CUDNN|ALLOW_TF32|BLAS)\w*|NVIDIA_TF32_OVERRIDE|HSA_OVERRIDE_GFX_VERSION|CUBLAS_WORKSPACE_CONFIG"
+    rf"|{FLASH_VARIABLE}|PYTORCH_NO_CUDA_MEMORY_CACHING|FLASH_ATTENTION_TRITON_AMD_ENABLE"
+    r"|ATEN_CPU_CAPABILITY|(ONEDNN|DNNL)_(MAX_CPU_ISA|DEFAULT_FPMATH_MODE)|MKL_(CBWR|ENABLE_INSTRUCTIONS)"
 )
 
 
-def arithmetic_of(platform: str) -> list[Arithmetic]:
-    return [each for each in _DOCUMENTED if re.fullmatch(each.platforms, platform)]
-
-
-def on_platform(conventions: Conventions, platform: str) -> Conventions:
-    return replace(conventions, **{each.convention: True for each in arithmetic_of(platform)})  # type: ignore[arg-type]
-
-
 def uses_ck() -> bool:
-    """Returns whether ROCm uses CK. Older releases lack both functions, and some prefer CK in a build without it."""
+    """Returns whether ROCm uses Composable Kernel. Older releases lack both functions, or prefer a CK that they lack."""
     preferred = getattr(torch.backends.cuda, "preferred_rocm_fa_library", None)
     is_built = getattr(torch.backends.cuda, "is_ck_sdpa_available", lambda: True)
     return bool(preferred and preferred().name.lower() == "ck" and is_built())
@@ -68,7 +52,7 @@ def activate_chosen_flash(device: torch.device) -> None:
 
 
 def require_chosen_kernels(device: torch.device) -> None:
-    """Raises UsageError for a choice that this GPU cannot follow. torch would only warn, or raise in every call."""
+    """Raises UsageError for a choice that this GPU cannot run. torch would only warn, or raise in every call."""
     if device.type != "cuda":
         return
     if os.environ.get("TORCH_ROCM_FA_PREFER_CK") == "1" and torch.version.hip and not uses_ck():
@@ -85,13 +69,6 @@ def require_chosen_kernels(device: torch.device) -> None:
             raise UsageError(f"{FLASH_VARIABLE}={name} cannot be used here ({one_line(error)})") from None
 
 
-_VARIABLES = re.compile(
-    r"TORCH_(ROCM|CUDNN|ALLOW_TF32|BLAS)\w*|NVIDIA_TF32_OVERRIDE|HSA_OVERRIDE_GFX_VERSION|CUBLAS_WORKSPACE_CONFIG"
-    rf"|{FLASH_VARIABLE}|PYTORCH_NO_CUDA_MEMORY_CACHING|FLASH_ATTENTION_TRITON_AMD_ENABLE"
-    r"|ATEN_CPU_CAPABILITY|(ONEDNN|DNNL)_(MAX_CPU_ISA|DEFAULT_FPMATH_MODE)|MKL_(CBWR|ENABLE_INSTRUCTIONS)"
-)
-
-
 def describe_environment(device: torch.device) -> Environment:
     details = {"python": platform.python_version(), "cpu_capability": torch.backends.cpu.get_cpu_capability()}
     if device.type == "cpu":
@@ -99,9 +76,9 @@ def describe_environment(device: torch.device) -> Environment:
         details["cpu"] = _first_match(r"model name\s*: (.*)", "/proc/cpuinfo") or platform.processor()
     elif device.type == "cuda":
         name, gpu_details = _describe_gpu(torch.cuda.get_device_properties(device))
-        details |= gpu_details | {"arithmetic": "; ".join(each.words for each in arithmetic_of(name))}
+        details |= gpu_details | {"arithmetic": "; ".join(_arithmetic_of(name).values())}
     else:
-        details["gpu"] = _chip(device)
+        details["gpu"] = _chip_name(device)
         name = "-".join([device.type, *re.findall(r"[^\W_]+", re.sub(r"\((R|TM)\)", "", details["gpu"]))])
     return Environment(
         platform=name.lower().replace(" ", ""),
@@ -115,17 +92,22 @@ def describe_environment(device: torch.device) -> Environment:
 def with_platforms_arithmetic(conventions: Conventions, device: torch.device) -> Conventions:
     if device.type != "cuda" or not torch.version.hip:  # Only ROCm has any, and naming a platform takes time.
         return conventions
-    return on_platform(conventions, _rocm_platform(torch.cuda.get_device_properties(device)))
+    arithmetic = _arithmetic_of(_rocm_platform(torch.cuda.get_device_properties(device)))
+    return replace(conventions, **dict.fromkeys(arithmetic, True))  # type: ignore[arg-type]
+
+
+def _arithmetic_of(platform_name: str) -> dict[str, str]:
+    return {name: text for pattern, name, text in _ARITHMETIC if re.fullmatch(pattern, platform_name)}
 
 
 def _rocm_platform(gpu: Any) -> str:
-    return f"rocm-{gpu.gcnArchName.split(':')[0]}" + "-ck" * uses_ck()
+    return f"rocm-{gpu.gcnArchName.split(':')[0]}" + ("-ck" if uses_ck() else "")
 
 
 def _describe_gpu(gpu: Any) -> tuple[str, dict[str, str]]:
     if torch.version.hip:
         name = _rocm_platform(gpu)
-        details = {"gpu": gpu.name, "hip": torch.version.hip, "kernels": "CK" if uses_ck() else _aotriton()}
+        details = {"gpu": gpu.name, "hip": torch.version.hip, "kernels": "CK" if uses_ck() else _aotriton_version()}
         details["driver"] = _first_match(r"(.+)", "/sys/module/amdgpu/version")
     else:
         name = f"cuda-sm{gpu.major}{gpu.minor}"
@@ -137,7 +119,7 @@ def _describe_gpu(gpu: Any) -> tuple[str, dict[str, str]]:
     return name + (f"-{STAND_IN}" if f"({STAND_IN})" in gpu.name else ""), details
 
 
-def _chip(device: torch.device) -> str:
+def _chip_name(device: torch.device) -> str:
     """Returns the accelerator's model name, or "" if it does not tell."""
     if device.type != "mps":
         return str(getattr(device_module(device.type), "get_device_name", lambda _: "")(device.index))
@@ -146,7 +128,7 @@ def _chip(device: torch.device) -> str:
     return subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
 
 
-def _aotriton() -> str:
+def _aotriton_version() -> str:
     """Returns "AOTriton" with its version, which only the bundled library's file name tells, in some builds."""
     libraries = (Path(torch.__file__).parent / "lib").glob("libaotriton*.so.*")
     return " ".join(["AOTriton", *sorted({path.name.partition(".so.")[2] for path in libraries})])
@@ -158,10 +140,10 @@ def _switches(device: torch.device) -> dict[str, str]:
         "deterministic": torch.are_deterministic_algorithms_enabled(),
         # Before torch 2.5 there was no switch, and MATH always computed in half precision.
         "math_in_half": getattr(cuda, "fp16_bf16_reduction_math_sdp_allowed", lambda: True)(),
+        "fp32_matmul": _float32_matmul(device),
     }
-    switches["fp32_matmul"], matmul = _float32_matmul(device), cuda.matmul
     if device.type == "cuda":
-        switches |= {name: getattr(matmul, name) for name in MATMUL_SWITCHES}
+        switches |= {name: getattr(cuda.matmul, name) for name in MATMUL_SWITCHES}
     switches |= {name: value for name, value in sorted(os.environ.items()) if _VARIABLES.fullmatch(name)}
     return {name: str(value) for name, value in switches.items()}
 
@@ -175,9 +157,10 @@ def _float32_matmul(device: torch.device) -> str:
 
 def float32_matmul_format(device: torch.device) -> str | None:
     """Returns the coarser format in which torch is allowed to multiply float32 matrices, or None."""
-    return {"ieee": None, "high": "tf32", "medium": "bf16"}.get(setting := _float32_matmul(device), setting)
+    setting = _float32_matmul(device)
+    return {"ieee": None, "high": "tf32", "medium": "bf16"}.get(setting, setting)
 
 
 def _first_match(pattern: str, file: str) -> str:
-    match = Path(file).exists() and re.search(pattern, Path(file).read_text())
+    match = re.search(pattern, Path(file).read_text()) if Path(file).exists() else None
     return match[1] if match else ""

@@ -1,4 +1,4 @@
 # STUB
-from sdpa_harness.backends.user import COMPILE_FACTOR, PLAIN_CALLS, WINDOWS, LibraryBackend, _same_switches
+from sdpa_harness.backends.user import LibraryBackend
 
-__all__ = ["COMPILE_FACTOR", "PLAIN_CALLS", "WINDOWS", "LibraryBackend", "_same_switches"]
+__all__ = ["LibraryBackend"]

@@ -1,10 +1,6 @@
-"""Collects the built-in backends by name.
-
-Turns the names of backends and guards into the things themselves.
-"""
+"""Lists the built-in backends, and loads a backend or a guard by its name."""
 
 import functools
-import importlib
 import importlib.abc
 import importlib.machinery
 import importlib.util
@@ -17,55 +13,62 @@ from typing import Any
 import torch.nn.functional as F
 
 from sdpa_harness import guards
-from sdpa_harness.backends import families, process_state
-from sdpa_harness.backends.base import Backend
-from sdpa_harness.backends.families import registries
-from sdpa_harness.backends.packed import PackedBackend, packed_support_of
-from sdpa_harness.backends.user import UserBackend
+from sdpa_harness.backends import Backend, process_state, torch_kernels
+from sdpa_harness.backends.packed import PackedBackend
+from sdpa_harness.backends.user import UserBackend, declared_support
 from sdpa_harness.checks.check import Target
 from sdpa_harness.errors import UsageError, one_line, require_name
 from sdpa_harness.guards.calls import Guard
-from sdpa_harness.results.backend_names import EVERY_BACKEND, REGISTRIES, registry_of
+from sdpa_harness.origins import REGISTRIES, origin_of
+from sdpa_harness.results.backend_names import EVERY_BACKEND
 
-_ALL: list[Backend] = [
-    backend
-    for family in pkgutil.iter_modules(families.__path__)
-    for backend in importlib.import_module(f"{families.__name__}.{family.name}").BACKENDS
-]
-BUILT_IN = {backend.name: backend for backend in sorted(_ALL, key=lambda backend: not backend.runs_by_default)}
-
-
-def names_beside(backends: Iterable[str]) -> list[str]:
-    """Returns the built-in names, and those of each library's registry that one of these backends comes from."""
-    libraries = dict.fromkeys(filter(None, map(registry_of, backends)))
-    return [*BUILT_IN, *(name for library in libraries for name in registries.names_in(library))]
+# Listings and runs have the libraries' backends in this order of their adapters. Those of any other come last.
+_ADAPTER_ORDER = ("aotriton", "compiled", "packed", "vllm", "flash", "multi_head", "onnx", "jax")
+_TORCHS_SDPA = F.scaled_dot_product_attention
+_users_sdpa = [_TORCHS_SDPA]  # Each replacement that a user's module installs is appended.
 
 
-def for_suite(suite: str) -> dict[str, Backend]:
+def _library(name: str) -> Any:
+    """Each folder in `libraries` is a plugin. It defines BACKENDS, or a REGISTRY that makes them on demand."""
+    return importlib.import_module(f"sdpa_harness.libraries.{name}")
+
+
+def _built_in_backends() -> dict[str, Backend]:
+    found: list[Backend] = []
+    for module in pkgutil.iter_modules(importlib.import_module("sdpa_harness.libraries").__path__):
+        if module.ispkg:
+            found += getattr(_library(module.name), "BACKENDS", [])
+    first = [each for adapter in _ADAPTER_ORDER for each in found if f".{adapter}_attention:" in each.function_name]
+    return {backend.name: backend for backend in (*torch_kernels.BACKENDS, *first, *found)}
+
+
+BUILT_IN = _built_in_backends()
+
+
+def known_names(backends: Iterable[str]) -> list[str]:
+    """Returns the built-in names, and those in each library's registry that one of these backends comes from."""
+    libraries = dict.fromkeys(origin_of(name).registry for name in backends)
+    return [*BUILT_IN, *(name for library in libraries if library for name in _library(library).REGISTRY.names())]
+
+
+def backends_for_suite(suite: str) -> dict[str, Backend]:
     """Returns the backends that run on a suite when the user names none."""
     if suite == EVERY_BACKEND:
-        return BUILT_IN | {
-            name: registries.backend_of(library, name)
-            for library in REGISTRIES
-            for name in registries.names_in(library)
-        }
+        registries = [_library(library).REGISTRY for library in REGISTRIES]
+        return BUILT_IN | {name: registry.backend(name) for registry in registries for name in registry.names()}
     own = {name: backend for name, backend in BUILT_IN.items() if suite in backend.suites}
     return own or {name: backend for name, backend in BUILT_IN.items() if backend.runs_by_default}
-
-
-_TORCHS_SDPA = F.scaled_dot_product_attention
-_users_sdpa = [_TORCHS_SDPA]  # and then each replacement
 
 
 @functools.lru_cache(maxsize=256)
 def load_backend(target: Target) -> Backend:
     if target.name in BUILT_IN:
         return BUILT_IN[target.name]
-    if library := registry_of(target.name):
-        return registries.backend_of(library, target.name)
+    if library := origin_of(target.name).registry:
+        return _library(library).REGISTRY.backend(target.name)  # type: ignore[no-any-return]
     require_name("backend", target.name, [*BUILT_IN, *(f"{library}-NAME" for library in REGISTRIES)])
     function = _load_callable("backend", target)
-    return PackedBackend(function, declared) if (declared := packed_support_of(function)) else UserBackend(function)
+    return PackedBackend.of(function) if declared_support(function).packed else UserBackend(function)
 
 
 @functools.lru_cache(maxsize=64)
@@ -86,27 +89,15 @@ def load_guard(target: Target) -> Guard:
     return guard
 
 
-def use_the_sdpa_of(backend: Target) -> None:
+def select_sdpa_for(backend: Target) -> None:
     """A user's module may replace F.scaled_dot_product_attention on import. Only the user's kernels get that."""
-    is_ours = backend.name in BUILT_IN or registry_of(backend.name)
-    F.scaled_dot_product_attention = _TORCHS_SDPA if is_ours else _users_sdpa[-1]
+    F.scaled_dot_product_attention = _users_sdpa[-1] if origin_of(backend.name).is_users_code else _TORCHS_SDPA
 
 
 def _load_callable(role: str, target: Target) -> Callable[..., Any]:
     before = process_state.read()
-    found = _imported(role, target)
-    if F.scaled_dot_product_attention is not before[process_state.REPLACED_SDPA]:
-        _users_sdpa.append(F.scaled_dot_product_attention)
-    if changes := [
-        each for each in process_state.changes_since(before) if each not in process_state.HARMLESS_ON_IMPORT
-    ]:
-        raise UsageError(f"importing the {role} {target.name} {' and '.join(changes)}, which would spoil every check")
-    return found
-
-
-def _imported(role: str, target: Target) -> Callable[..., Any]:
     try:
-        if target.pickled:  # sent by the parent process, never read from a file
+        if target.pickled:  # The parent process sent it. It is never read from a file.
             sys.meta_path.append(_ModuleFiles(dict(target.module_files)))
             found: Callable[..., Any] = pickle.loads(target.pickled)
         else:
@@ -115,11 +106,16 @@ def _imported(role: str, target: Target) -> Callable[..., Any]:
         raise UsageError(f"cannot load the {role} {target.name}: {one_line(error)}{_hint(target, error)}") from None
     if not callable(found):
         raise UsageError(f"the {role} {target.name} is {type(found).__name__}, which cannot be called")
+    if F.scaled_dot_product_attention is not before[process_state.REPLACED_SDPA]:
+        _users_sdpa.append(F.scaled_dot_product_attention)
+    changes = [each for each in process_state.changes_since(before) if each not in process_state.HARMLESS_ON_IMPORT]
+    if changes:
+        raise UsageError(f"importing the {role} {target.name} {' and '.join(changes)}, which would affect every check")
     return found
 
 
 def _hint(target: Target, error: BaseException) -> str:
-    module = target.name.partition(":")[0]
+    module = origin_of(target.name).module
     if isinstance(error, AttributeError) and module in sys.modules:
         members = vars(sys.modules[module]).items()
         own = [name for name, member in members if callable(member) and getattr(member, "__module__", None) == module]

@@ -1,7 +1,4 @@
-"""Allocates a serving engine's buffers, and fills them from the dense form of its requests.
-
-Defines backends that take packed requests, as `kernel(query, key, value, out, batch)`.
-"""
+"""Calls kernels for packed requests, as `kernel(query, key, value, out, batch)`, on a serving engine's buffers."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -12,21 +9,23 @@ import torch
 from torch import Tensor
 
 from sdpa_cases.errors import as_flag, require_choice
+from sdpa_cases.features import CACHE_SCALES, KEYWORDS, per_head
 from sdpa_cases.kinds import requests
-from sdpa_cases.kinds.packed import FEATURES, PackedProblem
-from sdpa_cases.operands.buffers import MARGIN, untouched_buffer
-from sdpa_cases.operands.features import CACHE_SCALES, KEYWORDS, per_head
-from sdpa_cases.operands.packing import JUNK, Packing
-from sdpa_cases.operands.tensors import Inputs, new_buffer
-from sdpa_cases.operands.values import quantized, torch_dtype, values
+from sdpa_cases.packed import FEATURES, GARBAGE, PackedProblem, Packing
 from sdpa_cases.problem import Problem
-from sdpa_harness.backends.base import Answer, Backend, Declined, Stage
-from sdpa_harness.backends.declarations import Kernel, declaration, declared_support, named_features
-from sdpa_harness.backends.user import declining
+from sdpa_cases.tensors import MARGIN, Inputs, new_buffer, untouched_buffer
+from sdpa_cases.values import quantize, torch_dtype, values
+from sdpa_harness.backends import Answer, Backend, Declined, Stage, declining
+from sdpa_harness.backends.spec import Support
+from sdpa_harness.backends.user import Kernel, attribute_of, declared_support, declaring
 from sdpa_harness.guards.calls import Guard
 from sdpa_harness.oracle.bits import same
 from sdpa_harness.oracle.compare import check_form
 from sdpa_harness.oracle.input_watch import InputWatch, margins
+
+# Every packed kernel is given these features in its batch. Any other needs a keyword.
+BATCH_FEATURES = ("left", "softcap", *(name for name in FEATURES if name not in KEYWORDS))
+PACKED_CALLS = Support(packed=True, replay="any", gradients=False, features=BATCH_FEATURES)
 
 
 @dataclass(kw_only=True)
@@ -48,11 +47,13 @@ class Batch:
 
 
 class PackedBuffers:
+    """Allocates the buffers, and fills them from the dense (padded) form of the requests."""
+
     def __init__(self, problem: PackedProblem, device: torch.device) -> None:
         self._problem, self._packing, self._device = problem, Packing(problem), device
-        self._junk = math.nan if problem.unused == "nan" else JUNK
+        self._garbage = math.nan if problem.unused == "nan" else GARBAGE
         self._watched: dict[str, Tensor] = {}
-        self._unused: list[Tensor] = []  # Each step fills these with junk before it writes its values.
+        self._unused: list[Tensor] = []  # Each step fills these with garbage before it writes its values.
         self.tensors = {name: self._allocate(name) for name in ("q", "k", "v", "out")}
         first = self._packing.step(problem.steps[0]).metadata
         self._metadata = {name: torch.tensor(each, dtype=torch.int32, device=device) for name, each in first.items()}
@@ -70,9 +71,11 @@ class PackedBuffers:
             self._unused += [start[MARGIN:], end[:-MARGIN]]
         else:
             memory = new_buffer(problem, [placement], dtype, self._device)
-            if name != "out":
+            if name == "out":
+                self._watched[name] = memory[:MARGIN] if problem.fenced else margins(memory)
+            else:
+                self._watched[name] = memory
                 self._unused.append(memory[MARGIN:][: placement.extent])
-            self._watched[name] = _around(memory, problem) if name == "out" else memory
         return memory.as_strided(placement.shape, placement.strides, MARGIN)
 
     def load(self, step: PackedProblem, dense: Mapping[str, Tensor]) -> None:
@@ -82,24 +85,22 @@ class PackedBuffers:
         packed = self._packing.step(step, sharing=all(same(each, each[:1]) for each in prefixes))
         for name, numbers in packed.metadata.items():
             self._metadata[name].copy_(torch.tensor(numbers))
-        self.batch.host_kv_lens = [row.keys and row.keys + step.host_excess for row in packed.rows]
+        self.batch.host_kv_lens = [row.keys + step.host_excess if row.keys else 0 for row in packed.rows]
         for memory in self._unused:
-            memory.fill_(self._junk)
+            memory.fill_(self._garbage)
         (given,), self._step = step.requests_by_step, step
         self._tokens = self._index([(item, at) for item, each in enumerate(given) for at in range(each.queries)])
         self._write_tokens(self.tensors["q"], dense["q"])
         if step.grads:  # A loss ignores the padding tokens.
             self.grad_out = self._write_tokens(torch.zeros_like(self.tensors["out"]), dense["grad_out"])
-        places = {
-            slot: (row.owner, at)
-            for row, slots in zip(packed.rows, packed.slots, strict=True)
-            for at, slot in enumerate(slots)
-        }
+        places = {}  # This gives the request and the position of the key in each slot of the cache.
+        for row, slots in zip(packed.rows, packed.slots, strict=True):
+            places.update({slot: (row.owner, at) for at, slot in enumerate(slots)})
         self._keys, self._slots = self._index(list(places.values())), torch.tensor(list(places), device=self._device)
         for name in "kv":
             cache, used = self.tensors[name], dense[name].to(self._device)[self._keys[0], :, self._keys[1]]
             if step.fp8_cache:  # Few operators take fp8, so it is moved as bytes.
-                cache, used = cache.view(torch.uint8), quantized(used, CACHE_SCALES[name]).view(torch.uint8)
+                cache, used = cache.view(torch.uint8), quantize(used, CACHE_SCALES[name]).view(torch.uint8)
             cache.view(-1, *cache.shape[-2:])[self._slots] = used
 
     def _write_tokens(self, packed: Tensor, dense: Tensor) -> Tensor:
@@ -129,21 +130,6 @@ class PackedBuffers:
         return InputWatch(views, self._watched | whole)
 
 
-def _around(memory: Tensor, problem: PackedProblem) -> Tensor:
-    return memory[:MARGIN] if problem.fenced else margins(memory)
-
-
-_ATTRIBUTE = "_sdpa_harness_packed"
-_IN_THE_BATCH = ("left", "softcap")
-
-
-@dataclass(frozen=True)
-class PackedSupport:
-    replay: str = "nothing"
-    nan_in_unused: bool = True
-    backward: bool = False
-
-
 def packed(
     *, replay: Literal["any", "uniform", "nothing"] = "nothing", nan_in_unused: bool = True, backward: bool = False
 ) -> Callable[[Kernel], Kernel]:
@@ -155,39 +141,27 @@ def packed(
     Args:
         replay: what a captured call can be replayed on: any split of the tokens, only batches whose requests all have
             the same number of queries, or nothing.
-        nan_in_unused: whether it tolerates NaN in unused slots and padding tokens, or only finite junk.
+        nan_in_unused: whether it tolerates NaN in unused slots and padding tokens, or only finite garbage.
         backward: whether autograd can differentiate what it writes to `out`.
     """
     require_choice("replay", replay, ("any", "uniform", "nothing"))
-
-    def declare(kernel: Kernel) -> Kernel:
-        setattr(
-            kernel,
-            _ATTRIBUTE,
-            PackedSupport(replay, as_flag("nan_in_unused", nan_in_unused), as_flag("backward", backward)),
-        )
-        return kernel
-
-    return declare
-
-
-def packed_support_of(kernel: object) -> PackedSupport | None:
-    declared: PackedSupport | None = declaration(kernel, _ATTRIBUTE)
-    return declared
+    nan_in_unused, backward = as_flag("nan_in_unused", nan_in_unused), as_flag("backward", backward)
+    return declaring(
+        "_sdpa_harness_packed", packed=True, replay=replay, nan_in_unused=nan_in_unused, gradients=backward
+    )
 
 
 class PackedBackend(Backend):
-    is_packed = True
-
-    def __init__(self, function: Callable[..., Any], declared: PackedSupport) -> None:
-        self._function, self._packed_support = function, declared
-        named = (*_IN_THE_BATCH, *named_features(function))
-        features = tuple(name for name in FEATURES if name in named or name not in KEYWORDS)
-        self.support = replace(declared_support(function), features=features, gradients=declared.backward)
-        self.replays_eagerly = getattr(function, "_replays_eagerly", False)
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> "PackedBackend":
+        """Returns the backend for a user's function that is marked with `@packed`."""
+        support = declared_support(function)
+        features = tuple(name for name in FEATURES if name in BATCH_FEATURES or name in support.features)
+        is_eager = getattr(function, "_replays_eagerly", False)
+        return cls(function=function, support=replace(support, features=features), replays_eagerly=is_eager)
 
     def kernel(self, answer: Answer, problem: Problem) -> Callable[..., Any]:
-        return self._function
+        return self.load_function()
 
     def run(self, problem: Problem, inputs: Inputs, guard: Guard | None, answer: Answer, *, interleave: bool) -> None:
         stage = self.stage(problem, inputs, answer)
@@ -208,51 +182,53 @@ class PackedBackend(Backend):
     def stage(self, problem: Problem, inputs: Inputs, answer: Answer) -> "_PackedStage":
         if not isinstance(problem, PackedProblem):
             raise Declined("takes only packed requests")
-        if objection := self._objection(problem):
-            raise Declined(objection)
+        support = self.support
+        for feature in problem.features:
+            if feature not in support.features:
+                raise Declined(f"has no parameter {' and '.join(KEYWORDS[feature])}")
+        if unsupported := support.first_unsupported(problem):
+            raise Declined(f"declares no support for {unsupported}")
+        if problem.unused == "nan" and not support.nan_in_unused:
+            raise Declined("declares no support for NaN in unused slots")
+        if problem.is_replay and support.replay != "any":
+            is_uniform = requests.is_uniform(problem.requests) or problem.flattened
+            if support.replay == "nothing" or not is_uniform:
+                raise Declined("declares no support for this replay")
+        answer.kernel = self.kernel_name(inputs.q.device) or answer.kernel
         return _PackedStage(self.kernel(answer, problem), problem, inputs, answer)
-
-    def _objection(self, problem: PackedProblem) -> str | None:
-        if lacking := next((name for name in problem.features if name not in self.support.features), None):
-            return f"has no parameter {' and '.join(KEYWORDS[lacking])}"
-        replays = {"any": True, "uniform": requests.is_uniform(problem.requests) or problem.flattened}
-        lacks = {
-            self.support.objection(problem): True,
-            "NaN in unused slots": problem.unused == "nan" and not self._packed_support.nan_in_unused,
-            "this replay": problem.is_replay and not replays.get(self._packed_support.replay),
-        }
-        return next((f"declares no support for {what}" for what, holds in lacks.items() if what and holds), None)
 
 
 class _PackedStage(Stage):
     def __init__(self, kernel: Callable[..., Any], problem: PackedProblem, inputs: Inputs, answer: Answer) -> None:
         self._kernel, self._problem, self._inputs, self._answer = kernel, problem, inputs, answer
         self._buffers = PackedBuffers(problem, inputs.q.device)
-        self._keywords = {**inputs.per_head, **self._buffers.scales, **({"return_lse": True} if problem.lse else {})}
+        self._keywords: dict[str, Any] = {**inputs.per_head, **self._buffers.scales}
+        if problem.lse:
+            self._keywords["return_lse"] = True
 
     def load(self, step: Problem, dense: dict[str, torch.Tensor] | None = None) -> None:
         assert isinstance(step, PackedProblem)
         self._buffers.load(step, dense or values(step))
         self._watch = self._buffers.watch()
-        if prepare := declaration(self._kernel, "prepare"):
+        if prepare := attribute_of(self._kernel, "prepare"):
             with declining():
                 prepare(self._buffers.batch)
 
     def launch(self) -> None:
-        tensors, learned = self._buffers.tensors, self._problem.gradients
-        if learned:
-            tensors = {name: each.detach().requires_grad_(name in learned.values()) for name, each in tensors.items()}
+        tensors, gradients = self._buffers.tensors, self._problem.gradients
+        if gradients:
+            tensors = {name: each.detach().requires_grad_(name in gradients.values()) for name, each in tensors.items()}
         with declining():
             returned = self._kernel(*tensors.values(), self._buffers.batch, **self._keywords)
             out = tensors["out"]
-            self._packed: dict[str, Any] = {"out": out, **({"lse": returned} if self._problem.lse else {})}
+            self._packed: dict[str, Any] = {"out": out, "lse": returned} if self._problem.lse else {"out": out}
             if self._inputs.grad_out is None:
                 return
-            self._packed |= dict.fromkeys(learned)
+            self._packed |= dict.fromkeys(gradients)
             if out.requires_grad:
-                leaves = [(tensors | self._inputs.per_head)[name] for name in learned.values()]
+                leaves = [(tensors | self._inputs.per_head)[name] for name in gradients.values()]
                 found = torch.autograd.grad(out, leaves, self._buffers.grad_out, materialize_grads=True)
-                self._packed |= zip(learned, found, strict=True)
+                self._packed |= zip(gradients, found, strict=True)
 
     def outputs(self) -> dict[str, Any]:
         dense = self._buffers.in_dense_form

@@ -1,4 +1,4 @@
 # STUB
-from sdpa_harness.backends.packed import Batch, PackedBuffers, _around
+from sdpa_harness.backends.packed import Batch, PackedBuffers
 
-__all__ = ["Batch", "PackedBuffers", "_around"]
+__all__ = ["Batch", "PackedBuffers"]

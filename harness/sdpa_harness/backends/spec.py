@@ -1,21 +1,22 @@
-"""Describes which calls a kernel takes, and how a call that it does not take could be changed.
+"""Describes a backend as plain data: where it comes from, which calls it supports, and its conventions."""
 
-Extends a kernel's support with limits on its shapes, to which suites are fitted like any other.
-"""
-
+import functools
 import heapq
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+import torch
 
 from sdpa_cases.axes import DEFAULTS
-from sdpa_cases.operands.features import KEYWORDS
+from sdpa_cases.features import KEYWORDS
 from sdpa_cases.problem import Problem
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.oracle.precision import FORMATS
 
+COMPILE_FACTOR = 10  # A call that may compile gets this many times the timeout.
 _LARGEST_VALUE = {"overflow": 2**10, "negative_overflow": 2**10, "wide": 2**22, "constant": 2**18}
 _NEAREST_DTYPES = {
     "fp16": ("bf16", "fp32", "fp64"),
@@ -25,18 +26,18 @@ _NEAREST_DTYPES = {
 }
 
 
-class Objection(NamedTuple):
-    what: str  # The problem needs this, and the kernel lacks it.
-    ways_around: Sequence[Mapping[str, Any]] = ()  # Each of these changes of axes removes the need. The least is first.
+class Unsupported(NamedTuple):
+    what: str  # A case needs this, and the kernel lacks it.
+    alternatives: Sequence[Mapping[str, Any]] = ()  # Each change of axes avoids the need. The smallest comes first.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Support:
-    """What a kernel declares that it takes. None stands for "not declared"."""
+    """The calls that a kernel supports. `@supports` and `@packed` document most fields. None means "not declared"."""
 
-    dtypes: tuple[str, ...] | None = None
-    head_dims: tuple[int, ...] | None = None
-    masks: tuple[str, ...] | None = None
+    dtypes: Collection[str] | None = None
+    head_dims: Collection[int] | None = None
+    masks: Collection[str] | None = None
     gqa: bool = True
     gradients: bool | None = None
     mask_gradient: bool = True
@@ -45,48 +46,116 @@ class Support:
     scale: bool = True
     invalid_calls: bool = False
     unusual_calls: bool | None = None
-    replay: bool = False
+    replay: Literal["any", "uniform", "nothing"] = "nothing"
+    packed: bool = False
+    nan_in_unused: bool = True
     conventions: Conventions = field(default_factory=Conventions)
-    features: tuple[str, ...] = ()
+    features: tuple[str, ...] = ()  # These are the axes beyond SDPA's, such as softcap.
+    limits: tuple[Callable[[Problem], Iterator[Unsupported]], ...] = ()  # These are further rules, mostly on shapes.
 
-    def objection(self, problem: Problem) -> str | None:
-        """Returns what the problem needs that the declaration leaves out, or None."""
-        return next((each.what for each in self.objections(problem)), None)
+    def first_unsupported(self, problem: Problem) -> str | None:
+        """Returns the first thing that the problem needs and the kernel lacks, or None."""
+        return next((each.what for each in self.unsupported(problem)), None)
 
-    def objections(self, problem: Problem) -> Iterator[Objection]:
-        mask = "causal" if problem.causal else "additive" if problem.mask_type == "fp32" else problem.mask_type
+    def unsupported(self, problem: Problem) -> Iterator[Unsupported]:
+        mask = "additive" if problem.mask_type == "fp32" else problem.mask_type
+        if problem.causal:
+            mask = "causal"
         if self.dtypes is not None and problem.dtype not in self.dtypes:
-            yield Objection(f"dtype {problem.dtype}", _other_dtypes(problem, self.dtypes))
+            yield Unsupported(f"dtype {problem.dtype}", _other_dtypes(problem, self.dtypes))
         for size in (problem.head_dim, problem.v_dim):
             if self.head_dims is not None and size not in self.head_dims:
-                yield Objection(f"head dim {size}", _other_head_dims(problem, self.head_dims))
+                yield Unsupported(f"head dim {size}", _other_head_dims(problem, self.head_dims))
         if self.masks is not None and (problem.causal or problem.mask != "none") and mask not in self.masks:
-            yield Objection(f"{mask} masks", () if mask == "causal_bias" else _other_masks(problem, self.masks))
+            yield Unsupported(f"{mask} masks", () if mask == "causal_bias" else _other_masks(problem, self.masks))
         if mask == "causal_bias" and self.masks is None:  # A causal bias looks like a tensor, but holds no data.
-            yield Objection("causal_bias masks")
+            yield Unsupported("causal_bias masks")
         if self.conventions.unfused and problem.dtype == "fp16" and problem.values in _LARGEST_VALUE:
-            yield Objection("scores beyond the range of fp16", [{"values": "large"}])
+            yield Unsupported("scores beyond the range of fp16", [{"values": "large"}])
         if self.unusual_calls is False and problem.unusual_form and problem.unusual_form not in self.features:
-            yield Objection(problem.unusual_form)
+            yield Unsupported(problem.unusual_form)
         if not self.gqa and problem.kv_heads != problem.heads:
-            yield Objection("GQA", [{"kv_heads": problem.heads}])
+            yield Unsupported("GQA", [{"kv_heads": problem.heads}])
         if self.gradients is False and problem.grads:
-            yield Objection("gradients", [{"grads": ""}])
+            yield Unsupported("gradients", [{"grads": ""}])
         if not self.mask_gradient and "m" in problem.grads:
-            yield Objection("the mask's gradient", [{"grads": problem.grads.replace("m", "")}])
+            yield Unsupported("the mask's gradient", [{"grads": problem.grads.replace("m", "")}])
         if not self.sink_gradient and "s" in problem.grads:
-            yield Objection("the sinks' gradient", [{"grads": problem.grads.replace("s", "")}])
+            yield Unsupported("the sinks' gradient", [{"grads": problem.grads.replace("s", "")}])
         if not self.dropout and problem.dropout:
-            yield Objection("dropout", [{"dropout": 0.0}])
+            yield Unsupported("dropout", [{"dropout": 0.0}])
         if not self.scale and problem.scale is not None:
-            yield Objection("a scale", [{"scale": None}])
+            yield Unsupported("a scale", [{"scale": None}])
         if not self.invalid_calls and problem.invalid != "none":
-            yield Objection("invalid calls")
-        if (working := self.conventions.precision) and FORMATS[working].largest < _LARGEST_VALUE.get(problem.values, 0):
-            yield Objection(f"values beyond the range of {working}", [{"values": "large"}])
+            yield Unsupported("invalid calls")
+        precision = self.conventions.precision
+        if precision and FORMATS[precision].largest < _LARGEST_VALUE.get(problem.values, 0):
+            yield Unsupported(f"values beyond the range of {precision}", [{"values": "large"}])
         for name in problem.features:
             if name not in self.features:
-                yield Objection(name, [{name: DEFAULTS[name]}] if name in KEYWORDS else ())
+                yield Unsupported(name, [{name: DEFAULTS[name]}] if name in KEYWORDS else ())
+        for limit in self.limits:
+            yield from limit(problem)
+
+    objection, objections = first_unsupported, unsupported  # HANDOVER
+
+
+PLAIN_CALLS = Support(masks=("causal", "bool", "additive"), dropout=False, unusual_calls=False)
+WINDOWS = ("left", "right", "lengths", "and_causal")  # These features hide keys by their position.
+
+
+@dataclass(eq=False)
+class BackendSpec:
+    """The facts about a backend. Other code reads these, and never tests a backend's name."""
+
+    name: str = ""  # Only a built-in backend has a name, a description and a function_name.
+    description: str = ""
+    function_name: str = ""  # This `module:function` is imported on first use, and by a reproduction script.
+    support: Support = PLAIN_CALLS
+    _: KW_ONLY
+    function: Callable[..., Any] | None = None  # This is a user's own callable.
+    keywords: set[str] | None = None  # These are its parameters, unless it accepts any keyword.
+    suites: tuple[str, ...] = ()  # It runs on these without being named.
+    runs_by_default: bool = False  # It runs on every suite that has no backends of its own.
+    packages: tuple[str, ...] = ()  # A run records their versions.
+    extra: str | None = None  # This extra of ours installs the packages, which are then required.
+    oldest_torch: str | None = None
+    why_unusable: Callable[[torch.device], str | None] = lambda device: None  # This tests any further requirement.
+    details: Callable[[], dict[str, str]] = dict  # A run records these facts about its code too.
+    kernel_name: Callable[[torch.device], str | None] = lambda device: None  # It runs this kernel, if there is one.
+    forced_kernel: str | None = None  # A check fails if another kernel than this one of torch's runs.
+    sdpa_flag: str | None = None  # This member of torch's SDPBackend forces that kernel.
+    is_torchs_own: bool = False
+    chooses_a_kernel: bool = False
+    supports_every_call: bool = False
+    time_factor: int = 1  # Each call gets this many times the timeout.
+    replays_eagerly: bool = False  # It is replayed without a graph, on a GPU too.
+    always_interprets: bool = False  # It turns Triton's interpreter on for its whole process, on a GPU too.
+
+    @property
+    def is_packed(self) -> bool:
+        return self.support.packed
+
+    @functools.cached_property
+    def unguarded_support(self) -> Support:
+        """`support`, less the options that the function has no parameter for. A guard might replace those."""
+        support, keywords = self.support, self.keywords
+        if keywords is None:
+            return support
+        masks = support.masks
+        if not keywords >= {"is_causal", "attn_mask"}:
+            parameters = {"causal": "is_causal", "bool": "attn_mask", "additive": "attn_mask"}
+            masks = [kind for kind in (parameters if masks is None else masks) if parameters.get(kind) in keywords]
+        gqa, dropout = support.gqa and "enable_gqa" in keywords, support.dropout and "dropout_p" in keywords
+        return replace(support, masks=masks, gqa=gqa, dropout=dropout, scale="scale" in keywords)
+
+    takes = property(lambda self: self.unguarded_support)  # HANDOVER
+    takes_every_call = property(lambda self: self.supports_every_call)  # HANDOVER
+
+
+def equal_head_dims(problem: Problem) -> Iterator[Unsupported]:
+    if problem.v_dim != problem.head_dim:
+        yield Unsupported("a V of another head dim", [{"v_dim": problem.head_dim}])
 
 
 def _other_dtypes(problem: Problem, declared: Collection[str]) -> list[dict[str, Any]]:
@@ -101,8 +170,8 @@ def _other_head_dims(problem: Problem, declared: Collection[int]) -> list[dict[s
         return []
 
     def distance(pair: tuple[int, ...]) -> tuple[bool, float, float]:
-        turns = (pair[0] > pair[1], pair[0] < pair[1]) != (sizes[0] > sizes[1], sizes[0] < sizes[1])
-        return turns, abs(math.log(pair[0] / sizes[0])), abs(math.log(pair[1] / sizes[1]))
+        changes_order = (pair[0] > pair[1], pair[0] < pair[1]) != (sizes[0] > sizes[1], sizes[0] < sizes[1])
+        return changes_order, abs(math.log(pair[0] / sizes[0])), abs(math.log(pair[1] / sizes[1]))
 
     sizes, usable = (problem.head_dim, problem.v_dim), [size for size in declared if size > 0]
     near = {each for size in sizes for each in heapq.nsmallest(3, usable, key=lambda each: abs(math.log(each / size)))}
@@ -115,21 +184,3 @@ def _other_masks(problem: Problem, declared: Collection[str]) -> list[dict[str, 
     tensors = [pattern | {"mask_type": kind} for kind in ("bool", "additive") if kind in declared]
     is_like_causal = "causal" in declared and "lower" in problem.mask
     return [*tensors, {"mask": "none", "causal": is_like_causal}, {"causal": False, "left": -1}]
-
-
-Limit = Callable[[Problem], Iterator[Objection]]
-
-
-@dataclass(frozen=True)
-class LimitedSupport(Support):
-    limits: tuple[Limit, ...] = ()
-
-    def objections(self, problem: Problem) -> Iterator[Objection]:
-        yield from super().objections(problem)
-        for limit in self.limits:
-            yield from limit(problem)
-
-
-def one_head_dim(problem: Problem) -> Iterator[Objection]:
-    if problem.v_dim != problem.head_dim:
-        yield Objection("a V of another head dim", [{"v_dim": problem.head_dim}])

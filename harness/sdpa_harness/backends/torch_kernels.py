@@ -1,7 +1,4 @@
-"""Asks torch's dispatcher which attention kernel it reaches, and why it refuses one.
-
-Defines the backends for torch's own kernels, which are reached through the public SDPA call.
-"""
+"""Defines the backends for torch's own SDPA kernels, and asks torch which kernel runs and why it refuses a call."""
 
 import contextlib
 import re
@@ -15,13 +12,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sdpa_cases import Case
-from sdpa_cases.operands.tensors import call_options
-from sdpa_cases.operands.values import torch_dtype
 from sdpa_cases.problem import Problem
-from sdpa_harness.backends.base import Answer, Declined, SdpaBackend
+from sdpa_cases.tensors import call_options
+from sdpa_cases.values import torch_dtype
+from sdpa_harness.backends import Answer, Declined, SdpaBackend
+from sdpa_harness.backends.spec import Support
 from sdpa_harness.errors import one_line
 from sdpa_harness.guards.calls import Attention, is_causal_bias
 
+HAS_GQA = "enable_gqa" in str(torch.ops.aten.scaled_dot_product_attention.default._schema)
+_CAN_BE_ASKED = ("cpu", "cuda", "xpu")  # On these devices torch tells which kernel it would choose.
 _KERNEL_OF_OP = {
     "_safe_softmax": "math",
     "_softmax": "math",
@@ -38,25 +38,21 @@ _KERNEL_OF_OP = {
 }
 
 
-def refusal(heading: str, *tensors: Any, **options: Any) -> str | None:
-    """Ask torch whether the one enabled kernel takes the call. Returns its reason if not."""
-    try:
-        with declining_with_reason(heading):
-            torch._fused_sdp_choice(*tensors, **options)
-    except Declined as declined:
-        return str(declined)
-    return None
-
-
 @contextlib.contextmanager
 def declining_with_reason(heading: str) -> Iterator[None]:
-    with _all_warnings() as caught:
-        try:
+    """Turns torch's refusal of a call into Declined. torch starts its reasons against a kernel with `heading`."""
+    warns_always = torch.is_warn_always_enabled()
+    torch.set_warn_always(True)  # Otherwise torch gives some reasons only once in a process.
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
             yield
-        except RuntimeError as error:
-            if not str(error).startswith(("No available kernel", "No viable backend")):
-                raise
-            raise Declined(reason_under(heading, (str(warning.message) for warning in caught))) from None
+    except RuntimeError as error:
+        if not str(error).startswith(("No available kernel", "No viable backend")):
+            raise
+        raise Declined(reason_under(heading, (str(warning.message) for warning in caught))) from None
+    finally:
+        torch.set_warn_always(warns_always)
 
 
 def reason_under(heading: str, messages: Iterable[str]) -> str:
@@ -71,38 +67,26 @@ def reason_under(heading: str, messages: Iterable[str]) -> str:
     return " ".join(dict.fromkeys(reasons)) or "torch gave no reason"
 
 
-@contextlib.contextmanager
-def _all_warnings() -> Iterator[list[warnings.WarningMessage]]:
-    before = torch.is_warn_always_enabled()
-    torch.set_warn_always(True)  # Otherwise torch gives some reasons only once in a process.
-    try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            yield caught
-    finally:
-        torch.set_warn_always(before)
-
-
-def form_of_call(*tensors: Any, **options: Any) -> Hashable:
-    """Returns all that a kernel can learn of a call to SDPA but its values, or None where that is not plain to see."""
+def _call_metadata(*tensors: Any, **options: Any) -> Hashable:
+    """Returns all that a kernel can know about an SDPA call except its values, or None if that cannot be seen."""
     is_replaced = F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention
-    if is_replaced or torch._C._are_functorch_transforms_active():
+    if is_replaced or torch._C._are_functorch_transmetadata_active():
         return None
     storages: dict[int, int] = {}
-    forms: list[Hashable] = []
+    metadata: list[Hashable] = []
     for name, given in (*enumerate(tensors), *sorted(options.items())):
         if type(given) is torch.Tensor:
             storage = given.untyped_storage()
             memory = storages.setdefault(storage.data_ptr(), len(storages)), storage.nbytes(), given.storage_offset()
-            forms.append((name, given.dtype, given.shape, given.stride(), given.requires_grad, memory))
+            metadata.append((name, given.dtype, given.shape, given.stride(), given.requires_grad, memory))
         elif isinstance(given, torch.Tensor):  # A subclass, such as a causal bias, dispatches by itself.
             return None
         else:
-            forms.append((name, given))
-    return tuple(forms)
+            metadata.append((name, given))
+    return tuple(metadata)
 
 
-class QuickMode(TorchDispatchMode):
+class ModeWithoutDynamo(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
 
@@ -111,51 +95,44 @@ class QuickMode(TorchDispatchMode):
         return False  # Otherwise torch imports Dynamo here, which takes seconds.
 
 
-class KernelWatch(QuickMode):
-    """Notes which attention kernel the dispatcher reaches."""
+class KernelWatch(ModeWithoutDynamo):
+    """Records which attention kernel the dispatcher reaches."""
 
     def __init__(self, answer: Answer) -> None:
         super().__init__()
         self._answer = answer
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._answer.kernel = _kernel_of(func) or self._answer.kernel
+        op: str = func.overloadpacket.__name__
+        if op in _KERNEL_OF_OP or "attention" in op:
+            self.reached(_KERNEL_OF_OP.get(op, op))
         return func(*args, **(kwargs or {}))
 
+    def reached(self, kernel: str) -> None:
+        self._answer.kernel = kernel
 
-class KernelReached(Exception):
-    """Raised when the dispatcher reaches an attention kernel. The message is that kernel's name."""
+
+class _KernelReached(Exception):
+    """The message is the name of the kernel."""
 
 
-class StopAtKernel(QuickMode):
+class _StopAtKernel(KernelWatch):
     """Raises in place of the first attention kernel, since a fault there would end the planning of a run."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if kernel := _kernel_of(func):
-            raise KernelReached(kernel)
-        return func(*args, **(kwargs or {}))
-
-
-def _kernel_of(func: Any) -> str | None:
-    op: str = func.overloadpacket.__name__
-    return _KERNEL_OF_OP.get(op, op if "attention" in op else None)
-
-
-HAS_GQA = "enable_gqa" in str(torch.ops.aten.scaled_dot_product_attention.default._schema)
-
-_CAN_BE_ASKED = ("cpu", "cuda", "xpu")  # On these devices torch tells which kernel it would choose.
+    def reached(self, kernel: str) -> None:
+        raise _KernelReached(kernel)
 
 
 class TorchBackend(SdpaBackend):
-    function_name = "torch.nn.functional:scaled_dot_product_attention"
-    suites = ("decode", "huge", "fenced")
-    is_torchs_own = runs_by_default = True
-
     def __init__(self, name: str, description: str, sdpa_flag: str | None = None, heading: str = "") -> None:
-        """torch starts its list of reasons against a fused kernel with `heading`."""
-        self.name, self.description, self.sdpa_flag, self._heading = name, description, sdpa_flag, heading
+        """Only a fused kernel has a `heading`, since only those refuse calls."""
+        support = Support(invalid_calls=True, replay="any")
+        super().__init__(name, description, "torch.nn.functional:scaled_dot_product_attention", support)
+        self.suites = ("decode", "huge", "fenced")
+        self.is_torchs_own = self.runs_by_default = True
+        self.sdpa_flag, self.heading = sdpa_flag, heading
         self.forced_kernel = name if sdpa_flag else None
-        self.chooses_a_kernel, self.takes_every_call = not sdpa_flag, not heading
+        self.chooses_a_kernel, self.supports_every_call = not sdpa_flag, not heading
         self._unavailable: dict[torch.device, str | None] = {}
 
     def why_unavailable(self, device: torch.device) -> str | None:
@@ -171,26 +148,31 @@ class TorchBackend(SdpaBackend):
             return f"needs {needed}, and the device is {device}"
         if device.type not in ("cpu", "cuda"):
             return self._why_not_reached(device)
-        if not self._heading:
-            return None
-        with self._forced():
-            return refusal(self._heading, *_plainest_call(device))
+        try:
+            if self.heading:
+                with self.forcing():
+                    torch._fused_sdp_choice(*_simplest_call(device))
+        except Declined as declined:
+            return str(declined)
+        return None
 
     def _why_not_reached(self, device: torch.device) -> str | None:
         """Returns why forcing the kernel fails, or None. Some accelerators ignore torch's switches and run another."""
         try:
-            with self.forcing(), StopAtKernel():
-                F.scaled_dot_product_attention(*_plainest_call(device))
-        except KernelReached as reached:
+            with self.forcing(), _StopAtKernel(Answer()):
+                F.scaled_dot_product_attention(*_simplest_call(device))
+        except _KernelReached as reached:
             kernel = str(reached)
             return None if kernel == self.forced_kernel else f"torch runs {kernel} in its place on {device}"
         except Exception as error:  # Each accelerator raises a different type.
-            return (str(error) if isinstance(error, Declined) else one_line(error)) if self._heading else None
+            if not self.heading:
+                return None
+            return str(error) if isinstance(error, Declined) else one_line(error)
         return f"torch runs no kernel that can be recognised on {device}"
 
     def is_unfused(self, case: Case, device: torch.device) -> bool:
         if self.forced_kernel:
-            return not self._heading
+            return not self.heading
         return default_kernel(case, device) == "math"
 
     @contextlib.contextmanager
@@ -203,23 +185,21 @@ class TorchBackend(SdpaBackend):
         def call(*tensors: Any, **options: Any) -> torch.Tensor:
             if not HAS_GQA and options.pop("enable_gqa", False):
                 raise Declined(f"torch {torch.__version__} has no enable_gqa")
-            heading = self._heading
-            with self._forced():
-                # torch cannot be asked about a causal bias, and may still refuse a call that it said it would take.
-                can_ask = tensors[0].device.type in _CAN_BE_ASKED and not is_causal_bias(options.get("attn_mask"))
-                if answer.watched and heading and can_ask and (reason := refusal(heading, *tensors, **options)):
-                    raise Declined(reason)
-                with declining_with_reason(heading) if heading else contextlib.nullcontext():
-                    if answer.watched:
-                        return _watched_call(answer, *tensors, **options)
+            with self.forcing() if self.heading else self._forced():
+                if not answer.watched:
                     return F.scaled_dot_product_attention(*tensors, **options)
+                # torch cannot be asked about a causal bias, and may still refuse a call that it has accepted here.
+                can_ask = tensors[0].device.type in _CAN_BE_ASKED and not is_causal_bias(options.get("attn_mask"))
+                if self.heading and can_ask:
+                    torch._fused_sdp_choice(*tensors, **options)
+                return _watched_call(answer, *tensors, **options)
 
         return call
 
     @contextlib.contextmanager
     def forcing(self) -> Iterator[None]:
         """Within it, SDPA runs this kernel or raises Declined."""
-        with self._forced(), declining_with_reason(self._heading):
+        with self._forced(), declining_with_reason(self.heading):
             yield
 
     def _forced(self) -> contextlib.AbstractContextManager[Any]:
@@ -235,12 +215,13 @@ def _needed_device(kernel: str, device: torch.device) -> str | None:
     return "a CUDA or ROCm device or another accelerator" if kernel != "math" and device.type == "cpu" else None
 
 
-def _plainest_call(device: torch.device) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _simplest_call(device: torch.device) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     tensor = torch.empty(1, 2, 128, 64, dtype=torch.float16, device=device)
     return tensor, tensor, tensor
 
 
 def default_kernel(case: Case, device: torch.device) -> str | None:
+    """Returns the kernel that torch would choose for a case, without allocating its tensors."""
     problem, rows = case.problem, {}
     for name, placement in case.call_placements().items():  # One expanded row stands in for each tensor.
         dtype = torch_dtype(problem.dtype_of(name))
@@ -262,12 +243,14 @@ def chosen_kernel(query: torch.Tensor, *tensors: Any, **options: Any) -> str | N
         return {"cpu": "cpu", "cuda": "cudnn"}.get(query.device.type)
     except NotImplementedError:  # XPU builds before torch 2.7 raise this.
         return None
-    named = (each.name for each in BACKENDS if each.sdpa_flag == flag.name)
-    return next((name for name in named if not _needed_device(name, query.device)), "math")
+    for backend in BACKENDS:
+        if backend.sdpa_flag == flag.name and not _needed_device(backend.name, query.device):
+            return backend.name
+    return "math"
 
 
 def _watched_call(answer: Answer, *tensors: Any, **options: Any) -> torch.Tensor:
-    answer.kernel, answer.arguments = None, form_of_call(*tensors, **options)
+    answer.kernel, answer.arguments = None, _call_metadata(*tensors, **options)
     try:
         with KernelWatch(answer):
             return F.scaled_dot_product_attention(*tensors, **options)
@@ -278,15 +261,15 @@ def _watched_call(answer: Answer, *tensors: Any, **options: Any) -> torch.Tensor
     return F.scaled_dot_product_attention(*tensors, **options)
 
 
-FLASH = TorchBackend("flash", "flash attention", "FLASH_ATTENTION", "flash")
 BACKENDS = [
     TorchBackend("math", "torch's unfused kernel", "MATH"),
     TorchBackend("cpu", "torch's fused CPU kernel", "FLASH_ATTENTION", "flash"),
     TorchBackend("efficient", "memory-efficient attention", "EFFICIENT_ATTENTION", "memory efficient"),
-    FLASH,
+    TorchBackend("flash", "flash attention", "FLASH_ATTENTION", "flash"),
     TorchBackend("cudnn", "cuDNN attention", "CUDNN_ATTENTION", "cudnn"),
     TorchBackend(
         "overrideable", "an accelerator's own fused kernel, such as oneDNN on XPU", "OVERRIDEABLE", "overrideable"
     ),
     TorchBackend("default", "torch's own choice, which is what models get"),
 ]
+BY_NAME = {backend.name: backend for backend in BACKENDS}

@@ -70,7 +70,7 @@ PHRASES = {
         "Triton support is only enabled for",
     ),
 }
-BEHIND_REGISTRIES = ("flash-attn", "flash-attn-4", "sageattention", "flex")
+BEHIND_REGISTRIES = ("flash-attn", "flash-attn-4", "sageattention", "flex")  # Entries of registries call these.
 
 
 def reason_in(error: Exception, *sources: str) -> str | None:

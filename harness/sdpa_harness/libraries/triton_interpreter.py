@@ -1,6 +1,6 @@
 """Makes Triton's interpreter compute what its compiler would, so that GPU kernels run unedited on a CPU.
 
-It reaches into Triton 3.9. Call `enable` before the first kernel is imported.
+It patches the internals of Triton 3.9. Call `enable` before the first kernel is imported.
 """
 
 import builtins
@@ -95,7 +95,7 @@ def _patch_each_module_once(interpreter: Any) -> None:
 def check_addresses(package: str) -> None:
     """Makes the package's kernels raise on an access outside their arguments' storage, as a memory checker would.
 
-    Such a write would otherwise spoil the heap, and with it some later check. Call `enable` first.
+    Such a write would otherwise corrupt the heap, and fail some later check. Call `enable` first.
     """
     from triton.runtime import interpreter
 

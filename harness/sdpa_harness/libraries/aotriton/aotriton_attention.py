@@ -20,7 +20,7 @@ from sdpa_harness.libraries import triton_interpreter
 VARIABLE = "SDPA_HARNESS_AOTRITON"
 _FOLDERS = ("modules/flash/kernel", "tritonsrc", ".")  # The kernels moved in 0.13b.
 _COMPILED_HEAD_DIMS = (16, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256, 512)
-# AOTriton takes its tiles of queries and keys from a tuning table. These are among its candidates.
+# AOTriton picks its tiles of queries and keys from a tuning table. These are among its candidates.
 _FORWARD_TILE, _FLOAT32_TILE, _BACKWARD_TILE, _DELTA_ROWS = (64, 32), (32, 32), (32, 32), 128
 _WINDOWED, _TOP_LEFT = 3, -2147483647  # The host code spells is_causal as a window with these bounds.
 _COMPUTE_UNITS, _PROGRAMS_PER_UNIT = 80, 2
@@ -29,7 +29,8 @@ _OFF = ("philox", "dropout", "encoded", "seqlens", "seq_strides", "alibi", "int8
 
 
 def source_folder() -> Path | None:
-    folders = (Path(os.environ[VARIABLE]).expanduser() / folder for folder in _FOLDERS if os.environ.get(VARIABLE))
+    checkout = os.environ.get(VARIABLE)
+    folders = [Path(checkout).expanduser() / folder for folder in _FOLDERS] if checkout else []
     return next((folder.resolve() for folder in folders if (folder / "fwd_kernel.py").is_file()), None)
 
 
@@ -38,7 +39,7 @@ def _kernels() -> Any:
     if (folder := source_folder()) is None:
         raise RuntimeError(f"set {VARIABLE} to a checkout of ROCm/aotriton")
     triton_interpreter.enable()
-    # Its modules import each other by bare names, such as `dropout`, which must not meet a user's of the same name.
+    # Its modules import each other by bare names, such as `dropout`, which must not clash with a user's modules.
     names = {path.stem for path in folder.glob("*.py")}
     hidden = {name: sys.modules.pop(name) for name in names & sys.modules.keys()}
     path, writes = sys.path, sys.dont_write_bytecode
@@ -53,7 +54,7 @@ def _kernels() -> Any:
 
 
 def _launch(name: str, grid: tuple[int, ...], tile: tuple[int, int], **values: Any) -> None:
-    """Fills in the kernel's parameters by their names, which spans releases. `stride_dkn` is a stride of `dk`."""
+    """Fills in the kernel's parameters by name, which works across releases. `stride_dkn` is a stride of `dk`."""
     kernel = getattr(_kernels(), name)
     values |= {"block_m": tile[0], "block_n": tile[1], "out": values["o"]}
     strides = {name: iter(each.stride()) for name, each in values.items() if isinstance(each, Tensor)}
@@ -82,7 +83,7 @@ def _arguments(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: boo
     }
 
 
-def _by_token(like: Tensor, features: int) -> Tensor:
+def _empty_bshd(like: Tensor, features: int) -> Tensor:
     """Allocates a result in (B, S, H, D) order, as torch does."""
     batch, heads, length, _ = like.shape
     return like.new_empty(batch, length, heads, features).transpose(1, 2)
@@ -95,18 +96,20 @@ def _on_host(tensor: Tensor) -> Tensor:
 
 
 def _tiles(length: int, tile: int) -> int:
-    return -(-length // tile)
+    return (length + tile - 1) // tile
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float) -> Tensor:
         batch, heads, q_len, _ = q.shape
-        device, (q, k, v), bias = q.device, map(_on_host, (q, k, v)), None if bias is None else _on_host(bias)
-        out, lse = _by_token(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)
+        device = q.device
+        q, k, v = map(_on_host, (q, k, v))
+        bias = None if bias is None else _on_host(bias)
+        out, lse = _empty_bshd(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)
         tile = _FLOAT32_TILE if q.dtype == torch.float32 else _FORWARD_TILE
         tiles = _tiles(q_len, tile[0])
-        # The causal kernel is persistent: its programs take their tiles from a counter.
+        # The causal kernel is persistent: its programs get their tiles from a counter.
         grid = (min(_COMPUTE_UNITS * _PROGRAMS_PER_UNIT, tiles * heads * batch),) if causal else (tiles, heads, batch)
         persistent = {"persistent_type": 2 * causal, "persistent_atomic_counter": q.new_zeros(1, dtype=torch.int32)}
         _launch("attn_fwd", grid, tile, **_arguments(q, k, v, bias, causal, scale), **persistent, o=out, l=lse)
@@ -116,12 +119,13 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        device, (q, k, v, bias, out, lse) = grad_out.device, ctx.saved_tensors
+        device = grad_out.device
+        q, k, v, bias, out, lse = ctx.saved_tensors
         (batch, heads, q_len, _), (_, kv_heads, kv_len, _) = q.shape, k.shape
-        gradients = {name: _by_token(each, each.shape[3]) for name, each in (("dq", q), ("dk", k), ("dv", v))}
+        gradients = {name: _empty_bshd(each, each.shape[3]) for name, each in (("dq", q), ("dk", k), ("dv", v))}
         # Strides of 0 tell the kernel not to write the bias's gradient.
         dbias = q.new_empty(bias.shape) if ctx.needs_input_grad[3] else q.new_empty(1).as_strided([1] * 4, [0] * 4)
-        delta, grad_out = torch.empty_like(lse), _by_token(out, out.shape[3]).copy_(grad_out)
+        delta, grad_out = torch.empty_like(lse), _empty_bshd(out, out.shape[3]).copy_(grad_out)
         values = _arguments(q, k, v, bias, *ctx.options) | gradients
         values |= {"o": out, "l": lse, "db": dbias, "do": grad_out, "d": delta, "delta": delta}
         _launch("bwd_preprocess", (_tiles(q_len, _DELTA_ROWS), heads, batch), (_DELTA_ROWS, 0), **values)
@@ -148,28 +152,22 @@ def attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
-    *,
-    report: dict[str, Any] | None = None,
 ) -> Tensor:
     """Declines the calls that torch would not send to AOTriton."""
-    sizes, takes_two_sizes = (query.shape[3], value.shape[3]), "Hdim_vo" in _kernels().attn_fwd.arg_names
-    refusals = {
-        "before 0.12b, V must have Q's head dim": sizes[0] != sizes[1] and not takes_two_sizes,
-        "a head dim must be a multiple of 16 bytes, up to 512": any(
-            size * query.element_size() % 16 or size > _COMPILED_HEAD_DIMS[-1] for size in sizes
-        ),
-        "the last dim must have the stride 1": any(each.stride(-1) != 1 for each in (query, key, value)),
-    }
+    sizes = query.shape[3], value.shape[3]
+    if sizes[0] != sizes[1] and "Hdim_vo" not in _kernels().attn_fwd.arg_names:
+        raise NotImplementedError("before 0.12b, V must have Q's head dim")
+    if any(size * query.element_size() % 16 or size > _COMPILED_HEAD_DIMS[-1] for size in sizes):
+        raise NotImplementedError("a head dim must be a multiple of 16 bytes, up to 512")
+    if any(each.stride(-1) != 1 for each in (query, key, value)):
+        raise NotImplementedError("the last dim must have the stride 1")
     if attn_mask is not None:
-        refusals |= {
-            "torch sends GQA here only without a mask": key.shape[1] != query.shape[1],
-            "a mask must be bool or of Q's dtype": attn_mask.dtype not in (torch.bool, query.dtype),
-            "a mask needs all keys, with the stride 1": attn_mask.stride(-1) != 1
-            or attn_mask.shape[-1] != key.shape[2],
-        }
-    if reason := next((reason for reason, applies in refusals.items() if applies), None):
-        raise NotImplementedError(reason)
-    ({} if report is None else report)["kernel"] = triton_interpreter.kernel_name(torch.device("cpu"))
+        if key.shape[1] != query.shape[1]:
+            raise NotImplementedError("torch sends GQA here only without a mask")
+        if attn_mask.dtype not in (torch.bool, query.dtype):
+            raise NotImplementedError("a mask must be bool or of Q's dtype")
+        if attn_mask.stride(-1) != 1 or attn_mask.shape[-1] != key.shape[2]:
+            raise NotImplementedError("a mask needs all keys, with the stride 1")
     bias = None if attn_mask is None else _bias(attn_mask, query, key.shape[2])
     scale = sizes[0] ** -0.5 if scale is None else float(scale)
     out: Tensor = _Attention.apply(query, key, value, bias, is_causal, scale)  # type: ignore[no-untyped-call]

@@ -21,24 +21,24 @@ def entries() -> dict[str, Callable[..., Any]]:
 
 
 def why_unusable(entry: str, device: torch.device) -> str | None:
-    """Asks diffusers whether it has the entry's package, and takes this device. Nothing is downloaded."""
+    """Asks diffusers whether it has the entry's package, and supports this device. Nothing is downloaded."""
     plain = torch.empty(1, 2, 2, 64, dtype=torch.bfloat16, device=device)
     try:
         attention_dispatch._check_attention_backend_requirements(attention_dispatch.AttentionBackendName(entry))
     except (RuntimeError, ValueError) as error:
         return str(error).rpartition(". Please ")[2].rstrip(".")  # The advice names what is missing.
-    return _objection([each for each in _REGISTRY._constraints[entry] if "device" in each.__name__], plain)
+    return _violation([each for each in _REGISTRY._constraints[entry] if "device" in each.__name__], plain)
 
 
-def admitted(entry: str, choices: Sequence[Choice], example: Callable[[Choice], Tensor]) -> list[Choice]:
-    """Returns the choices whose example the entry's constraints take. One that takes none is about something else."""
-    left = list(choices)
+def accepted(entry: str, choices: Sequence[Choice], example: Callable[[Choice], Tensor]) -> list[Choice]:
+    """Returns the choices whose example the entry's constraints accept. One that rejects all is about something else."""
+    remaining = list(choices)
     for constraint in _REGISTRY._constraints[entry]:
-        left = [each for each in left if not _objection([constraint], example(each))] or left
-    return left
+        remaining = [each for each in remaining if not _violation([constraint], example(each))] or remaining
+    return remaining
 
 
-def _objection(constraints: Sequence[Callable[..., None]], query: Tensor, **given: Any) -> str | None:
+def _violation(constraints: Sequence[Callable[..., None]], query: Tensor, **given: Any) -> str | None:
     call = {"query": query, "key": query, "value": query, "attn_mask": None, "is_causal": False} | given
     try:
         for constraint in constraints:
@@ -58,8 +58,10 @@ def _why_not_loaded(entry: str) -> str | None:
         return f"diffusers could not load it: {error}"
 
 
-def _mask_objection(entry: str, mask: Tensor, batch: int, keys: int) -> str | None:
+def _why_not_this_mask(entry: str, mask: Tensor | None, batch: int, keys: int) -> str | None:
     """Returns why diffusers gives the mask another meaning than SDPA does, or none at all."""
+    if mask is None:
+        return None
     if mask.shape[-1] != keys:
         return "diffusers takes no mask that broadcasts along the keys"
     if mask.dim() == 3 and len(mask) > 1:
@@ -71,7 +73,7 @@ def _mask_objection(entry: str, mask: Tensor, batch: int, keys: int) -> str | No
     return None
 
 
-def _shape_objection(entry: str, query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> str | None:
+def _why_not_this_shape(entry: str, query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> str | None:
     """Returns what the documentation of the kernel behind the entry rules out."""
     if re.match("_?(flash|sage|aiter)", entry) and value.shape[-1] != query.shape[-1]:
         return "V must have the head dim of Q"
@@ -91,19 +93,18 @@ def attention(
     enable_gqa: bool = False,
     *,
     entry: str,
-    report: dict[str, Any] | None = None,
 ) -> Tensor:
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))
     call = {"key": key, "value": value, "attn_mask": attn_mask, "is_causal": is_causal}
     # diffusers runs its constraints only when it is debugged. Some releases' _check_shape refuses valid calls.
     constraints = [each for each in _REGISTRY._constraints[entry] if each.__name__ != "_check_shape"]
-    if objection := (
-        _objection(constraints, query, **call)
-        or _shape_objection(entry, query, key, value, is_causal)
-        or (attn_mask is not None and _mask_objection(entry, attn_mask, len(query), key.shape[1]))
+    if reason := (
+        _violation(constraints, query, **call)
+        or _why_not_this_shape(entry, query, key, value, is_causal)
+        or _why_not_this_mask(entry, attn_mask, len(query), key.shape[1])
         or _why_not_loaded(entry)
     ):
-        raise NotImplementedError(objection)
+        raise NotImplementedError(reason)
     # torch's SDPA says beforehand what it declines, so whatever its kernels raise is an error.
     with refusals.declining("diffusers", *(() if "native" in entry else refusals.BEHIND_REGISTRIES)):
         out: Tensor = attention_dispatch.dispatch_attention_fn(

@@ -30,7 +30,7 @@ def _interpreted() -> Any:
     autotune = triton.autotune
     with mock.patch.object(triton, "autotune", lambda configs, **_: autotune(configs, key=[])):
         package = importlib.import_module("flash_attn.flash_attn_interface")
-    # The package registers its operators, and takes its slopes, only for tensors on a GPU.
+    # The package registers its operators, and accepts slopes, only for tensors on a GPU.
     for name in ("forward", "backward", "varlen_forward", "varlen_backward"):
         operator = getattr(package, f"_flash_attn_{name}")
         operator.register_kernel("cpu")(operator._init_fn)
@@ -46,11 +46,11 @@ def _package(device: torch.device) -> Any:
 
 def kernel_name(device: torch.device) -> str:
     is_triton = getattr(_package(device), "USE_TRITON_ROCM", False)
-    return str(triton_interpreter.kernel_name(device)) if is_triton else "flash-attn"
+    return triton_interpreter.kernel_name(device) if is_triton else "flash-attn"
 
 
 def _for_each_row(slopes: Tensor | None, rows: int) -> Tensor | None:
-    """The package documents two shapes of slopes, and its Triton kernels take only this one."""
+    """The package documents two shapes of slopes, and its Triton kernels support only this one."""
     return None if slopes is None else slopes.expand(rows, -1)
 
 
@@ -67,9 +67,7 @@ def dense(
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     return_lse: bool = False,
-    report: dict[str, Any] | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    ({} if report is None else report)["kernel"] = kernel_name(query.device)
     with refusals.declining("flash-attn"):
         found = _package(query.device).flash_attn_func(
             *(each.transpose(1, 2) for each in (query, key, value)),
@@ -85,36 +83,29 @@ def dense(
     return (out, found[1]) if return_lse else out
 
 
-def _options(batch: Any, slopes: Tensor | None) -> dict[str, Any]:
+def _options(batch: Any, alibi_slopes: Tensor | None = None) -> dict[str, Any]:
     return {
         "softmax_scale": batch.scale,
         "causal": batch.causal,
         "window_size": (-1, -1) if batch.window is None else (batch.window, 0),
         "softcap": batch.softcap or 0.0,
-        "alibi_slopes": _for_each_row(slopes, len(batch.kv_lens)),
+        "alibi_slopes": _for_each_row(alibi_slopes, len(batch.kv_lens)),
         "block_table": batch.block_table,
     }
 
 
 def varlen(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    out: Tensor,
-    batch: Any,
-    *,
-    alibi_slopes: Tensor | None = None,
-    return_lse: bool = False,
+    query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any, *, return_lse: bool = False, **features: Any
 ) -> Tensor | None:
     key_start = batch.key_start
     if batch.block_table is not None:
         if kernel_name(query.device).startswith("triton"):  # They raise on the cache's shape, and give no reason.
             raise NotImplementedError("its Triton kernels take no paged cache")
-        key_start = F.pad(batch.kv_lens.cumsum(0, dtype=torch.int32), (1, 0))  # It takes the lengths in this form.
+        key_start = F.pad(batch.kv_lens.cumsum(0, dtype=torch.int32), (1, 0))  # It needs the lengths in this form.
     with refusals.declining("flash-attn"):
         found = _package(query.device).flash_attn_varlen_func(
             *(query, key, value, batch.query_start, key_start, batch.max_queries, batch.max_keys),
-            **_options(batch, alibi_slopes),
+            **_options(batch, **features),
             return_attn_probs=return_lse,
         )
     out.copy_(found[0] if return_lse else found)
@@ -132,14 +123,7 @@ def _cache(keys: Tensor, batch: Any) -> Tensor:
 
 
 def kvcache(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    out: Tensor,
-    batch: Any,
-    *,
-    alibi_slopes: Tensor | None = None,
-    return_lse: bool = False,
+    query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any, *, return_lse: bool = False, **features: Any
 ) -> Tensor | None:
     """Every row must have as many queries, so shorter ones are padded in front, which keeps their causal diagonal."""
     width, ends = batch.max_queries, batch.query_start[1:].long()
@@ -149,7 +133,7 @@ def kvcache(
         found, lse = _package(query.device).flash_attn_with_kvcache(
             *(padded, _cache(key, batch), _cache(value, batch)),
             cache_seqlens=batch.kv_lens,
-            **_options(batch, alibi_slopes),
+            **_options(batch, **features),
             return_softmax_lse=True,
         )
     row = torch.searchsorted(ends, token, right=True).clamp(max=len(ends) - 1)

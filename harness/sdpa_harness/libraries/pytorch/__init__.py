@@ -1,1 +1,103 @@
-"""Holds what is particular to pytorch."""
+"""The backends for the rest of PyTorch: its compiler, nn.MultiheadAttention, and its ways to run packed requests."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from sdpa_cases.problem import Problem
+from sdpa_harness.backends import Answer, torch_kernels
+from sdpa_harness.backends.packed import PACKED_CALLS, PackedBackend
+from sdpa_harness.backends.spec import PLAIN_CALLS, WINDOWS
+from sdpa_harness.backends.user import LibraryBackend
+from sdpa_harness.oracle.conventions import Conventions
+
+_COMPILED, _PACKED, _MULTI_HEAD = (f"{__name__}.{name}_attention" for name in ("compiled", "packed", "multi_head"))
+_PACKED_SUITES = ("decode", "huge", "fenced")
+_FLEX_CALLS = replace(PLAIN_CALLS, features=(*WINDOWS, "offset", "softcap", "alibi", "sinks", "lse"))
+_MULTI_HEAD_CALLS = replace(PLAIN_CALLS, gqa=False, conventions=Conventions(unfused=True))
+_READS_LENGTHS_ON_HOST = replace(PACKED_CALLS, replay="nothing")  # A graph cannot capture that.
+
+
+class _VarlenWatch(torch_kernels.KernelWatch):
+    """Looks inside varlen_attn's operator too, since that is where torch chooses the kernel."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket.__name__ != "_varlen_attn":
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        with self:
+            return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **(kwargs or {}))
+
+
+class _Watched(PackedBackend):
+    """Records which of torch's kernels the function reaches."""
+
+    def kernel(self, answer: Answer, problem: Problem) -> Callable[..., Any]:
+        function = self.load_function()
+
+        def watched(*arguments: Any) -> None:
+            with _VarlenWatch(answer):
+                function(*arguments)
+
+        return watched
+
+
+class _Gathered(PackedBackend):
+    """Gathers the requests into dense tensors for one of torch's SDPA kernels."""
+
+    def __init__(self, dense: torch_kernels.TorchBackend) -> None:
+        if dense.forced_kernel == "flash":  # It supports no mask.
+            function, support = f"{_PACKED}:gather_each", _READS_LENGTHS_ON_HOST
+        else:
+            function, support = f"{_PACKED}:gather", PACKED_CALLS
+        description = f"requests, gathered for {dense.name}"
+        super().__init__(f"gather-{dense.name}", description, function, replace(support, gradients=True))
+        self.suites, self.why_unusable = _PACKED_SUITES, dense.why_unavailable
+        self._dense, self.forced_kernel, self.sdpa_flag = dense, dense.forced_kernel, dense.sdpa_flag
+
+    def kernel(self, answer: Answer, problem: Problem) -> Callable[..., Any]:
+        return functools.partial(self.load_function(), sdpa=self._dense.attention(answer, problem))
+
+
+def _why_no_varlen(device: torch.device) -> str | None:
+    if not find_spec("torch.nn.attention.varlen"):
+        return "needs torch 2.10 or later"
+    return torch_kernels.BY_NAME["flash"].why_unavailable(device)
+
+
+_compiled = functools.partial(LibraryBackend, suites=("compiled",), oldest_torch="2.6")
+_packed = functools.partial(_Watched, suites=_PACKED_SUITES)
+
+BACKENDS = [
+    _compiled("flex", "flex_attention, compiled", f"{_COMPILED}:flex", _FLEX_CALLS, kernel_name=lambda device: "flex"),
+    _compiled(
+        "flex-eager",
+        "flex_attention, not compiled",
+        f"{_COMPILED}:flex_eager",
+        _FLEX_CALLS,
+        suites=("compiled", "features"),
+        kernel_name=lambda device: "flex-eager",
+    ),
+    _compiled("compiled", "SDPA under torch.compile", f"{_COMPILED}:compiled"),
+    _compiled(
+        "inductor-fused",
+        "hand-written attention that Inductor rewrites into SDPA",
+        f"{_COMPILED}:inductor_fused",
+        replace(PLAIN_CALLS, masks=("additive",), gqa=False),
+    ),
+    *(_Gathered(dense) for dense in torch_kernels.BACKENDS if dense.forced_kernel),
+    _packed("nested", "SDPA on jagged nested tensors", f"{_PACKED}:nested", _READS_LENGTHS_ON_HOST),
+    _packed("varlen", "torch's varlen_attn", f"{_PACKED}:varlen", PACKED_CALLS, why_unusable=_why_no_varlen),
+    LibraryBackend(
+        "multi-head", "nn.MultiheadAttention when it returns weights", f"{_MULTI_HEAD}:with_weights", _MULTI_HEAD_CALLS
+    ),
+    LibraryBackend(
+        "multi-head-fast",
+        "the fast path of nn.MultiheadAttention and nn.TransformerEncoderLayer",
+        f"{_MULTI_HEAD}:fast_path",
+        replace(_MULTI_HEAD_CALLS, gradients=False),
+    ),
+]

@@ -15,12 +15,11 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 Report = dict[str, Any]
 
-_KERNEL_OP = re.compile(r"aten::_scaled_dot_product_(\w+)")
 _KERNELS = {
-    "flash_attention_for_cpu": "cpu",
-    "flash_attention": "flash",
-    "efficient_attention": "efficient",
-    "cudnn_attention": "cudnn",
+    "aten::_scaled_dot_product_flash_attention_for_cpu": "cpu",
+    "aten::_scaled_dot_product_flash_attention": "flash",
+    "aten::_scaled_dot_product_efficient_attention": "efficient",
+    "aten::_scaled_dot_product_cudnn_attention": "cudnn",
 }
 # This matches torch's errors that say it has no such kernel.
 _REFUSAL = re.compile(r"(NotImplementedError|NYI)(?:: |\(')([^'\n]*)")
@@ -30,8 +29,8 @@ class _Compiled:
     """A function compiled for just one set of shapes and options, so that it never reaches the recompile limit."""
 
     def __init__(self, function: Any) -> None:
-        own = types.FunctionType(function.__code__.replace(), function.__globals__, argdefs=function.__defaults__)
-        self._function = torch.compile(own, backend=self._inductor, fullgraph=True, dynamic=False)
+        copy = types.FunctionType(function.__code__.replace(), function.__globals__, argdefs=function.__defaults__)
+        self._function = torch.compile(copy, backend=self._inductor, fullgraph=True, dynamic=False)
         self._runs = 0
         self._refusal: str | None = None
         self.kernel: str | None = None  # This names the fused SDPA kernel in the compiled code, if it has one.
@@ -61,47 +60,41 @@ class _Compiled:
         if not before:
             with torch.autograd.profiler.profile() as profile:
                 self._function(*args)
-            ops = (found[1] for event in profile.function_events if (found := _KERNEL_OP.fullmatch(event.name)))
+            ops = (event.name for event in profile.function_events)
             self.kernel = next((_KERNELS[op] for op in ops if op in _KERNELS), None)
         return out
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(function: Any, form: object) -> _Compiled:
+def _cached(function: Any, metadata: object) -> _Compiled:
     return _Compiled(function)
 
 
 def _compiled_for(function: Any, *args: Any) -> _Compiled:
-    def form(arg: Any) -> object:
+    def metadata(arg: Any) -> object:
         return (arg.shape, arg.stride(), arg.dtype, arg.device, arg.requires_grad) if torch.is_tensor(arg) else arg
 
-    return _compiled(function, tuple(map(form, args)))
+    return _cached(function, tuple(map(metadata, args)))
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Any) -> Tensor:
     return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, **dict(options))
 
 
-def compiled(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    *,
-    report: Report | None = None,
-    **options: Any,
-) -> Tensor:
-    args = (query, key, value, attn_mask, tuple(options.items()))
-    out = (function := _compiled_for(_sdpa, *args))(*args)
-    ({} if report is None else report)["kernel"] = function.kernel or "math"
+def compiled(query: Tensor, key: Tensor, value: Tensor, *, report: Report | None = None, **options: Any) -> Tensor:
+    args = (query, key, value, options.pop("attn_mask", None), tuple(options.items()))
+    function = _compiled_for(_sdpa, *args)
+    out = function(*args)
+    if report is not None:
+        report["kernel"] = function.kernel or "math"
     return out
 
 
-def _by_hand(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, divisor: float, order: Any) -> Tensor:
+def _by_hand(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, divisor: float, is_bshd: Any) -> Tensor:
     """Computes attention as models spell it out. BSHD tensors are permuted here, where the pattern matcher sees it."""
-    query = query.permute(0, 2, 1, 3) if order[0] else query
-    key = key.permute(0, 2, 3, 1) if order[1] else key.transpose(-2, -1)
-    value = value.permute(0, 2, 1, 3) if order[2] else value
+    query = query.permute(0, 2, 1, 3) if is_bshd[0] else query
+    key = key.permute(0, 2, 3, 1) if is_bshd[1] else key.transpose(-2, -1)
+    value = value.permute(0, 2, 1, 3) if is_bshd[2] else value
     scores = torch.matmul(query, key) / divisor
     return torch.matmul((scores if mask is None else scores + mask).softmax(dim=-1), value)
 
@@ -117,15 +110,16 @@ def inductor_fused(
 ) -> Tensor:
     if scale == 0:
         raise NotImplementedError("hand-written attention divides by the inverse of the scale")
-    order = tuple(not each.is_contiguous() and each.transpose(1, 2).is_contiguous() for each in (query, key, value))
-    given = (
-        each.transpose(1, 2) if by_token else each for each, by_token in zip((query, key, value), order, strict=True)
-    )
-    args = (*given, attn_mask, query.shape[-1] ** 0.5 if scale is None else 1 / scale, order)
-    out = (function := _compiled_for(_by_hand, *args))(*args)
+    tensors = (query, key, value)
+    is_bshd = tuple(not each.is_contiguous() and each.transpose(1, 2).is_contiguous() for each in tensors)
+    stored = (each.transpose(1, 2) if bshd else each for each, bshd in zip(tensors, is_bshd, strict=True))
+    args = (*stored, attn_mask, query.shape[-1] ** 0.5 if scale is None else 1 / scale, is_bshd)
+    function = _compiled_for(_by_hand, *args)
+    out = function(*args)
     if function.kernel is None:
         raise NotImplementedError("Inductor did not rewrite it into a fused SDPA kernel")
-    ({} if report is None else report)["kernel"] = function.kernel
+    if report is not None:
+        report["kernel"] = function.kernel
     return out
 
 
@@ -142,12 +136,12 @@ def _flex(
     return flex_attention(query, key, value, modified, blocks, scale, enable_gqa, return_lse)
 
 
-def _visible(shape: Sequence[int], device: torch.device, is_causal: bool, more: dict[str, Any]) -> Tensor:
-    length = torch.tensor(more.get("lengths", [shape[3]]), device=device).view(-1, 1, 1, 1)
-    offset = length - shape[2] if more.get("offset") == "end" else int(more.get("offset", 0))
+def _visible(shape: Sequence[int], device: torch.device, is_causal: bool, features: dict[str, Any]) -> Tensor:
+    length = torch.tensor(features.get("lengths", [shape[3]]), device=device).view(-1, 1, 1, 1)
+    offset = length - shape[2] if features.get("offset") == "end" else int(features.get("offset", 0))
     key = torch.arange(shape[3], device=device)
     ahead = key - torch.arange(shape[2], device=device)[:, None] - offset
-    left, right = (math.inf if size < 0 else size for size in more.get("window_size", (-1, -1)))
+    left, right = (math.inf if size < 0 else size for size in features.get("window_size", (-1, -1)))
     visible: Tensor = (key < length) & (ahead >= -left) & (ahead <= (0 if is_causal else right))
     return visible
 
@@ -162,33 +156,24 @@ def _flex_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     *,
-    report: Report | None = None,
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
-    **more: Any,
+    **features: Any,
 ) -> Any:
     """Calls flex_attention with the visible keys as a tensor, so that all patterns of one shape share a kernel."""
-    shape = (*query.shape[:3], key.shape[2])
-    visible, bias = _visible(shape, query.device, is_causal, more), None
+    shape = (len(query), query.shape[1], query.shape[2], key.shape[2])
+    visible, bias = _visible(shape, query.device, is_causal, features), None
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         visible = visible & attn_mask
     elif attn_mask is not None:
         bias = attn_mask.expand(shape)
     visible = visible.expand(shape).clone(memory_format=torch.contiguous_format)
-    blocks = create_block_mask(
-        lambda item, head, row, column: visible[item, head, row, column],
-        shape[0],
-        shape[1],
-        shape[2],
-        shape[3],
-        device=str(query.device),
-    )
+    blocks = create_block_mask(lambda b, h, row, column: visible[b, h, row, column], *shape, device=str(query.device))
     needs_lse = return_lse or sinks is not None
     args = (query, key, value, bias, alibi_slopes, (scale, softcap, enable_gqa, needs_lse))
-    ({} if report is None else report)["kernel"] = "flex" if compiling else "flex-eager"
-    # Even uncompiled, flex_attention has Dynamo trace each new form of call, and fails at the recompile limit.
+    # Even uncompiled, flex_attention has Dynamo trace each new shape, and fails at the recompile limit.
     limits = torch._dynamo.config.patch(cache_size_limit=2**16, accumulated_cache_size_limit=2**16)
     with warnings.catch_warnings(), limits:
         warnings.simplefilter("ignore")  # It warns that it is not compiled.

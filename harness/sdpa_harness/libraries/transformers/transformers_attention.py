@@ -41,8 +41,11 @@ def why_unusable(entry: str, device: torch.device) -> str | None:
 def keywords(entry: str) -> set[str]:
     """Returns which of `sliding_window`, `softcap`, `s_aux` and other keywords the entry has a way to honour."""
     named = set(inspect.signature(ALL_ATTENTION_FUNCTIONS[entry]).parameters)
-    named |= {"sliding_window"} if _mask_maker(entry) else set()
-    return named | ({"s_aux"} if entry == PAGED_EAGER else set())
+    if _mask_maker(entry):
+        named.add("sliding_window")
+    if entry == PAGED_EAGER:
+        named.add("s_aux")
+    return named
 
 
 def _mask_maker(entry: str) -> Any:
@@ -71,7 +74,7 @@ def _causality_and_window(is_causal: bool, left: int, right: int) -> tuple[bool,
     return is_causal, None if left < 0 else left + 1
 
 
-def _made_mask(layer: _Layer, query: Tensor, keys: int, window: int | None, visible: Tensor | None, **more: Any) -> Any:
+def _make_mask(layer: _Layer, query: Tensor, keys: int, window: int | None, visible: Tensor | None, **more: Any) -> Any:
     """Returns what the entry's mask function makes of causality, the window and a pattern of visible keys."""
     batch, _, rows, _ = query.shape
     rules = [masking_utils.causal_mask_function] if layer.is_causal else []
@@ -83,7 +86,8 @@ def _made_mask(layer: _Layer, query: Tensor, keys: int, window: int | None, visi
     make = _mask_maker(layer.config._attn_implementation)
     if make is None or not (rules or more):
         return None
-    if "cache_position" in (named := inspect.signature(make).parameters) and "q_length" not in named:
+    named = inspect.signature(make).parameters
+    if "cache_position" in named and "q_length" not in named:
         more["cache_position"] = torch.arange(keys - rows, keys, device=query.device)
     else:
         more |= {"q_length": rows, "q_offset": keys - rows, "device": query.device}
@@ -111,10 +115,10 @@ def _as_padding(layer: _Layer, mask: Tensor, query: Tensor, keys: int, window: i
         wanted = (mask & lower if layer.is_causal else mask).expand(batch, -1, rows, keys)
         tokens = wanted.any(2).any(1)
         for is_causal in (False, True):
-            meant = tokens[:, None, None, :] & (lower if is_causal else True)
+            implied = tokens[:, None, None, :] & (lower if is_causal else True)
             if rows == keys or (is_causal and 1 < rows < keys):
-                meant = meant & tokens[:, None, -rows:, None]
-            if bool((wanted == meant).all()):
+                implied = implied & tokens[:, None, -rows:, None]
+            if bool((wanted == implied).all()):
                 layer.is_causal = is_causal
                 return tokens
     raise NotImplementedError("flash attention takes only a bool mask of padding tokens, which see no key themselves")
@@ -124,32 +128,30 @@ def _mask_arguments(layer: _Layer, mask: Tensor | None, query: Tensor, keys: int
     entry = layer.config._attn_implementation
     make = _mask_maker(entry)
     if mask is None:
-        return {"attention_mask": _made_mask(layer, query, keys, window, None)}
+        return {"attention_mask": _make_mask(layer, query, keys, window, None)}
     mask = mask[(None,) * (4 - mask.dim())]  # Models hand a mask on to their layers only if it is 4-D.
     if make is masking_utils.flash_attention_mask:
         tokens = _as_padding(layer, mask, query, keys, window)
-        return {"attention_mask": _made_mask(layer, query, keys, window, None, attention_mask=tokens)}
-    is_alone, is_bool = not (layer.is_causal or window), mask.dtype == torch.bool
-    if is_alone and (make is masking_utils.sdpa_mask or (make is masking_utils.eager_mask and not is_bool)):
+        return {"attention_mask": _make_mask(layer, query, keys, window, None, attention_mask=tokens)}
+    is_only_mask, is_bool = not (layer.is_causal or window), mask.dtype == torch.bool
+    if is_only_mask and (make is masking_utils.sdpa_mask or (make is masking_utils.eager_mask and not is_bool)):
         return {"attention_mask": mask}  # It has the entry's form already, and keeps its strides.
     full = mask.expand(len(query), -1, query.shape[2], keys)
     if is_bool and make and mask.shape[1] == 1:
-        return {"attention_mask": _made_mask(layer, query, keys, window, mask)}
-    if not is_bool and "position_bias" in keywords(entry) and (mask.shape[1] > 1 or not is_alone):
+        return {"attention_mask": _make_mask(layer, query, keys, window, mask)}
+    if not is_bool and "position_bias" in keywords(entry) and (mask.shape[1] > 1 or not is_only_mask):
         # sdpa fills the keys that its mask hides with finfo.min, so the bias of a visible key must lie above that.
         if make is masking_utils.sdpa_mask and bool((mask <= torch.finfo(query.dtype).min).any()):
             raise NotImplementedError("a position bias hides no key, and an additive mask replaces a window")
         bias = full.expand(-1, query.shape[1], -1, -1)
-        return {"attention_mask": _made_mask(layer, query, keys, window, None), "position_bias": bias}
-    if not is_bool and is_alone and mask.shape[1] == 1:
+        return {"attention_mask": _make_mask(layer, query, keys, window, None), "position_bias": bias}
+    if not is_bool and is_only_mask and mask.shape[1] == 1:
         return {"attention_mask": full}
     if is_bool and not make:
         raise NotImplementedError(f"AttentionMaskInterface has no {entry}, so models give it no mask")
-    raise NotImplementedError(
-        "transformers' masks are the same for all heads"
-        if is_bool or is_alone
-        else "an additive mask replaces causality and windows"
-    )
+    if is_bool or is_only_mask:
+        raise NotImplementedError("transformers' masks are the same for all heads")
+    raise NotImplementedError("an additive mask replaces causality and windows")
 
 
 def attention(
@@ -163,7 +165,6 @@ def attention(
     enable_gqa: bool = False,
     *,
     entry: str,
-    report: dict[str, Any] | None = None,
     window_size: tuple[int, int] = (-1, -1),
     softcap: float | None = None,
     sinks: Tensor | None = None,
