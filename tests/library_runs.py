@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from folders import ROOT
-from sdpa_harness.backends.registry import BUILT_IN
+from sdpa_harness.backends.loading import BUILT_IN
 from sdpa_harness.results.known_issues import load_known_issues
 
 SHIPPED = {issue.id: issue for issue in load_known_issues()}

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import torch
 import torch.nn.functional as F
 
-from sdpa_harness.backends.families import flash_attn, registries
+from sdpa_harness.libraries import flash_attn, registries
 from sdpa_harness.libraries.flash_attn import flash_attention
 
 ALL_KEYS = (-1, -1)
@@ -281,7 +281,8 @@ def behind_flash_attn(monkeypatch, kernels):
         flash_attn_with_kvcache=kernels.fa2_kvcache,
     )
     monkeypatch.setattr(flash_attention, "_package", lambda device: package)
-    monkeypatch.setattr(flash_attn, "_why_unavailable", lambda device: None)
+    for backend in flash_attn.BACKENDS:
+        monkeypatch.setattr(backend, "why_unusable", lambda device: None)
 
 
 def behind_the_registries(monkeypatch, kernels):

@@ -95,7 +95,7 @@ def why_dtype_unsupported(dtype: torch.dtype, device: torch.device) -> str | Non
 
 
 def reference_device(device: torch.device) -> torch.device:
-    """Returns the device for the float64 reference. Beyond CUDA and ROCm, float64 is missing, emulated or incomplete."""
+    """Returns the device for the float64 reference. Beyond CUDA and ROCm, float64 is missing, emulated or partial."""
     return device if device.type == "cuda" and not why_dtype_unsupported(torch.float64, device) else HOST
 
 

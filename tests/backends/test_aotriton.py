@@ -9,12 +9,12 @@ import subprocess
 import pytest
 
 from folders import ROOT
+from library_runs import issues_reproduced
 from sdpa_cases import suite
-from sdpa_harness.backends.registry import BUILT_IN
+from sdpa_harness.backends.loading import BUILT_IN
 from sdpa_harness.devices import HOST
 from sdpa_harness.results.guard_verdicts import guard_verdicts, untested_purposes
-from sdpa_harness.results.known_issues import load_known_issues
-from sdpa_harness.results.run_file import read_run
+from sdpa_harness.results.runs import read_run
 
 VARIABLE = "SDPA_HARNESS_AOTRITON"
 RELEASES = {"old": "0.10b", "new": "0.13b"}
@@ -57,21 +57,19 @@ def test_a_folder_that_will_not_do_is_named_with_the_reason(tmp_path, monkeypatc
     assert reason in BUILT_IN["aotriton"].why_unavailable(HOST)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES)
-def test_the_harness_sees_an_issue_exactly_when_its_reproduction_fails(
-    checkouts, cli, program, tmp_path, monkeypatch, release
-):
-    issues = {issue.id: issue for issue in load_known_issues()}
+def test_the_harness_sees_an_issue_exactly_when_its_reproduction_fails(checkouts, cli, tmp_path, monkeypatch, release):
     words = [f"--case={case}" for case in (*TRIGGERS.values(), *RIGHT)]
     monkeypatch.setenv(VARIABLE, release)
     assert cli("run", *words, "--backend=aotriton", "--guard=none", "--out=out").returncode == 0
     results = {each.case: each for each in read_run(tmp_path / "out").results}
     assert {(results[case].status, results[case].kernel) for case in RIGHT} == {("pass", "triton-interpreter")}
-    for name, case in TRIGGERS.items():
-        (tmp_path / "repro.py").write_text(issues[name].reproduction)
-        plain = program("repro")
-        assert plain.returncode == 0 or "AssertionError" in plain.stderr
-        assert results[case].known == (name if plain.returncode else None)
+    monkeypatch.chdir(tmp_path)
+    failing = issues_reproduced(TRIGGERS)
+    assert {name: results[case].known for name, case in TRIGGERS.items()} == {
+        name: name if name in failing else None for name in TRIGGERS
+    }
 
 
 @pytest.fixture
@@ -88,6 +86,7 @@ def follow(cli, tmp_path, monkeypatch):
     return follow
 
 
+@pytest.mark.slow
 def test_the_guide_captures_the_real_model_with_the_layout_in_question(follow, tmp_path):
     pytest.importorskip("transformers")
     done = follow(GUIDE[0])
@@ -98,6 +97,7 @@ def test_the_guide_captures_the_real_model_with_the_layout_in_question(follow, t
     assert all(case.layouts.v == "packed_qkv" != case.layouts.k and case.problem.kv_len > 64 for case in cases)
 
 
+@pytest.mark.slow
 def test_the_guide_says_needed_and_then_not_needed(checkouts, follow, tmp_path):
     assert follow(GUIDE[0]).returncode == 0
     for line, word in zip(GUIDE[1:], ("needed", "not needed"), strict=True):

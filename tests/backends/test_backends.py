@@ -9,12 +9,11 @@ import sample_kernels
 from builders import check_here, kinds
 from sample_kernels import correct
 from sdpa_cases import CaseError
-from sdpa_harness import supports
-from sdpa_harness.backends import environment
-from sdpa_harness.backends.base import Answer
-from sdpa_harness.backends.families import torch_sdpa
-from sdpa_harness.backends.registry import BUILT_IN
-from sdpa_harness.backends.torch_dispatch import KernelWatch, reason_under
+from sdpa_harness import packed, supports
+from sdpa_harness.backends import Answer, environment, torch_kernels
+from sdpa_harness.backends.loading import BUILT_IN
+from sdpa_harness.backends.torch_kernels import KernelWatch, reason_under
+from sdpa_harness.backends.user import declared_support
 
 GPU_BACKENDS = ["efficient", "flash", "cudnn"]
 
@@ -38,7 +37,7 @@ def test_torch_gives_the_reason_for_declining_every_time():
 
 def test_a_forced_backend_that_fell_back_has_not_passed(monkeypatch):
     monkeypatch.setattr(
-        torch_sdpa, "sdpa_kernel", lambda flag: torch.nn.attention.sdpa_kernel(torch_sdpa.SDPBackend.MATH)
+        torch_kernels, "sdpa_kernel", lambda flag: torch.nn.attention.sdpa_kernel(torch_kernels.SDPBackend.MATH)
     )
     assert kinds(check_here("cpu")) == {("wrong_kernel", None)}
 
@@ -47,7 +46,7 @@ def test_an_exception_from_an_eligible_kernel_is_an_error(monkeypatch):
     def missing(*args, **kwargs):
         raise NotImplementedError("no such op")
 
-    monkeypatch.setattr(torch_sdpa.F, "scaled_dot_product_attention", missing)
+    monkeypatch.setattr(torch_kernels.F, "scaled_dot_product_attention", missing)
     assert check_here("cpu").status == "error"
 
 
@@ -155,6 +154,18 @@ def test_calls_outside_a_declaration_are_unsupported(declared, outside):
 def test_a_partial_keeps_what_its_kernel_declares():
     kernel = functools.partial(functools.partial(sample_kernels.bottom_right), scale=None)
     assert check_here(kernel, causal=True, q_len=5, kv_len=9).status == "pass"
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_supports_and_packed_combine_in_either_order(order):
+    def kernel(query, key, value, out, batch, sinks=None):
+        pass
+
+    for declare in [supports(dtypes=["fp16"], gradients=True), packed(replay="uniform")][::order]:
+        declare(kernel)
+    support = declared_support(kernel)
+    assert (support.packed, support.replay, support.gradients) == (True, "uniform", False)
+    assert (support.dtypes, support.features) == (("fp16",), ("sinks",))
 
 
 def test_a_bad_declaration_is_refused_where_it_is_made():

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import types
 import warnings
 from contextlib import closing
@@ -14,12 +15,12 @@ import sample_kernels
 from builders import accept, check_here, judge, make_environment, make_result, make_run, store
 from sdpa_cases import Case
 from sdpa_harness import devices, packed, supports
-from sdpa_harness.backends import environment, kernel_choice
-from sdpa_harness.backends.families import torch_sdpa
+from sdpa_harness.backends import environment, torch_kernels
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.errors import UsageError
 from sdpa_harness.libraries.pytorch import packed_attention
-from sdpa_harness.report.scope import not_tested
+from sdpa_harness.libraries.vllm import vllm_attention
+from sdpa_harness.report.summary import not_tested
 from sdpa_harness.results.baseline import find_baseline
 from sdpa_harness.results.known_issues import KnownIssue
 from sdpa_harness.runner import worker
@@ -102,7 +103,7 @@ def _like_xpu(query, key, value):
 def test_an_accelerator_is_offered_the_kernels_that_torch_can_force_there(monkeypatch, dispatch, offered):
     monkeypatch.setattr(F, "scaled_dot_product_attention", dispatch)
     device = torch.device("meta")
-    assert [each.name for each in torch_sdpa.BACKENDS if not each._probe(device)] == offered
+    assert [each.name for each in torch_kernels.BACKENDS if not each._probe(device)] == offered
 
 
 def test_a_kernel_that_declines_in_deterministic_mode_still_meets_the_invariants():
@@ -116,11 +117,10 @@ def test_a_kernel_that_declines_in_deterministic_mode_still_meets_the_invariants
 
 def test_a_device_that_narrows_float64_does_not_hold_it(monkeypatch):
     monkeypatch.setattr(torch, "empty", lambda size, dtype, device: torch.zeros(size))
-    assert "into torch.float32" in devices.why_not_held(torch.float64, torch.device("cpu"))
+    assert "into torch.float32" in devices.why_dtype_unsupported(torch.float64, torch.device("cpu"))
     assert devices.reference_device(torch.device("cuda")).type == "cpu"
 
 
-@pytest.mark.slow
 def test_where_a_fork_is_unsafe_a_worker_is_a_new_program(monkeypatch):
     start = process._BOOTSTRAP.replace("; main(", "; sys.modules[main.__module__]._FORK_IS_UNSAFE = True; main(")
     monkeypatch.setattr(process, "_BOOTSTRAP", start)
@@ -142,10 +142,10 @@ def test_asking_for_ck_in_a_build_without_it_is_refused(monkeypatch, built, plat
     monkeypatch.setattr(torch.backends.cuda, "is_ck_sdpa_available", lambda: built)
     assert environment.describe_environment(torch.device("cuda")).platform == platform
     if built:
-        kernel_choice.require_chosen_kernels(torch.device("cuda"))
+        environment.require_chosen_kernels(torch.device("cuda"))
     else:
         with pytest.raises(UsageError, match="would run AOTriton"):
-            kernel_choice.require_chosen_kernels(torch.device("cuda"))
+            environment.require_chosen_kernels(torch.device("cuda"))
 
 
 @pytest.mark.parametrize(
@@ -186,17 +186,18 @@ def test_float32_is_multiplied_in_full_precision_unless_a_kernel_declares_less(d
 @pytest.mark.slow
 def test_every_product_of_xla_asks_for_full_precision():
     jax = pytest.importorskip("jax")
-    from sdpa_harness.libraries.jax import xla_attention
+    from sdpa_harness.libraries.jax import jax_attention
 
     inputs = Case.of().inputs()
-    settings, tensors = xla_attention.prepared("xla", inputs.q, inputs.k, inputs.v)
+    settings, tensors = jax_attention._xla_arguments("xla", inputs.q, inputs.k, inputs.v)
     forms = {name: jax.ShapeDtypeStruct(tuple(each.shape), "float32") for name, each in tensors.items()}
-    forward, backward = xla_attention.functions(settings)
-    for traced in (forward.trace({}, forms), backward.trace(forms, {}, forms["q"])):
+    forward, backward = jax_attention._jitted(jax_attention._xla_kernel, settings)
+    for traced in (forward.trace(forms), backward.trace(forms, {}, forms["q"])):
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
         assert text.count("stablehlo.dot_general") == text.count("precision = [HIGHEST, HIGHEST]") >= 2
 
 
+@pytest.mark.slow
 def test_onnxruntimes_cuda_provider_is_asked_for_full_precision(monkeypatch):
     runtime = pytest.importorskip("onnxruntime")
     from sdpa_harness.libraries.onnx import onnx_attention
@@ -205,6 +206,18 @@ def test_onnxruntimes_cuda_provider_is_asked_for_full_precision(monkeypatch):
     monkeypatch.setattr(runtime, "InferenceSession", lambda model, options, providers, **_: providers)
     providers = onnx_attention._session.__wrapped__(b"", torch.device("cuda:1"))
     assert providers == [("CUDAExecutionProvider", {"device_id": 1, "use_tf32": 0})]
+
+
+@pytest.mark.parametrize(("capability", "is_declined"), [((8, 0), True), ((8, 9), False)])
+def test_vllm_declines_an_fp8_cache_before_sm89(monkeypatch, capability, is_declined):
+    class OnGpu(torch.Tensor):
+        is_cuda, is_cpu = True, False
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setitem(sys.modules, "vllm", None)  # A call that is not declined goes on to import it.
+    query, cache = torch.zeros(1, 1, 16).as_subclass(OnGpu), torch.zeros(1, 16, 1, 16, dtype=torch.float8_e4m3fn)
+    with pytest.raises(NotImplementedError if is_declined else ImportError):
+        vllm_attention.attention(query, cache, cache, query, types.SimpleNamespace(block_table=torch.zeros(1, 1)))
 
 
 class _NoRuntimeError(Exception):
@@ -244,9 +257,9 @@ def test_a_switch_that_keeps_a_backend_off_is_named_first(monkeypatch):
         raise RuntimeError("No available kernel. Aborting execution.")
 
     monkeypatch.setattr(torch, "_fused_sdp_choice", refuses)
-    monkeypatch.setattr(torch_sdpa, "_plainest_call", lambda device: ())
+    monkeypatch.setattr(torch_kernels, "_simplest_call", lambda device: ())
     run = make_run(make_result(backend="math"), platform="rocm-gfx1150")
-    for backend in torch_sdpa.BACKENDS:
+    for backend in torch_kernels.BACKENDS:
         if backend.name in ("cpu", "flash"):
             run.header.unavailable[backend.name] = backend._probe(torch.device("cuda"))
     assert re.match("unavailable: flash .*TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1", not_tested(run)[0])

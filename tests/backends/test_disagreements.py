@@ -10,9 +10,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from folders import ROOT
 from sdpa_cases import Case
-from sdpa_harness.backends.base import Answer, Declined
+from sdpa_harness.backends import Answer, Declined
+from sdpa_harness.backends.loading import load_backend
 from sdpa_harness.checks.check import Target
-from sdpa_harness.checks.loading import load_backend
 
 PAGE = ROOT / "docs/libraries.md"
 TABLE = re.compile(r"\| Call \|.*?\n\n", re.DOTALL)

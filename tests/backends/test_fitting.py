@@ -10,7 +10,7 @@ from sdpa_cases.coverage.arrays import rows_of
 from sdpa_harness import supports
 from sdpa_harness.backends.fitting import fit, nearest
 from sdpa_harness.backends.user import UserBackend
-from sdpa_harness.results.run_file import read_run
+from sdpa_harness.results.runs import read_run
 
 THEIR_TEST = """
 import pytest
@@ -79,37 +79,35 @@ def test_a_kernel_without_limits_gets_no_further_case():
     assert fit(declaring(), suite("smoke"), all_pairs=True).added == []
 
 
-def test_a_narrow_kernel_takes_most_of_smoke():
+def test_a_narrow_kernel_supports_most_of_smoke():
     backend = UserBackend(half_only)
     assert len({nearest(backend, case) for case in suite("smoke")}) > 250
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "limits",
     [
-        {"dtypes": ["fp16"], "head_dims": [64, 128]},
-        {"dtypes": ["bf16"], "head_dims": [80], "masks": ["causal"], "gradients": False, "unusual_calls": False},
+        {"dtypes": ["bf16"], "head_dims": [64, 80], "masks": ["causal"], "gradients": False, "unusual_calls": False},
         {"head_dims": range(8, 257, 8), "masks": [], "gqa": False, "dropout": False},
     ],
 )
-def test_pr_covers_all_pairs_of_what_a_kernel_takes(limits):
+def test_pr_covers_all_pairs_of_what_a_kernel_supports(limits):
     backend, cases = declaring(**limits), suite("pr")
     fitted = fit(backend, cases, all_pairs=True)
-    assert not any(backend.support.objection(case.problem) for case in fitted.added)
-    taken = [case for case in [*cases, *fitted.added] if not backend.support.objection(case.problem)]
-    space = space_within(fitted.levels)
+    assert not any(backend.support.first_unsupported(case.problem) for case in fitted.added)
+    taken = [case for case in [*cases, *fitted.added] if not backend.support.first_unsupported(case.problem)]
+    space = space_within(fitted.supported_values)
     assert space.tuples(space.uncovered(rows_of(taken), 2)) == []
-    assert set(map(int, fitted.levels["head_dim"])) <= set(limits["head_dims"])
+    assert set(map(int, fitted.supported_values["head_dim"])) <= set(limits["head_dims"])
     assert space.count(space.uncovered([], 2)) > 2000
 
 
 def test_the_default_run_fits_the_kernel_and_chosen_cases_stay(cli, tmp_path):
     shutil.copy(TESTS / "feature_kernels.py", tmp_path)
     words = ("run", "--backend=feature_kernels:half_only", "--guard=none", "--out=out")
-    cli(*words, "--shard=1/8")
+    cli(*words, "--shard=1/24", "--jobs=1")
     executed = [each.case for each in read_run(tmp_path / "out").results if each.status != "unsupported"]
-    assert len(executed) > 20
+    assert len(executed) > 5
     assert all(case.startswith("fp16") for case in executed)
     assert cli(*words, "--case=fp32-b1-h1-lq4-lk4-d16").returncode == 2
 

@@ -11,9 +11,9 @@ from library_runs import SHIPPED, issues_reproduced, issues_seen, run_example
 from mock_kernels import Kernels, behind_flash_attn
 from sdpa_cases import Case
 from sdpa_cases.traits import TRAITS
-from sdpa_harness.backends.families import flash_attn
 from sdpa_harness.backends.fitting import nearest
-from sdpa_harness.backends.registry import BUILT_IN, for_suite
+from sdpa_harness.backends.loading import BUILT_IN, backends_for_suite
+from sdpa_harness.libraries import flash_attn
 
 CPU = torch.device("cpu")
 BACKENDS = ["flash-attn", "flash-attn-varlen", "flash-attn-kvcache"]
@@ -48,7 +48,7 @@ def test_the_harness_sees_each_issue_exactly_when_its_reproduction_fails(tmp_pat
 
 
 def test_they_run_only_when_named():
-    assert not {name for suite in ("smoke", "decode", "features") for name in for_suite(suite)} & set(BACKENDS)
+    assert not {name for suite in ("smoke", "decode", "features") for name in backends_for_suite(suite)} & set(BACKENDS)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -84,7 +84,7 @@ def test_on_a_gpu_a_package_without_its_kernels_is_unavailable(files, lacking, m
 
 
 @pytest.mark.parametrize(("version", "applies"), [("2.8.3", True), ("2.8.3.post1", True), ("2.8.4", False)])
-def test_the_triton_issues_do_not_excuse_the_kernels_of_later_releases(version, applies):
+def test_the_triton_issues_do_not_cover_the_kernels_of_later_releases(version, applies):
     environment = make_environment(details={"flash_attn": version})
     assert {SHIPPED[name].applies_in(environment) for name in ISSUES} == {applies}
 

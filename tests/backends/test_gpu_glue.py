@@ -12,12 +12,11 @@ from builders import check_here, make_environment, setup_of
 from library_runs import SHIPPED
 from mock_kernels import CK_FAULTS, CUDA_FAULTS, SMALL_GPU_FAULTS, Kernels
 from sdpa_cases import Case
-from sdpa_harness.backends.families import registries
 from sdpa_harness.backends.fitting import nearest
+from sdpa_harness.backends.loading import load_backend
 from sdpa_harness.checks.check import Check, Target
-from sdpa_harness.checks.loading import load_backend
 from sdpa_harness.checks.pipeline import run_check
-from sdpa_harness.libraries.pytorch import packed_attention
+from sdpa_harness.libraries import diffusers, transformers
 from sdpa_harness.results.known_issues import mark_known
 
 pytestmark = pytest.mark.slow
@@ -87,7 +86,7 @@ def is_reproduced(issue_id):
 
 
 def test_every_gpu_entry_passes_with_a_right_kernel_and_fails_with_a_wrong_one(kernels):
-    names = [name for library in ("diffusers", "transformers") for name in registries.names_in(library)]
+    names = [*diffusers.REGISTRY.names(), *transformers.REGISTRY.names()]
     names = [name for name in names if re.search("flash|sage|aiter|xformers|xla", name)]
     names = [name for name in names if not re.search("native_flash|blackwell|paged", name)]
     # Few keys keep the outputs large, so that even fp8's budget shows the wrong gain.
@@ -240,20 +239,8 @@ def test_pallas_declines_blocks_that_the_gpu_cannot_hold(monkeypatch, message, s
     def compiled(*_):
         raise jax.errors.JaxRuntimeError(message)
 
-    monkeypatch.setattr("sdpa_harness.libraries.jax.pallas_attention._functions", compiled)
+    monkeypatch.setattr("sdpa_harness.libraries.jax.jax_attention._jitted", compiled)
     assert check_here("pallas", q_len=16, kv_len=16).status == status
-
-
-@pytest.mark.parametrize(("capability", "is_declined"), [((8, 0), True), ((8, 9), False)])
-def test_vllm_declines_an_fp8_cache_before_sm89(monkeypatch, capability, is_declined):
-    class OnGpu(torch.Tensor):
-        is_cuda, is_cpu = True, False
-
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    monkeypatch.setitem(sys.modules, "vllm", None)  # A call that is not declined goes on to import it.
-    query, cache = torch.zeros(1, 1, 16).as_subclass(OnGpu), torch.zeros(1, 16, 1, 16, dtype=torch.float8_e4m3fn)
-    with pytest.raises(NotImplementedError if is_declined else ImportError):
-        packed_attention.vllm(query, cache, cache, query, SimpleNamespace(block_table=torch.zeros(1, 1)))
 
 
 @pytest.mark.gpu

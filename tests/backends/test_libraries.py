@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from contextlib import closing
@@ -6,14 +7,15 @@ import pytest
 import torch
 
 from builders import check_here, kinds, setup_of
+from folders import ROOT
 from sdpa_cases import Case, CaseError, suite
-from sdpa_cases.operands.values import values
+from sdpa_cases.values import values
 from sdpa_harness.backends.environment import describe_environment
-from sdpa_harness.backends.registry import for_suite
+from sdpa_harness.backends.loading import backends_for_suite, load_backend
 from sdpa_harness.checks.check import Check, Target
-from sdpa_harness.checks.loading import load_backend
 from sdpa_harness.diagnose.diagnosis import diagnose
 from sdpa_harness.diagnose.explain import explanation
+from sdpa_harness.libraries import standalone_sources
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.oracle.judge import Oracle
 from sdpa_harness.oracle.reference import Interpretation
@@ -21,6 +23,7 @@ from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
 
 CPU = torch.device("cpu")
+ADAPTERS = sorted((ROOT / "harness/sdpa_harness/libraries").glob("*/*_attention.py"))
 
 
 def needs(name):
@@ -69,9 +72,22 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
     assert "pip install 'sdpa-harness[jax]'" in check_here("xla").reason
 
 
+@pytest.mark.parametrize("adapter", ADAPTERS, ids=lambda path: path.stem)
+def test_the_copy_of_an_adapter_imports_nothing_of_ours_but_its_neighbours(adapter):
+    function, files = standalone_sources(f"sdpa_harness.libraries.{adapter.parent.name}.{adapter.stem}:attention")
+    assert function == f"{adapter.stem}:attention"
+    for text in files.values():
+        assert not re.search(r"(import|from) sdpa_", text)
+        assert {f"{name}.py" for name in re.findall(r"import (refusals|triton_interpreter)", text)} <= files.keys()
+
+
+def test_a_function_that_is_no_adapter_needs_no_copy():
+    assert standalone_sources("mine:attention") == ("mine:attention", {})
+
+
 def test_they_run_only_when_they_or_their_suite_are_named():
-    assert list(for_suite("pr")) == ["math", "cpu", "efficient", "flash", "cudnn", "overrideable", "default"]
-    assert list(for_suite("onnx")) == ["onnx-torch", "onnxruntime", "onnx-reference", "onnx-export"]
+    assert list(backends_for_suite("pr")) == ["math", "cpu", "efficient", "flash", "cudnn", "overrideable", "default"]
+    assert list(backends_for_suite("onnx")) == ["onnx-torch", "onnxruntime", "onnx-reference", "onnx-export"]
     assert all(Case.from_id(case.id) == case for name in ("onnx", "compiled") for case in suite(name))
 
 
@@ -107,15 +123,19 @@ def test_the_references_gradients_pass_through_the_softcap():
 @pytest.mark.slow
 def test_xla_lowers_to_cudnns_custom_call(monkeypatch, axes, call):
     jax = pytest.importorskip("jax")
-    from sdpa_harness.libraries.jax import xla_attention
+    from sdpa_harness.libraries.jax import jax_attention
 
     assert "needs a CUDA device" in check_here("xla-cudnn").reason
     monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91000)
     inputs = Case.of(dtype="bf16", q_len=64, head_dim=64, **axes).inputs()
-    settings, tensors = xla_attention.prepared("cudnn", inputs.q, inputs.k, inputs.v, **inputs.options, prescaled=True)
+    settings, tensors = jax_attention._xla_arguments(
+        "cudnn", inputs.q, inputs.k, inputs.v, **inputs.options, prescaled=True
+    )
     forms = {name: jax.ShapeDtypeStruct(tuple(each.shape), "bfloat16") for name, each in tensors.items()}
-    lowered = xla_attention.functions(settings)[0].trace({}, forms).lower(lowering_platforms=("cuda",))
-    assert xla_attention.custom_call(lowered) == call
+    lowered = (
+        jax_attention._jitted(jax_attention._xla_kernel, settings)[0].trace(forms).lower(lowering_platforms=("cuda",))
+    )
+    assert jax_attention._custom_call(lowered) == call
 
 
 @pytest.mark.gpu
@@ -136,7 +156,7 @@ def test_a_librarys_failure_shrinks_to_a_script_that_needs_only_that_library(tmp
     with closing(Session(Request(backends=["math"], guards=["none"], baseline="none", device="cpu"))) as session:
         diagnosis = diagnose(session, session.workers()[0], Check(case, Target("onnx-reference")), tmp_path)
     if diagnosis.original.status == "pass":
-        pytest.skip("this onnx has mended the fault")
+        pytest.skip("this onnx has fixed the fault")
     assert diagnosis.trigger.needs == ["a softcap", "scores raw"]
     without_us = "import runpy, sys; sys.modules.update(sdpa_harness=None, sdpa_cases=None); runpy.run_path('repro.py')"
     done = subprocess.run([sys.executable, "-c", without_us], cwd=tmp_path, capture_output=True, text=True)

@@ -6,7 +6,7 @@ import torch
 from library_runs import issues_reproduced, issues_seen, run_example
 from sdpa_cases import Case
 from sdpa_harness.backends.fitting import nearest
-from sdpa_harness.backends.registry import BUILT_IN, for_suite
+from sdpa_harness.backends.loading import BUILT_IN, backends_for_suite
 
 BACKENDS = ["pallas", "pallas-tpu", "pallas-splash"]
 ISSUES = ["pallas-causal-reads-past-the-keys", "pallas-splash-sinks-gradient-in-half"]
@@ -21,7 +21,9 @@ def test_the_harness_sees_each_issue_exactly_when_its_reproduction_fails(tmp_pat
 
 
 def test_they_run_only_when_named():
-    assert not {name for suite in ("smoke", "compiled", "features") for name in for_suite(suite)} & set(BACKENDS)
+    assert not {name for suite in ("smoke", "compiled", "features") for name in backends_for_suite(suite)} & set(
+        BACKENDS
+    )
 
 
 def test_the_kernels_for_a_tpu_are_unavailable_on_a_gpu():

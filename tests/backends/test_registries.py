@@ -1,9 +1,9 @@
 """Tests the backends that come from diffusers' and transformers' registries, in the test's own process."""
 
 import functools
+import pkgutil
 import re
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,16 +11,15 @@ import torch.nn.functional as F
 
 from builders import check_here, make_environment, make_result, setup_of
 from sdpa_cases import Case
-from sdpa_harness.backends import registry
-from sdpa_harness.backends.families import registries
+from sdpa_harness.backends import loading
+from sdpa_harness.backends.loading import load_backend
 from sdpa_harness.checks.check import Check, Target
-from sdpa_harness.checks.loading import load_backend
 from sdpa_harness.checks.pipeline import run_check
-from sdpa_harness.diagnose import repro
-from sdpa_harness.diagnose.scripts.inputs import Source
 from sdpa_harness.errors import UsageError
+from sdpa_harness.libraries import registries, standalone_sources
 from sdpa_harness.oracle.conventions import Conventions
-from sdpa_harness.results.backend_names import EVERY_BACKEND, REGISTRIES
+from sdpa_harness.origins import REGISTRIES, origin_of
+from sdpa_harness.results.backend_names import EVERY_BACKEND
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
 
 pytestmark = pytest.mark.slow
@@ -45,7 +44,7 @@ def libraries():
     """Skips without the libraries, and keeps what a test registers or pretends from the next test."""
     yield {name: pytest.importorskip(name).__version__ for name in REGISTRIES}
     load_backend.cache_clear()
-    registries._adapter.cache_clear()
+    registries._load_adapter.cache_clear()
 
 
 def check(backend, case_id):
@@ -152,8 +151,8 @@ def test_every_entry_is_listed_with_its_reason_and_nothing_is_downloaded(monkeyp
     from transformers import AttentionInterface
 
     monkeypatch.setattr(attention_dispatch, "_maybe_download_kernel_for_backend", pytest.fail, raising=False)
-    listed = registry.for_suite(EVERY_BACKEND)
-    reasons = {name: each.why_unavailable(CPU) for name, each in listed.items() if name not in registry.BUILT_IN}
+    listed = loading.backends_for_suite(EVERY_BACKEND)
+    reasons = {name: each.why_unavailable(CPU) for name, each in listed.items() if name not in loading.BUILT_IN}
     assert reasons.keys() == {
         *(f"diffusers-{name.value}" for name in attention_dispatch._AttentionBackendRegistry.list_backends()),
         *(f"transformers-{name}" for name in AttentionInterface()),
@@ -167,7 +166,10 @@ def test_every_entry_is_listed_with_its_reason_and_nothing_is_downloaded(monkeyp
 
 def test_without_its_library_an_entry_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "diffusers", None)
-    for backend in (load_backend(Target("diffusers-native")), registry.for_suite(EVERY_BACKEND)["diffusers-NAME"]):
+    for backend in (
+        load_backend(Target("diffusers-native")),
+        loading.backends_for_suite(EVERY_BACKEND)["diffusers-NAME"],
+    ):
         assert backend.why_unavailable(CPU) == "needs diffusers: pip install 'sdpa-harness[models]'"
 
 
@@ -218,21 +220,19 @@ def test_an_entry_has_the_issues_of_the_kernel_that_it_reached():
 def test_a_known_issues_name_is_checked_in_a_run_that_uses_its_registry(tmp_path):
     issue = 'schema = 1\n[[issue]]\nid = "mine"\nexplanation = ""\nfindings = ["mismatch"]\nbackends = ["diffusers-{}"]'
     (path := tmp_path / "own.toml").write_text(issue.format("flex"))
-    assert load_known_issues([path], registry.names_beside(["diffusers-native"]))[-1].id == "mine"
+    assert load_known_issues([path], loading.known_names(["diffusers-native"]))[-1].id == "mine"
     path.write_text(issue.format("flx"))
-    assert load_known_issues([path], registry.names_beside(["math"]))[-1].id == "mine"
+    assert load_known_issues([path], loading.known_names(["math"]))[-1].id == "mine"
     with pytest.raises(UsageError, match="unknown backend 'diffusers-flx'"):
-        load_known_issues([path], registry.names_beside(["diffusers-native"]))
+        load_known_issues([path], loading.known_names(["diffusers-native"]))
 
 
 @pytest.mark.parametrize("backend", ["diffusers-native", "transformers-sdpa"])
 def test_a_reproduction_reaches_the_entry_through_a_copy_of_the_adapter(monkeypatch, tmp_path, backend):
-    function, copies = repro._function_of(backend)
-    for each in copies:
-        (tmp_path / each.name).write_bytes(each.read_bytes())
+    function, files = standalone_sources(load_backend(Target(backend)).function_name)
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
     monkeypatch.syspath_prepend(tmp_path)
-    case, plan = Case.of(), SimpleNamespace(header=SimpleNamespace(environment=make_environment()))
-    lab = SimpleNamespace(check=Check(case, Target(backend)), session=SimpleNamespace(plan=plan))
-    exec(repro._head(lab, function, case, Source(0), Conventions()), script := {})
+    attention = functools.partial(pkgutil.resolve_name(function), entry=origin_of(backend).entry)
     q, k, v = torch.randn(3, 1, 2, 5, 8)
-    torch.testing.assert_close(script["attention"](q, k, v), F.scaled_dot_product_attention(q, k, v))
+    torch.testing.assert_close(attention(q, k, v), F.scaled_dot_product_attention(q, k, v))

@@ -13,7 +13,6 @@ import torch
 from torch.autograd.graph import save_on_cpu
 
 from sdpa_cases import Case
-from sdpa_cases.packed import PackedProblem
 from sdpa_cases.problem import Problem
 from sdpa_cases.tensors import Inputs, write
 from sdpa_harness.backends.spec import BackendSpec
@@ -46,39 +45,27 @@ class Answer:
     watched: bool = True  # False skips watching the dispatcher, once such a call's kernel is known.
 
 
-class Stage(ABC):
+class Stage:
     """A call on fixed buffers, which a CUDA graph captures once and replays on each step's values."""
 
-    @abstractmethod
+    def __init__(self, inputs: Inputs, kernel: Callable[..., Any]) -> None:
+        self._inputs, self._kernel = inputs, kernel
+
     def load(self, step: Problem) -> None:
         """Writes a step's values into the buffers, and does what a graph cannot."""
-
-    @abstractmethod
-    def launch(self) -> None:
-        """Launches the work that a graph captures."""
-
-    @abstractmethod
-    def collect(self) -> None:
-        """Puts the step's outputs into the answer."""
-
-    def buffers(self) -> dict[str, torch.Tensor]:
-        """Returns the backend's own buffers, whose addresses must not change between steps."""
-        return {}
-
-
-class _DenseStage(Stage):
-    def __init__(self, inputs: Inputs, run: Callable[[], None]) -> None:
-        self._inputs, self._run = inputs, run
-
-    def load(self, step: Problem) -> None:
         for name, view in self._inputs.views.items():
             write(step, name, view)
 
     def launch(self) -> None:
-        self._run()
+        """Launches the work that a graph captures."""
+        self._kernel()
 
     def collect(self) -> None:
-        """Does nothing, since every replay writes to the outputs of the captured call."""
+        """Puts the step's outputs into the answer. A dense call's are there already, and each replay rewrites them."""
+
+    def buffers(self) -> dict[str, torch.Tensor]:
+        """Returns the backend's own buffers, whose addresses must not change between steps."""
+        return {}
 
 
 class Backend(BackendSpec, ABC):
@@ -108,7 +95,7 @@ class Backend(BackendSpec, ABC):
         """
 
     def require_features(self, problem: Problem) -> None:
-        if isinstance(problem, PackedProblem):
+        if problem.is_packed:
             raise Declined("takes no packed requests; a kernel that does is marked with @sdpa_harness.packed")
         for feature in problem.features:
             if feature not in self.support.features:
@@ -132,7 +119,7 @@ class Backend(BackendSpec, ABC):
         self.require_features(problem)
         if self.support.replay == "nothing":
             raise Declined("declares no support for replay")
-        return _DenseStage(inputs, lambda: self.run(problem, inputs, None, answer, interleave=False))
+        return Stage(inputs, lambda: self.run(problem, inputs, None, answer, interleave=False))
 
 
 class SdpaBackend(Backend):

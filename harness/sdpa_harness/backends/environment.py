@@ -1,4 +1,4 @@
-"""Describes the platform, versions and settings that can change a kernel's answer, and applies those that are chosen."""
+"""Describes the platform, versions and settings that can change a kernel's answer, and applies the user's choices."""
 
 import functools
 import os
@@ -32,7 +32,7 @@ _VARIABLES = re.compile(
 
 
 def uses_ck() -> bool:
-    """Returns whether ROCm uses Composable Kernel. Older releases lack both functions, or prefer a CK that they lack."""
+    """Returns whether ROCm uses Composable Kernel. Old releases lack both functions, or prefer a CK that they lack."""
     preferred = getattr(torch.backends.cuda, "preferred_rocm_fa_library", None)
     is_built = getattr(torch.backends.cuda, "is_ck_sdpa_available", lambda: True)
     return bool(preferred and preferred().name.lower() == "ck" and is_built())

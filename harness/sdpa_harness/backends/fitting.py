@@ -9,7 +9,6 @@ from sdpa_cases.case import changed
 from sdpa_cases.coverage.aims import FACTORS, Levels, space_within
 from sdpa_cases.coverage.arrays import PAIRS, rows_of
 from sdpa_cases.features import KEYWORDS
-from sdpa_cases.packed import PackedProblem
 from sdpa_harness.backends.spec import BackendSpec
 
 _MAX_CHANGES = 16
@@ -26,7 +25,7 @@ class Fit:
 
 def nearest(backend: BackendSpec, case: Case) -> Case | None:
     """Returns the case itself if the backend supports it, or else the nearest that still tests something like it."""
-    if backend.is_packed != isinstance(case.problem, PackedProblem):
+    if backend.is_packed != case.problem.is_packed:
         return None
     current = case
     for _ in range(_MAX_CHANGES):

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from sdpa_cases.errors import as_flag, require_choice
 from sdpa_cases.features import CACHE_SCALES, KEYWORDS, per_head
-from sdpa_cases.kinds import requests
-from sdpa_cases.packed import FEATURES, GARBAGE, PackedProblem, Packing
+from sdpa_cases.packed import FEATURES, GARBAGE, PackedProblem, Packing, has_uniform_queries
 from sdpa_cases.problem import Problem
 from sdpa_cases.tensors import MARGIN, Inputs, new_buffer, untouched_buffer
 from sdpa_cases.values import quantize, torch_dtype, values
@@ -191,7 +190,7 @@ class PackedBackend(Backend):
         if problem.unused == "nan" and not support.nan_in_unused:
             raise Declined("declares no support for NaN in unused slots")
         if problem.is_replay and support.replay != "any":
-            is_uniform = requests.is_uniform(problem.requests) or problem.flattened
+            is_uniform = has_uniform_queries(problem.requests) or problem.flattened
             if support.replay == "nothing" or not is_uniform:
                 raise Declined("declares no support for this replay")
         answer.kernel = self.kernel_name(inputs.q.device) or answer.kernel
@@ -200,7 +199,8 @@ class PackedBackend(Backend):
 
 class _PackedStage(Stage):
     def __init__(self, kernel: Callable[..., Any], problem: PackedProblem, inputs: Inputs, answer: Answer) -> None:
-        self._kernel, self._problem, self._inputs, self._answer = kernel, problem, inputs, answer
+        super().__init__(inputs, kernel)
+        self._problem, self._answer = problem, answer
         self._buffers = PackedBuffers(problem, inputs.q.device)
         self._keywords: dict[str, Any] = {**inputs.per_head, **self._buffers.scales}
         if problem.lse:

@@ -58,15 +58,8 @@ _SWITCHES = [
     (torch._C, "_set_cudnn_enabled", "_get_cudnn_enabled"),
 ]
 _INITIAL = [(getattr(on, setter), getattr(on, getter)()) for on, setter, getter in _SWITCHES if hasattr(on, getter)]
-MATMUL_SWITCHES = {
-    name: getattr(_CUDA.matmul, name)
-    for name in (
-        "allow_fp16_reduced_precision_reduction",
-        "allow_bf16_reduced_precision_reduction",
-        "allow_fp16_accumulation",
-    )
-    if hasattr(_CUDA.matmul, name)
-}
+_NAMES = ("allow_fp16_reduced_precision_reduction", "allow_bf16_reduced_precision_reduction", "allow_fp16_accumulation")
+MATMUL_SWITCHES = {name: getattr(_CUDA.matmul, name) for name in _NAMES if hasattr(_CUDA.matmul, name)}
 
 
 def restore_switches(declared_precision: str | None) -> None:

@@ -34,7 +34,6 @@ _KERNEL_OF_OP = {
     "_scaled_dot_product_cudnn_attention": "cudnn",
     "_cudnn_attention_forward": "cudnn",  # varlen_attn calls it directly.
     "_scaled_dot_product_fused_attention_overrideable": "overrideable",
-    "_varlen_attn": "varlen",
 }
 
 
@@ -70,7 +69,7 @@ def reason_under(heading: str, messages: Iterable[str]) -> str:
 def _call_metadata(*tensors: Any, **options: Any) -> Hashable:
     """Returns all that a kernel can know about an SDPA call except its values, or None if that cannot be seen."""
     is_replaced = F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention
-    if is_replaced or torch._C._are_functorch_transmetadata_active():
+    if is_replaced or torch._C._are_functorch_transforms_active():
         return None
     storages: dict[int, int] = {}
     metadata: list[Hashable] = []
@@ -104,6 +103,9 @@ class KernelWatch(ModeWithoutDynamo):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op: str = func.overloadpacket.__name__
+        if op == "_varlen_attn":  # torch chooses the kernel inside this operator.
+            with self:
+                return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **(kwargs or {}))
         if op in _KERNEL_OF_OP or "attention" in op:
             self.reached(_KERNEL_OF_OP.get(op, op))
         return func(*args, **(kwargs or {}))

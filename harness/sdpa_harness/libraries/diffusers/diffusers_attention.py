@@ -31,7 +31,7 @@ def why_unusable(entry: str, device: torch.device) -> str | None:
 
 
 def accepted(entry: str, choices: Sequence[Choice], example: Callable[[Choice], Tensor]) -> list[Choice]:
-    """Returns the choices whose example the entry's constraints accept. One that rejects all is about something else."""
+    """Returns the choices whose example the entry's constraints accept. One that rejects them all is ignored."""
     remaining = list(choices)
     for constraint in _REGISTRY._constraints[entry]:
         remaining = [each for each in remaining if not _violation([constraint], example(each))] or remaining
@@ -82,32 +82,21 @@ def _why_not_this_shape(entry: str, query: Tensor, key: Tensor, value: Tensor, i
     return None
 
 
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-    *,
-    entry: str,
-) -> Tensor:
+def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, entry: str, **options: Any) -> Tensor:
+    """The further arguments are SDPA's, for which diffusers has the same names."""
+    options.update(zip(("attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"), args, strict=False))
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))
-    call = {"key": key, "value": value, "attn_mask": attn_mask, "is_causal": is_causal}
+    mask, is_causal = options.get("attn_mask"), options.get("is_causal", False)
     # diffusers runs its constraints only when it is debugged. Some releases' _check_shape refuses valid calls.
     constraints = [each for each in _REGISTRY._constraints[entry] if each.__name__ != "_check_shape"]
     if reason := (
-        _violation(constraints, query, **call)
+        _violation(constraints, query, key=key, value=value, attn_mask=mask, is_causal=is_causal)
         or _why_not_this_shape(entry, query, key, value, is_causal)
-        or _why_not_this_mask(entry, attn_mask, len(query), key.shape[1])
+        or _why_not_this_mask(entry, mask, len(query), key.shape[1])
         or _why_not_loaded(entry)
     ):
         raise NotImplementedError(reason)
     # torch's SDPA says beforehand what it declines, so whatever its kernels raise is an error.
     with refusals.declining("diffusers", *(() if "native" in entry else refusals.BEHIND_REGISTRIES)):
-        out: Tensor = attention_dispatch.dispatch_attention_fn(
-            query, **call, dropout_p=dropout_p, scale=scale, enable_gqa=enable_gqa, backend=entry
-        )
+        out: Tensor = attention_dispatch.dispatch_attention_fn(query, key, value, **options, backend=entry)
     return out.transpose(1, 2)

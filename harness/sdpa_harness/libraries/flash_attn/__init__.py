@@ -36,7 +36,13 @@ _KVCACHE = replace(_VARLEN, gradients=False)
 
 def _why_unusable(device: torch.device) -> str | None:
     if device.type == "cuda":
-        return _why_not_importable() if find_spec("flash_attn") else f"needs flash_attn: {_INSTALL}"
+        if not find_spec("flash_attn"):
+            return f"needs flash_attn: {_INSTALL}"
+        try:  # FlashAttention 4, an install that compiled nothing, and a build for another torch have the folder too.
+            import_module("flash_attn.flash_attn_interface")
+        except Exception as error:
+            return f"flash_attn cannot be imported ({one_line(error)}): {_INSTALL}"
+        return None
     if device.type != "cpu":
         return f"needs a CPU, CUDA or ROCm device, and the device is {device}"
     for name in ("flash_attn", "triton", "einops"):
@@ -47,15 +53,6 @@ def _why_unusable(device: torch.device) -> str | None:
         installed = _version(name)
         if not f"{installed}.".replace("+", ".").startswith(f"{release}."):
             return f"needs {name} {release} on a CPU, and has {installed}: {_INSTALL_FOR_A_CPU}"
-    return None
-
-
-def _why_not_importable() -> str | None:
-    """FlashAttention 4, an install that compiled nothing, and a build for another torch all have the folder too."""
-    try:
-        import_module("flash_attn.flash_attn_interface")
-    except Exception as error:
-        return f"flash_attn cannot be imported ({one_line(error)}): {_INSTALL}"
     return None
 
 

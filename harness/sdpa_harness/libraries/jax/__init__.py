@@ -35,7 +35,7 @@ def _square_backward(problem: Problem) -> Iterator[Unsupported]:
         yield Unsupported("gradients with unequal lengths", [{"q_len": longer, "kv_len": longer}])
 
 
-def _why_no_jax(device: torch.device) -> str | None:
+def _needs_jax_device(device: torch.device) -> str | None:
     if device.type == "cpu":
         return None
     from sdpa_harness.libraries.jax.jax_attention import has_gpu
@@ -43,20 +43,20 @@ def _why_no_jax(device: torch.device) -> str | None:
     return None if device.type == "cuda" and has_gpu() else f"JAX has no support for {device} here"
 
 
-def _why_no_cudnn(device: torch.device) -> str | None:
+def _needs_cudnn(device: torch.device) -> str | None:
     if device.type != "cuda" or torch.version.hip:
         return f"needs a CUDA device, and the device is {device}"
-    return _why_no_jax(device)
+    return _needs_jax_device(device)
 
 
-def _why_no_pallas(device: torch.device) -> str | None:
+def _needs_pallas(device: torch.device) -> str | None:
     if Version(metadata.version("jax")).release < (0, 10):
         return "needs jax 0.10 or later: pip install --upgrade jax"
-    return _why_no_jax(device)
+    return _needs_jax_device(device)
 
 
-def _why_no_tpu_interpreter(device: torch.device) -> str | None:
-    return _why_no_pallas(device) if device.type == "cpu" else f"is interpreted on a CPU, and the device is {device}"
+def _needs_interpreter(device: torch.device) -> str | None:
+    return _needs_pallas(device) if device.type == "cpu" else f"is interpreted on a CPU, and the device is {device}"
 
 
 _PALLAS = replace(PLAIN_CALLS, dtypes=("bf16", "fp32"), masks=("causal",), gqa=False, gradients=True)
@@ -83,13 +83,13 @@ _CUDNN = replace(_XLA, conventions=Conventions(empty_rows="undefined"))
 
 _jax = functools.partial(LibraryBackend, extra="jax", packages=("jax", "jaxlib"))
 _pallas = functools.partial(_jax, kernel_name=lambda device: "pallas-interpreter" if device.type == "cpu" else "pallas")
-_tpu = functools.partial(_pallas, why_unusable=_why_no_tpu_interpreter)
+_tpu = functools.partial(_pallas, why_unusable=_needs_interpreter)
 _xla = functools.partial(_jax, suites=("compiled",))
 
 BACKENDS = [
-    _pallas("pallas", "JAX's Pallas attention for GPUs", f"{_ADAPTER}:pallas_gpu", _GPU, why_unusable=_why_no_pallas),
+    _pallas("pallas", "JAX's Pallas attention for GPUs", f"{_ADAPTER}:pallas_gpu", _GPU, why_unusable=_needs_pallas),
     _tpu("pallas-tpu", "JAX's flash attention for TPUs", f"{_ADAPTER}:pallas_tpu", _TPU),
     _tpu("pallas-splash", "JAX's splash attention for TPUs", f"{_ADAPTER}:pallas_splash", _SPLASH),
-    _xla("xla", "jax.nn.dot_product_attention", f"{_ADAPTER}:xla", _XLA, why_unusable=_why_no_jax),
-    _xla("xla-cudnn", "the same through cuDNN", f"{_ADAPTER}:xla_cudnn", _CUDNN, why_unusable=_why_no_cudnn),
+    _xla("xla", "jax.nn.dot_product_attention", f"{_ADAPTER}:xla", _XLA, why_unusable=_needs_jax_device),
+    _xla("xla-cudnn", "the same through cuDNN", f"{_ADAPTER}:xla_cudnn", _CUDNN, why_unusable=_needs_cudnn),
 ]

@@ -162,12 +162,12 @@ def pallas_tpu(q: Tensor, k: Tensor, v: Tensor, is_causal: bool = False, **optio
     return _pallas(_tpu_kernel, {"q": q, "k": k, "v": v}, {"causal": is_causal}, **options)
 
 
-def pallas_splash(q: Tensor, k: Tensor, v: Tensor, is_causal: bool = False, **options: Any) -> Any:
+def pallas_splash(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, **options: Any) -> Any:
     tensors = {"q": q, "k": k, "v": v}
     if "sinks" in options:
         tensors["sinks"] = options.pop("sinks")
-    mask, window = options.pop("attn_mask", None), options.pop("window_size", (-1, -1))
-    masks = _splash_masks(q.shape[1], (q.shape[2], k.shape[2]), mask, is_causal, window)
+    is_causal, window = options.pop("is_causal", False), options.pop("window_size", (-1, -1))
+    masks = _splash_masks(q.shape[1], (q.shape[2], k.shape[2]), attn_mask, is_causal, window)
     return _pallas(_splash_kernel, tensors, {"masks": masks, "softcap": options.pop("softcap", 0.0)}, **options)
 
 

@@ -21,7 +21,7 @@ _SUPPORT = replace(
 )
 
 
-def _why_no_provider(device: torch.device) -> str | None:
+def _needs_provider(device: torch.device) -> str | None:
     if device.type == "cpu":
         return None
     from sdpa_harness.libraries.onnx.onnx_attention import runtime_provider
@@ -29,19 +29,17 @@ def _why_no_provider(device: torch.device) -> str | None:
     return None if runtime_provider(device) else f"onnxruntime has no provider for {device} here"
 
 
-def _why_not_cpu(device: torch.device) -> str | None:
+def _needs_cpu(device: torch.device) -> str | None:
     return None if device.type == "cpu" else f"runs on the device cpu, and the device is {device}"
 
 
 _onnx = functools.partial(LibraryBackend, support=_SUPPORT, suites=("onnx",), extra="onnx", packages=("onnx",))
-_runtime = functools.partial(_onnx, packages=("onnx", "onnxruntime"), why_unusable=_why_no_provider)
+_runtime = functools.partial(_onnx, packages=("onnx", "onnxruntime"), why_unusable=_needs_provider)
 
 BACKENDS = [
     _onnx("onnx-torch", "torch.onnx.ops", f"{_ADAPTER}:onnx_torch", oldest_torch="2.8"),
     _runtime("onnxruntime", "ONNX Attention in onnxruntime", f"{_ADAPTER}:onnxruntime"),
-    _onnx(
-        "onnx-reference", "ONNX Attention in onnx.reference", f"{_ADAPTER}:onnx_reference", why_unusable=_why_not_cpu
-    ),
+    _onnx("onnx-reference", "ONNX Attention in onnx.reference", f"{_ADAPTER}:onnx_reference", why_unusable=_needs_cpu),
     _runtime(
         "onnx-export",
         "SDPA, exported to onnxruntime",

@@ -22,16 +22,6 @@ _MULTI_HEAD_CALLS = replace(PLAIN_CALLS, gqa=False, conventions=Conventions(unfu
 _READS_LENGTHS_ON_HOST = replace(PACKED_CALLS, replay="nothing")  # A graph cannot capture that.
 
 
-class _VarlenWatch(torch_kernels.KernelWatch):
-    """Looks inside varlen_attn's operator too, since that is where torch chooses the kernel."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.overloadpacket.__name__ != "_varlen_attn":
-            return super().__torch_dispatch__(func, types, args, kwargs)
-        with self:
-            return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **(kwargs or {}))
-
-
 class _Watched(PackedBackend):
     """Records which of torch's kernels the function reaches."""
 
@@ -39,7 +29,7 @@ class _Watched(PackedBackend):
         function = self.load_function()
 
         def watched(*arguments: Any) -> None:
-            with _VarlenWatch(answer):
+            with torch_kernels.KernelWatch(answer):
                 function(*arguments)
 
         return watched
@@ -62,7 +52,7 @@ class _Gathered(PackedBackend):
         return functools.partial(self.load_function(), sdpa=self._dense.attention(answer, problem))
 
 
-def _why_no_varlen(device: torch.device) -> str | None:
+def _needs_varlen(device: torch.device) -> str | None:
     if not find_spec("torch.nn.attention.varlen"):
         return "needs torch 2.10 or later"
     return torch_kernels.BY_NAME["flash"].why_unavailable(device)
@@ -90,7 +80,7 @@ BACKENDS = [
     ),
     *(_Gathered(dense) for dense in torch_kernels.BACKENDS if dense.forced_kernel),
     _packed("nested", "SDPA on jagged nested tensors", f"{_PACKED}:nested", _READS_LENGTHS_ON_HOST),
-    _packed("varlen", "torch's varlen_attn", f"{_PACKED}:varlen", PACKED_CALLS, why_unusable=_why_no_varlen),
+    _packed("varlen", "torch's varlen_attn", f"{_PACKED}:varlen", PACKED_CALLS, why_unusable=_needs_varlen),
     LibraryBackend(
         "multi-head", "nn.MultiheadAttention when it returns weights", f"{_MULTI_HEAD}:with_weights", _MULTI_HEAD_CALLS
     ),

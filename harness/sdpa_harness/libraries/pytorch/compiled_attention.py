@@ -81,8 +81,10 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, option
     return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, **dict(options))
 
 
-def compiled(query: Tensor, key: Tensor, value: Tensor, *, report: Report | None = None, **options: Any) -> Tensor:
-    args = (query, key, value, options.pop("attn_mask", None), tuple(options.items()))
+def compiled(
+    q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, *, report: Report | None = None, **options: Any
+) -> Tensor:
+    args = (q, k, v, attn_mask, tuple(options.items()))
     function = _compiled_for(_sdpa, *args)
     out = function(*args)
     if report is not None:

@@ -33,8 +33,8 @@ def _layer_arguments(
     return embedded, mask, torch.eye(embedded[0].shape[2], dtype=query.dtype, device=query.device)
 
 
-def with_weights(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-    embedded, mask, identity = _layer_arguments(query, key, value, **options)
+def with_weights(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Tensor:
+    embedded, mask, identity = _layer_arguments(query, key, value, *args, **options)
     q, k, v = (each.transpose(0, 1) for each in embedded)
     out, _ = F.multi_head_attention_forward(
         *(q, k, v, len(identity), query.shape[1], identity.repeat(3, 1), None, None, None, False, 0.0, identity, None),
@@ -44,10 +44,10 @@ def with_weights(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> T
     return torch.unflatten(out, 2, (query.shape[1], -1)).permute(1, 2, 0, 3)
 
 
-def fast_path(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+def fast_path(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Tensor:
     if query.shape != key.shape or any(each.requires_grad for each in (query, key, value)):
         raise NotImplementedError("the fast path is for inference, with as many keys as queries")
-    (q, k, v), mask, identity = _layer_arguments(query, key, value, **options)
+    (q, k, v), mask, identity = _layer_arguments(query, key, value, *args, **options)
     width, heads = len(identity), query.shape[1]
     projections = (identity.repeat(3, 1), identity.new_zeros(3 * width), identity, identity.new_zeros(width))
     with torch.no_grad():
