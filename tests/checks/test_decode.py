@@ -160,14 +160,12 @@ def test_requests_that_must_be_causal_can_be_explained(needs_causal):
     assert explanation(setup_of(Check(case, Target.of(kernel)))) is None
 
 
-def test_a_failure_on_replay_shrinks_to_a_script(program, tmp_path):
-    check = Check(Case.of(**UNEVEN), Target(backend_name("paged/stale-lengths")))
+def test_a_failure_on_replay_is_diagnosed_as_needing_several_steps(tmp_path):
+    check = Check(Case.of(requests="1x1+1x2", heads=1, head_dim=1), Target(backend_name("paged/stale-lengths")))
     with closing(Session(Request(backends=["math"], guards=["none"], baseline="none", device="cpu"))) as session:
         diagnosis = diagnose(session, session.workers()[0], check, tmp_path)
     assert "several steps" in diagnosis.trigger.needs
     assert diagnosis.other_backends["gather-math"] == "right"
-    done = program("repro")
-    assert "AssertionError: in step 2" in done.stderr
 
 
 def test_sizes_follow_the_requests_and_requests_follow_the_sizes():

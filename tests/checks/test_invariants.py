@@ -11,7 +11,7 @@ from builders import check_here, kinds
 from sample_kernels import correct
 from sdpa_cases import Case
 from sdpa_harness import supports
-from sdpa_harness.selftest.faults import FAULTS
+from sdpa_harness.selftest.planted import FAULTS
 from sdpa_harness.selftest.tiled import Tiled
 from sdpa_harness.selftest.variants import VARIANTS
 

@@ -7,11 +7,11 @@ import torch
 import sample_kernels
 from builders import check_here, make_result, make_run, review
 from sdpa_cases import Case, CaseError, models, suite
+from sdpa_harness.capturing.intercept import intercepting
 from sdpa_harness.guards import install
-from sdpa_harness.real_calls.intercept import intercepting
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
 from sdpa_harness.results.records import Finding
-from sdpa_harness.selftest.faults import FAULTS
+from sdpa_harness.selftest.planted import FAULTS
 
 MODERNBERT = {"model": "modernbert", "q_len": 150, "heads": 2, "mask": "padding"}
 UNET = {"model": "unet", "q_len": 16, "kv_len": 9, "heads": 2, "mask": "padding"}

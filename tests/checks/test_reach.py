@@ -18,8 +18,8 @@ from sdpa_harness.checks.calls import Setup
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.checks.pipeline import run_check
 from sdpa_harness.results.runs import read_run
-from sdpa_harness.selftest.faults import FAULTS
 from sdpa_harness.selftest.paged import Paged
+from sdpa_harness.selftest.planted import FAULTS
 
 CPU = torch.device("cpu")
 cases_of = functools.cache(suite)

@@ -8,12 +8,12 @@ import torch
 
 from builders import check_here, make_run, review
 from sdpa_cases import Case
-from sdpa_cases.wild import wild_case
+from sdpa_cases.generate import random_case
 from sdpa_harness import supports
 from sdpa_harness.backends import environment
 from sdpa_harness.oracle.compare import Oracle
 from sdpa_harness.oracle.conventions import Conventions
-from sdpa_harness.selftest.faults import FAULTS
+from sdpa_harness.selftest.planted import FAULTS
 from sdpa_harness.selftest.tiled import Tiled
 from sdpa_harness.selftest.variants import VARIANTS
 
@@ -73,7 +73,7 @@ def test_torch_passes_where_all_terms_of_a_dot_product_are_equal(backend, case_i
 
 
 def test_the_fuzzer_reaches_dot_products_of_equal_terms():
-    problems = [wild_case(0, number).problem for number in range(400)]
+    problems = [random_case(0, number).problem for number in range(400)]
     for pair in (("q", "k"), ("v", "grad_out")):
         assert any(each.head_dim >= 128 and all("d" in each.repeats(name) for name in pair) for each in problems)
 

@@ -206,7 +206,6 @@ class Caller:
         with as_kernel(answer, setup):
             setup.backend.run(self.problem, inputs, setup.guard, answer, interleave=interleave)
         self._kernel = answer.kernel
-        answer.outputs.update({name: as_plain_tensor(found) for name, found in answer.outputs.items()})
         return answer
 
     def _reseed(self) -> None:
@@ -224,7 +223,6 @@ class Caller:
         except KernelRaised as raised:
             raised.in_inference, raised.call = True, in_inference(setup.case)
             raise
-        answer.outputs = {name: as_plain_tensor(found) for name, found in answer.outputs.items()}
         return answer
 
     def range_of_outputs(self, calls: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -247,7 +245,7 @@ class Caller:
         """Returns the outputs that can be judged, at rank 4, and what is wrong with the others."""
         forms, outputs, findings = _forms(self.problem), {}, []  # A replay changes the problem with each step.
         for name, found in answer.outputs.items():
-            passed_shape, shape, dtype = forms[name]
+            found, (passed_shape, shape, dtype) = as_plain_tensor(found), forms[name]
             if finding := check_form(name, found, passed_shape, dtype, self._tensor_device):
                 findings.append(finding)
                 # A baseline that accepts the dtype must not cover the numbers, so they are still compared.

@@ -5,19 +5,18 @@ One step of packed requests is such a call too. Empty and invalid calls compute 
 
 import functools
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
 from sdpa_cases.problem import Problem
-from sdpa_cases.tensors import Inputs
 from sdpa_harness import guards
 from sdpa_harness.backends.base import Answer
 from sdpa_harness.checks.calls import Caller, KernelRaised, Progress, Setup
 from sdpa_harness.checks.invariants import FirstCall, check_invariants, inference
 from sdpa_harness.devices import is_out_of_memory
 from sdpa_harness.oracle.bits import index_of_largest
-from sdpa_harness.oracle.compare import Oracle, Verdict, as_plain_tensor, format_number
+from sdpa_harness.oracle.compare import Oracle, Verdict, format_number
 from sdpa_harness.oracle.fingerprints import output_fingerprint
 from sdpa_harness.results.records import CheckKey, Finding, Kind, avoids_a_kernel
 
@@ -26,7 +25,7 @@ _GARBAGE_BYTE = 0x7B  # It makes a large and finite number in every float dtype.
 
 def check_dense(setup: Setup, progress: Progress) -> None:
     caller, answer = Caller(setup), progress.answer
-    _dirty_allocator(caller.inputs)
+    _dirty_allocator(caller)
     with progress.on_exception(lambda: _judge_forward(caller, answer), setup.device):
         writes = caller.first_call(progress)
     if "out" not in answer.outputs:  # A kernel without a backward may still accept the call in inference.
@@ -36,11 +35,12 @@ def check_dense(setup: Setup, progress: Progress) -> None:
     if "out" not in outputs:
         return
 
-    call = FirstCall(caller, answer, outputs)
-    duplicate = None if progress.findings or answer.declined else find_duplicate(call)
+    call, key = FirstCall(caller, answer, outputs), setup.check.key
+    signature = None if progress.findings or answer.declined else _signature(setup, answer)
+    duplicate = find_duplicate(call, signature)
     if duplicate:
         call.oracle, call.verdict = duplicate.oracle, duplicate.verdict
-        if caller.problem.grads and (setup.check.key.backend, setup.check.key.guard) not in duplicate.in_inference:
+        if caller.problem.grads and (key.backend, key.guard) not in duplicate.in_inference:
             progress.findings += inference(call)
     else:
         if not caller.problem.dropout:  # The reference for dropout needs further calls, which `fair_dropout` makes.
@@ -52,13 +52,16 @@ def check_dense(setup: Setup, progress: Progress) -> None:
         progress.ratio, progress.details["padding_rows"] = call.verdict.ratio, call.verdict.padding_rows
     if not (progress.findings or answer.declined):
         progress.details["fingerprint"] = call.cached("fingerprint", lambda: output_fingerprint(outputs["out"]))
-        _record_pass(call)
+        if signature:
+            passed = _PassedCheck(key, call.oracle, call.verdict, set())
+            passed = _passed_checks(caller.problem, setup.device).setdefault(signature, passed)
+            passed.in_inference.add((key.backend, key.guard))
 
 
-def _dirty_allocator(inputs: Inputs) -> None:
+def _dirty_allocator(caller: Caller) -> None:
     """Frees blocks of garbage in the sizes that a kernel asks for. An allocator may or may not hand them out next."""
-    sizes = [tensor.numel() * tensor.element_size() for tensor in (inputs.q, inputs.q, inputs.k, inputs.v)]
-    blocks = [torch.full((size,), _GARBAGE_BYTE, dtype=torch.uint8, device=inputs.q.device) for size in sizes]
+    q, k, v = caller.inputs.q, caller.inputs.k, caller.inputs.v
+    blocks = [torch.full((each.nbytes,), _GARBAGE_BYTE, dtype=torch.uint8, device=q.device) for each in (q, q, k, v)]
     blocks.clear()
 
 
@@ -66,17 +69,16 @@ def _judge_forward(caller: Caller, answer: Answer) -> list[Finding]:
     """Judges the output of a call whose backward raised, since a known issue for that must not cover the output."""
     if "out" not in answer.outputs or caller.problem.dropout:
         return []
-    outputs, malformed = caller.well_formed(Answer({"out": as_plain_tensor(answer.outputs["out"])}))
+    outputs, malformed = caller.well_formed(Answer({"out": answer.outputs["out"]}))
     return malformed or FirstCall(caller, answer, outputs).verdict.findings
 
 
-@dataclass(frozen=True)
-class _PassedCheck:
+class _PassedCheck(NamedTuple):
     key: CheckKey
     oracle: Oracle  # With dropout, it knows which weights were kept.
     verdict: Verdict
     # Without gradients torch may choose another kernel, so only these backends and guards have passed in inference.
-    in_inference: set[tuple[str, str | None]] = field(default_factory=set)
+    in_inference: set[tuple[str, str | None]]
 
 
 @functools.lru_cache(maxsize=1)  # The checks of one problem follow each other.
@@ -84,29 +86,21 @@ def _passed_checks(problem: Problem, device: torch.device) -> dict[Hashable, _Pa
     return {}
 
 
-def find_duplicate(call: FirstCall) -> _PassedCheck | None:
+def find_duplicate(call: FirstCall, signature: Hashable) -> _PassedCheck | None:
     """Returns a passed check that made the same call of one of torch's kernels, and got the same bits.
 
     The invariants would then repeat its calls too, so they are skipped. `default` duplicates the kernel that torch
     chooses, and `contiguous-qkv` makes duplicates of many layouts.
     """
     setup = call.caller.setup
-    passed = _passed_checks(call.problem, setup.device).get(_duplicate_key(call))
+    passed = _passed_checks(call.problem, setup.device).get(signature)
     if not passed or passed.key == setup.check.key:  # A check is run again to see whether it is flaky.
         return None
     return passed if passed.oracle.judge_once(call.outputs, call.caller.conventions) is passed.verdict else None
 
 
-def _record_pass(call: FirstCall) -> None:
-    if duplicate_key := _duplicate_key(call):
-        key, passed = call.caller.setup.check.key, _passed_checks(call.problem, call.caller.setup.device)
-        first = passed.setdefault(duplicate_key, _PassedCheck(key, call.oracle, call.verdict))
-        first.in_inference.add((key.backend, key.guard))
-
-
-def _duplicate_key(call: FirstCall) -> Hashable | None:
+def _signature(setup: Setup, answer: Answer) -> Hashable | None:
     """Returns all that determines the calls of the invariants, or None for a check that has to make its own."""
-    setup, answer = call.caller.setup, call.answer
     case, guard = setup.case, setup.check.key.guard
     # A user's guard may do anything, and a search for races or for the effect of an earlier call needs every call.
     if not setup.backend.is_torchs_own or guard not in (None, *guards.BUILT_IN) or setup.repeat or case.after:

@@ -35,7 +35,10 @@ def check_dropout(caller: Caller, without_dropout: Oracle) -> Dropout:
 
 
 def _check_weights(caller: Caller, weights: Tensor, device: torch.device) -> Dropout:
-    found, undropped = weights.to(device).double(), _weights_without_dropout(caller, device)
+    operands = Operands(caller.problem, device)
+    operands.q = torch.zeros_like(operands.q)
+    blocks = [rows.p.masked_fill(rows.empty, 0) for rows in operands.blocks(Interpretation(caller.conventions))]
+    found, undropped = weights.to(device).double(), torch.cat(blocks, dim=-2).flatten(1, 2)
     keep, visible = found != 0, undropped > 0
     oracle = Oracle(caller.problem, device, keep)
     if not found.isfinite().all():  # Such weights tell nothing of the rate or the scale.
@@ -59,13 +62,6 @@ def _recover_weights(caller: Caller) -> Tensor:
             v[..., start : start + width, :].diagonal(dim1=-2, dim2=-1).fill_(1)
             parts.append(caller.forward()[..., : keys - start])
     return torch.cat(parts, dim=-1)
-
-
-def _weights_without_dropout(caller: Caller, device: torch.device) -> Tensor:
-    operands = Operands(caller.problem, device)
-    operands.q = torch.zeros_like(operands.q)
-    blocks = [rows.p.masked_fill(rows.empty, 0) for rows in operands.blocks(Interpretation(caller.conventions))]
-    return torch.cat(blocks, dim=-2).flatten(1, 2)
 
 
 def _chance_limit(variance: Tensor | float) -> Tensor | float:
@@ -94,7 +90,8 @@ def _wrong_scale(caller: Caller, found: Tensor, undropped: Tensor) -> Finding | 
 def _correlation(keep: Tensor, visible: Tensor) -> Finding | None:
     """Correlates the dropout mask with itself at every offset in batch, head, row and key."""
     share = float(keep[visible].double().mean()) if visible.any() else 0.0
-    size = [_fast_fft_size(2 * length - 1) for length in keep.shape]
+    # Each size is at least 2 * length - 1, and a power of two times a small factor, for which the FFT is fast.
+    size = [min(odd << ((2 * length - 2) // odd).bit_length() for odd in (1, 3, 5, 9)) for length in keep.shape]
 
     def autocorrelation(tensor: Tensor) -> Tensor:
         # Not torch.fft: on Intel CPUs with AVX-512, MKL's transform over four dims corrupts the heap.
@@ -114,10 +111,6 @@ def _correlation(keep: Tensor, visible: Tensor) -> Finding | None:
     correlation = float(covariance[index] / pairs[index]) / (share * (1 - share))
     message = f"the dropout mask has a correlation of {correlation:.2f} at a distance of {apart}"
     return Finding("dropout_correlated", message, index=offsets)
-
-
-def _fast_fft_size(least: int) -> int:
-    return min(factor << ((least - 1) // factor).bit_length() for factor in (1, 3, 5, 9))
 
 
 def _frozen_generator(caller: Caller, weights: int) -> list[Finding]:

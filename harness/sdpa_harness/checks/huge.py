@@ -56,18 +56,19 @@ def check_huge(setup: Setup, progress: Progress) -> None:
     answer.outputs.clear()  # Later calls need the memory.
     if progress.findings:
         return
-    sample = _Sample(caller)
+    _, rows = samples(setup.case)
     # dK and dV sum over all rows, so they need a second backward in which only the sampled rows count.
-    postponed = outputs.keys() & {"dk", "dv"} if len(sample.rows) < caller.problem.q_len else set()
-    findings = sample.compare({name: outputs[name] for name in outputs if name not in postponed})
+    postponed = outputs.keys() & {"dk", "dv"} if len(rows) < caller.problem.q_len else set()
+    findings, ratio = _compare_samples(caller, {name: outputs[name] for name in outputs if name not in postponed})
     findings = findings or _nonfinite(outputs) or _dv_sum(caller, outputs.get("dv"))
     outputs.clear()
     try:
         if postponed and not findings:
-            for before, after in itertools.pairwise([-1, *sample.rows, caller.problem.q_len]):
+            for before, after in itertools.pairwise([-1, *rows, caller.problem.q_len]):
                 caller.inputs.views["grad_out"][:, :, before + 1 : after] = 0
-            findings = sample.compare(caller.call_again(backward=True))
-        progress.ratio = sample.ratio
+            findings, second_ratio = _compare_samples(caller, caller.call_again(backward=True))
+            ratio = max(ratio, second_ratio)
+        progress.ratio = ratio
         progress.findings += findings or _weights_sum(caller)
     except MalformedOutput as later:
         progress.findings.append(later.finding)
@@ -92,46 +93,33 @@ def samples(case: Case) -> tuple[list[tuple[int, int]], list[int]]:
     return sorted({(item, head // group) for item, head, _ in places}), sorted(chosen_rows)
 
 
-class _Sample:
-    """The sampled heads and rows of a huge problem."""
-
-    def __init__(self, caller: Caller) -> None:
-        self._caller, problem = caller, caller.problem
-        self._heads, self.rows = samples(caller.setup.case)
-        self._tables = {tensor: RowTable(problem, tensor) for tensor in problem.tensors}
-        self._group = problem.heads // problem.kv_heads
-        self.ratio = 0.0
-
-    def compare(self, outputs: Mapping[str, Tensor]) -> list[Finding]:
-        """Returns the first finding in each tensor."""
-        findings: dict[str | None, Finding] = {}
-        conventions = replace(self._caller.conventions, causal="top_left")  # `_oracle` turns causality into a mask.
-        for item, kv_head in self._heads:
-            heads = slice(kv_head * self._group, (kv_head + 1) * self._group)
-            parts = {
-                name: found[item, kv_head][None, None] if name in ("dk", "dv") else found[item, heads, self.rows][None]
-                for name, found in outputs.items()
-            }
-            verdict = self._oracle(item, kv_head).judge(parts, conventions, aggregates=False)
-            self.ratio = max(self.ratio, verdict.ratio)
-            for finding in verdict.findings:
-                _, head, row, column = finding.index or (0, 0, 0, 0)
-                by_key = finding.tensor in ("dk", "dv")
-                index = (item, kv_head, row, column) if by_key else (item, heads.start + head, self.rows[row], column)
-                findings.setdefault(finding.tensor, _at_index(finding, index))
-        return list(findings.values())
-
-    def _oracle(self, item: int, kv_head: int) -> Oracle:
-        """Makes an oracle for the sampled rows of one group of heads, against all of its keys."""
-        problem = self._caller.problem
-        rows, keys = np.array(self.rows), np.arange(problem.kv_len)
-        by_query = np.ix_(np.array([item]), np.arange(self._group) + kv_head * self._group, rows)
+def _compare_samples(caller: Caller, outputs: Mapping[str, Tensor]) -> tuple[list[Finding], float]:
+    """Returns the first finding in each tensor, and the largest error over budget."""
+    problem, (sampled_heads, rows) = caller.problem, samples(caller.setup.case)
+    group, keys, row_indices = problem.heads // problem.kv_heads, np.arange(problem.kv_len), np.array(rows)
+    tables = {tensor: RowTable(problem, tensor) for tensor in problem.tensors}
+    # Each part is the sampled rows of one group of heads, against all of its keys. Causality becomes a mask.
+    part = replace(problem, batch=1, heads=group, kv_heads=1, q_len=len(rows), causal=False)
+    conventions, ratio = replace(caller.conventions, causal="top_left"), 0.0
+    findings: dict[str | None, Finding] = {}
+    for item, kv_head in sampled_heads:
+        heads = slice(kv_head * group, (kv_head + 1) * group)
+        by_query = np.ix_(np.array([item]), np.arange(heads.start, heads.stop), row_indices)
         by_key = np.ix_(np.array([item]), np.array([kv_head]), keys)
-        given = {name: each.rows(*(by_key if name in ("k", "v") else by_query)) for name, each in self._tables.items()}
-        part = replace(problem, batch=1, heads=self._group, kv_heads=1, q_len=len(rows), causal=False)
+        given = {name: table.rows(*(by_key if name in ("k", "v") else by_query)) for name, table in tables.items()}
         if problem.causal:
-            given["mask"] = torch.from_numpy(keys <= rows[:, None] + _causal_offset(self._caller))
-        return Oracle(part, self._caller.setup.device, given=given)
+            given["mask"] = torch.from_numpy(keys <= row_indices[:, None] + _causal_offset(caller))
+        found = {
+            name: whole[item, kv_head][None, None] if name in ("dk", "dv") else whole[item, heads, rows][None]
+            for name, whole in outputs.items()
+        }
+        verdict = Oracle(part, caller.setup.device, given=given).judge(found, conventions, aggregates=False)
+        ratio = max(ratio, verdict.ratio)
+        for finding in verdict.findings:
+            _, head, row, column = finding.index or (0, 0, 0, 0)
+            head, row = (kv_head, row) if finding.tensor in ("dk", "dv") else (heads.start + head, rows[row])
+            findings.setdefault(finding.tensor, _at_index(finding, (item, head, row, column)))
+    return list(findings.values()), ratio
 
 
 def _causal_offset(caller: Caller) -> int:

@@ -22,7 +22,7 @@ from sdpa_harness.checks.dropout import Dropout, check_dropout
 from sdpa_harness.devices import read_at_once
 from sdpa_harness.oracle.bits import InputWatch, Value, differs, index_of_largest, same, which_are_same
 from sdpa_harness.oracle.budget import Expectation, Expected
-from sdpa_harness.oracle.compare import Oracle, Verdict, compare, in_context
+from sdpa_harness.oracle.compare import Oracle, Verdict, as_plain_tensor, compare, in_context
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.oracle.reference import Operands
 from sdpa_harness.results.records import UNREPEATABLE, Finding
@@ -188,8 +188,8 @@ def weights_sum(call: FirstCall) -> list[Finding]:
     with call.caller.changing("v") as (v,):
         v.fill_(1)
         out = call.caller.forward()
-    memo, expected = call.verdict.expectation.memo, call.verdict.expectation.tensors["weights_sum"]
-    finding = memo.get("weights_sum", [out], lambda: compare("out", out, expected).finding)
+    key, expected = ("weights_sum", call.verdict.expectation), call.verdict.expectation.tensors["weights_sum"]
+    finding = call.oracle.memo.get(key, [out], lambda: compare("out", out, expected).finding)
     return [in_context(finding, WEIGHTS_SUM, "weights_sum")] if finding else []
 
 
@@ -218,7 +218,7 @@ def hidden_keys(call: FirstCall) -> list[Finding]:
             k.mul_(torch.where(in_k, -16, 1)).nan_to_num_()
             v.masked_fill_(in_v, 2.0**14 if v.dtype == torch.float16 else 2.0**40)
         out = caller.forward()
-    finding = expectation.memo.get(("hidden_keys", shared), [out], lambda: compare("out", out, expected).finding)
+    finding = call.oracle.memo.get((expectation, shared), [out], lambda: compare("out", out, expected).finding)
     return [in_context(finding, "with other values in hidden keys", "hidden_keys")] if finding else []
 
 
@@ -282,8 +282,8 @@ def _last_ordinary_row(expectation: Expectation) -> tuple[int, ...] | None:
 
 def output_kept(call: FirstCall) -> list[Finding]:
     """The later calls have left the first call's output alone."""
-    copy = call.outputs["out"]
-    if call.answer.declined or same(call.answer.outputs["out"].detach().reshape_as(copy), copy):
+    out, copy = as_plain_tensor(call.answer.outputs["out"]), call.outputs["out"]
+    if call.answer.declined or same(out.detach().reshape_as(copy), copy):
         return []
     return [Finding("output_overwritten", "a later call changed the output of this one", tensor="out")]
 

@@ -19,16 +19,16 @@ from sdpa_cases.kinds import ModelProblem
 from sdpa_cases.models import Runnable
 from sdpa_cases.problem import Problem
 from sdpa_harness.backends.base import Answer, SdpaBackend
+from sdpa_harness.capturing.describe import Described, describe
+from sdpa_harness.capturing.intercept import Call, intercepting
+from sdpa_harness.capturing.live_check import LiveCheck, follow_gradients, nonfinite_input, with_own_gradients
+from sdpa_harness.capturing.module_names import ModuleNames
 from sdpa_harness.checks.calls import KernelRaised, Progress, Setup, as_kernel, wrong_kernel
 from sdpa_harness.devices import HOST, device_fault, is_out_of_memory
 from sdpa_harness.errors import UsageError, one_line
 from sdpa_harness.oracle.bits import InputWatch
 from sdpa_harness.oracle.compare import in_context
-from sdpa_harness.real_calls.describe import Described, describe
-from sdpa_harness.real_calls.intercept import Call, intercepting
-from sdpa_harness.real_calls.live import Judge, follow_gradients, nonfinite_input, with_own_gradients
-from sdpa_harness.real_calls.places import Places
-from sdpa_harness.results.records import Finding, ModelRun, stored_figure
+from sdpa_harness.results.records import Finding, ModelRun, round_for_storage
 
 
 class BuiltModel(NamedTuple):
@@ -109,7 +109,7 @@ def check_model(setup: Setup, progress: Progress) -> None:
         progress.answer.declined = router.refusals[0]
     difference = float((out.detach().cpu().double() - model.under_math).abs().max() / model.under_math.abs().max())
     progress.details["model"] = ModelRun(
-        calls=router.accepted, declined=len(router.refusals), difference=stored_figure(difference)
+        calls=router.accepted, declined=len(router.refusals), difference=round_for_storage(difference)
     )
 
 
@@ -118,7 +118,7 @@ class _Router:
 
     def __init__(self, setup: Setup, progress: Progress) -> None:
         assert isinstance(setup.backend, SdpaBackend)
-        self._setup, self._backend, self._progress, self._places = setup, setup.backend, progress, Places()
+        self._setup, self._backend, self._progress, self._places = setup, setup.backend, progress, ModuleNames()
         self._with_gradients: list[Call] = []  # The backward could write to the inputs of these calls.
         self.accepted = 0
         self.refusals: list[str] = []
@@ -141,7 +141,7 @@ class _Router:
 
         if nonfinite_input(described.values):  # It comes from an earlier call, which has a finding already.
             return call_on_math(call)
-        judge, live = Judge(described, self._setup.conventions(problem), record), with_own_gradients(call)
+        judge, live = LiveCheck(described, self._setup.conventions(problem), record), with_own_gradients(call)
         attention, watch = backend.attention(answer, problem), InputWatch.of_storages(live.tensors)
         if objection := backend.support.objection(problem):
             self.refusals.append(f"declares no support for {objection}")

@@ -18,7 +18,7 @@ from sdpa_harness.checks.replay import check_replay
 from sdpa_harness.devices import device_fault, is_out_of_memory, why_not_held
 from sdpa_harness.errors import HarnessError, one_line
 from sdpa_harness.oracle.compare import in_context
-from sdpa_harness.results.records import Finding, Result, Status, outside_a_kernel, stored_figure
+from sdpa_harness.results.records import Finding, Result, Status, outside_kernel_finding, round_for_storage
 
 
 def run_check(setup: Setup) -> Result:
@@ -32,7 +32,7 @@ def run_check(setup: Setup) -> Result:
             raise
         _log(error)
         what = f"{setup.device} became unusable ({fault})" if fault else f"the harness raised {one_line(error)}"
-        return setup.check.result(status="crash" if fault else "error", findings=[outside_a_kernel(what)])
+        return setup.check.result(status="crash" if fault else "error", findings=[outside_kernel_finding(what)])
 
 
 def _run(setup: Setup) -> Result:
@@ -48,11 +48,16 @@ def _run(setup: Setup) -> Result:
             check_case(setup, progress)
     except KernelRaised as raised:
         return _result_of_exception(setup, raised, progress.findings)
-    result = _result(setup, progress)
-    if result.status == "fail" and _passes_without_nan_padding(setup):
-        context = "it is right with finite garbage in unused slots"
-        result.findings = [in_context(each, context, "unused_nan") for each in result.findings]
-    return result
+
+    answer, findings, ratio = progress.answer, progress.findings, round_for_storage(progress.ratio)
+    if answer.declined and not findings:  # A wrong forward still fails when only the backward is declined.
+        return setup.check.result(status="unsupported", reason=answer.declined)
+    status = "pass"
+    if findings:
+        status = "error" if all(each.kind == "exception" for each in findings) else "fail"
+    if status == "fail" and _passes_without_nan_padding(setup):
+        findings = [in_context(each, "it is right with finite garbage", "unused_nan") for each in findings]
+    return setup.check.result(status=status, findings=findings, kernel=answer.kernel, ratio=ratio, **progress.details)
 
 
 def _function_for_kind(setup: Setup) -> Callable[[Setup, Progress], None]:
@@ -88,17 +93,6 @@ def _make_earlier_call(setup: Setup) -> None:
             raise
 
 
-def _result(setup: Setup, progress: Progress) -> Result:
-    answer, findings = progress.answer, progress.findings
-    if answer.declined and not findings:  # A wrong forward still fails when only the backward is declined.
-        return setup.check.result(status="unsupported", reason=answer.declined)
-    status: Status = "pass"
-    if findings:
-        status = "error" if all(each.kind == "exception" for each in findings) else "fail"
-    ratio = stored_figure(progress.ratio)
-    return setup.check.result(status=status, findings=findings, kernel=answer.kernel, ratio=ratio, **progress.details)
-
-
 def _result_of_exception(setup: Setup, raised: KernelRaised, earlier: list[Finding]) -> Result:
     error, kernel = raised.error, raised.answer.kernel
 
@@ -125,8 +119,9 @@ def _passes_without_nan_padding(setup: Setup) -> bool:
 
     If it then passes, the kernel multiplies those slots by zero, which is a less severe fault.
     """
-    axes = setup.case.axes()
-    return axes.get("unused") == "nan" and _run(setup.on(Case.of(**axes | {"unused": "junk"}))).status == "pass"
+    if setup.case.axis("unused") != "nan":
+        return False
+    return _run(setup.on(Case.of(**setup.case.axes() | {"unused": "junk"}))).status == "pass"
 
 
 def _log(error: BaseException) -> None:

@@ -1,7 +1,4 @@
-"""Compares tensors bit for bit: outputs with earlier outputs, and inputs with what they held before a call.
-
-Tensors on a GPU are compared there, and the host waits once for all the answers.
-"""
+"""Compares tensors bit for bit: outputs with earlier outputs, and inputs with what they held before a call."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -36,7 +33,7 @@ def _bytes(tensor: Tensor) -> bytes:
 
 
 def _equal_integers(pairs: Pairs) -> list[bool]:
-    """Returns whether the two tensors of integers in each pair are equal."""
+    """Returns whether the tensors of each pair are equal. On a GPU, the host waits once for all the answers."""
     if len(pairs) > 1 and all(one.is_cuda for one, _ in pairs):
         return torch.stack([(one == other).all() for one, other in pairs]).tolist()
     return [torch.equal(one, other) for one, other in pairs]
@@ -93,10 +90,7 @@ class Memo:
 
 
 class InputWatch:
-    """Detects writes to a call's inputs, and to the gaps and margins around them.
-
-    It compares the buffers behind the views with `originals`, or else with copies that it makes now.
-    """
+    """Detects writes to a call's inputs and the memory around them, by comparing with `originals` or its own copies."""
 
     def __init__(
         self, views: Mapping[str, object], buffers: Mapping[str, Tensor], originals: Mapping[str, Tensor] | None = None

@@ -7,13 +7,12 @@ import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from sdpa_harness.oracle.bits import Memo
 from sdpa_harness.oracle.conventions import FLUSH, FORMATS, Precision
 from sdpa_harness.oracle.reference import Interpretation, Operands, Rows
 from sdpa_harness.oracle.rounding import TRUNCATIONS, RowErrors
@@ -52,7 +51,6 @@ class Expectation:
     has_padding_rows: bool
     ordinary_rows: Tensor  # These rows give a key some weight, and are not padding.
     top_keys: Tensor  # Each row gives its largest weight to this key.
-    memo: Memo = field(default_factory=Memo)  # It caches what the invariants found in given outputs.
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -16,8 +16,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sdpa_cases.facts import has_independent_errors
 from sdpa_cases.problem import Problem
-from sdpa_cases.traits import has_independent_errors
 from sdpa_cases.values import values
 from sdpa_harness.devices import read_at_once, reference_device
 from sdpa_harness.errors import HarnessFault
@@ -61,7 +61,7 @@ class Aggregates:
             in_each_row.sum(),
             (self._weights * expected.value).sum(),
             allowed + chance,
-            self._regression(rounded - expected.value),
+            self._only_judged(self._weights * (rounded - expected.value)).sum(),
         )
         self._unjudged = None if self._count == judged.numel() else self._unjudged
         # The errors within one row share their causes, so rows count as the samples.
@@ -70,7 +70,8 @@ class Aggregates:
 
     def sums(self, error: Tensor) -> tuple[Tensor, Tensor]:
         """Returns what `compare` needs to know of the errors, still on the device."""
-        return self._regression(error), torch.linalg.vector_norm(self._only_judged(error / self._scale))
+        regression = self._only_judged(self._weights * error).sum()
+        return regression, torch.linalg.vector_norm(self._only_judged(error / self._scale))
 
     def compare(self, name: str, regression: float, norm: float) -> Comparison:
         bias = abs(regression) / self._bias_limit if self._energy else 0.0
@@ -89,9 +90,6 @@ class Aggregates:
         """Returns the limits of the relative bias and of the rms error."""
         bias = self._bias_limit / self._energy if self._energy else math.inf
         return bias, self._noise_limit * float(self._scale.max())
-
-    def _regression(self, error: Tensor) -> Tensor:
-        return self._only_judged(self._weights * error).sum()
 
     def _only_judged(self, tensor: Tensor) -> Tensor:
         """Zeroes the elements that are not judged, in place."""
@@ -114,7 +112,7 @@ def _changes_operators(kind: type) -> bool:
     )
 
 
-def as_plain_tensor(found: object) -> object:
+def as_plain_tensor(found: Any) -> Any:
     """Converts a subclass that overrides no operator to a plain tensor, so that none of its methods is called."""
     if type(found) is Tensor or not isinstance(found, Tensor) or _changes_operators(type(found)):
         return found

@@ -65,15 +65,11 @@ class Precision:
     unit: float  # The unit roundoff of the results, and of what is rounded for a matrix product.
     operand: float  # The unit roundoff of the inputs. It is 0 where a product takes them as they are.
     accumulator: float  # The unit roundoff of sums and of the softmax.
-    underflow: float
-    floor: float
+    underflow: float  # The absolute error of a result near zero.
+    operand_underflow: float  # The same for a number that goes into a matrix product.
+    floor: float  # See Format.
     flush: float  # A matrix product reads anything smaller as 0.
     shrink: float  # Truncation is a rounding, and a loss of up to this share of the number.
-
-    @property
-    def operand_underflow(self) -> float:
-        """The absolute error of a number near zero that goes into a matrix product."""
-        return max(self.underflow, self.flush)
 
     @classmethod
     def of(cls, problem: Problem, conventions: Conventions) -> "Precision":
@@ -82,13 +78,16 @@ class Precision:
         if FORMATS[problem.softmax_dtype].unit > FORMATS[dtype].unit:
             working = problem.softmax_dtype
         unit = max(FORMATS[dtype].unit, FORMATS[working].unit)
+        underflow = max(FORMATS[dtype].underflow, FORMATS[working].underflow)
+        flush = _LEAST_NORMAL_FP16 if conventions.flushes_fp16 and "fp16" in (dtype, working) else 0.0
         return cls(
             unit=unit,
             operand=unit if working != dtype or dtype == "fp32" or conventions.unrounded_inputs else 0.0,
             accumulator=2.0**-52 if dtype == working == "fp64" else 2.0**-24,
-            underflow=max(FORMATS[dtype].underflow, FORMATS[working].underflow),
+            underflow=underflow,
+            operand_underflow=max(underflow, flush),
             floor=FORMATS[working].floor,
-            flush=_LEAST_NORMAL_FP16 if conventions.flushes_fp16 and "fp16" in (dtype, working) else 0.0,
+            flush=flush,
             shrink=FORMATS["bf16"].unit if conventions.truncates_bf16 and "bf16" in (dtype, working) else 0.0,
         )
 
@@ -96,8 +95,3 @@ class Precision:
         """Error of a long sum, relative to the sum of its terms' magnitudes. Equal terms can reach it."""
         # An addition errs by a unit of the running sum, which averages half the total. The 8 covers exp and division.
         return (8 + terms / 2) * self.accumulator
-
-    def dot_error(self, terms: int) -> float:
-        """Noise of a short dot product, relative to the sum of its terms' magnitudes."""
-        # Each product is rounded once, and the errors of the additions are independent, so they grow as a root.
-        return (1 + math.sqrt(terms) / 2) * self.accumulator

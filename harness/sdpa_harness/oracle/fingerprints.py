@@ -13,15 +13,14 @@ from sdpa_cases.values import values
 from sdpa_harness.oracle.reference import math_outputs
 from sdpa_harness.results.records import ReferenceFingerprint
 
-_WEIGHTS = 4099
+_PERIOD = 4099  # The weights of the projection repeat after so many elements.
 _STEPS_PER_ROUNDING = 64
-_DIGITS = 4
-_period = functools.cache(lambda: noise.normal("fingerprint", 0, (_WEIGHTS,)))
+_one_period = functools.cache(lambda: noise.normal("fingerprint", 0, (_PERIOD,)))
 
 
 @functools.lru_cache(maxsize=1)
 def _weights(size: int) -> noise.Floats:
-    return np.resize(_period(), size)
+    return np.resize(_one_period(), size)
 
 
 def _projection(tensor: torch.Tensor, least_norm: float = 0.0) -> float:
@@ -32,8 +31,8 @@ def _projection(tensor: torch.Tensor, least_norm: float = 0.0) -> float:
 
 
 def output_fingerprint(out: torch.Tensor) -> int:
-    """Returns the last digits of the projection, in steps so fine that a change in rounding nearly always shows."""
-    return round(_projection(out) / torch.finfo(out.dtype).eps * _STEPS_PER_ROUNDING) % int(10**_DIGITS)
+    """Returns the last four digits of the projection, in steps so fine that nearly any other rounding shows."""
+    return round(_projection(out) / torch.finfo(out.dtype).eps * _STEPS_PER_ROUNDING) % 10_000
 
 
 def _reference_cases() -> list[Case]:

@@ -67,10 +67,11 @@ class RowErrors:
     def _dot(self, left: Tensor, right: Tensor) -> Tensor:
         """Returns the error of summing the dot products of two inputs' rows."""
         precision, terms = self._precision, left.shape[-1]
+        # Each product is rounded once, and the errors of the additions are independent, so they grow as a root.
+        relative = (1 + math.sqrt(terms) / 2) * precision.accumulator
         # Equal terms make each addition round the same way, so the errors add up.
         equal_terms = (_has_equal_features(left) & _has_equal_features(right).mT).double()
-        relative = precision.dot_error(terms) + equal_terms * terms / 2 * precision.accumulator
-        return relative * (left.abs() @ right.abs().mT)
+        return (relative + equal_terms * terms / 2 * precision.accumulator) * (left.abs() @ right.abs().mT)
 
     @cached_property
     def logit(self) -> Tensor:
