@@ -45,7 +45,7 @@ def test_the_report_names_the_layer_and_the_guard_that_is_needed(axes, kernel, g
 def test_the_installed_guard_restores_the_model(axes, kernel, guard, layer):
     runnable = build(axes)
     right = runnable.run()
-    with intercepting(lambda call: call.on(kernel)):
+    with intercepting(lambda call: call.run(kernel)):
         assert (runnable.run() - right).abs().max() > 0.01
         with install(runnable.model, guard, force=True) as handle:
             torch.testing.assert_close(runnable.run(), right, atol=1e-4, rtol=1e-4)
@@ -59,7 +59,7 @@ def test_a_guarded_modernbert_can_be_copied_checkpointed_and_compiled():
     install(model, "contiguous-qkv", force=True)
     copied = pickle.loads(pickle.dumps(copy.deepcopy(model))).train()
     copied.gradient_checkpointing_enable()
-    with intercepting(lambda call: contiguous.append(call.v.is_contiguous()) or call.on()):
+    with intercepting(lambda call: contiguous.append(call.v.is_contiguous()) or call.run()):
         copied(tokens)[0].sum().backward()
     assert contiguous == [True] * 4
     torch.testing.assert_close(torch.compile(model, backend="eager")(tokens)[0], right)
@@ -70,7 +70,7 @@ def test_the_newer_dispatcher_of_diffusers_gets_an_expanded_mask():
     flux = pytest.importorskip("diffusers.models.transformers.transformer_flux")
     attention, masks = flux.FluxAttention(query_dim=16, heads=2, dim_head=8), []
     install(attention, "expand-mask", force=True)
-    with intercepting(lambda call: masks.append(call.tensors["mask"].shape) or call.on()):
+    with intercepting(lambda call: masks.append(call.tensors["mask"].shape) or call.run()):
         attention(torch.randn(2, 5, 16), attention_mask=torch.zeros(2, 1, 1, 5))
     assert masks == [(2, 1, 5, 5)]
 
@@ -81,7 +81,7 @@ def test_the_newer_dispatcher_of_diffusers_gets_an_expanded_mask():
 )
 def test_each_model_passes_on_stock_torch_with_more_than_256_keys(case):
     runnable, keys = build(case.axes()), []
-    with torch.no_grad(), intercepting(lambda call: keys.append(call.k.shape[2]) or call.on()):
+    with torch.no_grad(), intercepting(lambda call: keys.append(call.k.shape[2]) or call.run()):
         runnable.run()
     result = check_here("default", **case.axes())
     if not keys:

@@ -83,7 +83,7 @@ def _run_on_math(runnable: Runnable, visit: Callable[[Call], None]) -> Tensor:
 
 def call_on_math(call: Call) -> Tensor:
     with sdpa_kernel(SDPBackend.MATH):
-        return call.on()
+        return call.run()
 
 
 def grad_of_output(problem: Problem, out: Tensor) -> Tensor:
@@ -147,7 +147,7 @@ class _Router:
             self.refusals.append(f"declares no support for {objection}")
             return call_on_math(call)
         with self._as_kernel("forward") as attempt:
-            out = live.on(guard(attention) if guard else attention)
+            out = live.run(guard(attention) if guard else attention)
         if attempt.declined is not None:
             self.refusals.append(attempt.declined)
             return call_on_math(call)
