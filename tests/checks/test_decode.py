@@ -160,7 +160,8 @@ def test_requests_that_must_be_causal_can_be_explained(needs_causal):
     assert explanation(setup_of(Check(case, Target.of(kernel)))) is None
 
 
-def test_a_failure_on_replay_is_diagnosed_as_needing_several_steps(tmp_path):
+def test_a_failure_on_replay_is_diagnosed_as_needing_several_steps(monkeypatch, tmp_path):
+    monkeypatch.setattr("sdpa_harness.diagnose.diagnosis.write_reproduction", lambda *_: None)  # It has its own tests.
     check = Check(Case.of(requests="1x1+1x2", heads=1, head_dim=1), Target(backend_name("paged/stale-lengths")))
     with closing(Session(Request(backends=["math"], guards=["none"], baseline="none", device="cpu"))) as session:
         diagnosis = diagnose(session, session.workers()[0], check, tmp_path)

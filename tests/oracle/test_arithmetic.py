@@ -97,7 +97,7 @@ def test_a_platforms_arithmetic_applies_by_itself_and_is_reported(monkeypatch, c
     assert environment.with_platforms_arithmetic(Conventions(), GPU) == conventions
     assert environment.with_platforms_arithmetic(Conventions(), CPU) == Conventions()
     run = make_run(details=environment.describe_environment(GPU).details)
-    said = " ".join(review(run).context)
+    said = " ".join(review(run).context())
     assert ("flush" in said, "truncates" in said) == (conventions.flushes_fp16, conventions.truncates_bf16)
 
 

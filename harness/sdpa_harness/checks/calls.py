@@ -25,9 +25,9 @@ from sdpa_harness.backends.switches import restore_switches
 from sdpa_harness.checks.check import Check
 from sdpa_harness.checks.loading import load_backend, load_guard
 from sdpa_harness.devices import device_fault, raise_pending_errors
-from sdpa_harness.errors import storable
+from sdpa_harness.errors import short_line
 from sdpa_harness.guards import rescue_rows
-from sdpa_harness.guards.calls import Guard
+from sdpa_harness.guards.built_in import Guard
 from sdpa_harness.oracle.bits import InputWatch, watch_by_checksum
 from sdpa_harness.oracle.compare import as_plain_tensor, check_form, in_context
 from sdpa_harness.oracle.conventions import Conventions
@@ -130,7 +130,7 @@ def as_kernel(answer: Answer, setup: Setup) -> Iterator[None]:
     try:
         yield
     except Declined as refusal:
-        answer.declined = storable(str(refusal))
+        answer.declined = short_line(str(refusal))
     except BaseException as raised:  # sys.exit() in a kernel is its fault too.
         error = raised
     try:
@@ -275,9 +275,8 @@ class Caller:
 
     def call_again(self, *, backward: bool, reseed: bool = True, watched: bool = True) -> dict[str, Tensor]:
         """Repeats a call that the backend has accepted. This time, another forward comes before the backward."""
-        interleave = backward and not self.problem.huge
         answer = Answer(watched=watched, kernel=None if watched else self._kernel)
-        self.answer(answer, backward=backward, reseed=reseed, interleave=interleave)
+        self.answer(answer, backward=backward, reseed=reseed, interleave=backward and not self.problem.huge)
         if "out" not in answer.outputs:
             raise Declined(answer.declined)
         outputs, findings = self.well_formed(answer)

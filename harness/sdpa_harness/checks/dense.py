@@ -20,8 +20,6 @@ from sdpa_harness.oracle.compare import Oracle, Verdict, format_number
 from sdpa_harness.oracle.fingerprints import output_fingerprint
 from sdpa_harness.results.records import CheckKey, Finding, Kind, avoids_a_kernel
 
-_GARBAGE_BYTE = 0x7B  # It makes a large and finite number in every float dtype.
-
 
 def check_dense(setup: Setup, progress: Progress) -> None:
     caller, answer = Caller(setup), progress.answer
@@ -61,7 +59,8 @@ def check_dense(setup: Setup, progress: Progress) -> None:
 def _dirty_allocator(caller: Caller) -> None:
     """Frees blocks of garbage in the sizes that a kernel asks for. An allocator may or may not hand them out next."""
     q, k, v = caller.inputs.q, caller.inputs.k, caller.inputs.v
-    blocks = [torch.full((each.nbytes,), _GARBAGE_BYTE, dtype=torch.uint8, device=q.device) for each in (q, q, k, v)]
+    # The byte 0x7B makes a large and finite number in every float dtype.
+    blocks = [torch.full((each.nbytes,), 0x7B, dtype=torch.uint8, device=q.device) for each in (q, q, k, v)]
     blocks.clear()
 
 

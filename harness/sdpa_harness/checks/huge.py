@@ -31,7 +31,7 @@ from sdpa_harness.oracle.compare import Oracle, compare, format_number, in_conte
 from sdpa_harness.oracle.conventions import Precision
 from sdpa_harness.results.records import Finding
 
-_SPREAD = 4  # So many evenly spaced samples are taken along a dim, with the first and last among them.
+_SPREAD = 4  # This many evenly spaced samples are taken along a dim, with the first and last among them.
 _ALL_ROWS_UP_TO = 64
 _GRID_EDGES = (2**16 - 1, 2**16)
 _INDEX_EDGES = (2**31, 2**32)

@@ -21,7 +21,7 @@ from sdpa_cases.problem import Problem
 from sdpa_harness.backends.base import Answer, SdpaBackend
 from sdpa_harness.capturing.describe import Described, describe
 from sdpa_harness.capturing.intercept import Call, intercepting
-from sdpa_harness.capturing.live_check import LiveCheck, follow_gradients, nonfinite_input, with_own_gradients
+from sdpa_harness.capturing.live_check import LiveCheck, hook_gradients, nonfinite_input, with_own_gradients
 from sdpa_harness.capturing.module_names import ModuleNames
 from sdpa_harness.checks.calls import KernelRaised, Progress, Setup, as_kernel, wrong_kernel
 from sdpa_harness.devices import HOST, device_fault, is_out_of_memory
@@ -107,10 +107,9 @@ def check_model(setup: Setup, progress: Progress) -> None:
     progress.answer.kernel = "+".join(sorted(router.kernels)) or None
     if not router.accepted:
         progress.answer.declined = router.refusals[0]
-    difference = float((out.detach().cpu().double() - model.under_math).abs().max() / model.under_math.abs().max())
-    progress.details["model"] = ModelRun(
-        calls=router.accepted, declined=len(router.refusals), difference=round_for_storage(difference)
-    )
+    error = out.detach().cpu().double() - model.under_math
+    difference = round_for_storage(float(error.abs().max() / model.under_math.abs().max()))
+    progress.details["model"] = ModelRun(calls=router.accepted, declined=len(router.refusals), difference=difference)
 
 
 class _Router:
@@ -118,7 +117,7 @@ class _Router:
 
     def __init__(self, setup: Setup, progress: Progress) -> None:
         assert isinstance(setup.backend, SdpaBackend)
-        self._setup, self._backend, self._progress, self._places = setup, setup.backend, progress, ModuleNames()
+        self._setup, self._backend, self._progress, self._modules = setup, setup.backend, progress, ModuleNames()
         self._with_gradients: list[Call] = []  # The backward could write to the inputs of these calls.
         self.accepted = 0
         self.refusals: list[str] = []
@@ -127,7 +126,7 @@ class _Router:
 
     def forward(self, call: Call) -> Tensor:
         """A call that the backend declines or raises on goes to MATH, so that the model can go on."""
-        described, module, answer = describe(call), self._places.current(), Answer()
+        described, module, answer = describe(call), self._modules.current(), Answer()
         backend, guard, problem, progress = self._backend, self._setup.guard, described.case.problem, self._progress
 
         def with_layer(judged: Described, findings: list[Finding]) -> list[Finding]:
@@ -141,7 +140,7 @@ class _Router:
 
         if nonfinite_input(described.values):  # It comes from an earlier call, which has a finding already.
             return call_on_math(call)
-        judge, live = LiveCheck(described, self._setup.conventions(problem), record), with_own_gradients(call)
+        check, live = LiveCheck(described, self._setup.conventions(problem), record), with_own_gradients(call)
         attention, watch = backend.attention(answer, problem), InputWatch.of_storages(live.tensors)
         if objection := backend.support.objection(problem):
             self.refusals.append(f"declares no support for {objection}")
@@ -159,9 +158,9 @@ class _Router:
         if answer.kernel:
             self.kernels.add(answer.kernel)
         record(described, wrong_kernel(backend, answer), 0)
-        if not judge.forward(out):
+        if not check.forward(out):
             return call_on_math(call)
-        follow_gradients(live, out, judge)
+        hook_gradients(live, out, check.start_backward, check.gradient)
         if call.learned:
             self._with_gradients.append(call)
         if call.learned and not out.requires_grad:

@@ -14,7 +14,6 @@ from sdpa_harness.oracle.reference import math_outputs
 from sdpa_harness.results.records import ReferenceFingerprint
 
 _PERIOD = 4099  # The weights of the projection repeat after so many elements.
-_STEPS_PER_ROUNDING = 64
 _one_period = functools.cache(lambda: noise.normal("fingerprint", 0, (_PERIOD,)))
 
 
@@ -31,8 +30,8 @@ def _projection(tensor: torch.Tensor, least_norm: float = 0.0) -> float:
 
 
 def output_fingerprint(out: torch.Tensor) -> int:
-    """Returns the last four digits of the projection, in steps so fine that nearly any other rounding shows."""
-    return round(_projection(out) / torch.finfo(out.dtype).eps * _STEPS_PER_ROUNDING) % 10_000
+    """Returns the last four digits of the projection, in 64ths of a rounding, so that other roundings show."""
+    return round(_projection(out) / torch.finfo(out.dtype).eps * 64) % 10_000
 
 
 def _reference_cases() -> list[Case]:
