@@ -137,7 +137,7 @@ class MaskCutToTheKeys(Tiled):
 class MaskTakenWithCausal(Tiled):
     """Applies both, and should refuse them."""
 
-    def read(self, call):
+    def validate(self, call):
         if call.causal and call.mask is not None:
             call.mask, call.causal = call.mask.expand(call.score_shape).tril(), False
 
