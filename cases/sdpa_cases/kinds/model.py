@@ -1,4 +1,0 @@
-# STUB
-from sdpa_cases.kinds import ModelProblem
-
-__all__ = ["ModelProblem"]

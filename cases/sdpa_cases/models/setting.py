@@ -1,4 +1,0 @@
-# STUB
-from sdpa_cases.models import Runnable
-
-__all__ = ["Runnable"]

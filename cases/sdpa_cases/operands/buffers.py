@@ -1,4 +1,0 @@
-# STUB
-from sdpa_cases.tensors import MARGIN, fenced_buffer, poisoned_buffer, untouched_buffer
-
-__all__ = ["MARGIN", "fenced_buffer", "poisoned_buffer", "untouched_buffer"]

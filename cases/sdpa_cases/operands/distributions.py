@@ -1,4 +1,0 @@
-# STUB
-from sdpa_cases.values import shift
-
-__all__ = ["shift"]

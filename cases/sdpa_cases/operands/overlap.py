@@ -1,4 +1,0 @@
-# STUB
-from sdpa_cases.layouts import first_at_address
-
-__all__ = ["first_at_address"]

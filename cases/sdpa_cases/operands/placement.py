@@ -1,4 +1,0 @@
-# STUB
-from sdpa_cases.layouts import Placement
-
-__all__ = ["Placement"]

@@ -1,4 +1,0 @@
-# STUB
-from sdpa_cases.suites.own import from_capture
-
-__all__ = ["from_capture"]

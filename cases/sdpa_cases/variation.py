@@ -1,4 +1,0 @@
-# STUB
-from sdpa_cases.case import GRADIENT_AXES, MASK_AXES, applicable, changed
-
-__all__ = ["GRADIENT_AXES", "MASK_AXES", "applicable", "changed"]
