@@ -16,8 +16,8 @@ from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.diagnose import script_runs
 from sdpa_harness.diagnose.script import VALUE_FORMULAS, VALUES_FILE, Script
 from sdpa_harness.diagnose.script_runs import Limit
+from sdpa_harness.oracle.compare import Oracle
 from sdpa_harness.oracle.conventions import Conventions
-from sdpa_harness.oracle.judge import Oracle
 from sdpa_harness.oracle.reference import Interpretation
 from sdpa_harness.results.records import Finding
 from sdpa_harness.selftest.paged import Paged

@@ -38,9 +38,8 @@ from sdpa_harness.results.runs import (
     require_own_files,
 )
 from sdpa_harness.runner.request import Request
-from sdpa_harness.runner.session import Session
+from sdpa_harness.runner.session import Session, spread
 from sdpa_harness.runner.worker import Worker
-from sdpa_harness.workers.pool import spread
 
 MAX_GROUPS = 20
 MAX_FUZZ_FAILURES = 200

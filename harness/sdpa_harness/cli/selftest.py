@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from sdpa_cases.sampling import random_cases
+from sdpa_cases.generate import random_cases
 from sdpa_harness.errors import HarnessError, UsageError
 from sdpa_harness.option_help import HELP
 from sdpa_harness.report.terminal import plain_console, print_summary, progress

@@ -13,8 +13,8 @@ from sdpa_cases.kinds import ModelProblem
 from sdpa_cases.values import values
 from sdpa_harness.capturing import files
 from sdpa_harness.capturing.describe import mask_axes
-from sdpa_harness.checks.model_runs import grad_of_output
-from sdpa_harness.checks.setup import Setup
+from sdpa_harness.checks.calls import Setup
+from sdpa_harness.checks.model import grad_of_output
 
 _DIMS = {
     "batch": dict.fromkeys(("q", "k", "v", "mask", "grad_out"), -4),

@@ -10,11 +10,11 @@ from pathlib import Path
 from sdpa_cases import Case, captured, suite
 from sdpa_cases.kinds import ModelProblem
 from sdpa_cases.packed import PackedProblem
-from sdpa_harness.backends import registry
+from sdpa_harness.backends import loading
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.diagnose import captured_values, explain, shrink
-from sdpa_harness.diagnose.lab import Lab
 from sdpa_harness.diagnose.repro import Reproduction, write_reproduction
+from sdpa_harness.diagnose.shrink import Experiments
 from sdpa_harness.diagnose.trigger import Trigger, find_trigger
 from sdpa_harness.report.causes import failure_label
 from sdpa_harness.report.grouping import group_results
@@ -62,13 +62,13 @@ def diagnose(
     in_use = set(captured.opened)
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            return _diagnose(Lab(session, worker, check, seconds), folder, Path(scratch))
+            return _diagnose(Experiments(session, worker, check, seconds), folder, Path(scratch))
         finally:
             for path in captured.opened.keys() - in_use:
                 del captured.opened[path]
 
 
-def _diagnose(lab: Lab, folder: Path, scratch: Path) -> Diagnosis:
+def _diagnose(lab: Experiments, folder: Path, scratch: Path) -> Diagnosis:
     original = lab.reproduce()
     diagnosis = Diagnosis(lab.check, original, lab.rate)
     if original.status not in FAILURES:
@@ -108,13 +108,13 @@ def _diagnose(lab: Lab, folder: Path, scratch: Path) -> Diagnosis:
     return diagnosis
 
 
-def _shrink(lab: Lab, scratch: Path) -> tuple[Case, Case]:
+def _shrink(lab: Experiments, scratch: Path) -> tuple[Case, Case]:
     """Returns the plainest failing case of ordinary sizes, and the smallest failing case."""
     plain = shrink.simplified(lab, lab.check.case)
     return plain, shrink.smallest(lab, _cut_down(lab, plain, scratch) if plain.problem.is_captured else plain)
 
 
-def _cut_down(lab: Lab, case: Case, scratch: Path) -> Case:
+def _cut_down(lab: Experiments, case: Case, scratch: Path) -> Case:
     """Returns a case with its captured tensors cut down by bisection, since generated values do not fail."""
     paths = (scratch / f"{number}.jsonl" for number in itertools.count(len(list(scratch.iterdir()))))
     for axis in ("batch", "heads", "q_len", "kv_len"):
@@ -132,7 +132,7 @@ def _cut_down(lab: Lab, case: Case, scratch: Path) -> Case:
     return case
 
 
-def _fixing_guards(lab: Lab, plain: Case) -> list[str]:
+def _fixing_guards(lab: Experiments, plain: Case) -> list[str]:
     """Returns the guards under which the plain case passes, and the original one loses this fault."""
     backend, fixing = lab.check.backend, []
     probe = lab.worker.survey([backend], guards=None, cases=[plain])
@@ -144,11 +144,11 @@ def _fixing_guards(lab: Lab, plain: Case) -> list[str]:
     return fixing
 
 
-def _other_backends(lab: Lab, smallest: Case) -> dict[str, str]:
+def _other_backends(lab: Experiments, smallest: Case) -> dict[str, str]:
     """Says how the backends do that take this kind of case, and are torch's own or share a suite with this one."""
-    own, is_packed = registry.BUILT_IN.get(lab.check.backend.name), isinstance(smallest.problem, PackedProblem)
+    own, is_packed = loading.BUILT_IN.get(lab.check.backend.name), isinstance(smallest.problem, PackedProblem)
     suites = {"decode"} if is_packed else set(own.suites if own else ())
-    related = (each for each in registry.BUILT_IN.values() if each.runs_by_default or suites & set(each.suites))
+    related = (each for each in loading.BUILT_IN.values() if each.runs_by_default or suites & set(each.suites))
     outcomes, names = {}, [each.name for each in related if each.is_packed == is_packed]
     unavailable = lab.worker.survey(list(map(Target, names))).unavailable
     for name in names:

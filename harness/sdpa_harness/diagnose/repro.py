@@ -8,13 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sdpa_cases import Case
-from sdpa_harness.backends.families import registries
-from sdpa_harness.backends.registry import BUILT_IN
+from sdpa_harness.backends.loading import BUILT_IN
 from sdpa_harness.checks.check import Check
 from sdpa_harness.diagnose import script_runs
-from sdpa_harness.diagnose.lab import Lab
 from sdpa_harness.diagnose.script import VALUES_FILE, Script, can_draw_values, earlier_calls
-from sdpa_harness.libraries import standalone_sources
+from sdpa_harness.diagnose.shrink import Experiments
+from sdpa_harness.libraries import registries, standalone_sources
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.origins import origin_of
 from sdpa_harness.results.failures import main_finding, normalize_error
@@ -37,7 +36,7 @@ class Reproduction:
     files: list[str]  # These must lie beside it.
 
 
-def write_reproduction(lab: Lab, cases: Sequence[Case], folder: Path) -> Reproduction | None:
+def write_reproduction(lab: Experiments, cases: Sequence[Case], folder: Path) -> Reproduction | None:
     """Writes a script for the first of these failing cases that allows one, and prefers one without a values file."""
     path = (folder / SCRIPT).resolve()
     conventions = lab.perform(script_runs.conventions_of, cases[0]) or Conventions()
@@ -109,7 +108,9 @@ def _import_as(name: str, function: str) -> list[str]:
     return lines
 
 
-def _candidates(lab: Lab, case: Case, seed: int | None, conventions: Conventions, path: Path) -> Iterator[Script]:
+def _candidates(
+    lab: Experiments, case: Case, seed: int | None, conventions: Conventions, path: Path
+) -> Iterator[Script]:
     """Yields the scripts that may show how the case fails, with its main finding first."""
     result, request, environment = lab.results[case], lab.session.request, lab.session.plan.header.environment
     base = Script(
@@ -144,7 +145,7 @@ def _candidates(lab: Lab, case: Case, seed: int | None, conventions: Conventions
             yield script
 
 
-def _verified_output(lab: Lab, script: Script, path: Path) -> str | None:
+def _verified_output(lab: Experiments, script: Script, path: Path) -> str | None:
     """Writes the script and returns its error, if it fails like the finding, and passes on a correct kernel."""
     case, source, exception = script.case, script.render(), _expected_exception(script.finding)
     outcome = lab.perform(script_runs.outcome, case, source, path)  # This is None if the worker died.

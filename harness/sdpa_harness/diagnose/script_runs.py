@@ -14,20 +14,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from sdpa_cases.facts import has_independent_errors
 from sdpa_cases.features import KEYWORDS
 from sdpa_cases.packed import PackedProblem
 from sdpa_cases.problem import Problem
-from sdpa_cases.traits import has_independent_errors
 from sdpa_cases.values import rotation_tensors, values
 from sdpa_harness import guards
-from sdpa_harness.adapters import packed_attention
-from sdpa_harness.checks.setup import Setup
+from sdpa_harness.checks.calls import Setup
 from sdpa_harness.devices import device_fault, reference_device
 from sdpa_harness.errors import one_line
-from sdpa_harness.oracle.aggregates import plain_limits
-from sdpa_harness.oracle.compare import compare
+from sdpa_harness.libraries.pytorch import packed_attention
+from sdpa_harness.oracle.compare import Oracle, compare, plain_limits
 from sdpa_harness.oracle.conventions import Conventions
-from sdpa_harness.oracle.judge import Oracle
 from sdpa_harness.oracle.reference import Interpretation
 from sdpa_harness.results.failures import normalize_error
 

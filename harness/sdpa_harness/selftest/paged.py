@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from sdpa_harness.backends.packed_buffers import Batch
+from sdpa_harness.backends.packed import Batch
 
 
 class Paged:

@@ -10,11 +10,11 @@ from typing import Any
 import cloudpickle
 import torch
 
-from sdpa_cases import Case, sampling, suite
+from sdpa_cases import Case, generate, suite
 from sdpa_cases.packed import PackedProblem
 from sdpa_cases.suites.decode import far_blocks, with_features
 from sdpa_cases.suites.sweeps import pr_sweeps
-from sdpa_harness.backends.declarations import supports
+from sdpa_harness.backends.user import supports
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.report.causes import MAX_ITEMS, failure_lines
 from sdpa_harness.report.sections import Item, Section
@@ -22,8 +22,7 @@ from sdpa_harness.report.summary import Summary
 from sdpa_harness.results.judge import Outcome
 from sdpa_harness.results.known_issues import mark_known
 from sdpa_harness.results.records import EXECUTED, FAILURES, Result
-from sdpa_harness.runner.pool import run_checks
-from sdpa_harness.runner.session import Session
+from sdpa_harness.runner.session import Session, run_checks
 from sdpa_harness.runner.worker import Worker
 from sdpa_harness.selftest import tolerances
 from sdpa_harness.selftest.paged import Flattening, Paged
@@ -77,7 +76,7 @@ class SelfTest:
     def plan_random(self, cases: Sequence[Case]) -> list[Check]:
         targets = [*self._correct.values(), Target("math"), Target("cpu"), self._zeros]
         checks = [Check(case, target) for case in cases for target in targets]
-        featured_cases = list(filter(None, map(sampling.with_features, cases)))
+        featured_cases = list(filter(None, map(generate.with_random_features, cases)))
         return checks + self._plan(featured_cases, [], FEATURE_VARIANTS, stride=1)
 
     def plan_suites(self, *, quick: bool) -> list[Check]:

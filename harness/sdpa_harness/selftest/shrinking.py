@@ -16,10 +16,9 @@ from sdpa_harness.report.sections import Section
 from sdpa_harness.report.summary import Summary
 from sdpa_harness.results.judge import Outcome
 from sdpa_harness.results.records import Result, case_of
-from sdpa_harness.runner.session import Session
+from sdpa_harness.runner.session import Session, spread
 from sdpa_harness.runner.worker import Worker
 from sdpa_harness.selftest.planted import FAULTS, backend_name
-from sdpa_harness.workers.pool import spread
 
 MIN_SHARE_OF_MATCHES = 0.9
 TRIGGERS = msgspec.toml.decode(Path(__file__).with_name("triggers.toml").read_bytes(), type=dict[str, list[str]])
