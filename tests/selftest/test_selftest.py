@@ -63,7 +63,7 @@ def script_path(tmp_path, monkeypatch):
 def scripts_for(fault, finding, setup, path):
     kernel = f"from sdpa_harness.selftest.planted import planted\nattention = planted({fault!r})"
     script, limits = Script(setup.case, finding, kernel, conventions=script_runs.conventions_of(setup)), [None]
-    if script.is_packed:
+    if script.problem.is_packed:
         limits = [script_runs.packed_limit(setup, script.tensor)]
     elif script.test == "values":
         script = replace(script, seed=None)

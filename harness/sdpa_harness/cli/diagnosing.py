@@ -11,7 +11,6 @@ import msgspec
 import typer
 from typer import Argument, Option
 
-from sdpa_cases.kinds import ModelProblem
 from sdpa_cases.suites import is_capture, own
 from sdpa_harness.checks.check import Check
 from sdpa_harness.cli.run import record_results
@@ -146,7 +145,7 @@ def _diagnose_all(session: Session, checks: list[Check], out: Path, seconds: flo
 
     # Captures that are in use belong to the process, and a huge case wants all of the memory.
     problems = (check.case.problem for check in checks)
-    alone = any(each.is_captured or each.huge or isinstance(each, ModelProblem) for each in problems)
+    alone = any(each.is_captured or each.huge or each.is_model for each in problems)
     with closing(spread(iter(dict.fromkeys(checks)), session.workers()[: 1 if alone else None], diagnose_one)) as found:
         for diagnosis, folder in found:
             diagnoses.append(diagnosis)

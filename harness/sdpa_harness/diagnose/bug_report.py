@@ -9,9 +9,8 @@ from sdpa_harness.diagnose.describe import describe
 from sdpa_harness.diagnose.diagnosis import CAPTURE, Diagnosis
 from sdpa_harness.diagnose.repro import SCRIPT
 from sdpa_harness.report.causes import describe_location, dim_names, failure_label
-from sdpa_harness.report.formats import FILTERS
 from sdpa_harness.report.sections import Item
-from sdpa_harness.report.templates import render
+from sdpa_harness.report.templates import FILTERS, render
 from sdpa_harness.results.failures import main_finding
 from sdpa_harness.results.records import Environment, Finding, RunHeader, case_of
 

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sdpa_cases import Case, captured, suite
-from sdpa_cases.kinds import ModelProblem
-from sdpa_cases.packed import PackedProblem
 from sdpa_harness.backends import loading
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.diagnose import captured_values, explain, shrink
@@ -68,63 +66,65 @@ def diagnose(
                 del captured.opened[path]
 
 
-def _diagnose(lab: Experiments, folder: Path, scratch: Path) -> Diagnosis:
-    original = lab.reproduce()
-    diagnosis = Diagnosis(lab.check, original, lab.rate)
+def _diagnose(experiments: Experiments, folder: Path, scratch: Path) -> Diagnosis:
+    check, original = experiments.check, experiments.reproduce()
+    diagnosis = Diagnosis(check, original, experiments.rate)
     if original.status not in FAILURES:
         return diagnosis
-    if isinstance(lab.check.case.problem, ModelProblem):  # A model is diagnosed by its first wrong call.
-        lab.perform(captured_values.capture_model, lab.check.case, scratch / "model.jsonl")
+    if check.case.problem.is_model:  # A model is diagnosed by its first wrong call.
+        experiments.perform(captured_values.capture_model, check.case, scratch / "model.jsonl")
         for call in suite(scratch / "model.jsonl"):
-            if lab.run(replace(lab.check, case=call)).status in FAILURES:
-                return replace(_diagnose(lab.on(call), folder, scratch), check=lab.check, original=original)
+            if experiments.run(replace(check, case=call)).status in FAILURES:
+                return replace(_diagnose(experiments.on(call), folder, scratch), check=check, original=original)
         return diagnosis
 
-    plain, smallest = _shrink(lab, scratch)
-    if not (lab.afresh or lab.is_flaky):  # These may fail only because of what earlier experiments left behind.
-        again = (lab.run(replace(lab.check, case=case), afresh=True) for case in (plain, smallest))
-        if not all(map(lab.is_alike, again)):
-            lab.start_over_afresh()
-            plain, smallest = _shrink(lab, scratch)
-    if lab.out_of_time:  # Shrinking may have stopped at ordinary sizes, which can be larger.
-        smallest = min(smallest, lab.check.case, key=lambda case: math.prod(case.problem.score_shape))
+    plain, smallest = _shrink(experiments, scratch)
+    if not (experiments.afresh or experiments.is_flaky):
+        # These cases may have failed only because of what earlier experiments left behind in the process.
+        again = (experiments.run(replace(check, case=case), afresh=True) for case in (plain, smallest))
+        if not all(map(experiments.is_alike, again)):
+            experiments.start_over_afresh()
+            plain, smallest = _shrink(experiments, scratch)
+    if experiments.out_of_time:  # Shrinking may have stopped at ordinary sizes, which can be larger.
+        smallest = min(smallest, check.case, key=lambda case: math.prod(case.problem.score_shape))
     else:
-        diagnosis.trigger = find_trigger(lab, plain)
-    diagnosis.smallest, diagnosis.out_of_time = lab.results[smallest], lab.out_of_time
+        diagnosis.trigger = find_trigger(experiments, plain)
+    diagnosis.smallest, diagnosis.out_of_time = experiments.results[smallest], experiments.out_of_time
     if smallest.problem.is_captured:  # A cut that keeps the whole batch copies the values into the folder.
         path = (folder / CAPTURE).resolve()
-        if kept := lab.perform(captured_values.cut, smallest, "batch", 0, smallest.problem.batch, path):
+        if kept := experiments.perform(captured_values.cut, smallest, "batch", 0, smallest.problem.batch, path):
             captured.open_capture(folder / CAPTURE)
-            diagnosis.smallest = lab.run(replace(lab.check, case=kept))
+            diagnosis.smallest = experiments.run(replace(check, case=kept))
 
-    finding, problem = main_finding(lab.results[plain]), plain.problem
+    finding, problem = main_finding(experiments.results[plain]), plain.problem
     is_unusual = problem.huge or problem.is_empty or not problem.head_dim or problem.dropout or problem.is_replay
     if finding.kind in WRONG_NUMBERS and finding.tensor == "out" and not is_unusual:
-        diagnosis.explanation = lab.perform(explain.explanation, plain)
-    if not (lab.is_flaky or lab.check.guard):
-        diagnosis.fixing_guards = _fixing_guards(lab, plain)
-    diagnosis.other_backends = _other_backends(lab, smallest)
-    diagnosis.reproduction = write_reproduction(lab, [smallest, plain, lab.check.case], folder)
+        diagnosis.explanation = experiments.perform(explain.explanation, plain)
+    if not (experiments.is_flaky or check.guard):
+        diagnosis.fixing_guards = _fixing_guards(experiments, plain)
+    diagnosis.other_backends = _other_backends(experiments, smallest)
+    diagnosis.reproduction = write_reproduction(experiments, [smallest, plain, check.case], folder)
     return diagnosis
 
 
-def _shrink(lab: Experiments, scratch: Path) -> tuple[Case, Case]:
+def _shrink(experiments: Experiments, scratch: Path) -> tuple[Case, Case]:
     """Returns the plainest failing case of ordinary sizes, and the smallest failing case."""
-    plain = shrink.simplified(lab, lab.check.case)
-    return plain, shrink.smallest(lab, _cut_down(lab, plain, scratch) if plain.problem.is_captured else plain)
+    plain = shrink.simplified(experiments, experiments.check.case)
+    start = _cut_down(experiments, plain, scratch) if plain.problem.is_captured else plain
+    return plain, shrink.smallest(experiments, start)
 
 
-def _cut_down(lab: Experiments, case: Case, scratch: Path) -> Case:
+def _cut_down(experiments: Experiments, case: Case, scratch: Path) -> Case:
     """Returns a case with its captured tensors cut down by bisection, since generated values do not fail."""
     paths = (scratch / f"{number}.jsonl" for number in itertools.count(len(list(scratch.iterdir()))))
     for axis in ("batch", "heads", "q_len", "kv_len"):
         step = case.axis(axis) // 2
-        while step and not lab.out_of_time:
+        while step and not experiments.out_of_time:
             size = case.axis(axis)
             for start, stop in ((0, size - step), (step, size)):
                 path = next(paths)
-                part = lab.perform(captured_values.cut, case, axis, start, stop, path)
-                if part and captured.open_capture(path) and lab.fails(part):
+                part = experiments.perform(captured_values.cut, case, axis, start, stop, path)
+                if part and captured.open_capture(path) and experiments.fails(part):
                     case, step = part, min(step, (stop - start) // 2)
                     break
             else:
@@ -132,31 +132,31 @@ def _cut_down(lab: Experiments, case: Case, scratch: Path) -> Case:
     return case
 
 
-def _fixing_guards(lab: Experiments, plain: Case) -> list[str]:
+def _fixing_guards(experiments: Experiments, plain: Case) -> list[str]:
     """Returns the guards under which the plain case passes, and the original one loses this fault."""
-    backend, fixing = lab.check.backend, []
-    probe = lab.worker.survey([backend], guards=None, cases=[plain])
+    original, backend, fixing = experiments.check.case, experiments.check.backend, []
+    probe = experiments.worker.probe([backend], guards=None, cases=[plain])
     for guard, altered_cases in probe.guarded_cases.items():
         if altered_cases and (probe.backends[backend.name].chooses_a_kernel or not avoids_a_kernel(guard)):
-            passes = lab.run(Check(plain, backend, Target(guard))).status == "pass"
-            if passes and not lab.is_alike(lab.run(Check(lab.check.case, backend, Target(guard)))):
+            passes = experiments.run(Check(plain, backend, Target(guard))).status == "pass"
+            if passes and not experiments.is_alike(experiments.run(Check(original, backend, Target(guard)))):
                 fixing.append(guard)
     return fixing
 
 
-def _other_backends(lab: Experiments, smallest: Case) -> dict[str, str]:
+def _other_backends(experiments: Experiments, smallest: Case) -> dict[str, str]:
     """Says how the backends do that take this kind of case, and are torch's own or share a suite with this one."""
-    own, is_packed = loading.BUILT_IN.get(lab.check.backend.name), isinstance(smallest.problem, PackedProblem)
+    own, is_packed = loading.BUILT_IN.get(experiments.check.backend.name), smallest.problem.is_packed
     suites = {"decode"} if is_packed else set(own.suites if own else ())
     related = (each for each in loading.BUILT_IN.values() if each.runs_by_default or suites & set(each.suites))
     outcomes, names = {}, [each.name for each in related if each.is_packed == is_packed]
-    unavailable = lab.worker.survey(list(map(Target, names))).unavailable
+    unavailable = experiments.worker.probe(list(map(Target, names))).unavailable
     for name in names:
-        if name not in (*unavailable, lab.check.backend.name):
-            result = lab.run(Check(smallest, Target(name)))
+        if name not in (*unavailable, experiments.check.backend.name):
+            result = experiments.run(Check(smallest, Target(name)))
             if result.status == "unsupported":
-                result = lab.run(Check(lab.check.case, Target(name)))
-            outcomes[name] = _comparison(result, lab.results[smallest])
+                result = experiments.run(Check(experiments.check.case, Target(name)))
+            outcomes[name] = _comparison(result, experiments.results[smallest])
     return outcomes
 
 
@@ -165,5 +165,5 @@ def _comparison(other: Result, own: Result) -> str:
     if theirs is None:
         return {"pass": "right", "unsupported": "declines"}.get(other.status, "out of memory")
     if ours and theirs.symptom == ours.symptom:
-        return "the same fault" if other.is_lesser else "wrong too"
-    return "right" if other.is_lesser else f"another fault ({failure_label(other)})"
+        return "the same fault" if other.is_less_severe else "wrong too"
+    return "right" if other.is_less_severe else f"another fault ({failure_label(other)})"

@@ -36,17 +36,17 @@ class Reproduction:
     files: list[str]  # These must lie beside it.
 
 
-def write_reproduction(lab: Experiments, cases: Sequence[Case], folder: Path) -> Reproduction | None:
+def write_reproduction(experiments: Experiments, cases: Sequence[Case], folder: Path) -> Reproduction | None:
     """Writes a script for the first of these failing cases that allows one, and prefers one without a values file."""
     path = (folder / SCRIPT).resolve()
-    conventions = lab.perform(script_runs.conventions_of, cases[0]) or Conventions()
-    adapters = copy_adapters(lab.check.backend.name, folder)
+    conventions = experiments.perform(script_runs.conventions_of, cases[0]) or Conventions()
+    adapters = copy_adapters(experiments.check.backend.name, folder)
     cases = list(dict.fromkeys(cases))
     drawn = [(case, seed) for case in cases if can_draw_values(case.problem) for seed in range(_SEEDS)]
     stored = [(case, None) for case in cases if not case.problem.huge]
     for case, seed in [*drawn, *stored]:
-        for script in _candidates(lab, case, seed, conventions, path):
-            if output := _verified_output(lab, script, path):
+        for script in _candidates(experiments, case, seed, conventions, path):
+            if output := _verified_output(experiments, script, path):
                 files = [VALUES_FILE, *adapters] if seed is None else adapters
                 return Reproduction(case, script.render(), output, files)
     for name in (SCRIPT, VALUES_FILE):
@@ -109,35 +109,37 @@ def _import_as(name: str, function: str) -> list[str]:
 
 
 def _candidates(
-    lab: Experiments, case: Case, seed: int | None, conventions: Conventions, path: Path
+    experiments: Experiments, case: Case, seed: int | None, conventions: Conventions, path: Path
 ) -> Iterator[Script]:
     """Yields the scripts that may show how the case fails, with its main finding first."""
-    result, request, environment = lab.results[case], lab.session.request, lab.session.plan.header.environment
+    result, request = experiments.results[case], experiments.session.request
+    environment = experiments.session.plan.header.environment
     base = Script(
         case,
         main_finding(result),
-        kernel=kernel_code(replace(lab.check, case=case), environment, conventions),
+        kernel=kernel_code(replace(experiments.check, case=case), environment, conventions),
         seed=seed,
         device=environment.device,
         conventions=conventions,
         timeout=request.timeout,
-        calls=max(_FLAKY_CALLS if lab.is_flaky else 0, _RACE_FACTOR * request.repeat),
-        is_flaky=lab.is_flaky,
+        calls=max(_FLAKY_CALLS if experiments.is_flaky else 0, _RACE_FACTOR * request.repeat),
+        is_flaky=experiments.is_flaky,
         replays_a_graph=result.replay == "graph",
     )
-    if base.is_packed:
+    if base.problem.is_packed:
         if seed is not None:  # A packed script always draws its values.
-            limit = lab.perform(script_runs.packed_limit, case, base.tensor)
+            limit = experiments.perform(script_runs.packed_limit, case, base.tensor)
             yield replace(base, limit=limit or script_runs.Limit("largest", 0))
         return
     if not all(can_draw_values(call.problem) for call in earlier_calls(case)):
         return
     if seed is None:
-        lab.perform(script_runs.write_values, case, path.with_name(VALUES_FILE))
+        experiments.perform(script_runs.write_values, case, path.with_name(VALUES_FILE))
     for finding in sorted(result.findings, key=lambda each: each is not base.finding):
         script = replace(base, finding=finding)
         if script.test == "values":
-            for limit in lab.perform(script_runs.dense_limits, case, script.render(), path, script.tensor) or []:
+            limits = experiments.perform(script_runs.dense_limits, case, script.render(), path, script.tensor)
+            for limit in limits or []:
                 # One element's budget holds only for the very values that it was derived from.
                 if limit.measure != "element" or seed is None:
                     yield replace(script, limit=limit)
@@ -145,10 +147,10 @@ def _candidates(
             yield script
 
 
-def _verified_output(lab: Experiments, script: Script, path: Path) -> str | None:
+def _verified_output(experiments: Experiments, script: Script, path: Path) -> str | None:
     """Writes the script and returns its error, if it fails like the finding, and passes on a correct kernel."""
     case, source, exception = script.case, script.render(), _expected_exception(script.finding)
-    outcome = lab.perform(script_runs.outcome, case, source, path)  # This is None if the worker died.
+    outcome = experiments.perform(script_runs.outcome, case, source, path)  # This is None if the worker died.
     if script.finding.error:
         fails_alike = outcome == normalize_error(script.finding.error)
     elif exception:
@@ -161,10 +163,11 @@ def _verified_output(lab: Experiments, script: Script, path: Path) -> str | None
     has_torchs_conventions = replace(script.conventions, flushes_fp16=False, truncates_bf16=False) == Conventions()
     if has_torchs_conventions and script_runs.torch_supports(case.problem):
         without_kernel = replace(script, kernel="").render()
-        if lab.perform(script_runs.outcome, case, without_kernel, path, on_correct_kernel=True) != script_runs.PASSED:
+        outcome = experiments.perform(script_runs.outcome, case, without_kernel, path, on_correct_kernel=True)
+        if outcome != script_runs.PASSED:
             return None
     write_atomically(path, [source.encode()])
-    lab.worker.retire_process()  # A GPU in exclusive-process mode has room for one of the two.
+    experiments.worker.restart()  # A GPU in exclusive-process mode has room for one of the two.
     return _output_of_a_fresh_process(path, script.finding)
 
 

@@ -67,10 +67,6 @@ class Script:
     replays_a_graph: bool = False
 
     @property
-    def is_packed(self) -> bool:
-        return isinstance(self.case.problem, PackedProblem)
-
-    @property
     def problem(self) -> Problem:
         """The problem of the call that went wrong."""
         return (in_inference(self.case) if self.finding.in_inference else self.case).problem
@@ -79,7 +75,7 @@ class Script:
     def tensor(self) -> str:
         """The output or gradient that the script tests."""
         problem, name = self.case.problem, self.finding.tensor or "out"
-        return "out" if self.is_packed and name not in (*problem.gradients, *problem.side_outputs) else name
+        return "out" if problem.is_packed and name not in (*problem.gradients, *problem.side_outputs) else name
 
     @property
     def test(self) -> str | None:
@@ -118,7 +114,7 @@ class Script:
         if problem.softcap:
             arguments["softcap"] = problem.softcap
         arguments |= {name: f"widen({name})" for name in features.per_head(problem)}
-        if not self.is_packed:
+        if not problem.is_packed:
             arguments |= _dense_arguments(problem, self.conventions)
         return ", ".join(f"{name}={code}" for name, code in arguments.items())
 
@@ -141,7 +137,7 @@ class Script:
 def can_draw_values(problem: Problem) -> bool:
     """Returns whether a script can make inputs of this kind without a file of values."""
     is_captured = problem.data or (problem.pattern and _small_mask(problem) is None)
-    return problem.values in VALUE_FORMULAS and problem.rotary == "none" and not is_captured
+    return problem.values in VALUE_FORMULAS and not problem.is_rotated and not is_captured
 
 
 def earlier_calls(case: Case) -> list[Case]:
@@ -170,8 +166,9 @@ def _dense_arguments(problem: Problem, conventions: Conventions) -> dict[str, ob
         arguments["offset"] = per_item([length - problem.q_len for length in problem.key_lengths or [0]])
     elif offset:
         arguments["offset"] = offset
-    if problem.lengths != "none" or problem.mask_keys:
-        arguments["length"] = per_item([min(length, problem.mask_keys or length) for length in problem.key_lengths])
+    mask_keys = problem.axis("mask_keys")
+    if problem.lengths != "none" or mask_keys:
+        arguments["length"] = per_item([min(length, mask_keys or length) for length in problem.key_lengths])
     if problem.dropout:
         arguments["dropout_factor"] = f"widen(kept) / (1 - {problem.dropout})"
     if conventions.empty_rows == "mean":
@@ -182,7 +179,7 @@ def _dense_arguments(problem: Problem, conventions: Conventions) -> dict[str, ob
 def _stored_sizes(problem: Problem) -> dict[str, int]:
     """Returns the number of elements of each tensor in the file of values, in their order there."""
     sizes = {name: math.prod(problem.shape(name)) for name in problem.tensors}
-    if problem.rotary != "none":
+    if problem.is_rotated:
         sizes |= {name: table.size for name, table in vars(features.rotation(problem)).items()}
     return sizes
 

@@ -16,7 +16,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sdpa_cases.facts import has_independent_errors
 from sdpa_cases.features import KEYWORDS
-from sdpa_cases.packed import PackedProblem
 from sdpa_cases.problem import Problem
 from sdpa_cases.values import rotation_tensors, values
 from sdpa_harness import guards
@@ -24,8 +23,8 @@ from sdpa_harness.checks.calls import Setup
 from sdpa_harness.devices import device_fault, reference_device
 from sdpa_harness.errors import one_line
 from sdpa_harness.libraries.pytorch import packed_attention
-from sdpa_harness.oracle.compare import Oracle, compare, plain_limits
-from sdpa_harness.oracle.conventions import Conventions
+from sdpa_harness.oracle.compare import Aggregates, Oracle, compare
+from sdpa_harness.oracle.conventions import Conventions, Precision
 from sdpa_harness.oracle.reference import Interpretation
 from sdpa_harness.results.failures import normalize_error
 
@@ -49,14 +48,14 @@ def conventions_of(setup: Setup) -> Conventions:
 def write_values(setup: Setup, path: Path) -> None:
     problem = setup.case.problem
     tensors = list(values(problem).values())
-    if problem.rotary != "none":
+    if problem.is_rotated:
         tensors += rotation_tensors(problem)
     path.write_bytes(torch.cat([each.double().flatten() for each in tensors]).numpy().tobytes())
 
 
 def torch_supports(problem: Problem) -> bool:
     """Returns whether one of torch's kernels can take the backend's place."""
-    if isinstance(problem, PackedProblem):
+    if problem.is_packed:
         return not problem.features.keys() & KEYWORDS.keys() - {"left"}
     return bool(problem.head_dim) and not problem.features
 
@@ -65,7 +64,7 @@ def outcome(setup: Setup, source: str, path: Path, *, on_correct_kernel: bool = 
     """Returns the error in which the script ends, or PASSED."""
     given: dict[str, object] = {}
     if on_correct_kernel:
-        given["attention"] = packed_attention.gather if isinstance(setup.case.problem, PackedProblem) else _float64_sdpa
+        given["attention"] = packed_attention.gather if setup.case.problem.is_packed else _float64_sdpa
     try:
         _execute(setup, source, path, given)
     except (Exception, SystemExit) as error:
@@ -96,8 +95,8 @@ def dense_limits(setup: Setup, source: str, path: Path, tensor: str) -> list[Lim
         if type(names[name]) is Tensor:  # A CausalBias holds no data.
             inputs[name] = names[name].detach().reshape(original.shape)
     keep = names["kept"].reshape(problem.score_shape) if problem.dropout else None
-    interpretation = Interpretation(conventions_of(setup))
-    expectation = Oracle(problem, setup.device, keep, inputs).expectation(interpretation)
+    conventions = conventions_of(setup)
+    expectation = Oracle(problem, setup.device, keep, inputs).expectation(Interpretation(conventions))
     expected, found, scripts_answer = expectation.tensors[tensor], names["found"].detach(), names["expected"].detach()
 
     if not torch_supports(problem):  # The script cannot be tried on a correct kernel, so its reference is checked.
@@ -111,8 +110,9 @@ def dense_limits(setup: Setup, source: str, path: Path, tensor: str) -> list[Lim
     allowed = {"largest": float(budget.max()), "element": float(budget[worst])}
     if tensor == "dv":
         allowed["sum"] = float(expectation.tensors["dv_sum"].budget.max())
-    if has_independent_errors(problem) and tensor not in ("lse", "dsinks") and not interpretation.conventions.precision:
-        allowed["bias"], allowed["rms"] = plain_limits(expected, found.dtype, interpretation.precision(problem).unit)
+    if has_independent_errors(problem) and tensor not in ("lse", "dsinks") and not conventions.precision:
+        unit = Precision.of(problem, conventions).unit
+        allowed["bias"], allowed["rms"] = Aggregates(expected, found.dtype, unit, weighted=False).limits()
     return [
         Limit(measure, float(f"{_ROUNDING_UP * value:.3g}"), worst)
         for measure, value in allowed.items()

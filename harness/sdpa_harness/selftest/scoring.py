@@ -11,7 +11,6 @@ import cloudpickle
 import torch
 
 from sdpa_cases import Case, generate, suite
-from sdpa_cases.packed import PackedProblem
 from sdpa_cases.suites.decode import far_blocks, with_features
 from sdpa_cases.suites.sweeps import pr_sweeps
 from sdpa_harness.backends.user import supports
@@ -81,8 +80,8 @@ class SelfTest:
 
     def plan_suites(self, *, quick: bool) -> list[Check]:
         stride = _QUICK_STRIDE if quick else 1
-        dense = [case for case in suite("features") if not isinstance(case.problem, PackedProblem)]
-        packed = [case for case in suite("decode") if isinstance(case.problem, PackedProblem)]
+        dense = [case for case in suite("features") if not case.problem.is_packed]
+        packed = [case for case in suite("decode") if case.problem.is_packed]
         # The rarer kinds come first, or the faults that only they show would run on all other cases.
         rare = [next(far_blocks()), *with_features(), *(case for case in packed if case.problem.is_replay)]
         packed = list(dict.fromkeys(rare + packed))
