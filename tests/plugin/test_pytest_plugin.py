@@ -76,12 +76,14 @@ def test_a_run_that_cannot_do_what_was_asked_exits_2(run_pytest, words, message)
     assert message in done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("import_mode", ["prepend", "importlib"])
-def test_a_users_crashing_kernel_fails_only_its_own_test(run_pytest, import_mode):
-    done = run_pytest(USERS_TEST, *each("--sdpa-case", CASES), f"--import-mode={import_mode}")
+def test_a_users_crashing_kernel_fails_only_its_own_test(run_pytest):
+    """The first run imports the test from a folder that is not on sys.path, and the rerun in pytest's usual way."""
+    done = run_pytest(USERS_TEST, *each("--sdpa-case", CASES), "--import-mode=importlib")
     assert "1 failed, 2 passed" in done.stdout, done.stdout
     command = next(line for line in done.stdout.splitlines() if "rerun: " in line).partition("rerun: ")[2]
-    assert "1 failed in" in run_pytest(USERS_TEST, *shlex.split(command)[1:]).stdout
+    rerun = run_pytest(USERS_TEST, *shlex.split(command)[1:]).stdout
+    assert "1 failed in" in rerun
+    assert "AssertionError: crash" in rerun
 
 
 def test_a_suite_parametrizes_a_users_test_unless_they_bring_their_own_cases(run_pytest):

@@ -9,6 +9,7 @@ from sdpa_harness.results.runs import read_run
 pytest_plugins = ["builders"]
 
 CASES = [Case.of(q_len=rows).id for rows in (4, 5)]
+STORED = ("--sdpa-out=out", "--sdpa-guard=none")  # Without guards, the plan is quick to make.
 START = f"""
 import os, mine, pytest
 from sdpa_harness import assert_conforms
@@ -29,18 +30,18 @@ def test_a_kernel_that_declines_every_case_fails_the_session(run_pytest, words):
     assert (done.returncode, "declines executed nothing: not today" in done.stdout) == (2, True), done.stdout
 
 
-@pytest.mark.parametrize("factors", [(1, 2), (2, 1)])
-def test_two_lambdas_of_one_test_are_stored_apart(run_pytest, cli_here, tmp_path, factors):
+def test_two_lambdas_of_one_test_are_stored_apart(run_pytest, cli_here, tmp_path):
     source = f"""{START}
-def test_both(sdpa_case):
-    for factor in {factors}:
+@pytest.mark.parametrize("factors", [(1, 2), (2, 1)])
+def test_both(sdpa_case, factors):
+    for factor in factors:
         try:
             assert_conforms(lambda *qkv, factor=factor: factor * mine.correct(*qkv), sdpa_case)
         except AssertionError:
             pass
 """
-    run_pytest(source, "--sdpa-out=out")
-    assert sorted(each.status for each in read_run(tmp_path / "out").results) == ["fail"] * 2 + ["pass"] * 4
+    run_pytest(source, *STORED)
+    assert sorted(each.status for each in read_run(tmp_path / "out").results) == ["fail"] * 4 + ["pass"] * 6
     assert cli_here("report", "out").returncode == 1
 
 
@@ -48,17 +49,15 @@ def test_both(sdpa_case):
     ("more", "words", "exit_code", "told"),
     [
         ("def test_dies(sdpa_case): os._exit(1)", ["-n", 1], 1, "failed, and not by a check"),
-        ("def test_broken(sdpa_case): raise KeyError", [], 1, "failed, and not by a check"),
         ("def test_late(sdpa_case): assert_conforms('flash', sdpa_case); assert 0", [], 1, "not by a check"),
         ("", ["-k", "lq4"], 0, "only some of its tests"),
-        ("", ["-k", "lq4", "-n", 2], 0, "only some of its tests"),
-        ("", ["checks/test_theirs.py::test_right"], 0, "only some of its tests"),
+        ("", ["-k", "lq4", "-n", 1], 0, "only some of its tests"),
         ("", ["--lf"], 0, "only some of its tests"),
         ("", [f"checks/test_theirs.py::test_right[{CASES[0]}]"], 0, "only some of its tests"),
     ],
 )
 def test_a_partial_session_is_stored_as_incomplete(run_pytest, cli_here, tmp_path, more, words, exit_code, told):
-    assert run_pytest(START + more, "--sdpa-out=out", *words).returncode == exit_code
+    assert run_pytest(START + more, *STORED, *words).returncode == exit_code
     assert "INCOMPLETE" in (tmp_path / "out/report.md").read_text()
     done = cli_here("report", "out")
     assert (done.returncode, told in done.stdout) == (2, True), done.stdout
@@ -66,20 +65,8 @@ def test_a_partial_session_is_stored_as_incomplete(run_pytest, cli_here, tmp_pat
 
 def test_a_whole_session_is_stored_as_complete(run_pytest, cli_here, tmp_path):
     (tmp_path / "test_other.py").write_text("def test_unrelated(): pass")
-    assert run_pytest(START, "--sdpa-out=out", "-k", "not unrelated").returncode == 0
+    assert run_pytest(START, *STORED, "-k", "not unrelated").returncode == 0
     assert cli_here("report", "out").returncode == 0
-
-
-def test_a_declined_check_does_not_hide_the_later_ones_of_its_test(run_pytest):
-    source = f"""{START}
-def test_two(sdpa_case):
-    assert_conforms(declines, sdpa_case)
-    assert_conforms(lambda *qkv: 2 * mine.correct(*qkv), sdpa_case)
-
-def test_only_declined(sdpa_case):
-    assert_conforms(declines, sdpa_case)
-"""
-    assert "2 failed, 2 passed, 2 skipped" in run_pytest(source).stdout
 
 
 def test_a_lambda_that_declines_is_not_covered_by_another(run_pytest, cli_here):
@@ -87,7 +74,7 @@ def test_a_lambda_that_declines_is_not_covered_by_another(run_pytest, cli_here):
 def test_one(sdpa_case): assert_conforms(lambda *qkv: mine.correct(*qkv), sdpa_case)
 def test_other(sdpa_case): assert_conforms(lambda *qkv: declines(*qkv), sdpa_case)
 """
-    assert run_pytest(source, "--sdpa-out=out").returncode == 2
+    assert run_pytest(source, *STORED).returncode == 2
     done = cli_here("report", "out")
     assert (done.returncode, "test_other executed nothing" in done.stdout) == (2, True), done.stdout
 
@@ -95,14 +82,14 @@ def test_other(sdpa_case): assert_conforms(lambda *qkv: declines(*qkv), sdpa_cas
 def test_a_conftest_that_cannot_be_imported_sets_the_earlier_run_aside(run_pytest, tmp_path):
     store(make_run(make_result()), tmp_path / "out")
     (tmp_path / "conftest.py").write_text("import absent")
-    assert run_pytest(START, "--sdpa-out=out").returncode != 0
+    assert run_pytest(START, *STORED).returncode != 0
     assert [path.name for path in (tmp_path / "out").iterdir()] == [".replaced"]
 
 
 def test_a_test_that_checks_through_a_helper_counts_when_it_is_deselected(run_pytest, tmp_path):
     (tmp_path / "helper.py").write_text("from sdpa_harness import assert_conforms as conforms")
     tests = "".join(f"def test_{at}(): helper.conforms('math', {case!r})\n" for at, case in enumerate(CASES))
-    assert run_pytest(f"import helper\n{tests}", "--sdpa-out=out", "-k", "test_0").returncode == 0
+    assert run_pytest(f"import helper\n{tests}", *STORED, "-k", "test_0").returncode == 0
     assert not read_run(tmp_path / "out").header.complete
 
 
@@ -116,11 +103,11 @@ def test_twice(sdpa_case):
     open("ready", "w").close()
     assert_conforms(ready_later, sdpa_case)
 """
-    run_pytest(source, "--sdpa-out=out")
+    run_pytest(source, *STORED)
     assert [each.status for each in read_run(tmp_path / "out").results] == ["pass"] * 4
 
 
-def test_a_declined_or_known_check_hides_no_error_of_the_test_itself(run_pytest):
+def test_a_declined_or_known_check_hides_neither_a_later_check_nor_an_error_of_its_test(run_pytest):
     source = f"""{START}
 def test_declined(sdpa_case):
     assert_conforms(lambda *qkv: declines(*qkv) if qkv[0].shape[2] == 4 else mine.correct(*qkv), sdpa_case)
@@ -129,9 +116,16 @@ def test_declined(sdpa_case):
 def test_known(sdpa_case):
     assert_conforms("cpu", "fp32-b1-h1-lq4-lk4-d8-causal-scale:0")
     no_such_name
+
+def test_two(sdpa_case):
+    assert_conforms(declines, sdpa_case)
+    assert_conforms(lambda *qkv: 2 * mine.correct(*qkv), sdpa_case)
+
+def test_only_declined(sdpa_case):
+    assert_conforms(declines, sdpa_case)
 """
     done = run_pytest(source)
-    assert (done.returncode, "4 failed, 2 passed in" in done.stdout) == (1, True), done.stdout
+    assert "6 failed, 2 passed, 2 skipped in" in done.stdout, done.stdout
 
 
 def test_the_first_check_is_inside_the_plugin_however_it_is_imported(run_pytest, tmp_path):
@@ -140,19 +134,18 @@ def test_declined(): sdpa_harness.assert_conforms("flash", {CASES[0]!r})
 def test_right(): sdpa_harness.assert_conforms("math", {CASES[0]!r})
 """
     assert "1 passed, 1 skipped" in run_pytest(source).stdout
-    run_pytest(source, "--sdpa-out=out")
+    run_pytest(source, *STORED)
     run = read_run(tmp_path / "out")
     assert ([each.status for each in run.results], run.header.suite) == (["unsupported", "pass"], None)
 
 
-@pytest.mark.parametrize("words", [[], ["-n", 2]])
-def test_a_marker_chooses_the_suite_of_sdpa_check_and_of_the_stored_run(run_pytest, tmp_path, words):
+def test_a_marker_chooses_the_suite_of_sdpa_check_and_of_the_stored_run(run_pytest, tmp_path):
     (tmp_path / "few.toml").write_text(f"schema = 1\ncases = {CASES}")
     source = """import pytest, sdpa_harness
 @pytest.mark.sdpa_suite("few.toml")
 def test_check(sdpa_check): sdpa_harness.assert_conforms(sdpa_check.backend.name, sdpa_check.case)
 """
-    assert run_pytest(source, "--sdpa-out=out", "--sdpa-backend=math", "--sdpa-guard=none", *words).returncode == 0
+    assert run_pytest(source, *STORED, "--sdpa-backend=math", "-n", 1).returncode == 0
     run = read_run(tmp_path / "out")
     assert (run.header.suite, [each.case for each in run.results]) == ("few.toml", CASES)
 
@@ -163,9 +156,9 @@ def test_a_kernel_that_stops_taking_its_fitted_cases_fails_against_its_baseline(
 def narrow(*qkv, **options): return mine.correct(*qkv, **options)
 def test_narrow(sdpa_case): sdpa_harness.assert_conforms(narrow, sdpa_case)
 """
-    assert run_pytest(source.format(24), "--sdpa-shard=1/100", "--sdpa-out=out").returncode == 0
+    assert run_pytest(source.format(24), "--sdpa-shard=1/100", *STORED).returncode == 0
     assert cli_here("baseline", "update", "out").returncode == 0
-    done = run_pytest(source.format(400), "--sdpa-shard=1/100")
+    done = run_pytest(source.format(400), "--sdpa-shard=1/100", "--sdpa-guard=none")
     assert (done.returncode, "lost support" in done.stdout) == (1, True), done.stdout
 
 

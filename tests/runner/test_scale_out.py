@@ -21,17 +21,17 @@ pytest_plugins = ["builders"]
 
 CASES = [case.id for case in grid(dtype=["bf16", "fp32"], q_len=[20, 70], grads="qkv", v_layout="bshd")]
 CHOSEN = [word for case in CASES for word in ("--case", case)]
-CHOSEN += ["--backend", "cpu"]
+CHOSEN += ["--backend", "cpu", "--device", "cpu"]
 
 
-def test_shards_and_a_resumed_run_give_the_file_of_a_serial_run(cli, cli_here, tmp_path):
+def test_shards_and_a_resumed_run_give_the_file_of_a_serial_run(cli_here, tmp_path):
     def stored(folder):
         return re.sub('"started":"[^"]+"', '"started":null', (tmp_path / folder / "results.jsonl").read_text())
 
-    cli("run", *CHOSEN, "--jobs", 1, "--out", "serial")
+    cli_here("run", *CHOSEN, "--jobs", 1, "--out", "serial")
     serial = stored("serial")
     for index in (1, 2):
-        cli("run", *CHOSEN, "--shard", f"{index}/2", "--out", f"shard{index}")
+        cli_here("run", *CHOSEN, "--shard", f"{index}/2", "--out", f"shard{index}")
     assert cli_here("merge", "shard2", "shard1", "--out", "merged").returncode == 0
     assert stored("merged") == serial
 
@@ -41,10 +41,10 @@ def test_shards_and_a_resumed_run_give_the_file_of_a_serial_run(cli, cli_here, t
     marked = lines[0].replace('"log":null', '"log":"kept"')
     (tmp_path / "merged/results.jsonl").write_text("".join([header, marked, *lines[1:5], lines[5][:30]]))
     assert cli_here("compare", "serial", "merged").returncode == 2
-    assert cli("run", *CHOSEN, "--out", "merged", "--resume").returncode == 0
+    assert cli_here("run", *CHOSEN, "--out", "merged", "--resume").returncode == 0
     assert stored("merged") == serial.replace(lines[0], marked)
 
-    refused = cli("run", *CHOSEN[2:], "--out", "serial", "--resume")
+    refused = cli_here("run", *CHOSEN[2:], "--out", "serial", "--resume")
     assert (refused.returncode, "a check that this run lacks" in refused.stderr) == (2, True)
     assert stored("serial") == serial
 

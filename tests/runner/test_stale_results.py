@@ -18,6 +18,13 @@ from sdpa_harness.results.runs import claim_folder, read_run
 pytest_plugins = ["builders"]
 
 FIVE_ROWS = Case.of(q_len=5).id
+EARLIER_CAPTURE = '{"schema": 1, "format": "capture"}\n'
+
+
+@pytest.fixture
+def resume(cli_here, program):
+    """Resumes a run of one case on the CPU. `program` puts mine.py into the folder."""
+    return lambda *words: cli_here("run", "--case", CASE, "--device", "cpu", "--out", "out", "--resume", *words)
 
 
 @pytest.mark.parametrize("mistake", [["--backend", "absent:kernel"], ["--suite", "smok"], ["--timeout", "0"]])
@@ -37,19 +44,21 @@ def test_a_report_that_fails_leaves_no_earlier_one(cli_here, tmp_path):
     assert list((tmp_path / "report").iterdir()) == []
 
 
-@pytest.mark.parametrize("edited", ["outer", "inner"])
-def test_resuming_makes_the_results_of_an_edited_kernel_again(cli, tmp_path, edited):
-    (tmp_path / "outer.py").write_text(
-        "import mine\nFACTOR = 1\n"
-        "def kernel(q, k, v):\n    import inner\n    return mine.correct(q, k, v) * FACTOR * inner.FACTOR\n"
+def test_resuming_makes_the_results_of_an_edited_kernel_again(resume, tmp_path):
+    """The kernel imports a module when it is called, and its package has no __init__.py."""
+    (tmp_path / "space/tuning").mkdir(parents=True)
+    kernels, table = tmp_path / "space/kernels.py", tmp_path / "space/tuning/table.py"
+    kernels.write_text(
+        "import mine\nFACTOR = 1\ndef kernel(q, k, v):\n    from space.tuning import table\n"
+        "    return mine.correct(q, k, v) * FACTOR * table.FACTOR\n"
     )
-    (tmp_path / "inner.py").write_text("FACTOR = 1\n")
-    words = ("run", "--case", CASE, "--backend", "outer:kernel", "--backend", "math", "--out", "out", "--resume")
-    assert cli(*words).returncode == 0
-    path = tmp_path / f"{edited}.py"
-    path.write_text(path.read_text().replace("FACTOR = 1", "FACTOR = 2.0"))
-    done = cli(*words)
-    assert (done.returncode, "1 results are made again" in done.stderr) == (1, True)
+    table.write_text("FACTOR = 1\n")
+    words = ("--backend", "space.kernels:kernel", "--backend", "math")
+    assert resume(*words).returncode == 0
+    for path, factor, exit_code in ((kernels, "2.0", 1), (table, "0.5", 0)):
+        path.write_text(path.read_text().replace("FACTOR = 1", f"FACTOR = {factor}"))
+        done = resume(*words)
+        assert (done.returncode, "1 results are made again" in done.stderr) == (exit_code, True)
 
 
 @pytest.mark.parametrize("baseline", ["out", "./out/results.jsonl", "link"])
@@ -68,41 +77,28 @@ def test_one_run_at_a_time_writes_to_a_folder(cli, cli_here, tmp_path):
     first.kill()
     first.communicate()
     assert (second.returncode, "another command is writing" in second.stderr) == (2, True)
-    assert cli("run", "--case", CASE, "--out", "out").returncode == 0
+    assert cli_here("run", "--case", CASE, "--device", "cpu", "--out", "out").returncode == 0
 
 
 @pytest.mark.parametrize("victim", ["os.getpid()", "os.getppid()"])
 def test_a_killed_capture_leaves_the_one_before_it(cli, tmp_path, victim):
-    call = "import os, torch; x = torch.ones(1, 1, {}, 8); torch.nn.functional.scaled_dot_product_attention(x, x, x)"
-    assert cli("capture", "--", sys.executable, "-c", call.format(3)).returncode == 0
-    before = (tmp_path / "capture.jsonl").read_text()
-    done = cli("capture", "--", sys.executable, "-c", f"{call.format(7)}; os.kill({victim}, {signal.SIGKILL.value})")
+    call = "import os, torch; x = torch.ones(1, 1, 7, 8); torch.nn.functional.scaled_dot_product_attention(x, x, x)"
+    (tmp_path / "capture.jsonl").write_text(EARLIER_CAPTURE)
+    done = cli("capture", "--", sys.executable, "-c", f"{call}; os.kill({victim}, {signal.SIGKILL.value})")
     assert done.returncode != 0
-    assert (tmp_path / "capture.jsonl").read_text() == before
+    assert (tmp_path / "capture.jsonl").read_text() == EARLIER_CAPTURE
     assert "lq7" in (tmp_path / "capture.partial.jsonl").read_text()
 
 
 def test_a_capture_that_is_killed_under_a_shell_leaves_the_one_before_it(cli, tmp_path):
-    (tmp_path / "capture.jsonl").write_text("earlier")
+    (tmp_path / "capture.jsonl").write_text(EARLIER_CAPTURE)
     assert cli("capture", "--", "sh", "-c", "sh -c 'kill -9 $$'; exit $?").returncode == 2
-    assert (tmp_path / "capture.jsonl").read_text() == "earlier"
+    assert (tmp_path / "capture.jsonl").read_text() == EARLIER_CAPTURE
 
 
-def test_resuming_notices_an_edit_in_a_package_without_an_init_file(cli, tmp_path):
-    (tmp_path / "space/tuning").mkdir(parents=True)
-    (tmp_path / "space/kernels.py").write_text(
-        "import mine\ndef kernel(q, k, v):\n    from space.tuning import table\n"
-        "    return mine.correct(q, k, v) * table.FACTOR\n"
-    )
-    for factor, exit_code in (("1", 0), ("2.0", 1)):
-        (tmp_path / "space/tuning/table.py").write_text(f"FACTOR = {factor}")
-        done = cli("run", "--case", CASE, "--backend", "space.kernels:kernel", "--out", "out", "--resume")
-        assert done.returncode == exit_code
-
-
-def test_a_stored_run_remembers_the_backends_that_it_required(cli, cli_here):
+def test_a_stored_run_remembers_the_backends_that_it_required(cli_here):
     words = ("--case", Case.of(v_dim=8).id, "--backend", "math", "--backend", "cpu", "--require", "cpu")
-    assert cli("run", *words, "--out", "out").returncode == 2
+    assert cli_here("run", *words, "--device", "cpu", "--out", "out").returncode == 2
     done = cli_here("report", "out")
     assert (done.returncode, "the required backend cpu executed nothing" in done.stdout) == (2, True)
 
@@ -130,20 +126,20 @@ def compiled_kernel(tmp_path):
     return rebuild
 
 
-def test_resuming_and_merging_notice_a_library_that_was_rebuilt(cli, cli_here, compiled_kernel):
+def test_resuming_and_merging_notice_a_library_that_was_rebuilt(cli_here, program, compiled_kernel):
     words = ("run", "--case", CASE, "--case", FIVE_ROWS, "--backend", "native:kernel", "--guard", "none")
-    assert cli(*words, "--shard", "1/2", "--out", "first").returncode == 0
-    done = cli(*words, "--shard", "1/2", "--out", "first", "--resume")
+    words += ("--device", "cpu")
+    assert cli_here(*words, "--shard", "1/2", "--out", "first").returncode == 0
+    done = cli_here(*words, "--shard", "1/2", "--out", "first", "--resume")
     assert (done.returncode, "made again" in done.stderr) == (0, False)
     compiled_kernel(2)
-    cli(*words, "--shard", "2/2", "--out", "second")
+    cli_here(*words, "--shard", "2/2", "--out", "second")
     done = cli_here("merge", "first", "second", "--out", "whole")
     assert (done.returncode, "another build/libattn.so" in done.stderr) == (2, True)
-    assert cli(*words, "--shard", "1/2", "--out", "first", "--resume").returncode == 1
+    assert cli_here(*words, "--shard", "1/2", "--out", "first", "--resume").returncode == 1
 
 
-@pytest.mark.parametrize("place", ["edited.txt", ".cache/new.txt", "FACTOR"])
-def test_resuming_notices_a_data_file_or_a_variable(cli, tmp_path, monkeypatch, place):
+def test_resuming_notices_a_data_file_or_a_variable(resume, tmp_path, monkeypatch):
     (tmp_path / "tuned.py").write_text(
         "import mine, os\ndef kernel(q, k, v):\n"
         "    try:\n        factor = open('.cache/new.txt').read()\n"
@@ -154,15 +150,16 @@ def test_resuming_notices_a_data_file_or_a_variable(cli, tmp_path, monkeypatch, 
     )
     (tmp_path / ".cache").mkdir()
     (tmp_path / "edited.txt").write_text("1")
-    words = ("run", "--case", CASE, "--backend", "tuned:kernel", "--out", "out", "--resume")
-    assert cli(*words).returncode == 0
-    if place.isupper():
-        monkeypatch.setenv("LOCAL_RANK", "1")  # It differs from machine to machine, so it does not count.
-        assert "made again" not in cli(*words).stderr
-        monkeypatch.setenv(place, "2")
-    else:
-        (tmp_path / place).write_text("2")
-    assert cli(*words).returncode == 1
+    words = ("--backend", "tuned:kernel")
+    assert resume(*words).returncode == 0
+    monkeypatch.setenv("LOCAL_RANK", "1")  # It differs from machine to machine, so it does not count.
+    assert "made again" not in resume(*words).stderr
+    (tmp_path / "edited.txt").write_text("2")
+    assert resume(*words).returncode == 1
+    monkeypatch.setenv("FACTOR", "1")
+    assert resume(*words).returncode == 0
+    (tmp_path / ".cache/new.txt").write_text("2")
+    assert resume(*words).returncode == 1
 
 
 @pytest.mark.parametrize(("timeout", "kept"), [(60, ["pass", "timeout"]), (600, ["pass"]), (1, [])])

@@ -1,4 +1,5 @@
 import math
+import types
 
 import pytest
 
@@ -6,23 +7,14 @@ from sdpa_cases import Case, grid, suite
 from sdpa_cases.generate.order import Pairs
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.runs import read_run
+from sdpa_harness.runner import plan
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
 
 pytest_plugins = ["builders"]
 
-# The clock jumps past any deadline after some cases have started, so no test depends on the machine's speed.
-WITH_A_JUMPING_CLOCK = """
-import sys, types
-from sdpa_harness.cli import main
-from sdpa_harness.runner import plan
-
-readings = iter([0] * int(sys.argv.pop(1)))
-plan.time = types.SimpleNamespace(monotonic=lambda: next(readings, 1e18))
-main()
-"""
 CASES = list(grid(dtype=["bf16", "fp32"], q_len=[20, 70], causal=[False, True]))
-CHOSEN = [word for case in CASES for word in ("--case", case.id)]
+CHOSEN = [word for case in CASES for word in ("--case", case.id)] + ["--device", "cpu"]
 
 
 def ordered(cases, backends=("math",), first=()):
@@ -74,12 +66,19 @@ def test_a_limit_is_a_number_above_zero(minutes):
 
 
 @pytest.fixture
-def stopped_after(program, tmp_path):
-    (tmp_path / "jumping_clock.py").write_text(WITH_A_JUMPING_CLOCK)
-    return lambda cases, *words: program("jumping_clock", cases, "run", *CHOSEN, "--minutes", 5, *words)
+def stopped_after(cli_here, monkeypatch):
+    """The clock jumps past any deadline after some cases have started, so no test depends on the machine's speed."""
+
+    def run(cases, *words):
+        readings = iter([0] * cases)
+        with monkeypatch.context() as patch:
+            patch.setattr(plan, "time", types.SimpleNamespace(monotonic=lambda: next(readings, 1e18)))
+            return cli_here("run", *CHOSEN, "--minutes", 5, *words)
+
+    return run
 
 
-def test_a_run_that_is_cut_short_passes_but_is_never_a_whole_run(stopped_after, cli, cli_here, tmp_path):
+def test_a_run_that_is_cut_short_passes_but_is_never_a_whole_run(stopped_after, cli_here, tmp_path):
     done = stopped_after(3, "--out", "part")
     assert done.returncode == 0
     assert "Only 3 of 8 cases (" in done.stdout
@@ -94,15 +93,15 @@ def test_a_run_that_is_cut_short_passes_but_is_never_a_whole_run(stopped_after, 
         refused = cli_here(*refusing)
         assert (refused.returncode, "did not finish" in refused.stdout + refused.stderr) == (2, True), refusing
 
-    assert cli("run", *CHOSEN, "--minutes", 600, "--out", "part", "--resume").returncode == 0
+    assert cli_here("run", *CHOSEN, "--minutes", 600, "--out", "part", "--resume").returncode == 0
     whole = read_run(tmp_path / "part")
     assert (whole.header.complete, whole.header.reach) == (True, None)
     assert len({result.case for result in whole.results}) == 8
     assert [each for each in whole.results if each.case in {result.case for result in part.results}] == part.results
 
 
-def test_a_limit_that_leaves_no_time_is_not_green(cli):
-    done = cli("run", *CHOSEN, "--minutes", "0.0001")
+def test_a_limit_that_leaves_no_time_is_not_green(cli_here):
+    done = cli_here("run", *CHOSEN, "--minutes", "0.0001")
     assert (done.returncode, "no check was executed within --minutes 0.0001" in done.stdout) == (2, True)
 
 
@@ -114,7 +113,7 @@ def test_a_failure_within_the_limit_fails_the_run(stopped_after, tmp_path):
 
 def test_only_what_was_executed_counts_as_reached(stopped_after, tmp_path):
     (tmp_path / "choosy.py").write_text(
-        "import mine\ndef attention(q, k, v, **options):\n"
+        "def attention(q, k, v, **options):\n"
         "    if q.shape[2] > 20 or q.element_size() == 2 or options:\n        raise NotImplementedError\n"
         "    return q\n"
     )
