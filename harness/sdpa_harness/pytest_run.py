@@ -48,9 +48,8 @@ class PytestRun:
     def __init__(self, config: pytest.Config) -> None:
         self._config, option = config, config.option
         self._options = {name[5:]: value for name, value in vars(option).items() if name.startswith("sdpa_")}
-        self._out = (
-            config.invocation_params.dir / option.sdpa_out if option.sdpa_out and not option.collectonly else None
-        )
+        out = None if option.collectonly else option.sdpa_out
+        self._out = config.invocation_params.dir / out if out else None
         self._sessions: dict[str | None, Session] = {}  # Each suite that a marker names has one.
         self._sent: set[str | None] = set()  # The headers of these suites have been sent.
         self._update, self._received = _Update(), _Update()
@@ -60,7 +59,7 @@ class PytestRun:
         self._why_partial = _SOME_TESTS if only_some or any("::" in word for word in config.args) else None
         self._reporting = False  # Without an option, the harness prints a summary only if the run is incomplete.
         self._recorder: RunRecorder | None = None
-        self._review: RunReport | None = None
+        self._report: RunReport | None = None
 
     def start_reporting(self) -> None:
         claim, self._reporting = contextlib.ExitStack(), True
@@ -89,10 +88,9 @@ class PytestRun:
         """Makes the check, and those that the session adds to it. Returns the verdict that the test gets."""
         __tracebackhide__ = True
         session, params = self.session(item), item.callspec.params if hasattr(item, "callspec") else {}
-        place = re.sub(f"-?{re.escape(case.id)}-?", "", item.name).removesuffix("[]")
-        check = self._with_unique_name(
-            Check(case, Target.of(backend, place), Target.of(guard, place) if guard else None)
-        )
+        test_name = re.sub(f"-?{re.escape(case.id)}-?", "", item.name).removesuffix("[]")
+        check = Check(case, Target.of(backend, test_name), Target.of(guard, test_name) if guard else None)
+        check = self._with_unique_name(check)
         is_planned = "sdpa_check" in params and params["sdpa_check"].key == check.key
         of_suite = is_planned or session.is_suite_case(params.get("sdpa_case"))
         try:
@@ -200,9 +198,9 @@ class PytestRun:
             return
         if self._out and self._why_partial and not header.stopped_at_failures:
             run = recorder.finish(complete=False, why_not=fault or self._why_partial)
-        self._review = RunReport(Judgement(run, baseline))
+        self._report = RunReport(Judgement(run, baseline))
         if self._out:
-            write_reports([self._review], self._out)
+            write_reports([self._report], self._out)
 
     def _header(self, recorder: RunRecorder) -> RunHeader:
         """Names the suite that the tests ran, if they ran just one. Requires each callable to have executed a check."""
@@ -215,7 +213,8 @@ class PytestRun:
         return header
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self._review:
-            print_summary(self._review.summary, plain_console(text := io.StringIO()))
+        if self._report:
+            text = io.StringIO()
+            print_summary(self._report.summary, plain_console(text))
             terminalreporter.section("sdpa-harness")
             terminalreporter.write(text.getvalue())

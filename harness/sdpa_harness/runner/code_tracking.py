@@ -26,9 +26,7 @@ _OUR_FOLDERS = (Path(sdpa_cases.__file__).parent, Path(__file__).parents[1])
 # A run records the versions of what lies here, or these differ from machine to machine without changing a kernel.
 _SYSTEM_FOLDERS = re.compile(r"/(proc|sys|dev|etc|(usr/)?lib(64)?|usr/share|usr/local/nvidia)(/|$)")
 _CACHES = re.compile(r"/(__pycache__|\.triton|\.nv|torchinductor_[^/]*|[^/]*\.dist-info)/")
-_MACHINE_VARIABLES = re.compile(
-    r"USER|HOSTNAME|PWD|CI|TE?MP|(SLURM|GITHUB|XDG)_.*|.*(HOME|PATH|DIR|RANK|VISIBLE_DEVICES)"
-)
+_PER_MACHINE = re.compile(r"USER|HOSTNAME|PWD|CI|TE?MP|(SLURM|GITHUB|XDG)_.*|.*(HOME|PATH|DIR|RANK|VISIBLE_DEVICES)")
 
 _opened: set[str] = set()
 _variables: set[str] = set()
@@ -82,7 +80,7 @@ def start_watching() -> None:
             if caller.f_code.co_name not in ("get", "getenv", "__contains__"):  # It copies or lists them all.
                 return read_variable(environ, name)
             caller = caller.f_back
-        if _is_users_source(caller.f_code.co_filename) and not _MACHINE_VARIABLES.fullmatch(os.fsdecode(name)):
+        if _is_users_source(caller.f_code.co_filename) and not _PER_MACHINE.fullmatch(os.fsdecode(name)):
             _variables.add(f"${os.fsdecode(name)}")
         return read_variable(environ, name)
 

@@ -27,7 +27,6 @@ from sdpa_harness.backends.families.torch_sdpa import default_kernel
 from sdpa_harness.backends.fitting import Fit, fit, nearest
 from sdpa_harness.backends.kernel_choice import activate_chosen_flash, require_chosen_kernels
 from sdpa_harness.backends.switches import restore_switches
-from sdpa_harness.checks import cost
 from sdpa_harness.checks.calls import Setup
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.checks.loading import load_backend, load_guard, use_the_sdpa_of
@@ -40,7 +39,7 @@ from sdpa_harness.guards.built_in import BUILT_IN, Guard
 from sdpa_harness.oracle.fingerprints import reference_fingerprints
 from sdpa_harness.origins import origin_of
 from sdpa_harness.results.files import json_line
-from sdpa_harness.results.records import Cost, Result
+from sdpa_harness.results.records import Result
 from sdpa_harness.runner import code_tracking
 from sdpa_harness.runner.channel import Channel, Reply, Request
 from sdpa_harness.runner.worker import BackendFacts, Probe, Settings
@@ -117,10 +116,6 @@ def run_task(
         if is_corrupted() or is_out_of_memory(error):
             return None, True
         raise
-
-
-def measure_cost(channel: Channel, settings: Settings, check: Check, timed: bool) -> tuple[Cost | None, bool]:
-    return run_task(channel, settings, check, cost.measure_cost, (), {"timed": timed})
 
 
 def nearest_cases(channel: Channel, settings: Settings, target: Target, cases: Sequence[Case]) -> list[Case | None]:

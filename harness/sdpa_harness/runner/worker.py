@@ -156,16 +156,19 @@ class Worker(WorkerProcess):
         **kwargs: More.kwargs,
     ) -> Reply | None:
         """Returns what the function returns in the worker, or None if the process died or hung."""
-        return cast("Reply | None", self._run_task("run_task", check, function, args, kwargs))
-
-    def measure_cost(self, check: Check, *, timed: bool = False) -> Cost | None:
-        return cast("Cost | None", self._run_task("measure_cost", check, timed))
-
-    def _run_task(self, function: str, *args: object) -> Any:
         try:
-            value, is_corrupted = self._call(function, *args)
+            value, is_corrupted = self._call("run_task", check, function, args, kwargs)
         except Lost:
             return None
         if is_corrupted:
             self.restart()
-        return value
+        return cast(Reply, value)
+
+    def measure_cost(self, check: Check, *, timed: bool = False) -> Cost | None:
+        return self.perform(check, _measure_cost, timed)
+
+
+def _measure_cost(setup: "Setup", timed: bool) -> Cost | None:
+    from sdpa_harness.checks.cost import measure_cost  # It imports torch, which the parent must not.
+
+    return measure_cost(setup, timed=timed)
