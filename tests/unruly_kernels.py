@@ -74,7 +74,7 @@ def _sabotaging_the_judge(action):
     """Stands in for a fault of the harness: the action comes after the kernel's call has returned."""
 
     def sabotage():
-        from sdpa_harness.oracle.judge import Oracle
+        from sdpa_harness.oracle.compare import Oracle
 
         Oracle.judge_once = lambda *_: action()
 

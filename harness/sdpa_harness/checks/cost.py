@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves
 
 from sdpa_cases.kinds import ModelProblem
 from sdpa_cases.problem import Problem
-from sdpa_harness.backends.base import Answer, SdpaBackend
-from sdpa_harness.backends.torch_dispatch import QuickMode
+from sdpa_harness.backends import Answer, SdpaBackend
+from sdpa_harness.backends.torch_kernels import ModeWithoutDynamo
 from sdpa_harness.capturing.describe import describe
 from sdpa_harness.capturing.intercept import Call
 from sdpa_harness.checks.calls import Setup, as_kernel, ignoring_exceptions
@@ -40,7 +40,7 @@ def measure_cost(setup: Setup, *, timed: bool) -> Cost | None:
     costs: list[Cost] = []
 
     def measure(call: Call, called: Problem, **per_head: Tensor) -> None:
-        if backend.support.objection(called):
+        if backend.support.first_unsupported(called):
             return
         call = call.mapped(lambda tensor: tensor.detach().requires_grad_() if tensor.requires_grad else tensor)
         # A call that raises or is declined gets no cost. The checks report it.
@@ -102,7 +102,7 @@ def _peak_bytes(setup: Setup, call: Call, attention: Attention) -> int:
     return allocations.peak
 
 
-class _Allocations(QuickMode):
+class _Allocations(ModeWithoutDynamo):
     """Tracks the most bytes that new tensors hold at once. A kernel's own scratch memory is not seen."""
 
     def __init__(self, call: Call) -> None:

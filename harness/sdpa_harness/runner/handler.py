@@ -19,23 +19,21 @@ from sdpa_cases.kinds import ModelProblem
 from sdpa_cases.suites import COVERING
 from sdpa_cases.tensors import call_options
 from sdpa_cases.values import torch_dtype
-from sdpa_harness.backends import process_state, registry
-from sdpa_harness.backends.base import Backend
-from sdpa_harness.backends.environment import describe_environment
-from sdpa_harness.backends.families import registries
-from sdpa_harness.backends.families.torch_sdpa import default_kernel
+from sdpa_harness.backends import Backend, loading, process_state
+from sdpa_harness.backends.environment import activate_chosen_flash, describe_environment, require_chosen_kernels
 from sdpa_harness.backends.fitting import Fit, fit, nearest
-from sdpa_harness.backends.kernel_choice import activate_chosen_flash, require_chosen_kernels
-from sdpa_harness.backends.switches import restore_switches
+from sdpa_harness.backends.loading import load_backend, load_guard, select_sdpa_for
+from sdpa_harness.backends.process_state import restore_switches
+from sdpa_harness.backends.torch_kernels import default_kernel
 from sdpa_harness.checks.calls import Setup
 from sdpa_harness.checks.check import Check, Target
-from sdpa_harness.checks.loading import load_backend, load_guard, use_the_sdpa_of
 from sdpa_harness.checks.model import calls_in_model
 from sdpa_harness.checks.pipeline import run_check
-from sdpa_harness.devices import device_fault, is_out_of_memory, like_devices, open_device
+from sdpa_harness.devices import device_fault, device_indices, is_out_of_memory, open_device
 from sdpa_harness.errors import UsageError
 from sdpa_harness.guard_specs import GuardSpec, specs_of
 from sdpa_harness.guards.built_in import BUILT_IN, Guard
+from sdpa_harness.libraries import registries
 from sdpa_harness.oracle.fingerprints import reference_fingerprints
 from sdpa_harness.origins import origin_of
 from sdpa_harness.results.files import json_line
@@ -71,7 +69,7 @@ def _set_up(check: Check, settings: Settings, channel: Channel) -> Setup:
     device = _apply_settings(settings)
     with channel.clock.importing():
         setup = Setup.load(check, device, channel.clock, settings.repeat)
-    use_the_sdpa_of(check.backend)
+    select_sdpa_for(check.backend)
     channel.clock.allow(setup.backend.time_factor)
     return setup
 
@@ -141,7 +139,7 @@ def probe(
         for target in guard_targets or ():
             load_guard(target)
     imported = sys.modules.keys() - modules_before
-    backends = (registry.for_suite(of_suite) if of_suite else {}) | named
+    backends = (loading.backends_for_suite(of_suite) if of_suite else {}) | named
     if device.type != "cpu" and not of_suite:
         _refuse_interpreter_beside_gpu_kernels(backends)
     guards = list(BUILT_IN) if guard_targets is None else [target.name for target in guard_targets]
@@ -165,10 +163,10 @@ def probe(
     return Probe(
         environment,
         backends={name: _backend_facts(backend, device, cases, fits[name]) for name, backend in backends.items()},
-        built_in_backends=registry.names_beside(backends),
+        built_in_backends=loading.known_names(backends),
         guarded_cases=guarded_cases(guards, cases, device),
         reference=reference_fingerprints(),
-        devices=len(like_devices(device)),
+        devices=len(device_indices(device)),
         code=code_tracking.code_checksums(users_modules, imported if users_modules else ()),
     )
 
@@ -191,12 +189,12 @@ def _backend_facts(backend: Backend, device: torch.device, cases: Sequence[Case]
         suites=backend.suites,
         is_packed=backend.is_packed,
         chooses_a_kernel=backend.chooses_a_kernel,
-        takes_every_call=backend.takes_every_call,
+        supports_every_call=backend.supports_every_call,
         conventions=backend.support.conventions.departures(),
         features=[] if backend.name or backend.is_packed else list(backend.support.features),
         added_cases=fitted.added,
-        declined=frozenset(case.id for case in cases if any(backend.takes.objections(case.problem))),
-        supported_values=fitted.levels,
+        declined=frozenset(case.id for case in cases if any(backend.unguarded_support.unsupported(case.problem))),
+        supported_values=fitted.supported_values,
     )
 
 

@@ -49,7 +49,7 @@ class TimeLimit:
         for check in checks:
             facts = self._backends[check.backend.name]
             if not facts.why_unavailable and check.case.id not in facts.declined:
-                names.add("math" if facts.takes_every_call else check.backend.name)
+                names.add("math" if facts.supports_every_call else check.backend.name)
         return names
 
     def ordered(self) -> list[Check]:

@@ -44,12 +44,16 @@ class BackendFacts(NamedTuple):
     suites: tuple[str, ...]
     is_packed: bool
     chooses_a_kernel: bool
-    takes_every_call: bool
+    supports_every_call: bool
     conventions: str  # It departs from torch's conventions in these ways.
     features: list[str]  # Its signature names the keywords of these.
     added_cases: list[Case]  # These are the nearest supported cases to those that it does not support.
     declined: frozenset[str]  # It declares that it does not support the cases with these ids.
     supported_values: SupportedValues  # Pairwise coverage counts only these values of each axis.
+
+    @property  # HANDOVER
+    def takes_every_call(self) -> bool:  # HANDOVER
+        return self.supports_every_call  # HANDOVER
 
 
 class Probe(NamedTuple):
