@@ -1,4 +1,0 @@
-# STUB
-from sdpa_harness.runner.session import run_checks
-
-__all__ = ["run_checks"]
