@@ -26,6 +26,7 @@ _HIDDEN_BELOW = -(2**13)  # An additive mask below this hides its key. That incl
 _FAR_OFFSET = 2**24  # A view that starts further into its storage keeps only its alignment.
 _ALIGNMENT = 2**12  # That alignment is kept modulo this many elements.
 _cached = functools.lru_cache(maxsize=256)  # A model's layers repeat a few calls.
+_Items = tuple[tuple[str, Any], ...]  # A cached function gets a dict as its items, which can be hashed.
 
 
 @dataclass(frozen=True)
@@ -86,11 +87,10 @@ def _describe(call: Call, rank: int) -> Described:
     values = {name: _as_4d(call.tensors[name].detach()) for name in "qkv"}
     placements = {name: _placement(view) for name, view in values.items()}
     options = tuple((name, each) for name, each in call.options.items() if name not in ("attn_mask", "dropout_p"))
-    problem = _unmasked_problem(call.q.dtype, rank, options, *placements.values())
+    problem = _base_problem(call.q.dtype, rank, options, *placements.values())
     if any(problem.shape(name) != view.shape for name, view in values.items()):
-        raise _UnsupportedBroadcast(
-            f"no case has the shapes {', '.join(str(list(each.shape)) for each in values.values())}"
-        )
+        shapes = ", ".join(str(list(view.shape)) for view in values.values())
+        raise _UnsupportedBroadcast(f"no case has the shapes {shapes}")
     storages = [view.untyped_storage().data_ptr() for view in values.values()]
     axes: dict[str, Any] = {}
     pattern = None
@@ -118,11 +118,7 @@ def _autograd_axis() -> str:
 
 @_cached
 def _case(
-    problem: Problem,
-    mask: tuple[tuple[str, Any], ...],
-    dropout: float | None,
-    found: tuple[tuple[str, Placement], ...],
-    storages: tuple[int, ...],
+    problem: Problem, mask: _Items, dropout: float | None, found: _Items, storages: tuple[int, ...]
 ) -> tuple[Case, str | None]:
     """Returns the case, and a note if it differs from the call. Q, K and V share a storage where `storages` agree."""
     problem, note = replace(problem, **dict(mask)), None
@@ -156,9 +152,8 @@ def _stride_0_dims(view: Placement) -> str:
 
 
 @_cached
-def _unmasked_problem(
-    dtype: torch.dtype, rank: int, given: tuple[tuple[str, Any], ...], q: Placement, k: Placement, v: Placement
-) -> Problem:
+def _base_problem(dtype: torch.dtype, rank: int, given: _Items, q: Placement, k: Placement, v: Placement) -> Problem:
+    """Returns the problem without the call's mask and dropout."""
     options = dict(given)
     heads = q.shape[1] if options.get("enable_gqa") else max(q.shape[1], k.shape[1])
     axes = {
@@ -195,10 +190,8 @@ def mask_axes(mask: Tensor, problem: Problem) -> tuple[dict[str, Any], bytes]:
     if mask.numel() > MAX_TENSOR_ELEMENTS:
         raise TooLarge(f"a mask may hold at most {MAX_TENSOR_ELEMENTS:,} elements")
     dims = zip("bhqk"[-mask.dim() :], mask.shape, problem.score_shape[-mask.dim() :], strict=True)
-    axes = {
-        "mask": "captured",
-        "mask_shape": "".join(letter if size == full != 1 else "1" for letter, size, full in dims),
-    }
+    shape = "".join(letter if size == full != 1 else "1" for letter, size, full in dims)
+    axes = {"mask": "captured", "mask_shape": shape}
     visible = mask if mask.dtype == torch.bool else ~(mask < _HIDDEN_BELOW)
     if mask.dtype != torch.bool:
         axes["mask_type"] = "fp32" if mask.dtype == torch.float32 else "additive"

@@ -14,7 +14,7 @@ import psutil
 
 from sdpa_cases import CaseError, captured
 from sdpa_harness.errors import UsageError
-from sdpa_harness.results.files import blaming, json_line, locked, write_atomically
+from sdpa_harness.results.files import as_usage_error, json_line, locked, write_atomically
 
 DEFAULT_PATH = Path("capture.jsonl")
 
@@ -81,7 +81,7 @@ def replacing(path: Path) -> Iterator[Draft]:
 def _replace(path: Path, draft: Path, earlier: bytes) -> None:
     """Moves a draft and its tensors to the capture's path. `earlier` is the content that it replaces."""
     values, draft_values = captured.values_folder(path), captured.values_folder(draft)
-    with blaming(path):
+    with as_usage_error(path):
         content = draft.read_bytes()
         for file in draft_values.glob("*.safetensors"):
             if f'"{file.stem}"'.encode() in content:
@@ -99,7 +99,7 @@ def _read_earlier(path: Path) -> bytes:
     """Returns the capture that is at this path already, if any. Raises UsageError if none may be written there."""
     if path.suffix.lower() == ".toml":
         raise UsageError(f"{path} would be read as a TOML suite; name a capture such as {DEFAULT_PATH}")
-    with blaming(path):
+    with as_usage_error(path):
         if not path.exists() or (path.is_file() and not path.stat().st_size):
             return b""
     try:
@@ -111,7 +111,7 @@ def _read_earlier(path: Path) -> bytes:
 
 def append(path: Path, line: captured.Line) -> int:
     """Appends a line in one write, so that the lines of several processes do not mix. Returns its size in bytes."""
-    with blaming(path), path.open("ab", buffering=0) as file:
+    with as_usage_error(path), path.open("ab", buffering=0) as file:
         return file.write(json_line(line))
 
 

@@ -96,9 +96,8 @@ class LiveCheck:
             self._out = None if verdict.findings else out
             self._on_verdict(described, verdict.findings, verdict.ratio)
         elif out.any():
-            self._on_verdict(
-                described, [Finding("mismatch", "out is not zero, though there is no key", "out")], math.inf
-            )
+            nonzero = Finding("mismatch", "out is not zero, though there is no key", "out")
+            self._on_verdict(described, [nonzero], math.inf)
         else:
             self._on_verdict(described, [], 0.0)
         return True
@@ -155,17 +154,20 @@ class DropoutProbe:
     """
 
     def __init__(self, call: Call, rerun: Callable[[Call], Tensor]) -> None:
-        self._call, self._rerun, self._device = call.mapped(Tensor.detach), rerun, call.q.device
+        self._call, self._rerun, device = call.mapped(Tensor.detach), rerun, call.q.device
+        self._get_rng_state, self._set_rng_state = torch.get_rng_state, torch.set_rng_state
+        if device.type != "cpu":
+            self._get_rng_state = functools.partial(device_module(device.type).get_rng_state, device)
+            self._set_rng_state = functools.partial(device_module(device.type).set_rng_state, device=device)
         self._state_before_call = self._get_rng_state()
 
-    def reproduces(self, out: Tensor) -> bool:
-        """Returns whether the call gives this output again, which it need not if it has a generator of its own."""
+    def kept_weights(self, out: Tensor) -> Tensor | None:
+        """Returns None if the call does not give this output again, as when it has a generator of its own."""
         again, out = self._run(self._call), out.detach()
         # A kernel may round differently when it has no backward to prepare.
         rounding = torch.finfo(out.dtype).eps * float(out.nan_to_num(0, 0, 0).abs().max())
-        return again.shape == out.shape and torch.allclose(again, out, rtol=0, atol=rounding, equal_nan=True)
-
-    def kept_weights(self) -> Tensor:
+        if again.shape != out.shape or not torch.allclose(again, out, rtol=0, atol=rounding, equal_nan=True):
+            return None
         # With equal scores no weight underflows, and a one-hot V turns the output into the weights themselves.
         probe = self._call.mapped(lambda each: torch.full_like(each, each.dtype == torch.bool))
         keys, width = probe.v.shape[-2:]
@@ -183,16 +185,6 @@ class DropoutProbe:
             return self._rerun(call)
         finally:
             self._set_rng_state(state)
-
-    def _get_rng_state(self) -> Tensor:
-        device = self._device
-        return torch.get_rng_state() if device.type == "cpu" else device_module(device.type).get_rng_state(device)
-
-    def _set_rng_state(self, state: Tensor) -> None:
-        if self._device.type == "cpu":
-            torch.set_rng_state(state)
-        else:
-            device_module(self._device.type).set_rng_state(state, self._device)
 
 
 def check_dropout_rate(kept: Tensor, described: Described, dropout_p: float) -> Finding | None:

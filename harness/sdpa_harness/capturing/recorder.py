@@ -123,14 +123,15 @@ class Recorder:
             # Reading a tensor would abort the graph.
             if observed.call.q.is_cuda and torch.cuda.is_current_stream_capturing():
                 raise CaseError("it is made in a CUDA graph, whose replays cannot be seen")
-            described = describe(observed.complete(observed.call)) if self._is_sampled(module, observed) else None
+            if not self._is_sampled(module, observed):
+                self.calls += 1
+                self.counter.add(module, observed.kernel, "it is not in the sample")
+                return None
+            described = describe(observed.complete(observed.call))
         except CaseError as error:
             self.skip(observed.kernel, str(error), observed.module_path)
             return None
         self.calls += 1
-        if not described:
-            self.counter.add(module, observed.kernel, "it is not in the sample")
-            return None
         self.writer.add_call(module, described)
         return RecordedCall(self, module, observed, described)
 
@@ -198,10 +199,9 @@ class RecordedCall:
             if not self.check:
                 return
             if self._probe and not self._described.case.problem.is_empty:
-                if not self._probe.reproduces(out):
+                if (kept := self._probe.kept_weights(out)) is None:
                     self._set_outcome("its dropout cannot be repeated")
                     return
-                kept = self._probe.kept_weights()
                 if finding := check_dropout_rate(kept, self.check.described, self._dropout_p):
                     self._on_verdict(self.check.described, [finding], math.inf)
                     return

@@ -21,11 +21,11 @@ from sdpa_harness.capturing.counts import Totals, counting, wrong_layers
 from sdpa_harness.capturing.recording import validate_options
 from sdpa_harness.errors import UsageError
 from sdpa_harness.origins import origin_of
-from sdpa_harness.report.causes import some_modules
+from sdpa_harness.report.causes import format_modules
 from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.report.summary import Summary
 from sdpa_harness.report.terminal import plain_console, print_summary
-from sdpa_harness.results.files import blaming
+from sdpa_harness.results.files import as_usage_error
 from sdpa_harness.results.judge import Outcome
 
 _STARTUP = Path(files.__file__).with_name("startup")
@@ -70,7 +70,7 @@ def capture(
 def _run_program(command: list[str], settings: str) -> int:
     search_path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
     environ = {**os.environ, "PYTHONPATH": search_path, "SDPA_HARNESS_CAPTURE": settings}
-    with blaming(f"cannot run {command[0]}"):
+    with as_usage_error(f"cannot run {command[0]}"):
         program = subprocess.Popen(command, env=environ)
     signal.signal(signal.SIGINT, lambda *_: None)  # The terminal sends it to the program too, which decides.
     signal.signal(signal.SIGTERM, lambda *_: program.terminate())
@@ -121,7 +121,7 @@ def _items_with_modules(lines: list[Line], field: str) -> list[Item]:
     for line in lines:
         if text := getattr(line, field):
             modules[text].append(line.module)
-    items = [Item(text, [some_modules(names)] if any(names) else []) for text, names in modules.items()]
+    items = [Item(text, [format_modules(names)] if any(names) else []) for text, names in modules.items()]
     if len(items) > _MAX_LISTED:
         items[_MAX_LISTED:] = [Item(f"and {len(items) - _MAX_LISTED:,} more")]
     return items

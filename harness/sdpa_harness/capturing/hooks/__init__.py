@@ -76,24 +76,20 @@ def skip(kernel: str, reason: str, module_path: str | None = None) -> None:
         recorder.skip(kernel, reason, module_path)
 
 
-def record(observed: ObservedCall) -> list[RecordedCall]:
-    """Returns the call as each recorder has recorded it. The list is empty if the call was only counted."""
+def record(observed: ObservedCall, out: Tensor | None = None, kept: Tensor | None = None) -> list[RecordedCall]:
+    """Returns the call as each recorder has recorded it. Pass `out` if the kernel has run already."""
     thread.reported_calls += 1
     with hidden():
-        return [recorded for recorder in recorders if (recorded := recorder.record(observed))]
+        recorded = [each for recorder in recorders if (each := recorder.record(observed))]
+    if out is not None:
+        notify(recorded, RecordedCall.forward, out, kept)
+    return recorded
 
 
 def notify(recorded: list[RecordedCall], method: Callable[..., None], *arguments: object) -> None:
     for each in recorded:
         with hidden():
             method(each, *arguments)
-
-
-def record_finished(observed: ObservedCall, out: Tensor, kept: Tensor | None = None) -> list[RecordedCall]:
-    """Records a call whose kernel has run already."""
-    recorded = record(observed)
-    notify(recorded, RecordedCall.forward, out, kept)
-    return recorded
 
 
 def record_and_run(observed: ObservedCall, run: Callable[[Call], Tensor], *, fused: bool) -> Tensor:
@@ -114,11 +110,6 @@ def record_and_run(observed: ObservedCall, run: Callable[[Call], Tensor], *, fus
         on_gradient = functools.partial(notify, recorded, RecordedCall.gradient)
         hook_gradients(call, out, on_grad_out, on_gradient if any(each.check for each in recorded) else None)
     return out
-
-
-def aten_operator(name: str, overload: str = "default") -> Any:
-    """Returns None if this release of torch lacks the operator."""
-    return getattr(getattr(torch.ops.aten, name, None), overload, None)
 
 
 def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -30,8 +30,8 @@ _ALLOW_CALLBACKS = ("tag_activation_checkpoint", "wrap")  # Other higher-order o
 _CHECKPOINT_MODE, _RECOMPUTE_MODE = "_CachingTorchDispatchMode", "_CachedTorchDispatchMode"
 
 _callbacks: list[Callable[[list[Tensor], list[int]], Any]] = []
-# A graph passes only tensors. So a callback returns a one-byte tensor as a handle, whose storage is its result's key.
-_results = weakref.WeakKeyDictionary[Any, Any]()
+# A graph passes only tensors. So our operators pass an object as a handle: a tensor whose storage is its key here.
+objects = weakref.WeakKeyDictionary[Any, Any]()
 
 
 def install(stack: ExitStack) -> None:
@@ -130,7 +130,7 @@ def notify_at_run_time(handle: Tensor, method: Callable[..., None], *arguments: 
     """Has the graph that is being traced call `hooks.notify`, for the calls that an earlier callback has recorded."""
 
     def notify(real_handle: Tensor, *real_arguments: Any) -> None:
-        hooks.notify(_results.get(real_handle.untyped_storage(), []), method, *real_arguments)
+        hooks.notify(objects.get(real_handle.untyped_storage(), []), method, *real_arguments)
 
     add_callback(notify, handle, *arguments, upcast=True)
 
@@ -144,7 +144,7 @@ def _callback_operator() -> Callable[..., Tensor]:
     @torch.library.custom_op("sdpa_harness::callback", mutates_args=())
     def operator(index: int, tensors: list[Tensor], sizes: list[int]) -> Tensor:
         handle = _new_handle(index, tensors, sizes)
-        _results[handle.untyped_storage()] = _callbacks[index](tensors, sizes)
+        objects[handle.untyped_storage()] = _callbacks[index](tensors, sizes)
         return handle
 
     operator.register_fake(_new_handle)

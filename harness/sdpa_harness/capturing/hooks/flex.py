@@ -67,8 +67,7 @@ def _record(
 
     q, k, v, out = (each.detach() for each in tensors)
     call = Call.of(q, k, v, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
-    observed = ObservedCall(call, kernel, hooks.matmul_conventions(q), complete, module_path=module_path)
-    hooks.record_finished(observed, out)
+    hooks.record(ObservedCall(call, kernel, hooks.matmul_conventions(q), complete, module_path=module_path), out)
 
 
 def _evaluate(mod: Mod, shape: Sequence[int], device: torch.device, *scores: Tensor) -> Tensor:

@@ -6,7 +6,6 @@ The compiler knows torch's own kernels. Any other backend runs eagerly inside th
 import contextlib
 import functools
 import itertools
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,9 +24,6 @@ from sdpa_harness.capturing.recorder import ObservedCall
 from sdpa_harness.checks.check import Target
 from sdpa_harness.checks.loading import load_backend
 from sdpa_harness.errors import UsageError
-
-# Each forward's output and inputs wait here for its backward. The key is the storage of a one-byte tensor, its handle.
-_autograd_graphs = weakref.WeakKeyDictionary[Any, tuple[Tensor, list[Tensor]]]()
 
 
 def load_sdpa_backend(name: str) -> SdpaBackend:
@@ -76,7 +72,8 @@ def trace(call: Call) -> Tensor:
         with contextlib.suppress(Declined), backend.forcing():
             return call.run()
         return call.run()
-    options = {name: each for name, each in call.options.items() if name != "attn_mask"}
+    options = {"dropout_p": 0.0, "is_causal": False, "scale": None, "enable_gqa": False} | call.options
+    options.pop("attn_mask", None)
     learned = [name in call.learned for name in call.tensors]
     out: Tensor = _eager_operator()(list(call.tensors.values()), learned, **options)[0]
     return out
@@ -91,20 +88,15 @@ def _with_autograd() -> Iterator[None]:
 
 
 def _forward(
-    tensors: list[Tensor],
-    learned: list[bool],
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
+    tensors: list[Tensor], learned: list[bool], dropout_p: float, is_causal: bool, scale: float | None, enable_gqa: bool
 ) -> tuple[Tensor, Tensor]:
-    """Returns the output, which is contiguous whichever kernel makes it, and the handle for the backward."""
+    """Returns the output, which is contiguous whichever kernel makes it, and a handle of its autograd graph."""
     options = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
     with _with_autograd() if any(learned) else contextlib.nullcontext():
         leaves = [each.detach().requires_grad_(wanted) for each, wanted in zip(tensors, learned, strict=True)]
         out = Call.of(*leaves[:3], attn_mask=leaves[3] if len(leaves) > 3 else None, **options).run()
     handle = out.new_empty(1, dtype=torch.uint8)
-    _autograd_graphs[handle.untyped_storage()] = out, [each for each in leaves if each.requires_grad]
+    compiler.objects[handle.untyped_storage()] = out, [each for each in leaves if each.requires_grad]
     return out.new_empty(out.shape).copy_(out.detach()), handle
 
 
@@ -118,7 +110,7 @@ def _fake_forward(tensors: list[Tensor], *args: Any, **kwargs: Any) -> tuple[Ten
 def _backward(handle: Tensor, grad_out: Tensor, tensors: list[Tensor], learned: list[bool]) -> list[Tensor]:
     """Passing the tensors again keeps the compiler from using their memory for something else in the meantime."""
     with _with_autograd():
-        gradients = torch.autograd.grad(*_autograd_graphs[handle.untyped_storage()], grad_out, retain_graph=True)
+        gradients = torch.autograd.grad(*compiler.objects[handle.untyped_storage()], grad_out, retain_graph=True)
     return [each.new_empty(each.shape).copy_(each.detach()) for each in gradients]
 
 
@@ -141,8 +133,7 @@ def _eager_operator() -> Any:
     def differentiate(ctx: Any, grad_out: Tensor, _: Tensor) -> tuple[Any, ...]:
         handle, *tensors = ctx.saved_tensors
         gradients = iter(backward(handle, grad_out, tensors, ctx.learned))
-        for_other_arguments = [None] * (len(ctx.needs_input_grad) - 1)
-        return [next(gradients) if wanted else None for wanted in ctx.learned], *for_other_arguments
+        return [next(gradients) if wanted else None for wanted in ctx.learned], None, None, None, None, None
 
     forward.register_autograd(differentiate, setup_context=save)
     return forward

@@ -21,7 +21,7 @@ from sdpa_harness.capturing.module_names import frames
 from sdpa_harness.capturing.recorder import ObservedCall
 
 _FORWARD = F.multi_head_attention_forward.__code__
-_FAST_PATH = hooks.aten_operator("_native_multi_head_attention")
+_FAST_PATH = torch.ops.aten._native_multi_head_attention.default
 _NEARBY_FRAMES = 10  # Our own frames and those of the program's modes lie between a product and its caller.
 _KEY_PADDING = 1  # This is the fast path's `mask_type` for a mask of the shape (batch, keys).
 
@@ -35,14 +35,14 @@ _thread = _ThreadState()
 
 
 def install(stack: ExitStack) -> None:
-    for op in (hooks.aten_operator("bmm"), hooks.aten_operator("baddbmm")):
+    for op in (torch.ops.aten.bmm.default, torch.ops.aten.baddbmm.default):
         autograd_kernel = functools.partial(op._op_dk, torch._C.DispatchKey.Autograd)
         for key in AUTOGRAD_KEYS:  # torch.compile's tracer passes these too.
             hooks.register_kernel(stack, op, functools.partial(_on_product, autograd_kernel), key)
         hooks.before_kernel(stack, op, _on_product)  # Inference mode reaches only this one.
     hooks.before_kernel(stack, _FAST_PATH, _on_fast_path)
-    hooks.before_kernel(stack, hooks.aten_operator("_transform_bias_rescale_qkv"), _on_projections)
-    hooks.before_kernel(stack, hooks.aten_operator("bmm", "out"), _on_product_in_place)
+    hooks.before_kernel(stack, torch.ops.aten._transform_bias_rescale_qkv.default, _on_projections)
+    hooks.before_kernel(stack, torch.ops.aten.bmm.out, _on_product_in_place)
 
 
 def _on_product(next_kernel: Callable[..., Tensor], *operands: Tensor, **factors: Any) -> Tensor:
@@ -83,7 +83,7 @@ def _record_products(
         call = Call.of(*map(split_heads, (q, transposed_k.mT, v)), attn_mask=mask, dropout_p=dropout_p, scale=1.0)
         conventions = hooks.matmul_conventions(q, unfused=True, unrounded_inputs=bool(module_path))
         observed = ObservedCall(call, "multi-head", conventions, reports_dropout=True, module_path=module_path)
-        hooks.record_finished(observed, split_heads(out), kept)
+        hooks.record(observed, split_heads(out), kept)
 
 
 def _on_fast_path(next_kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -127,4 +127,4 @@ def _record_fast_path(given: dict[str, Any]) -> None:
         lengths = query._nested_tensor_size()[:, 0].tolist()
         call = call.with_padding_mask(lengths, lengths)
     observed = ObservedCall(call, "multi-head-fast", hooks.matmul_conventions(call.q, unfused=True))
-    hooks.record_finished(observed, given["out"].view(call.q.shape))
+    hooks.record(observed, given["out"].view(call.q.shape))

@@ -65,9 +65,8 @@ def _wrap_table(stack: ExitStack, library: str, owner: Any, attribute: str) -> N
     table = Table()
     table.update(original)
     hooks.patch(stack, owner, attribute, table)
-    stack.callback(
-        lambda: [original.pop(name) for name in original.keys() - table.keys()]
-    )  # The program deleted these.
+    # Entries that the program deletes from our table must leave the library's too.
+    stack.callback(lambda: [original.pop(name) for name in original.keys() - table.keys()])
 
 
 def _wrap_entry(library: str, name: str, function: Entry) -> Entry:
@@ -77,10 +76,8 @@ def _wrap_entry(library: str, name: str, function: Entry) -> Entry:
     conventions = documented.support.conventions
     if documented.sdpa or documented.label or not documented.what:  # The user's own function may be any attention.
         conventions = replace(conventions, unfused=True, empty_rows="undefined")
-    entry, index = (
-        _HookedEntry(library, f"{library}-{name}", function, conventions, documented.why_unjudged),
-        len(_entries),
-    )
+    index = len(_entries)
+    entry = _HookedEntry(library, f"{library}-{name}", function, conventions, documented.why_unjudged)
     _entries.append(entry)
 
     @functools.wraps(function)
@@ -154,17 +151,15 @@ class _HookedEntry:
             hooks.record_and_run(observed, run, fused=True)
         return results[0]
 
-    def record_compiled(
-        self, module_path: str | None, out: Tensor, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> None:
+    def record_compiled(self, path: str | None, out: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         try:
             with hooks.hidden():
                 observed = self._restate(args, kwargs)
         except CaseError as error:
-            hooks.skip(self.kernel, str(error), module_path)
+            hooks.skip(self.kernel, str(error), path)
             return
         conventions = replace(self.conventions, unrounded_inputs=True)
-        hooks.record_finished(replace(observed, conventions=conventions, module_path=module_path), _sdpa_output(out))
+        hooks.record(replace(observed, conventions=conventions, module_path=path), _sdpa_output(out))
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         before = hooks.thread.reported_calls
@@ -175,27 +170,24 @@ class _HookedEntry:
     def _restate(self, args: Sequence[Any], kwargs: dict[str, Any]) -> ObservedCall:
         if self.why_unjudged:
             raise CaseError(self.why_unjudged)
-        if self.library == "diffusers":
-            self._require_supported([kwargs.get(name) for name in _QKV], kwargs)
-            return ObservedCall(_diffusers_call(kwargs), self.kernel, self.conventions)
-        if not 4 <= len(args) <= 5:
+        if self.library == "transformers" and not 4 <= len(args) <= 5:
             raise CaseError("it is not called with a module, Q, K and V")
-        layer, q, k, v = args[:4]
-        self._require_supported([q, k, v], kwargs)
-        mask = args[4] if len(args) == 5 else kwargs.get("attention_mask")
-        options = {"dropout_p": kwargs.get("dropout"), "scale": kwargs.get("scaling"), "softcap": kwargs.get("softcap")}
-        call = Call.of(q, k, v, enable_gqa=q.shape[1] != k.shape[1], **options)
-        is_causal = layer if isinstance(layer, bool) else getattr(layer, "is_causal", True)  # See `_traceable`.
-        add_mask = functools.partial(_with_transformers_mask, is_causal, mask, kwargs)
-        return ObservedCall(call, self.kernel, self.conventions, add_mask)
-
-    def _require_supported(self, qkv: list[Any], kwargs: dict[str, Any]) -> None:
+        qkv = args[1:4] if self.library == "transformers" else [kwargs.get(name) for name in _QKV]
         if not all(isinstance(each, Tensor) and hooks.is_plain(each) and each.dim() == 4 for each in qkv):
             raise CaseError("its Q, K and V are not plain 4-D tensors")
         unsupported = {*inspect.signature(self.function).parameters, *_UNSUPPORTED} - _UNDERSTOOD
         for name, value in kwargs.items():
             if name in unsupported and value is not None and value is not False:
                 raise CaseError(f"it has the argument {name}")
+        if self.library == "diffusers":
+            return ObservedCall(_diffusers_call(kwargs), self.kernel, self.conventions)
+        layer, q, k, v = args[:4]
+        mask = args[4] if len(args) == 5 else kwargs.get("attention_mask")
+        options = {"dropout_p": kwargs.get("dropout"), "scale": kwargs.get("scaling"), "softcap": kwargs.get("softcap")}
+        call = Call.of(q, k, v, enable_gqa=q.shape[1] != k.shape[1], **options)
+        is_causal = layer if isinstance(layer, bool) else getattr(layer, "is_causal", True)  # See `_traceable`.
+        add_mask = functools.partial(_with_transformers_mask, is_causal, mask, kwargs)
+        return ObservedCall(call, self.kernel, self.conventions, add_mask)
 
 
 def _sdpa_output(result: Any) -> Tensor:

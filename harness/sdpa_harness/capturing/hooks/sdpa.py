@@ -26,7 +26,7 @@ from sdpa_harness.capturing.recorder import ObservedCall, RecordedCall
 from sdpa_harness.guards.calls import by_name
 from sdpa_harness.oracle.conventions import Conventions
 
-_MATH = hooks.aten_operator("_scaled_dot_product_attention_math")
+_MATH = torch.ops.aten._scaled_dot_product_attention_math.default
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _FUSED_KERNELS = {
     "_scaled_dot_product_flash_attention_for_cpu": "cpu",
@@ -50,12 +50,14 @@ def install(stack: ExitStack) -> None:
     stack.callback(_MATH.py_kernels.pop, _COMPOSITE)
     hooks.when_imported(stack, "torch.nested._internal.ops", functools.partial(_hook_jagged, stack))
     for name, kernel in _FUSED_KERNELS.items():
-        if (forward := hooks.aten_operator(name)) and (backward := hooks.aten_operator(f"{name}_backward")):
+        if hasattr(torch.ops.aten, f"{name}_backward"):  # Older releases of torch lack some kernels.
+            forward, backward = (getattr(torch.ops.aten, each).default for each in (name, f"{name}_backward"))
             hooks.before_kernel(stack, forward, functools.partial(_on_fused_forward, kernel, forward))
             hooks.before_kernel(stack, backward, functools.partial(_on_fused_backward, backward))
     for kernel in ("flash", "efficient", "cudnn"):
-        if op := hooks.aten_operator(name := f"_{kernel}_attention_forward"):
-            hooks.before_kernel(stack, op, functools.partial(_on_packed_kernel, kernel, name))
+        name = f"_{kernel}_attention_forward"
+        if op := getattr(torch.ops.aten, name, None):
+            hooks.before_kernel(stack, op.default, functools.partial(_on_packed_kernel, kernel, name))
 
 
 def _on_sdpa(call: Call) -> Tensor:
@@ -112,7 +114,7 @@ def _record_as_one_batch(call: Call, out: Tensor) -> Tensor:
             call = call.with_tensors(q=q, k=k, v=v).with_padding_mask(q_lens, kv_lens)
         else:
             call, plain_out = _with_vmap_dims(call, out)
-    hooks.record_finished(ObservedCall(call, "default", hooks.matmul_conventions(call.q)), plain_out)
+    hooks.record(ObservedCall(call, "default", hooks.matmul_conventions(call.q)), plain_out)
     return out
 
 
@@ -157,7 +159,7 @@ def _on_traced_math(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) 
     def record(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], *results: Tensor) -> list[RecordedCall]:
         call, conventions = Call(q, k, v, options), hooks.matmul_conventions(q, unrounded_inputs=True)
         observed = ObservedCall(call, "compiled", conventions, reports_dropout=True, module_path=module_path)
-        return hooks.record_finished(observed, *results)
+        return hooks.record(observed, *results)
 
     is_judged = any(recorder.check for recorder in hooks.recorders)
     call = with_own_gradients(call)
