@@ -9,12 +9,12 @@ FUSED = "_scaled_dot_product_flash_attention_for_cpu"
 
 
 @contextlib.contextmanager
-def spoiled(name, spoil, key="CPU"):
-    """While the block lasts, the CPU kernel of an operator gives `spoil(results, *arguments)`."""
+def corrupted(name, corrupt, key="CPU"):
+    """While the block lasts, the CPU kernel of an operator gives `corrupt(results, *arguments)`."""
     kernel = torch.library.get_kernel(f"aten::{name}", key)
 
     def faulty(keys, *args, **kwargs):
-        return spoil(kernel.call_boxed(keys, *args, **kwargs), *args)
+        return corrupt(kernel.call_boxed(keys, *args, **kwargs), *args)
 
     with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -8,7 +8,7 @@ from transformers import BertConfig, BertForMaskedLM
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--device", default="cpu")
-parser.add_argument("--compiler", default="inductor")
+parser.add_argument("--compiler", default="aot_eager")
 parser.add_argument("--dtype", default="float32")
 options = parser.parse_args()
 

@@ -1,7 +1,15 @@
+import logging
+
 import pytest
 
 from sdpa_cases import captured
 from sdpa_harness.capturing.counts import Totals
+
+
+@pytest.fixture(autouse=True)
+def without_compiler_trace(monkeypatch):
+    """pytest gives a handler to each logger that does not propagate, and torch then dumps every graph it compiles."""
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "propagate", True)
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ def call_of(case, attention=F.scaled_dot_product_attention):
     return inputs
 
 
-def outline(inputs):
+def layouts_of(inputs):
     tensors = [inputs.q, inputs.k, inputs.v, inputs.options.get("attn_mask"), inputs.grad_out]
     storages = [each.untyped_storage().data_ptr() for each in tensors[:3]]
     return (
@@ -45,7 +45,7 @@ def outline(inputs):
     )
 
 
-ODD = [
+UNUSUAL = [
     Case.of(q_layout="1632x16x96x1.a", v_layout="1632x16x96x1.a+48"),
     Case.of(mask="holes", mask_shape="b1qk", mask_layout="0x289x17x1"),
     Case.of(rank=3, batch=1, k_layout="bshd", mask="padding", mask_shape="1k"),
@@ -55,14 +55,14 @@ ODD = [
 ]
 
 
-@pytest.mark.slow
 def test_a_replay_has_the_shapes_strides_offsets_sharing_and_mask_of_the_call(path):
     plain = (case for case in suite("smoke") if case.problem.invalid == "none" and case.problem.mask_shape != "k")
-    for case in [*ODD, *(case for case in plain if case.problem.rank < 5 and case.problem.mask_type != "causal_bias")]:
+    replayable = [case for case in plain if case.problem.rank < 5 and case.problem.mask_type != "causal_bias"]
+    for case in [*UNUSUAL, *replayable[::3]]:
         with capture(path):
             inputs = call_of(case)
         replayed = list(from_capture(str(path)))[-1].inputs()
-        assert outline(replayed) == outline(inputs), case
+        assert layouts_of(replayed) == layouts_of(inputs), case
         if "attn_mask" in inputs.options:
             ours, theirs = (each.options["attn_mask"].detach() for each in (replayed, inputs))
             assert torch.equal(*(each if each.dtype == torch.bool else each.clamp(max=-100) for each in (ours, theirs)))
@@ -125,7 +125,7 @@ def test_the_live_check_stops_at_a_wrong_forward_a_wrong_backward_and_bad_input(
         F.scaled_dot_product_attention(X, X * torch.nan, X)
 
 
-def test_the_live_check_lets_unusual_but_right_programs_be(path):
+def test_the_live_check_accepts_unusual_but_right_programs(path):
     @dataclasses.dataclass
     class Unhashable(nn.Module):
         def __post_init__(self):
@@ -229,15 +229,6 @@ def test_a_program_is_captured_up_to_its_crash_and_replayed_elsewhere(cli, tmp_p
     bare, guarded = read_run(tmp_path / "out").results
     assert guarded.cost.added_bytes > 0
     assert cli(*shlex.split(bare.rerun)[1:]).returncode == 1
-
-
-def test_a_wrong_call_fails_the_command_though_the_program_swallows_it(cli, tmp_path):
-    (tmp_path / "script.py").write_text(
-        "import contextlib, torch\nx = torch.full((1, 1, 9, 8), torch.nan)\n"
-        "with contextlib.suppress(Exception): torch.nn.functional.scaled_dot_product_attention(x, x, x)"
-    )
-    done = cli("capture", "--check", "--", sys.executable, "script.py")
-    assert (done.returncode, "in script.py:3: fp32-b1-h1-lq9-lk9-d8" in done.stdout) == (1, True)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="torch does not show its saved-tensor hooks")

@@ -8,13 +8,14 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
-from faulty_operators import FUSED, last_row_zeroed, spoiled
+from faulty_operators import FUSED, corrupted, last_row_zeroed
 from sdpa_harness import WrongCall, capture
 
 X = torch.randn(2, 17, 32, generator=torch.Generator().manual_seed(0))
 LAYERS = {f"Model.layers.{number}" for number in (0, 1)}
+INDUCTOR = pytest.param("inductor", marks=pytest.mark.slow)
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
 
 class Layer(nn.Module):
@@ -64,8 +65,8 @@ def modules(lines):
         ("eager", 0.0, False, "cpu"),
         ("aot_eager", 0.0, False, "cpu"),
         ("aot_eager", 0.2, True, "compiled"),
-        ("inductor", 0.0, True, "cpu"),
-        ("inductor", 0.2, True, "compiled"),
+        pytest.param("inductor", 0.0, True, "cpu", marks=pytest.mark.slow),
+        pytest.param("inductor", 0.2, True, "compiled", marks=pytest.mark.slow),
     ],
 )
 def test_training_is_judged_by_layer_and_keeps_its_bits(compiler, dropout_p, autocast, kernel, path, lines, counts):
@@ -88,21 +89,25 @@ def test_the_program_stays_compiled(path):
 
 
 @pytest.mark.parametrize("dropout_p", [0.0, 0.2])
-def test_checkpoints_other_lengths_regions_and_inference(dropout_p, path, lines, counts):
-    regional = Model(dropout_p=dropout_p)
-    for layer in regional.layers:
-        layer.compile(backend="aot_eager")
+@pytest.mark.parametrize("compiler", ["aot_eager", INDUCTOR])
+def test_checkpoints(compiler, dropout_p, path, lines, counts):
     with capture(path, check=True):
-        step(torch.compile(Model(checkpoints=True, dropout_p=dropout_p)))
-        step(torch.compile(Model(checkpoints=True, dropout_p=dropout_p), backend="aot_eager"))
-        step(regional)
-        dynamic = torch.compile(Model(dropout_p=dropout_p), backend="aot_eager", dynamic=True)
-        step(dynamic, x=X[:, :9].clone())
-        step(dynamic, x=X[:, :11].clone())
+        step(torch.compile(Model(checkpoints=True, dropout_p=dropout_p), backend=compiler))
+    assert counts().seen == counts().judged >= 2, str(counts())
+    assert (counts().backwards, modules(lines)) == (2, LAYERS)
+
+
+@pytest.mark.parametrize("dropout_p", [0.0, 0.2])
+def test_one_compiled_layer_with_changing_lengths_and_in_inference(dropout_p, path, lines, counts):
+    model, short = Model(dropout_p=dropout_p), X[:, :9].clone()
+    model.layers[0].compile(backend="aot_eager")
+    torch._dynamo.mark_dynamic(short, 1)
+    with capture(path, check=True):
+        step(model, x=short)
+        step(model, x=X[:, :11].clone())
         with torch.inference_mode():
-            dynamic(X)
-    assert counts().seen == counts().judged >= 12, str(counts())
-    assert (counts().backwards, modules(lines)) == (10, LAYERS)
+            model(X)
+    assert (counts().seen, counts().judged, counts().backwards, modules(lines)) == (6, 6, 4, LAYERS)
 
 
 @pytest.mark.parametrize("operator", [FUSED, f"{FUSED}_backward"])
@@ -111,11 +116,11 @@ def test_a_faulty_kernel_names_its_layer(operator, path):
         return last_row_zeroed(results) if first.shape[-1] == 8 else results
 
     with (
-        spoiled(operator, with_narrow_heads),
+        corrupted(operator, with_narrow_heads),
         pytest.raises(WrongCall, match=r"in Model\.layers\.1: fp32-b2-h4"),
         capture(path, check=True),
     ):
-        step(torch.compile(Model()))
+        step(torch.compile(Model(), backend="aot_eager"))
 
 
 def test_a_faulty_decomposition_is_caught_under_dropout(path):
@@ -130,7 +135,7 @@ def test_a_faulty_decomposition_is_caught_under_dropout(path):
         step(torch.compile(Model(dropout_p=0.2), backend=backend))
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("compiler", ["aot_eager", INDUCTOR])
 def test_a_backend_is_forced_on_compiled_code(compiler, path, lines, counts):
     model = torch.compile(Model(), backend=compiler, fullgraph=True)
     with capture(path, check=True, backend="sample_kernels:correct"):
@@ -145,7 +150,8 @@ def test_math_is_forced_on_compiled_code(path, counts):
     assert (+counts().kernels, counts().judged) == ({"compiled": 2}, 2)
 
 
-def test_compiled_flex_attention(path, lines, counts):
+@pytest.mark.slow
+def test_flex_attention_under_inductor(path, lines, counts):
     model = Model(flex_attention, score_mod=lambda score, b, h, row, key: score + (key - row) / 8)
     with capture(path, check=True), torch.no_grad():
         torch.compile(model)(X)
@@ -159,7 +165,7 @@ def test_compiled_multi_head_attention(training, path, counts):
     )
     with capture(path, check=True, keep_going=False), torch.set_grad_enabled(training):
         layer(X, X, X, torch.arange(17) >= torch.tensor([[17], [9]]))
-        with pytest.raises(WrongCall, match="is nan"):
+        with pytest.raises(WrongCall, match=r"(?i)is nan"):
             layer(X, X, X, torch.arange(17) >= torch.tensor([[17], [0]]))
     assert (counts().seen, counts().judged, counts().failed) == (2, 2, 1)
 

@@ -1,5 +1,6 @@
 """Counts, samples, forced backends, ranks, and the replay of a wrong call."""
 
+import multiprocessing
 import os
 import re
 import shlex
@@ -14,7 +15,9 @@ import sample_kernels
 from folders import TESTS
 from sdpa_harness import WrongCall, capture
 from sdpa_harness.capturing.intercept import intercepting
+from sdpa_harness.cli.capture import _replay_advice
 from sdpa_harness.errors import UsageError
+from warm_python import SOURCE_PATH
 
 X = torch.randn(2, 2, 9, 16, generator=torch.Generator().manual_seed(0))
 TORCHRUN = ["torch.distributed.run", "--standalone", "--nproc-per-node=2"]
@@ -29,7 +32,7 @@ class Layer(nn.Module):
         return F.scaled_dot_product_attention(x, x, x, scale=self.scale)
 
 
-def test_a_sample_has_each_new_form_and_one_in_n_of_each_layer(path, lines, counts):
+def test_a_sample_has_each_new_signature_and_one_in_n_of_each_layer(path, lines, counts):
     model = nn.Sequential(Layer(), Layer())
     with capture(path, check=True, sample=4):
         for step in range(8):
@@ -79,52 +82,78 @@ def test_a_forked_child_is_counted_truly(path, counts):
     assert (counts().seen, counts().judged, +counts().reasons) == (2, 1, {"it drops every weight": 1})
 
 
-@pytest.fixture
-def script(cli, tmp_path):
-    def run(source, *options):
-        (tmp_path / "script.py").write_text(f"import torch, torch.nn.functional as F\n{source}")
-        return cli("capture", *options, "--", sys.executable, "script.py")
-
-    return run
+def replay(text):
+    return shlex.split(re.search("replay: sdpa-harness (.*)", text)[1])
 
 
-def replay(done):
-    return shlex.split(re.search("replay: sdpa-harness (.*)", done.stdout)[1])
+SWALLOWS_A_WRONG_CALL = """import contextlib, torch
+x = torch.randn(1, 1, 32, 16)
+with contextlib.suppress(Exception): torch.nn.functional.scaled_dot_product_attention(x, x, x, None, 0, True, scale=-1)
+"""
 
 
-def test_the_replay_of_a_known_issue_fails_too(script, cli):
-    done = script(
-        "x = torch.randn(1, 1, 32, 16)\nF.scaled_dot_product_attention(x, x, x, None, 0, True, scale=-1)", "--check"
-    )
-    assert (done.returncode, "known issue cpu-causal-nonpositive-scale" in done.stdout) == (1, True)
-    assert (cli(*replay(done)).returncode, "real values" in done.stdout) == (1, False)
+def test_a_wrong_call_fails_the_command_and_its_replay_though_the_program_swallows_it(cli, tmp_path):
+    (tmp_path / "script.py").write_text(SWALLOWS_A_WRONG_CALL)
+    done = cli("capture", "--check", "--", sys.executable, "script.py")
+    assert done.returncode == 1
+    assert "in script.py:3: fp32-b1-h1-lq32-lk32-d16" in done.stdout
+    assert "known issue cpu-causal-nonpositive-scale" in done.stdout
+    assert "real values" not in done.stdout
+    assert cli(*replay(done.stdout)).returncode == 1
 
 
-def test_a_fault_that_needs_the_real_values_is_said_to(script, cli, tmp_path):
+@pytest.mark.parametrize("values", [False, True])
+def test_a_fault_that_needs_the_real_values_is_said_to(values, cli, path, lines, tmp_path, monkeypatch):
     (tmp_path / "clips.py").write_text("import mine\nattention = lambda q, k, v: mine.correct(q, k, v.clamp(-50, 50))")
-    source = "x = torch.randn(1, 1, 32, 16)\nF.scaled_dot_product_attention(x, x, 100 * x)"
-    done = script(source, "--check", "--backend=clips:attention")
-    assert ("only with the real values" in done.stdout, "replay:" in done.stdout) == (True, False)
-    done = script(source, "--check", "--backend=clips:attention", "--values")
-    assert ("only with the real values" in done.stdout, cli(*replay(done)).returncode) == (True, 1)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", SOURCE_PATH)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "mine", sample_kernels)
+    with (
+        pytest.raises(WrongCall, match="only with the real values"),
+        capture(path, check=True, backend="clips:attention", values=values),
+    ):
+        F.scaled_dot_product_attention(X, X, 100 * X)
+    advice = "\n".join(_replay_advice(next(line for line in lines() if line.wrong), path))
+    if values:
+        assert ("only with the real values" in advice, cli(*replay(advice)).returncode) == (True, 1)
+    else:
+        assert ("capture again with --values" in advice, "replay:" in advice) == (True, False)
 
 
-def test_a_check_that_saw_nothing_is_not_ok(script):
-    done = script("torch.ones(3).softmax(0)", "--check")
-    assert (done.returncode, done.stdout.splitlines()[-1].endswith("seen: 0; judged: 0; not judged: 0")) == (2, True)
+def test_a_program_without_torch_is_left_alone_and_its_check_is_not_ok(cli):
+    imports = "import sys; print([name for name in sys.modules if name.startswith(('torch', 'sdpa_'))])"
+    done = cli("capture", "--check", "--", sys.executable, "-c", imports)
+    first, *_, last = done.stdout.splitlines()
+    assert (done.returncode, first) == (2, "[]")
+    assert last.endswith("calls seen: 0; judged: 0; not judged: 0")
 
 
-def test_the_blocks_of_all_ranks_make_one_capture(program, tmp_path, path, lines):
-    (tmp_path / "job.py").write_text(
-        "import os, torch, sdpa_harness\nx = torch.ones(1, 1, 4 + int(os.environ['RANK']), 8)\n"
-        f"with sdpa_harness.capture({path.name!r}): torch.nn.functional.scaled_dot_product_attention(x, x, x)"
-    )
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_blocks_of_all_ranks_make_one_capture(tmp_path, path, lines):
+    context = multiprocessing.get_context("fork")
+    all_started = context.Barrier(2)
+
+    def run_rank(rank):
+        os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+        all_started.wait()
+        with capture(path):
+            Layer()(torch.ones(1, 1, 4 + rank, 8))
+
+    with capture(path):  # This is no rank's, so the first job replaces it.
+        Layer()(X)
     for _ in range(2):  # The second job replaces the capture of the first.
-        assert program(*TORCHRUN, "job.py").returncode == 0
+        ranks = [context.Process(target=run_rank, args=(rank,)) for rank in (0, 1)]
+        for process in ranks:
+            process.start()
+        for process in ranks:
+            process.join()
+            assert process.exitcode == 0
     assert sorted(line.case for line in lines() if line.case) == ["fp32-b1-h1-lq4-lk4-d8", "fp32-b1-h1-lq5-lk5-d8"]
     assert [each.name for each in tmp_path.glob("*.jsonl")] == [path.name]
 
 
+@pytest.mark.slow
 def test_compiled_training_with_dropout_on_two_ranks(program, cli, tmp_path):
     pytest.importorskip("transformers")
     job = [*TORCHRUN, TESTS / "training_job.py"]
@@ -139,6 +168,6 @@ def test_compiled_training_with_dropout_on_two_ranks(program, cli, tmp_path):
         "    return F.scaled_dot_product_attention(q, k, v.roll(int(q.shape[-1] == 16), 2), **options)"
     )
     options = ["--check", "--keep-going", "--backend=faulty:attention"]
-    faulty = cli("capture", *options, "--", sys.executable, "-m", *job, "--compiler=aot_eager")
+    faulty = cli("capture", *options, "--", sys.executable, "-m", *job)
     assert faulty.returncode == 1
     assert re.findall(r"(\S+) +6 +6 +out\[", faulty.stdout) == ["BertForMaskedLM.bert.encoder.layer.1.attention.self"]

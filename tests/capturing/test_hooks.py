@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import sample_kernels
-from faulty_operators import FUSED, last_row_zeroed, spoiled
+from faulty_operators import FUSED, corrupted, last_row_zeroed
 from sdpa_harness import WrongCall, capture
 from sdpa_harness.capturing.intercept import intercepting
 
@@ -92,16 +92,16 @@ def test_a_call_is_judged_once_and_gives_what_it_gives_without_us(program, path,
 
 
 @pytest.mark.parametrize("name", JUDGED)
-def test_a_fault_on_that_way_is_caught(name, path):
+def test_a_fault_on_that_path_is_caught(name, path):
     def halved(out, *_):
         return out.mul_(0.5)
 
     with contextlib.ExitStack() as faults:
-        faults.enter_context(spoiled(FUSED, last_row_zeroed))
+        faults.enter_context(corrupted(FUSED, last_row_zeroed))
         for softmax in ("_softmax", "_masked_softmax"):
-            faults.enter_context(spoiled(softmax, halved))
-        faults.enter_context(spoiled("_softmax", halved, "NestedTensorCPU"))
-        faults.enter_context(spoiled("bmm.out", last_row_zeroed))
+            faults.enter_context(corrupted(softmax, halved))
+        faults.enter_context(corrupted("_softmax", halved, "NestedTensorCPU"))
+        faults.enter_context(corrupted("bmm.out", last_row_zeroed))
         with pytest.raises(WrongCall, match=r"out\["), capture(path, check=True):
             JUDGED[name]()
 
@@ -128,7 +128,6 @@ def test_what_no_case_expresses_is_counted_and_named(path, counts):
     )
 
 
-@pytest.mark.slow
 def test_all_of_torchs_own_samples_are_judged(path, counts):
     from torch.testing._internal.common_methods_invocations import op_db
 
@@ -192,7 +191,7 @@ def test_dropout_from_a_generator_of_its_own_is_not_judged(path, counts):
 
 def test_the_backward_of_a_direct_call_is_judged(path):
     with (
-        spoiled(f"{FUSED}_backward", last_row_zeroed),
+        corrupted(f"{FUSED}_backward", last_row_zeroed),
         pytest.raises(WrongCall, match=r"dq\["),
         capture(path, check=True),
     ):
