@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
-from sdpa_harness.guards.calls import Attention, by_name
+from sdpa_harness.guards.built_in import Attention, options_by_name
 
 disable_dynamo = _disable_dynamo  # Unlike torch.compiler.disable, this imports the compiler only on first use.
 
@@ -113,6 +113,6 @@ def _kernel(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
         return SDPA._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, q, k, v, *args, **kwargs)
     _thread.handlers_running += 1
     try:
-        return remaining[0](Call.of(q, k, v, **by_name(args, kwargs)))
+        return remaining[0](Call.of(q, k, v, **options_by_name(args, kwargs)))
     finally:
         _thread.handlers_running -= 1

@@ -24,8 +24,8 @@ from sdpa_harness.capturing.intercept import Call
 from sdpa_harness.capturing.live_check import DropoutProbe, LiveCheck, check_dropout_rate, nonfinite_input
 from sdpa_harness.capturing.module_names import ModuleNames
 from sdpa_harness.errors import WrongCall
+from sdpa_harness.oracle.compare import Oracle
 from sdpa_harness.oracle.conventions import Conventions
-from sdpa_harness.oracle.judge import Oracle
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
 from sdpa_harness.results.records import Finding, Result
 

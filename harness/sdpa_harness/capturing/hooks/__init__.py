@@ -20,8 +20,7 @@ from sdpa_harness.capturing.intercept import Call, disable_dynamo
 from sdpa_harness.capturing.live_check import hook_gradients, with_own_gradients
 from sdpa_harness.capturing.recorder import ObservedCall, RecordedCall, Recorder
 from sdpa_harness.capturing.startup.sitecustomize import ImportHook
-from sdpa_harness.oracle.conventions import Conventions
-from sdpa_harness.oracle.precision import FORMATS
+from sdpa_harness.oracle.conventions import FORMATS, Conventions
 
 _BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 

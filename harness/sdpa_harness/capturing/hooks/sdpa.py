@@ -23,7 +23,7 @@ from sdpa_harness.capturing.hooks import compiler, forced_backend
 from sdpa_harness.capturing.intercept import SDPA, Call, intercepting
 from sdpa_harness.capturing.live_check import hook_gradients, with_own_gradients
 from sdpa_harness.capturing.recorder import ObservedCall, RecordedCall
-from sdpa_harness.guards.calls import by_name
+from sdpa_harness.guards.built_in import options_by_name
 from sdpa_harness.oracle.conventions import Conventions
 
 _MATH = torch.ops.aten._scaled_dot_product_attention_math.default
@@ -99,7 +99,7 @@ def _hook_jagged(stack: ExitStack, module: Any) -> None:
     def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
         if hooks.thread.is_unrecorded or compiler.is_tracing():
             return original(query, key, value, *args, **kwargs)
-        call = Call.of(query, key, value, **by_name(args, kwargs))
+        call = Call.of(query, key, value, **options_by_name(args, kwargs))
         with hooks.unrecorded():
             return _record_as_one_batch(call, call.run(original))
 
