@@ -109,8 +109,9 @@ def _fake_forward(tensors: list[Tensor], *args: Any, **kwargs: Any) -> tuple[Ten
 
 def _backward(handle: Tensor, grad_out: Tensor, tensors: list[Tensor], learned: list[bool]) -> list[Tensor]:
     """Passing the tensors again keeps the compiler from using their memory for something else in the meantime."""
+    out, leaves = compiler.objects[handle.untyped_storage()]
     with _with_autograd():
-        gradients = torch.autograd.grad(*compiler.objects[handle.untyped_storage()], grad_out, retain_graph=True)
+        gradients = torch.autograd.grad(out, leaves, grad_out, retain_graph=True)
     return [each.new_empty(each.shape).copy_(each.detach()) for each in gradients]
 
 
