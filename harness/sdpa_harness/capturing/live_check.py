@@ -196,7 +196,3 @@ def check_dropout_rate(kept: Tensor, described: Described, dropout_p: float) -> 
     if problem.causal:  # This much is visible whichever corner causality is aligned to.
         visible = visible.tril(min(0, problem.kv_len - problem.q_len))
     return wrong_rate(kept[visible], dropout_p)
-
-
-def follow_gradients(call: Call, out: Tensor, check: LiveCheck) -> None:  # HANDOVER
-    hook_gradients(call, out, check.start_backward, check.gradient)  # HANDOVER

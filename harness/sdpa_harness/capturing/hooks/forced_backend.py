@@ -13,16 +13,15 @@ import torch
 from torch import Tensor
 
 from sdpa_cases import CaseError
-from sdpa_harness.backends.base import Answer, Declined, SdpaBackend
-from sdpa_harness.backends.families.torch_sdpa import TorchBackend
-from sdpa_harness.backends.registry import BUILT_IN
+from sdpa_harness.backends import Answer, Declined, SdpaBackend
+from sdpa_harness.backends.loading import BUILT_IN, load_backend
+from sdpa_harness.backends.torch_kernels import TorchBackend
 from sdpa_harness.capturing import hooks
 from sdpa_harness.capturing.describe import describe
 from sdpa_harness.capturing.hooks import compiler
 from sdpa_harness.capturing.intercept import Call
 from sdpa_harness.capturing.recorder import ObservedCall
 from sdpa_harness.checks.check import Target
-from sdpa_harness.checks.loading import load_backend
 from sdpa_harness.errors import UsageError
 
 
@@ -48,7 +47,7 @@ def run(call: Call) -> Tensor:
             raise hooks.Cancelled from None
         conventions = backend.support.conventions
         aligns_differently = problem.causal and problem.q_len != problem.kv_len and conventions.causal != "top_left"
-        if aligns_differently or backend.why_unavailable(call.q.device) or backend.support.objection(problem):
+        if aligns_differently or backend.why_unavailable(call.q.device) or backend.support.first_unsupported(problem):
             raise hooks.Cancelled
 
     def run_backend(call: Call) -> Tensor:

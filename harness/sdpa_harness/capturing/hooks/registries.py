@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from sdpa_cases import CaseError
-from sdpa_harness.backends.families.registries import documented_kernel
 from sdpa_harness.capturing import hooks
 from sdpa_harness.capturing.hooks import compiler
 from sdpa_harness.capturing.intercept import Call, disable_dynamo
 from sdpa_harness.capturing.recorder import ObservedCall
+from sdpa_harness.libraries.registries import documented_kernel
 from sdpa_harness.oracle.conventions import Conventions
 
 Entry = Callable[..., Any]

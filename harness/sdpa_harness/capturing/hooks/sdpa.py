@@ -16,8 +16,8 @@ from torch._C import _functorch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
-from sdpa_harness.backends.families.torch_sdpa import chosen_kernel
-from sdpa_harness.backends.registry import BUILT_IN
+from sdpa_harness.backends.loading import BUILT_IN
+from sdpa_harness.backends.torch_kernels import chosen_kernel
 from sdpa_harness.capturing import hooks
 from sdpa_harness.capturing.hooks import compiler, forced_backend
 from sdpa_harness.capturing.intercept import SDPA, Call, intercepting

@@ -1,4 +1,0 @@
-# STUB
-from sdpa_harness.capturing.intercept import Call, intercepting
-
-__all__ = ["Call", "intercepting"]

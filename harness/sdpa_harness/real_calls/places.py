@@ -1,4 +1,0 @@
-# STUB
-from sdpa_harness.capturing.module_names import ModuleNames as Places
-
-__all__ = ["Places"]
