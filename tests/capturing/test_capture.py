@@ -176,7 +176,7 @@ def test_no_other_file_is_overwritten(path):
         (lambda text: text[: text.index("-lq17")], "line 2: Input data was truncated"),
         (lambda text: text.replace('"schema":1', '"schema":7'), "has schema 7"),
         (lambda text: text.replace('"capture"', '"run"'), "is no capture: line 1: found a run"),
-        (lambda text: text.replace("-lq17", "-lq18"), "is not of the shape"),
+        (lambda text: text.replace("-lq17", "-lq18"), "not of the shape"),
         (lambda text: text.replace("-d16", "-d16-data:../x"), "data must be as a capture names it"),
         (lambda text: text.splitlines()[0], "holds no call"),
     ],
