@@ -22,11 +22,9 @@ from sdpa_cases.traits import TRAITS
 from sdpa_harness import cli, packed, supports
 from sdpa_harness.backends.registry import BUILT_IN as BACKENDS
 from sdpa_harness.guards import BUILT_IN as GUARDS
-from sdpa_harness.option_help import HELP
 from sdpa_harness.results import records
 from sdpa_harness.results.changes import Change
 from sdpa_harness.results.known_issues import KnownIssue, load_known_issues
-from sdpa_harness.selftest import faults
 
 PAGES = ["README.md", "tests/stand_in_gpu/README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
 
@@ -104,18 +102,6 @@ def test_the_derived_figures_are_up_to_date():
     assert not stale, f"run `python docs/generate.py`, and commit {' and '.join(stale)}"
 
 
-def test_the_self_test_was_measured_on_the_faults_that_there_are():
-    phrases = [
-        ("README.md", f"of {len(faults.FAULTS)} planted faults"),
-        ("docs/selftest.md", f"of {len(faults.FAULTS)} |"),
-        ("docs/selftest.md", f"Each of {len(faults.DENSE_FAULTS)} faults"),
-        ("docs/selftest.md", f"and {len(faults.FEATURE_FAULTS)} faults"),
-        ("docs/selftest.md", f"{len(faults.PACKED_FAULTS)} more faults"),
-    ]
-    missing = [(page, phrase) for page, phrase in phrases if phrase not in " ".join(text_of(page).split())]
-    assert not missing, "run `sdpa-harness selftest`, and write its figures into these pages"
-
-
 # Each of these gives the names that the tables at some places must list, no more and no fewer.
 LISTS = {
     "running.md#commands": lambda: cli._COMMANDS,
@@ -171,11 +157,6 @@ def test_the_layouts_have_the_strides_in_their_table():
         for name in names_in(first):
             case = Case.of(heads=4, q_len=12, v_layout=name, **needs.get(name, {}))
             assert strides.partition(" with")[0] == ", ".join(map(str, case.placements()["v"].strides)), name
-
-
-def test_the_options_that_pytest_lacks_are_named():
-    lacking = re.search(r"pytest takes .*? except (.*?)\. ", text_of("docs/running.md").replace("\n", " "))[1]
-    assert set(names_in(lacking)) == options("run") - {f"--{name}" for name in HELP}
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -6,8 +6,9 @@ import pytest
 from folders import ROOT
 from sdpa_harness.results.run_file import read_run
 
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")]
 
-@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+
 def test_the_triton_example_conforms(program, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path, dirs_exist_ok=True)
     (tmp_path / "conftest.py").write_text("import os\nos.environ['TRITON_INTERPRET'] = '1'")
@@ -16,7 +17,6 @@ def test_the_triton_example_conforms(program, tmp_path):
     assert sum(result.status == "pass" for result in read_run(tmp_path / "out").results) >= 3
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 def test_the_triton_example_with_features_conforms(program, tmp_path, monkeypatch):
     shutil.copy(ROOT / "examples/triton_features.py", tmp_path)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
