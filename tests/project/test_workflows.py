@@ -14,8 +14,6 @@ from builders import store
 from folders import ROOT
 from sdpa_harness.results.run_file import read_run
 
-pytestmark = pytest.mark.slow
-
 WORKFLOWS = {path.stem: yaml.safe_load(path.read_text()) for path in (ROOT / ".github/workflows").glob("*.yml")}
 CHOOSE, VERIFY = "Choose the newest wheels", "Verify that this leg is what its name says"
 FETCH = "Fetch earlier nights"
