@@ -23,13 +23,14 @@ PRELOADED = ("sdpa_harness.runner.handler", "sdpa_harness.cli.run", "pytest")
 PLUGINS = ("sdpa_harness", "sdpa_cases")
 # Python or torch reads these as it starts, so a fork cannot follow a change in them.
 READ_AT_START = ("PYTHON", "TORCH", "PYTORCH", "ATEN_", "OMP_NUM_THREADS", "LD_", "LC_", "LANG")
+READ_LATER = ("PYTHONPATH", "TORCHINDUCTOR_CACHE_DIR")  # torch.compile sets the second in the process that calls it.
 SOURCE_PATH = os.environ.pop("PYTHONPATH").split(os.pathsep)
 LIBRARY_PATH = [entry for entry in sys.path[1:] if entry not in SOURCE_PATH]
 MAX_DESCRIPTORS = 200
 
 
 def settings(environ):
-    return {name: value for name, value in environ.items() if name.startswith(READ_AT_START) and name != "PYTHONPATH"}
+    return {name: value for name, value in environ.items() if name.startswith(READ_AT_START) and name not in READ_LATER}
 
 
 SETTINGS = settings(os.environ)
