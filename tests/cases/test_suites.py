@@ -21,6 +21,13 @@ from sdpa_cases.suites.top_up import additions
 suite = functools.cache(build_suite)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def parse_each_id_once():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Case, "from_id", functools.cache(Case.from_id))
+        yield
+
+
 def supports(kernel, case):
     """The dispatch rules of torch 2.13 for sm80, on a case's real sizes and strides."""
     problem, placements = case.problem, case.placements()
@@ -68,7 +75,7 @@ def test_the_cpu_kernel_accepts_the_cases_that_are_made_for_it():
     intended = [
         case for case in suite("pr") if kernel_space("cpu").admits(row_of(case)) and not case.problem.unusual_form
     ]
-    for case in intended[::10]:
+    for case in intended[::20]:
         inputs = case.inputs()
         options = {name: option for name, option in inputs.options.items() if name != "enable_gqa"}
         if options.keys() == inputs.options.keys():

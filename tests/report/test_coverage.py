@@ -1,6 +1,10 @@
-from builders import make_result, make_run
+import re
+
+from builders import make_result, make_run, store
 from sdpa_cases import Case
 from sdpa_harness.report.coverage import coverage_of_run, details
+
+pytest_plugins = ["builders"]
 
 
 def test_only_unguarded_executed_checks_cover_anything():
@@ -19,13 +23,14 @@ def test_only_unguarded_executed_checks_cover_anything():
     assert cpu.shares[0].startswith(f"{16 * 15 // 2} of ")  # an unmasked forward has 16 factors
 
 
-def test_the_command_reports_a_run_or_a_suite(cli):
-    cli("run", "--case", Case.of().id, "--case", Case.of(v_dim=8).id, "--out", "out")
-    shown = cli("coverage", "out", "--backend", "cpu").stdout
+def test_the_command_reports_a_run_or_a_suite(cli_here, tmp_path):
+    declined = make_result("unsupported", Case.of(v_dim=8).id, reason="needs the same last dimension")
+    store(make_run(make_result(), declined, make_result(backend="math")), tmp_path / "out")
+    shown = cli_here("coverage", "out", "--backend", "cpu").stdout
     assert "v_dim: same (1); always declined: less" in shown
     assert "same last dimension" in shown
     assert "math" not in shown
-    assert "choose from cpu, default, math" in cli("coverage", "out", "--backend", "flash").stderr
-    planned = cli("coverage", "--suite", "pr").stdout
+    assert "choose from cpu, math" in cli_here("coverage", "out", "--backend", "flash").stderr
+    planned = cli_here("coverage", "--suite", "smoke").stdout
     assert "nothing was executed" in planned
-    assert "pairs are missing" not in planned
+    assert re.search(r"flash +[1-9]", planned)

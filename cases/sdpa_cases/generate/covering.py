@@ -89,11 +89,13 @@ class Space:
         hiding = row[self._hiding[row]]
         if missing.ndim == 3:
             row = row[self._group[row] >= 0]
+        # These index every pair or triple of the row. `np.ix_` would do the same, but takes longer than the rest.
+        everything = [row.reshape(-1, *[1] * dim) for dim in range(missing.ndim)]
         if not len(hiding):
-            missing[np.ix_(*[row] * missing.ndim)] = False
+            missing[tuple(everything)] = False
             return
         for dim in range(missing.ndim):
-            missing[np.ix_(*(hiding if each == dim else row for each in range(missing.ndim)))] = False
+            missing[(*everything[:dim], hiding.reshape(-1, *[1] * dim), *everything[dim + 1 :])] = False
 
     def count(self, flags: Flags) -> int:
         return int(np.count_nonzero(flags)) // math.factorial(flags.ndim)
@@ -107,7 +109,7 @@ class Space:
     def allows(self, values: Sequence[FactorValue]) -> bool:
         """Returns whether these values are all in the space, and go together."""
         known = self._indices(values)
-        return len(known) == len(values) and bool(self._fits[np.ix_(known, known)].all())
+        return len(known) == len(values) and bool(self._fits[known[:, None], known].all())
 
     def cover(
         self,

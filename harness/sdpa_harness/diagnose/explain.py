@@ -13,8 +13,7 @@ from sdpa_cases import CaseError
 from sdpa_cases.facts import TENSOR_NAMES
 from sdpa_cases.layouts import Placement
 from sdpa_cases.problem import Problem
-from sdpa_harness.checks.calls import Caller, KernelRaised
-from sdpa_harness.checks.setup import Setup
+from sdpa_harness.checks.calls import Caller, KernelRaised, Setup
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.oracle.reference import Interpretation, Operands
 

@@ -10,8 +10,8 @@ from sdpa_cases import Case, packed
 from sdpa_cases.axes import AXES, TENSORS, Simplify
 from sdpa_cases.case import changed
 from sdpa_cases.facts import has_independent_errors, packed_steps
+from sdpa_harness.checks.calls import Setup
 from sdpa_harness.checks.check import Check
-from sdpa_harness.checks.setup import Setup
 from sdpa_harness.results.failures import failure_of
 from sdpa_harness.results.known_issues import mark_known
 from sdpa_harness.results.records import FAILURES, Result
