@@ -63,8 +63,11 @@ def test_pr_gives_each_fused_kernel_all_pairs_and_few_misaligned_cases(kernel):
 
 def test_nightly_gives_each_kernel_all_triples_and_all_pairs_with_misaligned_layouts():
     rows = {case: row_of(case) for case in suite("nightly")}
-    for kernel in KERNELS:
-        supported = [row for case, row in rows.items() if kernel == "math" or supports(kernel, case)]
+    supported_by = {kernel: [] for kernel in KERNELS}
+    for (case, row), kernel in itertools.product(rows.items(), KERNELS):  # Case by case, its placements stay cached.
+        if kernel == "math" or supports(kernel, case):
+            supported_by[kernel].append(row)
+    for kernel, supported in supported_by.items():
         assert not kernel_space(kernel).uncovered(supported, 3).any()
         assert not kernel_space(kernel, misaligned=True).uncovered(supported, 2).any()
     assert {*suite("pr"), *suite("regressions")} <= rows.keys()

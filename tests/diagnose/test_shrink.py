@@ -1,4 +1,5 @@
 import itertools
+import os
 import re
 import shlex
 import subprocess
@@ -6,7 +7,7 @@ import sys
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -137,7 +138,7 @@ def test_a_flaky_failure_has_its_rate_and_a_script_that_repeats_the_call(session
 def test_real_values_are_cut_down_and_go_beside_the_script(shrunk, tmp_path):
     q, k, v = torch.randn(3, 2, 2, 6, 4)
     v[1, 0, 4, 2] = 1234
-    with capture(tmp_path / "real.jsonl", values=True):
+    with patch.dict(os.environ), capture(tmp_path / "real.jsonl", values=True):  # Importing Dynamo sets a variable.
         F.scaled_dot_product_attention(q, k, v)
     diagnosis = shrunk("sample_kernels:wrong_on_one_value", suite(tmp_path / "real.jsonl")[0])
     (smallest,) = suite(tmp_path / "capture.jsonl")
