@@ -13,7 +13,7 @@ from builders import make_environment, make_result, make_run, review
 from folders import TESTS
 from sdpa_cases import Case
 from sdpa_harness.backends.environment import describe_environment
-from sdpa_harness.backends.registry import BUILT_IN
+from sdpa_harness.backends.loading import BUILT_IN
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.known_issues import load_known_issues, mark_known

@@ -15,9 +15,9 @@ from sdpa_harness.checks.check import Check
 from sdpa_harness.results.failures import failure_of
 from sdpa_harness.results.known_issues import mark_known
 from sdpa_harness.results.records import FAILURES, Result
+from sdpa_harness.runner.channel import Reply
 from sdpa_harness.runner.session import Session
 from sdpa_harness.runner.worker import More, Worker
-from sdpa_harness.workers.messages import Reply
 
 Change = dict[str, Any]
 

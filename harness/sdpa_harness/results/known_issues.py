@@ -16,11 +16,10 @@ from packaging.version import Version
 from sdpa_cases.errors import require_choice
 from sdpa_cases.selection import Bounds, Condition, make_condition, parse_where
 from sdpa_harness.errors import UsageError
+from sdpa_harness.guard_specs import case_after_guard
 from sdpa_harness.origins import origin_of
-from sdpa_harness.results.backend_names import registry_of
 from sdpa_harness.results.failures import error_size
 from sdpa_harness.results.files import MEGABYTE, Versioned, as_usage_error, open_text, require_schema
-from sdpa_harness.results.guarded_calls import as_passed_on
 from sdpa_harness.results.records import (
     FINDING_KINDS,
     GRADIENTS,
@@ -133,13 +132,12 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True, dict=True):
             return False
         if not _allows(self.guards, result.guard):
             return False
-        case = as_passed_on(case_of(case_id), result.guard)
+        case = case_after_guard(case_of(case_id), result.guard)
         return all(each.holds(case_of(result.case) if each.name == "model" else case) for each in self.conditions)
 
     def explains(self, finding: Finding) -> bool:
-        return (error_size(finding) or 0) <= self.max_ratio and any(
-            symptom.matches(finding) for symptom in self.symptoms
-        )
+        is_small_enough = (error_size(finding) or 0) <= self.max_ratio
+        return is_small_enough and any(symptom.matches(finding) for symptom in self.symptoms)
 
     @property
     def note(self) -> IssueNote:
@@ -161,11 +159,11 @@ def _allows(allowed: list[str] | None, value: str | None) -> bool:
 
 def _require_backend(name: str, backends: Collection[str], *, is_shipped: bool) -> None:
     """A registry's names are known only to a run that uses it. Shipped issues name entries of other releases too."""
-    library = registry_of(name)
+    library = origin_of(name).registry
     if not library:
         require_choice("backend", name, (*backends, "module:function"))
     elif not is_shipped and f"{library}-NAME" not in backends:
-        require_choice("backend", name, [each for each in backends if registry_of(each) == library] or [name])
+        require_choice("backend", name, [each for each in backends if origin_of(each).registry == library] or [name])
 
 
 def load_known_issues(extra_files: Sequence[Path] = (), backends: Collection[str] | None = None) -> list[KnownIssue]:
