@@ -10,12 +10,12 @@ from sdpa_cases import Case, CaseError, suite
 from sdpa_cases.case import changed
 from sdpa_cases.packed import Packing
 from sdpa_harness import packed, supports
-from sdpa_harness.adapters.packed_attention import gather, gather_each
-from sdpa_harness.backends.packed_buffers import PackedBuffers
+from sdpa_harness.backends.packed import PackedBuffers
 from sdpa_harness.checks import replay
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.diagnose.diagnosis import diagnose
 from sdpa_harness.diagnose.explain import explanation
+from sdpa_harness.libraries.pytorch.packed_attention import gather, gather_each
 from sdpa_harness.results.runs import read_run
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session

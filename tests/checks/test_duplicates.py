@@ -6,7 +6,7 @@ import pytest
 
 from builders import kinds, setup_of
 from sdpa_cases import Case
-from sdpa_harness.backends.base import SdpaBackend
+from sdpa_harness.backends import SdpaBackend
 from sdpa_harness.checks import dense
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.checks.pipeline import run_check

@@ -8,9 +8,8 @@ from feature_kernels import bottom_right, top_left
 from sample_kernels import correct
 from sdpa_cases import Case, CaseError, suite
 from sdpa_harness import packed, supports
-from sdpa_harness.backends.base import Answer, Declined
-from sdpa_harness.backends.declarations import named_features
-from sdpa_harness.backends.user import UserBackend
+from sdpa_harness.backends import Answer, Declined
+from sdpa_harness.backends.user import UserBackend, named_features
 from sdpa_harness.selftest.paged import Paged
 from sdpa_harness.selftest.planted import declared
 from sdpa_harness.selftest.variants import FEATURE_VARIANTS

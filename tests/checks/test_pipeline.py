@@ -8,7 +8,7 @@ import torch
 from builders import check_here, kinds
 from sample_kernels import correct
 from sdpa_harness import packed, supports
-from sdpa_harness.adapters.packed_attention import gather
+from sdpa_harness.libraries.pytorch.packed_attention import gather
 
 MODEL = {"model": "gpt2", "q_len": 9, "heads": 2}
 KINDS = [

@@ -12,8 +12,8 @@ from builders import Untimed, kinds
 from sample_kernels import correct
 from sdpa_cases import Case, suite
 from sdpa_harness import packed
-from sdpa_harness.backends.library import LibraryBackend
-from sdpa_harness.backends.registry import BUILT_IN
+from sdpa_harness.backends.loading import BUILT_IN
+from sdpa_harness.backends.user import LibraryBackend
 from sdpa_harness.checks.calls import Setup
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.checks.pipeline import run_check

@@ -18,12 +18,11 @@ from sdpa_cases.case import changed
 from sdpa_cases.problem import Problem, Shape
 from sdpa_cases.tensors import copy_of, filled_buffers, inputs_in, stored_once
 from sdpa_cases.values import torch_dtype
-from sdpa_harness.backends import process_state
-from sdpa_harness.backends.base import Answer, Backend, Declined
+from sdpa_harness.backends import Answer, Backend, Declined, process_state
 from sdpa_harness.backends.environment import with_platforms_arithmetic
-from sdpa_harness.backends.switches import restore_switches
+from sdpa_harness.backends.loading import load_backend, load_guard
+from sdpa_harness.backends.process_state import restore_switches
 from sdpa_harness.checks.check import Check
-from sdpa_harness.checks.loading import load_backend, load_guard
 from sdpa_harness.devices import device_fault, raise_pending_errors
 from sdpa_harness.errors import short_line
 from sdpa_harness.guards import rescue_rows

@@ -11,7 +11,7 @@ import torch
 
 from sdpa_cases.problem import Problem
 from sdpa_harness import guards
-from sdpa_harness.backends.base import Answer
+from sdpa_harness.backends import Answer
 from sdpa_harness.checks.calls import Caller, KernelRaised, Progress, Setup
 from sdpa_harness.checks.invariants import FirstCall, check_invariants, inference
 from sdpa_harness.devices import is_out_of_memory

@@ -21,7 +21,7 @@ from torch import Tensor
 from sdpa_cases import Case
 from sdpa_cases.layouts import element_bytes
 from sdpa_cases.values import RowTable, chunks
-from sdpa_harness.backends.base import Declined
+from sdpa_harness.backends import Declined
 from sdpa_harness.checks.calls import Caller, MalformedOutput, Progress, Setup
 from sdpa_harness.checks.invariants import DV_SUM, WEIGHTS_SUM
 from sdpa_harness.devices import device_module

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from sdpa_cases.problem import Problem
 from sdpa_cases.tensors import stored_once
-from sdpa_harness.backends.base import Answer, Declined
+from sdpa_harness.backends import Answer, Declined
 from sdpa_harness.checks.calls import Caller, MalformedOutput, ignoring_exceptions, in_inference
 from sdpa_harness.checks.dropout import Dropout, check_dropout
 from sdpa_harness.devices import read_at_once
@@ -295,7 +295,7 @@ def inference(call: FirstCall) -> list[Finding]:
         return []  # Without gradients, dropout may keep other weights.
     if first and any(each.tensor not in problem.gradients for each in call.verdict.findings):
         return []  # It would only repeat the finding.
-    if not first and (not problem.grads or backend.takes.objection(problem)):
+    if not first and (not problem.grads or backend.unguarded_support.first_unsupported(problem)):
         return []  # The call was declined, and not because of its gradients.
     watch = InputWatch.of(caller.inputs, caller.originals)
     # A call that faults the device cannot be repeated to learn its kernel, so it is watched where that may be new.

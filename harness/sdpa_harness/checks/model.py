@@ -18,7 +18,7 @@ from sdpa_cases import Case, models, noise
 from sdpa_cases.kinds import ModelProblem
 from sdpa_cases.models import Runnable
 from sdpa_cases.problem import Problem
-from sdpa_harness.backends.base import Answer, SdpaBackend
+from sdpa_harness.backends import Answer, SdpaBackend
 from sdpa_harness.capturing.describe import Described, describe
 from sdpa_harness.capturing.intercept import Call, intercepting
 from sdpa_harness.capturing.live_check import LiveCheck, hook_gradients, nonfinite_input, with_own_gradients
@@ -142,8 +142,8 @@ class _Router:
             return call_on_math(call)
         check, live = LiveCheck(described, self._setup.conventions(problem), record), with_own_gradients(call)
         attention, watch = backend.attention(answer, problem), InputWatch.of_storages(live.tensors)
-        if objection := backend.support.objection(problem):
-            self.refusals.append(f"declares no support for {objection}")
+        if unsupported := backend.support.first_unsupported(problem):
+            self.refusals.append(f"declares no support for {unsupported}")
             return call_on_math(call)
         with self._as_kernel("forward") as attempt:
             out = live.run(guard(attention) if guard else attention)

@@ -9,13 +9,13 @@ import torch
 from sdpa_cases import Case, CaseError
 from sdpa_cases.kinds import ModelProblem
 from sdpa_cases.values import torch_dtype
-from sdpa_harness.backends.base import SdpaBackend
+from sdpa_harness.backends import SdpaBackend
 from sdpa_harness.checks.calls import Caller, KernelRaised, ProcessCorrupted, Progress, Setup
 from sdpa_harness.checks.dense import check_dense, check_empty, check_invalid
 from sdpa_harness.checks.huge import check_huge, room_for_huge_calls, why_it_cannot_fit
 from sdpa_harness.checks.model import check_model
 from sdpa_harness.checks.replay import check_replay
-from sdpa_harness.devices import device_fault, is_out_of_memory, why_not_held
+from sdpa_harness.devices import device_fault, is_out_of_memory, why_dtype_unsupported
 from sdpa_harness.errors import HarnessError, one_line
 from sdpa_harness.oracle.compare import in_context
 from sdpa_harness.results.records import Finding, Result, Status, outside_kernel_finding, round_for_storage
@@ -75,9 +75,9 @@ def _function_for_kind(setup: Setup) -> Callable[[Setup, Progress], None]:
 
 def _why_unsupported(setup: Setup) -> str | None:
     problem, device = setup.case.problem, setup.device
-    reason = setup.backend.why_unavailable(device) or why_not_held(torch_dtype(problem.dtype), device)
+    reason = setup.backend.why_unavailable(device) or why_dtype_unsupported(torch_dtype(problem.dtype), device)
     if not reason and "fp8_cache" in problem.features:
-        reason = why_not_held(torch.float8_e4m3fn, device)
+        reason = why_dtype_unsupported(torch.float8_e4m3fn, device)
     if not reason and setup.guard and not problem.can_be_guarded:
         reason = "a guard wraps one SDPA call, not requests or a replay"
     return reason

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from sdpa_cases.problem import Problem
-from sdpa_harness.backends.base import Stage
+from sdpa_harness.backends import Stage
 from sdpa_harness.checks.calls import Caller, Progress, Setup, as_kernel
 from sdpa_harness.devices import device_fault, is_out_of_memory, synchronize
 from sdpa_harness.errors import one_line
