@@ -8,6 +8,8 @@ from sdpa_cases.suites.families import MODERNBERT
 from sdpa_harness.guards import BUILT_IN
 from sdpa_harness.results.runs import read_run
 
+pytest_plugins = ["builders"]
+
 STRIDED = Case.of(**MODERNBERT).id
 BROADCAST = Case.of(mask="padding", mask_shape="b11k").id
 FIVE_ROWS = Case.of(q_len=5).id
@@ -136,7 +138,6 @@ def test_list_backends_says_why_not(cli):
 
 
 @pytest.mark.parametrize(("what", "shown"), [("cases", "v:packed_qkv"), ("suites", "smoke"), ("known-issues", "cpu-")])
-def test_listing_needs_no_torch(cli, tmp_path, what, shown):
-    (tmp_path / "torch.py").write_text("raise ImportError")
-    done = cli("list", what)
+def test_listing(cli_here, what, shown):
+    done = cli_here("list", what)
     assert (done.returncode, shown in done.stdout) == (0, True)

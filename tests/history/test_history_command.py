@@ -7,6 +7,8 @@ from nights import case, history_of, night, nights
 from builders import make_result
 from sdpa_harness.results.records import Finding
 
+pytest_plugins = ["builders"]
+
 HOSTILE = "</style><img src=x onerror=\"document.title='owned'\">`$\\x$ 夜\x1b[2J"
 # It runs the command, and then names the large libraries that it has imported.
 WATCHED = """
@@ -19,12 +21,12 @@ main()
 
 
 @pytest.fixture
-def watched(program, tmp_path):
+def watched(program, tmp_path, cold_start):
     (tmp_path / "watched.py").write_text(WATCHED)
     return lambda *words: program("watched", *words)
 
 
-def test_the_terminal_is_short_and_the_files_have_the_rest(watched, tmp_path):
+def test_the_terminal_is_short_and_the_files_have_the_rest(watched, cli_here, tmp_path):
     (folder := tmp_path / "nights").mkdir()
     done = watched("history", nights(folder, *("o" * at + "x" * (12 - at) for at in range(1, 12))), "--out", "out")
     lines = done.stdout.splitlines()
@@ -38,16 +40,18 @@ def test_the_terminal_is_short_and_the_files_have_the_rest(watched, tmp_path):
     assert "first bad n1\n" not in done.stdout
     assert "first bad n1`" in (tmp_path / "out/history.md").read_text()
 
-    done = watched("history", "absent", "--out", "out")
+    done = cli_here("history", "absent", "--out", "out")
     assert (done.returncode, done.stderr) == (2, "sdpa-harness: absent: No such file or directory\n")
     assert list((tmp_path / "out").iterdir()) == []
 
 
-@pytest.mark.parametrize("words", [["--help"], ["history", "--help"], ["run", "--help"]])
-def test_nothing_else_imports_pandas(watched, words):
-    done = watched(*words)
-    assert done.returncode == 0
-    assert done.stdout.splitlines()[-1] in ("imported:", "imported: torch")
+@pytest.mark.parametrize(
+    "words", ["history --help", "run --help", "compare run-0 run-0 --out out", "list cases", "list known-issues"]
+)
+def test_other_commands_import_neither_pandas_nor_torch(watched, tmp_path, words):
+    night(tmp_path, 0, make_result())
+    done = watched(*words.split())
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "imported:")
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,8 @@ from sdpa_harness.results.guard_verdicts import guard_verdicts
 from sdpa_harness.results.records import FINDING_KINDS, Cost
 from sdpa_harness.results.runs import read_run
 
+pytest_plugins = ["builders"]
+
 A, B, C = (Case.of(q_len=rows).id for rows in (3, 4, 5))
 
 
@@ -44,10 +46,10 @@ def test_it_says_when_no_gpu_kernel_ran(platform, is_said):
     assert ("No GPU kernel ran" in screen(make_run(make_result(), platform=platform))) == is_said
 
 
-def test_lesser_findings_are_told_from_wrong_numbers_and_come_after_them():
+def test_less_severe_findings_are_told_from_wrong_numbers_and_come_after_them():
     text = screen(make_run(*(make_result("fail", case, kind="nan_lost") for case in (A, B)), make_result("fail", C)))
     header, row = (line.split() for line in text.splitlines() if line.startswith((" backend", " cpu  ")))
-    assert (header[1:5], row[1:5]) == (["pass", "lesser", "known", "fail"], ["0", "2", "0", "1"])
+    assert (header[1:6], row[1:5]) == (["pass", "less", "severe", "known", "fail"], ["0", "2", "0", "1"])
     assert text.index("wrong output: 1 check") < text.index("nan_lost: 2 checks, whose numbers are right")
 
 
@@ -107,6 +109,6 @@ def test_where_chooses_cases_and_the_next_command_shrinks_the_first_cause(cli, t
 
 
 @pytest.mark.parametrize(("where", "message"), [("q_len=99999", "no case has q_len=99999"), ("qlen=1", "qlen")])
-def test_a_condition_that_chooses_nothing_is_refused(cli, where, message):
-    done = cli("run", f"--where={where}")
+def test_a_condition_that_chooses_nothing_is_refused(cli_here, where, message):
+    done = cli_here("run", f"--where={where}")
     assert (done.returncode, message in done.stderr) == (2, True)

@@ -103,7 +103,7 @@ def test_the_first_screen_names_what_broke_and_how_to_repeat_it(show, regressed)
     expect(lost.locator("code")).to_have_text(re.compile("^sdpa-harness run --case .*-d128 --backend cpu "))
 
 
-def test_a_clean_report_says_that_no_gpu_kernel_ran_and_what_it_excused(show):
+def test_a_clean_report_says_that_no_gpu_kernel_ran_and_which_failures_are_expected(show):
     page = show(review([passing(backend="math"), make_result("fail", known=ISSUE.id)]))
     assert page.title() == "SDPA harness: OK"
     expect(page.locator("#untested").get_by_text("No GPU kernel ran")).to_be_in_viewport()
@@ -168,9 +168,9 @@ def test_the_heat_map_shows_sizes_and_each_cell_lists_what_it_counts(show, regre
 def test_the_worst_come_first(show):
     results = [make_result("fail", case.id, ratio=2 + number) for number, case in enumerate(CASES[:150])]
     results += [
-        make_result("fail", backend="lesser", kind="nan_lost"),
+        make_result("fail", backend="mild", kind="nan_lost"),
         make_result("error", backend="raises"),
-        make_result("fail", backend="excused", ratio=1e9, known=ISSUE.id),
+        make_result("fail", backend="known", ratio=1e9, known=ISSUE.id),
         make_result("fail", backend="nan", kind="nonfinite"),
         make_result("crash", backend="dies", kind="crash"),
         passing(backend="exact"),
@@ -182,7 +182,7 @@ def test_the_worst_come_first(show):
     assert errors[:2] == ["crash (wrong)", "wrong output, not finite"]
     assert [int(re.search(r"(\d+). budget", text)[1]) for text in errors[2:]] == list(range(151, 53, -1))
     page.click("#more")
-    assert page.locator("#list .who").all_inner_texts()[-5:] == ["raises", "lesser", "excused", "close", "exact"]
+    assert page.locator("#list .who").all_inner_texts()[-5:] == ["raises", "mild", "known", "close", "exact"]
     expect(page.locator("#more")).to_be_hidden()
 
 

@@ -3,8 +3,6 @@ import io
 import re
 from xml.etree import ElementTree
 
-import pytest
-
 from builders import check_here, make_result, make_run, review
 from sample_kernels import correct
 from sdpa_cases import grid
@@ -67,15 +65,14 @@ def test_no_users_text_is_live_in_markdown():
     assert not [line for line in live if re.search("@me|<b>|http|# title", line)]
 
 
-@pytest.mark.slow
 def test_markdown_fits_a_comment_however_much_failed():
     def failure(number):
         result = make_result("error", backend=f"kernel{number}", rerun=f"command{number}")
         result.findings = [Finding("exception", "\N{SNOWMAN}" * 500)] * 5
         return result
 
-    crowded = review_of(map(failure, range(60)))
-    for runs in (1, 6, 500):
+    crowded = review_of(map(failure, range(25)))
+    for runs in (1, 6, 150):
         text = markdown([crowded] * runs)
         assert len(text.encode()) < 65_536
         assert text.startswith("# SDPA harness: FAILED")

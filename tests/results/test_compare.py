@@ -84,7 +84,7 @@ def test_the_fingerprint_follows_the_outputs_roundings_and_not_the_gradients():
     assert plain.fingerprint == unsteady.fingerprint != rounded.fingerprint
 
 
-def test_an_update_leaves_a_wobbling_figure_alone(tmp_path):
+def test_an_update_leaves_a_ratio_that_barely_moved_alone(tmp_path):
     texts = []
     for ratio in (0.30, 0.32, 0.5):
         run = make_run(make_result(ratio=ratio))

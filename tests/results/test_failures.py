@@ -105,7 +105,6 @@ def dies_in_two_ways(query, key, value, **options):
         ("sample_kernels:asserts_in_two_ways", "AssertionError"),
     ],
 )
-@pytest.mark.slow
 def test_the_shrinker_keeps_to_its_error(tmp_path, kernel, ending):
     check = Check(Case.of(q_len=40), Target(kernel))
     with closing(Session(Request(backends=["math"], guards=["none"], baseline="none", device="cpu"))) as session:

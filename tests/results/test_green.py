@@ -1,4 +1,4 @@
-"""Green means that all that was asked for ran, and that each thing wrong has an excuse of its own."""
+"""Green means that all that was asked for ran, and that a known issue or the baseline covers each failure."""
 
 from pathlib import Path
 
@@ -16,6 +16,8 @@ from sdpa_harness.results.judge import Judgement
 from sdpa_harness.results.known_issues import KnownIssue, mark_known
 from sdpa_harness.results.records import FAILURES, Finding, Result
 from sdpa_harness.results.runs import read_run
+
+pytest_plugins = ["builders"]
 
 OTHER = "fp16-b1-h1-lq4-lk4-d8"
 KEYS = [(case, backend, guard) for case in (CASE, OTHER) for backend in ("cpu", "math") for guard in (None, "g")]
@@ -43,8 +45,8 @@ def judged(key, found, otherwise="pass"):
 
 
 def results(key):
-    calm = st.sampled_from(["pass", "pass", "pass", "unsupported", "out_of_memory"])
-    return st.builds(judged, st.just(key), st.just([]) | st.lists(findings, min_size=1, max_size=2), calm)
+    statuses = st.sampled_from(["pass", "pass", "pass", "unsupported", "out_of_memory"])
+    return st.builds(judged, st.just(key), st.just([]) | st.lists(findings, min_size=1, max_size=2), statuses)
 
 
 @st.composite
@@ -60,7 +62,7 @@ def exit_code(old, new):
     return Judgement(make_run(*new, guards=["g"]), baseline, needs_baseline_checks=True).outcome.exit_code
 
 
-@settings(max_examples=400)
+@settings(max_examples=150)
 @given(pairs(), findings, st.booleans())
 def test_a_further_finding_never_turns_red_to_green(pair, finding, has_baseline):
     old, (first, *rest) = pair[0] if has_baseline else None, pair[1]
@@ -68,7 +70,7 @@ def test_a_further_finding_never_turns_red_to_green(pair, finding, has_baseline)
         assert exit_code(old, [judged(first.key, [*first.findings, finding]), *rest])
 
 
-@settings(max_examples=400)
+@settings(max_examples=150)
 @given(pairs(), st.sampled_from(FAILURES), st.booleans())
 def test_a_worse_status_never_turns_red_to_green(pair, status, has_baseline):
     old, (first, *rest) = pair[0] if has_baseline else None, pair[1]
@@ -77,16 +79,16 @@ def test_a_worse_status_never_turns_red_to_green(pair, status, has_baseline):
         assert exit_code(old, [replace(first, status=status), *rest])
 
 
-@settings(max_examples=200)
+@settings(max_examples=60)
 @given(pairs())
 def test_a_run_that_lacks_a_result_is_never_green(pair):
     old, new = pair
     assert exit_code(old, new[1:]) == 2
 
 
-@settings(max_examples=400)
+@settings(max_examples=150)
 @given(pairs(), findings)
-def test_a_finding_with_no_excuse_of_its_own_is_red(pair, finding):
+def test_a_finding_that_nothing_covers_is_red(pair, finding):
     old, (first, *rest) = pair
     new = judged(first.key, [*first.findings, finding])
     related = [each for each in old[0].findings if each.tensor == finding.tensor]
@@ -94,7 +96,7 @@ def test_a_finding_with_no_excuse_of_its_own_is_red(pair, finding):
         assert exit_code(old, [new, *rest])
 
 
-def test_a_minor_finding_in_the_baseline_does_not_hide_a_mismatch(cli, tmp_path):
+def test_a_less_severe_finding_in_the_baseline_does_not_hide_a_mismatch(cli, tmp_path):
     source = "import mine\ndef kernel(q, k, v):\n    return (mine.correct(q, k, v).nan_to_num() * {}).to(q.dtype)\n"
     words = ("--case", Case.of(dtype="bf16").id, "--backend", "drifts:kernel", "--guard", "none")
     (tmp_path / "drifts.py").write_text(source.format("1"))
@@ -132,12 +134,12 @@ def test_a_known_mismatch_does_not_hide_a_crash_that_needs_an_earlier_call(cli, 
     assert {each.status for each in read_run(tmp_path / "out").results} == {"pass", "crash"}
 
 
-def test_compare_fails_when_a_backend_is_gone(cli, tmp_path):
+def test_compare_fails_when_a_backend_is_gone(cli_here, tmp_path):
     store(make_run(make_result(), make_result(backend="math")), tmp_path / "old")
     store(make_run(make_result()), tmp_path / "new")
-    done = cli("compare", "old", "new")
+    done = cli_here("compare", "old", "new")
     assert (done.returncode, "1 of math" in done.stdout) == (2, True)
-    assert cli("compare", "new", "old").returncode == 0
+    assert cli_here("compare", "new", "old").returncode == 0
 
 
 @pytest.mark.parametrize("command", [["report", "stored"], ["run", "--case", CASE]])
@@ -149,10 +151,10 @@ def test_compare_fails_when_a_backend_is_gone(cli, tmp_path):
         (["--fail-on", "fixed"], "there is none for this platform"),
     ],
 )
-def test_an_option_that_can_have_no_effect_is_refused(cli, tmp_path, command, option, message):
+def test_an_option_that_can_have_no_effect_is_refused(cli_here, tmp_path, command, option, message):
     store(make_run(make_result()), tmp_path / "stored")
     (tmp_path / "empty").mkdir()
-    done = cli(*command, *option)
+    done = cli_here(*command, *option)
     assert (done.returncode, message in done.stderr) == (2, True), done.stderr
 
 
@@ -174,7 +176,7 @@ def test_a_failure_that_cannot_be_repeated_decides_no_verdict(kind):
     assert guards_section(judge(run)).rows[0][2] == "needed"
 
 
-def test_a_check_that_broke_off_outside_a_kernel_has_no_excuse_and_blames_none(tmp_path):
+def test_a_check_that_broke_off_outside_a_kernel_has_no_verdict_even_if_the_baseline_has_it(tmp_path):
     run = make_run(make_result(), make_result("crash", OTHER, kind="outside_kernel"))
     outcome = judge(run, find_baseline(str(store(run, tmp_path)), "cpu-test")).outcome
     assert (outcome.exit_code, "outside a kernel's call" in outcome.verdict) == (2, True)

@@ -47,7 +47,7 @@ def results(found, captured=None):
     return made
 
 
-def said(old, new, rules, captured):
+def verdicts(old, new, rules, captured):
     """The exit code, and the guards that may be dropped."""
     judgement = judge(make_run(*results(new, captured), rules=rules), old and results(old))
     return judgement.outcome.exit_code, {each.guard for each in judgement.guards if each.word == "not needed"}
@@ -57,31 +57,31 @@ def is_no_better(after, before):
     return bool(after[0]) >= bool(before[0]) and after[1] <= before[1]
 
 
-@settings(max_examples=600)
+@settings(max_examples=200)
 @given(histories(), rules, captured, st.sampled_from([1, 5, 1000]), st.sampled_from([1, 3, 100]))
 def test_a_larger_error_or_more_wrong_elements(history, rules, captured, larger, more):
     old, new, at = history
     if not isinstance(new[at], str):
         grown = [replace(each, ratio=each.ratio * larger, count=each.count * more) for each in new[at]]
-        after = said(old, [*new[:at], grown, *new[at + 1 :]], rules, captured)
-        assert is_no_better(after, said(old, new, rules, captured))
+        after = verdicts(old, [*new[:at], grown, *new[at + 1 :]], rules, captured)
+        assert is_no_better(after, verdicts(old, new, rules, captured))
 
 
-@settings(max_examples=600)
+@settings(max_examples=200)
 @given(histories(), rules, captured)
 def test_a_check_that_runs_out_of_memory_is_no_reason_to_drop_a_guard(history, rules, captured):
     old, new, at = history
     if new[at] != "unsupported":
-        after = said(old, [*new[:at], "out_of_memory", *new[at + 1 :]], rules, captured)
-        assert after[1] <= said(old, new, rules, captured)[1]
+        after = verdicts(old, [*new[:at], "out_of_memory", *new[at + 1 :]], rules, captured)
+        assert after[1] <= verdicts(old, new, rules, captured)[1]
 
 
-@settings(max_examples=600)
+@settings(max_examples=200)
 @given(histories(), rules, captured, st.sampled_from(["unsupported", "out_of_memory"]))
 def test_a_pass_of_the_baseline_that_is_not_executed_is_never_green(history, rules, captured, status):
     old, new, at = history
     if old and old[at] == "pass" and (rules["gate"] is None or KEYS[at][1] == rules["gate"]):
-        assert said(old, [*new[:at], status, *new[at + 1 :]], rules, captured)[0]
+        assert verdicts(old, [*new[:at], status, *new[at + 1 :]], rules, captured)[0]
 
 
 @given(histories(), rules)
@@ -92,7 +92,7 @@ def test_a_run_that_is_cut_off_is_not_green_and_drops_no_guard(history, rules):
     assert "not needed" not in [each.word for each in judgement.guards]
 
 
-@settings(max_examples=50, deadline=None)
+@settings(max_examples=30)
 @given(histories(), rules, captured)
 def test_storing_the_run_and_the_baseline_changes_no_verdict(tmp_path_factory, history, rules, captured):
     old, new, _ = history

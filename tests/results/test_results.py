@@ -58,7 +58,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("corrupt", "message"),
     [
         (lambda text: "", "the file is empty"),
         (lambda text: text[:-20], "line 2: Input data was truncated"),
@@ -70,10 +70,10 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
         (lambda text: text.replace('"run"', '"baseline"'), "expected a run, found a baseline"),
     ],
 )
-def test_a_bad_file_names_the_line_and_cause(tmp_path, spoil, message):
+def test_a_bad_file_names_the_line_and_cause(tmp_path, corrupt, message):
     record(tmp_path, make_result()).finish(complete=True)
     path = tmp_path / "results.jsonl"
-    path.write_text(spoil(path.read_text()))
+    path.write_text(corrupt(path.read_text()))
     with pytest.raises(UsageError, match=re.escape(message)):
         read_run(path)
 

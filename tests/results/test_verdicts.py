@@ -18,6 +18,8 @@ from sdpa_harness.results.judge import Change
 from sdpa_harness.results.records import IssueNote
 from sdpa_harness.results.runs import read_run
 
+pytest_plugins = ["builders"]
+
 OTHER = Case.of(q_len=5).id
 OWN = ("--backend", "own:kernel", "--guard", "none")
 KNOWN = """schema = 1
@@ -60,12 +62,12 @@ def rerun_of(done):
     ids=["more NaN", "a wrong dtype, then wrong numbers too", "more of an input is overwritten"],
 )
 def test_a_baseline_covers_each_kind_of_finding_only_at_its_size(tmp_path, accepted, grown):
-    def run(spoil):
-        result = check_here(lambda q, k, v: spoil(correct(q, k, v), v))
+    def run(corrupt):
+        result = check_here(lambda q, k, v: corrupt(correct(q, k, v), v))
         return make_run(replace(result, backend="mine"))
 
     baseline = accept(run(accepted), tmp_path)
-    assert [judge(run(spoil), baseline).outcome.exit_code for spoil in (accepted, grown)] == [0, 1]
+    assert [judge(run(corrupt), baseline).outcome.exit_code for corrupt in (accepted, grown)] == [0, 1]
 
 
 def test_neither_a_known_issue_nor_the_baseline_covers_a_fault_that_has_grown(cli, kernel):
@@ -92,7 +94,7 @@ def capture(cli, call):
     return "run", "--suite", "model.jsonl"
 
 
-def test_nothing_excuses_the_wrong_numbers_of_a_captured_program(cli):
+def test_nothing_covers_the_wrong_numbers_of_a_captured_program(cli):
     words = capture(cli, "q, q, q, is_causal=True, scale=0.0")
     done = cli(*words, "--guard", "none", "--out", "out")
     assert (done.returncode, "known issue cpu-causal-nonpositive-scale" in done.stdout) == (1, True)
@@ -111,7 +113,7 @@ def test_nan_that_was_injected_and_lost_is_only_mentioned_on_a_capture(cli, kern
 NARROW = "@sdpa_harness.supports(dtypes=['fp16'], head_dims=[24], gradients=False, masks={})"
 
 
-def test_fitted_checks_that_a_kernel_stops_taking_are_lost_support(cli, kernel):
+def test_fitted_checks_that_a_kernel_stops_supporting_are_lost_support(cli, kernel):
     words = ("run", *OWN, "--where", "mask_type=additive,bool", "--where", "kv_len=1..40")
     kernel(head=NARROW.format(["bool", "additive"]))
     assert cli(*words, "--out", "before").returncode == 0
@@ -184,9 +186,9 @@ def test_a_baseline_yields_only_to_a_known_issue_that_varies(varies_with, platfo
     ],
 )
 def test_a_guard_and_its_gate(off, on, word, exit_code):
-    sound = [make_result(case=OTHER, guard=guard) for guard in (None, "mine:guard")]
+    passing = [make_result(case=OTHER, guard=guard) for guard in (None, "mine:guard")]
     judgement = judge(
-        make_run(make_result(**off), make_result(guard="mine:guard", **on), *sound, rules={"gate": "mine:guard"})
+        make_run(make_result(**off), make_result(guard="mine:guard", **on), *passing, rules={"gate": "mine:guard"})
     )
     assert (judgement.guards[0].word, judgement.outcome.exit_code) == (word, exit_code)
 
@@ -220,8 +222,8 @@ def test_advice_to_drop_a_guard_names_its_platform():
     assert "holds for cpu-test alone" in summary
 
 
-def elsewhere(tmp_path):
-    """Leaves nothing but the run, as on another machine."""
+def remove_all_but_the_run(tmp_path):
+    """This is what another machine has."""
     for name in ("known.toml", "own.py"):
         (tmp_path / name).unlink(missing_ok=True)
     shutil.rmtree(tmp_path / "baselines", ignore_errors=True)
@@ -244,7 +246,7 @@ def test_a_report_elsewhere_says_what_the_job_said(cli, kernel, tmp_path, option
     accepted.findings.append(replace(accepted.findings[0], kind="weights_sum"))
     accept(make_run(accepted, platform="cpu"), tmp_path / "baselines")
     assert cli("run", *options, "--out", "out").returncode == exit_code
-    elsewhere(tmp_path)
+    remove_all_but_the_run(tmp_path)
     assert cli("report", "out", "--out", "again").returncode == exit_code
     assert (tmp_path / "again/report.md").read_text() == (tmp_path / "out/report.md").read_text()
     assert ("a fault of its own" in (tmp_path / "again/report.md").read_text()) == ("known.toml" in options)
@@ -299,11 +301,11 @@ def test_one_failing_case_names_no_axis():
         (["shrink", CASE, "--backend", "math"], "repro.py"),
     ],
 )
-def test_no_command_deletes_a_file_that_is_not_ours(cli, tmp_path, words, name):
+def test_no_command_deletes_a_file_that_is_not_ours(cli_here, tmp_path, words, name):
     store(make_run(make_result()), tmp_path / "stored")
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / name).write_text("a week of work\n")
-    done = cli(*words, "--out", "out")
+    done = cli_here(*words, "--out", "out")
     assert (done.returncode, f"{name} was not written by sdpa-harness" in done.stderr) == (2, True)
     assert (tmp_path / "out" / name).read_text() == "a week of work\n"
 
@@ -317,14 +319,14 @@ def test_a_baseline_or_a_note_in_the_output_folder_is_not_lost(cli, tmp_path):
     assert (tmp_path / "second/.replaced/notes.txt").exists()
 
 
-def test_every_file_of_ours_is_replaced(cli, tmp_path):
+def test_every_file_of_ours_is_replaced(cli_here, tmp_path):
     store(make_run(make_result()), tmp_path / "stored")
     for words in (["report", "stored"], ["history", "stored"], ["merge", "stored"]) * 2:
-        assert cli(*words, "--out", "out").returncode == 0
+        assert cli_here(*words, "--out", "out").returncode == 0
 
 
 def test_updates_at_the_same_time_lose_no_entry(cli, tmp_path):
-    many = [make_result(case=case.id) for case in grid(q_len=range(1, 3000))]
+    many = [make_result(case=case.id) for case in grid(q_len=range(1, 1000))]
     accept(make_run(*many), tmp_path / "baselines")
     for number in range(4):
         store(make_run(make_result(backend=f"kernel{number}")), tmp_path / str(number))

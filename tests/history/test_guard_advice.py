@@ -3,7 +3,8 @@ from nights import case, history_text, night
 
 from builders import make_result
 
-# Each letter is a night: the guard mends, is idle, misses, breaks, or is untested. In "s", the suite lacks the trigger.
+# Each letter is a night: the guard fixes a failure (m), is idle, fails to fix, breaks, or is untested.
+# In "s", the suite lacks the trigger.
 # In "e", the guard lets a declined call run. In "o", memory runs out.
 PAIRS = {"m": ("fail", "pass"), "i": ("pass", "pass"), "f": ("fail", "fail"), "b": ("pass", "fail")}
 PAIRS |= {"u": ("unsupported", "unsupported"), "s": ("pass", "pass"), "e": ("unsupported", "pass")}
@@ -44,7 +45,7 @@ def test_since_when_a_guard_has_not_been_needed(tmp_path, letters, expected):
     assert f" {expected} on cpu-test" in history_text(guarded(tmp_path, letters))
 
 
-def test_a_guard_that_stops_mending_a_fault_that_remains_cannot_simply_go(tmp_path):
+def test_a_guard_that_stops_fixing_a_fault_that_remains_cannot_simply_go(tmp_path):
     # To the second run alone, this known failure is none of the guard's business.
     for number, status in enumerate(["pass", "fail"]):
         results = [make_result("fail", known="A"), make_result(status, guard="fold-scale")]

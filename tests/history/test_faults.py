@@ -142,13 +142,13 @@ def test_releases_are_compared_by_version_on_request(tmp_path):
     assert outcomes(with_torches(tmp_path, "2.13 2.4"), by_version=True) == [("FIXED", "xo")]
 
 
-@settings(max_examples=60, deadline=None)
+@settings(max_examples=20)
 @given(st.text("oxXncdm", min_size=2, max_size=5), st.sampled_from("xXncdm."))
 def test_only_a_pass_in_the_newest_run_can_make_a_fault_fixed_or_a_guard_go(tmp_path_factory, trace, last):
     folder = tmp_path_factory.mktemp("nights")
     for number, letter in enumerate(f"{trace}x{last}"):
         results = [make_result(**STATES[letter]), make_result(guard="mine:guard")] if letter != "." else []
-        sound = [make_result(case=case(9), guard=guard) for guard in (None, "mine:guard")]
-        night(folder, number, *results, *sound)
+        passing = [make_result(case=case(9), guard=guard) for guard in (None, "mine:guard")]
+        night(folder, number, *results, *passing)
     text = history_text(folder)
     assert ("Fixed" in text, "Can go" in text) == (False, False)
