@@ -14,9 +14,9 @@ import pytest
 import torch
 
 from sdpa_cases import Case
+from sdpa_harness.checks.calls import Setup
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.checks.pipeline import run_check
-from sdpa_harness.checks.setup import Setup
 from sdpa_harness.cli import main
 from sdpa_harness.report.summary import RunReport
 from sdpa_harness.results.baseline import Baseline, find_baseline, open_for_update

@@ -10,8 +10,7 @@ from builders import accept, judge, make_result, make_run, review, store
 from sample_kernels import correct
 from sdpa_cases import Case
 from sdpa_harness.checks.check import Check, Target
-from sdpa_harness.diagnose.diagnosis import diagnose
-from sdpa_harness.diagnose.folders import one_of_each_group
+from sdpa_harness.diagnose.diagnosis import diagnose, one_of_each_group
 from sdpa_harness.results.baseline import find_baseline
 from sdpa_harness.results.failures import failure_of, is_same_fault
 from sdpa_harness.results.migrations import upgrade_result

@@ -55,7 +55,7 @@ def cases(
     long: Annotated[bool, Option("--long", help="Add shapes, strides and offsets, as --case does.")] = False,
 ) -> None:
     """A suite's case ids, one on each line."""
-    from sdpa_harness.diagnose.case_list import describe
+    from sdpa_harness.diagnose.describe import describe
     from sdpa_harness.runner.request import Request
 
     console, request = plain_console(), Request(suite=suite, case_ids=case or (), where=where or ())

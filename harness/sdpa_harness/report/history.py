@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import msgspec
 import pandas as pd
 
-from sdpa_cases.coverage.factors import row_of
-from sdpa_cases.coverage.space import ABSENT
+from sdpa_cases.generate.covering import ABSENT
+from sdpa_cases.generate.factors import row_of
 from sdpa_cases.kinds import ModelProblem
 from sdpa_harness.report.causes import failure_label, format_checks, group_by
 from sdpa_harness.report.grouping import group_results

@@ -19,7 +19,7 @@ from urllib.parse import urlencode
 import msgspec
 
 from sdpa_cases.axes import AXES
-from sdpa_cases.coverage.factors import row_of, tail
+from sdpa_cases.generate.factors import row_of, tail
 from sdpa_harness.report import causes, coverage
 from sdpa_harness.report.grouping import short_reason
 from sdpa_harness.report.guards import guards_that_matter
