@@ -5,6 +5,7 @@ A test module gets the fixture `cli_here` with `pytest_plugins = ["builders"]`. 
 
 import functools
 import gc
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from folders import TESTS
 from sdpa_cases import Case
 from sdpa_harness.checks.calls import Setup
 from sdpa_harness.checks.check import Check, Target
@@ -90,8 +92,10 @@ def review(run, before=None):
 
 @pytest.fixture
 def cli_here(tmp_path, monkeypatch, capsys):
-    """Like `cli`, but calls `main` in this process. It suits stored runs and usage errors, which need no worker."""
+    """Like `cli`, but calls `main` in this process. Only the workers of a run are other processes."""
+    shutil.copy(TESTS / "sample_kernels.py", tmp_path / "mine.py")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr(gc, "set_threshold", lambda *_: None)
     monkeypatch.setattr(gc, "freeze", lambda: None)
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGALRM)}

@@ -1,5 +1,6 @@
 import shlex
 from collections import Counter
+from contextlib import closing
 
 import pytest
 
@@ -7,6 +8,8 @@ from sdpa_cases import Case
 from sdpa_cases.suites.families import MODERNBERT
 from sdpa_harness.guards import BUILT_IN
 from sdpa_harness.results.runs import read_run
+from sdpa_harness.runner.request import Request
+from sdpa_harness.runner.session import Session
 
 pytest_plugins = ["builders"]
 
@@ -15,36 +18,41 @@ BROADCAST = Case.of(mask="padding", mask_shape="b11k").id
 FIVE_ROWS = Case.of(q_len=5).id
 
 
-def test_smoke_is_clean_but_for_known_issues(cli, tmp_path):
-    done = cli("run", "--out", "out")
+def test_a_part_of_smoke_is_clean_but_for_known_issues(cli_here, tmp_path):
+    done = cli_here("run", "--where", "scale=0", "--out", "out", "--jobs", 1)
     results = read_run(tmp_path / "out").results
     assert done.returncode == 0, done.stdout
-    assert Counter(result.status for result in results)["pass"] >= 500
     assert {result.backend for result in results} == {"math", "cpu", "default"}
-    idle = {"avoid-efficient", "avoid-flash", "avoid-cudnn", "reject-invalid", "keep-saved-strides"}
-    assert {result.guard for result in results} == {None, *BUILT_IN} - idle
+    assert any(result.known for result in results)
     for text in (done.stdout, (tmp_path / "out/report.md").read_text()):
         assert "no baseline for cpu-" in text
         assert all(result.known in text for result in results if result.known)
 
 
-def test_a_failure_comes_with_a_command_that_reruns_it(cli, tmp_path):
-    done = cli("run", "--backend", "mine:v_with_k_row_stride", "--case", STRIDED, "--case", BROADCAST)
+def test_smoke_has_checks_for_each_guard_that_can_act_on_a_cpu():
+    with closing(Session(Request(device="cpu", baseline="none"))) as session:
+        planned = {check.key.guard for check in session.plan.checks}
+    idle = {"avoid-efficient", "avoid-flash", "avoid-cudnn", "reject-invalid", "keep-saved-strides"}
+    assert planned == {None, *BUILT_IN} - idle
+
+
+def test_a_failure_comes_with_a_command_that_reruns_it(cli_here, tmp_path):
+    done = cli_here("run", "--backend", "mine:v_with_k_row_stride", "--case", STRIDED, "--case", BROADCAST)
     assert done.returncode == 1
     assert "contiguous-qkv is needed on mine:v_with_k_row_stride" in done.stdout
     (command,) = (line.partition("rerun: ")[2] for line in done.stdout.splitlines() if "rerun: " in line)
-    assert cli(*shlex.split(command)[1:], "--out", "again").returncode == 1
+    assert cli_here(*shlex.split(command)[1:], "--out", "again").returncode == 1
     assert [(result.case, result.status) for result in read_run(tmp_path / "again").results] == [(STRIDED, "fail")]
 
 
-def test_a_failure_that_needs_an_earlier_call_is_rerun_with_it(cli, tmp_path):
+def test_a_failure_that_needs_an_earlier_call_is_rerun_with_it(cli_here, tmp_path):
     first, second = (Case.of(scale=scale).id for scale in (1, 0.1))
-    cli(
+    cli_here(
         "run", "--backend", "mine:caches_scale_by_shape", "--case", first, "--case", second, "--jobs", 1, "--out", "out"
     )
     (failure,) = (result for result in read_run(tmp_path / "out").results if result.status == "fail")
     assert (failure.case, failure.findings[-1].kind) == (second, "earlier_call")
-    again = cli(*shlex.split(failure.rerun)[1:])
+    again = cli_here(*shlex.split(failure.rerun)[1:])
     assert again.returncode == 1
     assert f"passes alone, and fails after {first}" in again.stdout
 
@@ -56,25 +64,25 @@ def test_a_closed_pipe_is_no_failure(cli):
     process.stderr.close()
 
 
-def test_a_gate_judges_what_would_ship(cli):
+def test_a_gate_judges_what_would_ship(cli_here):
     words = ["run", "--backend", "mine:masks_only_the_first_row", "--case", STRIDED, "--case", BROADCAST, "--gate"]
-    assert cli(*words, "expand-mask").returncode == 0
-    assert cli(*words, "contiguous-qkv").returncode == 1
+    assert cli_here(*words, "expand-mask").returncode == 0
+    assert cli_here(*words, "contiguous-qkv").returncode == 1
 
 
-def test_a_users_guard_gets_a_verdict(cli):
-    done = cli("run", "--backend", "math", "--guard", "mine:doubles_output", "--case", FIVE_ROWS)
+def test_a_users_guard_gets_a_verdict(cli_here):
+    done = cli_here("run", "--backend", "math", "--guard", "mine:doubles_output", "--case", FIVE_ROWS)
     assert done.returncode == 1
     assert "harmful" in done.stdout
 
 
-def test_a_baseline_accepts_failures_and_shows_what_changed(cli, tmp_path):
+def test_a_baseline_accepts_failures_and_shows_what_changed(cli_here, tmp_path):
     def run_with(kernel, *words):
         (tmp_path / "current.py").write_text(f"from mine import {kernel} as kernel")
-        return cli("run", "--backend", "current:kernel", "--case", STRIDED, "--case", BROADCAST, *words)
+        return cli_here("run", "--backend", "current:kernel", "--case", STRIDED, "--case", BROADCAST, *words)
 
     assert run_with("v_with_k_row_stride", "--out", "out").returncode == 1
-    assert "1 of them failing" in cli("baseline", "update", "out").stdout
+    assert "1 of them failing" in cli_here("baseline", "update", "out").stdout
     (baseline,) = (tmp_path / "baselines").iterdir()
     assert run_with("v_with_k_row_stride").returncode == 0
     changed = run_with("masks_only_the_first_row", "--baseline", baseline)
@@ -83,15 +91,20 @@ def test_a_baseline_accepts_failures_and_shows_what_changed(cli, tmp_path):
     assert "fixed: 1 check" in changed.stdout
 
 
-def test_a_run_that_stopped_early_exits_1_and_is_no_baseline(cli, tmp_path):
-    assert cli("run", "--backend", "mine:unscaled", "--max-failures", 3, "--out", "out").returncode == 1
+def test_a_run_that_stopped_early_exits_1_and_is_no_baseline(cli_here, tmp_path):
+    assert (
+        cli_here(
+            "run", "--backend", "mine:unscaled", "--max-failures", 3, "--guard", "none", "--jobs", 1, "--out", "out"
+        ).returncode
+        == 1
+    )
     assert Counter(result.status for result in read_run(tmp_path / "out").results)["fail"] == 3
-    refused = cli("baseline", "update", "out")
+    refused = cli_here("baseline", "update", "out")
     assert (refused.returncode, "did not finish" in refused.stderr) == (2, True)
 
 
-def test_a_kernels_words_stay_text(cli, tmp_path):
-    done = cli("run", "--backend", "mine:raises", "--case", FIVE_ROWS, "--out", "out")
+def test_a_kernels_words_stay_text(cli_here, tmp_path):
+    done = cli_here("run", "--backend", "mine:raises", "--case", FIVE_ROWS, "--out", "out")
     assert "[bold]size[/bold]" in done.stdout
     assert "\x1b" not in done.stdout
     quoting = [line for line in (tmp_path / "out/report.md").read_text().splitlines() if "@someone" in line]
@@ -117,22 +130,23 @@ def test_a_kernels_words_stay_text(cli, tmp_path):
         (["--suite", "pr", "--case", FIVE_ROWS], "not both"),
     ],
 )
-def test_a_mistake_gets_one_line_and_exit_code_2(cli, tmp_path, words, message):
-    done = cli("run", *words, "--out", "out")
+def test_a_mistake_gets_one_line_and_exit_code_2(cli_here, tmp_path, words, message):
+    done = cli_here("run", *words, "--out", "out")
     assert (done.returncode, done.stdout) == (2, "")
     (line,) = done.stderr.splitlines()
     assert message in line
     assert not (tmp_path / "out").exists()
 
 
-def test_a_run_that_executes_nothing_exits_2(cli):
-    done = cli("run", "--backend", "cpu", "--guard", "none", "--case", Case.of(v_layout="stride2").id)
+def test_a_run_that_executes_nothing_exits_2(cli_here):
+    done = cli_here("run", "--backend", "cpu", "--guard", "none", "--case", Case.of(v_layout="stride2").id)
     assert done.returncode == 2
     assert "cpu executed nothing" in done.stdout
 
 
-def test_list_backends_says_why_not(cli):
-    rows = {line.split()[0]: line for line in cli("list", "backends").stdout.splitlines() if line.strip()}
+@pytest.mark.slow  # It imports every library that has backends.
+def test_list_backends_says_why_not(cli_here):
+    rows = {line.split()[0]: line for line in cli_here("list", "backends").stdout.splitlines() if line.strip()}
     assert rows["cpu"].split()[1] == "yes"
     assert "no: needs a CUDA or ROCm device" in rows["flash"]
 

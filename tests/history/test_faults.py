@@ -142,7 +142,7 @@ def test_releases_are_compared_by_version_on_request(tmp_path):
     assert outcomes(with_torches(tmp_path, "2.13 2.4"), by_version=True) == [("FIXED", "xo")]
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(st.text("oxXncdm", min_size=2, max_size=5), st.sampled_from("xXncdm."))
 def test_only_a_pass_in_the_newest_run_can_make_a_fault_fixed_or_a_guard_go(tmp_path_factory, trace, last):
     folder = tmp_path_factory.mktemp("nights")

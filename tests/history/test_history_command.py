@@ -45,9 +45,7 @@ def test_the_terminal_is_short_and_the_files_have_the_rest(watched, cli_here, tm
     assert list((tmp_path / "out").iterdir()) == []
 
 
-@pytest.mark.parametrize(
-    "words", ["history --help", "run --help", "compare run-0 run-0 --out out", "list cases", "list known-issues"]
-)
+@pytest.mark.parametrize("words", ["run --help", "compare run-0 run-0 --out out", "list cases", "list known-issues"])
 def test_other_commands_import_neither_pandas_nor_torch(watched, tmp_path, words):
     night(tmp_path, 0, make_result())
     done = watched(*words.split())

@@ -16,7 +16,7 @@ from builders import make_result, make_run, review
 from folders import TESTS
 from sdpa_cases.axes import AXES
 from sdpa_harness.errors import UsageError
-from sdpa_harness.origins import origin_of
+from sdpa_harness.guard_specs import GuardSpec
 from sdpa_harness.report import stored_runs
 from sdpa_harness.report.formats import csv_table
 
@@ -145,8 +145,8 @@ def test_a_change_to_the_code_that_fills_a_copy_outdates_it(monkeypatch):
     covered = []
     monkeypatch.setattr(stored_runs, "checksum", lambda path: covered.append(str(path)) or 0)
     stored_runs._code_checksum.__wrapped__()
-    for function in (stored_runs.load, stored_runs.read_run, stored_runs.guard_verdicts, origin_of):
-        assert inspect.getfile(function) in covered
+    for code in (stored_runs.load, stored_runs.read_run, stored_runs.guard_verdicts, GuardSpec):
+        assert inspect.getfile(code) in covered
 
 
 def test_a_copy_that_is_damaged_or_cannot_be_written_does_no_harm(tmp_path):

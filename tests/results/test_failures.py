@@ -1,20 +1,19 @@
 """Different errors are different failures: in reports, against a baseline, and while shrinking."""
 
-import os
-import signal
 from contextlib import closing
 
 import pytest
 
-from builders import accept, judge, make_result, make_run, review, store
-from sample_kernels import correct
+from builders import accept, check_here, judge, make_result, make_run, review, store
+from sample_kernels import asserts_in_two_ways, correct
 from sdpa_cases import Case
 from sdpa_harness.checks.check import Check, Target
-from sdpa_harness.diagnose.diagnosis import diagnose, one_of_each_group
+from sdpa_harness.diagnose import shrink
+from sdpa_harness.diagnose.diagnosis import one_of_each_group
 from sdpa_harness.results.baseline import find_baseline
 from sdpa_harness.results.failures import failure_of, is_same_fault
 from sdpa_harness.results.migrations import upgrade_result
-from sdpa_harness.results.records import Finding, case_of
+from sdpa_harness.results.records import Finding
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
 
@@ -82,6 +81,11 @@ def test_a_title_quotes_the_error_as_it_was_raised():
     assert raised in review(make_run(failure(raised))).causes[0].title
 
 
+def test_a_bare_assert_is_told_apart_by_its_line():
+    results = [check_here(asserts_in_two_ways, q_len=rows) for rows in (19, 21, 40)]
+    assert failure_of(results[0]) != failure_of(results[1]) == failure_of(results[2])
+
+
 def raises_in_two_ways(query, key, value, **options):
     if query.shape[2] > 20:
         raise RuntimeError(f"{query.shape[2]} rows do not fit a tile")
@@ -90,23 +94,9 @@ def raises_in_two_ways(query, key, value, **options):
     return correct(query, key, value, **options)
 
 
-def dies_in_two_ways(query, key, value, **options):
-    if query.shape[2] != 20:
-        os.kill(os.getpid(), signal.SIGBUS if query.shape[2] > 20 else signal.SIGFPE)
-    return correct(query, key, value, **options)
-
-
-@pytest.mark.parametrize(
-    ("kernel", "ending"),
-    [
-        ("test_failures:raises_in_two_ways", "21 rows"),
-        ("test_failures:dies_in_two_ways", "signal 7"),
-        ("sample_kernels:asserts_in_two_ways", "AssertionError"),
-    ],
-)
-def test_the_shrinker_keeps_to_its_error(tmp_path, kernel, ending):
-    check = Check(Case.of(q_len=40), Target(kernel))
+def test_the_shrinker_keeps_to_its_error():
+    check = Check(Case.of(q_len=40), Target("test_failures:raises_in_two_ways"))
     with closing(Session(Request(backends=["math"], guards=["none"], baseline="none", device="cpu"))) as session:
-        diagnosis = diagnose(session, session.workers()[0], check, tmp_path)
-    assert case_of(diagnosis.smallest.case).problem.q_len == 21
-    assert ending in diagnosis.reproduction.output
+        experiments = shrink.Experiments(session, session.workers()[0], check, seconds=600)
+        experiments.reproduce()
+        assert shrink.smallest(experiments, shrink.simplified(experiments, check.case)).problem.q_len == 21

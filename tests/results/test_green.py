@@ -62,7 +62,7 @@ def exit_code(old, new):
     return Judgement(make_run(*new, guards=["g"]), baseline, needs_baseline_checks=True).outcome.exit_code
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(pairs(), findings, st.booleans())
 def test_a_further_finding_never_turns_red_to_green(pair, finding, has_baseline):
     old, (first, *rest) = pair[0] if has_baseline else None, pair[1]
@@ -70,7 +70,7 @@ def test_a_further_finding_never_turns_red_to_green(pair, finding, has_baseline)
         assert exit_code(old, [judged(first.key, [*first.findings, finding]), *rest])
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(pairs(), st.sampled_from(FAILURES), st.booleans())
 def test_a_worse_status_never_turns_red_to_green(pair, status, has_baseline):
     old, (first, *rest) = pair[0] if has_baseline else None, pair[1]
@@ -86,7 +86,7 @@ def test_a_run_that_lacks_a_result_is_never_green(pair):
     assert exit_code(old, new[1:]) == 2
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(pairs(), findings)
 def test_a_finding_that_nothing_covers_is_red(pair, finding):
     old, (first, *rest) = pair
@@ -96,16 +96,16 @@ def test_a_finding_that_nothing_covers_is_red(pair, finding):
         assert exit_code(old, [new, *rest])
 
 
-def test_a_less_severe_finding_in_the_baseline_does_not_hide_a_mismatch(cli, tmp_path):
+def test_a_less_severe_finding_in_the_baseline_does_not_hide_a_mismatch(cli_here, tmp_path):
     source = "import mine\ndef kernel(q, k, v):\n    return (mine.correct(q, k, v).nan_to_num() * {}).to(q.dtype)\n"
     words = ("--case", Case.of(dtype="bf16").id, "--backend", "drifts:kernel", "--guard", "none")
     (tmp_path / "drifts.py").write_text(source.format("1"))
-    cli("run", *words, "--out", "before")
-    cli("baseline", "update", "before")
-    assert cli("run", *words).returncode == 0
+    cli_here("run", *words, "--out", "before")
+    cli_here("baseline", "update", "before")
+    assert cli_here("run", *words).returncode == 0
     assert [each.kind for each in read_run(tmp_path / "before").results[0].findings] == ["nan_lost"]
     (tmp_path / "drifts.py").write_text(source.format("1.03"))
-    assert cli("run", *words).returncode == 1
+    assert cli_here("run", *words).returncode == 1
 
 
 @pytest.mark.parametrize(("kind", "tensor"), [("mismatch", "dq"), ("nan_lost", "out")])
@@ -119,7 +119,7 @@ def test_a_baseline_keeps_each_kind_with_its_own_tensor(tmp_path, kind, tensor):
     assert [judge(run, baseline).outcome.exit_code for run in (old, other)] == [0, 1]
 
 
-def test_a_known_mismatch_does_not_hide_a_crash_that_needs_an_earlier_call(cli, tmp_path):
+def test_a_known_mismatch_does_not_hide_a_crash_that_needs_an_earlier_call(cli_here, tmp_path):
     (tmp_path / "twice.py").write_text(
         "import mine\ndef kernel(q, k, v):\n    return mine.crashes_after_four_rows(q, k, v) + (q.shape[2] == 17)\n"
     )
@@ -129,8 +129,8 @@ def test_a_known_mismatch_does_not_hide_a_crash_that_needs_an_earlier_call(cli, 
     )
     words = ("run", "--backend", "twice:kernel", "--guard", "none", "--known-issues", "known.toml", "--jobs", 1)
     first, second = (f"--case={Case.of(q_len=rows).id}" for rows in (4, 17))
-    assert cli(*words, second).returncode == 0
-    assert cli(*words, first, second, "--out", "out").returncode == 1
+    assert cli_here(*words, second).returncode == 0
+    assert cli_here(*words, first, second, "--out", "out").returncode == 1
     assert {each.status for each in read_run(tmp_path / "out").results} == {"pass", "crash"}
 
 

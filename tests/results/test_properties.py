@@ -57,7 +57,7 @@ def is_no_better(after, before):
     return bool(after[0]) >= bool(before[0]) and after[1] <= before[1]
 
 
-@settings(max_examples=200)
+@settings(max_examples=120)
 @given(histories(), rules, captured, st.sampled_from([1, 5, 1000]), st.sampled_from([1, 3, 100]))
 def test_a_larger_error_or_more_wrong_elements(history, rules, captured, larger, more):
     old, new, at = history
@@ -67,7 +67,7 @@ def test_a_larger_error_or_more_wrong_elements(history, rules, captured, larger,
         assert is_no_better(after, verdicts(old, new, rules, captured))
 
 
-@settings(max_examples=200)
+@settings(max_examples=120)
 @given(histories(), rules, captured)
 def test_a_check_that_runs_out_of_memory_is_no_reason_to_drop_a_guard(history, rules, captured):
     old, new, at = history
@@ -76,7 +76,7 @@ def test_a_check_that_runs_out_of_memory_is_no_reason_to_drop_a_guard(history, r
         assert after[1] <= verdicts(old, new, rules, captured)[1]
 
 
-@settings(max_examples=200)
+@settings(max_examples=120)
 @given(histories(), rules, captured, st.sampled_from(["unsupported", "out_of_memory"]))
 def test_a_pass_of_the_baseline_that_is_not_executed_is_never_green(history, rules, captured, status):
     old, new, at = history

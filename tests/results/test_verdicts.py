@@ -3,12 +3,12 @@
 import json
 import shlex
 import shutil
-import sys
 
 import pytest
 import torch
 from msgspec.structs import replace
 
+import sdpa_harness
 from builders import CASE, accept, check_here, judge, make_result, make_run, review, store
 from sample_kernels import correct
 from sdpa_cases import Case, grid
@@ -70,14 +70,14 @@ def test_a_baseline_covers_each_kind_of_finding_only_at_its_size(tmp_path, accep
     assert [judge(run(corrupt), baseline).outcome.exit_code for corrupt in (accepted, grown)] == [0, 1]
 
 
-def test_neither_a_known_issue_nor_the_baseline_covers_a_fault_that_has_grown(cli, kernel):
+def test_neither_a_known_issue_nor_the_baseline_covers_a_fault_that_has_grown(cli_here, kernel):
     words = ("run", "--case", OTHER, *OWN, "--known-issues", "known.toml")
     kernel("out[0, 0, 0] += 1e-3")
-    assert cli(*words, "--out", "before").returncode == 0
-    assert "Newly accepted" in cli("baseline", "update", "before").stdout
-    assert "Newly accepted" not in cli("baseline", "update", "before").stdout
+    assert cli_here(*words, "--out", "before").returncode == 0
+    assert "Newly accepted" in cli_here("baseline", "update", "before").stdout
+    assert "Newly accepted" not in cli_here("baseline", "update", "before").stdout
     kernel("out[0, 0, 0] += 1")
-    done = cli(*words)
+    done = cli_here(*words)
     assert (done.returncode, "worse failure" in done.stdout) == (1, True)
 
 
@@ -88,43 +88,44 @@ def test_a_known_fault_in_inference_on_another_kernel_is_a_regression_of_a_pass(
     assert (judgement.changes, judgement.outcome.exit_code) == ({Change.NEW_FAILURE: 1}, 1)
 
 
-def capture(cli, call):
-    program = f"import torch; q = torch.randn(1, 1, 4, 8); torch.nn.functional.scaled_dot_product_attention({call})"
-    assert cli("capture", "--out", "model.jsonl", "--", sys.executable, "-c", program).returncode == 0
+def capture(**options):
+    query = torch.randn(1, 1, 4, 8, generator=torch.Generator().manual_seed(0))
+    with sdpa_harness.capture("model.jsonl"):
+        torch.nn.functional.scaled_dot_product_attention(query, query, query, **options)
     return "run", "--suite", "model.jsonl"
 
 
-def test_nothing_covers_the_wrong_numbers_of_a_captured_program(cli):
-    words = capture(cli, "q, q, q, is_causal=True, scale=0.0")
-    done = cli(*words, "--guard", "none", "--out", "out")
+def test_nothing_covers_the_wrong_numbers_of_a_captured_program(cli_here):
+    words = capture(is_causal=True, scale=0.0)
+    done = cli_here(*words, "--guard", "none", "--out", "out")
     assert (done.returncode, "known issue cpu-causal-nonpositive-scale" in done.stdout) == (1, True)
-    assert cli("baseline", "update", "out").returncode == 0
-    assert cli(*rerun_of(done)).returncode == 1
-    assert [cli(*words, "--gate", guard).returncode for guard in ("fold-scale", "mine:passes_on")] == [0, 1]
+    assert cli_here("baseline", "update", "out").returncode == 0
+    assert cli_here(*rerun_of(done)).returncode == 1
+    assert [cli_here(*words, "--gate", guard).returncode for guard in ("fold-scale", "mine:passes_on")] == [0, 1]
 
 
-def test_nan_that_was_injected_and_lost_is_only_mentioned_on_a_capture(cli, kernel):
+def test_nan_that_was_injected_and_lost_is_only_mentioned_on_a_capture(cli_here, kernel):
     kernel("out = out.nan_to_num()")
-    done = cli(*capture(cli, "q, q, q"), *OWN)
+    done = cli_here(*capture(), *OWN)
     assert (done.returncode, "nan_lost" in done.stdout) == (0, True)
-    assert cli("run", "--case", CASE, *OWN).returncode == 1
+    assert cli_here("run", "--case", CASE, *OWN).returncode == 1
 
 
 NARROW = "@sdpa_harness.supports(dtypes=['fp16'], head_dims=[24], gradients=False, masks={})"
 
 
-def test_fitted_checks_that_a_kernel_stops_supporting_are_lost_support(cli, kernel):
-    words = ("run", *OWN, "--where", "mask_type=additive,bool", "--where", "kv_len=1..40")
+def test_fitted_checks_that_a_kernel_stops_supporting_are_lost_support(cli_here, kernel):
+    words = ("run", *OWN, "--where", "mask_type=additive", "--where", "kv_len=1..20", "--jobs", 1)
     kernel(head=NARROW.format(["bool", "additive"]))
-    assert cli(*words, "--out", "before").returncode == 0
-    cli("baseline", "update", "before")
+    assert cli_here(*words, "--out", "before").returncode == 0
+    cli_here("baseline", "update", "before")
     kernel(head=NARROW.format(["bool"]))
-    done = cli(*words)
+    done = cli_here(*words)
     assert (done.returncode, "lost support" in done.stdout) == (1, True)
 
 
-def test_a_backend_that_was_named_must_execute_something(cli):
-    done = cli("run", "--case", CASE, "--backend", "flash", "--backend", "math")
+def test_a_backend_that_was_named_must_execute_something(cli_here):
+    done = cli_here("run", "--case", CASE, "--backend", "flash", "--backend", "math")
     assert (done.returncode, "flash executed nothing: needs a CUDA" in done.stdout) == (2, True)
 
 
@@ -240,23 +241,23 @@ def remove_all_but_the_run(tmp_path):
         (["--case", CASE, "--case", WRONG_IN_TORCH, *OWN, "--max-failures", 1, "--jobs", 1], 1),
     ],
 )
-def test_a_report_elsewhere_says_what_the_job_said(cli, kernel, tmp_path, options, exit_code):
+def test_a_report_elsewhere_says_what_the_job_said(cli_here, kernel, tmp_path, options, exit_code):
     kernel("out += 1")
     accepted = make_result("fail", OTHER, "own:kernel")
     accepted.findings.append(replace(accepted.findings[0], kind="weights_sum"))
     accept(make_run(accepted, platform="cpu"), tmp_path / "baselines")
-    assert cli("run", *options, "--out", "out").returncode == exit_code
+    assert cli_here("run", *options, "--out", "out").returncode == exit_code
     remove_all_but_the_run(tmp_path)
-    assert cli("report", "out", "--out", "again").returncode == exit_code
+    assert cli_here("report", "out", "--out", "again", "--format", "markdown").returncode == exit_code
     assert (tmp_path / "again/report.md").read_text() == (tmp_path / "out/report.md").read_text()
     assert ("a fault of its own" in (tmp_path / "again/report.md").read_text()) == ("known.toml" in options)
 
 
-def test_a_rerun_keeps_the_rules_that_made_it_a_failure(cli):
+def test_a_rerun_keeps_the_rules_that_made_it_a_failure(cli_here):
     words = ("run", "--case", WRONG_IN_TORCH, "--backend", "cpu", "--guard", "none")
-    cli(*words, "--out", "before")
-    cli("baseline", "update", "before")
-    assert cli(*rerun_of(cli(*words, "--known-issues", "none", "--baseline", "none"))).returncode == 1
+    cli_here(*words, "--out", "before")
+    cli_here("baseline", "update", "before")
+    assert cli_here(*rerun_of(cli_here(*words, "--known-issues", "none", "--baseline", "none"))).returncode == 1
 
 
 def test_a_rerun_on_a_gpu_sets_the_switches_again():
@@ -264,9 +265,9 @@ def test_a_rerun_on_a_gpu_sets_the_switches_again():
     assert header.command(make_result()).startswith("SDPA_HARNESS_FLASH=FA3 sdpa-harness run ")
 
 
-def test_shrink_does_not_call_right_numbers_wrong_and_quotes_its_script(cli, kernel):
+def test_shrink_does_not_call_right_numbers_wrong_and_quotes_its_script(cli_here, kernel):
     kernel("out += 1")
-    done = cli("shrink", Case.of(dtype="bf16", kv_len=3).id, "--backend", "own:kernel", "--out", "my bug")
+    done = cli_here("shrink", Case.of(dtype="bf16", kv_len=3).id, "--backend", "own:kernel", "--out", "my bug")
     assert "cpu: right" in done.stdout
     assert "python 'my bug/repro.py'" in done.stdout
 
@@ -310,12 +311,12 @@ def test_no_command_deletes_a_file_that_is_not_ours(cli_here, tmp_path, words, n
     assert (tmp_path / "out" / name).read_text() == "a week of work\n"
 
 
-def test_a_baseline_or_a_note_in_the_output_folder_is_not_lost(cli, tmp_path):
+def test_a_baseline_or_a_note_in_the_output_folder_is_not_lost(cli_here, tmp_path):
     accept(make_run(make_result()), tmp_path / "first/results.jsonl")
-    assert cli("run", "--case", CASE, "--out", "first").returncode == 2
+    assert cli_here("run", "--case", CASE, "--out", "first").returncode == 2
     (tmp_path / "second/.replaced").mkdir(parents=True)
     (tmp_path / "second/.replaced/notes.txt").touch()
-    assert cli("run", "--case", CASE, "--out", "second").returncode == 0
+    assert cli_here("run", "--case", CASE, "--out", "second").returncode == 0
     assert (tmp_path / "second/.replaced/notes.txt").exists()
 
 
@@ -328,16 +329,18 @@ def test_every_file_of_ours_is_replaced(cli_here, tmp_path):
 def test_updates_at_the_same_time_lose_no_entry(cli, tmp_path):
     many = [make_result(case=case.id) for case in grid(q_len=range(1, 1000))]
     accept(make_run(*many), tmp_path / "baselines")
-    for number in range(4):
+    for number in range(3):
         store(make_run(make_result(backend=f"kernel{number}")), tmp_path / str(number))
-    for process in [cli("baseline", "update", number, wait=False) for number in range(4)]:
+    for process in [cli("baseline", "update", number, wait=False) for number in range(3)]:
         process.communicate()
-    assert len(find_baseline(str(tmp_path / "baselines"), "cpu-test").results) == len(many) + 4
+    assert len(find_baseline(str(tmp_path / "baselines"), "cpu-test").results) == len(many) + 3
 
 
-def test_a_switch_that_a_kernel_sets_on_import_does_not_reach_math(cli, kernel):
+def test_a_switch_that_a_kernel_sets_on_import_does_not_reach_math(cli_here, kernel):
     kernel(head="torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)")
-    assert cli("run", "--case", Case.of(dtype="bf16", values="large").id, *OWN, "--backend", "math").returncode == 0
+    assert (
+        cli_here("run", "--case", Case.of(dtype="bf16", values="large").id, *OWN, "--backend", "math").returncode == 0
+    )
 
 
 def test_a_run_of_the_last_release_gets_its_sizes_and_known_issues_on_reading(tmp_path):

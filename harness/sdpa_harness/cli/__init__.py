@@ -52,9 +52,7 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-def _options(
-    version: bool = typer.Option(False, "--version", callback=_print_version, help="Show the version."),
-) -> None:
+def _options(_: bool = typer.Option(False, "--version", callback=_print_version, help="Show the version.")) -> None:
     """Find wrong answers in attention kernels, and learn whether a workaround is still needed."""
 
 

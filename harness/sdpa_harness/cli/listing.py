@@ -21,12 +21,12 @@ def backends(device: Annotated[str | None, Option(metavar="NAME", help=HELP["dev
     from sdpa_harness.runner.worker import Worker
 
     with closing(Worker(device, 1, DEFAULT_TIMEOUT)) as worker:
-        survey = worker.survey(of_suite=EVERY_BACKEND)
+        probe = worker.probe(of_suite=EVERY_BACKEND)
     rows = [
         [name, f"no: {facts.why_unavailable}" if facts.why_unavailable else "yes", facts.description]
-        for name, facts in survey.backends.items()
+        for name, facts in probe.backends.items()
     ]
-    environment = survey.environment
+    environment = probe.environment
     title = f"Backends on {environment.device} ({environment.platform}), torch {environment.torch}"
     print_section(Section(title, ["backend", "available", "what it is"], rows), plain_console())
 

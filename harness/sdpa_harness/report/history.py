@@ -14,7 +14,7 @@ import pandas as pd
 
 from sdpa_cases.generate.covering import ABSENT
 from sdpa_cases.generate.factors import row_of
-from sdpa_cases.kinds import ModelProblem
+from sdpa_harness.guard_specs import specs_of
 from sdpa_harness.report.causes import failure_label, format_checks, group_by
 from sdpa_harness.report.grouping import group_results
 from sdpa_harness.report.page import PAGE_FILTERS
@@ -214,7 +214,7 @@ def _support_table(timeline: Timeline, table: pd.DataFrame) -> Section:
     table = table[table["run"].isin([run for run in runs if timeline.torch(run) == torch])]
     table = table[table["status"] != "out_of_memory"].drop_duplicates("check", keep="last")
     # An invalid call is meant to be refused, an empty one reaches no kernel, and a model makes many calls.
-    cases = [case for case in map(case_of, table["case"].unique()) if not isinstance(case.problem, ModelProblem)]
+    cases = [case for case in map(case_of, table["case"].unique()) if not case.problem.is_model]
     valid = [case for case in cases if case.problem.invalid == "none" and not case.problem.is_empty]
     axes = pd.DataFrame(map(row_of, valid), index=[case.id for case in valid], columns=_SUPPORT_AXES)
     table = table.assign(executed=table["status"] != "unsupported", wrong=table["failure"].notna())
@@ -247,11 +247,11 @@ def _advice_on_guards(timeline: Timeline, table: pd.DataFrame) -> dict[str, _Adv
 
 
 def _advise(timeline: Timeline, verdicts: list[tuple[int, GuardVerdict]], last_pass: dict[Any, int]) -> _Advice:
-    """`verdicts` are one guard's, each with its run. `last_pass` has the run of each check that now passes without."""
-    helped = [(at, each, case) for at, each in verdicts for case in (*each.mends, *each.enables)]
+    """`verdicts` are one guard's, each with its run. `last_pass` has the checks that now pass unguarded."""
+    helped = [(at, each, case) for at, each in verdicts for case in (*each.fixes, *each.enables)]
     # A check relies on the guard unless it has passed without it since, and has not failed again.
     if relying := [(at, each) for at, each, case in helped if last_pass.get((case, each.backend), -1) < at]:
-        reason = "needed" if any(each.mends for _, each in relying) else "needed only for declined calls"
+        reason = "needed" if any(each.fixes for _, each in relying) else "needed only for declined calls"
         last = relying[-1][0]
         return _Advice(
             _KEEP, reason if timeline.is_current(last) else f"{reason} (last seen in {timeline.names[last]})"
@@ -269,7 +269,7 @@ def _advise(timeline: Timeline, verdicts: list[tuple[int, GuardVerdict]], last_p
     if any(each.breaks for _, each in newest):
         reason += " (harmful)"
     untested = [timeline.runs[at].untested_kernels for at, _ in newest]
-    parts = [part for part in newest[0][1].guard.split("+") if all(part in each for each in untested)]
+    parts = [spec.name for spec in specs_of(newest[0][1].guard) if all(spec.name in each for each in untested)]
     return _Advice(_CAN_GO, reason, untested[0][parts[0]] if parts else None)
 
 

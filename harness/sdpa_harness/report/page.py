@@ -16,8 +16,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
-import msgspec
-
 from sdpa_cases.axes import AXES
 from sdpa_cases.generate.factors import row_of, tail
 from sdpa_harness.report import causes, coverage
@@ -100,44 +98,29 @@ def _explain(check: JudgedCheck, header: RunHeader) -> _Explanation:
     return _Explanation(what, tuple(why), tuple(line for line in lines if line not in omitted), in_baseline, rerun)
 
 
-class _Dim(msgspec.Struct, frozen=True):
-    name: str
-    size: int
-    cell: float  # One mark stands for this many indices.
+def _pictures(result: Result) -> tuple[str, ...]:
+    """Returns a picture for each wrong tensor whose finding says where it is wrong."""
+    if not result.findings:
+        return ()
+    located = [f for f in result.findings if f.shape and len(f.shape) == len(f.where) and all(f.where)]
+    return tuple(_picture(findings[0]) for findings in causes.group_by(located, attrgetter("tensor")).values())
 
 
-class _Drawing(msgspec.Struct, frozen=True):
-    """Where a tensor is wrong, in the form that page_pictures.js draws."""
-
-    tensor: str  # A picture of one item and head adds their indices.
-    strips: tuple[tuple[_Dim, str], ...]  # These are the dims outside the picture, each with its marks.
-    rows: _Dim | None = None
-    columns: _Dim | None = None
-    bands: tuple[tuple[int, str], ...] = ()
-
-
-def _drawings(result: Result) -> tuple[_Drawing, ...]:
-    """Returns a drawing for each wrong tensor whose finding says where it is wrong."""
-    first: dict[str | None, Finding] = {}
-    for finding in result.findings:
-        if finding.shape and len(finding.shape) == len(finding.where) and all(finding.where):
-            first.setdefault(finding.tensor, finding)
-    return tuple(map(_drawing, first.values()))
-
-
-def _drawing(finding: Finding) -> _Drawing:
+def _picture(finding: Finding) -> str:
+    """Returns the JSON that page_pictures.js draws. A dim's `cell` is the number of indices that a mark stands for."""
     names, tensor = causes.dim_names(finding), finding.tensor or "out"
     # A tensor may have more dims than there are names. Only its last ones are drawn.
-    dims = zip(names, (finding.shape or ())[-len(names) :], finding.where[-len(names) :], strict=True)
-    strips = [(_Dim(name, size, size / len(marks)), marks) for name, size, marks in dims]
-    if len(strips) < 2 or not finding.picture:
-        return _Drawing(tensor, tuple(strips))
-    *outer, (rows, _), (columns, _) = strips
-    if finding.index and outer:
-        tensor += str(list(finding.index[:-2]))
-    height, width = finding.picture.cell
-    rows, columns = _Dim(rows.name, rows.size, height), _Dim(columns.name, columns.size, width)
-    return _Drawing(tensor, tuple(strip for strip in outer if strip[0].size > 1), rows, columns, finding.picture.bands)
+    dims = list(zip(names, (finding.shape or ())[-len(names) :], finding.where[-len(names) :], strict=True))
+    picture: dict[str, object] = {"bands": []}
+    if finding.picture and len(dims) >= 2:  # The last two dims are drawn as a plane, for one item and head.
+        picture["bands"] = finding.picture.bands
+        for side, (name, size, _), cell in zip(("rows", "columns"), dims[-2:], finding.picture.cell, strict=True):
+            picture[side] = {"name": name, "size": size, "cell": cell}
+        if finding.index and len(dims) > 2:
+            tensor += str(list(finding.index[:-2]))
+        dims = [(name, size, marks) for name, size, marks in dims[:-2] if size > 1]
+    strips = [({"name": name, "size": size, "cell": size / len(marks)}, marks) for name, size, marks in dims]
+    return json.dumps({"tensor": tensor, "strips": strips, **picture}, separators=(",", ":"))
 
 
 def _largest_error(result: Result) -> float | None:
@@ -174,18 +157,14 @@ def _pack_checks(runs: Mapping[str, RunReport], found: Sequence[causes.Cause]) -
         "case": _column(result.case for result in results),
         "ratio": _column(_round_error(_largest_error(result)) for result in results),
         **{name.replace("_", " "): _column(map(attrgetter(name), explanations)) for name in _Explanation._fields},
-        "pictures": _column(map(_drawings, results)),
+        "pictures": _column(map(_pictures, results)),
     }
     values = [_axis_values(case_id) for case_id in details["case"]["values"]]
     # The script finds a column by its name alone, so an axis may not hide another column.
     axes = {name: _column(map(itemgetter(name), values)) for name in values[0] if name not in facets | details}
     verdicts = {each["one"]: each for each in _VERDICTS.values()}
-    data = {"facets": facets, "details": details, "axes": axes, "verdicts": verdicts}
-    return base64.b64encode(gzip.compress(_to_json(data).encode(), compresslevel=6, mtime=0)).decode()
-
-
-def _to_json(value: object) -> str:
-    return json.dumps(value, separators=(",", ":"), default=msgspec.to_builtins)
+    text = json.dumps({"facets": facets, "details": details, "axes": axes, "verdicts": verdicts}, separators=(",", ":"))
+    return base64.b64encode(gzip.compress(text.encode(), compresslevel=6, mtime=0)).decode()
 
 
 def _column(values: Iterable[Hashable]) -> dict[str, list[Any]]:
@@ -213,4 +192,4 @@ def _axis_values(case_id: str) -> dict[str, str]:
     return values
 
 
-PAGE_FILTERS = {"view": _view_link, "json": _to_json, "drawings": _drawings}
+PAGE_FILTERS = {"view": _view_link, "pictures": _pictures}

@@ -32,7 +32,7 @@ function drawDetails(check, value) {
   if (value("rerun")) add(add(words, "div", "", "command"), "code", value("rerun"));
   addLinksAndButtons(words);
   const pictures = add(body, "div", "", "pictures");
-  for (const picture of value("pictures")) drawPicture(pictures, picture);
+  for (const picture of value("pictures")) drawPicture(pictures, JSON.parse(picture));
 }
 
 function drawList(checks, rows) {

@@ -186,7 +186,7 @@ class RunReport:
             unguarded = {(each.case, each.backend) for each in results if each.guard is None}
             fixed: Counter[str] = Counter()
             for verdict in self.judgement.guards:
-                fixed[verdict.guard] += sum((case, verdict.backend) in unguarded for case in verdict.mends)
+                fixed[verdict.guard] += sum((case, verdict.backend) in unguarded for case in verdict.fixes)
             if most := max(fixed.values(), default=0):
                 best = " or ".join(sorted(guard for guard, count in fixed.items() if count == most))
                 title += f"; {best} fixes {most:,} of the {len(unguarded):,} unguarded"

@@ -1,5 +1,6 @@
 """Renders Jinja templates, with filters that keep a user's text from becoming markup in Markdown."""
 
+import functools
 import re
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,14 @@ _MAX_LINE = 2000
 _PLAIN = r"-|[-+][0-9][0-9.,]*( MB|% to [-+][0-9,]+%)|[0-9][0-9.,]*( of [0-9,]+)?|[A-Za-z ,]+(: [0-9,]+ checks?)?"
 
 
+@functools.cache  # An environment keeps the templates that it has compiled.
+def _environment(folder: Path, html: bool) -> Environment:
+    loader = FileSystemLoader(folder)
+    return Environment(loader=loader, autoescape=html, trim_blocks=True, lstrip_blocks=True, undefined=StrictUndefined)
+
+
 def render(name: str, filters: dict[str, Any], folder: Path = Path(__file__).parent, **values: Any) -> str:
-    environment = Environment(trim_blocks=True, lstrip_blocks=True, undefined=StrictUndefined)
-    environment.loader, environment.autoescape = FileSystemLoader(folder), ".html" in name
+    environment = _environment(folder, ".html" in name)
     environment.filters.update(filters)
     return environment.get_template(name).render(values)
 

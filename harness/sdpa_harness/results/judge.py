@@ -13,12 +13,12 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from sdpa_cases.kinds import ModelProblem
 from sdpa_harness.errors import UsageError
+from sdpa_harness.guard_specs import specs_of
 from sdpa_harness.results.baseline import Baseline
 from sdpa_harness.results.failures import covers, covers_finding, faults, has_worse_status, is_same_fault
 from sdpa_harness.results.guard_verdicts import GuardVerdict, guard_verdicts
-from sdpa_harness.results.records import AVOIDED_KERNELS, EXECUTED, CheckKey, Result, Run, RunHeader, case_of
+from sdpa_harness.results.records import EXECUTED, CheckKey, Result, Run, RunHeader, case_of
 
 # Accuracy has changed when the share of the budget used moves by both. Gradients summed in another order stay below.
 _ACCURACY_FACTOR, _ACCURACY_STEP = 2, 0.1
@@ -364,11 +364,11 @@ class Judgement:
 
 
 def _is_always_planned(check: Result, header: RunHeader) -> bool:
-    """Whether a model has a guarded check, or a guard that avoids a kernel has any, depends on the libraries."""
+    """The installed libraries decide which guarded checks a model gets, and which the avoid- guards get."""
     if check.guard is None:
         return True
-    in_a_model = isinstance(case_of(check.case).problem, ModelProblem)
-    return check.guard in header.guards and AVOIDED_KERNELS.keys().isdisjoint(check.guard.split("+")) and not in_a_model
+    avoids_a_kernel = any(spec.avoids for spec in specs_of(check.guard))
+    return check.guard in header.guards and not avoids_a_kernel and not case_of(check.case).problem.is_model
 
 
 Judged = JudgedCheck  # STUB

@@ -47,13 +47,11 @@ LESS_SEVERE: dict[Kind, str] = {
     "traced_shape": "a traced shape is wrong",
 }
 UNREPEATABLE: tuple[Kind, ...] = ("stale_memory", "not_repeatable")
-# Each of these guards steers torch away from one kernel. They are named here, since reports do not import torch.
-AVOIDED_KERNELS = {f"avoid-{kernel}": kernel for kernel in ("cpu", "efficient", "flash", "cudnn")}
 
 
-def round_for_storage(value: float | None, digits: int = 4) -> float | None:
-    """Returns None for a value that is not finite, since JSON has no infinity."""
-    return float(f"{value:.{digits}g}") if value is not None and math.isfinite(value) else None
+def round_for_storage(value: float | None) -> float | None:
+    """Returns the value to four digits, or None if it is not finite, since JSON has no infinity."""
+    return float(f"{value:.4g}") if value is not None and math.isfinite(value) else None
 
 
 @functools.cache
@@ -216,11 +214,6 @@ class Environment(Struct, kw_only=True):
         return self.platform.endswith(f"-{STAND_IN}")
 
 
-def avoids_a_kernel(guard: str) -> bool:
-    """Returns whether the guard does nothing but steer torch's choice of kernel."""
-    return all(part in AVOIDED_KERNELS for part in guard.split("+"))
-
-
 def family_of(platform: str) -> str:
     """Returns a family such as cuda or mps."""
     return platform.partition("-")[0]
@@ -343,6 +336,8 @@ class Run:
     def why_unfinished(self) -> str:
         return f"the run did not finish: {self.header.unfinished or f'it ends after {len(self.results):,} checks'}"
 
+
+from sdpa_harness.guard_specs import only_avoids_kernels as avoids_a_kernel  # STUB  # noqa
 
 LESSER = LESS_SEVERE  # STUB
 stored_figure = round_for_storage  # STUB
