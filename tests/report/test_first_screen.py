@@ -63,7 +63,7 @@ def test_of_many_guards_only_those_that_act_get_a_line():
     guards = ["cast-mask", "repeat-kv", "contiguous-qkv"]
     results = [make_result("fail", A), make_result("pass", A, guard="cast-mask"), make_result("pass", B)]
     text = screen(make_run(*results, *(make_result("pass", B, guard=each) for each in guards[1:]), guards=guards))
-    assert "cast-mask is needed on cpu: it mends 1 check and breaks 0" in text
+    assert "cast-mask is needed on cpu: it fixes 1 check and breaks 0" in text
     assert "no effect on cpu-test: repeat-kv, contiguous-qkv\n no reason to drop contiguous-qkv" in text
 
 
