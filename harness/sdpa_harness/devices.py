@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from sdpa_harness.errors import DeviceBusy, UsageError, one_line, storable, words_of
+from sdpa_harness.errors import DeviceBusy, UsageError, message_of, one_line, short_line
 
 HOST = torch.device("cpu")
 
@@ -71,7 +71,7 @@ def open_device(name: str | None, slot: int = 0) -> torch.device:
             device_module(device.type).set_device(indices[slot % len(indices)])
         torch.ones(1, device=device).item()
     except Exception as error:  # torch raises a different type for each kind of missing device.
-        if _HELD_BY_ANOTHER in words_of(error) or is_out_of_memory(error):
+        if _HELD_BY_ANOTHER in message_of(error) or is_out_of_memory(error):
             raise DeviceBusy(
                 f"another process holds the device {name!r}, or has filled it ({one_line(error)[:120]});"
                 " if that is a worker of this run, use --jobs 1, or pytest without -n"
@@ -124,12 +124,12 @@ def device_fault(device: torch.device) -> str | None:
     try:
         synchronize(device)
     except RuntimeError as error:
-        return storable(f"{type(error).__name__}: {error}".partition("\n")[0])  # General advice follows that line.
+        return short_line(f"{type(error).__name__}: {error}".partition("\n")[0])  # General advice follows that line.
     return None
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    has_message = any(text in words_of(error) for text in _OUT_OF_MEMORY)
+    has_message = any(text in message_of(error) for text in _OUT_OF_MEMORY)
     return has_message or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
 
 

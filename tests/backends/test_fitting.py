@@ -5,8 +5,7 @@ import pytest
 from feature_kernels import half_only, top_left
 from folders import TESTS
 from sdpa_cases import Case, suite
-from sdpa_cases.coverage.aims import space_within
-from sdpa_cases.coverage.arrays import rows_of
+from sdpa_cases.generate.factors import rows_of, space_within
 from sdpa_harness import supports
 from sdpa_harness.backends.fitting import fit, nearest
 from sdpa_harness.backends.user import UserBackend

@@ -10,7 +10,7 @@ from builders import check_here, make_environment
 from library_runs import SHIPPED, issues_reproduced, issues_seen, run_example
 from mock_kernels import Kernels, behind_flash_attn
 from sdpa_cases import Case
-from sdpa_cases.traits import TRAITS
+from sdpa_cases.facts import FACTS
 from sdpa_harness.backends.fitting import nearest
 from sdpa_harness.backends.loading import BUILT_IN, backends_for_suite
 from sdpa_harness.libraries import flash_attn
@@ -115,4 +115,4 @@ def test_a_paged_cache_is_passed_as_the_package_documents(backend, monkeypatch):
     ],
 )
 def test_traits(trait, has_it, lacks_it):
-    assert [TRAITS[trait](Case.of(grads="qkv", **axes)) for axes in (has_it, lacks_it)] == [True, False]
+    assert [FACTS[trait](Case.of(grads="qkv", **axes)) for axes in (has_it, lacks_it)] == [True, False]

@@ -16,8 +16,8 @@ from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.diagnose.diagnosis import diagnose
 from sdpa_harness.diagnose.explain import explanation
 from sdpa_harness.libraries import standalone_sources
+from sdpa_harness.oracle.compare import Oracle
 from sdpa_harness.oracle.conventions import Conventions
-from sdpa_harness.oracle.judge import Oracle
 from sdpa_harness.oracle.reference import Interpretation
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
@@ -132,10 +132,7 @@ def test_xla_lowers_to_cudnns_custom_call(monkeypatch, axes, call):
         "cudnn", inputs.q, inputs.k, inputs.v, **inputs.options, prescaled=True
     )
     forms = {name: jax.ShapeDtypeStruct(tuple(each.shape), "bfloat16") for name, each in tensors.items()}
-    lowered = (
-        jax_attention._jitted(jax_attention._xla_kernel, settings)[0].trace(forms).lower(lowering_platforms=("cuda",))
-    )
-    assert jax_attention._custom_call(lowered) == call
+    assert jax_attention._cudnn_kernel_name(settings, tuple(forms.items())) == call
 
 
 @pytest.mark.gpu
@@ -152,7 +149,7 @@ def test_on_a_gpu(backend):
 @pytest.mark.slow
 def test_a_librarys_failure_shrinks_to_a_script_that_needs_only_that_library(tmp_path):
     needs("onnx-reference")
-    case = Case.of(softcap=2, past=5, scores="raw", merged_heads=True, mask="holes")
+    case = Case.of(batch=1, heads=1, q_len=2, kv_len=3, head_dim=2, softcap=2, past=1, scores="raw")
     with closing(Session(Request(backends=["math"], guards=["none"], baseline="none", device="cpu"))) as session:
         diagnosis = diagnose(session, session.workers()[0], Check(case, Target("onnx-reference")), tmp_path)
     if diagnosis.original.status == "pass":

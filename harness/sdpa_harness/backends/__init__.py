@@ -13,11 +13,12 @@ import torch
 from torch.autograd.graph import save_on_cpu
 
 from sdpa_cases import Case
+from sdpa_cases.features import KEYWORDS
 from sdpa_cases.problem import Problem
 from sdpa_cases.tensors import Inputs, write
 from sdpa_harness.backends.spec import BackendSpec
-from sdpa_harness.errors import words_of
-from sdpa_harness.guards.calls import Attention, Guard
+from sdpa_harness.errors import message_of
+from sdpa_harness.guards.built_in import Attention, Guard
 from sdpa_harness.results.records import Finding
 
 
@@ -30,7 +31,7 @@ def declining() -> Iterator[None]:
     try:
         yield
     except NotImplementedError as error:
-        raise Declined(words_of(error) or "raised NotImplementedError") from error
+        raise Declined(message_of(error) or "raised NotImplementedError") from error
 
 
 @dataclass
@@ -99,10 +100,8 @@ class Backend(BackendSpec, ABC):
             raise Declined("takes no packed requests; a kernel that does is marked with @sdpa_harness.packed")
         for feature in problem.features:
             if feature not in self.support.features:
-                raise Declined(self.missing_feature_reason(feature))
-
-    def missing_feature_reason(self, feature: str) -> str:
-        return f"has no {feature}"
+                needs_keyword = self.function is not None and feature in KEYWORDS
+                raise Declined(f"has no parameter {KEYWORDS[feature][0]}" if needs_keyword else f"has no {feature}")
 
     def repeater(self, problem: Problem, inputs: Inputs, guard: Guard | None) -> Callable[[], dict[str, Any]]:
         """Returns a function that repeats a call which has succeeded, with as little overhead as possible."""

@@ -2,24 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from sdpa_cases import Case
 from sdpa_cases.case import changed
-from sdpa_cases.coverage.aims import FACTORS, Levels, space_within
-from sdpa_cases.coverage.arrays import PAIRS, rows_of
 from sdpa_cases.features import KEYWORDS
+from sdpa_cases.generate.factors import FACTORS, PAIRS, SupportedValues, rows_of, space_within
 from sdpa_harness.backends.spec import BackendSpec
 
 _MAX_CHANGES = 16
 _MAX_HEAD_DIMS = 16  # A kernel that declares more supports a whole range, and gets the usual ones.
 
 
-@dataclass(frozen=True)
-class Fit:
+class Fit(NamedTuple):
     added: list[Case]
     # For each axis, the values that this backend supports. Pairwise coverage counts only these.
-    supported_values: Levels
+    supported_values: SupportedValues
     levels = property(lambda self: self.supported_values)  # HANDOVER
 
 
@@ -53,7 +51,7 @@ def _tests_the_same(case: Case, fitted: Case) -> bool:
 def fit(backend: BackendSpec, cases: Sequence[Case], *, all_pairs: bool) -> Fit:
     """Returns the cases to add. Changing a case loses some pairs of values, which `all_pairs` makes up for."""
     supported = dict.fromkeys(filter(None, (nearest(backend, case) for case in cases)))
-    given, values = set(cases), Levels()
+    given, values = set(cases), SupportedValues()
     if all_pairs and not given.issuperset(supported):
         values = _supported_values(backend, list(supported))
         further = PAIRS.completing(supported, [space_within(values)])
@@ -61,7 +59,7 @@ def fit(backend: BackendSpec, cases: Sequence[Case], *, all_pairs: bool) -> Fit:
     return Fit([case for case in supported if case not in given], values)
 
 
-def _supported_values(backend: BackendSpec, cases: Sequence[Case]) -> Levels:
+def _supported_values(backend: BackendSpec, cases: Sequence[Case]) -> SupportedValues:
     seen = {pair for row in rows_of(cases) for pair in row.items()}
     supported = {axis: [value for value in values if (axis, value) in seen] for axis, values in FACTORS.items()}
     declared = backend.support.head_dims

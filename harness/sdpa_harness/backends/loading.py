@@ -18,7 +18,7 @@ from sdpa_harness.backends.packed import PackedBackend
 from sdpa_harness.backends.user import UserBackend, declared_support
 from sdpa_harness.checks.check import Target
 from sdpa_harness.errors import UsageError, one_line, require_name
-from sdpa_harness.guards.calls import Guard
+from sdpa_harness.guards.built_in import Guard
 from sdpa_harness.origins import REGISTRIES, origin_of
 from sdpa_harness.results.backend_names import EVERY_BACKEND
 

@@ -17,10 +17,9 @@ from sdpa_cases.values import quantize, torch_dtype, values
 from sdpa_harness.backends import Answer, Backend, Declined, Stage, declining
 from sdpa_harness.backends.spec import Support
 from sdpa_harness.backends.user import Kernel, attribute_of, declared_support, declaring
-from sdpa_harness.guards.calls import Guard
-from sdpa_harness.oracle.bits import same
+from sdpa_harness.guards.built_in import Guard
+from sdpa_harness.oracle.bits import InputWatch, margins, same
 from sdpa_harness.oracle.compare import check_form
-from sdpa_harness.oracle.input_watch import InputWatch, margins
 
 # Every packed kernel is given these features in its batch. Any other needs a keyword.
 BATCH_FEATURES = ("left", "softcap", *(name for name in FEATURES if name not in KEYWORDS))

@@ -13,8 +13,7 @@ import torch
 from sdpa_cases.axes import DEFAULTS
 from sdpa_cases.features import KEYWORDS
 from sdpa_cases.problem import Problem
-from sdpa_harness.oracle.conventions import Conventions
-from sdpa_harness.oracle.precision import FORMATS
+from sdpa_harness.oracle.conventions import FORMATS, Conventions
 
 COMPILE_FACTOR = 10  # A call that may compile gets this many times the timeout.
 _LARGEST_VALUE = {"overflow": 2**10, "negative_overflow": 2**10, "wide": 2**22, "constant": 2**18}

@@ -1,6 +1,7 @@
 """Defines the backends for torch's own SDPA kernels, and asks torch which kernel runs and why it refuses a call."""
 
 import contextlib
+import functools
 import re
 import warnings
 from collections.abc import Hashable, Iterable, Iterator
@@ -18,7 +19,7 @@ from sdpa_cases.values import torch_dtype
 from sdpa_harness.backends import Answer, Declined, SdpaBackend
 from sdpa_harness.backends.spec import Support
 from sdpa_harness.errors import one_line
-from sdpa_harness.guards.calls import Attention, is_causal_bias
+from sdpa_harness.guards.built_in import Attention, is_causal_bias
 
 HAS_GQA = "enable_gqa" in str(torch.ops.aten.scaled_dot_product_attention.default._schema)
 _CAN_BE_ASKED = ("cpu", "cuda", "xpu")  # On these devices torch tells which kernel it would choose.
@@ -135,18 +136,12 @@ class TorchBackend(SdpaBackend):
         self.sdpa_flag, self.heading = sdpa_flag, heading
         self.forced_kernel = name if sdpa_flag else None
         self.chooses_a_kernel, self.supports_every_call = not sdpa_flag, not heading
-        self._unavailable: dict[torch.device, str | None] = {}
-
-    def why_unavailable(self, device: torch.device) -> str | None:
-        if device not in self._unavailable:
-            self._unavailable[device] = self._probe(device)
-        return self._unavailable[device]
+        self.why_unusable = functools.cache(self._probe)
 
     def _probe(self, device: torch.device) -> str | None:
-        name = self.forced_kernel
-        if name is None:
+        if not self.forced_kernel:
             return None
-        if needed := _needed_device(name, device):
+        if needed := _needed_device(self.name, device):
             return f"needs {needed}, and the device is {device}"
         if device.type not in ("cpu", "cuda"):
             return self._why_not_reached(device)

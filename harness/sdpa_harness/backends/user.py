@@ -19,7 +19,7 @@ from sdpa_harness.backends import Answer, Declined, SdpaBackend, declining
 from sdpa_harness.backends.spec import COMPILE_FACTOR, Support
 from sdpa_harness.devices import is_out_of_memory
 from sdpa_harness.errors import one_line
-from sdpa_harness.guards.calls import Attention, Guard
+from sdpa_harness.guards.built_in import Attention, Guard
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.results.records import Finding
 
@@ -156,9 +156,6 @@ class UserBackend(_FunctionBackend):
         support = declared_support(function)
         support = replace(support, features=tuple(name for name in support.features if name != "fp8_cache"))
         super().__init__(function=function, support=support, keywords=_accepted_keywords(function))
-
-    def missing_feature_reason(self, feature: str) -> str:
-        return f"has no parameter {KEYWORDS[feature][0]}" if feature in KEYWORDS else f"has no {feature}"
 
     def attention(self, answer: Answer, problem: Problem) -> Attention:
         function, features = self.load_function(), keywords(problem)

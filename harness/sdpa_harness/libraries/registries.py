@@ -21,7 +21,7 @@ from sdpa_harness.backends import Answer, Backend, declining, process_state, tor
 from sdpa_harness.backends.spec import PLAIN_CALLS, Support
 from sdpa_harness.backends.user import LibraryBackend
 from sdpa_harness.errors import UsageError, one_line
-from sdpa_harness.guards.calls import Attention
+from sdpa_harness.guards.built_in import Attention
 from sdpa_harness.libraries import refusals
 from sdpa_harness.libraries.flash_attn import flash_attention
 from sdpa_harness.oracle.conventions import Conventions

@@ -12,10 +12,6 @@ import numpy as np
 import torch
 
 
-def kernel_name(device: torch.device) -> str:
-    return "triton-interpreter" if device.type == "cpu" else "triton"
-
-
 @functools.cache
 def enable() -> None:
     os.environ["TRITON_INTERPRET"] = "1"

@@ -6,6 +6,7 @@ run in Triton's interpreter on every machine, since this launcher has not been s
 
 import functools
 import importlib
+import math
 import os
 import sys
 from pathlib import Path
@@ -95,10 +96,6 @@ def _on_host(tensor: Tensor) -> Tensor:
     return memory.cpu().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-def _tiles(length: int, tile: int) -> int:
-    return (length + tile - 1) // tile
-
-
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float) -> Tensor:
@@ -108,7 +105,7 @@ class _Attention(torch.autograd.Function):
         bias = None if bias is None else _on_host(bias)
         out, lse = _empty_bshd(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)
         tile = _FLOAT32_TILE if q.dtype == torch.float32 else _FORWARD_TILE
-        tiles = _tiles(q_len, tile[0])
+        tiles = math.ceil(q_len / tile[0])
         # The causal kernel is persistent: its programs get their tiles from a counter.
         grid = (min(_COMPUTE_UNITS * _PROGRAMS_PER_UNIT, tiles * heads * batch),) if causal else (tiles, heads, batch)
         persistent = {"persistent_type": 2 * causal, "persistent_atomic_counter": q.new_zeros(1, dtype=torch.int32)}
@@ -128,9 +125,10 @@ class _Attention(torch.autograd.Function):
         delta, grad_out = torch.empty_like(lse), _empty_bshd(out, out.shape[3]).copy_(grad_out)
         values = _arguments(q, k, v, bias, *ctx.options) | gradients
         values |= {"o": out, "l": lse, "db": dbias, "do": grad_out, "d": delta, "delta": delta}
-        _launch("bwd_preprocess", (_tiles(q_len, _DELTA_ROWS), heads, batch), (_DELTA_ROWS, 0), **values)
-        _launch("bwd_kernel_dk_dv", (_tiles(kv_len, _BACKWARD_TILE[1]), kv_heads, batch), _BACKWARD_TILE, **values)
-        _launch("bwd_kernel_dq", (_tiles(q_len, _BACKWARD_TILE[0]), heads, batch), _BACKWARD_TILE, **values)
+        _launch("bwd_preprocess", (math.ceil(q_len / _DELTA_ROWS), heads, batch), (_DELTA_ROWS, 0), **values)
+        tile = _BACKWARD_TILE
+        _launch("bwd_kernel_dk_dv", (math.ceil(kv_len / tile[1]), kv_heads, batch), tile, **values)
+        _launch("bwd_kernel_dq", (math.ceil(q_len / tile[0]), heads, batch), tile, **values)
         dq, dk, dv = (each.to(device) for each in gradients.values())
         return dq, dk, dv, dbias.to(device) if ctx.needs_input_grad[3] else None, None, None
 

@@ -58,28 +58,18 @@ def _why_not_loaded(entry: str) -> str | None:
         return f"diffusers could not load it: {error}"
 
 
-def _why_not_this_mask(entry: str, mask: Tensor | None, batch: int, keys: int) -> str | None:
-    """Returns why diffusers gives the mask another meaning than SDPA does, or none at all."""
-    if mask is None:
-        return None
+def _require_same_meaning(entry: str, mask: Tensor, batch: int, keys: int) -> None:
+    """Declines a mask to which diffusers gives another meaning than SDPA does, or none at all."""
     if mask.shape[-1] != keys:
-        return "diffusers takes no mask that broadcasts along the keys"
+        raise NotImplementedError("diffusers takes no mask that broadcasts along the keys")
     if mask.dim() == 3 and len(mask) > 1:
-        return "diffusers documents a 3-D mask as (batch, queries, keys), where SDPA has heads first"
+        raise NotImplementedError(
+            "diffusers documents a 3-D mask as (batch, queries, keys), where SDPA has heads first"
+        )
     if mask.dim() == 2 and len(mask) > 1 and (len(mask) == batch or entry == "xformers"):
-        return "diffusers reads this 2-D mask as (batch, keys)"
+        raise NotImplementedError("diffusers reads this 2-D mask as (batch, keys)")
     if "varlen" in entry and any(size > 1 for size in mask.shape[-3:-1]):
-        return "a varlen backend takes only masks that are the same for all heads and queries"
-    return None
-
-
-def _why_not_this_shape(entry: str, query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> str | None:
-    """Returns what the documentation of the kernel behind the entry rules out."""
-    if re.match("_?(flash|sage|aiter)", entry) and value.shape[-1] != query.shape[-1]:
-        return "V must have the head dim of Q"
-    if "sage" in entry and is_causal and query.shape[1] != key.shape[1]:
-        return "SageAttention is causal only with as many queries as keys"
-    return None
+        raise NotImplementedError("a varlen backend takes only masks that are the same for all heads and queries")
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, entry: str, **options: Any) -> Tensor:
@@ -89,12 +79,16 @@ def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, entry: str,
     mask, is_causal = options.get("attn_mask"), options.get("is_causal", False)
     # diffusers runs its constraints only when it is debugged. Some releases' _check_shape refuses valid calls.
     constraints = [each for each in _REGISTRY._constraints[entry] if each.__name__ != "_check_shape"]
-    if reason := (
-        _violation(constraints, query, key=key, value=value, attn_mask=mask, is_causal=is_causal)
-        or _why_not_this_shape(entry, query, key, value, is_causal)
-        or _why_not_this_mask(entry, mask, len(query), key.shape[1])
-        or _why_not_loaded(entry)
-    ):
+    if reason := _violation(constraints, query, key=key, value=value, attn_mask=mask, is_causal=is_causal):
+        raise NotImplementedError(reason)
+    # The documentation of the kernels behind these entries rules out two more calls.
+    if re.match("_?(flash|sage|aiter)", entry) and value.shape[-1] != query.shape[-1]:
+        raise NotImplementedError("V must have the head dim of Q")
+    if "sage" in entry and is_causal and query.shape[1] != key.shape[1]:
+        raise NotImplementedError("SageAttention is causal only with as many queries as keys")
+    if mask is not None:
+        _require_same_meaning(entry, mask, len(query), key.shape[1])
+    if reason := _why_not_loaded(entry):
         raise NotImplementedError(reason)
     # torch's SDPA says beforehand what it declines, so whatever its kernels raise is an error.
     with refusals.declining("diffusers", *(() if "native" in entry else refusals.BEHIND_REGISTRIES)):

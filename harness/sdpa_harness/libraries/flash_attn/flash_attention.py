@@ -45,8 +45,9 @@ def _package(device: torch.device) -> Any:
 
 
 def kernel_name(device: torch.device) -> str:
-    is_triton = getattr(_package(device), "USE_TRITON_ROCM", False)
-    return triton_interpreter.kernel_name(device) if is_triton else "flash-attn"
+    if not getattr(_package(device), "USE_TRITON_ROCM", False):
+        return "flash-attn"
+    return "triton-interpreter" if device.type == "cpu" else "triton"
 
 
 def _for_each_row(slopes: Tensor | None, rows: int) -> Tensor | None:
@@ -55,30 +56,14 @@ def _for_each_row(slopes: Tensor | None, rows: int) -> Tensor | None:
 
 
 def dense(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-    *,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    return_lse: bool = False,
+    query: Tensor, key: Tensor, value: Tensor, *, enable_gqa: bool = False, return_lse: bool = False, **options: Any
 ) -> Tensor | tuple[Tensor, Tensor]:
+    """The package has the same names for `dropout_p`, `window_size` and `softcap`."""
+    options["softmax_scale"], options["causal"] = options.pop("scale", None), options.pop("is_causal", False)
+    options["alibi_slopes"] = _for_each_row(options.get("alibi_slopes"), len(query))
+    q, k, v = (each.transpose(1, 2) for each in (query, key, value))
     with refusals.declining("flash-attn"):
-        found = _package(query.device).flash_attn_func(
-            *(each.transpose(1, 2) for each in (query, key, value)),
-            dropout_p=dropout_p,
-            softmax_scale=scale,
-            causal=is_causal,
-            window_size=window_size,
-            softcap=softcap,
-            alibi_slopes=_for_each_row(alibi_slopes, len(query)),
-            return_attn_probs=return_lse,
-        )
+        found = _package(query.device).flash_attn_func(q, k, v, **options, return_attn_probs=return_lse)
     out: Tensor = (found[0] if return_lse else found).transpose(1, 2)
     return (out, found[1]) if return_lse else out
 

@@ -201,15 +201,12 @@ def _xla_arguments(
     return tuple(settings.items()), tensors
 
 
-def _custom_call(lowered: Any) -> str | None:
-    found = re.search(r"__cudnn\$\w+", lowered.as_text())
-    return found[0] if found else None
-
-
 @functools.lru_cache(maxsize=256)
 def _cudnn_kernel_name(settings: Settings, types: tuple[tuple[str, Any], ...]) -> str | None:
     with refusals.declining("jax"):
-        return _custom_call(_jitted(_xla_kernel, settings)[0].lower(dict(types)))
+        lowered = _jitted(_xla_kernel, settings)[0].trace(dict(types)).lower(lowering_platforms=("cuda",))
+    found = re.search(r"__cudnn\$\w+", lowered.as_text())
+    return found[0] if found else None
 
 
 def _xla(implementation: str, *args: Any, report: dict[str, Any] | None = None, **options: Any) -> Any:

@@ -217,12 +217,12 @@ def _run(model: bytes, feeds: dict[str, Any], device: torch.device, report: Repo
     report["kernel"] = session.get_providers()[0]
     # Its numpy interface has no bfloat16, so those tensors go in and out as DLPack.
     value_of = importlib.import_module("onnxruntime").OrtValue
-    values = {
-        name: value_of.ortvalue_from_numpy_with_onnx_type(array, _TYPES["bf16"])
-        if array.dtype == ml_dtypes.bfloat16
-        else value_of.ortvalue_from_numpy(array)
-        for name, array in feeds.items()
-    }
+    values = {}
+    for name, array in feeds.items():
+        if array.dtype == ml_dtypes.bfloat16:
+            values[name] = value_of.ortvalue_from_numpy_with_onnx_type(array, _TYPES["bf16"])
+        else:
+            values[name] = value_of.ortvalue_from_numpy(array)
     with _plain_errors():
         outputs = session.run_with_ort_values(None, values)
     return [from_dlpack(each._get_c_value().to_dlpack()).to(device, copy=True) for each in outputs]
