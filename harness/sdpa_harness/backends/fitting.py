@@ -18,7 +18,6 @@ class Fit(NamedTuple):
     added: list[Case]
     # For each axis, the values that this backend supports. Pairwise coverage counts only these.
     supported_values: SupportedValues
-    levels = property(lambda self: self.supported_values)  # HANDOVER
 
 
 def nearest(backend: BackendSpec, case: Case) -> Case | None:

@@ -96,8 +96,6 @@ class Support:
         for limit in self.limits:
             yield from limit(problem)
 
-    objection, objections = first_unsupported, unsupported  # HANDOVER
-
 
 PLAIN_CALLS = Support(masks=("causal", "bool", "additive"), dropout=False, unusual_calls=False)
 WINDOWS = ("left", "right", "lengths", "and_causal")  # These features hide keys by their position.
@@ -147,9 +145,6 @@ class BackendSpec:
             masks = [kind for kind in (parameters if masks is None else masks) if parameters.get(kind) in keywords]
         gqa, dropout = support.gqa and "enable_gqa" in keywords, support.dropout and "dropout_p" in keywords
         return replace(support, masks=masks, gqa=gqa, dropout=dropout, scale="scale" in keywords)
-
-    takes = property(lambda self: self.unguarded_support)  # HANDOVER
-    takes_every_call = property(lambda self: self.supports_every_call)  # HANDOVER
 
 
 def equal_head_dims(problem: Problem) -> Iterator[Unsupported]:
