@@ -16,7 +16,6 @@ from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.diagnose.diagnosis import diagnose
 from sdpa_harness.diagnose.explain import explanation
 from sdpa_harness.libraries.pytorch.packed_attention import gather, gather_each
-from sdpa_harness.results.runs import read_run
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
 from sdpa_harness.selftest.paged import Paged
@@ -146,11 +145,10 @@ def test_families_decline_each_others_cases():
     assert check_here(packed()(Paged())).reason == "takes only packed requests"
 
 
-def test_the_example_kernel_runs_from_the_command_line(cli, tmp_path):
-    (tmp_path / "paged_attention.py").write_text((EXAMPLES / "paged_attention.py").read_text())
-    done = cli("run", "--suite", EXAMPLES / "decode.toml", "--backend", "paged_attention:attention", "--out", "out")
-    assert done.returncode == 0, done.stdout
-    assert sum(result.status == "pass" for result in read_run(tmp_path / "out").results) == 2
+def test_the_example_kernel_passes_the_example_suite(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    results = [check_here("paged_attention:attention", **case.axes()) for case in suite(EXAMPLES / "decode.toml")]
+    assert [result.status for result in results if result.status != "unsupported"] == ["pass"] * 2
 
 
 @pytest.mark.parametrize("needs_causal", [{"left": 4}, {"block": 16, "flattened": True}])

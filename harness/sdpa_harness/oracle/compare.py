@@ -96,10 +96,6 @@ class Aggregates:
         return tensor if self._unjudged is None else tensor.masked_fill_(self._unjudged, 0)
 
 
-def plain_limits(expected: Expected, dtype: torch.dtype, unit: float) -> tuple[float, float]:  # HANDOVER
-    return Aggregates(expected, dtype, unit, weighted=False).limits()  # HANDOVER
-
-
 def _changes_operators(kind: type) -> bool:
     """Whether a subclass's values may differ from those in its memory."""
     ours = (Tensor, torch.nn.Parameter, *Tensor.__mro__)

@@ -1,4 +1,0 @@
-# STUB
-from sdpa_harness.oracle.compare import plain_limits
-
-__all__ = ["plain_limits"]
