@@ -1,5 +1,4 @@
 import itertools
-import os
 import re
 import shlex
 import subprocess
@@ -7,7 +6,7 @@ import sys
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import Mock, patch
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -138,7 +137,7 @@ def test_a_flaky_failure_has_its_rate_and_a_script_that_repeats_the_call(session
 def test_real_values_are_cut_down_and_go_beside_the_script(shrunk, tmp_path):
     q, k, v = torch.randn(3, 2, 2, 6, 4)
     v[1, 0, 4, 2] = 1234
-    with patch.dict(os.environ), capture(tmp_path / "real.jsonl", values=True):  # Importing Dynamo sets a variable.
+    with capture(tmp_path / "real.jsonl", values=True):
         F.scaled_dot_product_attention(q, k, v)
     diagnosis = shrunk("sample_kernels:wrong_on_one_value", suite(tmp_path / "real.jsonl")[0])
     (smallest,) = suite(tmp_path / "capture.jsonl")

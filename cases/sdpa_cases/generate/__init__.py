@@ -20,7 +20,8 @@ from sdpa_cases.problem import Problem, Shape
 
 Choice = TypeVar("Choice")
 
-MAX_WORK = 2**25  # This caps the multiplications of one matmul, which keeps a check within a second on a CPU.
+_MAX_WORK = 2**25  # This keeps a check within a second on a CPU.
+_MAX_ORDINARY_WORK = 2**23  # The self-test gives each case to many slow kernels.
 _TILES = (8, 16, 32, 64, 128, 256, 512)
 _HEAD_DIMS = (  # Here and below, the common values are listed more than once.
     *(1, 2, 3, 4, 8, 8, 12, 16, 16, 20, 24, 32, 32, 40, 48),
@@ -47,12 +48,12 @@ def random_case(seed: int, number: int) -> Case:
     while True:
         with contextlib.suppress(CaseError):  # If the axes do not go together, it draws again.
             case = _with_layouts(rng, applicable_axes({**_sizes(rng), **_options(rng), **_equal_terms(rng)}))
-            if math.prod(case.problem.score_shape) * max(case.problem.head_dim, case.problem.v_dim, 16) <= MAX_WORK:
+            if _work(case) <= _MAX_WORK:
                 return _with_earlier_call(rng, case) if rng.chance(0.03) else case
 
 
 def random_cases(count: int, seed: int) -> list[Case]:
-    """Returns the first cases of this seed that are ordinary calls, which the self-test's kernels are written for."""
+    """Returns the first cases of this seed that are small and ordinary calls, as the self-test's kernels need."""
     drawn = (random_case(seed, number) for number in itertools.count())
     return list(itertools.islice(filter(_is_ordinary, drawn), count))
 
@@ -61,7 +62,13 @@ def _is_ordinary(case: Case) -> bool:
     problem = case.problem
     if problem.unusual_form or problem.invalid != "none" or problem.mask_type == "causal_bias" or case.after:
         return False
-    return problem.values != "constant"  # With these values any finite output is within the budget.
+    # With constant values, any finite output is within the budget.
+    return problem.values != "constant" and _work(case) <= _MAX_ORDINARY_WORK
+
+
+def _work(case: Case) -> int:
+    """Returns roughly the number of multiplications in one matmul."""
+    return math.prod(case.problem.score_shape) * max(case.problem.head_dim, case.problem.v_dim, 16)
 
 
 def with_random_features(case: Case, available: Collection[str] = tuple(KEYWORDS)) -> Case | None:
