@@ -14,7 +14,7 @@ from sdpa_cases.facts import TENSOR_NAMES
 from sdpa_cases.layouts import Placement
 from sdpa_cases.problem import Problem
 from sdpa_harness.checks.calls import Caller, KernelRaised, Setup
-from sdpa_harness.oracle.conventions import Conventions
+from sdpa_harness.oracle.conventions import Conventions, Precision
 from sdpa_harness.oracle.reference import Interpretation, Operands
 
 Tensors = dict[str, Tensor]
@@ -59,7 +59,7 @@ def explanation(setup: Setup) -> str | None:
         corner = "bottom_right" if caller.conventions.causal == "top_left" else "top_left"
         text = f"the causal diagonal runs through the {corner.replace('_', '-')} corner"
         fits[text] = distance(problem, given, replace(caller.conventions, causal=corner))
-    rounding = Interpretation(caller.conventions).precision(problem).unit
+    rounding = Precision.of(problem, caller.conventions).unit
     limit = min(_TOLERANCE * rounding, distance(problem, given) / _MARGIN)
     for text, error in fits.items():
         if error < limit:
@@ -88,8 +88,9 @@ def _mistakes(problem: Problem, given: Tensors) -> Iterator[tuple[str, Problem, 
     if "rotary" not in problem.features:
         ignored |= {text: axes for text, axes in _IGNORED_FEATURES.items() if axes.keys() & problem.features.keys()}
     for text, axes in ignored.items():
+        own = {axis: value for axis, value in axes.items() if axis in vars(problem)}  # Only ONNX has `past`.
         with contextlib.suppress(CaseError):  # Some features cannot do without it.
-            yield text, replace(problem, **axes), given
+            yield text, replace(problem, **own), given
     scales = {
         "the default scale is used": None,
         "no scale is applied": 1.0,

@@ -34,7 +34,7 @@ def fuzz(session: Session, seed: int, seconds: float, count: int | None = None) 
     """Yields the results of random cases, which depend only on the seed and on what the backends decline."""
     deadline = time.monotonic() + seconds
     backends = list(dict.fromkeys(check.backend.name for check in session.plan.checks))
-    limited = [name for name in backends if not session.backends[name].takes_every_call] or backends
+    limited = [name for name in backends if not session.backends[name].supports_every_call] or backends
 
     def check_one(worker: Worker, number: int) -> Iterator[Result]:
         # The backends take turns: the case is simplified until this turn's backend supports it.

@@ -76,7 +76,7 @@ class Experiments:
 
     def run(self, check: Check, *, afresh: bool = False) -> Result:
         if afresh or self.afresh:
-            self.worker.retire_process()
+            self.worker.restart()
         result = self.worker.run(check)
         mark_known(result, self.session.plan.known_issues)
         return result
@@ -85,7 +85,7 @@ class Experiments:
         self, function: Callable[Concatenate[Setup, More], Reply], case: Case, *args: More.args, **kwargs: More.kwargs
     ) -> Reply | None:
         """Calls the function in a fresh worker process. Returns None if that process was lost."""
-        self.worker.retire_process()
+        self.worker.restart()
         return self.worker.perform(replace(self.check, case=case), function, *args, **kwargs)
 
     def reproduce(self) -> Result:

@@ -32,12 +32,11 @@ from sdpa_harness.results.records import (
 )
 
 SCHEMA = 1
-# Where two issues explain a finding the first is named, so torch's come first. Registries inherit from all others.
-_PLACES = {"sdpa": -1, "registries": 1}
+# Where two issues explain a finding the first is named, so torch's come first. A file inherits only from earlier ones.
 _PACKAGE = Path(__file__).parent.parent
 SHIPPED = sorted(
     [*_PACKAGE.glob("results/known/*.toml"), *_PACKAGE.glob("libraries/*/*.toml")],
-    key=lambda path: (_PLACES.get(path.stem, 0), path.stem),
+    key=lambda path: (path.stem != "sdpa", path.stem),
 )
 
 _TENSORS = (
@@ -194,5 +193,5 @@ def mark_known(result: Result, issues: Sequence[KnownIssue]) -> None:
     for finding in result.findings:
         matching = (issue.id for issue in issues if issue.explains(finding) and issue.covers(result, finding))
         finding.known = next(matching, None)
-    is_explained = result.findings and all(finding.known for finding in result.findings) and not result.is_unjudged
-    result.known = result.findings[0].known if is_explained else None
+    is_explained = result.findings and all(finding.known for finding in result.findings)
+    result.known = result.findings[0].known if is_explained and not result.failed_outside_kernel else None
