@@ -10,32 +10,28 @@ from sdpa_harness.results.records import Finding
 pytest_plugins = ["builders"]
 
 HOSTILE = "</style><img src=x onerror=\"document.title='owned'\">`$\\x$ 夜\x1b[2J"
-# It runs the command, and then names the large libraries that it has imported.
+# It runs each command, and then names the large libraries that they have imported.
 WATCHED = """
-import atexit, sys
-atexit.register(lambda: print("imported:", *sorted({"torch", "pandas", "pyarrow"} & set(sys.modules))))
+import sys
 import sdpa_harness.pytest_plugin
 from sdpa_harness.cli import main
-main()
+
+for command in sys.argv[1:]:
+    sys.argv = ["sdpa-harness", *command.split()]
+    try:
+        main()
+    except SystemExit as stopped:
+        assert not stopped.code, command
+    print("imported:", *sorted({"torch", "pandas", "pyarrow"} & set(sys.modules)))
 """
 
 
-@pytest.fixture
-def watched(program, tmp_path, cold_start):
-    (tmp_path / "watched.py").write_text(WATCHED)
-    return lambda *words: program("watched", *words)
-
-
-def test_the_terminal_is_short_and_the_files_have_the_rest(watched, cli_here, tmp_path):
+def test_the_terminal_is_short_and_the_files_have_the_rest(cli_here, tmp_path):
     (folder := tmp_path / "nights").mkdir()
-    done = watched("history", nights(folder, *("o" * at + "x" * (12 - at) for at in range(1, 12))), "--out", "out")
+    done = cli_here("history", nights(folder, *("o" * at + "x" * (12 - at) for at in range(1, 12))), "--out", "out")
     lines = done.stdout.splitlines()
-    assert (done.returncode, lines[0], lines[-1]) == (
-        0,
-        "Causes: 11 broke, and still broken.",
-        "imported: pandas pyarrow",
-    )
-    assert len(lines) <= 41
+    assert (done.returncode, lines[0]) == (0, "Causes: 11 broke, and still broken.")
+    assert len(lines) <= 40
     assert lines[5] == "     last good n10, first bad n11"
     assert "first bad n1\n" not in done.stdout
     assert "first bad n1`" in (tmp_path / "out/history.md").read_text()
@@ -45,11 +41,13 @@ def test_the_terminal_is_short_and_the_files_have_the_rest(watched, cli_here, tm
     assert list((tmp_path / "out").iterdir()) == []
 
 
-@pytest.mark.parametrize("words", ["run --help", "compare run-0 run-0 --out out", "list cases", "list known-issues"])
-def test_other_commands_import_neither_pandas_nor_torch(watched, tmp_path, words):
+def test_only_history_imports_pandas_and_no_command_on_stored_runs_imports_torch(program, cold_start, tmp_path):
     night(tmp_path, 0, make_result())
-    done = watched(*words.split())
-    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "imported:")
+    (tmp_path / "watched.py").write_text(WATCHED)
+    light = ["run --help", "history --help", "list cases", "list known-issues", "compare run-0 run-0 --out out"]
+    done = program("watched", *light, "history run-0")
+    imported = [line for line in done.stdout.splitlines() if line.startswith("imported:")]
+    assert imported == ["imported:"] * len(light) + ["imported: pandas pyarrow"], done.stderr
 
 
 @pytest.fixture(scope="module")

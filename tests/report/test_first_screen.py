@@ -1,5 +1,4 @@
 import io
-import shlex
 
 import pytest
 
@@ -91,21 +90,15 @@ def test_added_time_is_an_interval_or_nothing(added_range, shown):
     assert row[-2] == shown
 
 
-def test_where_chooses_cases_and_the_next_command_shrinks_the_first_cause(cli_here, tmp_path):
-    words = ["run", "--backend=mine:v_with_k_row_stride", "--guard=none", "--where=v_layout=padded", "--jobs=1"]
-    done = cli_here(*words, "--where=dtype=fp16")
+def test_where_chooses_cases_and_the_next_command_shrinks_the_stored_run(cli_here, tmp_path):
+    words = ["run", "--backend=mine:v_with_k_row_stride", "--guard=none", "--jobs=1", "--out=out", "--label=night 1"]
+    done = cli_here(*words, "--where=v_layout=padded", "--where=dtype=fp16")
     assert "suite smoke where v_layout=padded and dtype=fp16" in done.stdout
-    (command,) = (line.partition("trigger: ")[2] for line in done.stdout.splitlines() if "trigger: " in line)
-    assert "1 of 1 failures have a verified reproduction" in cli_here(*shlex.split(command)[1:], "--minutes=0").stdout
-
-    assert "trigger: sdpa-harness shrink out\n" in cli_here(*words, "--out=out", "--label=night 1").stdout
+    assert "trigger: sdpa-harness shrink out\n" in done.stdout
     run = read_run(tmp_path / "out")
     assert {Case.from_id(each.case).axis("v_layout") for each in run.results} == {"padded"}
-    assert (run.header.label, bool(run.header.started), len(run.header.environment.torch_commit)) == (
-        "night 1",
-        True,
-        40,
-    )
+    assert (run.header.label, bool(run.header.started)) == ("night 1", True)
+    assert len(run.header.environment.torch_commit) == 40
 
 
 @pytest.mark.parametrize(("where", "message"), [("q_len=99999", "no case has q_len=99999"), ("qlen=1", "qlen")])

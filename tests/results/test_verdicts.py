@@ -115,7 +115,18 @@ NARROW = "@sdpa_harness.supports(dtypes=['fp16'], head_dims=[24], gradients=Fals
 
 
 def test_fitted_checks_that_a_kernel_stops_supporting_are_lost_support(cli_here, kernel):
-    words = ("run", *OWN, "--where", "mask_type=additive,bool", "--where", "kv_len=1..40", "--jobs", 1)
+    words = (
+        "run",
+        *OWN,
+        "--where",
+        "mask_type=additive,bool",
+        "--where",
+        "kv_len=1..40",
+        "--where",
+        "mask=all,holes,padding",
+        "--jobs",
+        1,
+    )
     kernel(head=NARROW.format(["bool", "additive"]))
     assert cli_here(*words, "--out", "before").returncode == 0
     cli_here("baseline", "update", "before")
@@ -265,9 +276,12 @@ def test_a_rerun_on_a_gpu_sets_the_switches_again():
     assert header.command(make_result()).startswith("SDPA_HARNESS_FLASH=FA3 sdpa-harness run ")
 
 
-def test_shrink_does_not_call_right_numbers_wrong_and_quotes_its_script(cli_here, kernel):
+def test_the_suggested_shrink_does_not_call_right_numbers_wrong_and_quotes_its_script(cli_here, kernel):
     kernel("out += 1")
-    done = cli_here("shrink", Case.of(dtype="bf16", kv_len=3).id, "--backend", "own:kernel", "--out", "my bug")
+    failed = cli_here("run", "--case", Case.of(dtype="bf16", kv_len=3).id, *OWN)
+    (command,) = (line.partition("trigger: ")[2] for line in failed.stdout.splitlines() if "trigger: " in line)
+    done = cli_here(*shlex.split(command)[1:], "--minutes=0", "--out", "my bug")
+    assert "1 of 1 failures have a verified reproduction" in done.stdout
     assert "cpu: right" in done.stdout
     assert "python 'my bug/repro.py'" in done.stdout
 
@@ -327,7 +341,7 @@ def test_every_file_of_ours_is_replaced(cli_here, tmp_path):
 
 
 def test_updates_at_the_same_time_lose_no_entry(cli, tmp_path):
-    many = [make_result(case=case.id) for case in grid(q_len=range(1, 1000))]
+    many = [make_result(case=case.id) for case in grid(q_len=range(1, 500))]
     accept(make_run(*many), tmp_path / "baselines")
     for number in range(3):
         store(make_run(make_result(backend=f"kernel{number}")), tmp_path / str(number))

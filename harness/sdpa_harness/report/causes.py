@@ -17,7 +17,8 @@ from sdpa_harness.results.records import CheckKey, Finding, Result, RunHeader
 MAX_ITEMS = 20  # A section lists at most this many causes.
 _LOG_LINES = 6
 _MAX_SPANS = 3
-_T, _K = TypeVar("_T"), TypeVar("_K")
+_T = TypeVar("_T")
+_K = TypeVar("_K")
 
 
 def group_by(values: Iterable[_T], key: Callable[[_T], _K]) -> dict[_K, list[_T]]:
