@@ -15,6 +15,7 @@ pytest_plugins = ["builders"]
 
 STRIDED = Case.of(**MODERNBERT).id
 BROADCAST = Case.of(mask="padding", mask_shape="b11k").id
+TWO_CASES = ("--case", STRIDED, "--case", BROADCAST, "--jobs", 1)
 FIVE_ROWS = Case.of(q_len=5).id
 
 
@@ -37,7 +38,7 @@ def test_smoke_has_checks_for_each_guard_that_can_act_on_a_cpu():
 
 
 def test_a_failure_comes_with_a_command_that_reruns_it(cli_here, tmp_path):
-    done = cli_here("run", "--backend", "mine:v_with_k_row_stride", "--case", STRIDED, "--case", BROADCAST)
+    done = cli_here("run", "--backend", "mine:v_with_k_row_stride", *TWO_CASES)
     assert done.returncode == 1
     assert "contiguous-qkv is needed on mine:v_with_k_row_stride" in done.stdout
     (command,) = (line.partition("rerun: ")[2] for line in done.stdout.splitlines() if "rerun: " in line)
@@ -65,7 +66,7 @@ def test_a_closed_pipe_is_no_failure(cli):
 
 
 def test_a_gate_judges_what_would_ship(cli_here):
-    words = ["run", "--backend", "mine:masks_only_the_first_row", "--case", STRIDED, "--case", BROADCAST, "--gate"]
+    words = ["run", "--backend", "mine:masks_only_the_first_row", *TWO_CASES, "--gate"]
     assert cli_here(*words, "expand-mask").returncode == 0
     assert cli_here(*words, "contiguous-qkv").returncode == 1
 
@@ -79,7 +80,7 @@ def test_a_users_guard_gets_a_verdict(cli_here):
 def test_a_baseline_accepts_failures_and_shows_what_changed(cli_here, tmp_path):
     def run_with(kernel, *words):
         (tmp_path / "current.py").write_text(f"from mine import {kernel} as kernel")
-        return cli_here("run", "--backend", "current:kernel", "--case", STRIDED, "--case", BROADCAST, *words)
+        return cli_here("run", "--backend", "current:kernel", "--guard", "none", *TWO_CASES, *words)
 
     assert run_with("v_with_k_row_stride", "--out", "out").returncode == 1
     assert "1 of them failing" in cli_here("baseline", "update", "out").stdout

@@ -133,9 +133,10 @@ def with_torches(folder, versions):
         ("2.4" + " 2.14.dev1" * 9, "UNTESTED", "Can go"),
     ],
 )
-def test_history_speaks_of_the_newest_run_of_each_line_of_torch_that_is_still_run(tmp_path, versions, heading, advice):
-    assert [name for name, _ in outcomes(with_torches(tmp_path, versions))] == [heading]
-    assert f" {advice}: mine:guard" in history_text(tmp_path)
+def test_history_speaks_of_the_newest_run_of_each_timeline_that_is_still_run(tmp_path, versions, heading, advice):
+    entries = history_of(with_torches(tmp_path, versions)).entries
+    assert entries.pop(Heading.GUARDS)[0].title.startswith(f"{advice}: mine:guard")
+    assert [entry.heading.name for own in entries.values() for entry in own] == [heading]
 
 
 def test_releases_are_compared_by_version_on_request(tmp_path):

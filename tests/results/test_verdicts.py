@@ -115,18 +115,7 @@ NARROW = "@sdpa_harness.supports(dtypes=['fp16'], head_dims=[24], gradients=Fals
 
 
 def test_fitted_checks_that_a_kernel_stops_supporting_are_lost_support(cli_here, kernel):
-    words = (
-        "run",
-        *OWN,
-        "--where",
-        "mask_type=additive,bool",
-        "--where",
-        "kv_len=1..40",
-        "--where",
-        "mask=all,holes,padding",
-        "--jobs",
-        1,
-    )
+    words = ("run", *OWN, "--where", "mask=holes", "--where", "q_len=17", "--jobs", 1)
     kernel(head=NARROW.format(["bool", "additive"]))
     assert cli_here(*words, "--out", "before").returncode == 0
     cli_here("baseline", "update", "before")

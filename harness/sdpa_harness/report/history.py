@@ -253,9 +253,9 @@ def _advise(timeline: Timeline, verdicts: list[tuple[int, GuardVerdict]], last_p
     if relying := [(at, each) for at, each, case in helped if last_pass.get((case, each.backend), -1) < at]:
         reason = "needed" if any(each.fixes for _, each in relying) else "needed only for declined calls"
         last = relying[-1][0]
-        return _Advice(
-            _KEEP, reason if timeline.is_current(last) else f"{reason} (last seen in {timeline.names[last]})"
-        )
+        if not timeline.is_current(last):
+            reason += f" (last seen in {timeline.names[last]})"
+        return _Advice(_KEEP, reason)
     current = {at for at in range(len(timeline.runs)) if timeline.is_current(at)}
     newest = [(at, each) for at, each in verdicts if at in current]
     if not any(each.pairs for _, each in newest):
@@ -279,8 +279,9 @@ def _guard_entries(by_timeline: dict[str, dict[str, _Advice]]) -> Iterator[Entry
     for guard in sorted({guard for own in by_timeline.values() for guard in own}):
         advice = {title: own.get(guard, _Advice(_UNDECIDED, "untested")) for title, own in by_timeline.items()}
         actions, _, untested_kernels = zip(*advice.values(), strict=True)
-        titles = sorted(advice, key=lambda title: advice[title].action != _KEEP)
-        by_reason = group_by(titles, lambda title: advice[title].reason)  # noqa: B023
+        by_reason: dict[str, list[str]] = defaultdict(list)
+        for title, each in sorted(advice.items(), key=lambda item: item[1].action != _KEEP):
+            by_reason[each.reason].append(title)
         text = "; ".join(f"{reason} on {' and '.join(own)}" for reason, own in by_reason.items())
         if all(untested_kernels):
             guards[_UNDECIDED, f"{text}, but it was written for {untested_kernels[0]}, which did not run"].append(guard)

@@ -163,12 +163,13 @@ class RunReport:
         order = ("pass", "less severe", "known", *FAILURES, "no verdict", "unsupported", "out_of_memory")
         statuses = [name for name in order if name in present or name in ("pass", "known", "fail", "unsupported")]
         columns, rows = ["backend", *statuses, "budget used", "kernels"], []
-        if any(tally.verdicts[Verdict.FAILED] for tally in self.backends.values()):
-            columns.append("fail the job")
         for name, tally in self.backends.items():
             used = "-" if tally.budget_used is None else f"{tally.budget_used:.2f}"
-            row = [name, *(f"{tally.statuses[each]:,}" for each in statuses), used, ", ".join(tally.kernels) or "-"]
-            rows.append([*row, f"{tally.verdicts[Verdict.FAILED]:,}"][: len(columns)])
+            rows.append([name, *(f"{tally.statuses[s]:,}" for s in statuses), used, ", ".join(tally.kernels) or "-"])
+        if any(tally.verdicts[Verdict.FAILED] for tally in self.backends.values()):
+            columns.append("fail the job")
+            for row, tally in zip(rows, self.backends.values(), strict=True):
+                row.append(f"{tally.verdicts[Verdict.FAILED]:,}")
         legend = []
         if kinds := {each.kind for result in self.run.results if result.is_less_severe for each in result.findings}:
             legend.append(f"less severe: right numbers, but {' or '.join(LESS_SEVERE[k] for k in sorted(kinds))}")
@@ -196,10 +197,8 @@ class RunReport:
         # An issue looks fixed only if each of its checks that the run has was seen to pass.
         for old, checks in group_by(self.judgement.checks, lambda check: check.before and check.before.known).items():
             if old and old not in seen and all(check.result.status == "pass" for check in checks):
-                count = format_checks(len(checks))
-                items.append(
-                    Item(f"{old}: looks fixed, since the run passed the {count} that it failed in the baseline")
-                )
+                passed = f"the run passed the {format_checks(len(checks))} that it failed in the baseline"
+                items.append(Item(f"{old}: looks fixed, since {passed}"))
         return Section("Known issues", items=items, on_first_screen=True)
 
     def _baseline_sections(self) -> Iterator[Section]:
@@ -298,10 +297,10 @@ def _skip_reasons(run: Run) -> dict[str, Counter[str]]:
 
 def shorten(section: Section, most: int, examples: int = 0, lines: int = 0) -> Section:
     """Keeps `most` items. The first `examples` keep `lines` lines each, always with the last: the rerun command."""
-    items = [
-        replace(item, lines=[*item.lines[:-1][: lines - 1], *item.lines[-1:]]) for item in section.items[:examples]
-    ]
-    items = _first_items(items + [replace(item, lines=[]) for item in section.items[examples:]], most)
+    items = [replace(item, lines=[]) for item in section.items]
+    for at, item in enumerate(section.items[:examples]):
+        items[at] = replace(item, lines=[*item.lines[:-1][: lines - 1], *item.lines[-1:]])
+    items = _first_items(items, most)
     most_rows = max(2, _ROWS_PER_ITEM * most)
     if len(section.rows) <= most_rows + 1:  # One more row needs no more room than saying that it is left out.
         return replace(section, items=items)
@@ -314,7 +313,3 @@ def _first_items(items: list[Item], most: int) -> list[Item]:
 
 
 Review = RunReport  # STUB
-
-
-def not_tested(run: Run) -> list[str]:  # HANDOVER
-    return RunReport(Judgement(run)).not_tested  # HANDOVER

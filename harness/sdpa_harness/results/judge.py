@@ -140,8 +140,6 @@ class JudgedCheck(Struct, gc=False):
     def changes(self) -> list[Change]:
         return [change for change in (self.change, self.side_change) if change]
 
-    excuse = property(lambda self: self.why_expected)  # HANDOVER
-
 
 @dataclass(frozen=True)
 class Outcome:
@@ -211,7 +209,7 @@ class Judge:
         if is_covered and not is_programs_call:
             why = f"known issue {result.known}" if result.known else "failing in the baseline too"
             return Verdict.EXPECTED_FAILURE, why
-        return Verdict.NO_VERDICT if result.failed_outside_kernel else Verdict.FAILED, None
+        return (Verdict.NO_VERDICT if result.failed_outside_kernel else Verdict.FAILED), None
 
     def _is_covered(self, result: Result, old: Result | None, ungated: Result | None) -> bool:
         """Returns whether a known issue or the baseline covers every finding of a failed check."""
@@ -240,24 +238,19 @@ class Judge:
             if any(is_same_fault(each, finding) for each in old.findings):
                 is_accepted = covers_finding(old, finding)
             else:  # A known issue may be new only if an error hid it before, or it is an error itself.
-                is_accepted = old.is_wrong and bool(finding.known)
-                is_accepted &= old.status != "fail" or finding.kind == "exception"
+                may_be_new = old.is_wrong and (old.status != "fail" or finding.kind == "exception")
+                is_accepted = may_be_new and bool(finding.known)
             if not is_accepted:
                 return False
         return True
 
 
-@dataclass(frozen=True)
 class Judgement:
-    """The verdicts on a whole run. `outcome` has its exit code."""
+    """The verdicts on a whole run. With `needs_baseline_checks`, a run that lacks one of those is incomplete."""
 
-    run: Run
-    baseline: Baseline | None = None
-    needs_baseline_checks: bool = False  # `compare` sets it: a run that lacks the baseline's checks is incomplete.
-
-    @cached_property
-    def _judge(self) -> Judge:
-        return Judge(self.run.header, self.baseline, (result.key for result in self.run.results))
+    def __init__(self, run: Run, baseline: Baseline | None = None, *, needs_baseline_checks: bool = False) -> None:
+        self.run, self.baseline, self.needs_baseline_checks = run, baseline, needs_baseline_checks
+        self._judge = Judge(run.header, baseline, (result.key for result in run.results))
 
     @cached_property
     def checks(self) -> list[JudgedCheck]:

@@ -57,7 +57,7 @@ def old_baseline_findings(
     kinds: Sequence[str], wrong: Sequence[str], found: Sequence[str], errors: Sequence[str]
 ) -> list[Finding]:
     """Schema 1 listed `kinds` and `wrong` tensors apart. Schema 2 added `found`, as "kind:tensor", and `errors`."""
-    pairs = [each.partition(":")[::2] for each in found]
+    pairs = [(kind, tensor) for kind, _, tensor in (each.partition(":") for each in found)]
     if not found:
         for kind in kinds:
             tensors = wrong if wrong and kind not in _WITHOUT_A_TENSOR else [""]

@@ -186,7 +186,7 @@ class Result(Struct, kw_only=True, gc=False):
         """Whether the check broke off outside a kernel's call, and so says nothing about the kernel."""
         return bool(self.findings) and any(finding.kind == "outside_kernel" for finding in self.findings)
 
-    is_lesser, is_unjudged = is_less_severe, failed_outside_kernel  # HANDOVER
+    is_unjudged = failed_outside_kernel  # HANDOVER
 
 
 class Environment(Struct, kw_only=True):
