@@ -313,3 +313,7 @@ def _first_items(items: list[Item], most: int) -> list[Item]:
 
 
 Review = RunReport  # STUB
+
+
+def not_tested(run: Run) -> list[str]:  # HANDOVER
+    return RunReport(Judgement(run)).not_tested  # HANDOVER

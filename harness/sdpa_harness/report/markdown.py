@@ -1,4 +1,0 @@
-# STUB
-from sdpa_harness.report.templates import FILTERS
-
-__all__ = ["FILTERS"]
