@@ -186,8 +186,6 @@ class Result(Struct, kw_only=True, gc=False):
         """Whether the check broke off outside a kernel's call, and so says nothing about the kernel."""
         return bool(self.findings) and any(finding.kind == "outside_kernel" for finding in self.findings)
 
-    is_unjudged = failed_outside_kernel  # HANDOVER
-
 
 class Environment(Struct, kw_only=True):
     platform: str
