@@ -6,14 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from builders import check_here, setup_of
+from builders import check_here, make_environment, setup_of
 from sample_kernels import correct
 from sdpa_cases import Case
 from sdpa_cases.axes import NAMED_AXES
 from sdpa_cases.values import values
 from sdpa_harness import supports
 from sdpa_harness.checks.check import Check, Target
-from sdpa_harness.diagnose import script_runs
+from sdpa_harness.diagnose import repro, script_runs
 from sdpa_harness.diagnose.script import VALUE_FORMULAS, VALUES_FILE, Script
 from sdpa_harness.diagnose.script_runs import Limit
 from sdpa_harness.oracle.compare import Oracle
@@ -57,7 +57,7 @@ def stand_in(q, k, v, report=None, return_lse=False, **options):
         {"kv_len": 30, "causal": True, "alibi": True, "lse": True, "heads": 4, "kv_heads": 2},
     ],
 )
-def test_the_scripts_reference_is_the_harnesss(axes, conventions, tmp_path):
+def test_a_scripts_reference_agrees_with_the_oracle(axes, conventions, tmp_path):
     case = Case.of(dtype="fp64", **axes)
     problem = case.problem
     script_runs.write_values(setup_of(Check(case, Target("math"))), tmp_path / VALUES_FILE)
@@ -154,3 +154,22 @@ def test_a_script_for_packed_requests_compares_gradients(gradient):
     assert (
         run(Script(case, Finding("mismatch", "", tensor=gradient), limit=Limit("largest", 1e-4)), Paged())["error"] > 0
     )
+
+
+@pytest.mark.parametrize(
+    ("backend", "guard"),
+    [
+        ("math", "contiguous-qkv+expand-mask"),
+        ("sample_kernels:correct", None),
+        pytest.param("transformers-sdpa", None, marks=pytest.mark.slow),
+    ],
+)
+def test_a_script_imports_the_checks_backend_and_guards(backend, guard, tmp_path, monkeypatch):
+    if backend == "transformers-sdpa":
+        pytest.importorskip("transformers")
+    repro.copy_adapters(backend, tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    check = Check(Case.of(), Target(backend), guard and Target(guard))
+    exec(repro.kernel_code(check, make_environment(), Conventions()), names := {"torch": torch})
+    q, k, v = torch.randn(3, 1, 2, 5, 8)
+    torch.testing.assert_close(names["attention"](q, k, v), F.scaled_dot_product_attention(q, k, v))

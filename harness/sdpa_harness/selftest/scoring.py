@@ -65,6 +65,7 @@ class SelfTest:
     def __init__(self, session: Session) -> None:
         self.score = Score(catches_by_rule={rule: set() for rule in (OUR_RULE, *tolerances.RULES)})
         self._session = session
+        self._known_issues = session.plan.known_issues  # Planning needs a worker, so it must come before they are busy.
         self._lock = threading.Lock()  # Each worker has a thread.
         self._correct = _correct_targets(VARIANTS)
         self._faults = {_target(name, planted(name)): name for name in FAULTS}
@@ -163,7 +164,7 @@ class SelfTest:
                 compared = any(finding.kind in ("mismatch", "bias", "noise") for finding in result.findings)
                 score.zeros.update(checks=1, passed=passed, invariant_only=bool(result.findings) and not compared)
             return
-        mark_known(result, self._session.plan.known_issues)
+        mark_known(result, self._known_issues)
         score.correct_checks[name] += 1
         if passed:
             score.budget_used[name] = max(score.budget_used.get(name, 0), result.ratio or 0)
