@@ -14,11 +14,12 @@ from sdpa_harness.diagnose import captured_values, explain, shrink
 from sdpa_harness.diagnose.repro import Reproduction, write_reproduction
 from sdpa_harness.diagnose.shrink import Experiments
 from sdpa_harness.diagnose.trigger import Trigger, find_trigger
+from sdpa_harness.guard_specs import only_avoids_kernels
 from sdpa_harness.report.causes import failure_label
 from sdpa_harness.report.grouping import group_results
 from sdpa_harness.results.failures import WRONG_NUMBERS, failure_of, main_finding
 from sdpa_harness.results.files import as_usage_error
-from sdpa_harness.results.records import FAILURES, Result, avoids_a_kernel, case_of
+from sdpa_harness.results.records import FAILURES, Result, case_of
 from sdpa_harness.runner.session import Session
 from sdpa_harness.runner.worker import Worker
 
@@ -137,7 +138,7 @@ def _fixing_guards(experiments: Experiments, plain: Case) -> list[str]:
     original, backend, fixing = experiments.check.case, experiments.check.backend, []
     probe = experiments.worker.probe([backend], guards=None, cases=[plain])
     for guard, altered_cases in probe.guarded_cases.items():
-        if altered_cases and (probe.backends[backend.name].chooses_a_kernel or not avoids_a_kernel(guard)):
+        if altered_cases and (probe.backends[backend.name].chooses_a_kernel or not only_avoids_kernels(guard)):
             passes = experiments.run(Check(plain, backend, Target(guard))).status == "pass"
             if passes and not experiments.is_alike(experiments.run(Check(original, backend, Target(guard)))):
                 fixing.append(guard)

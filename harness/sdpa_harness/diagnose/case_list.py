@@ -1,4 +1,0 @@
-# STUB
-from sdpa_harness.diagnose.describe import describe
-
-__all__ = ["describe"]

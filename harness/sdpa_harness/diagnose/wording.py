@@ -1,4 +1,0 @@
-# STUB
-from sdpa_harness.diagnose.bug_report import facts
-
-__all__ = ["facts"]
