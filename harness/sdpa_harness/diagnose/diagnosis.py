@@ -39,7 +39,6 @@ class Diagnosis:
     other_backends: dict[str, str] = field(default_factory=dict)  # This says how each does on the case.
     reproduction: Reproduction | None = None
     out_of_time: bool = False
-    mending_guards = property(lambda self: self.fixing_guards)  # HANDOVER
 
 
 def one_of_each_group(results: Sequence[Result]) -> list[Check]:
