@@ -60,23 +60,27 @@ class Clock:
     def __init__(self, fd: int) -> None:
         self._memory, self._factor = mmap.mmap(fd, CLOCK_BYTES), 1
 
+    def _begin(self, factor: int = 0, *, made_a_call: bool = False, is_importing: bool = False) -> None:
+        # `pack_into` would first clear the memory, and a start time of 0 reads as a hang.
+        self._memory[:] = _CLOCK.pack(time.monotonic(), factor, made_a_call, is_importing)
+
     def reset(self) -> None:
         self._factor = 1
-        _CLOCK.pack_into(self._memory, 0, time.monotonic(), 0, 0, 0)
+        self._begin()
 
     def allow(self, factor: int) -> None:
         """From here on, a timed call may take this many times the timeout."""
         self._factor = factor
 
     def start_call(self) -> None:
-        _CLOCK.pack_into(self._memory, 0, time.monotonic(), self._factor, 1, 0)
+        self._begin(self._factor, made_a_call=True)
 
     def end_call(self) -> None:
-        _CLOCK.pack_into(self._memory, 0, time.monotonic(), 0, 1, 0)
+        self._begin(made_a_call=True)
 
     @contextlib.contextmanager
     def importing(self) -> Iterator[None]:
-        _CLOCK.pack_into(self._memory, 0, time.monotonic(), 0, 0, 1)
+        self._begin(is_importing=True)
         try:
             yield
         finally:
