@@ -32,7 +32,7 @@ _READ_BYTES = 2**16
 _MAX_LOG_BYTES = 2**22
 # This matches the end of Python's dump after a crash, which would crowd out the frames of the code under test.
 _DUMP_NOISE = re.compile(
-    rb'^(Extension modules: .*|  File "(.*sdpa_harness/(workers|runner|checks)/\w+\.py|<string>)", line \d+ in .*)\n?',
+    rb'^(Extension modules: .*|  File "(.*sdpa_harness/(runner|checks)/\w+\.py|<string>)", line \d+ in .*)\n?',
     re.MULTILINE,
 )
 

@@ -15,7 +15,7 @@ from sdpa_harness.errors import HarnessFault, UsageError
 from sdpa_harness.results import records
 from sdpa_harness.results.records import FAILURES, Cost, Finding, Kind, Result
 from sdpa_harness.runner.channel import Reply, Request
-from sdpa_harness.workers.process import Lost, WorkerProcess
+from sdpa_harness.runner.process import Lost, WorkerProcess
 
 if TYPE_CHECKING:
     from sdpa_harness.checks.calls import Setup
