@@ -13,8 +13,8 @@ from sdpa_cases import Case
 from sdpa_harness.checks.check import Check, Target
 from sdpa_harness.errors import HarnessError
 from sdpa_harness.results.runs import read_run
+from sdpa_harness.runner import process
 from sdpa_harness.runner.worker import Worker
-from sdpa_harness.workers import process
 
 GOOD, BAD = Case.of(q_len=4, grads="qkv"), Case.of(q_len=5)
 

@@ -27,7 +27,7 @@ _PR_SET_PDEATHSIG = 1
 _FORK_IS_UNSAFE = sys.platform == "darwin"  # Apple's frameworks, Metal among them, do not work in a mere fork.
 
 
-def main(handler_name: str, control_fd: int, clock_fd: int, spool_fd: int) -> NoReturn:
+def main(handler_name: str, control_fd: int, clock_fd: int, replies_fd: int) -> NoReturn:
     """Answer a connection with the pid of a worker that serves it, and the next message with its exit code."""
     control = socket.socket(fileno=control_fd)
     pkgutil.resolve_name(handler_name)
@@ -36,7 +36,7 @@ def main(handler_name: str, control_fd: int, clock_fd: int, spool_fd: int) -> No
         while fds := _next_message(control):
             if (pid := os.fork()) == 0:
                 control.close()
-                (_work_afresh if _FORK_IS_UNSAFE else work)(handler_name, fds[0], clock_fd, spool_fd)
+                (_work_afresh if _FORK_IS_UNSAFE else work)(handler_name, fds[0], clock_fd, replies_fd)
             os.close(fds[0])
             try:
                 control.sendall(b"%d\n" % pid)
@@ -71,14 +71,14 @@ def _reap(pid: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def _work_afresh(handler_name: str, fd: int, clock_fd: int, spool_fd: int) -> NoReturn:
+def _work_afresh(handler_name: str, fd: int, clock_fd: int, replies_fd: int) -> NoReturn:
     os.set_inheritable(fd, True)
-    arguments = (handler_name, fd, clock_fd, spool_fd)
+    arguments = (handler_name, fd, clock_fd, replies_fd)
     program = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import work; work{arguments}"
     os.execv(sys.executable, [sys.executable, "-u", "-c", program])
 
 
-def work(handler_name: str, fd: int, clock_fd: int, spool_fd: int) -> NoReturn:
+def work(handler_name: str, fd: int, clock_fd: int, replies_fd: int) -> NoReturn:
     try:
         os.setpgid(0, 0)
         _die_with_the_server()
@@ -87,7 +87,7 @@ def work(handler_name: str, fd: int, clock_fd: int, spool_fd: int) -> NoReturn:
         signal.signal(signal.SIGFPE, signal.SIG_DFL)  # gmpy2, which sympy imports, would turn it into an abort.
         faulthandler.enable(sys.stderr, all_threads=False)
         faulthandler.register(signal.SIGUSR1, sys.stderr, all_threads=False, chain=True)  # It shows where it hangs.
-        channel.serve(Connection(fd), channel.Channel(Clock(clock_fd), spool_fd), pkgutil.resolve_name(handler_name))
+        channel.serve(Connection(fd), channel.Channel(Clock(clock_fd), replies_fd), pkgutil.resolve_name(handler_name))
     except BaseException:
         traceback.print_exc()
     finally:

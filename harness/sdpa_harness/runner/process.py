@@ -53,13 +53,16 @@ class WorkerProcess:
     def __init__(self, handler_name: str, timeout: float) -> None:
         """The handler is named as `module:function`, so that only the worker has to import it."""
         self._timeout = timeout
-        self._log, self._spool = channel.append_only_file(), channel.append_only_file()
+        self._log, self._early_replies = channel.append_only_file(), channel.append_only_file()
         self._control, theirs = socket.socketpair()
         self._control.settimeout(import_seconds(timeout))  # Its first reply comes after the imports.
         self._replies = self._control.makefile("rb")
         with theirs, tempfile.TemporaryFile() as shared:
             shared.truncate(channel.CLOCK_BYTES)
-            self._clock, fds = channel.Clock(shared.fileno()), (theirs.fileno(), shared.fileno(), self._spool.fileno())
+            self._clock, fds = (
+                channel.Clock(shared.fileno()),
+                (theirs.fileno(), shared.fileno(), self._early_replies.fileno()),
+            )
             self._server = subprocess.Popen(
                 [sys.executable, "-u", "-c", _BOOTSTRAP, *map(str, [handler_name, *fds, *sys.path])],
                 env={**_ENVIRON, **os.environ},
@@ -71,7 +74,7 @@ class WorkerProcess:
             )
         self._connection: Connection | None = None
         self._pid = 0
-        self._surroundings: ParentState | None = None  # The current process was last sent these.
+        self._parent_state: ParentState | None = None  # The current process was last sent these.
 
     def interrupt(self) -> None:
         """End the server and its worker. Safe to call while another thread waits for a reply."""
@@ -83,7 +86,7 @@ class WorkerProcess:
     def close(self) -> None:
         self.interrupt()
         self._server.wait()
-        for resource in (self._connection, self._replies, self._control, self._log, self._spool, self._clock):
+        for resource in (self._connection, self._replies, self._control, self._log, self._early_replies, self._clock):
             if resource:
                 resource.close()
 
@@ -91,7 +94,7 @@ class WorkerProcess:
         """End the worker process, freeing its memory, and return its exit code. The next request gets a new one."""
         if self._connection is None:
             return 0
-        connection, self._connection, self._surroundings = self._connection, None, None
+        connection, self._connection, self._parent_state = self._connection, None, None
         with connection:
             return self._command()
 
@@ -99,13 +102,13 @@ class WorkerProcess:
         """Returns the reply. Raises Lost if the process dies or hangs, and any HarnessError that the handler raised."""
         connection = self._connection or self._fork()
         self._log.truncate(0)
-        self._spool.truncate(0)
+        self._early_replies.truncate(0)
         self._clock.reset()
-        surroundings = ParentState()
+        parent_state = ParentState()
         try:
-            connection.send((None if surroundings == self._surroundings else surroundings, request))
-            self._surroundings = surroundings
-            while not (patience := self._clock.overrun(self._timeout, import_seconds(self._timeout), OWN_WORK_SECONDS)):
+            connection.send((None if parent_state == self._parent_state else parent_state, request))
+            self._parent_state = parent_state
+            while not (limit := self._clock.overrun(self._timeout, import_seconds(self._timeout), OWN_WORK_SECONDS)):
                 if connection.poll(min(_TICK, self._timeout / 2)):
                     reply: Reply | HarnessError = connection.recv()
                     if isinstance(reply, HarnessError):
@@ -123,7 +126,7 @@ class WorkerProcess:
         if (code := self.retire_process()) not in (-signal.SIGUSR1, -signal.SIGKILL):
             # It had died already, while a process of its own kept the connection open.
             raise Lost(self._clock, exit_code=code)
-        how = too_slow_an_import(self._timeout) if self._clock.is_importing else f"gave no answer within {patience:g} s"
+        how = too_slow_an_import(self._timeout) if self._clock.is_importing else f"gave no answer within {limit:g} s"
         raise Lost(self._clock, hung=how)
 
     def _fork(self) -> Connection:
@@ -146,6 +149,6 @@ class WorkerProcess:
     def log_tail(self) -> str:
         return channel.log_tail(self._log.fileno())
 
-    def spooled_lines(self) -> bytes:
-        """Returns the lines that the worker spooled while it answered the last request."""
-        return channel.whole_lines(self._spool.fileno())
+    def early_replies(self) -> bytes:
+        """Returns the lines that the worker wrote ahead while it answered the last request."""
+        return channel.whole_lines(self._early_replies.fileno())

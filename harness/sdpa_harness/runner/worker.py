@@ -131,7 +131,7 @@ class Worker(WorkerProcess):
                 last: Result | Lost = self._call("run_batch", list(itertools.islice(pending, _BATCH_CHECKS)))
             except Lost as lost:
                 last = lost
-            for reply in [*_RESULTS.decode_lines(self.spooled_lines()), last]:
+            for reply in [*_RESULTS.decode_lines(self.early_replies()), last]:
                 check = pending.popleft()
                 result = self._crash_or_timeout(check, reply, fresh=not history) if isinstance(reply, Lost) else reply
                 before = []
