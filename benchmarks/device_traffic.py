@@ -10,9 +10,9 @@ import torch
 from floor import Untimed
 from stand_in import traffic
 
-from sdpa_harness.backends.base import SdpaBackend
+from sdpa_harness.backends import SdpaBackend
+from sdpa_harness.checks.calls import Setup
 from sdpa_harness.checks.pipeline import run_check
-from sdpa_harness.checks.setup import Setup
 from sdpa_harness.results.records import EXECUTED
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session

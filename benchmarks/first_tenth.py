@@ -10,14 +10,14 @@ from contextlib import closing
 from pathlib import Path
 from subprocess import DEVNULL, run
 
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.report.coverage import coverage_of_run
 from sdpa_harness.results.records import FAILURES
-from sdpa_harness.results.run_file import read_run
+from sdpa_harness.results.runs import read_run
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
-from sdpa_harness.selftest.faults import DENSE_FAULTS
-from sdpa_harness.selftest.planted import backend_name
+from sdpa_harness.selftest.planted import DENSE_FAULTS, backend_name
+from sdpa_harness.targets import Target
 
 
 def timed_run(folder, *options):
@@ -28,7 +28,7 @@ def timed_run(folder, *options):
 
 
 def pairs(coverage):
-    space = coverage.aimed
+    space = coverage.space
     return space.count(space.uncovered([], 2)) - space.count(space.uncovered(coverage.executed, 2))
 
 

@@ -9,17 +9,18 @@ from pathlib import Path
 import bare_calls
 import torch
 
-from sdpa_cases.operands.values import values
-from sdpa_harness.backends.base import SdpaBackend
-from sdpa_harness.checks import twins
-from sdpa_harness.checks.check import Check, Target
+from sdpa_cases.values import values
+from sdpa_harness.backends import SdpaBackend
+from sdpa_harness.checks import dense
+from sdpa_harness.checks.calls import Setup
+from sdpa_harness.checks.check import Check
 from sdpa_harness.checks.pipeline import run_check
-from sdpa_harness.checks.setup import Setup
 from sdpa_harness.oracle.budget import expect
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.oracle.reference import Interpretation, Operands
 from sdpa_harness.results.records import case_of
-from sdpa_harness.results.run_file import read_run
+from sdpa_harness.results.runs import read_run
+from sdpa_harness.targets import Target
 
 CPU = torch.device("cpu")
 counts, seconds = Counter(), Counter()
@@ -61,7 +62,7 @@ if __name__ == "__main__":
     # The calls are counted in passes of their own, so that the timed calls find no kernel's caches warm.
     problems, calls = list(by_problem)[half::2], {}
     calls["calls made"] = {problem: list(map(count_calls, by_problem[problem])) for problem in problems}
-    twins.earlier_twin = lambda *_: None
+    dense.find_duplicate = lambda *_: None
     calls["all calls"] = {problem: list(map(count_calls, by_problem[problem])) for problem in problems}
     for name, by_check in calls.items():
         for problem, made in by_check.items():

@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from sdpa_cases import Case, suite
 from sdpa_harness.results.files import json_line, write_atomically
 from sdpa_harness.results.records import Finding, Result, Run
-from sdpa_harness.results.run_file import RESULTS_FILE, read_run
+from sdpa_harness.results.runs import RESULTS_FILE, read_run
 
 FIRST_NIGHT = datetime(2026, 1, 1, 2, tzinfo=timezone.utc)
 PLATFORMS = ("cuda-sm90", "rocm-gfx942", "rocm-gfx942-ck")

@@ -14,7 +14,7 @@ from playwright.sync_api import Page, sync_playwright
 
 from sdpa_cases import suite
 from sdpa_harness.report.formats import write_reports
-from sdpa_harness.report.summary import Review
+from sdpa_harness.report.summary import RunReport
 from sdpa_harness.results.judge import Judgement
 from sdpa_harness.results.records import Environment, Finding, Picture, Result, Run, RunHeader
 
@@ -44,13 +44,13 @@ def made_up(dice: random.Random, case: str, backend: str, guard: str | None) -> 
     return Result(case=case, backend=backend, guard=guard, status="fail", ratio=ratio, findings=[finding])
 
 
-def review() -> Review:
+def review() -> RunReport:
     dice, cases = random.Random(0), suite("nightly")
     guards = [None, *(f"guard-{number}" for number in range(RESULTS // (3 * len(cases))))]
     keys = [(case.id, backend, guard) for guard in guards for case in cases for backend in ("cpu", "default", "math")]
     environment = Environment(platform="cpu-made-up", device="cpu", torch="2.13.0")
     header = RunHeader(harness="0", environment=environment, suite="nightly", complete=True)
-    return Review(Judgement(Run(header, [made_up(dice, *key) for key in keys[:RESULTS]])))
+    return RunReport(Judgement(Run(header, [made_up(dice, *key) for key in keys[:RESULTS]])))
 
 
 def loaded(page: Page, file: Path) -> float:

@@ -18,10 +18,11 @@ from rich.console import Console
 from rich.table import Table
 
 from sdpa_cases import Case, suite
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.results.records import CheckKey, Environment, Finding, Result, RunHeader
-from sdpa_harness.results.run_file import RunRecorder, read_run
+from sdpa_harness.results.runs import RunRecorder, read_run
 from sdpa_harness.runner.worker import Worker
+from sdpa_harness.targets import Target
 
 HERE = Path(__file__).parent.resolve()
 HARNESS = [sys.executable, "-m", "sdpa_harness"]

@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT / root) for root in ("harness", "cases")]  # Another release may be installed.
 
 from sdpa_cases import Case, suite  # noqa: E402
-from sdpa_cases.coverage.factors import row_of  # noqa: E402
+from sdpa_cases.generate.factors import row_of  # noqa: E402
 from sdpa_cases.suites import SUITES  # noqa: E402
 from sdpa_harness.report.coverage import coverage_of_suite  # noqa: E402
 from sdpa_harness.results.known_issues import load_known_issues  # noqa: E402
@@ -36,7 +36,7 @@ def suite_figures() -> Iterator[Figure]:
         yield "docs/suites.md", row(name, NUMBER), [len(cases)]
     yield "docs/suites.md", f"span {NUMBER} factors", [len(row_of(Case.of()))]
     for each in coverage_of_suite(suites["pr"]):
-        tuples = [each.aimed.count(each.aimed.uncovered([], strength)) for strength in (2, 3)]
+        tuples = [each.space.count(each.space.uncovered([], strength)) for strength in (2, 3)]
         yield "docs/suites.md", row(each.backend, NUMBER, NUMBER, NUMBER), [len(each.executed), *tuples]
 
 

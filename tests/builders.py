@@ -17,7 +17,7 @@ import torch
 from folders import TESTS
 from sdpa_cases import Case
 from sdpa_harness.checks.calls import Setup
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.checks.pipeline import run_check
 from sdpa_harness.cli import main
 from sdpa_harness.report.summary import RunReport
@@ -26,6 +26,7 @@ from sdpa_harness.results.judge import Judgement
 from sdpa_harness.results.migrations import upgrade_result
 from sdpa_harness.results.records import Environment, Finding, Result, Run, RunHeader
 from sdpa_harness.results.runs import RunRecorder
+from sdpa_harness.targets import Target
 
 CASE = "fp32-b1-h1-lq4-lk4-d8"
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from sdpa_cases.axes import AXES, DEFAULTS, MASK_DEFAULTS, NAMED_AXES, SIZES, TENSORS
 from sdpa_cases.errors import CaseError, require, require_choice
 from sdpa_cases.kinds import problem_of
-from sdpa_cases.layouts import Layouts, Placement, element_bytes, layout_names, needed_overlap, place
+from sdpa_cases.layouts import Layouts, Placement, layout_names, needed_overlap, place
 from sdpa_cases.packed import check_request_sizes, resize_requests
 from sdpa_cases.problem import Problem
 
@@ -108,22 +108,6 @@ class Case:
     def call_placements(self) -> dict[str, Placement]:
         """Returns each tensor's shape, strides and offset, at the rank at which it is passed."""
         return {name: each.reshaped(self.problem.at_rank(each.shape)) for name, each in self.placements().items()}
-
-    @property
-    def is_misaligned(self) -> bool:
-        return any(map(self.misaligns, self.placements()))
-
-    def misaligns(self, tensor: str) -> bool:
-        """Whether its layout breaks the 16-byte alignment that GPU kernels assume and a contiguous one would have."""
-        placement, size = self.placements()[tensor], element_bytes(self.problem, tensor)
-        if not placement.shape[-1]:
-            return False
-        # torch itself pads a mask's rows, and rows whose length is not aligned, so only their offset counts.
-        if tensor == "mask" or placement.strides[-1] != 1 or placement.shape[-1] * size % 16:
-            return not getattr(self.layouts, tensor).startswith("packed") and placement.offset * size % 16 != 0
-        outer = zip(placement.shape[:-1], placement.strides, strict=False)
-        strides = [stride for length, stride in outer if length > 1]
-        return any(step * size % 16 for step in (placement.offset, *strides))
 
     def __repr__(self) -> str:
         return f"Case.from_id({self.id!r})"
@@ -262,6 +246,3 @@ def _with_dependent_changes(old: dict[str, Any], changes: dict[str, Any]) -> dic
     if old["mask_type"] == "causal_bias" and axes["mask"] not in ("lower", "lower_right"):
         axes["mask_type"] = "bool"
     return axes
-
-
-applicable = applicable_axes  # STUB

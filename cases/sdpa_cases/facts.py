@@ -269,7 +269,7 @@ def _flash_attn_strides_differ(one: str, other: str, dims: tuple[int, ...] = _BS
     """Returns a predicate that compares two tensors of flash-attn's backward, in these dims."""
 
     def predicate(case: Case) -> bool:
-        if not case.problem.grads or case.problem.why_no_layouts:
+        if not case.problem.grads or not case.problem.is_dense:
             return False
         ours, theirs = _in_flash_attn(case, one), _in_flash_attn(case, other)
         return any(ours.shape[dim] > 1 and ours.strides[dim] != theirs.strides[dim] for dim in dims)

@@ -24,7 +24,6 @@ MAX_CACHE_ELEMENTS = 2**27
 MAX_FAR = 33
 FEATURES = ("softcap", "left", "alibi", "sinks", "lse", *(each.name for each in fields(PackedAxes)))
 GARBAGE = 64.0  # Unused slots hold this. It is finite, and far above any real value.
-JUNK = GARBAGE  # STUB
 
 _SPARE_KEYS = 8
 _REQUEST = "(0|[1-9][0-9]{0,8})x(0|[1-9][0-9]{0,8})"
@@ -255,11 +254,3 @@ class Packing:
 
 def _starts(lengths: list[int]) -> list[int]:
     return list(itertools.accumulate(lengths, initial=0))
-
-
-parse = parse_requests  # STUB
-written = format_requests  # STUB
-sizes = request_sizes  # STUB
-require_sizes = check_request_sizes  # STUB
-is_uniform = has_uniform_queries  # STUB
-resized = resize_requests  # STUB

@@ -376,10 +376,3 @@ def _check_features(problem: Problem) -> None:
     require(0 <= problem.softcap < math.inf, "softcap needs a finite number above 0")
     require(re.fullmatch("|end|-?[1-9][0-9]{0,8}", problem.offset), "offset needs end or a whole number")
     require(problem.mask != "none" or not problem.and_causal, "and_causal needs a mask")
-
-
-DenseProblem = Problem  # STUB
-for _name in DEFAULTS.keys() - set(dir(Problem)):  # HANDOVER
-    setattr(Problem, _name, DEFAULTS[_name])  # Use problem.axis(name) for an axis of another kind.  # HANDOVER
-_init = Problem.__init__  # HANDOVER
-Problem.__init__ = lambda self, past=0, **axes: _init(self, **axes)  # type: ignore  # HANDOVER

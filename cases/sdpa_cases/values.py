@@ -226,7 +226,3 @@ def chunks(shape: Shape, whole_heads: bool = False) -> Iterator[tuple[slice, ...
         step = max(1, ELEMENTS_PER_CHUNK // max(16, math.prod(shape[dim + 1 :])))
         cuts.append([slice(start, min(start + step, size)) for start in range(0, size, step)])
     return itertools.product(*cuts)
-
-
-quantized = quantize  # STUB
-pieces = chunks  # STUB

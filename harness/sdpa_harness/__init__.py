@@ -7,11 +7,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sdpa_harness.backends.declarations import supports
     from sdpa_harness.backends.packed import packed
+    from sdpa_harness.backends.user import supports
     from sdpa_harness.capturing.recording import capture
     from sdpa_harness.errors import WrongCall
-    from sdpa_harness.history.table import load
+    from sdpa_harness.report.stored_runs import load
     from sdpa_harness.testing import assert_conforms
 
 __version__ = "0.1.0"
@@ -21,9 +21,9 @@ _HOMES = {
     "WrongCall": "sdpa_harness.errors",
     "assert_conforms": "sdpa_harness.testing",
     "capture": "sdpa_harness.capturing.recording",
-    "load": "sdpa_harness.history.table",
+    "load": "sdpa_harness.report.stored_runs",
     "packed": "sdpa_harness.backends.packed",
-    "supports": "sdpa_harness.backends.declarations",
+    "supports": "sdpa_harness.backends.user",
 }
 
 

@@ -131,7 +131,3 @@ def device_fault(device: torch.device) -> str | None:
 def is_out_of_memory(error: BaseException) -> bool:
     has_message = any(text in message_of(error) for text in _OUT_OF_MEMORY)
     return has_message or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
-
-
-like_devices = device_indices  # STUB
-why_not_held = why_dtype_unsupported  # STUB

@@ -47,7 +47,3 @@ def short_line(text: str) -> str:
 def require_name(role: str, name: str, built_in: Collection[str]) -> None:
     if name not in built_in and not origin_of(name).is_users_code:
         raise UsageError(f"unknown {role} {name!r}; choose from {', '.join(built_in)}, or module:function")
-
-
-words_of = message_of  # STUB
-storable = short_line  # STUB

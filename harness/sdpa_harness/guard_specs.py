@@ -49,6 +49,12 @@ def _has_rows_to_rescue(case: Case) -> bool:
     return has_hidden_rows(case) and not case.problem.sinks  # With a sink, no row is empty.
 
 
+def _is_misaligned(case: Case, tensor: str) -> bool:
+    from sdpa_cases.facts import is_misaligned
+
+    return is_misaligned(case, (tensor,))
+
+
 def _is_not_contiguous(case: Case, tensor: str) -> bool:
     view = case.placements()[tensor]
     dims = zip(view.shape, view.strides, view.dense(view.shape).strides, strict=True)
@@ -66,7 +72,7 @@ _ROWS = (
     GuardSpec("expand-mask", meant_for=Kernel("Ascend's kernel", "npu"), acts_everywhere=False),
     GuardSpec("align-mask", alters=_has_mask_tensor, sets_axes={"mask_layout": "contiguous"}),
     GuardSpec("repeat-kv", alters=lambda case: case.problem.kv_heads != case.problem.heads),
-    GuardSpec("align-qkv", copies=lambda case, name: case.misaligns(name), meant_for=Kernel("CUDA's kernels", "cuda")),
+    GuardSpec("align-qkv", copies=_is_misaligned, meant_for=Kernel("CUDA's kernels", "cuda")),
     GuardSpec(
         "keep-saved-strides",
         alters=lambda case: case.problem.autograd == "save_on_cpu",
@@ -111,7 +117,7 @@ def case_after_guard(case: Case, guard: str | None) -> Case:
         axes: dict[str, object] = {}
         if spec.sets_axes and spec.alters and spec.alters(case):
             axes.update(spec.sets_axes)
-        if spec.copies and not case.problem.why_no_layouts:
+        if spec.copies and case.problem.is_dense:
             axes.update({f"{tensor}_layout": "contiguous" for tensor in "qkv" if spec.copies(case, tensor)})
         if axes:
             case = changed(case, after=None, **axes) or case

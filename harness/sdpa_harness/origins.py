@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 REGISTRIES = ("diffusers", "transformers")  # Each entry of these libraries' attention registries is a backend.
+EVERY_BACKEND = "*"  # As the name of a suite, this asks for all backends, those of the registries too.
 
 
 class Origin(NamedTuple):

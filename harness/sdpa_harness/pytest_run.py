@@ -14,7 +14,7 @@ import msgspec
 import pytest
 
 from sdpa_cases import Case
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.errors import HarnessError
 from sdpa_harness.origins import origin_of
 from sdpa_harness.report.formats import write_reports
@@ -27,6 +27,7 @@ from sdpa_harness.results.records import EXECUTED, CheckKey, Result, RunHeader
 from sdpa_harness.results.runs import RunRecorder, claim_folder
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
+from sdpa_harness.targets import Target
 from sdpa_harness.testing import Given
 
 _SOME_TESTS = "pytest ran only some of its tests"

@@ -46,7 +46,8 @@ def assert_conforms(backend: Given, case: Case | str, *, guard: Given | None = N
 
 
 def _check_without_pytest(backend: Given, case: Case, guard: Given | None) -> JudgedCheck:
-    from sdpa_harness.checks.check import Check, Target
+    from sdpa_harness.checks.check import Check
+    from sdpa_harness.targets import Target
 
     session = _standalone_session()
     result = session.run_check(Check(case, Target.of(backend), None if guard is None else Target.of(guard)))

@@ -5,8 +5,9 @@ from contextlib import closing
 import pytest
 
 from sdpa_cases import Case
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.runner.worker import Worker
+from sdpa_harness.targets import Target
 
 WRONG_WHEN_COMPILED = """
 import torch

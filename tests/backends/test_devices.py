@@ -12,19 +12,18 @@ import torch
 import torch.nn.functional as F
 
 import sample_kernels
-from builders import accept, check_here, judge, make_environment, make_result, make_run, store
+from builders import accept, check_here, judge, make_environment, make_result, make_run, review, store
 from sdpa_cases import Case
 from sdpa_harness import devices, packed, supports
 from sdpa_harness.backends import environment, torch_kernels
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.errors import UsageError
 from sdpa_harness.libraries.pytorch import packed_attention
 from sdpa_harness.libraries.vllm import vllm_attention
-from sdpa_harness.report.summary import not_tested
 from sdpa_harness.results.baseline import find_baseline
 from sdpa_harness.results.known_issues import KnownIssue
-from sdpa_harness.runner import worker
-from sdpa_harness.workers import process
+from sdpa_harness.runner import process, worker
+from sdpa_harness.targets import Target
 
 
 @pytest.mark.parametrize("reported", ["mps", "xpu", None])
@@ -262,4 +261,4 @@ def test_a_switch_that_keeps_a_backend_off_is_named_first(monkeypatch):
     for backend in torch_kernels.BACKENDS:
         if backend.name in ("cpu", "flash"):
             run.header.unavailable[backend.name] = backend._probe(torch.device("cuda"))
-    assert re.match("unavailable: flash .*TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1", not_tested(run)[0])
+    assert re.match("unavailable: flash .*TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1", review(run).not_tested[0])

@@ -12,7 +12,7 @@ from folders import ROOT
 from sdpa_cases import Case
 from sdpa_harness.backends import Answer, Declined
 from sdpa_harness.backends.loading import load_backend
-from sdpa_harness.checks.check import Target
+from sdpa_harness.targets import Target
 
 PAGE = ROOT / "docs/libraries.md"
 TABLE = re.compile(r"\| Call \|.*?\n\n", re.DOTALL)

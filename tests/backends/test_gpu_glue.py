@@ -14,10 +14,11 @@ from mock_kernels import CK_FAULTS, CUDA_FAULTS, SMALL_GPU_FAULTS, Kernels
 from sdpa_cases import Case
 from sdpa_harness.backends.fitting import nearest
 from sdpa_harness.backends.loading import load_backend
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.checks.pipeline import run_check
 from sdpa_harness.libraries import diffusers, transformers
 from sdpa_harness.results.known_issues import mark_known
+from sdpa_harness.targets import Target
 
 pytestmark = pytest.mark.slow
 

@@ -12,7 +12,7 @@ from sdpa_cases import Case, CaseError, suite
 from sdpa_cases.values import values
 from sdpa_harness.backends.environment import describe_environment
 from sdpa_harness.backends.loading import backends_for_suite, load_backend
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.diagnose.diagnosis import diagnose
 from sdpa_harness.diagnose.explain import explanation
 from sdpa_harness.libraries import standalone_sources
@@ -21,6 +21,7 @@ from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.oracle.reference import Interpretation
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
+from sdpa_harness.targets import Target
 
 CPU = torch.device("cpu")
 ADAPTERS = sorted((ROOT / "harness/sdpa_harness/libraries").glob("*/*_attention.py"))

@@ -13,14 +13,14 @@ from builders import check_here, make_environment, make_result, setup_of
 from sdpa_cases import Case
 from sdpa_harness.backends import loading
 from sdpa_harness.backends.loading import load_backend
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.checks.pipeline import run_check
 from sdpa_harness.errors import UsageError
 from sdpa_harness.libraries import registries, standalone_sources
 from sdpa_harness.oracle.conventions import Conventions
-from sdpa_harness.origins import REGISTRIES, origin_of
-from sdpa_harness.results.backend_names import EVERY_BACKEND
+from sdpa_harness.origins import EVERY_BACKEND, REGISTRIES, origin_of
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
+from sdpa_harness.targets import Target
 
 pytestmark = pytest.mark.slow
 

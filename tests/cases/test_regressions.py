@@ -11,12 +11,13 @@ from builders import setup_of
 from sdpa_cases import Case, suite
 from sdpa_cases.suites.regressions import find_case, names_of, reports
 from sdpa_harness import supports
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.checks.huge import samples
 from sdpa_harness.checks.pipeline import run_check
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
 from sdpa_harness.selftest import addressing_faults, arithmetic_faults
 from sdpa_harness.selftest.tiled import Tiled
+from sdpa_harness.targets import Target
 
 TILES = (32, 64, 128, 256)
 

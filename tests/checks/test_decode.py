@@ -12,7 +12,7 @@ from sdpa_cases.packed import Packing
 from sdpa_harness import packed, supports
 from sdpa_harness.backends.packed import PackedBuffers
 from sdpa_harness.checks import replay
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.diagnose.diagnosis import diagnose
 from sdpa_harness.diagnose.explain import explanation
 from sdpa_harness.libraries.pytorch.packed_attention import gather, gather_each
@@ -20,6 +20,7 @@ from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
 from sdpa_harness.selftest.paged import Paged
 from sdpa_harness.selftest.planted import backend_name, planted
+from sdpa_harness.targets import Target
 
 EXAMPLES = ROOT / "examples"
 STEP = {"requests": "7x20.1x20.0x0", "causal": True, "heads": 4, "kv_heads": 2, "pad_tokens": 2}

@@ -8,8 +8,9 @@ from builders import kinds, setup_of
 from sdpa_cases import Case
 from sdpa_harness.backends import SdpaBackend
 from sdpa_harness.checks import dense
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.checks.pipeline import run_check
+from sdpa_harness.targets import Target
 
 AXES = {"dtype": "bf16", "q_len": 40, "grads": "qkv"}
 

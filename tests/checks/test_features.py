@@ -118,7 +118,7 @@ def test_a_guard_keeps_the_features(guard):
 
 
 def test_the_suite_has_each_feature_with_each_other_in_each_context():
-    problems = [case.problem for case in suite("features") if not case.problem.requests]
+    problems = [case.problem for case in suite("features") if not case.problem.is_packed]
     features = [lambda p: p.left >= 0, lambda p: p.softcap, lambda p: p.alibi, lambda p: p.sinks, lambda p: p.lse]
     contexts = [
         lambda p: p.causal and p.q_len < p.kv_len,

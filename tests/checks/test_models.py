@@ -77,7 +77,7 @@ def test_the_newer_dispatcher_of_diffusers_gets_an_expanded_mask():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "case", {case.problem.model: case for case in suite("models") if case.problem.dtype == "fp32"}.values(), ids=repr
+    "case", {case.axis("model"): case for case in suite("models") if case.problem.dtype == "fp32"}.values(), ids=repr
 )
 def test_each_model_passes_on_stock_torch_with_more_than_256_keys(case):
     runnable, keys = build(case.axes()), []
@@ -85,7 +85,7 @@ def test_each_model_passes_on_stock_torch_with_more_than_256_keys(case):
         runnable.run()
     result = check_here("default", **case.axes())
     if not keys:
-        assert (case.problem.model, result.status) == ("t5", "unsupported")  # in transformers 4
+        assert (case.axis("model"), result.status) == ("t5", "unsupported")  # in transformers 4
         return
     assert (result.status, result.model.calls) == ("pass", len(keys))
     assert result.model.difference < 1e-4

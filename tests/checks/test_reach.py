@@ -15,11 +15,12 @@ from sdpa_harness import packed
 from sdpa_harness.backends.loading import BUILT_IN
 from sdpa_harness.backends.user import LibraryBackend
 from sdpa_harness.checks.calls import Setup
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.checks.pipeline import run_check
 from sdpa_harness.results.runs import read_run
 from sdpa_harness.selftest.paged import Paged
 from sdpa_harness.selftest.planted import FAULTS
+from sdpa_harness.targets import Target
 
 CPU = torch.device("cpu")
 cases_of = functools.cache(suite)
@@ -136,7 +137,7 @@ def test_real_groupings_dense_and_packed(group, keys):
 
 def test_far_addresses_in_a_paged_cache():
     assert_caught(packed()(FAULTS["paged/block-offset-wraps"]()), "huge", lambda p: p.far)
-    assert {checked(packed()(Paged()), case).status for case in cases_of("huge") if case.problem.far == 31} == {"pass"}
+    assert {checked(packed()(Paged()), case).status for case in cases_of("huge") if case.axis("far") == 31} == {"pass"}
 
 
 def fast_path_of_onnx(query, key, value, attn_mask=None, *, past=0, scores=None, report, **options):

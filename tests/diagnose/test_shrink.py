@@ -18,7 +18,7 @@ from sdpa_cases import Case, captured, suite
 from sdpa_cases.case import changed
 from sdpa_cases.selection import matching
 from sdpa_harness import capture
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.diagnose import bug_report
 from sdpa_harness.diagnose.diagnosis import Diagnosis, diagnose
 from sdpa_harness.diagnose.fuzz import simpler_cases
@@ -31,6 +31,7 @@ from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
 from sdpa_harness.selftest.planted import FAULTS, backend_name
 from sdpa_harness.selftest.shrinking import TRIGGERS, differences
+from sdpa_harness.targets import Target
 
 pytest_plugins = ["builders"]
 

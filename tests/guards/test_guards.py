@@ -9,7 +9,7 @@ from builders import check_here, judge, make_result, make_run, setup_of
 from sdpa_cases import Case, grid, suite
 from sdpa_cases.suites.families import MODERNBERT
 from sdpa_harness import guards, supports
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.checks.cost import measure_cost
 from sdpa_harness.guard_specs import BUILT_IN_SPECS, case_after_guard, specs_of
 from sdpa_harness.guards import (
@@ -27,6 +27,7 @@ from sdpa_harness.results.known_issues import load_known_issues, mark_known
 from sdpa_harness.results.records import Cost
 from sdpa_harness.runner.handler import alters_arguments, guarded_cases
 from sdpa_harness.runner.request import Request
+from sdpa_harness.targets import Target
 
 CPU = torch.device("cpu")
 SLIDING_KEYS = {"dtype": "bf16", "q_len": 40, "k_layout": "overlapping", "grads": "qkv"}

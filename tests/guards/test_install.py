@@ -37,7 +37,7 @@ class Mixer(nn.Module):
 def contiguity(run):
     """For each call that reaches torch, whether Q is contiguous."""
     seen = []
-    with intercepting(lambda call: seen.append(call.q.is_contiguous()) or call.on()):
+    with intercepting(lambda call: seen.append(call.q.is_contiguous()) or call.run()):
         run()
     return seen
 

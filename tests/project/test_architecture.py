@@ -11,15 +11,15 @@ from folders import ROOT
 LAYERS = [
     ["sdpa_cases"],
     ["origins", "option_help", "__version__"],
-    ["errors"],
-    ["guards", "adapters", "results", "devices", "workers"],
+    ["errors", "guard_specs"],
+    ["guards", "targets", "results", "devices"],
     ["oracle"],
     ["backends"],
-    ["real_calls"],
+    ["libraries"],
+    ["capturing"],
     ["checks"],
     ["runner"],
     ["report"],
-    ["capturing", "history"],
     ["diagnose"],
     ["selftest"],
     ["testing"],
@@ -29,7 +29,6 @@ LAYERS = [
 ]
 RANK = {part: rank for rank, parts in enumerate(LAYERS) for part in parts}
 FILES = sorted(path.relative_to(ROOT) for root in ("harness", "cases") for path in (ROOT / root).rglob("*.py"))
-STANDALONE = ("guards", "adapters")  # users import or copy these without the rest
 
 
 def part_of(names):
@@ -47,9 +46,11 @@ def imported_parts(path):
 @pytest.mark.parametrize("part", sorted(RANK.keys() - {"__version__"}))
 def test_a_part_imports_only_those_below_it(part):
     files = [path for path in FILES if part_of(path.with_suffix("").parts[1:]) == part]
-    limit = 0 if part in STANDALONE else RANK[part]
     upward = [
-        (str(path), other) for path in files for other in imported_parts(path) if other != part and RANK[other] >= limit
+        (str(path), other)
+        for path in files
+        for other in imported_parts(path)
+        if other != part and RANK[other] >= RANK[part]
     ]
     assert files
     assert upward == []
@@ -76,19 +77,6 @@ def test_no_files_import_each_other_in_a_circle():
     # The top package loads its public names lazily, and others take only its version from it.
     graph = {name: set(imported_modules(path)) - {"sdpa_harness"} for name, path in MODULES.items()}
     assert set(graphlib.TopologicalSorter(graph).static_order()) >= MODULES.keys()
-
-
-@pytest.mark.parametrize(
-    ("part", "strangers"),
-    [
-        ("workers", ("sdpa_cases", "sdpa_harness.results", "sdpa_harness.devices", "torch")),
-        ("checks", ("sdpa_harness.workers", "subprocess", "multiprocessing", "socket", "signal")),
-    ],
-)
-def test_workers_and_checks_know_nothing_of_each_others_subject(part, strangers):
-    paths = [path for name, path in MODULES.items() if name.startswith(f"sdpa_harness.{part}")]
-    assert paths
-    assert [name for path in paths for name in imported_modules(path) if name.startswith(strangers)] == []
 
 
 def test_each_module_says_what_it_is_for():

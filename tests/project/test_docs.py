@@ -16,14 +16,14 @@ from markdown_it import MarkdownIt
 from folders import ROOT
 from sdpa_cases import Case
 from sdpa_cases.axes import AXES
-from sdpa_cases.operands.layouts import layout_names
+from sdpa_cases.facts import FACTS
+from sdpa_cases.layouts import layout_names
 from sdpa_cases.suites import SUITES
-from sdpa_cases.traits import TRAITS
 from sdpa_harness import cli, packed, supports
-from sdpa_harness.backends.registry import BUILT_IN as BACKENDS
+from sdpa_harness.backends.loading import BUILT_IN as BACKENDS
 from sdpa_harness.guards import BUILT_IN as GUARDS
 from sdpa_harness.results import records
-from sdpa_harness.results.changes import Change
+from sdpa_harness.results.judge import Change
 from sdpa_harness.results.known_issues import KnownIssue, load_known_issues
 
 PAGES = ["README.md", "tests/stand_in_gpu/README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
@@ -122,7 +122,7 @@ LISTS = {
     "own-kernel.md#declining-a-call": lambda: inspect.signature(supports).parameters,
     "decode.md#declarations": lambda: inspect.signature(packed).parameters,
     "baselines.md#known-issues": lambda: fields(KnownIssue),
-    "baselines.md#traits": lambda: TRAITS,
+    "baselines.md#traits": lambda: FACTS,
     "formats.md#the-header": lambda: fields(records.RunHeader),
     "formats.md#a-check": lambda: fields(records.Result),
     "formats.md#a-finding": lambda: fields(records.Finding),

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from folders import ROOT
-from sdpa_harness.results.run_file import read_run
+from sdpa_harness.results.runs import read_run
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")]
 

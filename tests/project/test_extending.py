@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from folders import ROOT
-from sdpa_harness.results.run_file import read_run
+from sdpa_harness.results.runs import read_run
 
 EXAMPLES = re.findall("```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
 
@@ -28,6 +28,7 @@ def extended(tmp_path):
     for place, _, text in (each.partition("\n") for each in EXAMPLES if each.startswith("#")):
         name, _, anchor = place.removeprefix("# ").partition(", after ")
         path = tmp_path / name
+        path.parent.mkdir(exist_ok=True)
         path.write_text(re.sub(rf"    {anchor}.*\n", rf"\g<0>{text}", path.read_text(), count=1) if anchor else text)
 
     def run(*words):

@@ -12,7 +12,7 @@ import yaml
 
 from builders import store
 from folders import ROOT
-from sdpa_harness.results.run_file import read_run
+from sdpa_harness.results.runs import read_run
 
 WORKFLOWS = {path.stem: yaml.safe_load(path.read_text()) for path in (ROOT / ".github/workflows").glob("*.yml")}
 CHOOSE, VERIFY = "Choose the newest wheels", "Verify that this leg is what its name says"

@@ -7,7 +7,7 @@ import pytest
 from builders import accept, check_here, judge, make_result, make_run, review, store
 from sample_kernels import asserts_in_two_ways, correct
 from sdpa_cases import Case
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.diagnose import shrink
 from sdpa_harness.diagnose.diagnosis import one_of_each_group
 from sdpa_harness.results.baseline import find_baseline
@@ -16,6 +16,7 @@ from sdpa_harness.results.migrations import upgrade_result
 from sdpa_harness.results.records import Finding
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
+from sdpa_harness.targets import Target
 
 RAISED = "the forward raised RuntimeError: "
 # Each line is one cause, as it reads on different cases.

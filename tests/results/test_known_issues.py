@@ -14,11 +14,12 @@ from folders import TESTS
 from sdpa_cases import Case
 from sdpa_harness.backends.environment import describe_environment
 from sdpa_harness.backends.loading import BUILT_IN
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
 from sdpa_harness.results.records import Finding
 from sdpa_harness.runner.worker import Worker
+from sdpa_harness.targets import Target
 
 SHIPPED = {issue.id: issue for issue in load_known_issues()}
 TRIGGERS = {

@@ -10,11 +10,12 @@ import pytest
 
 from processes import is_alive, wait_until
 from sdpa_cases import Case
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.errors import HarnessError
 from sdpa_harness.results.runs import read_run
 from sdpa_harness.runner import process
 from sdpa_harness.runner.worker import Worker
+from sdpa_harness.targets import Target
 
 GOOD, BAD = Case.of(q_len=4, grads="qkv"), Case.of(q_len=5)
 

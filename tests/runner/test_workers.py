@@ -7,11 +7,12 @@ import pytest
 from builders import make_result
 from processes import is_alive, wait_until
 from sdpa_cases import Case
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.report.causes import failure_lines
 from sdpa_harness.results.runs import read_run
 from sdpa_harness.runner.session import confirm, run_checks
 from sdpa_harness.runner.worker import Worker
+from sdpa_harness.targets import Target
 
 GOOD, BAD = Case.of(q_len=4), Case.of(q_len=5)
 

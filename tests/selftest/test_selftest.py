@@ -12,7 +12,7 @@ import torch
 from builders import check_here, make_result, setup_of
 from sdpa_cases import Case
 from sdpa_cases.generate import random_cases
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.checks.pipeline import run_check
 from sdpa_harness.diagnose import script_runs
 from sdpa_harness.diagnose.script import VALUES_FILE, Script
@@ -23,6 +23,7 @@ from sdpa_harness.selftest import tolerances
 from sdpa_harness.selftest.planted import FAULTS, backend_name, declared, planted
 from sdpa_harness.selftest.scoring import Score, summarize
 from sdpa_harness.selftest.variants import VARIANTS
+from sdpa_harness.targets import Target
 
 CATCHING_CASES = msgspec.toml.decode(Path(__file__).with_name("catching_cases.toml").read_bytes())
 KILLS_ITS_PROCESS = "state/crashes-on-misaligned-keys"

@@ -12,8 +12,9 @@ import pytest
 
 from folders import TESTS
 from sdpa_cases import suite
+from sdpa_cases.facts import is_misaligned
 from sdpa_harness.results.known_issues import load_known_issues
-from sdpa_harness.results.run_file import read_run
+from sdpa_harness.results.runs import read_run
 
 FUSED = ["efficient", "flash", "cudnn"]
 PLAIN = "fp16-b2-h4-lq64-lk128-d64"
@@ -93,7 +94,7 @@ def test_a_slice_of_pr_is_green_with_every_backend_and_guard(launch, tmp_path):
 
 
 def test_decode_is_green_and_replays_graphs(run):
-    paged = [case.id for case in suite("decode") if case.problem.block == 256 and case.problem.dtype == "fp16"][::5]
+    paged = [case.id for case in suite("decode") if case.axis("block") == 256 and case.problem.dtype == "fp16"][::5]
     code, found = run(case=paged, backend="varlen")
     assert (code, set(statuses(found)), {each.replay for each in found.results}) == (0, {"pass"}, {None, "graph"})
     code, found = run(suite="decode", shard="1/29")
@@ -106,14 +107,14 @@ def test_a_wrong_answer_planted_in_a_fused_kernel_is_red(run):
     assert (code, [result.backend for result in found.results if result.status != "pass"]) == (1, ["flash"])
 
 
-def test_the_report_names_the_guard_that_mends_a_fault(launch):
+def test_the_report_names_the_guard_that_fixes_a_fault(launch):
     offloaded = "fp16-b2-h2-lq9-lk21-d16-mask:holes-grad:qkv-autograd:save_on_cpu"
     words = [f"--case={case}" for case in (f"{PLAIN}-k:misaligned", f"{PLAIN}-v:odd_rows", offloaded)]
     words += [f"--guard={guard}" for guard in ("contiguous-qkv", "align-qkv", "keep-saved-strides")]
     done = launch("sdpa-harness", "run", *words, "--backend=flash", "--backend=efficient", "--jobs=1", "--details")
     assert done.returncode == 0
-    assert "flash-misaligned-input-faults: 2 checks on flash; align-qkv mends 2 of the 2" in done.stdout
-    assert re.search("efficient-saved-.*: 1 check on efficient; keep-saved-strides mends 1 of the 1", done.stdout)
+    assert "flash-misaligned-input-faults: 2 checks on flash; align-qkv fixes 2 of the 2" in done.stdout
+    assert re.search("efficient-saved-.*: 1 check on efficient; keep-saved-strides fixes 1 of the 1", done.stdout)
 
 
 def test_a_known_fault_does_not_excuse_a_wrong_answer_beside_it(run):
@@ -193,7 +194,7 @@ def test_a_device_fault_costs_one_result_wherever_it_happens(run):
 
 
 def test_the_regressions_run_to_their_end_through_device_faults(run):
-    cases = [case.id for case in suite("regressions") if case.is_misaligned]
+    cases = [case.id for case in suite("regressions") if is_misaligned(case)]
     # cuDNN declines a mask's gradient, and then faults in inference.
     in_inference = f"{PLAIN}-mask:holes-mtype:additive-grad:m-q:odd_rows"
     code, found = run(case=[*cases, in_inference, f"{PLAIN}-after-{MISALIGNED}", PLAIN], backend=["flash", "cudnn"])

@@ -45,7 +45,7 @@ def needs_cold_start(words, environ, folder):
         return True
     for entry in python_path(environ):
         shadows = any(Path(folder, entry, name).exists() for name in ("sitecustomize.py", "sdpa_harness", "torch"))
-        if shadows and entry not in SOURCE_PATH:
+        if shadows and entry not in (*SOURCE_PATH, *LIBRARY_PATH):
             return True
     return settings(environ) != SETTINGS
 

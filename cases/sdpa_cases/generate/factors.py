@@ -285,8 +285,6 @@ class CoveringArray:
             rows += list(space.cover(rows, self.strength, _cost, self.max_cost, _is_neutral))
         return [_case_of(row, rng, self.max_scores) for row in rows[count:]]
 
-    completing = missing_cases  # HANDOVER
-
 
 PAIRS = CoveringArray(strength=2, max_cost=6, max_scores=50_000)
 TRIPLES = CoveringArray(strength=3, max_cost=5, max_scores=40_000)

@@ -10,7 +10,6 @@ from sdpa_cases.axes import AXES, DEFAULTS, SIZES
 from sdpa_cases.case import Case
 from sdpa_cases.generate.covering import ABSENT, FactorValue, Flags, Integers, Row
 from sdpa_cases.generate.factors import FACTORS, HIDING_VALUES, KERNELS, kernel_space, row_of
-from sdpa_cases.problem import Problem
 
 # These axes have no factor of their own. The others that are left out only choose values or restate a layout.
 _FURTHER_AXES = (*(name for name, row in AXES.items() if row.is_feature), "model", "huge", "fenced", "replays")
@@ -108,7 +107,7 @@ def _pair_numbers(values: Sequence[FactorValue], numbers: Sequence[int]) -> Inte
 
 def _may_support(backend: str, case: Case, row: Row) -> bool:
     """Returns False only if the backend is one of torch's kernels, and its source says that it declines the row."""
-    if backend not in KERNELS or type(case.problem) is not Problem:
+    if backend not in KERNELS or not case.problem.is_dense:
         return True
     return kernel_space(backend, misaligned=True).allows(list(filter(_is_listed, row.items())))
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from sdpa_cases.case import Case
 from sdpa_cases.errors import CaseError
+from sdpa_cases.facts import is_misaligned
 from sdpa_cases.problem import Problem
 from sdpa_cases.suites.decode import decode, with_features
 from sdpa_cases.suites.huge import huge
@@ -64,7 +65,7 @@ def in_running_order(cases: Iterable[Case]) -> list[Case]:
     """Returns the distinct cases, with those of one problem side by side so that they share a reference."""
     groups: dict[tuple[bool, Problem], list[Case]] = {}
     for case in dict.fromkeys(cases):
-        groups.setdefault((case.is_misaligned or case.problem.invalid != "none", case.problem), []).append(case)
+        groups.setdefault((is_misaligned(case) or case.problem.invalid != "none", case.problem), []).append(case)
     # Misaligned tensors and invalid calls can end a CUDA context, so they come last.
     return [case for group in sorted(groups, key=lambda group: group[0]) for case in groups[group]]
 

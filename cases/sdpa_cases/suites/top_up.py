@@ -13,7 +13,7 @@ def _missing(listed: list[Case], wanted: Iterable[Case], *arrays: CoveringArray)
     count = len(cases)
     cases |= dict.fromkeys(wanted)
     for array in arrays:
-        cases |= dict.fromkeys(array.completing(cases))
+        cases |= dict.fromkeys(array.missing_cases(cases))
     return list(cases)[count:]
 
 

@@ -53,7 +53,7 @@ def fit(backend: BackendSpec, cases: Sequence[Case], *, all_pairs: bool) -> Fit:
     given, values = set(cases), SupportedValues()
     if all_pairs and not given.issuperset(supported):
         values = _supported_values(backend, list(supported))
-        further = PAIRS.completing(supported, [space_within(values)])
+        further = PAIRS.missing_cases(supported, [space_within(values)])
         supported |= dict.fromkeys(filter(None, (nearest(backend, case) for case in further)))
     return Fit([case for case in supported if case not in given], values)
 

@@ -16,11 +16,10 @@ from sdpa_harness import guards
 from sdpa_harness.backends import Backend, process_state, torch_kernels
 from sdpa_harness.backends.packed import PackedBackend
 from sdpa_harness.backends.user import UserBackend, declared_support
-from sdpa_harness.checks.check import Target
 from sdpa_harness.errors import UsageError, one_line, require_name
 from sdpa_harness.guards.built_in import Guard
-from sdpa_harness.origins import REGISTRIES, origin_of
-from sdpa_harness.results.backend_names import EVERY_BACKEND
+from sdpa_harness.origins import EVERY_BACKEND, REGISTRIES, origin_of
+from sdpa_harness.targets import Target
 
 # Listings and runs have the libraries' backends in this order of their adapters. Those of any other come last.
 _ADAPTER_ORDER = ("aotriton", "compiled", "packed", "vllm", "flash", "multi_head", "onnx", "jax")

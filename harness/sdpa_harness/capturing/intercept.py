@@ -78,8 +78,6 @@ class Call:
     def run(self, attention: Attention = F.scaled_dot_product_attention) -> Tensor:
         return attention(self.q, self.k, self.v, **self.options)
 
-    on = run  # HANDOVER
-
 
 class _ThreadState(threading.local):
     handlers_running = 0

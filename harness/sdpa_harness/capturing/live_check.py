@@ -12,10 +12,10 @@ from torch import Tensor
 from sdpa_cases.tensors import stored_once
 from sdpa_harness.capturing.describe import Described
 from sdpa_harness.capturing.intercept import Call
-from sdpa_harness.checks.dropout import wrong_rate
 from sdpa_harness.devices import device_fault, device_module
 from sdpa_harness.oracle.compare import Oracle, Verdict, check_form
 from sdpa_harness.oracle.conventions import Conventions
+from sdpa_harness.oracle.dropout_rate import wrong_rate
 from sdpa_harness.results.records import Finding
 
 # It is called for the forward and for each gradient, with the call, the findings and the largest error over budget.

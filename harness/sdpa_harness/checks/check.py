@@ -1,59 +1,11 @@
 """What a check is made of: a case, a backend and perhaps a guard. This module loads without torch."""
 
-import functools
-import importlib
-import io
-import sys
-import types
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-import cloudpickle
-
 from sdpa_cases import Case
-from sdpa_harness.errors import UsageError, one_line
 from sdpa_harness.results.records import CheckKey, Result
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, obj: object) -> Any:
-        # cloudpickle knows only plain modules, and some of torch's are subclasses.
-        if isinstance(obj, types.ModuleType) and sys.modules.get(obj.__name__) is obj:
-            return importlib.import_module, (obj.__name__,)
-        return super().reducer_override(obj)
-
-
-@dataclass(frozen=True)
-class Target:
-    """A backend or guard: a built-in name, `module:function`, or a callable that is pickled for the workers."""
-
-    name: str
-    pickled: bytes | None = field(default=None, repr=False)
-    module_files: tuple[tuple[str, str | None], ...] = ()  # pytest imports tests from places that are not on sys.path.
-    origin: str = ""  # A callable is defined here. That is the same in every test that passes it.
-
-    @classmethod
-    def of(cls, given: str | Callable[..., Any], place: str = "") -> "Target":
-        """`place` tells apart callables whose names do not, such as lambdas and partials."""
-        if isinstance(given, str):
-            return cls(given)
-        if not callable(given):
-            raise UsageError(f"expected a name or a callable, not {given!r}")
-        named: Any = given.func if isinstance(given, functools.partial) else given
-        module = getattr(named, "__module__", None) or "builtins"
-        name = f"{module}:{getattr(named, '__name__', type(named).__name__)}"
-        try:
-            _Pickler(pickled := io.BytesIO()).dump(given)
-        except Exception as error:
-            raise UsageError(
-                f"{name} cannot be sent to a worker process ({one_line(error)}); define it at the top of a module"
-            ) from None
-        packages = (module.rsplit(".", depth)[0] for depth in range(module.count(".") + 1))
-        files = tuple((package, getattr(sys.modules.get(package), "__file__", None)) for package in packages)
-        importable = getattr(sys.modules.get(module), name.partition(":")[2], None) is given
-        origin = f"{name}:{getattr(getattr(named, '__code__', None), 'co_firstlineno', '')}"
-        return cls(name if importable else f"{name}@{place}".removesuffix("@"), pickled.getvalue(), files, origin)
+from sdpa_harness.targets import Target
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from sdpa_cases.kinds import ModelProblem
 from sdpa_cases.problem import Problem
 from sdpa_harness.backends import Answer, SdpaBackend
 from sdpa_harness.backends.torch_kernels import ModeWithoutDynamo
@@ -54,7 +53,7 @@ def measure_cost(setup: Setup, *, timed: bool) -> Cost | None:
                 _add_times(cost, functools.partial(_time_call, setup, call), bare, guard(bare))
             costs.append(cost)
 
-    if isinstance(problem, ModelProblem):
+    if problem.is_model:
         visit_calls(problem, setup.device, lambda call: measure(call, describe(call).case.problem))
     else:
         inputs = setup.case.inputs(setup.device)

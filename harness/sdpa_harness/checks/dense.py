@@ -15,10 +15,11 @@ from sdpa_harness.backends import Answer
 from sdpa_harness.checks.calls import Caller, KernelRaised, Progress, Setup
 from sdpa_harness.checks.invariants import FirstCall, check_invariants, inference
 from sdpa_harness.devices import is_out_of_memory
+from sdpa_harness.guard_specs import only_avoids_kernels
 from sdpa_harness.oracle.bits import index_of_largest
 from sdpa_harness.oracle.compare import Oracle, Verdict, format_number
 from sdpa_harness.oracle.fingerprints import output_fingerprint
-from sdpa_harness.results.records import CheckKey, Finding, Kind, avoids_a_kernel
+from sdpa_harness.results.records import CheckKey, Finding, Kind
 
 
 def check_dense(setup: Setup, progress: Progress) -> None:
@@ -109,7 +110,7 @@ def _signature(setup: Setup, answer: Answer) -> Hashable | None:
     placements = case.placements()
     # The invariants write other values where a tensor is expanded, or shares its memory.
     aliasing = tuple((placements[name].shared, *(not stride for stride in placements[name].strides)) for name in "qkv")
-    wrapper = None if guard and avoids_a_kernel(guard) else guard
+    wrapper = None if guard and only_avoids_kernels(guard) else guard
     return answer.kernel, answer.arguments, placements.get("grad_out"), aliasing, wrapper
 
 

@@ -13,11 +13,9 @@ from sdpa_harness.checks.calls import Caller
 from sdpa_harness.oracle.bits import index_of_largest, same
 from sdpa_harness.oracle.compare import Oracle
 from sdpa_harness.oracle.conventions import Precision
+from sdpa_harness.oracle.dropout_rate import LOG_ODDS, THRESHOLD_STEP, chance_limit, wrong_rate
 from sdpa_harness.oracle.reference import Interpretation, Operands
 from sdpa_harness.results.records import Finding
-
-_LOG_ODDS = 35  # A fair generator fails one test with a chance of about exp(-35). Each offset has a test.
-_THRESHOLD_STEP = 2.0**-8  # Flash attention compares 8 random bits with the rate.
 
 
 class Dropout(NamedTuple):
@@ -64,25 +62,13 @@ def _recover_weights(caller: Caller) -> Tensor:
     return torch.cat(parts, dim=-1)
 
 
-def _chance_limit(variance: Tensor | float) -> Tensor | float:
-    """Bernstein's bound on a sum of independent terms, each at most 1 in size."""
-    return (2 * _LOG_ODDS * variance) ** 0.5 + 2 * _LOG_ODDS / 3
-
-
-def wrong_rate(keep: Tensor, rate: float) -> Finding | None:
-    count, dropped = keep.numel(), int((~keep).sum())
-    if abs(dropped - rate * count) <= _chance_limit(count * rate * (1 - rate)) + _THRESHOLD_STEP * count:
-        return None
-    return Finding("dropout_rate", f"dropped {dropped / count:.2%} of {count:,} weights, not {rate:.2%}")
-
-
 def _wrong_scale(caller: Caller, found: Tensor, undropped: Tensor) -> Finding | None:
     if not found.numel():
         return None
     rate, precision = caller.problem.dropout, Precision.of(caller.problem, caller.conventions)
     factor = float(found.sum() / undropped.sum())
     # A kernel may rescale by the rate that its threshold really gives; the comparison with the reference is stricter.
-    if abs(factor * (1 - rate) - 1) <= 8 * precision.unit + _THRESHOLD_STEP / (1 - rate):
+    if abs(factor * (1 - rate) - 1) <= 8 * precision.unit + THRESHOLD_STEP / (1 - rate):
         return None
     return Finding("dropout_scale", f"kept weights are multiplied by {factor:.4g}, not {1 / (1 - rate):.4g}")
 
@@ -100,7 +86,7 @@ def _correlation(keep: Tensor, visible: Tensor) -> Finding | None:
 
     pairs = autocorrelation(visible.double()).round().clamp(min=0)
     covariance = autocorrelation((keep.double() - share) * visible)
-    excess = covariance.abs() / _chance_limit(pairs * (share * (1 - share)) ** 2)
+    excess = covariance.abs() / chance_limit(pairs * (share * (1 - share)) ** 2)
     excess[0, 0, 0, 0] = 0
     if excess.max() <= 1:
         return None
@@ -116,7 +102,7 @@ def _correlation(keep: Tensor, visible: Tensor) -> Finding | None:
 def _frozen_generator(caller: Caller, weights: int) -> list[Finding]:
     """Two calls in a row must not drop the same weights."""
     rate = caller.problem.dropout
-    if weights * min(rate, 1 - rate) < 4 * _LOG_ODDS:  # With so few weights, that could happen by chance.
+    if weights * min(rate, 1 - rate) < 4 * LOG_ODDS:  # With so few weights, that could happen by chance.
         return []
     with caller.changing("q") as (q,):
         q.zero_()

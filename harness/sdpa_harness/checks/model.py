@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sdpa_cases import Case, models, noise
-from sdpa_cases.kinds import ModelProblem
 from sdpa_cases.models import Runnable
 from sdpa_cases.problem import Problem
 from sdpa_harness.backends import Answer, SdpaBackend
@@ -38,7 +37,7 @@ class BuiltModel(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)  # They are small, and planning builds them all.
-def built_model(problem: ModelProblem, device: torch.device) -> BuiltModel | str:
+def built_model(problem: Problem, device: torch.device) -> BuiltModel | str:
     """Returns the model, or the reason why there is none."""
     calls: list[Case] = []
     try:
@@ -58,13 +57,13 @@ def built_model(problem: ModelProblem, device: torch.device) -> BuiltModel | str
     return BuiltModel(runnable, under_math, list(dict.fromkeys(calls)))
 
 
-def calls_in_model(problem: ModelProblem) -> list[Case]:
+def calls_in_model(problem: Problem) -> list[Case]:
     """Returns the calls of a run on the host, since a fault of the device would end the planning."""
     model = built_model(problem, HOST)
     return [] if isinstance(model, str) else model.calls
 
 
-def visit_calls(problem: ModelProblem, device: torch.device, visit: Callable[[Call], None]) -> None:
+def visit_calls(problem: Problem, device: torch.device, visit: Callable[[Call], None]) -> None:
     """Runs a model that is known to run here under MATH, and shows each of its calls to `visit`."""
     model = built_model(problem, device)
     assert not isinstance(model, str)
@@ -92,7 +91,6 @@ def grad_of_output(problem: Problem, out: Tensor) -> Tensor:
 
 def check_model(setup: Setup, progress: Progress) -> None:
     problem = setup.case.problem
-    assert isinstance(problem, ModelProblem)
     model = built_model(problem, setup.device)
     if isinstance(model, str):
         progress.answer.declined = model

@@ -7,7 +7,6 @@ from collections.abc import Callable
 import torch
 
 from sdpa_cases import Case, CaseError
-from sdpa_cases.kinds import ModelProblem
 from sdpa_cases.values import torch_dtype
 from sdpa_harness.backends import SdpaBackend
 from sdpa_harness.checks.calls import Caller, KernelRaised, ProcessCorrupted, Progress, Setup
@@ -62,7 +61,7 @@ def _run(setup: Setup) -> Result:
 
 def _function_for_kind(setup: Setup) -> Callable[[Setup, Progress], None]:
     problem = setup.case.problem
-    if isinstance(problem, ModelProblem) and isinstance(setup.backend, SdpaBackend):
+    if problem.is_model and isinstance(setup.backend, SdpaBackend):
         return check_model
     if problem.is_replay:
         return check_replay

@@ -16,7 +16,7 @@ list_app = Typer(no_args_is_help=True)
 @list_app.command()
 def backends(device: Annotated[str | None, Option(metavar="NAME", help=HELP["device"])] = None) -> None:
     """Which backends are available, and why the rest are not."""
-    from sdpa_harness.results.backend_names import EVERY_BACKEND
+    from sdpa_harness.origins import EVERY_BACKEND
     from sdpa_harness.results.records import DEFAULT_TIMEOUT
     from sdpa_harness.runner.worker import Worker
 

@@ -26,9 +26,9 @@ from sdpa_harness.results.partial_runs import results_to_keep
 from sdpa_harness.results.records import DEFAULT_TIMEOUT, FAILURES, Result
 from sdpa_harness.results.runs import RunRecorder, claim_folder, read_run
 from sdpa_harness.runner.plan import Plan
+from sdpa_harness.runner.process import import_seconds, too_slow_an_import
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
-from sdpa_harness.workers.process import import_seconds, too_slow_an_import
 
 _JOBS = "Worker processes. Default: 2, or one for each GPU."
 _MINUTES = "Run the cases that cover most first, and stop after this long."

@@ -9,7 +9,6 @@ import torch
 
 from sdpa_cases import Case, CaseError, captured, models
 from sdpa_cases.case import applicable_axes
-from sdpa_cases.kinds import ModelProblem
 from sdpa_cases.values import values
 from sdpa_harness.capturing import files
 from sdpa_harness.capturing.describe import mask_axes
@@ -28,7 +27,6 @@ def capture_model(setup: Setup, path: Path) -> None:
     from sdpa_harness.capturing.recording import capture  # It imports torch's compiler, which takes seconds.
 
     problem = setup.case.problem
-    assert isinstance(problem, ModelProblem)
     runnable = models.build(problem, setup.device)
     with capture(path, values=True), torch.set_grad_enabled(bool(problem.grads)):
         out = runnable.run()

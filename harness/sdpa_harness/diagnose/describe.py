@@ -2,7 +2,6 @@
 
 from sdpa_cases import Case
 from sdpa_cases.features import per_head
-from sdpa_cases.kinds import ModelProblem
 from sdpa_cases.layouts import element_bytes
 from sdpa_cases.packed import PackedProblem, Packing
 from sdpa_harness.report.causes import bug_report_lines
@@ -10,8 +9,8 @@ from sdpa_harness.report.causes import bug_report_lines
 
 def describe(case: Case) -> list[str]:
     problem, lines = case.problem, []
-    if isinstance(problem, ModelProblem):
-        return [f"the model {problem.model}, which makes calls of its own"]
+    if problem.is_model:
+        return [f"the model {problem.axis('model')}, which makes calls of its own"]
     if isinstance(problem, PackedProblem):
         packing, cache = Packing(problem), "fp8" if problem.fp8_cache else problem.dtype
         for name in ("q", "k", "v", "out"):

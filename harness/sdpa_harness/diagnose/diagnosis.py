@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sdpa_cases import Case, captured, suite
 from sdpa_harness.backends import loading
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.diagnose import captured_values, explain, shrink
 from sdpa_harness.diagnose.repro import Reproduction, write_reproduction
 from sdpa_harness.diagnose.shrink import Experiments
@@ -22,6 +22,7 @@ from sdpa_harness.results.files import as_usage_error
 from sdpa_harness.results.records import FAILURES, Result, case_of
 from sdpa_harness.runner.session import Session
 from sdpa_harness.runner.worker import Worker
+from sdpa_harness.targets import Target
 
 DEFAULT_SECONDS = 300.0
 CAPTURE = "capture.jsonl"

@@ -85,7 +85,7 @@ def _mistakes(problem: Problem, given: Tensors) -> Iterator[tuple[str, Problem, 
     ignored: dict[str, dict[str, Any]] = {}
     if problem.is_causal:
         ignored["is_causal is ignored"] = {"causal": False, "and_causal": False}
-    if "rotary" not in problem.features:
+    if not problem.is_rotated:
         ignored |= {text: axes for text, axes in _IGNORED_FEATURES.items() if axes.keys() & problem.features.keys()}
     for text, axes in ignored.items():
         own = {axis: value for axis, value in axes.items() if axis in vars(problem)}  # Only ONNX has `past`.

@@ -9,10 +9,11 @@ from typing import Any
 from sdpa_cases import Case
 from sdpa_cases.case import changed
 from sdpa_cases.generate import random_case, with_random_features
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.results.records import Result
 from sdpa_harness.runner.session import Session, spread
 from sdpa_harness.runner.worker import Worker
+from sdpa_harness.targets import Target
 
 _KEEP_EVERY = 5  # One case in this many is not simplified.
 # Each removes something that fused kernels commonly decline.

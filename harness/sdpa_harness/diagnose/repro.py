@@ -13,6 +13,7 @@ from sdpa_harness.checks.check import Check
 from sdpa_harness.diagnose import script_runs
 from sdpa_harness.diagnose.script import VALUES_FILE, Script, can_draw_values, earlier_calls
 from sdpa_harness.diagnose.shrink import Experiments
+from sdpa_harness.guard_specs import specs_of
 from sdpa_harness.libraries import registries, standalone_sources
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.origins import origin_of
@@ -20,7 +21,7 @@ from sdpa_harness.results.failures import main_finding, normalize_error
 from sdpa_harness.results.files import write_atomically
 from sdpa_harness.results.records import FLASH_VARIABLE, Environment, Finding
 from sdpa_harness.results.runs import foreign_file_error
-from sdpa_harness.workers.process import OWN_WORK_SECONDS
+from sdpa_harness.runner.process import OWN_WORK_SECONDS
 
 SCRIPT = "repro.py"
 _SEEDS = 3
@@ -74,10 +75,10 @@ def _function_name(backend: str) -> str:
 def kernel_code(check: Check, environment: Environment, conventions: Conventions) -> str:
     """Returns the code that defines `attention`: the check's backend, wrapped in its guards."""
     origin, built_in = origin_of(check.backend.name), BUILT_IN.get(check.backend.name)
-    guards = check.guard.name.split("+") if check.guard else []
+    guards = specs_of(check.guard.name) if check.guard else ()
     plugins = registries.plugins() if origin.registry else []
     lines = []
-    if plugins or any(origin_of(name).is_users_code for name in (check.backend.name, *guards)):
+    if plugins or origin.is_users_code or any(guard.is_users_code for guard in guards):
         lines += ["import sys", 'sys.path.append(".")']
     lines += _import_as("attention", standalone_sources(_function_name(check.backend.name))[0])
     if origin.registry:
@@ -89,7 +90,7 @@ def kernel_code(check: Check, environment: Environment, conventions: Conventions
         lines.append("from torch.nn.attention import SDPBackend, sdpa_kernel")
         lines.append(f"attention = sdpa_kernel(SDPBackend.{built_in.sdpa_flag})(attention)")
     for guard in reversed(guards):
-        function = guard if origin_of(guard).is_users_code else f"sdpa_harness.guards:{guard.replace('-', '_')}"
+        function = guard.name if guard.is_users_code else f"sdpa_harness.guards:{guard.name.replace('-', '_')}"
         lines += [*_import_as("guard", function), "attention = guard(attention)"]
     if check.case.problem.dtype == "fp32" and not (environment.device.startswith("cpu") or conventions.precision):
         lines.append('torch.set_float32_matmul_precision("highest")  # no TF32')

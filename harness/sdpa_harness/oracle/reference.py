@@ -34,9 +34,6 @@ class Interpretation:
     padding_rows: str = "mean"
     lost_normalizer: bool = False
 
-    def precision(self, problem: Problem) -> Precision:  # HANDOVER
-        return Precision.of(problem, self.conventions)  # HANDOVER
-
 
 class Operands:
     """A problem's values in float64."""

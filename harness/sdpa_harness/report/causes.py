@@ -185,9 +185,3 @@ def cause_items(causes: Sequence[Cause], header: RunHeader, most: int = MAX_ITEM
     if rest := causes[most:]:
         items.append(Item(f"and {len(rest):,} more groups, of {format_checks(sum(len(c.members) for c in rest))}"))
     return items
-
-
-report_lines = bug_report_lines  # STUB
-where = describe_location  # STUB
-checks = format_checks  # STUB
-some_modules = format_modules  # STUB

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from sdpa_cases import Case
 from sdpa_cases.generate.covering import ABSENT, FactorValue, Row, Space
 from sdpa_cases.generate.factors import FACTORS, KERNELS, kernel_space, row_of, rows_of, space_within
-from sdpa_cases.problem import Problem
 from sdpa_harness.report.grouping import short_reason
 from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.results.records import EXECUTED, Run, case_of
@@ -26,7 +25,6 @@ class Coverage:
     executed: list[Row] = field(default_factory=list)
     declined: list[Row] = field(default_factory=list)
     reasons: Counter[str] = field(default_factory=Counter)
-    aimed = property(lambda self: self.space)  # HANDOVER
 
     @functools.cached_property
     def shares(self) -> list[str]:
@@ -51,7 +49,7 @@ def coverage_of_run(run: Run) -> list[Coverage]:
 
     for result in (each for each in run.results if each.guard is None):
         case = case_of(result.case)
-        if type(case.problem) is Problem and case.problem.invalid == "none":
+        if case.problem.is_dense and case.problem.invalid == "none":
             if result.backend not in found:
                 found[result.backend] = Coverage(result.backend, _space_of(result.backend, run))
             coverage = found[result.backend]

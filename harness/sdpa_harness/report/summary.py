@@ -310,10 +310,3 @@ def shorten(section: Section, most: int, examples: int = 0, lines: int = 0) -> S
 
 def _first_items(items: list[Item], most: int) -> list[Item]:
     return items if len(items) <= most + 1 else [*items[:most], Item(f"and {len(items) - most:,} more")]
-
-
-Review = RunReport  # STUB
-
-
-def not_tested(run: Run) -> list[str]:  # HANDOVER
-    return RunReport(Judgement(run)).not_tested  # HANDOVER

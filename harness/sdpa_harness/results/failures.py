@@ -122,7 +122,3 @@ def has_worse_status(new: Result, old: Result) -> bool:
 def covers(old: Result, new: Result) -> bool:
     """Returns whether the new result is wrong only in the ways that the old one is, and not by much more."""
     return not has_worse_status(new, old) and all(covers_finding(old, finding) for finding in faults(new))
-
-
-without_particulars = normalize_error  # STUB
-error_of = error_size  # STUB

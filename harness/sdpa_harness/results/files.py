@@ -135,7 +135,3 @@ def locked(path: Path, *, wait: bool = False) -> Iterator[None]:
 def remove_if_empty(folder: Path) -> None:
     with suppress(OSError):
         folder.rmdir()
-
-
-blaming = as_usage_error  # STUB
-opened = open_text  # STUB

@@ -23,8 +23,6 @@ class GuardVerdict:
     is_in_doubt: bool = False  # A check that might have needed the guard gave no answer.
     costs: list[Cost] = field(default_factory=list)
 
-    mends = property(lambda self: self.fixes)  # HANDOVER
-
     def add(self, off: Result, on: Result, other_failures: Collection[Failure | None]) -> None:
         """Counts a pair. `other_failures` are the backend's failures on cases that the guard does not alter."""
         if not (_is_reproducible(off) and _is_reproducible(on)):

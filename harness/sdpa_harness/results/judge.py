@@ -362,6 +362,3 @@ def _is_always_planned(check: Result, header: RunHeader) -> bool:
         return True
     avoids_a_kernel = any(spec.avoids for spec in specs_of(check.guard))
     return check.guard in header.guards and not avoids_a_kernel and not case_of(check.case).problem.is_model
-
-
-Judged = JudgedCheck  # STUB

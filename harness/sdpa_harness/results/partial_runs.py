@@ -127,7 +127,3 @@ def results_to_keep(folder: Path, header: RunHeader, planned: Collection[CheckKe
 
     kept = list(filter(is_valid, earlier.results))
     return kept, len(earlier.results) - len(kept)
-
-
-mismatch = header_mismatch  # STUB
-merged = merge_shards  # STUB

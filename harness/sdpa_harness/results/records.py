@@ -333,10 +333,3 @@ class Run:
     @property
     def why_unfinished(self) -> str:
         return f"the run did not finish: {self.header.unfinished or f'it ends after {len(self.results):,} checks'}"
-
-
-from sdpa_harness.guard_specs import only_avoids_kernels as avoids_a_kernel  # STUB  # noqa
-
-LESSER = LESS_SEVERE  # STUB
-stored_figure = round_for_storage  # STUB
-outside_a_kernel = outside_kernel_finding  # STUB

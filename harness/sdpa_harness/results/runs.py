@@ -159,9 +159,3 @@ def move_run(source: Path, target: Path) -> None:
             if (source / name).exists():
                 target.mkdir(exist_ok=True)
                 (source / name).replace(target / name)
-
-
-claimed = claim_folder  # STUB
-clear = delete_own_files  # STUB
-foreign_file = foreign_file_error  # STUB
-require_ours = require_own_files  # STUB

@@ -15,7 +15,6 @@ import torch
 import torch.fx.experimental.symbolic_shapes  # Autograd would import it in every worker, which takes a second.
 
 from sdpa_cases import Case, CaseError, captured
-from sdpa_cases.kinds import ModelProblem
 from sdpa_cases.suites import COVERING
 from sdpa_cases.tensors import call_options
 from sdpa_cases.values import torch_dtype
@@ -26,7 +25,7 @@ from sdpa_harness.backends.loading import load_backend, load_guard, select_sdpa_
 from sdpa_harness.backends.process_state import restore_switches
 from sdpa_harness.backends.torch_kernels import default_kernel
 from sdpa_harness.checks.calls import Setup
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.checks.model import calls_in_model
 from sdpa_harness.checks.pipeline import run_check
 from sdpa_harness.devices import device_fault, device_indices, is_out_of_memory, open_device
@@ -41,6 +40,7 @@ from sdpa_harness.results.records import Result
 from sdpa_harness.runner import code_tracking
 from sdpa_harness.runner.channel import Channel, Reply, Request
 from sdpa_harness.runner.worker import BackendFacts, Probe, Settings
+from sdpa_harness.targets import Target
 
 _open_device = functools.cache(open_device)
 _default_kernel = functools.cache(default_kernel)
@@ -218,7 +218,7 @@ def _runs_on(spec: GuardSpec, case: Case, device: torch.device) -> bool:
         return False
     if spec.is_users_code:
         return True
-    calls = calls_in_model(case.problem) if isinstance(case.problem, ModelProblem) else [case]
+    calls = calls_in_model(case.problem) if case.problem.is_model else [case]
     if spec.alters:
         return any(map(spec.alters, calls))
     if spec.avoids:

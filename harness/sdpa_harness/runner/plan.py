@@ -12,10 +12,9 @@ from pathlib import Path
 from sdpa_cases import Case, suite
 from sdpa_cases.features import KEYWORDS
 from sdpa_cases.generate.order import Pairs
-from sdpa_cases.packed import PackedProblem
 from sdpa_cases.suites import in_running_order
 from sdpa_harness import __version__
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.errors import UsageError
 from sdpa_harness.guard_specs import only_avoids_kernels
 from sdpa_harness.results.baseline import Baseline, find_baseline
@@ -24,6 +23,7 @@ from sdpa_harness.results.known_issues import KnownIssue, load_known_issues
 from sdpa_harness.results.records import EXECUTED, Reach, Result, RunHeader, case_of
 from sdpa_harness.runner.request import DEFAULT_SUITE, Request
 from sdpa_harness.runner.worker import BackendFacts, Probe, Worker
+from sdpa_harness.targets import Target
 
 # A guard's cost is measured on at most this many cases: of a capture or of models, and of any other suite.
 _MEASURED_REAL_CASES, _MEASURED_CASES = 200, 12
@@ -204,7 +204,7 @@ def _checks(request: Request, cases: list[Case], added: Mapping[str, Collection[
             if case not in common and case not in added[name]:
                 continue
             comes_with_the_suite = name not in request.backends and request.suite in facts.suites
-            if comes_with_the_suite and facts.is_packed != isinstance(case.problem, PackedProblem):
+            if comes_with_the_suite and facts.is_packed != case.problem.is_packed:
                 continue
             checks.append(Check(case, Target(name), is_extra=name not in named))
             for guard in guards:

@@ -90,7 +90,7 @@ class WorkerProcess:
             if resource:
                 resource.close()
 
-    def retire_process(self) -> int:
+    def restart(self) -> int:
         """End the worker process, freeing its memory, and return its exit code. The next request gets a new one."""
         if self._connection is None:
             return 0
@@ -115,15 +115,15 @@ class WorkerProcess:
                         raise reply
                     return reply
         except (EOFError, OSError):
-            raise Lost(self._clock, exit_code=self.retire_process()) from None
+            raise Lost(self._clock, exit_code=self.restart()) from None
         except HarnessError:
             raise
         except BaseException:  # After pytest's own timeout, say, a late reply must not answer the next request.
-            self.retire_process()
+            self.restart()
             raise
         os.kill(self._pid, signal.SIGUSR1)
         connection.poll(0.5)  # This gives it time to print its stack and die.
-        if (code := self.retire_process()) not in (-signal.SIGUSR1, -signal.SIGKILL):
+        if (code := self.restart()) not in (-signal.SIGUSR1, -signal.SIGKILL):
             # It had died already, while a process of its own kept the connection open.
             raise Lost(self._clock, exit_code=code)
         how = too_slow_an_import(self._timeout) if self._clock.is_importing else f"gave no answer within {limit:g} s"

@@ -10,7 +10,6 @@ from typing import Any
 
 import sdpa_cases
 from sdpa_cases import Case, CaseError
-from sdpa_cases.kinds import ModelProblem
 from sdpa_cases.selection import matching
 from sdpa_cases.suites import FITTED, in_running_order, is_capture
 from sdpa_cases.suites.own import from_capture
@@ -84,7 +83,7 @@ class Request:
 
     def is_real(self, case: Case) -> bool:
         """Returns whether a program or model made this call. Other cases are too small for timings to mean much."""
-        return bool(self.capture) or isinstance(case.problem, ModelProblem)
+        return bool(self.capture) or case.problem.is_model
 
     @property
     def fitted_suite(self) -> str | None:

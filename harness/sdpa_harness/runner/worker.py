@@ -10,12 +10,13 @@ import msgspec
 
 from sdpa_cases import Case, captured
 from sdpa_cases.generate.factors import SupportedValues
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.errors import HarnessFault, UsageError
 from sdpa_harness.results import records
 from sdpa_harness.results.records import FAILURES, Cost, Finding, Kind, Result
 from sdpa_harness.runner.channel import Reply, Request
 from sdpa_harness.runner.process import Lost, WorkerProcess
+from sdpa_harness.targets import Target
 
 if TYPE_CHECKING:
     from sdpa_harness.checks.calls import Setup
@@ -50,10 +51,6 @@ class BackendFacts(NamedTuple):
     added_cases: list[Case]  # These are the nearest supported cases to those that it does not support.
     declined: frozenset[str]  # It declares that it does not support the cases with these ids.
     supported_values: SupportedValues  # Pairwise coverage counts only these values of each axis.
-
-    @property  # HANDOVER
-    def takes_every_call(self) -> bool:  # HANDOVER
-        return self.supports_every_call  # HANDOVER
 
 
 class Probe(NamedTuple):
@@ -91,9 +88,7 @@ class Worker(WorkerProcess):
 
     def restart(self) -> int:
         self.history = []
-        return super().retire_process()
-
-    retire_process = restart  # HANDOVER
+        return super().restart()
 
     def probe(
         self,
@@ -112,8 +107,6 @@ class Worker(WorkerProcess):
             return cast(Probe, self._call("probe", backends, of_suite, guards, cases, fitted_suite))
         except Lost as lost:
             raise UsageError(f"while loading the backends and guards, the process {lost}\n{self.log_tail()}") from None
-
-    survey = probe  # HANDOVER
 
     def nearest(self, backend: Target, cases: Sequence[Case]) -> list[Case | None]:
         """Returns, for each case, the nearest one that the backend supports."""

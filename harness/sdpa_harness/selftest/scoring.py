@@ -14,7 +14,7 @@ from sdpa_cases import Case, generate, suite
 from sdpa_cases.suites.decode import far_blocks, with_features
 from sdpa_cases.suites.sweeps import pr_sweeps
 from sdpa_harness.backends.user import supports
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.report.causes import MAX_ITEMS, failure_lines
 from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.report.summary import Summary
@@ -28,6 +28,7 @@ from sdpa_harness.selftest.paged import Flattening, Paged
 from sdpa_harness.selftest.planted import DENSE_FAULTS, FAULTS, FEATURE_FAULTS, PACKED_FAULTS, declared, planted
 from sdpa_harness.selftest.tiled import KEY_BLOCK, Tiled
 from sdpa_harness.selftest.variants import FEATURE_VARIANTS, NOT_RUN_ON_PR, VARIANTS
+from sdpa_harness.targets import Target
 
 OUR_RULE = "sdpa-harness"
 MAX_SHARE_OF_ZEROS = 0.01  # A kernel that returns zeros must pass less than this share of its checks.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.diagnose.diagnosis import Diagnosis, diagnose
 from sdpa_harness.report.sections import Section
 from sdpa_harness.report.summary import Summary
@@ -19,6 +19,7 @@ from sdpa_harness.results.records import Result, case_of
 from sdpa_harness.runner.session import Session, spread
 from sdpa_harness.runner.worker import Worker
 from sdpa_harness.selftest.planted import FAULTS, backend_name
+from sdpa_harness.targets import Target
 
 MIN_SHARE_OF_MATCHES = 0.9
 TRIGGERS = msgspec.toml.decode(Path(__file__).with_name("triggers.toml").read_bytes(), type=dict[str, list[str]])

@@ -9,8 +9,9 @@ from torch import Tensor
 from sdpa_cases import Case
 from sdpa_cases.problem import Problem
 from sdpa_harness.checks.calls import Caller, KernelRaised, Setup, Timer
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.oracle.reference import math_outputs
+from sdpa_harness.targets import Target
 
 RULES = ("PyTorch", "flash-attention", "allclose(2e-2)")
 

@@ -21,8 +21,8 @@ from sdpa_harness.capturing.describe import describe
 from sdpa_harness.capturing.hooks import compiler
 from sdpa_harness.capturing.intercept import Call
 from sdpa_harness.capturing.recorder import ObservedCall
-from sdpa_harness.checks.check import Target
 from sdpa_harness.errors import UsageError
+from sdpa_harness.targets import Target
 
 
 def load_sdpa_backend(name: str) -> SdpaBackend:

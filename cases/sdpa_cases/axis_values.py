@@ -1,4 +1,0 @@
-# STUB
-from sdpa_cases.selection import CASE_AXES, axis_value
-
-__all__ = ["CASE_AXES", "axis_value"]

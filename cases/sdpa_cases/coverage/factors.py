@@ -1,4 +1,0 @@
-# STUB
-from sdpa_cases.generate.factors import TAILS, row_of, tail
-
-__all__ = ["TAILS", "row_of", "tail"]

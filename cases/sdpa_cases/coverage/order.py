@@ -1,4 +1,0 @@
-# STUB
-from sdpa_cases.generate.order import Pairs
-
-__all__ = ["Pairs"]

@@ -1,4 +1,0 @@
-# STUB
-from sdpa_cases.generate.covering import ABSENT
-
-__all__ = ["ABSENT"]

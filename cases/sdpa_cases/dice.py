@@ -1,4 +1,0 @@
-# STUB
-from sdpa_cases.generate import Rng as Dice
-
-__all__ = ["Dice"]

@@ -1,4 +1,0 @@
-# STUB
-from sdpa_harness.libraries.pytorch import packed_attention
-
-__all__ = ["packed_attention"]

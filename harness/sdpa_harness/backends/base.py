@@ -1,4 +1,0 @@
-# STUB
-from sdpa_harness.backends import Answer, Backend, Declined, SdpaBackend, Stage
-
-__all__ = ["Answer", "Backend", "Declined", "SdpaBackend", "Stage"]

@@ -1,4 +1,0 @@
-# STUB
-from sdpa_harness.libraries.registries import documented_kernel, function_of, plugins
-
-__all__ = ["documented_kernel", "function_of", "plugins"]

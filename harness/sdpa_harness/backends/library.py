@@ -1,4 +1,0 @@
-# STUB
-from sdpa_harness.backends.user import LibraryBackend
-
-__all__ = ["LibraryBackend"]

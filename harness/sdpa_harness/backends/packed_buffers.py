@@ -1,4 +1,0 @@
-# STUB
-from sdpa_harness.backends.packed import Batch, PackedBuffers
-
-__all__ = ["Batch", "PackedBuffers"]

@@ -1,4 +1,0 @@
-# STUB
-from sdpa_harness.backends.spec import Support
-
-__all__ = ["Support"]

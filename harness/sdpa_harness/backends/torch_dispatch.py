@@ -1,4 +1,0 @@
-# STUB
-from sdpa_harness.backends.torch_kernels import ModeWithoutDynamo as QuickMode
-
-__all__ = ["QuickMode"]

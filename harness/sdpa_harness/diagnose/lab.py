@@ -1,4 +1,0 @@
-# STUB
-from sdpa_harness.diagnose.shrink import Experiments as Lab
-
-__all__ = ["Lab"]

@@ -1,4 +1,0 @@
-# STUB
-from sdpa_harness.oracle.budget import MARGIN, Expected
-
-__all__ = ["MARGIN", "Expected"]

@@ -1,4 +1,0 @@
-# STUB
-from sdpa_harness.checks.huge import samples
-
-__all__ = ["samples"]

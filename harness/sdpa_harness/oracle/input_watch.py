@@ -1,4 +1,0 @@
-# STUB
-from sdpa_harness.oracle.bits import InputWatch, margins
-
-__all__ = ["InputWatch", "margins"]

@@ -1,4 +1,0 @@
-# STUB
-from sdpa_harness.oracle.compare import Oracle, Verdict
-
-__all__ = ["Oracle", "Verdict"]

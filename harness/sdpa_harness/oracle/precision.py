@@ -1,4 +1,0 @@
-# STUB
-from sdpa_harness.oracle.conventions import FLUSH, FORMATS, Count, Format, Precision
-
-__all__ = ["FLUSH", "FORMATS", "Count", "Format", "Precision"]

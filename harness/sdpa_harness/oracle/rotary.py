@@ -1,4 +1,0 @@
-# STUB
-from sdpa_harness.oracle.reference import rotate
-
-__all__ = ["rotate"]

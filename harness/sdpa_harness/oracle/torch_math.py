@@ -1,4 +1,0 @@
-# STUB
-from sdpa_harness.oracle.reference import math_outputs
-
-__all__ = ["math_outputs"]

@@ -1,4 +1,0 @@
-# STUB
-from sdpa_harness.results.judge import Change
-
-__all__ = ["Change"]

@@ -1,4 +1,0 @@
-# STUB
-from sdpa_harness.selftest.planted import DENSE_FAULTS, FAULTS, FEATURE_FAULTS, PACKED_FAULTS
-
-__all__ = ["DENSE_FAULTS", "FAULTS", "FEATURE_FAULTS", "PACKED_FAULTS"]

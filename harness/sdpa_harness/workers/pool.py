@@ -1,4 +1,0 @@
-# STUB
-from sdpa_harness.runner.session import spread
-
-__all__ = ["spread"]

@@ -1,4 +1,0 @@
-# STUB
-from sdpa_harness.runner.channel import Channel, serve
-
-__all__ = ["Channel", "serve"]
