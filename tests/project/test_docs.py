@@ -16,7 +16,6 @@ from markdown_it import MarkdownIt
 from folders import ROOT
 from sdpa_cases import Case
 from sdpa_cases.axes import AXES
-from sdpa_cases.facts import FACTS
 from sdpa_cases.layouts import layout_names
 from sdpa_cases.suites import SUITES
 from sdpa_harness import cli, packed, supports
@@ -122,7 +121,6 @@ LISTS = {
     "own-kernel.md#declining-a-call": lambda: inspect.signature(supports).parameters,
     "decode.md#declarations": lambda: inspect.signature(packed).parameters,
     "baselines.md#known-issues": lambda: fields(KnownIssue),
-    "baselines.md#traits": lambda: FACTS,
     "formats.md#the-header": lambda: fields(records.RunHeader),
     "formats.md#a-check": lambda: fields(records.Result),
     "formats.md#a-finding": lambda: fields(records.Finding),
