@@ -120,7 +120,7 @@ def test_a_device_that_narrows_float64_does_not_hold_it(monkeypatch):
     assert devices.reference_device(torch.device("cuda")).type == "cpu"
 
 
-def test_where_a_fork_is_unsafe_a_worker_is_a_new_program(monkeypatch):
+def test_where_a_fork_is_unsafe_a_worker_is_a_new_program(monkeypatch, cold_start):
     start = process._BOOTSTRAP.replace("; main(", "; sys.modules[main.__module__]._FORK_IS_UNSAFE = True; main(")
     monkeypatch.setattr(process, "_BOOTSTRAP", start)
     with closing(worker.Worker("cpu", threads=1, timeout=60)) as one:

@@ -132,11 +132,11 @@ def test_real_groupings_dense_and_packed(group, keys):
             self.is_grouped = query.shape[1] == group * key.shape[-2]
             super().__call__(query, key, *rest)
 
-    assert_caught(packed()(Wrong()), "decode", lambda p: p.requests and p.heads == group * p.kv_heads)
+    assert_caught(packed()(Wrong()), "decode", lambda p: p.is_packed and p.heads == group * p.kv_heads)
 
 
 def test_far_addresses_in_a_paged_cache():
-    assert_caught(packed()(FAULTS["paged/block-offset-wraps"]()), "huge", lambda p: p.far)
+    assert_caught(packed()(FAULTS["paged/block-offset-wraps"]()), "huge", lambda p: p.axis("far"))
     assert {checked(packed()(Paged()), case).status for case in cases_of("huge") if case.axis("far") == 31} == {"pass"}
 
 
