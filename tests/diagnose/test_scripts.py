@@ -12,7 +12,7 @@ from sdpa_cases import Case
 from sdpa_cases.axes import NAMED_AXES
 from sdpa_cases.values import values
 from sdpa_harness import supports
-from sdpa_harness.checks.check import Check, Target
+from sdpa_harness.checks.check import Check
 from sdpa_harness.diagnose import repro, script_runs
 from sdpa_harness.diagnose.script import VALUE_FORMULAS, VALUES_FILE, Script
 from sdpa_harness.diagnose.script_runs import Limit
@@ -22,6 +22,7 @@ from sdpa_harness.oracle.reference import Interpretation
 from sdpa_harness.results.records import Finding
 from sdpa_harness.selftest.paged import Paged
 from sdpa_harness.selftest.planted import planted
+from sdpa_harness.targets import Target
 
 
 def run(script, attention, **names):
