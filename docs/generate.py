@@ -62,7 +62,7 @@ def filled(text: str, pattern: str, values: list[int]) -> str:
     # A paragraph may be wrapped at any space.
     matches = list(re.finditer(pattern.replace(" ", r"\s+"), text, re.MULTILINE))
     if len(matches) != 1:
-        raise LookupError(f"{pattern} matches {len(matches)} times; mend the page, or the pattern in docs/generate.py")
+        raise LookupError(f"{pattern} matches {len(matches)} times; fix the page, or the pattern in docs/generate.py")
     for group, value in reversed(list(enumerate(values, start=1))):
         text = f"{text[: matches[0].start(group)]}{value:,}{text[matches[0].end(group) :]}"
     return text

@@ -114,6 +114,7 @@ def test_a_leg_takes_the_newest_wheels_that_pytorch_builds(step, tmp_path, kind,
     assert (tmp_path / "env").read_text().split() == [f"WHEELS={wheels}", "LATEST=2.14.1"]
 
 
+@pytest.mark.slow  # Listing the backends imports transformers and diffusers.
 def test_a_leg_reads_its_platform_and_torch_from_the_harness(step):
     latest, _, wheels = torch.__version__.partition("+")
     leg = {"DEVICE": "cpu", "WHEELS": wheels, "LATEST": latest}
