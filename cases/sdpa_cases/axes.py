@@ -2,7 +2,7 @@
 
 Case ids, validation, suite files, `--where`, known issues, CSV columns and the shrinker all follow from this table.
 docs/cases.md describes each axis. An id lists its axes in the order of the table, so existing rows must not move.
-The table has a section for the axes that all problems have, and one for each kind of problem that has more.
+Each row is a dataclass field. One class holds the axes that all problems have, and one those of each further kind.
 """
 
 import enum
@@ -42,6 +42,16 @@ _INVALID_CALLS = ("none", "long_v", "short_v", "no_kv_heads", "long_mask", "shor
 _ROTATIONS = ("none", "half", "interleaved")
 _MODELS = ("none", "modernbert", "llama", "llama_decode", "llama_static", "gpt2", "t5", "whisper", "unet", "dit")
 
+# For axes of free text: a regular expression for the value, and the words for it in an error.
+_FORMATS = {
+    "mask_shape": ("(([b1]?[h1])?[q1])?[k1]", "bhqk, hqk, qk or k, with 1 for any letter (b11k)"),
+    "grads": ("q?k?v?m?s?", "letters from qkvms, in that order"),
+    **{f"{tensor}_repeats": ("b?h?l?d?", "letters from bhld, in that order") for tensor in TENSORS},
+    "pattern": (r"|[0-9a-f]{12}\.[0-9]{1,12}", "as a capture names it, such as 3f2a9c01d4e7.0"),
+    "data": ("|[0-9a-f]{12}", "as a capture names it, such as 3f2a9c01d4e7"),
+    "offset": ("|end|-?[1-9][0-9]{0,8}", "end or a whole number other than 0"),
+}
+
 
 class Simplify(enum.IntEnum):
     """When the shrinker tries to simplify an axis."""
@@ -66,8 +76,8 @@ class Axis:
     prefix: str  # An id holds this, followed by the value unless that is the default or a flag.
     choices: Collection[Any] = ()
     from_capture: Collection[str] = ()  # Only a capture can give the axis these further values.
-    letters: str = ""  # The value is some of these letters, in this order.
     minimum: int = 0
+    needs: str = ""  # It must keep its default unless this other axis is set.
     simplify: Simplify = Simplify.FIRST
     simpler: tuple[Any, ...] = ()  # The shrinker tries the default, and then these.
     is_feature: bool = False  # SDPA lacks it, so a backend must declare it.
@@ -93,18 +103,13 @@ class Axis:
                 raise CaseError(f"{name} must be a whole number from {self.minimum} to 2^{power}, not {value!r}")
         elif self.type is float:
             return value + 0.0  # This turns an int into a float, and -0.0 into 0.0.
-        elif self.letters and not (isinstance(value, str) and re.fullmatch("?".join(self.letters) + "?", value)):
-            raise CaseError(f"unknown {name} {value!r}; choose letters from {self.letters}, in that order")
+        elif name in _FORMATS and not (isinstance(value, str) and re.fullmatch(_FORMATS[name][0], value)):
+            raise CaseError(f"{name} must be {_FORMATS[name][1]}, not {value!r}")
         return value
 
 
-class SameAsAnother(int):
-    """The default of a size that follows another size unless it is given."""
-
-
 def axis(default: Any, prefix: str, choices: Collection[Any] = (), **more: Any) -> Any:
-    row = Axis(int(default) if isinstance(default, SameAsAnother) else default, prefix, choices, **more)
-    return field(default=default, metadata={"axis": row})
+    return field(default=default, metadata={"axis": Axis(default, prefix, choices, **more)})
 
 
 size = partial(axis, simplify=Simplify.NEVER)
@@ -116,12 +121,12 @@ class DenseAxes:
     """The axes of one call on dense tensors, which every kind of problem has."""
 
     dtype: str = axis("fp32", "", tuple(DTYPES), simplify=Simplify.LAST)
-    batch: int = size(2, "b", minimum=0)
+    batch: int = size(2, "b")
     heads: int = size(3, "h", minimum=1)
     kv_heads: int = size(0, "hkv", minimum=1)  # 0 stands for `heads`.
-    q_len: int = size(17, "lq", minimum=0)
-    kv_len: int = size(SameAsAnother(), "lk", minimum=0)  # It follows `q_len`, and 0 is a length too.
-    head_dim: int = size(16, "d", minimum=0)
+    q_len: int = size(17, "lq")
+    kv_len: int = size(17, "lk")  # Unless it is given, `Case.of` makes it equal to `q_len`.
+    head_dim: int = size(16, "d")
     v_dim: int = size(0, "dv", minimum=1)  # 0 stands for `head_dim`.
     rank: int = axis(4, "rank", (2, 3, 4, 5), simplify=Simplify.NEXT)
     broadcast: str = axis("none", "broadcast:", tuple(BROADCASTS), simplify=Simplify.NEXT)
@@ -131,11 +136,11 @@ class DenseAxes:
     scale: float | None = axis(None, "scale:", simplify=Simplify.NEXT, simpler=(0.5, -0.5))
     mask: str = axis("none", "mask:", _MASKS, from_capture=_CAPTURED, simplify=Simplify.NEXT, simpler=_SIMPLE_MASKS)
     pattern: str = axis("", "pattern:", simplify=Simplify.NEVER)
-    window: int = size(0, "window", minimum=0)
-    mask_type: str = axis("bool", "mtype:", _MASK_TYPES, simplify=Simplify.LAST, simpler=("additive",))
-    mask_shape: str = axis("bhqk", "mshape:", simplify=Simplify.LAST)
-    mask_fill: str = axis("-inf", "fill:", ("-inf", "min", "-1e9", "-1e4"), simplify=Simplify.LAST)
-    and_causal: bool = feature(False, "andcausal")
+    window: int = size(0, "window")
+    mask_type: str = axis("bool", "mtype:", _MASK_TYPES, needs="mask", simplify=Simplify.LAST, simpler=("additive",))
+    mask_shape: str = axis("bhqk", "mshape:", needs="mask", simplify=Simplify.LAST)
+    mask_fill: str = axis("-inf", "fill:", ("-inf", "min", "-1e9", "-1e4"), needs="mask", simplify=Simplify.LAST)
+    and_causal: bool = feature(False, "andcausal", needs="mask")
     softcap: float = feature(0.0, "softcap:", phrase="a softcap")
     left: int = feature(-1, "left", minimum=-1, phrase="a window to the left")
     right: int = feature(-1, "right", minimum=-1, phrase="a window to the right")
@@ -149,17 +154,17 @@ class DenseAxes:
     fenced: bool = axis(False, "fenced", simplify=Simplify.NEXT)
     dropout: float = axis(0.0, "dropout:")
     invalid: str = axis("none", "invalid:", _INVALID_CALLS)
-    grads: str = axis("", "grad:", letters="qkvms", simpler=("v", "q", "k", "m", "s", "qkv"))
-    autograd: str = axis("plain", "autograd:", ("plain", "save_on_cpu", "func"))
-    q_repeats: str = axis("", "qrep:", letters="bhld", simplify=Simplify.LAST)
-    k_repeats: str = axis("", "krep:", letters="bhld", simplify=Simplify.LAST)
-    v_repeats: str = axis("", "vrep:", letters="bhld", simplify=Simplify.LAST)
-    grad_out_repeats: str = axis("", "dorep:", letters="bhld", simplify=Simplify.LAST)
+    grads: str = axis("", "grad:", simpler=("v", "q", "k", "m", "s", "qkv"))
+    autograd: str = axis("plain", "autograd:", ("plain", "save_on_cpu", "func"), needs="grads")
+    q_repeats: str = axis("", "qrep:", simplify=Simplify.LAST)
+    k_repeats: str = axis("", "krep:", simplify=Simplify.LAST)
+    v_repeats: str = axis("", "vrep:", simplify=Simplify.LAST)
+    grad_out_repeats: str = axis("", "dorep:", needs="grads", simplify=Simplify.LAST)
     q_overlap: str = axis("", "qover:", simplify=Simplify.LAST)
     k_overlap: str = axis("", "kover:", simplify=Simplify.LAST)
     v_overlap: str = axis("", "vover:", simplify=Simplify.LAST)
-    mask_overlap: str = axis("", "mover:", simplify=Simplify.LAST)
-    grad_out_overlap: str = axis("", "doover:", simplify=Simplify.LAST)
+    mask_overlap: str = axis("", "mover:", needs="mask", simplify=Simplify.LAST)
+    grad_out_overlap: str = axis("", "doover:", needs="grads", simplify=Simplify.LAST)
     seed: int = axis(0, "seed", simplify=Simplify.LAST)
     data: str = axis("", "data:")
 
@@ -168,11 +173,11 @@ class DenseAxes:
 class OnnxAxes:
     """The options that only ONNX's Attention and RotaryEmbedding operators have."""
 
-    mask_keys: int = feature(0, "mkeys", phrase="a short mask", after="and_causal")
+    mask_keys: int = feature(0, "mkeys", needs="mask", phrase="a short mask", after="and_causal")
     past: int = feature(0, "past", phrase="a past", after="lse")
     rotary: str = feature("none", "rotary:", _ROTATIONS, phrase="rotary embedding", after="lengths")
-    rotary_dim: int = feature(0, "rdim", phrase="a partial rotation")
-    position_ids: bool = feature(False, "positions")
+    rotary_dim: int = feature(0, "rdim", needs="rotary", phrase="a partial rotation")
+    position_ids: bool = feature(False, "positions", needs="rotary")
     merged_heads: bool = feature(False, "mergedheads")
     scores: str = feature("none", "scores:", ("none", "raw", "capped", "masked", "weights"))
     softmax: str = feature("none", "softmax:", ("none", *DTYPES))
@@ -187,8 +192,8 @@ class PackedAxes:
     prefix: int = feature(0, "prefix", phrase="a shared prefix")
     fp8_cache: bool = feature(False, "fp8cache", phrase="an fp8 cache")
     block: int = feature(0, "block", phrase="a paged cache")
-    far: int = feature(0, "far", phrase="blocks far into the cache")
-    shuffled: bool = feature(False, "shuffled", phrase="a shuffled block table")
+    far: int = feature(0, "far", needs="block", phrase="blocks far into the cache")
+    shuffled: bool = feature(False, "shuffled", needs="block", phrase="a shuffled block table")
     fused: bool = feature(False, "fused", phrase="slices of fused tensors")
     flattened: bool = feature(False, "flattened", phrase="flattened requests")
     pad_tokens: int = feature(0, "pad", phrase="padding tokens")

@@ -1,4 +1,4 @@
-"""Reads capture files, and the mask patterns and real tensors that cases name by content hash."""
+"""Reads captures, the files of a program's SDPA calls, and their masks and tensors, which cases name by hash."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import functools
 import hashlib
 import math
 import zlib
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -38,21 +37,19 @@ class Line(msgspec.Struct, kw_only=True, omit_defaults=True):
     case: str | None = None
     data: str | None = None
     note: str | None = None
-    wrong: list[str] = []  # These are the messages of the live check.
+    wrong: list[str] = []  # What was wrong with the call, as checked while the program ran.
     backend: str = ""  # This backend would replay the wrong call.
     kernel: str = ""
     calls: int = 0
     judged: int = 0
     failed: int = 0  # This many of the judged calls were wrong.
     backwards: int = 0  # This many of the judged calls had their backward judged too.
-    unjudged: str = ""  # This is why the calls were not judged.
-    rank: int | None = None  # A line of this kind says that the calls of that rank have been added.
-    pattern: bytes | None = None  # These are the bits of a mask. Only the first line that needs them holds them.
+    unjudged: str = ""  # Why the calls were not judged.
+    rank: int | None = None  # Says that the calls of this rank of a distributed job are in the file.
+    pattern: bytes | None = None  # The bits of a mask. Only the first line that needs them holds them.
 
 
-@dataclass(frozen=True)
-class Capture:
-    path: Path
+class Capture(msgspec.Struct):
     lines: dict[int, Line]  # The keys are line numbers.
 
 
@@ -69,11 +66,11 @@ def open_capture(path: str | Path) -> Capture:
         header = msgspec.json.decode(numbered[0][1], type=Header)
         require(header.format == "capture", f"found a {header.format or 'file of no known format'}")
     require(header.schema == SCHEMA, f"{path}: has schema {header.schema}, and this release reads schema {SCHEMA}")
-    capture = Capture(Path(path).resolve(), {})
+    capture = Capture({})
     for number, text in numbered[1:]:
         with errors_at(f"{path}, line {number}"):
             capture.lines[number] = msgspec.json.decode(text, type=Line)
-    opened[capture.path] = capture
+    opened[Path(path).resolve()] = capture
     _patterns.cache_clear()
     return capture
 

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from sdpa_cases.tensors import Inputs
 
 MAX_EARLIER_CALLS = 16
-MASK_AXES = (*MASK_DEFAULTS, "mask_layout", "mask_overlap")
 GRADIENT_AXES = ("autograd", "grad_out_layout", "grad_out_repeats", "grad_out_overlap")
 
 _EXAMPLE_ID = "bf16-b2-h4-lq33-lk65-d16-mask:padding-mshape:b11k-grad:qkv-v:bshd"
@@ -143,8 +142,7 @@ def _parse_id(text: str) -> dict[str, Any]:
     axes = {"dtype": AXES["dtype"].checked("dtype", dtype)}
     for part in parts:
         axis, value = _parse_part(part)
-        if axis in axes:
-            raise CaseError(f"{axis} is given twice")
+        require(axis not in axes, f"{axis} is given twice")
         axes[axis] = value
     if missing := [f"{AXES[axis].prefix}N" for axis in _ALWAYS_IN_ID if axis not in axes]:
         raise CaseError(f"missing {', '.join(missing)}, as in {_EXAMPLE_ID}")
@@ -190,7 +188,7 @@ def applicable_axes(axes: dict[str, Any]) -> dict[str, Any]:
     """Returns the axes without those that do not apply, such as the mask's shape when there is no mask."""
     absent: list[str] = []
     if axes.get("mask", "none") == "none":
-        absent += MASK_AXES
+        absent += [*MASK_DEFAULTS, "mask_layout", "mask_overlap"]
     if axes.get("mask") != "window":
         absent.append("window")
     if axes.get("mask_type", "bool") in ("bool", "causal_bias"):

@@ -1,19 +1,19 @@
 """The table of facts: properties of a case that no single axis states, such as "a row with no visible key".
 
-`--where` and known issues refer to a fact by its name. Triggers and the titles of reports use its phrase.
+`--where` and known issues refer to a fact by name. Triggers (what a failure needs) and reports use its phrase.
 Users store the names, so a name must keep its meaning. docs/baselines.md lists them.
 """
 
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from sdpa_cases import features, masks
 from sdpa_cases.axes import AXES, TENSORS
 from sdpa_cases.case import Case
 from sdpa_cases.layouts import Placement, element_bytes, first_at_address
-from sdpa_cases.packed import PackedProblem, Packing, Row, Steps, rows_of
+from sdpa_cases.packed import PackedProblem, Packing, Row, Steps
 from sdpa_cases.problem import Problem
 
 Predicate = Callable[[Case], bool]
@@ -24,8 +24,7 @@ MASKS_WITHOUT_HIDDEN_ROWS = ("all", "holes", "padding", "left_padding", "lower",
 _BSHD = (0, 2, 1, 3)
 
 
-@dataclass(frozen=True)
-class Fact:
+class Fact(NamedTuple):
     name: str
     phrase: str  # It completes "The failure needs ...".
     predicate: Predicate
@@ -116,7 +115,7 @@ def has_independent_errors(problem: Problem) -> bool:
     return (
         problem.values in ("normal", "large", "wide", "offset")
         and not problem.data
-        and not any(problem.repeats(tensor) or problem.overlap(tensor) for tensor in problem.tensors)
+        and not problem.repeats_or_overlaps
         and problem.broadcast == "none"
         and min(problem.head_dim, problem.v_dim, problem.kv_len) >= 8
         and problem.batch * problem.heads * problem.q_len >= 16
@@ -261,20 +260,16 @@ def _kv_share_storage(case: Case) -> bool:
     return _views(case)["k"].shared is not None and _views(case)["k"].shared == _views(case)["v"].shared
 
 
-def _kv_strides_differ(case: Case) -> bool:
-    return _views(case)["k"].strides != _views(case)["v"].strides
+def _strides(case: Case, tensor: str) -> tuple[int, ...] | None:
+    return case.placements()[tensor].strides if tensor in case.problem.tensors else None
 
 
-def _flash_attn_strides_differ(one: str, other: str, dims: tuple[int, ...] = _BSHD) -> Predicate:
-    """Returns a predicate that compares two tensors of flash-attn's backward, in these dims."""
-
-    def predicate(case: Case) -> bool:
-        if not case.problem.grads or not case.problem.is_dense:
-            return False
-        ours, theirs = _in_flash_attn(case, one), _in_flash_attn(case, other)
-        return any(ours.shape[dim] > 1 and ours.strides[dim] != theirs.strides[dim] for dim in dims)
-
-    return predicate
+def _differ_in_flash(case: Case, one: str, other: str, dims: tuple[int, ...] = _BSHD) -> bool:
+    """Returns whether two tensors of flash-attn's backward have different strides in any of these dims."""
+    if not case.problem.grads or not case.problem.is_dense:
+        return False
+    ours, theirs = _in_flash_attn(case, one), _in_flash_attn(case, other)
+    return any(ours.shape[dim] > 1 and ours.strides[dim] != theirs.strides[dim] for dim in dims)
 
 
 def _in_flash_attn(case: Case, tensor: str) -> Placement:
@@ -303,16 +298,13 @@ def packed_steps(case: Case) -> Steps:
 
 def _kernel_rows(case: Case) -> list[Row]:
     """Returns the sequences of all steps as a packed kernel gets them. Flattening makes one of each padding token."""
-    if not isinstance(problem := case.problem, PackedProblem):
+    if not isinstance(case.problem, PackedProblem):
         return []
-    tokens = Packing(problem).tokens
-    return [row for step in problem.requests_by_step for row in rows_of(step, tokens, flattened=problem.flattened)]
+    packing = Packing(case.problem)
+    return [row for step in packed_steps(case) for row in packing.rows(step)]
 
 
 def _request_facts() -> Iterator[Fact]:
-    def fact(name: str, phrase: str, predicate: Predicate) -> Fact:
-        return Fact(name, phrase, predicate, "requests")
-
     def splits(case: Case) -> set[tuple[int, ...]]:
         return {tuple(request.queries for request in step) for step in packed_steps(case)}
 
@@ -320,6 +312,7 @@ def _request_facts() -> Iterator[Fact]:
         block = case.axis("block")
         return [row.keys % block for row in _kernel_rows(case) if block and row.queries and row.keys]
 
+    fact = functools.partial(Fact, topic="requests")
     yield fact("multi_query_row", "a row with several queries", lambda c: any(r.queries > 1 for r in _kernel_rows(c)))
     yield fact("request_without_queries", "a request with no query", lambda c: any(0 in split for split in splits(c)))
     yield fact("split_changes", "a split that changes between steps", lambda case: len(splits(case)) > 1)
@@ -328,30 +321,22 @@ def _request_facts() -> Iterator[Fact]:
 
 
 def _earlier_call_facts() -> Iterator[Fact]:
-    def fact(name: str, phrase: str, test: Callable[[Case, Case], bool]) -> Fact:
-        def predicate(case: Case) -> bool:
-            return case.after is not None and test(case, case.after)
-
-        return Fact(f"earlier_call{name}", f"an earlier call{phrase}", predicate, "earlier calls")
-
     def difference(name: str, words: str, value: Callable[[Case], object]) -> Fact:
-        return fact(
-            f"_other_{name}", f" that differs in {words}", lambda now, then: value(now) not in (None, value(then))
-        )
+        def differs(case: Case) -> bool:
+            return case.after is not None and value(case) not in (None, value(case.after))
 
-    def strides(tensor: str) -> Callable[[Case], object]:
-        return lambda case: case.placements()[tensor].strides if tensor in case.problem.tensors else None
+        return Fact(f"earlier_call_other_{name}", f"an earlier call that differs in {words}", differs, "earlier calls")
 
-    def shapes(case: Case) -> list[tuple[int, ...]]:
-        return [case.problem.shape(tensor) for tensor in "qkv"]
+    def has_same_shapes(case: Case) -> bool:
+        return case.after is not None and all(case.problem.shape(t) == case.after.problem.shape(t) for t in "qkv")
 
-    yield fact("", "", lambda now, then: True)
-    yield fact("_same_shapes", " of the same shapes", lambda now, then: shapes(now) == shapes(then))
+    yield Fact("earlier_call", "an earlier call", lambda case: case.after is not None, "earlier calls")
+    yield Fact("earlier_call_same_shapes", "an earlier call of the same shapes", has_same_shapes, "earlier calls")
     yield difference("scale", "scale", lambda case: case.problem.effective_scale)
     yield difference("dtype", "dtype", lambda case: case.problem.dtype)
     yield difference("mask", "mask", lambda case: (case.problem.mask, case.problem.causal))
     for tensor, words in TENSOR_NAMES.items():
-        yield difference(f"{tensor}_strides", f"{words}'s strides", strides(tensor))
+        yield difference(f"{tensor}_strides", f"{words}'s strides", functools.partial(_strides, tensor=tensor))
 
 
 # A trigger names the values of these features, and not just that they are in use.
@@ -403,7 +388,7 @@ _TABLE = [
     *_row_stride_facts("k", "q", "k_to_q_row_stride"),
     *_row_stride_facts("v", "q", "v_to_q_row_stride"),
     Fact("kv_share_storage", "K and V to share a storage", _kv_share_storage, "layout"),
-    Fact("kv_strides_differ", "K and V strides differ", _kv_strides_differ),
+    Fact("kv_strides_differ", "K and V strides differ", lambda case: _strides(case, "k") != _strides(case, "v")),
     Fact("empty_rows", "a row with no key", _has_empty_rows),
     Fact("hidden_rows", "a row that the mask hides", has_hidden_rows),
     Fact("passes_a_mask", "a mask that reaches the kernel", _passes_a_mask),
@@ -424,8 +409,8 @@ _TABLE = [
         "an unaligned batch stride in Q or K",
         _of_views("q k", lambda view: view.shape[0] > 1 and view.is_unaligned(view.strides[0])),
     ),
-    Fact("grad_out_strides_differ", "a grad_out with other strides", _flash_attn_strides_differ("out", "grad_out")),
-    Fact("dk_head_stride_differs", "a dK with another head stride", _flash_attn_strides_differ("k", "dk", dims=(1,))),
-    Fact("dv_strides_differ", "dV's strides to differ from dK's", _flash_attn_strides_differ("dk", "dv")),
+    Fact("grad_out_strides_differ", "a grad_out with other strides", lambda c: _differ_in_flash(c, "out", "grad_out")),
+    Fact("dk_head_stride_differs", "a dK with another head stride", lambda c: _differ_in_flash(c, "k", "dk", (1,))),
+    Fact("dv_strides_differ", "dV's strides to differ from dK's", lambda case: _differ_in_flash(case, "dk", "dv")),
 ]
 FACTS = {fact.name: fact for fact in _TABLE}

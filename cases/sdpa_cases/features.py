@@ -1,6 +1,5 @@
 """Builds the inputs of features that SDPA lacks: windows, ALiBi, sinks, caches, key lengths and rotary embedding."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,34 +52,29 @@ def per_head(problem: Problem) -> dict[str, list[float]]:
     return found
 
 
-def keys_ahead(
-    problem: Problem, rows: slice, lengths: Sequence[int] | None = None, *, bottom_right: bool = False
-) -> NDArray[np.int64]:
+def keys_ahead(problem: Problem, rows: slice, *, bottom_right: bool = False) -> NDArray[np.int64]:
     """Returns how far each key lies after each query's position, as (batch, 1, rows, keys).
 
-    `lengths` overrides the problem's key lengths. `bottom_right` is the kernel's convention, which applies unless the
-    problem itself says where its queries lie.
+    `bottom_right` is the kernel's convention, which applies unless the problem itself says where its queries lie.
     """
-    length, queries = _per_item(problem.key_lengths if lengths is None else lengths), _per_item(problem.query_lengths)
+    length, queries = _per_item(problem.key_lengths), _per_item(problem.query_lengths)
     at_the_end = problem.causal_offset is None or (bottom_right and not problem.causal_offset)
     offset = length - queries if at_the_end else np.full_like(length, problem.causal_offset)
     return np.asarray(np.arange(problem.kv_len) - (np.arange(problem.q_len)[rows, None] + offset))
 
 
-def hidden_by_position(
-    problem: Problem, rows: slice, lengths: Sequence[int] | None = None, *, bottom_right: bool = False
-) -> NDArray[np.bool_]:
+def hidden_by_position(problem: Problem, rows: slice, *, bottom_right: bool = False) -> NDArray[np.bool_]:
     """Returns which keys are hidden. The shape and the arguments are those of `keys_ahead`."""
-    length, queries = _per_item(problem.key_lengths if lengths is None else lengths), _per_item(problem.query_lengths)
+    length, queries = _per_item(problem.key_lengths), _per_item(problem.query_lengths)
     key, row = np.arange(problem.kv_len), np.arange(problem.q_len)[rows, None]
-    ahead = keys_ahead(problem, rows, lengths, bottom_right=bottom_right)
+    ahead = keys_ahead(problem, rows, bottom_right=bottom_right)
     hidden = (key >= length) | (row >= queries) | (problem.is_causal & (ahead > 0))
     hidden |= (problem.left >= 0) & (ahead < -problem.left)
     hidden |= (problem.right >= 0) & (ahead > problem.right)
     return np.asarray(hidden | (key >= (problem.axis("mask_keys") or problem.kv_len)))
 
 
-def _per_item(numbers: Sequence[int]) -> NDArray[np.int64]:
+def _per_item(numbers: list[int]) -> NDArray[np.int64]:
     return np.array(numbers).reshape(-1, 1, 1, 1)
 
 

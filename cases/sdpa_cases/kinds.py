@@ -24,25 +24,14 @@ class OnnxProblem(OnnxAxes, Problem):
         require(self.past < self.kv_len, "past needs more keys than that")
         require(not (self.offset and self.past), "offset needs a case without a past")
         require(not self.opset or self.opset >= 23, "opset needs a number from 23 on")
-        if self.mask_keys and (self.mask == "none" or self.mask_keys >= self.shape("mask")[-1]):
-            raise CaseError("mask_keys needs a mask with more keys than that")
+        require(not self.mask_keys or self.mask_keys < self.shape("mask")[-1], "mask_keys needs a longer mask")
         rotated = self.rotary_dim or self.head_dim
         if self.is_rotated and (rotated % 2 or rotated > self.head_dim or self.grads):
             raise CaseError("rotary needs an even number of features, up to head_dim, and no grads")
-        require(self.is_rotated or not self.rotary_dim, "rotary_dim needs rotary")
-        require(self.is_rotated or not self.position_ids, "position_ids needs rotary")
         if self.scores != "none":
             require(self.mask_fill == "-inf", "scores needs the mask fill -inf")
             require(math.prod(self.score_shape) <= 2**24, "scores needs at most 2^24 scores")
             require(not (self.alibi or self.sinks), "scores goes with neither alibi nor sinks")
-
-    @property
-    def softmax_dtype(self) -> str:
-        return self.dtype if self.softmax == "none" else self.softmax
-
-    @property
-    def is_rotated(self) -> bool:
-        return self.rotary != "none"
 
     @property
     def side_outputs(self) -> dict[str, str]:
@@ -92,6 +81,7 @@ _KIND_OF_AXIS: dict[str, type[Problem]] = {axis.name: kind for axes, kind in _KI
 
 def problem_of(**axes: Any) -> Problem:
     """Returns a problem of the kind whose axes are set. The axes of other kinds may be given with their defaults."""
+    axes.setdefault("kv_len", axes.get("q_len", DEFAULTS["q_len"]))
     own = {}
     for name in _KIND_OF_AXIS:
         value = axes.pop(name, DEFAULTS[name])

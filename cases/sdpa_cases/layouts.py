@@ -17,8 +17,6 @@ from sdpa_cases.axes import TENSORS
 from sdpa_cases.errors import CaseError, TooLarge, require
 from sdpa_cases.problem import MAX_HUGE_TENSOR_ELEMENTS, MAX_TENSOR_ELEMENTS, Problem, Shape
 
-ELEMENT_BYTES = {"bool": 1, "fp16": 2, "bf16": 2, "fp32": 4, "fp64": 8}
-
 _NUMBER = "(?:0|[1-9][0-9]{0,17})"
 _STRIDES = rf"{_NUMBER}(?:x{_NUMBER})*(?:\.[a-z])?"  # Tensors with the same letter share one buffer.
 _LAYOUT = re.compile(rf"(?P<base>[a-z][a-z0-9_]*|{_STRIDES})(?:\+(?P<offset>{_NUMBER}))?")
@@ -166,7 +164,7 @@ def layout_names(tensor: str) -> tuple[str, ...]:
 
 
 def element_bytes(problem: Problem, tensor: str) -> int:
-    return ELEMENT_BYTES[problem.dtype_of(tensor)]
+    return {"bool": 1, "fp16": 2, "bf16": 2, "fp32": 4, "fp64": 8}[problem.dtype_of(tensor)]
 
 
 def parse_layout(tensor: str, layout: object) -> tuple[str, int]:
@@ -197,7 +195,11 @@ def place(problem: Problem, tensor: str, layout: str) -> Placement:
     if base in _PACKED:
         return _packed_slice(problem, tensor, base, offset)
     if base[0].isdigit():
-        placement = _from_strides(problem, tensor, base).shifted(offset)
+        numbers, dot, buffer = base.partition(".")
+        shape, strides = problem.shape(tensor), tuple(map(int, numbers.split("x")))
+        if len(strides) != len(shape):
+            raise CaseError(f"the {tensor} layout {base!r} needs {len(shape)} strides, for the shape {shape}")
+        placement = replace(Placement.strided(shape, strides), shared=f".{buffer}" if dot else None).shifted(offset)
         span = placement.extent
     else:
         placement, span = _from_name(problem, tensor, base).shifted(offset), offset
@@ -206,14 +208,6 @@ def place(problem: Problem, tensor: str, layout: str) -> Placement:
         hint = "" if problem.huge else "; a larger case needs the axis huge"
         raise TooLarge(f"the {tensor} layout {layout!r} may span at most {limit:,} elements{hint}")
     return placement
-
-
-def _from_strides(problem: Problem, tensor: str, text: str) -> Placement:
-    numbers, _, buffer = text.partition(".")
-    shape, strides = problem.shape(tensor), tuple(map(int, numbers.split("x")))
-    if len(strides) != len(shape):
-        raise CaseError(f"the {tensor} layout {text!r} needs {len(shape)} strides, for the shape {shape}")
-    return replace(Placement.strided(shape, strides), shared=f".{buffer}" if buffer else None)
 
 
 def _from_name(problem: Problem, tensor: str, name: str) -> Placement:

@@ -1,4 +1,4 @@
-"""Computes which keys each query sees under a mask pattern, and what an additive mask adds to their scores."""
+"""Computes which keys each query sees under a mask pattern."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from sdpa_cases import captured, noise
 from sdpa_cases.problem import Problem
 
-BIASED_MASKS = ("all", "holes", "dead_rows", "captured_bias")
+BIASED_MASKS = ("all", "holes", "dead_rows", "captured_bias")  # If additive, these add noise to visible scores.
 
 
 def visible_keys(problem: Problem) -> NDArray[np.bool_]:
@@ -41,11 +41,3 @@ def visible_keys(problem: Problem) -> NDArray[np.bool_]:
         case "one_dead_row":
             visible = (item > 0) | (head > 0) | (row != rows // 2)
     return np.broadcast_to(visible, shape).reshape(problem.shape("mask")).copy()
-
-
-def visible_bias(problem: Problem) -> noise.Floats:
-    """Returns what an additive mask adds to visible scores: noise for BIASED_MASKS, and 0 for the others."""
-    shape = problem.shape("mask")
-    if problem.mask in BIASED_MASKS:
-        return noise.normal("bias", problem.seed, (1, 1, 1, *shape)[-4:]).reshape(shape)
-    return np.zeros(shape)

@@ -5,8 +5,7 @@ Nothing is downloaded. Like all values, the weights and the inputs depend on the
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,8 +22,7 @@ _LATENT_CHANNELS = 4
 _TIMESTEP = 500
 
 
-@dataclass(frozen=True)
-class Runnable:
+class Runnable(NamedTuple):
     model: nn.Module
     run: Callable[[], Tensor]  # It returns the output without its padding positions.
 

@@ -34,18 +34,15 @@ def bits_at(stream: str, seed: int, *indices: NDArray[np.int64]) -> NDArray[np.u
     return state
 
 
-def _bits(stream: str, seed: int, shape: Shape) -> NDArray[np.uint64]:
-    return bits_at(stream, seed, *np.indices(shape, dtype=np.int64, sparse=True))
-
-
 def uniform(stream: str, seed: int, shape: Shape) -> Floats:
     """Returns uniform noise in [0, 1)."""
-    return (_bits(stream, seed, shape) >> np.uint64(11)).astype(np.float64) / 2.0**53
+    bits = bits_at(stream, seed, *np.indices(shape, sparse=True))
+    return (bits >> np.uint64(11)).astype(np.float64) / 2.0**53
 
 
 def normal(stream: str, seed: int, shape: Shape) -> Floats:
     """Returns noise of mean 0 and variance 1, never 0. It sums four uniforms, as log and cos differ by platform."""
-    quarters = _bits(stream, seed, shape)[..., None].view(np.uint16)
+    quarters = bits_at(stream, seed, *np.indices(shape, sparse=True))[..., None].view(np.uint16)
     total = quarters[..., 0].astype(np.float64)
     for quarter in (1, 2, 3):
         total += quarters[..., quarter]

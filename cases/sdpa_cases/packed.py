@@ -31,7 +31,7 @@ _REQUEST = "(0|[1-9][0-9]{0,8})x(0|[1-9][0-9]{0,8})"
 
 class Request(NamedTuple):
     queries: int
-    keys: int  # This count includes the request's own new tokens.
+    keys: int  # Including the request's own new tokens.
 
 
 Steps = tuple[tuple[Request, ...], ...]
@@ -56,12 +56,10 @@ def format_requests(steps: Iterable[Iterable[tuple[int, int]]]) -> str:
     return "+".join(".".join(f"{queries}x{keys}" for queries, keys in step) for step in steps)
 
 
-def request_sizes(text: object) -> dict[str, int]:
+def _request_sizes(text: object) -> dict[str, int]:
     """Returns the batch, q_len and kv_len of the dense problem that holds every request."""
     if not isinstance(text, str):
         raise CaseError(f"requests are text, such as 7x20.1x20.0x0, not {text!r}")
-    if not text:
-        return {}
     steps = parse_requests(text)
     queries, keys = zip(*itertools.chain(*steps), strict=True)
     return {"batch": len(steps[0]), "q_len": max(queries), "kv_len": max(keys)}
@@ -69,8 +67,9 @@ def request_sizes(text: object) -> dict[str, int]:
 
 def check_request_sizes(axes: Mapping[str, object]) -> None:
     """Raises if the axes give a size that differs from the one which their requests imply."""
-    for size, value in request_sizes(axes.get("requests", "")).items():
-        require(axes.get(size, value) == value, f"these requests have the {size} {value}, not {axes.get(size)}")
+    if axes.get("requests"):
+        for size, value in _request_sizes(axes["requests"]).items():
+            require(axes.get(size, value) == value, f"these requests have the {size} {value}, not {axes.get(size)}")
 
 
 def has_uniform_queries(text: str) -> bool:
@@ -104,7 +103,6 @@ class PackedProblem(PackedAxes, Problem):
 
     is_packed = True
     why_no_layouts = "requests are laid out by the axes block, shuffled and fused"
-    can_be_guarded = False
     causal_offset = None
 
     @property
@@ -128,10 +126,8 @@ class PackedProblem(PackedAxes, Problem):
         return [each.keys for each in self.requests_by_step[0]]
 
     def __post_init__(self) -> None:
-        vars(self).update(request_sizes(self.requests))
+        vars(self).update(_request_sizes(self.requests))
         super().__post_init__()
-        require(self.block or not self.shuffled, "shuffled needs a block size")
-        require(self.block or not self.far, "far needs a block size")
         require(self.causal or not self.flattened, "flattened needs causal requests")
         need = "requests need"
         require(self.features.keys() <= set(FEATURES), f"{need} no feature but softcap, left, alibi, sinks and lse")
@@ -153,32 +149,20 @@ class PackedProblem(PackedAxes, Problem):
             raise TooLarge(f"the keys of all rows, padded to the longest, may hold {MAX_CACHE_ELEMENTS:,} elements")
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     """One sequence as the kernel sees it: a whole request, or one of its tokens if requests are flattened."""
 
-    owner: int  # This is the index of the real request, or -1 for padding.
+    owner: int  # The index of the real request, or -1 for padding.
     queries: int
     keys: int
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """What a kernel is told about one step, and where its keys lie."""
 
     metadata: dict[str, list[int] | list[list[int]]]  # The keys are query_start, kv_lens, and block_table or key_start.
     rows: list[Row]
-    slots: list[list[int]]  # These are the positions of each row's keys, counted through all blocks.
-
-
-def rows_of(step: tuple[Request, ...], tokens: int, *, flattened: bool) -> list[Row]:
-    """Returns the sequences that a kernel sees in one step. Flattened ones are padded to `tokens` rows."""
-    if not flattened:
-        return [Row(owner, *request) for owner, request in enumerate(step)]
-    rows = []
-    for owner, request in enumerate(step):
-        rows += [Row(owner, 1, keys) for keys in range(request.keys - request.queries + 1, request.keys + 1)]
-    return rows + [Row(-1, 1, 0)] * (tokens - len(rows))
+    slots: list[list[int]]  # The positions of each row's keys, counted through all blocks.
 
 
 class Packing:
@@ -200,9 +184,17 @@ class Packing:
             used += min(problem.prefix, problem.kv_len) // block
             self.cache: tuple[int, ...] = (self.skipped_blocks + used + (1 if problem.fenced else 2), block)
         else:
-            rows = (rows_of(step, self.tokens, flattened=problem.flattened) for step in steps)
-            used = max(sum(row.keys for row in each) for each in rows)
+            used = max(sum(row.keys for row in self.rows(step)) for step in steps)
             self.cache = (used if problem.fenced else used + _SPARE_KEYS,)
+
+    def rows(self, requests: tuple[Request, ...]) -> list[Row]:
+        """Returns the sequences that a kernel sees in one step. Flattened ones are padded to `tokens` rows."""
+        if not self._problem.flattened:
+            return [Row(owner, *request) for owner, request in enumerate(requests)]
+        rows = []
+        for owner, request in enumerate(requests):
+            rows += [Row(owner, 1, keys) for keys in range(request.keys - request.queries + 1, request.keys + 1)]
+        return rows + [Row(-1, 1, 0)] * (self.tokens - len(rows))
 
     def settings(self) -> dict[str, object]:
         """Returns the arguments that a kernel is given once, for all steps."""
@@ -227,10 +219,10 @@ class Packing:
     def step(self, step: PackedProblem, *, sharing: bool = True) -> Step:
         """Returns one step's metadata and slots. Without `sharing`, each request has its own blocks for the prefix."""
         (requests,), block = step.requests_by_step, step.block
-        rows = rows_of(requests, self.tokens, flattened=step.flattened)
-        starts, lengths = _starts([row.queries for row in rows]), [row.keys for row in rows]
+        rows = self.rows(requests)
+        starts, lengths = [0, *itertools.accumulate(row.queries for row in rows)], [row.keys for row in rows]
         if not block:
-            key_starts = _starts(lengths)
+            key_starts = [0, *itertools.accumulate(lengths)]
             slots = [list(range(*ends)) for ends in itertools.pairwise(key_starts)]
             return Step({"query_start": starts, "kv_lens": lengths, "key_start": key_starts}, rows, slots)
         tables = [*self._block_tables(step, requests, sharing), [0] * self._table_width]
@@ -250,7 +242,3 @@ class Packing:
             blocks += itertools.islice(free, -(-request.keys // step.block) - len(blocks))
             tables.append(blocks + [0] * (self._table_width - len(blocks)))
         return tables
-
-
-def _starts(lengths: list[int]) -> list[int]:
-    return list(itertools.accumulate(lengths, initial=0))

@@ -5,12 +5,11 @@ limits. It is a plain call on dense tensors. Its subclasses, in `kinds` and `pac
 """
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from sdpa_cases.axes import AXES, BROADCASTS, DEFAULTS, MASK_DEFAULTS, SIZES, TENSORS, DenseAxes, SameAsAnother
+from sdpa_cases.axes import AXES, BROADCASTS, DEFAULTS, SIZES, TENSORS, DenseAxes
 from sdpa_cases.errors import CaseError, TooLarge, require
 
 Shape = tuple[int, ...]
@@ -26,6 +25,7 @@ MAX_STEPS = 16
 
 _HUGE_MASKS = ("none", "all", "holes", "padding", "left_padding")  # Their rows are interchangeable.
 _FEATURES = {name: row.default for name, row in AXES.items() if row.is_feature}
+_NEEDS = {name: row.needs for name, row in AXES.items() if row.needs}
 # For each value of the axis `lengths`: how many quarters of the keys the batch items have, in turn.
 _QUARTERS_OF_KEYS = {"none": (4,), "ragged": (3, 1, 2, 4), "empty": (0, 3, 4, 1)}
 
@@ -34,7 +34,7 @@ _QUARTERS_OF_KEYS = {"none": (4,), "ragged": (3, 1, 2, 4), "empty": (0, 3, 4, 1)
 class Problem(DenseAxes):
     """One attention call. `kinds.problem_of` makes a problem of the right class from any axes."""
 
-    is_packed: ClassVar[bool] = False  # It is a serving engine's requests.
+    is_packed: ClassVar[bool] = False  # It is a batch of requests without padding, as a serving engine has.
     is_model: ClassVar[bool] = False  # It is a whole model, which makes SDPA calls of its own.
     why_no_layouts: ClassVar[str] = ""  # A kind that arranges its own memory gives this error for a layout.
 
@@ -42,8 +42,6 @@ class Problem(DenseAxes):
         axes = vars(self)  # The dataclass is frozen, so its fields are normalized through this dict.
         axes.update(kv_heads=self.kv_heads or self.heads, v_dim=self.v_dim or self.head_dim, offset=str(self.offset))
         require(self.v_dim != 0, "a head_dim of 0 needs a v_dim of at least 1")
-        if isinstance(self.kv_len, SameAsAnother):
-            axes["kv_len"] = self.q_len
         for name, value in axes.items():
             if value is not DEFAULTS[name] or name in SIZES:
                 axes[name] = AXES[name].checked(name, value)
@@ -51,7 +49,18 @@ class Problem(DenseAxes):
             axes["mask_type"] = "additive"
         if self.mask_type == "causal_bias":
             axes["mask_shape"] = "qk"
-        _check_axes(self)
+        for check in (_check_dependent_axes, _check_mask, _check_sizes, _check_form, _check_values, _check_gradients):
+            check(self)
+        if self.dropout:
+            _check_dropout(self)
+        if self.invalid != "none":
+            _check_invalid_call(self)
+        if self.huge:
+            _check_huge(self)
+        if self.replays:
+            _check_replays(self)
+        if self.features:
+            _check_features(self)
 
     def axis(self, name: str) -> Any:
         """Returns the value of any axis. An axis that belongs to another kind of problem has its default."""
@@ -79,19 +88,17 @@ class Problem(DenseAxes):
         return {"additive": self.dtype, "causal_bias": "bool"}.get(self.mask_type, self.mask_type)
 
     def dtype_of(self, tensor: str) -> str:
-        if tensor == "mask":
-            return self.mask_dtype
-        return "fp32" if tensor in ("lse", "sinks") else self.dtype
+        return {"mask": self.mask_dtype, "lse": "fp32", "sinks": "fp32"}.get(tensor, self.dtype)
 
     @property
     def softmax_dtype(self) -> str:
         """The dtype that the call asks for in the softmax. Kernels may use a more precise one."""
-        return self.dtype
+        return self.dtype if self.axis("softmax") == "none" else str(self.axis("softmax"))
 
     @property
     def is_rotated(self) -> bool:
         """Whether rotary embedding is applied to Q and K first."""
-        return False
+        return bool(self.axis("rotary") != "none")
 
     @property
     def score_shape(self) -> Shape:
@@ -113,7 +120,7 @@ class Problem(DenseAxes):
 
     @property
     def steps(self) -> Sequence["Problem"]:
-        """The calls of a replay, each with values of its own. Any other problem is its one step."""
+        """The calls of a replay, which reuses its buffers with new values as a CUDA graph does, or the one call."""
         return [replace(self, replays=0, seed=self.seed + at) for at in range(self.replays or 1)]
 
     @property
@@ -122,8 +129,8 @@ class Problem(DenseAxes):
 
     @property
     def can_be_guarded(self) -> bool:
-        """Whether a guard can apply. A guard wraps single SDPA calls, so it cannot wrap a replay."""
-        return not self.is_replay
+        """Whether a guard can apply. A guard wraps single SDPA calls, so not a replay or packed requests."""
+        return not (self.is_replay or self.is_packed)
 
     @property
     def query_lengths(self) -> list[int]:
@@ -208,7 +215,7 @@ class Problem(DenseAxes):
         return "" if tensor == "mask" else str(getattr(self, f"{tensor}_repeats"))
 
     def overlap(self, tensor: str) -> str:
-        """Returns the layout whose overlapping elements must have equal values in any layout, or "" for none."""
+        """Returns a layout, or "". Elements that share an address in it have equal values, in any other layout too."""
         return str(getattr(self, f"{tensor}_overlap"))
 
     @property
@@ -224,20 +231,11 @@ def _with_size_1(shape: Shape, dims: str) -> Shape:
     return tuple(1 if letter in dims else size for letter, size in zip("bhld", shape, strict=True))
 
 
-def _check_axes(problem: Problem) -> None:
-    """Raises CaseError if the axes do not go together, and TooLarge above a size limit."""
-    for check in (_check_mask, _check_sizes, _check_form, _check_values, _check_gradients, _check_captured):
-        check(problem)
-    if problem.dropout:
-        _check_dropout(problem)
-    if problem.invalid != "none":
-        _check_invalid_call(problem)
-    if problem.huge:
-        _check_huge(problem)
-    if problem.replays:
-        _check_replays(problem)
-    if problem.features:
-        _check_features(problem)
+def _check_dependent_axes(problem: Problem) -> None:
+    for name, needed in _NEEDS.items():
+        if problem.axis(name) != DEFAULTS[name] and problem.axis(needed) == DEFAULTS[needed]:
+            words = {"mask": "a mask", "block": "a block size"}.get(needed, needed)
+            raise CaseError(f"{name} needs {words}")
 
 
 def _check_sizes(problem: Problem) -> None:
@@ -255,21 +253,11 @@ def _check_sizes(problem: Problem) -> None:
         raise TooLarge(f"batch * heads * q_len * kv_len may be at most {scores:,}{hint}")
 
 
-def require_mask_shape(shape: object) -> None:
-    if not isinstance(shape, str) or not re.fullmatch(r"(([b1]?[h1])?[q1])?[k1]", shape):
-        raise CaseError(f"unknown mask shape {shape!r}; choose from bhqk, hqk, qk, k, with 1 for any letter (b11k)")
-
-
 def _check_mask(problem: Problem) -> None:
-    require_mask_shape(problem.mask_shape)
-    if problem.mask == "none":
-        for name, default in MASK_DEFAULTS.items():
-            if getattr(problem, name) != default:
-                raise CaseError(f"{name} needs a mask")
-    elif problem.causal:
+    if problem.mask != "none" and problem.causal:
         raise CaseError("SDPA takes either is_causal or a mask; the mask 'lower' spells out a causal one")
-    if problem.window and problem.mask != "window":
-        raise CaseError("window needs the mask 'window'")
+    require(problem.mask.startswith("captured") == bool(problem.pattern), "a captured mask and a pattern go together")
+    require(problem.mask == "window" or not problem.window, "window needs the mask 'window'")
     if problem.mask_dtype == "bool" and problem.mask_fill != "-inf":
         raise CaseError("a bool mask has no fill; choose the mask type additive or fp32")
     if problem.mask_fill == "-1e9" and problem.mask_dtype == "fp16":
@@ -282,13 +270,10 @@ def _check_mask(problem: Problem) -> None:
 
 
 def _check_form(problem: Problem) -> None:
-    rank = problem.rank
-    if rank < 4 and problem.batch != 1:
-        raise CaseError(f"rank {rank} has no batch dim, so it needs batch 1")
-    if rank < 3 and problem.heads != 1:
-        raise CaseError(f"rank {rank} has no head dim, so it needs heads 1")
-    if problem.mask != "none" and len(problem.mask_shape) > rank:
-        raise CaseError(f"rank {rank} needs a mask_shape of at most {rank} dims")
+    require(problem.rank >= 4 or problem.batch == 1, "a rank below 4 has no batch dim, so it needs batch 1")
+    require(problem.rank >= 3 or problem.heads == 1, "rank 2 has no head dim, so it needs heads 1")
+    if problem.mask != "none" and len(problem.mask_shape) > problem.rank:
+        raise CaseError(f"rank {problem.rank} needs a mask_shape of at most {problem.rank} dims")
     if problem.broadcast not in ("none", "kv_batch", "q_batch") and problem.kv_heads != problem.heads:
         raise CaseError(f"the broadcast {problem.broadcast} takes the place of GQA; leave kv_heads out")
     if problem.is_empty and (problem.values, problem.dropout, problem.broadcast) != ("normal", 0, "none"):
@@ -300,21 +285,15 @@ def _check_form(problem: Problem) -> None:
 def _check_values(problem: Problem) -> None:
     if problem.values in ("wide", "constant") and problem.dtype == "fp16":
         raise CaseError(f"the values {problem.values!r} do not fit fp16")
-    if problem.scale is not None and not math.isfinite(problem.scale):
-        raise CaseError(f"scale must be finite, not {problem.scale}")
-    for tensor in TENSORS:
-        if problem.overlap(tensor) and tensor not in problem.tensors:
-            raise CaseError(f"{tensor}_overlap needs {'a mask' if tensor == 'mask' else 'grads'}")
+    require(problem.scale is None or math.isfinite(problem.scale), "scale must be finite")
+    if problem.data and (problem.values != "normal" or problem.dropout or problem.huge):
+        raise CaseError("captured data goes with no other kind of values, no dropout and no huge case")
 
 
 def _check_gradients(problem: Problem) -> None:
     if "m" in problem.grads and problem.mask_dtype == "bool":
         raise CaseError("the mask's gradient needs a mask of the type additive or fp32")
-    if "s" in problem.grads and not problem.sinks:
-        raise CaseError("the sinks' gradient needs sinks")
-    if not problem.grads:
-        require(not problem.grad_out_repeats, "grad_out_repeats needs grads")
-        require(problem.autograd == "plain", "autograd needs grads")
+    require(problem.sinks or "s" not in problem.grads, "the sinks' gradient needs sinks")
     if problem.grads == "m" and problem.is_empty:
         raise CaseError("the output of an empty call does not depend on the mask, so grads needs one of q, k and v")
 
@@ -351,16 +330,6 @@ def _check_huge(problem: Problem) -> None:
         raise TooLarge(f"in a huge case, heads / kv_heads * kv_len * head_dim may be at most {limit:,}")
 
 
-def _check_captured(problem: Problem) -> None:
-    require(problem.mask.startswith("captured") == bool(problem.pattern), "a captured mask and a pattern go together")
-    if problem.pattern and not re.fullmatch(r"[0-9a-f]{12}\.[0-9]{1,12}", problem.pattern):
-        raise CaseError(f"pattern must be as a capture names it, such as 3f2a9c01d4e7.0, not {problem.pattern!r}")
-    if problem.data and not re.fullmatch("[0-9a-f]{12}", problem.data):
-        raise CaseError(f"data must be as a capture names it, such as 3f2a9c01d4e7, not {problem.data!r}")
-    if problem.data and (problem.values != "normal" or problem.dropout or problem.huge):
-        raise CaseError("captured data goes with no other kind of values, no dropout and no huge case")
-
-
 def _check_replays(problem: Problem) -> None:
     require(2 <= problem.replays <= MAX_STEPS, f"replays must be from 2 to {MAX_STEPS}, not {problem.replays}")
     special = problem.features or problem.unusual_form or problem.huge or problem.dropout or problem.data
@@ -374,5 +343,3 @@ def _check_features(problem: Problem) -> None:
         feature, *_ = problem.features
         raise CaseError(f"{feature} goes with no huge, unusual or invalid call, dropout or causal bias")
     require(0 <= problem.softcap < math.inf, "softcap needs a finite number above 0")
-    require(re.fullmatch("|end|-?[1-9][0-9]{0,8}", problem.offset), "offset needs end or a whole number")
-    require(problem.mask != "none" or not problem.and_causal, "and_causal needs a mask")

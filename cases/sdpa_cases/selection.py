@@ -1,4 +1,4 @@
-"""Conditions on a case, as `--where`, known issues and triggers state them, and the parsing of an axis's values."""
+"""Parses and tests conditions on a case, such as `kv_len=128..`, for `--where`, known issues and triggers."""
 
 import math
 import re
@@ -9,10 +9,9 @@ import msgspec
 
 from sdpa_cases.axes import AXES, SIZES, Axis
 from sdpa_cases.case import Case
-from sdpa_cases.errors import CaseError
+from sdpa_cases.errors import CaseError, require
 from sdpa_cases.facts import FACTS
 from sdpa_cases.layouts import parse_layout
-from sdpa_cases.problem import require_mask_shape
 
 CASE_AXES = {**AXES, "after": Axis("", "after")}  # An earlier call is written as its id.
 BOTH_LENGTHS = "q_len*kv_len"
@@ -61,22 +60,19 @@ class Condition(NamedTuple):
             return f"{name} = {values}" if self.name in SIZE_NAMES else f"{name} {values}"
         if self.modulus and self.allowed.min == 1:
             return f"{name} != 0"
-        return (
-            f"{name} > {self.allowed.min - 1}" if self.allowed.max == math.inf else f"{name} < {self.allowed.max + 1}"
-        )
+        if self.allowed.max == math.inf:
+            return f"{name} > {self.allowed.min - 1}"
+        return f"{name} < {self.allowed.max + 1}"
 
 
 def make_condition(name: str, allowed: Sequence[object] | Bounds, *, all_text: bool = False) -> Condition:
     """Returns the checked condition. Raises if no case can meet it, since it would silently match nothing."""
-    _require_name(name)
+    row = _row(name)
     if not isinstance(allowed, Bounds):
-        if not allowed:
-            raise CaseError(f"{name} takes at least one value")
+        require(allowed, f"{name} takes at least one value")
         return Condition(name, tuple(axis_value(name, value, all_text=all_text) for value in allowed))
-    if _NAMES[name].type not in (int, float):
-        raise CaseError(f"{name} takes a list of values, since it is no number")
-    if allowed.min > allowed.max:
-        raise CaseError(f"the min of {name} is above its max")
+    require(row.type in (int, float), f"{name} takes a list of values, since it is no number")
+    require(allowed.min <= allowed.max, f"the min of {name} is above its max")
     return Condition(name, allowed)
 
 
@@ -109,17 +105,14 @@ def matching(cases: Iterable[Case], where: Sequence[str]) -> list[Case]:
 
 def axis_value(axis: str, given: object, *, all_text: bool = False) -> Any:
     """Returns `given` as a checked value of the axis. With `all_text`, as on the command line, booleans are text."""
-    _require_name(axis)
-    row = _NAMES[axis]
+    row = _row(axis)
     if isinstance(given, str) and (axis, given) in _WORDS:
         return _WORDS[axis, given]
     if axis == "mask_fill" and isinstance(given, int | float):
         given = _FILLS.get(given, given)
     if axis == "offset" and type(given) is int:
         given = str(given)
-    if axis == "mask_shape":
-        require_mask_shape(given)
-    elif axis.endswith("_layout"):
+    if axis.endswith("_layout"):
         parse_layout(axis.removesuffix("_layout"), given)
     elif row.type is str or (row.type is bool and not all_text):
         given = row.checked(axis, given)
@@ -131,6 +124,7 @@ def axis_value(axis: str, given: object, *, all_text: bool = False) -> Any:
     return Case.from_id(value) if axis == "after" else value
 
 
-def _require_name(name: str) -> None:
+def _row(name: str) -> Axis:
     if name not in _NAMES:
         raise CaseError(f"unknown axis {name!r}; choose from {', '.join(CASE_AXES)}, or a fact of docs/baselines.md")
+    return _NAMES[name]

@@ -66,12 +66,12 @@ class Inputs:
     q: torch.Tensor
     k: torch.Tensor
     v: torch.Tensor
-    options: dict[str, Any]  # It holds only the options that differ from SDPA's defaults.
+    options: dict[str, Any]  # Only the options that differ from SDPA's defaults.
     grad_out: torch.Tensor | None
-    leaves: dict[str, torch.Tensor]  # These are the autograd leaves for dq, dk, dv, dmask and dsinks.
-    buffers: dict[str, torch.Tensor]  # This is the memory behind the tensors, gaps and margins included.
-    views: dict[str, torch.Tensor]  # These are the same tensors at rank 4, detached from autograd.
-    per_head: dict[str, torch.Tensor] = field(default_factory=dict)  # These are `alibi_slopes` and `sinks`.
+    leaves: dict[str, torch.Tensor]  # The autograd leaves for dq, dk, dv, dmask and dsinks.
+    buffers: dict[str, torch.Tensor]  # The memory behind the tensors, gaps and margins included.
+    views: dict[str, torch.Tensor]  # The same tensors at rank 4, detached from autograd.
+    per_head: dict[str, torch.Tensor] = field(default_factory=dict)  # `alibi_slopes` and `sinks`.
 
     def for_inference(self) -> "Inputs":
         """Returns the same memory, with nothing that needs a gradient."""
@@ -104,13 +104,9 @@ def filled_buffers(problem: Problem, placements: Mapping[str, Placement], device
             buffers[name] = new_buffer(problem, views, torch_dtype(problem.dtype_of(tensor)), device)
         write(problem, tensor, _view(buffers[name], placement))
     for name, numbers in features.per_head(problem).items():
-        buffers[name] = new_buffer(problem, [_by_head(problem)], torch.float32, device)
-        _view(buffers[name], _by_head(problem)).copy_(torch.tensor(numbers))
+        buffers[name] = new_buffer(problem, [Placement.strided((problem.heads,), (1,))], torch.float32, device)
+        buffers[name][MARGIN : MARGIN + problem.heads].copy_(torch.tensor(numbers))
     return buffers
-
-
-def _by_head(problem: Problem) -> Placement:
-    return Placement.strided((problem.heads,), (1,))
 
 
 def inputs_in(buffers: dict[str, torch.Tensor], problem: Problem, placements: Mapping[str, Placement]) -> Inputs:
@@ -119,11 +115,8 @@ def inputs_in(buffers: dict[str, torch.Tensor], problem: Problem, placements: Ma
     for tensor, placement in placements.items():
         buffer = buffers[placement.shared or tensor]
         views[tensor] = _view(buffer, placement)
-        if problem.rank == 4:
-            passed[tensor] = views[tensor].detach()
-        else:
-            passed[tensor] = _view(buffer, placement.reshaped(problem.at_rank(placement.shape)))
-    per_head = {name: _view(buffers[name], _by_head(problem)) for name in features.per_head(problem)}
+        passed[tensor] = _view(buffer, placement.reshaped(problem.at_rank(placement.shape)))
+    per_head = {name: buffers[name][MARGIN : MARGIN + problem.heads].detach() for name in features.per_head(problem)}
     leaves = {name: (passed | per_head)[tensor] for name, tensor in problem.gradients.items()}
     if "dmask" in leaves and placements["mask"].shape != problem.shape("mask"):
         # A learned bias is a leaf before it is expanded.
@@ -146,11 +139,9 @@ def inputs_in(buffers: dict[str, torch.Tensor], problem: Problem, placements: Ma
 
 def stored_once(view: torch.Tensor) -> torch.Tensor:
     """Returns the view with its stride-0 dims cut to size 1, so that it can be written to."""
-    return view[_first_of_repeats(view)] if 0 in view.stride() else view
-
-
-def _first_of_repeats(view: torch.Tensor) -> tuple[slice, ...]:
-    return tuple(slice(0, 1) if stride == 0 else slice(None) for stride in view.stride())
+    if 0 not in view.stride():
+        return view
+    return view[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in view.stride())]
 
 
 def call_options(problem: Problem, mask: object) -> dict[str, Any]:
@@ -172,7 +163,8 @@ def _view(buffer: torch.Tensor, placement: Placement) -> torch.Tensor:
 
 
 def write(problem: Problem, tensor: str, view: torch.Tensor) -> None:
+    view = stored_once(view)
     if problem.huge:
-        RowTable(problem, tensor, view.device).fill(stored_once(view))
+        RowTable(problem, tensor, view.device).fill(view)
     else:
-        stored_once(view).copy_(values_on(problem, view.device)[tensor][_first_of_repeats(view)])
+        view.copy_(values_on(problem, view.device)[tensor][tuple(map(slice, view.shape))])

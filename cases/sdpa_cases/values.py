@@ -38,10 +38,9 @@ def _float64_values(problem: Problem, tensor: str) -> Floats:
     match problem.values, tensor:
         case "large", "q" | "k":
             return 3 * normal
-        case "negative", "q":
-            return shift(problem) + normal
-        case "negative", "k":
-            return normal / 4 - shift(problem)
+        case "negative", "q" | "k":
+            shift = math.sqrt(-_NEGATIVE_LOGIT / math.sqrt(problem.head_dim))
+            return shift + normal if tensor == "q" else normal / 4 - shift
         case "overflow", "q" | "k":
             return 256 * normal
         case "negative_overflow", "q" | "k":
@@ -64,11 +63,6 @@ def _float64_values(problem: Problem, tensor: str) -> Floats:
             _, _, key, feature = np.indices(shape)
             return np.where(key % problem.v_dim == feature, 1.0 - 2 * (key // problem.v_dim % 2), 0.0)
     return normal
-
-
-def shift(problem: Problem) -> float:
-    """Returns what the values `negative` add to Q and subtract from K."""
-    return math.sqrt(-_NEGATIVE_LOGIT / math.sqrt(problem.head_dim))
 
 
 def _feature_sizes(problem: Problem) -> Floats:
@@ -173,7 +167,9 @@ def _mask(problem: Problem) -> torch.Tensor:
     visible = torch.from_numpy(masks.visible_keys(problem))
     if problem.mask_dtype == "bool":
         return visible
-    bias = _rounded(masks.visible_bias(problem), problem.mask_dtype)
+    shape = (1, 1, 1, *visible.shape)[-4:]
+    numbers = noise.normal("bias", problem.seed, shape) if problem.mask in masks.BIASED_MASKS else np.zeros(shape)
+    bias = _rounded(numbers, problem.mask_dtype).view(visible.shape)
     fill = torch.finfo(bias.dtype).min if problem.mask_fill == "min" else float(problem.mask_fill)
     return bias.masked_fill(~visible, fill)
 

@@ -114,7 +114,7 @@ def test_each_kind_of_values_stays_as_released():
         ("fp16-b1-h1-lq1-lk1-d8-scale:big", "scale must be a number"),
         ("fp16-b1-h1-lq1-lk1-d8-scale:nan", "scale must be finite"),
         ("fp16-b1-h1-lq1-lk1-d8-causal-mask:holes", "either is_causal or a mask"),
-        ("fp16-b1-h1-lq1-lk1-d8-mask:holes-mshape:bqk", "unknown mask shape"),
+        ("fp16-b1-h1-lq1-lk1-d8-mask:holes-mshape:bqk", "mask_shape must be bhqk, hqk, qk or k"),
         ("fp16-b1-h1-lq1-lk1-d8-mask:holes-mtype:additive-fill:-1e9", "does not fit fp16"),
         ("fp16-b1-h1-lq1-lk1-d8-m:padded", "needs a mask"),
         ("fp16-b1-h1-lq1-lk1-d8-k:expanded", "needs k_repeats"),
@@ -126,6 +126,9 @@ def test_each_kind_of_values_stays_as_released():
         ("fp16-b1-h1-lq1-lk1-d8-after-fp16", "missing bN"),
         ("fp16-b1-h1-lq1-lk4-d8-past1-requests:1x4", "past does not go with requests"),
         ("fp16-model:t5-b1-h1-lq1-lk4-d8-past1", "past does not go with model"),
+        ("fp16-b1-h1-lq1-lk4-d8-andcausal", "and_causal needs a mask"),
+        ("fp16-b1-h1-lq1-lk4-d8-doover:overlapping", "grad_out_overlap needs grads"),
+        ("fp16-b1-h1-lq1-lk4-d8-offset:0", "offset must be end or a whole number"),
         ("", "unknown dtype"),
     ],
 )

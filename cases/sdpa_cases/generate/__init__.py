@@ -29,17 +29,14 @@ _HEAD_DIMS = (  # Here and below, the common values are listed more than once.
 )
 
 
-class Rng:
-    """A seeded generator that uses only random(), the one method whose stream is the same in all Python versions."""
-
-    def __init__(self, seed: int) -> None:
-        self._random = random.Random(seed).random
+class Rng(random.Random):
+    """Draws only through random(), the one method whose stream is the same in all Python versions."""
 
     def chance(self, probability: float) -> bool:
-        return self._random() < probability
+        return self.random() < probability
 
     def pick(self, choices: Sequence[Choice]) -> Choice:
-        return choices[int(self._random() * len(choices))]
+        return choices[int(self.random() * len(choices))]
 
 
 def random_case(seed: int, number: int) -> Case:

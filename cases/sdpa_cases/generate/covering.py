@@ -32,6 +32,8 @@ class Space:
         conflicts: Iterable[tuple[Collection[FactorValue], Collection[FactorValue]]],
         interacting: Sequence[Collection[str]],
         hiding: Collection[FactorValue] = (),
+        avoided: Collection[FactorValue] = (),
+        cost: Callable[[FactorValue], int] = lambda value: 0,
     ) -> None:
         """No row has a value from both sides of a conflict. A triple spans three of the `interacting` groups.
 
@@ -45,6 +47,8 @@ class Space:
         self._bit = np.array([1 << place for size in sizes for place in range(size)], dtype=np.uint64)
         self._present = np.array([value != ABSENT for _, value in self.values])
         self._hiding = np.array([value in hiding for value in self.values])
+        self._preferred = np.array([value not in avoided for value in self.values])
+        self._costs = np.array([cost(value) for value in self.values])
         groups = {factor: group for group, members in enumerate(interacting) for factor in members}
         self._group = np.array([groups.get(factor, -1) for factor, _ in self.values])
 
@@ -56,6 +60,7 @@ class Space:
         while (impossible := fits & ~self._completable(fits)).any():
             fits &= ~impossible
         self._fits = fits
+        self._pairs: Flags = fits & (self._factor[:, None] != self._factor) & self._present[:, None] & self._present
 
     def _indices(self, values: Iterable[FactorValue]) -> NDArray[np.intp]:
         return np.array([self._index[value] for value in values if value in self._index], dtype=np.intp)
@@ -64,10 +69,6 @@ class Space:
         """Returns, for each pair of rows of `fits`, whether every factor has a value that fits both."""
         bits = np.add.reduceat(fits * self._bit, self._starts, axis=1)
         return np.asarray((bits[:, None] & bits).all(-1))
-
-    @cached_property
-    def _pairs(self) -> Flags:
-        return np.asarray(self._fits & (self._factor[:, None] != self._factor) & self._present[:, None] & self._present)
 
     @cached_property
     def _triples(self) -> Flags:
@@ -111,32 +112,23 @@ class Space:
         known = self._indices(values)
         return len(known) == len(values) and bool(self._fits[known[:, None], known].all())
 
-    def cover(
-        self,
-        earlier: Iterable[Row],
-        strength: int,
-        cost: Callable[[FactorValue], int] = lambda value: 0,
-        max_cost: int = 0,
-        is_neutral: Callable[[FactorValue], bool] = lambda value: True,
-    ) -> Iterator[Row]:
+    def cover(self, earlier: Iterable[Row], strength: int, max_cost: int = 0) -> Iterator[Row]:
         """Yields rows that cover what `earlier` does not. Integer arithmetic keeps them the same on every machine.
 
         Each starts from one uncovered tuple and grows by the value that covers most, while its costs add up to no
-        more than `max_cost`. Where no value covers anything, a neutral one is chosen.
+        more than `max_cost`. Where no value covers anything, one that is not `avoided` is chosen.
         """
         missing = self.uncovered(filter(self.admits, earlier), strength)
-        costs = np.array([cost(value) for value in self.values])
-        neutral = np.array([is_neutral(value) for value in self.values])
         starts, count = _ascending_tuples(missing), itertools.count()
         # The names of the two random streams are part of their seeds, so other names would give other arrays.
         for start in starts[np.argsort(_tie_breaks("seeds", 0, len(starts)), kind="stable")].tolist():
             if missing[tuple(start)]:
-                score = neutral * _TIE_BREAKS + _tie_breaks("taste", next(count), len(self.values))
-                chosen = self._grow_row(start, missing, score, costs, max_cost)
+                score = self._preferred * _TIE_BREAKS + _tie_breaks("taste", next(count), len(self.values))
+                chosen = self._grow_row(start, missing, score, max_cost)
                 self._mark_covered(missing, np.array(chosen))
                 yield dict(self.values[index] for index in sorted(chosen))
 
-    def _grow_row(self, start: list[int], missing: Flags, score: Integers, costs: Integers, max_cost: int) -> list[int]:
+    def _grow_row(self, start: list[int], missing: Flags, score: Integers, max_cost: int) -> list[int]:
         chosen: list[int] = []
         hiding = [value for value in start if self._hiding[value]]
         possible, undecided = ~self._hiding, np.ones_like(self._present)
@@ -145,13 +137,13 @@ class Space:
             if len(chosen) < len(start):
                 value = start[len(chosen)]
             else:
-                cheapest = self._least_costs(possible, costs)
+                cheapest = self._least_costs(possible)
                 limit = max(max_cost, cheapest.sum())
-                affordable = costs - cheapest[self._factor] <= limit - cheapest.sum()
+                affordable = self._costs - cheapest[self._factor] <= limit - cheapest.sum()
                 value = int(np.argmax(np.where(possible & undecided & affordable, score, -1)))
                 if limit >= _IMPOSSIBLE:
                     raise AssertionError(f"no row holds {[self.values[each] for each in chosen]}")
-                if self._least_costs(possible & self._fits[value], costs).sum() > limit:
+                if self._least_costs(possible & self._fits[value]).sum() > limit:
                     possible[value] = False  # It leaves another factor no value within the limit.
                     continue
             counts = not hiding or value in hiding
@@ -164,8 +156,8 @@ class Space:
             chosen.append(value)
         return chosen
 
-    def _least_costs(self, possible: Flags, costs: Integers) -> Integers:
-        return np.asarray(np.minimum.reduceat(np.where(possible, costs, _IMPOSSIBLE), self._starts))
+    def _least_costs(self, possible: Flags) -> Integers:
+        return np.asarray(np.minimum.reduceat(np.where(possible, self._costs, _IMPOSSIBLE), self._starts))
 
 
 def _tie_breaks(stream: str, seed: int, count: int) -> Integers:

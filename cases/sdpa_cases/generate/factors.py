@@ -7,10 +7,9 @@ supports is taken from torch's source here, and only guides generation. At run t
 import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from sdpa_cases.axes import NAMED_AXES, TENSORS
+from sdpa_cases.axes import NAMED_AXES, SIZES, TENSORS
 from sdpa_cases.case import Case, applicable_axes
 from sdpa_cases.generate import Rng
 from sdpa_cases.generate.covering import ABSENT, FactorValue, Row, Space
@@ -20,7 +19,7 @@ Conflict = tuple[list[FactorValue], list[FactorValue]]
 SupportedValues = dict[str, list[str]]  # For each factor, the values that a backend supports.
 
 SAME = "same"  # This value makes q_len equal to kv_len, or v_dim equal to head_dim.
-TAILS = {
+TAILS = {  # The classes of lengths, by how much of its last tile a length fills.
     "1": (1,),
     "short": (4, 7, 8, 9, 15, 16, 17),
     "whole": (128, 256, 640, 1024),
@@ -71,7 +70,7 @@ _INTERACTING = (_LAYOUTS, ("mask", "mask_type", "mask_shape"), ("kv_len",), ("dt
 
 
 def tail(length: int) -> str:
-    """Returns the class of a length, by how much of its last tile it fills."""
+    """Returns the class in TAILS to which a length belongs."""
     if length <= 32:
         return str(length) if length <= 1 else "short"
     if length % 64 == 0:
@@ -137,13 +136,7 @@ def _case_of(row: Row, rng: Rng, max_scores: int) -> Case:
     v_dims = {SAME: head_dim, "less": head_dim // 16 * 8 or head_dim // 2, "more": min(2 * head_dim, head_dim + 32)}
     axes: dict[str, Any] = {
         **{axis: row[axis] for axis in ("dtype", "values", "mask_type", "mask_shape", "mask_fill", "autograd")},
-        "batch": batch,
-        "heads": heads,
-        "kv_heads": kv_heads,
-        "q_len": q_len,
-        "kv_len": kv_len,
-        "head_dim": head_dim,
-        "v_dim": v_dims[row["v_dim"]],
+        **dict(zip(SIZES, (batch, heads, kv_heads, q_len, kv_len, head_dim, v_dims[row["v_dim"]]), strict=True)),
         "window": 10 if row["mask"] == "window" else 0,
         "scale": _SCALES[row["scale"]],
         "dropout": 0.25 if row["dropout"] == "on" else 0.0,
@@ -210,9 +203,24 @@ _CONFLICTS: list[Conflict] = [
 
 # These hide other faults. Near ties among huge scores widen the budget. With one key or a scale of 0, Q and K drop out.
 HIDING_VALUES = _is("values", "overflow", "negative_overflow") + _is("kv_len", "1") + _is("scale", "0")
+# A row has these only where they cover something, since they can hide faults too, or are slow or unusual.
+_AVOIDED_VALUES = [
+    *_is("q_len", "1"),
+    *_is("kv_len", "1"),
+    *_is_not("heads", "2/2", "3/3", "4/2"),
+    *_is_not("head_dim", "16", "32", "64"),
+    *_is_not("v_dim", SAME),
+    *_is_not("form", "4-D"),
+    *_is_not("values", "normal"),
+    *_is_not("scale", "default"),
+    *_is_not("mask_fill", ABSENT, "-inf"),
+    *_is_not("dropout", "off"),
+    *_is_not("autograd", ABSENT, "plain"),
+]
 
 _UNFUSED = _is_not("form", "4-D") + _layout_is("q k v", *_LAST_STRIDE_NOT_1)
 _NOT_ON_GPU = _UNFUSED + _is("dtype", "fp64") + _layout_is("mask", *_LAST_STRIDE_NOT_1)
+_NOT_HALF_ON_GPU = _NOT_ON_GPU + _is("dtype", "fp32")
 _ALIGNED_ROWS: list[Conflict] = [
     (_is("head_dim", "8"), _is("v_dim", "less")),
     (_is("mask_shape", "b1q1"), _is("mask_layout", "expanded")),
@@ -221,17 +229,12 @@ _ALIGNED_ROWS: list[Conflict] = [
 # Each kernel declines some values outright, and some in combination. The most restrictive kernels come first.
 _DECLINED: dict[str, tuple[list[FactorValue], list[Conflict]]] = {
     "flash": (
-        _NOT_ON_GPU
-        + _is("dtype", "fp32")
-        + _is("head_dim", "512")
-        + _is_not("v_dim", SAME)
-        + _is_not("mask", *_UNMASKED),
+        _NOT_HALF_ON_GPU + _is("head_dim", "512") + _is_not("v_dim", SAME) + _is_not("mask", *_UNMASKED),
         [(_is("mask", "causal"), _is_not("q_len", SAME))],
     ),
     "cudnn": (
-        _NOT_ON_GPU
+        _NOT_HALF_ON_GPU
         + _MASK_GRADIENT
-        + _is("dtype", "fp32")
         + _is("head_dim", "1", "4", "256", "512")
         + _is("mask_shape", "hqk")
         + _is("kv_len", "1"),
@@ -264,14 +267,13 @@ def space_within(supported: SupportedValues) -> Space:
 
 def _space_without(factors: Mapping[str, Sequence[str]], left_out: list[FactorValue], more: list[Conflict]) -> Space:
     kept = {name: [each for each in values if (name, each) not in left_out] for name, values in factors.items()}
-    return Space(kept, _CONFLICTS + more, _INTERACTING, HIDING_VALUES)
+    return Space(kept, _CONFLICTS + more, _INTERACTING, HIDING_VALUES, _AVOIDED_VALUES, _cost)
 
 
 # The covering arrays
 
 
-@dataclass(frozen=True)
-class CoveringArray:
+class CoveringArray(NamedTuple):
     strength: int  # It covers all pairs, or all triples.
     max_cost: int  # The costs of a row's values may add up to this.
     max_scores: int
@@ -282,32 +284,13 @@ class CoveringArray:
         rows = rows_of(cases)
         count, rng = len(rows), Rng(self.strength)
         for space in spaces or (kernel_space(kernel, misaligned=self.misaligned) for kernel in KERNELS):
-            rows += list(space.cover(rows, self.strength, _cost, self.max_cost, _is_neutral))
+            rows += list(space.cover(rows, self.strength, self.max_cost))
         return [_case_of(row, rng, self.max_scores) for row in rows[count:]]
 
 
 PAIRS = CoveringArray(strength=2, max_cost=6, max_scores=50_000)
 TRIPLES = CoveringArray(strength=3, max_cost=5, max_scores=40_000)
 MISALIGNED_PAIRS = CoveringArray(strength=2, max_cost=6, max_scores=50_000, misaligned=True)
-
-_NEUTRAL = {
-    "batch": FACTORS["batch"],
-    "heads": ("2/2", "3/3", "4/2"),
-    "head_dim": ("16", "32", "64"),
-    "v_dim": (SAME,),
-    "form": ("4-D",),
-    "values": ("normal",),
-    "scale": ("default",),
-    "mask_fill": (ABSENT, "-inf"),
-    "dropout": ("off",),
-    "autograd": (ABSENT, "plain"),
-}
-
-
-def _is_neutral(factor_value: FactorValue) -> bool:
-    """Returns whether a value does no harm to the rest of a row. A single query or an unfused form can hide faults."""
-    factor, value = factor_value
-    return value in _NEUTRAL[factor] if factor in _NEUTRAL else value != "1"
 
 
 def _cost(factor_value: FactorValue) -> int:
@@ -367,20 +350,17 @@ _FEATURE_FACTORS = _FEATURES | _CONTEXTS | _OTHERS
 
 def missing_feature_cases(cases: Sequence[Case]) -> Iterator[Case]:
     """Yields further cases for the triples of features and contexts, and then the pairs, that these leave uncovered."""
-
-    def is_neutral(value: FactorValue) -> bool:
-        return value[0] not in ("values", "batch") or value[1] in ("normal", "1")
-
     space = Space(
         {factor: list(values) for factor, values in _FEATURE_FACTORS.items()},
         conflicts=[(_is("sinks", "off"), _is("grads", "qkvs"))],
         interacting=[(factor,) for factor in _FEATURES | _CONTEXTS],
         # Scores of 0 leave a softcap nothing to do, and scores far below 0 give a sink all of the weight.
         hiding=_is("values", "count", "negative"),
+        avoided=_is_not("values", "normal") + _is("batch", "2"),
     )
     rows = [_feature_row(case.axes()) for case in cases]
     for strength in (3, 2):
-        rows += list(space.cover(rows, strength, is_neutral=is_neutral))
+        rows += list(space.cover(rows, strength))
     for row in rows[len(cases) :]:
         axes = {axis: value for factor, name in row.items() for axis, value in _FEATURE_FACTORS[factor][name].items()}
         yield Case.of(**applicable_axes(axes))

@@ -1,6 +1,6 @@
 """Finds suites, which are named lists of cases. A suite is the same on every machine.
 
-The suites that baselines rest on are lists of ids in `ids/`. These only ever grow, by `suites.top_up`.
+Baselines store case ids, so the largest suites are lists of ids in `ids/`. `suites.top_up` only ever adds to them.
 """
 
 import os
@@ -12,11 +12,10 @@ from sdpa_cases.errors import CaseError
 from sdpa_cases.facts import is_misaligned
 from sdpa_cases.problem import Problem
 from sdpa_cases.suites.decode import decode, with_features
-from sdpa_cases.suites.huge import huge
 from sdpa_cases.suites.libraries import compiled, models, onnx
 from sdpa_cases.suites.own import from_capture, from_file, from_module
 from sdpa_cases.suites.regressions import regressions
-from sdpa_cases.suites.smoke import smoke
+from sdpa_cases.suites.sweeps import huge, smoke
 
 
 def id_file(suite: str) -> Path:
@@ -58,7 +57,16 @@ FITTED = ("smoke", *COVERING, "regressions", "decode", "features", "fenced")
 
 def suite(name: str | os.PathLike[str]) -> list[Case]:
     """Returns the cases of a built-in suite, a TOML file, a capture or `module:name`."""
-    return in_running_order(_cases(os.fspath(name)))
+    name = os.fspath(name)
+    if name in SUITES:
+        return in_running_order(SUITES[name]())
+    if name.lower().endswith(".toml"):
+        return in_running_order(from_file(name))
+    if is_capture(name):
+        return in_running_order(from_capture(name))
+    if ":" in name:
+        return in_running_order(from_module(name))
+    raise CaseError(f"unknown suite {name!r}; choose from {', '.join(SUITES)}, a .toml file, a capture, or module:name")
 
 
 def in_running_order(cases: Iterable[Case]) -> list[Case]:
@@ -68,18 +76,6 @@ def in_running_order(cases: Iterable[Case]) -> list[Case]:
         groups.setdefault((is_misaligned(case) or case.problem.invalid != "none", case.problem), []).append(case)
     # Misaligned tensors and invalid calls can end a CUDA context, so they come last.
     return [case for group in sorted(groups, key=lambda group: group[0]) for case in groups[group]]
-
-
-def _cases(name: str) -> Iterable[Case]:
-    if name in SUITES:
-        return SUITES[name]()
-    if name.lower().endswith(".toml"):
-        return from_file(name)
-    if is_capture(name):
-        return from_capture(name)
-    if ":" in name:
-        return from_module(name)
-    raise CaseError(f"unknown suite {name!r}; choose from {', '.join(SUITES)}, a .toml file, a capture, or module:name")
 
 
 def is_capture(name: str) -> bool:

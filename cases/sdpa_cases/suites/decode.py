@@ -7,10 +7,10 @@ from sdpa_cases.case import Case
 from sdpa_cases.suites.families import DECODE_LENGTHS, GROUPS, Axes, crossed
 
 _BATCHES = (
-    "7x20.1x20.0x0",  # This has speculation, decode and an idle slot.
-    "1x1.1x16.1x17.1x33",  # These decode around a block's edge.
-    "4x19.4x32.4x4",  # This is uniform speculation.
-    "0x0.33x33.0x9.1x70.5x40",  # This has prefill beside decode, and a request that skips a step.
+    "7x20.1x20.0x0",  # Speculative decoding, decode and an idle slot.
+    "1x1.1x16.1x17.1x33",  # Decode around a block's edge.
+    "4x19.4x32.4x4",  # Speculative decoding, with as many queries in each request.
+    "0x0.33x33.0x9.1x70.5x40",  # Prefill beside decode, and a request that skips a step.
 )
 _LONG = "1x700.1x257.1x256"
 _PREFILL = "130x130.65x300.1x129"
@@ -47,8 +47,8 @@ def decode() -> Iterator[Case]:
     yield from _crossed(batches, [{}, *paged], variants)
     yield from _crossed([{"requests": [*_BATCHES, "5x3.2x40"], "causal": False, "dtype": _DTYPES}], _CACHES)
     yield from _crossed([{"requests": ["9x9.33x33.1x1", "16x16.16x16"], "dtype": _DTYPES, "kv_heads": 4}])
-    sharp: list[Axes] = [{"dtype": _DTYPES, "values": ["normal", "count"]}, {"left": 100}]
-    yield from _crossed([{"requests": [_LONG, _PREFILL]}], [{}, *paged, {"block": 256, "shuffled": True}], sharp)
+    variants = [{"dtype": _DTYPES, "values": ["normal", "count"]}, {"left": 100}]
+    yield from _crossed([{"requests": [_LONG, _PREFILL]}], [{}, *paged, {"block": 256, "shuffled": True}], variants)
 
     replays: list[Axes] = [{"requests": _REPLAYS, "flattened": [False, True], "pad_tokens": 2}]
     replayed: list[Axes] = [{"dtype": _DTYPES}, {"unused": "nan"}, {"host_excess": 3}, {"left": 16}]

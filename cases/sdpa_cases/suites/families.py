@@ -27,7 +27,6 @@ GROUPS = (2, 3, 4, 5, 6, 7, 8, 12, 16, 32, 64)  # This many query heads share a 
 # These end early, midway and late in a split of 128, 256 or 512 keys, and at its edge.
 DECODE_LENGTHS = (13, 120, 200, 250, 256, 257, 505, 1030)
 GPU_DTYPES = ("fp16", "bf16", "fp32")
-HARD_VALUES = tuple(kind for kind in axis_choices("values") if kind not in ("normal", "constant"))
 STRIDED_LAYOUTS = ("bshd", "sbhd", "cache", "padded", "stride2", "swapped")
 BSHD = qkv_layouts("bshd", "bshd", "bshd")
 MODERNBERT = qkv_layouts("bshd", "bshd", "packed_qkv")
@@ -67,8 +66,9 @@ def each_tensor_in(layouts: Sequence[str], **axes: Any) -> Iterator[Case]:
 
 
 def hard_values(dtype: str, **axes: Any) -> list[Case]:
-    """Returns each kind of values that the dtype can hold, and that has one right answer."""
-    return grid(**axes, dtype=dtype, values=[kind for kind in HARD_VALUES if (kind, dtype) != ("wide", "fp16")])
+    """Returns a case for each extreme kind of values that the dtype can hold, and that has one right answer."""
+    left_out = ("normal", "constant", "wide") if dtype == "fp16" else ("normal", "constant")
+    return grid(dtype=dtype, values=[kind for kind in axis_choices("values") if kind not in left_out], **axes)
 
 
 def after_a_similar_call(*, q_len: int, **axes: Any) -> Iterator[Case]:
@@ -80,10 +80,3 @@ def after_a_similar_call(*, q_len: int, **axes: Any) -> Iterator[Case]:
     changes: list[Axes] = [strides, {"scale": 0.5}, {"dtype": other_dtype}, {"causal": True}]
     for length, change in enumerate(changes, q_len):
         yield Case.of(**axes | change, q_len=length, after=Case.of(**axes, q_len=length))
-
-
-def also_without_gradients(cases: Iterable[Case]) -> Iterator[Case]:
-    """Yields each case with and without gradients, since kernels take another path for inference, or have no other."""
-    for case in cases:
-        yield case
-        yield Case.of(**case.axes() | {"grads": ""})

@@ -19,10 +19,6 @@ class Report(msgspec.Struct, forbid_unknown_fields=True):
     link: str | None = None
     also: tuple[str, ...] = ()  # `case` has replaced these ids, which stay because baselines hold them.
 
-    @property
-    def case_ids(self) -> tuple[str, ...]:
-        return (self.case, *self.also)
-
 
 @functools.cache
 def reports() -> dict[str, Report]:
@@ -30,7 +26,7 @@ def reports() -> dict[str, Report]:
 
 
 def names_of(case_id: str) -> list[str]:
-    return [name for name, report in reports().items() if case_id in report.case_ids]
+    return [name for name, report in reports().items() if case_id in (report.case, *report.also)]
 
 
 def find_case(name_or_id: str) -> Case:
@@ -42,7 +38,7 @@ def find_case(name_or_id: str) -> Case:
 
 
 def reported_cases() -> list[Case]:
-    return [Case.from_id(case_id) for report in reports().values() for case_id in report.case_ids]
+    return [Case.from_id(case_id) for report in reports().values() for case_id in (report.case, *report.also)]
 
 
 def regressions() -> Iterator[Case]:

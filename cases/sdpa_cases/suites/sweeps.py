@@ -1,4 +1,4 @@
-"""Generates the hand-written cases of `pr`, `nightly` and `features`, which `top_up` adds to their lists of ids.
+"""Lists hand-written cases: the suites `smoke` and `huge`, and what `top_up` adds to `pr`, `nightly` and `features`.
 
 Most sweeps vary one thing and keep the rest plain, so that a failure shows its own cause. The others hold what the
 covering arrays leave out: exact sizes, unusual calls, and each code path of a kernel. docs/suites.md lists the paths.
@@ -13,8 +13,9 @@ from sdpa_cases.case import Case, axis_choices, grid
 from sdpa_cases.generate import Rng
 from sdpa_cases.generate.factors import TAILS
 from sdpa_cases.suites import families
+from sdpa_cases.suites.decode import far_blocks
 from sdpa_cases.suites.families import ADDITIVE_HOLES, GPU_DTYPES, MODEL_MASKS, MODERNBERT, Axes, crossed, merged
-from sdpa_cases.suites.smoke import smoke
+from sdpa_cases.suites.regressions import reported_cases
 
 _HALF = ("fp16", "bf16")
 _HEAD_DIMS = (16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 128, 160, 192, 224, 256)
@@ -24,6 +25,98 @@ _HEAD_DIM_PAIRS = (
 )
 _LAYOUTS = [{}, families.BSHD, MODERNBERT]
 _GRADS = ("", "qkv")
+_BOTH_PATHS = ("qkv", "")  # Kernels take another path for inference, or have no other.
+
+
+def smoke() -> Iterator[Case]:
+    """Each layout, mask shape, kind of values and flag at least once, at small sizes."""
+    # These have more than one block of keys, since a stride fault can spare the first.
+    yield from crossed(families.MODEL_LAYOUTS, dtype="fp32", q_len=133, heads=2, head_dim=32)
+    yield from crossed(families.MODEL_LAYOUTS, dtype="fp16", q_len=72, heads=2, head_dim=64, causal=True, grads="qkv")
+    yield from crossed(families.MODEL_LAYOUTS, dtype="bf16", q_len=19, kv_len=261, heads=4, kv_heads=2, grads="qkv")
+    padding: Axes = {"mask": "padding", "mask_type": "additive", "mask_shape": "b1qk", "mask_fill": "min"}
+    yield Case.of(**MODERNBERT, **padding, q_len=264, heads=2, head_dim=64)
+    strided = families.STRIDED_LAYOUTS
+    yield from families.each_tensor_in(strided, dtype="fp16", q_len=24, kv_len=72)
+    yield from families.each_tensor_in(strided, **ADDITIVE_HOLES, dtype="bf16", q_len=24, kv_len=72, grads="qkv")
+    yield from crossed(families.BROADCASTS, dtype="fp16", kv_len=40, grads="qkv")
+
+    yield from crossed(families.MASK_BROADCASTS, **ADDITIVE_HOLES, dtype="fp32", q_len=9, kv_len=40)
+    yield from grid(dtype="bf16", q_len=9, kv_len=40, mask="dead_rows", mask_shape=families.MASK_SHAPES)
+    yield from crossed(MODEL_MASKS, dtype="fp16", q_len=70, grads="qkv")
+    yield from crossed(MODEL_MASKS, dtype="bf16", q_len=33, kv_len=70, mask_type="additive")
+    fills = ["-inf", "min", "-1e9", "-1e4"]
+    yield from grid(kv_len=40, mask="dead_rows", mask_type="additive", mask_fill=fills, grads=_GRADS)
+    yield from grid(dtype=["fp16", "fp64"], kv_len=40, mask="holes", mask_type=["additive", "fp32"])
+
+    yield from grid(dtype=list(DTYPES), q_len=[1, 33, 70], kv_len=33, causal=[False, True], grads="qkv")
+    yield from grid(dtype="bf16", heads=4, kv_heads=[1, 2], q_len=[1, 40], kv_len=40, grads=_GRADS)
+    yield from grid(dtype=["fp16", "fp32"], kv_len=40, v_dim=[8, 32], grads=_GRADS)
+    yield from grid(dtype=["fp16", "fp32"], q_len=32, scale=[1, 0.05, 0, -0.5], causal=[False, True])
+    yield from grid(dtype="bf16", batch=1, heads=2, q_len=5, kv_len=[1, 3, 600], head_dim=[8, 128], grads="qkv")
+    yield from grid(dtype="fp16", batch=1, heads=2, q_len=5, kv_len=1025, head_dim=[20, 256], grads="qkv")
+    yield Case.of(dtype="fp16", heads=4, kv_heads=2, kv_len=40, mask="holes", grads="qkv")
+    window: Axes = {"mask": "window", "window": 5, "mask_shape": "qk"}
+    yield Case.of(**window, dtype="bf16", heads=1, q_len=192, values="negative", grads="qkv")
+
+    sizes: Axes = {"heads": 2, "q_len": 40, "kv_len": 140, "head_dim": 32}
+    yield from families.hard_values("fp16", **sizes, causal=True)
+    yield from families.hard_values("bf16", **sizes, grads=_BOTH_PATHS)
+    values = ["count", "pick", "negative", "offset"]
+    yield from grid(dtype="bf16", batch=1, heads=2, q_len=8, kv_len=4099, head_dim=64, values=values)
+    yield from grid(**ADDITIVE_HOLES, dtype="bf16", kv_len=40, mask_shape=["bhqk", "1h1k"], grads="qkvm")
+    yield from grid(dtype="fp16", q_len=72, head_dim=64, dropout=0.25, causal=[False, True], grads=_GRADS)
+    yield Case.of(dtype="bf16", q_len=9, kv_len=140, values="constant", scale=0.25)
+    masks = ["all", "lower_right", "padded_lower", "late", "one_dead_row"]
+    yield from grid(dtype="bf16", q_len=24, kv_len=140, mask=masks)
+    for layout in ("alternate_rows", "stray", "aligned16", "aligned64"):
+        yield Case.of(dtype="fp16", batch=1, kv_len=72, q_layout=layout, v_layout=layout, grads="qkv")
+    yield Case.of(dtype="fp16", kv_len=72, values="overflow", k_layout="overlapping", v_layout="overlapping")
+    yield Case.of(dtype="fp16", heads=2, q_len=19, kv_len=75, head_dim=64, fenced=True, grads="qkv")
+    yield Case.of(dtype="bf16", heads=2, q_len=67, head_dim=128, causal=True, fenced=True, grads="qkv")
+    yield Case.of(dtype="fp16", batch=1, heads=16, kv_heads=1, q_len=1, kv_len=250, head_dim=128)
+    # One query with many keys takes the path that splits the keys. Large logits test what fp16 saves for a backward.
+    yield Case.of(dtype="fp16", batch=1, heads=1, q_len=1, kv_len=8200, head_dim=64, mask="padding")
+    yield Case.of(dtype="fp16", batch=1, heads=2, q_len=33, kv_len=72, head_dim=64, values="negative", grads="qkv")
+    yield from families.after_a_similar_call(dtype="fp16", q_len=41, kv_len=56)
+
+    yield from families.each_tensor_in(["misaligned"], dtype="fp16", kv_len=40)
+    yield Case.of(dtype="fp16", kv_len=40, v_layout="odd_rows", grads="qkv")
+    yield from families.each_tensor_in(["misaligned"], **ADDITIVE_HOLES, dtype="bf16", kv_len=40, grads="qkv")
+
+
+def huge() -> Iterator[Case]:
+    """Batches and heads above 65,535, and indices above 2^31 and 2^32, judged on sampled rows and by identities."""
+    # Two dims of a CUDA grid end at 65,535.
+    axes: Axes = {"huge": True, "q_len": 4, "kv_len": 9, "head_dim": 16}
+    for size in (65535, 65536, 65537):
+        yield from grid(**axes, dtype="fp16", batch=size, heads=2, grads=_GRADS)
+        yield from grid(**axes, dtype="bf16", batch=1, heads=size, grads=_GRADS)
+    yield Case.of(**axes, dtype="fp32", batch=65537, heads=1, mask="padding", mask_shape="b11k", grads="qkv")
+    yield Case.of(**axes, dtype="fp16", batch=1, heads=65540, kv_heads=16385, grads="qkv")
+    yield Case.of(huge=True, dtype="bf16", batch=257, heads=256, q_len=9, causal=True, v_layout="bshd", grads="qkv")
+
+    # These small views reach far into a large buffer, as a KV cache's do. They cost memory but little time.
+    axes = {"huge": True, "dtype": "fp16", "batch": 3, "heads": 2, "q_len": 33, "kv_len": 136, "head_dim": 64}
+    for reach in (2**31, 2**32):
+        # Each stride fits 32 bits, and its product with the last index does not.
+        by_batch, by_row = f"{reach // 2 + 64}x16384x64x1", f"128x64x{reach // 128 + 512}x1"
+        for tensor in ("q", "k", "v", "grad_out"):
+            yield Case.of(**axes, grads="qkv", **{f"{tensor}_layout": by_batch})
+        yield from (Case.of(**axes, grads="qkv", **{f"{tensor}_layout": by_row}) for tensor in "kv")
+        yield Case.of(**{**axes, "q_len": 136}, grads="qkv", q_layout=by_row)
+        yield Case.of(**{**axes, "batch": 2, "heads": 3}, grads="qkv", k_layout=f"16384x{reach // 2 + 64}x64x1")
+        yield Case.of(**axes, mask="holes", mask_type="additive", mask_layout=f"{reach // 2 + 64}x8192x136x1")
+
+    for rows in (46400, 65600):  # Their squares exceed 2^31 and 2^32.
+        axes = {"huge": True, "dtype": "bf16", "batch": 1, "heads": 1, "q_len": rows, "head_dim": 16}
+        yield Case.of(**axes, causal=True, grads="qkv")
+        yield Case.of(**axes, mask="holes", mask_type="additive", mask_shape="qk")
+    for batch in (2049, 4097):  # K and V, and then Q and the output, exceed 2^31 and 2^32 elements.
+        yield from grid(huge=True, dtype="bf16", batch=batch, heads=8, q_len=1, kv_len=1024, head_dim=128, grads=_GRADS)
+        yield from grid(huge=True, dtype="fp16", batch=batch, heads=8, q_len=1024, kv_len=8, head_dim=128, grads=_GRADS)
+    yield from far_blocks()
+    yield from (case for case in reported_cases() if case.problem.huge)
 
 
 def pr_sweeps() -> Iterator[Case]:
@@ -31,15 +124,22 @@ def pr_sweeps() -> Iterator[Case]:
     for dtype in DTYPES:
         yield from _layouts_and_sizes(dtype=dtype)
     yield from _masks(dtype="bf16", mask_type=["bool", "additive"])
-    yield from _mask_fills_and_gradients(dtype=list(DTYPES), mask_type="additive")
-    yield from families.also_without_gradients([*_values(), *_dropout(dtype=GPU_DTYPES, head_dim=64, grads="qkv")])
+    additive: Axes = {"dtype": list(DTYPES), "mask_type": "additive"}
+    yield from crossed(MODEL_MASKS, **additive, q_len=72, mask_fill=["min", "-1e4"], grads="qkv")
+    learned_bias: Axes = {**additive, "q_len": 35, "mask": "dead_rows", "grads": ["qkvm", "m"]}
+    yield from grid(**learned_bias, kv_len=133, mask_shape=["bhqk", "1hqk", "b11k", "qk"])
+    yield from grid(**learned_bias, kv_len=72, mask_shape=["1hqk", "b11k"], mask_layout="expanded")
+    yield from _values()
+    dropout: Axes = {"dtype": GPU_DTYPES, "head_dim": 64, "grads": _BOTH_PATHS}
+    yield from grid(**dropout, q_len=136, kv_len=200, dropout=[0.125, 0.5])
+    yield from grid(**dropout, **MODERNBERT, q_len=70, heads=4, kv_heads=2, causal=True, dropout=0.25)
+    yield from grid(**dropout, q_len=40, kv_len=72, mask="padding", mask_shape="b11k", dropout=0.1)
     yield from grid(dtype=GPU_DTYPES, q_len=[1, 5], kv_len=[1, 2, 7], head_dim=[8, 16, 32], grads="qkv")
     yield from families.after_a_similar_call(dtype="bf16", q_len=45, kv_len=136, head_dim=64, grads="qkv")
     yield from families.after_a_similar_call(dtype="fp32", q_len=49, kv_len=136, head_dim=64, grads="qkv")
     yield from _each_length(dtype="bf16", head_dim=64, grads="qkv")
     yield from _coinciding_sizes(dtype="bf16")
-    yield from _explicit_strides(dtype="fp16")
-    yield from _empty_tensors(dtype="fp16")
+    yield from _odd_strides_and_empty_tensors(dtype="fp16")
     yield from _causal_biases(dtype="bf16", mask_type="causal_bias")
     yield from _low_ranks(dtype="fp32")
     yield from _model_sized(dtype="bf16")
@@ -63,7 +163,7 @@ def nightly_sweeps() -> Iterator[Case]:
     yield from _masks(dtype=GPU_DTYPES, mask_type=["bool", "additive"])
     yield from _each_length(dtype="fp16", head_dim=128, causal=True, grads="qkv")
     yield from _each_length(**ADDITIVE_HOLES, dtype="fp32", head_dim=32, grads="qkv")
-    for sweep in (_coinciding_sizes, _explicit_strides, _empty_tensors, _low_ranks):
+    for sweep in (_coinciding_sizes, _odd_strides_and_empty_tensors, _low_ranks):
         yield from sweep(dtype=list(DTYPES))
     yield from _causal_biases(dtype=list(DTYPES), mask_type="causal_bias")
     yield from _model_sized(dtype="fp16")
@@ -102,16 +202,9 @@ def _masks(**axes: Any) -> Iterator[Case]:
     yield from crossed(MODEL_MASKS, **axes, heads=4, kv_heads=2, kv_len=640)
 
 
-def _mask_fills_and_gradients(**axes: Any) -> Iterator[Case]:
-    yield from crossed(MODEL_MASKS, **axes, q_len=72, mask_fill=["min", "-1e4"], grads="qkv")
-    learned_bias: Axes = {**axes, "q_len": 35, "mask": "dead_rows", "grads": ["qkvm", "m"]}
-    yield from grid(**learned_bias, kv_len=133, mask_shape=["bhqk", "1hqk", "b11k", "qk"])
-    yield from grid(**learned_bias, kv_len=72, mask_shape=["1hqk", "b11k"], mask_layout="expanded")
-
-
 def _values() -> Iterator[Case]:
     for dtype in DTYPES:
-        axes: Axes = {"dtype": dtype, "heads": 2, "head_dim": 64, "grads": "qkv"}
+        axes: Axes = {"dtype": dtype, "heads": 2, "head_dim": 64, "grads": _BOTH_PATHS}
         yield from families.hard_values(**axes, q_len=67, kv_len=261)
         yield from families.hard_values(**axes, q_len=133, causal=True)
         yield from families.hard_values(**axes, q_len=64, kv_len=192, mask="holes", mask_shape="b1qk")
@@ -121,21 +214,16 @@ def _values() -> Iterator[Case]:
         yield from grid(**axes, q_len=40, kv_len=72, values="overflow", scale=[2.0**-19, 1])
         values = ["normal", "negative", "offset", "count", "pick"]
         yield from grid(**axes, batch=1, q_len=32, kv_len=[1025, 4099], values=values)
-    yield from grid(dtype=_HALF, batch=1, heads=1, q_len=[1, 3], kv_len=[4096, 8193], head_dim=128, values="count")
-    yield from grid(dtype=_HALF, batch=1, heads=1, q_len=1030, head_dim=64, causal=True, values="count", grads="qkv")
-    yield from grid(dtype=_HALF, batch=1, heads=1, q_len=1030, kv_len=72, head_dim=64, grads="qkv")
+    one_head: Axes = {"batch": 1, "heads": 1}
+    yield from grid(dtype=_HALF, **one_head, q_len=[1, 3], kv_len=[4096, 8193], head_dim=128, values="count")
+    yield from grid(dtype=_HALF, **one_head, q_len=1030, head_dim=64, causal=True, values="count", grads=_BOTH_PATHS)
+    yield from grid(dtype=_HALF, **one_head, q_len=1030, kv_len=72, head_dim=64, grads=_BOTH_PATHS)
     # Each of four thousand keys carries half of some row's weight, in the forward and in the backward.
-    yield Case.of(dtype="bf16", batch=1, heads=1, q_len=2050, kv_len=4099, head_dim=128, values="pair", grads="qkv")
+    yield from grid(dtype="bf16", **one_head, q_len=2050, kv_len=4099, head_dim=128, values="pair", grads=_BOTH_PATHS)
     # Each head dim and dtype has its own kernel.
-    axes = {"dtype": _HALF, "batch": 1, "heads": 2, "head_dim": [32, 64, 96, 128, 256], "grads": "qkv"}
+    axes = {"dtype": _HALF, "batch": 1, "heads": 2, "head_dim": [32, 64, 96, 128, 256], "grads": _BOTH_PATHS}
     yield from crossed(_lengths((65, 129), (130, 63)), **axes, **MODERNBERT, causal=[False, True])
     yield from grid(**axes, q_len=33, kv_len=72, values=["overflow", "negative"])
-
-
-def _dropout(**axes: Any) -> Iterator[Case]:
-    yield from grid(**axes, q_len=136, kv_len=200, dropout=[0.125, 0.5])
-    yield from grid(**axes, **MODERNBERT, q_len=70, heads=4, kv_heads=2, causal=True, dropout=0.25)
-    yield from grid(**axes, q_len=40, kv_len=72, mask="padding", mask_shape="b11k", dropout=0.1)
 
 
 def _each_length(**axes: Any) -> Iterator[Case]:
@@ -152,19 +240,16 @@ def _coinciding_sizes(**axes: Any) -> Iterator[Case]:
         yield from grid(**axes, batch=batch, heads=heads, q_len=length, head_dim=head_dim)
 
 
-def _explicit_strides(**axes: Any) -> Iterator[Case]:
-    """Yields dim orders that no named layout has, overlapping rows, and strides on dims of size 1."""
+def _odd_strides_and_empty_tensors(**axes: Any) -> Iterator[Case]:
+    """Yields dim orders that no named layout has, overlapping rows, strides on dims of size 1, and sizes of 0."""
     sizes: Axes = {"q_len": 24, "kv_len": 136, "head_dim": 16, "grads": "qkv"}
     yield from grid(**axes, **sizes, k_layout="2176x4352x16x1", v_layout="16x32x104x1+24")
     yield from grid(**axes, **sizes, q_layout="8x16x8x1", k_layout="0x8x16x1")
     yield from grid(**axes, **sizes, **ADDITIVE_HOLES, mask_shape="qk", mask_layout="1x1")
     yield from grid(**axes, batch=1, heads=4, q_len=1, kv_len=136, q_layout="0x16x4608x1", grads="qkv")
     yield from grid(**axes, heads=1, head_dim=1, q_layout="17x3x1x7", k_layout="17x17x1x5", grads="qkv")
-
-
-def _empty_tensors(**axes: Any) -> Iterator[Case]:
-    sizes: list[Axes] = [{"batch": 0}, {"q_len": 0, "kv_len": 9}, {"kv_len": 0}, {"q_len": 0}]
-    return crossed(sizes, [{"grads": _GRADS}, {"causal": True}, {"mask": "all", "mask_type": "additive"}], **axes)
+    empty: list[Axes] = [{"batch": 0}, {"q_len": 0, "kv_len": 9}, {"kv_len": 0}, {"q_len": 0}]
+    yield from crossed(empty, [{"grads": _GRADS}, {"causal": True}, {"mask": "all", "mask_type": "additive"}], **axes)
 
 
 def _causal_biases(**axes: Any) -> Iterator[Case]:
@@ -204,9 +289,9 @@ def _paths(full: Sequence[list[Axes]], sampled: Sequence[list[Axes]], **fixed: A
 
     A fault lives in one code path, and pairs of axes do not reach it. So `full` holds the axes that choose the path.
     """
-    dice = Rng(len(full))
+    rng = Rng(len(full))
     for parts in itertools.product(*full):
-        yield Case.of(**merged((fixed, *map(dice.pick, sampled), *parts)))
+        yield Case.of(**merged((fixed, *map(rng.pick, sampled), *parts)))
 
 
 def _prefill() -> Iterator[Case]:
@@ -248,7 +333,7 @@ def _groupings() -> Iterator[Case]:
 
 
 def _long_keys() -> Iterator[Case]:
-    """Yields keys just past 2^13 to 2^17, where 16-bit indices and tables of splits end. Few queries keep it cheap."""
+    """Yields keys just past 2^13 to 2^17, where 16-bit inrngs and tables of splits end. Few queries keep it cheap."""
     maskings: list[Axes] = [
         {},
         {"mask": "padding"},
