@@ -7,7 +7,7 @@ Users store the names, so a name must keep its meaning. docs/baselines.md lists 
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from sdpa_cases import features, masks
 from sdpa_cases.axes import AXES, TENSORS
@@ -24,7 +24,8 @@ MASKS_WITHOUT_HIDDEN_ROWS = ("all", "holes", "padding", "left_padding", "lower",
 _BSHD = (0, 2, 1, 3)
 
 
-class Fact(NamedTuple):
+@dataclass(frozen=True)
+class Fact:
     name: str
     phrase: str  # It completes "The failure needs ...".
     predicate: Predicate

@@ -30,12 +30,6 @@ def content_of(case):
     return b"".join(tensor.detach().float().contiguous().numpy().tobytes() for tensor in tensors(case).values())
 
 
-@given(cases())
-def test_an_id_rebuilds_its_case_and_needs_no_quoting(case):
-    assert Case.from_id(case.id) == case == Case.of(**case.axes())
-    assert shlex.quote(case.id) == case.id
-
-
 @pytest.mark.parametrize(
     ("axes", "own"), [({}, []), ({"past": 3}, ["past"]), ({"requests": "1x4"}, ["block"]), ({"model": "t5"}, ["model"])]
 )
@@ -208,30 +202,23 @@ def test_packed_tensors_share_a_storage_and_modernbert_ones_do_not():
 
 
 @given(cases())
-def test_values_do_not_depend_on_layout(case):
-    plain = tensors(Case(case.problem))
-    for name, tensor in tensors(case).items():
-        assert torch.equal(tensor, plain[name].expand_as(tensor))
-        assert tensor.stride() == case.placements()[name].strides
+def test_any_case_has_an_id_that_rebuilds_it_and_tensors_that_follow_its_layouts(case):
+    assert Case.from_id(case.id) == case == Case.of(**case.axes())
+    assert shlex.quote(case.id) == case.id
+    found, contiguous, on_meta = tensors(case), tensors(Case(case.problem)), tensors(case, "meta")
+    for name, tensor in found.items():
+        assert torch.equal(tensor, contiguous[name].expand_as(tensor))
+        assert tensor.stride() == on_meta[name].stride() == case.placements()[name].strides
+        assert tensor.storage_offset() == on_meta[name].storage_offset() > 0
+        assert on_meta[name].device.type == "meta"
+    assert_everything_around_is_nan([tensor.detach() for tensor in found.values() if tensor.is_floating_point()])
 
 
-@given(cases())
-def test_everything_around_a_view_is_nan(case):
-    views = [tensor.detach() for tensor in tensors(case).values() if tensor.is_floating_point()]
+def assert_everything_around_is_nan(views):
     for view in views:
         view[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in view.stride())] = torch.nan
     for view in views:
-        buffer = torch.empty(0, dtype=view.dtype).set_(view.untyped_storage())
-        assert buffer.isnan().all()
-        assert view.storage_offset() > 0
-
-
-@given(cases())
-def test_tensors_are_built_on_the_device_asked_for(case):
-    on_cpu = tensors(case)
-    for name, tensor in tensors(case, "meta").items():
-        assert tensor.device.type == "meta"
-        assert (tensor.stride(), tensor.storage_offset()) == (on_cpu[name].stride(), on_cpu[name].storage_offset())
+        assert torch.empty(0, dtype=view.dtype).set_(view.untyped_storage()).isnan().all()
 
 
 def test_values_are_standard_normal_independent_and_survive_cutting_down():

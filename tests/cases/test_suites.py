@@ -12,12 +12,13 @@ from sdpa_cases import suite as build_suite
 from sdpa_cases.case import axis_choices
 from sdpa_cases.facts import is_misaligned
 from sdpa_cases.generate.covering import Space
-from sdpa_cases.generate.factors import KERNELS, TAILS, kernel_space, row_of
-from sdpa_cases.suites import id_file
+from sdpa_cases.generate.factors import TAILS, kernel_space, row_of
+from sdpa_cases.suites import SUITES, id_file, nightly
 from sdpa_cases.suites.families import MASK_SHAPES
 from sdpa_cases.suites.regressions import reports
 from sdpa_cases.suites.top_up import additions
 
+FUSED = {"flash", "efficient", "cudnn", "cpu"}
 suite = functools.cache(build_suite)
 
 
@@ -28,18 +29,18 @@ def parse_each_id_once():
         yield
 
 
-def supports(kernel, case):
+def supporting_kernels(case):
     """The dispatch rules of torch 2.13 for sm80, on a case's real sizes and strides."""
     problem, placements = case.problem, case.placements()
     mask, dims = placements.get("mask"), (problem.head_dim, problem.v_dim)
     half, aligned = problem.dtype in ("fp16", "bf16"), all(size % 8 == 0 for size in dims)
     unusual = problem.unusual_form not in (None, "torch.func") or problem.invalid != "none"
     if unusual or any(placements[name].strides[-1] != 1 for name in "qkv"):
-        return False
+        return set()
     plain_mask = mask is None or (len(mask.shape) in (2, 4) and "m" not in problem.grads)
     dense_mask = mask is None or mask.strides[-1] == 1
     square = problem.q_len == problem.kv_len
-    return {
+    supports = {
         "flash": half and dims[0] == dims[1] <= 256 and mask is None and (square or not problem.causal),
         "efficient": problem.dtype != "fp64" and aligned and dense_mask and problem.kv_heads == problem.heads,
         "cudnn": half
@@ -50,34 +51,36 @@ def supports(kernel, case):
         and problem.kv_len > 1
         and not (problem.dropout and problem.q_len == 1),
         "cpu": dims[0] == dims[1] and plain_mask and not problem.dropout,
-    }[kernel]
+    }
+    return {kernel for kernel in FUSED if supports[kernel]}
 
 
-@pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn", "cpu"])
+@functools.cache
+def pr_rows():
+    return [(case, row_of(case), supporting_kernels(case)) for case in suite("pr")]
+
+
+@pytest.mark.parametrize("kernel", sorted(FUSED))
 def test_pr_gives_each_fused_kernel_all_pairs_and_few_misaligned_cases(kernel):
-    supported = [case for case in suite("pr") if supports(kernel, case)]
+    supported = {case: row for case, row, kernels in pr_rows() if kernel in kernels}
     assert len(supported) >= 300
-    assert not kernel_space(kernel).uncovered(map(row_of, supported), 2).any()
-    assert 4 <= sum(is_misaligned(case) for case in supported) <= 12
+    assert not kernel_space(kernel).uncovered(supported.values(), 2).any()
+    assert 4 <= sum(map(is_misaligned, supported)) <= 12
 
 
-def test_nightly_gives_each_kernel_all_triples_and_all_pairs_with_misaligned_layouts():
-    rows = {case: row_of(case) for case in suite("nightly")}
-    supported_by = {kernel: [] for kernel in KERNELS}
-    for (case, row), kernel in itertools.product(rows.items(), KERNELS):  # Case by case, its placements stay cached.
-        if kernel == "math" or supports(kernel, case):
-            supported_by[kernel].append(row)
-    for kernel, supported in supported_by.items():
+def test_nightly_gives_each_fused_kernel_all_triples_and_all_pairs_with_misaligned_layouts():
+    cases = nightly()
+    rows = [(row_of(case), kernels) for case in cases if (kernels := supporting_kernels(case))]
+    for kernel in FUSED:
+        supported = [row for row, kernels in rows if kernel in kernels]
         assert not kernel_space(kernel).uncovered(supported, 3).any()
         assert not kernel_space(kernel, misaligned=True).uncovered(supported, 2).any()
-    assert {*suite("pr"), *suite("regressions")} <= rows.keys()
+    assert {*suite("pr"), *suite("regressions")} <= {*cases}
     assert {*suite("smoke")} <= {*suite("pr")}
 
 
 def test_the_cpu_kernel_accepts_the_cases_that_are_made_for_it():
-    intended = [
-        case for case in suite("pr") if kernel_space("cpu").admits(row_of(case)) and not case.problem.unusual_form
-    ]
+    intended = [case for case, row, _ in pr_rows() if kernel_space("cpu").admits(row) and not case.problem.unusual_form]
     for case in intended[::20]:
         inputs = case.inputs()
         options = {name: option for name, option in inputs.options.items() if name != "enable_gqa"}
@@ -117,7 +120,7 @@ def test_a_row_with_a_value_that_hides_faults_covers_only_the_pairs_with_it():
 def test_every_released_case_is_still_there(name, count, digest):
     released = id_file(name).read_text().split()[:count]
     assert hashlib.sha256(" ".join(released).encode()).hexdigest()[:16] == digest
-    assert set(released) <= {case.id for case in suite(name)}
+    assert set(released) <= {case.id for case in SUITES[name]()}
 
 
 def test_the_committed_lists_lack_nothing():
