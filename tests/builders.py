@@ -84,7 +84,7 @@ def accept(run, place):
 
 def judge(run, before=None):
     """`before` is a baseline, or the results that one holds."""
-    return Judgement(run, Baseline.of(Path("old"), make_run(*before)) if isinstance(before, list) else before)
+    return Judgement(run, Baseline(Path("old"), make_run(*before)) if isinstance(before, list) else before)
 
 
 def review(run, before=None):

@@ -22,9 +22,8 @@ from sdpa_harness.report.summary import RunReport
 from sdpa_harness.report.terminal import plain_console, print_summary
 from sdpa_harness.results.baseline import find_baseline
 from sdpa_harness.results.judge import JudgedCheck, Judgement
-from sdpa_harness.results.partial_runs import header_mismatch
 from sdpa_harness.results.records import EXECUTED, CheckKey, Result, RunHeader
-from sdpa_harness.results.runs import RunRecorder, claim_folder
+from sdpa_harness.results.runs import RunRecorder, claim_folder, header_mismatch
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
 from sdpa_harness.targets import Target

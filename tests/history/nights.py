@@ -5,9 +5,8 @@ from datetime import datetime, timedelta, timezone
 
 from builders import make_result, make_run, store
 from sdpa_harness.report.history import History
-from sdpa_harness.report.stored_runs import find_runs
+from sdpa_harness.report.stored_runs import build_timelines, find_runs
 from sdpa_harness.report.terminal import plain_console, print_section
-from sdpa_harness.report.timelines import build_timelines
 
 FIRST_NIGHT = datetime(2026, 1, 1, 2, tzinfo=timezone.utc)
 STATES = {

@@ -136,7 +136,7 @@ def test_the_copy_serves_until_the_run_or_the_format_changes(tmp_path, parsed, m
     file.write_text(file.read_text().replace("0.25", "0.75"))
     os.utime(file, ns=times)
     assert sdpa_harness.load(file)["ratio"].tolist() == [0.75]
-    monkeypatch.setattr(stored_runs, "COPY_SCHEMA", stored_runs.COPY_SCHEMA + 1)
+    monkeypatch.setattr(stored_runs, "_code_checksum", lambda: 0)
     sdpa_harness.load(file)
     assert len(parsed) == 3
 

@@ -58,7 +58,7 @@ def pairs(draw):
 
 def exit_code(old, new):
     """Of `compare`, or of a run without a baseline."""
-    baseline = old and Baseline.of(Path("old"), make_run(*old))
+    baseline = old and Baseline(Path("old"), make_run(*old))
     return Judgement(make_run(*new, guards=["g"]), baseline, needs_baseline_checks=True).outcome.exit_code
 
 

@@ -29,7 +29,7 @@ def test_a_worker_that_loses_the_cpu_while_it_sets_its_clock_has_not_hung(cold_s
             command, pass_fds=[shared.fileno()], env={**os.environ, "PYTHONPATH": SOURCE_PATH}
         ) as worker:
             try:
-                wait_until(lambda: clock.made_a_call)
+                wait_until(lambda: clock.read().made_a_call)
                 for _ in range(100):
                     worker.send_signal(signal.SIGSTOP)
                     os.waitpid(worker.pid, os.WUNTRACED)

@@ -14,8 +14,7 @@ from folders import ROOT, TESTS
 from sdpa_cases import grid
 from sdpa_harness.devices import open_device
 from sdpa_harness.errors import UsageError
-from sdpa_harness.results.partial_runs import merge_shards
-from sdpa_harness.results.runs import read_run
+from sdpa_harness.results.runs import merge_shards, read_run
 
 pytest_plugins = ["builders"]
 

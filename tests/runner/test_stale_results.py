@@ -11,9 +11,8 @@ from msgspec.structs import replace
 from builders import CASE, make_result, make_run, store
 from processes import wait_until
 from sdpa_cases import Case
-from sdpa_harness.results.partial_runs import results_to_keep
 from sdpa_harness.results.records import Code
-from sdpa_harness.results.runs import claim_folder, read_run
+from sdpa_harness.results.runs import claim_folder, read_run, results_to_keep
 
 pytest_plugins = ["builders"]
 

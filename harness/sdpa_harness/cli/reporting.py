@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 from typer import Argument, Exit, Option
 
@@ -16,9 +16,8 @@ from sdpa_harness.report.terminal import plain_console, print_section, print_sum
 from sdpa_harness.results.baseline import baseline_of_job, find_baseline, read_run_or_baseline
 from sdpa_harness.results.files import write_atomically
 from sdpa_harness.results.judge import Change, Judgement
-from sdpa_harness.results.partial_runs import merge_folders
 from sdpa_harness.results.records import Run
-from sdpa_harness.results.runs import REPORT_FILES, delete_own_files, read_run
+from sdpa_harness.results.runs import REPORT_FILES, delete_own_files, merge_folders, read_run
 
 _HISTORY_LINES = 36  # A history's sections get this many lines of the terminal.
 _FAIL_ON = f"Exit with 1 on this change too. Repeatable: {', '.join(change.value for change in Change)}."
@@ -51,7 +50,8 @@ def compare(
         raise UsageError(f"{old} and {new} have no check in common")
     run.header.fail_on = []  # The job's --fail-on was about its own baseline.
     _add_options(run, gate, require, fail_on)
-    _report_and_exit([RunReport(Judgement(run, baseline, needs_baseline_checks=True))], [new], out, chosen, details)
+    reports = [RunReport(Judgement(run, baseline, needs_baseline_checks=True))]
+    raise Exit(show_reports(reports, [new], out, chosen, details))
 
 
 def report(
@@ -75,7 +75,7 @@ def report(
             run.header.fail_on = run.header.fail_on if found else []
         _add_options(run, gate, require, fail_on)
         reports.append(RunReport(Judgement(run, found)))
-    _report_and_exit(reports, runs, out, chosen, details)
+    raise Exit(show_reports(reports, runs, out, chosen, details))
 
 
 def _add_options(run: Run, gate: str | None, require: Sequence[str] | None, fail_on: Sequence[Change] | None) -> None:
@@ -100,18 +100,19 @@ def _prepare_formats(out: Path | None, formats: list[str] | None) -> list[str]:
     return chosen
 
 
-def _report_and_exit(
-    reports: list[RunReport], paths: list[Path], out: Path | None, formats: list[str], details: bool
-) -> NoReturn:
+def show_reports(
+    reports: list[RunReport], paths: Sequence[Path | None], out: Path | None, formats: Sequence[str], details: bool
+) -> int:
+    """Writes and prints the reports on the runs that are stored at `paths`. Returns the exit code."""
     if out:
         write_reports(reports, out, formats)
     console, outcome = plain_console(), overall_outcome(reports)
     for each, path in zip(reports, paths, strict=True):
-        screen = each.first_screen(path if path.is_dir() else None, out if "html" in formats else None)
+        screen = each.first_screen(path if path and path.is_dir() else None, out if "html" in formats else None)
         print_summary(each.summary if details else screen, console)
     if len(reports) > 1:
         console.print(f"\n{outcome.word}: {outcome.verdict}")
-    raise Exit(outcome.exit_code)
+    return outcome.exit_code
 
 
 def merge(
@@ -130,8 +131,7 @@ def history(
 ) -> None:
     # These import pandas, which takes a second.
     from sdpa_harness.report.history import History
-    from sdpa_harness.report.stored_runs import find_runs
-    from sdpa_harness.report.timelines import build_timelines
+    from sdpa_harness.report.stored_runs import build_timelines, find_runs
 
     files = [out / "history.md", out / "history.html"] if out else []
     delete_own_files(files)

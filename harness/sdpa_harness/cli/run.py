@@ -10,23 +10,22 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from sdpa_harness.cli.reporting import Details, FailOn
+from sdpa_harness.cli.reporting import Details, FailOn, show_reports
 from sdpa_harness.errors import HarnessError, UsageError
 from sdpa_harness.option_help import HELP, WHERE
 from sdpa_harness.report.causes import cause_items, format_checks
-from sdpa_harness.report.formats import write_reports
+from sdpa_harness.report.formats import USUAL_FORMATS
 from sdpa_harness.report.sections import Section
 from sdpa_harness.report.summary import RunReport
-from sdpa_harness.report.terminal import plain_console, print_section, print_summary, progress
+from sdpa_harness.report.terminal import plain_console, print_section, progress
 from sdpa_harness.results.baseline import open_for_update
 from sdpa_harness.results.failures import covers
 from sdpa_harness.results.judge import Judge, JudgedCheck, Judgement
 from sdpa_harness.results.known_issues import mark_known
-from sdpa_harness.results.partial_runs import results_to_keep
 from sdpa_harness.results.records import DEFAULT_TIMEOUT, FAILURES, Result
-from sdpa_harness.results.runs import RunRecorder, claim_folder, read_run
+from sdpa_harness.results.runs import RunRecorder, claim_folder, read_run, results_to_keep
 from sdpa_harness.runner.plan import Plan
-from sdpa_harness.runner.process import import_seconds, too_slow_an_import
+from sdpa_harness.runner.process import import_seconds, import_timeout_message
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
 
@@ -36,6 +35,7 @@ baseline_app = typer.Typer(no_args_is_help=True)
 
 
 def run(
+    context: typer.Context,  # Most options reach the Request through this.
     suite: Annotated[str | None, Option(metavar="NAME", help=HELP["suite"])] = None,
     case: Annotated[list[str] | None, Option(metavar="ID", help=HELP["case"])] = None,
     where: Annotated[list[str] | None, Option(metavar="AXIS=VALUES", help=WHERE)] = None,
@@ -62,39 +62,11 @@ def run(
     if resume and not out:
         raise UsageError("--resume needs --out, the folder of the run to continue")
     with claim_folder(out, inputs=[baseline]):
-        request = Request(
-            suite=suite,
-            case_ids=case or (),
-            backends=backend or (),
-            guards=guard or (),
-            device=device,
-            required=require or (),
-            gate=gate,
-            fail_on=[change.value for change in fail_on or ()],
-            baseline=baseline,
-            known_issues=known_issues or (),
-            shard=shard,
-            timeout=timeout,
-            values=values,
-            repeat=repeat,
-            where=where or (),
-            label=label,
-            minutes=minutes,
-        )
-        judgement = execute(request, jobs=jobs, max_failures=max_failures, out=out, resume=resume, details=details)
-    raise typer.Exit(judgement.outcome.exit_code)
+        report = _execute(Request.from_options(context.params), jobs, max_failures, out, resume)
+        raise typer.Exit(show_reports([report], [out], out, USUAL_FORMATS, details))
 
 
-def execute(
-    request: Request,
-    *,
-    jobs: int | None = None,
-    max_failures: int | None = None,
-    out: Path | None = None,
-    resume: bool = False,
-    details: bool = False,
-) -> Judgement:
-    """Runs a request and reports on it."""
+def _execute(request: Request, jobs: int | None, max_failures: int | None, out: Path | None, resume: bool) -> RunReport:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # A cancelled job leaves the same files as Ctrl-C.
     with _import_time_limit(request):
         session = Session(request, jobs=jobs, head_start=True)
@@ -111,11 +83,7 @@ def execute(
     done = recorder.run.results
     reach = plan.time_limit.reach(done) if plan.time_limit and not why_stopped else None
     complete = len(done) == len(plan.checks) and not why_stopped
-    report = RunReport(Judgement(recorder.finish(complete=complete, why_not=why_stopped, reach=reach), baseline))
-    if out:
-        write_reports([report], out)
-    print_summary(report.summary if details else report.first_screen(out, out), plain_console())
-    return report.judgement
+    return RunReport(Judgement(recorder.finish(complete=complete, why_not=why_stopped, reach=reach), baseline))
 
 
 @contextmanager
@@ -123,7 +91,7 @@ def _import_time_limit(request: Request) -> Iterator[None]:
     """Puts a time limit on the block, since a suite may be a user's module that this process imports itself."""
 
     def give_up(*_: object) -> None:
-        raise TimeoutError(too_slow_an_import(request.timeout))
+        raise TimeoutError(import_timeout_message(request.timeout))
 
     signal.signal(signal.SIGALRM, give_up)
     signal.setitimer(signal.ITIMER_REAL, import_seconds(request.timeout))
@@ -182,7 +150,10 @@ def update(
     if run:
         accepted = read_run(run)
     else:
-        accepted = execute(Request(suite=suite, backends=backend or (), device=device, baseline="none")).run
+        request = Request(suite=suite, backends=backend or (), device=device, baseline="none")
+        report = _execute(request, jobs=None, max_failures=None, out=None, resume=False)
+        show_reports([report], paths=[None], out=None, formats=(), details=False)
+        accepted = report.run
     accepted.header.gate, accepted.header.fail_on = None, []  # Every check is recorded.
     with open_for_update(baseline, accepted) as stored:
         report = RunReport(Judgement(accepted, stored))

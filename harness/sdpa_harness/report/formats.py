@@ -19,6 +19,7 @@ from sdpa_harness.results.files import write_atomically
 from sdpa_harness.results.records import case_of
 from sdpa_harness.results.runs import REPORT_FILES
 
+USUAL_FORMATS = ("markdown", "html")
 _MAX_MARKDOWN_BYTES = 65_000  # GitHub accepts 65,536 characters, and a workflow adds a line.
 # Markdown tries these limits in turn until it fits: on the items of an urgent section, on those of others, on lines.
 _MARKDOWN_LIMITS = ((21, 21, 40), (21, 5, 20), (8, 2, 16), (3, 0, 8), (1, 0, 4))
@@ -38,7 +39,7 @@ _LATER_COLUMNS = tuple(dict.fromkeys([*_RELEASED_COLUMNS.split(), "run", *AXES])
 _FORMULA = re.compile(r"(?=\s*[=+@-])(?!-[0-9e.]+$)")
 
 
-def write_reports(reports: Sequence[RunReport], folder: Path, formats: Iterable[str] = ("markdown", "html")) -> None:
+def write_reports(reports: Sequence[RunReport], folder: Path, formats: Iterable[str] = USUAL_FORMATS) -> None:
     renderers = {"markdown": markdown, "html": page, "junit": junit, "csv": csv_table}
     for name in formats:
         write_atomically(folder / REPORT_FILES[name], [renderers[name](reports).encode(errors="backslashreplace")])

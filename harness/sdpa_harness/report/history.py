@@ -19,9 +19,8 @@ from sdpa_harness.report.causes import failure_label, format_checks, group_by
 from sdpa_harness.report.grouping import group_results
 from sdpa_harness.report.page import PAGE_FILTERS
 from sdpa_harness.report.sections import Item, Section
-from sdpa_harness.report.stored_runs import read_table
+from sdpa_harness.report.stored_runs import Timeline, read_table
 from sdpa_harness.report.templates import FILTERS, render
-from sdpa_harness.report.timelines import Timeline
 from sdpa_harness.results.failures import covers, failure_of, has_worse_status
 from sdpa_harness.results.guard_verdicts import GuardVerdict
 from sdpa_harness.results.records import EXECUTED, CheckKey, Result, case_of

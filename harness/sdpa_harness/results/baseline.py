@@ -1,7 +1,6 @@
 """Finds, reads and updates baselines. A baseline holds the accepted results of one platform, a line for each case."""
 
 import contextlib
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Iterator
@@ -81,17 +80,12 @@ class _CaseLine(Struct):
             yield from (replace(result, guard=guard) for guard in (each.guard, *each.also))
 
 
-@dataclasses.dataclass
 class Baseline:
     """A baseline's file, or an earlier run that serves as one."""
 
-    path: Path
-    header: RunHeader
-    results: dict[CheckKey, Result]
-
-    @classmethod
-    def of(cls, path: Path, run: Run) -> "Baseline":
-        return cls(path, run.header, {result.key: result for result in run.results})
+    def __init__(self, path: Path, run: Run) -> None:
+        self.path, self.header = path, run.header
+        self.results = {result.key: result for result in run.results}
 
     def accept(self, run: Run) -> None:
         """Adds a run's results and saves the file. Checks that the run did not include stay as they were."""
@@ -140,7 +134,7 @@ def find_baseline(given: str | None, platform: str) -> Baseline | None:
         if given:
             raise UsageError(f"{given} holds neither a run nor a baseline for {platform}")
         return None
-    baseline = Baseline.of(path, read_run_or_baseline(path))
+    baseline = Baseline(path, read_run_or_baseline(path))
     if baseline.header.environment.is_stand_in and baseline.header.environment.platform != platform:
         raise UsageError(f"{path} comes from an emulated device, so it is no baseline for {platform}")
     return baseline
@@ -167,7 +161,7 @@ def baseline_of_job(run_path: Path, header: RunHeader) -> Baseline | None:
     """Returns the baseline that judged a stored run. If the job had none and did not say so, baselines/ is searched."""
     copy = results_file(run_path).with_name(JOB_BASELINE)
     if header.baseline_file and copy.exists():
-        return Baseline.of(Path(header.baseline_file), read_run_or_baseline(copy))
+        return Baseline(Path(header.baseline_file), read_run_or_baseline(copy))
     found = find_baseline(header.baseline, header.environment.platform)
     if header.baseline_file and not found:
         raise UsageError(f"{run_path} was judged against {header.baseline_file}, which is not here; give --baseline")
@@ -186,4 +180,4 @@ def open_for_update(given: Path | None, run: Run) -> Iterator[Baseline]:
         old = read_run_or_baseline(source) if source.exists() else None
         if old and old.header.format == "run":
             raise UsageError(f"{path}: expected a baseline, found a run")
-        yield Baseline.of(path, old or Run(run.header, []))
+        yield Baseline(path, old or Run(run.header, []))

@@ -1,5 +1,7 @@
 """Decides whether a guard is needed, from the pairs of checks with it off and on."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -93,25 +95,18 @@ def untested_purposes(run: Run) -> dict[str, str]:
 
 def guard_verdicts(run: Run) -> list[GuardVerdict]:
     """Returns a verdict for each guard and backend. It holds for the run's platform and cases alone."""
-    unguarded = {(result.case, result.backend): result for result in run.results if result.guard is None}
-    guarded = [result for result in run.results if result.guard]
-    guards = dict.fromkeys([*run.header.guards, *(result.guard or "" for result in guarded)])
-    backends = sorted({result.backend for result in run.results})
+    by_case: dict[tuple[str | None, str], dict[str, Result]] = defaultdict(dict)
+    for result in run.results:
+        by_case[result.guard, result.backend][result.case] = result
+    guards = dict.fromkeys([*run.header.guards, *(guard for guard, _ in by_case if guard)])
     is_partial = not run.header.complete or run.header.shard not in (None, "1/1")
-    verdicts = {
-        (guard, backend): GuardVerdict(guard, backend, is_in_doubt=is_partial)
-        for guard in guards
-        for backend in backends
-    }
-    failures = {key: failure_of(result) for key, result in unguarded.items() if result.findings}
-    altered = {on.key for on in guarded if (on.case, on.backend) in failures}
-    other_failures: dict[tuple[str, str], set[Failure | None]] = {key: set() for key in verdicts}
-    for (case, backend), failure in failures.items():
-        for guard in guards:
-            if (case, backend, guard) not in altered:
-                other_failures[guard, backend].add(failure)
-    for on in guarded:
-        if off := unguarded.get((on.case, on.backend)):
-            key = on.guard or "", on.backend
-            verdicts[key].add(off, on, other_failures[key])
-    return list(verdicts.values())
+    verdicts = []
+    for guard, backend in itertools.product(guards, sorted({backend for _, backend in by_case})):
+        verdict = GuardVerdict(guard, backend, is_in_doubt=is_partial)
+        off, on = by_case[None, backend], by_case[guard, backend]
+        other_failures = {failure_of(result) for case, result in off.items() if result.findings and case not in on}
+        for case in on:
+            if case in off:
+                verdict.add(off[case], on[case], other_failures)
+        verdicts.append(verdict)
+    return verdicts

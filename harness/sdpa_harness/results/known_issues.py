@@ -18,18 +18,10 @@ from sdpa_cases.selection import Bounds, Condition, make_condition, parse_where
 from sdpa_harness.errors import UsageError
 from sdpa_harness.guard_specs import case_after_guard
 from sdpa_harness.origins import origin_of
+from sdpa_harness.results import records
 from sdpa_harness.results.failures import error_size
 from sdpa_harness.results.files import MEGABYTE, Versioned, as_usage_error, open_text, require_schema
-from sdpa_harness.results.records import (
-    FINDING_KINDS,
-    GRADIENTS,
-    Environment,
-    Finding,
-    IssueNote,
-    Result,
-    case_of,
-    family_of,
-)
+from sdpa_harness.results.records import Environment, Finding, IssueNote, Result, case_of, family_of
 
 SCHEMA = 1
 # Where two issues explain a finding the first is named, so torch's come first. A file inherits only from earlier ones.
@@ -40,7 +32,7 @@ SHIPPED = sorted(
 )
 
 _TENSORS = (
-    *("out", *GRADIENTS, "lse", "scores", "present_key", "present_value", "rotated_q", "rotated_k"),
+    *("out", *records.GRADIENTS, "lse", "scores", "present_key", "present_value", "rotated_q", "rotated_k"),
     *("q", "k", "v", "mask", "grad_out", "query_start", "kv_lens", "key_start", "block_table"),  # These are inputs.
     *("alibi_slopes", "sinks", "k_scale", "v_scale"),
 )
@@ -62,7 +54,7 @@ class Symptom(Struct, forbid_unknown_fields=True):
     message: str | _Names = ""
 
     def __post_init__(self) -> None:
-        require_choice("finding", self.kind, FINDING_KINDS)
+        require_choice("finding", self.kind, records.FINDING_KINDS)
         for tensor in self.tensors or ():
             require_choice("tensor", tensor, _TENSORS)
 
@@ -156,35 +148,36 @@ def _allows(allowed: list[str] | None, value: str | None) -> bool:
     return allowed is None or value in allowed
 
 
-def _require_backend(name: str, backends: Collection[str], *, is_shipped: bool) -> None:
-    """A registry's names are known only to a run that uses it. Shipped issues name entries of other releases too."""
+def _require_backend(name: str, backends: Collection[str]) -> None:
+    """A registry's names are known only to a run that uses it."""
     library = origin_of(name).registry
     if not library:
         require_choice("backend", name, (*backends, "module:function"))
-    elif not is_shipped and f"{library}-NAME" not in backends:
+    elif f"{library}-NAME" not in backends:
         require_choice("backend", name, [each for each in backends if origin_of(each).registry == library] or [name])
 
 
-def load_known_issues(extra_files: Sequence[Path] = (), backends: Collection[str] | None = None) -> list[KnownIssue]:
-    """Loads the shipped issues and these files. A file `none` drops the former. `backends` are the built-in names."""
+def load_known_issues(files: Sequence[str | Path] = (), backends: Collection[str] = ()) -> list[KnownIssue]:
+    """Loads the shipped issues, unless a file is `none`, and the files. They may name these built-in `backends`."""
     issues: dict[str, KnownIssue] = {}
-    shipped = [] if any(path.name == "none" for path in extra_files) else SHIPPED
-    for path in (*shipped, *(path for path in extra_files if path.name != "none")):
+    extra = [path for path in map(Path, files) if path.name != "none"]
+    shipped = SHIPPED if len(extra) == len(files) else []
+    for path in (*shipped, *extra):
         with as_usage_error(path), open_text(path, MEGABYTE) as text:
             document = msgspec.toml.decode(text.read())
             require_schema(msgspec.convert(document, Versioned).schema, SCHEMA)
             file = msgspec.convert(document, _File)
             lists = (*(issue.backends for issue in file.issue), file.inherits, *file.inherits.values())
             for name in itertools.chain(*lists):
-                if backends and not origin_of(name).is_users_code:
-                    _require_backend(name, backends, is_shipped=path in SHIPPED)
+                if backends and path not in SHIPPED and not origin_of(name).is_users_code:
+                    _require_backend(name, backends)
         for issue in file.issue:
             if issue.reproduction:
                 issue.reproduction = file.prelude + issue.reproduction
             if issues.setdefault(issue.id, issue) is not issue:
                 raise UsageError(f"{path}: there is already a known issue with the id {issue.id!r}")
         for issue in issues.values():
-            issue.backends += [heir for heir, sources in file.inherits.items() if set(sources) & set(issue.backends)]
+            issue.backends += [name for name, sources in file.inherits.items() if set(sources) & set(issue.backends)]
     return list(issues.values())
 
 

@@ -1,4 +1,4 @@
-"""Reads and writes a run's folder. Its results.jsonl has a header line, and then a line for each check.
+"""Reads, writes, merges and resumes stored runs. A run's results.jsonl has a header line and a line for each check.
 
 In a command's --out folder, an earlier run must never be mistaken for the new one, and no user's file may be lost.
 """
@@ -6,7 +6,8 @@ In a command's --out folder, an earlier run must never be mistaken for the new o
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,8 +15,10 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from sdpa_harness.errors import UsageError
+from sdpa_harness.origins import origin_of
+from sdpa_harness.results import files
 from sdpa_harness.results.failures import has_worse_status
-from sdpa_harness.results.files import as_usage_error, json_line, locked, read_jsonl, remove_if_empty, write_atomically
+from sdpa_harness.results.files import as_usage_error, checksum, json_line, remove_if_empty, write_atomically
 from sdpa_harness.results.migrations import upgrade_run
 from sdpa_harness.results.records import EXECUTED, RUN_SCHEMA, CheckKey, Reach, Result, Run, RunHeader
 
@@ -24,6 +27,7 @@ JOB_BASELINE = "job-baseline.jsonl"  # With this copy, a report on another machi
 REPLACED = ".replaced"  # This subfolder holds the earlier run until a command's own run is on disk.
 REPORT_FILES = {"markdown": "report.md", "html": "report.html", "junit": "junit.xml", "csv": "results.csv"}
 RUN_FILES = (RESULTS_FILE, JOB_BASELINE, *REPORT_FILES.values())
+_MACHINE = ("cpu", "gpu", "driver")  # A job may be continued on another machine of its platform.
 # Every file that the harness writes with this name or suffix matches this pattern near its start.
 _SIGNATURES = {
     RESULTS_FILE: rb'\A.*"format": ?"run"',
@@ -43,7 +47,7 @@ def results_file(path: Path) -> Path:
 
 def read_run(path: Path) -> Run:
     """Reads a run from its folder or its results file."""
-    return upgrade_run(Run(*read_jsonl(results_file(path), RUN_FORMAT)))
+    return upgrade_run(Run(*files.read_jsonl(results_file(path), RUN_FORMAT)))
 
 
 def _interned_key(result: Result) -> list[CheckKey]:
@@ -118,9 +122,9 @@ def foreign_file_error(path: Path) -> UsageError:
     return UsageError(f"{path} was not written by sdpa-harness; move it, or choose another --out")
 
 
-def require_own_files(files: Iterable[Path]) -> None:
+def require_own_files(paths: Iterable[Path]) -> None:
     """Raises if one of these files exists, and the harness did not write it."""
-    for path in files:
+    for path in paths:
         with as_usage_error(path):
             if path.exists():
                 with path.open("rb") as file:
@@ -129,9 +133,9 @@ def require_own_files(files: Iterable[Path]) -> None:
                     raise foreign_file_error(path)
 
 
-def delete_own_files(files: Iterable[Path]) -> None:
+def delete_own_files(paths: Iterable[Path]) -> None:
     """Deletes a command's earlier files, so that they cannot be mistaken for new ones if the command fails."""
-    paths = list(files)
+    paths = list(paths)
     require_own_files(paths)
     for path in paths:
         with as_usage_error(path):
@@ -147,15 +151,129 @@ def claim_folder(folder: Path | None, inputs: Iterable[str | Path | None] = ()) 
     for given in filter(None, inputs):
         if results_file(Path(given)).resolve() in [(folder / name).resolve() for name in RUN_FILES]:
             raise UsageError(f"{given} is read by this command, and --out would overwrite it; choose another folder")
-    with locked(folder / RESULTS_FILE):
+    with files.locked(folder / RESULTS_FILE):
         require_own_files(folder / name for name in RUN_FILES)
-        move_run(folder, folder / REPLACED)
+        _move_run(folder, folder / REPLACED)
         yield
 
 
-def move_run(source: Path, target: Path) -> None:
+def _move_run(source: Path, target: Path) -> None:
     with as_usage_error(source):
         for name in RUN_FILES:
             if (source / name).exists():
                 target.mkdir(exist_ok=True)
                 (source / name).replace(target / name)
+
+
+def _request(header: RunHeader) -> dict[str, object]:
+    versions = {"platform": header.environment.platform, "torch": header.environment.torch, "harness": header.harness}
+    options = {"suite": header.suite, "conditions": header.where, "guards": header.guards, "repeat": header.repeat}
+    return {**versions, **options}
+
+
+def _libraries(header: RunHeader) -> dict[str, object]:
+    details = {name: value for name, value in header.environment.details.items() if name not in _MACHINE}
+    return {**details, "harness checksum": header.code and header.code.harness}
+
+
+def _users_code(header: RunHeader) -> dict[str, object]:
+    return {"source checksum": header.code.source, "binaries' checksum": header.code.binaries} if header.code else {}
+
+
+def _all_settings(header: RunHeader) -> dict[str, object]:
+    names = [Path(file).name for file in (header.baseline_file or "none", *header.known_issues)]
+    rules = {"gate": header.gate, "--fail-on": header.fail_on, "baseline and known issues": names}
+    return {**_request(header), **_libraries(header), **_users_code(header), **rules}
+
+
+def _first_difference(ours: Mapping[str, object], theirs: Mapping[str, object]) -> str | None:
+    for name in {**ours, **theirs}:
+        if ours.get(name) != theirs.get(name):
+            return f"{name} {ours.get(name)}, not {theirs.get(name)}"
+    return None
+
+
+def header_mismatch(one: RunHeader, other: RunHeader) -> str | None:
+    """Returns why two headers cannot belong to one run, or None."""
+    return _first_difference(_all_settings(one), _all_settings(other))
+
+
+def merge_shards(shards: Mapping[Path, Run]) -> Run:
+    first_path, first = next(iter(shards.items()))
+    count = (first.header.shard or "1/1").partition("/")[2]
+    paths: dict[int, Path] = {}
+    header = replace(first.header, shard=None, code=first.header.code and replace(first.header.code, files={}))
+    for path, shard in shards.items():
+        index, _, of = (shard.header.shard or "1/1").partition("/")
+        if why := header_mismatch(shard.header, first.header):
+            raise UsageError(f"{path} does not belong with {first_path}: it has {why}")
+        if not (index.isdecimal() and of.isdecimal() and int(of) == int(count) and 1 <= int(index) <= int(of)):
+            raise UsageError(f"{path} is shard {index}/{of}, and {first_path} is one of {count}")
+        if paths.setdefault(int(index), path) != path:
+            raise UsageError(f"{paths[int(index)]} and {path} are both shard {index}/{of}")
+        if not shard.header.complete:
+            raise UsageError(f"{path} did not finish; continue it with --resume")
+        header.issues = header.issues | shard.header.issues
+        header.required = list(dict.fromkeys([*header.required, *shard.header.required]))
+        if header.code and shard.header.code:
+            for file, crc in shard.header.code.files.items():
+                if header.code.files.setdefault(file, crc) != crc:
+                    raise UsageError(f"{path} ran with another {file}; run all shards with the same one")
+    if len(paths) < int(count):
+        missing = [f"{at}/{count}" for at in range(1, min(int(count), len(paths) + 20) + 1) if at not in paths]
+        raise UsageError(f"missing shard {', '.join(missing)}")
+    results = [result for shard in shards.values() for result in shard.results]
+    for key, times in Counter(result.key for result in results).most_common(1):
+        if times > 1:
+            raise UsageError(f"two shards hold {key.backend} on {key.case}, so they were cut from different lists")
+    if len({frozenset(result.backend for result in shard.results) for shard in shards.values() if shard.results}) > 1:
+        raise UsageError("the shards ran different backends")
+    header.started = min((shard.header.started for shard in shards.values() if shard.header.started), default=None)
+    return Run(header, results)
+
+
+def merge_folders(shards: list[Path], out: Path) -> Run:
+    resolved = [results_file(path).resolve() for path in shards]
+    with claim_folder(out, inputs=shards):
+        if len(set(resolved)) < len(resolved):
+            raise UsageError("a shard is given twice")
+        run = merge_shards({path: read_run(path) for path in shards})
+        copy = resolved[0].with_name(JOB_BASELINE)
+        if len({checksum(file.with_name(copy.name)) for file in resolved}) > 1:
+            raise UsageError(f"the shards were judged against different baselines, or some lack their {copy.name}")
+        recorder = RunRecorder(run.header, out, run.results)
+        recorder.keep_copy(copy if copy.exists() else None)
+        return recorder.finish(complete=True)
+
+
+def results_to_keep(folder: Path, header: RunHeader, planned: Collection[CheckKey]) -> tuple[list[Result], int]:
+    """Returns the valid results of the run that `claim_folder` set aside, and how many others are out of date."""
+    if not (folder / REPLACED / RESULTS_FILE).exists():
+        return [], 0
+    _move_run(folder / REPLACED, folder)  # If resuming is refused, the folder stays as it was.
+    remove_if_empty(folder / REPLACED)
+    earlier = read_run(folder)
+    old, unplanned = earlier.header, [result for result in earlier.results if result.key not in planned]
+    why = _first_difference(_request(old), _request(header))
+    if old.shard != header.shard:
+        why = f"shard {old.shard or '1/1'}, not {header.shard or '1/1'}"
+    if unplanned and not why:
+        why = f"a check that this run lacks, {unplanned[0].backend} on {unplanned[0].case}"
+    if why:
+        raise UsageError(f"cannot resume {folder}: it has {why}")
+    if _libraries(old) != _libraries(header) or header.timeout < old.timeout or not (old.code and header.code):
+        return [], len(earlier.results)
+    sums = old.code.files | {file: crc for each in earlier.results for file, crc in (each.files or {}).items()}
+    is_same_code = _users_code(old) == _users_code(header) and all(checksum(Path(file)) == sums[file] for file in sums)
+    header.code.files = sums if is_same_code else {}
+
+    def is_valid(result: Result) -> bool:
+        if result.failed_outside_kernel or result.status == "out_of_memory":
+            return False
+        if origin_of(result.backend).is_users_code or origin_of(result.guard or "").is_users_code:
+            # A process that was lost could not say which files it had read.
+            return is_same_code and result.status not in ("crash", "timeout")
+        return result.status != "timeout" or header.timeout == old.timeout
+
+    kept = list(filter(is_valid, earlier.results))
+    return kept, len(earlier.results) - len(kept)

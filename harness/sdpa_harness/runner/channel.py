@@ -1,48 +1,21 @@
-"""Holds what a parent and its worker process share: the requests, a clock, the worker's log and its early replies.
+"""Holds what a worker process shares with its parent: a clock, a log, and the replies that it writes ahead.
 
-The last three lie in shared memory and in files, so they outlive a crash, and a write wakes nobody. Nothing here knows
-of attention, and it is quick to import.
+They lie in shared memory and in files, so they outlive a crash of the worker, and a write does not wake the parent.
 """
 
 import contextlib
-import fcntl
 import mmap
 import os
-import re
 import struct
 import sys
-import tempfile
 import time
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
-from typing import IO, Any, Generic, TypeVar
-
-from sdpa_harness.errors import HarnessError, HarnessFault
+from typing import NamedTuple, TypeVar
 
 Reply = TypeVar("Reply")
-
-# The fields are an activity's start, its multiple of the timeout (0 outside a call), made_a_call and is_importing.
-_CLOCK = struct.Struct("dddd")
+_CLOCK = struct.Struct("dd??")
 CLOCK_BYTES = _CLOCK.size
-
-_TAIL_BYTES = 2000  # A result keeps this much of the log.
-_READ_BYTES = 2**16
-_MAX_LOG_BYTES = 2**22
-# This matches the end of Python's dump after a crash, which would crowd out the frames of the code under test.
-_DUMP_NOISE = re.compile(
-    rb'^(Extension modules: .*|  File "(.*sdpa_harness/(runner|checks)/\w+\.py|<string>)", line \d+ in .*)\n?',
-    re.MULTILINE,
-)
-
-
-@dataclass(frozen=True)
-class Request(Generic[Reply]):
-    """Asks the worker to call a function. It is given by name, so that the parent need not import it."""
-
-    function: str
-    args: tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -52,6 +25,13 @@ class ParentState:
     path: list[str] = field(default_factory=lambda: list(sys.path))
     folder: str = field(default_factory=os.getcwd)
     environ: dict[str, str] = field(default_factory=lambda: dict(os.environ))
+
+
+class Activity(NamedTuple):
+    since: float
+    timeouts: float  # A kernel's call may take this many times the timeout. It is 0 outside such a call.
+    made_a_call: bool
+    is_importing: bool
 
 
 class Clock:
@@ -86,35 +66,26 @@ class Clock:
         finally:
             self.reset()
 
-    @property
-    def in_call(self) -> bool:
-        return bool(_CLOCK.unpack_from(self._memory)[1])
-
-    @property
-    def made_a_call(self) -> bool:
-        return bool(_CLOCK.unpack_from(self._memory)[2])
-
-    @property
-    def is_importing(self) -> bool:
-        return bool(_CLOCK.unpack_from(self._memory)[3])
+    def read(self) -> Activity:
+        return Activity(*_CLOCK.unpack_from(self._memory))
 
     def overrun(self, timeout: float, imports: float, own_work: float) -> float | None:
         """Returns the seconds allowed if they have passed: for a timed call, for imports, or for the work between."""
-        since, factor, _, is_importing = state = _CLOCK.unpack_from(self._memory)
-        allowed = imports if is_importing else own_work
-        if factor:
-            allowed = timeout * factor
-        if time.monotonic() - since <= allowed:
+        activity = self.read()
+        allowed = imports if activity.is_importing else own_work
+        if activity.timeouts:
+            allowed = timeout * activity.timeouts
+        if time.monotonic() - activity.since <= allowed:
             return None
         time.sleep(0.01)  # It may have been read halfway through a write.
-        return allowed if _CLOCK.unpack_from(self._memory) == state else None
+        return allowed if self.read() == activity else None
 
     def close(self) -> None:
         self._memory.close()
 
 
 class Channel:
-    """The worker's side. A request may have several parts, each with its own time limit, log and reply."""
+    """The worker's side. Each part of a request, such as a check of a batch, has its own time limit, log and reply."""
 
     def __init__(self, clock: Clock, early_replies_fd: int) -> None:
         self.clock, self._parent = clock, ParentState()
@@ -138,44 +109,3 @@ class Channel:
     def reply_early(self, line: bytes) -> None:
         """Writes one part's reply. The parent reads it after the last part's, or after the worker's death."""
         os.write(self._early_replies, line)
-
-
-def serve(connection: Connection, channel: Channel, handler: Callable[[Request[Any], Channel], object]) -> None:
-    """Answers each request with one reply, until the parent closes the connection."""
-    with contextlib.suppress(EOFError):
-        while True:
-            parent_state, request = connection.recv()
-            try:
-                if parent_state:
-                    channel.follow_parent(parent_state)
-                channel.begin_part()
-                reply = handler(request, channel)
-            except HarnessError as error:
-                reply = error
-            except Exception:
-                reply = HarnessFault(traceback.format_exc())
-            connection.send(reply)
-
-
-def append_only_file() -> IO[bytes]:
-    """Returns a temporary file with O_APPEND set, so that writes go to its end even after it is truncated."""
-    file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  The caller closes it.
-    fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
-    return file
-
-
-def whole_lines(fd: int) -> bytes:
-    lines = os.pread(fd, os.fstat(fd).st_size, 0)
-    return lines[: lines.rfind(b"\n") + 1]
-
-
-def trim_log(fd: int) -> None:
-    if (size := os.fstat(fd).st_size) > _MAX_LOG_BYTES:
-        tail = os.pread(fd, _READ_BYTES, size - _READ_BYTES)
-        os.ftruncate(fd, 0)
-        os.write(fd, tail)
-
-
-def log_tail(fd: int) -> str:
-    text = os.pread(fd, _READ_BYTES, max(0, os.fstat(fd).st_size - _READ_BYTES))
-    return _DUMP_NOISE.sub(b"", text)[-_TAIL_BYTES:].decode(errors="replace").strip()

@@ -3,12 +3,15 @@
 The fork server imports this module, and with it torch.
 """
 
+import contextlib
 import functools
 import itertools
 import sys
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from importlib import metadata
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
@@ -29,7 +32,7 @@ from sdpa_harness.checks.check import Check
 from sdpa_harness.checks.model import calls_in_model
 from sdpa_harness.checks.pipeline import run_check
 from sdpa_harness.devices import device_fault, device_indices, is_out_of_memory, open_device
-from sdpa_harness.errors import UsageError
+from sdpa_harness.errors import HarnessError, HarnessFault, UsageError
 from sdpa_harness.guard_specs import GuardSpec, specs_of
 from sdpa_harness.guards.built_in import BUILT_IN, Guard
 from sdpa_harness.libraries import registries
@@ -38,7 +41,7 @@ from sdpa_harness.origins import origin_of
 from sdpa_harness.results.files import json_line
 from sdpa_harness.results.records import Result
 from sdpa_harness.runner import code_tracking
-from sdpa_harness.runner.channel import Channel, Reply, Request
+from sdpa_harness.runner.channel import Channel, Reply
 from sdpa_harness.runner.worker import BackendFacts, Probe, Settings
 from sdpa_harness.targets import Target
 
@@ -47,11 +50,23 @@ _default_kernel = functools.cache(default_kernel)
 _BATCH_SECONDS = 0.25  # Finished results may wait this long.
 
 
-def answer(request: Request[Any], channel: Channel) -> object:
-    try:
-        return globals()[request.function](channel, *request.args)
-    except CaseError as error:  # A capture's files are read late.
-        raise UsageError(str(error)) from None
+def serve(connection: Connection, channel: Channel) -> None:
+    """Answers each request with one reply, until the parent closes the connection. A request names a function here."""
+    with contextlib.suppress(EOFError):
+        while True:
+            parent_state, (function, *args) = connection.recv()
+            try:
+                if parent_state:
+                    channel.follow_parent(parent_state)
+                channel.begin_part()
+                reply = globals()[function](channel, *args)
+            except HarnessError as error:
+                reply = error
+            except CaseError as error:  # A capture's files are read late.
+                reply = UsageError(str(error))
+            except Exception:
+                reply = HarnessFault(traceback.format_exc())
+            connection.send(reply)
 
 
 def _apply_settings(settings: Settings) -> torch.device:
@@ -75,7 +90,7 @@ def _set_up(check: Check, settings: Settings, channel: Channel) -> Setup:
 
 
 def _watch_files(*targets: Target | None) -> bool:
-    """Starts to watch if one of these is a user's code that a later command can name. Returns whether one is."""
+    """If one of these is a user's importable code, starts to note the files that are read, and returns True."""
     is_named = any(target and origin_of(target.name).is_users_code and not target.pickled for target in targets)
     if is_named:
         code_tracking.start_watching()
@@ -83,7 +98,7 @@ def _watch_files(*targets: Target | None) -> bool:
 
 
 def run_batch(channel: Channel, settings: Settings, checks: Sequence[Check]) -> Result:
-    """Runs checks until one goes wrong or a moment has passed. All results but the last are early replies."""
+    """Runs checks until one goes wrong or a moment has passed. Returns the last result, and writes the others ahead."""
     deadline = time.monotonic() + _BATCH_SECONDS
     for number, check in enumerate(checks, 1):
         is_watched = _watch_files(check.backend, check.guard)
@@ -152,7 +167,10 @@ def probe(
     require_chosen_kernels(device)
     environment = describe_environment(device)
     if packages := {package for backend in backends.values() for package in backend.packages}:
-        environment.details |= _versions(packages)
+        # An import would fix whether Triton interprets, so versions come from metadata. Distribution names vary.
+        distributions = metadata.packages_distributions()
+        for name in sorted(packages & distributions.keys()):
+            environment.details[name] = metadata.version(distributions[name][0])
     for backend in backends.values():
         environment.details |= backend.details()
 
@@ -196,12 +214,6 @@ def _backend_facts(backend: Backend, device: torch.device, cases: Sequence[Case]
         declined=frozenset(case.id for case in cases if any(backend.unguarded_support.unsupported(case.problem))),
         supported_values=fitted.supported_values,
     )
-
-
-def _versions(packages: set[str]) -> dict[str, str]:
-    """Returns versions from metadata, since an import would fix whether Triton interprets. Distribution names vary."""
-    distributions = metadata.packages_distributions()
-    return {name: metadata.version(distributions[name][0]) for name in sorted(packages & distributions.keys())}
 
 
 def guarded_cases(guards: Sequence[str], cases: Sequence[Case], device: torch.device) -> dict[str, frozenset[str]]:

@@ -1,13 +1,10 @@
 """Turns a request into a plan: the run's header and its checks, in order. The command line and pytest share it."""
 
 import itertools
-import shutil
 import subprocess
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from datetime import datetime, timezone
-from pathlib import Path
 
 from sdpa_cases import Case, suite
 from sdpa_cases.features import KEYWORDS
@@ -78,46 +75,37 @@ class TimeLimit:
         )
 
 
-@dataclass(frozen=True)
 class Plan:
-    header: RunHeader
-    checks: list[Check]
-    judge: Judge
-    known_issues: list[KnownIssue]  # These apply in the run's environment.
-    probe: Probe
-    time_limit: TimeLimit | None
+    """The checks of a request's cases. The worker answers what needs torch. `started` is as for `TimeLimit`."""
 
+    def __init__(self, request: Request, cases: list[Case], worker: Worker, started: float) -> None:
+        self.probe = probe = worker.probe(
+            list(map(Target, request.backends or request.required)),
+            of_suite=None if request.backends else request.suite or DEFAULT_SUITE,
+            guards=[Target(name) for name in request.named_guards if name != "none"] if request.named_guards else None,
+            cases=cases,
+            fitted_suite=request.fitted_suite if request.backends else None,
+        )
+        issues = load_known_issues(request.known_issues, probe.built_in_backends)
+        self.known_issues = [issue for issue in issues if issue.applies_in(probe.environment)]
+        _refuse_missing_backends(request, probe, worker)
+        baseline = find_baseline(request.baseline, probe.environment.platform)
+        # A backend that was named, or that this platform used to have, is reported check by check when it is missing.
+        expected = set(request.backends)
+        if baseline and baseline.header.environment.platform == probe.environment.platform:
+            expected |= {old.backend for old in baseline.results.values() if old.status == "pass"}
+        added_cases = {}
+        for name, facts in probe.backends.items():
+            if name in expected or not facts.why_unavailable:
+                added_cases[name] = dict.fromkeys(facts.added_cases)
+            if name in request.backends and request.fitted_suite and facts.declined:
+                added_cases[name] |= dict.fromkeys(no_longer_supported(worker, Target(name), None, baseline, cases))
 
-def make_plan(request: Request, cases: list[Case], worker: Worker, started: float) -> Plan:
-    """Plans the checks of these cases. The worker answers what needs torch. `started` is as for `TimeLimit`."""
-    probe = worker.probe(
-        list(map(Target, request.backends or request.required)),
-        of_suite=None if request.backends else request.suite or DEFAULT_SUITE,
-        guards=[Target(name) for name in request.named_guards if name != "none"] if request.named_guards else None,
-        cases=cases,
-        fitted_suite=request.fitted_suite if request.backends else None,
-    )
-    files = list(map(Path, request.known_issues))
-    issues = load_known_issues(files, probe.built_in_backends if files else None)
-    issues = [issue for issue in issues if issue.applies_in(probe.environment)]
-    _refuse_missing_backends(request, probe, worker)
-    baseline = find_baseline(request.baseline, probe.environment.platform)
-    # A backend that was named, or that this platform used to have, is reported check by check when it is missing.
-    expected = set(request.backends)
-    if baseline and baseline.header.environment.platform == probe.environment.platform:
-        expected |= {old.backend for old in baseline.results.values() if old.status == "pass"}
-    added_cases = {}
-    for name, facts in probe.backends.items():
-        if name in expected or not facts.why_unavailable:
-            added_cases[name] = dict.fromkeys(facts.added_cases)
-        if name in request.backends and request.fitted_suite and facts.declined:
-            added_cases[name] |= dict.fromkeys(no_longer_supported(worker, Target(name), None, baseline, cases))
-
-    header = _header(request, cases, probe, baseline, issues)
-    checks = _checks(request, cases, added_cases, probe)
-    judge = Judge(header, baseline, (check.key for check in checks))
-    limit = TimeLimit(request.minutes, started, checks, probe.backends) if request.minutes else None
-    return Plan(header, limit.ordered() if limit else checks, judge, issues, probe, limit)
+        self.header = _header(request, cases, probe, baseline, self.known_issues)
+        checks = _checks(request, cases, added_cases, probe)
+        self.judge = Judge(self.header, baseline, (check.key for check in checks))
+        self.time_limit = TimeLimit(request.minutes, started, checks, probe.backends) if request.minutes else None
+        self.checks = self.time_limit.ordered() if self.time_limit else checks
 
 
 def _refuse_missing_backends(request: Request, probe: Probe, worker: Worker) -> None:
@@ -180,10 +168,8 @@ def _header(
 
 
 def _checked_out_commit() -> str | None:
-    if not shutil.which("git"):
-        return None
-    done = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True)
-    return None if done.returncode else done.stdout.strip()
+    status, output = subprocess.getstatusoutput("git rev-parse HEAD 2>/dev/null")
+    return None if status else output
 
 
 def _checks(request: Request, cases: list[Case], added: Mapping[str, Collection[Case]], probe: Probe) -> list[Check]:
@@ -195,10 +181,13 @@ def _checks(request: Request, cases: list[Case], added: Mapping[str, Collection[
     if request.where and not cases:
         raise UsageError(f"no case has {' and '.join(request.where)}")
     most_measured = _MEASURED_REAL_CASES if any(map(request.is_real, cases)) else _MEASURED_CASES
-    measured = {guard: _measured(cases, ids, most_measured) for guard, ids in probe.guarded_cases.items()}
+    measurable, measured = [case.id for case in cases if not (case.problem.huge or case.problem.is_empty)], {}
+    for guard, guarded in probe.guarded_cases.items():  # The sample is spread out, and the same in every shard.
+        ids = [case_id for case_id in measurable if case_id in guarded]
+        measured[guard] = set(ids[:: 1 + len(ids) // most_measured])
     named, checks = {"default", *request.backends, *request.required}, []
     for case in cases:
-        guards = [guard for guard, ids in probe.guarded_cases.items() if case.id in ids]
+        guards = [guard for guard, guarded in probe.guarded_cases.items() if case.id in guarded]
         for name in added:
             facts = probe.backends[name]
             if case not in common and case not in added[name]:
@@ -215,12 +204,6 @@ def _checks(request: Request, cases: list[Case], added: Mapping[str, Collection[
                     is_extra = name not in named or not is_named
                     checks.append(Check(case, Target(name), Target(guard), case.id in measured[guard], is_extra))
     return [check for group in by_problem(checks)[request.shard_slice()] for check in group]
-
-
-def _measured(cases: Sequence[Case], guarded: Collection[str], most: int) -> set[str]:
-    """Returns the ids on which a guard's cost is measured: spread over the suite, and the same in every shard."""
-    ids = [case.id for case in cases if case.id in guarded and not (case.problem.huge or case.problem.is_empty)]
-    return set(ids[:: 1 + len(ids) // most])
 
 
 def by_problem(checks: Sequence[Check]) -> list[list[Check]]:

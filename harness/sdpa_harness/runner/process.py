@@ -1,21 +1,46 @@
-"""Gives a parent a handle on a worker process, which sends requests, waits, and replaces the process if it dies."""
+"""Starts worker processes, sends them requests, and replaces one that dies or hangs.
+
+The parent holds a `WorkerProcess`. That starts a fork server, `main`, which imports torch once and forks a worker on
+demand, so that replacing one is quick. The server never computes or opens a device, since a fork after either can hang.
+"""
 
 import contextlib
+import ctypes
+import faulthandler
+import fcntl
+import gc
 import os
+import pkgutil
+import re
+import resource
+import selectors
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
+import traceback
 from multiprocessing.connection import Connection
+from tempfile import TemporaryFile
+from typing import Any, NoReturn
 
-from sdpa_harness.errors import HarnessError, HarnessFault
-from sdpa_harness.runner import channel
-from sdpa_harness.runner.channel import ParentState, Reply, Request
+from sdpa_harness.errors import HarnessFault
+from sdpa_harness.runner.channel import CLOCK_BYTES, Channel, Clock, ParentState
 
 IMPORT_SECONDS = 180.0
 OWN_WORK_SECONDS = 1800.0  # This limits the work between two timed calls.
-_TICK = 0.25  # The parent looks at the clock this often, in seconds.
+_PARENT_TICK, _SERVER_TICK = 0.25, 0.1  # They look at the worker this often, in seconds.
+_SERVE = "sdpa_harness.runner.handler:serve"  # A worker runs this. It is only named here, since it imports torch.
+_PR_SET_PDEATHSIG = 1
+_FORK_IS_UNSAFE = sys.platform == "darwin"  # Apple's frameworks, Metal among them, do not work in a mere fork.
+
+_TAIL_BYTES = 2000  # A result keeps this much of the log.
+_READ_BYTES = 2**16
+_MAX_LOG_BYTES = 2**22
+# This matches the end of Python's dump after a crash, which would crowd out the frames of the code under test.
+_DUMP_NOISE = re.compile(
+    rb'^(Extension modules: .*|  File "(.*sdpa_harness/(runner|checks)/\w+\.py|<string>)", line \d+ in .*)\n?',
+    re.MULTILINE,
+)
 
 _ENVIRON = {
     # glibc would hand each freed tensor back to the system, and page faults would take much of the time.
@@ -26,8 +51,8 @@ _ENVIRON = {
 
 # multiprocessing's fork server will not do: it reruns the user's main script, and is shared with the user's own code.
 _BOOTSTRAP = (
-    "import sys; handler, *fds = sys.argv[1:5]; sys.path[:] = sys.argv[5:]; del sys.argv[1:];"
-    "from sdpa_harness.runner.fork_server import main; main(handler, *map(int, fds))"
+    "import sys; fds = sys.argv[1:4]; sys.path[:] = sys.argv[4:]; del sys.argv[1:];"
+    "from sdpa_harness.runner.process import main; main(*map(int, fds))"
 )
 
 
@@ -35,36 +60,37 @@ def import_seconds(timeout: float) -> float:
     return max(IMPORT_SECONDS, timeout)
 
 
-def too_slow_an_import(timeout: float) -> str:
+def import_timeout_message(timeout: float) -> str:
     return f"did not finish an import within {import_seconds(timeout):g} s; a larger --timeout raises that limit"
 
 
 class Lost(Exception):
     """The worker process died or hung. The message says how."""
 
-    def __init__(self, state: channel.Clock, *, exit_code: int = 0, hung: str = "") -> None:
+    def __init__(self, exit_code: int = 0, *, hung: str = "") -> None:
         self.signal = -exit_code if exit_code < 0 else None
-        self.hung, self.made_a_call, self.in_call = bool(hung), state.made_a_call, state.in_call
-        killed = self.signal and f"died of signal {self.signal} ({signal.strsignal(self.signal)})"
-        super().__init__(hung or killed or f"exited with code {exit_code}")
+        self.hung = bool(hung)
+        if self.signal:
+            super().__init__(f"died of signal {self.signal} ({signal.strsignal(self.signal)})")
+        else:
+            super().__init__(hung or f"exited with code {exit_code}")
 
 
 class WorkerProcess:
-    def __init__(self, handler_name: str, timeout: float) -> None:
-        """The handler is named as `module:function`, so that only the worker has to import it."""
+    def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._log, self._early_replies = channel.append_only_file(), channel.append_only_file()
+        self._log, self._early_replies = TemporaryFile(buffering=0), TemporaryFile(buffering=0)  # noqa: SIM115
+        for file in (self._log, self._early_replies):  # Writes must go to the end, even after it has been truncated.
+            fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
         self._control, theirs = socket.socketpair()
         self._control.settimeout(import_seconds(timeout))  # Its first reply comes after the imports.
         self._replies = self._control.makefile("rb")
-        with theirs, tempfile.TemporaryFile() as shared:
-            shared.truncate(channel.CLOCK_BYTES)
-            self._clock, fds = (
-                channel.Clock(shared.fileno()),
-                (theirs.fileno(), shared.fileno(), self._early_replies.fileno()),
-            )
+        with theirs, TemporaryFile() as shared:
+            shared.truncate(CLOCK_BYTES)
+            self._clock = Clock(shared.fileno())
+            fds = (theirs.fileno(), shared.fileno(), self._early_replies.fileno())
             self._server = subprocess.Popen(
-                [sys.executable, "-u", "-c", _BOOTSTRAP, *map(str, [handler_name, *fds, *sys.path])],
+                [sys.executable, "-u", "-c", _BOOTSTRAP, *map(str, [*fds, *sys.path])],
                 env={**_ENVIRON, **os.environ},
                 pass_fds=fds,
                 stdin=subprocess.DEVNULL,
@@ -77,7 +103,7 @@ class WorkerProcess:
         self._parent_state: ParentState | None = None  # The current process was last sent these.
 
     def interrupt(self) -> None:
-        """End the server and its worker. Safe to call while another thread waits for a reply."""
+        """Ends the server and its worker. It is safe to call while another thread waits for a reply."""
         with contextlib.suppress(OSError):
             self._control.shutdown(socket.SHUT_RDWR)
         if not self._pid:
@@ -86,20 +112,20 @@ class WorkerProcess:
     def close(self) -> None:
         self.interrupt()
         self._server.wait()
-        for resource in (self._connection, self._replies, self._control, self._log, self._early_replies, self._clock):
-            if resource:
-                resource.close()
+        for each in (self._connection, self._replies, self._control, self._log, self._early_replies, self._clock):
+            if each:
+                each.close()
 
     def restart(self) -> int:
-        """End the worker process, freeing its memory, and return its exit code. The next request gets a new one."""
+        """Ends the worker process, freeing its memory, and returns its exit code. The next request gets a new one."""
         if self._connection is None:
             return 0
         connection, self._connection, self._parent_state = self._connection, None, None
         with connection:
             return self._command()
 
-    def ask(self, request: Request[Reply]) -> Reply:
-        """Returns the reply. Raises Lost if the process dies or hangs, and any HarnessError that the handler raised."""
+    def ask(self, request: object) -> Any:
+        """Returns the worker's reply. Raises Lost if the process dies or hangs."""
         connection = self._connection or self._fork()
         self._log.truncate(0)
         self._early_replies.truncate(0)
@@ -109,15 +135,10 @@ class WorkerProcess:
             connection.send((None if parent_state == self._parent_state else parent_state, request))
             self._parent_state = parent_state
             while not (limit := self._clock.overrun(self._timeout, import_seconds(self._timeout), OWN_WORK_SECONDS)):
-                if connection.poll(min(_TICK, self._timeout / 2)):
-                    reply: Reply | HarnessError = connection.recv()
-                    if isinstance(reply, HarnessError):
-                        raise reply
-                    return reply
+                if connection.poll(min(_PARENT_TICK, self._timeout / 2)):
+                    return connection.recv()
         except (EOFError, OSError):
-            raise Lost(self._clock, exit_code=self.restart()) from None
-        except HarnessError:
-            raise
+            raise Lost(self.restart()) from None
         except BaseException:  # After pytest's own timeout, say, a late reply must not answer the next request.
             self.restart()
             raise
@@ -125,9 +146,10 @@ class WorkerProcess:
         connection.poll(0.5)  # This gives it time to print its stack and die.
         if (code := self.restart()) not in (-signal.SIGUSR1, -signal.SIGKILL):
             # It had died already, while a process of its own kept the connection open.
-            raise Lost(self._clock, exit_code=code)
-        how = too_slow_an_import(self._timeout) if self._clock.is_importing else f"gave no answer within {limit:g} s"
-        raise Lost(self._clock, hung=how)
+            raise Lost(code)
+        if self._clock.read().is_importing:
+            raise Lost(hung=import_timeout_message(self._timeout))
+        raise Lost(hung=f"gave no answer within {limit:g} s")
 
     def _fork(self) -> Connection:
         ours, theirs = socket.socketpair()
@@ -142,13 +164,86 @@ class WorkerProcess:
             return int(self._replies.readline())
         except TimeoutError:
             self._server.kill()
-            raise HarnessFault(f"the process that starts workers {too_slow_an_import(self._timeout)}") from None
+            raise HarnessFault(f"the process that starts workers {import_timeout_message(self._timeout)}") from None
         except (OSError, ValueError):
             raise HarnessFault(f"the process that starts workers has ended\n{self.log_tail()}") from None
 
     def log_tail(self) -> str:
-        return channel.log_tail(self._log.fileno())
+        text = _end_of_file(self._log.fileno())
+        return _DUMP_NOISE.sub(b"", text)[-_TAIL_BYTES:].decode(errors="replace").strip()
 
     def early_replies(self) -> bytes:
-        """Returns the lines that the worker wrote ahead while it answered the last request."""
-        return channel.whole_lines(self._early_replies.fileno())
+        """Returns the whole lines that the worker wrote ahead while it answered the last request."""
+        fd = self._early_replies.fileno()
+        lines = os.pread(fd, os.fstat(fd).st_size, 0)
+        return lines[: lines.rfind(b"\n") + 1]
+
+
+def _end_of_file(fd: int) -> bytes:
+    return os.pread(fd, _READ_BYTES, max(0, os.fstat(fd).st_size - _READ_BYTES))
+
+
+def main(control_fd: int, clock_fd: int, replies_fd: int) -> NoReturn:
+    """Runs the fork server. It answers a socket with a new worker's pid, and the next message with its exit code."""
+    control, parent = socket.socket(fileno=control_fd), os.getppid()
+    pkgutil.resolve_name(_SERVE)
+    gc.freeze()  # Otherwise each worker's collector would walk, and so copy, all imported objects.
+    with contextlib.suppress(OSError):
+        while fds := _next_message(control, parent):
+            if (pid := os.fork()) == 0:
+                control.close()
+                (_work_in_a_new_python if _FORK_IS_UNSAFE else work)(fds[0], clock_fd, replies_fd)
+            os.close(fds[0])
+            try:
+                control.sendall(b"%d\n" % pid)
+                _next_message(control, parent)
+            finally:
+                exit_code = _reap(pid)
+            control.sendall(b"%d\n" % exit_code)
+    os._exit(0)
+
+
+def _next_message(control: socket.socket, parent: int) -> list[int]:
+    """Returns the next message's file descriptors. While it waits, it keeps the worker's log from filling the disk."""
+    with selectors.PollSelector() as selector:  # Unlike select, it takes descriptors above 1023.
+        selector.register(control, selectors.EVENT_READ)
+        while not selector.select(_SERVER_TICK):
+            if os.getppid() != parent:  # The harness has died, but a fork of it may hold the socket open.
+                raise ConnectionError
+            if os.fstat(log := sys.stderr.fileno()).st_size > _MAX_LOG_BYTES:
+                tail = _end_of_file(log)
+                os.ftruncate(log, 0)
+                os.write(log, tail)
+    return socket.recv_fds(control, 1, 1)[1]
+
+
+def _reap(pid: int) -> int:
+    os.kill(pid, signal.SIGKILL)
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)  # It may have started others, such as a compiler.
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _work_in_a_new_python(fd: int, clock_fd: int, replies_fd: int) -> NoReturn:
+    os.set_inheritable(fd, True)
+    program = (
+        f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import work; work({fd}, {clock_fd}, {replies_fd})"
+    )
+    os.execv(sys.executable, [sys.executable, "-u", "-c", program])
+
+
+def work(fd: int, clock_fd: int, replies_fd: int) -> NoReturn:
+    try:
+        os.setpgid(0, 0)
+        if sys.platform == "linux":  # Linux kills this worker when the server dies, which a killed server cannot do.
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        os.set_inheritable(fd, False)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        signal.signal(signal.SIGFPE, signal.SIG_DFL)  # gmpy2, which sympy imports, would turn it into an abort.
+        faulthandler.enable(sys.stderr, all_threads=False)
+        faulthandler.register(signal.SIGUSR1, sys.stderr, all_threads=False, chain=True)  # It shows where it hangs.
+        pkgutil.resolve_name(_SERVE)(Connection(fd), Channel(Clock(clock_fd), replies_fd))
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)

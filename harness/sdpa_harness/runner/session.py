@@ -19,9 +19,9 @@ from sdpa_harness.checks.check import Check
 from sdpa_harness.errors import DeviceBusy
 from sdpa_harness.results.failures import symptom
 from sdpa_harness.results.files import checksum
-from sdpa_harness.results.known_issues import mark_known
+from sdpa_harness.results.known_issues import load_known_issues, mark_known
 from sdpa_harness.results.records import FAILURES, UNREPEATABLE, CheckKey, Finding, Result
-from sdpa_harness.runner.plan import Plan, by_problem, make_plan, no_longer_supported
+from sdpa_harness.runner.plan import Plan, by_problem, no_longer_supported
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.worker import BackendFacts, Worker
 
@@ -30,7 +30,7 @@ Answer = TypeVar("Answer")
 
 _MAX_THREADS = 4  # More threads in a worker only slow small tensors down.
 # A fresh process costs seconds on a GPU. Once this many of a backend's failures have repeated, the rest are trusted.
-_MAX_NEEDLESS_RERUNS = 8
+_MAX_CONFIRMED = 8
 
 
 def usable_cores() -> int:
@@ -56,6 +56,8 @@ class Session:
         `head_start`, a worker imports torch while the suite is built.
         """
         self.request, self._started, self._first_slot = request, time.monotonic(), first_slot
+        if request.known_issues:  # A mistake in these files is reported before a worker has spent seconds on imports.
+            load_known_issues(request.known_issues)
         self._workers = [Worker(request.device, 1, request.timeout, first_slot, request.repeat)] if head_start else []
         try:
             self.cases = request.cases()
@@ -70,7 +72,7 @@ class Session:
         for worker in self._workers:
             worker.threads = self._threads
         self._checksum = cache(checksum)
-        self._needless_reruns: Counter[str] = Counter()
+        self._confirmed: Counter[str] = Counter()
         self._case_objects = set(map(id, self.cases))
         self._fitted: set[str] = set()  # A test has had a case replaced by the nearest one for these backends.
 
@@ -87,7 +89,7 @@ class Session:
 
     @cached_property
     def plan(self) -> Plan:
-        plan = make_plan(self.request, self.cases, self.workers()[0], self._started)
+        plan = Plan(self.request, self.cases, self.workers()[0], self._started)
         if self._one_for_each_device:
             self._jobs = max(self._jobs, min(plan.probe.devices, self._most_jobs))
         return plan
@@ -105,10 +107,10 @@ class Session:
         return id(case) in self._case_objects
 
     def run_plan(self, done: Collection[CheckKey] = ()) -> Generator[Result, None, None]:
-        run = self._run_in_time if self.plan.time_limit else self.run_on
+        run = self._run_until_deadline if self.plan.time_limit else self.run_on
         return run_checks([check for check in self.plan.checks if check.key not in done], self.workers(), run)
 
-    def _run_in_time(self, worker: Worker, checks: Sequence[Check]) -> Iterator[Result]:
+    def _run_until_deadline(self, worker: Worker, checks: Sequence[Check]) -> Iterator[Result]:
         """Starts no case after the deadline. A case that has started ends, so that its guards are judged."""
         for _, of_one_case in itertools.groupby(checks, key=lambda check: check.case):
             if self.plan.time_limit and self.plan.time_limit.stops_the_next_case():
@@ -154,10 +156,10 @@ class Session:
         if any(finding.kind in UNREPEATABLE for finding in failure.findings):
             return
         is_routine = failure.status != "crash" and not (check.case.after or failure.failed_outside_kernel)
-        if is_routine and self._needless_reruns[failure.backend] >= _MAX_NEEDLESS_RERUNS:
+        if is_routine and self._confirmed[failure.backend] >= _MAX_CONFIRMED:
             return
         if confirm(worker, check, failure, history):
-            self._needless_reruns[failure.backend] += 1
+            self._confirmed[failure.backend] += 1
 
 
 def confirm(worker: Worker, check: Check, failure: Result, history: Sequence[Case]) -> bool:

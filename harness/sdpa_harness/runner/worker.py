@@ -11,10 +11,10 @@ import msgspec
 from sdpa_cases import Case, captured
 from sdpa_cases.generate.factors import SupportedValues
 from sdpa_harness.checks.check import Check
-from sdpa_harness.errors import HarnessFault, UsageError
+from sdpa_harness.errors import HarnessError, HarnessFault, UsageError
 from sdpa_harness.results import records
 from sdpa_harness.results.records import FAILURES, Cost, Finding, Kind, Result
-from sdpa_harness.runner.channel import Reply, Request
+from sdpa_harness.runner.channel import Reply
 from sdpa_harness.runner.process import Lost, WorkerProcess
 from sdpa_harness.targets import Target
 
@@ -77,14 +77,17 @@ class Finished(NamedTuple):
 
 class Worker(WorkerProcess):
     def __init__(self, device: str | None, threads: int, timeout: float, slot: int = 0, repeat: int = 0) -> None:
-        super().__init__("sdpa_harness.runner.handler:answer", timeout)
+        super().__init__(timeout)
         self._device, self._slot, self._repeat, self.threads = device, slot, repeat, threads
         self.history: list[Case] = []  # The current process has run these.
 
     def _call(self, function: str, *args: object) -> Any:
-        """Calls this function of `runner.handler` in the worker process."""
+        """Calls this function of `runner.handler` in the worker process, and passes on its HarnessError."""
         settings = Settings(self._device, self._slot, self.threads, list(captured.opened), self._repeat)
-        return self.ask(Request(function, (settings, *args)))
+        reply = self.ask((function, settings, *args))
+        if isinstance(reply, HarnessError):
+            raise reply
+        return reply
 
     def restart(self) -> int:
         self.history = []
@@ -138,11 +141,12 @@ class Worker(WorkerProcess):
                 yield Finished(check, result, before)
 
     def _crash_or_timeout(self, check: Check, lost: Lost, *, fresh: bool) -> Result:
-        if not lost.made_a_call and (fresh or lost.hung):
+        activity = self._clock.read()
+        if not activity.made_a_call and (fresh or lost.hung):
             raise HarnessFault(f"before {check.id} could start, the process {lost}\n{self.log_tail()}") from None
         status: Literal["timeout", "crash"] = "timeout" if lost.hung else "crash"
-        what = f"the process {lost}"
-        finding = Finding(status, what, signal=lost.signal) if lost.in_call else records.outside_kernel_finding(what)
+        what, is_in_call = f"the process {lost}", activity.timeouts > 0
+        finding = Finding(status, what, signal=lost.signal) if is_in_call else records.outside_kernel_finding(what)
         return check.result(status=status, findings=[finding])
 
     def perform(
