@@ -6,21 +6,23 @@ pytest loads this in every run on the machine, so the harness itself is imported
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING
 
 import pytest
 
 from sdpa_harness.option_help import HELP
-from sdpa_harness.testing import Given, running_tests
 
 if TYPE_CHECKING:
     from sdpa_cases import Case
     from sdpa_harness.pytest_run import PytestRun
     from sdpa_harness.results.judge import JudgedCheck
+    from sdpa_harness.testing import NameOrCallable
 
 _REPEATABLE = ("case", "backend", "guard", "require", "known-issues")
 _TYPES = {"timeout": float, "repeat": int}
+# For a running test, this holds the function through which `assert_conforms` makes its checks.
+running_tests: list[Callable[..., JudgedCheck]] = []
 _RUN: pytest.StashKey[PytestRun] = pytest.StashKey()
 _VERDICTS: pytest.StashKey[list[JudgedCheck]] = pytest.StashKey()
 
@@ -104,7 +106,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
-    def check(backend: Given, case: Case, guard: Given | None) -> JudgedCheck:
+    def check(backend: NameOrCallable, case: Case, guard: NameOrCallable | None) -> JudgedCheck:
         __tracebackhide__ = True
         judged = _run(item.config).check(item, backend, case, guard)
         item.stash[_VERDICTS].append(judged)

@@ -27,7 +27,7 @@ from sdpa_harness.results.runs import RunRecorder, claim_folder, header_mismatch
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
 from sdpa_harness.targets import Target
-from sdpa_harness.testing import Given
+from sdpa_harness.testing import NameOrCallable
 
 _SOME_TESTS = "pytest ran only some of its tests"
 
@@ -84,7 +84,9 @@ class PytestRun:
             self._config.add_cleanup(self._sessions[suite].close)
         return self._sessions[suite]
 
-    def check(self, item: pytest.Item, backend: Given, case: Case, guard: Given | None) -> JudgedCheck:
+    def check(
+        self, item: pytest.Item, backend: NameOrCallable, case: Case, guard: NameOrCallable | None
+    ) -> JudgedCheck:
         """Makes the check, and those that the session adds to it. Returns the verdict that the test gets."""
         __tracebackhide__ = True
         session, params = self.session(item), item.callspec.params if hasattr(item, "callspec") else {}

@@ -18,8 +18,9 @@ def test_only_unguarded_executed_checks_cover_anything():
     report = {item.title: item.lines for item in details(cpu).items}
     assert "dtype: fp16 (1); always declined: bf16; not tried: fp32, fp64" in report
     assert report["1 cases were not executed"] == ["1: needs stride 1"]
-    assert (("dtype", "fp16"), ("v_layout", "contiguous")) not in cpu.missing(2)
-    assert (("dtype", "bf16"), ("v_layout", "contiguous")) in cpu.missing(2)
+    missing = cpu.space.tuples(cpu.space.uncovered(cpu.executed, 2))
+    assert (("dtype", "fp16"), ("v_layout", "contiguous")) not in missing
+    assert (("dtype", "bf16"), ("v_layout", "contiguous")) in missing
     assert cpu.shares[0].startswith(f"{16 * 15 // 2} of ")  # an unmasked forward has 16 factors
 
 

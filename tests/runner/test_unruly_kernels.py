@@ -54,7 +54,7 @@ def check(kernel, case):
 )
 def test_it_costs_one_result_with_a_clear_cause(worker, kernel, kind, told):
     checks = [check(kernel, GOOD), check(kernel, BAD), Check(GOOD, Target("math")), check(kernel, GOOD)]
-    before, during, *after = (each.result for each in worker.run_all(checks))
+    before, during, *after = (result for result, _ in worker.run_all(checks))
     assert [each.status for each in (before, *after)] == ["pass"] * 3
     assert (during.findings[0].kind, told in during.findings[0].message) == (kind, True), during.findings
 

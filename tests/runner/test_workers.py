@@ -53,16 +53,16 @@ def test_a_failure_inside_a_batch_falls_on_its_own_check(worker, kernel, status)
     worker.restart()
     cases = [Case.of(q_len=3), GOOD, BAD, Case.of(q_len=6)]
     ran = list(worker.run_all([check(kernel, case) for case in cases]))
-    assert [(each.result.case, each.result.status) for each in ran] == [
+    assert [(result.case, result.status) for result, _ in ran] == [
         (case.id, status if case == BAD else "pass") for case in cases
     ]
-    assert [each.history for each in ran if each.check.case == BAD] == [cases[:2]]
+    assert [history for result, history in ran if result.case == BAD.id] == [cases[:2]]
 
 
 def test_a_hang_costs_one_result_of_its_batch_and_the_log_says_where():
     with closing(Worker("cpu", threads=1, timeout=1)) as impatient:
         checks = [check("hangs", case) for case in (GOOD, BAD, GOOD)]
-        before, hung, after = (each.result for each in impatient.run_all(checks))
+        before, hung, after = (result for result, _ in impatient.run_all(checks))
     assert [before.status, hung.status, after.status] == ["pass", "timeout", "pass"]
     assert "within 1 s" in hung.findings[0].message
     assert "sample_kernels.py" in "".join(failure_lines(hung))
@@ -71,11 +71,11 @@ def test_a_hang_costs_one_result_of_its_batch_and_the_log_says_where():
 def test_a_call_that_corrupts_the_process_costs_one_later_check_of_its_batch(worker):
     worker.restart()
     checks = [check("crashes_after_four_rows", Case.of(q_len=rows)) for rows in (4, 5, 6, 7)]
-    assert [each.result.status for each in worker.run_all(checks)] == ["pass", "crash", "pass", "pass"]
+    assert [result.status for result, _ in worker.run_all(checks)] == ["pass", "crash", "pass", "pass"]
 
 
 def test_a_log_holds_only_what_its_own_check_printed(worker):
-    first, second = (each.result.log for each in worker.run_all([check("raises", BAD)] * 2))
+    first, second = (result.log for result, _ in worker.run_all([check("raises", BAD)] * 2))
     assert first == second
 
 

@@ -18,6 +18,7 @@ from sdpa_harness.results.files import write_atomically
 from sdpa_harness.results.judge import Change, Judgement
 from sdpa_harness.results.records import Run
 from sdpa_harness.results.runs import REPORT_FILES, delete_own_files, merge_folders, read_run
+from sdpa_harness.runner.request import Request
 
 _HISTORY_LINES = 36  # A history's sections get this many lines of the terminal.
 _FAIL_ON = f"Exit with 1 on this change too. Repeatable: {', '.join(change.value for change in Change)}."
@@ -157,8 +158,6 @@ def coverage(
     suite: Annotated[str | None, Option(metavar="NAME", help="In place of a run: what this suite would cover.")] = None,
     backend: Annotated[list[str] | None, Option(metavar="NAME", help="Only this backend. Repeatable.")] = None,
 ) -> None:
-    from sdpa_harness.runner.request import Request
-
     if (run is None) == (suite is None):
         raise UsageError("give a run's folder or --suite, and not both")
     found = coverage_of_run(read_run(run)) if run else coverage_of_suite(Request(suite=suite).cases())

@@ -33,9 +33,6 @@ class Coverage:
         missing = [self.space.count(self.space.uncovered(self.executed, strength)) for strength in (2, 3)]
         return [f"{total - count:,} of {total:,}" for total, count in zip(totals, missing, strict=True)]
 
-    def missing(self, strength: int) -> list[tuple[FactorValue, ...]]:
-        return self.space.tuples(self.space.uncovered(self.executed, strength))
-
 
 def coverage_of_run(run: Run) -> list[Coverage]:
     """Returns each backend's coverage. A guard changes what the kernel gets, so only unguarded checks count."""
@@ -96,7 +93,7 @@ def details(coverage: Coverage) -> Section:
         notes = (f"{why}: {', '.join(which)}" for why, which in never.items() if which)
         items.append(Item(f"{factor}: {'; '.join([ran or 'none', *notes])}"))
     for name, strength in _STRENGTHS.items():
-        if missing := coverage.missing(strength):
+        if missing := coverage.space.tuples(coverage.space.uncovered(coverage.executed, strength)):
             lines = [", ".join(f"{factor}={value}" for factor, value in each) for each in missing[:_MAX_MISSING]]
             items.append(Item(f"{len(missing):,} {name} are missing, such as", lines))
             break  # A missing pair implies missing triples, so those are not listed.

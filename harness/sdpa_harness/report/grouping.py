@@ -14,7 +14,7 @@ from sdpa_harness.results.records import Result, case_of
 
 _MAX_LABELS = 4
 _MAX_PASSING = 2000  # A group is compared with a sample of about this many passing checks.
-_CHANCE = 0.003  # A label is given only if so many cases would hardly share it by chance, of some sixty labels.
+_CHANCE = 0.003  # A title has a label only if its group is less likely than this to share that label by chance.
 # A title may name the dtype, any other axis that is set and not listed here, and these conditions.
 _UNNAMED_AXES = frozenset([*SIZES, "dtype", "causal", "grads", "seed", "after", "pattern", "data", "requests"])
 _FACTS = (
@@ -59,10 +59,8 @@ def group_results(
     for (backend, guard, _), group in members.items():
         own = [result for result in group if (result.backend, result.guard) == (backend, guard)] or group
         names = " and ".join(dict.fromkeys([backend, *(result.backend for result in group)]))
-        labels = _distinguishing_labels(own, passing[backend, guard])
-        groups.append(
-            Group(", ".join([f"{names} with {guard}" if guard else names, *labels]), min(own, key=size), group)
-        )
+        title = [f"{names} with {guard}" if guard else names, *_distinguishing_labels(own, passing[backend, guard])]
+        groups.append(Group(", ".join(title), min(own, key=size), group))
     return sorted(groups, key=lambda group: (-len(group.members), group.title))
 
 
@@ -80,7 +78,7 @@ def short_reason(result: Result) -> str:
 def _distinguishing_labels(group: Sequence[Result], passing: Sequence[str]) -> list[str]:
     """Returns a few labels that the whole group has, chosen greedily to rule out the most passing checks."""
     shared = frozenset.intersection(*(_labels(result.case) for result in group))
-    if all(any(each.tensor == "out" for each in result.findings) for result in group):  # The backward comes too late.
+    if all(any(each.tensor == "out" for each in result.findings) for result in group):  # grad_out cannot cause that.
         shared = frozenset(label for label in shared if not label.startswith("grad_out"))
     left, chosen = list(map(_labels, passing[:: 1 + len(passing) // _MAX_PASSING])), list[str]()
     while shared and len(chosen) < _MAX_LABELS:

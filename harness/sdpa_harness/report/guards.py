@@ -1,18 +1,18 @@
-"""Builds the report's sections on guards and on models."""
+"""Builds the report's sections on guards, which wrap attention to avoid a fault, and on runs of whole models."""
 
 from sdpa_harness.guard_specs import specs_of
-from sdpa_harness.report.causes import format_checks, format_modules
+from sdpa_harness.report.causes import format_checks, format_modules, group_by
 from sdpa_harness.report.sections import Item, Section
-from sdpa_harness.results.guard_verdicts import GuardVerdict, untested_purposes
+from sdpa_harness.results.guard_verdicts import untested_purposes
 from sdpa_harness.results.judge import Judgement
-from sdpa_harness.results.records import Cost, Result, Run
+from sdpa_harness.results.records import Cost, Run
 
 _COLUMNS = ("guard", "backend", "verdict", "pairs", "fixes", "enables", "misses", "breaks", "moves")
 _LEGEND = (
     "pairs are checks with the guard off and on; it fixes or misses those that fail without it, enables those that"
     " do not run without it, breaks those that pass, and moves some to another kernel"
 )
-_FEW_GUARDS = 2  # A run with so few was asked about each of them.
+_FEW_GUARDS = 2  # If a run has no more guards than this, the user has named them, and wants the whole table.
 _NARROW = 0.2  # An interval of added time this narrow, as a share of the unguarded time, is always worth showing.
 
 
@@ -51,10 +51,8 @@ def guards_that_matter(judgement: Judgement) -> Section:
     """Gives the whole table if the run has few guards. Otherwise each guard that changes a check has a line."""
     if len(judgement.run.header.guards) <= _FEW_GUARDS:
         return guards_section(judgement)
-    by_verdict: dict[tuple[str, str], list[GuardVerdict]] = {}
-    for each in sorted(judgement.guards, key=lambda each: -len(each.fixes)):
-        if each.fixes or each.enables or each.breaks:
-            by_verdict.setdefault((each.guard, each.word), []).append(each)
+    effective = [each for each in judgement.guards if each.fixes or each.enables or each.breaks]
+    by_verdict = group_by(sorted(effective, key=lambda each: -len(each.fixes)), lambda each: (each.guard, each.word))
     items = []
     for (guard, word), verdicts in by_verdict.items():
         line = f"{guard} is {word} on {', '.join(each.backend for each in verdicts)}: it fixes "
@@ -82,29 +80,22 @@ def _caveats(judgement: Judgement) -> list[Item]:
 
 
 def model_sections(run: Run) -> list[Section]:
-    results = [result for result in run.results if result.model]
-    backends = sorted({result.backend for result in results})
-    cells: dict[str, dict[str, str]] = {}
-    for result in results:
+    models = [(result, result.model) for result in run.results if result.model]
+    wrong = {(result.case, result.backend) for result, _ in models if result.findings}
+    cells, details = dict[str, dict[str, str]](), []
+    for result, model in models:
+        difference = "not finite" if model.difference is None else f"{model.difference:.2g}"
+        if model.declined:
+            difference += f" ({model.calls} of {model.calls + model.declined} calls)"
         if result.guard is None:
-            cells.setdefault(result.case, {})[result.backend] = _difference(result)
+            cells.setdefault(result.case, {})[result.backend] = difference
+        if (result.case, result.backend) in wrong:
+            layers = format_modules([finding.module for finding in result.findings if finding.module], most=1)
+            details.append([result.case, result.backend, result.guard or "-", result.status, difference, layers or "-"])
+    backends = sorted({result.backend for result, _ in models})
     overview = [[case, *(row.get(backend, "-") for backend in backends)] for case, row in cells.items()]
-    wrong = {(result.case, result.backend) for result in results if result.findings}
-    details = [_model_row(result) for result in results if (result.case, result.backend) in wrong]
     columns = ("model", "backend", "guard", "status", "output against MATH", "wrong in")
     return [
         Section("Output of each model against its run under MATH", ["model", *backends], overview),
         Section("Models with a wrong call", columns, details),
     ]
-
-
-def _difference(result: Result) -> str:
-    model = result.model
-    assert model is not None
-    share = f" ({model.calls} of {model.calls + model.declined} calls)" if model.declined else ""
-    return ("not finite" if model.difference is None else f"{model.difference:.2g}") + share
-
-
-def _model_row(result: Result) -> list[str]:
-    layers = format_modules([finding.module for finding in result.findings if finding.module], most=1)
-    return [result.case, result.backend, result.guard or "-", result.status, _difference(result), layers or "-"]

@@ -25,7 +25,7 @@ from sdpa_harness.report.summary import RunReport, overall_outcome
 from sdpa_harness.report.templates import render
 from sdpa_harness.results.failures import error_size
 from sdpa_harness.results.judge import Change, JudgedCheck, Verdict
-from sdpa_harness.results.records import FAILURES, Finding, Result, RunHeader, case_of
+from sdpa_harness.results.records import FAILURES, Finding, Result, RunHeader, case_of, round_for_storage
 
 _SCRIPTS = ("page_text.js", "page_pictures.js", "page_view.js", "page_heat_map.js", "page_list.js", "page.js")
 _NONE = "none"
@@ -175,9 +175,7 @@ def _column(values: Iterable[Hashable]) -> dict[str, list[Any]]:
 
 
 def _round_error(error: float | None) -> float | str | None:
-    if error == math.inf:
-        return "inf"
-    return None if error is None else float(f"{error:.3g}")
+    return "inf" if error == math.inf else round_for_storage(error, digits=3)
 
 
 def _axis_values(case_id: str) -> dict[str, str]:

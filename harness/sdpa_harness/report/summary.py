@@ -6,7 +6,7 @@ The terminal, Markdown and HTML all show these sections. Nothing here decides a 
 import shlex
 import sys
 import textwrap
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -21,7 +21,7 @@ from sdpa_harness.report.grouping import short_reason, size
 from sdpa_harness.report.guards import guards_section, guards_that_matter, model_sections
 from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.results.judge import Change, Judgement, Outcome, Verdict, environment_changes, moved_references
-from sdpa_harness.results.records import EXECUTED, FAILURES, LESS_SEVERE, Result, Run, family_of
+from sdpa_harness.results.records import EXECUTED, FAILURES, LESS_SEVERE, Result, family_of
 from sdpa_harness.results.runs import REPORT_FILES
 
 MAX_LINES = 35  # This is the height of the first screen. In a log, five lines of progress come before it.
@@ -65,7 +65,10 @@ class RunReport:
         self.judgement, self.run, self.baseline = judgement, judgement.run, judgement.baseline
         self.outcome, self.causes = judgement.outcome, find_causes(judgement)
         self.environment = environment_changes(self.baseline.header, self.run.header) if self.baseline else {}
-        self._skipped = _skip_reasons(self.run)
+        self._skip_reasons: dict[str, Counter[str]] = defaultdict(Counter)  # This has the available backends.
+        for result in self.run.results:
+            if result.status not in EXECUTED and result.backend not in self.run.header.unavailable:
+                self._skip_reasons[result.backend][short_reason(result)] += 1
         self.not_tested = list(self._not_tested())
 
     @cached_property
@@ -88,7 +91,7 @@ class RunReport:
     def details(self) -> list[Section]:
         """The sections that the HTML page shows as they are. It has a layout of its own for the others."""
         skipped = []
-        for backend, reasons in self._skipped.items():
+        for backend, reasons in sorted(self._skip_reasons.items()):
             lines = [f"{count:,}: {reason}" for reason, count in reasons.most_common(5)]
             skipped.append(Item(f"{backend}: {format_checks(reasons.total())}", lines))
         sections = [Section("Not executed, by commonest reason", items=skipped), *model_sections(self.run)]
@@ -149,10 +152,10 @@ class RunReport:
         totals = Counter(result.backend for result in results)
         if not (totals and all(origin_of(backend).is_users_code for backend in totals)):
             unavailable = group_by(header.unavailable, lambda backend: header.unavailable[backend])
-            # Backends of another device go last. They are no news, and would hide one that a setting has turned off.
+            # Backends of another device go last. They surprise nobody, and would hide one that a setting turned off.
             for reason in sorted(unavailable, key=lambda reason: "and the device is" in reason):
                 yield f"unavailable: {', '.join(unavailable[reason])} ({reason})"
-        for backend, reasons in self._skipped.items():
+        for backend, reasons in sorted(self._skip_reasons.items()):
             line = f"{backend} did not execute {reasons.total():,} of {totals[backend]:,} checks"
             reason = textwrap.shorten(reasons.most_common(1)[0][0], 72, placeholder="...")
             how_often = "most often" if len(reasons) > 1 else "because"
@@ -163,13 +166,13 @@ class RunReport:
         order = ("pass", "less severe", "known", *FAILURES, "no verdict", "unsupported", "out_of_memory")
         statuses = [name for name in order if name in present or name in ("pass", "known", "fail", "unsupported")]
         columns, rows = ["backend", *statuses, "budget used", "kernels"], []
+        if has_failed := any(tally.verdicts[Verdict.FAILED] for tally in self.backends.values()):
+            columns.append("fail the job")
         for name, tally in self.backends.items():
             used = "-" if tally.budget_used is None else f"{tally.budget_used:.2f}"
             rows.append([name, *(f"{tally.statuses[s]:,}" for s in statuses), used, ", ".join(tally.kernels) or "-"])
-        if any(tally.verdicts[Verdict.FAILED] for tally in self.backends.values()):
-            columns.append("fail the job")
-            for row, tally in zip(rows, self.backends.values(), strict=True):
-                row.append(f"{tally.verdicts[Verdict.FAILED]:,}")
+            if has_failed:
+                rows[-1].append(f"{tally.verdicts[Verdict.FAILED]:,}")
         legend = []
         if kinds := {each.kind for result in self.run.results if result.is_less_severe for each in result.findings}:
             legend.append(f"less severe: right numbers, but {' or '.join(LESS_SEVERE[k] for k in sorted(kinds))}")
@@ -236,8 +239,8 @@ class RunReport:
                     title = "Failures"
                 else:  # Known issues have a section of their own.
                     title, causes = "Failures that do not count", [c for c in causes if not c.example.result.known]
-                is_news = change in (None, Change.FIXED, Change.NEW_FAILURE, Change.WORSE)
-                yield Section(title, items=cause_items(causes, self.run.header), urgent=urgent, on_first_screen=is_news)
+                notable = change in (None, Change.FIXED, Change.NEW_FAILURE, Change.WORSE)
+                yield Section(title, items=cause_items(causes, self.run.header), urgent=urgent, on_first_screen=notable)
 
     def key_sections(self) -> list[Section]:
         """Returns the sections that a reader needs before the verdict, with the causes of that verdict last."""
@@ -286,13 +289,6 @@ def _status_column(result: Result) -> str:
     if result.known:
         return "known"
     return "no verdict" if result.failed_outside_kernel else result.status
-
-
-def _skip_reasons(run: Run) -> dict[str, Counter[str]]:
-    """Counts, for each available backend, the reasons why its checks were not executed."""
-    skipped = (each for each in run.results if each.status not in EXECUTED)
-    groups = sorted(group_by(skipped, lambda result: result.backend).items())
-    return {name: Counter(map(short_reason, results)) for name, results in groups if name not in run.header.unavailable}
 
 
 def shorten(section: Section, most: int, examples: int = 0, lines: int = 0) -> Section:

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -43,6 +43,7 @@ _KERNELS = (
 )
 _OTHER_KERNELS = re.compile(r"attention|ExecutionProvider$|^__cudnn\$|\+")  # These are named by their libraries.
 
+_parse_toml = cache(msgspec.toml.decode)  # It is slow, and a run may load the shipped files several times.
 _Names = Annotated[list[str], Meta(min_length=1)]
 
 
@@ -164,7 +165,7 @@ def load_known_issues(files: Sequence[str | Path] = (), backends: Collection[str
     shipped = SHIPPED if len(extra) == len(files) else []
     for path in (*shipped, *extra):
         with as_usage_error(path), open_text(path, MEGABYTE) as text:
-            document = msgspec.toml.decode(text.read())
+            document = _parse_toml(text.read())
             require_schema(msgspec.convert(document, Versioned).schema, SCHEMA)
             file = msgspec.convert(document, _File)
             lists = (*(issue.backends for issue in file.issue), file.inherits, *file.inherits.values())

@@ -49,9 +49,9 @@ LESS_SEVERE: dict[Kind, str] = {
 UNREPEATABLE: tuple[Kind, ...] = ("stale_memory", "not_repeatable")
 
 
-def round_for_storage(value: float | None) -> float | None:
-    """Returns the value to four digits, or None if it is not finite, since JSON has no infinity."""
-    return float(f"{value:.4g}") if value is not None and math.isfinite(value) else None
+def round_for_storage(value: float | None, digits: int = 4) -> float | None:
+    """Returns the value to so many digits, or None if it is not finite, since JSON has no infinity."""
+    return float(f"{value:.{digits}g}") if value is not None and math.isfinite(value) else None
 
 
 @functools.cache

@@ -80,9 +80,6 @@ class Clock:
         time.sleep(0.01)  # It may have been read halfway through a write.
         return allowed if self.read() == activity else None
 
-    def close(self) -> None:
-        self._memory.close()
-
 
 class Channel:
     """The worker's side. Each part of a request, such as a check of a batch, has its own time limit, log and reply."""

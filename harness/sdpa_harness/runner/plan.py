@@ -19,7 +19,7 @@ from sdpa_harness.results.judge import Judge
 from sdpa_harness.results.known_issues import KnownIssue, load_known_issues
 from sdpa_harness.results.records import EXECUTED, Reach, Result, RunHeader, case_of
 from sdpa_harness.runner.request import DEFAULT_SUITE, Request
-from sdpa_harness.runner.worker import BackendFacts, Probe, Worker
+from sdpa_harness.runner.worker import Probe, Worker
 from sdpa_harness.targets import Target
 
 # A guard's cost is measured on at most this many cases: of a capture or of models, and of any other suite.
@@ -29,12 +29,10 @@ _MEASURED_REAL_CASES, _MEASURED_CASES = 200, 12
 class TimeLimit:
     """Implements `--minutes`: it puts the checks that cover most first, and says what was reached."""
 
-    def __init__(
-        self, minutes: float, started: float, checks: Sequence[Check], backends: Mapping[str, BackendFacts]
-    ) -> None:
+    def __init__(self, minutes: float, started: float, checks: Sequence[Check], probe: Probe) -> None:
         """`started` is a reading of `time.monotonic`."""
         self._minutes, self._deadline, self._has_stopped = minutes, started + 60 * minutes, False
-        self._backends = backends
+        self._backends = probe.backends
         self._checks: dict[Case, list[Check]] = {}
         for check in checks:
             self._checks.setdefault(check.case, []).append(check)
@@ -104,7 +102,7 @@ class Plan:
         self.header = _header(request, cases, probe, baseline, self.known_issues)
         checks = _checks(request, cases, added_cases, probe)
         self.judge = Judge(self.header, baseline, (check.key for check in checks))
-        self.time_limit = TimeLimit(request.minutes, started, checks, probe.backends) if request.minutes else None
+        self.time_limit = TimeLimit(request.minutes, started, checks, probe) if request.minutes else None
         self.checks = self.time_limit.ordered() if self.time_limit else checks
 
 
@@ -145,7 +143,7 @@ def _header(
         where=list(request.where),
         label=request.label,
         started=datetime.now(timezone.utc),
-        commit=_checked_out_commit(),
+        commit=subprocess.getoutput("git rev-parse --verify --quiet HEAD 2>/dev/null") or None,
         guards=list(probe.guarded_cases),
         required=list(request.required),
         backends=list(request.backends),
@@ -165,11 +163,6 @@ def _header(
         reference=probe.reference,
         code=probe.code,
     )
-
-
-def _checked_out_commit() -> str | None:
-    status, output = subprocess.getstatusoutput("git rev-parse HEAD 2>/dev/null")
-    return None if status else output
 
 
 def _checks(request: Request, cases: list[Case], added: Mapping[str, Collection[Case]], probe: Probe) -> list[Check]:

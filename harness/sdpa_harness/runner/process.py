@@ -100,7 +100,7 @@ class WorkerProcess:
             )
         self._connection: Connection | None = None
         self._pid = 0
-        self._parent_state: ParentState | None = None  # The current process was last sent these.
+        self._parent_state: ParentState | None = None  # The current worker has this state.
 
     def interrupt(self) -> None:
         """Ends the server and its worker. It is safe to call while another thread waits for a reply."""
@@ -112,7 +112,7 @@ class WorkerProcess:
     def close(self) -> None:
         self.interrupt()
         self._server.wait()
-        for each in (self._connection, self._replies, self._control, self._log, self._early_replies, self._clock):
+        for each in (self._connection, self._replies, self._control, self._log, self._early_replies):
             if each:
                 each.close()
 
@@ -126,24 +126,28 @@ class WorkerProcess:
 
     def ask(self, request: object) -> Any:
         """Returns the worker's reply. Raises Lost if the process dies or hangs."""
-        connection = self._connection or self._fork()
+        if self._connection is None:
+            ours, theirs = socket.socketpair()
+            with ours, theirs:
+                self._pid = self._command(theirs.fileno())
+                self._connection = Connection(ours.detach())
         self._log.truncate(0)
         self._early_replies.truncate(0)
         self._clock.reset()
         parent_state = ParentState()
         try:
-            connection.send((None if parent_state == self._parent_state else parent_state, request))
+            self._connection.send((None if parent_state == self._parent_state else parent_state, request))
             self._parent_state = parent_state
             while not (limit := self._clock.overrun(self._timeout, import_seconds(self._timeout), OWN_WORK_SECONDS)):
-                if connection.poll(min(_PARENT_TICK, self._timeout / 2)):
-                    return connection.recv()
+                if self._connection.poll(min(_PARENT_TICK, self._timeout / 2)):
+                    return self._connection.recv()
         except (EOFError, OSError):
             raise Lost(self.restart()) from None
         except BaseException:  # After pytest's own timeout, say, a late reply must not answer the next request.
             self.restart()
             raise
         os.kill(self._pid, signal.SIGUSR1)
-        connection.poll(0.5)  # This gives it time to print its stack and die.
+        self._connection.poll(0.5)  # This gives it time to print its stack and die.
         if (code := self.restart()) not in (-signal.SIGUSR1, -signal.SIGKILL):
             # It had died already, while a process of its own kept the connection open.
             raise Lost(code)
@@ -151,14 +155,8 @@ class WorkerProcess:
             raise Lost(hung=import_timeout_message(self._timeout))
         raise Lost(hung=f"gave no answer within {limit:g} s")
 
-    def _fork(self) -> Connection:
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            self._pid = self._command(theirs.fileno())
-            self._connection = Connection(ours.detach())
-        return self._connection
-
     def _command(self, *fds: int) -> int:
+        """Has the server fork a worker for a socket or, without one, end its worker. Returns a pid or exit code."""
         try:
             socket.send_fds(self._control, [b"."], fds)
             return int(self._replies.readline())
@@ -184,7 +182,7 @@ def _end_of_file(fd: int) -> bytes:
 
 
 def main(control_fd: int, clock_fd: int, replies_fd: int) -> NoReturn:
-    """Runs the fork server. It answers a socket with a new worker's pid, and the next message with its exit code."""
+    """Runs the fork server, which answers `WorkerProcess._command` until the control socket closes."""
     control, parent = socket.socket(fileno=control_fd), os.getppid()
     pkgutil.resolve_name(_SERVE)
     gc.freeze()  # Otherwise each worker's collector would walk, and so copy, all imported objects.

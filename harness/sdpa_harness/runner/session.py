@@ -4,10 +4,10 @@ import itertools
 import os
 import queue
 import sys
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from functools import cache, cached_property
@@ -135,7 +135,7 @@ class Session:
         """Runs the checks, and completes each result with what only the parent knows."""
         plan, request = self.plan, self.request
         unanswered: set[CheckKey] = set()  # A guard's cost needs an answer with the guard and one without it.
-        for check, result, history in worker.run_all(checks):
+        for check, (result, history) in zip(checks, worker.run_all(checks), strict=True):
             mark_known(result, plan.known_issues)
             if result.status in FAILURES and not result.known:
                 self._confirm(worker, check, result, history)
@@ -231,13 +231,14 @@ def spread(
     """
     remaining = list(workers)
     left_over: list[tuple[Job, int]] = []  # Each of these jobs has given so many answers already.
+    arrivals: queue.SimpleQueue[Answer | Future[None]] = queue.SimpleQueue()  # A thread's future marks its end.
 
-    def drive(worker: Worker, jobs: Iterator[tuple[Job, int]], alone: bool) -> Iterator[Answer]:
+    def drive(worker: Worker, jobs: Iterator[tuple[Job, int]], alone: bool) -> None:
         for job, given in jobs:
             try:
                 for answer in itertools.islice(work(worker, job), given, None):
                     given += 1
-                    yield answer
+                    arrivals.put(answer)
             except DeviceBusy:
                 if alone:
                     raise
@@ -250,38 +251,19 @@ def spread(
     jobs: Iterator[tuple[Job, int]] = zip(pending, itertools.repeat(0))  # Unlike a generator, threads can share it.
     while True:
         active = remaining.copy() or workers[:1]
-        yield from _read_in_threads([drive(worker, jobs, len(active) == 1) for worker in active], workers)
+        with ThreadPoolExecutor(len(active)) as threads:
+            try:
+                for worker in active:
+                    threads.submit(drive, worker, jobs, len(active) == 1).add_done_callback(arrivals.put)
+                for _ in active:
+                    while not isinstance(arrival := arrivals.get(), Future):
+                        yield arrival
+                    arrival.result()  # This raises what the thread raised.
+            except BaseException:
+                for worker in workers:
+                    worker.interrupt()
+                raise
         if not left_over:
             return
         jobs = itertools.chain(left_over.copy(), jobs)
         left_over.clear()
-
-
-def _read_in_threads(streams: Sequence[Iterator[Answer]], workers: Sequence[Worker]) -> Generator[Answer, None, None]:
-    """Reads each stream in a thread of its own. An exception interrupts the workers."""
-    arrivals: queue.SimpleQueue[Answer | Exception | None] = queue.SimpleQueue()
-
-    def read(stream: Iterator[Answer]) -> None:
-        try:
-            for answer in stream:
-                arrivals.put(answer)
-            arrivals.put(None)
-        except Exception as error:
-            arrivals.put(error)
-
-    threads = [threading.Thread(target=read, args=(stream,), daemon=True) for stream in streams]
-    for thread in threads:
-        thread.start()
-    try:
-        for _ in threads:
-            while (arrival := arrivals.get()) is not None:
-                if isinstance(arrival, Exception):
-                    raise arrival
-                yield arrival
-    except BaseException:
-        for worker in workers:
-            worker.interrupt()
-        raise
-    finally:
-        for thread in threads:
-            thread.join()

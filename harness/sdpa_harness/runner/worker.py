@@ -69,12 +69,6 @@ class Probe(NamedTuple):
         return {name: facts.why_unavailable for name, facts in self.backends.items() if facts.why_unavailable}
 
 
-class Finished(NamedTuple):
-    check: Check
-    result: Result
-    history: list[Case]  # For a failure, this is what its process had run before.
-
-
 class Worker(WorkerProcess):
     def __init__(self, device: str | None, threads: int, timeout: float, slot: int = 0, repeat: int = 0) -> None:
         super().__init__(timeout)
@@ -116,12 +110,12 @@ class Worker(WorkerProcess):
         return list(self._call("nearest_cases", backend, cases))
 
     def run(self, check: Check) -> Result:
-        return next(self.run_all([check])).result
+        return next(self.run_all([check]))[0]
 
-    def run_all(self, checks: Sequence[Check]) -> Iterator[Finished]:
-        """Runs the checks in batches, as messages are costly. A failure ends a batch, so the caller can rerun it."""
+    def run_all(self, checks: Sequence[Check]) -> Iterator[tuple[Result, list[Case]]]:
+        """Yields each check's result and, for a failure, the cases that its process had run before."""
         pending = deque(checks)
-        while pending:
+        while pending:  # Messages are costly, so checks go in batches. A failure ends one, and the caller can rerun it.
             history = self.history  # This list outlives the process.
             try:
                 last: Result | Lost = self._call("run_batch", list(itertools.islice(pending, _BATCH_CHECKS)))
@@ -138,7 +132,7 @@ class Worker(WorkerProcess):
                 is_corrupted = any(finding.kind in _NEED_A_RESTART for finding in result.findings)
                 if is_corrupted or result.status in ("crash", "out_of_memory"):
                     self.restart()
-                yield Finished(check, result, before)
+                yield result, before
 
     def _crash_or_timeout(self, check: Check, lost: Lost, *, fresh: bool) -> Result:
         activity = self._clock.read()
