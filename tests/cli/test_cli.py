@@ -33,8 +33,8 @@ def test_a_part_of_smoke_is_clean_but_for_known_issues(cli_here, tmp_path):
 def test_smoke_has_checks_for_each_guard_that_can_act_on_a_cpu():
     with closing(Session(Request(device="cpu", baseline="none"))) as session:
         planned = {check.key.guard for check in session.plan.checks}
-    idle = {"avoid-efficient", "avoid-flash", "avoid-cudnn", "reject-invalid", "keep-saved-strides"}
-    assert planned == {None, *BUILT_IN} - idle
+    unused = {"avoid-efficient", "avoid-flash", "avoid-cudnn", "reject-invalid", "keep-saved-strides"}
+    assert planned == {None, *BUILT_IN} - unused
 
 
 def test_a_failure_comes_with_a_command_that_reruns_it(cli_here, tmp_path):
@@ -132,11 +132,19 @@ def test_a_kernels_words_stay_text(cli_here, tmp_path):
     ],
 )
 def test_a_mistake_gets_one_line_and_exit_code_2(cli_here, tmp_path, words, message):
-    done = cli_here("run", *words, "--out", "out")
+    cases = [] if {"--suite", "--case"} & set(words) else ["--case", FIVE_ROWS]
+    done = cli_here("run", *cases, *words, "--out", "out")
     assert (done.returncode, done.stdout) == (2, "")
     (line,) = done.stderr.splitlines()
     assert message in line
     assert not (tmp_path / "out").exists()
+
+
+def test_a_mistake_in_known_issues_is_reported_before_a_worker_starts(cli_here, tmp_path, monkeypatch):
+    monkeypatch.delattr("sdpa_harness.runner.session.Worker")
+    (tmp_path / "known.toml").write_text("schema = 1\nissues = []")
+    done = cli_here("run", "--known-issues", "known.toml")
+    assert (done.returncode, done.stderr.startswith("sdpa-harness: known.toml: ")) == (2, True)
 
 
 def test_a_run_that_executes_nothing_exits_2(cli_here):

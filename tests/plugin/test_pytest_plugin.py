@@ -66,7 +66,7 @@ def test_checks_are_selected_with_k(run_pytest, tmp_path):
     ("words", "message"),
     [
         (["--sdpa-suite=smok", "-n", 2], "choose from smoke, pr"),
-        (["--sdpa-require=efficient", "-n", 2], "efficient is unavailable"),
+        (["--sdpa-require=efficient", f"--sdpa-case={FIVE_ROWS}", "-n", 2], "efficient is unavailable"),
         (["--sdpa-require=cpu", f"--sdpa-case={CASES[1]}", "--sdpa-guard=none"], "backend cpu executed nothing"),
     ],
 )
@@ -124,7 +124,7 @@ def test_an_unrelated_run_imports_nothing_heavy(run_pytest, cold_start):
     assert "1 passed" in run_pytest(source).stdout
 
 
-def test_assert_conforms_takes_closures_and_guards():
+def test_assert_conforms_accepts_closures_and_guards():
     factor = 2
 
     def scaled(*tensors):

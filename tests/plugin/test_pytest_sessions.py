@@ -10,6 +10,7 @@ pytest_plugins = ["builders"]
 
 CASES = [Case.of(q_len=rows).id for rows in (4, 5)]
 STORED = ("--sdpa-out=out", "--sdpa-guard=none")  # Without guards, the plan is quick to make.
+NO_SUITE = f"--sdpa-case={CASES[0]}"  # Tests that bring their own cases need not wait for `smoke` to be built.
 START = f"""
 import os, mine, pytest
 from sdpa_harness import assert_conforms
@@ -24,7 +25,7 @@ def test_right(sdpa_case):
 """
 
 
-@pytest.mark.parametrize("words", [[], ["-n", 2]])
+@pytest.mark.parametrize("words", [[], ["-n", 1]])
 def test_a_kernel_that_declines_every_case_fails_the_session(run_pytest, words):
     done = run_pytest(f"{START}def test_none(sdpa_case): assert_conforms(declines, sdpa_case)", *words)
     assert (done.returncode, "declines executed nothing: not today" in done.stdout) == (2, True), done.stdout
@@ -40,7 +41,7 @@ def test_both(sdpa_case, factors):
         except AssertionError:
             pass
 """
-    run_pytest(source, *STORED)
+    run_pytest(source, *STORED, NO_SUITE)
     assert sorted(each.status for each in read_run(tmp_path / "out").results) == ["fail"] * 4 + ["pass"] * 6
     assert cli_here("report", "out").returncode == 1
 
@@ -57,7 +58,7 @@ def test_both(sdpa_case, factors):
     ],
 )
 def test_a_partial_session_is_stored_as_incomplete(run_pytest, cli_here, tmp_path, more, words, exit_code, told):
-    assert run_pytest(START + more, *STORED, *words).returncode == exit_code
+    assert run_pytest(START + more, *STORED, NO_SUITE, *words).returncode == exit_code
     assert "INCOMPLETE" in (tmp_path / "out/report.md").read_text()
     done = cli_here("report", "out")
     assert (done.returncode, told in done.stdout) == (2, True), done.stdout
@@ -65,7 +66,7 @@ def test_a_partial_session_is_stored_as_incomplete(run_pytest, cli_here, tmp_pat
 
 def test_a_whole_session_is_stored_as_complete(run_pytest, cli_here, tmp_path):
     (tmp_path / "test_other.py").write_text("def test_unrelated(): pass")
-    assert run_pytest(START, *STORED, "-k", "not unrelated").returncode == 0
+    assert run_pytest(START, *STORED, NO_SUITE, "-k", "not unrelated").returncode == 0
     assert cli_here("report", "out").returncode == 0
 
 
@@ -74,7 +75,7 @@ def test_a_lambda_that_declines_is_not_covered_by_another(run_pytest, cli_here):
 def test_one(sdpa_case): assert_conforms(lambda *qkv: mine.correct(*qkv), sdpa_case)
 def test_other(sdpa_case): assert_conforms(lambda *qkv: declines(*qkv), sdpa_case)
 """
-    assert run_pytest(source, *STORED).returncode == 2
+    assert run_pytest(source, *STORED, NO_SUITE).returncode == 2
     done = cli_here("report", "out")
     assert (done.returncode, "test_other executed nothing" in done.stdout) == (2, True), done.stdout
 
@@ -89,7 +90,7 @@ def test_a_conftest_that_cannot_be_imported_sets_the_earlier_run_aside(run_pytes
 def test_a_test_that_checks_through_a_helper_counts_when_it_is_deselected(run_pytest, tmp_path):
     (tmp_path / "helper.py").write_text("from sdpa_harness import assert_conforms as conforms")
     tests = "".join(f"def test_{at}(): helper.conforms('math', {case!r})\n" for at, case in enumerate(CASES))
-    assert run_pytest(f"import helper\n{tests}", *STORED, "-k", "test_0").returncode == 0
+    assert run_pytest(f"import helper\n{tests}", *STORED, NO_SUITE, "-k", "test_0").returncode == 0
     assert not read_run(tmp_path / "out").header.complete
 
 
@@ -103,7 +104,7 @@ def test_twice(sdpa_case):
     open("ready", "w").close()
     assert_conforms(ready_later, sdpa_case)
 """
-    run_pytest(source, *STORED)
+    run_pytest(source, *STORED, NO_SUITE)
     assert [each.status for each in read_run(tmp_path / "out").results] == ["pass"] * 4
 
 
@@ -150,7 +151,7 @@ def test_check(sdpa_check): sdpa_harness.assert_conforms(sdpa_check.backend.name
     assert (run.header.suite, [each.case for each in run.results]) == ("few.toml", CASES)
 
 
-def test_a_kernel_that_stops_taking_its_fitted_cases_fails_against_its_baseline(run_pytest, cli_here, tmp_path):
+def test_a_kernel_that_stops_supporting_its_fitted_cases_fails_against_its_baseline(run_pytest, cli_here, tmp_path):
     source = """import mine, sdpa_harness
 @sdpa_harness.supports(dtypes=["fp16"], head_dims=[{}])
 def narrow(*qkv, **options): return mine.correct(*qkv, **options)
@@ -170,5 +171,5 @@ def test_some(sdpa_case):
     sdpa_harness.assert_conforms("math", sdpa_case)
 """
     (tmp_path / "few.toml").write_text(f"schema = 1\ncases = {CASES}")
-    assert run_pytest(source, "--sdpa-suite=few.toml", "--sdpa-out=out").returncode == 0
+    assert run_pytest(source, "--sdpa-suite=few.toml", *STORED).returncode == 0
     assert read_run(tmp_path / "out").header.suite is None

@@ -16,6 +16,7 @@ from sdpa_harness.backends.environment import describe_environment
 from sdpa_harness.backends.loading import BUILT_IN
 from sdpa_harness.checks.check import Check
 from sdpa_harness.errors import UsageError
+from sdpa_harness.origins import origin_of
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
 from sdpa_harness.results.records import Finding
 from sdpa_harness.runner.worker import Worker
@@ -122,6 +123,12 @@ def test_every_shipped_issue_has_a_reproduction_without_our_code_and_a_test():
     tests = "".join(path.read_text() for path in TESTS.rglob("test_*.py"))
     assert [name for name in SHIPPED if f'"{name}"' not in tests] == []
     assert [name for name, issue in SHIPPED.items() if "sdpa_harness" in (issue.reproduction or "sdpa_harness")] == []
+
+
+def test_shipped_issues_name_built_in_backends_and_load_alike_each_time():
+    names = {name for issue in SHIPPED.values() for name in issue.backends}
+    assert {name for name in names if not origin_of(name).registry} <= BUILT_IN.keys()
+    assert load_known_issues() == list(SHIPPED.values())
 
 
 @pytest.fixture(scope="module")

@@ -96,12 +96,14 @@ def capture(**options):
 
 
 def test_nothing_covers_the_wrong_numbers_of_a_captured_program(cli_here):
-    words = capture(is_causal=True, scale=0.0)
+    words = (*capture(is_causal=True, scale=0.0), "--backend", "default")
     done = cli_here(*words, "--guard", "none", "--out", "out")
     assert (done.returncode, "known issue cpu-causal-nonpositive-scale" in done.stdout) == (1, True)
     assert cli_here("baseline", "update", "out").returncode == 0
     assert cli_here(*rerun_of(done)).returncode == 1
-    assert [cli_here(*words, "--gate", guard).returncode for guard in ("fold-scale", "mine:passes_on")] == [0, 1]
+    assert [
+        cli_here(*words, "--gate", guard, "--jobs", 1).returncode for guard in ("fold-scale", "mine:passes_on")
+    ] == [0, 1]
 
 
 def test_nan_that_was_injected_and_lost_is_only_mentioned_on_a_capture(cli_here, kernel):
@@ -130,7 +132,7 @@ def test_a_backend_that_was_named_must_execute_something(cli_here):
 
 
 @pytest.mark.parametrize(("shard", "exit_code"), [("1/2", 0), (None, 2)])
-def test_a_named_backend_may_be_idle_in_one_shard(shard, exit_code):
+def test_a_named_backend_may_execute_nothing_in_one_shard(shard, exit_code):
     results = make_result(backend="math"), make_result("unsupported")
     assert judge(make_run(*results, rules={"backends": ["cpu"], "shard": shard})).outcome.exit_code == exit_code
 

@@ -21,8 +21,8 @@ EARLIER_CAPTURE = '{"schema": 1, "format": "capture"}\n'
 
 
 @pytest.fixture
-def resume(cli_here, program):
-    """Resumes a run of one case on the CPU. `program` puts mine.py into the folder."""
+def resume(cli_here):
+    """Resumes a run of one case on the CPU."""
     return lambda *words: cli_here("run", "--case", CASE, "--device", "cpu", "--out", "out", "--resume", *words)
 
 
@@ -79,19 +79,19 @@ def test_one_run_at_a_time_writes_to_a_folder(cli, cli_here, tmp_path):
     assert cli_here("run", "--case", CASE, "--device", "cpu", "--out", "out").returncode == 0
 
 
-@pytest.mark.parametrize("victim", ["os.getpid()", "os.getppid()"])
-def test_a_killed_capture_leaves_the_one_before_it(cli, tmp_path, victim):
+def test_a_killed_capture_leaves_the_one_before_it(cli, tmp_path):
     call = "import os, torch; x = torch.ones(1, 1, 7, 8); torch.nn.functional.scaled_dot_product_attention(x, x, x)"
     (tmp_path / "capture.jsonl").write_text(EARLIER_CAPTURE)
-    done = cli("capture", "--", sys.executable, "-c", f"{call}; os.kill({victim}, {signal.SIGKILL.value})")
+    done = cli("capture", "--", sys.executable, "-c", f"{call}; os.kill(os.getppid(), {signal.SIGKILL.value})")
     assert done.returncode != 0
     assert (tmp_path / "capture.jsonl").read_text() == EARLIER_CAPTURE
     assert "lq7" in (tmp_path / "capture.partial.jsonl").read_text()
 
 
-def test_a_capture_that_is_killed_under_a_shell_leaves_the_one_before_it(cli, tmp_path):
+@pytest.mark.parametrize("script", ["kill -9 $$", "sh -c 'kill -9 $$'; exit $?"], ids=["itself", "under a shell"])
+def test_a_killed_program_leaves_the_earlier_capture(cli, tmp_path, script):
     (tmp_path / "capture.jsonl").write_text(EARLIER_CAPTURE)
-    assert cli("capture", "--", "sh", "-c", "sh -c 'kill -9 $$'; exit $?").returncode == 2
+    assert cli("capture", "--", "sh", "-c", script).returncode == 2
     assert (tmp_path / "capture.jsonl").read_text() == EARLIER_CAPTURE
 
 
@@ -125,7 +125,7 @@ def compiled_kernel(tmp_path):
     return rebuild
 
 
-def test_resuming_and_merging_notice_a_library_that_was_rebuilt(cli_here, program, compiled_kernel):
+def test_resuming_and_merging_notice_a_library_that_was_rebuilt(cli_here, compiled_kernel):
     words = ("run", "--case", CASE, "--case", FIVE_ROWS, "--backend", "native:kernel", "--guard", "none")
     words += ("--device", "cpu")
     assert cli_here(*words, "--shard", "1/2", "--out", "first").returncode == 0

@@ -14,7 +14,7 @@ from sdpa_harness.runner.session import Session
 pytest_plugins = ["builders"]
 
 CASES = list(grid(dtype=["bf16", "fp32"], q_len=[20, 70], causal=[False, True]))
-CHOSEN = [word for case in CASES for word in ("--case", case.id)] + ["--device", "cpu"]
+CHOSEN = [word for case in CASES for word in ("--case", case.id)] + ["--device", "cpu", "--jobs", 1]
 
 
 def ordered(cases, backends=("math",), first=()):
@@ -37,13 +37,13 @@ def test_a_case_that_adds_nothing_waits_and_so_does_a_slow_one():
     assert ordered([long, plain, other_seed, novel], first={long})[0] == long
 
 
-def test_a_case_counts_only_for_a_kernel_that_takes_it():
-    declined, taken = Case.of(dtype="fp32"), Case.of(dtype="fp16", q_len=300)
-    assert ordered([declined, taken], ["flash"]) == [taken, declined]
-    assert ordered([declined, taken], ["math"]) == [declined, taken]
+def test_a_case_counts_only_for_a_kernel_that_supports_it():
+    declined, supported = Case.of(dtype="fp32"), Case.of(dtype="fp16", q_len=300)
+    assert ordered([declined, supported], ["flash"]) == [supported, declined]
+    assert ordered([declined, supported], ["math"]) == [declined, supported]
 
 
-def test_cases_that_a_kernel_declares_it_does_not_take_come_last(tmp_path, monkeypatch):
+def test_cases_that_a_kernel_declares_it_does_not_support_come_last(tmp_path, monkeypatch):
     (tmp_path / "narrow.py").write_text(
         "import torch, sdpa_harness\n"
         "@sdpa_harness.supports(dtypes=['bf16'])\n"
