@@ -1,6 +1,7 @@
 import shlex
 from collections import Counter
 from contextlib import closing
+from dataclasses import fields
 
 import pytest
 
@@ -145,6 +146,18 @@ def test_a_mistake_in_known_issues_is_reported_before_a_worker_starts(cli_here, 
     (tmp_path / "known.toml").write_text("schema = 1\nissues = []")
     done = cli_here("run", "--known-issues", "known.toml")
     assert (done.returncode, done.stderr.startswith("sdpa-harness: known.toml: ")) == (2, True)
+
+
+def test_every_field_of_a_request_is_set_by_an_option(cli_here, monkeypatch):
+    options = "--suite c.jsonl --case c --backend b --guard g --device d --require b --gate g --fail-on fixed"
+    options += " --baseline old --known-issues k.toml --shard 1/2 --timeout 5 --values real --repeat 2"
+    options += " --where dtype=fp16 --label l --minutes 3"
+    requests = []
+    monkeypatch.setattr("sdpa_harness.cli.run.Session", lambda request, **_: requests.append(request))
+    cli_here("run", *options.split())
+    (request,) = requests
+    assert [each.name for each in fields(Request) if getattr(request, each.name) == each.default] == []
+    assert (request.fail_on, request.timeout, list(map(str, request.known_issues))) == (["fixed"], 5, ["k.toml"])
 
 
 def test_a_run_that_executes_nothing_exits_2(cli_here):

@@ -62,7 +62,8 @@ def run(
     if resume and not out:
         raise UsageError("--resume needs --out, the folder of the run to continue")
     with claim_folder(out, inputs=[baseline]):
-        report = _execute(Request.from_options(context.params), jobs, max_failures, out, resume)
+        request = Request.from_options(context.params | {"fail_on": [change.value for change in fail_on or ()]})
+        report = _execute(request, jobs, max_failures, out, resume)
         raise typer.Exit(show_reports([report], [out], out, USUAL_FORMATS, details))
 
 
