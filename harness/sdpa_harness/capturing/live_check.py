@@ -15,7 +15,7 @@ from sdpa_harness.capturing.intercept import Call
 from sdpa_harness.devices import device_fault, device_module
 from sdpa_harness.oracle.compare import Oracle, Verdict, check_form
 from sdpa_harness.oracle.conventions import Conventions
-from sdpa_harness.oracle.dropout_rate import wrong_rate
+from sdpa_harness.oracle.dropout import recover_weights, wrong_rate
 from sdpa_harness.results.records import Finding
 
 # It is called for the forward and for each gradient, with the call, the findings and the largest error over budget.
@@ -146,44 +146,33 @@ def _may_have_overflowed(gradient: Tensor, described: Described, verdict: Verdic
     return max(dp, *sums) > torch.finfo(torch.float16).max / 4
 
 
-class DropoutProbe:
-    """Finds which weights a call's dropout kept, by running its kernel again from the same random state.
+def with_this_rng_state(kernel: Callable[[Call], Tensor], device: torch.device) -> Callable[[Call], Tensor]:
+    """Returns the kernel, made to start from the present random state, and to leave the program's state as it was."""
+    module, which = (torch, []) if device.type == "cpu" else (device_module(device.type), [device])
+    start = module.get_rng_state(*which)
 
-    Create it before the call is made. It leaves the program's random state as it was.
-    """
-
-    def __init__(self, call: Call, rerun: Callable[[Call], Tensor]) -> None:
-        self._call, self._rerun, device = call.mapped(Tensor.detach), rerun, call.q.device
-        self._get_rng_state, self._set_rng_state = torch.get_rng_state, torch.set_rng_state
-        if device.type != "cpu":
-            self._get_rng_state = functools.partial(device_module(device.type).get_rng_state, device)
-            self._set_rng_state = functools.partial(device_module(device.type).set_rng_state, device=device)
-        self._state_before_call = self._get_rng_state()
-
-    def kept_weights(self, out: Tensor) -> Tensor | None:
-        """Returns None if the call does not give this output again, as when it has a generator of its own."""
-        again, out = self._run(self._call), out.detach()
-        # A kernel may round differently when it has no backward to prepare.
-        rounding = torch.finfo(out.dtype).eps * float(out.nan_to_num(0, 0, 0).abs().max())
-        if again.shape != out.shape or not torch.allclose(again, out, rtol=0, atol=rounding, equal_nan=True):
-            return None
-        # With equal scores no weight underflows, and a one-hot V turns the output into the weights themselves.
-        probe = self._call.mapped(lambda each: torch.full_like(each, each.dtype == torch.bool))
-        keys, width = probe.v.shape[-2:]
-        parts = []
-        for start in range(0, keys, width):
-            ones = probe.v[..., start : start + width, :].diagonal(dim1=-2, dim2=-1).fill_(1)
-            parts.append(self._run(probe)[..., : keys - start] != 0)
-            ones.zero_()
-        return torch.cat(parts, dim=-1)
-
-    def _run(self, call: Call) -> Tensor:
-        state = self._get_rng_state()
+    def run(call: Call) -> Tensor:
+        programs_state = module.get_rng_state(*which)
         try:
-            self._set_rng_state(self._state_before_call)
-            return self._rerun(call)
+            module.set_rng_state(start, *which)
+            return kernel(call)
         finally:
-            self._set_rng_state(state)
+            module.set_rng_state(programs_state, *which)
+
+    return run
+
+
+def kept_weights(call: Call, out: Tensor, rerun: Callable[[Call], Tensor]) -> Tensor | None:
+    """Returns which weights dropout kept. None if `rerun` gives another output, as a kernel's own generator would."""
+    call, out = call.mapped(Tensor.detach), out.detach()
+    again = rerun(call)
+    # A kernel may round differently when it has no backward to prepare.
+    rounding = torch.finfo(out.dtype).eps * float(out.nan_to_num(0, 0, 0).abs().max())
+    if again.shape != out.shape or not torch.allclose(again, out, rtol=0, atol=rounding, equal_nan=True):
+        return None
+    # With equal scores and no hidden key, only dropout can make a weight zero.
+    probe = call.mapped(lambda each: torch.full_like(each, each.dtype == torch.bool))
+    return recover_weights(probe.v, lambda: rerun(probe) != 0)
 
 
 def check_dropout_rate(kept: Tensor, described: Described, dropout_p: float) -> Finding | None:

@@ -17,11 +17,10 @@ from sdpa_cases import Case, CaseError, captured
 from sdpa_cases.axes import MASK_DEFAULTS
 from sdpa_cases.captured import Line
 from sdpa_harness.backends.environment import describe_environment, with_platforms_arithmetic
-from sdpa_harness.capturing import files
+from sdpa_harness.capturing import files, live_check
 from sdpa_harness.capturing.counts import BACKWARD, RIGHT, WRONG, CallCounter
 from sdpa_harness.capturing.describe import Described, describe
 from sdpa_harness.capturing.intercept import Call
-from sdpa_harness.capturing.live_check import DropoutProbe, LiveCheck, check_dropout_rate, nonfinite_input
 from sdpa_harness.capturing.module_names import ModuleNames
 from sdpa_harness.errors import WrongCall
 from sdpa_harness.oracle.compare import Oracle
@@ -88,7 +87,7 @@ class CaptureWriter:
         if self._values_bytes + size > captured.MAX_VALUES_BYTES or described.case.problem.huge:
             self.add_note("", f"some values not stored: the limit is {captured.MAX_VALUES_BYTES // 2**30} GB")
             return None
-        if name := nonfinite_input(described.values):
+        if name := live_check.nonfinite_input(described.values):
             self.add_note(module, f"values not stored: {name} holds NaN or infinity")
             return None
         self._values_bytes += size
@@ -161,10 +160,8 @@ class RecordedCall:
         self._device, self._dropout_p = observed.call.q.device, observed.call.options.get("dropout_p", 0.0)
         self._outcome, self._counted_backward = "it did not return", False
         recorder.counter.add(module, self._kernel, self._outcome)
-        self.check: LiveCheck | None = None
-        # These two hold the program's tensors, so they are released after the forward.
-        self._observed: ObservedCall | None = None
-        self._probe: DropoutProbe | None = None
+        self.check: live_check.LiveCheck | None = None
+        self._observed: ObservedCall | None = None  # It holds the program's tensors, so only the forward keeps it.
         if not recorder.check:
             self._set_outcome("no check was asked for")
         elif described.case.problem.huge:
@@ -173,16 +170,16 @@ class RecordedCall:
             self._set_outcome("it drops every weight")
         elif self._dropout_p and not (observed.rerun or observed.reports_dropout):
             self._set_outcome("its dropout cannot be repeated")
-        elif name := nonfinite_input(described.values):
+        elif name := live_check.nonfinite_input(described.values):
             if recorder.first_wrong and recorder.keep_going:
                 self._set_outcome("its inputs hold NaN or infinity, after a wrong call")
             else:
                 self._fail(described, [f"{name} holds NaN or infinity before this call, so the cause lies earlier"])
         else:
             conventions = with_platforms_arithmetic(observed.conventions, self._device)
-            self.check, self._observed = LiveCheck(described, conventions, self._on_verdict), observed
+            self.check, self._observed = live_check.LiveCheck(described, conventions, self._on_verdict), observed
             if self._dropout_p and observed.rerun:
-                self._probe = DropoutProbe(observed.call, observed.rerun)
+                self._observed = replace(observed, rerun=live_check.with_this_rng_state(observed.rerun, self._device))
 
     def cancel(self) -> None:
         """Takes the call out of the counts, since it will be reported again."""
@@ -196,18 +193,18 @@ class RecordedCall:
     def forward(self, out: Tensor, kept: Tensor | None = None) -> None:
         """`kept` tells which weights dropout kept, where the hook can see them."""
         try:
-            if not self.check:
+            if not (self.check and self._observed):
                 return
-            if self._probe and not self._described.case.problem.is_empty:
-                if (kept := self._probe.kept_weights(out)) is None:
+            if self._dropout_p and self._observed.rerun and not self._described.case.problem.is_empty:
+                if (kept := live_check.kept_weights(self._observed.call, out, self._observed.rerun)) is None:
                     self._set_outcome("its dropout cannot be repeated")
                     return
-                if finding := check_dropout_rate(kept, self.check.described, self._dropout_p):
+                if finding := live_check.check_dropout_rate(kept, self.check.described, self._dropout_p):
                     self._on_verdict(self.check.described, [finding], math.inf)
                     return
             self.check.forward(out, kept, self._dropout_p)
         finally:
-            self._observed = self._probe = None
+            self._observed = None
 
     def start_backward(self, learned: Sequence[str], grad_out: Tensor) -> None:
         try:

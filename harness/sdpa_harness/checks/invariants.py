@@ -18,12 +18,12 @@ from sdpa_cases.problem import Problem
 from sdpa_cases.tensors import stored_once
 from sdpa_harness.backends import Answer, Declined
 from sdpa_harness.checks.calls import Caller, MalformedOutput, ignoring_exceptions, in_inference
-from sdpa_harness.checks.dropout import Dropout, check_dropout
 from sdpa_harness.devices import read_at_once
 from sdpa_harness.oracle.bits import InputWatch, Value, differs, index_of_largest, same, which_are_same
 from sdpa_harness.oracle.budget import Expectation, Expected
 from sdpa_harness.oracle.compare import Oracle, Verdict, as_plain_tensor, compare, in_context
 from sdpa_harness.oracle.conventions import Conventions
+from sdpa_harness.oracle.dropout import Dropout, check_weights, recover_weights
 from sdpa_harness.oracle.reference import Operands
 from sdpa_harness.results.records import UNREPEATABLE, Finding
 
@@ -53,7 +53,11 @@ class FirstCall:
 
     @functools.cached_property
     def dropout(self) -> Dropout:
-        return check_dropout(self.caller, _oracle_for(self.problem, self.caller.setup.device))
+        oracle, conventions = _oracle_for(self.problem, self.caller.setup.device), self.caller.conventions
+        with self.caller.changing("qv") as (q, v):
+            q.zero_()  # Otherwise a weight that underflows would read as dropped.
+            weights = recover_weights(v, self.caller.forward)
+        return oracle.memo.get(("dropout", conventions), [weights], lambda: check_weights(weights, oracle, conventions))
 
     @functools.cached_property
     def oracle(self) -> Oracle:
@@ -124,10 +128,15 @@ def repeatable(call: FirstCall) -> list[Finding]:
 
 
 def fair_dropout(call: FirstCall) -> list[Finding]:
-    """The kept weights are random, rescaled, and the same in the backward."""
+    """The kept weights are random, rescaled, new in each call, and the same in the backward."""
     if not call.problem.dropout:
         return []
     findings = list(call.dropout.findings)
+    if call.dropout.has_many_weights:
+        with call.caller.changing("q") as (q,):
+            q.zero_()
+            if same(call.caller.forward(), call.caller.forward(reseed=False)):
+                findings.append(Finding("dropout_frozen", "two calls in a row dropped the same weights"))
     for finding in call.verdict.findings:
         if finding.kind == "mismatch" and call.out_is_right:
             context = "the gradients do not follow the weights that the forward kept"
