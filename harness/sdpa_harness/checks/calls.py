@@ -81,13 +81,11 @@ class Setup:
 class KernelRaised(Exception):
     """Wraps what a kernel raised, so that it cannot be mistaken for a fault of the harness."""
 
-    def __init__(self, error: BaseException, answer: Answer) -> None:
+    def __init__(self, error: BaseException, answer: Answer, *, is_fatal: bool) -> None:
         self.error, self.answer = error, answer
+        self.is_fatal = is_fatal  # The process or the device is unfit for later calls.
         self.in_inference = False
         self.call: Case | None = None  # This is the call that raised, if it is not that of the check.
-
-    def ends_the_process(self, device: torch.device) -> bool:
-        return isinstance(self.error, ProcessCorrupted) or bool(device_fault(device))
 
 
 class ProcessCorrupted(Exception):
@@ -111,12 +109,12 @@ class Progress:
     details: dict[str, Any] = field(default_factory=dict)  # These are further fields of the Result.
 
     @contextlib.contextmanager
-    def on_exception(self, find: Callable[[], list[Finding]], device: torch.device) -> Iterator[None]:
+    def on_exception(self, find: Callable[[], list[Finding]]) -> Iterator[None]:
         """If the kernel raises, adds what `find` returns, so that the exception does not hide a worse fault."""
         try:
             yield
         except KernelRaised as raised:
-            if not raised.ends_the_process(device):
+            if not raised.is_fatal:
                 self.findings += find()
             raise
 
@@ -139,18 +137,18 @@ def as_kernel(answer: Answer, setup: Setup) -> Iterator[None]:
         error = error or pending
     setup.timer.end_call()
     if changes := process_state.changes_since(before):
-        raise KernelRaised(ProcessCorrupted(f"the call {' and '.join(changes)}"), answer) from None
+        raise KernelRaised(ProcessCorrupted(f"the call {' and '.join(changes)}"), answer, is_fatal=True) from None
     if error:
-        raise KernelRaised(error, answer) from None
+        raise KernelRaised(error, answer, is_fatal=bool(device_fault(setup.device))) from None
 
 
 @contextlib.contextmanager
-def ignoring_exceptions(device: torch.device) -> Iterator[None]:
+def ignoring_exceptions() -> Iterator[None]:
     """Ignores what a kernel raises, unless that leaves the process unfit for later calls."""
     try:
         yield
     except KernelRaised as raised:
-        if raised.ends_the_process(device):
+        if raised.is_fatal:
             raise
 
 
@@ -261,7 +259,7 @@ class Caller:
         """Makes the check's first call, into `progress.answer`. Returns what it has written to its inputs."""
         inputs = self.inputs
         watch = watch_by_checksum(inputs) if self.problem.huge else InputWatch.of(inputs, self.originals).findings
-        with progress.on_exception(watch, self.setup.device):
+        with progress.on_exception(watch):
             self.answer(into=progress.answer)
         return watch() if "out" in progress.answer.outputs else []
 

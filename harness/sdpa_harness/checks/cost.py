@@ -43,7 +43,7 @@ def measure_cost(setup: Setup, *, timed: bool) -> Cost | None:
             return
         call = call.mapped(lambda tensor: tensor.detach().requires_grad_() if tensor.requires_grad else tensor)
         # A call that raises or is declined gets no cost. The checks report it.
-        with ignoring_exceptions(setup.device), as_kernel(Answer(), setup), backend.unwatched(called) as unwatched:
+        with ignoring_exceptions(), as_kernel(Answer(), setup), backend.unwatched(called) as unwatched:
             bare = functools.partial(unwatched, **per_head)
             traced = bare if backend.is_torchs_own else _without_dispatch_modes(bare)
             bare_peak = _peak_bytes(setup, call, traced)  # These two calls are also the warm-up.

@@ -25,7 +25,7 @@ from sdpa_harness.results.records import CheckKey, Finding, Kind
 def check_dense(setup: Setup, progress: Progress) -> None:
     caller, answer = Caller(setup), progress.answer
     _dirty_allocator(caller)
-    with progress.on_exception(lambda: _judge_forward(caller, answer), setup.device):
+    with progress.on_exception(lambda: _judge_forward(caller, answer)):
         writes = caller.first_call(progress)
     if "out" not in answer.outputs:  # A kernel without a backward may still accept the call in inference.
         progress.findings += inference(FirstCall(caller, answer, {}))
@@ -138,7 +138,7 @@ def check_invalid(setup: Setup, progress: Progress) -> None:
     try:
         writes = caller.first_call(progress)
     except KernelRaised as raised:
-        if raised.ends_the_process(setup.device) or is_out_of_memory(raised.error):
+        if raised.is_fatal or is_out_of_memory(raised.error):
             raise
         return
     if "out" in answer.outputs:

@@ -265,7 +265,7 @@ def nan_propagates(call: FirstCall) -> list[Finding]:
     positions = {"q": index, "kv"[turn % 2]: key} if scores_matter else {"v": key}
     trials, elements = [], []
     # A kernel that raises on NaN does not hide it. The trials before that still count.
-    with ignoring_exceptions(caller.setup.device), contextlib.suppress(Declined):
+    with ignoring_exceptions(), contextlib.suppress(Declined):
         for name, position in positions.items():
             if name != "q" and "fp8_cache" in problem.features:
                 continue  # Conversions that shift bits, as Triton's interpreter does, read fp8's NaN as 480.

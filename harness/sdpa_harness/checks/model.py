@@ -96,7 +96,7 @@ def check_model(setup: Setup, progress: Progress) -> None:
         progress.answer.declined = model
         return
     router, progress.ratio = _Router(setup, progress), 0.0
-    with progress.on_exception(lambda: router.writes, setup.device):
+    with progress.on_exception(lambda: router.writes):
         with torch.set_grad_enabled(bool(problem.grads)), intercepting(router.forward):
             out = model.runnable.run()
         if problem.grads and router.accepted:
@@ -185,7 +185,7 @@ class _Router:
             with as_kernel(attempt, self._setup):
                 yield attempt
         except KernelRaised as raised:
-            if is_out_of_memory(raised.error) or raised.ends_the_process(self._setup.device):
+            if is_out_of_memory(raised.error) or raised.is_fatal:
                 raise
             attempt.declined = None  # An error on the device may follow a refusal.
             attempt.findings.append(Finding.of_error("exception", f"the {part} raised ", one_line(raised.error)))

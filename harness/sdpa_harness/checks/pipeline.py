@@ -87,7 +87,7 @@ def _make_earlier_call(setup: Setup) -> None:
     try:
         Caller(setup).answer()
     except KernelRaised as raised:
-        if raised.ends_the_process(setup.device):
+        if raised.is_fatal:
             raised.call = setup.case
             raise
 
