@@ -60,7 +60,7 @@ def validate_options(check: bool, keep_going: bool, sample: int, backend: str | 
     if backend == "default":
         raise UsageError("the backend default is torch's own choice, so there is nothing to force")
     if backend:
-        from sdpa_harness.capturing.hooks.forced_backend import load_sdpa_backend
+        from sdpa_harness.capturing.hooks.sdpa import load_sdpa_backend
 
         load_sdpa_backend(backend)
 

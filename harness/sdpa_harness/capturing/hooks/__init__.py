@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdpa_harness.backends import Declined
 from sdpa_harness.backends.environment import float32_matmul_format
 from sdpa_harness.capturing.intercept import Call, disable_dynamo
 from sdpa_harness.capturing.live_check import hook_gradients, with_own_gradients
@@ -33,10 +34,6 @@ class _ThreadState(threading.local):
 
 thread = _ThreadState()
 recorders: list[Recorder] = []  # There are several if a captured program has a `capture` block of its own.
-
-
-class Cancelled(Exception):
-    """Raised in place of an output, where a recorded call turns out to belong to another hook or kernel."""
 
 
 @contextlib.contextmanager
@@ -92,13 +89,13 @@ def notify(recorded: list[RecordedCall], method: Callable[..., None], *arguments
 
 
 def record_and_run(observed: ObservedCall, run: Callable[[Call], Tensor], *, fused: bool) -> Tensor:
-    """Makes a call under eager autograd, and follows it through its backward."""
+    """Makes a call under eager autograd and follows its backward. If `run` raises Declined, the call is not counted."""
     recorded = record(observed)
     is_judged = any(each.check for each in recorded)
     call = with_own_gradients(observed.call, fused=fused) if is_judged else observed.call
     try:
         out = run(call)
-    except Cancelled:
+    except Declined:
         notify(recorded, RecordedCall.cancel)
         raise
     finally:

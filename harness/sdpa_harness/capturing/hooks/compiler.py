@@ -2,13 +2,14 @@
 
 Fused kernels stay calls, so Inductor only has to say which module each comes from. Other attention is decomposed into
 plain operators. For that, the graph gets a callback: a custom operator that calls a Python function at run time.
+A kernel that the compiler does not know, such as a forced backend, runs eagerly in another custom operator.
 """
 
 import functools
 import itertools
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from torch.fx import traceback as fx_traceback
 from torch.utils import _python_dispatch, _pytree
 
 from sdpa_harness.capturing import hooks
+from sdpa_harness.capturing.intercept import Call
 from sdpa_harness.capturing.module_names import PATH_COMMENT, frames, module_path_of
 
 IS_SUPPORTED = torch.__version__ >= "2.8"
@@ -31,7 +33,7 @@ _CHECKPOINT_MODE, _RECOMPUTE_MODE = "_CachingTorchDispatchMode", "_CachedTorchDi
 
 _callbacks: list[Callable[[list[Tensor], list[int]], Any]] = []
 # A graph passes only tensors. So our operators pass an object as a handle: a tensor whose storage is its key here.
-objects = weakref.WeakKeyDictionary[Any, Any]()
+_objects = weakref.WeakKeyDictionary[Any, Any]()
 
 
 def install(stack: ExitStack) -> None:
@@ -130,7 +132,7 @@ def notify_at_run_time(handle: Tensor, method: Callable[..., None], *arguments: 
     """Has the graph that is being traced call `hooks.notify`, for the calls that an earlier callback has recorded."""
 
     def notify(real_handle: Tensor, *real_arguments: Any) -> None:
-        hooks.notify(objects.get(real_handle.untyped_storage(), []), method, *real_arguments)
+        hooks.notify(_objects.get(real_handle.untyped_storage(), []), method, *real_arguments)
 
     add_callback(notify, handle, *arguments, upcast=True)
 
@@ -144,10 +146,80 @@ def _callback_operator() -> Callable[..., Tensor]:
     @torch.library.custom_op("sdpa_harness::callback", mutates_args=())
     def operator(index: int, tensors: list[Tensor], sizes: list[int]) -> Tensor:
         handle = _new_handle(index, tensors, sizes)
-        objects[handle.untyped_storage()] = _callbacks[index](tensors, sizes)
+        _objects[handle.untyped_storage()] = _callbacks[index](tensors, sizes)
         return handle
 
     operator.register_fake(_new_handle)
     # Without a side effect, it would be removed as dead code.
     effects._register_effectful_op(torch.ops.sdpa_harness.callback.default, effects._EffectType.ORDERED)
     return operator
+
+
+def add_eager_attention(call: Call) -> Tensor:
+    """Has the graph that is being traced make the SDPA call eagerly, as one custom operator with its own backward."""
+    options = {"dropout_p": 0.0, "is_causal": False, "scale": None, "enable_gqa": False} | call.options
+    options.pop("attn_mask", None)
+    learned = [name in call.learned for name in call.tensors]
+    out: Tensor = _eager_operator()(list(call.tensors.values()), learned, **options)[0]
+    return out
+
+
+@contextmanager
+def _with_autograd() -> Iterator[None]:
+    """Turns autograd on again inside a custom operator, whose kernel runs below it."""
+    exclude, keys = torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey
+    with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False), torch.enable_grad():
+        yield
+
+
+def _forward(
+    tensors: list[Tensor], learned: list[bool], dropout_p: float, is_causal: bool, scale: float | None, enable_gqa: bool
+) -> tuple[Tensor, Tensor]:
+    """Returns the output, which is contiguous whichever kernel makes it, and a handle of its autograd graph."""
+    options = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
+    with _with_autograd() if any(learned) else nullcontext():
+        leaves = [each.detach().requires_grad_(wanted) for each, wanted in zip(tensors, learned, strict=True)]
+        out = Call.of(*leaves[:3], attn_mask=leaves[3] if len(leaves) > 3 else None, **options).run()
+    handle = out.new_empty(1, dtype=torch.uint8)
+    _objects[handle.untyped_storage()] = out, [each for each in leaves if each.requires_grad]
+    return out.new_empty(out.shape).copy_(out.detach()), handle
+
+
+def _fake_forward(tensors: list[Tensor], *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    q, k, v = tensors[:3]
+    leading = torch.broadcast_shapes(*(each.shape[:-3] for each in (q, k, v)))
+    heads = (max(each.shape[-3] for each in (q, k, v) if each.dim() > 2),) if q.dim() > 2 else ()
+    return q.new_empty(*leading, *heads, q.shape[-2], v.shape[-1]), q.new_empty(1, dtype=torch.uint8)
+
+
+def _backward(handle: Tensor, grad_out: Tensor, tensors: list[Tensor], learned: list[bool]) -> list[Tensor]:
+    """Passing the tensors again keeps the compiler from using their memory for something else in the meantime."""
+    out, leaves = _objects[handle.untyped_storage()]
+    with _with_autograd():
+        gradients = torch.autograd.grad(out, leaves, grad_out, retain_graph=True)
+    return [each.new_empty(each.shape).copy_(each.detach()) for each in gradients]
+
+
+def _fake_backward(handle: Tensor, grad_out: Tensor, tensors: list[Tensor], learned: list[bool]) -> list[Tensor]:
+    return [each.new_empty(each.shape) for each in itertools.compress(tensors, learned)]
+
+
+@functools.cache
+def _eager_operator() -> Any:
+    define: Any = functools.partial(torch.library.custom_op, mutates_args=())
+    forward = define("sdpa_harness::eager_attention", _forward, tags=(torch.Tag.nondeterministic_seeded,))
+    backward = define("sdpa_harness::eager_attention_backward", _backward)
+    forward.register_fake(_fake_forward)
+    backward.register_fake(_fake_backward)
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        ctx.save_for_backward(output[1], *inputs[0])
+        ctx.learned = inputs[1]
+
+    def differentiate(ctx: Any, grad_out: Tensor, _: Tensor) -> tuple[Any, ...]:
+        handle, *tensors = ctx.saved_tensors
+        gradients = iter(backward(handle, grad_out, tensors, ctx.learned))
+        return [next(gradients) if wanted else None for wanted in ctx.learned], None, None, None, None, None
+
+    forward.register_autograd(differentiate, setup_context=save)
+    return forward

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from sdpa_cases import CaseError
+from sdpa_harness.backends import Declined
 from sdpa_harness.capturing import hooks
 from sdpa_harness.capturing.hooks import compiler
 from sdpa_harness.capturing.intercept import Call, disable_dynamo
@@ -143,11 +144,11 @@ class _HookedEntry:
         def run(call: Call) -> Tensor:
             results.append(call_with_qkv(self._call, call))
             if self.calls_torch:
-                raise hooks.Cancelled
+                raise Declined("another hook has reported the call")
             return _sdpa_output(results[0])
 
         observed = replace(observed, rerun=lambda call: _sdpa_output(call_with_qkv(self.function, call)))
-        with contextlib.suppress(hooks.Cancelled):
+        with contextlib.suppress(Declined):
             hooks.record_and_run(observed, run, fused=True)
         return results[0]
 

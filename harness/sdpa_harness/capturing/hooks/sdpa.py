@@ -1,6 +1,7 @@
 """Hooks `scaled_dot_product_attention` and torch's kernels behind it.
 
 Eager code calls SDPA itself. Compiled and exported code calls a fused kernel directly, or has MATH decomposed.
+With `capture --backend`, SDPA calls go to that backend, and those that it declines go to torch's own choice.
 """
 
 import contextlib
@@ -16,15 +17,20 @@ from torch._C import _functorch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
-from sdpa_harness.backends.loading import BUILT_IN
-from sdpa_harness.backends.torch_kernels import chosen_kernel
+from sdpa_cases import CaseError
+from sdpa_harness.backends import Answer, Declined, SdpaBackend
+from sdpa_harness.backends.loading import BUILT_IN, load_backend
+from sdpa_harness.backends.torch_kernels import TorchBackend, chosen_kernel
 from sdpa_harness.capturing import hooks
-from sdpa_harness.capturing.hooks import compiler, forced_backend
+from sdpa_harness.capturing.describe import describe
+from sdpa_harness.capturing.hooks import compiler
 from sdpa_harness.capturing.intercept import SDPA, Call, intercepting
 from sdpa_harness.capturing.live_check import hook_gradients, with_own_gradients
 from sdpa_harness.capturing.recorder import ObservedCall, RecordedCall
+from sdpa_harness.errors import UsageError
 from sdpa_harness.guards.built_in import options_by_name
 from sdpa_harness.oracle.conventions import Conventions
+from sdpa_harness.targets import Target
 
 _MATH = torch.ops.aten._scaled_dot_product_attention_math.default
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -64,8 +70,9 @@ def _on_sdpa(call: Call) -> Tensor:
     hooks.thread.reached_torch = True
     if hooks.thread.is_unrecorded:
         return call.run()
+    forced = next((recorder.backend for recorder in reversed(hooks.recorders) if recorder.backend), None)
     if compiler.is_tracing():
-        return forced_backend.trace(call)
+        return _trace_on_backend(call, forced) if forced else call.run()
     if subclasses := [type(each).__name__ for each in call.tensors.values() if not hooks.is_plain(each)]:
         # A subclass such as DTensor may hand plain tensors to a fused kernel, whose hook reports them.
         before = hooks.thread.reported_calls
@@ -76,8 +83,9 @@ def _on_sdpa(call: Call) -> Tensor:
     if call.q.is_nested or any(map(_functorch.is_functorch_wrapped_tensor, call.tensors.values())):
         with hooks.unrecorded():
             return _record_as_one_batch(call, call.run())
-    with contextlib.suppress(hooks.Cancelled):
-        return forced_backend.run(call)
+    if forced:
+        with contextlib.suppress(Declined):
+            return _run_on_backend(call, forced)
     kernel = "default"
     with contextlib.suppress(RuntimeError):  # The call itself will raise it again.
         kernel = chosen_kernel(call.q, call.k, call.v, **call.options) or "default"
@@ -90,6 +98,45 @@ def _on_sdpa(call: Call) -> Tensor:
     conventions = hooks.matmul_conventions(call.q) if kernel in ("math", "default") else Conventions()
     observed = ObservedCall(call, kernel, conventions, rerun=rerun)
     return hooks.record_and_run(observed, hooks.unrecorded()(Call.run), fused=kernel != "math")
+
+
+def load_sdpa_backend(name: str) -> SdpaBackend:
+    if not isinstance(backend := load_backend(Target(name)), SdpaBackend):
+        raise UsageError(f"{name} takes packed requests, so it cannot stand in for SDPA")
+    return backend
+
+
+def _run_on_backend(call: Call, name: str) -> Tensor:
+    """Records an eager call and makes it on the backend. Raises Declined if that does not support it."""
+    with hooks.hidden():
+        backend = load_sdpa_backend(name)
+        try:
+            problem = describe(call).case.problem
+        except CaseError:
+            raise Declined from None
+        conventions = backend.support.conventions
+        aligns_differently = problem.causal and problem.q_len != problem.kv_len and conventions.causal != "top_left"
+        if aligns_differently or backend.why_unavailable(call.q.device) or backend.support.first_unsupported(problem):
+            raise Declined
+
+    @hooks.unrecorded()
+    def run(call: Call) -> Tensor:
+        return call.run(backend.attention(Answer(watched=False), problem))
+
+    if is_math := backend.forced_kernel == "math":
+        conventions = hooks.matmul_conventions(call.q)
+    return hooks.record_and_run(ObservedCall(call, name, conventions, rerun=run), run, fused=not is_math)
+
+
+def _trace_on_backend(call: Call, name: str) -> Tensor:
+    """Puts a call of the backend into the graph that is being traced. The compiler knows only torch's own kernels."""
+    if not compiler.IS_SUPPORTED or torch.compiler.is_exporting():
+        return call.run()
+    if not isinstance(backend := BUILT_IN.get(name), TorchBackend):
+        return compiler.add_eager_attention(call)
+    with contextlib.suppress(Declined), backend.forcing():
+        return call.run()
+    return call.run()
 
 
 def _hook_jagged(stack: ExitStack, module: Any) -> None:
