@@ -146,33 +146,34 @@ def _may_have_overflowed(gradient: Tensor, described: Described, verdict: Verdic
     return max(dp, *sums) > torch.finfo(torch.float16).max / 4
 
 
-def with_this_rng_state(kernel: Callable[[Call], Tensor], device: torch.device) -> Callable[[Call], Tensor]:
-    """Returns the kernel, made to start from the present random state, and to leave the program's state as it was."""
+def dropout_probe(call: Call, rerun: Callable[[Call], Tensor]) -> Callable[[Tensor], Tensor | None]:
+    """Saves the random state before a call. Returns a function from the call's output to the weights that it kept.
+
+    That function gives None if the kernel does not repeat the output, as when it has a generator of its own.
+    """
+    call, device = call.mapped(Tensor.detach), call.q.device
     module, which = (torch, []) if device.type == "cpu" else (device_module(device.type), [device])
-    start = module.get_rng_state(*which)
+    state_before_call = module.get_rng_state(*which)
 
     def run(call: Call) -> Tensor:
         programs_state = module.get_rng_state(*which)
         try:
-            module.set_rng_state(start, *which)
-            return kernel(call)
+            module.set_rng_state(state_before_call, *which)
+            return rerun(call)
         finally:
             module.set_rng_state(programs_state, *which)
 
-    return run
+    def kept_weights(out: Tensor) -> Tensor | None:
+        again, out = run(call), out.detach()
+        # A kernel may round differently when it has no backward to prepare.
+        rounding = torch.finfo(out.dtype).eps * float(out.nan_to_num(0, 0, 0).abs().max())
+        if again.shape != out.shape or not torch.allclose(again, out, rtol=0, atol=rounding, equal_nan=True):
+            return None
+        # With equal scores and no hidden key, only dropout can make a weight zero.
+        blank = call.mapped(lambda each: torch.full_like(each, each.dtype == torch.bool))
+        return recover_weights(blank.v, lambda: run(blank) != 0)
 
-
-def kept_weights(call: Call, out: Tensor, rerun: Callable[[Call], Tensor]) -> Tensor | None:
-    """Returns which weights dropout kept. None if `rerun` gives another output, as a kernel's own generator would."""
-    call, out = call.mapped(Tensor.detach), out.detach()
-    again = rerun(call)
-    # A kernel may round differently when it has no backward to prepare.
-    rounding = torch.finfo(out.dtype).eps * float(out.nan_to_num(0, 0, 0).abs().max())
-    if again.shape != out.shape or not torch.allclose(again, out, rtol=0, atol=rounding, equal_nan=True):
-        return None
-    # With equal scores and no hidden key, only dropout can make a weight zero.
-    probe = call.mapped(lambda each: torch.full_like(each, each.dtype == torch.bool))
-    return recover_weights(probe.v, lambda: rerun(probe) != 0)
+    return kept_weights
 
 
 def check_dropout_rate(kept: Tensor, described: Described, dropout_p: float) -> Finding | None:

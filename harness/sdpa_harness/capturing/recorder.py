@@ -13,17 +13,16 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from sdpa_cases import Case, CaseError, captured
-from sdpa_cases.axes import MASK_DEFAULTS
+from sdpa_cases import CaseError, captured
 from sdpa_cases.captured import Line
 from sdpa_harness.backends.environment import describe_environment, with_platforms_arithmetic
-from sdpa_harness.capturing import files, live_check
+from sdpa_harness.capturing import files
 from sdpa_harness.capturing.counts import BACKWARD, RIGHT, WRONG, CallCounter
 from sdpa_harness.capturing.describe import Described, describe
 from sdpa_harness.capturing.intercept import Call
+from sdpa_harness.capturing.live_check import LiveCheck, check_dropout_rate, dropout_probe, nonfinite_input
 from sdpa_harness.capturing.module_names import ModuleNames
 from sdpa_harness.errors import WrongCall
-from sdpa_harness.oracle.compare import Oracle
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
 from sdpa_harness.results.records import Finding, Result
@@ -41,7 +40,7 @@ class ObservedCall:
     conventions: Conventions = field(default_factory=Conventions)
     # This adds what is costly to build, such as a mask. It raises CaseError if no SDPA call means the same.
     complete: Callable[[Call], Call] = lambda call: call
-    rerun: Callable[[Call], Tensor] | None = None  # This runs the same kernel on other tensors.
+    rerun: Callable[[Call], Tensor] | None = None  # This runs the same kernel on other tensors, to examine dropout.
     reports_dropout: bool = False  # The hook will tell which weights dropout kept.
     module_path: str | None = None  # Compiled code names its module so, since it has no stack frame for it.
 
@@ -87,7 +86,7 @@ class CaptureWriter:
         if self._values_bytes + size > captured.MAX_VALUES_BYTES or described.case.problem.huge:
             self.add_note("", f"some values not stored: the limit is {captured.MAX_VALUES_BYTES // 2**30} GB")
             return None
-        if name := live_check.nonfinite_input(described.values):
+        if name := nonfinite_input(described.values):
             self.add_note(module, f"values not stored: {name} holds NaN or infinity")
             return None
         self._values_bytes += size
@@ -160,8 +159,8 @@ class RecordedCall:
         self._device, self._dropout_p = observed.call.q.device, observed.call.options.get("dropout_p", 0.0)
         self._outcome, self._counted_backward = "it did not return", False
         recorder.counter.add(module, self._kernel, self._outcome)
-        self.check: live_check.LiveCheck | None = None
-        self._observed: ObservedCall | None = None  # It holds the program's tensors, so only the forward keeps it.
+        self.check: LiveCheck | None = None
+        self._probe: Callable[[Tensor], Tensor | None] | None = None
         if not recorder.check:
             self._set_outcome("no check was asked for")
         elif described.case.problem.huge:
@@ -170,16 +169,16 @@ class RecordedCall:
             self._set_outcome("it drops every weight")
         elif self._dropout_p and not (observed.rerun or observed.reports_dropout):
             self._set_outcome("its dropout cannot be repeated")
-        elif name := live_check.nonfinite_input(described.values):
+        elif name := nonfinite_input(described.values):
             if recorder.first_wrong and recorder.keep_going:
                 self._set_outcome("its inputs hold NaN or infinity, after a wrong call")
             else:
                 self._fail(described, [f"{name} holds NaN or infinity before this call, so the cause lies earlier"])
         else:
             conventions = with_platforms_arithmetic(observed.conventions, self._device)
-            self.check, self._observed = live_check.LiveCheck(described, conventions, self._on_verdict), observed
-            if self._dropout_p and observed.rerun:
-                self._observed = replace(observed, rerun=live_check.with_this_rng_state(observed.rerun, self._device))
+            self.check = LiveCheck(described, conventions, self._on_verdict)
+            if self._dropout_p and observed.rerun and not described.case.problem.is_empty:
+                self._probe = dropout_probe(observed.call, observed.rerun)
 
     def cancel(self) -> None:
         """Takes the call out of the counts, since it will be reported again."""
@@ -192,19 +191,17 @@ class RecordedCall:
 
     def forward(self, out: Tensor, kept: Tensor | None = None) -> None:
         """`kept` tells which weights dropout kept, where the hook can see them."""
-        try:
-            if not (self.check and self._observed):
+        probe, self._probe = self._probe, None  # It holds the program's tensors, so it must not wait for the backward.
+        if not self.check:
+            return
+        if probe:
+            if (kept := probe(out)) is None:
+                self._set_outcome("its dropout cannot be repeated")
                 return
-            if self._dropout_p and self._observed.rerun and not self._described.case.problem.is_empty:
-                if (kept := live_check.kept_weights(self._observed.call, out, self._observed.rerun)) is None:
-                    self._set_outcome("its dropout cannot be repeated")
-                    return
-                if finding := live_check.check_dropout_rate(kept, self.check.described, self._dropout_p):
-                    self._on_verdict(self.check.described, [finding], math.inf)
-                    return
-            self.check.forward(out, kept, self._dropout_p)
-        finally:
-            self._observed = None
+            if finding := check_dropout_rate(kept, self.check.described, self._dropout_p):
+                self._on_verdict(self.check.described, [finding], math.inf)
+                return
+        self.check.forward(out, kept, self._dropout_p)
 
     def start_backward(self, learned: Sequence[str], grad_out: Tensor) -> None:
         try:
@@ -238,10 +235,7 @@ class RecordedCall:
         result.findings = findings
         mark_known(result, issues)
         messages = [*(finding.message for finding in findings), f"kernel: {kernel}, on {environment.title}"]
-        messages += [f"known issue {issue.id}: {issue.explanation}" for issue in issues if issue.id == result.known]
-        if self._observed and _is_right_on_generated_values(self._observed, described):
-            messages.append("the kernel is right on generated values, so the fault shows only with the real values")
-        return messages
+        return messages + [f"known issue {each.id}: {each.explanation}" for each in issues if each.id == result.known]
 
     def _fail(self, described: Described, messages: list[str], backend: str = "") -> None:
         self._set_outcome(WRONG)
@@ -254,22 +248,3 @@ class RecordedCall:
         self._recorder.counter.add(self._module, self._kernel, outcome)
         self._recorder.counter.add(self._module, self._kernel, self._outcome, -1)
         self._outcome = outcome
-
-
-def _is_right_on_generated_values(observed: ObservedCall, described: Described) -> bool:
-    """Reruns the forward with generated Q, K and V in the same layouts, and with the program's own patches."""
-    call, problem = observed.call, described.case.problem
-    if not observed.rerun or not described.values or described.note or problem.dropout or problem.is_empty:
-        return False
-    axes = {name: each for name, each in described.case.axes().items() if name not in MASK_DEFAULTS}
-    axes |= {"mask": "none", "pattern": "", "mask_layout": "contiguous"}
-    try:
-        inputs = Case.of(**axes).inputs(call.q.device)
-    except CaseError:
-        return False
-    out = observed.rerun(call.mapped(Tensor.detach).with_tensors(q=inputs.q, k=inputs.k, v=inputs.v))
-    if out.shape != described.out_shape:
-        return False
-    oracle = Oracle(problem, call.q.device, given=described.values | inputs.views)
-    outputs = {"out": out.reshape(problem.shape("grad_out"))}
-    return not oracle.judge(outputs, observed.conventions, aggregates=False).findings
