@@ -5,9 +5,9 @@ The handler sits in torch's dispatcher, so it sees all threads and nn.MultiheadA
 
 import contextlib
 import math
-import threading
 import warnings
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -79,12 +79,8 @@ class Call:
         return attention(self.q, self.k, self.v, **self.options)
 
 
-class _ThreadState(threading.local):
-    handlers_running = 0
-
-
-_thread = _ThreadState()
 _handlers: list[Callable[[Call], Tensor]] = []
+_handlers_running = ContextVar("handlers_running", default=0)  # Each thread has its own count.
 
 
 @contextlib.contextmanager
@@ -106,11 +102,11 @@ def intercepting(handler: Callable[[Call], Tensor]) -> Iterator[None]:
 
 @disable_dynamo
 def _kernel(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
-    remaining = _handlers[_thread.handlers_running :]
-    if not remaining:
+    running = _handlers_running.get()
+    if not (remaining := _handlers[running:]):
         return SDPA._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, q, k, v, *args, **kwargs)
-    _thread.handlers_running += 1
+    _handlers_running.set(running + 1)
     try:
         return remaining[0](Call.of(q, k, v, **options_by_name(args, kwargs)))
     finally:
-        _thread.handlers_running -= 1
+        _handlers_running.set(running)

@@ -43,8 +43,8 @@ def with_own_gradients(call: Call, *, fused: bool = False) -> Call:
 def hook_gradients(
     call: Call,
     out: Tensor,
-    on_grad_out: Callable[[Sequence[str], Tensor], object],
-    on_gradient: Callable[[str, Tensor], object] | None,
+    on_grad_out: Callable[[Sequence[str], Tensor], None],
+    on_gradient: Callable[[str, Tensor | None], None] | None,
 ) -> None:
     """Has the backward report grad_out as the kernel gets it, after the program's hooks, and then each gradient."""
     if not (learned := call.learned) or not out.grad_fn:
@@ -56,14 +56,10 @@ def hook_gradients(
         if (grad_out := gradients[position]) is not None and torch._C._has_storage(grad_out):
             on_grad_out(learned, grad_out)
 
-    def after(name: str, gradient: Tensor | None) -> None:
-        if on_gradient and gradient is not None:
-            on_gradient(name, gradient)
-
     out.grad_fn.register_prehook(before)
     if on_gradient:
         for name in learned:
-            call.tensors[name].register_hook(functools.partial(after, name))
+            call.tensors[name].register_hook(functools.partial(on_gradient, name))
 
 
 class LiveCheck:
@@ -109,8 +105,8 @@ class LiveCheck:
             self._awaited = dict.fromkeys(learned, (described, self._oracle(described)))
         self._is_second_order |= torch.is_grad_enabled()  # After create_graph, later gradients have further terms.
 
-    def gradient(self, name: str, gradient: Tensor) -> None:
-        if name not in self._awaited or self._out is None:
+    def gradient(self, name: str, gradient: Tensor | None) -> None:
+        if name not in self._awaited or gradient is None or self._out is None:
             return
         described, oracle = self._awaited.pop(name)
         shape = described.case.problem.shape(name)

@@ -212,7 +212,7 @@ class RecordedCall:
         if self.check:
             self.check.start_backward(learned, grad_out)
 
-    def gradient(self, name: str, gradient: Tensor) -> None:
+    def gradient(self, name: str, gradient: Tensor | None) -> None:
         if self.check:
             self.check.gradient(name, gradient)
 

@@ -35,8 +35,7 @@ def capture(
         sample: record the first call of each shape and layout, and then one in this many of each module's calls.
         backend: send SDPA calls to this backend, wherever it supports them.
     """
-    validate_options(check, keep_going, sample, backend)
-    options = {"values": values, "check": check, "keep_going": keep_going, "sample": sample, "backend": backend}
+    options = validated_options(values, check, keep_going, sample, backend)
     with (
         files.writing(Path(path)) as draft,
         counting(draft.path) as (counters, lines),
@@ -52,7 +51,7 @@ def capture(
         print(f"sdpa-harness: {totals}", file=sys.stderr)
 
 
-def validate_options(check: bool, keep_going: bool, sample: int, backend: str | None) -> None:
+def validated_options(values: bool, check: bool, keep_going: bool, sample: int, backend: str | None) -> dict[str, Any]:
     if not isinstance(sample, int) or sample < 1:
         raise UsageError(f"the sample is one call in N, so N must be a whole number from 1 on, not {sample!r}")
     if keep_going and not check:
@@ -63,6 +62,7 @@ def validate_options(check: bool, keep_going: bool, sample: int, backend: str | 
         from sdpa_harness.capturing.hooks.sdpa import load_sdpa_backend
 
         load_sdpa_backend(backend)
+    return {"values": values, "check": check, "keep_going": keep_going, "sample": sample, "backend": backend}
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ import sdpa_cases
 from sdpa_cases.captured import Line, open_capture
 from sdpa_harness.capturing import files
 from sdpa_harness.capturing.counts import Totals, counting, wrong_layers
-from sdpa_harness.capturing.recording import validate_options
+from sdpa_harness.capturing.recording import validated_options
 from sdpa_harness.errors import UsageError
 from sdpa_harness.origins import origin_of
 from sdpa_harness.report.causes import format_modules
@@ -46,8 +46,7 @@ def capture(
         str | None, Option(metavar="NAME", help="Send SDPA calls to this backend, wherever it supports them.")
     ] = None,
 ) -> None:
-    validate_options(check, keep_going, sample, backend)
-    options = {"values": values, "check": check, "keep_going": keep_going, "sample": sample, "backend": backend}
+    options = validated_options(values, check, keep_going, sample, backend)
     roots = [str(Path(sdpa_cases.__file__).parents[1]), str(_STARTUP.parents[2])]
     if backend and origin_of(backend).is_users_code:
         roots.append(os.getcwd())
@@ -82,20 +81,20 @@ def _outcome(lines: list[Line], status: int, check: bool, backend: str | None) -
     if totals.failed:  # A wrong call ends the program on purpose, so its status does not matter.
         return Outcome(1, f"a call is wrong; {totals}")
     if status:
-        gap = f"the program died of signal {-status}" if status < 0 else f"the program exited with {status}"
+        failure = f"the program died of signal {-status}" if status < 0 else f"the program exited with {status}"
         if has_cases:
-            gap += "; its calls up to then are kept"
+            failure += "; its calls up to then are kept"
     elif not totals.seen:
-        gap = "no attention call was seen; transformers' eager attention makes none"
+        failure = "no attention call was seen; transformers' eager attention makes none"
     elif not has_cases:
-        gap = "no call could be recorded"
+        failure = "no call could be recorded"
     elif check and not totals.judged:
-        gap = "no call could be judged"
+        failure = "no call could be judged"
     elif backend and not totals.kernels[backend]:
-        gap = f"{backend} took no call"
+        failure = f"{backend} took no call"
     else:
         return Outcome(0, str(totals))
-    return Outcome(2, f"{gap}; {totals}")
+    return Outcome(2, f"{failure}; {totals}")
 
 
 def _sections(lines: list[Line], path: Path) -> list[Section]:
@@ -142,8 +141,7 @@ def _replay_advice(wrong: Line, path: Path) -> list[str]:
     if not wrong.data:
         return ["no replay with generated values shows it; to try the real values, capture again with --values"]
     case = sdpa_cases.Case.from_id(wrong.case)
-    if replay := failing_replay(
-        "--case", replace(case, problem=replace(case.problem, data=wrong.data, dropout=0.0)).id
-    ):
+    with_real_values = replace(case, problem=replace(case.problem, data=wrong.data, dropout=0.0))
+    if replay := failing_replay("--case", with_real_values.id):
         return ["it shows only with the real values", replay]
     return ["no replay shows it, even with the real values; look at what the program patches, sets or calls before it"]

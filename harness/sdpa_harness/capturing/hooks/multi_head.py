@@ -5,9 +5,9 @@ Both are recognised by the matrix products that they make.
 
 import functools
 import itertools
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -25,13 +25,10 @@ _FAST_PATH = torch.ops.aten._native_multi_head_attention.default
 _NEARBY_FRAMES = 10  # Our own frames and those of the program's modes lie between a product and its caller.
 _KEY_PADDING = 1  # This is the fast path's `mask_type` for a mask of the shape (batch, keys).
 
-
-class _ThreadState(threading.local):
-    score_operands: tuple[Any, ...] = ()  # They wait here from the product of Q and K until the product with V.
-    fast_path: dict[str, Any] | None = None  # While it runs, this holds its arguments, then "qkv", and then "out".
-
-
-_thread = _ThreadState()
+# Each thread's operands wait here from the product of Q and K until the product with V.
+_score_operands = ContextVar[tuple[Tensor, ...]]("score_operands", default=())
+# While the fast path runs, this holds its arguments, then "qkv" too, and then "out".
+_fast_path = ContextVar[dict[str, Any] | None]("fast_path", default=None)
 
 
 def install(stack: ExitStack) -> None:
@@ -54,10 +51,10 @@ def _on_product(next_kernel: Callable[..., Tensor], *operands: Tensor, **factors
     # The projections may make products too. The variables that the caller has set so far tell which one this is.
     variables = caller.f_locals if caller else {}
     if "q_scaled" in variables and "attn_output_weights" not in variables:
-        _thread.score_operands = operands
-    elif _thread.score_operands and "attn_output_weights" in variables:
-        (*masks, q, transposed_k), (weights, v) = _thread.score_operands, operands
-        _thread.score_operands = ()
+        _score_operands.set(operands)
+    elif _score_operands.get() and "attn_output_weights" in variables:
+        (*masks, q, transposed_k), (weights, v) = _score_operands.get(), operands
+        _score_operands.set(())
         if compiler.is_tracing() or not any(map(torch._C._functorch.is_functorch_wrapped_tensor, (q, v, product))):
             kept = weights != 0 if variables["dropout_p"] else None
             arguments = (variables["num_heads"], variables["dropout_p"], [q, transposed_k, v, *masks], kept, product)
@@ -88,12 +85,12 @@ def _record_products(
 
 def _on_fast_path(next_kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The fast path's projections are inside it, so its Q, K, V and output are taken from the operators it calls."""
-    _thread.fast_path = given = hooks.named_arguments(_FAST_PATH, args, kwargs)
-    before = hooks.thread.reported_calls
+    given, before = hooks.named_arguments(_FAST_PATH, args, kwargs), hooks.thread.reported_calls
+    _fast_path.set(given)
     try:
         results = next_kernel(*args, **kwargs)
     finally:
-        _thread.fast_path = None
+        _fast_path.set(None)
     if "out" in given:
         _record_fast_path(given)
     elif hooks.thread.reported_calls == before:  # On a GPU it may have called SDPA.
@@ -103,15 +100,15 @@ def _on_fast_path(next_kernel: Callable[..., Any], *args: Any, **kwargs: Any) ->
 
 def _on_projections(next_kernel: Callable[..., Any], *args: Any) -> Any:
     qkv = next_kernel(*args)
-    if _thread.fast_path is not None:
-        _thread.fast_path["qkv"] = (qkv[0].clone(), *qkv[1:])  # The output will overwrite Q.
+    if given := _fast_path.get():
+        given["qkv"] = (qkv[0].clone(), *qkv[1:])  # The output will overwrite Q.
     return qkv
 
 
 def _on_product_in_place(next_kernel: Callable[..., Tensor], *operands: Tensor, out: Tensor) -> Tensor:
     next_kernel(*operands, out=out)
-    if _thread.fast_path is not None and "qkv" in _thread.fast_path:
-        _thread.fast_path["out"] = out
+    if (given := _fast_path.get()) and "qkv" in given:
+        given["out"] = out
     return out
 
 

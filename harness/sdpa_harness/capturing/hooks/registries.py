@@ -6,7 +6,7 @@ Each call of such an entry is restated as an SDPA call. Where none means the sam
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -59,9 +59,7 @@ def _wrap_table(stack: ExitStack, library: str, owner: Any, attribute: str) -> N
             original[name] = function
             super().__setitem__(name, _wrap_entry(library, getattr(name, "value", name), function))
 
-        def update(self, entries: Any = (), /, **more: Any) -> None:
-            for name, function in dict(entries, **more).items():
-                self[name] = function
+        update = MutableMapping.update  # type: ignore[assignment]  # dict.update would bypass __setitem__.
 
     table = Table()
     table.update(original)

@@ -275,8 +275,7 @@ def _on_fused_backward(op: Any, next_kernel: Callable[..., Any], *args: Any, **k
     with hooks.unrecorded():
         gradients = next_kernel(*args, **kwargs)
     for name, gradient in zip(names, gradients, strict=False):
-        if name in learned and gradient is not None:
-            hooks.notify(recorded, RecordedCall.gradient, name, gradient)
+        hooks.notify(recorded, RecordedCall.gradient, name, gradient)
     return gradients
 
 
