@@ -1,14 +1,14 @@
 """Counts a program's attention calls by module, kernel and outcome, and sums the counts up.
 
-The counters are in memory-mapped files, so they outlive a process however it ends. This module does not import torch.
+The counters are in files, so they outlive a process however it ends. This module does not import torch.
 """
 
 import contextlib
 import json
-import mmap
 import os
 import tempfile
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,37 +17,30 @@ from sdpa_cases.captured import Line
 from sdpa_harness.capturing import files
 
 RIGHT, WRONG, BACKWARD = "right", "wrong", "backward"  # Any other outcome is the reason why a call was not judged.
-
-_SLOTS = 2**16
+_Key = tuple[str, str, str]  # A module, a kernel and an outcome.
 
 
 class CallCounter:
-    """Each process has a file of 64-bit counters, and beside it a file with a line that names each counter."""
+    """Keeps a file for each process, with a line for each counter: its value, in a fixed width, and then its key."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._process = folder, 0
 
     def add(self, module: str, kernel: str, outcome: str, calls: int = 1) -> None:
-        if self._process != os.getpid():  # A forked child starts its own files.
-            self._open_files()
+        if self._process != os.getpid():  # A forked child starts its own file.
+            self._open_file()
         key = (module, kernel, outcome)
         with self._lock:
-            if key not in self._slots and len(self._slots) >= _SLOTS // 2:
-                key = ("other modules", kernel, outcome)
-            if key not in self._slots:
-                self._slots[key] = len(self._slots)
-                self._keys.write(json.dumps(key).encode() + b"\n")
-            self._counts[self._slots[key]] += calls
+            if key not in self._offsets:
+                self._offsets[key] = self._file.tell()
+                self._file.write(b"%20d %b\n" % (0, json.dumps(key).encode()))
+            self._counts[key] += calls
+            os.pwrite(self._file.fileno(), b"%20d" % self._counts[key], self._offsets[key])
 
-    def _open_files(self) -> None:
+    def _open_file(self) -> None:
         # A process may outlive its capture. The folder is gone then, and nobody will read the counts.
-        folder = self._folder if self._folder.is_dir() else None
-        with tempfile.NamedTemporaryFile(suffix=".counts", dir=folder, delete=not folder) as file:
-            file.truncate(8 * _SLOTS)
-            self._counts = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
-        keys = Path(file.name).with_suffix(".keys") if folder else Path(os.devnull)
-        self._keys = keys.open("wb", buffering=0)
-        self._slots: dict[tuple[str, str, str], int] = {}
+        path = self._folder / f"{time.time_ns()}-{os.getpid()}" if self._folder.is_dir() else Path(os.devnull)
+        self._file, self._counts, self._offsets = path.open("wb", buffering=0), Counter[_Key](), dict[_Key, int]()
         self._lock, self._process = threading.Lock(), os.getpid()
 
 
@@ -66,11 +59,11 @@ def counting(capture: Path) -> Iterator[tuple[Path, list[Line]]]:
 
 
 def _read_counters(folder: Path) -> Iterator[Line]:
-    total = Counter[tuple[str, str, str]]()
-    for keys in sorted(folder.glob("*.keys"), key=os.path.getmtime):
-        counts = memoryview(keys.with_suffix(".counts").read_bytes()).cast("q")
-        for key, calls in zip(keys.read_bytes().splitlines(), counts, strict=False):
-            total[tuple(json.loads(key))] += calls
+    total = Counter[_Key]()
+    for file in sorted(folder.iterdir()):
+        for line in file.read_text().splitlines():
+            count, key = line.split(maxsplit=1)
+            total[tuple(json.loads(key))] += int(count)
     for (module, kernel, outcome), calls in (+total).items():
         if outcome == BACKWARD:
             yield Line(module=module, kernel=kernel, backwards=calls)
