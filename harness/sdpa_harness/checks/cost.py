@@ -95,10 +95,9 @@ def _without_dispatch_modes(attention: Attention) -> Attention:
 
 
 def _peak_bytes(setup: Setup, call: Call, attention: Attention) -> int:
-    allocations = _Allocations(call)
-    with allocations:
+    with _Allocations(call) as allocations:
         _time_call(setup, call, attention)
-    return allocations.peak
+    return int(allocations.peak)
 
 
 class _Allocations(ModeWithoutDynamo):
@@ -106,19 +105,14 @@ class _Allocations(ModeWithoutDynamo):
 
     def __init__(self, call: Call) -> None:
         super().__init__()
-        self._sizes: dict[StorageWeakRef, int] = {}
-        self._add(list(call.tensors.values()), counted=False)
+        self._sizes = {StorageWeakRef(tensor.untyped_storage()): 0 for tensor in call.tensors.values()}
         self.peak = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self._add(tree_leaves(result), counted=True)
-        self.peak = max(self.peak, sum(size for storage, size in self._sizes.items() if not storage.expired()))
-        return result
-
-    def _add(self, leaves: list[Any], *, counted: bool) -> None:
-        for leaf in leaves:
+        for leaf in tree_leaves(result):
             if type(leaf) is Tensor:
                 with contextlib.suppress(NotImplementedError):  # It has no storage.
-                    storage = leaf.untyped_storage()
-                    self._sizes.setdefault(StorageWeakRef(storage), storage.nbytes() if counted else 0)
+                    self._sizes.setdefault(StorageWeakRef(leaf.untyped_storage()), leaf.untyped_storage().nbytes())
+        self.peak = max(self.peak, sum(size for storage, size in self._sizes.items() if not storage.expired()))
+        return result

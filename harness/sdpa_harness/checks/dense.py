@@ -50,7 +50,8 @@ def check_dense(setup: Setup, progress: Progress) -> None:
     if call.has_verdict:
         progress.ratio, progress.details["padding_rows"] = call.verdict.ratio, call.verdict.padding_rows
     if not (progress.findings or answer.declined):
-        progress.details["fingerprint"] = call.cached("fingerprint", lambda: output_fingerprint(outputs["out"]))
+        fingerprint = functools.partial(output_fingerprint, outputs["out"])
+        progress.details["fingerprint"] = call.oracle.memo.get(("fingerprint", call.verdict), [], fingerprint)
         if signature:
             passed = _PassedCheck(key, call.oracle, call.verdict, set())
             passed = _passed_checks(caller.problem, setup.device).setdefault(signature, passed)

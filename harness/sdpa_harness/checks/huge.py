@@ -15,6 +15,7 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
@@ -227,8 +228,6 @@ def free_bytes(device: torch.device) -> int:
     if hasattr(module := device_module(device.type), "mem_get_info"):  # The CPU and MPS have the host's memory.
         module.empty_cache()
         return int(module.mem_get_info()[0])
-    import psutil  # A GPU runner can do without it.
-
     free = [int(psutil.virtual_memory().available)]
     for limit_file, statistics_file, used in _CGROUPS:
         path = _CGROUP_ROOT / limit_file
@@ -250,8 +249,6 @@ def room_for_huge_calls(setup: Setup) -> Iterator[None]:
     if not problems or device.type != "cpu" or sys.platform != "linux":
         yield
         return
-    import psutil
-
     before = resource.getrlimit(resource.RLIMIT_DATA)
     limits = [psutil.Process().memory_info().data + free_bytes(device), *before]
     resource.setrlimit(resource.RLIMIT_DATA, (min(set(limits) - {resource.RLIM_INFINITY}), before[1]))

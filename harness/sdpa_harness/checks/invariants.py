@@ -8,7 +8,7 @@ import contextlib
 import functools
 import math
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -19,7 +19,7 @@ from sdpa_cases.tensors import stored_once
 from sdpa_harness.backends import Answer, Declined
 from sdpa_harness.checks.calls import Caller, MalformedOutput, ignoring_exceptions, in_inference
 from sdpa_harness.devices import read_at_once
-from sdpa_harness.oracle.bits import InputWatch, Value, differs, index_of_largest, same, which_are_same
+from sdpa_harness.oracle.bits import InputWatch, differs, index_of_largest, same, which_are_same
 from sdpa_harness.oracle.budget import Expectation, Expected
 from sdpa_harness.oracle.compare import Oracle, Verdict, as_plain_tensor, compare, in_context
 from sdpa_harness.oracle.conventions import Conventions
@@ -87,10 +87,6 @@ class FirstCall:
             again = call_again()
         unchanged = which_are_same([(tensor, self.outputs[name]) for name, tensor in again.items()])
         return {name: again[name] for name, is_same in zip(again, unchanged, strict=True) if not is_same}
-
-    def cached(self, name: str, compute: Callable[[], Value]) -> Value:
-        """Computes a function of the outputs once for all checks whose outputs have the same bits."""
-        return self.oracle.memo.get((name, self.verdict), [], compute)
 
 
 @contextlib.contextmanager
@@ -185,7 +181,7 @@ def dv_sum(call: FirstCall) -> list[Finding]:
         # The comparison of dV itself has judged an overflow.
         return [in_context(finding, DV_SUM, "dv_sum")] if finding and total.isfinite().all() else []
 
-    return call.cached("dv_sum", compare_sum)
+    return call.oracle.memo.get(("dv_sum", call.verdict), [], compare_sum)  # Equal outputs share one Verdict.
 
 
 def weights_sum(call: FirstCall) -> list[Finding]:

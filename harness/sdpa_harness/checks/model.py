@@ -40,10 +40,11 @@ class BuiltModel(NamedTuple):
 def built_model(problem: Problem, device: torch.device) -> BuiltModel | str:
     """Returns the model, or the reason why there is none."""
     calls: list[Case] = []
+    collect = functools.partial(_on_math, visit=lambda call: calls.append(describe(call).case))
     try:
         runnable = models.build(problem, device)
-        with torch.no_grad():
-            under_math = _run_on_math(runnable, lambda call: calls.append(describe(call).case)).cpu().double()
+        with torch.no_grad(), intercepting(collect):
+            under_math = runnable.run().cpu().double()
     except ImportError as error:
         return f"needs pip install 'sdpa-harness[models]'. {one_line(error)}"
     except Exception as error:
@@ -67,20 +68,12 @@ def visit_calls(problem: Problem, device: torch.device, visit: Callable[[Call], 
     """Runs a model that is known to run here under MATH, and shows each of its calls to `visit`."""
     model = built_model(problem, device)
     assert not isinstance(model, str)
-    with torch.set_grad_enabled(bool(problem.grads)):
-        _run_on_math(model.runnable, visit)
+    with torch.set_grad_enabled(bool(problem.grads)), intercepting(functools.partial(_on_math, visit=visit)):
+        model.runnable.run()
 
 
-def _run_on_math(runnable: Runnable, visit: Callable[[Call], None]) -> Tensor:
-    def on_math(call: Call) -> Tensor:
-        visit(call)
-        return call_on_math(call)
-
-    with intercepting(on_math):
-        return runnable.run()
-
-
-def call_on_math(call: Call) -> Tensor:
+def _on_math(call: Call, visit: Callable[[Call], None] = lambda call: None) -> Tensor:
+    visit(call)
     with sdpa_kernel(SDPBackend.MATH):
         return call.run()
 
@@ -137,27 +130,27 @@ class _Router:
             progress.findings += with_layer(judged, findings)
 
         if nonfinite_input(described.values):  # It comes from an earlier call, which has a finding already.
-            return call_on_math(call)
+            return _on_math(call)
         check, live = LiveCheck(described, self._setup.conventions(problem), record), with_own_gradients(call)
         attention, watch = backend.attention(answer, problem), InputWatch.of_storages(live.tensors)
         if unsupported := backend.support.first_unsupported(problem):
             self.refusals.append(f"declares no support for {unsupported}")
-            return call_on_math(call)
+            return _on_math(call)
         with self._as_kernel("forward") as attempt:
             out = live.run(guard(attention) if guard else attention)
         if attempt.declined is not None:
             self.refusals.append(attempt.declined)
-            return call_on_math(call)
+            return _on_math(call)
         self.accepted += 1
         self.writes += with_layer(described, watch.findings())
         if attempt.findings:
             record(described, attempt.findings, math.inf)
-            return call_on_math(call)
+            return _on_math(call)
         if answer.kernel:
             self.kernels.add(answer.kernel)
         record(described, wrong_kernel(backend, answer), 0)
         if not check.forward(out):
-            return call_on_math(call)
+            return _on_math(call)
         hook_gradients(live, out, check.start_backward, check.gradient)
         if call.learned:
             self._with_gradients.append(call)

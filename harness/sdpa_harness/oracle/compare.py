@@ -4,6 +4,7 @@
 latter for all outputs of one problem, and is where callers start.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -244,15 +245,10 @@ class Oracle:
         self.device = reference_device(device)
         self.operands = Operands(problem, self.device, given)
         self.operands.dropout = dropout or problem.dropout
-        self._keep = None if keep is None else keep.to(self.device)
-        self._expectations: dict[Interpretation, Expectation] = {}
+        keep = None if keep is None else keep.to(self.device)
+        self.expectation = functools.cache(functools.partial(expect, self.operands, keep=keep))  # By Interpretation.
         self._aggregates: dict[tuple[Interpretation, str, torch.dtype], Aggregates] = {}
         self.memo = Memo()
-
-    def expectation(self, interpretation: Interpretation) -> Expectation:
-        if interpretation not in self._expectations:
-            self._expectations[interpretation] = expect(self.operands, interpretation, self._keep)
-        return self._expectations[interpretation]
 
     def check_reference(self) -> None:
         """Raises HarnessFault unless the reference agrees with torch's MATH backend, where that can run the problem."""
