@@ -3,5 +3,5 @@
 `intercept` catches SDPA calls, `describe` turns one into a case, `module_names` tells which module made it, and
 `live_check` compares it with the reference. The checks of whole models use these four too.
 
-A capture starts in `recording`. `hooks` then pass each call to the `recorder`, which writes `files` and `counts`.
+A capture starts in `recording`. `hooks` then pass each call to the `recorder`, which writes the `files`.
 """

@@ -1,11 +1,17 @@
-"""Writes a capture's files: its JSON lines, and the folder of real tensors beside them.
+"""Writes a capture's files: its JSON lines, the folder of real tensors beside them, and the counters of its calls.
 
-An earlier capture at the same path is kept until the new one is complete. This module does not import torch.
+An earlier capture at the same path is kept until the new one is complete. The counters are files, so that they outlive
+a process however it ends. This module does not import torch.
 """
 
 import contextlib
+import json
 import os
 import shutil
+import tempfile
+import threading
+import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +19,13 @@ from pathlib import Path
 import psutil
 
 from sdpa_cases import CaseError, captured
+from sdpa_cases.captured import Line
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.files import as_usage_error, json_line, locked, write_atomically
 
 DEFAULT_PATH = Path("capture.jsonl")
+RIGHT, WRONG, BACKWARD = "right", "wrong", "backward"  # Any other outcome is the reason why a call was not judged.
+_Key = tuple[str, str, str]  # A module, a kernel and an outcome.
 
 
 @dataclass
@@ -48,7 +57,7 @@ def writing(path: Path) -> Iterator[Draft]:
 
 def _merge_rank(part: Path, path: Path, rank: int) -> None:
     header, _, lines = part.read_bytes().partition(b"\n")
-    earlier, rank_line = _read_earlier(path), json_line(captured.Line(rank=rank))
+    earlier, rank_line = _read_earlier(path), json_line(Line(rank=rank))
     if earlier and not lines:
         part.unlink()
         return
@@ -109,7 +118,7 @@ def _read_earlier(path: Path) -> bytes:
     return path.read_bytes()
 
 
-def append(path: Path, line: captured.Line) -> int:
+def append(path: Path, line: Line) -> int:
     """Appends a line in one write, so that the lines of several processes do not mix. Returns its size in bytes."""
     with as_usage_error(path), path.open("ab", buffering=0) as file:
         return file.write(json_line(line))
@@ -120,3 +129,56 @@ def store_values(path: Path, content: bytes) -> str:
     name = captured.digest(content)
     write_atomically(captured.values_folder(path) / f"{name}.safetensors", [content])
     return name
+
+
+class CallCounter:
+    """Keeps a file for each process, with a line for each counter: its value, in a fixed width, and then its key."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._process = folder, 0
+
+    def add(self, module: str, kernel: str, outcome: str, calls: int = 1) -> None:
+        if self._process != os.getpid():  # A forked child starts its own file.
+            self._open_file()
+        key = (module, kernel, outcome)
+        with self._lock:
+            if key not in self._offsets:
+                self._offsets[key] = self._file.tell()
+                self._file.write(b"%20d %b\n" % (0, json.dumps(key).encode()))
+            self._counts[key] += calls
+            os.pwrite(self._file.fileno(), b"%20d" % self._counts[key], self._offsets[key])
+
+    def _open_file(self) -> None:
+        # A process may outlive its capture. The folder is gone then, and nobody will read the counts.
+        path = self._folder / f"{time.time_ns()}-{os.getpid()}" if self._folder.is_dir() else Path(os.devnull)
+        self._file, self._counts, self._offsets = path.open("wb", buffering=0), Counter[_Key](), dict[_Key, int]()
+        self._lock, self._process = threading.Lock(), os.getpid()
+
+
+@contextlib.contextmanager
+def counting(capture: Path) -> Iterator[tuple[Path, list[Line]]]:
+    """Yields a folder for all processes' counters, and a list. At the end, the list and the capture get their sums."""
+    with tempfile.TemporaryDirectory(prefix="sdpa-harness-", ignore_cleanup_errors=True) as folder:
+        lines: list[Line] = []
+        try:
+            yield Path(folder), lines
+        finally:
+            lines += _read_counters(Path(folder))
+            if capture.exists():
+                for line in lines:
+                    append(capture, line)
+
+
+def _read_counters(folder: Path) -> Iterator[Line]:
+    total = Counter[_Key]()
+    for file in sorted(folder.iterdir()):
+        for line in file.read_text().splitlines():
+            count, key = line.split(maxsplit=1)
+            total[tuple(json.loads(key))] += int(count)
+    for (module, kernel, outcome), calls in (+total).items():
+        if outcome == BACKWARD:
+            yield Line(module=module, kernel=kernel, backwards=calls)
+        elif outcome in (RIGHT, WRONG):
+            yield Line(module=module, kernel=kernel, calls=calls, judged=calls, failed=calls if outcome == WRONG else 0)
+        else:
+            yield Line(module=module, kernel=kernel, calls=calls, unjudged=outcome)

@@ -17,7 +17,6 @@ from sdpa_cases import CaseError, captured
 from sdpa_cases.captured import Line
 from sdpa_harness.backends.environment import describe_environment, with_platforms_arithmetic
 from sdpa_harness.capturing import files
-from sdpa_harness.capturing.counts import BACKWARD, RIGHT, WRONG, CallCounter
 from sdpa_harness.capturing.describe import Described, describe
 from sdpa_harness.capturing.intercept import Call
 from sdpa_harness.capturing.live_check import LiveCheck, check_dropout_rate, dropout_probe, nonfinite_input
@@ -101,7 +100,7 @@ class Recorder:
     def __init__(
         self, path: Path, counters: Path, values: bool, check: bool, keep_going: bool, sample: int, backend: str | None
     ) -> None:
-        self.writer, self.counter = CaptureWriter(path, values), CallCounter(counters)
+        self.writer, self.counter = CaptureWriter(path, values), files.CallCounter(counters)
         self.check, self.keep_going, self.sample, self.backend = check, keep_going, sample, backend
         self.calls = 0
         self.first_wrong: dict[str, Line] = {}  # The keys are modules.
@@ -220,13 +219,13 @@ class RecordedCall:
         is_backward = bool(described.case.problem.grads)
         if is_backward and not self._counted_backward:
             self._counted_backward = True
-            self._recorder.counter.add(self._module, self._kernel, BACKWARD)
+            self._recorder.counter.add(self._module, self._kernel, files.BACKWARD)
         if findings and self._module in self._recorder.first_wrong and self._recorder.keep_going:
-            self._set_outcome(WRONG)
+            self._set_outcome(files.WRONG)
         elif findings:
             self._fail(described, self._explain(described, findings), backend=self._kernel)
         elif not is_backward:
-            self._set_outcome(RIGHT)
+            self._set_outcome(files.RIGHT)
 
     def _explain(self, described: Described, findings: list[Finding]) -> list[str]:
         environment, kernel = describe_environment(self._device), self._kernel
@@ -238,7 +237,7 @@ class RecordedCall:
         return messages + [f"known issue {each.id}: {each.explanation}" for each in issues if each.id == result.known]
 
     def _fail(self, described: Described, messages: list[str], backend: str = "") -> None:
-        self._set_outcome(WRONG)
+        self._set_outcome(files.WRONG)
         self._recorder.first_wrong.setdefault(self._module, Line(module=self._module, wrong=messages))
         self._recorder.writer.add_call(self._module, described, messages, backend)
         if not self._recorder.keep_going:

@@ -1,17 +1,17 @@
-"""Starts and ends the recording of a process, and provides the `capture` block.
+"""Starts and ends the recording of a process's attention calls, provides the `capture` block, and sums up the counts.
 
 The `capture` command imports this module too, and need not wait for torch, so the hooks are imported on first use.
 """
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from sdpa_cases.captured import Line
 from sdpa_harness.capturing import files
-from sdpa_harness.capturing.counts import Totals, counting, wrong_layers
 from sdpa_harness.errors import UsageError, WrongCall
 
 
@@ -38,7 +38,7 @@ def capture(
     options = validated_options(values, check, keep_going, sample, backend)
     with (
         files.writing(Path(path)) as draft,
-        counting(draft.path) as (counters, lines),
+        files.counting(draft.path) as (counters, lines),
         recording(draft.path, counters, **options) as first_wrong,
     ):
         yield
@@ -82,3 +82,37 @@ def recording(path: str | Path, counters: str | Path, **options: Any) -> Iterato
         yield recorder.first_wrong
     if recorder.calls and not compiler.IS_SUPPORTED:
         files.append(Path(path), Line(note="torch.compile was off, since recording compiled code needs torch 2.8"))
+
+
+class Totals:
+    """Sums up the counts in a capture's lines."""
+
+    def __init__(self, lines: Sequence[Line]) -> None:
+        self.seen, self.judged = sum(line.calls for line in lines), sum(line.judged for line in lines)
+        self.failed, self.backwards = sum(line.failed for line in lines), sum(line.backwards for line in lines)
+        self.reasons, self.kernels = Counter[str](), Counter[str]()
+        for line in lines:
+            self.reasons[line.unjudged] += line.calls - line.judged
+            self.kernels[line.kernel] += line.calls
+
+    def __str__(self) -> str:
+        text = f"calls seen: {self.seen:,}; judged: {self.judged:,}"
+        if self.failed:
+            text += f", and {self.failed:,} {'is' if self.failed == 1 else 'are'} wrong"
+        elif self.judged:
+            text += ", and none is wrong"
+        if self.backwards:
+            text += f"; backwards judged: {self.backwards:,}"
+        text += f"; not judged: {self.seen - self.judged:,}"
+        reasons = "; ".join(f"{calls:,} because {reason}" for reason, calls in (+self.reasons).most_common())
+        return f"{text} ({reasons})" if reasons else text
+
+
+def wrong_layers(lines: Sequence[Line]) -> list[tuple[str, str, str, str]]:
+    """Returns each layer with a wrong call: its name, its wrong and its judged calls, and its first finding."""
+    rows = {}
+    for line in lines:
+        if line.wrong and line.module not in rows:
+            totals = Totals([each for each in lines if each.module == line.module])
+            rows[line.module] = (line.module, f"{totals.failed:,}", f"{totals.judged:,}", line.wrong[0])
+    return list(rows.values())

@@ -17,8 +17,7 @@ from typer import Argument, Option
 import sdpa_cases
 from sdpa_cases.captured import Line, open_capture
 from sdpa_harness.capturing import files
-from sdpa_harness.capturing.counts import Totals, counting, wrong_layers
-from sdpa_harness.capturing.recording import validated_options
+from sdpa_harness.capturing.recording import Totals, validated_options, wrong_layers
 from sdpa_harness.errors import UsageError
 from sdpa_harness.origins import origin_of
 from sdpa_harness.report.causes import format_modules
@@ -51,7 +50,7 @@ def capture(
     if backend and origin_of(backend).is_users_code:
         roots.append(os.getcwd())
     with files.writing(out) as draft:
-        with counting(draft.path) as (counters, _):
+        with files.counting(draft.path) as (counters, _):
             arguments = {"path": str(draft.path), "counters": str(counters), **options}
             status = _run_program(command, json.dumps([roots, _RECORDING, arguments]))
         # A program that was killed may lack most of its calls. A shell reports that as 128 plus the signal.

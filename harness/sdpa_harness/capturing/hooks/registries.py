@@ -59,7 +59,7 @@ def _wrap_table(stack: ExitStack, library: str, owner: Any, attribute: str) -> N
             original[name] = function
             super().__setitem__(name, _wrap_entry(library, getattr(name, "value", name), function))
 
-        update = MutableMapping.update  # type: ignore[assignment]  # dict.update would bypass __setitem__.
+        update = MutableMapping.update  # dict.update would bypass __setitem__.
 
     table = Table()
     table.update(original)
