@@ -27,7 +27,7 @@ from sdpa_harness.checks.calls import Caller, MalformedOutput, Progress, Setup
 from sdpa_harness.checks.invariants import DV_SUM, WEIGHTS_SUM
 from sdpa_harness.devices import device_module
 from sdpa_harness.oracle.bits import index_of_largest
-from sdpa_harness.oracle.budget import MARGIN, ROWS_PER_ROUNDING, Expected
+from sdpa_harness.oracle.budget import MARGIN, ROWS_PER_ROUNDING, unbiased
 from sdpa_harness.oracle.compare import Oracle, compare, format_number, in_context
 from sdpa_harness.oracle.conventions import Precision
 from sdpa_harness.results.records import Finding
@@ -178,8 +178,7 @@ def _dv_sum(caller: Caller, dv: Tensor | None) -> list[Finding]:
 
 
 def _compare_piece(name: str, found: Tensor, value: Tensor, budget: Tensor, piece: tuple[slice, ...]) -> Finding | None:
-    zeros = torch.zeros_like(budget)
-    finding = compare(name, found, Expected(value, zeros, budget, zeros)).finding
+    finding = compare(name, found, unbiased(value, torch.zeros_like(budget), budget)).finding
     return _at_index(finding, _index_in_whole(finding.index or (), piece)) if finding else None
 
 

@@ -256,11 +256,11 @@ def nan_propagates(call: FirstCall) -> list[Finding]:
     item, head, row, top_key = last
     index, key = (item, head, row, 0), (item, head // (problem.heads // problem.kv_heads), top_key, 0)
     # To save a call, half of the problems test K and the others V.
-    turn = zlib.crc32(f"{problem.dtype}{problem.score_shape}{problem.head_dim}{problem.seed}".encode())
+    checksum = zlib.crc32(f"{problem.dtype}{problem.score_shape}{problem.head_dim}{problem.seed}".encode())
     scores_matter = problem.effective_scale != 0 and problem.kv_len > 1 and problem.head_dim
-    positions = {"q": index, "kv"[turn % 2]: key} if scores_matter else {"v": key}
-    trials, elements = [], []
-    # A kernel that raises on NaN does not hide it. The trials before that still count.
+    positions = {"q": index, "kv"[checksum % 2]: key} if scores_matter else {"v": key}
+    elements = {}
+    # A kernel that raises on NaN does not hide it. The calls before that still count.
     with ignoring_exceptions(), contextlib.suppress(Declined):
         for name, position in positions.items():
             if name != "q" and "fp8_cache" in problem.features:
@@ -268,9 +268,8 @@ def nan_propagates(call: FirstCall) -> list[Finding]:
             with caller.changing(name) as (tensor,):
                 stored = tuple(min(at, size - 1) for at, size in zip(position, tensor.shape, strict=True))
                 tensor[stored].fill_(math.nan)  # An assignment would make the host wait for a GPU.
-                elements.append(caller.forward()[index])
-            trials.append((name, stored))
-    for (name, stored), found in zip(trials, read_at_once(*elements) if elements else [], strict=True):
+                elements[name, stored] = caller.forward()[index]
+    for (name, stored), found in zip(elements, read_at_once(*elements.values()) if elements else [], strict=True):
         if not math.isnan(found):
             message = f"with NaN in {name}{list(positions[name])}, out{list(index)} is {found:g}, not NaN"
             return [Finding("nan_lost", message, tensor="out", index=index, nan_in=(name, stored))]

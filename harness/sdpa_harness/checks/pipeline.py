@@ -54,8 +54,11 @@ def _run(setup: Setup) -> Result:
     status = "pass"
     if findings:
         status = "error" if all(each.kind == "exception" for each in findings) else "fail"
-    if status == "fail" and _passes_without_nan_padding(setup):
-        findings = [in_context(each, "it is right with finite garbage", "unused_nan") for each in findings]
+    if status == "fail" and setup.case.axis("unused") == "nan":
+        # A kernel that passes with finite garbage in unused slots multiplies them by zero, a less severe fault.
+        with_garbage = Case.of(**setup.case.axes() | {"unused": "junk"})
+        if _run(setup.on(with_garbage)).status == "pass":
+            findings = [in_context(each, "it is right with finite garbage", "unused_nan") for each in findings]
     return setup.check.result(status=status, findings=findings, kernel=answer.kernel, ratio=ratio, **progress.details)
 
 
@@ -111,16 +114,6 @@ def _result_of_exception(setup: Setup, raised: KernelRaised, earlier: list[Findi
         return result("crash", Finding.of_error("crash", f"left {setup.device} unusable: ", fault))
     part = "backward" if raised.answer.outputs and setup.case.problem.grads else "forward"
     return result("error", Finding.of_error("exception", f"the {part} raised ", one_line(error)))
-
-
-def _passes_without_nan_padding(setup: Setup) -> bool:
-    """Reruns a failed case of packed requests with finite garbage in the unused slots, in place of NaN.
-
-    If it then passes, the kernel multiplies those slots by zero, which is a less severe fault.
-    """
-    if setup.case.axis("unused") != "nan":
-        return False
-    return _run(setup.on(Case.of(**setup.case.axes() | {"unused": "junk"}))).status == "pass"
 
 
 def _log(error: BaseException) -> None:

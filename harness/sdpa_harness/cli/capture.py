@@ -27,8 +27,7 @@ from sdpa_harness.report.terminal import plain_console, print_summary
 from sdpa_harness.results.files import as_usage_error
 from sdpa_harness.results.judge import Outcome
 
-_STARTUP = Path(files.__file__).with_name("startup")
-_RECORDING = "sdpa_harness.capturing.recording:recording"  # That folder's sitecustomize enters this in each process.
+_STARTUP = Path(files.__file__).with_name("startup")  # Its sitecustomize starts recording in each process.
 _MAX_LISTED = 20
 
 
@@ -52,7 +51,7 @@ def capture(
     with files.writing(out) as draft:
         with files.counting(draft.path) as (counters, _):
             arguments = {"path": str(draft.path), "counters": str(counters), **options}
-            status = _run_program(command, json.dumps([roots, _RECORDING, arguments]))
+            status = _run_program(command, json.dumps([roots, arguments]))
         # A program that was killed may lack most of its calls. A shell reports that as 128 plus the signal.
         draft.is_incomplete = not 0 <= status <= 128 and draft.path != out.resolve()
         try:

@@ -158,7 +158,7 @@ def _weights_sum(errors: RowErrors) -> Expected:
     variance = errors.row_factor * of_keys**2 + errors.rounded_weights.sum(-1, keepdim=True)
     slack = 2 * errors.weight_slack.sum(-1, keepdim=True) + TRUNCATIONS * rows.precision.shrink * of_keys
     slack = slack.masked_fill(rows.padding | rows.empty, math.inf)
-    return _unbiased(rows.kept_p.sum(-1, keepdim=True), variance.sqrt(), slack)
+    return unbiased(rows.kept_p.sum(-1, keepdim=True), variance.sqrt(), slack)
 
 
 def _product(
@@ -256,7 +256,7 @@ def _dsinks(errors: RowErrors) -> _Sum:
     return _Sum(*(each.flatten(1, 2).sum_to_size(problem.shape("sinks")) for each in parts))
 
 
-def _unbiased(value: Tensor, noise: Tensor, slack: Tensor | float) -> Expected:
+def unbiased(value: Tensor, noise: Tensor, slack: Tensor | float) -> Expected:
     return Expected(value, noise, torch.zeros_like(value) + slack, torch.zeros_like(value))
 
 
@@ -268,7 +268,7 @@ def _lse(errors: RowErrors) -> Expected:
     slack = 2 * torch.finfo(torch.float32).eps * (1 + rows.lse.abs()) + errors.lost_weight.sum(-1, keepdim=True)
     has_no_terms = rows.empty & (rows.sink_p is None)
     is_a_convention = rows.padding | (rows.empty & (rows.interpretation.conventions.empty_rows != "zeros"))
-    return _unbiased(rows.lse.masked_fill(has_no_terms, -math.inf), noise, slack.masked_fill(is_a_convention, math.inf))
+    return unbiased(rows.lse.masked_fill(has_no_terms, -math.inf), noise, slack.masked_fill(is_a_convention, math.inf))
 
 
 def _scores(errors: RowErrors) -> Expected:
@@ -276,10 +276,10 @@ def _scores(errors: RowErrors) -> Expected:
     unit, underflow = rows.precision.unit, 2 * rows.precision.underflow
     if stage == "weights":
         noise = errors.weight.hypot(rows.p * (errors.weight.sum(-1, keepdim=True) + 2 * unit))
-        return _unbiased(rows.p, noise, rows.p * rows.precision.sum_error(rows.p.shape[-1]) + underflow)
+        return unbiased(rows.p, noise, rows.p * rows.precision.sum_error(rows.p.shape[-1]) + underflow)
     value = {"raw": rows.uncapped, "capped": rows.logits, "masked": rows.scores}[stage]
     noise = errors.logit.hypot(unit * value).hypot(unit * rows.uncapped)
-    return _unbiased(value, noise.masked_fill(value == -math.inf, 0), underflow)
+    return unbiased(value, noise.masked_fill(value == -math.inf, 0), underflow)
 
 
 def _returned_operands(operands: Operands, precision: Precision) -> dict[str, Expected]:
@@ -290,5 +290,5 @@ def _returned_operands(operands: Operands, precision: Precision) -> dict[str, Ex
             value = getattr(operands, name).flatten(1, 2)
             size = operands.rotated_sizes.get(name, torch.zeros_like(value)).reshape(value.shape)
             noise = precision.unit * size.hypot(value) * (size > 0)
-            found[output] = _unbiased(value, noise, 3 * precision.underflow * size.sign() + sys.float_info.min)
+            found[output] = unbiased(value, noise, 3 * precision.underflow * size.sign() + sys.float_info.min)
     return found

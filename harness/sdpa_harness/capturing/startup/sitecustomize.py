@@ -46,15 +46,15 @@ class ImportHook:
 
 
 def _start_recording(_module: object) -> None:
-    """Enters the context manager that the command has named, for the rest of the process's life."""
+    """Records with the settings that the command has passed, for the rest of the process's life."""
     if "torch" not in sys.modules or _hook not in sys.meta_path:
         return
     sys.meta_path.remove(_hook)
-    roots, context_manager, arguments = json.loads(os.environ["SDPA_HARNESS_CAPTURE"])
+    roots, arguments = json.loads(os.environ["SDPA_HARNESS_CAPTURE"])
     sys.path += [root for root in roots if root not in sys.path]
     stack = contextlib.ExitStack()
     try:
-        stack.enter_context(pkgutil.resolve_name(context_manager)(**arguments))
+        stack.enter_context(pkgutil.resolve_name("sdpa_harness.capturing.recording:recording")(**arguments))
     except ImportError as error:
         sys.exit(f"sdpa-harness: cannot record in {sys.executable} ({error}); install sdpa-harness there")
     atexit.register(stack.close)
