@@ -23,7 +23,7 @@ PADDING = torch.arange(17) >= torch.tensor([[17], [9]])
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-def learned():
+def requiring_grad():
     return [each.clone().requires_grad_() for each in (Q, K, V)]
 
 
@@ -133,7 +133,7 @@ def test_all_of_torchs_own_samples_are_judged(path, counts):
 
     (info,) = (each for each in op_db if each.name == "nn.functional.scaled_dot_product_attention")
     kinds = itertools.product((torch.float64, torch.float32, torch.float16, torch.bfloat16), (False, True))
-    samples = [each for dtype, learns in kinds for each in info.sample_inputs("cpu", dtype, requires_grad=learns)]
+    samples = [each for dtype, grad in kinds for each in info.sample_inputs("cpu", dtype, requires_grad=grad)]
     with capture(path, check=True):
         for sample in samples:
             out = sdpa(sample.input, *sample.args, **sample.kwargs)
@@ -174,7 +174,7 @@ def draws_again_for_the_backward(q, k, v, dropout_p):
 @pytest.mark.parametrize("kernel", [forgets_to_rescale, drops_twice_as_many, draws_again_for_the_backward])
 def test_a_fault_in_dropout_is_caught(kernel, path):
     with pytest.raises(WrongCall), capture(path, check=True), intercepting(lambda call: call.run(kernel)):
-        sdpa(*learned(), dropout_p=0.2).backward(V)
+        sdpa(*requiring_grad(), dropout_p=0.2).backward(V)
 
 
 def test_dropout_from_a_generator_of_its_own_is_not_judged(path, counts):
@@ -195,7 +195,7 @@ def test_the_backward_of_a_direct_call_is_judged(path):
         pytest.raises(WrongCall, match=r"dq\["),
         capture(path, check=True),
     ):
-        getattr(torch.ops.aten, FUSED)(*learned())[0].backward(V)
+        getattr(torch.ops.aten, FUSED)(*requiring_grad())[0].backward(V)
 
 
 def test_nothing_stays_hooked(path, counts):

@@ -40,9 +40,9 @@ class Described:
     note: str | None = None  # It says how the case differs from the call.
     autograd: str = "plain"  # The case gets this axis only once it has a backward.
 
-    def with_backward(self, learned: Sequence[str], grad_out: Tensor) -> "Described":
+    def with_backward(self, needs_grad: Sequence[str], grad_out: Tensor) -> "Described":
         view = _as_4d(grad_out.detach())
-        case = _with_gradients(self.case, tuple(learned), _placement(view), self.autograd)
+        case = _with_gradients(self.case, tuple(needs_grad), _placement(view), self.autograd)
         return replace(self, case=case, values={**self.values, "grad_out": view})
 
 
@@ -53,7 +53,7 @@ def describe(call: Call) -> Described:
         raise CaseError("Q, K or V has fewer than two dims")
     if call.q.dtype not in _DTYPE_NAMES or not call.q.dtype == call.k.dtype == call.v.dtype:
         raise CaseError(f"its dtypes are {call.q.dtype}, {call.k.dtype} and {call.v.dtype}")
-    if "mask" not in call.learned:
+    if "mask" not in call.needs_grad:
         call = call.mapped(Tensor.detach)
     if "mask" in call.tensors and call.options.get("is_causal"):
         call = call.with_causal_mask()
@@ -99,7 +99,7 @@ def _describe(call: Call, rank: int) -> Described:
         placements["mask"], stored = _placement(mask), stored_once(mask)
         # The layout `expanded` describes such a mask by its stored elements, with the stride-0 dims cut to 1.
         is_expanded = mask.shape == problem.score_shape and stored.is_contiguous() and not mask.storage_offset()
-        values["mask"] = stored if is_expanded and "mask" not in call.learned else mask
+        values["mask"] = stored if is_expanded and "mask" not in call.needs_grad else mask
         axes, pattern = mask_axes(values["mask"], problem)
     sharing = tuple(map(storages.index, storages))
     case, note = _case(problem, tuple(axes.items()), call.options.get("dropout_p"), tuple(placements.items()), sharing)
@@ -136,8 +136,11 @@ def _case(
 
 
 @_cached
-def _with_gradients(case: Case, learned: tuple[str, ...], grad_out: Placement, autograd: str) -> Case:
-    axes: dict[str, Any] = {"grads": "".join(name[0] for name in learned), "grad_out_repeats": _stride_0_dims(grad_out)}
+def _with_gradients(case: Case, needs_grad: tuple[str, ...], grad_out: Placement, autograd: str) -> Case:
+    axes: dict[str, Any] = {
+        "grads": "".join(name[0] for name in needs_grad),
+        "grad_out_repeats": _stride_0_dims(grad_out),
+    }
     layouts = _layouts(replace(case.problem, **axes), {"grad_out": grad_out})
     return Case.of(**{**case.axes(), **axes, **layouts, "autograd": autograd})
 

@@ -45,7 +45,7 @@ class Call:
         return {"q": self.q, "k": self.k, "v": self.v, **mask}
 
     @property
-    def learned(self) -> list[str]:
+    def needs_grad(self) -> list[str]:
         """The names of the tensors that a backward would give gradients to."""
         return [name for name, tensor in self.tensors.items() if tensor.requires_grad and torch.is_grad_enabled()]
 

@@ -36,7 +36,7 @@ def with_own_gradients(call: Call, *, fused: bool = False) -> Call:
     A tensor that is passed more than once must add up its gradients in the same order as without the aliases. Autograd
     starts with the newest alias, a fused kernel returns Q's gradient first, and MATH returns V's first.
     """
-    names = call.learned[::-1] if fused else call.learned
+    names = call.needs_grad[::-1] if fused else call.needs_grad
     return call.with_tensors(**{name: torch.ops.aten.alias(call.tensors[name]) for name in names})
 
 
@@ -47,18 +47,18 @@ def hook_gradients(
     on_gradient: Callable[[str, Tensor | None], None] | None,
 ) -> None:
     """Has the backward report grad_out as the kernel gets it, after the program's hooks, and then each gradient."""
-    if not (learned := call.learned) or not out.grad_fn:
+    if not (needs_grad := call.needs_grad) or not out.grad_fn:
         return
     position = out.output_nr
 
     def before(gradients: tuple[Tensor | None, ...]) -> None:
         # The gradients of a vectorized Jacobian have no storage.
         if (grad_out := gradients[position]) is not None and torch._C._has_storage(grad_out):
-            on_grad_out(learned, grad_out)
+            on_grad_out(needs_grad, grad_out)
 
     out.grad_fn.register_prehook(before)
     if on_gradient:
-        for name in learned:
+        for name in needs_grad:
             call.tensors[name].register_hook(functools.partial(on_gradient, name))
 
 
@@ -97,12 +97,12 @@ class LiveCheck:
             self._on_verdict(described, [], 0.0)
         return True
 
-    def start_backward(self, learned: Sequence[str], grad_out: Tensor) -> None:
+    def start_backward(self, needs_grad: Sequence[str], grad_out: Tensor) -> None:
         self._awaited = {}
         # Loss scaling overflows on purpose.
         if self._out is not None and not self._is_second_order and grad_out.isfinite().all():
-            described = self.described.with_backward(learned, grad_out)
-            self._awaited = dict.fromkeys(learned, (described, self._oracle(described)))
+            described = self.described.with_backward(needs_grad, grad_out)
+            self._awaited = dict.fromkeys(needs_grad, (described, self._oracle(described)))
         self._is_second_order |= torch.is_grad_enabled()  # After create_graph, later gradients have further terms.
 
     def gradient(self, name: str, gradient: Tensor | None) -> None:

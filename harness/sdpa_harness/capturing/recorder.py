@@ -202,14 +202,14 @@ class RecordedCall:
                 return
         self.check.forward(out, kept, self._dropout_p)
 
-    def start_backward(self, learned: Sequence[str], grad_out: Tensor) -> None:
+    def start_backward(self, needs_grad: Sequence[str], grad_out: Tensor) -> None:
         try:
-            self._recorder.writer.add_call(self._module, self._described.with_backward(learned, grad_out))
+            self._recorder.writer.add_call(self._module, self._described.with_backward(needs_grad, grad_out))
         except CaseError as error:
             self._recorder.writer.add_note(self._module, f"backward not recorded: {error}")
             return
         if self.check:
-            self.check.start_backward(learned, grad_out)
+            self.check.start_backward(needs_grad, grad_out)
 
     def gradient(self, name: str, gradient: Tensor | None) -> None:
         if self.check:

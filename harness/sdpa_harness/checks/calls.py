@@ -34,7 +34,7 @@ from sdpa_harness.results.records import Finding
 
 
 class Timer(Hashable, Protocol):
-    """Is told when a kernel is running, since only that time counts toward the timeout."""
+    """Measures how long a kernel runs, since only that counts toward the timeout. `allow` multiplies the timeout."""
 
     def start_call(self) -> None: ...
     def end_call(self) -> None: ...
@@ -85,7 +85,7 @@ class KernelRaised(Exception):
         self.error, self.answer = error, answer
         self.is_fatal = is_fatal  # The process or the device is unfit for later calls.
         self.in_inference = False
-        self.call: Case | None = None  # This is the call that raised, if it is not that of the check.
+        self.call: Case | None = None  # This is the call that raised, if it differs from the check's case.
 
 
 class ProcessCorrupted(Exception):
@@ -103,7 +103,7 @@ class MalformedOutput(Exception):
 class Progress:
     """What a check has found so far. It is filled in along the way, so that an exception loses nothing."""
 
-    answer: Answer = field(default_factory=Answer)  # It is that of the first call.
+    answer: Answer = field(default_factory=Answer)  # This is what the check's first call returned.
     findings: list[Finding] = field(default_factory=list)
     ratio: float | None = None  # This is the largest error over budget, once the outputs are compared.
     details: dict[str, Any] = field(default_factory=dict)  # These are further fields of the Result.
@@ -184,12 +184,12 @@ class Caller:
     def __init__(self, setup: Setup) -> None:
         case, device = setup.case, setup.device
         self.problem, self._placements = case.problem, case.placements()
-        self.originals = {} if case.problem.huge else _originals(case, device)  # No kernel ever gets these.
+        self.originals = {} if case.problem.huge else _originals(case, device)  # Kernels get only copies.
         copies = {name: copy_of(buffer, case.problem) for name, buffer in self.originals.items()}
         self.inputs = inputs_in(copies, case.problem, self._placements) if copies else case.inputs(device)
         self.setup, self.conventions = setup, setup.conventions(self.problem)
         self._forward_inputs = replace(self.inputs, grad_out=None)
-        self._tensor_device = self.inputs.q.device  # This one has an index.
+        self._tensor_device = self.inputs.q.device  # Unlike `setup.device`, it always has an index, as in cuda:0.
         self._kernel: str | None = None  # The last call reached this kernel.
 
     def answer(
@@ -250,7 +250,7 @@ class Caller:
                     continue
                 found = found.to(dtype)
             found = found.detach()
-            if not self.problem.huge:  # A later call may write to it.
+            if not self.problem.huge:  # A later call may overwrite the kernel's own tensor.
                 found = found.clone(memory_format=torch.contiguous_format)
             outputs[name] = found if passed_shape == shape else found.reshape(shape)
         return outputs, findings
@@ -264,7 +264,7 @@ class Caller:
         return watch() if "out" in progress.answer.outputs else []
 
     def inspect(self, progress: Progress, writes: list[Finding]) -> tuple[dict[str, Tensor], bool]:
-        """Records all but wrong numbers. Returns the outputs to compare, and whether they and the inputs are intact."""
+        """Records every fault except wrong numbers. Returns the outputs, and whether they and the inputs are intact."""
         answer = progress.answer
         outputs, malformed = self.well_formed(answer)
         progress.findings += malformed + answer.findings + writes + wrong_kernel(self.setup.backend, answer)

@@ -13,7 +13,7 @@ class Check:
     case: Case
     backend: Target
     guard: Target | None = None
-    measured: bool = False  # A task that measures the guard's cost follows it.
+    measured: bool = False  # The guard's cost is measured after this check.
     is_extra: bool = False  # The plan added its backend or guard, which the user did not name.
 
     @property

@@ -30,7 +30,7 @@ _ENOUGH_SECONDS = 0.02  # Rounds beyond the minimum are made only for calls so q
 
 
 def measure_cost(setup: Setup, *, timed: bool) -> Cost | None:
-    """Returns the guard's cost on the check's case. This is no part of the check: the unguarded kernel may crash."""
+    """Returns the guard's cost on the check's case. It runs apart from the check: the bare kernel may crash."""
     backend, guard, problem = setup.backend, setup.guard, setup.case.problem
     if not guard or not isinstance(backend, SdpaBackend) or problem.invalid != "none":
         return None
@@ -66,8 +66,8 @@ def _time_call(setup: Setup, call: Call, attention: Attention) -> float:
     setup.timer.start_call()  # Each call has the whole timeout.
     start = time.perf_counter()
     out = call.run(attention)
-    if call.learned:
-        torch.autograd.grad(out, [call.tensors[name] for name in call.learned], out.detach(), allow_unused=True)
+    if call.needs_grad:
+        torch.autograd.grad(out, [call.tensors[name] for name in call.needs_grad], out.detach(), allow_unused=True)
     synchronize(call.q.device)
     return time.perf_counter() - start
 

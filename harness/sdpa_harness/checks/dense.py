@@ -101,7 +101,7 @@ def find_duplicate(call: FirstCall, signature: Hashable) -> _PassedCheck | None:
 
 
 def _signature(setup: Setup, answer: Answer) -> Hashable | None:
-    """Returns all that determines the calls of the invariants, or None for a check that has to make its own."""
+    """Returns a key shared by checks whose invariants would make the same calls, or None if they must always run."""
     case, guard = setup.case, setup.check.key.guard
     # A user's guard may do anything, and a search for races or for the effect of an earlier call needs every call.
     if not setup.backend.is_torchs_own or guard not in (None, *guards.BUILT_IN) or setup.repeat or case.after:

@@ -32,13 +32,13 @@ from sdpa_harness.oracle.compare import Oracle, compare, format_number, in_conte
 from sdpa_harness.oracle.conventions import Precision
 from sdpa_harness.results.records import Finding
 
-_SPREAD = 4  # This many evenly spaced samples are taken along a dim, with the first and last among them.
+_SAMPLES_PER_DIM = 4  # They are evenly spaced, with the first and last among them.
 _ALL_ROWS_UP_TO = 64
-_GRID_EDGES = (2**16 - 1, 2**16)
-_INDEX_EDGES = (2**31, 2**32)
+_GRID_EDGES = (2**16 - 1, 2**16)  # A GPU's launch grid has at most 65,535 blocks along y and z.
+_INDEX_EDGES = (2**31, 2**32)  # A 32-bit offset overflows here.
 
 _GIGABYTE = 2**30
-_OWN_WORK = 2 * _GIGABYTE  # This is for the sampled reference, and for pieces of tensors in float64.
+_HARNESS_BYTES = 2 * _GIGABYTE  # This is for the sampled reference, and for pieces of tensors in float64.
 # A container's limit, its statistics, and their line for memory that cannot be reclaimed; for cgroups 2 and 1.
 _CGROUPS = (
     ("memory.max", "memory.stat", "anon"),
@@ -81,8 +81,8 @@ def samples(case: Case) -> tuple[list[tuple[int, int]], list[int]]:
     """Chooses (item, KV head) pairs and rows: the ends, and either side of where a grid or an index overflows."""
     problem = case.problem
     batch, heads, rows, _ = problem.score_shape
-    spread = [np.linspace(0, size - 1, _SPREAD).astype(int).tolist() for size in (batch, heads, rows)]
-    places = [*zip(*spread, strict=True), (0, heads - 1, rows - 2), (batch - 1, 0, 1)]
+    spaced = [np.linspace(0, size - 1, _SAMPLES_PER_DIM).astype(int).tolist() for size in (batch, heads, rows)]
+    places = [*zip(*spaced, strict=True), (0, heads - 1, rows - 2), (batch - 1, 0, 1)]
     for edge in _GRID_EDGES:
         places += [(edge, 0, 0), (0, edge, 0), (0, 0, edge), (*divmod(edge, heads), 0)]
     for width, edge in itertools.product((problem.head_dim, problem.v_dim, problem.kv_len), _INDEX_EDGES):
@@ -209,7 +209,7 @@ def bytes_needed(case: Case, *, unfused: bool) -> int:
     elements = {tensor: math.prod(problem.shape(tensor)) for tensor in ("q", "k", "v", "grad_out")}
     buffers = {each.shared or name: each.extent * element_bytes(problem, name) for name, each in placements.items()}
     qkv = elements["q"] + elements["k"] + elements["v"]
-    total = _OWN_WORK + sum(buffers.values()) + size * elements["grad_out"]
+    total = _HARNESS_BYTES + sum(buffers.values()) + size * elements["grad_out"]
     if any(layout != "contiguous" for layout in vars(case.layouts).values()):
         total += size * qkv  # A kernel or a guard may copy them.
     if problem.grads:

@@ -111,10 +111,10 @@ def repeatable(call: FirstCall) -> list[Finding]:
             return [Finding("stale_memory", message, tensor=name, index=index)]
     if "out" not in call.changed_outputs:
         return []
-    # A kernel may take another path in deterministic mode, so only plain calls count.
+    # A kernel may take another path in deterministic mode, so only calls made exactly like the first one count.
     first = call.outputs["out"]
     for _ in range(_RETRIES):
-        second = call.caller.call_again(backward=False)["out"]  # It is watched as the first, since MATH rounds by that.
+        second = call.caller.call_again(backward=False)["out"]  # A dispatch mode changes how MATH rounds.
         moved = differs(second, first)
         if moved.any():
             index = index_of_largest(moved)

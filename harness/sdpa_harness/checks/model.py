@@ -152,9 +152,9 @@ class _Router:
         if not check.forward(out):
             return _on_math(call)
         hook_gradients(live, out, check.start_backward, check.gradient)
-        if call.learned:
+        if call.needs_grad:
             self._with_gradients.append(call)
-        if call.learned and not out.requires_grad:
+        if call.needs_grad and not out.requires_grad:
             if backend.support.gradients:
                 record(described, [Finding("type", "out has no gradient", tensor="out")], math.inf)
             progress.answer.declined = "its output has no gradient"

@@ -29,7 +29,7 @@ from sdpa_harness.oracle.reference import Interpretation, Operands, math_outputs
 from sdpa_harness.results.records import Finding, Kind, Picture
 
 _MAX_SCORES_FOR_MATH = 2**24  # MATH keeps several copies of the whole score matrix.
-_LEAST_FILL = -1e4  # A log-sum-exp this low stands for -inf.
+_LSE_OF_NO_KEYS = -1e4  # A log-sum-exp this low stands for -inf.
 _MAX_CELLS = 32  # A finding's map of wrong elements has at most this many characters along a dim.
 _RMS_OF_A_ROUNDING = 0.42  # This is a share of the largest error, which is what the noise counts.
 _SIGMAS = 6  # Chance alone then fails about one comparison in a billion.
@@ -218,8 +218,8 @@ class Verdict:
 
     findings: list[Finding]
     ratio: float  # This is the largest error over budget.
-    expectation: Expectation  # It is that of the interpretation that fits best.
-    padding_rows: str | None  # The kernel gave this for the padding rows, if there are any.
+    expectation: Expectation  # Where several answers are right, this is the one nearest to the outputs.
+    padding_rows: str | None  # The kernel gave "mean", "softmax" or "zeros" for fully masked rows, if any.
 
 
 def _error_in_out(verdict: Verdict) -> float:
@@ -246,7 +246,7 @@ class Oracle:
         self.operands = Operands(problem, self.device, given)
         self.operands.dropout = dropout or problem.dropout
         keep = None if keep is None else keep.to(self.device)
-        self.expectation = functools.cache(functools.partial(expect, self.operands, keep=keep))  # By Interpretation.
+        self.expectation = functools.cache(functools.partial(expect, self.operands, keep=keep))  # By interpretation.
         self._aggregates: dict[tuple[Interpretation, str, torch.dtype], Aggregates] = {}
         self.memo = Memo()
 
@@ -308,7 +308,7 @@ class Oracle:
         for name, found in outputs.items():
             if name == "lse":  # Kernels mark a row with no keys with either infinity, or a fill whose exp() is 0.
                 found = found.to(self.device)
-                is_marked = (found <= _LEAST_FILL) | (found == math.inf)
+                is_marked = (found <= _LSE_OF_NO_KEYS) | (found == math.inf)
                 found = found.masked_fill((expected[name].value == -math.inf) & is_marked, -math.inf)
             key = (interpretation, name, found.dtype)
             with_aggregates = aggregates and name not in by_element

@@ -159,8 +159,8 @@ def add_eager_attention(call: Call) -> Tensor:
     """Has the graph that is being traced make the SDPA call eagerly, as one custom operator with its own backward."""
     options = {"dropout_p": 0.0, "is_causal": False, "scale": None, "enable_gqa": False} | call.options
     options.pop("attn_mask", None)
-    learned = [name in call.learned for name in call.tensors]
-    out: Tensor = _eager_operator()(list(call.tensors.values()), learned, **options)[0]
+    needs_grad = [name in call.needs_grad for name in call.tensors]
+    out: Tensor = _eager_operator()(list(call.tensors.values()), needs_grad, **options)[0]
     return out
 
 
@@ -173,12 +173,17 @@ def _with_autograd() -> Iterator[None]:
 
 
 def _forward(
-    tensors: list[Tensor], learned: list[bool], dropout_p: float, is_causal: bool, scale: float | None, enable_gqa: bool
+    tensors: list[Tensor],
+    needs_grad: list[bool],
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
 ) -> tuple[Tensor, Tensor]:
     """Returns the output, which is contiguous whichever kernel makes it, and a handle of its autograd graph."""
     options = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
-    with _with_autograd() if any(learned) else nullcontext():
-        leaves = [each.detach().requires_grad_(wanted) for each, wanted in zip(tensors, learned, strict=True)]
+    with _with_autograd() if any(needs_grad) else nullcontext():
+        leaves = [each.detach().requires_grad_(wanted) for each, wanted in zip(tensors, needs_grad, strict=True)]
         out = Call.of(*leaves[:3], attn_mask=leaves[3] if len(leaves) > 3 else None, **options).run()
     handle = out.new_empty(1, dtype=torch.uint8)
     _objects[handle.untyped_storage()] = out, [each for each in leaves if each.requires_grad]
@@ -192,7 +197,7 @@ def _fake_forward(tensors: list[Tensor], *args: Any, **kwargs: Any) -> tuple[Ten
     return q.new_empty(*leading, *heads, q.shape[-2], v.shape[-1]), q.new_empty(1, dtype=torch.uint8)
 
 
-def _backward(handle: Tensor, grad_out: Tensor, tensors: list[Tensor], learned: list[bool]) -> list[Tensor]:
+def _backward(handle: Tensor, grad_out: Tensor, tensors: list[Tensor], needs_grad: list[bool]) -> list[Tensor]:
     """Passing the tensors again keeps the compiler from using their memory for something else in the meantime."""
     out, leaves = _objects[handle.untyped_storage()]
     with _with_autograd():
@@ -200,8 +205,8 @@ def _backward(handle: Tensor, grad_out: Tensor, tensors: list[Tensor], learned: 
     return [each.new_empty(each.shape).copy_(each.detach()) for each in gradients]
 
 
-def _fake_backward(handle: Tensor, grad_out: Tensor, tensors: list[Tensor], learned: list[bool]) -> list[Tensor]:
-    return [each.new_empty(each.shape) for each in itertools.compress(tensors, learned)]
+def _fake_backward(handle: Tensor, grad_out: Tensor, tensors: list[Tensor], needs_grad: list[bool]) -> list[Tensor]:
+    return [each.new_empty(each.shape) for each in itertools.compress(tensors, needs_grad)]
 
 
 @functools.cache
@@ -214,12 +219,12 @@ def _eager_operator() -> Any:
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
         ctx.save_for_backward(output[1], *inputs[0])
-        ctx.learned = inputs[1]
+        ctx.needs_grad = inputs[1]
 
     def differentiate(ctx: Any, grad_out: Tensor, _: Tensor) -> tuple[Any, ...]:
         handle, *tensors = ctx.saved_tensors
-        gradients = iter(backward(handle, grad_out, tensors, ctx.learned))
-        return [next(gradients) if wanted else None for wanted in ctx.learned], None, None, None, None, None
+        gradients = iter(backward(handle, grad_out, tensors, ctx.needs_grad))
+        return [next(gradients) if wanted else None for wanted in ctx.needs_grad], None, None, None, None, None
 
     forward.register_autograd(differentiate, setup_context=save)
     return forward

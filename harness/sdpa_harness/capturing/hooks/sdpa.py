@@ -270,8 +270,8 @@ def _on_fused_backward(op: Any, next_kernel: Callable[..., Any], *args: Any, **k
     if not (recorded := _find_forward(given["out"], given["logsumexp"])):
         return next_kernel(*args, **kwargs)
     names, wanted = ("q", "k", "v", "mask"), given.get("grad_input_mask", (True, True, True, False))
-    learned = [name for name, is_wanted in zip(names, wanted, strict=True) if is_wanted]
-    hooks.notify(recorded, RecordedCall.start_backward, learned, args[0])
+    needs_grad = [name for name, is_wanted in zip(names, wanted, strict=True) if is_wanted]
+    hooks.notify(recorded, RecordedCall.start_backward, needs_grad, args[0])
     with hooks.unrecorded():
         gradients = next_kernel(*args, **kwargs)
     for name, gradient in zip(names, gradients, strict=False):
