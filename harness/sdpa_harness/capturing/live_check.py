@@ -91,8 +91,7 @@ class LiveCheck:
             self._out = None if verdict.findings else out
             self._on_verdict(described, verdict.findings, verdict.ratio)
         elif out.any():
-            nonzero = Finding("mismatch", "out is not zero, though there is no key", "out")
-            self._on_verdict(described, [nonzero], math.inf)
+            self._on_verdict(described, [Finding("mismatch", "out is not zero, but there is no key", "out")], math.inf)
         else:
             self._on_verdict(described, [], 0.0)
         return True

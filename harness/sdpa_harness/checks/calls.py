@@ -81,11 +81,10 @@ class Setup:
 class KernelRaised(Exception):
     """Wraps what a kernel raised, so that it cannot be mistaken for a fault of the harness."""
 
-    def __init__(self, error: BaseException, answer: Answer, *, is_fatal: bool) -> None:
-        self.error, self.answer = error, answer
+    def __init__(self, error: BaseException, answer: Answer, call: Case, *, is_fatal: bool) -> None:
+        self.error, self.answer, self.call = error, answer, call
         self.is_fatal = is_fatal  # The process or the device is unfit for later calls.
         self.in_inference = False
-        self.call: Case | None = None  # This is the call that raised, if it differs from the check's case.
 
 
 class ProcessCorrupted(Exception):
@@ -137,9 +136,9 @@ def as_kernel(answer: Answer, setup: Setup) -> Iterator[None]:
         error = error or pending
     setup.timer.end_call()
     if changes := process_state.changes_since(before):
-        raise KernelRaised(ProcessCorrupted(f"the call {' and '.join(changes)}"), answer, is_fatal=True) from None
+        error = ProcessCorrupted(f"the call {' and '.join(changes)}")
     if error:
-        raise KernelRaised(error, answer, is_fatal=bool(device_fault(setup.device))) from None
+        raise KernelRaised(error, answer, setup.case, is_fatal=bool(changes or device_fault(setup.device))) from None
 
 
 @contextlib.contextmanager

@@ -41,10 +41,9 @@ _GIGABYTE = 2**30
 _HARNESS_BYTES = 2 * _GIGABYTE  # This is for the sampled reference, and for pieces of tensors in float64.
 # A container's limit, its statistics, and their line for memory that cannot be reclaimed; for cgroups 2 and 1.
 _CGROUPS = (
-    ("memory.max", "memory.stat", "anon"),
-    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+    ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon"),
+    ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "/sys/fs/cgroup/memory/memory.stat", "total_rss"),
 )
-_CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
 def check_huge(setup: Setup, progress: Progress) -> None:
@@ -229,10 +228,9 @@ def free_bytes(device: torch.device) -> int:
         return int(module.mem_get_info()[0])
     free = [int(psutil.virtual_memory().available)]
     for limit_file, statistics_file, used in _CGROUPS:
-        path = _CGROUP_ROOT / limit_file
-        limit = path.read_text().strip() if path.exists() else ""
+        limit = Path(limit_file).read_text().strip() if Path(limit_file).exists() else ""
         if limit.isdigit():
-            statistics = dict(map(str.split, (_CGROUP_ROOT / statistics_file).read_text().splitlines()))
+            statistics = dict(map(str.split, Path(statistics_file).read_text().splitlines()))
             free.append(int(limit) - int(statistics.get(used, 0)))
     return min(free)
 

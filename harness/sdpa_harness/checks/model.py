@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from sdpa_cases import Case, models, noise
 from sdpa_cases.models import Runnable
 from sdpa_cases.problem import Problem
-from sdpa_harness.backends import Answer, SdpaBackend
+from sdpa_harness.backends import Answer, Declined, SdpaBackend
 from sdpa_harness.capturing.describe import Described, describe
 from sdpa_harness.capturing.intercept import Call, intercepting
 from sdpa_harness.capturing.live_check import LiveCheck, hook_gradients, nonfinite_input, with_own_gradients
@@ -133,10 +133,9 @@ class _Router:
             return _on_math(call)
         check, live = LiveCheck(described, self._setup.conventions(problem), record), with_own_gradients(call)
         attention, watch = backend.attention(answer, problem), InputWatch.of_storages(live.tensors)
-        if unsupported := backend.support.first_unsupported(problem):
-            self.refusals.append(f"declares no support for {unsupported}")
-            return _on_math(call)
         with self._as_kernel("forward") as attempt:
+            if unsupported := backend.support.first_unsupported(problem):
+                raise Declined(f"declares no support for {unsupported}")
             out = live.run(guard(attention) if guard else attention)
         if attempt.declined is not None:
             self.refusals.append(attempt.declined)

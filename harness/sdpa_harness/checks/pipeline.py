@@ -9,7 +9,7 @@ import torch
 from sdpa_cases import Case, CaseError
 from sdpa_cases.values import torch_dtype
 from sdpa_harness.backends import SdpaBackend
-from sdpa_harness.checks.calls import Caller, KernelRaised, ProcessCorrupted, Progress, Setup
+from sdpa_harness.checks.calls import Caller, KernelRaised, ProcessCorrupted, Progress, Setup, ignoring_exceptions
 from sdpa_harness.checks.dense import check_dense, check_empty, check_invalid
 from sdpa_harness.checks.huge import check_huge, room_for_huge_calls, why_it_cannot_fit
 from sdpa_harness.checks.model import check_model
@@ -43,7 +43,8 @@ def _run(setup: Setup) -> Result:
     try:
         with room_for_huge_calls(setup):
             for earlier in setup.case.calls()[:-1]:
-                _make_earlier_call(setup.on(earlier))
+                with ignoring_exceptions():  # Only its effect on the check's own call is judged.
+                    Caller(setup.on(earlier)).answer()
             check_case(setup, progress)
     except KernelRaised as raised:
         return _result_of_exception(setup, raised, progress.findings)
@@ -85,21 +86,11 @@ def _why_unsupported(setup: Setup) -> str | None:
     return reason
 
 
-def _make_earlier_call(setup: Setup) -> None:
-    """Only its effect on the check's own call is judged, unless it leaves the process unfit for that call."""
-    try:
-        Caller(setup).answer()
-    except KernelRaised as raised:
-        if raised.is_fatal:
-            raised.call = setup.case
-            raise
-
-
 def _result_of_exception(setup: Setup, raised: KernelRaised, earlier: list[Finding]) -> Result:
     error, kernel = raised.error, raised.answer.kernel
 
     def result(status: Status, finding: Finding) -> Result:
-        if raised.call:
+        if raised.in_inference or raised.call != setup.case:
             finding.in_inference, finding.call, finding.kernel = raised.in_inference, raised.call.id, kernel
         return setup.check.result(status=status, findings=[finding, *earlier], kernel=kernel)
 

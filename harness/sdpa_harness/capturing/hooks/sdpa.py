@@ -267,8 +267,7 @@ def _find_forward(out: Tensor, lse: Tensor) -> list[RecordedCall]:
 
 def _on_fused_backward(op: Any, next_kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     given = hooks.named_arguments(op, args, kwargs)
-    if not (recorded := _find_forward(given["out"], given["logsumexp"])):
-        return next_kernel(*args, **kwargs)
+    recorded = _find_forward(given["out"], given["logsumexp"])
     names, wanted = ("q", "k", "v", "mask"), given.get("grad_input_mask", (True, True, True, False))
     needs_grad = [name for name, is_wanted in zip(names, wanted, strict=True) if is_wanted]
     hooks.notify(recorded, RecordedCall.start_backward, needs_grad, args[0])
