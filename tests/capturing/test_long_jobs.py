@@ -54,7 +54,7 @@ def test_keeping_going_sums_up_by_layer(path):
     assert total == "calls seen: 9; judged: 9, and 3 are wrong; not judged: 0"
 
 
-def test_a_forced_backend_takes_the_calls_that_it_can(path, counts):
+def test_a_forced_backend_gets_the_calls_that_it_supports(path, counts):
     with capture(path, check=True, backend="cpu"):
         F.scaled_dot_product_attention(X, X, X)
         F.scaled_dot_product_attention(X, X, X, dropout_p=0.5)
@@ -72,7 +72,7 @@ def test_bad_options_are_refused_before_a_file_is_touched(options, message, path
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_forked_child_is_counted_truly(path, counts):
+def test_a_forked_child_is_counted(path, counts):
     with capture(path, check=True):
         F.scaled_dot_product_attention(X, X, X)
         if not (child := os.fork()):
@@ -103,7 +103,7 @@ def test_a_wrong_call_fails_the_command_and_its_replay_though_the_program_swallo
 
 
 @pytest.mark.parametrize("values", [False, True])
-def test_a_fault_that_needs_the_real_values_is_said_to(values, cli, path, lines, tmp_path, monkeypatch):
+def test_the_advice_says_when_a_fault_needs_the_real_values(values, cli, path, lines, tmp_path, monkeypatch):
     (tmp_path / "clips.py").write_text("import mine\nattention = lambda q, k, v: mine.correct(q, k, v.clamp(-50, 50))")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PYTHONPATH", SOURCE_PATH)

@@ -10,6 +10,7 @@ from sdpa_cases import Case, CaseError, suite
 from sdpa_cases.case import changed
 from sdpa_cases.packed import Packing
 from sdpa_harness import packed, supports
+from sdpa_harness.backends.loading import BUILT_IN
 from sdpa_harness.backends.packed import PackedBuffers
 from sdpa_harness.checks import replay
 from sdpa_harness.checks.check import Check
@@ -141,7 +142,7 @@ def test_a_graph_replays_any_split_and_refutes_a_false_claim():
     assert kinds(check_here(packed(replay="any")(synchronizes), device="cuda", **UNEVEN)) == {("not_capturable", None)}
 
 
-def test_families_decline_each_others_cases():
+def test_dense_and_packed_kernels_decline_each_others_cases():
     assert "marked with @sdpa_harness.packed" in check_here("sample_kernels:correct", **UNEVEN).reason
     assert check_here(packed()(Paged())).reason == "takes only packed requests"
 
@@ -161,6 +162,8 @@ def test_requests_that_must_be_causal_can_be_explained(needs_causal):
 
 def test_a_failure_on_replay_is_diagnosed_as_needing_several_steps(monkeypatch, tmp_path):
     monkeypatch.setattr("sdpa_harness.diagnose.diagnosis.write_reproduction", lambda *_: None)  # It has its own tests.
+    for name in [name for name, each in BUILT_IN.items() if each.is_packed and name != "gather-math"]:
+        monkeypatch.delitem(BUILT_IN, name)  # A diagnosis tries each of them, and some compile.
     check = Check(Case.of(requests="1x1+1x2", heads=1, head_dim=1), Target(backend_name("paged/stale-lengths")))
     with closing(Session(Request(backends=["math"], guards=["none"], baseline="none", device="cpu"))) as session:
         diagnosis = diagnose(session, session.workers()[0], check, tmp_path)
@@ -199,10 +202,10 @@ def test_requests_that_make_no_case_name_the_cause(axes, message):
 
 
 def test_a_kernel_without_state_does_not_get_the_finding_left_over():
-    def takes_the_bound(query, key, value, out, batch):
+    def reads_up_to_max_keys(query, key, value, out, batch):
         gather(query, key, value, out, replace(batch, kv_lens=torch.full_like(batch.kv_lens, batch.max_keys)))
 
-    assert kinds(check_here(packed(replay="any")(takes_the_bound), requests="1x9+1x3", block=4)) == {
+    assert kinds(check_here(packed(replay="any")(reads_up_to_max_keys), requests="1x9+1x3", block=4)) == {
         ("mismatch", "out")
     }
 

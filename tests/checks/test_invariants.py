@@ -15,7 +15,7 @@ from sdpa_harness.selftest.planted import FAULTS
 from sdpa_harness.selftest.tiled import Tiled
 from sdpa_harness.selftest.variants import VARIANTS
 
-DROPOUT = {"dtype": "fp16", "q_len": 136, "head_dim": 64, "dropout": 0.25, "grads": "qkv"}
+DROPOUT = {"dtype": "fp16", "batch": 1, "heads": 2, "q_len": 136, "head_dim": 64, "dropout": 0.25, "grads": "qkv"}
 LONG = {"dtype": "bf16", "batch": 1, "heads": 2, "q_len": 8, "kv_len": 4099, "head_dim": 64}
 
 
@@ -47,9 +47,9 @@ LONG = {"dtype": "bf16", "batch": 1, "heads": 2, "q_len": 8, "kv_len": 4099, "he
         ("dropout/backward-draws-again", DROPOUT, "dropout_backward"),
     ],
 )
-def test_a_fault_is_named_and_its_host_passes(fault, axes, kind):
-    faulty, host = (supports(invalid_calls=True)(kernel(key_block=128)) for kernel in (FAULTS[fault], Tiled))
-    assert check_here(host, **axes).status == "pass"
+def test_a_fault_is_named_and_the_kernel_without_it_passes(fault, axes, kind):
+    faulty, right = (supports(invalid_calls=True)(kernel(key_block=128)) for kernel in (FAULTS[fault], Tiled))
+    assert check_here(right, **axes).status == "pass"
     assert kind in {finding.kind for finding in check_here(faulty, **axes).findings}
 
 
@@ -182,9 +182,9 @@ def test_an_output_whose_memory_does_not_hold_its_values_is_judged_by_its_values
 
 
 def test_every_call_of_a_check_has_the_cases_own_strides():
-    def minds_its_layout(query, key, value):
+    def asserts_its_layout(query, key, value):
         assert (query.stride(), value.storage_offset() % 2) == ((128, 1, 8, 1), 1)
         return correct(query, key, value)
 
     axes = {"heads": 8, "q_len": 16, "head_dim": 1, "q_layout": "bshd", "v_layout": "misaligned", "grads": "qkv"}
-    assert check_here(minds_its_layout, **axes).status == "pass"
+    assert check_here(asserts_its_layout, **axes).status == "pass"

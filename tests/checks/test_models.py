@@ -105,13 +105,13 @@ def test_a_wrong_gradient_is_found_in_its_layer():
 
 @pytest.mark.slow
 def test_declined_calls_are_counted_and_raised_ones_are_errors():
-    def takes_no_mask(query, key, value, scale=None):
+    def supports_no_mask(query, key, value, scale=None):
         return sample_kernels.correct(query, key, value, scale=scale)
 
     build(UNET)
-    result = check_here(takes_no_mask, **UNET)
+    result = check_here(supports_no_mask, **UNET)
     assert (result.status, result.model.calls, result.model.declined) == ("pass", 2, 2)
-    assert check_here(takes_no_mask, **MODERNBERT).status == "unsupported"
+    assert check_here(supports_no_mask, **MODERNBERT).status == "unsupported"
     raised = check_here(sample_kernels.raises, **{**UNET, "q_len": 5})
     assert (raised.status, raised.findings[0].module.rpartition(".")[2]) == ("error", "attn1")
 
@@ -134,6 +134,6 @@ def test_a_known_issue_is_matched_on_the_call_inside_a_model():
         ({"model": "llama", "q_len": 20000}, "scores in a call"),
     ],
 )
-def test_axes_that_a_model_cannot_take_are_named(axes, message):
+def test_axes_that_a_model_does_not_support_are_named(axes, message):
     with pytest.raises(CaseError, match=message):
         Case.of(**axes)

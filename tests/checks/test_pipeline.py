@@ -133,12 +133,12 @@ def test_a_write_in_a_later_step_keeps_its_kind():
 
 
 def test_a_huge_case_does_not_pass_without_the_call_for_its_weights_sum():
-    def takes_no_ones(query, key, value):
+    def rejects_ones(query, key, value):
         if (value == 1).all():
             raise NotImplementedError("too plain")
         return correct(query, key, value)
 
-    assert check_here(takes_no_ones, huge=True).reason == "too plain"
+    assert check_here(rejects_ones, huge=True).reason == "too plain"
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import inspect
 import itertools
+import math
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch
 from builders import Untimed, kinds
 from sample_kernels import correct
 from sdpa_cases import Case, suite
+from sdpa_cases.values import torch_dtype
 from sdpa_harness import packed
 from sdpa_harness.backends.loading import BUILT_IN
 from sdpa_harness.backends.user import LibraryBackend
@@ -46,6 +48,7 @@ def wrong_where(applies, tensor="out"):
 def assert_caught(kernel, name, could_show):
     """`could_show` only spares the time of the cases that are of other sizes."""
     candidates = [case for case in cases_of(name) if could_show(case.problem)]
+    candidates.sort(key=lambda case: math.prod(case.problem.score_shape) * case.problem.head_dim)
     assert any(checked(kernel, case).status == "fail" for case in candidates)
     assert checked(kernel, Case.of(requests="3x5" * hasattr(kernel, "prepare"))).status == "pass"
 
@@ -58,7 +61,11 @@ def test_inference_for_few_queries_with_a_mask_broadcast_one_way(dtype, broadcas
         fits = q.dtype == dtype and q.shape[2] <= 8 and q.shape[3] == 64 and min(q.shape[:2]) > 1
         return is_inference and fits and mask is not None and tuple(size == 1 for size in mask.shape[:2]) == broadcast
 
-    assert_caught(wrong_where(applies), "pr", lambda p: p.head_dim == 64 and p.q_len <= 8 and len(p.mask_shape) == 4)
+    def could_show(p):
+        fits = torch_dtype(p.dtype) == dtype and p.head_dim == 64 and p.q_len <= 8 and min(p.batch, p.heads) > 1
+        return fits and p.mask != "none" and tuple(letter == "1" for letter in p.mask_shape[:2]) == broadcast
+
+    assert_caught(wrong_where(applies), "pr", could_show)
 
 
 @pytest.mark.parametrize("grads", ["", "qkv"])
@@ -87,14 +94,14 @@ def test_the_head_dims_of_models(dtype, dim, causal, rows):
     kernel = wrong_where(
         lambda q, k, v, mask, is_causal: (q.dtype, q.shape[2:], bool(is_causal)) == (dtype, (rows, dim), causal)
     )
-    assert_caught(kernel, "pr", lambda p: (p.head_dim, p.q_len) == (dim, rows))
+    assert_caught(kernel, "pr", lambda p: (torch_dtype(p.dtype), p.head_dim, p.q_len) == (dtype, dim, rows))
 
 
 @pytest.mark.parametrize("dims", [(128, 96), (192, 128), (576, 512)])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_pairs_of_head_dims_in_the_backward(dims, dtype):
     kernel = wrong_where(lambda q, k, v, *_: (q.dtype, q.shape[3], v.shape[3]) == (dtype, *dims), "dv")
-    assert_caught(kernel, "pr", lambda p: (p.head_dim, p.v_dim) == dims)
+    assert_caught(kernel, "pr", lambda p: (torch_dtype(p.dtype), p.head_dim, p.v_dim) == (dtype, *dims) and p.grads)
 
 
 def test_a_head_dim_of_zero():
@@ -120,7 +127,7 @@ def test_a_mask_on_long_keys(limit):
 @pytest.mark.parametrize(("group", "keys"), [(16, range(241, 256)), (7, range(497, 512))])
 def test_real_groupings_dense_and_packed(group, keys):
     dense = wrong_where(lambda q, k, *_: q.shape[1] == group * k.shape[1] and k.shape[2] in keys)
-    assert_caught(dense, "pr", lambda p: p.heads == group * p.kv_heads and p.q_len == 1)
+    assert_caught(dense, "pr", lambda p: p.heads == group * p.kv_heads and p.q_len == 1 and p.kv_len in keys)
 
     class Wrong(Paged):
         def rows(self, batch):
@@ -132,7 +139,7 @@ def test_real_groupings_dense_and_packed(group, keys):
             self.is_grouped = query.shape[1] == group * key.shape[-2]
             super().__call__(query, key, *rest)
 
-    assert_caught(packed()(Wrong()), "decode", lambda p: p.is_packed and p.heads == group * p.kv_heads)
+    assert_caught(packed()(Wrong()), "decode", lambda p: p.heads == group * p.kv_heads and {*p.key_lengths} & {*keys})
 
 
 def test_far_addresses_in_a_paged_cache():
@@ -188,6 +195,7 @@ def test_a_race_shows_only_with_many_repeats(tensor, corrupt, is_wrong):
 
 RACE = """
 import itertools
+import math
 from mine import correct
 
 calls = itertools.count()
