@@ -201,7 +201,7 @@ def test_the_backward_of_a_direct_call_is_judged(path):
 def test_nothing_stays_hooked(path, counts):
     with capture(path):
         sdpa(Q, K, V)
-    for program in JUDGED.values():
-        program()
+    for name in ("3-D Q", "direct call of a kernel", "jagged nested", "flex", "weights", "fast path"):  # Each hook.
+        JUDGED[name]()
     assert counts().seen == 1
     assert sample_kernels.correct(Q, K, V).allclose(sdpa(Q, K, V), atol=1e-5)

@@ -1,3 +1,4 @@
+import math
 from contextlib import closing
 from dataclasses import replace
 
@@ -10,12 +11,12 @@ from sdpa_cases import Case, CaseError, suite
 from sdpa_cases.case import changed
 from sdpa_cases.packed import Packing
 from sdpa_harness import packed, supports
-from sdpa_harness.backends.loading import BUILT_IN
 from sdpa_harness.backends.packed import PackedBuffers
 from sdpa_harness.checks import replay
 from sdpa_harness.checks.check import Check
 from sdpa_harness.diagnose.diagnosis import diagnose
 from sdpa_harness.diagnose.explain import explanation
+from sdpa_harness.diagnose.shrink import Experiments
 from sdpa_harness.libraries.pytorch.packed_attention import gather, gather_each
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
@@ -162,8 +163,12 @@ def test_requests_that_must_be_causal_can_be_explained(needs_causal):
 
 def test_a_failure_on_replay_is_diagnosed_as_needing_several_steps(monkeypatch, tmp_path):
     monkeypatch.setattr("sdpa_harness.diagnose.diagnosis.write_reproduction", lambda *_: None)  # It has its own tests.
-    for name in [name for name, each in BUILT_IN.items() if each.is_packed and name != "gather-math"]:
-        monkeypatch.delitem(BUILT_IN, name)  # A diagnosis tries each of them, and some compile.
+    fails = Experiments.fails
+
+    def fails_if_tiny(self, case):  # The search through sizes takes seconds, and has its own tests too.
+        return bool(case) and math.prod(case.problem.score_shape) * case.problem.head_dim <= 4 and fails(self, case)
+
+    monkeypatch.setattr(Experiments, "fails", fails_if_tiny)
     check = Check(Case.of(requests="1x1+1x2", heads=1, head_dim=1), Target(backend_name("paged/stale-lengths")))
     with closing(Session(Request(backends=["math"], guards=["none"], baseline="none", device="cpu"))) as session:
         diagnosis = diagnose(session, session.workers()[0], check, tmp_path)

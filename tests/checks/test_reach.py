@@ -167,7 +167,7 @@ def racing(tensor, corrupt):
     calls = itertools.count()
 
     def kernel(query, key, value):
-        out, is_unlucky = correct(query, key, value), next(calls) % 300 == 299
+        out, is_unlucky = correct(query, key, value), next(calls) % 100 == 99
         if is_unlucky and tensor == "dq":
             query.register_hook(lambda gradient: corrupt(gradient) if next(once) == 0 else None)
         return corrupt(out) if is_unlucky and tensor == "out" else out
@@ -188,7 +188,7 @@ def racing(tensor, corrupt):
 def test_a_race_shows_only_with_many_repeats(tensor, corrupt, is_wrong):
     case = Case.of(batch=1, heads=1, grads="q" * (tensor == "dq"))
     assert checked(racing(tensor, corrupt), case).status == "pass"
-    assert kinds(checked(racing(tensor, corrupt), case, repeat=400)) == (
+    assert kinds(checked(racing(tensor, corrupt), case, repeat=120)) == (
         {("not_repeatable", tensor)} if is_wrong else set()
     )
 
