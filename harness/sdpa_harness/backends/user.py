@@ -11,7 +11,7 @@ import torch
 
 from sdpa_cases.axes import DTYPES, dtype_name
 from sdpa_cases.errors import as_flag, require_choice
-from sdpa_cases.features import KEYWORDS, keywords
+from sdpa_cases.features import KEYWORDS
 from sdpa_cases.problem import Problem
 from sdpa_cases.tensors import Inputs
 from sdpa_cases.values import feature_keywords
@@ -19,11 +19,12 @@ from sdpa_harness.backends import Answer, Declined, SdpaBackend, declining
 from sdpa_harness.backends.spec import COMPILE_FACTOR, Support
 from sdpa_harness.devices import is_out_of_memory
 from sdpa_harness.errors import one_line
-from sdpa_harness.guards.built_in import Attention, Guard
+from sdpa_harness.guards.built_in import Attention, Guard, options_by_name
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.results.records import Finding
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+_OPTIONAL = ("dtypes", "head_dims", "masks", "gradients", "unusual_calls")  # For these, None means "not declared".
 
 
 def supports(
@@ -72,12 +73,14 @@ def supports(
     """
     declared: dict[str, Any] = dict(locals())  # These are the keywords. Each is a field of Support or of Conventions.
     for name, given in declared.items():
-        if name in ("dtypes", "head_dims", "masks") and given is not None:
-            if isinstance(given, str) or not isinstance(given, Collection):
-                raise TypeError(f"{name} must be a list, such as [{given!r}]")
-            declared[name] = tuple(map(dtype_name, given) if name == "dtypes" else given)
-        elif name not in ("precision", "causal", "empty_rows") and given is not None:
+        if name in ("precision", "causal", "empty_rows") or (given is None and name in _OPTIONAL):
+            continue
+        if name not in ("dtypes", "head_dims", "masks"):
             declared[name] = as_flag(name, given)
+        elif isinstance(given, str) or not isinstance(given, Collection):
+            raise TypeError(f"{name} must be a list, such as [{given!r}]")
+        else:
+            declared[name] = tuple(map(dtype_name, given) if name == "dtypes" else given)
     for mask in masks or ():
         require_choice("mask kind", mask, ("causal", "bool", "additive", "causal_bias"))
     for dtype in declared["dtypes"] or ():
@@ -129,7 +132,28 @@ def _accepted_keywords(function: Attention) -> set[str] | None:
     return None
 
 
-class _FunctionBackend(SdpaBackend):
+class UserBackend(SdpaBackend):
+    def __init__(self, function: Attention) -> None:
+        support = declared_support(function)
+        support = replace(support, features=tuple(name for name in support.features if name != "fp8_cache"))
+        super().__init__(function=function, support=support, keywords=_accepted_keywords(function))
+
+    def attention(self, answer: Answer, problem: Problem) -> Attention:
+        function, features = self.load_function(), feature_keywords(problem)
+
+        def call(*tensors: Any, **options: Any) -> Any:
+            options |= features
+            if self.keywords is not None and (unknown := options.keys() - self.keywords):
+                raise Declined(f"has no parameter {', '.join(sorted(unknown))}")
+            with declining():
+                out = function(*tensors, **options)
+            if problem.lse:  # A log-sum-exp that is missing is judged as None.
+                is_pair = isinstance(out, tuple | list) and len(out) == 2
+                out, answer.outputs["lse"] = out if is_pair else (out, None)
+            return out
+
+        return call
+
     def run(self, problem: Problem, inputs: Inputs, guard: Guard | None, answer: Answer, *, interleave: bool) -> None:
         self.require_features(problem)
         # This holds under a guard too, since the checks with a guard are compared with those without.
@@ -151,42 +175,24 @@ class _FunctionBackend(SdpaBackend):
             return super().backward(out, leaves, grad_out)
 
 
-class UserBackend(_FunctionBackend):
-    def __init__(self, function: Attention) -> None:
-        support = declared_support(function)
-        support = replace(support, features=tuple(name for name in support.features if name != "fp8_cache"))
-        super().__init__(function=function, support=support, keywords=_accepted_keywords(function))
-
-    def attention(self, answer: Answer, problem: Problem) -> Attention:
-        function, features = self.load_function(), keywords(problem)
-
-        def call(*tensors: Any, **options: Any) -> torch.Tensor:
-            options |= features
-            if self.keywords is not None and (unknown := options.keys() - self.keywords):
-                raise Declined(f"has no parameter {', '.join(sorted(unknown))}")
-            with declining():
-                return _split_off_lse(function(*tensors, **options), problem, answer)
-
-        return call
-
-
 @dataclass(eq=False)
-class LibraryBackend(_FunctionBackend):
+class LibraryBackend(UserBackend):
     """A built-in backend that reaches another library, or torch's compiler, through an adapter."""
 
     time_factor: int = field(default=COMPILE_FACTOR, kw_only=True)
 
     def attention(self, answer: Answer, problem: Problem) -> Attention:
-        function, features = self.load_function(), feature_keywords(problem)
-        has_report = "report" in inspect.signature(function).parameters
+        adapter = super().attention(answer, problem)
+        has_report = "report" in inspect.signature(self.load_function()).parameters
 
-        def call(*tensors: torch.Tensor, **options: Any) -> torch.Tensor:
+        def call(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            options = options_by_name(args, kwargs)  # A user's guard may pass them by position.
             report: dict[str, Any] = {}
             if has_report:
                 options["report"] = report
-            with declining(), _without_recompiling():
-                out = _split_off_lse(function(*tensors, **options, **features), problem, answer)
-            answer.kernel = report.get("kernel") or self.kernel_name(tensors[0].device) or answer.kernel
+            with _without_recompiling():
+                out = adapter(query, key, value, **options)
+            answer.kernel = report.get("kernel") or self.kernel_name(query.device) or answer.kernel
             answer.outputs |= {name: report.get(name) for name in problem.side_outputs if name != "lse"}
             traced, real = report.get("traced_shape", ((), ()))
             if traced != real:
@@ -204,14 +210,6 @@ class LibraryBackend(_FunctionBackend):
             if "NotImplementedError" not in str(error):  # The compiler wraps that error in a RuntimeError.
                 raise
             raise Declined(one_line(error)) from None
-
-
-def _split_off_lse(returned: Any, problem: Problem, answer: Answer) -> torch.Tensor:
-    """Returns the output, and puts the log-sum-exp into the answer. One that is missing is judged as None."""
-    if problem.lse:
-        is_pair = isinstance(returned, tuple | list) and len(returned) == 2
-        returned, answer.outputs["lse"] = returned if is_pair else (returned, None)
-    return returned  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager

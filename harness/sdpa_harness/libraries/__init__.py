@@ -1,7 +1,8 @@
 """Has a folder for each attention library, with its backends (in `__init__.py`), its adapter and its known issues.
 
-An adapter gives the library the signature of SDPA, with further keywords, or that of packed requests. It declines a
-call with NotImplementedError. If it has a parameter `report`, it puts its side outputs and the `kernel` that ran there.
+An adapter is called as `adapter(query, key, value, **options)`, with those of SDPA's keywords and of the features that
+its backend supports. One for packed requests gets `out` and `batch` too. It declines a call with NotImplementedError.
+If it has a parameter `report`, it puts its side outputs and the `kernel` that ran into that dict.
 It imports nothing of ours but `refusals` and `triton_interpreter`, so that copies can go beside a reproduction script.
 """
 

@@ -39,14 +39,14 @@ def support_with(**conventions: Any) -> Support:
 class Kernel:
     """What is documented about the kernel behind an entry, which a registry itself does not say."""
 
-    what: str
+    what: str  # This names it in descriptions. If it is empty, the name of the function is shown.
     support: Support = support_with()  # noqa: RUF009
     device: str | None = None  # This is a type of device, or "gpu" for any but the CPU.
     sdpa: str | None = None  # The entry calls torch's SDPA as this backend of ours does.
     label: str | None = None  # This is recorded as the kernel that ran, since the entry has no other.
     is_flash_attn: bool = False  # The entry calls the flash-attn package, which tells which kernels it has.
     may_reach_torch: bool = False  # The entry's package calls torch's fused kernels for some calls.
-    why_unjudged: str | None = None
+    why_unjudged: str | None = None  # This says why the harness cannot judge its results.
 
 
 FLASH = Kernel("FlashAttention", replace(support_with(causal="bottom_right"), dtypes=("fp16", "bf16")), "gpu")
@@ -63,7 +63,14 @@ class Registry:
         adapter = _load_adapter(self.library)
         if isinstance(adapter, str):
             return [f"{self.library}-NAME"]
-        _import_plugins()
+        for module in plugins():
+            before = process_state.read()
+            try:
+                importlib.import_module(module)
+            except (Exception, SystemExit) as error:
+                raise UsageError(f"cannot import {module}, which {PLUGINS} names: {one_line(error)}") from None
+            if changes := process_state.changes_since(before):
+                raise UsageError(f"importing {module} {' and '.join(changes)}, which would affect every check")
         return [f"{self.library}-{entry}" for entry in adapter.entries()]
 
     def backend(self, name: str) -> Backend:
@@ -100,17 +107,6 @@ def _load_adapter(library: str) -> ModuleType | str:
         return importlib.import_module(f"{__package__}.{library}.{library}_attention")
     except Exception as error:
         return f"{library} cannot be imported ({one_line(error)}): pip install --upgrade 'sdpa-harness[models]'"
-
-
-def _import_plugins() -> None:
-    for module in plugins():
-        before = process_state.read()
-        try:
-            importlib.import_module(module)
-        except (Exception, SystemExit) as error:
-            raise UsageError(f"cannot import {module}, which {PLUGINS} names: {one_line(error)}") from None
-        if changes := process_state.changes_since(before):
-            raise UsageError(f"importing {module} {' and '.join(changes)}, which would affect every check")
 
 
 class _Entry(LibraryBackend):

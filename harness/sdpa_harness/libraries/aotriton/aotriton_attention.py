@@ -142,15 +142,7 @@ def _bias(mask: Tensor, query: Tensor, keys: int) -> Tensor:
     return mask.expand(*query.shape[:3], keys)
 
 
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
+def attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: Any) -> Tensor:
     """Declines the calls that torch would not send to AOTriton."""
     sizes = query.shape[3], value.shape[3]
     if sizes[0] != sizes[1] and "Hdim_vo" not in _kernels().attn_fwd.arg_names:
@@ -167,6 +159,7 @@ def attention(
         if attn_mask.stride(-1) != 1 or attn_mask.shape[-1] != key.shape[2]:
             raise NotImplementedError("a mask needs all keys, with the stride 1")
     bias = None if attn_mask is None else _bias(attn_mask, query, key.shape[2])
-    scale = sizes[0] ** -0.5 if scale is None else float(scale)
+    is_causal = options.get("is_causal", False)
+    scale = sizes[0] ** -0.5 if options.get("scale") is None else float(options["scale"])
     out: Tensor = _Attention.apply(query, key, value, bias, is_causal, scale)  # type: ignore[no-untyped-call]
     return out

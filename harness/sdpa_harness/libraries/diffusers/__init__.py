@@ -32,9 +32,9 @@ def _within_constraints(support: Support, adapter: ModuleType, entry: str) -> Su
     def example(dtype: str, size: int) -> torch.Tensor:
         return torch.empty(1, 2, 2, size, dtype=torch_dtype(dtype), device="meta")
 
-    dtypes = adapter.accepted(entry, support.dtypes or list(DTYPES), lambda dtype: example(dtype, 64))
-    sizes = adapter.accepted(entry, support.head_dims or _HEAD_DIMS, lambda size: example(dtypes[0], size))
-    return replace(support, dtypes=tuple(dtypes), head_dims=tuple(sizes) if len(sizes) < len(_HEAD_DIMS) else None)
+    dtypes = adapter.accepted(entry, {dtype: example(dtype, 64) for dtype in support.dtypes or DTYPES})
+    sizes = adapter.accepted(entry, {size: example(dtypes[0], size) for size in support.head_dims or _HEAD_DIMS})
+    return replace(support, dtypes=dtypes, head_dims=sizes if len(sizes) < len(_HEAD_DIMS) else None)
 
 
 _FLASH_FORWARD = replace(FLASH, support=replace(FLASH.support, gradients=False))

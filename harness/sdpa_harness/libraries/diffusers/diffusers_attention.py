@@ -3,15 +3,13 @@
 import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from diffusers.models import attention_dispatch
 from torch import Tensor
 
 from sdpa_harness.libraries import refusals
-
-Choice = TypeVar("Choice")
 
 _REGISTRY = attention_dispatch._AttentionBackendRegistry
 
@@ -30,12 +28,12 @@ def why_unusable(entry: str, device: torch.device) -> str | None:
     return _violation([each for each in _REGISTRY._constraints[entry] if "device" in each.__name__], plain)
 
 
-def accepted(entry: str, choices: Sequence[Choice], example: Callable[[Choice], Tensor]) -> list[Choice]:
-    """Returns the choices whose example the entry's constraints accept. One that rejects them all is ignored."""
-    remaining = list(choices)
+def accepted(entry: str, examples: dict[Any, Tensor]) -> tuple[Any, ...]:
+    """Returns the keys of the example queries that the entry's constraints accept. One that rejects all is ignored."""
+    remaining = list(examples)
     for constraint in _REGISTRY._constraints[entry]:
-        remaining = [each for each in remaining if not _violation([constraint], example(each))] or remaining
-    return remaining
+        remaining = [each for each in remaining if not _violation([constraint], examples[each])] or remaining
+    return tuple(remaining)
 
 
 def _violation(constraints: Sequence[Callable[..., None]], query: Tensor, **given: Any) -> str | None:
@@ -72,9 +70,8 @@ def _require_same_meaning(entry: str, mask: Tensor, batch: int, keys: int) -> No
         raise NotImplementedError("a varlen backend takes only masks that are the same for all heads and queries")
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, entry: str, **options: Any) -> Tensor:
-    """The further arguments are SDPA's, for which diffusers has the same names."""
-    options.update(zip(("attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"), args, strict=False))
+def attention(query: Tensor, key: Tensor, value: Tensor, *, entry: str, **options: Any) -> Tensor:
+    """The options are SDPA's, for which diffusers has the same names."""
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))
     mask, is_causal = options.get("attn_mask"), options.get("is_causal", False)
     # diffusers runs its constraints only when it is debugged. Some releases' _check_shape refuses valid calls.

@@ -55,10 +55,9 @@ def _for_each_row(slopes: Tensor | None, rows: int) -> Tensor | None:
     return None if slopes is None else slopes.expand(rows, -1)
 
 
-def dense(
-    query: Tensor, key: Tensor, value: Tensor, *, enable_gqa: bool = False, return_lse: bool = False, **options: Any
-) -> Tensor | tuple[Tensor, Tensor]:
+def dense(query: Tensor, key: Tensor, value: Tensor, return_lse: bool = False, **options: Any) -> Any:
     """The package has the same names for `dropout_p`, `window_size` and `softcap`."""
+    options.pop("enable_gqa", None)  # It sees that from the shapes.
     options["softmax_scale"], options["causal"] = options.pop("scale", None), options.pop("is_causal", False)
     options["alibi_slopes"] = _for_each_row(options.get("alibi_slopes"), len(query))
     q, k, v = (each.transpose(1, 2) for each in (query, key, value))
@@ -68,21 +67,19 @@ def dense(
     return (out, found[1]) if return_lse else out
 
 
-def _options(batch: Any, alibi_slopes: Tensor | None = None) -> dict[str, Any]:
+def _options(batch: Any, features: dict[str, Any]) -> dict[str, Any]:
     return {
         "softmax_scale": batch.scale,
         "causal": batch.causal,
         "window_size": (-1, -1) if batch.window is None else (batch.window, 0),
         "softcap": batch.softcap or 0.0,
-        "alibi_slopes": _for_each_row(alibi_slopes, len(batch.kv_lens)),
+        "alibi_slopes": _for_each_row(features.get("alibi_slopes"), len(batch.kv_lens)),
         "block_table": batch.block_table,
     }
 
 
-def varlen(
-    query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any, *, return_lse: bool = False, **features: Any
-) -> Tensor | None:
-    key_start = batch.key_start
+def varlen(query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any, **features: Any) -> Any:
+    key_start, return_lse = batch.key_start, features.get("return_lse", False)
     if batch.block_table is not None:
         if kernel_name(query.device).startswith("triton"):  # They raise on the cache's shape, and give no reason.
             raise NotImplementedError("its Triton kernels take no paged cache")
@@ -90,7 +87,7 @@ def varlen(
     with refusals.declining("flash-attn"):
         found = _package(query.device).flash_attn_varlen_func(
             *(query, key, value, batch.query_start, key_start, batch.max_queries, batch.max_keys),
-            **_options(batch, **features),
+            **_options(batch, features),
             return_attn_probs=return_lse,
         )
     out.copy_(found[0] if return_lse else found)
@@ -107,9 +104,7 @@ def _cache(keys: Tensor, batch: Any) -> Tensor:
     return keys[(batch.key_start[:-1, None] + torch.minimum(slot, batch.kv_lens[:, None] - 1)).clamp(min=0)]
 
 
-def kvcache(
-    query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any, *, return_lse: bool = False, **features: Any
-) -> Tensor | None:
+def kvcache(query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any, **features: Any) -> Any:
     """Every row must have as many queries, so shorter ones are padded in front, which keeps their causal diagonal."""
     width, ends = batch.max_queries, batch.query_start[1:].long()
     place, token = (torch.arange(size, device=query.device) for size in (width, len(query)))
@@ -118,14 +113,14 @@ def kvcache(
         found, lse = _package(query.device).flash_attn_with_kvcache(
             *(padded, _cache(key, batch), _cache(value, batch)),
             cache_seqlens=batch.kv_lens,
-            **_options(batch, **features),
+            **_options(batch, features),
             return_softmax_lse=True,
         )
     row = torch.searchsorted(ends, token, right=True).clamp(max=len(ends) - 1)
     column = (token - ends[row] + width).clamp(max=width - 1)
     out.copy_(found[row, column])
-    if not return_lse:
+    if not features.get("return_lse"):
         return None
     # One that lacks the documented shape is passed on as it is, to be judged.
     is_as_documented = lse.shape == (len(ends), query.shape[1], width)
-    return lse[row, :, column] if is_as_documented else lse  # type: ignore[no-any-return]
+    return lse[row, :, column] if is_as_documented else lse

@@ -8,7 +8,7 @@ import functools
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would take most of the GPU's memory from torch.
@@ -142,62 +142,44 @@ def _apply(kernel: Kernel, settings: Settings, tensors: dict[str, Tensor]) -> An
     return outputs if len(outputs) > 1 else outputs[0]
 
 
-def _pallas(
-    kernel: Kernel,
-    tensors: dict[str, Tensor],
-    settings: dict[str, Any],
-    scale: float | None = None,
-    enable_gqa: bool = False,
-    return_lse: bool = False,
-) -> Any:
-    scale = tensors["q"].shape[3] ** -0.5 if scale is None else scale
-    return _apply(kernel, (*settings.items(), ("scale", scale), ("lse", return_lse)), tensors)
+def _pallas(kernel: Kernel, tensors: dict[str, Tensor], options: dict[str, Any], **settings: Any) -> Any:
+    settings["scale"] = tensors["q"].shape[3] ** -0.5 if options.get("scale") is None else options["scale"]
+    settings["lse"] = options.get("return_lse", False)
+    return _apply(kernel, tuple(settings.items()), tensors)
 
 
 def pallas_gpu(q: Tensor, k: Tensor, v: Tensor, is_causal: bool = False, **options: Any) -> Any:
-    return _pallas(_gpu_kernel, {"q": q, "k": k, "v": v}, {"causal": is_causal, "interpret": q.is_cpu}, **options)
+    return _pallas(_gpu_kernel, {"q": q, "k": k, "v": v}, options, causal=is_causal, interpret=q.is_cpu)
 
 
 def pallas_tpu(q: Tensor, k: Tensor, v: Tensor, is_causal: bool = False, **options: Any) -> Any:
-    return _pallas(_tpu_kernel, {"q": q, "k": k, "v": v}, {"causal": is_causal}, **options)
+    return _pallas(_tpu_kernel, {"q": q, "k": k, "v": v}, options, causal=is_causal)
 
 
-def pallas_splash(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, **options: Any) -> Any:
+def pallas_splash(q: Tensor, k: Tensor, v: Tensor, is_causal: bool = False, **options: Any) -> Any:
     tensors = {"q": q, "k": k, "v": v}
     if "sinks" in options:
-        tensors["sinks"] = options.pop("sinks")
-    is_causal, window = options.pop("is_causal", False), options.pop("window_size", (-1, -1))
-    masks = _splash_masks(q.shape[1], (q.shape[2], k.shape[2]), attn_mask, is_causal, window)
-    return _pallas(_splash_kernel, tensors, {"masks": masks, "softcap": options.pop("softcap", 0.0)}, **options)
+        tensors["sinks"] = options["sinks"]
+    mask, window = options.get("attn_mask"), options.get("window_size", (-1, -1))
+    masks = _splash_masks(q.shape[1], (q.shape[2], k.shape[2]), mask, is_causal, window)
+    return _pallas(_splash_kernel, tensors, options, masks=masks, softcap=options.get("softcap", 0.0))
 
 
-def _xla_arguments(
-    implementation: str,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-    *,
-    window_size: tuple[int, int] = (-1, -1),
-    lengths: Sequence[int] | None = None,
-    prescaled: bool = False,
-) -> tuple[Settings, dict[str, Tensor]]:
-    if value.shape != key.shape:
+def _xla_arguments(implementation: str, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Settings, Any]:
+    if v.shape != k.shape:
         raise NotImplementedError("V must have K's shape")
-    settings = {"implementation": implementation, "is_causal": is_causal, "scale": scale}
-    if max(window_size) >= 0:
-        unlimited = query.shape[2] + key.shape[2]
-        settings["local_window_size"] = tuple(unlimited if size < 0 else size for size in window_size)
-    if prescaled:
-        settings |= {"key_factor": query.shape[3] ** -0.5 if scale is None else scale, "scale": 1.0}
-    tensors = {"q": query, "k": key, "v": value}
-    if attn_mask is not None:
-        tensors["mask" if attn_mask.dtype == torch.bool else "bias"] = attn_mask
-    if lengths:
-        tensors["key_value_seq_lengths"] = torch.tensor(lengths, dtype=torch.int32, device=query.device)
+    scale, mask, window = options.get("scale"), options.get("attn_mask"), options.get("window_size", (-1, -1))
+    settings = {"implementation": implementation, "is_causal": options.get("is_causal", False), "scale": scale}
+    if max(window) >= 0:
+        unlimited = q.shape[2] + k.shape[2]
+        settings["local_window_size"] = tuple(unlimited if size < 0 else size for size in window)
+    if options.get("prescaled"):
+        settings |= {"key_factor": q.shape[3] ** -0.5 if scale is None else scale, "scale": 1.0}
+    tensors = {"q": q, "k": k, "v": v}
+    if mask is not None:
+        tensors["mask" if mask.dtype == torch.bool else "bias"] = mask
+    if options.get("lengths"):
+        tensors["key_value_seq_lengths"] = torch.tensor(options["lengths"], dtype=torch.int32, device=q.device)
     return tuple(settings.items()), tensors
 
 

@@ -17,7 +17,6 @@ from sdpa_harness.libraries import refusals
 
 Report = dict[str, Any]
 
-
 _MODES = {"raw": 0, "capped": 1, "masked": 2, "weights": 3}
 _TYPES = {"fp32": 1, "fp16": 10, "fp64": 11, "bf16": 16}
 _PROVIDERS = ("CUDAExecutionProvider", "MIGraphXExecutionProvider", "ROCMExecutionProvider")
@@ -33,17 +32,9 @@ class _Node(NamedTuple):
     attributes: dict[str, Any]
 
 
-def _attention(
-    run: Callable[[_Node, Report], Sequence[Tensor]],
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    *,
-    report: Report | None = None,
-    **options: Any,
-) -> Tensor:
-    """Runs Attention, after RotaryEmbedding if that is asked for. `options` are SDPA's and the case's features."""
+def _attention(run: Callable[..., Sequence[Tensor]], *qkv: Tensor, report: Report | None = None, **options: Any) -> Any:
+    """Runs Attention, after RotaryEmbedding if that is asked for. `run(node, report)` returns a node's outputs."""
+    (query, key, value), attn_mask = qkv, options.get("attn_mask")
     report = {} if report is None else report
     opset = _opset_for(query, key, attn_mask, options)
     past, lengths, is_merged = options.get("past", 0), options.get("lengths"), options.get("merged_heads")
@@ -215,14 +206,9 @@ def _plain_errors() -> Iterator[None]:
 def _run(model: bytes, feeds: dict[str, Any], device: torch.device, report: Report) -> list[Tensor]:
     session = _session(model, device)
     report["kernel"] = session.get_providers()[0]
-    # Its numpy interface has no bfloat16, so those tensors go in and out as DLPack.
-    value_of = importlib.import_module("onnxruntime").OrtValue
-    values = {}
-    for name, array in feeds.items():
-        if array.dtype == ml_dtypes.bfloat16:
-            values[name] = value_of.ortvalue_from_numpy_with_onnx_type(array, _TYPES["bf16"])
-        else:
-            values[name] = value_of.ortvalue_from_numpy(array)
+    # Its numpy interface has no bfloat16, so inputs go in with their ONNX type, and outputs come back as DLPack.
+    value_of = importlib.import_module("onnxruntime").OrtValue.ortvalue_from_numpy_with_onnx_type
+    values = {name: value_of(array, onnx.helper.np_dtype_to_tensor_dtype(array.dtype)) for name, array in feeds.items()}
     with _plain_errors():
         outputs = session.run_with_ort_values(None, values)
     return [from_dlpack(each._get_c_value().to_dlpack()).to(device, copy=True) for each in outputs]

@@ -81,10 +81,9 @@ def _sdpa(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, option
     return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, **dict(options))
 
 
-def compiled(
-    q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, *, report: Report | None = None, **options: Any
-) -> Tensor:
-    args = (q, k, v, attn_mask, tuple(options.items()))
+def compiled(query: Tensor, key: Tensor, value: Tensor, report: Report | None = None, **options: Any) -> Tensor:
+    mask = options.pop("attn_mask", None)
+    args = (query, key, value, mask, tuple(options.items()))
     function = _compiled_for(_sdpa, *args)
     out = function(*args)
     if report is not None:
@@ -101,21 +100,14 @@ def _by_hand(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, div
     return torch.matmul((scores if mask is None else scores + mask).softmax(dim=-1), value)
 
 
-def inductor_fused(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    scale: float | None = None,
-    *,
-    report: Report | None = None,
-) -> Tensor:
+def inductor_fused(query: Tensor, key: Tensor, value: Tensor, report: Report | None = None, **options: Any) -> Tensor:
+    scale = options.get("scale")
     if scale == 0:
         raise NotImplementedError("hand-written attention divides by the inverse of the scale")
     tensors = (query, key, value)
     is_bshd = tuple(not each.is_contiguous() and each.transpose(1, 2).is_contiguous() for each in tensors)
     stored = (each.transpose(1, 2) if bshd else each for each, bshd in zip(tensors, is_bshd, strict=True))
-    args = (*stored, attn_mask, query.shape[-1] ** 0.5 if scale is None else 1 / scale, is_bshd)
+    args = (*stored, options.get("attn_mask"), query.shape[-1] ** 0.5 if scale is None else 1 / scale, is_bshd)
     function = _compiled_for(_by_hand, *args)
     out = function(*args)
     if function.kernel is None:
@@ -126,9 +118,9 @@ def inductor_fused(
 
 
 def _flex(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, slopes: Tensor | None, options: Any, blocks: Any
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, slopes: Tensor | None, settings: Any, blocks: Any
 ) -> Any:
-    scale, softcap, enable_gqa, return_lse = options
+    scale, softcap, enable_gqa, return_lse = settings
 
     def modified(score: Tensor, item: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
         score = softcap * torch.tanh(score / softcap) if softcap else score
@@ -138,35 +130,21 @@ def _flex(
     return flex_attention(query, key, value, modified, blocks, scale, enable_gqa, return_lse)
 
 
-def _visible(shape: Sequence[int], device: torch.device, is_causal: bool, features: dict[str, Any]) -> Tensor:
-    length = torch.tensor(features.get("lengths", [shape[3]]), device=device).view(-1, 1, 1, 1)
-    offset = length - shape[2] if features.get("offset") == "end" else int(features.get("offset", 0))
+def _visible(shape: Sequence[int], device: torch.device, options: dict[str, Any]) -> Tensor:
+    length = torch.tensor(options.get("lengths", [shape[3]]), device=device).view(-1, 1, 1, 1)
+    offset = length - shape[2] if options.get("offset") == "end" else int(options.get("offset", 0))
     key = torch.arange(shape[3], device=device)
     ahead = key - torch.arange(shape[2], device=device)[:, None] - offset
-    left, right = (math.inf if size < 0 else size for size in features.get("window_size", (-1, -1)))
-    visible: Tensor = (key < length) & (ahead >= -left) & (ahead <= (0 if is_causal else right))
+    left, right = (math.inf if size < 0 else size for size in options.get("window_size", (-1, -1)))
+    visible: Tensor = (key < length) & (ahead >= -left) & (ahead <= (0 if options.get("is_causal") else right))
     return visible
 
 
-def _flex_attention(
-    compiling: bool,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-    *,
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    return_lse: bool = False,
-    **features: Any,
-) -> Any:
+def flex(query: Tensor, key: Tensor, value: Tensor, *, compiling: bool = True, **options: Any) -> Any:
     """Calls flex_attention with the visible keys as a tensor, so that all patterns of one shape share a kernel."""
     shape = (len(query), query.shape[1], query.shape[2], key.shape[2])
-    visible, bias = _visible(shape, query.device, is_causal, features), None
+    attn_mask, sinks, return_lse = options.get("attn_mask"), options.get("sinks"), options.get("return_lse", False)
+    visible, bias = _visible(shape, query.device, options), None
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         visible = visible & attn_mask
     elif attn_mask is not None:
@@ -174,7 +152,8 @@ def _flex_attention(
     visible = visible.expand(shape).clone(memory_format=torch.contiguous_format)
     blocks = create_block_mask(lambda b, h, row, column: visible[b, h, row, column], *shape, device=str(query.device))
     needs_lse = return_lse or sinks is not None
-    args = (query, key, value, bias, alibi_slopes, (scale, softcap, enable_gqa, needs_lse))
+    settings = (options.get("scale"), options.get("softcap", 0.0), options.get("enable_gqa", False), needs_lse)
+    args = (query, key, value, bias, options.get("alibi_slopes"), settings)
     # Even uncompiled, flex_attention has Dynamo trace each new shape, and fails at the recompile limit.
     limits = torch._dynamo.config.patch(cache_size_limit=2**16, accumulated_cache_size_limit=2**16)
     with warnings.catch_warnings(), limits:
@@ -189,5 +168,4 @@ def _flex_attention(
     return (out, lse.float()) if return_lse else out
 
 
-flex = functools.partial(_flex_attention, True)
-flex_eager = functools.partial(_flex_attention, False)
+flex_eager = functools.partial(flex, compiling=False)

@@ -2,7 +2,6 @@
 
 import importlib
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from sdpa_harness.libraries import refusals
 
-Sdpa = Callable[..., Tensor]
+_SDPA = F.scaled_dot_product_attention
 
 
 def _decline_if_used(batch: Any, *features: str) -> None:
@@ -28,9 +27,7 @@ def _gathered(cache: Tensor, batch: Any) -> Tensor:
     return cache[batch.block_table[:, key // cache.shape[1]], key % cache.shape[1]]
 
 
-def gather(
-    query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any, sdpa: Sdpa = F.scaled_dot_product_attention
-) -> None:
+def gather(query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any, sdpa: Any = _SDPA) -> None:
     """Makes one masked SDPA call whose shapes do not depend on the requests' lengths, so that a graph can replay it."""
     _decline_if_used(batch, "softcap")
     starts, lengths = batch.query_start.long(), batch.kv_lens[:, None, None]
@@ -60,9 +57,7 @@ def _rows(query: Tensor, key: Tensor, value: Tensor, batch: Any) -> list[tuple[s
     ]
 
 
-def gather_each(
-    query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any, sdpa: Sdpa = F.scaled_dot_product_attention
-) -> None:
+def gather_each(query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any, sdpa: Any = _SDPA) -> None:
     """Makes one SDPA call for each row, for a kernel that supports no mask."""
     _decline_if_used(batch, "softcap", "window")
     bias = importlib.import_module("torch.nn.attention.bias")

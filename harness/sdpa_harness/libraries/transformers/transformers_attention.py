@@ -66,14 +66,6 @@ class _Layer(torch.nn.Module):
             self.sinks = sinks
 
 
-def _causality_and_window(is_causal: bool, left: int, right: int) -> tuple[bool, int | None]:
-    """Returns transformers' `is_causal` and `sliding_window`, which counts the query's own position."""
-    is_causal = is_causal or right == 0
-    if not is_causal and left != right:
-        raise NotImplementedError("a sliding window is causal, or the same on both sides")
-    return is_causal, None if left < 0 else left + 1
-
-
 def _make_mask(layer: _Layer, query: Tensor, keys: int, window: int | None, visible: Tensor | None, **more: Any) -> Any:
     """Returns what the entry's mask function makes of causality, the window and a pattern of visible keys."""
     batch, _, rows, _ = query.shape
@@ -154,26 +146,17 @@ def _mask_arguments(layer: _Layer, mask: Tensor | None, query: Tensor, keys: int
     raise NotImplementedError("an additive mask replaces causality and windows")
 
 
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-    *,
-    entry: str,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float | None = None,
-    sinks: Tensor | None = None,
-) -> Tensor:
-    is_causal, window = _causality_and_window(is_causal, *window_size)
-    sinks = None if sinks is None else sinks.to(query.dtype)  # They are a parameter of the model, so of its dtype.
+def attention(query: Tensor, key: Tensor, value: Tensor, *, entry: str, **options: Any) -> Tensor:
+    left, right = options.get("window_size", (-1, -1))
+    is_causal = options.get("is_causal") or right == 0
+    if not is_causal and left != right:
+        raise NotImplementedError("a sliding window is causal, or the same on both sides")
+    window = None if left < 0 else left + 1  # transformers counts the query's own position too.
+    sinks = options["sinks"].to(query.dtype) if "sinks" in options else None  # In a model, they have its dtype.
+    dropout_p, scale = options.get("dropout_p", 0.0), options.get("scale")
     layer = _Layer(entry, query, key, is_causal, sinks).train(dropout_p > 0)
-    features = {"sliding_window": window, "softcap": softcap, "s_aux": sinks}
-    masks = _mask_arguments(layer, attn_mask, query, key.shape[2], window)
+    features = {"sliding_window": window, "softcap": options.get("softcap"), "s_aux": sinks}
+    masks = _mask_arguments(layer, options.get("attn_mask"), query, key.shape[2], window)
     # torch's SDPA says beforehand what it declines, so whatever its kernels raise is an error.
     with refusals.declining("transformers", *(() if entry == "sdpa" else refusals.BEHIND_REGISTRIES)):
         out: Tensor = ALL_ATTENTION_FUNCTIONS[entry](

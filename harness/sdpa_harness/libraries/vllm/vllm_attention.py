@@ -24,18 +24,9 @@ def _split_kv(query: Tensor, kv_heads: int) -> dict[str, Any]:
     }
 
 
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    out: Tensor,
-    batch: Any,
-    *,
-    sinks: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    k_scale: Tensor | None = None,
-    v_scale: Tensor | None = None,
-) -> None:
+def attention(query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any, **features: Tensor) -> None:
+    """vLLM has the same names for the features `sinks` and `alibi_slopes`."""
+    k_scale, v_scale = features.pop("k_scale", None), features.pop("v_scale", None)
     if batch.block_table is None or key.shape != value.shape:
         raise NotImplementedError("takes a paged cache, with a V of K's shape")
     if query.dtype == torch.float64 or (query.is_cpu and query.dtype == torch.bfloat16):
@@ -52,7 +43,6 @@ def attention(
         *(batch.causal, (-1, -1) if batch.window is None else (batch.window, 0), batch.block_table),
         *(batch.softcap or 0, None, k_scale, v_scale),
         **_split_kv(query, key.shape[2]),
-        sinks=sinks,
-        alibi_slopes=alibi_slopes,
+        **features,
         kv_quant_mode=kernels.KVQuantMode.NONE if k_scale is None else kernels.KVQuantMode.FP8_PER_TENSOR,
     )
