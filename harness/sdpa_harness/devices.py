@@ -48,15 +48,11 @@ def accelerator() -> str | None:
     return next((name for name, module in modules.items() if module and module.is_available()), None)
 
 
-def _has_several_chips(device: torch.device) -> bool:
-    return hasattr(device_module(device.type), "get_device_name")
-
-
 def device_indices(device: torch.device) -> list[int]:
     """Returns the indices that a device stands for. With no index, these are all chips of the first one's model."""
-    if device.index is not None or not _has_several_chips(device):
-        return [device.index or 0]
     module = device_module(device.type)
+    if device.index is not None or not hasattr(module, "get_device_name"):  # The CPU and MPS lack it.
+        return [device.index or 0]
     models = [module.get_device_name(index) for index in range(module.device_count())]
     return [index for index, model in enumerate(models) if model == models[0]] or [0]
 
@@ -66,7 +62,7 @@ def open_device(name: str | None, slot: int = 0) -> torch.device:
     name = name or accelerator() or "cpu"
     try:
         device = torch.device(name)
-        if _has_several_chips(device):
+        if hasattr(device_module(device.type), "get_device_name"):  # There can be several of these.
             indices = device_indices(device)
             device_module(device.type).set_device(indices[slot % len(indices)])
         torch.ones(1, device=device).item()

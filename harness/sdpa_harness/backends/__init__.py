@@ -53,7 +53,7 @@ class Stage:
         self._inputs, self._kernel = inputs, kernel
 
     def load(self, step: Problem) -> None:
-        """Writes a step's values into the buffers, and does what a graph cannot."""
+        """Writes a step's values into the buffers, and does any work on the host, which a graph cannot capture."""
         for name, view in self._inputs.views.items():
             write(step, name, view)
 
@@ -96,12 +96,13 @@ class Backend(BackendSpec, ABC):
         """
 
     def require_features(self, problem: Problem) -> None:
-        if problem.is_packed:
+        if problem.is_packed and not self.is_packed:
             raise Declined("takes no packed requests; a kernel that does is marked with @sdpa_harness.packed")
         for feature in problem.features:
             if feature not in self.support.features:
-                needs_keyword = self.function is not None and feature in KEYWORDS
-                raise Declined(f"has no parameter {KEYWORDS[feature][0]}" if needs_keyword else f"has no {feature}")
+                if feature in KEYWORDS and (self.is_packed or self.function is not None):
+                    raise Declined(f"has no parameter {' and '.join(KEYWORDS[feature])}")
+                raise Declined(f"has no {feature}")
 
     def repeater(self, problem: Problem, inputs: Inputs, guard: Guard | None) -> Callable[[], dict[str, Any]]:
         """Returns a function that repeats a call which has succeeded, with as little overhead as possible."""

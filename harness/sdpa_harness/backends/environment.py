@@ -19,7 +19,8 @@ from sdpa_harness.errors import UsageError, one_line
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.results.records import FLASH_VARIABLE, STAND_IN, Environment
 
-# Every kernel on these platforms is judged by this convention. docs/gpus.md gives the sources.
+# A row has platforms, the field of Conventions that holds for every kernel on them, and why.
+# docs/gpus.md gives the sources.
 _ARITHMETIC = (
     (r"rocm-gfx90a(-.*)?", "flushes_fp16", "the matrix units flush fp16 subnormals to zero"),
     (r"rocm-gfx9\w+-ck(-.*)?", "truncates_bf16", "Composable Kernel truncates to bf16"),
@@ -40,7 +41,7 @@ def uses_ck() -> bool:
 
 @functools.cache
 def activate_chosen_flash(device: torch.device) -> None:
-    """Each worker does this once, since torch has no variable of its own for FA3 and FA4."""
+    """Switches torch to FlashAttention 3 or 4 if our environment variable asks for it. torch has no such variable."""
     if device.type != "cuda" or not (name := os.environ.get(FLASH_VARIABLE)):
         return
     if not hasattr(torch.nn.attention, "activate_flash_attention_impl"):

@@ -21,8 +21,6 @@ from sdpa_harness.guards.built_in import Guard
 from sdpa_harness.origins import EVERY_BACKEND, REGISTRIES, origin_of
 from sdpa_harness.targets import Target
 
-# Listings and runs have the libraries' backends in this order of their adapters. Those of any other come last.
-_ADAPTER_ORDER = ("aotriton", "compiled", "packed", "vllm", "flash", "multi_head", "onnx", "jax")
 _TORCHS_SDPA = F.scaled_dot_product_attention
 _users_sdpa = [_TORCHS_SDPA]  # Each replacement that a user's module installs is appended.
 
@@ -32,16 +30,10 @@ def _library(name: str) -> Any:
     return importlib.import_module(f"sdpa_harness.libraries.{name}")
 
 
-def _built_in_backends() -> dict[str, Backend]:
-    found: list[Backend] = []
-    for module in pkgutil.iter_modules(importlib.import_module("sdpa_harness.libraries").__path__):
-        if module.ispkg:
-            found += getattr(_library(module.name), "BACKENDS", [])
-    first = [each for adapter in _ADAPTER_ORDER for each in found if f".{adapter}_attention:" in each.function_name]
-    return {backend.name: backend for backend in (*torch_kernels.BACKENDS, *first, *found)}
-
-
-BUILT_IN = _built_in_backends()
+BUILT_IN: dict[str, Backend] = {backend.name: backend for backend in torch_kernels.BACKENDS}
+for _folder in pkgutil.iter_modules(importlib.import_module("sdpa_harness.libraries").__path__):
+    if _folder.ispkg:
+        BUILT_IN |= {backend.name: backend for backend in getattr(_library(_folder.name), "BACKENDS", [])}
 
 
 def known_names(backends: Iterable[str]) -> list[str]:

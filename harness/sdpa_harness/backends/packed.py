@@ -78,7 +78,7 @@ class PackedBuffers:
 
     def load(self, step: PackedProblem, dense: Mapping[str, Tensor]) -> None:
         """Writes a step's metadata and values into the buffers. `out` keeps what the step before left in it."""
-        # An invariant may have changed one request's copy of the prefix.
+        # The requests share the prefix's blocks, unless a check has changed the values of one request.
         prefixes = (dense[name][:, :, : step.prefix] for name in "kv")
         packed = self._packing.step(step, sharing=all(same(each, each[:1]) for each in prefixes))
         for name, numbers in packed.metadata.items():
@@ -87,17 +87,19 @@ class PackedBuffers:
         for memory in self._unused:
             memory.fill_(self._garbage)
         (given,), self._step = step.requests_by_step, step
-        self._tokens = self._index([(item, at) for item, each in enumerate(given) for at in range(each.queries)])
+        tokens = [(item, at) for item, each in enumerate(given) for at in range(each.queries)]
+        self._tokens = torch.tensor(tokens, device=self._device).T
         self._write_tokens(self.tensors["q"], dense["q"])
         if step.grads:  # A loss ignores the padding tokens.
             self.grad_out = self._write_tokens(torch.zeros_like(self.tensors["out"]), dense["grad_out"])
         places = {}  # This gives the request and the position of the key in each slot of the cache.
         for row, slots in zip(packed.rows, packed.slots, strict=True):
             places.update({slot: (row.owner, at) for at, slot in enumerate(slots)})
-        self._keys, self._slots = self._index(list(places.values())), torch.tensor(list(places), device=self._device)
+        self._keys = torch.tensor(list(places.values()), device=self._device).T
+        self._slots = torch.tensor(list(places), device=self._device)
         for name in "kv":
             cache, used = self.tensors[name], dense[name].to(self._device)[self._keys[0], :, self._keys[1]]
-            if step.fp8_cache:  # Few operators take fp8, so it is moved as bytes.
+            if step.fp8_cache:  # Few operators support fp8, so it is moved as bytes.
                 cache, used = cache.view(torch.uint8), quantize(used, CACHE_SCALES[name]).view(torch.uint8)
             cache.view(-1, *cache.shape[-2:])[self._slots] = used
 
@@ -105,9 +107,6 @@ class PackedBuffers:
         item, row = self._tokens
         packed[: len(item)] = dense.to(self._device)[item, :, row]
         return packed
-
-    def _index(self, pairs: list[tuple[int, int]]) -> Tensor:
-        return torch.tensor(pairs, device=self._device).T
 
     def in_dense_form(self, name: str, packed: Tensor) -> Tensor:
         """Returns an output as the padded call would give it. Padding tokens and unused slots are ignored."""
@@ -180,10 +179,8 @@ class PackedBackend(Backend):
     def stage(self, problem: Problem, inputs: Inputs, answer: Answer) -> "_PackedStage":
         if not isinstance(problem, PackedProblem):
             raise Declined("takes only packed requests")
+        self.require_features(problem)
         support = self.support
-        for feature in problem.features:
-            if feature not in support.features:
-                raise Declined(f"has no parameter {' and '.join(KEYWORDS[feature])}")
         if unsupported := support.first_unsupported(problem):
             raise Declined(f"declares no support for {unsupported}")
         if problem.unused == "nan" and not support.nan_in_unused:

@@ -7,12 +7,10 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-State = dict[str, object]
-
 REPLACED_SDPA = "replaced F.scaled_dot_product_attention"
 _DTYPE, _DETERMINISTIC = "changed the default dtype", "changed deterministic mode"
 HARMLESS_ON_IMPORT = (REPLACED_SDPA, _DTYPE, _DETERMINISTIC)  # They are then the same for all checks of a run.
-_MPS_AUTOCASTS = torch.amp.autocast_mode.is_autocast_available("mps")  # In torch 2.4 it does not.
+_HAS_MPS_AUTOCAST = torch.amp.autocast_mode.is_autocast_available("mps")  # torch 2.4 has no autocast for MPS.
 
 
 def _stream_identity(fd: int, name: str) -> object:
@@ -27,7 +25,7 @@ _READERS: dict[str, Callable[[], object]] = {
     "left inference mode on": torch.is_inference_mode_enabled,
     "left autocast on": lambda: (
         torch._C._is_any_autocast_enabled(),
-        _MPS_AUTOCASTS and torch.is_autocast_enabled("mps"),
+        _HAS_MPS_AUTOCAST and torch.is_autocast_enabled("mps"),
     ),
     "left a default device or a TorchFunctionMode on": torch._C._len_torch_function_stack,
     "left a TorchDispatchMode on": torch._C._len_torch_dispatch_stack,
@@ -39,11 +37,11 @@ _READERS: dict[str, Callable[[], object]] = {
 }
 
 
-def read() -> State:
+def read() -> dict[str, object]:
     return {change: reader() for change, reader in _READERS.items()}
 
 
-def changes_since(before: State) -> list[str]:
+def changes_since(before: dict[str, object]) -> list[str]:
     return [change for change, reader in _READERS.items() if reader() != before[change]]
 
 

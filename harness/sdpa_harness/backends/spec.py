@@ -119,11 +119,11 @@ class BackendSpec:
     oldest_torch: str | None = None
     why_unusable: Callable[[torch.device], str | None] = lambda device: None  # This tests any further requirement.
     details: Callable[[], dict[str, str]] = dict  # A run records these facts about its code too.
-    kernel_name: Callable[[torch.device], str | None] = lambda device: None  # It runs this kernel, if there is one.
+    kernel_name: Callable[[torch.device], str | None] = lambda device: None  # This is recorded as the kernel that ran.
     forced_kernel: str | None = None  # A check fails if another kernel than this one of torch's runs.
     sdpa_flag: str | None = None  # This member of torch's SDPBackend forces that kernel.
-    is_torchs_own: bool = False
-    chooses_a_kernel: bool = False
+    is_torchs_own: bool = False  # It is a plain call of F.scaled_dot_product_attention.
+    chooses_a_kernel: bool = False  # torch picks the kernel for each call.
     supports_every_call: bool = False
     time_factor: int = 1  # Each call gets this many times the timeout.
     replays_eagerly: bool = False  # It is replayed without a graph, on a GPU too.
@@ -135,7 +135,7 @@ class BackendSpec:
 
     @functools.cached_property
     def unguarded_support(self) -> Support:
-        """`support`, less the options that the function has no parameter for. A guard might replace those."""
+        """`support`, less the options that the function has no parameter for. Only a guard can remove those."""
         support, keywords = self.support, self.keywords
         if keywords is None:
             return support

@@ -96,11 +96,11 @@ class ModeWithoutDynamo(TorchDispatchMode):
 
 
 class KernelWatch(ModeWithoutDynamo):
-    """Records which attention kernel the dispatcher reaches."""
+    """Records which attention kernel the dispatcher reaches. With `stop`, it raises in place of running that kernel."""
 
-    def __init__(self, answer: Answer) -> None:
+    def __init__(self, answer: Answer, *, stop: bool = False) -> None:
         super().__init__()
-        self._answer = answer
+        self._answer, self._stop = answer, stop
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op: str = func.overloadpacket.__name__
@@ -108,27 +108,15 @@ class KernelWatch(ModeWithoutDynamo):
             with self:
                 return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **(kwargs or {}))
         if op in _KERNEL_OF_OP or "attention" in op:
-            self.reached(_KERNEL_OF_OP.get(op, op))
+            self._answer.kernel = _KERNEL_OF_OP.get(op, op)
+            if self._stop:
+                raise RuntimeError(f"stopped before {op}")
         return func(*args, **(kwargs or {}))
-
-    def reached(self, kernel: str) -> None:
-        self._answer.kernel = kernel
-
-
-class _KernelReached(Exception):
-    """The message is the name of the kernel."""
-
-
-class _StopAtKernel(KernelWatch):
-    """Raises in place of the first attention kernel, since a fault there would end the planning of a run."""
-
-    def reached(self, kernel: str) -> None:
-        raise _KernelReached(kernel)
 
 
 class TorchBackend(SdpaBackend):
     def __init__(self, name: str, description: str, sdpa_flag: str | None = None, heading: str = "") -> None:
-        """Only a fused kernel has a `heading`, since only those refuse calls."""
+        """`heading` is the kernel's name in torch's warnings. Only a fused kernel has one: only those refuse calls."""
         support = Support(invalid_calls=True, replay="any")
         super().__init__(name, description, "torch.nn.functional:scaled_dot_product_attention", support)
         self.suites = ("decode", "huge", "fenced")
@@ -155,13 +143,13 @@ class TorchBackend(SdpaBackend):
 
     def _why_not_reached(self, device: torch.device) -> str | None:
         """Returns why forcing the kernel fails, or None. Some accelerators ignore torch's switches and run another."""
+        answer = Answer()
         try:
-            with self.forcing(), _StopAtKernel(Answer()):
+            with self.forcing(), KernelWatch(answer, stop=True):  # A crash here would end the planning of a run.
                 F.scaled_dot_product_attention(*_simplest_call(device))
-        except _KernelReached as reached:
-            kernel = str(reached)
-            return None if kernel == self.forced_kernel else f"torch runs {kernel} in its place on {device}"
         except Exception as error:  # Each accelerator raises a different type.
+            if kernel := answer.kernel:
+                return None if kernel == self.forced_kernel else f"torch runs {kernel} in its place on {device}"
             if not self.heading:
                 return None
             return str(error) if isinstance(error, Declined) else one_line(error)

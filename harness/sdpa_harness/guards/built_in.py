@@ -35,6 +35,19 @@ def _mask_tensor(options: dict[str, Any]) -> Tensor | None:
     return None if mask is None or is_causal_bias(mask) or mask.numel() == 0 else mask
 
 
+def _as_guard(body: Callable[..., Tensor]) -> Guard:
+    """Makes a guard of `body(attention, query, key, value, **options)`, which gets SDPA's other arguments by name."""
+
+    def guard(attention: Attention) -> Attention:
+        def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            return body(attention, query, key, value, **options_by_name(args, kwargs))
+
+        return guarded
+
+    guard.__name__, guard.__qualname__, guard.__doc__ = body.__name__, body.__qualname__, body.__doc__
+    return guard
+
+
 class compose:
     """Combine several guards into one. The first sees the call first."""
 
@@ -73,7 +86,8 @@ def _is_misaligned(tensor: Tensor) -> bool:
     return any(step % _LOAD_BYTES for step in (address, *(size * stride for stride in tensor.stride()[:-1])))
 
 
-def align_qkv(attention: Attention) -> Attention:
+@_as_guard
+def align_qkv(attention: Attention, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     """Copy each of Q, K and V whose address or outer strides are no multiples of 16 bytes."""
 
     def aligned(tensor: Tensor) -> Tensor:
@@ -81,57 +95,37 @@ def align_qkv(attention: Attention) -> Attention:
         needs_a_copy = not tensor.is_nested and (torch.compiler.is_compiling() or _is_misaligned(tensor))
         return tensor.clone(memory_format=torch.contiguous_format) if needs_a_copy else tensor
 
-    def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return attention(aligned(query), aligned(key), aligned(value), *args, **kwargs)
-
-    return guarded
+    return attention(aligned(query), aligned(key), aligned(value), **options)
 
 
-def _expanded(mask: Tensor | None, rows: int) -> Tensor | None:
-    if mask is None or is_causal_bias(mask) or mask.dim() < 2 or mask.shape[-2] != 1 or rows == 1:
-        return mask
-    return mask.expand(*mask.shape[:-2], rows, mask.shape[-1])
-
-
-def expand_mask(attention: Attention) -> Attention:
+@_as_guard
+def expand_mask(attention: Attention, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     """Turn a mask whose query dim is 1 into a stride-0 view of the query's length."""
-
-    def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if args:
-            args = (_expanded(args[0], query.shape[-2]), *args[1:])
-        elif "attn_mask" in kwargs:
-            kwargs["attn_mask"] = _expanded(kwargs["attn_mask"], query.shape[-2])
-        return attention(query, key, value, *args, **kwargs)
-
-    return guarded
+    mask: Any = options.get("attn_mask")
+    has_one_row = mask is not None and not is_causal_bias(mask) and mask.dim() >= 2 and mask.shape[-2] == 1
+    if has_one_row and query.shape[-2] != 1:
+        options["attn_mask"] = mask.expand(*mask.shape[:-2], query.shape[-2], mask.shape[-1])
+    return attention(query, key, value, **options)
 
 
-def align_mask(attention: Attention) -> Attention:
+@_as_guard
+def align_mask(attention: Attention, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     """Copy the mask out to the full shape of the scores, with each row on a multiple of 16 elements."""
-
-    def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        options = options_by_name(args, kwargs)
-        if (mask := _mask_tensor(options)) is not None:
-            key_batch = (*key.shape[:-3], 1) if options.get("enable_gqa") else key.shape[:-2]
-            batch, keys = torch.broadcast_shapes(query.shape[:-2], key_batch), key.shape[-2]
-            padded = mask.new_zeros(*batch, query.shape[-2], keys + -keys % _MASK_ROW_ALIGNMENT)
-            options["attn_mask"] = padded[..., :keys].copy_(mask)
-        return attention(query, key, value, **options)
-
-    return guarded
+    if (mask := _mask_tensor(options)) is not None:
+        key_batch = (*key.shape[:-3], 1) if options.get("enable_gqa") else key.shape[:-2]
+        batch, keys = torch.broadcast_shapes(query.shape[:-2], key_batch), key.shape[-2]
+        padded = mask.new_zeros(*batch, query.shape[-2], keys + -keys % _MASK_ROW_ALIGNMENT)
+        options["attn_mask"] = padded[..., :keys].copy_(mask)
+    return attention(query, key, value, **options)
 
 
-def repeat_kv(attention: Attention) -> Attention:
+@_as_guard
+def repeat_kv(attention: Attention, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     """Repeat the heads of K and V in place of enable_gqa."""
-
-    def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        options = options_by_name(args, kwargs)
-        if options.get("enable_gqa") and not query.shape[-3] == key.shape[-3] == value.shape[-3]:
-            key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], dim=-3) for each in (key, value))
-            del options["enable_gqa"]
-        return attention(query, key, value, **options)
-
-    return guarded
+    if options.get("enable_gqa") and not query.shape[-3] == key.shape[-3] == value.shape[-3]:
+        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], dim=-3) for each in (key, value))
+        del options["enable_gqa"]
+    return attention(query, key, value, **options)
 
 
 class _Save(torch.autograd.Function):
@@ -218,49 +212,37 @@ def _shift_filled_rows(mask: Tensor, row_max: Tensor) -> Tensor:
     return mask - torch.where((row_max < _FILL) & row_max.isfinite(), row_max, 0)
 
 
-def cast_mask(attention: Attention) -> Attention:
+@_as_guard
+def cast_mask(attention: Attention, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     """Cast an additive mask to the query's dtype."""
-
-    def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        options = options_by_name(args, kwargs)
-        mask = _mask_tensor(options)
-        if mask is not None and mask.dtype not in (torch.bool, query.dtype):
-            # A plain cast would turn a row of finfo.min into one with no visible key.
-            options["attn_mask"] = _shift_filled_rows(mask, mask.detach().amax(-1, keepdim=True)).to(query.dtype)
-        return attention(query, key, value, **options)
-
-    return guarded
+    mask = _mask_tensor(options)
+    if mask is not None and mask.dtype not in (torch.bool, query.dtype):
+        # A plain cast would turn a row of finfo.min into one with no visible key.
+        options["attn_mask"] = _shift_filled_rows(mask, mask.detach().amax(-1, keepdim=True)).to(query.dtype)
+    return attention(query, key, value, **options)
 
 
-def rescue_rows(attention: Attention) -> Attention:
+@_as_guard
+def rescue_rows(attention: Attention, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     """Unmask each row that sees no key. It gets zeros, or under a finite fill the softmax of its scores."""
-
-    def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        options = options_by_name(args, kwargs)
-        if (mask := _mask_tensor(options)) is None:
-            return attention(query, key, value, **options)
-        if mask.dtype == torch.bool:
-            empty = ~mask.any(-1, keepdim=True)
-            options["attn_mask"] = mask | empty
-        else:
-            row_max = mask.detach().amax(-1, keepdim=True)
-            empty = row_max == -math.inf
-            options["attn_mask"] = _shift_filled_rows(mask, row_max).masked_fill(empty, 0)
-        return torch.where(empty, 0, attention(query, key, value, **options))
-
-    return guarded
-
-
-def fold_scale(attention: Attention) -> Attention:
-    """Multiply Q by an explicit scale, and pass a scale of 1."""
-
-    def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        options = options_by_name(args, kwargs)
-        if options.get("scale") is not None and options["scale"] != 1:
-            query, options["scale"] = query * options["scale"], 1.0
+    if (mask := _mask_tensor(options)) is None:
         return attention(query, key, value, **options)
+    if mask.dtype == torch.bool:
+        empty = ~mask.any(-1, keepdim=True)
+        options["attn_mask"] = mask | empty
+    else:
+        row_max = mask.detach().amax(-1, keepdim=True)
+        empty = row_max == -math.inf
+        options["attn_mask"] = _shift_filled_rows(mask, row_max).masked_fill(empty, 0)
+    return torch.where(empty, 0, attention(query, key, value, **options))
 
-    return guarded
+
+@_as_guard
+def fold_scale(attention: Attention, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    """Multiply Q by an explicit scale, and pass a scale of 1."""
+    if options.get("scale") is not None and options["scale"] != 1:
+        query, options["scale"] = query * options["scale"], 1.0
+    return attention(query, key, value, **options)
 
 
 # Guards that keep a call away from a kernel.
@@ -321,23 +303,19 @@ def avoid_cudnn(attention: Attention) -> Attention:
     return _avoiding("cudnn", attention)
 
 
-def reject_invalid(attention: Attention) -> Attention:
+@_as_guard
+def reject_invalid(attention: Attention, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
     """Raise on the invalid calls that some kernels answer or crash on."""
-
-    def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        options, keys = options_by_name(args, kwargs), key.shape[-2]
-        mask = _mask_tensor(options)
-        if value.shape[-2] != keys:
-            raise RuntimeError(f"there are {keys} keys and {value.shape[-2]} values")
-        if options.get("enable_gqa") and query.shape[-3] and not (key.shape[-3] and value.shape[-3]):
-            raise RuntimeError("with enable_gqa, K and V need at least one head")
-        if mask is not None and options.get("is_causal"):
-            raise RuntimeError("is_causal takes no mask")
-        if mask is not None and mask.dim() and mask.shape[-1] not in (1, keys):
-            raise RuntimeError(f"the mask covers {mask.shape[-1]} keys, and there are {keys}")
-        return attention(query, key, value, *args, **kwargs)
-
-    return guarded
+    mask, keys = _mask_tensor(options), key.shape[-2]
+    if value.shape[-2] != keys:
+        raise RuntimeError(f"there are {keys} keys and {value.shape[-2]} values")
+    if options.get("enable_gqa") and query.shape[-3] and not (key.shape[-3] and value.shape[-3]):
+        raise RuntimeError("with enable_gqa, K and V need at least one head")
+    if mask is not None and options.get("is_causal"):
+        raise RuntimeError("is_causal takes no mask")
+    if mask is not None and mask.dim() and mask.shape[-1] not in (1, keys):
+        raise RuntimeError(f"the mask covers {mask.shape[-1]} keys, and there are {keys}")
+    return attention(query, key, value, **options)
 
 
 BUILT_IN: dict[str, Guard] = {name: globals()[name.replace("-", "_")] for name in BUILT_IN_SPECS}

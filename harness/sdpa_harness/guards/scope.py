@@ -4,6 +4,7 @@ A guarded module runs under a torch function mode. So the guards act on the SDPA
 module or thread. A pickled model refers to `guarded_forward` and `Installed` in this module, so these must not move.
 """
 
+import contextlib
 import functools
 import inspect
 import re
@@ -41,7 +42,7 @@ class Installed(NamedTuple):
     forced: bool
 
 
-class Handle:
+class Handle(contextlib.AbstractContextManager["Handle"]):
     """Removes what one call of `install` added, also at the end of a `with` block."""
 
     def __init__(self, added: dict[str, tuple[nn.Module, list[Installed]]]) -> None:
@@ -58,9 +59,6 @@ class Handle:
         for name, (module, added) in changed.items():
             _set_guards(module, [each for each in present[name] if each not in added])
         self._added = {}
-
-    def __enter__(self) -> "Handle":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.remove()
