@@ -3,7 +3,6 @@ import types
 
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 import sample_kernels
 from builders import check_here, kinds
@@ -75,10 +74,9 @@ def test_only_the_forced_kernels_reasons_are_kept():
 def test_gpu_kernels_are_recognised_by_their_op(kernel):
     op = getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}_attention")
     answer = Answer()
-    with FakeTensorMode():
-        q = torch.empty(1, 2, 8, 16, dtype=torch.float16, device="meta")
-        with KernelWatch(answer):
-            op(q, q, q, *(() if kernel == "flash" else (None, False)))
+    q = torch.empty(1, 2, 8, 16, dtype=torch.float16)
+    with pytest.raises(RuntimeError, match="stopped before"), KernelWatch(answer, stop=True):
+        op(q, q, q, *(() if kernel == "flash" else (None, False)))
     assert answer.kernel == kernel
 
 
@@ -168,11 +166,37 @@ def test_supports_and_packed_combine_in_either_order(order):
     assert (support.dtypes, support.features) == (("fp16",), ("sinks",))
 
 
-def test_a_bad_declaration_is_refused_where_it_is_made():
-    with pytest.raises(CaseError, match="choose from fp16"):
-        supports(dtypes=["fp17"])
-    with pytest.raises(TypeError, match="must be a list"):
-        supports(dtypes="fp16")
+@pytest.mark.parametrize(
+    ("declare", "name", "given", "message"),
+    [
+        (supports, "dtypes", ["fp17"], "unknown dtype 'fp17'; choose from fp16"),
+        (supports, "dtypes", "fp16", "dtypes must be a list"),
+        (supports, "head_dims", 64, "head_dims must be a list"),
+        (supports, "masks", ["sliding"], "unknown mask kind"),
+        (supports, "precision", "fp4", "unknown precision"),
+        (supports, "causal", True, "unknown causal alignment"),
+        (supports, "empty_rows", None, "unknown empty_rows convention"),
+        (supports, "gradients", "false", "gradients takes true or false"),
+        (supports, "replay", "any", "replay takes true or false"),
+        (supports, "gqa", None, "gqa takes true or false"),
+        (supports, "unfused", None, "unfused takes true or false"),
+        (supports, "flushes_fp16", None, "flushes_fp16 takes true or false"),
+        (supports, "truncates_bf16", None, "truncates_bf16 takes true or false"),
+        (packed, "replay", True, "unknown replay True; choose from any"),
+        (packed, "nan_in_unused", None, "nan_in_unused takes true or false"),
+        (packed, "backward", "yes", "backward takes true or false"),
+    ],
+)
+def test_a_bad_declaration_is_refused_where_it_is_made(declare, name, given, message):
+    with pytest.raises(TypeError if "list" in message else CaseError, match=message):
+        declare(**{name: given})
+
+
+def test_an_adapter_gets_by_name_what_a_guard_passes_by_position():
+    def by_position(attention):
+        return lambda q, k, v, is_causal=False: attention(q, k, v, None, 0.0, is_causal)
+
+    assert check_here("multi-head", by_position, causal=True).status == "pass"
 
 
 @pytest.mark.gpu

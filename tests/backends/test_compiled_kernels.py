@@ -1,12 +1,11 @@
 """Dynamo has silent ways back to eager code, on which a user's compiled kernel would go untested."""
 
-from contextlib import closing
+import torch
 
-import pytest
-
+from builders import check_here, setup_of
 from sdpa_cases import Case
 from sdpa_harness.checks.check import Check
-from sdpa_harness.runner.worker import Worker
+from sdpa_harness.checks.cost import measure_cost
 from sdpa_harness.targets import Target
 
 WRONG_WHEN_COMPILED = """
@@ -16,18 +15,13 @@ import torch
 def attention(q, k, v):
     return torch.softmax(q @ k.mT * q.shape[-1] ** -0.5, -1) @ v
 """
-KERNEL = Target("compiled_kernel:attention")
+KERNEL = "compiled_kernel:attention"
 
 
-@pytest.fixture
-def worker(tmp_path, monkeypatch):
+def test_it_stays_compiled_after_a_guards_cost_and_beyond_the_recompile_limit(tmp_path, monkeypatch):
     (tmp_path / "compiled_kernel.py").write_text(WRONG_WHEN_COMPILED)
-    monkeypatch.chdir(tmp_path)
-    with closing(Worker("cpu", threads=1, timeout=60)) as worker:
-        yield worker
-
-
-def test_it_stays_compiled_after_a_guards_cost_and_many_shapes(worker):
-    guarded = Check(Case.of(v_layout="bshd"), KERNEL, Target("contiguous-qkv"))
-    assert worker.measure_cost(guarded)
-    assert {worker.run(Check(Case.of(q_len=length), KERNEL)).status for length in range(20, 30)} == {"fail"}
+    monkeypatch.syspath_prepend(tmp_path)
+    guarded = Check(Case.of(v_layout="bshd"), Target(KERNEL), Target("contiguous-qkv"))
+    assert measure_cost(setup_of(guarded), timed=False)
+    with torch._dynamo.config.patch(cache_size_limit=1):
+        assert check_here(KERNEL, q_len=20).status == "fail"

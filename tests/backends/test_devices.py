@@ -24,6 +24,7 @@ from sdpa_harness.results.baseline import find_baseline
 from sdpa_harness.results.known_issues import KnownIssue
 from sdpa_harness.runner import process, worker
 from sdpa_harness.targets import Target
+from warm_python import REAL_PYTHON
 
 
 @pytest.mark.parametrize("reported", ["mps", "xpu", None])
@@ -114,14 +115,15 @@ def test_a_kernel_that_declines_in_deterministic_mode_still_meets_the_invariants
     assert [finding.kind for finding in check_here(loses_nan).findings] == ["nan_lost"]
 
 
-def test_a_device_that_narrows_float64_does_not_hold_it(monkeypatch):
+def test_a_device_that_narrows_float64_does_not_support_it(monkeypatch):
     monkeypatch.setattr(torch, "empty", lambda size, dtype, device: torch.zeros(size))
     assert "into torch.float32" in devices.why_dtype_unsupported(torch.float64, torch.device("cpu"))
     assert devices.reference_device(torch.device("cuda")).type == "cpu"
 
 
-def test_where_a_fork_is_unsafe_a_worker_is_a_new_program(monkeypatch, cold_start):
-    start = process._BOOTSTRAP.replace("; main(", "; sys.modules[main.__module__]._FORK_IS_UNSAFE = True; main(")
+def test_where_a_fork_is_unsafe_a_worker_is_a_new_program(monkeypatch):
+    as_on_macos = f"sys.modules[main.__module__]._FORK_IS_UNSAFE = True; sys.executable = {REAL_PYTHON!r}"
+    start = process._BOOTSTRAP.replace("; main(", f"; {as_on_macos}; main(")
     monkeypatch.setattr(process, "_BOOTSTRAP", start)
     with closing(worker.Worker("cpu", threads=1, timeout=60)) as one:
         checks = [Check(Case.of(q_len=rows), Target("sample_kernels:segfaults")) for rows in (4, 5)]

@@ -94,9 +94,9 @@ def test_pr_covers_all_pairs_of_what_a_kernel_supports(limits):
     backend, cases = declaring(**limits), suite("pr")
     fitted = fit(backend, cases, all_pairs=True)
     assert not any(backend.support.first_unsupported(case.problem) for case in fitted.added)
-    taken = [case for case in [*cases, *fitted.added] if not backend.support.first_unsupported(case.problem)]
+    supported = [case for case in [*cases, *fitted.added] if not backend.support.first_unsupported(case.problem)]
     space = space_within(fitted.supported_values)
-    assert space.tuples(space.uncovered(rows_of(taken), 2)) == []
+    assert space.tuples(space.uncovered(rows_of(supported), 2)) == []
     assert set(map(int, fitted.supported_values["head_dim"])) <= set(limits["head_dims"])
     assert space.count(space.uncovered([], 2)) > 2000
 
@@ -111,7 +111,7 @@ def test_the_default_run_fits_the_kernel_and_chosen_cases_stay(cli, tmp_path):
     assert cli(*words, "--case=fp32-b1-h1-lq4-lk4-d16").returncode == 2
 
 
-def test_under_pytest_a_moved_case_is_checked_and_reported_under_its_own_id(run_pytest, tmp_path):
+def test_under_pytest_a_fitted_case_is_checked_and_reported_under_its_own_id(run_pytest, tmp_path):
     shutil.copy(TESTS / "feature_kernels.py", tmp_path)
     done = run_pytest(THEIR_TEST, "-k", "fp32-b2-h2-lq133-lk133-d32 and not bshd and not sbhd and not packed")
     assert "1 failed, 1 passed, 1 skipped" in done.stdout

@@ -103,7 +103,7 @@ def test_a_paged_cache_is_passed_as_the_package_documents(backend, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("trait", "has_it", "lacks_it"),
+    ("fact", "has_it", "lacks_it"),
     [
         ("grad_out_strides_differ", {"q_layout": "bshd"}, {"q_layout": "bshd", "grad_out_layout": "swapped"}),
         ("grad_out_strides_differ", {"grad_out_layout": "cache"}, {"q_layout": "cache"}),
@@ -114,5 +114,5 @@ def test_a_paged_cache_is_passed_as_the_package_documents(backend, monkeypatch):
         ("request_without_keys", {"requests": "1x4.0x0"}, {"requests": "1x4.0x4"}),
     ],
 )
-def test_traits(trait, has_it, lacks_it):
-    assert [FACTS[trait](Case.of(grads="qkv", **axes)) for axes in (has_it, lacks_it)] == [True, False]
+def test_a_fact_that_known_issues_ask_about(fact, has_it, lacks_it):
+    assert [FACTS[fact](Case.of(grads="qkv", **axes)) for axes in (has_it, lacks_it)] == [True, False]
