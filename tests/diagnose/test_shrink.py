@@ -29,8 +29,8 @@ from sdpa_harness.results.known_issues import load_known_issues
 from sdpa_harness.results.runs import read_run
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
-from sdpa_harness.selftest.planted import FAULTS, backend_name
-from sdpa_harness.selftest.shrinking import TRIGGERS, differences
+from sdpa_harness.selftest.planted import backend_name
+from sdpa_harness.selftest.shrinking import differences
 from sdpa_harness.targets import Target
 
 pytest_plugins = ["builders"]
@@ -160,8 +160,7 @@ def test_a_models_failure_is_shrunk_from_its_wrong_call(shrunk):
     assert "expand-mask" in diagnosis.fixing_guards
 
 
-def test_each_planted_fault_has_a_trigger():
-    assert TRIGGERS.keys() == FAULTS.keys()
+def test_a_found_trigger_is_compared_with_the_planted_one():
     assert differences("indexing/grid-too-small", ["heads > 30", "Lk > 1"]) == ["lacks heads > 31", "adds heads > 30"]
 
 

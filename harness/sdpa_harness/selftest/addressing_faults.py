@@ -22,13 +22,10 @@ def restrided(tensor: Tensor, strides: dict[int, int], shift: int = 0) -> Tensor
     return memory[address % len(memory)]
 
 
-class _LayoutFault(Tiled):
-    """The faults of this family take strides and offsets for granted."""
-
-    family = "layout"
+# layout: these faults make assumptions about strides and offsets.
 
 
-class ValueWithKeyRowStride(_LayoutFault):
+class ValueWithKeyRowStride(Tiled):
     """Steps from one block of V to the next with K's row stride."""
 
     def read(self, call: Call) -> None:
@@ -38,7 +35,7 @@ class ValueWithKeyRowStride(_LayoutFault):
             call.v = torch.cat([call.v[:, :, : self.key_block], later], dim=2)
 
 
-class LastStrideTakenAsOne(_LayoutFault):
+class LastStrideTakenAsOne(Tiled):
     """Reads K's features as if they were adjacent."""
 
     def read(self, call: Call) -> None:
@@ -46,7 +43,7 @@ class LastStrideTakenAsOne(_LayoutFault):
             call.k = restrided(call.k, {3: 1})
 
 
-class BatchStrideFromShape(_LayoutFault):
+class BatchStrideFromShape(Tiled):
     """Computes V's batch stride from its shape, so only the first batch item is right."""
 
     def read(self, call: Call) -> None:
@@ -54,7 +51,7 @@ class BatchStrideFromShape(_LayoutFault):
             call.v = restrided(call.v, {0: call.v[0].numel()})
 
 
-class PointerRoundedDown(_LayoutFault):
+class PointerRoundedDown(Tiled):
     """Rounds Q's address down to 16 bytes."""
 
     def read(self, call: Call) -> None:
@@ -62,37 +59,37 @@ class PointerRoundedDown(_LayoutFault):
             call.q = restrided(call.q, {}, -misalignment // call.q.element_size())
 
 
-class ZeroStrideTakenAsDense(_LayoutFault):
-    """Takes a head stride of 0 in K for "not given"."""
+class ZeroStrideTakenAsDense(Tiled):
+    """Treats a head stride of 0 in K as "not given"."""
 
     def read(self, call: Call) -> None:
         if call.k.stride(1) == 0:
             call.k = restrided(call.k, {1: call.k[0, 0].numel()})
 
 
-class GradOutTakenAsContiguous(_LayoutFault):
+class GradOutTakenAsContiguous(Tiled):
     """Reads grad_out with the strides of a contiguous output."""
 
     def backward(self, call: Call, grad_out: Tensor) -> dict[str, Tensor]:
         return super().backward(call, restrided(grad_out, dict(enumerate(call.saved["out"].stride()))))
 
 
-class MaskRowStrideFromShape(_LayoutFault):
-    """Takes a mask's width for its row stride."""
+class MaskRowStrideFromShape(Tiled):
+    """Uses a mask's width as its row stride."""
 
     def read(self, call: Call) -> None:
         if call.mask is not None and call.mask.stride(-2) > call.mask.shape[-1]:
             call.mask = restrided(call.mask, {call.mask.dim() - 2: call.mask.shape[-1]})
 
 
-class OutputWithQueryHeadDim(_LayoutFault):
+class OutputWithQueryHeadDim(Tiled):
     """Gives the output Q's head dim."""
 
     def store(self, call: Call, out: Tensor) -> Tensor:
         return torch.nn.functional.pad(out, (0, call.q.shape[3] - out.shape[3])).to(call.dtype)
 
 
-class ReadsPastTheLastValue(_LayoutFault):
+class ReadsPastTheLastValue(Tiled):
     """Loads one row of V too many, and multiplies it by a weight of 0."""
 
     def store(self, call: Call, out: Tensor) -> Tensor:
@@ -101,10 +98,11 @@ class ReadsPastTheLastValue(_LayoutFault):
         return out.to(call.dtype)
 
 
-class _MaskFault(Tiled):
-    """The faults of this family misread masks and causality."""
+# masks: these faults misread masks and causality.
 
-    family = "masks"
+
+class _EditsBias(Tiled):
+    """Lets a subclass edit the mask, after it has become an additive bias of the scores' shape."""
 
     def bias(self, call: Call) -> Tensor | None:
         bias = super().bias(call)
@@ -114,7 +112,7 @@ class _MaskFault(Tiled):
         return bias
 
 
-class QueryBroadcastIgnored(_MaskFault):
+class QueryBroadcastIgnored(_EditsBias):
     """Applies a mask whose query dim is 1 to the first row alone."""
 
     def edit(self, call: Call, bias: Tensor) -> Tensor:
@@ -123,7 +121,7 @@ class QueryBroadcastIgnored(_MaskFault):
         return bias
 
 
-class KeyBroadcastIgnored(_MaskFault):
+class KeyBroadcastIgnored(_EditsBias):
     """Applies a mask whose key dim is 1 to the first key alone."""
 
     def edit(self, call: Call, bias: Tensor) -> Tensor:
@@ -132,7 +130,7 @@ class KeyBroadcastIgnored(_MaskFault):
         return bias
 
 
-class FirstItemsMaskForAll(_MaskFault):
+class FirstItemsMaskForAll(_EditsBias):
     """Gives every batch item the first one's mask, when heads share it."""
 
     def edit(self, call: Call, bias: Tensor) -> Tensor:
@@ -140,21 +138,21 @@ class FirstItemsMaskForAll(_MaskFault):
         return bias[:1].expand_as(bias) if shared else bias
 
 
-class MaskOfKeyHead(_MaskFault):
+class MaskOfKeyHead(_EditsBias):
     """With GQA, indexes a per-head mask by the KV head."""
 
     def edit(self, call: Call, bias: Tensor) -> Tensor:
         return self.per_query_head(call, bias[:, : call.k.shape[1]])
 
 
-class BoolAddedAsNumbers(_MaskFault):
+class BoolAddedAsNumbers(_EditsBias):
     """Adds a bool mask to the scores as 0 and 1."""
 
     def edit(self, call: Call, bias: Tensor) -> Tensor:
         return bias.exp() if call.mask is not None and call.mask.dtype == torch.bool else bias
 
 
-class PaddingAssumedOnTheRight(_MaskFault):
+class PaddingAssumedOnTheRight(_EditsBias):
     """Turns a key mask into a length."""
 
     def edit(self, call: Call, bias: Tensor) -> Tensor:
@@ -162,21 +160,21 @@ class PaddingAssumedOnTheRight(_MaskFault):
         return bias.sort(descending=True).values if is_key_mask else bias
 
 
-class FiniteFillForHiddenKeys(_MaskFault):
+class FiniteFillForHiddenKeys(_EditsBias):
     """Hides keys from causal rows with -30, so that they leak a little."""
 
     def edit(self, call: Call, bias: Tensor) -> Tensor:
         return bias.clamp(min=-30) if call.causal and call.dtype == torch.bfloat16 else bias
 
 
-class BiasScaledWithTheLogits(_MaskFault):
+class BiasScaledWithTheLogits(_EditsBias):
     """Adds the bias before the scale."""
 
     def edit(self, call: Call, bias: Tensor) -> Tensor:
         return torch.where(bias > -100, bias * call.scale, bias)
 
 
-class Fp32MaskReadAsHalf(_MaskFault):
+class Fp32MaskReadAsHalf(Tiled):
     """Reads a float32 mask's bytes in Q's dtype."""
 
     def read(self, call: Call) -> None:
@@ -184,14 +182,14 @@ class Fp32MaskReadAsHalf(_MaskFault):
             call.mask = call.mask.contiguous().view(call.dtype)[..., : call.mask.shape[-1]]
 
 
-class EmptyRowsGiveNan(_MaskFault):
+class EmptyRowsGiveNan(Tiled):
     """Divides by the sum of a row with no visible key."""
 
     def normalize(self, call: Call, out: Tensor, total: Tensor) -> Tensor:
         return out / total
 
 
-class HiddenFirstBlockGivesNan(_MaskFault):
+class HiddenFirstBlockGivesNan(Tiled):
     """Subtracts -inf from -inf when a row's whole first block is hidden and later ones are not."""
 
     def store(self, call: Call, out: Tensor) -> Tensor:
@@ -201,21 +199,21 @@ class HiddenFirstBlockGivesNan(_MaskFault):
         return out.to(call.dtype)
 
 
-class CausalFromBottomRight(_MaskFault):
+class CausalFromBottomRight(Tiled):
     """Runs the causal diagonal through the other corner."""
 
     def causal_offset(self, call: Call) -> int:
         return call.keys - call.rows
 
 
-class CausalDroppedForOneRow(_MaskFault):
+class CausalDroppedForOneRow(Tiled):
     """Skips the causal mask for a single query with K expanded over heads."""
 
     def causal_offset(self, call: Call) -> int:
         return call.keys if call.rows == 1 and call.k.stride(1) == 0 else 0
 
 
-class FutureKeyInLateRows(_MaskFault):
+class FutureKeyInLateRows(_EditsBias):
     """From row 1024 on, a causal row sees one key too many."""
 
     def edit(self, call: Call, bias: Tensor) -> Tensor:
@@ -224,38 +222,28 @@ class FutureKeyInLateRows(_MaskFault):
         return bias
 
 
-class _IndexingFault(Tiled):
-    """The faults of this family lose or mix up keys, heads and rows, often only at some size."""
-
-    family = "indexing"
+# indexing: these faults lose or mix up keys, heads and rows, often only at some size.
 
 
-class _OneKeyOfThousands(_IndexingFault):
-    """Touches key 2,741 alone, in bf16 alone."""
-
-    _KEY = 2741
-    _ADDED: float
-
-    def scores(self, call: Call, block: slice) -> Tensor:
-        scores = super().scores(call, block)
-        if call.dtype == torch.bfloat16 and block.start <= self._KEY < min(block.stop, call.keys):
-            scores[..., self._KEY - block.start] += self._ADDED
-        return scores
-
-
-class OneKeyDropped(_OneKeyOfThousands):
+class OneKeyDropped(Tiled):
     """In bf16, drops key 2,741."""
 
     _ADDED = -math.inf
 
+    def scores(self, call: Call, block: slice) -> Tensor:
+        scores = super().scores(call, block)
+        if call.dtype == torch.bfloat16 and block.start <= 2741 < min(block.stop, call.keys):
+            scores[..., 2741 - block.start] += self._ADDED
+        return scores
 
-class OneKeyDoubled(_OneKeyOfThousands):
+
+class OneKeyDoubled(OneKeyDropped):
     """In bf16, counts key 2,741 twice."""
 
     _ADDED = math.log(2)
 
 
-class LoneTailKeyDropped(_IndexingFault):
+class LoneTailKeyDropped(Tiled):
     """Past 1,024 keys, skips a last block that holds one key."""
 
     def blocks(self, call: Call) -> list[slice]:
@@ -263,7 +251,7 @@ class LoneTailKeyDropped(_IndexingFault):
         return blocks[:-1] if call.keys > 1024 and call.keys % self.key_block == 1 else blocks
 
 
-class TailPaddingCounted(_IndexingFault):
+class TailPaddingCounted(Tiled):
     """Past 4,096 keys in bf16, one padding slot of the last block joins the softmax with a score of 0."""
 
     def normalize(self, call: Call, out: Tensor, total: Tensor) -> Tensor:
@@ -273,14 +261,14 @@ class TailPaddingCounted(_IndexingFault):
         return super().normalize(call, out, total)
 
 
-class KeyHeadsTiled(_IndexingFault):
+class KeyHeadsTiled(Tiled):
     """Pairs query head h with KV head h mod Hkv."""
 
     def per_query_head(self, call: Call, tensor: Tensor) -> Tensor:
         return tensor.repeat(1, call.q.shape[1] // tensor.shape[1], 1, 1)
 
 
-class MaskIndexOverflows(_IndexingFault):
+class MaskIndexOverflows(Tiled):
     """Holds the offset into a mask in 15 bits: a 32-bit overflow, scaled down."""
 
     def bias(self, call: Call) -> Tensor | None:
@@ -291,7 +279,7 @@ class MaskIndexOverflows(_IndexingFault):
         return bias.flatten(2)[..., offsets].view(bias.shape)
 
 
-class GridTooSmall(_IndexingFault):
+class GridTooSmall(Tiled):
     """Launches at most 31 heads, and says nothing of the rest: a limit of 65,535, scaled down."""
 
     def store(self, call: Call, out: Tensor) -> Tensor:
@@ -299,14 +287,14 @@ class GridTooSmall(_IndexingFault):
         return out.to(call.dtype)
 
 
-class LateFeaturesIgnored(_IndexingFault):
+class LateFeaturesIgnored(Tiled):
     """Leaves features past the 128th out of the scores."""
 
     def read(self, call: Call) -> None:
         call.q = call.q * (torch.arange(call.q.shape[3], device=call.q.device) < 128)
 
 
-class SplitsAveraged(_IndexingFault):
+class SplitsAveraged(Tiled):
     """Splits the keys of a long decode step, and averages the parts without their weights."""
 
     def read(self, call: Call) -> None:
@@ -317,21 +305,20 @@ class SplitsAveraged(_IndexingFault):
         return torch.stack([part[0] for part in parts]).mean(0), peak, total
 
 
-class _StateFault(Tiled):
-    """The faults of this family involve memory, caches and the process."""
+# state: these faults involve memory, caches and the process.
 
-    family = "state"
 
+class _CachesByShape(Tiled):
     def __init__(self, **fields: Any) -> None:
         super().__init__(**fields)
         self._plans: dict[object, Any] = {}
 
     def cached(self, call: Call, now: Any, *key: object) -> Any:
-        """Returns the value that the first call of these shapes gave as `now`."""
+        """Returns what was passed as `now` in the first call with these shapes and this key."""
         return self._plans.setdefault((call.q.shape, call.k.shape, call.v.shape, *key), now)
 
 
-class PlanIgnoresStrides(_StateFault):
+class PlanIgnoresStrides(_CachesByShape):
     """Caches V's strides by shape."""
 
     def read(self, call: Call) -> None:
@@ -339,21 +326,21 @@ class PlanIgnoresStrides(_StateFault):
             call.v = restrided(call.v, dict(enumerate(strides)))
 
 
-class PlanIgnoresScale(_StateFault):
+class PlanIgnoresScale(_CachesByShape):
     """Caches the scale by shape."""
 
     def read(self, call: Call) -> None:
         call.scale = self.cached(call, call.scale)
 
 
-class PlanIgnoresDtype(_StateFault):
+class PlanIgnoresDtype(_CachesByShape):
     """Caches by shape and element size whether V is fp16 or bf16."""
 
     def read(self, call: Call) -> None:
         call.v = call.v.view(self.cached(call, call.dtype, call.v.element_size()))
 
 
-class OutputBufferReused(_StateFault):
+class OutputBufferReused(_CachesByShape):
     """Returns the same buffer for every call of one shape."""
 
     def store(self, call: Call, out: Tensor) -> Tensor:
@@ -361,7 +348,7 @@ class OutputBufferReused(_StateFault):
         return buffer.copy_(out).detach()
 
 
-class StatisticsSharedByCalls(_StateFault):
+class StatisticsSharedByCalls(_CachesByShape):
     """Keeps the rows' maxima for the backward in one workspace for each shape."""
 
     def forward(self, call: Call) -> Tensor:
@@ -370,14 +357,14 @@ class StatisticsSharedByCalls(_StateFault):
         return out
 
 
-class ForwardVaries(_StateFault):
+class ForwardVaries(Tiled):
     """Walks the blocks in another order on every other call."""
 
     def read(self, call: Call) -> None:
         self.reverse = not self.reverse
 
 
-class EmptyRowsUnwritten(_StateFault):
+class EmptyRowsUnwritten(Tiled):
     """Skips the store for rows with no visible key, into memory that happens to be zero."""
 
     def store(self, call: Call, out: Tensor) -> Tensor:
@@ -385,7 +372,7 @@ class EmptyRowsUnwritten(_StateFault):
         return torch.where((out == 0).all(-1, keepdim=True), stale * 0, out).to(call.dtype)
 
 
-class ScalesQueryInPlace(_StateFault):
+class ScalesQueryInPlace(Tiled):
     """Leaves its scale in the caller's Q."""
 
     def store(self, call: Call, out: Tensor) -> Tensor:
@@ -394,7 +381,7 @@ class ScalesQueryInPlace(_StateFault):
         return out.to(call.dtype)
 
 
-class WritesPastTheKeys(_StateFault):
+class WritesPastTheKeys(Tiled):
     """Zeroes the element after K's last."""
 
     def store(self, call: Call, out: Tensor) -> Tensor:
@@ -403,7 +390,7 @@ class WritesPastTheKeys(_StateFault):
         return out.to(call.dtype)
 
 
-class LengthsNotCompared(_StateFault):
+class LengthsNotCompared(Tiled):
     """Cuts K and V to the shorter of the two."""
 
     def validate(self, call: Call) -> None:
@@ -412,7 +399,7 @@ class LengthsNotCompared(_StateFault):
         super().validate(call)
 
 
-class CrashesOnMisalignedKeys(_StateFault):
+class CrashesOnMisalignedKeys(Tiled):
     """Ends the process when K is not aligned to 16 bytes."""
 
     def read(self, call: Call) -> None:

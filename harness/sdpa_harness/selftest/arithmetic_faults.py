@@ -10,28 +10,24 @@ from torch import Tensor
 
 from sdpa_harness.selftest.tiled import Call, Tiled, tf32, truncated_for
 
-
-class _NumericalFault(Tiled):
-    """The faults of this family lie in scales, ranges and roundings."""
-
-    family = "numerics"
+# numerics: these faults lie in scales, ranges and roundings.
 
 
-class ScaleIgnored(_NumericalFault):
+class ScaleIgnored(Tiled):
     """Always uses the default scale."""
 
     def read(self, call: Call) -> None:
         call.scale = call.q.shape[3] ** -0.5
 
 
-class ScaleLosesItsSign(_NumericalFault):
+class ScaleLosesItsSign(Tiled):
     """Applies the square root of the scale's size to both Q and K."""
 
     def read(self, call: Call) -> None:
         call.scale = abs(call.scale)
 
 
-class ScaleFromPaddedHeadDim(_NumericalFault):
+class ScaleFromPaddedHeadDim(Tiled):
     """Takes the default scale from the head dim after padding it to a multiple of 8."""
 
     def read(self, call: Call) -> None:
@@ -39,21 +35,21 @@ class ScaleFromPaddedHeadDim(_NumericalFault):
             call.scale = (call.q.shape[3] + -call.q.shape[3] % 8) ** -0.5
 
 
-class MaximumStartsAtZero(_NumericalFault):
+class MaximumStartsAtZero(Tiled):
     """Starts the running maximum at 0, so very negative rows underflow."""
 
     def first_peak(self, call: Call) -> float:
         return 0
 
 
-class MaximumStartsFinite(_NumericalFault):
+class MaximumStartsFinite(Tiled):
     """Starts the running maximum at -50,000."""
 
     def first_peak(self, call: Call) -> float:
         return -5e4
 
 
-class ProductOverflowsHalf(_NumericalFault):
+class ProductOverflowsHalf(Tiled):
     """Lets Q·K overflow fp16 before the scale."""
 
     def scores(self, call: Call, block: slice) -> Tensor:
@@ -61,7 +57,7 @@ class ProductOverflowsHalf(_NumericalFault):
         return scores.masked_fill(scores > 65504 * abs(call.scale), math.inf) if call.dtype == torch.float16 else scores
 
 
-class Bf16ThroughFp16(_NumericalFault):
+class Bf16ThroughFp16(Tiled):
     """Converts a bf16 V to fp16."""
 
     def read(self, call: Call) -> None:
@@ -69,28 +65,28 @@ class Bf16ThroughFp16(_NumericalFault):
             call.v = call.v.half()
 
 
-class OutputTruncated(_NumericalFault):
+class OutputTruncated(Tiled):
     """In bf16, truncates the output instead of rounding it."""
 
     def store(self, call: Call, out: Tensor) -> Tensor:
         return truncated_for(call.dtype, out).to(call.dtype)
 
 
-class WeightsTruncated(_NumericalFault):
+class WeightsTruncated(Tiled):
     """In bf16, truncates the weights instead of rounding them."""
 
     def rounded(self, call: Call, weights: Tensor) -> Tensor:
         return super().rounded(call, truncated_for(call.dtype, weights))
 
 
-class HalfAccumulator(_NumericalFault):
+class HalfAccumulator(Tiled):
     """Keeps the running sums in the inputs' dtype."""
 
     def accumulate(self, call: Call, running: Tensor, decay: Tensor, addend: Tensor) -> Tensor:
         return (running * decay + addend).to(call.dtype).to(call.work)
 
 
-class OutputLosesTwoBits(_NumericalFault):
+class OutputLosesTwoBits(Tiled):
     """In bf16, rounds the output to two bits fewer."""
 
     def store(self, call: Call, out: Tensor) -> Tensor:
@@ -100,7 +96,7 @@ class OutputLosesTwoBits(_NumericalFault):
         return out.to(call.dtype)
 
 
-class RaisedNoiseFloor(_NumericalFault):
+class RaisedNoiseFloor(Tiled):
     """In fp16, the output is off by 0.15% of itself, up and down in turn."""
 
     def store(self, call: Call, out: Tensor) -> Tensor:
@@ -109,39 +105,38 @@ class RaisedNoiseFloor(_NumericalFault):
         return out.to(call.dtype)
 
 
-class UndeclaredTf32(_NumericalFault):
+class UndeclaredTf32(Tiled):
     """Multiplies float32 in TF32."""
 
     def product(self, call: Call, left: Tensor, right: Tensor) -> Tensor:
         return tf32(left) @ tf32(right) if call.dtype == torch.float32 else left @ right
 
 
-class Fp64SoftmaxInFp32(_NumericalFault):
+class Fp64SoftmaxInFp32(Tiled):
     """Takes float64 exponentials in float32."""
 
     def exp(self, exponent: Tensor) -> Tensor:
         return exponent.float().exp().to(exponent.dtype)
 
 
-class EpsilonInTheSum(_NumericalFault):
+class EpsilonInTheSum(Tiled):
     """In fp16, adds 0.01 to the sum of the weights."""
 
     def normalize(self, call: Call, out: Tensor, total: Tensor) -> Tensor:
         return super().normalize(call, out, total + 0.01 if call.dtype == torch.float16 else total)
 
 
-class NanBecomesZero(_NumericalFault):
-    """Takes NaN for a row with no visible key."""
+class NanBecomesZero(Tiled):
+    """Turns NaN into 0, as if it came from a row with no visible key."""
 
     def store(self, call: Call, out: Tensor) -> Tensor:
         return out.masked_fill(out.isnan(), 0).to(call.dtype)
 
 
-class _GradientFault(Tiled):
-    """The faults of this family leave the forward right and make the backward wrong."""
+# gradients: these faults leave the forward right and make the backward wrong.
 
-    family = "gradients"
 
+class _EditsGradients(Tiled):
     def backward(self, call: Call, grad_out: Tensor) -> dict[str, Tensor]:
         gradients = super().backward(call, grad_out)
         self.edit(call, gradients)
@@ -151,7 +146,7 @@ class _GradientFault(Tiled):
         """Changes the finished gradients in place."""
 
 
-class DqTwoPercentOff(_GradientFault):
+class DqTwoPercentOff(_EditsGradients):
     """In bf16, dQ is 2% too large."""
 
     def edit(self, call: Call, gradients: dict[str, Tensor]) -> None:
@@ -159,7 +154,7 @@ class DqTwoPercentOff(_GradientFault):
             gradients["q"] *= 1.02
 
 
-class LastRowOfDkUnwritten(_GradientFault):
+class LastRowOfDkUnwritten(_EditsGradients):
     """Past 512 keys, leaves the last row of dK at zero."""
 
     def edit(self, call: Call, gradients: dict[str, Tensor]) -> None:
@@ -167,7 +162,7 @@ class LastRowOfDkUnwritten(_GradientFault):
             gradients["k"][:, :, -1] = 0
 
 
-class LowLseGivesNan(_GradientFault):
+class LowLseGivesNan(_EditsGradients):
     """NaN in dQ with a mask, 64 keys in the last tile of 128, and a log-sum-exp below -88.7."""
 
     def edit(self, call: Call, gradients: dict[str, Tensor]) -> None:
@@ -176,7 +171,7 @@ class LowLseGivesNan(_GradientFault):
             gradients["q"].masked_fill_((lse < -88.7) & (lse > -1e3), math.nan)
 
 
-class MaskGradientScaled(_GradientFault):
+class MaskGradientScaled(_EditsGradients):
     """Applies the scale to the mask's gradient too."""
 
     def edit(self, call: Call, gradients: dict[str, Tensor]) -> None:
@@ -184,7 +179,7 @@ class MaskGradientScaled(_GradientFault):
             gradients["mask"] *= call.scale
 
 
-class RaisesForMaskGradientAlone(_GradientFault):
+class RaisesForMaskGradientAlone(_EditsGradients):
     """Raises when only the mask requires a gradient."""
 
     def edit(self, call: Call, gradients: dict[str, Tensor]) -> None:
@@ -192,31 +187,31 @@ class RaisesForMaskGradientAlone(_GradientFault):
             raise RuntimeError("the log-sum-exp was not saved")
 
 
-class OneKeyMissingFromDq(_GradientFault):
+class OneKeyMissingFromDq(Tiled):
     """In bf16, leaves key 2,741 out of dQ."""
 
-    def dq_share(self, call: Call, ds: Tensor, block: slice) -> Tensor:
+    def dq_of_block(self, call: Call, ds: Tensor, block: slice) -> Tensor:
         if call.dtype == torch.bfloat16 and block.start <= 2741 < min(block.stop, call.keys):
             ds = ds.clone()
             ds[..., 2741 - block.start] = 0
-        return super().dq_share(call, ds, block)
+        return super().dq_of_block(call, ds, block)
 
 
-class GroupKeepsOneHead(_GradientFault):
+class GroupKeepsOneHead(Tiled):
     """With GQA, each query head overwrites the dK and dV of the one before."""
 
     def per_kv_head(self, call: Call, gradient: Tensor) -> Tensor:
         return torch.unflatten(gradient.to(call.dtype), 1, (call.k.shape[1], -1))[:, :, -1]
 
 
-class DeltaOfFirstFeatures(_GradientFault):
+class DeltaOfFirstFeatures(Tiled):
     """Sums delta over at most 64 features."""
 
     def delta(self, call: Call, grad_out: Tensor) -> Tensor:
         return (grad_out * call.saved["out"])[..., :64].sum(-1, keepdim=True)
 
 
-class SavesOnlyLse(_GradientFault):
+class SavesOnlyLse(Tiled):
     """Saves the log-sum-exp as one number, in which a mask of -1e9 swamps the sum."""
 
     def backward(self, call: Call, grad_out: Tensor) -> dict[str, Tensor]:
@@ -225,8 +220,8 @@ class SavesOnlyLse(_GradientFault):
         return super().backward(call, grad_out)
 
 
-class LseSavedInHalf(_GradientFault):
-    """Saves each row's maximum in the inputs' dtype, in fp16."""
+class LseSavedInHalf(Tiled):
+    """In fp16, saves each row's maximum in fp16 too."""
 
     def backward(self, call: Call, grad_out: Tensor) -> dict[str, Tensor]:
         if call.dtype == torch.float16:
@@ -234,13 +229,10 @@ class LseSavedInHalf(_GradientFault):
         return super().backward(call, grad_out)
 
 
-class _DropoutFault(Tiled):
-    """The faults of this family lie in dropout's rate, scale and randomness."""
-
-    family = "dropout"
+# dropout: these faults lie in dropout's rate, scale and randomness.
 
 
-class RateTooLow(_DropoutFault):
+class RateTooLow(Tiled):
     """Drops nine tenths as many weights as it should."""
 
     def keep(self, call: Call) -> Tensor:
@@ -248,28 +240,28 @@ class RateTooLow(_DropoutFault):
         return kept.to(call.work) / (1 - call.dropout)
 
 
-class NotRescaled(_DropoutFault):
+class NotRescaled(Tiled):
     """Does not divide the kept weights by 1 - p."""
 
     def keep(self, call: Call) -> Tensor:
         return super().keep(call).sign()
 
 
-class SameForEveryHead(_DropoutFault):
+class SameForEveryHead(Tiled):
     """Leaves the head out of the random offset."""
 
     def keep(self, call: Call) -> Tensor:
         return super().keep(call)[:, :1].expand(call.score_shape)
 
 
-class RepeatsInEachTile(_DropoutFault):
+class RepeatsInEachTile(Tiled):
     """Starts each tile of 64 rows at the same random offset."""
 
     def keep(self, call: Call) -> Tensor:
         return super().keep(call)[:, :, torch.arange(call.rows) % 64]
 
 
-class NeverAdvances(_DropoutFault):
+class NeverAdvances(Tiled):
     """Does not advance the generator, so every call drops the same weights."""
 
     def keep(self, call: Call) -> Tensor:
@@ -278,8 +270,8 @@ class NeverAdvances(_DropoutFault):
         return kept.to(call.work) / (1 - call.dropout)
 
 
-class BackwardDrawsAgain(_DropoutFault):
-    """Draws a new kept set in the backward."""
+class BackwardDrawsAgain(Tiled):
+    """Draws a new dropout mask in the backward."""
 
     def backward(self, call: Call, grad_out: Tensor) -> dict[str, Tensor]:
         if call.dropout:

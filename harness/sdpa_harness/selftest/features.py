@@ -11,30 +11,23 @@ from sdpa_harness.selftest.tiled import Call, Part, Tiled
 
 
 @dataclass(eq=False)
-class Featured(Tiled):
+class WithFeatures(Tiled):
     bottom_right: bool = False
     rounds_before_sinks: bool = False  # It rescales a finished output, as a wrapper around a kernel without sinks does.
 
     def __call__(
         self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        scale: float | None = None,
-        enable_gqa: bool = False,
-        *,
+        *args: Any,
         window_size: tuple[int, int] = (-1, -1),
         softcap: float = 0.0,
         alibi_slopes: Tensor | None = None,
         sinks: Tensor | None = None,
         return_lse: bool = False,
+        **options: Any,
     ) -> Any:
-        scale = query.shape[-1] ** -0.5 if scale is None else scale
-        features = {"window": window_size, "cap": softcap, "slopes": alibi_slopes, "sinks": sinks}
-        call = Call(query, key, value, attn_mask, dropout_p, is_causal, scale, features | {"return_lse": return_lse})
+        call = Call(*args, **options)
+        call.features = {"window": window_size, "cap": softcap, "slopes": alibi_slopes, "sinks": sinks}
+        call.features["return_lse"] = return_lse
         out = self.apply(call)
         return (out, self.lse(call)[..., 0].float()) if return_lse else out
 
@@ -92,12 +85,12 @@ class Featured(Tiled):
         sees_nothing = (call.saved["bias"] == -math.inf).all(-1, keepdim=True) & (call.features["sinks"] is None)
         return lse.masked_fill(sees_nothing, -math.inf)
 
-    def before_the_bias(self, call: Call, ds: Tensor, block: slice) -> Tensor:
+    def logits_gradient(self, call: Call, ds: Tensor, block: slice) -> Tensor:
         cap = call.features["cap"]
         return self.rounded(call, ds * (1 - (self.logits(call, block) / cap).tanh().square())) if cap else ds
 
     def sink_gradient(self, call: Call, grad_out: Tensor) -> Tensor:
-        """Returns its terms, one for each row."""
+        """Returns each row's contribution to the gradient of the sinks."""
         weights = self.exp(self.sinks(call) - call.saved["peak"]) / call.saved["total"]
         return -weights * self.delta(call, grad_out.to(call.work))
 
@@ -108,32 +101,29 @@ class Featured(Tiled):
         return gradients
 
 
-class _FeatureFault(Featured):
-    """Each public subclass is a planted fault."""
-
-    family = "features"
+# Each public class from here on is a planted fault.
 
 
 @dataclass(eq=False)
-class _BottomRight(_FeatureFault):
+class _BottomRight(WithFeatures):
     bottom_right: bool = True
 
 
-class WindowOneShort(_FeatureFault):
+class WindowOneShort(WithFeatures):
     """Counts the query's own key toward the left side of the window."""
 
     def outside_the_window(self, call: Call, left: int, right: int) -> Tensor:
         return super().outside_the_window(call, left - 1 if left > 0 else left, right)
 
 
-class RightWindowIgnored(_FeatureFault):
+class RightWindowIgnored(WithFeatures):
     """Bounds the window on the left alone."""
 
     def outside_the_window(self, call: Call, left: int, right: int) -> Tensor:
         return super().outside_the_window(call, left, -1)
 
 
-class WindowOfZeroIsOff(_FeatureFault):
+class WindowOfZeroIsOff(WithFeatures):
     """Takes a left side of 0 for no bound."""
 
     def outside_the_window(self, call: Call, left: int, right: int) -> Tensor:
@@ -144,10 +134,10 @@ class WindowFromTheOtherCorner(_BottomRight):
     """Aligns is_causal with the last key, and the window with the first."""
 
     def outside_the_window(self, call: Call, left: int, right: int) -> Tensor:
-        return Featured().outside_the_window(call, left, right)
+        return WithFeatures().outside_the_window(call, left, right)
 
 
-class WindowIgnoredInBackward(_FeatureFault):
+class WindowIgnoredInBackward(WithFeatures):
     """Rebuilds the weights without the window."""
 
     def backward(self, call: Call, grad_out: Tensor) -> dict[str, Tensor]:
@@ -156,14 +146,14 @@ class WindowIgnoredInBackward(_FeatureFault):
         return super().backward(call, grad_out)
 
 
-class SoftcapBeforeTheScale(_FeatureFault):
+class SoftcapBeforeTheScale(WithFeatures):
     """Caps the products, and scales them afterwards."""
 
     def capped(self, call: Call, logits: Tensor, cap: float) -> Tensor:
         return super().capped(call, logits, cap * call.scale)
 
 
-class SoftcapAfterTheBias(_FeatureFault):
+class SoftcapAfterTheBias(WithFeatures):
     """Caps the sum of a score and its bias."""
 
     def scores(self, call: Call, block: slice) -> Tensor:
@@ -173,7 +163,7 @@ class SoftcapAfterTheBias(_FeatureFault):
         return torch.where(bias > -1e4, self.capped(call, self.logits(call, block) + bias, cap), bias)
 
 
-class SoftcapOverflows(_FeatureFault):
+class SoftcapOverflows(WithFeatures):
     """Builds tanh of exp(2x), which overflows for large scores."""
 
     def capped(self, call: Call, logits: Tensor, cap: float) -> Tensor:
@@ -181,21 +171,21 @@ class SoftcapOverflows(_FeatureFault):
         return torch.where(grown.isinf(), math.nan, super().capped(call, logits, cap))
 
 
-class SoftcapMissingFromBackward(_FeatureFault):
+class SoftcapMissingFromBackward(WithFeatures):
     """Leaves the slope of tanh out of dQ and dK."""
 
-    def before_the_bias(self, call: Call, ds: Tensor, block: slice) -> Tensor:
+    def logits_gradient(self, call: Call, ds: Tensor, block: slice) -> Tensor:
         return ds
 
 
-class SlopeOfKeyHead(_FeatureFault):
+class SlopeOfKeyHead(WithFeatures):
     """With GQA, indexes the slopes by the KV head."""
 
     def alibi(self, call: Call, slopes: Tensor) -> Tensor:
         return super().alibi(call, self.per_query_head(call, slopes[None, : call.k.shape[1]])[0])
 
 
-class AlibiWithoutAbs(_FeatureFault):
+class AlibiWithoutAbs(WithFeatures):
     """Rewards later keys, which only a causal mask hides."""
 
     def alibi(self, call: Call, slopes: Tensor) -> Tensor:
@@ -206,7 +196,7 @@ class AlibiFromTheOtherCorner(_BottomRight):
     """Aligns is_causal with the last key, and ALiBi with the first."""
 
     def alibi(self, call: Call, slopes: Tensor) -> Tensor:
-        return Featured().alibi(call, slopes)
+        return WithFeatures().alibi(call, slopes)
 
 
 @dataclass(eq=False)
@@ -225,7 +215,7 @@ class SinkTwiceAfterAnEmptySplit(_BottomRight):
 
 
 @dataclass(eq=False)
-class SinkNotInBaseTwo(_FeatureFault):
+class SinkNotInBaseTwo(WithFeatures):
     """Converts the scores for exp2, and not the sinks."""
 
     exp2: bool = True
@@ -234,14 +224,14 @@ class SinkNotInBaseTwo(_FeatureFault):
         return super().sinks(call) / self.base
 
 
-class SinkOfKeyHead(_FeatureFault):
+class SinkOfKeyHead(WithFeatures):
     """With GQA, indexes the sinks by the KV head."""
 
     def sinks(self, call: Call) -> Tensor:
         return self.per_query_head(call, super().sinks(call)[None, : call.k.shape[1]])
 
 
-class SinkCapped(_FeatureFault):
+class SinkCapped(WithFeatures):
     """Passes the sinks through the softcap."""
 
     def sinks(self, call: Call) -> Tensor:
@@ -249,35 +239,35 @@ class SinkCapped(_FeatureFault):
         return self.capped(call, sinks, cap) if cap else sinks
 
 
-class SinkGradientOfOneItem(_FeatureFault):
+class SinkGradientOfOneItem(WithFeatures):
     """Stores each batch item's share of the sinks' gradient, where it should add it."""
 
     def sink_gradient(self, call: Call, grad_out: Tensor) -> Tensor:
         return super().sink_gradient(call, grad_out)[-1:]
 
 
-class LseInBaseTwo(_FeatureFault):
+class LseInBaseTwo(WithFeatures):
     """Returns the logarithm to base 2."""
 
     def lse(self, call: Call) -> Tensor:
         return super().lse(call) / math.log(2)
 
 
-class LseWithoutSinks(_FeatureFault):
+class LseWithoutSinks(WithFeatures):
     """Returns the log-sum-exp of the keys alone."""
 
     def lse(self, call: Call) -> Tensor:
         return self.scores(call, slice(None)).logsumexp(-1, keepdim=True)
 
 
-class LseInHalfPrecision(_FeatureFault):
+class LseInHalfPrecision(WithFeatures):
     """Keeps the log-sum-exp in the inputs' dtype."""
 
     def lse(self, call: Call) -> Tensor:
         return super().lse(call).to(call.dtype)
 
 
-class LseOfAnEmptyRowIsZero(_FeatureFault):
+class LseOfAnEmptyRowIsZero(WithFeatures):
     """Gives a row that sees no key the weight 1 in any merge of partial results."""
 
     def lse(self, call: Call) -> Tensor:

@@ -15,10 +15,7 @@ class Paged:
     _replays_eagerly = True  # This holds on a GPU too, since it reads its lengths on the host.
 
     def prepare(self, batch: Batch) -> None:
-        self.keep(batch, "lengths", batch.kv_lens)
-
-    def keep(self, batch: Batch, name: str, tensor: Tensor) -> None:
-        batch.buffers.setdefault(name, torch.empty_like(tensor)).copy_(tensor)
+        batch.buffers.setdefault("lengths", torch.empty_like(batch.kv_lens)).copy_(batch.kv_lens)
 
     def rows(self, batch: Batch) -> list[tuple[int, slice, int]]:
         """Returns each sequence's row of the block table, its range of tokens and its number of keys."""
@@ -94,6 +91,7 @@ class Paged:
 
 
 def _ahead(queries: int, keys: int, columns: Tensor) -> Tensor:
+    """Returns how far each key lies after each query's position. The last query lies at the last key."""
     return columns - torch.arange(keys - queries, keys, device=columns.device)[:, None]
 
 
@@ -114,13 +112,10 @@ class Flattening(Paged):
         return keys - later_tokens
 
 
-class _PagedFault(Paged):
-    """Each public subclass is a planted fault."""
-
-    family = "paged"
+# Each class from here on is a planted fault.
 
 
-class BlockTableIgnored(_PagedFault):
+class BlockTableIgnored(Paged):
     """Takes a row's blocks to follow its first."""
 
     def blocks(self, batch: Batch, row: int, count: int) -> Tensor:
@@ -128,7 +123,7 @@ class BlockTableIgnored(_PagedFault):
         return blocks[0] + torch.arange(count, device=blocks.device)
 
 
-class StaleLengths(_PagedFault):
+class StaleLengths(Paged):
     """Keeps the first step's lengths."""
 
     def prepare(self, batch: Batch) -> None:
@@ -136,14 +131,15 @@ class StaleLengths(_PagedFault):
             super().prepare(batch)
 
 
-class LengthsFromTheHost(_PagedFault):
+class LengthsFromTheHost(Paged):
     """Takes the host's upper bounds for the lengths."""
 
     def prepare(self, batch: Batch) -> None:
-        self.keep(batch, "lengths", batch.kv_lens.new_tensor(batch.host_kv_lens))
+        super().prepare(batch)
+        batch.buffers["lengths"].copy_(torch.tensor(batch.host_kv_lens))
 
 
-class ReadsPastTheLastBlock(_PagedFault):
+class ReadsPastTheLastBlock(Paged):
     """Reads one more block when the last is full, and hides only the keys that the length leaves in a block."""
 
     def read(self, cache: Tensor, batch: Batch, row: int, keys: int) -> Tensor:
@@ -154,28 +150,28 @@ class ReadsPastTheLastBlock(_PagedFault):
         return super().visible(batch, queries, keys, columns) | (columns >= keys)
 
 
-class UnusedSlotsTimesZero(_PagedFault):
+class UnusedSlotsTimesZero(Paged):
     """Reads its last block whole, and gives the unused slots a weight of 0."""
 
     def read(self, cache: Tensor, batch: Batch, row: int, keys: int) -> Tensor:
         return super().read(cache, batch, row, keys + (-keys % cache.shape[1] if cache.dim() == 4 else 0))
 
 
-class FlatteningOffByOne(_PagedFault, Flattening):
+class FlatteningOffByOne(Flattening):
     """Gives each token but a request's last one key too many."""
 
     def length(self, keys: int, later_tokens: int) -> int:
         return min(keys, keys - later_tokens + 1)
 
 
-class BufferReallocated(_PagedFault):
+class BufferReallocated(Paged):
     """Makes its metadata anew for each step."""
 
-    def keep(self, batch: Batch, name: str, tensor: Tensor) -> None:
-        batch.buffers[name] = tensor.clone()
+    def prepare(self, batch: Batch) -> None:
+        batch.buffers["lengths"] = batch.kv_lens.clone()
 
 
-class SplitAssumedUniform(_PagedFault):
+class SplitAssumedUniform(Paged):
     """Claims to replay any split, and keeps the first step's."""
 
     def rows(self, batch: Batch) -> list[tuple[int, slice, int]]:
@@ -183,43 +179,43 @@ class SplitAssumedUniform(_PagedFault):
         return [(row, slice(first[row], first[row + 1]), keys) for row, _, keys in super().rows(batch)]
 
 
-class WindowOneShort(_PagedFault):
+class WindowOneShort(Paged):
     """Counts the query's own key toward the window."""
 
     def visible(self, batch: Batch, queries: int, keys: int, columns: Tensor) -> Tensor:
-        oldest = torch.arange(keys - queries, keys, device=columns.device)[:, None] - (batch.window or keys)
-        return super().visible(batch, queries, keys, columns) & (columns != oldest)
+        is_oldest = _ahead(queries, keys, columns) == -(batch.window or keys)
+        return super().visible(batch, queries, keys, columns) & ~is_oldest
 
 
-class Fp8ScalesIgnored(_PagedFault):
+class Fp8ScalesIgnored(Paged):
     """Reads an fp8 cache as if its scales were 1."""
 
     def cache_scales(self, k_scale: Tensor, v_scale: Tensor) -> tuple[Tensor, Tensor]:
         return torch.ones_like(k_scale), torch.ones_like(v_scale)
 
 
-class KeyScaleForValues(_PagedFault):
+class KeyScaleForValues(Paged):
     """Scales both halves of an fp8 cache by K's scale."""
 
     def cache_scales(self, k_scale: Tensor, v_scale: Tensor) -> tuple[Tensor, Tensor]:
         return k_scale, k_scale
 
 
-class SinksScaled(_PagedFault):
+class SinksScaled(Paged):
     """Multiplies the sinks by the scale of the scores."""
 
     def sink_scores(self, sinks: Tensor, batch: Batch) -> Tensor:
         return sinks * batch.scale
 
 
-class LseInBaseTwo(_PagedFault):
+class LseInBaseTwo(Paged):
     """Returns the logarithm to base 2."""
 
     def lse(self, peak: Tensor, total: Tensor) -> Tensor:
         return super().lse(peak, total) / math.log(2)
 
 
-class GradientOfOneHeadPerGroup(_PagedFault):
+class GradientOfOneHeadPerGroup(Paged):
     """Gives K and V the gradient of their group's first head alone."""
 
     def per_query_head(self, tensor: Tensor, heads: int) -> Tensor:
@@ -228,7 +224,7 @@ class GradientOfOneHeadPerGroup(_PagedFault):
         return torch.where(is_first[:, None], repeated, repeated.detach())
 
 
-class BlockOffsetWraps(_PagedFault):
+class BlockOffsetWraps(Paged):
     """Keeps 31 bits of a block's offset in the cache."""
 
     def read(self, cache: Tensor, batch: Batch, row: int, keys: int) -> Tensor:

@@ -1,13 +1,16 @@
-"""Lists the planted faults, and exposes each as a backend.
+"""Lists the self-test's planted faults, which are kernels with a deliberate bug, and exposes each as a backend.
 
-The class `EmptyRowsGiveNan` of the family `masks` is the fault `masks/empty-rows-give-nan`, and the backend
+triggers.toml names them. The fault `masks/empty-rows-give-nan` is the class `EmptyRowsGiveNan`, and the backend
 `sdpa_harness.selftest.planted:masks_empty_rows_give_nan`.
 """
 
 import functools
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from sdpa_harness.backends.packed import packed
 from sdpa_harness.backends.user import supports
@@ -15,20 +18,18 @@ from sdpa_harness.selftest import addressing_faults, arithmetic_faults, features
 from sdpa_harness.selftest.tiled import KEY_BLOCK
 from sdpa_harness.selftest.variants import FlushesFp16, TruncatesBf16, Unfused
 
-_FAMILIES = ("layout", "masks", "indexing", "numerics", "gradients", "dropout", "state", "features", "paged")
+TRIGGERS = msgspec.toml.decode(Path(__file__).with_name("triggers.toml").read_bytes(), type=dict[str, list[str]])
 
 
-def _faults_by_name() -> dict[str, type[Any]]:
-    faults = []
-    for module in (addressing_faults, arithmetic_faults, features, paged):
-        faults += [each for name, each in vars(module).items() if hasattr(each, "family") and name[0] != "_"]
-    faults.sort(key=lambda fault: _FAMILIES.index(fault.family))
-    return {f"{fault.family}/{re.sub('(?<=.)(?=[A-Z])', '-', fault.__name__).lower()}": fault for fault in faults}
+def _class_of(fault: str) -> Any:
+    family, words = fault.split("/")
+    module = addressing_faults if family in ("layout", "masks", "indexing", "state") else arithmetic_faults
+    return getattr({"features": features, "paged": paged}.get(family, module), words.title().replace("-", ""))
 
 
-FAULTS = _faults_by_name()
-FEATURE_FAULTS = [name for name, fault in FAULTS.items() if fault.family == "features"]
-PACKED_FAULTS = [name for name, fault in FAULTS.items() if fault.family == "paged"]
+FAULTS = {name: _class_of(name) for name in TRIGGERS}
+FEATURE_FAULTS = [name for name in FAULTS if issubclass(FAULTS[name], features.WithFeatures)]
+PACKED_FAULTS = [name for name in FAULTS if issubclass(FAULTS[name], paged.Paged)]
 DENSE_FAULTS = [name for name in FAULTS if name not in FEATURE_FAULTS + PACKED_FAULTS]  # These take plain SDPA calls.
 
 
@@ -43,7 +44,7 @@ def declared(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return supports(
         invalid_calls=True,
         unusual_calls=False,
-        causal="bottom_right" if isinstance(kernel, features.Featured) and kernel.bottom_right else "top_left",
+        causal="bottom_right" if getattr(kernel, "bottom_right", False) else "top_left",
         unfused=isinstance(kernel, Unfused),
         flushes_fp16=isinstance(kernel, FlushesFp16),
         truncates_bf16=isinstance(kernel, TruncatesBf16),

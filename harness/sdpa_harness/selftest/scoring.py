@@ -1,6 +1,5 @@
 """Runs the correct variants and the planted faults through the harness, and reports misses and false alarms."""
 
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -32,7 +31,7 @@ from sdpa_harness.targets import Target
 
 OUR_RULE = "sdpa-harness"
 MAX_SHARE_OF_ZEROS = 0.01  # A kernel that returns zeros must pass less than this share of its checks.
-_QUICK_STRIDE = 11  # A quick self-test runs the correct kernels on every such case of `features` and `decode`.
+_QUICK_STRIDE = 11  # --quick runs the correct kernels on one in this many cases of `features` and `decode`.
 
 
 def returns_zeros(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: object) -> torch.Tensor:
@@ -50,16 +49,15 @@ def _correct_targets(kernels: dict[str, Any]) -> dict[str, Target]:
 
 @dataclass
 class Score:
-    correct_checks: Counter[str] = field(default_factory=Counter)  # Each correct kernel executed this many.
-    budget_used: dict[str, float] = field(default_factory=dict)
+    # Each check of a correct kernel has used this share of its error budget. A failed one is entered as 0.
+    budget_used: dict[str, list[float]] = field(default_factory=dict)
     false_alarms: list[Result] = field(default_factory=list)
     catches: dict[str, Result] = field(default_factory=dict)  # This holds each fault's first catch.
     zeros: Counter[str] = field(default_factory=Counter)  # The keys are checks, passed and invariant_only.
-    # On these cases our budget is compared with other projects' tolerances. Each of those is a rule.
+    # On these cases several rules for passing are compared: our error budget, and other projects' tolerances.
     compared_cases: set[Case] = field(default_factory=set)
-    compared_checks: int = 0
     catches_by_rule: dict[str, set[str]] = field(default_factory=dict)
-    false_alarms_by_rule: Counter[str] = field(default_factory=Counter)
+    wrongly_rejecting: list[set[str]] = field(default_factory=list)  # These rules reject each correct check.
 
 
 class SelfTest:
@@ -67,7 +65,6 @@ class SelfTest:
         self.score = Score(catches_by_rule={rule: set() for rule in (OUR_RULE, *tolerances.RULES)})
         self._session = session
         self._known_issues = session.plan.known_issues  # Planning needs a worker, so it must come before they are busy.
-        self._lock = threading.Lock()  # Each worker has a thread.
         self._correct = _correct_targets(VARIANTS)
         self._faults = {_target(name, planted(name)): name for name in FAULTS}
         self._zeros = _target("zeros", supports(unusual_calls=False)(returns_zeros))
@@ -122,7 +119,7 @@ class SelfTest:
                 if check.backend in self._faults:
                     self._run_fault(worker, check)
                 else:
-                    yield self._run_other(worker, check)
+                    yield self._run_correct_or_zeros(worker, check)
 
         with closing(run_checks(checks, self._session.workers(), run_each)) as results:
             for result in results:
@@ -145,15 +142,13 @@ class SelfTest:
             for rule in _rejecting_rules(worker, check) - self._rules_rejecting_faultless[case]:
                 by_rule[rule].add(name)
 
-    def _run_other(self, worker: Worker, check: Check) -> Result:
+    def _run_correct_or_zeros(self, worker: Worker, check: Check) -> Result:
         result = worker.run(check)
         if check.case in self.score.compared_cases and check.backend in self._correct.values():
             rules = _rejecting_rules(worker, check)
             if result.status in FAILURES:
                 rules.add(OUR_RULE)
-            with self._lock:
-                self.score.compared_checks += 1
-                self.score.false_alarms_by_rule.update(rules)
+            self.score.wrongly_rejecting.append(rules)
         return result
 
     def _count(self, result: Result) -> None:
@@ -166,10 +161,8 @@ class SelfTest:
                 score.zeros.update(checks=1, passed=passed, invariant_only=bool(result.findings) and not compared)
             return
         mark_known(result, self._known_issues)
-        score.correct_checks[name] += 1
-        if passed:
-            score.budget_used[name] = max(score.budget_used.get(name, 0), result.ratio or 0)
-        elif not result.known:
+        score.budget_used.setdefault(name, []).append((result.ratio or 0) if passed else 0)
+        if not (passed or result.known):
             score.false_alarms.append(result)
 
 
@@ -180,7 +173,7 @@ def _rejecting_rules(worker: Worker, check: Check) -> set[str]:
 
 def summarize(score: Score, context: str, *, with_faults: bool) -> Summary:
     missed, zeros = [], score.zeros
-    verdict = f"{len(score.false_alarms):,} false alarms in {score.correct_checks.total():,} checks"
+    verdict = f"{len(score.false_alarms):,} false alarms in {sum(map(len, score.budget_used.values())):,} checks"
     if with_faults:
         missed = [name for name in FAULTS if name not in score.catches]
         verdict = f"{len(FAULTS) - len(missed)} of {len(FAULTS)} planted faults caught, {verdict}"
@@ -197,9 +190,8 @@ def summarize(score: Score, context: str, *, with_faults: bool) -> Summary:
 
 def _correct_kernels_table(score: Score) -> Section:
     rows, alarms = [], Counter(result.backend for result in score.false_alarms)
-    for name, checks in score.correct_checks.items():
-        used = score.budget_used.get(name, 0)
-        rows.append([name.removeprefix("selftest:"), f"{checks:,}", f"{alarms[name]:,}", f"{used:.2f}"])
+    for name, used in score.budget_used.items():
+        rows.append([name.removeprefix("selftest:"), f"{len(used):,}", f"{alarms[name]:,}", f"{max(used):.2f}"])
     items = [Item(f"{each.backend} on {each.case}", failure_lines(each)) for each in score.false_alarms[:MAX_ITEMS]]
     return Section("Correct kernels", ["kernel", "checks", "false alarms", "budget used"], sorted(rows), items)
 
@@ -216,7 +208,7 @@ def _faults_table(score: Score, missed: list[str]) -> Section:
 def _rules_table(score: Score) -> Section:
     rows = []
     for rule, caught in score.catches_by_rule.items():
-        alarms = f"{score.false_alarms_by_rule[rule]:,} of {score.compared_checks:,}"
+        alarms = f"{sum(rule in rules for rules in score.wrongly_rejecting):,} of {len(score.wrongly_rejecting):,}"
         rows.append([rule, f"{len(caught)} of {len(DENSE_FAULTS)}", alarms])
     title = f"Rules compared, on {len(score.compared_cases)} cases of smoke"
-    return Section(title, ["rule", "faults caught", "false alarms"], rows if score.compared_checks else [])
+    return Section(title, ["rule", "faults caught", "false alarms"], rows if score.wrongly_rejecting else [])

@@ -8,8 +8,6 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-import msgspec
-
 from sdpa_harness.checks.check import Check
 from sdpa_harness.diagnose.diagnosis import Diagnosis, diagnose
 from sdpa_harness.report.sections import Section
@@ -18,11 +16,10 @@ from sdpa_harness.results.judge import Outcome
 from sdpa_harness.results.records import Result, case_of
 from sdpa_harness.runner.session import Session, spread
 from sdpa_harness.runner.worker import Worker
-from sdpa_harness.selftest.planted import FAULTS, backend_name
+from sdpa_harness.selftest.planted import FAULTS, TRIGGERS, backend_name
 from sdpa_harness.targets import Target
 
 MIN_SHARE_OF_MATCHES = 0.9
-TRIGGERS = msgspec.toml.decode(Path(__file__).with_name("triggers.toml").read_bytes(), type=dict[str, list[str]])
 # A fault needs some size, and some values, to show at all. Such conditions are true, though they were not planted.
 _INCIDENTAL = re.compile(r"values .*|(batch|heads|KV heads|Lq|Lk|D|Dv) > [12]")
 
@@ -39,27 +36,24 @@ def differences(fault: str, found: list[str]) -> list[str]:
 
 
 def shrink_faults(session: Session, catches: Mapping[str, Result], context: str) -> Summary:
+    """Diagnoses each fault from the result that caught it, and counts the reproductions and the right triggers."""
+
     def shrink_one(worker: Worker, fault: str) -> Iterator[tuple[str, Diagnosis, float]]:
         start, check = time.monotonic(), Check(case_of(catches[fault].case), Target(backend_name(fault)))
         with tempfile.TemporaryDirectory() as folder:
             yield fault, diagnose(session, worker, check, Path(folder)), time.monotonic() - start
 
-    rows, seconds, lengths, matches = [], [], [], 0
+    rows, seconds, scripts, matches = [], [], 0, 0
     for fault, diagnosis, took in sorted(spread(iter(catches), session.workers(), shrink_one)):
         found = diagnosis.trigger.needs if diagnosis.trigger else []
-        wrong, lines = differences(fault, found), "none"
-        if diagnosis.trigger and not wrong:
-            matches += 1
-        if diagnosis.reproduction:
-            lengths.append(len(diagnosis.reproduction.source.splitlines()))
-            lines = str(lengths[-1])
+        wrong = differences(fault, found)
+        matches += diagnosis.trigger is not None and not wrong
+        scripts += diagnosis.reproduction is not None
         seconds.append(took)
-        rows.append([fault, f"{took:.0f}", lines, "; ".join(found), "; ".join(wrong)])
-    verdict = (
-        f"{len(lengths)} of {len(FAULTS)} faults have a verified reproduction,"
-        f" of at most {max(lengths, default=0)} lines;"
-        f" {matches} triggers match; the median is {statistics.median(seconds):.0f} s"
-    )
-    good = len(lengths) == len(FAULTS) and matches >= MIN_SHARE_OF_MATCHES * len(FAULTS)
-    columns = ["fault", "seconds", "lines", "needs", "against the planted trigger"]
+        has_script = "yes" if diagnosis.reproduction else "no"
+        rows.append([fault, has_script, f"{took:.0f}", "; ".join(found), "; ".join(wrong)])
+    verdict = f"{scripts} of {len(FAULTS)} faults have a verified reproduction; {matches} triggers match"
+    verdict += f"; the median is {statistics.median(seconds):.0f} s"
+    good = scripts == len(FAULTS) and matches >= MIN_SHARE_OF_MATCHES * len(FAULTS)
+    columns = ["fault", "script", "seconds", "needs", "against the planted trigger"]
     return Summary(Outcome(0 if good else 1, verdict), [context], [Section("Planted faults, shrunk", columns, rows)])

@@ -1,10 +1,11 @@
 """Implements a tiled attention kernel: online softmax over blocks of keys, and a backward that rebuilds the weights.
 
-The fields choose among correct ways to tile and round. Each step is a method, so that a planted fault can replace one.
+The fields choose among correct ways to tile and round. Each step is a method, so that a subclass can plant a fault in
+one. For each row, `peak` is the largest score so far, and `total` is the softmax's denominator relative to it.
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,33 +14,30 @@ from torch import Tensor
 LOG2_E = math.log2(math.e)
 KEY_BLOCK = 128  # The kernels with planted faults use blocks of this many keys.
 
-Part = tuple[Tensor, Tensor, Tensor]  # These are the output, the largest score and the sum of weights over some keys.
+Part = tuple[Tensor, Tensor, Tensor]  # These are the output, the peak and the total over a range of keys.
 
 
-@dataclass
 class Call:
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    mask: Tensor | None
-    dropout: float
-    causal: bool
-    scale: float
-    features: dict[str, Any] = field(default_factory=dict)  # These are the keywords that SDPA lacks.
-    saved: dict[str, Tensor] = field(default_factory=dict)  # The backward reads these.
+    """The arguments of one SDPA call, which a planted fault may replace, and what its forward has saved."""
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.q.dtype
-
-    @property
-    def work(self) -> torch.dtype:
-        """The dtype in which the kernel computes."""
-        return torch.promote_types(self.dtype, torch.float32)
-
-    @property
-    def rows(self) -> int:
-        return self.q.shape[2]
+    def __init__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> None:
+        self.q, self.k, self.v, self.mask = query, key, value, attn_mask
+        self.dropout, self.causal = dropout_p, is_causal
+        self.scale: float = query.shape[-1] ** -0.5 if scale is None else scale
+        self.dtype, self.rows = query.dtype, query.shape[2]
+        self.work = torch.promote_types(query.dtype, torch.float32)  # The kernel computes in this dtype.
+        self.features: dict[str, Any] = {}  # These are the keywords that SDPA lacks.
+        self.saved: dict[str, Tensor] = {}  # The backward reads these.
 
     @property
     def keys(self) -> int:
@@ -63,19 +61,8 @@ class Tiled:
     rounds_dropout: bool = False  # Dropout multiplies rounded weights by a rounded factor, as CUDA's efficient does.
     lag: float = 0.0  # The running maximum may fall this far behind before the sums are rescaled.
 
-    def __call__(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        scale: float | None = None,
-        enable_gqa: bool = False,
-    ) -> Tensor:
-        scale = query.shape[-1] ** -0.5 if scale is None else scale
-        return self.apply(Call(query, key, value, attn_mask, dropout_p, is_causal, scale))
+    def __call__(self, *args: Any, **options: Any) -> Tensor:
+        return self.apply(Call(*args, **options))
 
     def apply(self, call: Call) -> Tensor:
         tensors = (call.q, call.k, call.v, call.mask, call.features.get("sinks"))
@@ -221,11 +208,11 @@ class Tiled:
     def delta(self, call: Call, grad_out: Tensor) -> Tensor:
         return (grad_out * call.saved["out"]).sum(-1, keepdim=True)
 
-    def before_the_bias(self, call: Call, ds: Tensor, block: slice) -> Tensor:
-        """Carries the gradient of the scores back to the scaled products."""
+    def logits_gradient(self, call: Call, ds: Tensor, block: slice) -> Tensor:
+        """Returns the gradient of the scaled products, given that of the scores. Only a softcap changes it."""
         return ds
 
-    def dq_share(self, call: Call, ds: Tensor, block: slice) -> Tensor:
+    def dq_of_block(self, call: Call, ds: Tensor, block: slice) -> Tensor:
         return self.product(call, ds, call.saved["k"][:, :, block])
 
     def backward(self, call: Call, grad_out: Tensor) -> dict[str, Tensor]:
@@ -239,8 +226,8 @@ class Tiled:
             weights = self.exp(self.scores(call, block) - saved["peak"]) / saved["total"]
             dp = self.product(call, grad_out, saved["v"][:, :, block].mT) * keep
             ds = self.rounded(call, weights * (dp - delta))
-            dlogits = self.before_the_bias(call, ds, block)
-            dq += self.dq_share(call, dlogits, block)
+            dlogits = self.logits_gradient(call, ds, block)
+            dq += self.dq_of_block(call, dlogits, block)
             dk[:, :, block] = self._sum_over_rows(call, dlogits, saved["q"], call.scale)
             dv[:, :, block] = self._sum_over_rows(call, self.dropped(call, weights, block), grad_out, 1)
             if learns_mask:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from sdpa_harness.selftest.features import Featured
+from sdpa_harness.selftest.features import WithFeatures
 from sdpa_harness.selftest.tiled import LOG2_E, Call, Part, Tiled, truncated_for
 
 
@@ -61,14 +61,14 @@ class _PrescalesKInBackward(Tiled):
         return super().backward(call, grad_out)
 
 
-class _RoundsAlibi(Featured):
+class _RoundsAlibi(WithFeatures):
     """Builds ALiBi as a mask in the inputs' dtype, as models do for SDPA."""
 
     def alibi(self, call: Call, slopes: Tensor) -> Tensor:
         return super().alibi(call, slopes).to(call.dtype).to(call.work)
 
 
-class _AlibiByKey(Featured):
+class _AlibiByKey(WithFeatures):
     """Under a causal mask it adds slope * key, which differs only by a constant in each row."""
 
     def alibi(self, call: Call, slopes: Tensor) -> Tensor:
@@ -92,7 +92,7 @@ VARIANTS: dict[str, Tiled] = {
 }
 
 FEATURE_VARIANTS: dict[str, Tiled] = {
-    "features-split-kv": Featured(key_block=64, splits=4, bottom_right=True),
+    "features-split-kv": WithFeatures(key_block=64, splits=4, bottom_right=True),
     "features-exp2-prescaled-q": _AlibiByKey(key_block=128, exp2=True, prescale="q"),
     "features-rounded-bias": _RoundsAlibi(key_block=256, prescale="k", row_block=32, rounds_before_sinks=True),
 }
