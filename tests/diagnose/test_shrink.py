@@ -74,7 +74,7 @@ def test_a_stride_fault_gets_its_trigger_a_guard_and_a_script_that_passes_once_i
     diagnosis = shrunk(backend_name(fault), case)
     assert diagnosis.smallest.case == "fp32-b1-h2-lq1-lk129-d1-v:bshd"
     assert diagnosis.trigger.needs == ["V's row stride to differ from K's", "Lk > 128"]
-    assert {"dtype", "mask", "Lq"} <= set(diagnosis.trigger.indifferent)
+    assert {"dtype", "mask", "Lq"} <= set(diagnosis.trigger.irrelevant)
     assert (diagnosis.fixing_guards, diagnosis.other_backends["math"]) == (["contiguous-qkv"], "right")
     script = (tmp_path / "repro.py").read_text()
     fixed = "\n".join(line for line in script.splitlines() if "planted" not in line)

@@ -76,16 +76,15 @@ def shrink(
     minutes: ShrinkMinutes = DEFAULT_SECONDS / 60,
     repeat: Annotated[int, Option(metavar="N", help=f"{HELP['repeat']} Default: as in the run.")] = 0,
 ) -> None:
-    request = Request(guards=[guard or "none"], baseline="none", timeout=timeout, repeat=repeat)
+    backend, known_issues = backend or [], known_issues or []
+    request = Request(guards=[guard or "none"], baseline="none", device=device, timeout=timeout, repeat=repeat)
     from_run = "-lq" not in what and ("/" in what or Path(what).exists())  # Every case id holds "-lq".
     if from_run:
         run = read_run(Path(what))
-        header = run.header
+        header, results = run.header, run.results
         if not header.complete:
-            plain_console().print(
-                f"the run did not finish, so it may lack failures; it has {len(run.results):,} checks"
-            )
-        checks = one_of_each_group([each for each in run.results if not backend or each.backend in backend])
+            plain_console().print(f"the run did not finish, so it may lack failures; it has {len(results):,} checks")
+        checks = one_of_each_group([each for each in results if not backend or each.backend in backend])
         capture = header.suite if header.suite and is_capture(header.suite) else None
         request = replace(
             request,
@@ -96,14 +95,7 @@ def shrink(
             timeout=header.timeout if timeout == DEFAULT_TIMEOUT else timeout,
         )
     else:
-        request = replace(
-            request,
-            backends=backend or (),
-            case_ids=[what],
-            suite=suite,
-            device=device,
-            known_issues=known_issues or (),
-        )
+        request = replace(request, backends=backend, case_ids=[what], suite=suite, known_issues=known_issues)
     with _interruptible(), closing(Session(request, jobs=jobs, spread=True)) as session:
         checks = checks if from_run else _failing_checks(session, guard)
         diagnoses = _diagnose_all(session, checks, out, 60 * minutes)
@@ -143,7 +135,7 @@ def _diagnose_all(session: Session, checks: list[Check], out: Path, seconds: flo
             write_atomically(folder / REPORT, [bug_report.markdown(diagnosis, header.environment).encode()])
         yield diagnosis, folder
 
-    # Captures that are in use belong to the process, and a huge case wants all of the memory.
+    # These run one at a time, since all threads share the open captures, and a huge case needs all of the memory.
     problems = (check.case.problem for check in checks)
     alone = any(each.is_captured or each.huge or each.is_model for each in problems)
     with closing(spread(iter(dict.fromkeys(checks)), session.workers()[: 1 if alone else None], diagnose_one)) as found:
@@ -158,7 +150,7 @@ def _remove_earlier_reproductions(out: Path) -> None:
     with as_usage_error(out):
         earlier = [out, *(each for each in out.glob("*/") if each.is_dir() and each.name.isdecimal())]
         require_own_files(folder / name for folder in earlier for name in (SCRIPT, REPORT, CAPTURE))
-        for folder in earlier:  # Raw values have no mark, so they are ours if they lie beside our script.
+        for folder in earlier:  # Raw values have no header, so they count as ours if our script is beside them.
             if (folder / VALUES_FILE).exists() and not (folder / SCRIPT).exists():
                 raise foreign_file_error(folder / VALUES_FILE)
         for folder in earlier:
@@ -179,33 +171,25 @@ def fuzz(
     jobs: Jobs = 2,
     timeout: Timeout = DEFAULT_TIMEOUT,
 ) -> None:
-    request = Request(
-        backends=backend or (),
-        guards=["none"],
-        device=device,
-        baseline="none",
-        known_issues=known_issues or (),
-        timeout=timeout,
-    )
+    console = plain_console()
+    unguarded = Request(guards=["none"], baseline="none", device=device, timeout=timeout)
+    request = replace(unguarded, backends=backend or (), known_issues=known_issues or ())
     with _interruptible(), claim_folder(out), closing(Session(request, jobs=jobs, spread=True)) as session:
         delete_own_files([out / FINDINGS])
         recorder = RunRecorder(msgspec.structs.replace(session.plan.header, suite=f"fuzz, seed {seed}"), out)
         results = fuzzing.fuzz(session, seed, 60 * minutes, cases)
         cut_short = record_results(results, recorder, session.plan.judge, None, MAX_FUZZ_FAILURES)
-        review = RunReport(Judgement(recorder.finish(complete=not cut_short, why_not=cut_short)))
-        write_reports([review], out)
-        print_summary(review.summary, plain_console())
-        checks = one_of_each_group([each for each in review.run.results if not each.known])
+        report = RunReport(Judgement(recorder.finish(complete=not cut_short, why_not=cut_short)))
+        write_reports([report], out)
+        print_summary(report.summary, console)
+        checks = one_of_each_group([each for each in report.run.results if not each.known])
         _write_findings(out, [], checks)
         if checks and not cut_short:
-            with closing(Session(request, jobs=jobs, spread=True)) as afterwards:
-                session.close()
-                diagnoses = _diagnose_all(afterwards, checks, out / "shrunk", DEFAULT_SECONDS)
+            session.close()  # The search may have interrupted its workers. New ones start when they are needed.
+            diagnoses = _diagnose_all(session, checks, out / "shrunk", DEFAULT_SECONDS)
             _write_findings(out, [each.smallest for each in diagnoses if each.smallest], checks)
-            plain_console().print(
-                f"\nFAILED: {len(checks)} groups of new failures; their cases are in {out / FINDINGS}"
-            )
-    raise typer.Exit(review.outcome.exit_code)
+            console.print(f"\nFAILED: {len(checks)} groups of new failures; their cases are in {out / FINDINGS}")
+    raise typer.Exit(report.outcome.exit_code)
 
 
 def _write_findings(out: Path, smallest: list[Result], checks: list[Check]) -> None:

@@ -37,7 +37,7 @@ class Diagnosis:
     trigger: Trigger | None = None
     explanation: str | None = None
     fixing_guards: list[str] = field(default_factory=list)
-    other_backends: dict[str, str] = field(default_factory=dict)  # This says how each does on the case.
+    other_backends: dict[str, str] = field(default_factory=dict)  # This has the outcome on each, in words.
     reproduction: Reproduction | None = None
     out_of_time: bool = False
 
@@ -79,17 +79,17 @@ def _diagnose(experiments: Experiments, folder: Path, scratch: Path) -> Diagnosi
                 return replace(_diagnose(experiments.on(call), folder, scratch), check=check, original=original)
         return diagnosis
 
-    plain, smallest = _shrink(experiments, scratch)
-    if not (experiments.afresh or experiments.is_flaky):
+    simple, smallest = _shrink(experiments, scratch)
+    if not (experiments.always_restart or experiments.is_flaky):
         # These cases may have failed only because of what earlier experiments left behind in the process.
-        again = (experiments.run(replace(check, case=case), afresh=True) for case in (plain, smallest))
-        if not all(map(experiments.is_alike, again)):
-            experiments.start_over_afresh()
-            plain, smallest = _shrink(experiments, scratch)
+        again = (experiments.run(replace(check, case=case), restart=True) for case in (simple, smallest))
+        if not all(map(experiments.is_same_failure, again)):
+            experiments.always_restart, experiments.results = True, {check.case: original}
+            simple, smallest = _shrink(experiments, scratch)
     if experiments.out_of_time:  # Shrinking may have stopped at ordinary sizes, which can be larger.
         smallest = min(smallest, check.case, key=lambda case: math.prod(case.problem.score_shape))
     else:
-        diagnosis.trigger = find_trigger(experiments, plain)
+        diagnosis.trigger = find_trigger(experiments, simple)
     diagnosis.smallest, diagnosis.out_of_time = experiments.results[smallest], experiments.out_of_time
     if smallest.problem.is_captured:  # A cut that keeps the whole batch copies the values into the folder.
         path = (folder / CAPTURE).resolve()
@@ -97,26 +97,26 @@ def _diagnose(experiments: Experiments, folder: Path, scratch: Path) -> Diagnosi
             captured.open_capture(folder / CAPTURE)
             diagnosis.smallest = experiments.run(replace(check, case=kept))
 
-    finding, problem = main_finding(experiments.results[plain]), plain.problem
+    finding, problem = main_finding(experiments.results[simple]), simple.problem
     is_unusual = problem.huge or problem.is_empty or not problem.head_dim or problem.dropout or problem.is_replay
     if finding.kind in WRONG_NUMBERS and finding.tensor == "out" and not is_unusual:
-        diagnosis.explanation = experiments.perform(explain.explanation, plain)
+        diagnosis.explanation = experiments.perform(explain.explanation, simple)
     if not (experiments.is_flaky or check.guard):
-        diagnosis.fixing_guards = _fixing_guards(experiments, plain)
+        diagnosis.fixing_guards = _fixing_guards(experiments, simple)
     diagnosis.other_backends = _other_backends(experiments, smallest)
-    diagnosis.reproduction = write_reproduction(experiments, [smallest, plain, check.case], folder)
+    diagnosis.reproduction = write_reproduction(experiments, [smallest, simple, check.case], folder)
     return diagnosis
 
 
 def _shrink(experiments: Experiments, scratch: Path) -> tuple[Case, Case]:
-    """Returns the plainest failing case of ordinary sizes, and the smallest failing case."""
-    plain = shrink.simplified(experiments, experiments.check.case)
-    start = _cut_down(experiments, plain, scratch) if plain.problem.is_captured else plain
-    return plain, shrink.smallest(experiments, start)
+    """Returns the simplest failing case of ordinary sizes, and the smallest failing case."""
+    simple = shrink.simplified(experiments, experiments.check.case)
+    start = _cut_down(experiments, simple, scratch) if simple.problem.is_captured else simple
+    return simple, shrink.smallest(experiments, start)
 
 
 def _cut_down(experiments: Experiments, case: Case, scratch: Path) -> Case:
-    """Returns a case with its captured tensors cut down by bisection, since generated values do not fail."""
+    """Returns a case with its captured tensors cut down by bisection, for as long as it fails."""
     paths = (scratch / f"{number}.jsonl" for number in itertools.count(len(list(scratch.iterdir()))))
     for axis in ("batch", "heads", "q_len", "kv_len"):
         step = case.axis(axis) // 2
@@ -133,20 +133,20 @@ def _cut_down(experiments: Experiments, case: Case, scratch: Path) -> Case:
     return case
 
 
-def _fixing_guards(experiments: Experiments, plain: Case) -> list[str]:
-    """Returns the guards under which the plain case passes, and the original one loses this fault."""
+def _fixing_guards(experiments: Experiments, simple: Case) -> list[str]:
+    """Returns the guards under which the simplified case passes, and the original one no longer fails this way."""
     original, backend, fixing = experiments.check.case, experiments.check.backend, []
-    probe = experiments.worker.probe([backend], guards=None, cases=[plain])
+    probe = experiments.worker.probe([backend], guards=None, cases=[simple])
     for guard, altered_cases in probe.guarded_cases.items():
         if altered_cases and (probe.backends[backend.name].chooses_a_kernel or not only_avoids_kernels(guard)):
-            passes = experiments.run(Check(plain, backend, Target(guard))).status == "pass"
-            if passes and not experiments.is_alike(experiments.run(Check(original, backend, Target(guard)))):
+            passes = experiments.run(Check(simple, backend, Target(guard))).status == "pass"
+            if passes and not experiments.is_same_failure(experiments.run(Check(original, backend, Target(guard)))):
                 fixing.append(guard)
     return fixing
 
 
 def _other_backends(experiments: Experiments, smallest: Case) -> dict[str, str]:
-    """Says how the backends do that take this kind of case, and are torch's own or share a suite with this one."""
+    """Returns the outcome on each backend that supports this kind of case, and is torch's or shares a suite."""
     own, is_packed = loading.BUILT_IN.get(experiments.check.backend.name), smallest.problem.is_packed
     suites = {"decode"} if is_packed else set(own.suites if own else ())
     related = (each for each in loading.BUILT_IN.values() if each.runs_by_default or suites & set(each.suites))

@@ -88,8 +88,8 @@ def _mistakes(problem: Problem, given: Tensors) -> Iterator[tuple[str, Problem, 
     if not problem.is_rotated:
         ignored |= {text: axes for text, axes in _IGNORED_FEATURES.items() if axes.keys() & problem.features.keys()}
     for text, axes in ignored.items():
-        own = {axis: value for axis, value in axes.items() if axis in vars(problem)}  # Only ONNX has `past`.
-        with contextlib.suppress(CaseError):  # Some features cannot do without it.
+        own = {axis: value for axis, value in axes.items() if axis in vars(problem)}  # Only ONNX cases have `past`.
+        with contextlib.suppress(CaseError):  # Some features are invalid without it.
             yield text, replace(problem, **own), given
     scales = {
         "the default scale is used": None,
@@ -124,6 +124,7 @@ def _wrong_strides(given: Tensors) -> Iterator[tuple[str, Tensors]]:
 
 
 def _read(view: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """Returns the view with other strides. Reads past the end of its storage wrap around."""
     memory = view.new_empty(0).set_(view.untyped_storage())
     end = int(view.storage_offset()) + Placement.strided(tuple(view.shape), strides).extent
     return memory.repeat(-(-end // len(memory))).as_strided(view.shape, strides, view.storage_offset())

@@ -1,4 +1,4 @@
-"""Checks random cases from the whole space until time is up. It simplifies most cases that a backend declines."""
+"""Checks random cases until time is up. Most cases that a backend declines are simplified until it supports them."""
 
 import itertools
 import time

@@ -33,8 +33,8 @@ _RACE_FACTOR = 5  # A script makes this many times the calls that caught a race,
 class Reproduction:
     case: Case
     source: str
-    output: str  # This is the error in which it ends, in a fresh process.
-    files: list[str]  # These must lie beside it.
+    output: str  # This is the error that it prints in a fresh process.
+    files: list[str]  # These files must be in its folder.
 
 
 def write_reproduction(experiments: Experiments, cases: Sequence[Case], folder: Path) -> Reproduction | None:
@@ -44,7 +44,7 @@ def write_reproduction(experiments: Experiments, cases: Sequence[Case], folder: 
     adapters = copy_adapters(experiments.check.backend.name, folder)
     cases = list(dict.fromkeys(cases))
     drawn = [(case, seed) for case in cases if can_draw_values(case.problem) for seed in range(_SEEDS)]
-    stored = [(case, None) for case in cases if not case.problem.huge]
+    stored = [(case, None) for case in cases if case.problem.is_dense and not case.problem.huge]
     for case, seed in [*drawn, *stored]:
         for script in _candidates(experiments, case, seed, conventions, path):
             if output := _verified_output(experiments, script, path):
@@ -128,9 +128,8 @@ def _candidates(
         replays_a_graph=result.replay == "graph",
     )
     if base.problem.is_packed:
-        if seed is not None:  # A packed script always draws its values.
-            limit = experiments.perform(script_runs.packed_limit, case, base.tensor)
-            yield replace(base, limit=limit or script_runs.Limit("largest", 0))
+        limit = experiments.perform(script_runs.packed_limit, case, base.tensor)
+        yield replace(base, limit=limit or script_runs.Limit("largest", 0))
         return
     if not all(can_draw_values(call.problem) for call in earlier_calls(case)):
         return
@@ -153,12 +152,12 @@ def _verified_output(experiments: Experiments, script: Script, path: Path) -> st
     case, source, exception = script.case, script.render(), _expected_exception(script.finding)
     outcome = experiments.perform(script_runs.outcome, case, source, path)  # This is None if the worker died.
     if script.finding.error:
-        fails_alike = outcome == normalize_error(script.finding.error)
+        fails_the_same = outcome == normalize_error(script.finding.error)
     elif exception:
-        fails_alike = outcome is not None and outcome.partition(":")[0] == exception
+        fails_the_same = outcome is not None and outcome.partition(":")[0] == exception
     else:
-        fails_alike = outcome is None
-    if not fails_alike:
+        fails_the_same = outcome is None
+    if not fails_the_same:
         return None
 
     has_torchs_conventions = replace(script.conventions, flushes_fp16=False, truncates_bf16=False) == Conventions()
@@ -181,15 +180,8 @@ def _expected_exception(finding: Finding) -> str:
 
 def _output_of_a_fresh_process(path: Path, finding: Finding) -> str | None:
     """Runs the script as a user would, and returns its error. Returns None unless it fails like the finding."""
-    done = subprocess.run(
-        [sys.executable, str(path)],
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-        capture_output=True,
-        text=True,
-        errors="replace",
-        timeout=OWN_WORK_SECONDS,
-        check=False,
-    )
+    command, environ = [sys.executable, path], {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    done = subprocess.run(command, env=environ, capture_output=True, errors="replace", timeout=OWN_WORK_SECONDS)
     exception = _expected_exception(finding)
     if not done.returncode or exception not in done.stderr or finding.signal not in (None, -done.returncode):
         return None

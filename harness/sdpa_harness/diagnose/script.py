@@ -10,32 +10,22 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
-from sdpa_cases import Case, features, masks, tensors
-from sdpa_cases.packed import GARBAGE, PackedProblem, Packing
+from sdpa_cases import Case, features, masks, packed, tensors
 from sdpa_cases.problem import Problem
 from sdpa_cases.values import torch_dtype
 from sdpa_harness.checks.calls import in_inference
 from sdpa_harness.diagnose import standalone
 from sdpa_harness.diagnose.script_runs import Limit
 from sdpa_harness.oracle.conventions import Conventions
+from sdpa_harness.report.templates import render
 from sdpa_harness.results.records import Finding
 
 VALUES_FILE = "values.bin"
 _MAX_LITERAL = 20  # A mask of up to this many elements is written out.
 
 # A script gets those of these functions that it calls.
-_HELPERS = (
-    tensors.poisoned_buffer,
-    tensors.fenced_buffer,
-    tensors.untouched_buffer,
-    standalone.place,
-    standalone.snapshot,
-    standalone.widen,
-    standalone.rotate,
-    standalone.reference,
-)
+_HELPERS: list[Any] = [tensors.poisoned_buffer, tensors.fenced_buffer, tensors.untouched_buffer]
+_HELPERS += [function for _, function in inspect.getmembers(standalone, inspect.isfunction)]
 
 # These say in torch how `sdpa_cases` makes each kind of values from normal noise.
 VALUE_FORMULAS: dict[str, dict[str, str]] = {
@@ -52,7 +42,7 @@ VALUE_FORMULAS: dict[str, dict[str, str]] = {
 
 @dataclass(frozen=True)
 class Script:
-    """All that decides the text of a script."""
+    """Everything that decides the text of a script."""
 
     case: Case
     finding: Finding
@@ -119,19 +109,14 @@ class Script:
         return ", ".join(f"{name}={code}" for name, code in arguments.items())
 
     def render(self) -> str:
-        if isinstance(self.case.problem, PackedProblem):
-            body = _TEMPLATES.get_template("packed.py.jinja").render(script=self, packing=Packing(self.case.problem))
+        problem = self.case.problem
+        if isinstance(problem, packed.PackedProblem):
+            body = _fill("packed.py.jinja", script=self, packing=packed.Packing(problem))
         else:
-            body = _TEMPLATES.get_template("dense.py.jinja").render(
-                script=self,
-                earlier_calls=earlier_calls(self.case),
-                stored_sizes=_stored_sizes(self.case.problem) if self.seed is None else None,
-            )
-        return _TEMPLATES.get_template("script.py.jinja").render(
-            script=self,
-            helpers=[inspect.getsource(helper) for helper in _HELPERS if f"{helper.__name__}(" in body],
-            body=body.strip(),
-        )
+            sizes = _stored_sizes(problem) if self.seed is None else None
+            body = _fill("dense.py.jinja", script=self, earlier_calls=earlier_calls(self.case), stored_sizes=sizes)
+        helpers = [inspect.getsource(helper) for helper in _HELPERS if f"{helper.__name__}(" in body]
+        return _fill("script.py.jinja", script=self, helpers=helpers, body=body.strip())
 
 
 def can_draw_values(problem: Problem) -> bool:
@@ -141,7 +126,7 @@ def can_draw_values(problem: Problem) -> bool:
 
 
 def earlier_calls(case: Case) -> list[Case]:
-    """Returns the calls before the case's own. Their values are unlikely to matter, so they are plain if need be."""
+    """Returns the calls before the case's own. Their values seldom matter, so normal noise may replace them."""
     calls = []
     for call in case.calls()[:-1]:
         if not can_draw_values(call.problem):
@@ -199,29 +184,14 @@ def _small_mask(problem: Problem) -> Any:
 
 def _keys_in_reach(problem: Problem, row: int, conventions: Conventions) -> tuple[int, int]:
     """Returns the first and the last key that the row's position lets it see, in any batch item."""
-    hidden = features.hidden_by_position(
-        problem, slice(row, row + 1), bottom_right=conventions.causal == "bottom_right"
-    )
+    is_bottom_right = conventions.causal == "bottom_right"
+    hidden = features.hidden_by_position(problem, slice(row, row + 1), bottom_right=is_bottom_right)
     seen = (~hidden.all(0).ravel()).nonzero()[0].tolist() or [problem.kv_len]
     return seen[0], seen[-1]
 
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).parent),
-    trim_blocks=True,
-    lstrip_blocks=True,
-    undefined=jinja2.StrictUndefined,
-)
-_TEMPLATES.filters["torch_dtype"] = torch_dtype
-_TEMPLATES.globals.update(
-    BIASED_MASKS=masks.BIASED_MASKS,
-    CACHE_SCALES=features.CACHE_SCALES,
-    GARBAGE=GARBAGE,
-    MARGIN=tensors.MARGIN,
-    VALUES_FILE=VALUES_FILE,
-    drawn_values=_drawn_values,
-    keys_in_reach=_keys_in_reach,
-    literal_options=lambda problem: tensors.call_options(problem, None) | features.keywords(problem),
-    per_head=features.per_head,
-    small_mask=_small_mask,
-)
+def _fill(template: str, **values: object) -> str:
+    """Renders a template, which may use these modules and functions too."""
+    values |= {"features": features, "masks": masks, "packed": packed, "tensors": tensors, "VALUES_FILE": VALUES_FILE}
+    values |= {"drawn_values": _drawn_values, "keys_in_reach": _keys_in_reach, "small_mask": _small_mask}
+    return render(template, {"torch_dtype": torch_dtype}, Path(__file__).parent, **values)

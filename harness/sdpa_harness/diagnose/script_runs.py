@@ -1,6 +1,6 @@
 """Runs a reproduction script in a worker, to choose its error limit and to see how it ends.
 
-These scripts are the harness's own, just rendered. Each function is called through `Worker.perform`.
+The scripts come straight from `Script.render`, never from a user. Each function is called through `Worker.perform`.
 """
 
 import math
@@ -61,7 +61,7 @@ def torch_supports(problem: Problem) -> bool:
 
 
 def outcome(setup: Setup, source: str, path: Path, *, on_correct_kernel: bool = False) -> str:
-    """Returns the error in which the script ends, or PASSED."""
+    """Returns the error that the script raises, or PASSED."""
     given: dict[str, object] = {}
     if on_correct_kernel:
         given["attention"] = packed_attention.gather if setup.case.problem.is_packed else _float64_sdpa
@@ -74,10 +74,9 @@ def outcome(setup: Setup, source: str, path: Path, *, on_correct_kernel: bool = 
 
 def packed_limit(setup: Setup, tensor: str) -> Limit:
     """Returns a limit that holds for any values of the case's kind, since a packed script draws its own."""
-    interpretation, largest = Interpretation(conventions_of(setup)), 0.0
-    for step in setup.case.problem.steps:
-        budget = Oracle(step, setup.device).expectation(interpretation).tensors[tensor].budget
-        largest = max(largest, float(budget.max()))
+    interpretation = Interpretation(conventions_of(setup))
+    expectations = (Oracle(step, setup.device).expectation(interpretation) for step in setup.case.problem.steps)
+    largest = max(float(each.tensors[tensor].budget.max()) for each in expectations)
     return Limit("largest", float(f"{_FACTOR_FOR_OTHER_VALUES * largest:.3g}"))
 
 

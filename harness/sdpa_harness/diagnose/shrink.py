@@ -1,4 +1,4 @@
-"""Cuts a failing case down by experiments: first to a plain one of ordinary sizes, and then to the smallest."""
+"""Shrinks a failing case by rerunning it with changes: first to few options at ordinary sizes, then to least sizes."""
 
 import math
 import time
@@ -21,15 +21,15 @@ from sdpa_harness.runner.worker import More, Worker
 
 Change = dict[str, Any]
 
-_STEADY_ATTEMPTS = 3
-_ATTEMPTS = 20
+_ATTEMPTS_IF_ALL_FAIL = 3
+_MAX_ATTEMPTS = 20
 _MAX_REPEATS = 30
 _FRESH_EVERY = 5  # One attempt in this many gets a fresh process.
 # These kinds of values make a small error large.
 _REVEALING_VALUES = ("normal", "count", "offset", "large", "wide", "negative", "pick", "pair")
 _REVEALING_AXES = ("grads", "causal", "mask", "scale")  # These axes may do no more than make the fault visible.
 _STATISTICAL = {"bias", "noise"}
-_CLEAR_RATIO = 3
+_CLEAR_RATIO = 3  # An error of this many times the budget is no borderline failure.
 _NEAR_MISS = 0.75  # Correct kernels use less than this share of the error budget.
 # No size is 1 and no two are equal, so that every layout and every broadcast differs from the plain one.
 _ORDINARY = {"batch": 2, "heads": 3, "q_len": 19, "kv_len": 40, "head_dim": 16}
@@ -48,17 +48,15 @@ _LOWERED_SIZES = (  # The sizes of one entry are lowered together.
 class Experiments:
     """Runs one failing check on other cases, to learn whether they fail in the same way. `reproduce` comes first."""
 
+    original: Result  # `reproduce` sets this to the first failure of the check itself.
+
     def __init__(self, session: Session, worker: Worker, check: Check, seconds: float) -> None:
         self.session, self.worker, self.check = session, worker, check
         self.results: dict[Case, Result] = {}
-        self.afresh = check.case.after is not None  # If a kernel remembers calls, each experiment gets a new process.
+        self.always_restart = check.case.after is not None  # A kernel that remembers calls needs a new process.
         self.rate = (0, 0)  # These are the numbers of failures and of attempts.
-        self.least_ratio = 0.0  # A failure with a smaller error over budget does not count.
+        self.least_ratio = 0.0  # A failure whose error is a smaller multiple of the budget does not count.
         self._deadline, self._repeats = time.monotonic() + seconds, 1
-
-    @property
-    def original(self) -> Result:
-        return self.results[self.check.case]
 
     @property
     def out_of_time(self) -> bool:
@@ -74,8 +72,8 @@ class Experiments:
         kinds = {finding.kind for finding in self.original.findings}
         return kinds <= {*_STATISTICAL, "dropout_rate", "dropout_correlated", "dropout_frozen"}
 
-    def run(self, check: Check, *, afresh: bool = False) -> Result:
-        if afresh or self.afresh:
+    def run(self, check: Check, *, restart: bool = False) -> Result:
+        if restart or self.always_restart:
             self.worker.restart()
         result = self.worker.run(check)
         mark_known(result, self.session.plan.known_issues)
@@ -91,8 +89,8 @@ class Experiments:
     def reproduce(self) -> Result:
         """Repeats the check to measure how often it fails. Returns its first failure, or else its last result."""
         failures, attempts = list[Result](), 0
-        while attempts < (_STEADY_ATTEMPTS if len(failures) == attempts else _ATTEMPTS):
-            result = self.run(self.check, afresh=attempts % _FRESH_EVERY == 0)
+        while attempts < (_ATTEMPTS_IF_ALL_FAIL if len(failures) == attempts else _MAX_ATTEMPTS):
+            result = self.run(self.check, restart=attempts % _FRESH_EVERY == 0)
             attempts += 1
             if result.status in FAILURES:
                 failures.append(result)
@@ -103,10 +101,10 @@ class Experiments:
             return result
         if self.is_flaky:  # Each experiment is repeated until the fault would show 19 times in 20.
             self._repeats = min(_MAX_REPEATS, math.ceil(math.log(0.05, 1 - len(failures) / attempts)))
-        self.results[self.check.case] = failures[0]
+        self.original = self.results[self.check.case] = failures[0]
         return failures[0]
 
-    def is_alike(self, result: Result) -> bool:
+    def is_same_failure(self, result: Result) -> bool:
         """Returns whether the result is the same failure as the original."""
         if self.is_flaky and self.original.status == "fail":  # The kind of wrong answer varies by chance too.
             return result.status == "fail"
@@ -124,7 +122,7 @@ class Experiments:
                 if self.results[case].status != "pass":
                     break
         result = self.results[case]
-        return self.is_alike(result) and not 1 < (result.ratio or 0) < self.least_ratio
+        return self.is_same_failure(result) and not 1 < (result.ratio or 0) < self.least_ratio
 
     def passes_clearly(self, case: Case) -> bool:
         """Returns whether the case passes because the fault is absent, and not because it is too small to see."""
@@ -152,10 +150,6 @@ class Experiments:
     def on(self, case: Case) -> "Experiments":
         """Returns new experiments on another case, with the time that is left."""
         return Experiments(self.session, self.worker, replace(self.check, case=case), self._deadline - time.monotonic())
-
-    def start_over_afresh(self) -> None:
-        """Forgets the experiments and gives each new one a fresh process, as earlier ones have affected later ones."""
-        self.afresh, self.results = True, {self.check.case: self.original}
 
 
 def simplified(experiments: Experiments, case: Case) -> Case:
@@ -203,7 +197,7 @@ def _drop_earlier_calls(experiments: Experiments, case: Case) -> Case:
         return case
     earlier = [replace(call, after=None) for call in case.after.calls()]
     case = experiments.first_failing(replace(case, after=after) for after in (None, *earlier)) or case
-    experiments.afresh = case.after is not None
+    experiments.always_restart = case.after is not None
     for axis, value in case.axes().items():
         if case.after and axis != "after" and (after := changed(case.after, **{axis: value})):
             case = experiments.first_failing([replace(case, after=after)]) or case
@@ -220,19 +214,14 @@ def _simplify_axes(experiments: Experiments, case: Case) -> Case:
             if simpler and experiments.fails(simpler):
                 case = simpler
                 break
-    for change in _further_simplifications(case):
+    changes: list[Change] = [{f"{tensor}_layout": "contiguous" for tensor in TENSORS}]
+    changes += [{"kv_heads": case.problem.heads}, {"v_dim": case.problem.head_dim}, {"values": "normal"}]
+    changes.append({"lengths": "none", "offset": ""})
+    for tensor in TENSORS:
+        changes += [{f"{tensor}_repeats": letter} for letter in case.problem.repeats(tensor)]
+    for change in changes:
         case = experiments.apply_if_failing(case, change)
     return case
-
-
-def _further_simplifications(case: Case) -> Iterator[Change]:
-    problem = case.problem
-    yield {f"{tensor}_layout": "contiguous" for tensor in TENSORS}
-    yield from ({"kv_heads": problem.heads}, {"v_dim": problem.head_dim}, {"values": "normal"})
-    yield {"lengths": "none", "offset": ""}
-    for tensor in ("q", "k", "v", "grad_out"):
-        if len(repeats := problem.repeats(tensor)) > 1:
-            yield from ({f"{tensor}_repeats": letter} for letter in repeats)
 
 
 def _use_ordinary_sizes(experiments: Experiments, case: Case) -> Case:

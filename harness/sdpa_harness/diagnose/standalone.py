@@ -1,4 +1,4 @@
-"""Holds the functions that are copied into reproduction scripts as they stand. They may use nothing but torch."""
+"""Holds the functions that are copied into reproduction scripts unchanged. They may use nothing but torch."""
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ def place(buffer: Tensor, values: Tensor, strides: tuple[int, ...], offset: int 
 
 def snapshot(*tensors: Tensor) -> list[object]:
     """Returns each tensor's strides and every byte of its storage."""
-    return [(each.stride(), each.untyped_storage().cpu().tolist()) for each in tensors]
+    return [(x.stride(), x.new_empty(0, dtype=torch.uint8).set_(x.untyped_storage()).tolist()) for x in tensors]
 
 
 def widen(tensor: Tensor) -> Tensor:

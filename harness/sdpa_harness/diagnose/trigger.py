@@ -26,6 +26,7 @@ _LISTED_AXES = ("dtype", "mask_type", "mask_fill", "invalid", "autograd", "rank"
 # A list of these axes' failing values explains nothing, so it is given only where no other condition will do.
 _LAST_RESORTS = ("values", "mask", "scale", *(f"{tensor}_layout" for tensor in TENSORS))
 _MAX_LISTED = 4
+# A topic is what a condition is about, such as the mask or the layout.
 _AXIS_TOPICS = {"mask": "pattern", "mask_type": "mask", "mask_fill": "mask", **SIZE_NAMES, BOTH_LENGTHS: "lengths"}
 # A topic does not matter if no condition is about it, and the failure was seen with several of these values.
 _TOPIC_VALUES: dict[str, Callable[[Case], Any]] = {
@@ -43,25 +44,21 @@ _parse = functools.lru_cache(maxsize=1024)(parse_condition)
 
 @dataclass(frozen=True)
 class Trigger:
-    conditions: list[str]
-    indifferent: list[str]
+    conditions: list[str]  # These are in the syntax of `--where`.
+    irrelevant: list[str]  # These topics do not matter.
     experiments: int
 
     @property
     def needs(self) -> list[str]:
+        """The conditions in words."""
         return [_parse(condition).phrase for condition in self.conditions]
-
-    @property
-    def where(self) -> str:
-        """The conditions as `--where` and a known issue's `where` accept them."""
-        return " and ".join(self.conditions)
 
     def __str__(self) -> str:
         needs = "needs nothing in particular"
-        if self.conditions:  # Single quotes mean the same to a shell and in TOML.
-            needs = f"needs {_join(self.needs, ', and ')} [--where '{self.where}']"
-        verb = "does" if len(self.indifferent) == 1 else "do"
-        return needs + (f"; {_join(self.indifferent, ' and ')} {verb} not matter" if self.indifferent else "")
+        if self.conditions:  # Single quotes mean the same to a shell and in a known issue's TOML.
+            needs = f"needs {_join(self.needs, ', and ')} [--where '{' and '.join(self.conditions)}']"
+        verb = "does" if len(self.irrelevant) == 1 else "do"
+        return needs + (f"; {_join(self.irrelevant, ' and ')} {verb} not matter" if self.irrelevant else "")
 
 
 def _join(words: list[str], last: str) -> str:
@@ -77,10 +74,12 @@ def find_trigger(experiments: Experiments, base: Case) -> Trigger:
     passing = [case for case in dict.fromkeys(varied) if case and experiments.passes_clearly(case)]
     passing = [case for case in passing if not _hides_faults(case, base)]
 
-    conditions, challenged = _choose_conditions(experiments, base, passing), set[str]()
-    while unchallenged := [each for each in conditions if each not in challenged]:
-        challenged.add(unchallenged[0])
-        passing = _challenge(experiments, base, unchallenged[0], conditions, passing)
+    conditions, tested = _choose_conditions(experiments, base, passing), set[str]()
+    while condition := next((each for each in conditions if each not in tested), None):
+        tested.add(condition)
+        lacking = [case for case in passing if [each for each in conditions if not _holds(each, case)] == [condition]]
+        misleading = _misleading_passes(experiments, base, condition, lacking)
+        passing = [case for case in passing if case not in misleading]
         conditions = _choose_conditions(experiments, base, passing)
 
     failing, topics = list(filter(experiments.fails, experiments.results)), set(map(_topic, conditions))
@@ -98,10 +97,8 @@ def _hides_faults(case: Case, base: Case) -> bool:
     return problem.kv_len == 1 or (problem.causal and not base.problem.causal and problem.q_len < problem.kv_len)
 
 
-# The cases to try
-
-
 def _other_changes(case: Case) -> Iterator[Change]:
+    """Yields the changes to try besides those of sizes. Invalid ones are skipped later."""
     problem = case.problem
     choices: dict[str, tuple[Any, ...]] = {
         "dtype": NAMED_AXES["dtype"],
@@ -145,10 +142,8 @@ def _request_changes(case: Case) -> Iterator[Change]:
     steps, block = packed_steps(case), case.axis("block") or 16
     yield from itertools.chain(without_a_step(case), without_a_request(case))
     yield from ({"block": size} for size in (1, 7, 16, 256))
-    yield from (
-        {"flattened": not case.axis("flattened")},
-        {"requests": packed.format_requests([steps[0]] * len(steps))},
-    )
+    yield {"flattened": not case.axis("flattened")}
+    yield {"requests": packed.format_requests([steps[0]] * len(steps))}
     for rest in (0, 1):  # This many keys spill past the last full block.
         padded = ([(queries, keys + (rest - keys) % block if keys else 0) for queries, keys in step] for step in steps)
         yield {"requests": packed.format_requests(padded)}
@@ -163,9 +158,8 @@ def _layout_changes(case: Case) -> Iterator[Change]:
         if tensor in unusual and tensor != "mask":
             yield from ({f"{tensor}_layout": "expanded", f"{tensor}_repeats": dim} for dim in "bh")
     if set(unusual) & set("qkv"):
-        for name, tensors in itertools.product(
-            ("bshd", "padded", "packed_qkv"), ("q", "k", "v", "qk", "qv", "kv", "qkv")
-        ):
+        subsets = ("q", "k", "v", "qk", "qv", "kv", "qkv")
+        for name, tensors in itertools.product(("bshd", "padded", "packed_qkv"), subsets):
             layouts = {f"{tensor}_layout": name if tensor in tensors else "contiguous" for tensor in "qkv"}
             yield layouts | {f"{tensor}_repeats": "" for tensor in "qkv"}
 
@@ -196,9 +190,6 @@ def _bisect_limits(experiments: Experiments, base: Case, axis: str, varied: list
         bisect(low, max((size for size in sizes if size < low), default=low), fails)
         bisect(high, min((size for size in sizes if size > high), default=high), fails)
     return tried
-
-
-# The conditions that explain the results
 
 
 @functools.lru_cache(maxsize=2**16)  # Some facts build a mask, and each is asked many times.
@@ -263,10 +254,8 @@ def _choose_conditions(experiments: Experiments, base: Case, passing: list[Case]
             chosen.append(max(useful, key=gains.__getitem__))
             left -= rules_out[chosen[-1]]
     for condition in list(chosen):  # Later choices may have made it needless.
-        others = [
-            each for each in chosen if each != condition and (each not in last_resorts or _topic(each) == "pattern")
-        ]
-        if rules_out[condition] <= set().union(*(rules_out[each] for each in others)):
+        preferred = [each for each in chosen if each not in last_resorts or _topic(each) == "pattern"]
+        if rules_out[condition] <= set().union(*(rules_out[each] for each in preferred if each != condition)):
             chosen.remove(condition)
     return [each for each in rules_out if each in chosen]
 
@@ -280,12 +269,9 @@ def _is_informative(condition: str, passes_ruled_out: int, chosen: list[str]) ->
     return is_short and DEFAULTS[name] not in values and _topic(condition) not in map(_topic, chosen)
 
 
-def _challenge(
-    experiments: Experiments, base: Case, doubted: str, chosen: list[str], passing: list[Case]
-) -> list[Case]:
-    """Tries other values and larger sizes to fail without one condition. Returns the passes that still count."""
-    lacking = [case for case in passing if [each for each in chosen if not _holds(each, case)] == [doubted]]
-    lacking.sort(key=lambda case: _distance(base, case))
+def _misleading_passes(experiments: Experiments, base: Case, condition: str, lacking: list[Case]) -> list[Case]:
+    """Tries to make passing cases fail without the condition. Returns those whose pass turns out to prove nothing."""
+    lacking = sorted(lacking, key=lambda case: _distance(base, case))
     growth = 16 if experiments.is_statistical else 4
     for case in (*lacking[:1], *lacking[1 + len(lacking) // 3 :][:1]):  # It tries the nearest, and one further off.
         changes: list[Change] = [{"seed": 1}]
@@ -296,10 +282,10 @@ def _challenge(
         larger = {axis: growth * case.axis(axis) for axis in ("batch", "q_len", "kv_len", "head_dim")}
         changes += [{axis: size} for axis, size in larger.items() if size < 4 * _SIZES[-1]]
         candidates = filter(None, (changed(case, **change) for change in changes))
-        found = experiments.first_failing(each for each in candidates if not _holds(doubted, each))
-        if found or (_topic(doubted) != "values" and experiments.failing_with_any_values(case)):
-            return [each for each in passing if each not in (lacking if experiments.is_statistical else [case])]
-    return passing
+        found = experiments.first_failing(each for each in candidates if not _holds(condition, each))
+        if found or (_topic(condition) != "values" and experiments.failing_with_any_values(case)):
+            return lacking if experiments.is_statistical else [case]
+    return []
 
 
 def _distance(one: Case, other: Case) -> float:
