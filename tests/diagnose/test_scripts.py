@@ -1,4 +1,4 @@
-"""Renders reproduction scripts and runs them in this process, to hold them against the harness's own code."""
+"""Renders reproduction scripts and runs them in this process, to compare them with the harness's own code."""
 
 from dataclasses import replace
 
@@ -61,10 +61,10 @@ def stand_in(q, k, v, report=None, return_lse=False, **options):
 def test_a_scripts_reference_agrees_with_the_oracle(axes, conventions, tmp_path):
     case = Case.of(dtype="fp64", **axes)
     problem = case.problem
-    script_runs.write_values(setup_of(Check(case, Target("math"))), tmp_path / VALUES_FILE)
+    sizes = script_runs.write_values(setup_of(Check(case, Target("math"))), tmp_path / VALUES_FILE)
     ours = Oracle(problem, torch.device("cpu")).expectation(Interpretation(conventions)).tensors
     for name in ("out", *problem.gradients, *problem.side_outputs):
-        script = Script(case, Finding("mismatch", "", tensor=name), seed=None, conventions=conventions)
+        script = Script(case, Finding("mismatch", "", tensor=name), stored_sizes=sizes, conventions=conventions)
         expected = run(script, stand_in, __file__=str(tmp_path / "repro.py"))["expected"]
         wanted = ours[name].value.reshape(expected.shape)
         wanted = wanted.clamp(min=-1e4 if name == "lse" else torch.finfo(torch.float64).min)

@@ -1,4 +1,5 @@
 import itertools
+import os
 import re
 import shlex
 import subprocess
@@ -68,7 +69,10 @@ def trigger_of(case, is_wrong):
     return find_trigger(experiments, simplified(experiments, case)), experiments
 
 
-def test_a_stride_fault_gets_its_trigger_a_guard_and_a_script_that_passes_once_it_is_fixed(shrunk, tmp_path):
+def test_a_stride_fault_gets_a_trigger_a_guard_and_a_script_that_a_fix_passes(shrunk, tmp_path, monkeypatch):
+    # Large sizes are slow on a real kernel. The tests with a mock worker scan them all.
+    monkeypatch.setattr("sdpa_harness.diagnose.trigger._SCANNED", ("q_len", "kv_len"))
+    monkeypatch.setattr("sdpa_harness.diagnose.trigger._SIZES", (1, 3, 8))
     fault = "layout/value-with-key-row-stride"
     case = Case.of(dtype="bf16", kv_len=140, mask="holes", grads="qkv", q_layout="sbhd", v_layout="packed_qkv")
     diagnosis = shrunk(backend_name(fault), case)
@@ -136,8 +140,8 @@ def test_a_flaky_failure_has_its_rate_and_a_script_that_repeats_the_call(session
 
 
 def test_real_values_are_cut_down_and_go_beside_the_script(shrunk, tmp_path):
-    q, k, v = torch.randn(3, 2, 2, 6, 4)
-    v[1, 0, 4, 2] = 1234
+    q, k, v = torch.randn(3, 2, 2, 3, 4)
+    v[1, 0, 1, 2] = 1234
     with capture(tmp_path / "real.jsonl", values=True):
         F.scaled_dot_product_attention(q, k, v)
     diagnosis = shrunk("sample_kernels:wrong_on_one_value", suite(tmp_path / "real.jsonl")[0])
@@ -171,7 +175,8 @@ def test_a_crash_in_a_run_gets_a_script_and_a_report(cli_here, tmp_path):
     report, script = ((tmp_path / "out" / name).read_text() for name in ("bug-report.md", "repro.py"))
     assert script in report
     assert torch.__version__ in report
-    assert subprocess.run([sys.executable, "out/repro.py"], env={"PYTHONPATH": str(TESTS)}, check=False).returncode < 0
+    environ = {**os.environ, "PYTHONPATH": str(TESTS)}
+    assert subprocess.run([sys.executable, "out/repro.py"], env=environ, check=False).returncode < 0
 
 
 def test_a_case_that_passes_is_no_reproduction(cli_here, tmp_path):

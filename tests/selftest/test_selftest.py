@@ -75,8 +75,7 @@ def scripts_for(fault, finding, setup, path):
     if script.problem.is_packed:
         limits = [script_runs.packed_limit(setup, script.tensor)]
     elif script.test == "values":
-        script = replace(script, seed=None)
-        script_runs.write_values(setup, path.with_name(VALUES_FILE))
+        script = replace(script, stored_sizes=script_runs.write_values(setup, path.with_name(VALUES_FILE)))
         limits = script_runs.dense_limits(setup, script.render(), path, script.tensor)
     return [replace(script, limit=limit) for limit in limits]
 

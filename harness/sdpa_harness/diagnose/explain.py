@@ -107,24 +107,26 @@ def _mistakes(problem: Problem, given: Tensors) -> Iterator[tuple[str, Problem, 
 
 
 def _wrong_strides(given: Tensors) -> Iterator[tuple[str, Tensors]]:
-    dense = {name: Placement.dense(tuple(given[name].shape)).strides for name in "qkv"}
+    actual = {name: dict(enumerate(given[name].stride())) for name in "qkv"}
+    dense = {name: dict(enumerate(Placement.dense(tuple(given[name].shape)).strides)) for name in "qkv"}
     for name in "qkv":
-        view, own = given[name], given[name].stride()
         choices = {"is read as if it were contiguous": dense[name]}
-        sources = {"a contiguous": dense[name], **{f"{TENSOR_NAMES[each]}'s": given[each].stride() for each in "qkv"}}
+        sources = {"a contiguous": dense[name], **{f"{TENSOR_NAMES[each]}'s": actual[each] for each in "qkv"}}
         for dim, word in enumerate(("batch", "head", "row", "last")):
             for whose, theirs in sources.items():
-                choices[f"is read with {whose} {word} stride"] = (*own[:dim], theirs[dim], *own[dim + 1 :])
-        choices |= {f"is read with {TENSOR_NAMES[other]}'s strides": given[other].stride() for other in "qkv"}
+                choices[f"is read with {whose} {word} stride"] = actual[name] | {dim: theirs[dim]}
+        choices |= {f"is read with {TENSOR_NAMES[other]}'s strides": actual[other] for other in "qkv"}
         for text, strides in choices.items():
-            if strides != own:
-                yield f"strides are ignored: {TENSOR_NAMES[name]} {text}", {name: _read(view, strides)}
-    all_contiguous = {name: _read(given[name], dense[name]) for name in "qkv"}
+            if strides != actual[name]:
+                yield f"strides are ignored: {TENSOR_NAMES[name]} {text}", {name: restrided(given[name], strides)}
+    all_contiguous = {name: restrided(given[name], dense[name]) for name in "qkv"}
     yield "strides are ignored: Q, K and V are read as if contiguous", all_contiguous
 
 
-def _read(view: Tensor, strides: tuple[int, ...]) -> Tensor:
-    """Returns the view with other strides. Reads past the end of its storage wrap around."""
-    memory = view.new_empty(0).set_(view.untyped_storage())
-    end = int(view.storage_offset()) + Placement.strided(tuple(view.shape), strides).extent
-    return memory.repeat(-(-end // len(memory))).as_strided(view.shape, strides, view.storage_offset())
+def restrided(tensor: Tensor, strides: dict[int, int], shift: int = 0) -> Tensor:
+    """Returns what a kernel reads with those strides. Unlike a real read, it wraps around at the buffer's end."""
+    memory = tensor.new_empty(0).set_(tensor.untyped_storage())
+    address = torch.tensor(tensor.storage_offset() + shift, device=tensor.device)
+    for dim, size in enumerate(tensor.shape):
+        address = address[..., None] + strides.get(dim, tensor.stride(dim)) * torch.arange(size, device=tensor.device)
+    return memory[address % len(memory)]

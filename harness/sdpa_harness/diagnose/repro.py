@@ -112,14 +112,14 @@ def _import_as(name: str, function: str) -> list[str]:
 def _candidates(
     experiments: Experiments, case: Case, seed: int | None, conventions: Conventions, path: Path
 ) -> Iterator[Script]:
-    """Yields the scripts that may show how the case fails, with its main finding first."""
+    """Yields the scripts that may show how the case fails, main finding first. With no seed, values are stored."""
     result, request = experiments.results[case], experiments.session.request
     environment = experiments.session.plan.header.environment
     base = Script(
         case,
         main_finding(result),
         kernel=kernel_code(replace(experiments.check, case=case), environment, conventions),
-        seed=seed,
+        seed=seed or 0,
         device=environment.device,
         conventions=conventions,
         timeout=request.timeout,
@@ -134,7 +134,9 @@ def _candidates(
     if not all(can_draw_values(call.problem) for call in earlier_calls(case)):
         return
     if seed is None:
-        experiments.perform(script_runs.write_values, case, path.with_name(VALUES_FILE))
+        if not (sizes := experiments.perform(script_runs.write_values, case, path.with_name(VALUES_FILE))):
+            return
+        base = replace(base, stored_sizes=sizes)
     for finding in sorted(result.findings, key=lambda each: each is not base.finding):
         script = replace(base, finding=finding)
         if script.test == "values":

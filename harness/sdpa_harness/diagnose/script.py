@@ -47,7 +47,8 @@ class Script:
     case: Case
     finding: Finding
     kernel: str = ""  # This code defines `attention`. Without it, whoever runs the script has to supply that name.
-    seed: int | None = 0  # Values are drawn from torch's generator. With None, they are read from VALUES_FILE.
+    seed: int = 0
+    stored_sizes: dict[str, int] | None = None  # With these, values are read from VALUES_FILE instead of drawn.
     device: str = "cpu"
     conventions: Conventions = field(default_factory=Conventions)
     limit: Limit | None = None  # Without one, a dense script computes `found` and `expected`, and asserts nothing.
@@ -113,8 +114,7 @@ class Script:
         if isinstance(problem, packed.PackedProblem):
             body = _fill("packed.py.jinja", script=self, packing=packed.Packing(problem))
         else:
-            sizes = _stored_sizes(problem) if self.seed is None else None
-            body = _fill("dense.py.jinja", script=self, earlier_calls=earlier_calls(self.case), stored_sizes=sizes)
+            body = _fill("dense.py.jinja", script=self, earlier_calls=earlier_calls(self.case))
         helpers = [inspect.getsource(helper) for helper in _HELPERS if f"{helper.__name__}(" in body]
         return _fill("script.py.jinja", script=self, helpers=helpers, body=body.strip())
 
@@ -159,14 +159,6 @@ def _dense_arguments(problem: Problem, conventions: Conventions) -> dict[str, ob
     if conventions.empty_rows == "mean":
         arguments["empty_rows"] = '"mean"'
     return arguments
-
-
-def _stored_sizes(problem: Problem) -> dict[str, int]:
-    """Returns the number of elements of each tensor in the file of values, in their order there."""
-    sizes = {name: math.prod(problem.shape(name)) for name in problem.tensors}
-    if problem.is_rotated:
-        sizes |= {name: table.size for name, table in vars(features.rotation(problem)).items()}
-    return sizes
 
 
 def _drawn_values(problem: Problem, name: str, shape: object) -> str:

@@ -45,12 +45,13 @@ def conventions_of(setup: Setup) -> Conventions:
     return setup.conventions(setup.case.problem)
 
 
-def write_values(setup: Setup, path: Path) -> None:
-    problem = setup.case.problem
-    tensors = list(values(problem).values())
+def write_values(setup: Setup, path: Path) -> dict[str, int]:
+    """Writes the case's tensors one after another as float64, and returns the number of elements in each."""
+    problem, tensors = setup.case.problem, dict(values(setup.case.problem))
     if problem.is_rotated:
-        tensors += rotation_tensors(problem)
-    path.write_bytes(torch.cat([each.double().flatten() for each in tensors]).numpy().tobytes())
+        tensors["cos"], tensors["sin"], tensors["positions"] = rotation_tensors(problem)
+    path.write_bytes(torch.cat([each.double().flatten() for each in tensors.values()]).numpy().tobytes())
+    return {name: each.numel() for name, each in tensors.items()}
 
 
 def torch_supports(problem: Problem) -> bool:

@@ -28,7 +28,6 @@ _FRESH_EVERY = 5  # One attempt in this many gets a fresh process.
 # These kinds of values make a small error large.
 _REVEALING_VALUES = ("normal", "count", "offset", "large", "wide", "negative", "pick", "pair")
 _REVEALING_AXES = ("grads", "causal", "mask", "scale")  # These axes may do no more than make the fault visible.
-_STATISTICAL = {"bias", "noise"}
 _CLEAR_RATIO = 3  # An error of this many times the budget is no borderline failure.
 _NEAR_MISS = 0.75  # Correct kernels use less than this share of the error budget.
 # No size is 1 and no two are equal, so that every layout and every broadcast differs from the plain one.
@@ -66,11 +65,9 @@ class Experiments:
     def is_flaky(self) -> bool:
         return self.rate[0] < self.rate[1]
 
-    @property
-    def is_statistical(self) -> bool:
-        """Whether it takes many elements to see the fault."""
-        kinds = {finding.kind for finding in self.original.findings}
-        return kinds <= {*_STATISTICAL, "dropout_rate", "dropout_correlated", "dropout_frozen"}
+    def found_only(self, *kinds: str) -> bool:
+        """Returns whether the original failure has no findings but of these kinds."""
+        return all(finding.kind in kinds for finding in self.original.findings)
 
     def run(self, check: Check, *, restart: bool = False) -> Result:
         if restart or self.always_restart:
@@ -129,8 +126,8 @@ class Experiments:
         if self.fails(case) or case not in self.results:
             return False
         result = self.results[case]
-        if {each.kind for each in self.original.findings} <= _STATISTICAL and not has_independent_errors(case.problem):
-            return False
+        if self.found_only("bias", "noise") and not has_independent_errors(case.problem):
+            return False  # These two tests are not made on such a case.
         return result.status == "pass" and self._reached_the_same_kernel(result) and (result.ratio or 0) <= _NEAR_MISS
 
     def first_failing(self, cases: Iterable[Case | None]) -> Case | None:

@@ -72,7 +72,9 @@ def find_trigger(experiments: Experiments, base: Case) -> Trigger:
         varied += _bisect_limits(experiments, base, axis, varied)
     varied += [changed(base, **change) for change in _other_changes(base)]
     passing = [case for case in dict.fromkeys(varied) if case and experiments.passes_clearly(case)]
-    passing = [case for case in passing if not _hides_faults(case, base)]
+    passing = [case for case in passing if case.problem.kv_len != 1]  # One key leaves no softmax to go wrong.
+    if not base.problem.causal:  # With few rows, is_causal hides the late keys and any fault in them.
+        passing = [case for case in passing if not (case.problem.causal and case.problem.q_len < case.problem.kv_len)]
 
     conditions, tested = _choose_conditions(experiments, base, passing), set[str]()
     while condition := next((each for each in conditions if each not in tested), None):
@@ -89,12 +91,6 @@ def find_trigger(experiments: Experiments, base: Case) -> Trigger:
         topics |= {"Lq", "Lk"}
     varying = [topic for topic, value in _TOPIC_VALUES.items() if len(set(map(value, failing))) > 1]
     return Trigger(conditions, [topic for topic in varying if topic not in topics], len(experiments.results))
-
-
-def _hides_faults(case: Case, base: Case) -> bool:
-    """Returns whether a pass says little: one key leaves no softmax, and is_causal with few rows hides late keys."""
-    problem = case.problem
-    return problem.kv_len == 1 or (problem.causal and not base.problem.causal and problem.q_len < problem.kv_len)
 
 
 def _other_changes(case: Case) -> Iterator[Change]:
@@ -272,7 +268,8 @@ def _is_informative(condition: str, passes_ruled_out: int, chosen: list[str]) ->
 def _misleading_passes(experiments: Experiments, base: Case, condition: str, lacking: list[Case]) -> list[Case]:
     """Tries to make passing cases fail without the condition. Returns those whose pass turns out to prove nothing."""
     lacking = sorted(lacking, key=lambda case: _distance(base, case))
-    growth = 16 if experiments.is_statistical else 4
+    is_statistical = experiments.found_only("bias", "noise", "dropout_rate", "dropout_correlated", "dropout_frozen")
+    growth = 16 if is_statistical else 4  # It takes many elements to see a statistical fault.
     for case in (*lacking[:1], *lacking[1 + len(lacking) // 3 :][:1]):  # It tries the nearest, and one further off.
         changes: list[Change] = [{"seed": 1}]
         if case.problem.mask != "none":
@@ -284,7 +281,7 @@ def _misleading_passes(experiments: Experiments, base: Case, condition: str, lac
         candidates = filter(None, (changed(case, **change) for change in changes))
         found = experiments.first_failing(each for each in candidates if not _holds(condition, each))
         if found or (_topic(condition) != "values" and experiments.failing_with_any_values(case)):
-            return lacking if experiments.is_statistical else [case]
+            return lacking if is_statistical else [case]
     return []
 
 

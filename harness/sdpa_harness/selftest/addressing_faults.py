@@ -10,17 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdpa_harness.diagnose.explain import restrided
 from sdpa_harness.selftest.tiled import Call, Part, Tiled
-
-
-def restrided(tensor: Tensor, strides: dict[int, int], shift: int = 0) -> Tensor:
-    """Returns what a kernel reads with those strides. Unlike a real read, it wraps around at the buffer's end."""
-    memory = tensor.new_empty(0).set_(tensor.untyped_storage())
-    address = torch.tensor(tensor.storage_offset() + shift, device=tensor.device)
-    for dim, size in enumerate(tensor.shape):
-        address = address[..., None] + strides.get(dim, tensor.stride(dim)) * torch.arange(size, device=tensor.device)
-    return memory[address % len(memory)]
-
 
 # layout: these faults make assumptions about strides and offsets.
 

@@ -43,10 +43,6 @@ def _target(name: str, kernel: Callable[..., Any]) -> Target:
     return Target(f"selftest:{name}", cloudpickle.dumps(kernel))
 
 
-def _correct_targets(kernels: dict[str, Any]) -> dict[str, Target]:
-    return {name: _target(name, declared(kernel)) for name, kernel in kernels.items()}
-
-
 @dataclass
 class Score:
     # Each check of a correct kernel has used this share of its error budget. A failed one is entered as 0.
@@ -65,7 +61,7 @@ class SelfTest:
         self.score = Score(catches_by_rule={rule: set() for rule in (OUR_RULE, *tolerances.RULES)})
         self._session = session
         self._known_issues = session.plan.known_issues  # Planning needs a worker, so it must come before they are busy.
-        self._correct = _correct_targets(VARIANTS)
+        self._correct = {name: _target(name, declared(kernel)) for name, kernel in VARIANTS.items()}
         self._faults = {_target(name, planted(name)): name for name in FAULTS}
         self._zeros = _target("zeros", supports(unusual_calls=False)(returns_zeros))
         self._faultless = _target("faultless", declared(Tiled(key_block=KEY_BLOCK)))
@@ -107,7 +103,7 @@ class SelfTest:
     def _plan(self, cases: list[Case], faults: list[str], correct: dict[str, Any], stride: int) -> list[Check]:
         """Returns the checks of the faults on every case, and of the correct kernels on one case in `stride`."""
         faulty = [target for target, name in self._faults.items() if name in faults]
-        checks, everything = [], [*faulty, *_correct_targets(correct).values()]
+        checks, everything = [], faulty + [_target(name, declared(kernel)) for name, kernel in correct.items()]
         for number, case in enumerate(cases):
             checks += [Check(case, target) for target in (faulty if number % stride else everything)]
         return checks
