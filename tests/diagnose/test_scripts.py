@@ -133,6 +133,16 @@ def test_a_scripts_assertion_fails_on_its_fault_alone(kernel, axes, kind):
         run(script, kernel)
 
 
+def test_a_script_compares_the_traced_shape_with_the_real_one():
+    def reporting(traced):
+        return lambda q, k, v, report: report.update(traced_shape=(traced, (2, 3)))
+
+    script = Script(Case.of(), Finding("traced_shape", "", "out"))
+    run(script, reporting((2, 3)))
+    with pytest.raises(AssertionError, match="traced and real shapes"):
+        run(script, reporting((2, 4)))
+
+
 @pytest.mark.parametrize(
     "axes",
     [

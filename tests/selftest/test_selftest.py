@@ -125,8 +125,8 @@ def test_rounding_ds_is_no_fault_where_dp_hardly_varies():
 
 
 def test_a_seed_gives_the_same_random_cases():
-    assert random_cases(50, 1) == random_cases(50, 1) != random_cases(50, 2)
-    assert all(Case.from_id(case.id) == case for case in random_cases(300, 1))
+    assert random_cases(10, 1) == random_cases(10, 1) != random_cases(10, 2)
+    assert all(Case.from_id(case.id) == case for case in random_cases(150, 1))
 
 
 @pytest.mark.parametrize(

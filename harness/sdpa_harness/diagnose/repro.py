@@ -182,7 +182,8 @@ def _expected_exception(finding: Finding) -> str:
 
 def _output_of_a_fresh_process(path: Path, finding: Finding) -> str | None:
     """Runs the script as a user would, and returns its error. Returns None unless it fails like the finding."""
-    command, environ = [sys.executable, path], {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    command = [sys.executable, str(path)]
+    environ = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     done = subprocess.run(command, env=environ, capture_output=True, errors="replace", timeout=OWN_WORK_SECONDS)
     exception = _expected_exception(finding)
     if not done.returncode or exception not in done.stderr or finding.signal not in (None, -done.returncode):

@@ -24,8 +24,9 @@ VALUES_FILE = "values.bin"
 _MAX_LITERAL = 20  # A mask of up to this many elements is written out.
 
 # A script gets those of these functions that it calls.
-_HELPERS: list[Any] = [tensors.poisoned_buffer, tensors.fenced_buffer, tensors.untouched_buffer]
-_HELPERS += [function for _, function in inspect.getmembers(standalone, inspect.isfunction)]
+_BUFFERS = (tensors.poisoned_buffer, tensors.fenced_buffer, tensors.untouched_buffer)
+_STANDALONE = [function for _, function in inspect.getmembers(standalone, inspect.isfunction)]
+_HELPERS = {function.__name__: inspect.getsource(function) for function in (*_BUFFERS, *_STANDALONE)}
 
 # These say in torch how `sdpa_cases` makes each kind of values from normal noise.
 VALUE_FORMULAS: dict[str, dict[str, str]] = {
@@ -115,7 +116,7 @@ class Script:
             body = _fill("packed.py.jinja", script=self, packing=packed.Packing(problem))
         else:
             body = _fill("dense.py.jinja", script=self, earlier_calls=earlier_calls(self.case))
-        helpers = [inspect.getsource(helper) for helper in _HELPERS if f"{helper.__name__}(" in body]
+        helpers = [source for name, source in _HELPERS.items() if f"{name}(" in body]
         return _fill("script.py.jinja", script=self, helpers=helpers, body=body.strip())
 
 
