@@ -24,7 +24,7 @@ from sdpa_harness.diagnose import bug_report
 from sdpa_harness.diagnose.diagnosis import Diagnosis, diagnose
 from sdpa_harness.diagnose.fuzz import simpler_cases
 from sdpa_harness.diagnose.repro import write_reproduction
-from sdpa_harness.diagnose.shrink import Experiments, simplified
+from sdpa_harness.diagnose.shrink import Experiments, simplified, smallest
 from sdpa_harness.diagnose.trigger import find_trigger
 from sdpa_harness.results.known_issues import load_known_issues
 from sdpa_harness.results.runs import read_run
@@ -69,21 +69,26 @@ def trigger_of(case, is_wrong):
     return find_trigger(experiments, simplified(experiments, case)), experiments
 
 
-def test_a_stride_fault_gets_a_trigger_a_guard_and_a_script_that_a_fix_passes(shrunk, tmp_path, monkeypatch):
-    # Large sizes are slow on a real kernel. The tests with a mock worker scan them all.
-    monkeypatch.setattr("sdpa_harness.diagnose.trigger._SCANNED", ("q_len", "kv_len"))
-    monkeypatch.setattr("sdpa_harness.diagnose.trigger._SIZES", (1, 3, 8))
-    fault = "layout/value-with-key-row-stride"
+def test_a_stride_fault_is_shrunk_and_gets_its_trigger():
+    def is_wrong(case):
+        k, v = (case.placements()[name] for name in "kv")
+        return case.problem.kv_len > 128 and k.strides[2] != v.strides[2]
+
     case = Case.of(dtype="bf16", kv_len=140, mask="holes", grads="qkv", q_layout="sbhd", v_layout="packed_qkv")
-    diagnosis = shrunk(backend_name(fault), case)
-    assert diagnosis.smallest.case == "fp32-b1-h2-lq1-lk129-d1-v:bshd"
-    assert diagnosis.trigger.needs == ["V's row stride to differ from K's", "Lk > 128"]
-    assert {"dtype", "mask", "Lq"} <= set(diagnosis.trigger.irrelevant)
+    trigger, experiments = trigger_of(case, is_wrong)
+    assert smallest(experiments, simplified(experiments, case)).id == "fp32-b1-h2-lq1-lk129-d1-v:bshd"
+    assert trigger.needs == ["V's row stride to differ from K's", "Lk > 128"]
+    assert {"dtype", "mask", "Lq"} <= set(trigger.irrelevant)
+    assert "[--where 'v_row_stride_differs=true and kv_len=129..']" in str(trigger)
+
+
+def test_a_stride_fault_gets_a_guard_and_a_script_that_passes_once_it_is_fixed(shrunk, tmp_path):
+    case = Case.from_id("fp32-b1-h2-lq1-lk129-d1-v:bshd")
+    diagnosis = shrunk(backend_name("layout/value-with-key-row-stride"), case, seconds=0)
     assert (diagnosis.fixing_guards, diagnosis.other_backends["math"]) == (["contiguous-qkv"], "right")
     script = (tmp_path / "repro.py").read_text()
     fixed = "\n".join(line for line in script.splitlines() if "planted" not in line)
     exec(fixed, {"attention": F.scaled_dot_product_attention})
-    assert "[--where 'v_row_stride_differs=true and kv_len=129..']" in bug_report.facts(diagnosis)["trigger"]
 
 
 @pytest.mark.parametrize(
@@ -145,10 +150,10 @@ def test_real_values_are_cut_down_and_go_beside_the_script(shrunk, tmp_path):
     with capture(tmp_path / "real.jsonl", values=True):
         F.scaled_dot_product_attention(q, k, v)
     diagnosis = shrunk("sample_kernels:wrong_on_one_value", suite(tmp_path / "real.jsonl")[0])
-    (smallest,) = suite(tmp_path / "capture.jsonl")
-    assert (smallest.id, smallest.problem.score_shape) == (diagnosis.smallest.case, (1, 1, 1, 1))
-    assert 1234 in smallest.inputs().v
-    assert "the captured values" in diagnosis.trigger.needs
+    (kept,) = suite(tmp_path / "capture.jsonl")
+    assert (kept.id, kept.problem.score_shape) == (diagnosis.smallest.case, (1, 1, 1, 1))
+    assert 1234 in kept.inputs().v
+    assert "the captured values" in bug_report.facts(diagnosis)["trigger"]
     assert diagnosis.reproduction.files == ["values.bin"]
     captured.opened.clear()
 

@@ -24,9 +24,9 @@ VALUES_FILE = "values.bin"
 _MAX_LITERAL = 20  # A mask of up to this many elements is written out.
 
 # A script gets those of these functions that it calls.
-_BUFFERS = (tensors.poisoned_buffer, tensors.fenced_buffer, tensors.untouched_buffer)
+_BUFFERS = [tensors.poisoned_buffer, tensors.fenced_buffer, tensors.untouched_buffer]
 _STANDALONE = [function for _, function in inspect.getmembers(standalone, inspect.isfunction)]
-_HELPERS = {function.__name__: inspect.getsource(function) for function in (*_BUFFERS, *_STANDALONE)}
+_HELPERS = {function.__name__: inspect.getsource(function) for function in _BUFFERS + _STANDALONE}
 
 # These say in torch how `sdpa_cases` makes each kind of values from normal noise.
 VALUE_FORMULAS: dict[str, dict[str, str]] = {
