@@ -90,8 +90,8 @@ def test_a_narrow_kernel_supports_most_of_smoke():
         {"head_dims": range(8, 257, 8), "masks": [], "gqa": False, "dropout": False},
     ],
 )
-def test_pr_covers_all_pairs_of_what_a_kernel_supports(limits):
-    backend, cases = declaring(**limits), suite("pr")
+def test_a_fitted_suite_covers_all_pairs_of_what_a_kernel_supports(limits):
+    backend, cases = declaring(**limits), suite("pr")[::4]
     fitted = fit(backend, cases, all_pairs=True)
     assert not any(backend.support.first_unsupported(case.problem) for case in fitted.added)
     supported = [case for case in [*cases, *fitted.added] if not backend.support.first_unsupported(case.problem)]
