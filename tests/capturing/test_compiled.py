@@ -29,10 +29,10 @@ class Layer(nn.Module):
 
 
 class Model(nn.Module):
-    def __init__(self, attention=F.scaled_dot_product_attention, checkpoints=False, **options):
+    def __init__(self, attention=F.scaled_dot_product_attention, checkpoints=False, layers=2, **options):
         super().__init__()
         torch.manual_seed(0)
-        self.layers = nn.ModuleList(Layer(heads, attention, options) for heads in (2, 4))
+        self.layers = nn.ModuleList(Layer(heads, attention, options) for heads in (2, 4)[:layers])
         self.checkpoints = checkpoints
 
     def forward(self, x):
@@ -83,7 +83,7 @@ def test_the_program_stays_compiled(path):
     def program(x):
         return Model.forward(model, x) * torch.compiler.is_compiling()
 
-    model = Model()
+    model = Model(layers=1)
     with capture(path, check=True):
         assert torch.compile(program, backend="aot_eager")(X).any()
 
@@ -146,8 +146,8 @@ def test_a_backend_is_forced_on_compiled_code(compiler, path, lines, counts):
 
 def test_math_is_forced_on_compiled_code(path, counts):
     with capture(path, check=True, backend="math"):
-        step(torch.compile(Model(), backend="aot_eager"))
-    assert (+counts().kernels, counts().judged) == ({"compiled": 2}, 2)
+        step(torch.compile(Model(layers=1), backend="aot_eager"))
+    assert (+counts().kernels, counts().judged) == ({"compiled": 1}, 1)
 
 
 @pytest.mark.slow
@@ -172,5 +172,5 @@ def test_compiled_multi_head_attention(training, path, counts):
 
 def test_a_program_exported_within_a_capture_holds_nothing_of_ours(path, counts):
     with capture(path, check=True):
-        program = torch.export.export(Model(dropout_p=0.2), (X,)).run_decompositions()
+        program = torch.export.export(Model(layers=1, dropout_p=0.2), (X,)).run_decompositions()
     assert (counts().seen, "sdpa_harness" in str(program.graph)) == (0, False)

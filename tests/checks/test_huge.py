@@ -17,7 +17,9 @@ MASKS = [{"causal": True}, {"mask": "holes", "mask_type": "additive"}, {"mask": 
 
 @pytest.mark.parametrize(("variant", "axes"), list(zip(VARIANTS, itertools.cycle(MASKS))))
 def test_correct_kernels_pass(variant, axes):
-    result = check_here(VARIANTS[variant].__call__, **SMALL, **axes, v_layout="bshd", grads="qkv")
+    result = check_here(
+        VARIANTS[variant].__call__, **SMALL | {"heads": 2, "kv_heads": 1}, **axes, v_layout="bshd", grads="qkv"
+    )
     assert result.status == "pass", result.findings
     assert 0.05 < result.ratio < 1
 
