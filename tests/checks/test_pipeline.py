@@ -1,5 +1,6 @@
 """What every kind of case has in common: its inputs are watched, and an exception hides no other fault."""
 
+import functools
 import itertools
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from builders import check_here, kinds
 from sample_kernels import correct
+from sdpa_cases import Case
 from sdpa_harness import packed, supports
 from sdpa_harness.libraries.pytorch.packed_attention import gather
 
@@ -154,3 +156,19 @@ def test_an_exception_in_a_model_hides_neither_a_write_nor_a_lack_of_memory():
     errors = [MemoryError(), RuntimeError()]
     assert kinds(check_here(writes_and_raises, **MODEL)) == {("exception", None), ("input_changed", "k")}
     assert check_here(runs_out_later, **MODEL).status == "out_of_memory"
+
+
+def test_an_earlier_call_is_named_if_it_corrupts_the_process_and_may_otherwise_raise():
+    def kernel(query, key, value, harm):
+        if query.shape[2] == 3:
+            harm()
+        return correct(query, key, value)
+
+    earlier = Case.of(q_len=3)
+    assert check_here(functools.partial(kernel, harm=lambda: 1 / 0), after=earlier).status == "pass"
+    try:
+        corrupts = functools.partial(kernel, harm=lambda: torch.set_default_dtype(torch.float64))
+        (finding,) = check_here(corrupts, after=earlier).findings
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert (finding.kind, finding.call) == ("process_state", earlier.id)
