@@ -100,11 +100,12 @@ def guard_verdicts(run: Run) -> list[GuardVerdict]:
         by_case[result.guard, result.backend][result.case] = result
     guards = dict.fromkeys([*run.header.guards, *(guard for guard, _ in by_case if guard)])
     is_partial = not run.header.complete or run.header.shard not in (None, "1/1")
+    failures = {each.key: failure_of(each) for each in run.results if each.findings and each.guard is None}
     verdicts = []
     for guard, backend in itertools.product(guards, sorted({backend for _, backend in by_case})):
         verdict = GuardVerdict(guard, backend, is_in_doubt=is_partial)
         off, on = by_case[None, backend], by_case[guard, backend]
-        other_failures = {failure_of(result) for case, result in off.items() if result.findings and case not in on}
+        other_failures = {each for key, each in failures.items() if key.backend == backend and key.case not in on}
         for case in on:
             if case in off:
                 verdict.add(off[case], on[case], other_failures)
