@@ -1,8 +1,9 @@
-"""The table of axes: every way in which one case can differ from another.
+"""The table of axes: the parameters, such as dtype or q_len, in which one test case can differ from another.
 
-Case ids, validation, suite files, `--where`, known issues, CSV columns and the shrinker all follow from this table.
-docs/cases.md describes each axis. An id lists its axes in the order of the table, so existing rows must not move.
-Each row is a dataclass field. One class holds the axes that all problems have, and one those of each further kind.
+Case ids, validation, suite files, `--where`, known issues, CSV columns and the shrinker (which reduces a failing
+case to a simple one) all follow from this table. An id lists its axes in the table's order, so rows must not move.
+Each row is a dataclass field. `DenseAxes` holds the axes that all problems have. The other classes hold the axes
+of ONNX's operators, of packed requests and of whole models. docs/cases.md describes each axis.
 """
 
 import enum
@@ -42,7 +43,7 @@ _INVALID_CALLS = ("none", "long_v", "short_v", "no_kv_heads", "long_mask", "shor
 _ROTATIONS = ("none", "half", "interleaved")
 _MODELS = ("none", "modernbert", "llama", "llama_decode", "llama_static", "gpt2", "t5", "whisper", "unet", "dit")
 
-# For axes of free text: a regular expression for the value, and the words for it in an error.
+# For axes of free text: a regular expression for the value, and how an error message describes it.
 _FORMATS = {
     "mask_shape": ("(([b1]?[h1])?[q1])?[k1]", "bhqk, hqk, qk or k, with 1 for any letter (b11k)"),
     "grads": ("q?k?v?m?s?", "letters from qkvms, in that order"),
@@ -56,10 +57,10 @@ _FORMATS = {
 class Simplify(enum.IntEnum):
     """When the shrinker tries to simplify an axis."""
 
-    NEVER = 0  # It is a size, which is bisected, or it follows from other axes.
-    FIRST = 1  # It makes every check slower.
+    NEVER = 0  # The axis is a size, which is bisected, or it follows from other axes.
+    FIRST = 1  # The axis makes every check slower.
     NEXT = 2
-    LAST = 3  # It describes something that an earlier step may have removed.
+    LAST = 3  # The axis describes something that an earlier step may have removed.
 
 
 def dtype_name(given: Any) -> Any:
@@ -73,16 +74,16 @@ class Axis:
     """One row of the table. An axis has the type of its default, unless that is None."""
 
     default: Any
-    prefix: str  # An id holds this, followed by the value unless that is the default or a flag.
+    prefix: str  # An id writes a value other than the default as this prefix and the value, or a flag's prefix alone.
     choices: Collection[Any] = ()
-    from_capture: Collection[str] = ()  # Only a capture can give the axis these further values.
+    from_capture: Collection[str] = ()  # Only a capture (recorded SDPA calls) can give the axis these further values.
     minimum: int = 0
-    needs: str = ""  # It must keep its default unless this other axis is set.
+    needs: str = ""  # The axis must keep its default unless the axis named here is set.
     simplify: Simplify = Simplify.FIRST
     simpler: tuple[Any, ...] = ()  # The shrinker tries the default, and then these.
-    is_feature: bool = False  # SDPA lacks it, so a backend must declare it.
+    is_feature: bool = False  # SDPA has no such option, so a backend must declare that it supports the axis.
     phrase: str = ""  # Reports describe the feature in these words.
-    after: str = ""  # In an id it follows this axis, and otherwise the row above it.
+    after: str = ""  # In an id, the axis follows the axis named here, or by default the row above it.
 
     @property
     def type(self) -> type:
@@ -125,7 +126,7 @@ class DenseAxes:
     heads: int = size(3, "h", minimum=1)
     kv_heads: int = size(0, "hkv", minimum=1)  # 0 stands for `heads`.
     q_len: int = size(17, "lq")
-    kv_len: int = size(17, "lk")  # Unless it is given, `Case.of` makes it equal to `q_len`.
+    kv_len: int = size(17, "lk")  # In `Case.of`, the default is `q_len`.
     head_dim: int = size(16, "d")
     v_dim: int = size(0, "dv", minimum=1)  # 0 stands for `head_dim`.
     rank: int = axis(4, "rank", (2, 3, 4, 5), simplify=Simplify.NEXT)
@@ -207,7 +208,7 @@ class ModelAxes:
 
 
 def _table() -> dict[str, Axis]:
-    """Returns the rows of all sections, in the order in which an id lists them."""
+    """Returns the rows of all four classes, in the order in which an id lists them."""
     rows: list[tuple[str, Axis]] = []
     position = 0
     for each in (*fields(DenseAxes), *fields(OnnxAxes), *fields(PackedAxes), *fields(ModelAxes)):

@@ -1,4 +1,7 @@
-"""Reads captures, the files of a program's SDPA calls, and their masks and tensors, which cases name by hash."""
+"""Reads captures, which are files that record a program's SDPA calls, and the masks and tensors stored with them.
+
+A case refers to a stored mask (its `pattern`) and to stored tensors (its `data`) by their hashes.
+"""
 
 from __future__ import annotations
 
@@ -38,15 +41,15 @@ class Line(msgspec.Struct, kw_only=True, omit_defaults=True):
     data: str | None = None
     note: str | None = None
     wrong: list[str] = []  # What was wrong with the call, as checked while the program ran.
-    backend: str = ""  # This backend would replay the wrong call.
+    backend: str = ""  # The backend on which to run the wrong call again.
     kernel: str = ""
     calls: int = 0
-    judged: int = 0
+    judged: int = 0  # This many of the calls were compared with the reference.
     failed: int = 0  # This many of the judged calls were wrong.
     backwards: int = 0  # This many of the judged calls had their backward judged too.
     unjudged: str = ""  # Why the calls were not judged.
     rank: int | None = None  # Says that the calls of this rank of a distributed job are in the file.
-    pattern: bytes | None = None  # The bits of a mask. Only the first line that needs them holds them.
+    pattern: bytes | None = None  # The bits of a mask. Only the first line that uses the mask holds them.
 
 
 class Capture(msgspec.Struct):

@@ -1,6 +1,7 @@
-"""Defines a case: a problem, the layout of each of its tensors, and any calls that come before it.
+"""Defines a test case: a problem (one call's mathematics), its tensors' memory layouts, and any earlier calls.
 
-A case's id lists its axes, so the id rebuilds the case. It needs no quoting in a shell, and `pytest -k` accepts it.
+A case's id lists its axes (parameters such as dtype and q_len), so the case can be rebuilt from the id. An id needs no
+quoting in a shell, and `pytest -k` accepts it.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ _AFTER = "-after-"
 _ALWAYS_IN_ID = ("dtype", "batch", "heads", "q_len", "kv_len", "head_dim")
 _AXIS_OF_PREFIX = {row.prefix: name for name, row in AXES.items() if row.prefix}
 _FLAGS = "|".join(row.prefix for row in AXES.values() if row.type is bool)
-# A capture's stored tensors, and its stored mask, fit only calls that keep these axes.
+# Tensors (`data`) and masks (`pattern`) recorded from a real program fit only calls that keep these axes.
 _FIXED_BY_DATA = (*SIZES, "dtype", "mask", *MASK_DEFAULTS, "broadcast", *(axis for axis in AXES if "_repeats" in axis))
 _FIXED_BY_PATTERN = ("batch", "heads", "kv_heads", "q_len", "kv_len", "mask_shape")
 
@@ -199,7 +200,7 @@ def applicable_axes(axes: dict[str, Any]) -> dict[str, Any]:
 
 
 def changed(case: Case, **changes: Any) -> Case | None:
-    """Returns the changed case, or None if it is invalid. An earlier call changes too, on the axes where it agreed."""
+    """Returns the changed case, or None if it is invalid. An axis that an earlier call shares changes there too."""
     old = case.axes()
     axes = _with_dependent_changes(old, changes)
     differing = {axis for axis in old if axes[axis] != old[axis]}
@@ -227,12 +228,12 @@ def _with_dependent_changes(old: dict[str, Any], changes: dict[str, Any]) -> dic
         axes.update(shuffled=False, far=0)
     if not axes["sinks"]:
         axes["grads"] = axes["grads"].replace("s", "")
-    for size, leader in (("kv_heads", "heads"), ("v_dim", "head_dim")):
-        if size not in changes and old[size] == old[leader]:
-            axes[size] = axes[leader]
+    for size, default_from in (("kv_heads", "heads"), ("v_dim", "head_dim")):
+        if size not in changes and old[size] == old[default_from]:
+            axes[size] = axes[default_from]
     for tensor in TENSORS:
         if _layout_sets_overlap(old, tensor):
-            axes[f"{tensor}_overlap"] = changes.get(f"{tensor}_overlap", "")  # The layout sets it again if needed.
+            axes[f"{tensor}_overlap"] = changes.get(f"{tensor}_overlap", "")  # `Case.of` sets it again if needed.
     if not axes["mask"].startswith("captured"):
         axes["pattern"] = ""
     if axes["mask"] == "none" or axes["mask_type"] in ("bool", "causal_bias"):

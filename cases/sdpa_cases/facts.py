@@ -19,7 +19,7 @@ from sdpa_cases.problem import Problem
 Predicate = Callable[[Case], bool]
 
 TENSOR_NAMES = {"q": "Q", "k": "K", "v": "V", "mask": "the mask", "grad_out": "grad_out"}
-# These masks show each row a key whatever the sizes, so there is no need to build one and look.
+# These masks leave each row a visible key at any size, so the mask need not be built to find that out.
 MASKS_WITHOUT_HIDDEN_ROWS = ("all", "holes", "padding", "left_padding", "lower", "late")
 _BSHD = (0, 2, 1, 3)
 
@@ -29,7 +29,7 @@ class Fact:
     name: str
     phrase: str  # It completes "The failure needs ...".
     predicate: Predicate
-    topic: str = ""  # What it is about. A fact without a topic describes one known fault, and is never a trigger.
+    topic: str = ""  # Such as "mask". A fact without a topic describes one known fault, and is never a trigger.
 
     def __call__(self, case: Case) -> bool:
         return self.predicate(case)
@@ -43,7 +43,7 @@ def has_hidden_rows(case: Case) -> bool:
     problem = case.problem
     if problem.mask == "none" or problem.is_empty or problem.huge:
         return False
-    if problem.pattern:  # The pattern's name counts such rows, so that reports need no capture.
+    if problem.pattern:  # A recorded mask's name ends in the number of such rows, so reports need not load it.
         return not problem.pattern.endswith(".0")
     if problem.mask in MASKS_WITHOUT_HIDDEN_ROWS and not problem.mask_overlap:
         return False
@@ -56,7 +56,7 @@ def has_hidden_rows(case: Case) -> bool:
 def _has_empty_rows(case: Case) -> bool:
     problem = case.problem
     if packed_steps(case):
-        return False  # The dense form has some, but no kernel sees them.
+        return False  # Padding the requests to one length makes empty rows, but no kernel receives them.
     if problem.features and not problem.pattern:
         hidden = features.hidden_by_position(problem, slice(None))
         if problem.mask != "none" and problem.mask_fill == "-inf":
@@ -106,7 +106,7 @@ def _passes_a_mask(case: Case) -> bool:
 
 
 def _has_large_scores(case: Case) -> bool:
-    """Returns whether all scores of a row may lie far from 0. Those of normal values at the default scale do not."""
+    """Returns whether all scores of a row may lie far from 0. With normal values at the default scale they do not."""
     problem = case.problem
     return problem.values != "normal" or problem.scale is not None or problem.is_captured or has_hidden_rows(case)
 
@@ -162,7 +162,7 @@ def _views(case: Case) -> dict[str, _View]:
     return {name: _View(each, element_bytes(case.problem, name)) for name, each in case.placements().items()}
 
 
-def _of_views(tensors: str, test: Callable[[_View], bool]) -> Predicate:
+def _any_view(tensors: str, test: Callable[[_View], bool]) -> Predicate:
     """Returns a predicate that is true if the test holds for any of these tensors that a case has."""
     names = tensors.split()
     return lambda case: any(test(view) for name, view in _views(case).items() if name in names)
@@ -184,7 +184,7 @@ def is_misaligned(case: Case, tensors: tuple[str, ...] = TENSORS) -> bool:
 
 
 def _misaligned_at_kernel(*tensors: str) -> Predicate:
-    """A bool mask does not count, since torch converts it into a new tensor."""
+    """Returns a predicate: one of these tensors, or an additive mask, is misaligned. torch copies a bool mask."""
     return lambda case: is_misaligned(case, tensors if case.problem.mask_dtype == "bool" else (*tensors, "mask"))
 
 
@@ -197,18 +197,18 @@ def _has_unaligned_input(case: Case) -> bool:
     return False
 
 
-def _has_backward_of_sliding_rows(case: Case) -> bool:
+def _has_backward_of_overlapping_rows(case: Case) -> bool:
     """Returns whether there is a backward, and each row of Q or K starts partway into the one before."""
-    slides = _of_views("q k", lambda view: view.shape[2] > 1 and 0 < view.strides[2] < view.shape[3])
-    return bool(case.problem.grads) and slides(case)
+    rows_overlap = _any_view("q k", lambda view: view.shape[2] > 1 and 0 < view.strides[2] < view.shape[3])
+    return bool(case.problem.grads) and rows_overlap(case)
 
 
-def _strides_tie(view: _View) -> bool:
+def _has_two_unit_strides(view: _View) -> bool:
     """Returns whether the last dim and a shorter dim both have stride 1."""
     return view.strides[3] == 1 and any(view.strides[dim] == 1 < view.shape[dim] < view.shape[3] for dim in range(3))
 
 
-def _has_lone_row_on_shared_kv(case: Case) -> bool:
+def _has_one_row_tile_and_shared_kv(case: Case) -> bool:
     """Returns whether efficient attention's last tile holds one masked query, and the heads share K and V."""
     problem = case.problem
     tile = 64 if max(problem.head_dim, problem.v_dim) <= 128 else 32
@@ -220,14 +220,14 @@ def _has_lone_row_on_shared_kv(case: Case) -> bool:
 
 def _mask_dim_facts(dim: int, word: str) -> Iterator[Fact]:
     name, phrase = f"mask_{word}_dim", f"a mask whose {word} dim is"
-    yield Fact(f"{name}_1", f"{phrase} 1", _of_views("mask", lambda view: view.shape[dim] == 1), "mask")
-    if word != "key":  # A full key dim is the norm, so it tells nothing.
-        yield Fact(f"{name}_not_1", f"{phrase} not 1", _of_views("mask", lambda view: view.shape[dim] != 1), "mask")
+    yield Fact(f"{name}_1", f"{phrase} 1", _any_view("mask", lambda view: view.shape[dim] == 1), "mask")
+    if word != "key":  # A full key dim is the usual case, so it explains no failure.
+        yield Fact(f"{name}_not_1", f"{phrase} not 1", _any_view("mask", lambda view: view.shape[dim] != 1), "mask")
 
 
 def _layout_facts(tensor: str) -> Iterator[Fact]:
     def fact(name: str, phrase: str, test: Callable[[_View], bool]) -> Fact:
-        return Fact(f"{tensor}_{name}", TENSOR_NAMES[tensor] + phrase, _of_views(tensor, test), "layout")
+        return Fact(f"{tensor}_{name}", TENSOR_NAMES[tensor] + phrase, _any_view(tensor, test), "layout")
 
     def stride_facts(dim: int, word: str) -> Iterator[Fact]:
         name, phrase = f"{word}_stride", f"'s {word} stride to"
@@ -269,23 +269,23 @@ def _differ_in_flash(case: Case, one: str, other: str, dims: tuple[int, ...] = _
     """Returns whether two tensors of flash-attn's backward have different strides in any of these dims."""
     if not case.problem.grads or not case.problem.is_dense:
         return False
-    ours, theirs = _in_flash_attn(case, one), _in_flash_attn(case, other)
+    ours, theirs = _flash_attn_placement(case, one), _flash_attn_placement(case, other)
     return any(ours.shape[dim] > 1 and ours.strides[dim] != theirs.strides[dim] for dim in dims)
 
 
-def _in_flash_attn(case: Case, tensor: str) -> Placement:
+def _flash_attn_placement(case: Case, tensor: str) -> Placement:
     """Returns where flash-attn holds an input, or a result, which it allocates like an input."""
     source = {"out": "q", "dk": "k", "dv": "v"}.get(tensor, tensor)
     given = case.placements()[source]
-    # It copies an input to pad its head dim to a multiple of 8. After allocating dK and dV, it also copies an input
-    # whose last stride is not 1.
+    # flash-attn copies an input to pad its head dim to a multiple of 8. After allocating dK and dV, it also copies an
+    # input whose last stride is not 1.
     if given.shape[3] % 8 or (given.strides[3] != 1 and tensor not in ("dk", "dv")):
         return Placement.dense(given.shape, _BSHD)
     if tensor == source:
         return given
     # `torch.empty_like` keeps the order of the strides, and leaves a dim of stride 0 in its place.
-    moving = (dim for dim in _BSHD if given.strides[dim])
-    by_stride = iter(sorted(moving, key=lambda dim: (-given.strides[dim], -given.shape[dim])))
+    strided_dims = (dim for dim in _BSHD if given.strides[dim])
+    by_stride = iter(sorted(strided_dims, key=lambda dim: (-given.strides[dim], -given.shape[dim])))
     return Placement.dense(given.shape, tuple(next(by_stride) if given.strides[dim] else dim for dim in _BSHD))
 
 
@@ -298,7 +298,7 @@ def packed_steps(case: Case) -> Steps:
 
 
 def _kernel_rows(case: Case) -> list[Row]:
-    """Returns the sequences of all steps as a packed kernel gets them. Flattening makes one of each padding token."""
+    """Returns the sequences that a packed kernel gets in all steps. With `flattened`, each padding token is one."""
     if not isinstance(case.problem, PackedProblem):
         return []
     packing = Packing(case.problem)
@@ -344,7 +344,7 @@ def _earlier_call_facts() -> Iterator[Fact]:
 FEATURES_BY_VALUE = ("scores", "softmax", "opset")
 _FEATURES = [axis for axis, row in AXES.items() if row.is_feature and axis not in (*FEATURES_BY_VALUE, "and_causal")]
 
-# Where several facts explain a failure equally well, its trigger names the first, so the plainest come first.
+# Where several facts explain a failure equally well, its trigger names the first, so the simplest come first.
 _TABLE = [
     *_earlier_call_facts(),
     Fact("captured_values", "the captured values", lambda case: bool(case.problem.data), "values"),
@@ -361,8 +361,8 @@ _TABLE = [
     Fact("row_without_visible_key", "a row with no visible key", _has_row_without_visible_key, "pattern"),
     Fact("mask_has_bias", "a mask that adds to the scores of visible keys", _has_bias, "pattern"),
     Fact("mask_differs_between_heads", "a mask that differs between heads", _mask_differs_between_heads, "pattern"),
-    Fact("mask_1d", "a 1-D mask", _of_views("mask", lambda view: view.rank == 1), "mask"),
-    Fact("mask_4d", "a 4-D mask", _of_views("mask", lambda view: view.rank == 4), "mask"),
+    Fact("mask_1d", "a 1-D mask", _any_view("mask", lambda view: view.rank == 1), "mask"),
+    Fact("mask_4d", "a 4-D mask", _any_view("mask", lambda view: view.rank == 4), "mask"),
     *(fact for dim, word in enumerate(("batch", "head", "query", "key")) for fact in _mask_dim_facts(dim, word)),
     Fact("is_fenced", "tensors that end where mapped memory ends", lambda case: case.problem.fenced, "fence"),
     Fact("has_dropout", "dropout", lambda case: case.problem.dropout > 0, "dropout"),
@@ -397,10 +397,10 @@ _TABLE = [
     Fact("mask_broadcasts_rows", "a mask with one row for all queries", _mask_broadcasts_rows),
     Fact("large_scores", "scores far from 0", _has_large_scores),
     Fact("request_without_keys", "a request with no key", lambda case: any(not row.keys for row in _kernel_rows(case))),
-    Fact("rows_overlap", "overlapping rows", _of_views("q k v grad_out", _View.rows_overlap)),
-    Fact("backward_of_sliding_rows", "a backward with overlapping rows of Q or K", _has_backward_of_sliding_rows),
-    Fact("query_strides_tie", "two dims of Q with stride 1", _of_views("q", _strides_tie)),
-    Fact("lone_row_on_shared_kv", "one query in the last tile, and shared K and V", _has_lone_row_on_shared_kv),
+    Fact("rows_overlap", "overlapping rows", _any_view("q k v grad_out", _View.rows_overlap)),
+    Fact("backward_of_sliding_rows", "a backward with overlapping rows of Q or K", _has_backward_of_overlapping_rows),
+    Fact("query_strides_tie", "two dims of Q with stride 1", _any_view("q", _has_two_unit_strides)),
+    Fact("lone_row_on_shared_kv", "one query in the last tile, and shared K and V", _has_one_row_tile_and_shared_kv),
     Fact("unaligned_input", "an unaligned address or stride", _has_unaligned_input),
     Fact("misaligned", "a misaligned tensor", _misaligned_at_kernel("q", "k", "v", "grad_out")),
     Fact("misaligned_forward", "a misaligned input of the forward", _misaligned_at_kernel("q", "k", "v")),
@@ -408,7 +408,7 @@ _TABLE = [
     Fact(
         "misaligned_batch_stride",
         "an unaligned batch stride in Q or K",
-        _of_views("q k", lambda view: view.shape[0] > 1 and view.is_unaligned(view.strides[0])),
+        _any_view("q k", lambda view: view.shape[0] > 1 and view.is_unaligned(view.strides[0])),
     ),
     Fact("grad_out_strides_differ", "a grad_out with other strides", lambda c: _differ_in_flash(c, "out", "grad_out")),
     Fact("dk_head_stride_differs", "a dK with another head stride", lambda c: _differ_in_flash(c, "k", "dk", (1,))),

@@ -19,7 +19,7 @@ KEYWORDS = {
     "lse": ("return_lse",),
     "fp8_cache": ("k_scale", "v_scale"),
 }
-# An fp8 value times its scale is exact in every dtype, and 1 is such a product in V, which the invariants need.
+# With these scales, an fp8 value times its scale is exact in every dtype. V can hold exactly 1, as the invariants need.
 CACHE_SCALES = {"k": 3 / 64, "v": 1 / 4}
 LARGEST_FP8 = 448
 
@@ -46,7 +46,7 @@ def per_head(problem: Problem) -> dict[str, list[float]]:
     found = {}
     if problem.alibi:  # These are not the usual slopes, which a kernel could work out without reading them.
         found["alibi_slopes"] = ((8 + np.floor(8 * uniform[0])) / 2 ** (5 + 3 * head % 8)).tolist()
-    if problem.sinks:  # The first head's sink weighs about as much as all keys together, and the others' more or less.
+    if problem.sinks:  # The first head's sink weighs about as much as all keys together. Others weigh more, or less.
         quarters = 3 * problem.kv_len.bit_length() + np.floor(4 * uniform[1]) + np.array([0, -9, 7, -30])[head % 4]
         found["sinks"] = (quarters / 4).tolist()
     return found
@@ -55,9 +55,9 @@ def per_head(problem: Problem) -> dict[str, list[float]]:
 def keys_ahead(problem: Problem, rows: slice, *, bottom_right: bool = False) -> NDArray[np.int64]:
     """Returns how far each key lies after each query's position, as (batch, 1, rows, keys).
 
-    `bottom_right` is the kernel's convention, which applies unless the problem itself says where its queries lie.
+    `bottom_right` says that the kernel aligns the last query with the last key. A problem's own offset overrides it.
     """
-    length, queries = _per_item(problem.key_lengths), _per_item(problem.query_lengths)
+    length, queries = _per_batch_item(problem.key_lengths), _per_batch_item(problem.query_lengths)
     at_the_end = problem.causal_offset is None or (bottom_right and not problem.causal_offset)
     offset = length - queries if at_the_end else np.full_like(length, problem.causal_offset)
     return np.asarray(np.arange(problem.kv_len) - (np.arange(problem.q_len)[rows, None] + offset))
@@ -65,7 +65,7 @@ def keys_ahead(problem: Problem, rows: slice, *, bottom_right: bool = False) -> 
 
 def hidden_by_position(problem: Problem, rows: slice, *, bottom_right: bool = False) -> NDArray[np.bool_]:
     """Returns which keys are hidden. The shape and the arguments are those of `keys_ahead`."""
-    length, queries = _per_item(problem.key_lengths), _per_item(problem.query_lengths)
+    length, queries = _per_batch_item(problem.key_lengths), _per_batch_item(problem.query_lengths)
     key, row = np.arange(problem.kv_len), np.arange(problem.q_len)[rows, None]
     ahead = keys_ahead(problem, rows, bottom_right=bottom_right)
     hidden = (key >= length) | (row >= queries) | (problem.is_causal & (ahead > 0))
@@ -74,7 +74,7 @@ def hidden_by_position(problem: Problem, rows: slice, *, bottom_right: bool = Fa
     return np.asarray(hidden | (key >= (problem.axis("mask_keys") or problem.kv_len)))
 
 
-def _per_item(numbers: list[int]) -> NDArray[np.int64]:
+def _per_batch_item(numbers: list[int]) -> NDArray[np.int64]:
     return np.array(numbers).reshape(-1, 1, 1, 1)
 
 
@@ -90,7 +90,7 @@ class Rotation:
 def rotation(problem: Problem) -> Rotation:
     tokens = max(problem.q_len, problem.kv_len - problem.axis("past"))
     pairs = (problem.axis("rotary_dim") or problem.head_dim) // 2
-    # Both come from the tangent of half the angle, since cos and sin round differently between platforms.
+    # cos and sin are computed from the tangent of half the angle, since np.cos and np.sin differ by platform.
     tangent = noise.normal("angle", problem.seed, (2 * tokens, pairs))
     positions = noise.uniform("position", problem.seed, (problem.batch, tokens)) * 2 * tokens
     return Rotation((1 - tangent**2) / (1 + tangent**2), 2 * tangent / (1 + tangent**2), positions.astype(np.int64))

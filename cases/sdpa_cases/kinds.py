@@ -1,4 +1,4 @@
-"""Defines the problems of ONNX's operators and of whole models, and chooses a problem's kind from its axes."""
+"""Defines the subclasses of `Problem` for ONNX's operators and whole models, and picks a class from the axes."""
 
 import math
 from dataclasses import dataclass, fields
@@ -82,16 +82,16 @@ _KIND_OF_AXIS: dict[str, type[Problem]] = {axis.name: kind for axes, kind in _KI
 def problem_of(**axes: Any) -> Problem:
     """Returns a problem of the kind whose axes are set. The axes of other kinds may be given with their defaults."""
     axes.setdefault("kv_len", axes.get("q_len", DEFAULTS["q_len"]))
-    own = {}
+    kind_specific = {}
     for name in _KIND_OF_AXIS:
         value = axes.pop(name, DEFAULTS[name])
         if value is not DEFAULTS[name] and AXES[name].checked(name, value) != DEFAULTS[name]:
-            own[name] = value
-    if not own:
+            kind_specific[name] = value
+    if not kind_specific:
         return Problem(**axes)
-    first, *others = own
+    first, *others = kind_specific
     kind = _KIND_OF_AXIS[first]
     require(first == "requests" or not kind.is_packed, f"{first} needs requests")
     for name in others:
         require(_KIND_OF_AXIS[name] is kind, f"{name} does not go with {first}")
-    return kind(**axes, **own)
+    return kind(**axes, **kind_specific)

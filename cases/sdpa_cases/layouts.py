@@ -34,7 +34,7 @@ class Placement:
 
     @classmethod
     def dense(cls, shape: Shape, order: Shape = (0, 1, 2, 3), allocated: Shape = (), step: int = 1) -> "Placement":
-        """Returns the leading corner of an `allocated` block whose dims lie in `order`, outermost first."""
+        """Returns a leading slice of a block of the shape `allocated`, whose dims lie in `order`, outermost first."""
         strides, extent = [0] * len(shape), step
         for dim in reversed(order):
             strides[dim] = extent
@@ -63,12 +63,12 @@ class Placement:
 
     def may_overlap(self, distinct: Shape) -> bool:
         """Returns whether elements with different values may share an address. `distinct` is 1 where values repeat."""
-        reach = 0
-        for stride, size, kept in sorted(zip(self.strides, self.shape, distinct, strict=True)):
-            if size > 1 and (stride or kept > 1):
-                if stride <= reach:
+        last_address = 0
+        for stride, size, distinct_size in sorted(zip(self.strides, self.shape, distinct, strict=True)):
+            if size > 1 and (stride or distinct_size > 1):
+                if stride <= last_address:
                     return 0 not in self.shape
-                reach += (size - 1) * stride
+                last_address += (size - 1) * stride
         return False
 
     def may_share_elements(self, other: "Placement") -> bool:
@@ -78,7 +78,7 @@ class Placement:
             np.lib.stride_tricks.as_strided(byte, (2, *each.shape), (each.offset, *each.strides))[1]
             for each in (self, other)
         )
-        with contextlib.suppress(RuntimeError):  # NumPy raises this if it needs more than that many steps.
+        with contextlib.suppress(RuntimeError):  # NumPy raises this if it needs more than 10**5 steps.
             return bool(np.shares_memory(ours, theirs, 10**5))  # type: ignore[arg-type]
         return True
 
@@ -132,14 +132,14 @@ def _overlapping(shape: Shape) -> Placement:
     return Placement.strided(shape, (shape[1] * head, head, step, 1))
 
 
-def _stray(shape: Shape) -> Placement:
+def _unusual_size_1_strides(shape: Shape) -> Placement:
     """Returns a layout that counts as contiguous, but whose outer dims of size 1 have a larger tensor's strides."""
     dense = Placement.dense(shape)
     strides = [_padded(step) + 16 if size == 1 else step for size, step in zip(shape, dense.strides, strict=True)]
     return Placement.strided(shape, (*strides[:3], 1))
 
 
-# Only in `overlapping` do two elements share an address.
+# `overlapping` is the only one of these layouts in which two elements share an address.
 LAYOUTS: dict[str, Callable[[Shape], Placement]] = {
     "contiguous": Placement.dense,
     "bshd": lambda shape: Placement.dense(shape, order=(0, 2, 1, 3)),
@@ -152,7 +152,7 @@ LAYOUTS: dict[str, Callable[[Shape], Placement]] = {
     "odd_rows": lambda shape: Placement.dense(shape, allocated=(*shape[:3], shape[3] + 1 + shape[3] % 2)),
     "alternate_rows": lambda shape: Placement.dense(shape, allocated=(*shape[:3], 2 * shape[3])),
     "overlapping": _overlapping,
-    "stray": _stray,
+    "stray": _unusual_size_1_strides,
 }
 _OFFSET_BYTES = {"aligned16": 16, "aligned64": 64}
 _PACKED = {"packed_qkv": ("q", "k", "v"), "packed_kv": ("k", "v")}
@@ -228,7 +228,7 @@ def _from_name(problem: Problem, tensor: str, name: str) -> Placement:
 
 
 def _packed_slice(problem: Problem, tensor: str, name: str, offset: int) -> Placement:
-    """Returns a slice of a fused projection, in which a token's row holds all heads of one tensor after another."""
+    """Returns a slice of a fused projection, in which a token's row holds all heads of Q, then K, then V."""
     if offset > MAX_TENSOR_ELEMENTS:
         raise TooLarge(f"the offset of the {tensor} layout {name!r} may be at most {MAX_TENSOR_ELEMENTS:,}")
     shapes = {member: problem.shape(member) for member in _PACKED[name]}
@@ -242,7 +242,7 @@ def _packed_slice(problem: Problem, tensor: str, name: str, offset: int) -> Plac
 
 
 def first_at_address(problem: Problem, tensor: str) -> NDArray[np.intp]:
-    """Returns, for each element of the distinct shape, the flat index of the first element at the same address."""
+    """Returns, for each element of `distinct_shape`, the flat index of the first element at the same address."""
     strides = place(problem, tensor, problem.overlap(tensor)).strides
     indices = np.indices(problem.distinct_shape(tensor), sparse=True)
     addresses = np.asarray(sum(index * stride for index, stride in zip(indices, strides, strict=True)))

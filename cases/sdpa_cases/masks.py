@@ -10,7 +10,7 @@ BIASED_MASKS = ("all", "holes", "dead_rows", "captured_bias")  # If additive, th
 
 
 def visible_keys(problem: Problem) -> NDArray[np.bool_]:
-    """Returns True for each visible key, in the mask's own shape. A dim of size 1 has the pattern of index 0."""
+    """Returns True for each visible key, in the mask's own shape. A dim of size 1 is computed as index 0."""
     if problem.pattern:
         return captured.visible_keys(problem)
     shape = (1, 1, 1, *problem.shape("mask"))[-4:]

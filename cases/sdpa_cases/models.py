@@ -24,7 +24,7 @@ _TIMESTEP = 500
 
 class Runnable(NamedTuple):
     model: nn.Module
-    run: Callable[[], Tensor]  # It returns the output without its padding positions.
+    run: Callable[[], Tensor]  # This runs the model, and returns the output without its padding positions.
 
 
 def build(problem: Problem, device: torch.device) -> Runnable:
@@ -46,7 +46,7 @@ class _Builder:
 
     def modernbert(self) -> Runnable:
         """Builds a ModernBERT with one global layer, and then one with a sliding window."""
-        return self._in_one_pass(self._text_model("ModernBert", reference_compile=False, **self._usual_sizes()))
+        return self._in_one_pass(self._text_model("ModernBert", reference_compile=False, **self._config_sizes()))
 
     def gpt2(self) -> Runnable:
         """Builds a GPT-2. When it runs without a cache, Q, K and V stay slices of one projection."""
@@ -90,8 +90,8 @@ class _Builder:
         sizes = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in each.items()}
         lengths = {"max_source_positions": problem.kv_len, "max_target_positions": problem.q_len}
         model = self._text_model("Whisper", d_model=self._width, num_mel_bins=8, **lengths, **sizes)
-        sound, tokens = self._normal("sound", problem.batch, 8, 2 * problem.kv_len), self._tokens(problem.q_len)
-        return Runnable(model, lambda: model(sound, decoder_input_ids=tokens)[0])
+        audio, tokens = self._normal("sound", problem.batch, 8, 2 * problem.kv_len), self._tokens(problem.q_len)
+        return Runnable(model, lambda: model(audio, decoder_input_ids=tokens)[0])
 
     def unet(self) -> Runnable:
         """Builds a UNet in which q_len pixels attend to each other, and to a prompt of kv_len tokens."""
@@ -131,7 +131,7 @@ class _Builder:
         config = config_class(vocab_size=_VOCABULARY, attn_implementation=attention, **_SPECIAL_TOKENS, **sizes)
         return self._initialize(model_class(config))
 
-    def _usual_sizes(self) -> dict[str, int]:
+    def _config_sizes(self) -> dict[str, int]:
         return {
             "hidden_size": self._width,
             "intermediate_size": self._width,
@@ -141,7 +141,7 @@ class _Builder:
         }
 
     def _llama(self) -> Any:
-        return self._text_model("Llama", num_key_value_heads=self._problem.kv_heads, **self._usual_sizes())
+        return self._text_model("Llama", num_key_value_heads=self._problem.kv_heads, **self._config_sizes())
 
     def _in_one_pass(self, model: Any, **options: Any) -> Runnable:
         tokens = self._tokens(self._problem.q_len)
@@ -160,7 +160,7 @@ class _Builder:
         return by_token if self._mask is None else by_token[self._mask[:, -by_token.shape[1] :].bool()]
 
     def _initialize(self, model: nn.Module) -> nn.Module:
-        """Gives the model weights that keep activations near 1. With the libraries' own, attention barely counts."""
+        """Gives the model weights that keep activations near 1. With default weights, attention barely matters."""
         nn.Module.to(model, self._device, torch_dtype(self._problem.dtype))  # diffusers' own `to` warns of any cast.
         for name, parameter in model.named_parameters():
             normal = self._normal(name, *parameter.shape)

@@ -1,7 +1,7 @@
 """Generates random numbers as a function of an element's index.
 
 Only integer arithmetic is used, so they are the same on every machine and library version. A smaller tensor is a
-corner of a larger one, so shrinking a failing case keeps its values.
+leading slice of a larger one, so shrinking a failing case keeps its values.
 """
 
 import zlib
@@ -13,10 +13,10 @@ from sdpa_cases.problem import Shape
 
 Floats = NDArray[np.float64]
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_SPLITMIX_INCREMENT = np.uint64(0x9E3779B97F4A7C15)
 
 
-def _scramble(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def _mix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """Applies the output function of SplitMix64."""
     state = state ^ (state >> np.uint64(30))
     state *= np.uint64(0xBF58476D1CE4E5B9)
@@ -27,10 +27,10 @@ def _scramble(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def bits_at(stream: str, seed: int, *indices: NDArray[np.int64]) -> NDArray[np.uint64]:
-    """Returns 64 random bits for each element. It takes one array of indices for each dim, and broadcasts them."""
-    state = _scramble(np.array([zlib.crc32(stream.encode())], dtype=np.uint64)) + np.uint64(seed)
+    """Returns 64 random bits per element, given one broadcastable index array per dim. `stream` adds to the seed."""
+    state = _mix(np.array([zlib.crc32(stream.encode())], dtype=np.uint64)) + np.uint64(seed)
     for index in indices:
-        state = _scramble(_scramble(state) + (index.astype(np.uint64) + np.uint64(1)) * _GOLDEN)
+        state = _mix(_mix(state) + (index.astype(np.uint64) + np.uint64(1)) * _SPLITMIX_INCREMENT)
     return state
 
 

@@ -1,6 +1,7 @@
 """Defines a serving engine's requests as a problem, and computes where their tokens lie in its packed buffers.
 
-Requests are written as text. `7x20.1x20.0x0` is three requests, each as queries by keys, and `+` starts the next step.
+Packed means that the requests' tokens lie end to end, without padding each request to one length. A step is one kernel
+call. `7x20.1x20.0x0` is a step of three requests, each written as queries x keys, and `+` starts the next step.
 """
 
 import functools
@@ -78,7 +79,7 @@ def has_uniform_queries(text: str) -> bool:
 
 
 def resize_requests(text: str, batch: int, q_len: int, kv_len: int) -> str:
-    """Returns the requests with the longest at the new lengths. The others stay within them, distinct if they can."""
+    """Resizes the longest requests to q_len and kv_len. The others stay within those, and distinct where possible."""
     steps = parse_requests(text)
     all_queries, all_keys = zip(*itertools.chain(*steps), strict=True)
     new_queries, new_keys = _new_lengths(all_queries, q_len), _new_lengths(all_keys, kv_len)
@@ -158,7 +159,7 @@ class Row(NamedTuple):
 
 
 class Step(NamedTuple):
-    """What a kernel is told about one step, and where its keys lie."""
+    """The metadata that a kernel gets for one step, and where the step's keys lie in the cache."""
 
     metadata: dict[str, list[int] | list[list[int]]]  # The keys are query_start, kv_lens, and block_table or key_start.
     rows: list[Row]
@@ -179,7 +180,7 @@ class Packing:
                 heads = 2 * problem.kv_heads if problem.fused else problem.kv_heads
                 elements = block * heads * min(problem.head_dim, problem.v_dim)
                 self.skipped_blocks = -(-(2**problem.far) // elements) - 1
-            # Block 0 is never used, and the last is spare unless a fence follows it.
+            # Block 0 is never used. A spare block ends the cache, unless it is fenced (followed by unmapped memory).
             used = max(sum(-(-each.keys // block) for each in step) for step in steps)
             used += min(problem.prefix, problem.kv_len) // block
             self.cache: tuple[int, ...] = (self.skipped_blocks + used + (1 if problem.fenced else 2), block)
@@ -188,7 +189,7 @@ class Packing:
             self.cache = (used if problem.fenced else used + _SPARE_KEYS,)
 
     def rows(self, requests: tuple[Request, ...]) -> list[Row]:
-        """Returns the sequences that a kernel sees in one step. Flattened ones are padded to `tokens` rows."""
+        """Returns the sequences that a kernel sees in one step. With `flattened`, padding fills up `tokens` rows."""
         if not self._problem.flattened:
             return [Row(owner, *request) for owner, request in enumerate(requests)]
         rows = []

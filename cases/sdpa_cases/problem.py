@@ -1,7 +1,8 @@
 """Defines a problem: the mathematics of one attention call, apart from how its tensors lie in memory.
 
-`Problem` derives shapes and other properties from the axes, and checks that they go together and are within the size
-limits. It is a plain call on dense tensors. Its subclasses, in `kinds` and `packed`, have further axes of their own.
+`Problem` derives shapes and other properties from the axes (parameters such as dtype and q_len), and checks that the
+axes go together and are within the size limits. `Problem` itself is a plain call on dense tensors. Its subclasses, in
+`kinds` and `packed`, have further axes of their own.
 """
 
 import math
@@ -23,7 +24,7 @@ MAX_DROPOUT_SCORES = 2**20
 MAX_DROPOUT_KEYS = 4096
 MAX_STEPS = 16
 
-_HUGE_MASKS = ("none", "all", "holes", "padding", "left_padding")  # Their rows are interchangeable.
+_HUGE_MASKS = ("none", "all", "holes", "padding", "left_padding")  # Any row of these masks can replace another.
 _FEATURES = {name: row.default for name, row in AXES.items() if row.is_feature}
 _NEEDS = {name: row.needs for name, row in AXES.items() if row.needs}
 # For each value of the axis `lengths`: how many quarters of the keys the batch items have, in turn.
@@ -34,9 +35,9 @@ _QUARTERS_OF_KEYS = {"none": (4,), "ragged": (3, 1, 2, 4), "empty": (0, 3, 4, 1)
 class Problem(DenseAxes):
     """One attention call. `kinds.problem_of` makes a problem of the right class from any axes."""
 
-    is_packed: ClassVar[bool] = False  # It is a batch of requests without padding, as a serving engine has.
-    is_model: ClassVar[bool] = False  # It is a whole model, which makes SDPA calls of its own.
-    why_no_layouts: ClassVar[str] = ""  # A kind that arranges its own memory gives this error for a layout.
+    is_packed: ClassVar[bool] = False  # True for a batch of requests without padding, as a serving engine has.
+    is_model: ClassVar[bool] = False  # True for a whole model, which makes SDPA calls of its own.
+    why_no_layouts: ClassVar[str] = ""  # The error message for a layout, in a subclass that arranges its own memory.
 
     def __post_init__(self) -> None:
         axes = vars(self)  # The dataclass is frozen, so its fields are normalized through this dict.
@@ -129,7 +130,7 @@ class Problem(DenseAxes):
 
     @property
     def can_be_guarded(self) -> bool:
-        """Whether a guard can apply. A guard wraps single SDPA calls, so not a replay or packed requests."""
+        """Whether a guard (a workaround that wraps one SDPA call) can apply. Replays and packed requests have none."""
         return not (self.is_replay or self.is_packed)
 
     @property
@@ -158,7 +159,7 @@ class Problem(DenseAxes):
 
     @property
     def is_captured(self) -> bool:
-        """Whether building its tensors needs a capture."""
+        """Whether building its tensors needs a capture (a recording of a program's SDPA calls)."""
         return bool(self.pattern or self.data)
 
     @property
@@ -215,7 +216,7 @@ class Problem(DenseAxes):
         return "" if tensor == "mask" else str(getattr(self, f"{tensor}_repeats"))
 
     def overlap(self, tensor: str) -> str:
-        """Returns a layout, or "". Elements that share an address in it have equal values, in any other layout too."""
+        """Returns a layout or "". Elements that share an address in that layout get equal values in every layout."""
         return str(getattr(self, f"{tensor}_overlap"))
 
     @property

@@ -1,4 +1,7 @@
-"""Parses and tests conditions on a case, such as `kv_len=128..`, for `--where`, known issues and triggers."""
+"""Parses and tests conditions on a case, such as `kv_len=128..`, for `--where`, known issues and triggers.
+
+A condition is on an axis (a parameter of the case) or on a fact (a derived property, such as `gqa`).
+"""
 
 import math
 import re
@@ -20,9 +23,9 @@ SIZE_NAMES = dict(
 )
 _NAMES = {**CASE_AXES, BOTH_LENGTHS: Axis(0, ""), **dict.fromkeys(FACTS, Axis(False, ""))}
 _FILLS: dict[object, str] = {-math.inf: "-inf", -1e9: "-1e9", -1e4: "-1e4"}
-_TYPES: dict[type, str] = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
-# TOML has no null, and a shell makes an empty word awkward.
-_WORDS: dict[tuple[str, object], object] = {("scale", "default"): None, ("grads", "none"): "", ("after", "none"): None}
+_TYPE_NAMES: dict[type, str] = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
+# These words stand for None and "", since TOML has no null and an empty argument is awkward in a shell.
+_UNSET: dict[tuple[str, object], object] = {("scale", "default"): None, ("grads", "none"): "", ("after", "none"): None}
 
 
 class Bounds(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -51,7 +54,7 @@ class Condition(NamedTuple):
 
     @property
     def phrase(self) -> str:
-        """The condition in words, such as "Lk > 128". It is for facts that hold, and ranges with one open end."""
+        """The condition in words, such as "Lk > 128". A fact must be true, and a range must have an open end."""
         if self.name in FACTS:
             return FACTS[self.name].phrase
         name = SIZE_NAMES.get(self.name, self.name.replace("_", " ")) + (f" % {self.modulus}" if self.modulus else "")
@@ -67,7 +70,7 @@ class Condition(NamedTuple):
 
 def make_condition(name: str, allowed: Sequence[object] | Bounds, *, all_text: bool = False) -> Condition:
     """Returns the checked condition. Raises if no case can meet it, since it would silently match nothing."""
-    row = _row(name)
+    row = _axis_named(name)
     if not isinstance(allowed, Bounds):
         require(allowed, f"{name} takes at least one value")
         return Condition(name, tuple(axis_value(name, value, all_text=all_text) for value in allowed))
@@ -105,9 +108,9 @@ def matching(cases: Iterable[Case], where: Sequence[str]) -> list[Case]:
 
 def axis_value(axis: str, given: object, *, all_text: bool = False) -> Any:
     """Returns `given` as a checked value of the axis. With `all_text`, as on the command line, booleans are text."""
-    row = _row(axis)
-    if isinstance(given, str) and (axis, given) in _WORDS:
-        return _WORDS[axis, given]
+    row = _axis_named(axis)
+    if isinstance(given, str) and (axis, given) in _UNSET:
+        return _UNSET[axis, given]
     if axis == "mask_fill" and isinstance(given, int | float):
         given = _FILLS.get(given, given)
     if axis == "offset" and type(given) is int:
@@ -119,12 +122,12 @@ def axis_value(axis: str, given: object, *, all_text: bool = False) -> Any:
     try:
         value: Any = msgspec.convert(given, row.type, strict=False)
     except msgspec.ValidationError:
-        words = "".join(f', or "{word}"' for name, word in _WORDS if name == axis)
-        raise CaseError(f"{axis} takes {_TYPES[row.type]}{words}, not {given!r}") from None
+        words = "".join(f', or "{word}"' for name, word in _UNSET if name == axis)
+        raise CaseError(f"{axis} takes {_TYPE_NAMES[row.type]}{words}, not {given!r}") from None
     return Case.from_id(value) if axis == "after" else value
 
 
-def _row(name: str) -> Axis:
+def _axis_named(name: str) -> Axis:
     if name not in _NAMES:
         raise CaseError(f"unknown axis {name!r}; choose from {', '.join(CASE_AXES)}, or a fact of docs/baselines.md")
     return _NAMES[name]

@@ -19,7 +19,7 @@ Device = str | torch.device
 MARGIN = 1024  # This many elements pad each side of a buffer. A power of two keeps the allocator's alignment.
 
 
-# Reproduction scripts copy the next three functions, so these use only torch, MARGIN and their own imports.
+# Reproduction scripts copy the next three functions, so they use only torch, MARGIN and their own imports.
 def poisoned_buffer(extent: int, dtype: torch.dtype, device: str | torch.device) -> torch.Tensor:
     """Returns a buffer full of NaN. A bool buffer is full of True, which shows keys that should be hidden."""
     size = extent + -extent % 8 + 2 * MARGIN  # Whole words compare quickly.
@@ -49,8 +49,8 @@ def untouched_buffer(extent: int, dtype: torch.dtype, device: str | torch.device
     return torch.empty(0, dtype=dtype, device=device).set_(storage)
 
 
-# Each invalid call is made by cutting these tensors of a valid one.
-CUTS: dict[str, dict[str, Callable[..., Any]]] = {
+# Each invalid call is made by slicing these tensors of a valid call.
+_INVALID_SLICES: dict[str, dict[str, Callable[..., Any]]] = {
     "long_v": {"k": lambda tensor: tensor[..., :-1, :]},
     "short_v": {"v": lambda tensor: tensor[..., :-1, :]},
     "no_kv_heads": {"k": lambda tensor: tensor[:, :0]},
@@ -125,7 +125,7 @@ def inputs_in(buffers: dict[str, torch.Tensor], problem: Problem, placements: Ma
         passed["mask"] = leaves["dmask"].expand(passed["mask"].shape)
     for leaf in leaves.values():
         leaf.requires_grad_()
-    for tensor, cut in CUTS.get(problem.invalid, {}).items():
+    for tensor, cut in _INVALID_SLICES.get(problem.invalid, {}).items():
         passed[tensor] = cut(passed[tensor])
     if problem.mask_type == "causal_bias":
         from torch.nn.attention import bias  # This imports Dynamo, which takes seconds.

@@ -1,6 +1,7 @@
 """Generates the values of a problem's tensors. They depend on the problem alone, and never on layout or device.
 
-Each kind of values is meant to make one family of faults large. docs/cases.md lists them.
+Each kind of values, such as `large` or `count`, is meant to make one family of kernel faults cause a large error.
+docs/cases.md lists the kinds.
 """
 
 import functools
@@ -28,7 +29,7 @@ _TABLE_ROWS = 4099
 _MASK_TABLE_ROWS = 61
 _MASK_TABLE_ITEMS = 4  # The padding patterns repeat after this many batch items.
 _NEGATIVE_LOGIT = -120  # exp() of it underflows in float32.
-_PICK_GAP = 12  # The logit of a picked key is this far above the runner-up's.
+_PICK_GAP = 12  # With the values `pick`, the logit of a query's target key is this far above the next largest.
 
 
 def _float64_values(problem: Problem, tensor: str) -> Floats:
@@ -52,9 +53,9 @@ def _float64_values(problem: Problem, tensor: str) -> Floats:
         case "constant", "q" | "k":  # This is exact in bf16, and one rounding of its logit makes exp() overflow.
             return np.full(shape, 133120.0)
         case "pick" | "pair", "q":
-            return (_picking_queries(problem) / _feature_sizes(problem))[tuple(map(slice, shape))]
+            return (_queries_for_target_keys(problem) / _feature_magnitudes(problem))[tuple(map(slice, shape))]
         case "pick" | "pair", "k":
-            keys = _codes(problem, np.arange(shape[2])) * _feature_sizes(problem)
+            keys = _binary_codes(problem, np.arange(shape[2])) * _feature_magnitudes(problem)
             return np.broadcast_to(keys[:, : shape[3]], shape).copy()
         case "count", "q":
             return np.zeros(shape)
@@ -65,8 +66,8 @@ def _float64_values(problem: Problem, tensor: str) -> Floats:
     return normal
 
 
-def _feature_sizes(problem: Problem) -> Floats:
-    """Returns a magnitude for each feature. Equal ones would all round the same way when scaled, unlike a model's."""
+def _feature_magnitudes(problem: Problem) -> Floats:
+    """Returns a magnitude for each feature. Equal magnitudes would all round alike when scaled, unlike a model's."""
     return 1 + noise.uniform("feature", problem.seed, (problem.head_dim,))
 
 
@@ -74,13 +75,13 @@ def _bit_of_feature(problem: Problem) -> NDArray[np.int_]:
     return np.arange(problem.head_dim) % max(1, (problem.kv_len - 1).bit_length())
 
 
-def _codes(problem: Problem, keys: NDArray[np.int_]) -> Floats:
+def _binary_codes(problem: Problem, keys: NDArray[np.int_]) -> Floats:
     """Returns each key's index in binary, written as +1 and -1 and repeated across the features."""
     return np.asarray(1.0 - 2 * (keys[..., None] >> _bit_of_feature(problem) & 1))
 
 
-def _picking_queries(problem: Problem) -> Floats:
-    """Returns queries that each match one key's code. For `pair` the lowest bit is left out, so two keys tie."""
+def _queries_for_target_keys(problem: Problem) -> Floats:
+    """Returns queries that each match one key's binary code. `pair` leaves out the lowest bit, so two keys tie."""
     span = 2 if problem.values == "pair" else 1
     query = np.arange(problem.batch * problem.heads * problem.q_len).reshape(problem.score_shape[:3])
     if problem.causal:
@@ -94,7 +95,7 @@ def _picking_queries(problem: Problem) -> Floats:
         targets = keys[np.argsort(-tile, kind="stable")][query % len(keys)]
     bits = _bit_of_feature(problem)
     strength = _PICK_GAP / 2 * math.sqrt(problem.head_dim) / np.bincount(bits).min()
-    return np.asarray(strength * _codes(problem, targets) * (bits >= span - 1))
+    return np.asarray(strength * _binary_codes(problem, targets) * (bits >= span - 1))
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -111,7 +112,7 @@ def values(problem: Problem) -> dict[str, torch.Tensor]:
 
 
 def values_on(problem: Problem, device: torch.device) -> dict[str, torch.Tensor]:
-    """Returns the same on a device, to which they are sent once for all of the problem's layouts and its reference."""
+    """Returns `values(problem)` on a device. One copy serves all of the problem's layouts and its reference."""
     return values(problem) if device.type == "cpu" else _copies_on(problem, torch.empty(0, device=device).device)
 
 
@@ -176,14 +177,14 @@ def _mask(problem: Problem) -> torch.Tensor:
 
 def _rounded(array: noise.Floats, dtype: str) -> torch.Tensor:
     exact = torch.from_numpy(array)
-    # It goes through float32 on purpose: whether a direct conversion rounds once or twice depends on the build.
+    # The cast goes through float32 on purpose: whether a direct cast rounds once or twice depends on the build.
     return exact if dtype == "fp64" else exact.float().to(torch_dtype(dtype))
 
 
 class RowTable:
     """The values of a huge tensor. Each row is copied from a small table, chosen by a hash of the row's index.
 
-    So the tensor is filled on its device at the speed of a copy, and any few rows can be had without the rest.
+    So the tensor is filled on its device at the speed of a copy, and any rows can be computed without the rest.
     """
 
     def __init__(self, problem: Problem, tensor: str, device: str | torch.device = "cpu") -> None:

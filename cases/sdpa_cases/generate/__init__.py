@@ -1,6 +1,6 @@
-"""Generates cases. This module draws random ones, for `fuzz` and `selftest --random`.
+"""Generates random test cases, for `fuzz` and `selftest --random`.
 
-The modules beside it make the covering arrays of the suites, and order a suite by what each case covers.
+The submodules build covering arrays (few cases that hold every pair of parameter values), and order suites by coverage.
 """
 
 import contextlib
@@ -43,8 +43,9 @@ def random_case(seed: int, number: int) -> Case:
     """Returns a case from the whole space of SDPA calls. It depends on the seed and the number alone."""
     rng = Rng(seed * 2**32 + number)
     while True:
-        with contextlib.suppress(CaseError):  # If the axes do not go together, it draws again.
-            case = _with_layouts(rng, applicable_axes({**_sizes(rng), **_options(rng), **_equal_terms(rng)}))
+        with contextlib.suppress(CaseError):  # If the axes do not go together, the loop draws again.
+            axes = {**_random_sizes(rng), **_random_options(rng), **_equal_terms(rng)}
+            case = _with_layouts(rng, applicable_axes(axes))
             if _work(case) <= _MAX_WORK:
                 return _with_earlier_call(rng, case) if rng.chance(0.03) else case
 
@@ -59,7 +60,7 @@ def _is_ordinary(case: Case) -> bool:
     problem = case.problem
     if problem.unusual_form or problem.invalid != "none" or problem.mask_type == "causal_bias" or case.after:
         return False
-    # With constant values, any finite output is within the budget.
+    # With constant values, any finite output is within the budget (the error that rounding can explain).
     return problem.values != "constant" and _work(case) <= _MAX_ORDINARY_WORK
 
 
@@ -69,7 +70,7 @@ def _work(case: Case) -> int:
 
 
 def with_random_features(case: Case, available: Collection[str] = tuple(KEYWORDS)) -> Case | None:
-    """Returns the case with some of the available features, drawn by its id, or None if it can have none."""
+    """Returns the case with some of the available features, chosen with its id as seed, or None if none applies."""
     rng = Rng(zlib.crc32(case.id.encode()))
     sides = (0, 1, 5, 31, 64, 200)
     drawn = {"left": rng.pick(sides), "right": rng.pick(sides), "softcap": rng.pick((0.5, 2, 30))}
@@ -80,7 +81,7 @@ def with_random_features(case: Case, available: Collection[str] = tuple(KEYWORDS
     return changed(case, **chosen) if chosen else None
 
 
-def _length(rng: Rng, longest_power: int) -> int:
+def _random_length(rng: Rng, longest_power: int) -> int:
     """Returns a length of up to about 2^longest_power, roughly log-uniform, and often at a tile's edge."""
     if rng.chance(0.004):
         return 0
@@ -91,11 +92,11 @@ def _length(rng: Rng, longest_power: int) -> int:
     return edge + rng.pick((-1, 0, 1)) if rng.chance(0.4) else rng.pick(range(edge // 2, edge + 1))
 
 
-def _sizes(rng: Rng) -> dict[str, Any]:
+def _random_sizes(rng: Rng) -> dict[str, Any]:
     rank = rng.pick((2, 3, 3, 5)) if rng.chance(0.06) else 4
     kv_heads = rng.pick((1, 1, 2, 2, 3, 4)) if rank > 2 else 1
     head_dim = rng.pick(_HEAD_DIMS)
-    q_len = _length(rng, rng.pick((4, 7, 7, 9)))
+    q_len = _random_length(rng, rng.pick((4, 7, 7, 9)))
     batch = rng.pick((1, 1, 2, 2, 3, 5)) if rank > 3 else 1
     return {
         "rank": rank,
@@ -103,13 +104,13 @@ def _sizes(rng: Rng) -> dict[str, Any]:
         "kv_heads": kv_heads,
         "heads": kv_heads * (rng.pick((1, 1, 1, 1, 2, 3, 4, 7)) if rank > 2 else 1),
         "q_len": q_len,
-        "kv_len": q_len if rng.chance(0.25) else _length(rng, rng.pick((5, 8, 8, 10, 12))),
+        "kv_len": q_len if rng.chance(0.25) else _random_length(rng, rng.pick((5, 8, 8, 10, 12))),
         "head_dim": head_dim,
         "v_dim": rng.pick(_HEAD_DIMS) if rng.chance(0.12) else head_dim,
     }
 
 
-def _options(rng: Rng) -> dict[str, Any]:
+def _random_options(rng: Rng) -> dict[str, Any]:
     def other_than_default(axis: str, probability: float) -> str:
         default, *others = axis_choices(axis)
         return rng.pick(others) if rng.chance(probability) else default
@@ -157,7 +158,7 @@ def _with_layouts(rng: Rng, axes: dict[str, Any]) -> Case:
         if shared and tensor in "qkv":
             layout = shared
         elif rng.chance(0.25):
-            layout = _strides(rng, problem.shape(tensor))
+            layout = _random_strides(rng, problem.shape(tensor))
         else:
             layout = rng.pick(axis_choices(f"{tensor}_layout")) if rng.chance(0.45) else "contiguous"
         if layout == "expanded" and tensor != "mask":
@@ -166,7 +167,7 @@ def _with_layouts(rng: Rng, axes: dict[str, Any]) -> Case:
     return Case.of(**axes)
 
 
-def _strides(rng: Rng, shape: Shape) -> str:
+def _random_strides(rng: Rng, shape: Shape) -> str:
     """Returns random strides: the dims in any order, with gaps, and now and then a stride of 0 or an overlap."""
     outer, order = list(range(len(shape) - 1)), [len(shape) - 1]
     while outer:

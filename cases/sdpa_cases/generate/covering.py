@@ -1,6 +1,7 @@
 """Builds covering arrays: few rows, in which every possible pair or triple of the values of some factors occurs.
 
-A row has one value for each factor. Nothing here is particular to attention; `factors` says what the factors are.
+A factor is a parameter with a few named values, and a row has one value for each factor. Nothing here is particular
+to attention. The module `factors` defines the factors.
 """
 
 import itertools
@@ -18,7 +19,7 @@ Row = dict[str, str]
 Flags = NDArray[np.bool_]
 Integers = NDArray[np.int64]
 
-ABSENT = "-"  # A factor that does not apply, such as the shape of no mask, has this value. It needs no covering.
+ABSENT = "-"  # A factor that does not apply, such as the shape of no mask, has this value, which is not covered.
 _TIE_BREAKS = 2**20  # The random numbers that break ties lie below this.
 _IMPOSSIBLE = 2**20  # This is the cost of a value that cannot be chosen.
 
@@ -37,7 +38,7 @@ class Space:
     ) -> None:
         """No row has a value from both sides of a conflict. A triple spans three of the `interacting` groups.
 
-        A `hiding` value can hide the faults of the others in its row, so that row covers only tuples that include it.
+        A `hiding` value can hide faults of the other values, so a row with one covers only the tuples that include it.
         """
         self.values = [(factor, value) for factor, values in factors.items() for value in values]
         self._index = {value: index for index, value in enumerate(self.values)}
@@ -90,13 +91,13 @@ class Space:
         hiding = row[self._hiding[row]]
         if missing.ndim == 3:
             row = row[self._group[row] >= 0]
-        # These index every pair or triple of the row. `np.ix_` would do the same, but takes longer than the rest.
-        everything = [row.reshape(-1, *[1] * dim) for dim in range(missing.ndim)]
+        # These index every pair or triple of the row. `np.ix_` would do the same, but is slower than all the rest.
+        all_tuples = [row.reshape(-1, *[1] * dim) for dim in range(missing.ndim)]
         if not len(hiding):
-            missing[tuple(everything)] = False
+            missing[tuple(all_tuples)] = False
             return
         for dim in range(missing.ndim):
-            missing[(*everything[:dim], hiding.reshape(-1, *[1] * dim), *everything[dim + 1 :])] = False
+            missing[(*all_tuples[:dim], hiding.reshape(-1, *[1] * dim), *all_tuples[dim + 1 :])] = False
 
     def count(self, flags: Flags) -> int:
         return int(np.count_nonzero(flags)) // math.factorial(flags.ndim)
@@ -115,8 +116,8 @@ class Space:
     def cover(self, earlier: Iterable[Row], strength: int, max_cost: int = 0) -> Iterator[Row]:
         """Yields rows that cover what `earlier` does not. Integer arithmetic keeps them the same on every machine.
 
-        Each starts from one uncovered tuple and grows by the value that covers most, while its costs add up to no
-        more than `max_cost`. Where no value covers anything, one that is not `avoided` is chosen.
+        Each row starts from one uncovered tuple and grows by the value that covers most, while its costs add up to no
+        more than `max_cost`. Where no value covers anything, a value that is not `avoided` is chosen.
         """
         missing = self.uncovered(filter(self.admits, earlier), strength)
         starts, count = _ascending_tuples(missing), itertools.count()
@@ -144,13 +145,14 @@ class Space:
                 if limit >= _IMPOSSIBLE:
                     raise AssertionError(f"no row holds {[self.values[each] for each in chosen]}")
                 if self._least_costs(possible & self._fits[value]).sum() > limit:
-                    possible[value] = False  # It leaves another factor no value within the limit.
+                    possible[value] = False  # This value would leave another factor no value within the limit.
                     continue
-            counts = not hiding or value in hiding
+            is_counted = not hiding or value in hiding
             if missing.ndim == 2:
-                score += 2 * _TIE_BREAKS * counts * missing[value]
+                score += 2 * _TIE_BREAKS * is_counted * missing[value]
             else:
-                score += 2 * _TIE_BREAKS * missing[value, [each for each in chosen if counts or each in hiding]].sum(0)
+                partners = [each for each in chosen if is_counted or each in hiding]
+                score += 2 * _TIE_BREAKS * missing[value, partners].sum(0)
             possible &= self._fits[value]
             undecided &= self._factor != self._factor[value]
             chosen.append(value)

@@ -1,5 +1,6 @@
-"""The factors whose pairs and triples the suites cover. A factor is an axis, with sizes and scales put into classes.
+"""Defines the factors whose pairs and triples of values the suites cover, and generates the cases that cover them.
 
+A factor is an axis (a parameter of a case), with sizes and scales put into classes. A row has one value of each factor.
 Suites are generated and coverage is measured from these same tables, so the two cannot drift apart. What a kernel
 supports is taken from torch's source here, and only guides generation. At run time, the installed torch is asked.
 """
@@ -29,7 +30,7 @@ TAILS = {  # The classes of lengths, by how much of its last tile a length fills
     "ragged": (62, 261, 300, 361, 364, 368, 441),
 }
 _SCALES = {"default": None, "1": 1.0, "positive": 0.05, "0": 0.0, "negative": -0.25}
-_FIRST_TILE = 127  # K and V get at least this many rows where possible, as a stride fault can spare the first tile.
+_MIN_KEYS = 127  # K and V get at least this many rows if possible, as a stride fault may not affect the first tile.
 
 
 def _layouts(tensor: str) -> tuple[str, ...]:
@@ -51,7 +52,7 @@ FACTORS: dict[str, tuple[str, ...]] = {
     "head_dim": ("1", "4", "8", "16", "32", "40", "64", "96", "128", "256", "512"),
     "v_dim": (SAME, "less", "more"),
     "form": ("4-D", "3-D", "5-D", *NAMED_AXES["broadcast"][1:]),
-    # Rounding leaves `constant` no right answer but a finite one, so it would cover nothing that it is paired with.
+    # With `constant`, rounding can explain any finite output, so such a case would not test its other factors.
     "values": tuple(kind for kind in NAMED_AXES["values"] if kind != "constant"),
     "scale": tuple(_SCALES),
     "mask": ("causal", *NAMED_AXES["mask"]),
@@ -129,7 +130,7 @@ def _case_of(row: Row, rng: Rng, max_scores: int) -> Case:
     heads, kv_heads = map(int, row["heads"].split("/"))
     batch, head_dim = int(row["batch"]), int(row["head_dim"])
     scores_per_head = max_scores // (batch * heads * max(1, head_dim // 32))
-    keys = [length for length in TAILS[row["kv_len"]] if length >= _FIRST_TILE] or TAILS[row["kv_len"]]
+    keys = [length for length in TAILS[row["kv_len"]] if length >= _MIN_KEYS] or TAILS[row["kv_len"]]
     lengths = [(q, kv) for kv in keys for q in TAILS.get(row["q_len"], [kv]) if q != kv or row["q_len"] == SAME]
     affordable = [(q, kv) for q, kv in lengths if max(q, 16) * max(kv, 16) <= scores_per_head]
     q_len, kv_len = rng.pick(affordable or [min(lengths, key=math.prod)])
@@ -201,9 +202,10 @@ _CONFLICTS: list[Conflict] = [
     (_is("heads", "1/1", "4/1"), _layout_is("k v", "expanded:h")),
 ]
 
-# These hide other faults. Near ties among huge scores widen the budget. With one key or a scale of 0, Q and K drop out.
+# These values hide other faults. Near ties among huge scores widen the budget (the error that rounding can explain).
+# With one key or a scale of 0, the output does not depend on Q and K.
 HIDING_VALUES = _is("values", "overflow", "negative_overflow") + _is("kv_len", "1") + _is("scale", "0")
-# A row has these only where they cover something, since they can hide faults too, or are slow or unusual.
+# A row has these values only where they add coverage, since they can hide faults too, or are slow or unusual.
 _AVOIDED_VALUES = [
     *_is("q_len", "1"),
     *_is("kv_len", "1"),
@@ -274,13 +276,13 @@ def _space_without(factors: Mapping[str, Sequence[str]], left_out: list[FactorVa
 
 
 class CoveringArray(NamedTuple):
-    strength: int  # It covers all pairs, or all triples.
+    strength: int  # 2 covers all pairs, and 3 covers all triples.
     max_cost: int  # The costs of a row's values may add up to this.
     max_scores: int
     misaligned: bool = False
 
     def missing_cases(self, cases: Iterable[Case], spaces: Iterable[Space] = ()) -> list[Case]:
-        """Returns further cases for the pairs or triples that these leave uncovered, by default for torch's kernels."""
+        """Returns new cases for the pairs or triples that `cases` leave uncovered, by default for torch's kernels."""
         rows = rows_of(cases)
         count, rng = len(rows), Rng(self.strength)
         for space in spaces or (kernel_space(kernel, misaligned=self.misaligned) for kernel in KERNELS):
@@ -349,12 +351,12 @@ _FEATURE_FACTORS = _FEATURES | _CONTEXTS | _OTHERS
 
 
 def missing_feature_cases(cases: Sequence[Case]) -> Iterator[Case]:
-    """Yields further cases for the triples of features and contexts, and then the pairs, that these leave uncovered."""
+    """Yields new cases for the triples of features and contexts, and then the pairs, that `cases` leave uncovered."""
     space = Space(
         {factor: list(values) for factor, values in _FEATURE_FACTORS.items()},
         conflicts=[(_is("sinks", "off"), _is("grads", "qkvs"))],
         interacting=[(factor,) for factor in _FEATURES | _CONTEXTS],
-        # Scores of 0 leave a softcap nothing to do, and scores far below 0 give a sink all of the weight.
+        # A softcap has no effect on scores of 0, and scores far below 0 give a sink all of the weight.
         hiding=_is("values", "count", "negative"),
         avoided=_is_not("values", "normal") + _is("batch", "2"),
     )

@@ -1,4 +1,7 @@
-"""Orders cases so that each adds the most pairs of factor values for its cost. A run that stops early misses least."""
+"""Orders cases by new coverage per unit of time, so that a run that stops early misses as little as possible.
+
+Coverage is counted in pairs of factor values. A factor is a parameter of a case, such as dtype or the class of kv_len.
+"""
 
 import heapq
 import math
@@ -11,10 +14,10 @@ from sdpa_cases.case import Case
 from sdpa_cases.generate.covering import ABSENT, FactorValue, Flags, Integers, Row
 from sdpa_cases.generate.factors import FACTORS, HIDING_VALUES, KERNELS, kernel_space, row_of
 
-# These axes have no factor of their own. The others that are left out only choose values or restate a layout.
-_FURTHER_AXES = (*(name for name, row in AXES.items() if row.is_feature), "model", "huge", "fenced", "replays")
+# These axes count although they have no factor. Other axes without one only choose values or restate a layout.
+_EXTRA_AXES = (*(name for name, row in AXES.items() if row.is_feature), "model", "huge", "fenced", "replays")
 _PATH_FACTORS = ("dtype", "head_dim", "mask", "grads", "values")  # These choose a kernel's code path.
-_ROUNDS = 6  # Each round covers the pairs afresh, with the cases that are left. After these, order matters little.
+_ROUNDS = 6  # Each round covers all pairs again with the remaining cases. After six rounds, order matters little.
 
 
 class Pairs:
@@ -28,15 +31,15 @@ class Pairs:
             row = row_of(case)
             values = _factor_values(case, row)
             pairs = _pair_numbers(values, [numbers.setdefault(value, len(numbers)) for value in values])
-            able = np.array([self._backends[name] for name in offered if _may_support(name, case, row)], dtype=np.int64)
-            self._pairs[case] = (pairs[:, None] * len(self._backends) + able).ravel()
+            supporting = [self._backends[name] for name in offered if _may_support(name, case, row)]
+            self._pairs[case] = (pairs[:, None] * len(self._backends) + np.array(supporting, dtype=np.int64)).ravel()
         self._size = math.comb(len(numbers), 2) * len(self._backends)
 
     def count(self, cases: Iterable[Case]) -> int:
         return self.count_for((case, None) for case in cases)
 
     def count_for(self, checks: Iterable[tuple[Case, str | None]]) -> int:
-        """Counts the pairs of each case for the one backend that comes with it, or with None for all."""
+        """Counts the distinct pairs that these (case, backend) checks cover. A backend of None stands for all."""
         covered = np.zeros(self._size, dtype=np.bool_)
         for case, backend in checks:
             pairs = self._pairs[case]
@@ -44,20 +47,20 @@ class Pairs:
         return int(np.count_nonzero(covered))
 
     def most_first(self, checks: Mapping[Case, int], first: Collection[Case] = ()) -> list[Case]:
-        """Returns the cases in order, given the number of checks of each. Those in `first` lead."""
-        left = {case: _cost(case, count) for case, count in checks.items()}
-        leading = {case: left.pop(case) for case in list(left) if case in first}
+        """Returns the cases in order, given the number of checks of each. The cases in `first` come first."""
+        remaining = {case: _cost(case, count) for case, count in checks.items()}
+        leading = {case: remaining.pop(case) for case in list(remaining) if case in first}
         missing = np.ones(self._size, dtype=np.bool_)
         order = list(dict.fromkeys([*self._best_cases(leading, missing), *leading]))
         for _ in range(_ROUNDS):
-            for case in list(self._best_cases(left, missing)):
+            for case in list(self._best_cases(remaining, missing)):
                 order.append(case)
-                del left[case]
+                del remaining[case]
             missing[:] = True
-        return [*order, *left]
+        return [*order, *remaining]
 
     def _best_cases(self, costs: Mapping[Case, float], missing: Flags) -> Iterator[Case]:
-        """Yields cases while one adds a pair. A case's gain only falls, so only the best one needs counting again."""
+        """Yields cases while any adds a pair. A case's gain only falls, so only the best case is counted again."""
         heap = [(-math.inf, at, case, self._pairs[case], cost) for at, (case, cost) in enumerate(costs.items())]
         while heap:
             _, at, case, pairs, cost = heapq.heappop(heap)
@@ -72,7 +75,7 @@ class Pairs:
 def _factor_values(case: Case, row: Row) -> list[FactorValue]:
     problem = case.problem
     values = [(factor, value) for factor, value in row.items() if value != ABSENT]
-    values += [(name, _size_class(case.axis(name))) for name in _FURTHER_AXES if case.axis(name) != DEFAULTS[name]]
+    values += [(name, _size_class(case.axis(name))) for name in _EXTRA_AXES if case.axis(name) != DEFAULTS[name]]
     values += [(f"size of {name}", _size_class(case.axis(name))) for name in ("q_len", "kv_len")]
     if case.after:
         values.append(("after", "another call"))
@@ -81,7 +84,7 @@ def _factor_values(case: Case, row: Row) -> list[FactorValue]:
     return values + [("no call", name) for name in SIZES if problem.is_empty and not case.axis(name)]
 
 
-def _is_listed(value: FactorValue) -> bool:
+def _is_in_factors(value: FactorValue) -> bool:
     return value[1] in FACTORS.get(value[0], ())
 
 
@@ -93,9 +96,9 @@ def _size_class(value: object) -> str:
 def _pair_numbers(values: Sequence[FactorValue], numbers: Sequence[int]) -> Integers:
     """Numbers the pairs that count. A row with a value that hides faults covers only the pairs with that value.
 
-    A value that no covering array has, such as a feature, pairs only with its like and with what chooses a code path.
+    A value that no covering array has, such as a feature, pairs only with other such values and _PATH_FACTORS.
     """
-    listed = np.array([_is_listed(value) for value in values])
+    listed = np.array([_is_in_factors(value) for value in values])
     chooses_path = ~listed | [factor in _PATH_FACTORS for factor, _ in values]
     hiding = np.array([value in HIDING_VALUES or value[0] == "no call" for value in values])
     high, low = np.meshgrid(numbers, numbers)
@@ -109,11 +112,11 @@ def _may_support(backend: str, case: Case, row: Row) -> bool:
     """Returns False only if the backend is one of torch's kernels, and its source says that it declines the row."""
     if backend not in KERNELS or not case.problem.is_dense:
         return True
-    return kernel_space(backend, misaligned=True).allows(list(filter(_is_listed, row.items())))
+    return kernel_space(backend, misaligned=True).allows(list(filter(_is_in_factors, row.items())))
 
 
 def _cost(case: Case, checks: int) -> float:
-    """Estimates a case's milliseconds. The terms are a fit to `pr` on a CPU, and only their proportions matter."""
+    """Estimates a case's milliseconds. The terms fit the suite `pr` on a CPU. Only their proportions matter."""
     problem = case.problem
     scores, features = math.prod(problem.score_shape), problem.head_dim + problem.v_dim
     elements = problem.batch * problem.heads * (problem.q_len + problem.kv_len) * features

@@ -50,7 +50,7 @@ SUITES: dict[str, Callable[[], Iterable[Case]]] = {
     build.__name__: build
     for build in (smoke, pr, nightly, regressions, huge, models, onnx, compiled, decode, features, fenced)
 }
-COVERING = ("pr", "nightly")  # These hold all pairs of the factors.
+COVERING = ("pr", "nightly")  # These suites hold every pair of values of the axes that `generate.factors` lists.
 # The cases of these suites may be adjusted to the dtypes and head dims that a kernel supports.
 FITTED = ("smoke", *COVERING, "regressions", "decode", "features", "fenced")
 

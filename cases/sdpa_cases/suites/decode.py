@@ -1,4 +1,7 @@
-"""Generates the suite `decode`, which holds what serving engines ask of attention."""
+"""Generates the suite `decode`, the attention calls that serving engines make.
+
+`7x20.1x20` is a batch of two requests, each written as queries x keys, and `+` starts the next step.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -56,7 +59,7 @@ def decode() -> Iterator[Case]:
     dense: list[Axes] = [{}, {"causal": False, "mask": "holes"}, {"causal": False, "q_len": 1, "kv_len": 300}]
     yield from _crossed([{"replays": 3, "q_len": 65, "kv_heads": 4, "dtype": _DTYPES, "grads": ["", "qkv"]}], dense)
 
-    # A kernel chooses its splits by the longest request, so that one ends late in a split too.
+    # A kernel splits the keys according to the longest request, so in one batch the longest ends late in a split.
     lengths = [".".join(f"1x{keys}" for keys in DECODE_LENGTHS[:count]) for count in (4, len(DECODE_LENGTHS))]
     groups: list[Axes] = [{"heads": group, "kv_heads": 1} for group in GROUPS]
     sizes: list[Axes] = [{"dtype": "fp16", "head_dim": 64}, {"dtype": "bf16", "head_dim": 128}]
@@ -69,7 +72,7 @@ def decode() -> Iterator[Case]:
 
 
 def with_features() -> Iterator[Case]:
-    """Yields requests with what a kernel must name or declare: sinks, ALiBi, the LSE, an fp8 cache, a backward."""
+    """Yields requests with features that a kernel must opt into: sinks, ALiBi, the LSE, an fp8 cache, a backward."""
     together: Axes = {"sinks": True, "lse": True, "left": 16, "softcap": 2.0}
     features: list[Axes] = [{"sinks": True}, {"alibi": True}, {"lse": True}, {"sinks": True, "left": 100}, together]
     fp8: list[Axes] = [{"fp8_cache": True}, {"fp8_cache": True, "alibi": True, **together}]

@@ -24,7 +24,7 @@ def qkv_layouts(q: str, k: str, v: str) -> Axes:
 
 
 GROUPS = (2, 3, 4, 5, 6, 7, 8, 12, 16, 32, 64)  # This many query heads share a KV head.
-# These end early, midway and late in a split of 128, 256 or 512 keys, and at its edge.
+# Decode kernels split the keys into parts of 128, 256 or 512. These lengths end early, midway, late and at the edge.
 DECODE_LENGTHS = (13, 120, 200, 250, 256, 257, 505, 1030)
 GPU_DTYPES = ("fp16", "bf16", "fp32")
 STRIDED_LAYOUTS = ("bshd", "sbhd", "cache", "padded", "stride2", "swapped")
@@ -45,7 +45,7 @@ BROADCASTS: list[Axes] = [
 MASK_SHAPES = tuple(
     "".join(letters) for rank in (2, 3, 4) for letters in itertools.product(*("b1", "h1", "q1", "k1")[-rank:])
 )
-# Each shape comes with its dims of size 1, and as an expanded view.
+# Each mask shape is passed both with its dims of size 1 and as an expanded view.
 MASK_BROADCASTS: list[Axes] = [
     {"mask_shape": shape, "mask_layout": ["contiguous", "expanded"] if "1" in shape else "contiguous"}
     for shape in MASK_SHAPES
@@ -61,11 +61,11 @@ ADDITIVE_HOLES: Axes = {"mask": "holes", "mask_type": "additive"}
 
 
 def each_tensor_in(layouts: Sequence[str], **axes: Any) -> Iterator[Case]:
-    """Yields each tensor in each layout with the others contiguous, which shows a stride of the wrong tensor."""
+    """Yields each tensor in each layout with the others contiguous, to catch use of the wrong tensor's stride."""
     return crossed([{f"{tensor}_layout": layouts} for tensor in Case.of(**axes).problem.tensors], **axes)
 
 
-def hard_values(dtype: str, **axes: Any) -> list[Case]:
+def extreme_values(dtype: str, **axes: Any) -> list[Case]:
     """Returns a case for each extreme kind of values that the dtype can hold, and that has one right answer."""
     left_out = ("normal", "constant", "wide") if dtype == "fp16" else ("normal", "constant")
     return grid(dtype=dtype, values=[kind for kind in axis_choices("values") if kind not in left_out], **axes)

@@ -86,7 +86,7 @@ def compiled() -> Iterator[Case]:
     # With as many heads as keys, a confusion of the two dims passes every check of shapes.
     yield from grid(**BSHD, batch=1, heads=8, q_len=8, kv_len=[8, 12])
 
-    # Front ends hand cuDNN a dense bias, which may be all zeros, and fold the scale into K.
+    # Front ends pass cuDNN a dense bias, which may be all zeros, and fold the scale into K.
     dense: Axes = {"mask_type": "additive", "mask_fill": "-1e4", "heads": 2, "q_len": 64, "kv_len": 128}
     biases: list[Axes] = [{"mask": "window", "window": 128}, {"mask": "padding"}, {"mask": "lower_right"}]
     sizes: list[Axes] = [{"dtype": ["fp16", "bf16"], "head_dim": 64}, {"dtype": "bf16", "head_dim": [8, 128, 136]}]

@@ -1,4 +1,4 @@
-"""Loads users' own suites: a TOML file of axes, a list of cases in a Python module, or a capture."""
+"""Loads users' own suites: a TOML file of axes, a list of cases in a Python module, or a capture (recorded calls)."""
 
 import itertools
 import math
@@ -104,7 +104,7 @@ def _combinations(grids: Sequence[Grid]) -> list[Case]:
 
 
 def from_capture(path: str, values: str | None = None) -> dict[Case, list[str]]:
-    """Maps each distinct call to its modules. `values` is "generated", "real", or None for real ones where stored."""
+    """Maps each call to the modules that made it. `values` is "generated", "real", or None (real where stored)."""
     modules: dict[Case, dict[str, None]] = {}
     for number, line in captured.open_capture(path).lines.items():
         if line.case is None:
@@ -112,7 +112,7 @@ def from_capture(path: str, values: str | None = None) -> dict[Case, list[str]]:
         with errors_at(f"{path}, line {number}"):
             case = Case.from_id(line.case)
             if line.data and values != "generated":
-                # Dropout is judged on weights that are not tiny, and real ones may be.
+                # Dropout can be checked only if no attention weight is tiny, and real values may give tiny weights.
                 case = replace(case, problem=replace(case.problem, data=line.data, dropout=0.0))
                 captured.values_file(line.data)
         modules.setdefault(case, {})[line.module] = None

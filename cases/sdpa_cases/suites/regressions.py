@@ -12,7 +12,7 @@ from sdpa_cases.errors import CaseError
 
 
 class Report(msgspec.Struct, forbid_unknown_fields=True):
-    """A fault that was reported or is suspected, with the case that holds its trigger."""
+    """A fault that was reported or is suspected, with the id of a case that would expose it."""
 
     fault: str
     case: str

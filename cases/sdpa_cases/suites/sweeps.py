@@ -1,7 +1,8 @@
 """Lists hand-written cases: the suites `smoke` and `huge`, and what `top_up` adds to `pr`, `nightly` and `features`.
 
 Most sweeps vary one thing and keep the rest plain, so that a failure shows its own cause. The others hold what the
-covering arrays leave out: exact sizes, unusual calls, and each code path of a kernel. docs/suites.md lists the paths.
+covering arrays (generated cases with every pair of parameter values) leave out: exact sizes, unusual calls, and each
+code path of a kernel. docs/suites.md lists the paths.
 """
 
 import itertools
@@ -25,12 +26,12 @@ _HEAD_DIM_PAIRS = (
 )
 _LAYOUTS = [{}, families.BSHD, MODERNBERT]
 _GRADS = ("", "qkv")
-_BOTH_PATHS = ("qkv", "")  # Kernels take another path for inference, or have no other.
+_TRAIN_AND_INFER = ("qkv", "")  # Kernels take another code path for inference, or support only inference.
 
 
 def smoke() -> Iterator[Case]:
     """Each layout, mask shape, kind of values and flag at least once, at small sizes."""
-    # These have more than one block of keys, since a stride fault can spare the first.
+    # These have more than one block of keys, since a stride fault may not affect the first block.
     yield from crossed(families.MODEL_LAYOUTS, dtype="fp32", q_len=133, heads=2, head_dim=32)
     yield from crossed(families.MODEL_LAYOUTS, dtype="fp16", q_len=72, heads=2, head_dim=64, causal=True, grads="qkv")
     yield from crossed(families.MODEL_LAYOUTS, dtype="bf16", q_len=19, kv_len=261, heads=4, kv_heads=2, grads="qkv")
@@ -60,8 +61,8 @@ def smoke() -> Iterator[Case]:
     yield Case.of(**window, dtype="bf16", heads=1, q_len=192, values="negative", grads="qkv")
 
     sizes: Axes = {"heads": 2, "q_len": 40, "kv_len": 140, "head_dim": 32}
-    yield from families.hard_values("fp16", **sizes, causal=True)
-    yield from families.hard_values("bf16", **sizes, grads=_BOTH_PATHS)
+    yield from families.extreme_values("fp16", **sizes, causal=True)
+    yield from families.extreme_values("bf16", **sizes, grads=_TRAIN_AND_INFER)
     values = ["count", "pick", "negative", "offset"]
     yield from grid(dtype="bf16", batch=1, heads=2, q_len=8, kv_len=4099, head_dim=64, values=values)
     yield from grid(**ADDITIVE_HOLES, dtype="bf16", kv_len=40, mask_shape=["bhqk", "1h1k"], grads="qkvm")
@@ -130,7 +131,7 @@ def pr_sweeps() -> Iterator[Case]:
     yield from grid(**learned_bias, kv_len=133, mask_shape=["bhqk", "1hqk", "b11k", "qk"])
     yield from grid(**learned_bias, kv_len=72, mask_shape=["1hqk", "b11k"], mask_layout="expanded")
     yield from _values()
-    dropout: Axes = {"dtype": GPU_DTYPES, "head_dim": 64, "grads": _BOTH_PATHS}
+    dropout: Axes = {"dtype": GPU_DTYPES, "head_dim": 64, "grads": _TRAIN_AND_INFER}
     yield from grid(**dropout, q_len=136, kv_len=200, dropout=[0.125, 0.5])
     yield from grid(**dropout, **MODERNBERT, q_len=70, heads=4, kv_heads=2, causal=True, dropout=0.25)
     yield from grid(**dropout, q_len=40, kv_len=72, mask="padding", mask_shape="b11k", dropout=0.1)
@@ -146,7 +147,7 @@ def pr_sweeps() -> Iterator[Case]:
     yield from _past_the_limits(dtype="fp16", batch=1, heads=2, q_len=33, kv_len=72)
     for invalid in axis_choices("invalid")[1:]:
         yield Case.of(dtype="fp16", kv_len=40, invalid=invalid, mask="holes" if invalid.endswith("mask") else "none")
-    yield from itertools.chain(_prefill(), _few_queries(), _groupings(), _long_keys(), _fenced())
+    yield from itertools.chain(_prefill(), _few_queries(), _gqa_groups(), _long_keys(), _fenced())
     # With a head dim of 0, every score is 0 and the answer is the mean of V.
     yield from grid(dtype=["fp16", "fp32"], head_dim=0, v_dim=8, causal=[False, True], grads=["", "v"])
     yield Case.of(**ADDITIVE_HOLES, head_dim=0, v_dim=1)
@@ -204,37 +205,41 @@ def _masks(**axes: Any) -> Iterator[Case]:
 
 def _values() -> Iterator[Case]:
     for dtype in DTYPES:
-        axes: Axes = {"dtype": dtype, "heads": 2, "head_dim": 64, "grads": _BOTH_PATHS}
-        yield from families.hard_values(**axes, q_len=67, kv_len=261)
-        yield from families.hard_values(**axes, q_len=133, causal=True)
-        yield from families.hard_values(**axes, q_len=64, kv_len=192, mask="holes", mask_shape="b1qk")
+        axes: Axes = {"dtype": dtype, "heads": 2, "head_dim": 64, "grads": _TRAIN_AND_INFER}
+        yield from families.extreme_values(**axes, q_len=67, kv_len=261)
+        yield from families.extreme_values(**axes, q_len=133, causal=True)
+        yield from families.extreme_values(**axes, q_len=64, kv_len=192, mask="holes", mask_shape="b1qk")
         padding: Axes = {"mask": "left_padding", "mask_type": "additive", "mask_shape": "b11k"}
-        yield from families.hard_values(**axes, **padding, q_len=20, kv_len=136)
+        yield from families.extreme_values(**axes, **padding, q_len=20, kv_len=136)
         # The products exceed fp16's range, first with ordinary logits, and then with logits that exceed it too.
         yield from grid(**axes, q_len=40, kv_len=72, values="overflow", scale=[2.0**-19, 1])
         values = ["normal", "negative", "offset", "count", "pick"]
         yield from grid(**axes, batch=1, q_len=32, kv_len=[1025, 4099], values=values)
     one_head: Axes = {"batch": 1, "heads": 1}
     yield from grid(dtype=_HALF, **one_head, q_len=[1, 3], kv_len=[4096, 8193], head_dim=128, values="count")
-    yield from grid(dtype=_HALF, **one_head, q_len=1030, head_dim=64, causal=True, values="count", grads=_BOTH_PATHS)
-    yield from grid(dtype=_HALF, **one_head, q_len=1030, kv_len=72, head_dim=64, grads=_BOTH_PATHS)
+    yield from grid(
+        dtype=_HALF, **one_head, q_len=1030, head_dim=64, causal=True, values="count", grads=_TRAIN_AND_INFER
+    )
+    yield from grid(dtype=_HALF, **one_head, q_len=1030, kv_len=72, head_dim=64, grads=_TRAIN_AND_INFER)
     # Each of four thousand keys carries half of some row's weight, in the forward and in the backward.
-    yield from grid(dtype="bf16", **one_head, q_len=2050, kv_len=4099, head_dim=128, values="pair", grads=_BOTH_PATHS)
+    yield from grid(
+        dtype="bf16", **one_head, q_len=2050, kv_len=4099, head_dim=128, values="pair", grads=_TRAIN_AND_INFER
+    )
     # Each head dim and dtype has its own kernel.
-    axes = {"dtype": _HALF, "batch": 1, "heads": 2, "head_dim": [32, 64, 96, 128, 256], "grads": _BOTH_PATHS}
+    axes = {"dtype": _HALF, "batch": 1, "heads": 2, "head_dim": [32, 64, 96, 128, 256], "grads": _TRAIN_AND_INFER}
     yield from crossed(_lengths((65, 129), (130, 63)), **axes, **MODERNBERT, causal=[False, True])
     yield from grid(**axes, q_len=33, kv_len=72, values=["overflow", "negative"])
 
 
 def _each_length(**axes: Any) -> Iterator[Case]:
-    """Yields each exact length once as q_len and once as kv_len, since the arrays cover only classes of lengths."""
+    """Yields each exact length once as q_len and once as kv_len, as covering arrays cover only classes of lengths."""
     lengths = list(itertools.chain(*TAILS.values()))
     yield from grid(**axes, batch=1, heads=2, q_len=lengths, kv_len=24)
     yield from grid(**axes, batch=1, heads=2, q_len=24, kv_len=lengths, v_layout="bshd")
 
 
 def _coinciding_sizes(**axes: Any) -> Iterator[Case]:
-    """Yields cases with equal sizes, which let a mixed-up dim past every shape check."""
+    """Yields cases with equal sizes, in which confusing two dims passes every shape check."""
     axes |= {**MODERNBERT, "grads": "qkv", "grad_out_layout": "bshd"}
     for batch, heads, length, head_dim in ((2, 16, 16, 64), (8, 8, 8, 8), (2, 3, 64, 64), (2, 32, 5, 32)):
         yield from grid(**axes, batch=batch, heads=heads, q_len=length, head_dim=head_dim)
@@ -284,10 +289,10 @@ def _model_sized(**axes: Any) -> Iterator[Case]:
     yield Case.of(**axes, **MODERNBERT, heads=12, q_len=200, head_dim=64, mask="padding", mask_shape="b11k")
 
 
-def _paths(full: Sequence[list[Axes]], sampled: Sequence[list[Axes]], **fixed: Any) -> Iterator[Case]:
+def _code_paths(full: Sequence[list[Axes]], sampled: Sequence[list[Axes]], **fixed: Any) -> Iterator[Case]:
     """Yields every combination of the lists in `full`, each with a random entry from every list in `sampled`.
 
-    A fault lives in one code path, and pairs of axes do not reach it. So `full` holds the axes that choose the path.
+    A fault may affect only one code path, which pairs of axes can miss. So `full` holds the axes that choose the path.
     """
     rng = Rng(len(full))
     for parts in itertools.product(*full):
@@ -295,7 +300,7 @@ def _paths(full: Sequence[list[Axes]], sampled: Sequence[list[Axes]], **fixed: A
 
 
 def _prefill() -> Iterator[Case]:
-    """Yields each head dim in each dtype, on one whole tile and on ragged ones. Gradients include inference."""
+    """Yields each head dim in each dtype, on whole and partial tiles. A case with gradients tests inference too."""
     shapes: list[Axes] = [
         {"q_len": 64},
         {"q_len": 64, "causal": True},
@@ -305,35 +310,35 @@ def _prefill() -> Iterator[Case]:
     ]
     pairs: list[Axes] = [{"head_dim": head_dim, "v_dim": v_dim} for head_dim, v_dim in _HEAD_DIM_PAIRS]
     dtypes = _each("dtype", GPU_DTYPES)
-    yield from _paths([dtypes, _each("head_dim", _HEAD_DIMS), shapes], [_LAYOUTS], batch=1, heads=2, grads="qkv")
-    yield from _paths([dtypes, pairs, shapes[1:3]], [_LAYOUTS], batch=1, heads=2, grads="qkv")
+    yield from _code_paths([dtypes, _each("head_dim", _HEAD_DIMS), shapes], [_LAYOUTS], batch=1, heads=2, grads="qkv")
+    yield from _code_paths([dtypes, pairs, shapes[1:3]], [_LAYOUTS], batch=1, heads=2, grads="qkv")
 
 
 def _few_queries() -> Iterator[Case]:
-    """Yields the calls that take a kernel for a few queries, with each way of broadcasting a mask."""
+    """Yields calls that select the kernels for few queries, with each way of broadcasting a mask."""
     shapes = _each("mask_shape", ("bhqk", "b1qk", "1hqk", "11qk", "b11k", "1h1k"))
     dtypes, queries = _each("dtype", GPU_DTYPES), _each("q_len", (1, 5))
     types, keys = _each("mask_type", ("bool", "additive")), _each("kv_len", (24, 70, 133))
     full = [dtypes, _each("head_dim", (64, 96, 128, 256)), shapes, queries]
-    yield from _paths(full, [types, keys], heads=2, mask="holes")
+    yield from _code_paths(full, [types, keys], heads=2, mask="holes")
     full = [_each("head_dim", (64, 128)), _each("q_len", (2, 3, 4, 8, 9, 16)), shapes[1:3]]
-    yield from _paths(full, [dtypes, types, keys], heads=2, mask="holes")
-    yield from _paths([dtypes, shapes, queries], [types], heads=2, mask="holes", kv_len=1030, head_dim=64)
+    yield from _code_paths(full, [dtypes, types, keys], heads=2, mask="holes")
+    yield from _code_paths([dtypes, shapes, queries], [types], heads=2, mask="holes", kv_len=1030, head_dim=64)
 
 
-def _groupings() -> Iterator[Case]:
-    """Yields decode for each real grouping, since kernels pack a group's heads into the rows of one tile."""
+def _gqa_groups() -> Iterator[Case]:
+    """Yields decode for each GQA group size in use, since kernels pack a group's heads into the rows of one tile."""
     groups = [{"heads": 2 * group, "kv_heads": 2} for group in families.GROUPS if group <= 8]
     groups += [{"heads": group, "kv_heads": 1} for group in families.GROUPS if group > 8]
     dims, keys = _each("head_dim", (64, 128)), _each("kv_len", families.DECODE_LENGTHS)
-    yield from _paths([groups, keys, _each("dtype", _HALF)], [dims], batch=1, q_len=1)
+    yield from _code_paths([groups, keys, _each("dtype", _HALF)], [dims], batch=1, q_len=1)
     speculation: Axes = {"q_len": 3, "kv_len": 250, "mask": "lower_right", "mask_shape": "qk"}
     training: Axes = {"q_len": 19, "causal": True, "grads": "qkv"}
-    yield from _paths([groups, [speculation, training]], [_each("dtype", GPU_DTYPES), dims], batch=1)
+    yield from _code_paths([groups, [speculation, training]], [_each("dtype", GPU_DTYPES), dims], batch=1)
 
 
 def _long_keys() -> Iterator[Case]:
-    """Yields keys just past 2^13 to 2^17, where 16-bit inrngs and tables of splits end. Few queries keep it cheap."""
+    """Yields kv_len just past 2^13 to 2^17, where 16-bit indices and split tables overflow. Few queries save time."""
     maskings: list[Axes] = [
         {},
         {"mask": "padding"},
@@ -342,10 +347,10 @@ def _long_keys() -> Iterator[Case]:
     ]
     fixed: Axes = {"batch": 1, "heads": 1, "head_dim": 64}
     queries, dtypes = _each("q_len", (1, 9)), _each("dtype", _HALF)
-    yield from _paths([_each("kv_len", (8200, 16400)), maskings], [queries, _each("dtype", GPU_DTYPES)], **fixed)
-    yield from _paths([_each("kv_len", (33000,)), maskings, queries], [dtypes], **fixed)
-    yield from _paths([_each("kv_len", (66000,)), maskings[::3], dtypes], [queries], **fixed)
-    yield from _paths([_each("kv_len", (131100,)), maskings[::3]], [queries, dtypes], **fixed | {"head_dim": 32})
+    yield from _code_paths([_each("kv_len", (8200, 16400)), maskings], [queries, _each("dtype", GPU_DTYPES)], **fixed)
+    yield from _code_paths([_each("kv_len", (33000,)), maskings, queries], [dtypes], **fixed)
+    yield from _code_paths([_each("kv_len", (66000,)), maskings[::3], dtypes], [queries], **fixed)
+    yield from _code_paths([_each("kv_len", (131100,)), maskings[::3]], [queries, dtypes], **fixed | {"head_dim": 32})
     yield Case.of(**fixed, dtype="fp16", q_len=9, kv_len=32769, mask="padding")
     yield Case.of(**fixed, dtype="bf16", q_len=2, kv_len=33000, grads="qkv")
 
@@ -359,7 +364,7 @@ def _fenced() -> Iterator[Case]:
         {"q_len": 19, "kv_len": 80, "mask": "padding", "mask_shape": "b11k", "heads": 4},
     ]
     paths = [_each("dtype", GPU_DTYPES), _each("head_dim", (64, 80, 128)), calls]
-    yield from _paths(paths, [_LAYOUTS], heads=2, kv_heads=2, fenced=True)
+    yield from _code_paths(paths, [_LAYOUTS], heads=2, kv_heads=2, fenced=True)
 
 
 def feature_sweeps() -> Iterator[Case]:
@@ -371,14 +376,14 @@ def feature_sweeps() -> Iterator[Case]:
     for count in range(1, len(features) + 1):
         for axes in map(merged, itertools.combinations(features, count)):
             yield Case.of(**training, **axes, causal=count % 2 == 1, grads="qkvs" if "sinks" in axes else "qkv")
-    # A window's edge falls on either side of a tile's, or beyond all keys. `count` makes one key stand out.
+    # A window ends on either side of a tile's edge, or beyond all keys. With the values `count`, one wrong key shows.
     windows = [(0, 0), (1, 0), (0, 1), (63, 0), (64, 64), (65, 1), (127, 0), (128, -1), (-1, 0), (-1, 64), (500, 500)]
     edges: list[Axes] = [{"left": left, "right": right} for left, right in windows]
     shapes: list[Axes] = [{"q_len": 200, "heads": 1, "grads": "qkv"}, {"q_len": 2, "kv_len": 300, "values": "count"}]
-    yield from _paths([edges, shapes], [half], **small)
-    # Models cap at 30 or 50, which only large scores reach. Far beyond it, a tanh made of exp() overflows.
+    yield from _code_paths([edges, shapes], [half], **small)
+    # Models cap at 30 or 50, which only large scores reach. Far beyond the cap, a tanh made of exp() overflows.
     caps: list[Axes] = [{"values": "large", "scale": 0.5}, {"values": "overflow"}, {"values": "normal"}]
-    yield from _paths([caps, _each("softcap", (30.0, 50.0))], [half], **small, q_len=70, causal=True, grads="qkv")
+    yield from _code_paths([caps, _each("softcap", (30.0, 50.0))], [half], **small, q_len=70, causal=True, grads="qkv")
     contexts: list[Axes] = [
         {"q_len": 1, "kv_len": 4099, "mask": "left_padding", "mask_shape": "b11k", "left": -1},
         {"q_len": 1, "kv_len": 250, "heads": 16, "kv_heads": 1},
@@ -391,10 +396,10 @@ def feature_sweeps() -> Iterator[Case]:
         {"q_len": 33, "kv_len": 1},
         {"q_len": 67, "causal": True, "grads": "qkv", "fenced": True},
     ]
-    yield from _paths([[*features[2:], all_features], contexts], [half], **small)
+    yield from _code_paths([[*features[2:], all_features], contexts], [half], **small)
     # With the query at the end of the keys, a window leaves the first splits of a long decode empty.
     with_sinks = [{"sinks": True}, all_features]
-    yield from _paths([with_sinks, _each("left", (127, 1000))], [half], **small, q_len=1, kv_len=4099)
-    yield from _paths([with_sinks], [half], **small | {"heads": 1}, q_len=400, left=40, causal=True)
+    yield from _code_paths([with_sinks, _each("left", (127, 1000))], [half], **small, q_len=1, kv_len=4099)
+    yield from _code_paths([with_sinks], [half], **small | {"heads": 1}, q_len=400, left=40, causal=True)
     yield from grid(**small, dtype="fp16", q_len=33, sinks=True, grads=["s", "vs"])
     yield from grid(**small, **all_features, dtype="fp64", q_len=33, causal=[False, True], grads="qkvs")

@@ -1,4 +1,7 @@
-"""Adds what the committed lists of ids lack, and removes nothing: python -m sdpa_cases.suites.top_up"""
+"""Appends missing cases to the committed lists of case ids of the suites `pr`, `nightly` and `features`.
+
+It removes nothing. Run it as `python -m sdpa_cases.suites.top_up`.
+"""
 
 from collections.abc import Iterable
 
