@@ -30,7 +30,7 @@ _OUT_OF_MEMORY = (
     "RESOURCE_EXHAUSTED: Out of memory",  # XLA
     "RESOURCE_EXHAUSTED: Failed to allocate",
 )
-_HELD_BY_ANOTHER = "busy or unavailable"  # CUDA and HIP say this in exclusive-process mode.
+_DEVICE_BUSY = "busy or unavailable"  # CUDA and HIP say this in exclusive-process mode.
 _LACKS_DTYPE = re.compile("support|implemented", re.IGNORECASE)
 
 
@@ -49,7 +49,7 @@ def accelerator() -> str | None:
 
 
 def device_indices(device: torch.device) -> list[int]:
-    """Returns the indices that a device stands for. With no index, these are all chips of the first one's model."""
+    """Returns the indices that a device stands for. With no index, these are all devices of device 0's model."""
     module = device_module(device.type)
     if device.index is not None or not hasattr(module, "get_device_name"):  # The CPU and MPS lack it.
         return [device.index or 0]
@@ -58,16 +58,16 @@ def device_indices(device: torch.device) -> list[int]:
 
 
 def open_device(name: str | None, slot: int = 0) -> torch.device:
-    """Returns the named device, or else the accelerator, and makes it current. `slot` picks among its chips."""
+    """Returns the named device, or else the accelerator, and makes it current. `slot` picks one of several GPUs."""
     name = name or accelerator() or "cpu"
     try:
         device = torch.device(name)
-        if hasattr(device_module(device.type), "get_device_name"):  # There can be several of these.
+        if hasattr(device_module(device.type), "get_device_name"):  # This type can have several devices.
             indices = device_indices(device)
             device_module(device.type).set_device(indices[slot % len(indices)])
         torch.ones(1, device=device).item()
     except Exception as error:  # torch raises a different type for each kind of missing device.
-        if _HELD_BY_ANOTHER in message_of(error) or is_out_of_memory(error):
+        if _DEVICE_BUSY in message_of(error) or is_out_of_memory(error):
             raise DeviceBusy(
                 f"another process holds the device {name!r}, or has filled it ({one_line(error)[:120]});"
                 " if that is a worker of this run, use --jobs 1, or pytest without -n"
@@ -91,7 +91,10 @@ def why_dtype_unsupported(dtype: torch.dtype, device: torch.device) -> str | Non
 
 
 def reference_device(device: torch.device) -> torch.device:
-    """Returns the device for the float64 reference. Beyond CUDA and ROCm, float64 is missing, emulated or partial."""
+    """Returns the device for the float64 reference. On accelerators other than CUDA and ROCm, that is the CPU.
+
+    Their float64 support is missing, emulated or partial.
+    """
     return device if device.type == "cuda" and not why_dtype_unsupported(torch.float64, device) else HOST
 
 
@@ -109,9 +112,9 @@ def read_at_once(*numbers: torch.Tensor) -> list[float]:
 
 
 def raise_pending_errors(device: torch.device) -> None:
-    """Raises any asynchronous error of the last kernel, so that it is attributed to the right check."""
+    """Raises any asynchronous error of the last kernel, so that it is attributed to the right call."""
     if device.type != "cpu":
-        torch.ones(1, device=device)  # A launch that failed unchecked is reported by the next one, and not by waiting.
+        torch.ones(1, device=device)  # A failed launch is reported by the next launch, and not by synchronize().
     synchronize(device)
 
 

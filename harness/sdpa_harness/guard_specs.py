@@ -1,6 +1,6 @@
-"""Holds the facts of each guard: which calls it alters, which kernel it is meant for or avoids, and where it acts.
+"""Describes each guard (a workaround that wraps SDPA): which calls it alters, and which kernel it is for or avoids.
 
-Reports read these without torch. Production code imports them through `sdpa_harness.guards`, which needs nothing but
+Reports import this module without torch. Production code imports it through `sdpa_harness.guards`, which needs only
 torch, so `sdpa_cases` is imported only inside functions.
 """
 
@@ -27,12 +27,12 @@ class Kernel(NamedTuple):
 @dataclass(frozen=True)
 class GuardSpec:
     name: str
-    # Whether it alters a case's call. Without this, the planner calls the guard on meta tensors to find out.
+    # Whether the guard alters a test case's call. If None, the guard is called on meta tensors to find out.
     alters: Callable[[Case], bool] | None = None
-    sets_axes: Mapping[str, object] = field(default_factory=dict)  # A call that `alters` selects gets these values.
+    sets_axes: Mapping[str, object] = field(default_factory=dict)  # The case parameters that change if `alters`.
     copies: Callable[[Case, str], bool] | None = None  # Whether it passes on a contiguous copy of "q", "k" or "v".
-    avoids: str | None = None  # All it does is to keep torch from choosing this kernel.
-    meant_for: Kernel | None = None  # A run without this kernel is no reason to drop the guard.
+    avoids: str | None = None  # The guard only keeps torch from choosing this kernel.
+    meant_for: Kernel | None = None  # The faulty kernel. A run that lacks it cannot show that the guard is unneeded.
     acts_everywhere: bool = True  # If False, `install` applies it only to calls that can reach `meant_for`.
     for_invalid_calls: bool = False  # It runs only on invalid calls. Other guards run only on valid ones.
     is_users_code: bool = False  # Nothing is known about what it does.
@@ -61,7 +61,7 @@ def _is_not_contiguous(case: Case, tensor: str) -> bool:
     return any(size != 1 and stride != dense for size, stride, dense in dims)
 
 
-# Each row has a function in guards/built_in.py, whose name has `_` for `-`.
+# Each guard is implemented by the function of the same name (with `_` for `-`) in guards/built_in.py.
 _ROWS = (
     GuardSpec(
         "contiguous-qkv",
@@ -108,7 +108,7 @@ def only_avoids_kernels(guard: str) -> bool:
     return all(spec.avoids for spec in specs_of(guard))
 
 
-@functools.lru_cache(maxsize=256)  # Every known issue asks about the same check.
+@functools.lru_cache(maxsize=256)  # It is called with the same arguments for every known issue.
 def case_after_guard(case: Case, guard: str | None) -> Case:
     """Returns the call that the kernel gets from the guard. Known issues are matched against that call."""
     from sdpa_cases.case import changed

@@ -1,4 +1,7 @@
-"""Tells where a backend or a guard comes from. A stored run holds only its name, so names are parsed here alone."""
+"""Tells from its name whether a backend or a guard is built in, a user's code, or an entry in a library's registry.
+
+Stored results hold only the name. No other module parses these names.
+"""
 
 from typing import NamedTuple
 

@@ -29,11 +29,11 @@ class Target:
     name: str
     pickled: bytes | None = field(default=None, repr=False)
     module_files: tuple[tuple[str, str | None], ...] = ()  # pytest imports tests from places that are not on sys.path.
-    origin: str = ""  # A callable is defined here. That is the same in every test that passes it.
+    origin: str = ""  # The callable's name and line number, which are the same in every test that passes it.
 
     @classmethod
     def of(cls, given: str | Callable[..., Any], place: str = "") -> "Target":
-        """`place` tells apart callables whose names do not, such as lambdas and partials."""
+        """`place` is appended to the name of a callable that cannot be imported, such as a lambda or a partial."""
         if isinstance(given, str):
             return cls(given)
         if not callable(given):

@@ -1,4 +1,4 @@
-"""Defines a backend, which is anything that computes attention, and how a check calls one."""
+"""Defines a backend, which is anything that computes attention, and the interface through which tests call it."""
 
 import contextlib
 import functools
@@ -36,18 +36,18 @@ def declining() -> Iterator[None]:
 
 @dataclass
 class Answer:
-    """What a backend returned. It is filled in during the call, so that what came before an exception is kept."""
+    """The results of one call of a backend. It is filled in during the call, so it survives an exception."""
 
     outputs: dict[str, Any] = field(default_factory=dict)  # The keys include out, lse and the gradients, such as dq.
-    kernel: str | None = None  # This is the kernel that really ran, where that can be seen.
+    kernel: str | None = None  # The name of the kernel that really ran, if it can be observed.
     arguments: Hashable = None  # These are the arguments that torch's SDPA got, without their values, if known.
     declined: str | None = None  # This is the reason, if the call or its backward was declined.
-    findings: list[Finding] = field(default_factory=list)  # These are faults that only the backend can see.
-    watched: bool = True  # False skips watching the dispatcher, once such a call's kernel is known.
+    findings: list[Finding] = field(default_factory=list)  # These are errors that the backend itself detected.
+    watched: bool = True  # Whether to record the kernel with a dispatch mode. False if the kernel is already known.
 
 
 class Stage:
-    """A call on fixed buffers, which a CUDA graph captures once and replays on each step's values."""
+    """A call on static buffers, which a CUDA graph captures once and replays with new values at each step."""
 
     def __init__(self, inputs: Inputs, kernel: Callable[..., Any]) -> None:
         self._inputs, self._kernel = inputs, kernel
@@ -62,7 +62,7 @@ class Stage:
         self._kernel()
 
     def collect(self) -> None:
-        """Puts the step's outputs into the answer. A dense call's are there already, and each replay rewrites them."""
+        """Puts the step's outputs into the Answer. By default they are already there, and a replay overwrites them."""
 
     def buffers(self) -> dict[str, torch.Tensor]:
         """Returns the backend's own buffers, whose addresses must not change between steps."""
@@ -70,7 +70,7 @@ class Stage:
 
 
 class Backend(BackendSpec, ABC):
-    """A spec, with the code that calls the kernel. There is a subclass for each way of calling."""
+    """A BackendSpec plus the code that calls the kernel. There is a subclass for each calling convention."""
 
     def why_unavailable(self, device: torch.device) -> str | None:
         for package in self.packages:
@@ -91,8 +91,8 @@ class Backend(BackendSpec, ABC):
     def run(self, problem: Problem, inputs: Inputs, guard: Guard | None, answer: Answer, *, interleave: bool) -> None:
         """Computes the problem's outputs into `answer`, or raises Declined.
 
-        With `interleave`, a forward of other values comes between the forward and the backward, as a model's next
-        layer does.
+        `guard` is a workaround that wraps the call. With `interleave`, a second forward with other values runs between
+        the forward and the backward, as a model's next layer would.
         """
 
     def require_features(self, problem: Problem) -> None:
@@ -115,7 +115,7 @@ class Backend(BackendSpec, ABC):
         return again
 
     def stage(self, problem: Problem, inputs: Inputs, answer: Answer) -> Stage:
-        """Returns the stage for a replay. Raises Declined unless the backend declares support for it."""
+        """Prepares the call for a CUDA graph. Raises Declined unless the backend declares support for replay."""
         self.require_features(problem)
         if self.support.replay == "nothing":
             raise Declined("declares no support for replay")
@@ -127,10 +127,10 @@ class SdpaBackend(Backend):
 
     @abstractmethod
     def attention(self, answer: Answer, problem: Problem) -> Attention:
-        """Returns the callable that a guard wraps."""
+        """Returns the attention function, which records in `answer` what it observes. A guard may wrap it."""
 
     def unwatched(self, problem: Problem) -> contextlib.AbstractContextManager[Attention]:
-        """Returns a context that gives the same callable without the harness's own work around it, for timing."""
+        """Returns a context manager that yields the attention function without instrumentation, for timing."""
         return contextlib.nullcontext(self.attention(Answer(), problem))
 
     def run(self, problem: Problem, inputs: Inputs, guard: Guard | None, answer: Answer, *, interleave: bool) -> None:
@@ -141,10 +141,10 @@ class SdpaBackend(Backend):
         if problem.autograd == "func" and inputs.grad_out is not None:
             _differentiate_functionally(attention, inputs, answer)
             return
-        # With pin_memory it saves contiguous copies, so the backward sees other strides than the forward.
+        # With pin_memory, save_on_cpu saves contiguous copies, so the backward sees other strides than the forward.
         with save_on_cpu(pin_memory=True) if problem.autograd == "save_on_cpu" else contextlib.nullcontext():
             out = answer.outputs["out"] = attention(inputs.q, inputs.k, inputs.v, **inputs.options)
-        # A guard is responsible for the main output alone.
+        # A guard corrects only `out`, so other outputs, such as lse, are dropped under a guard.
         first = {"out": out} if guard else dict(answer.outputs)
         answer.outputs = dict(first)
         if inputs.grad_out is not None and isinstance(out, torch.Tensor) and out.shape == inputs.grad_out.shape:
@@ -163,7 +163,7 @@ class SdpaBackend(Backend):
 
 
 def _negated(view: torch.Tensor) -> torch.Tensor:
-    """Returns the negated values with the same strides. `-view` has others, which could trigger another fault."""
+    """Returns the negated values with the same strides. `-view` may change them, and so hit a different bug."""
     memory = view.detach().as_strided((view.untyped_storage().nbytes() // view.element_size(),), (1,), 0)
     return (-memory).as_strided(view.shape, view.stride(), view.storage_offset()).requires_grad_(view.requires_grad)
 

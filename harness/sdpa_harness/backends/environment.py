@@ -1,4 +1,4 @@
-"""Describes the platform, versions and settings that can change a kernel's answer, and applies the user's choices."""
+"""Describes the platform, versions and settings that can change a kernel's results, and applies kernel choices."""
 
 import functools
 import os
@@ -19,7 +19,7 @@ from sdpa_harness.errors import UsageError, one_line
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.results.records import FLASH_VARIABLE, STAND_IN, Environment
 
-# A row has platforms, the field of Conventions that holds for every kernel on them, and why.
+# Each row has a pattern of platform names, the Conventions flag that is true for every kernel there, and the reason.
 # docs/gpus.md gives the sources.
 _ARITHMETIC = (
     (r"rocm-gfx90a(-.*)?", "flushes_fp16", "the matrix units flush fp16 subnormals to zero"),
@@ -33,7 +33,7 @@ _VARIABLES = re.compile(
 
 
 def uses_ck() -> bool:
-    """Returns whether ROCm uses Composable Kernel. Old releases lack both functions, or prefer a CK that they lack."""
+    """Returns whether ROCm uses Composable Kernel. Old releases lack these functions, or prefer an unbuilt CK."""
     preferred = getattr(torch.backends.cuda, "preferred_rocm_fa_library", None)
     is_built = getattr(torch.backends.cuda, "is_ck_sdpa_available", lambda: True)
     return bool(preferred and preferred().name.lower() == "ck" and is_built())
@@ -48,12 +48,15 @@ def activate_chosen_flash(device: torch.device) -> None:
         raise UsageError(f"{FLASH_VARIABLE}={name} needs torch 2.10 or later, and this is {torch.__version__}")
     try:
         torch.nn.attention.activate_flash_attention_impl(name)
-    except Exception as error:  # It imports another package, which may raise anything.
+    except Exception as error:  # Activation imports another package, which may raise anything.
         raise UsageError(f"{FLASH_VARIABLE}={name} cannot be used here ({one_line(error)})") from None
 
 
 def require_chosen_kernels(device: torch.device) -> None:
-    """Raises UsageError for a choice that this GPU cannot run. torch would only warn, or raise in every call."""
+    """Raises UsageError if an environment variable selects kernels that this GPU cannot run.
+
+    torch itself would only warn, or would raise in every call.
+    """
     if device.type != "cuda":
         return
     if os.environ.get("TORCH_ROCM_FA_PREFER_CK") == "1" and torch.version.hip and not uses_ck():
@@ -79,7 +82,7 @@ def describe_environment(device: torch.device) -> Environment:
         name, gpu_details = _describe_gpu(torch.cuda.get_device_properties(device))
         details |= gpu_details | {"arithmetic": "; ".join(_arithmetic_of(name).values())}
     else:
-        details["gpu"] = _chip_name(device)
+        details["gpu"] = _device_name(device)
         name = "-".join([device.type, *re.findall(r"[^\W_]+", re.sub(r"\((R|TM)\)", "", details["gpu"]))])
     return Environment(
         platform=name.lower().replace(" ", ""),
@@ -91,7 +94,8 @@ def describe_environment(device: torch.device) -> Environment:
 
 
 def with_platforms_arithmetic(conventions: Conventions, device: torch.device) -> Conventions:
-    if device.type != "cuda" or not torch.version.hip:  # Only ROCm has any, and naming a platform takes time.
+    """Adds the rounding behaviour that all kernels on this platform share, such as flushing fp16 subnormals."""
+    if device.type != "cuda" or not torch.version.hip:  # Only ROCm has such behaviour, and querying a GPU takes time.
         return conventions
     arithmetic = _arithmetic_of(_rocm_platform(torch.cuda.get_device_properties(device)))
     return replace(conventions, **dict.fromkeys(arithmetic, True))  # type: ignore[arg-type]
@@ -120,8 +124,8 @@ def _describe_gpu(gpu: Any) -> tuple[str, dict[str, str]]:
     return name + (f"-{STAND_IN}" if f"({STAND_IN})" in gpu.name else ""), details
 
 
-def _chip_name(device: torch.device) -> str:
-    """Returns the accelerator's model name, or "" if it does not tell."""
+def _device_name(device: torch.device) -> str:
+    """Returns the accelerator's model name, or "" if it reports none."""
     if device.type != "mps":
         return str(getattr(device_module(device.type), "get_device_name", lambda _: "")(device.index))
     if hasattr(torch.backends.mps, "get_name"):
@@ -130,7 +134,7 @@ def _chip_name(device: torch.device) -> str:
 
 
 def _aotriton_version() -> str:
-    """Returns "AOTriton" with its version, which only the bundled library's file name tells, in some builds."""
+    """Returns "AOTriton", followed by its version if the file name of the bundled library has one."""
     libraries = (Path(torch.__file__).parent / "lib").glob("libaotriton*.so.*")
     return " ".join(["AOTriton", *sorted({path.name.partition(".so.")[2] for path in libraries})])
 

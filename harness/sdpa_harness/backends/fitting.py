@@ -1,4 +1,7 @@
-"""Fits a suite to a kernel: each case that it does not support is changed into the nearest one that it does."""
+"""Adapts ("fits") test cases to a kernel: each unsupported case is changed into the nearest supported case.
+
+An axis is a parameter of a case, such as its dtype or head dim.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +14,7 @@ from sdpa_cases.generate.factors import FACTORS, PAIRS, SupportedValues, rows_of
 from sdpa_harness.backends.spec import BackendSpec
 
 _MAX_CHANGES = 16
-_MAX_HEAD_DIMS = 16  # A kernel that declares more supports a whole range, and gets the usual ones.
+_MAX_HEAD_DIMS = 16  # A kernel that declares more head dims than this is tested on the usual sizes, not on all.
 
 
 class Fit(NamedTuple):
@@ -21,14 +24,14 @@ class Fit(NamedTuple):
 
 
 def nearest(backend: BackendSpec, case: Case) -> Case | None:
-    """Returns the case itself if the backend supports it, or else the nearest that still tests something like it."""
+    """Returns the case if the backend supports it, or else the nearest supported case with its purpose, or None."""
     if backend.is_packed != case.problem.is_packed:
         return None
     current = case
     for _ in range(_MAX_CHANGES):
         unsupported = next(backend.unguarded_support.unsupported(current.problem), None)
         if unsupported is None:
-            return current if _tests_the_same(case, current) else None
+            return current if _keeps_purpose(case, current) else None
         for change in unsupported.alternatives:
             if valid := changed(current, **change):
                 current = valid
@@ -38,8 +41,8 @@ def nearest(backend: BackendSpec, case: Case) -> Case | None:
     return None
 
 
-def _tests_the_same(case: Case, fitted: Case) -> bool:
-    """Explicit strides belong to their sizes, and a case for features must not pass without any."""
+def _keeps_purpose(case: Case, fitted: Case) -> bool:
+    """Returns False if a case with explicit strides changed shape, or a case lost all features (such as softcap)."""
     has_explicit_strides = any(layout[0].isdigit() for layout in vars(fitted.layouts).values())
     if has_explicit_strides and any(case.problem.shape(name) != fitted.problem.shape(name) for name in "qkv"):
         return False
@@ -48,7 +51,7 @@ def _tests_the_same(case: Case, fitted: Case) -> bool:
 
 
 def fit(backend: BackendSpec, cases: Sequence[Case], *, all_pairs: bool) -> Fit:
-    """Returns the cases to add. Changing a case loses some pairs of values, which `all_pairs` makes up for."""
+    """Returns the cases to add. With `all_pairs`, further cases restore the pairwise coverage that fitting lost."""
     supported = dict.fromkeys(filter(None, (nearest(backend, case) for case in cases)))
     given, values = set(cases), SupportedValues()
     if all_pairs and not given.issuperset(supported):

@@ -1,4 +1,4 @@
-"""Lists the built-in backends, and loads a backend or a guard by its name."""
+"""Lists the built-in backends, and loads a backend or a guard (a workaround that wraps SDPA) by its name."""
 
 import functools
 import importlib.abc
@@ -21,12 +21,12 @@ from sdpa_harness.guards.built_in import Guard
 from sdpa_harness.origins import EVERY_BACKEND, REGISTRIES, origin_of
 from sdpa_harness.targets import Target
 
-_TORCHS_SDPA = F.scaled_dot_product_attention
-_users_sdpa = [_TORCHS_SDPA]  # Each replacement that a user's module installs is appended.
+_ORIGINAL_SDPA = F.scaled_dot_product_attention
+_sdpa_history = [_ORIGINAL_SDPA]  # Each replacement that a user's module installs is appended.
 
 
 def _library(name: str) -> Any:
-    """Each folder in `libraries` is a plugin. It defines BACKENDS, or a REGISTRY that makes them on demand."""
+    """Imports a subpackage of `libraries`. Each defines BACKENDS, or a REGISTRY that creates backends on demand."""
     return importlib.import_module(f"sdpa_harness.libraries.{name}")
 
 
@@ -37,7 +37,7 @@ for _folder in pkgutil.iter_modules(importlib.import_module("sdpa_harness.librar
 
 
 def known_names(backends: Iterable[str]) -> list[str]:
-    """Returns the built-in names, and those in each library's registry that one of these backends comes from."""
+    """Returns the built-in names, plus all names in any library registry that one of `backends` belongs to."""
     libraries = dict.fromkeys(origin_of(name).registry for name in backends)
     return [*BUILT_IN, *(name for library in libraries if library for name in _library(library).REGISTRY.names())]
 
@@ -81,14 +81,14 @@ def load_guard(target: Target) -> Guard:
 
 
 def select_sdpa_for(backend: Target) -> None:
-    """A user's module may replace F.scaled_dot_product_attention on import. Only the user's kernels get that."""
-    F.scaled_dot_product_attention = _users_sdpa[-1] if origin_of(backend.name).is_users_code else _TORCHS_SDPA
+    """Sets F.scaled_dot_product_attention. If a user's module replaced it, only user backends see the replacement."""
+    F.scaled_dot_product_attention = _sdpa_history[-1] if origin_of(backend.name).is_users_code else _ORIGINAL_SDPA
 
 
 def _load_callable(role: str, target: Target) -> Callable[..., Any]:
     before = process_state.read()
     try:
-        if target.pickled:  # The parent process sent it. It is never read from a file.
+        if target.pickled:  # The pickle comes from the parent process, never from a file.
             sys.meta_path.append(_ModuleFiles(dict(target.module_files)))
             found: Callable[..., Any] = pickle.loads(target.pickled)
         else:
@@ -98,7 +98,7 @@ def _load_callable(role: str, target: Target) -> Callable[..., Any]:
     if not callable(found):
         raise UsageError(f"the {role} {target.name} is {type(found).__name__}, which cannot be called")
     if F.scaled_dot_product_attention is not before[process_state.REPLACED_SDPA]:
-        _users_sdpa.append(F.scaled_dot_product_attention)
+        _sdpa_history.append(F.scaled_dot_product_attention)
     changes = [each for each in process_state.changes_since(before) if each not in process_state.HARMLESS_ON_IMPORT]
     if changes:
         raise UsageError(f"importing the {role} {target.name} {' and '.join(changes)}, which would affect every check")
@@ -117,7 +117,7 @@ def _hint(target: Target, error: BaseException) -> str:
 
 
 class _ModuleFiles(importlib.abc.MetaPathFinder):
-    """Finds modules where the parent process had them."""
+    """Imports modules from the same files as the parent process did."""
 
     def __init__(self, files: dict[str, str | None]) -> None:
         self._files = files

@@ -1,4 +1,8 @@
-"""Calls kernels for packed requests, as `kernel(query, key, value, out, batch)`, on a serving engine's buffers."""
+"""Calls kernels for packed requests, as `kernel(query, key, value, out, batch)`, on buffers like a serving engine's.
+
+Packed requests are sequences of different lengths whose tokens are concatenated without padding between them.
+A step is one call, with new lengths and values in the same buffers. The dense form is the equivalent padded batch.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -21,14 +25,14 @@ from sdpa_harness.guards.built_in import Guard
 from sdpa_harness.oracle.bits import InputWatch, margins, same
 from sdpa_harness.oracle.compare import check_form
 
-# Every packed kernel is given these features in its batch. Any other needs a keyword.
+# Every packed kernel gets these features through `batch`. Any other feature needs a keyword parameter.
 BATCH_FEATURES = ("left", "softcap", *(name for name in FEATURES if name not in KEYWORDS))
 PACKED_CALLS = Support(packed=True, replay="any", gradients=False, features=BATCH_FEATURES)
 
 
 @dataclass(kw_only=True)
 class Batch:
-    """What a packed kernel is told of its rows. The tensors are int32, on the device, and never move."""
+    """Describes a packed call. A row is one sequence. The tensors are int32, on the device, at fixed addresses."""
 
     query_start: Tensor  # Its rows + 1 entries give where each row's tokens start. Later tokens are padding.
     kv_lens: Tensor  # This is each row's number of keys, its own new tokens included.
@@ -78,7 +82,7 @@ class PackedBuffers:
 
     def load(self, step: PackedProblem, dense: Mapping[str, Tensor]) -> None:
         """Writes a step's metadata and values into the buffers. `out` keeps what the step before left in it."""
-        # The requests share the prefix's blocks, unless a check has changed the values of one request.
+        # The requests share the prefix's blocks, unless a test has changed the values of one request.
         prefixes = (dense[name][:, :, : step.prefix] for name in "kv")
         packed = self._packing.step(step, sharing=all(same(each, each[:1]) for each in prefixes))
         for name, numbers in packed.metadata.items():
@@ -86,8 +90,9 @@ class PackedBuffers:
         self.batch.host_kv_lens = [row.keys + step.host_excess if row.keys else 0 for row in packed.rows]
         for memory in self._unused:
             memory.fill_(self._garbage)
-        (given,), self._step = step.requests_by_step, step
-        tokens = [(item, at) for item, each in enumerate(given) for at in range(each.queries)]
+        (requests,) = step.requests_by_step
+        self._step = step
+        tokens = [(item, at) for item, request in enumerate(requests) for at in range(request.queries)]
         self._tokens = torch.tensor(tokens, device=self._device).T
         self._write_tokens(self.tensors["q"], dense["q"])
         if step.grads:  # A loss ignores the padding tokens.
@@ -121,7 +126,7 @@ class PackedBuffers:
         return dense
 
     def watch(self) -> InputWatch:
-        """Returns a watch for stray writes. A kernel may write only to `out`, and not to the margins around it."""
+        """Returns a detector of stray writes. A kernel may write only to `out`, and not to the memory around it."""
         views = {name: self.tensors[name] for name in "qkv"} | self._metadata | self.scales
         whole = {name: each.view(-1) for name, each in self.scales.items()} | self._metadata
         return InputWatch(views, self._watched | whole)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 REPLACED_SDPA = "replaced F.scaled_dot_product_attention"
 _DTYPE, _DETERMINISTIC = "changed the default dtype", "changed deterministic mode"
-HARMLESS_ON_IMPORT = (REPLACED_SDPA, _DTYPE, _DETERMINISTIC)  # They are then the same for all checks of a run.
+HARMLESS_ON_IMPORT = (REPLACED_SDPA, _DTYPE, _DETERMINISTIC)  # Made on import, these affect all calls equally.
 _HAS_MPS_AUTOCAST = torch.amp.autocast_mode.is_autocast_available("mps")  # torch 2.4 has no autocast for MPS.
 
 
@@ -20,7 +20,7 @@ def _stream_identity(fd: int, name: str) -> object:
         return None
 
 
-# Each key says what the kernel did if that reader's value changes.
+# Each function reads a piece of global state. Its key describes what the kernel did if that state has changed.
 _READERS: dict[str, Callable[[], object]] = {
     "left inference mode on": torch.is_inference_mode_enabled,
     "left autocast on": lambda: (
@@ -61,7 +61,7 @@ MATMUL_SWITCHES = {name: getattr(_CUDA.matmul, name) for name in _NAMES if hasat
 
 
 def restore_switches(declared_precision: str | None) -> None:
-    # TF32 is off unless it is declared. Triton uses it by default, and many containers tell torch to.
+    # TF32 is off unless the kernel declares it. Triton uses it by default, and many containers enable it in torch.
     torch.set_float32_matmul_precision("high" if declared_precision == "tf32" else "highest")
     if declared_precision:
         os.environ.pop("TRITON_F32_DEFAULT", None)

@@ -1,4 +1,7 @@
-"""Describes a backend as plain data: where it comes from, which calls it supports, and its conventions."""
+"""Describes a backend (an attention implementation) as plain data: its source, supported calls and conventions.
+
+A problem is the mathematical description of one call. Its parameters, such as dtype and head_dim, are called axes.
+"""
 
 import functools
 import heapq
@@ -16,6 +19,7 @@ from sdpa_cases.problem import Problem
 from sdpa_harness.oracle.conventions import FORMATS, Conventions
 
 COMPILE_FACTOR = 10  # A call that may compile gets this many times the timeout.
+# The largest magnitude that a kernel must be able to represent, for each extreme distribution of input values.
 _LARGEST_VALUE = {"overflow": 2**10, "negative_overflow": 2**10, "wide": 2**22, "constant": 2**18}
 _NEAREST_DTYPES = {
     "fp16": ("bf16", "fp32", "fp64"),
@@ -27,7 +31,7 @@ _NEAREST_DTYPES = {
 
 class Unsupported(NamedTuple):
     what: str  # A case needs this, and the kernel lacks it.
-    alternatives: Sequence[Mapping[str, Any]] = ()  # Each change of axes avoids the need. The smallest comes first.
+    alternatives: Sequence[Mapping[str, Any]] = ()  # Changes of axes that avoid the need, the smallest first.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,7 +107,7 @@ WINDOWS = ("left", "right", "lengths", "and_causal")  # These features hide keys
 
 @dataclass(eq=False)
 class BackendSpec:
-    """The facts about a backend. Other code reads these, and never tests a backend's name."""
+    """The properties of a backend. Other code reads these, and never branches on a backend's name."""
 
     name: str = ""  # Only a built-in backend has a name, a description and a function_name.
     description: str = ""
@@ -112,22 +116,22 @@ class BackendSpec:
     _: KW_ONLY
     function: Callable[..., Any] | None = None  # This is a user's own callable.
     keywords: set[str] | None = None  # These are its parameters, unless it accepts any keyword.
-    suites: tuple[str, ...] = ()  # It runs on these without being named.
+    suites: tuple[str, ...] = ()  # The backend runs on these test suites even if the user does not name it.
     runs_by_default: bool = False  # It runs on every suite that has no backends of its own.
     packages: tuple[str, ...] = ()  # A run records their versions.
-    extra: str | None = None  # This extra of ours installs the packages, which are then required.
+    extra: str | None = None  # The pip extra of sdpa-harness that installs `packages`. If set, they are required.
     oldest_torch: str | None = None
     why_unusable: Callable[[torch.device], str | None] = lambda device: None  # This tests any further requirement.
-    details: Callable[[], dict[str, str]] = dict  # A run records these facts about its code too.
+    details: Callable[[], dict[str, str]] = dict  # A run also records these details, such as a source checksum.
     kernel_name: Callable[[torch.device], str | None] = lambda device: None  # This is recorded as the kernel that ran.
-    forced_kernel: str | None = None  # A check fails if another kernel than this one of torch's runs.
+    forced_kernel: str | None = None  # The torch kernel that must run. A check fails if a different one does.
     sdpa_flag: str | None = None  # This member of torch's SDPBackend forces that kernel.
     is_torchs_own: bool = False  # It is a plain call of F.scaled_dot_product_attention.
     chooses_a_kernel: bool = False  # torch picks the kernel for each call.
     supports_every_call: bool = False
     time_factor: int = 1  # Each call gets this many times the timeout.
-    replays_eagerly: bool = False  # It is replayed without a graph, on a GPU too.
-    always_interprets: bool = False  # It turns Triton's interpreter on for its whole process, on a GPU too.
+    replays_eagerly: bool = False  # Replay tests call it again instead of using a CUDA graph, even on a GPU.
+    always_interprets: bool = False  # It turns Triton's interpreter on for its whole process, even on a GPU.
 
     @property
     def is_packed(self) -> bool:
@@ -135,7 +139,7 @@ class BackendSpec:
 
     @functools.cached_property
     def unguarded_support(self) -> Support:
-        """`support`, less the options that the function has no parameter for. Only a guard can remove those."""
+        """`support` without the options that the function has no parameter for, unless a guard (wrapper) drops them."""
         support, keywords = self.support, self.keywords
         if keywords is None:
             return support
@@ -159,7 +163,7 @@ def _other_dtypes(problem: Problem, declared: Collection[str]) -> list[dict[str,
 
 
 def _other_head_dims(problem: Problem, declared: Collection[int]) -> list[dict[str, Any]]:
-    """V stays narrower, wider or equal if it can, since that chooses a kernel's path."""
+    """Returns the nearest supported head dims. V stays narrower, wider or equal to Q, as kernels branch on that."""
     if not problem.head_dim:
         return []
 

@@ -22,7 +22,7 @@ from sdpa_harness.errors import one_line
 from sdpa_harness.guards.built_in import Attention, is_causal_bias
 
 HAS_GQA = "enable_gqa" in str(torch.ops.aten.scaled_dot_product_attention.default._schema)
-_CAN_BE_ASKED = ("cpu", "cuda", "xpu")  # On these devices torch tells which kernel it would choose.
+_HAS_SDP_CHOICE = ("cpu", "cuda", "xpu")  # On these devices torch tells which kernel it would choose.
 _KERNEL_OF_OP = {
     "_safe_softmax": "math",
     "_softmax": "math",
@@ -40,7 +40,7 @@ _KERNEL_OF_OP = {
 
 @contextlib.contextmanager
 def declining_with_reason(heading: str) -> Iterator[None]:
-    """Turns torch's refusal of a call into Declined. torch starts its reasons against a kernel with `heading`."""
+    """Turns torch's "no kernel" error into Declined, with the reasons that its warnings list under `heading`."""
     warns_always = torch.is_warn_always_enabled()
     torch.set_warn_always(True)  # Otherwise torch gives some reasons only once in a process.
     try:
@@ -116,7 +116,7 @@ class KernelWatch(ModeWithoutDynamo):
 
 class TorchBackend(SdpaBackend):
     def __init__(self, name: str, description: str, sdpa_flag: str | None = None, heading: str = "") -> None:
-        """`heading` is the kernel's name in torch's warnings. Only a fused kernel has one: only those refuse calls."""
+        """`heading` is the kernel's name in torch's warnings. Only fused kernels, which can refuse calls, have one."""
         support = Support(invalid_calls=True, replay="any")
         super().__init__(name, description, "torch.nn.functional:scaled_dot_product_attention", support)
         self.suites = ("decode", "huge", "fenced")
@@ -145,7 +145,7 @@ class TorchBackend(SdpaBackend):
         """Returns why forcing the kernel fails, or None. Some accelerators ignore torch's switches and run another."""
         answer = Answer()
         try:
-            with self.forcing(), KernelWatch(answer, stop=True):  # A crash here would end the planning of a run.
+            with self.forcing(), KernelWatch(answer, stop=True):  # Running the kernel could crash the process.
                 F.scaled_dot_product_attention(*_simplest_call(device))
         except Exception as error:  # Each accelerator raises a different type.
             if kernel := answer.kernel:
@@ -173,8 +173,8 @@ class TorchBackend(SdpaBackend):
             with self.forcing() if self.heading else self._forced():
                 if not answer.watched:
                     return F.scaled_dot_product_attention(*tensors, **options)
-                # torch cannot be asked about a causal bias, and may still refuse a call that it has accepted here.
-                can_ask = tensors[0].device.type in _CAN_BE_ASKED and not is_causal_bias(options.get("attn_mask"))
+                # _fused_sdp_choice cannot take a causal bias. A call that passes it may still be refused by SDPA.
+                can_ask = tensors[0].device.type in _HAS_SDP_CHOICE and not is_causal_bias(options.get("attn_mask"))
                 if self.heading and can_ask:
                     torch._fused_sdp_choice(*tensors, **options)
                 return _watched_call(answer, *tensors, **options)
@@ -183,7 +183,7 @@ class TorchBackend(SdpaBackend):
 
     @contextlib.contextmanager
     def forcing(self) -> Iterator[None]:
-        """Within it, SDPA runs this kernel or raises Declined."""
+        """Within this context, SDPA runs this backend's kernel or raises Declined."""
         with self._forced(), declining_with_reason(self.heading):
             yield
 
@@ -192,7 +192,7 @@ class TorchBackend(SdpaBackend):
 
 
 def _needed_device(kernel: str, device: torch.device) -> str | None:
-    """Returns the device that the kernel needs if this one is certain to lack the kernel, and otherwise None."""
+    """Returns the device that the kernel needs if `device` is certain to lack the kernel, and otherwise None."""
     if kernel == "overrideable" and device.type in ("cpu", "cuda"):
         return "XPU or another accelerator with a kernel of its own"
     if kernel == "cpu":
@@ -220,11 +220,11 @@ def default_kernel(case: Case, device: torch.device) -> str | None:
 
 def chosen_kernel(query: torch.Tensor, *tensors: Any, **options: Any) -> str | None:
     """Returns the kernel that torch would choose for a call, or None where torch cannot be asked."""
-    if query.device.type not in _CAN_BE_ASKED:
+    if query.device.type not in _HAS_SDP_CHOICE:
         return None
     try:
         flag = SDPBackend(torch._fused_sdp_choice(query, *tensors, **options))
-    except IndexError:  # A 1-D mask raises it in the test for the fused CPU kernel, which cuDNN's shares.
+    except IndexError:  # torch's mask check for the fused CPU kernel and for cuDNN raises this on a 1-D mask.
         return {"cpu": "cpu", "cuda": "cudnn"}.get(query.device.type)
     except NotImplementedError:  # XPU builds before torch 2.7 raise this.
         return None

@@ -1,4 +1,4 @@
-"""Calls a function with SDPA's signature: a user's own, which can declare what it supports, or a library's adapter."""
+"""Defines `@supports`, and the backends that call a user's function or a library adapter with SDPA's signature."""
 
 import contextlib
 import functools
@@ -114,7 +114,7 @@ def attribute_of(kernel: object, name: str, default: object = None) -> Any:
 
 
 def named_features(kernel: Callable[..., Any]) -> tuple[str, ...]:
-    """Returns the features whose keywords the signature names. A module or a decorator is looked through."""
+    """Returns the features (such as softcap) whose keywords the kernel takes. Modules and decorators are unwrapped."""
     try:
         parameters = inspect.signature(kernel.forward if isinstance(kernel, torch.nn.Module) else kernel).parameters
     except (ValueError, TypeError):
@@ -147,7 +147,7 @@ class UserBackend(SdpaBackend):
                 raise Declined(f"has no parameter {', '.join(sorted(unknown))}")
             with declining():
                 out = function(*tensors, **options)
-            if problem.lse:  # A log-sum-exp that is missing is judged as None.
+            if problem.lse:  # If the kernel returns no log-sum-exp, None is recorded and later reported.
                 is_pair = isinstance(out, tuple | list) and len(out) == 2
                 out, answer.outputs["lse"] = out if is_pair else (out, None)
             return out
@@ -156,15 +156,15 @@ class UserBackend(SdpaBackend):
 
     def run(self, problem: Problem, inputs: Inputs, guard: Guard | None, answer: Answer, *, interleave: bool) -> None:
         self.require_features(problem)
-        # This holds under a guard too, since the checks with a guard are compared with those without.
+        # The declared support applies even under a guard (a wrapper), so that guarded and plain runs match up.
         if unsupported := self.support.first_unsupported(problem):
             raise Declined(f"declares no support for {unsupported}")
         try:
             super().run(problem, inputs, guard, answer, interleave=interleave)
         except Exception as error:
-            # Few kernels are written for unusual calls, and one that raises on them has done no harm.
-            expected = problem.unusual_form and self.support.unusual_calls is None
-            if not expected or isinstance(error, Declined) or is_out_of_memory(error):
+            # Few kernels are written for unusual calls (such as 3-D or empty inputs), and raising on those is harmless.
+            may_raise = problem.unusual_form and self.support.unusual_calls is None
+            if not may_raise or isinstance(error, Declined) or is_out_of_memory(error):
                 raise
             raise Declined(f"raised on {problem.unusual_form}. {one_line(error)}") from error
 
@@ -207,14 +207,14 @@ class LibraryBackend(UserBackend):
             with _without_recompiling():
                 return super().backward(out, leaves, grad_out)
         except RuntimeError as error:
-            if "NotImplementedError" not in str(error):  # The compiler wraps that error in a RuntimeError.
+            if "NotImplementedError" not in str(error):  # torch.compile wraps it in a RuntimeError.
                 raise
             raise Declined(one_line(error)) from None
 
 
 @contextlib.contextmanager
 def _without_recompiling() -> Iterator[None]:
-    """Keeps deterministic mode off and gradients on. Invariants change both, which would make Dynamo recompile."""
+    """Keeps deterministic mode off and gradients on. Some tests toggle both, which would make Dynamo recompile."""
     before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
     torch._C._set_deterministic_algorithms(False, warn_only=False)
     try:

@@ -1,4 +1,4 @@
-"""Provides workarounds for faulty kernels, as decorators of an SDPA-shaped callable. They need only torch."""
+"""Provides guards: workarounds for faulty kernels, which decorate a function like SDPA. They need only torch."""
 
 from sdpa_harness.guards.built_in import *  # noqa: F403  Every built-in guard is exported.
 from sdpa_harness.guards.built_in import BUILT_IN, compose

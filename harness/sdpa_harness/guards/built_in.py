@@ -1,6 +1,6 @@
-"""Defines the built-in guards. A guard is a decorator: an SDPA-shaped callable goes in, and one comes out.
+"""Defines the built-in guards: workarounds for kernel bugs, written as decorators of a function with SDPA's signature.
 
-Each has a row in `sdpa_harness.guard_specs`, and its docstring is what `sdpa-harness list guards` shows.
+Each has an entry in `sdpa_harness.guard_specs`, and its docstring is what `sdpa-harness list guards` shows.
 """
 
 import math
@@ -77,7 +77,7 @@ def contiguous_qkv(attention: Attention) -> Attention:
 
 
 def _is_misaligned(tensor: Tensor) -> bool:
-    """Returns whether a copy would align its rows. Fused kernels refuse or pad all other rows."""
+    """Returns whether a copy would fix misaligned rows. Fused kernels refuse or pad rows that a copy cannot align."""
     size = tensor.element_size()
     if not tensor.numel() or tensor.stride(-1) != 1 or tensor.shape[-1] * size % _LOAD_BYTES:
         return False
@@ -129,7 +129,7 @@ def repeat_kv(attention: Attention, query: Tensor, key: Tensor, value: Tensor, *
 
 
 class _Save(torch.autograd.Function):
-    """Saves a tensor through the caller's hooks, which torch has no public way to call."""
+    """Saves a tensor through the caller's saved-tensor hooks, which torch has no public way to call."""
 
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, tensor: Tensor) -> Tensor:
@@ -161,7 +161,7 @@ class _Saved:
 
 
 def _without_gaps(shape: torch.Size, strides: tuple[int, ...]) -> list[int]:
-    """Returns strides in the same order. Gaps shrink to what aligns the rows, as a view may span a whole cache."""
+    """Returns compact strides with the same dim order and aligned rows. The original view may span a whole KV cache."""
     compact, extent = list(strides), 1
     for dim in sorted(range(len(shape)), key=strides.__getitem__):
         if strides[dim] and shape[dim] > 1:
@@ -183,7 +183,7 @@ def keep_saved_strides(attention: Attention) -> Attention:
 
         with saved_tensors_hooks(pack, _Saved.unpack):
             out = attention(*args, **kwargs)
-        while saved:  # Autograd holds on to `pack`, so this list must not keep them.
+        while saved:  # Autograd holds on to `pack`, so this list must not keep the tensors alive.
             saved.pop(0).pass_to_callers_hooks()
         return out
 
@@ -202,14 +202,14 @@ def keep_saved_strides(attention: Attention) -> Attention:
     return guarded
 
 
-# Guards that give a kernel other numbers with the same meaning.
+# Guards that change the inputs' values into mathematically equivalent ones.
 
-_FILL = -(2**13)  # A mask value below this hides its key. It is above -1e4 as bf16 rounds it.
+_HIDDEN_BELOW = -(2**13)  # A mask value below this hides its key. The common fill -1e4 is below it, even in bf16.
 
 
 def _shift_filled_rows(mask: Tensor, row_max: Tensor) -> Tensor:
     """Shifts each row that holds only a finite fill value so that its maximum is 0. Softmax ignores the shift."""
-    return mask - torch.where((row_max < _FILL) & row_max.isfinite(), row_max, 0)
+    return mask - torch.where((row_max < _HIDDEN_BELOW) & row_max.isfinite(), row_max, 0)
 
 
 @_as_guard

@@ -1,4 +1,4 @@
-"""Puts guards on a model's attention modules and takes them off.
+"""Installs and removes guards (workarounds that wrap SDPA) on a model's attention modules.
 
 A guarded module runs under a torch function mode. So the guards act on the SDPA calls that it makes, and on no other
 module or thread. A pickled model refers to `guarded_forward` and `Installed` in this module, so these must not move.
@@ -27,8 +27,8 @@ _TORCH_MODULES = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.Transfor
 
 _SDPA = torch._C._nn.scaled_dot_product_attention
 _MULTI_HEAD = F.multi_head_attention_forward
-# A mode sees that function as one call, and not the SDPA call inside it. This copy does not dispatch to modes itself.
-_transparent_multi_head = types.FunctionType(
+# A mode sees multi_head_attention_forward as one call. This copy skips that dispatch, so the mode sees the SDPA inside.
+_multi_head_without_dispatch = types.FunctionType(
     _MULTI_HEAD.__code__, {**vars(F), "has_torch_function": lambda _: False}, argdefs=_MULTI_HEAD.__defaults__
 )
 
@@ -50,7 +50,7 @@ class Handle(contextlib.AbstractContextManager["Handle"]):
 
     @property
     def modules(self) -> list[str]:
-        """The names of the modules that it covers."""
+        """The names of the modules that the guards were installed on."""
         return list(self._added)
 
     def remove(self) -> None:
@@ -113,7 +113,7 @@ def _parts(guard: str | Guard) -> list[str | Guard]:
 
 
 def _calls_attention(module: nn.Module) -> bool:
-    """Of the modules that are named for attention only the innermost count. The rest are blocks around them."""
+    """Returns whether to guard the module. Of nested modules named like attention, only the innermost count."""
     named = [each for each in module.modules() if _ATTENTION_CLASS.search(type(each).__name__)]
     # diffusers' processors can be modules, which their owner calls without `forward`.
     named = [each for each in named if type(each).forward is not nn.Module.forward]
@@ -153,7 +153,7 @@ def _set_guards(module: nn.Module, installed: list[Installed]) -> None:
 
 
 def can_act(installed: Installed, query: Tensor | None = None) -> bool:
-    """Returns whether a guard acts on a call with this query. Without one, whether it can on this build of torch."""
+    """Returns whether a guard acts on a call with this query. With no query, whether it can in this torch build."""
     spec = BUILT_IN_SPECS[installed.guard] if isinstance(installed.guard, str) else None
     if installed.forced or spec is None or spec.acts_everywhere or spec.meant_for is None:
         return True
@@ -177,7 +177,7 @@ class _GuardMode(TorchFunctionMode):
             return self._guarded(func, args[0] if args else kwargs["query"])(*args, **kwargs)
         if func is _MULTI_HEAD:
             with _GuardMode(self.installed):
-                return _transparent_multi_head(*args, **kwargs)
+                return _multi_head_without_dispatch(*args, **kwargs)
         if func is Tensor.unflatten:  # Under a mode, Dynamo cannot trace the method.
             func = torch.unflatten
         return func(*args, **kwargs)

@@ -1,9 +1,10 @@
 """Has a folder for each attention library, with its backends (in `__init__.py`), its adapter and its known issues.
 
-An adapter is called as `adapter(query, key, value, **options)`, with those of SDPA's keywords and of the features that
-its backend supports. One for packed requests gets `out` and `batch` too. It declines a call with NotImplementedError.
-If it has a parameter `report`, it puts its side outputs and the `kernel` that ran into that dict.
-It imports nothing of ours but `refusals` and `triton_interpreter`, so that copies can go beside a reproduction script.
+An adapter is a function that calls the library: `adapter(query, key, value, **options)`. The options are the SDPA
+keywords and the further features (such as softcap) that its backend supports. An adapter for packed (variable-length)
+requests also gets `out` and `batch`. An adapter raises NotImplementedError for a call that it does not support.
+If it has a parameter `report`, it puts any further outputs, and the name of the `kernel` that ran, into that dict.
+From this package it imports only `refusals` and `triton_interpreter`, so it can be copied beside a reproduction script.
 """
 
 import re

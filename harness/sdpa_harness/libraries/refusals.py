@@ -1,7 +1,7 @@
-"""Recognises the errors with which a library refuses a call on purpose, since few kernels can be asked beforehand.
+"""Recognises the errors with which a library rejects an unsupported call. Few libraries offer a way to ask beforehand.
 
 Each phrase is quoted from one check in a library's source. General words such as "not supported" do not count, because
-a driver's or a compiler's errors have them too. So a refusal that is missing here shows as an error, and hides nothing.
+a driver's or a compiler's errors have them too. A refusal that is missing here is reported as an error, never hidden.
 """
 
 import contextlib
@@ -54,7 +54,7 @@ PHRASES = {
     ),
     "flex": (
         "FlexAttention is only supported on",
-        "NotImplementedError",  # The compiler wraps that error in one of its own.
+        "NotImplementedError",  # torch.compile wraps NotImplementedError in an error of its own.
     ),
     "onnxruntime": ("is not supported yet in Attention op",),
     "jax": (
@@ -70,7 +70,8 @@ PHRASES = {
         "Triton support is only enabled for",
     ),
 }
-BEHIND_REGISTRIES = ("flash-attn", "flash-attn-4", "sageattention", "flex")  # Entries of registries call these.
+# The attention functions that diffusers and transformers register can call these libraries.
+BEHIND_REGISTRIES = ("flash-attn", "flash-attn-4", "sageattention", "flex")
 
 
 def reason_in(error: Exception, *sources: str) -> str | None:

@@ -42,11 +42,11 @@ class Kernel:
     what: str  # This names it in descriptions. If it is empty, the name of the function is shown.
     support: Support = support_with()  # noqa: RUF009
     device: str | None = None  # This is a type of device, or "gpu" for any but the CPU.
-    sdpa: str | None = None  # The entry calls torch's SDPA as this backend of ours does.
+    sdpa: str | None = None  # The entry calls torch's SDPA like the built-in backend of this name.
     label: str | None = None  # This is recorded as the kernel that ran, since the entry has no other.
     is_flash_attn: bool = False  # The entry calls the flash-attn package, which tells which kernels it has.
     may_reach_torch: bool = False  # The entry's package calls torch's fused kernels for some calls.
-    why_unjudged: str | None = None  # This says why the harness cannot judge its results.
+    why_unjudged: str | None = None  # This says why the kernel's results cannot be checked.
 
 
 FLASH = Kernel("FlashAttention", replace(support_with(causal="bottom_right"), dtypes=("fp16", "bf16")), "gpu")
@@ -56,10 +56,10 @@ FLASH = Kernel("FlashAttention", replace(support_with(causal="bottom_right"), dt
 class Registry:
     library: str
     kernels: dict[str, Kernel]  # The first pattern that matches an entry's whole name describes it.
-    installed_support: Callable[[Support, ModuleType, str], Support]  # It asks the adapter about an entry.
+    installed_support: Callable[[Support, ModuleType, str], Support]  # Adapts Support to the installed library.
 
     def names(self) -> list[str]:
-        """Returns the names of the library's backends. If it is missing, one name stands for them all."""
+        """Returns the names of the library's backends. If the library is missing, returns one placeholder name."""
         adapter = _load_adapter(self.library)
         if isinstance(adapter, str):
             return [f"{self.library}-NAME"]
@@ -132,13 +132,13 @@ class _Entry(LibraryBackend):
         elif needed and needed != device.type and (needed != "gpu" or device.type == "cpu"):
             missing_device = f"needs {_DEVICES[needed]}, and the device is {device}"
         from_library = self._adapter.why_unusable(self._entry, device) or ""
-        if missing_device and "device" in from_library:  # It is worth adding only if it names a missing package.
+        if missing_device and "device" in from_library:  # Do not report the missing device twice.
             from_library = ""
         return "; ".join(filter(None, (self._kernel.why_unjudged, missing_device, from_library))) or None
 
     def _torch_backend(self, device: torch.device) -> torch_kernels.TorchBackend | None:
         name = self._kernel.sdpa
-        if name == "flash" and device.type == "cpu":  # One switch of torch's forces both of these kernels.
+        if name == "flash" and device.type == "cpu":  # SDPBackend.FLASH_ATTENTION also selects the CPU kernel.
             name = "cpu"
         return torch_kernels.BY_NAME[name] if name else None
 
@@ -153,7 +153,7 @@ class _Entry(LibraryBackend):
         def call(*tensors: torch.Tensor, **options: Any) -> torch.Tensor:
             device = tensors[0].device
             torch_backend = self._torch_backend(device)
-            if self._kernel.is_flash_attn and device.type != "npu":  # There transformers has kernels of its own.
+            if self._kernel.is_flash_attn and device.type != "npu":  # On an NPU, transformers uses its own kernels.
                 answer.kernel = flash_attention.kernel_name(device)
             elif self._kernel.label:
                 answer.kernel = self._kernel.label

@@ -26,7 +26,7 @@ def enable() -> None:
 
 
 def _compute_in_bfloat16(interpreter: Any, tl: Any) -> None:
-    """The interpreter holds bfloat16 as integers, computes on those, and truncates when it converts."""
+    """Fixes bfloat16, which the interpreter stores as integers, computes on as integers, and converts by truncating."""
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
     cast, binary, dot = builder.cast_impl, builder.binary_op, builder.create_dot
 
@@ -52,7 +52,7 @@ def _compute_in_bfloat16(interpreter: Any, tl: Any) -> None:
 
 
 def _pass_floats_as_float32(interpreter: Any, tl: Any) -> None:
-    """Left as Python's, a float argument would take the other operand's dtype, and dividing by 0 would raise."""
+    """Left as a Python float, an argument would take the other operand's dtype, and dividing by 0 would raise."""
     convert = interpreter._implicit_cvt
 
     def converted(argument: Any) -> Any:
@@ -91,7 +91,7 @@ def _patch_each_module_once(interpreter: Any) -> None:
 def check_addresses(package: str) -> None:
     """Makes the package's kernels raise on an access outside their arguments' storage, as a memory checker would.
 
-    Such a write would otherwise corrupt the heap, and fail some later check. Call `enable` first.
+    Such a write would otherwise corrupt the heap, and fail some later test. Call `enable` first.
     """
     from triton.runtime import interpreter
 

@@ -36,7 +36,7 @@ def _why_unusable(device: torch.device) -> str | None:
 
 
 def _details() -> dict[str, str]:
-    """The checksum tells commits of one release apart, so that their runs are neither merged nor resumed."""
+    """Returns the version and a source checksum, so that runs of different commits are neither merged nor resumed."""
     if not (folder := source_folder()) or not _release():
         return {}
     checksum = zlib.crc32(b"".join(file.read_bytes() for file in sorted(folder.glob("*.py")) if file.is_file()))

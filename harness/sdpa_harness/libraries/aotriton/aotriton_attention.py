@@ -1,7 +1,7 @@
 """Runs AOTriton's Triton source, which is torch's attention on ROCm, from the checkout in SDPA_HARNESS_AOTRITON.
 
-The kernels are the checkout's. What launches them is written here, after AOTriton's host code and torch's. They
-run in Triton's interpreter on every machine, since this launcher has not been shown to compile.
+The kernels come from the checkout. The launch code here imitates AOTriton's and torch's host code. The kernels run in
+Triton's interpreter on every machine, since this launch code has not been shown to work with Triton's compiler.
 """
 
 import functools
@@ -23,10 +23,10 @@ _FOLDERS = ("modules/flash/kernel", "tritonsrc", ".")  # The kernels moved in 0.
 _COMPILED_HEAD_DIMS = (16, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256, 512)
 # AOTriton picks its tiles of queries and keys from a tuning table. These are among its candidates.
 _FORWARD_TILE, _FLOAT32_TILE, _BACKWARD_TILE, _DELTA_ROWS = (64, 32), (32, 32), (32, 32), 128
-_WINDOWED, _TOP_LEFT = 3, -2147483647  # The host code spells is_causal as a window with these bounds.
+_WINDOWED, _TOP_LEFT = 3, -2147483647  # AOTriton's host code expresses is_causal as a window with these bounds.
 _COMPUTE_UNITS, _PROGRAMS_PER_UNIT = 80, 2
 # Parameters with these words belong to features that stay off: dropout, packed sequences, ALiBi and int8.
-_OFF = ("philox", "dropout", "encoded", "seqlens", "seq_strides", "alibi", "int8", "descale", "p_scale")
+_UNUSED = ("philox", "dropout", "encoded", "seqlens", "seq_strides", "alibi", "int8", "descale", "p_scale")
 
 
 def source_folder() -> Path | None:
@@ -40,7 +40,7 @@ def _kernels() -> Any:
     if (folder := source_folder()) is None:
         raise RuntimeError(f"set {VARIABLE} to a checkout of ROCm/aotriton")
     triton_interpreter.enable()
-    # Its modules import each other by bare names, such as `dropout`, which must not clash with a user's modules.
+    # AOTriton's modules import each other by bare names, such as `dropout`, which must not clash with a user's modules.
     names = {path.stem for path in folder.glob("*.py")}
     hidden = {name: sys.modules.pop(name) for name in names & sys.modules.keys()}
     path, writes = sys.path, sys.dont_write_bytecode
@@ -63,7 +63,7 @@ def _launch(name: str, grid: tuple[int, ...], tile: tuple[int, int], **values: A
     def argument(name: str) -> Any:
         if name.startswith("stride_"):
             return next(strides.get(name.removeprefix("stride_")[:-1], iter([0])))
-        if name not in values and not any(word in name for word in _OFF):
+        if name not in values and not any(word in name for word in _UNUSED):
             raise NotImplementedError(f"this checkout's kernel has a parameter that is not known here: {name}")
         return values.get(name, 0)
 
@@ -91,7 +91,7 @@ def _empty_bshd(like: Tensor, features: int) -> Tensor:
 
 
 def _on_host(tensor: Tensor) -> Tensor:
-    """Keeps the strides, the offset and what lies in the gaps, since a faulty kernel reads those."""
+    """Copies to the CPU with the strides, the offset and the memory between elements, which a faulty kernel reads."""
     memory = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
     return memory.cpu().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
@@ -134,7 +134,7 @@ class _Attention(torch.autograd.Function):
 
 
 def _bias(mask: Tensor, query: Tensor, keys: int) -> Tensor:
-    """Returns what torch makes of a mask: additive in Q's dtype, with aligned rows, in the shape of the scores."""
+    """Converts a mask as torch does: additive in Q's dtype, with aligned rows, in the shape of the scores."""
     if mask.dtype == torch.bool:
         mask = query.new_zeros(mask.shape).masked_fill(~mask, -torch.inf)
     if any(stride % 8 for stride in mask.stride()[:-1]):
@@ -143,7 +143,7 @@ def _bias(mask: Tensor, query: Tensor, keys: int) -> Tensor:
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: Any) -> Tensor:
-    """Declines the calls that torch would not send to AOTriton."""
+    """Runs AOTriton's attention. Raises NotImplementedError for calls that torch would not send to AOTriton."""
     sizes = query.shape[3], value.shape[3]
     if sizes[0] != sizes[1] and "Hdim_vo" not in _kernels().attn_fwd.arg_names:
         raise NotImplementedError("before 0.12b, V must have Q's head dim")

@@ -27,7 +27,7 @@ def _sage(precision: str, **fields: Any) -> Kernel:
 
 
 def _within_constraints(support: Support, adapter: ModuleType, entry: str) -> Support:
-    """Asks diffusers' constraints for the dtypes and head dims, so that suites can be fitted to them."""
+    """Narrows the dtypes and head dims to those that diffusers' constraints accept, so that test cases can use them."""
 
     def example(dtype: str, size: int) -> torch.Tensor:
         return torch.empty(1, 2, 2, size, dtype=torch_dtype(dtype), device="meta")
@@ -51,7 +51,7 @@ _KERNELS = {
     "sage_blackwell.*": replace(_sage("fp8"), why_unjudged="multiplies in FP4, for which there is no budget"),
     # These cast a bf16 V to fp16, so they have the range of a kernel that multiplies in fp16.
     "sage_varlen|_sage_.*_pv_fp16.*": _sage("int8", limits=(support_with(precision="fp16").unsupported,)),
-    # diffusers passes any other call to torch's SDPA, where the budget of fp8 would accept almost anything.
+    # diffusers passes any other call to torch's SDPA, where the error tolerance for fp8 would accept almost anything.
     "aiter_sage_hub": _sage("fp8", dtypes=("bf16",), head_dims=(128,), masks=(), gqa=False, limits=(_equal_lengths,)),
     "_?sage.*": _sage("fp8"),  # These multiply the weights and V in fp8 on a GPU that can.
     "flash|flash_varlen": replace(FLASH, is_flash_attn=True),

@@ -24,12 +24,12 @@ def why_unusable(entry: str, device: torch.device) -> str | None:
     try:
         attention_dispatch._check_attention_backend_requirements(attention_dispatch.AttentionBackendName(entry))
     except (RuntimeError, ValueError) as error:
-        return str(error).rpartition(". Please ")[2].rstrip(".")  # The advice names what is missing.
+        return str(error).rpartition(". Please ")[2].rstrip(".")  # The text after "Please" names what is missing.
     return _violation([each for each in _REGISTRY._constraints[entry] if "device" in each.__name__], plain)
 
 
 def accepted(entry: str, examples: dict[Any, Tensor]) -> tuple[Any, ...]:
-    """Returns the keys of the example queries that the entry's constraints accept. One that rejects all is ignored."""
+    """Returns the keys of the example queries that the entry accepts. A constraint that rejects them all is ignored."""
     remaining = list(examples)
     for constraint in _REGISTRY._constraints[entry]:
         remaining = [each for each in remaining if not _violation([constraint], examples[each])] or remaining
@@ -57,7 +57,7 @@ def _why_not_loaded(entry: str) -> str | None:
 
 
 def _require_same_meaning(entry: str, mask: Tensor, batch: int, keys: int) -> None:
-    """Declines a mask to which diffusers gives another meaning than SDPA does, or none at all."""
+    """Raises NotImplementedError for a mask that diffusers interprets differently from SDPA, or does not support."""
     if mask.shape[-1] != keys:
         raise NotImplementedError("diffusers takes no mask that broadcasts along the keys")
     if mask.dim() == 3 and len(mask) > 1:
@@ -74,7 +74,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, *, entry: str, **option
     """The options are SDPA's, for which diffusers has the same names."""
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))
     mask, is_causal = options.get("attn_mask"), options.get("is_causal", False)
-    # diffusers runs its constraints only when it is debugged. Some releases' _check_shape refuses valid calls.
+    # diffusers runs its constraints only in its debug mode. Some releases' _check_shape refuses valid calls.
     constraints = [each for each in _REGISTRY._constraints[entry] if each.__name__ != "_check_shape"]
     if reason := _violation(constraints, query, key=key, value=value, attn_mask=mask, is_causal=is_causal):
         raise NotImplementedError(reason)
@@ -87,7 +87,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, *, entry: str, **option
         _require_same_meaning(entry, mask, len(query), key.shape[1])
     if reason := _why_not_loaded(entry):
         raise NotImplementedError(reason)
-    # torch's SDPA says beforehand what it declines, so whatever its kernels raise is an error.
+    # torch's SDPA rejects unsupported calls before it runs a kernel, so whatever its kernels raise is a real error.
     with refusals.declining("diffusers", *(() if "native" in entry else refusals.BEHIND_REGISTRIES)):
         out: Tensor = attention_dispatch.dispatch_attention_fn(query, key, value, **options, backend=entry)
     return out.transpose(1, 2)

@@ -38,7 +38,8 @@ def _why_unusable(device: torch.device) -> str | None:
     if device.type == "cuda":
         if not find_spec("flash_attn"):
             return f"needs flash_attn: {_INSTALL}"
-        try:  # FlashAttention 4, an install that compiled nothing, and a build for another torch have the folder too.
+        # find_spec also finds FlashAttention 4, an install that compiled nothing, and a build for another torch.
+        try:
             import_module("flash_attn.flash_attn_interface")
         except Exception as error:
             return f"flash_attn cannot be imported ({one_line(error)}): {_INSTALL}"

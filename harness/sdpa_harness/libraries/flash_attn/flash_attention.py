@@ -26,7 +26,7 @@ def _interpreted() -> Any:
     import triton
 
     os.environ["FLASH_ATTENTION_TRITON_AMD_ENABLE"] = "TRUE"
-    # Some tuning keys name no argument, which Triton 3.9 refuses. Each kernel has one configuration, so none is needed.
+    # Some tuning keys name no argument, which Triton 3.9 refuses. With one configuration per kernel, no key is needed.
     autotune = triton.autotune
     with mock.patch.object(triton, "autotune", lambda configs, **_: autotune(configs, key=[])):
         package = importlib.import_module("flash_attn.flash_attn_interface")
@@ -51,13 +51,13 @@ def kernel_name(device: torch.device) -> str:
 
 
 def _for_each_row(slopes: Tensor | None, rows: int) -> Tensor | None:
-    """The package documents two shapes of slopes, and its Triton kernels support only this one."""
+    """Expands ALiBi slopes to (rows, heads). The package also documents (heads,), but its Triton kernels lack that."""
     return None if slopes is None else slopes.expand(rows, -1)
 
 
 def dense(query: Tensor, key: Tensor, value: Tensor, return_lse: bool = False, **options: Any) -> Any:
     """The package has the same names for `dropout_p`, `window_size` and `softcap`."""
-    options.pop("enable_gqa", None)  # It sees that from the shapes.
+    options.pop("enable_gqa", None)  # flash-attn infers GQA from the shapes.
     options["softmax_scale"], options["causal"] = options.pop("scale", None), options.pop("is_causal", False)
     options["alibi_slopes"] = _for_each_row(options.get("alibi_slopes"), len(query))
     q, k, v = (each.transpose(1, 2) for each in (query, key, value))
@@ -81,9 +81,9 @@ def _options(batch: Any, features: dict[str, Any]) -> dict[str, Any]:
 def varlen(query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any, **features: Any) -> Any:
     key_start, return_lse = batch.key_start, features.get("return_lse", False)
     if batch.block_table is not None:
-        if kernel_name(query.device).startswith("triton"):  # They raise on the cache's shape, and give no reason.
+        if kernel_name(query.device).startswith("triton"):  # These raise an unexplained error on a paged cache.
             raise NotImplementedError("its Triton kernels take no paged cache")
-        key_start = F.pad(batch.kv_lens.cumsum(0, dtype=torch.int32), (1, 0))  # It needs the lengths in this form.
+        key_start = F.pad(batch.kv_lens.cumsum(0, dtype=torch.int32), (1, 0))  # flash-attn needs cumulative lengths.
     with refusals.declining("flash-attn"):
         found = _package(query.device).flash_attn_varlen_func(
             *(query, key, value, batch.query_start, key_start, batch.max_queries, batch.max_keys),
@@ -91,7 +91,7 @@ def varlen(query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any, *
             return_attn_probs=return_lse,
         )
     out.copy_(found[0] if return_lse else found)
-    return found[1].T if return_lse else None  # It is documented as (heads, tokens).
+    return found[1].T if return_lse else None  # The log-sum-exp is documented as (heads, tokens).
 
 
 def _cache(keys: Tensor, batch: Any) -> Tensor:
@@ -105,7 +105,7 @@ def _cache(keys: Tensor, batch: Any) -> Tensor:
 
 
 def kvcache(query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any, **features: Any) -> Any:
-    """Every row must have as many queries, so shorter ones are padded in front, which keeps their causal diagonal."""
+    """All rows need the same number of queries, so shorter rows are left-padded, which keeps their causal diagonal."""
     width, ends = batch.max_queries, batch.query_start[1:].long()
     place, token = (torch.arange(size, device=query.device) for size in (width, len(query)))
     padded = query[(ends[:, None] - width + place).clamp(min=0)]
@@ -121,6 +121,6 @@ def kvcache(query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any, 
     out.copy_(found[row, column])
     if not features.get("return_lse"):
         return None
-    # One that lacks the documented shape is passed on as it is, to be judged.
+    # A log-sum-exp without the documented shape is returned unchanged, so that the caller reports it.
     is_as_documented = lse.shape == (len(ends), query.shape[1], width)
     return lse[row, :, column] if is_as_documented else lse

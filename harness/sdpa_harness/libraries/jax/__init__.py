@@ -63,7 +63,7 @@ _PALLAS = replace(PLAIN_CALLS, dtypes=("bf16", "fp32"), masks=("causal",), gqa=F
 _GPU = replace(
     _PALLAS,
     dtypes=("fp16", "bf16", "fp32"),
-    head_dims=range(9, 257),  # It pads them to a power of 2, which must be at least 16 too.
+    head_dims=range(9, 257),  # The kernel pads a head dim to a power of 2, which must be at least 16.
     features=("lse",),
     limits=(equal_head_dims, functools.partial(_whole_blocks, short=_GPU_SHORT_LENGTHS), _square_backward),
 )

@@ -38,7 +38,7 @@ def _gpu_kernel(arrays: Arrays, *, lse: bool, scale: float, causal: bool, interp
 
     q, k, v = (arrays[name].swapaxes(1, 2) for name in "qkv")
     found = mha(q, k, v, None, scale, causal, interpret=interpret, return_residuals=lse)
-    # Its residual is a logarithm to base 2.
+    # The kernel's residual is the log-sum-exp in base 2.
     return (found[0].swapaxes(1, 2), found[1] * math.log(2)) if lse else (found.swapaxes(1, 2),)
 
 
@@ -51,7 +51,7 @@ def _tpu_kernel(arrays: Arrays, *, lse: bool, scale: float, causal: bool) -> tup
 def _splash_kernel(
     arrays: Arrays, *, lse: bool, scale: float, masks: tuple[Any, ...], softcap: float
 ) -> tuple[Any, ...]:
-    """It has no batch dim, and its mask is part of the program. `masks` has one for each item, or one for all."""
+    """Splash attention has no batch dim, and compiles its mask in. `masks` has one per batch item, or one for all."""
     from jax.experimental.pallas.ops.tpu import splash_attention
 
     def attend(mask: Any, item: list[Any]) -> tuple[Any, ...]:
@@ -59,7 +59,7 @@ def _splash_kernel(
             mask, save_residuals=lse, attn_logits_soft_cap=softcap or None, interpret=True
         )
         q, k, v = item
-        q = (q.astype("float32") * scale).astype(q.dtype)  # It leaves the scale to its caller.
+        q = (q.astype("float32") * scale).astype(q.dtype)  # The kernel leaves scaling to its caller.
         found = kernel(q, k, v, sinks=arrays.get("sinks"))
         return (found[0], found[1][0]) if lse else (found,)
 
@@ -90,8 +90,8 @@ def _jitted(kernel: Kernel, settings: Settings) -> tuple[Any, Any]:
     """Returns the forward and the backward. No kernel can be differentiated while it returns its log-sum-exp."""
     forward = functools.partial(kernel, **dict(settings))
 
-    def backward(learned: Arrays, fixed: Arrays, grad_out: Any) -> Any:
-        return jax.vjp(lambda each: forward(each | fixed, lse=False)[0], learned)[1](grad_out)[0]
+    def backward(trainable: Arrays, fixed: Arrays, grad_out: Any) -> Any:
+        return jax.vjp(lambda each: forward(each | fixed, lse=False)[0], trainable)[1](grad_out)[0]
 
     return jax.jit(forward), jax.jit(backward)
 
@@ -103,7 +103,7 @@ def _calling(kernel: Kernel) -> Iterator[None]:
         return
     from jax.experimental.pallas import tpu
 
-    # This kernel alone has no argument that asks for the interpreter.
+    # Only the TPU flash kernel has no argument that asks for the interpreter.
     interpreted = tpu.force_tpu_interpret_mode(True) if kernel is _tpu_kernel else contextlib.nullcontext()
     # Pallas kernels index with 32 bits, whatever the process has set. On a GPU, float32 would be multiplied in TF32.
     with refusals.declining("jax"), interpreted, jax.enable_x64(False), jax.default_matmul_precision("highest"):
@@ -118,7 +118,7 @@ def _tensor(array: Any) -> Tensor:
     return from_dlpack(array.block_until_ready()).clone()
 
 
-class _Bridge(torch.autograd.Function):
+class _JaxCall(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: Kernel, settings: Settings, names: list[str], *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.kernel, ctx.settings, ctx.arrays = kernel, settings, dict(zip(names, map(_array, tensors), strict=True))
@@ -130,15 +130,15 @@ class _Bridge(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         needed = dict(zip(ctx.arrays, ctx.needs_input_grad[3:], strict=True))
-        learned = {name: each for name, each in ctx.arrays.items() if needed[name]}
+        trainable = {name: each for name, each in ctx.arrays.items() if needed[name]}
         fixed = {name: each for name, each in ctx.arrays.items() if not needed[name]}
         with _calling(ctx.kernel):
-            gradients = _jitted(ctx.kernel, ctx.settings)[1](learned, fixed, _array(grad_out))
+            gradients = _jitted(ctx.kernel, ctx.settings)[1](trainable, fixed, _array(grad_out))
         return None, None, None, *(_tensor(gradients[name]) if needed[name] else None for name in ctx.arrays)
 
 
 def _apply(kernel: Kernel, settings: Settings, tensors: dict[str, Tensor]) -> Any:
-    outputs = _Bridge.apply(kernel, settings, list(tensors), *tensors.values())  # type: ignore[no-untyped-call]
+    outputs = _JaxCall.apply(kernel, settings, list(tensors), *tensors.values())  # type: ignore[no-untyped-call]
     return outputs if len(outputs) > 1 else outputs[0]
 
 

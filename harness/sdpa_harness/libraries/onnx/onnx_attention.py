@@ -78,7 +78,7 @@ def _attention(run: Callable[..., Sequence[Tensor]], *qkv: Tensor, report: Repor
 
 
 def _opset_for(query: Tensor, key: Tensor, mask: Tensor | None, options: dict[str, Any]) -> int:
-    """Returns the opset that is asked for, or else the oldest that has the call. Declines what ONNX cannot express."""
+    """Returns the opset that is asked for, or else the oldest that can express the call. Raises if none can."""
     if mask is not None and mask.dtype not in (torch.bool, query.dtype):
         raise NotImplementedError("a mask is bool or of Q's type")
     if mask is not None and mask.shape[-1] != key.shape[2]:
@@ -184,7 +184,7 @@ def _session(model: bytes, device: torch.device) -> Any:
     if device.type != "cpu":
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         settings["device_id"] = device.index
-    if provider == "CUDAExecutionProvider":  # It would multiply float32 in TF32.
+    if provider == "CUDAExecutionProvider":  # By default it multiplies float32 in TF32.
         settings["use_tf32"] = 0
     with _plain_errors():
         return runtime.InferenceSession(model, options, [(provider, settings)], enable_fallback=0)
@@ -198,7 +198,7 @@ def _plain_errors() -> Iterator[None]:
     except Exception as error:
         if "NOT_IMPLEMENTED" in str(error) or "fallback to CPU EP" in str(error):
             raise NotImplementedError(str(error).rpartition(" : ")[2]) from None
-        if reason := refusals.reason_in(error, "onnxruntime"):  # Some releases throw it, with no status of its own.
+        if reason := refusals.reason_in(error, "onnxruntime"):  # Some releases refuse without NOT_IMPLEMENTED.
             raise NotImplementedError(reason.rpartition(" const ")[2]) from None
         raise RuntimeError(str(error).rpartition("was false. ")[2]) from None
 
@@ -206,7 +206,7 @@ def _plain_errors() -> Iterator[None]:
 def _run(model: bytes, feeds: dict[str, Any], device: torch.device, report: Report) -> list[Tensor]:
     session = _session(model, device)
     report["kernel"] = session.get_providers()[0]
-    # Its numpy interface has no bfloat16, so inputs go in with their ONNX type, and outputs come back as DLPack.
+    # onnxruntime's numpy interface has no bfloat16, so inputs are given their ONNX type, and outputs use DLPack.
     value_of = importlib.import_module("onnxruntime").OrtValue.ortvalue_from_numpy_with_onnx_type
     values = {name: value_of(array, onnx.helper.np_dtype_to_tensor_dtype(array.dtype)) for name, array in feeds.items()}
     with _plain_errors():

@@ -1,4 +1,4 @@
-"""The backends for the rest of PyTorch: its compiler, nn.MultiheadAttention, and its ways to run packed requests."""
+"""The backends for torch.compile, flex_attention, nn.MultiheadAttention, and packed (variable-length) torch calls."""
 
 import functools
 from collections.abc import Callable
@@ -19,10 +19,10 @@ _COMPILED, _PACKED, _MULTI_HEAD = (f"{__name__}.{name}_attention" for name in ("
 _PACKED_SUITES = ("decode", "huge", "fenced")
 _FLEX_CALLS = replace(PLAIN_CALLS, features=(*WINDOWS, "offset", "softcap", "alibi", "sinks", "lse"))
 _MULTI_HEAD_CALLS = replace(PLAIN_CALLS, gqa=False, conventions=Conventions(unfused=True))
-_READS_LENGTHS_ON_HOST = replace(PACKED_CALLS, replay="nothing")  # A graph cannot capture that.
+_READS_LENGTHS_ON_HOST = replace(PACKED_CALLS, replay="nothing")  # A CUDA graph cannot capture a read on the host.
 
 
-class _Watched(PackedBackend):
+class _KernelRecordingBackend(PackedBackend):
     """Records which of torch's kernels the function reaches."""
 
     def kernel(self, answer: Answer, problem: Problem) -> Callable[..., Any]:
@@ -35,7 +35,7 @@ class _Watched(PackedBackend):
         return watched
 
 
-class _Gathered(PackedBackend):
+class _GatherBackend(PackedBackend):
     """Gathers the requests into dense tensors for one of torch's SDPA kernels."""
 
     def __init__(self, dense: torch_kernels.TorchBackend) -> None:
@@ -59,7 +59,7 @@ def _needs_varlen(device: torch.device) -> str | None:
 
 
 _compiled = functools.partial(LibraryBackend, suites=("compiled",), oldest_torch="2.6")
-_packed = functools.partial(_Watched, suites=_PACKED_SUITES)
+_packed = functools.partial(_KernelRecordingBackend, suites=_PACKED_SUITES)
 
 BACKENDS = [
     _compiled("flex", "flex_attention, compiled", f"{_COMPILED}:flex", _FLEX_CALLS, kernel_name=lambda device: "flex"),
@@ -78,7 +78,7 @@ BACKENDS = [
         f"{_COMPILED}:inductor_fused",
         replace(PLAIN_CALLS, masks=("additive",), gqa=False),
     ),
-    *(_Gathered(dense) for dense in torch_kernels.BACKENDS if dense.forced_kernel),
+    *(_GatherBackend(dense) for dense in torch_kernels.BACKENDS if dense.forced_kernel),
     _packed("nested", "SDPA on jagged nested tensors", f"{_PACKED}:nested", _READS_LENGTHS_ON_HOST),
     _packed("varlen", "torch's varlen_attn", f"{_PACKED}:varlen", PACKED_CALLS, why_unusable=_needs_varlen),
     LibraryBackend(

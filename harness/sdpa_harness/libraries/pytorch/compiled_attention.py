@@ -92,7 +92,7 @@ def compiled(query: Tensor, key: Tensor, value: Tensor, report: Report | None = 
 
 
 def _by_hand(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, divisor: float, is_bshd: Any) -> Tensor:
-    """Computes attention as models spell it out. BSHD tensors are permuted here, where the pattern matcher sees it."""
+    """Computes attention by hand, as models do. BSHD tensors are permuted here, where the pattern matcher sees it."""
     query = query.permute(0, 2, 1, 3) if is_bshd[0] else query
     key = key.permute(0, 2, 3, 1) if is_bshd[1] else key.transpose(-2, -1)
     value = value.permute(0, 2, 1, 3) if is_bshd[2] else value
@@ -157,12 +157,12 @@ def flex(query: Tensor, key: Tensor, value: Tensor, *, compiling: bool = True, *
     # Even uncompiled, flex_attention has Dynamo trace each new shape, and fails at the recompile limit.
     limits = torch._dynamo.config.patch(cache_size_limit=2**16, accumulated_cache_size_limit=2**16)
     with warnings.catch_warnings(), limits:
-        warnings.simplefilter("ignore")  # It warns that it is not compiled.
+        warnings.simplefilter("ignore")  # flex_attention warns when it is not compiled.
         returned: Any = (_compiled_for(_flex, *args) if compiling else _flex)(*args, blocks)
     if not needs_lse:
         return returned
     out, lse = returned
-    if sinks is not None:  # flex_attention has none, so models rescale its output by its log-sum-exp.
+    if sinks is not None:  # flex_attention has no sinks, so models rescale its output by its log-sum-exp.
         with_sinks = torch.logaddexp(lse, sinks[:, None].to(lse))
         out, lse = (out * (lse - with_sinks).exp()[..., None]).to(out.dtype), with_sinks
     return (out, lse.float()) if return_lse else out

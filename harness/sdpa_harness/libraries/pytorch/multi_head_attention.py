@@ -1,4 +1,4 @@
-"""Runs the two paths of nn.MultiheadAttention that make no SDPA call, with projections that change nothing."""
+"""Runs the two paths of nn.MultiheadAttention that make no SDPA call, with identity projections."""
 
 import math
 from typing import Any

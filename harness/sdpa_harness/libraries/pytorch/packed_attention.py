@@ -1,4 +1,7 @@
-"""Runs packed requests on torch's kernels. Each function is given Q, K, V, the output and the batch."""
+"""Runs packed requests (variable-length sequences, concatenated along the token dim) on torch's kernels.
+
+Each function writes to `out`. `batch` holds the lengths and offsets of the sequences, which are called rows.
+"""
 
 import importlib
 import itertools
@@ -28,7 +31,7 @@ def _gathered(cache: Tensor, batch: Any) -> Tensor:
 
 
 def gather(query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any, sdpa: Any = _SDPA) -> None:
-    """Makes one masked SDPA call whose shapes do not depend on the requests' lengths, so that a graph can replay it."""
+    """Makes one masked SDPA call whose shapes do not depend on the requests' lengths, so a CUDA graph can replay it."""
     _decline_if_used(batch, "softcap")
     starts, lengths = batch.query_start.long(), batch.kv_lens[:, None, None]
     row, column = (torch.arange(size, device=query.device) for size in (batch.max_queries, batch.max_keys))
@@ -97,7 +100,7 @@ def varlen(query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Any) -
         if torch.version.hip and str(torch.backends.cuda.preferred_rocm_fa_library()).endswith(".Ck"):
             raise NotImplementedError("torch gives CK no block table")
         options |= {"block_table": batch.block_table, "seqused_k": batch.kv_lens}
-        # It wants these too, though the table says where the keys lie. They are summed on the device, for a graph.
+        # varlen_attn needs key offsets even with a block table. Summing on the device lets a CUDA graph capture it.
         key_start = F.pad(batch.kv_lens.cumsum(0, dtype=torch.int32), (1, 0))
     function = importlib.import_module("torch.nn.attention.varlen").varlen_attn
     with refusals.declining("varlen", "flash-attn"):

@@ -24,7 +24,7 @@ def entries() -> dict[str, Callable[..., Any]]:
 
 
 def why_unusable(entry: str, device: torch.device) -> str | None:
-    """Asks transformers whether it has the entry's package. Without it, a model would download another kernel."""
+    """Asks transformers whether the entry's package is installed. Otherwise a model would download another kernel."""
     if "paged" in entry and entry != PAGED_EAGER:
         return "needs the paged cache of continuous batching"
     if version := re.fullmatch(r"flash_attention_(\d)", entry):
@@ -49,7 +49,7 @@ def keywords(entry: str) -> set[str]:
 
 
 def _mask_maker(entry: str) -> Any:
-    """Continuous batching makes its own mask, in the form of eager attention's."""
+    """Returns the entry's mask function, or None. Continuous batching builds masks in eager attention's format."""
     return masking_utils.ALL_MASK_ATTENTION_FUNCTIONS.get("eager" if entry == PAGED_EAGER else entry)
 
 
@@ -67,7 +67,7 @@ class _Layer(torch.nn.Module):
 
 
 def _make_mask(layer: _Layer, query: Tensor, keys: int, window: int | None, visible: Tensor | None, **more: Any) -> Any:
-    """Returns what the entry's mask function makes of causality, the window and a pattern of visible keys."""
+    """Builds a mask with the entry's mask function, from causality, the window and a pattern of visible keys."""
     batch, _, rows, _ = query.shape
     rules = [masking_utils.causal_mask_function] if layer.is_causal else []
     if window:
@@ -99,7 +99,7 @@ def _make_mask(layer: _Layer, query: Tensor, keys: int, window: int | None, visi
 def _as_padding(layer: _Layer, mask: Tensor, query: Tensor, keys: int, window: int | None) -> Tensor:
     """Returns the (batch, keys) padding mask that means the same as a bool mask, and makes the layer causal if needed.
 
-    A padding token is no query either, so a mask must hide all keys from it.
+    Flash attention also drops padding tokens from the queries, so the bool mask must hide all keys from them.
     """
     batch, _, rows, _ = query.shape
     if mask.dtype == torch.bool and not window:
@@ -152,12 +152,12 @@ def attention(query: Tensor, key: Tensor, value: Tensor, *, entry: str, **option
     if not is_causal and left != right:
         raise NotImplementedError("a sliding window is causal, or the same on both sides")
     window = None if left < 0 else left + 1  # transformers counts the query's own position too.
-    sinks = options["sinks"].to(query.dtype) if "sinks" in options else None  # In a model, they have its dtype.
+    sinks = options["sinks"].to(query.dtype) if "sinks" in options else None  # Sinks have the model's dtype.
     dropout_p, scale = options.get("dropout_p", 0.0), options.get("scale")
     layer = _Layer(entry, query, key, is_causal, sinks).train(dropout_p > 0)
     features = {"sliding_window": window, "softcap": options.get("softcap"), "s_aux": sinks}
     masks = _mask_arguments(layer, options.get("attn_mask"), query, key.shape[2], window)
-    # torch's SDPA says beforehand what it declines, so whatever its kernels raise is an error.
+    # torch's SDPA rejects unsupported calls before it runs a kernel, so whatever its kernels raise is a real error.
     with refusals.declining("transformers", *(() if entry == "sdpa" else refusals.BEHIND_REGISTRIES)):
         out: Tensor = ALL_ATTENTION_FUNCTIONS[entry](
             layer,

@@ -1,4 +1,4 @@
-"""The backend for vLLM's Triton kernel, which runs packed requests."""
+"""The backend for vLLM's Triton kernel, which runs packed requests (variable-length sequences in one batch)."""
 
 from dataclasses import replace
 from importlib.util import find_spec

@@ -1,4 +1,4 @@
-"""Runs packed requests on vLLM's Triton kernel. On a CPU, it runs in Triton's interpreter."""
+"""Runs packed (variable-length) requests on vLLM's Triton kernel. On a CPU, the kernel runs in Triton's interpreter."""
 
 import importlib
 import os
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# vLLM's engine splits each request's keys into this many segments, unless a batch fills this many programs without.
+# vLLM splits each request's keys into _SEGMENTS parts, unless the unsplit batch already launches _FULL_GRID programs.
 _SEGMENTS, _FULL_GRID = 16, 128
 
 
