@@ -1,4 +1,7 @@
-"""Describes a real SDPA call as a case: its sizes and options, the pattern of its mask, and each tensor's layout."""
+"""Describes a real SDPA call as a test case: its sizes and options, its mask's pattern, and each tensor's layout.
+
+A case's parameters are its axes. Its `Problem` holds those that are not layouts.
+"""
 
 import contextlib
 import functools
@@ -37,7 +40,7 @@ class Described:
     values: dict[str, Tensor]  # These are the call's tensors, in the problem's shapes.
     out_shape: tuple[int, ...]  # This is the shape that the call itself must give.
     pattern: bytes | None = None  # These bits tell which keys the mask leaves visible.
-    note: str | None = None  # It says how the case differs from the call.
+    note: str | None = None  # This says how the case differs from the call.
     autograd: str = "plain"  # The case gets this axis only once it has a backward.
 
     def with_backward(self, needs_grad: Sequence[str], grad_out: Tensor) -> "Described":
@@ -129,7 +132,7 @@ def _case(
     placements = dict(found)
     storage = dict(zip("qkv", storages, strict=True))
     pairs = [(one, other) for one, other in itertools.combinations("qkv", 2) if storage[one] == storage[other]]
-    # If any tensors share elements too, each gets a buffer of its own, so that it keeps its values.
+    # Tensors with one storage share a buffer, unless any of them overlap. Then each needs its own to keep its values.
     if not any(placements[one].may_share_elements(placements[other]) for one, other in pairs):
         placements |= {name: replace(placements[name], shared="a") for name in itertools.chain(*pairs)}
     return Case.of(**vars(problem), **_layouts(problem, placements)), note
@@ -238,7 +241,7 @@ def _layouts(problem: Problem, placements: dict[str, Placement]) -> dict[str, st
         elif name == "mask" and placement.shape != problem.shape(name):
             layouts[name] = "expanded"  # Its strides on dims of size 1 may differ, but no kernel steps along those.
         else:
-            # Tensors with the same packed layout would share a buffer, and this one shares none.
+            # Tensors with the same packed layout would share a buffer, and this tensor shares none.
             excluded = {each for each in (*packings[:1], *layouts.values()) if each.startswith("packed")}
             if name != "mask" and not problem.repeats(name):
                 excluded.add("expanded")

@@ -1,4 +1,4 @@
-"""Writes a capture's files: its JSON lines, the folder of real tensors beside them, and the counters of its calls.
+"""Writes a capture (the record of a program's attention calls): its JSON lines, real tensors and call counters.
 
 An earlier capture at the same path is kept until the new one is complete. The counters are files, so that they outlive
 a process however it ends. This module does not import torch.
@@ -31,7 +31,7 @@ _Key = tuple[str, str, str]  # A module, a kernel and an outcome.
 @dataclass
 class Draft:
     path: Path  # The capture is being written here.
-    is_incomplete: bool = False  # Set this to keep the earlier capture, and this one beside it.
+    is_incomplete: bool = False  # If set, the earlier capture is kept, and the draft stays beside it.
 
 
 @contextlib.contextmanager
@@ -61,7 +61,7 @@ def _merge_rank(part: Path, path: Path, rank: int) -> None:
     if earlier and not lines:
         part.unlink()
         return
-    # A capture is this job's if other ranks have written it since this process began.
+    # The earlier capture belongs to this job if other ranks have written it since this process began.
     is_from_other_ranks = b'{"rank":' in earlier and rank_line not in earlier
     is_this_jobs = is_from_other_ranks and path.stat().st_mtime >= psutil.Process().create_time()
     write_atomically(part, [earlier if is_this_jobs else header + b"\n", lines, rank_line])
@@ -70,7 +70,7 @@ def _merge_rank(part: Path, path: Path, rank: int) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Draft]:
-    """Starts a capture. An earlier one there stays untouched until the block ends with something recorded."""
+    """Starts a capture. An earlier capture at the path is kept until the block ends with something recorded."""
     with locked(path.resolve()):
         earlier, path = _read_earlier(path), path.resolve()
         draft = Draft(path.with_name(f"{path.stem}.partial.jsonl") if earlier else path)
@@ -98,7 +98,7 @@ def _replace(path: Path, draft: Path, earlier: bytes) -> None:
                 file.replace(values / file.name)
         draft.replace(path)
         shutil.rmtree(draft_values, ignore_errors=True)
-        # Tensors that only the earlier capture used would otherwise be shared along with this one.
+        # Tensors that only the earlier capture used would otherwise be shared along with the new capture.
         for file in values.glob("*.safetensors"):
             if (name := f'"{file.stem}"'.encode()) in earlier and name not in content:
                 file.unlink()
@@ -157,7 +157,7 @@ class CallCounter:
 
 @contextlib.contextmanager
 def counting(capture: Path) -> Iterator[tuple[Path, list[Line]]]:
-    """Yields a folder for all processes' counters, and a list. At the end, the list and the capture get their sums."""
+    """Yields a folder for all processes' counters, and a list. On exit, appends the totals to the list and capture."""
     with tempfile.TemporaryDirectory(prefix="sdpa-harness-", ignore_cleanup_errors=True) as folder:
         lines: list[Line] = []
         try:

@@ -1,6 +1,7 @@
 """Defines an SDPA call as an object, and sends every SDPA call of the process to a handler.
 
-The handler sits in torch's dispatcher, so it sees all threads and nn.MultiheadAttention, after autocast and guards.
+The handler sits in torch's dispatcher, so it sees the calls of all threads and of nn.MultiheadAttention. It runs after
+autocast, and after any guard (a workaround that wraps SDPA).
 """
 
 import contextlib
@@ -32,7 +33,7 @@ class Call:
     q: Tensor
     k: Tensor
     v: Tensor
-    options: dict[str, Any]  # It holds only the options that differ from SDPA's defaults.
+    options: dict[str, Any]  # This holds only the options that differ from SDPA's defaults.
 
     @classmethod
     def of(cls, q: Tensor, k: Tensor, v: Tensor, /, **options: Any) -> "Call":
@@ -67,7 +68,7 @@ class Call:
         return Call.of(self.q, self.k, self.v, **self.masked(lower).options | {"is_causal": False})
 
     def with_padding_mask(self, q_lens: list[int], kv_lens: list[int]) -> "Call":
-        """Returns the call with a mask that also hides all beyond each batch item's lengths."""
+        """Returns the call with a mask that also hides the queries and keys beyond each batch item's lengths."""
 
         def is_used(lengths: list[int], tensor: Tensor) -> Tensor:
             positions = torch.arange(tensor.shape[-2], device=tensor.device)
@@ -85,7 +86,7 @@ _handlers_running = ContextVar("handlers_running", default=0)  # Each thread has
 
 @contextlib.contextmanager
 def intercepting(handler: Callable[[Call], Tensor]) -> Iterator[None]:
-    """Sends SDPA calls to the handler within the block. Its own calls go on to the next handler, or to torch."""
+    """Sends the block's SDPA calls to the handler. The handler's own calls go on to the next handler, or to torch."""
     library = torch.library.Library("aten", "IMPL")
     if not _handlers:
         with warnings.catch_warnings():

@@ -1,4 +1,7 @@
-"""Compares a call's output and gradients with the reference, on the call's own tensors, while its program runs."""
+"""Compares an attention call's output and gradients with the float64 reference, while the calling program runs.
+
+The reference uses the call's own tensors. A finding is a fault, such as an error beyond what rounding can explain.
+"""
 
 import functools
 import math
@@ -18,7 +21,7 @@ from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.oracle.dropout import recover_weights, wrong_rate
 from sdpa_harness.results.records import Finding
 
-# It is called for the forward and for each gradient, with the call, the findings and the largest error over budget.
+# This is called for the output and each gradient, with the call, the findings and the largest error / allowed error.
 OnVerdict = Callable[[Described, list[Finding], float], None]
 
 
@@ -63,16 +66,16 @@ def hook_gradients(
 
 
 class LiveCheck:
-    """Judges one call. It holds no tensor of the autograd graph, since the graph's hooks hold it in turn."""
+    """Judges one call. It holds no tensor of the autograd graph, since the graph's hooks refer to this object."""
 
     def __init__(self, described: Described, conventions: Conventions, on_verdict: OnVerdict) -> None:
         copies = {name: stored_once(view).clone().expand(view.shape) for name, view in described.values.items()}
         self.described, self._conventions, self._on_verdict = replace(described, values=copies), conventions, on_verdict
         self._device = copies["q"].device
-        # Every layer's dropout mask waits for the backward, so it is packed into bits on the host.
+        # Every layer's dropout mask is kept until the backward, so it is packed into bits on the host.
         self._kept_bits: np.ndarray | None = None
         self._dropout_p: float | None = None
-        self._out: Tensor | None = None  # It stays None unless the forward is right.
+        self._out: Tensor | None = None  # This stays None unless the forward is right.
         self._is_second_order = False
         self._awaited: dict[str, tuple[Described, Oracle]] = {}
 
@@ -98,7 +101,7 @@ class LiveCheck:
 
     def start_backward(self, needs_grad: Sequence[str], grad_out: Tensor) -> None:
         self._awaited = {}
-        # Loss scaling overflows on purpose.
+        # A non-finite grad_out is not judged, since loss scaling overflows on purpose.
         if self._out is not None and not self._is_second_order and grad_out.isfinite().all():
             described = self.described.with_backward(needs_grad, grad_out)
             self._awaited = dict.fromkeys(needs_grad, (described, self._oracle(described)))
@@ -178,6 +181,6 @@ def check_dropout_rate(kept: Tensor, described: Described, dropout_p: float) -> 
     visible = torch.ones_like(kept)
     if mask is not None:
         visible &= mask if mask.dtype == torch.bool else mask == 0
-    if problem.causal:  # This much is visible whichever corner causality is aligned to.
+    if problem.causal:  # This triangle is visible whichever corner causality is aligned to.
         visible = visible.tril(min(0, problem.kv_len - problem.q_len))
     return wrong_rate(kept[visible], dropout_p)

@@ -1,7 +1,7 @@
 """Names the nn.Module that is making a call, such as ModernBertModel.layers.1.attn.
 
-Eager code has its modules on the Python stack. Compiled code has only a module path, which is how Dynamo spells the
-way from a variable to the module, such as L['self'].layers.1.attn.
+Eager code has its modules on the Python stack. Compiled code has only a module path, which is Dynamo's expression
+for reaching the module from a variable, such as L['self'].layers.1.attn.
 """
 
 import functools
@@ -73,7 +73,7 @@ class ModuleNames:
         return line or "unknown"
 
     def _name(self, modules: list[nn.Module]) -> str:
-        """Names the first of these modules after the outermost of them that contains it."""
+        """Names the first of these modules by its path in the outermost of them that contains it."""
         for outer in reversed(modules):
             if id(modules[0]) not in self._by_id:
                 self._name_all(outer, type(outer).__name__)

@@ -1,4 +1,7 @@
-"""Handles each attention call that a hook reports: counts it, writes it to the capture, and perhaps judges it."""
+"""Counts each attention call that a hook reports, and writes it to the capture (the file of a program's calls).
+
+With `check`, each call is also judged: its output and gradients are compared with the float64 reference.
+"""
 
 import math
 import os
@@ -37,11 +40,11 @@ class ObservedCall:
     call: Call
     kernel: str
     conventions: Conventions = field(default_factory=Conventions)
-    # This adds what is costly to build, such as a mask. It raises CaseError if no SDPA call means the same.
+    # This adds what is costly to build, such as a mask. It raises CaseError if no SDPA call is equivalent.
     complete: Callable[[Call], Call] = lambda call: call
     rerun: Callable[[Call], Tensor] | None = None  # This runs the same kernel on other tensors, to examine dropout.
     reports_dropout: bool = False  # The hook will tell which weights dropout kept.
-    module_path: str | None = None  # Compiled code names its module so, since it has no stack frame for it.
+    module_path: str | None = None  # Compiled code gives this, since its nn.Modules have no stack frames.
 
 
 class CaptureWriter:
@@ -117,7 +120,7 @@ class Recorder:
         """Returns None if the call is only counted. Where they can, hooks call this before a kernel can crash."""
         module = self._names.current(observed.module_path)
         try:
-            # Reading a tensor would abort the graph.
+            # Reading a tensor would abort the capture of a CUDA graph.
             if observed.call.q.is_cuda and torch.cuda.is_current_stream_capturing():
                 raise CaseError("it is made in a CUDA graph, whose replays cannot be seen")
             if not self._is_sampled(module, observed):
@@ -133,7 +136,7 @@ class Recorder:
         return RecordedCall(self, module, observed, described)
 
     def _is_sampled(self, module: str, observed: ObservedCall) -> bool:
-        """Samples the first call of each signature, which is all that decides a kernel's code path, and every Nth."""
+        """Samples every Nth call, and the first with each signature (all that decides a kernel's code path)."""
         if self.sample == 1:
             return True
         tensors = observed.call.tensors.values()
@@ -142,7 +145,7 @@ class Recorder:
         signature = (observed.kernel, *layouts, *options)
         if len(self._signatures) > _MAX_SIGNATURES:
             self._signatures.clear()
-        # Each module has its own count. With one for all, the same layer could be the Nth in every step.
+        # Each module has its own count. With a shared count, the same layer could be the Nth in every step.
         is_sampled = signature not in self._signatures or self._calls_by_module[module] % self.sample == 0
         self._signatures.add(signature)
         self._calls_by_module[module] += 1
@@ -150,7 +153,7 @@ class Recorder:
 
 
 class RecordedCall:
-    """Follows one recorded call through its forward and its backward, and keeps its outcome counted."""
+    """Follows one recorded call through its forward and its backward, and counts it under its latest outcome."""
 
     def __init__(self, recorder: Recorder, module: str, observed: ObservedCall, described: Described) -> None:
         self._recorder, self._module, self._number, self._kernel = recorder, module, recorder.calls, observed.kernel
@@ -190,7 +193,7 @@ class RecordedCall:
 
     def forward(self, out: Tensor, kept: Tensor | None = None) -> None:
         """`kept` tells which weights dropout kept, where the hook can see them."""
-        probe, self._probe = self._probe, None  # It holds the program's tensors, so it must not wait for the backward.
+        probe, self._probe = self._probe, None  # The probe holds the program's tensors, so release it early.
         if not self.check:
             return
         if probe:

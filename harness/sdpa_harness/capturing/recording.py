@@ -67,7 +67,7 @@ def validated_options(values: bool, check: bool, keep_going: bool, sample: int, 
 
 @contextlib.contextmanager
 def recording(path: str | Path, counters: str | Path, **options: Any) -> Iterator[dict[str, Line]]:
-    """Adds this process's calls to a started capture, as others may at once. Yields each module's first wrong call."""
+    """Adds this process's calls to a capture file that processes may share. Yields each module's first wrong call."""
     from sdpa_harness.capturing import hooks
     from sdpa_harness.capturing.hooks import compiler, flex, multi_head, registries, sdpa
     from sdpa_harness.capturing.recorder import Recorder

@@ -1,1 +1,1 @@
-"""One check, from its case to its result. Nothing here knows of processes."""
+"""Runs one check (a test case on one attention backend) and gives its result. No worker process is managed here."""

@@ -1,7 +1,8 @@
 """Calls the kernel under test. Every kind of check is built from these parts.
 
-`Setup` is a check with its backend and guard loaded. `Caller` makes the case's tensors and calls the backend on them,
-as often as needed. `Progress` collects what the check finds.
+A check runs one test case on one backend, perhaps under a guard (a workaround that wraps SDPA). `Setup` loads them.
+`Caller` makes the case's tensors and calls the backend on them. `Progress` collects the findings (the faults found).
+A call is `watched` if a dispatch mode records which kernel it reaches.
 """
 
 import contextlib
@@ -104,7 +105,7 @@ class Progress:
 
     answer: Answer = field(default_factory=Answer)  # This is what the check's first call returned.
     findings: list[Finding] = field(default_factory=list)
-    ratio: float | None = None  # This is the largest error over budget, once the outputs are compared.
+    ratio: float | None = None  # This is the largest error / allowed error, once the outputs are compared.
     details: dict[str, Any] = field(default_factory=dict)  # These are further fields of the Result.
 
     @contextlib.contextmanager
@@ -120,14 +121,14 @@ class Progress:
 
 @contextlib.contextmanager
 def as_kernel(answer: Answer, setup: Setup) -> Iterator[None]:
-    """The time inside counts toward the timeout, and what is raised there is attributed to the kernel."""
+    """Treats the block as the kernel's own code: its time counts toward the timeout, and it raises KernelRaised."""
     before, error = process_state.read(), None
     setup.timer.start_call()
     try:
         yield
     except Declined as refusal:
         answer.declined = short_line(str(refusal))
-    except BaseException as raised:  # sys.exit() in a kernel is its fault too.
+    except BaseException as raised:  # sys.exit() in a kernel is the kernel's fault too.
         error = raised
     try:
         if not (answer.declined and setup.backend.is_torchs_own and not answer.kernel):  # torch launched nothing.
@@ -158,13 +159,13 @@ def wrong_kernel(backend: Backend, answer: Answer) -> list[Finding]:
     return [Finding("wrong_kernel", f"{answer.kernel or 'no kernel'} ran, not {backend.forced_kernel}")]
 
 
-@functools.lru_cache(maxsize=1)  # The checks of one case follow each other.
+@functools.lru_cache(maxsize=1)  # The checks of one case run consecutively.
 def _originals(case: Case, device: torch.device) -> dict[str, Tensor]:
     return filled_buffers(case.problem, case.placements(), device)
 
 
 @functools.lru_cache(maxsize=1)
-def _forms(problem: Problem) -> dict[str, tuple[torch.Size, Shape, torch.dtype]]:
+def _output_specs(problem: Problem) -> dict[str, tuple[torch.Size, Shape, torch.dtype]]:
     """Returns each output's shape as the kernel gives it, its shape at rank 4, and its dtype."""
     return {
         name: (torch.Size(problem.passed_shape(like)), problem.shape(like), torch_dtype(problem.dtype_of(like)))
@@ -188,7 +189,7 @@ class Caller:
         self.inputs = inputs_in(copies, case.problem, self._placements) if copies else case.inputs(device)
         self.setup, self.conventions = setup, setup.conventions(self.problem)
         self._forward_inputs = replace(self.inputs, grad_out=None)
-        self._tensor_device = self.inputs.q.device  # Unlike `setup.device`, it always has an index, as in cuda:0.
+        self._tensor_device = self.inputs.q.device  # Unlike `setup.device`, this always has an index, as in cuda:0.
         self._kernel: str | None = None  # The last call reached this kernel.
 
     def answer(
@@ -222,7 +223,7 @@ class Caller:
         return answer
 
     def range_of_outputs(self, calls: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """Returns each output's least and greatest elements in many calls, which follow each other without a wait."""
+        """Returns each output's least and greatest elements over many calls, with no synchronization between them."""
         setup, least, greatest = self.setup, Answer(), Answer()
         with as_kernel(least, setup):
             again = setup.backend.repeater(self.problem, self.inputs, setup.guard)
@@ -239,12 +240,12 @@ class Caller:
 
     def well_formed(self, answer: Answer) -> tuple[dict[str, Tensor], list[Finding]]:
         """Returns the outputs that can be judged, at rank 4, and what is wrong with the others."""
-        forms, outputs, findings = _forms(self.problem), {}, []  # A replay changes the problem with each step.
+        specs, outputs, findings = _output_specs(self.problem), {}, []  # A replay changes the problem with each step.
         for name, found in answer.outputs.items():
-            found, (passed_shape, shape, dtype) = as_plain_tensor(found), forms[name]
+            found, (passed_shape, shape, dtype) = as_plain_tensor(found), specs[name]
             if finding := check_form(name, found, passed_shape, dtype, self._tensor_device):
                 findings.append(finding)
-                # A baseline that accepts the dtype must not cover the numbers, so they are still compared.
+                # The values are still compared, or a baseline that accepts the wrong dtype would hide wrong values.
                 if finding.kind != "dtype" or not found.is_floating_point() or found.device != self._tensor_device:
                     continue
                 found = found.to(dtype)
@@ -255,7 +256,7 @@ class Caller:
         return outputs, findings
 
     def first_call(self, progress: Progress) -> list[Finding]:
-        """Makes the check's first call, into `progress.answer`. Returns what it has written to its inputs."""
+        """Makes the check's first call, into `progress.answer`. Returns findings for any writes to its inputs."""
         inputs = self.inputs
         watch = watch_by_checksum(inputs) if self.problem.huge else InputWatch.of(inputs, self.originals).findings
         with progress.on_exception(watch):
@@ -285,11 +286,11 @@ class Caller:
 
     @contextlib.contextmanager
     def changing(self, names: str) -> Iterator[list[Tensor]]:
-        """Yields some of Q, K and V to write to, and restores them. In place, so the kernel sees the same layout."""
+        """Yields some of Q, K and V to modify in place, which keeps their layout. Restores their values on exit."""
         try:
             yield [stored_once(self.inputs.views[name]) for name in names]
         finally:
-            with contextlib.suppress(RuntimeError):  # After a device fault, this would hide the kernel's error.
+            with contextlib.suppress(RuntimeError):  # After a device fault, raising here would hide the kernel's error.
                 for name in names:
                     buffer = self._placements[name].shared or name
                     self.inputs.buffers[buffer].copy_(self.originals[buffer])

@@ -1,4 +1,4 @@
-"""What a check is made of: a case, a backend and perhaps a guard. This module loads without torch."""
+"""Defines a check: a test case, a backend and perhaps a guard (a workaround that wraps SDPA). It needs no torch."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ class Check:
     backend: Target
     guard: Target | None = None
     measured: bool = False  # The guard's cost is measured after this check.
-    is_extra: bool = False  # The plan added its backend or guard, which the user did not name.
+    is_extra: bool = False  # The backend or guard was added by default, and not named by the user.
 
     @property
     def key(self) -> CheckKey:

@@ -1,4 +1,4 @@
-"""Measures the memory that a guard adds to an attention call and, if asked, the time."""
+"""Measures the memory that a guard (a workaround that wraps SDPA) adds to an attention call and, if asked, the time."""
 
 import contextlib
 import functools
@@ -30,7 +30,7 @@ _ENOUGH_SECONDS = 0.02  # Rounds beyond the minimum are made only for calls so q
 
 
 def measure_cost(setup: Setup, *, timed: bool) -> Cost | None:
-    """Returns the guard's cost on the check's case. It runs apart from the check: the bare kernel may crash."""
+    """Returns the guard's cost on the check's case. This is a separate step: the unguarded kernel may crash."""
     backend, guard, problem = setup.backend, setup.guard, setup.case.problem
     if not guard or not isinstance(backend, SdpaBackend) or problem.invalid != "none":
         return None
@@ -89,7 +89,7 @@ def _without_dispatch_modes(attention: Attention) -> Attention:
     def call(*tensors: Any, **options: Any) -> Tensor:
         with _disable_current_modes():
             out = attention(*tensors, **options)
-        return out.view_as(out)  # This shows the output to the mode.
+        return out.view_as(out)  # The view lets the dispatch mode see the output.
 
     return call
 
@@ -112,7 +112,7 @@ class _Allocations(ModeWithoutDynamo):
         result = func(*args, **(kwargs or {}))
         for leaf in tree_leaves(result):
             if type(leaf) is Tensor:
-                with contextlib.suppress(NotImplementedError):  # It has no storage.
+                with contextlib.suppress(NotImplementedError):  # The tensor has no storage.
                     self._sizes.setdefault(StorageWeakRef(leaf.untyped_storage()), leaf.untyped_storage().nbytes())
         self.peak = max(self.peak, sum(size for storage, size in self._sizes.items() if not storage.expired()))
         return result

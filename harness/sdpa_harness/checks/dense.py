@@ -1,6 +1,7 @@
-"""Checks a case of one call: against the reference, and then by the invariants.
+"""Checks one attention call against the float64 reference, and then tests the invariants, such as repeatability.
 
-One step of packed requests is such a call too. Empty and invalid calls compute no attention, and have simpler checks.
+One step of packed requests (a serving batch of variable lengths) is such a call too. Empty and invalid calls compute
+no attention, and have simpler checks.
 """
 
 import functools
@@ -24,7 +25,7 @@ from sdpa_harness.results.records import CheckKey, Finding, Kind
 
 def check_dense(setup: Setup, progress: Progress) -> None:
     caller, answer = Caller(setup), progress.answer
-    _dirty_allocator(caller)
+    _leave_garbage_in_allocator(caller)
     with progress.on_exception(lambda: _judge_forward(caller, answer)):
         writes = caller.first_call(progress)
     if "out" not in answer.outputs:  # A kernel without a backward may still accept the call in inference.
@@ -58,7 +59,7 @@ def check_dense(setup: Setup, progress: Progress) -> None:
             passed.in_inference.add((key.backend, key.guard))
 
 
-def _dirty_allocator(caller: Caller) -> None:
+def _leave_garbage_in_allocator(caller: Caller) -> None:
     """Frees blocks of garbage in the sizes that a kernel asks for. An allocator may or may not hand them out next."""
     q, k, v = caller.inputs.q, caller.inputs.k, caller.inputs.v
     # The byte 0x7B makes a large and finite number in every float dtype.
@@ -67,7 +68,7 @@ def _dirty_allocator(caller: Caller) -> None:
 
 
 def _judge_forward(caller: Caller, answer: Answer) -> list[Finding]:
-    """Judges the output of a call whose backward raised, since a known issue for that must not cover the output."""
+    """Judges the output of a call whose backward raised, or a known issue in the backward would hide a wrong output."""
     if "out" not in answer.outputs or caller.problem.dropout:
         return []
     outputs, malformed = caller.well_formed(Answer({"out": answer.outputs["out"]}))
@@ -76,13 +77,13 @@ def _judge_forward(caller: Caller, answer: Answer) -> list[Finding]:
 
 class _PassedCheck(NamedTuple):
     key: CheckKey
-    oracle: Oracle  # With dropout, it knows which weights were kept.
+    oracle: Oracle  # With dropout, the oracle knows which weights were kept.
     verdict: Verdict
     # Without gradients torch may choose another kernel, so only these backends and guards have passed in inference.
     in_inference: set[tuple[str, str | None]]
 
 
-@functools.lru_cache(maxsize=1)  # The checks of one problem follow each other.
+@functools.lru_cache(maxsize=1)  # The checks of one problem run consecutively.
 def _passed_checks(problem: Problem, device: torch.device) -> dict[Hashable, _PassedCheck]:
     return {}
 
@@ -90,8 +91,8 @@ def _passed_checks(problem: Problem, device: torch.device) -> dict[Hashable, _Pa
 def find_duplicate(call: FirstCall, signature: Hashable) -> _PassedCheck | None:
     """Returns a passed check that made the same call of one of torch's kernels, and got the same bits.
 
-    The invariants would then repeat its calls too, so they are skipped. `default` duplicates the kernel that torch
-    chooses, and `contiguous-qkv` makes duplicates of many layouts.
+    The invariants would then repeat that check's calls too, so they are skipped. The backend `default` duplicates
+    the kernel that torch chooses, and the guard `contiguous-qkv` turns many layouts into the same call.
     """
     setup = call.caller.setup
     passed = _passed_checks(call.problem, setup.device).get(signature)
@@ -123,7 +124,7 @@ def check_empty(setup: Setup, progress: Progress) -> None:
         return
     outputs, malformed = caller.well_formed(answer)
     progress.findings += malformed + answer.findings + writes
-    if backend.forced_kernel not in (None, "math"):  # This holds in all releases, or an upgrade would lose support.
+    if backend.forced_kernel not in (None, "math"):  # In every release, so that no upgrade seems to lose support.
         answer.declined = "torch may answer an empty call without running this kernel"
     for name, found in outputs.items():
         if (found != 0).any() and (name != "out" or backend.support.conventions.empty_rows == "zeros"):

@@ -1,7 +1,8 @@
 """Checks a call whose tensors are too large to copy, and makes sure first that it fits in memory.
 
-Sampled rows are compared with the reference. Three cheap tests cover all rows: every element is finite, dV sums to the
-sum of grad_out, and V = 1 gives 1. The other invariants would need a second set of outputs, or a copy of the inputs.
+Sampled rows are compared with the float64 reference. Three cheap tests cover all rows: every element is finite, dV sums
+to the sum of grad_out, and V = 1 gives 1. Other tests would need a second set of outputs, or a copy of the inputs.
+A budget is the error that rounding can explain.
 """
 
 import contextlib
@@ -32,14 +33,14 @@ from sdpa_harness.oracle.compare import Oracle, compare, format_number, in_conte
 from sdpa_harness.oracle.conventions import Precision
 from sdpa_harness.results.records import Finding
 
-_SAMPLES_PER_DIM = 4  # They are evenly spaced, with the first and last among them.
+_SAMPLES_PER_DIM = 4  # The samples are evenly spaced, with the first and last among them.
 _ALL_ROWS_UP_TO = 64
 _GRID_EDGES = (2**16 - 1, 2**16)  # A GPU's launch grid has at most 65,535 blocks along y and z.
 _INDEX_EDGES = (2**31, 2**32)  # A 32-bit offset overflows here.
 
 _GIGABYTE = 2**30
 _HARNESS_BYTES = 2 * _GIGABYTE  # This is for the sampled reference, and for pieces of tensors in float64.
-# A container's limit, its statistics, and their line for memory that cannot be reclaimed; for cgroups 2 and 1.
+# For cgroups v2 and v1: the file of the memory limit, the file of statistics, and its key for unreclaimable memory.
 _CGROUPS = (
     ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon"),
     ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "/sys/fs/cgroup/memory/memory.stat", "total_rss"),
@@ -47,7 +48,7 @@ _CGROUPS = (
 
 
 def check_huge(setup: Setup, progress: Progress) -> None:
-    """Ends at the first thing that is wrong. It overwrites grad_out and V, since copies would not fit."""
+    """Stops at the first test that fails. It overwrites grad_out and V, since copies would not fit."""
     caller, answer = Caller(setup), progress.answer
     writes = caller.first_call(progress)
     if "out" not in answer.outputs:
@@ -77,7 +78,7 @@ def check_huge(setup: Setup, progress: Progress) -> None:
 
 
 def samples(case: Case) -> tuple[list[tuple[int, int]], list[int]]:
-    """Chooses (item, KV head) pairs and rows: the ends, and either side of where a grid or an index overflows."""
+    """Chooses (batch, KV head) pairs and rows: the ends, and either side of where a grid or an index overflows."""
     problem = case.problem
     batch, heads, rows, _ = problem.score_shape
     spaced = [np.linspace(0, size - 1, _SAMPLES_PER_DIM).astype(int).tolist() for size in (batch, heads, rows)]
@@ -94,7 +95,7 @@ def samples(case: Case) -> tuple[list[tuple[int, int]], list[int]]:
 
 
 def _compare_samples(caller: Caller, outputs: Mapping[str, Tensor]) -> tuple[list[Finding], float]:
-    """Returns the first finding in each tensor, and the largest error over budget."""
+    """Returns the first finding in each tensor, and the largest ratio of error to budget."""
     problem, (sampled_heads, rows) = caller.problem, samples(caller.setup.case)
     group, keys, row_indices = problem.heads // problem.kv_heads, np.arange(problem.kv_len), np.array(rows)
     tables = {tensor: RowTable(problem, tensor) for tensor in problem.tensors}
@@ -161,7 +162,7 @@ def _dv_sum(caller: Caller, dv: Tensor | None) -> list[Finding]:
     group = problem.heads // problem.kv_heads
     grad_out = torch.unflatten(caller.inputs.views["grad_out"], 1, (problem.kv_heads, -1))
     roundings = group * -(-problem.q_len // ROWS_PER_ROUNDING)
-    # A row's rebuilt weights are off by the noise of its scores and log-sum-exp, whose spread grows with the scale.
+    # The backward's recomputed weights inherit the errors of the scores and log-sum-exp, which grow with the scale.
     spread = 1 + abs(problem.effective_scale) * math.sqrt(problem.head_dim)
     weight = 2 * spread * precision.unit + precision.sum_error(problem.kv_len + problem.q_len * group)
     length = max(problem.kv_len, problem.q_len * group)
@@ -210,11 +211,11 @@ def bytes_needed(case: Case, *, unfused: bool) -> int:
     qkv = elements["q"] + elements["k"] + elements["v"]
     total = _HARNESS_BYTES + sum(buffers.values()) + size * elements["grad_out"]
     if any(layout != "contiguous" for layout in vars(case.layouts).values()):
-        total += size * qkv  # A kernel or a guard may copy them.
+        total += size * qkv  # A kernel or a guard may copy Q, K and V.
     if problem.grads:
         total += (size + work) * qkv + size * elements["grad_out"]  # Float32 sums, and a copy of grad_out.
     if "mask" in placements:
-        # It is made additive. GPU kernels then pad its rows, in another copy.
+        # The mask is made additive. GPU kernels then pad its rows, in another copy.
         total += math.prod(placements["mask"].shape) * (size + 1 if problem.mask_type == "bool" else size)
     if unfused:
         scores = math.prod(problem.score_shape)
@@ -237,7 +238,7 @@ def free_bytes(device: torch.device) -> int:
 
 @contextlib.contextmanager
 def room_for_huge_calls(setup: Setup) -> Iterator[None]:
-    """Allows them more time. One that needs more memory than was foreseen gets an error, where Linux would kill it."""
+    """Extends the timeout, and limits memory, so that a call that needs too much raises and is not killed by Linux."""
     device, problems = setup.device, [call.problem for call in setup.case.calls() if call.problem.huge]
     if problems:
         work = max(math.prod(each.score_shape) * (each.head_dim + each.v_dim) for each in problems)

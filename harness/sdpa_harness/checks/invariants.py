@@ -1,7 +1,8 @@
 """The invariants: properties of a correct kernel that comparing one call with the reference cannot show.
 
-Each is a function from a check's `FirstCall` to findings. It starts by returning early where it does not apply, and
-most then call the kernel again. `INVARIANTS` lists them in the order in which they run.
+Each is a function from a `FirstCall` to findings (the faults found). It returns early where it does not apply, and
+most then call the kernel again. `INVARIANTS` lists them in the order in which they run. The `Oracle` holds the float64
+reference and the budget (the error that rounding can explain). An ordinary row is one that is not fully masked.
 """
 
 import contextlib
@@ -30,10 +31,10 @@ from sdpa_harness.results.records import UNREPEATABLE, Finding
 WEIGHTS_SUM = "with V = 1, which gives the sum of a row's weights"
 DV_SUM = "summed over the keys, which gives the sum of grad_out"
 _RETRIES = 4
-_GARBAGE_TIMES_FLUSH = 1e-20  # A fast exp may give a hidden key the smallest normal number instead of 0.
+_ALLOWED_LEAK = 1e-20  # A fast exp may give a hidden key the smallest normal number as its weight, instead of 0.
 
 
-@functools.lru_cache(maxsize=1)  # The checks of one problem follow each other.
+@functools.lru_cache(maxsize=1)  # The checks of one problem run consecutively.
 @torch.enable_grad()
 def _oracle_for(problem: Problem, device: torch.device) -> Oracle:
     oracle = Oracle(problem, device)
@@ -55,7 +56,7 @@ class FirstCall:
     def dropout(self) -> Dropout:
         oracle, conventions = _oracle_for(self.problem, self.caller.setup.device), self.caller.conventions
         with self.caller.changing("qv") as (q, v):
-            q.zero_()  # Otherwise a weight that underflows would read as dropped.
+            q.zero_()  # Otherwise a weight that underflows would look dropped.
             weights = recover_weights(v, self.caller.forward)
         return oracle.memo.get(("dropout", conventions), [weights], lambda: check_weights(weights, oracle, conventions))
 
@@ -91,7 +92,7 @@ class FirstCall:
 
 @contextlib.contextmanager
 def _nan_in_new_tensors() -> Iterator[None]:
-    """In deterministic mode torch fills each uninitialised tensor with NaN. Warning only, it keeps the same kernels."""
+    """In deterministic mode torch fills uninitialised tensors with NaN. With warn_only, it keeps the same kernels."""
     before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
     # The public setter imports Inductor, which takes seconds.
     torch._C._set_deterministic_algorithms(True, warn_only=True)
@@ -115,9 +116,9 @@ def repeatable(call: FirstCall) -> list[Finding]:
     first = call.outputs["out"]
     for _ in range(_RETRIES):
         second = call.caller.call_again(backward=False)["out"]  # A dispatch mode changes how MATH rounds.
-        moved = differs(second, first)
-        if moved.any():
-            index = index_of_largest(moved)
+        differing = differs(second, first)
+        if differing.any():
+            index = index_of_largest(differing)
             message = f"the same call gave out{list(index)} = {float(first[index])!r}, then {float(second[index])!r}"
             return [Finding("not_repeatable", message, tensor="out", index=index)]
     return []
@@ -158,9 +159,9 @@ def no_races(call: FirstCall) -> list[Finding]:
     least, greatest = call.caller.range_of_outputs(calls)
     for name in least:
         # One NaN among the calls makes both ends of the range NaN.
-        moved = differs(least[name], greatest[name]) | (least[name].isnan() > call.outputs[name].isnan())
-        if name not in call.problem.gradients and moved.any():
-            at = index_of_largest(moved)
+        differing = differs(least[name], greatest[name]) | (least[name].isnan() > call.outputs[name].isnan())
+        if name not in call.problem.gradients and differing.any():
+            at = index_of_largest(differing)
             span = f"from {float(least[name][at])!r} to {float(greatest[name][at])!r}"
             return [Finding("not_repeatable", f"in {calls:,} more calls, {name}{list(at)} ranged {span}", name, at)]
     for end in (least, greatest):  # Atomics may reorder a gradient's sums, so its bits may differ.
@@ -178,7 +179,7 @@ def dv_sum(call: FirstCall) -> list[Finding]:
         expected = call.verdict.expectation.tensors["dv_sum"]
         total = call.outputs["dv"].to(expected.value.device).sum(-2, keepdim=True, dtype=torch.float64)
         finding = compare("dv", total, expected).finding
-        # The comparison of dV itself has judged an overflow.
+        # An overflow is left to the comparison of dV itself.
         return [in_context(finding, DV_SUM, "dv_sum")] if finding and total.isfinite().all() else []
 
     return call.oracle.memo.get(("dv_sum", call.verdict), [], compare_sum)  # Equal outputs share one Verdict.
@@ -189,7 +190,7 @@ def weights_sum(call: FirstCall) -> list[Finding]:
     if call.problem.dropout:
         return []
     if not call.out_is_right and any(each.kind == "nonfinite" for each in call.verdict.findings):
-        return []  # It would only repeat the finding.
+        return []  # This test would only repeat the finding.
     with call.caller.changing("v") as (v,):
         v.fill_(1)
         out = call.caller.forward()
@@ -227,11 +228,11 @@ def hidden_keys(call: FirstCall) -> list[Finding]:
     return [in_context(finding, "with other values in hidden keys", "hidden_keys")] if finding else []
 
 
-@functools.lru_cache(maxsize=2)  # The checks of one problem follow each other.
+@functools.lru_cache(maxsize=2)  # The checks of one problem run consecutively.
 def _hidden_from_the_middle_row(
     operands: Operands, expectation: Expectation, conventions: Conventions, shared: tuple[int, ...]
 ) -> tuple[Tensor, Expected] | None:
-    """Returns those keys, and what the rows that see none must give. Along `shared` dims, keys share memory."""
+    """Returns the hidden keys, and the output of the rows that see none of them. Keys share memory along `shared`."""
     middle = (operands.problem.q_len - 1) // 2
     hidden = operands.hidden(slice(middle, middle + 1), conventions).all(2).mT
     for dim in shared:
@@ -242,14 +243,14 @@ def _hidden_from_the_middle_row(
     if not hidden.any() & judged.any():
         return None
     expected = expectation.tensors["out"]
-    return hidden, replace(expected, slack=(expected.slack + _GARBAGE_TIMES_FLUSH).masked_fill(~judged, math.inf))
+    return hidden, replace(expected, slack=(expected.slack + _ALLOWED_LEAK).masked_fill(~judged, math.inf))
 
 
 def nan_propagates(call: FirstCall) -> list[Finding]:
-    """One NaN in the last row's query reaches the output, and so does one in its heaviest key or value."""
+    """One NaN in the last row's query reaches the output, as does a NaN in the key or value it weights most."""
     problem, caller = call.problem, call.caller
     if caller.conventions.precision or problem.dropout or not call.out_is_right:
-        return []  # An integer format has no NaN, and dropout may drop it.
+        return []  # An integer format has no NaN, and dropout may drop the NaN.
     last = _last_ordinary_row(call.verdict.expectation)
     if not last:
         return []
@@ -260,7 +261,7 @@ def nan_propagates(call: FirstCall) -> list[Finding]:
     scores_matter = problem.effective_scale != 0 and problem.kv_len > 1 and problem.head_dim
     positions = {"q": index, "kv"[checksum % 2]: key} if scores_matter else {"v": key}
     elements = {}
-    # A kernel that raises on NaN does not hide it. The calls before that still count.
+    # A kernel that raises on NaN does not hide the NaN. The calls before the exception still count.
     with ignoring_exceptions(), contextlib.suppress(Declined):
         for name, position in positions.items():
             if name != "q" and "fp8_cache" in problem.features:
@@ -278,7 +279,7 @@ def nan_propagates(call: FirstCall) -> list[Finding]:
 
 @functools.lru_cache(maxsize=2)
 def _last_ordinary_row(expectation: Expectation) -> tuple[int, ...] | None:
-    """Returns its item, head, row and heaviest key."""
+    """Returns the row's batch, head and row index, and the key that it weights most."""
     keys = expectation.top_keys.masked_fill(~expectation.ordinary_rows, -1).cpu()
     rows = (keys >= 0).nonzero()[-1:, :3].tolist()
     return (*rows[0], int(keys[tuple(rows[0])])) if rows else None
@@ -298,11 +299,11 @@ def inference(call: FirstCall) -> list[Finding]:
     if problem.dropout:
         return []  # Without gradients, dropout may keep other weights.
     if first and any(each.tensor not in problem.gradients for each in call.verdict.findings):
-        return []  # It would only repeat the finding.
+        return []  # This test would only repeat the finding.
     if not first and (not problem.grads or backend.unguarded_support.first_unsupported(problem)):
         return []  # The call was declined, and not because of its gradients.
     watch = InputWatch.of(caller.inputs, caller.originals)
-    # A call that faults the device cannot be repeated to learn its kernel, so it is watched where that may be new.
+    # A call that faults the device cannot be repeated to learn its kernel, so record the kernel now if it may differ.
     may_switch_kernel = not first or (bool(problem.grads) and backend.chooses_a_kernel)
     outputs, found = caller.well_formed(caller.infer(watched=may_switch_kernel))
     pairs = [(each, first[name]) for name, each in outputs.items()] if first else []
@@ -326,7 +327,7 @@ INVARIANTS = (
     hidden_keys,
     nan_propagates,
     output_kept,
-    inference,  # It comes last, since its call could put back what `output_kept` looks for.
+    inference,  # This comes last, since its call could restore an overwritten output before `output_kept` sees it.
 )
 _WITHOUT_REPEATS = (output_kept, inference)  # These apply even if the backend will not repeat the first call.
 
@@ -345,5 +346,5 @@ def check_invariants(call: FirstCall, findings: list[Finding]) -> None:
             findings.append(later.finding)
         except Declined as refusal:
             can_repeat = False
-            if not call.has_verdict:  # A kernel may decline some values, so this counts only if nothing was compared.
+            if not call.has_verdict:  # A kernel may decline some values, so report that only if nothing was compared.
                 call.answer.declined = str(refusal)

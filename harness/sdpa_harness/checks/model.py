@@ -1,7 +1,7 @@
-"""Checks a whole model. Each of its SDPA calls goes to the backend, and is judged on its own tensors.
+"""Checks a whole model. Each of its SDPA calls goes to the backend, and is compared with the float64 reference.
 
-A run under MATH tells first what the model should give and which calls it makes. No invariant is tested, since a
-further call would change the model's state.
+The model first runs on SDPA's MATH backend, to learn its output and which calls it makes. No call is repeated for
+further tests, since an extra call would change the model's state.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ class BuiltModel(NamedTuple):
     calls: list[Case]
 
 
-@functools.lru_cache(maxsize=64)  # They are small, and planning builds them all.
+@functools.lru_cache(maxsize=64)  # The models are small, and planning builds them all.
 def built_model(problem: Problem, device: torch.device) -> BuiltModel | str:
     """Returns the model, or the reason why there is none."""
     calls: list[Case] = []
@@ -50,7 +50,7 @@ def built_model(problem: Problem, device: torch.device) -> BuiltModel | str:
     except Exception as error:
         if is_out_of_memory(error) or device_fault(device):
             raise
-        if device != HOST:  # It has run on the host, when the run was planned.
+        if device != HOST:  # The model has already run on the CPU, during planning.
             return f"the model does not run under MATH on {device}. {one_line(error)}"
         raise UsageError(f"{Case(problem).id} does not run under MATH: {one_line(error)}") from None
     if not calls:
@@ -65,7 +65,7 @@ def calls_in_model(problem: Problem) -> list[Case]:
 
 
 def visit_calls(problem: Problem, device: torch.device, visit: Callable[[Call], None]) -> None:
-    """Runs a model that is known to run here under MATH, and shows each of its calls to `visit`."""
+    """Runs a model that is known to run here under MATH, and passes each of its calls to `visit`."""
     model = built_model(problem, device)
     assert not isinstance(model, str)
     with torch.set_grad_enabled(bool(problem.grads)), intercepting(functools.partial(_on_math, visit=visit)):
@@ -129,14 +129,14 @@ class _Router:
             progress.ratio = max(progress.ratio or 0.0, ratio)
             progress.findings += with_layer(judged, findings)
 
-        if nonfinite_input(described.values):  # It comes from an earlier call, which has a finding already.
+        if nonfinite_input(described.values):  # The NaN or infinity comes from an earlier call, already reported.
             return _on_math(call)
-        check, live = LiveCheck(described, self._setup.conventions(problem), record), with_own_gradients(call)
-        attention, watch = backend.attention(answer, problem), InputWatch.of_storages(live.tensors)
+        check, aliased = LiveCheck(described, self._setup.conventions(problem), record), with_own_gradients(call)
+        attention, watch = backend.attention(answer, problem), InputWatch.of_storages(aliased.tensors)
         with self._as_kernel("forward") as attempt:
             if unsupported := backend.support.first_unsupported(problem):
                 raise Declined(f"declares no support for {unsupported}")
-            out = live.run(guard(attention) if guard else attention)
+            out = aliased.run(guard(attention) if guard else attention)
         if attempt.declined is not None:
             self.refusals.append(attempt.declined)
             return _on_math(call)
@@ -150,7 +150,7 @@ class _Router:
         record(described, wrong_kernel(backend, answer), 0)
         if not check.forward(out):
             return _on_math(call)
-        hook_gradients(live, out, check.start_backward, check.gradient)
+        hook_gradients(aliased, out, check.start_backward, check.gradient)
         if call.needs_grad:
             self._with_gradients.append(call)
         if call.needs_grad and not out.requires_grad:

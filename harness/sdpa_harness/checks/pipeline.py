@@ -1,4 +1,4 @@
-"""Runs one check: declines what cannot run, hands the case to the function for its kind, and makes the Result."""
+"""Runs one check (a test case on one attention backend) with the function for its kind, and makes the Result."""
 
 import contextlib
 import traceback
@@ -26,7 +26,7 @@ def run_check(setup: Setup) -> Result:
     except Exception as error:
         if is_out_of_memory(error):
             return setup.check.result(status="out_of_memory", reason=one_line(error))
-        fault = device_fault(setup.device)  # Work that a kernel left running can cause one.
+        fault = device_fault(setup.device)  # Work that a kernel left running can fault the device.
         if isinstance(error, HarnessError | CaseError) and not fault:
             raise
         _log(error)
@@ -43,7 +43,7 @@ def _run(setup: Setup) -> Result:
     try:
         with room_for_huge_calls(setup):
             for earlier in setup.case.calls()[:-1]:
-                with ignoring_exceptions():  # Only its effect on the check's own call is judged.
+                with ignoring_exceptions():  # An earlier call is judged only by its effect on the last call.
                     Caller(setup.on(earlier)).answer()
             check_case(setup, progress)
     except KernelRaised as raised:
@@ -101,7 +101,7 @@ def _result_of_exception(setup: Setup, raised: KernelRaised, earlier: list[Findi
             return setup.check.result(status="fail", findings=earlier, kernel=kernel)
         return setup.check.result(status="out_of_memory", reason=one_line(error))
     _log(error)
-    if fault := device_fault(setup.device):  # Which call raises it first varies, so the device's own error is given.
+    if fault := device_fault(setup.device):  # Which call notices a fault varies, so report the device's own error.
         return result("crash", Finding.of_error("crash", f"left {setup.device} unusable: ", fault))
     part = "backward" if raised.answer.outputs and setup.case.problem.grads else "forward"
     return result("error", Finding.of_error("exception", f"the {part} raised ", one_line(error)))

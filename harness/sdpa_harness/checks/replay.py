@@ -1,6 +1,6 @@
-"""Checks several steps through one set of buffers: replays of a graph on a GPU, and eager calls elsewhere.
+"""Checks several attention calls (steps) that reuse one set of buffers: as CUDA graph replays, or else eagerly.
 
-No invariant is tested, since a further call would disturb the state that one step leaves for the next.
+Each step is only compared with the reference, since an extra call would disturb the state that it leaves for the next.
 """
 
 from collections.abc import Callable, Sequence

@@ -69,7 +69,7 @@ def _run_program(command: list[str], settings: str) -> int:
     environ = {**os.environ, "PYTHONPATH": search_path, "SDPA_HARNESS_CAPTURE": settings}
     with as_usage_error(f"cannot run {command[0]}"):
         program = subprocess.Popen(command, env=environ)
-    signal.signal(signal.SIGINT, lambda *_: None)  # The terminal sends it to the program too, which decides.
+    signal.signal(signal.SIGINT, lambda *_: None)  # The program gets Ctrl-C too, and decides whether to stop.
     signal.signal(signal.SIGTERM, lambda *_: program.terminate())
     return program.wait()
 

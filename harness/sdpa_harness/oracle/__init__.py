@@ -1,1 +1,1 @@
-"""What the right answer is, and how far a correct kernel may be from it."""
+"""Computes attention in float64, and how far a correct kernel may be from that, and compares outputs with both."""

@@ -68,7 +68,7 @@ class Memo:
         self._entries: dict[Hashable, deque[tuple[Any, Any]]] = defaultdict(lambda: deque(maxlen=_CACHED))
 
     def get(self, key: Hashable, tensors: Iterable[Tensor], compute: Callable[[], Value]) -> Value:
-        """`key` holds all else that the value depends on, and must determine the tensors' shapes and dtypes."""
+        """`key` holds everything else that the value depends on, and must determine the tensors' shapes and dtypes."""
         tensors = list(tensors)
         if not all(map(_is_plain, tensors)):
             return compute()
@@ -113,7 +113,7 @@ class InputWatch:
         return self.findings_and_equality([])[0]
 
     def findings_and_equality(self, outputs: Pairs) -> tuple[list[Finding], bool]:
-        """Also returns whether each pair of contiguous outputs has the same bits, so that a GPU is awaited once."""
+        """Also returns whether each pair of contiguous outputs has the same bits, to synchronize with a GPU once."""
         found = [
             Finding("input_changed", f"the call changed the shape, strides or storage of {name}", tensor=name)
             for name, (view, geometry) in self._views.items()
@@ -121,14 +121,14 @@ class InputWatch:
         ]
         watched = {} if found else self._buffers
         pairs = [*watched.values(), *((one.view(-1), other.view(-1)) for one, other in outputs)]
-        kept = _equal_integers([(_words(now), _words(before)) for now, before in pairs])
+        kept = _equal_integers([(_wide_integers(now), _wide_integers(before)) for now, before in pairs])
         changed = [name for name, is_kept in zip(watched, kept, strict=False) if not is_kept]
         if changed:
             found.append(self._locate_write(changed[0], *watched[changed[0]]))
         return found, all(kept[len(watched) :])
 
     def _locate_write(self, buffer_name: str, buffer: Tensor, before: Tensor) -> Finding:
-        """Names the element if the whole storage is watched, and not just a part such as its margins."""
+        """Names the element if the whole storage is watched, and not just the padding at its ends."""
         for name, (view, (storage, shape, strides, offset)) in self._views.items():
             if storage == buffer.untyped_storage().data_ptr() and buffer.nbytes == buffer.untyped_storage().nbytes():
                 changed = differs(view.detach(), before.as_strided(shape, strides, offset))
@@ -142,10 +142,10 @@ class InputWatch:
 def watch_by_checksum(inputs: Inputs) -> Callable[[], list[Finding]]:
     """Watches buffers that are too large to copy. It cannot name the element, and misses a swap of two elements."""
     around = InputWatch(_arguments(inputs), {name: margins(buffer) for name, buffer in inputs.buffers.items()})
-    sums = {name: int(_words(buffer).sum()) for name, buffer in inputs.buffers.items()}
+    sums = {name: int(_wide_integers(buffer).sum()) for name, buffer in inputs.buffers.items()}
 
     def findings() -> list[Finding]:
-        changed = (name for name, buffer in inputs.buffers.items() if int(_words(buffer).sum()) != sums[name])
+        changed = (name for name, buffer in inputs.buffers.items() if int(_wide_integers(buffer).sum()) != sums[name])
         return around.findings() or [Finding("input_changed", f"the call wrote to {name}", name) for name in changed]
 
     return findings
@@ -160,7 +160,7 @@ def _arguments(inputs: Inputs) -> dict[str, object]:
     return {"q": inputs.q, "k": inputs.k, "v": inputs.v, "mask": mask, "grad_out": inputs.grad_out, **inputs.per_head}
 
 
-def _words(buffer: Tensor) -> Tensor:
+def _wide_integers(buffer: Tensor) -> Tensor:
     """Integers compare bit for bit, NaN included, and the widest compare fastest."""
     return buffer.view(torch.uint8 if buffer.shape[-1] * buffer.element_size() % 8 else torch.int64)
 

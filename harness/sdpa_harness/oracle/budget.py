@@ -1,6 +1,9 @@
 """The error budget: each output of the reference, with the error that a correct kernel may have in each element.
 
 `rounding` gives the errors of the intermediates, and this module adds them up. docs/verdict.md derives each term.
+`noise` is independent errors, which add in squares, and `slack` is errors that add linearly. `unit` is the unit
+roundoff. As in FlashAttention, P is the softmax weights, dS the scores' gradient, and delta = rowsum(grad_out * out).
+A padding row is one whose additive mask is hugely negative for every key.
 """
 
 import math
@@ -21,7 +24,7 @@ from sdpa_harness.oracle.rounding import TRUNCATIONS, RowErrors
 # is over nine standard deviations: a correct kernel stays within it on billions of elements.
 MARGIN = 4
 # A kernel may keep dQ in the inputs' dtype between blocks of keys, and dK and dV between blocks of rows. These are the
-# block sizes of torch's fused CPU kernel, which does.
+# block sizes of torch's fused CPU kernel, which does so.
 KEYS_PER_ROUNDING = 512
 ROWS_PER_ROUNDING = 32
 
@@ -32,7 +35,7 @@ class Expected:
 
     value: Tensor
     noise: Tensor  # Independent errors, which add in squares.
-    slack: Tensor  # Errors that add up. It is infinite where any answer is right.
+    slack: Tensor  # Errors that add linearly. The slack is infinite where any answer is right.
     allowed_bias: Tensor  # All elements together may err this far toward or away from zero, beyond the slack.
 
     @cached_property
@@ -47,7 +50,7 @@ class Expected:
 class Expectation:
     """All that is expected of a problem's outputs."""
 
-    tensors: dict[str, Expected]  # It holds the outputs, and `weights_sum` and `dv_sum` for those invariants.
+    tensors: dict[str, Expected]  # The outputs, and also `weights_sum` (out for V = 1) and `dv_sum` (dV over keys).
     has_padding_rows: bool
     ordinary_rows: Tensor  # These rows give a key some weight, and are not padding.
     top_keys: Tensor  # Each row gives its largest weight to this key.
@@ -118,7 +121,7 @@ def expect(operands: Operands, interpretation: Interpretation, keep: Tensor | No
 
 
 def _store(whole: dict[str, Tensor], rows: Rows, **blocks: Tensor) -> None:
-    """Copies blocks of rows into whole tensors of rank 4. Kept apart, the blocks would pin gigabytes of freed heap."""
+    """Copies blocks of rows into whole tensors of rank 4. Separate blocks would pin gigabytes of freed heap."""
     for name, grouped in blocks.items():
         block = grouped.flatten(1, 2)
         if name not in whole:
@@ -218,7 +221,7 @@ def _dv(errors: RowErrors, summation: float) -> tuple[_Sum, _Sum]:
 
     dv = product(rows.kept_p, noise, slack)
     dv_sum = product(*(each.sum(-1, keepdim=True) for each in (rows.kept_p, noise, slack)))
-    # Each element of dV is rounded for itself, before the sum.
+    # Each element of dV is rounded separately, before the sum.
     own_roundings = (rows.operands.key_copies.mT * dv.squares).sum(-2, keepdim=True) + dv_sum.squares
     own_underflow = 2 * precision.underflow * rows.operands.problem.kv_len * -(-rows.q.shape[-2] // ROWS_PER_ROUNDING)
     return dv, replace(dv_sum, squares=own_roundings, slack=dv_sum.slack + own_underflow)
@@ -263,8 +266,8 @@ def unbiased(value: Tensor, noise: Tensor, slack: Tensor | float) -> Expected:
 def _lse(errors: RowErrors) -> Expected:
     """The log-sum-exp as an output in float32. A kernel may sum the weights after it has rounded them."""
     rows = errors.rows
-    stretch = rows.precision.unit * (rows.p * rows.logits).sum(-1, keepdim=True) / 2  # The scale may be rounded.
-    noise = errors.lse.hypot(stretch).hypot(errors.rounded_weights.sum(-1, keepdim=True).sqrt())
+    from_scale = rows.precision.unit * (rows.p * rows.logits).sum(-1, keepdim=True) / 2  # The scale may be rounded.
+    noise = errors.lse.hypot(from_scale).hypot(errors.rounded_weights.sum(-1, keepdim=True).sqrt())
     slack = 2 * torch.finfo(torch.float32).eps * (1 + rows.lse.abs()) + errors.lost_weight.sum(-1, keepdim=True)
     has_no_terms = rows.empty & (rows.sink_p is None)
     is_a_convention = rows.padding | (rows.empty & (rows.interpretation.conventions.empty_rows != "zeros"))
@@ -283,7 +286,7 @@ def _scores(errors: RowErrors) -> Expected:
 
 
 def _returned_operands(operands: Operands, precision: Precision) -> dict[str, Expected]:
-    """The present K and V, and the rotated Q and K. What is only copied must be exact."""
+    """The updated KV cache, and Q and K after rotary embedding. What is only copied must be exact."""
     found = {}
     for output, name in operands.problem.side_outputs.items():
         if name in "qkv":

@@ -1,7 +1,8 @@
-"""Compares a kernel's outputs with the reference.
+"""Compares an attention kernel's outputs with the float64 reference, and describes each fault as a Finding.
 
-`check_form` tests an output's type and shape, and `compare` tests its numbers against the budget. `Oracle` does the
-latter for all outputs of one problem, and is where callers start.
+`check_form` tests an output's type and shape, and `compare` tests its numbers against the budget (the error that
+rounding can explain). The budget has `noise`, which adds in squares, and `slack`, which adds linearly.
+Callers start at `Oracle`, which compares all outputs of one problem (a test case apart from its memory layouts).
 """
 
 import functools
@@ -33,12 +34,12 @@ _LSE_OF_NO_KEYS = -1e4  # A log-sum-exp this low stands for -inf.
 _MAX_CELLS = 32  # A finding's map of wrong elements has at most this many characters along a dim.
 _RMS_OF_A_ROUNDING = 0.42  # This is a share of the largest error, which is what the noise counts.
 _SIGMAS = 6  # Chance alone then fails about one comparison in a billion.
-_NOISE_FLOOR = 1.5 * _RMS_OF_A_ROUNDING  # It is half again the rms of a kernel that makes every rounding in the budget.
+_NOISE_FLOOR = 1.5 * _RMS_OF_A_ROUNDING  # This is 1.5 times the rms of a kernel with every rounding in the budget.
 _BIAS_OF_EXP = 1 / 4  # Fast approximations of exp err to one side, by up to this share of the unit roundoff.
 
 
 class Comparison(NamedTuple):
-    ratio: float  # This is the largest error over budget. It is infinite for NaN.
+    ratio: float  # This is the largest ratio of error to budget. It is infinite for NaN.
     finding: Finding | None = None
 
 
@@ -57,7 +58,7 @@ class Aggregates:
         in_each_row, size = judged.sum(-1), self._weights.abs()
         allowed = self._only_judged(size * (expected.allowed_bias + expected.slack)).sum()
         chance = _SIGMAS * _RMS_OF_A_ROUNDING * self._only_judged(size * expected.noise).sum(-1).square().sum().sqrt()
-        rows, self._count, self._energy, bias_limit, ideal = read_at_once(
+        rows, self._count, self._weighted_squares, bias_limit, bias_of_cast = read_at_once(
             in_each_row.count_nonzero(),
             in_each_row.sum(),
             (self._weights * expected.value).sum(),
@@ -67,7 +68,7 @@ class Aggregates:
         self._unjudged = None if self._count == judged.numel() else self._unjudged
         # The errors within one row share their causes, so rows count as the samples.
         self._noise_limit = _NOISE_FLOOR + _SIGMAS * _RMS_OF_A_ROUNDING / math.sqrt(2 * rows) if rows else math.inf
-        self._bias_limit = bias_limit + abs(ideal) + _BIAS_OF_EXP * unit * self._energy
+        self._bias_limit = bias_limit + abs(bias_of_cast) + _BIAS_OF_EXP * unit * self._weighted_squares
 
     def sums(self, error: Tensor) -> tuple[Tensor, Tensor]:
         """Returns what `compare` needs to know of the errors, still on the device."""
@@ -75,13 +76,13 @@ class Aggregates:
         return regression, torch.linalg.vector_norm(self._only_judged(error / self._scale))
 
     def compare(self, name: str, regression: float, norm: float) -> Comparison:
-        bias = abs(regression) / self._bias_limit if self._energy else 0.0
+        bias = abs(regression) / self._bias_limit if self._weighted_squares else 0.0
         noise = norm / math.sqrt(max(1, self._count)) / self._noise_limit
         if max(bias, noise) <= 1:
             return Comparison(max(bias, noise))
         if bias > noise:
             direction = "large" if regression > 0 else "small"
-            excess = abs(regression / self._energy)
+            excess = abs(regression / self._weighted_squares)
             message = f"{name} is {excess:.3%} too {direction} on average: {bias:.3g} times the limit"
             return Comparison(bias, Finding("bias", message, tensor=name, ratio=bias))
         message = f"the rms error of {name} is {noise:.3g} times the limit, though no element is over its budget"
@@ -89,7 +90,7 @@ class Aggregates:
 
     def limits(self) -> tuple[float, float]:
         """Returns the limits of the relative bias and of the rms error."""
-        bias = self._bias_limit / self._energy if self._energy else math.inf
+        bias = self._bias_limit / self._weighted_squares if self._weighted_squares else math.inf
         return bias, self._noise_limit * float(self._scale.max())
 
     def _only_judged(self, tensor: Tensor) -> Tensor:
@@ -173,7 +174,7 @@ def _describe_mismatch(name: str, found: Tensor, expected: Tensor, ratios: Tenso
         ratio=ratio if math.isfinite(ratio) else None,
         count=count,
         shape=tuple(ratios.shape),
-        where=[_strip(indices, size) for indices, size in zip(along_dims, wrong.shape, strict=True)],
+        where=[_draw_dim(indices, size) for indices, size in zip(along_dims, wrong.shape, strict=True)],
         first=tuple(indices[0] for indices in along_dims),
         picture=_picture(wrong[plane], ~found[plane].isfinite().cpu().numpy()) if len(index) >= 2 else None,
     )
@@ -189,7 +190,7 @@ def in_context(finding: Finding, context: str, kind: Kind | None = None) -> Find
     return msgspec.structs.replace(finding, kind=kind or finding.kind, message=f"{context}: {finding.message}")
 
 
-def _strip(indices: Sequence[int], size: int) -> str:
+def _draw_dim(indices: Sequence[int], size: int) -> str:
     """Draws one dim, with "#" for each part that holds one of the indices."""
     parts = min(size, _MAX_CELLS)
     hit = {index * parts // size for index in indices}
@@ -217,7 +218,7 @@ class Verdict:
     """The result of comparing all outputs of one call with the reference."""
 
     findings: list[Finding]
-    ratio: float  # This is the largest error over budget.
+    ratio: float  # This is the largest ratio of error to budget.
     expectation: Expectation  # Where several answers are right, this is the one nearest to the outputs.
     padding_rows: str | None  # The kernel gave "mean", "softmax" or "zeros" for fully masked rows, if any.
 
@@ -246,7 +247,7 @@ class Oracle:
         self.operands = Operands(problem, self.device, given)
         self.operands.dropout = dropout or problem.dropout
         keep = None if keep is None else keep.to(self.device)
-        self.expectation = functools.cache(functools.partial(expect, self.operands, keep=keep))  # By interpretation.
+        self.expectation = functools.cache(functools.partial(expect, self.operands, keep=keep))  # Per Interpretation.
         self._aggregates: dict[tuple[Interpretation, str, torch.dtype], Aggregates] = {}
         self.memo = Memo()
 
@@ -269,7 +270,7 @@ class Oracle:
             raise HarnessFault(f"the reference and torch's MATH backend in float64 disagree: {findings[0].message}")
 
     def judge(self, outputs: Mapping[str, Tensor], conventions: Conventions, *, aggregates: bool = True) -> Verdict:
-        """Compares `out` and whichever other outputs are given. They must all follow one interpretation."""
+        """Compares `out` and whichever other outputs are given. All must treat fully masked rows the same way."""
         aggregates = aggregates and self._errors_are_independent(conventions)
         attempts = {}
         for padding_rows in ("mean", "softmax", "zeros"):
@@ -280,7 +281,8 @@ class Oracle:
         interpretation, verdict = min(attempts.items(), key=lambda attempt: _error_in_out(attempt[1]))
         if _error_in_out(verdict) > 1:
             return replace(verdict, padding_rows=None)
-        # Only gradients are wrong. A lost normalizer gets its own kind, so that its known issue covers no other fault.
+        # Only gradients are wrong. A backward that omits the softmax's denominator in fully masked rows gets its own
+        # kind of finding, so that the known issue for that fault hides no other fault.
         if_lost = self._compare(outputs, replace(interpretation, lost_normalizer=True), aggregates=False)
         unexplained = {each.tensor for each in if_lost.findings}
         context = "the backward weights each key of a padding row 1, not 1/keys"

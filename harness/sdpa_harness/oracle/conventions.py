@@ -1,4 +1,4 @@
-"""The points on which correct attention kernels differ, and how each number format rounds. It loads without torch."""
+"""Lists the ways in which correct attention kernels differ, and how each number format rounds. It needs no torch."""
 
 import math
 from dataclasses import dataclass
@@ -37,15 +37,15 @@ FORMATS = {
 
 @dataclass(frozen=True)
 class Conventions:
-    """What a backend is judged by. The defaults are torch's."""
+    """The choices that a correct kernel is free to make, which the reference follows. The defaults are torch's."""
 
     causal: str = "top_left"
-    empty_rows: str = "zeros"
+    empty_rows: str = "zeros"  # This is the output of a row that sees no key.
     precision: str | None = None  # The kernel multiplies in this format, if that is not the inputs' dtype.
     unfused: bool = False  # The kernel may keep scores in the inputs' dtype, as ONNX allows.
     flushes_fp16: bool = False  # Its matrix products read fp16 subnormals as 0.
     truncates_bf16: bool = False  # It rounds toward zero when it converts to bf16.
-    unrounded_inputs: bool = False  # It may be fused with what computes its inputs, and then read them unrounded.
+    unrounded_inputs: bool = False  # A compiler may fuse it with earlier operators, so that its inputs are not rounded.
 
     def __post_init__(self) -> None:
         require_choice("causal alignment", self.causal, ("top_left", "bottom_right"))
@@ -67,9 +67,9 @@ class Precision:
     accumulator: float  # The unit roundoff of sums and of the softmax.
     underflow: float  # The absolute error of a result near zero.
     operand_underflow: float  # The same for a number that goes into a matrix product.
-    floor: float  # See Format.
+    floor: float  # A format that is scaled to a tensor's largest element resolves only this share of it.
     flush: float  # A matrix product reads anything smaller as 0.
-    shrink: float  # Truncation is a rounding, and a loss of up to this share of the number.
+    shrink: float  # Besides its rounding error, truncation moves a number toward zero by up to this share.
 
     @classmethod
     def of(cls, problem: Problem, conventions: Conventions) -> "Precision":

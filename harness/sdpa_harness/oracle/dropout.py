@@ -1,4 +1,4 @@
-"""Finds which weights a kernel's dropout kept, and tests whether a fair generator could have chosen them.
+"""Finds which weights a kernel's dropout kept, and tests whether an unbiased random generator could have chosen them.
 
 Only the kernel's public call is needed: with equal scores and a one-hot V, the output is the weights themselves.
 """
@@ -16,7 +16,7 @@ from sdpa_harness.oracle.conventions import Conventions, Precision
 from sdpa_harness.oracle.reference import Interpretation, Operands
 from sdpa_harness.results.records import Finding
 
-_LOG_ODDS = 35  # A fair generator fails one test with a chance of about exp(-35). Each offset has a test.
+_LOG_ODDS = 35  # A correct generator fails one test with a chance of about exp(-35). Each offset has a test.
 _THRESHOLD_STEP = 2.0**-8  # Flash attention compares 8 random bits with the rate.
 
 

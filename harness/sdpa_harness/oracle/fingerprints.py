@@ -1,4 +1,4 @@
-"""Small numbers that show whether an output, the generated values or torch's MATH backend have changed."""
+"""Computes fingerprints: short checksums that show a change in an output, the generated inputs or torch's MATH."""
 
 import functools
 import math
@@ -23,19 +23,19 @@ def _weights(size: int) -> noise.Floats:
 
 
 def _projection(tensor: torch.Tensor, least_norm: float = 0.0) -> float:
-    """A weighted sum over the tensor's norm, so about 1 in size. numpy sums in one order, whatever the threads."""
+    """Returns a weighted sum divided by the norm, so about 1. numpy sums in the same order with any thread count."""
     flat = tensor.detach().cpu().double().numpy().ravel()
     norm = max(least_norm, math.sqrt(np.square(flat).sum()))
     return float((flat * _weights(flat.size)).sum()) / norm if 0 < norm < math.inf else 0.0
 
 
 def output_fingerprint(out: torch.Tensor) -> int:
-    """Returns the last four digits of the projection, in 64ths of a rounding, so that other roundings show."""
+    """Returns the last four digits of the projection in units of eps / 64, so that a change in rounding shows."""
     return round(_projection(out) / torch.finfo(out.dtype).eps * 64) % 10_000
 
 
 def _reference_cases() -> list[Case]:
-    """Each kind of values and each mask. Where rounding decides among huge logits, only the inputs are compared."""
+    """Covers each kind of values and each mask. Where huge logits make outputs unstable, only inputs are compared."""
     plain = {"dtype": "bf16", "heads": 2, "q_len": 5, "kv_len": 9, "head_dim": 8}
     return [
         *(Case.of(**plain, values=kind) for kind in NAMED_AXES["values"]),
@@ -53,6 +53,6 @@ def reference_fingerprints() -> dict[str, ReferenceFingerprint]:
         given = b"".join(tensor.double().numpy().astype("<f8").tobytes() for tensor in values(case.problem).values())
         stable = case.problem.values not in ("overflow", "negative_overflow", "constant")
         outputs = math_outputs(case.problem, torch.device("cpu")).values() if stable else ()
-        total = math.fsum(_projection(each, least_norm=1) for each in outputs)  # A gradient may be only rounding.
+        total = math.fsum(_projection(each, least_norm=1) for each in outputs)  # A gradient may be all roundoff.
         found[case.id] = ReferenceFingerprint(zlib.crc32(given), round(total, 11))
     return found

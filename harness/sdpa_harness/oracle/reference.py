@@ -25,9 +25,9 @@ SCORES_PER_BLOCK = 2**20
 class Interpretation:
     """One of the answers to a problem that count as right.
 
-    A padding row is one whose mask is finfo.min throughout, or so large that adding it swamps the scores. Kernels give
-    such a row the "mean" of V, the "softmax" of its scores, or "zeros". With `lost_normalizer`, the backward takes the
-    row's weights as 1 instead of 1/keys: that is a fault, modelled here so that it can be told from others.
+    A padding row is one whose mask is finfo.min throughout, or so negative that adding it rounds the scores away.
+    Kernels give such a row the "mean" of V, the "softmax" of its scores, or "zeros". With `lost_normalizer`, the
+    backward takes its weights as 1, not 1/keys. That fault is modelled here so that it can be told from others.
     """
 
     conventions: Conventions
@@ -46,7 +46,7 @@ class Operands:
             name: (tensor.to(device) if name == "mask" else tensor.to(device).double()).expand(problem.full_shape(name))
             for name, tensor in (given or values_on(problem, device)).items()
         }
-        if not problem.head_dim:  # Every product is 0, as it is of one feature that is 0.
+        if not problem.head_dim:  # Every score is 0, just as with a single feature that is 0.
             full |= {name: full[name].new_zeros(*full[name].shape[:3], 1) for name in "qk"}
         full |= {name: full["q"].new_tensor(each).view(1, -1, 1, 1) for name, each in per_head(problem).items()}
         self.rotated_sizes: dict[str, Tensor] = {}
@@ -105,7 +105,7 @@ class Operands:
 
 
 class Rows:
-    """The forward and backward pass of some query rows, with every intermediate that the budget needs."""
+    """The forward and backward pass of some query rows, with every intermediate that the error bounds need."""
 
     def __init__(self, operands: Operands, rows: slice, interpretation: Interpretation, keep: Tensor | None) -> None:
         self.operands, self.rows, self.interpretation = operands, rows, interpretation
@@ -114,7 +114,7 @@ class Rows:
         self.q = operands.q[..., rows, :]
         self.uncapped, cap = operands.scale * (self.q @ operands.k.mT), operands.problem.softcap
         self.logits = cap * (self.uncapped / cap).tanh() if cap else self.uncapped
-        self.swamped = self.padding = torch.zeros_like(self.logits[..., :1], dtype=torch.bool)
+        self.rounded_away = self.padding = torch.zeros_like(self.logits[..., :1], dtype=torch.bool)
         self.bias: Tensor | None = None
         self.alibi = operands.alibi(rows, interpretation.conventions)
         self.scores = self._masked(self.logits if self.alibi is None else self.logits + self.alibi)
@@ -159,12 +159,12 @@ class Rows:
         """Adds an additive mask, and finds the padding rows. `lowest` is finfo.min of the mask's dtype."""
         top = bias.amax(-1, keepdim=True)
         resolution = -top * self.precision.accumulator
-        self.swamped = top.isfinite() & (resolution > 4 * logits.abs().amax(-1, keepdim=True).clamp(min=4))
-        self.padding = self.swamped | (top == lowest)
-        # Softmax ignores a constant. Left in, it would swamp the scores here too, and the budget with them.
+        self.rounded_away = top.isfinite() & (resolution > 4 * logits.abs().amax(-1, keepdim=True).clamp(min=4))
+        self.padding = self.rounded_away | (top == lowest)
+        # Softmax ignores a constant. If it stayed, it would round the scores away here too, and spoil the error bounds.
         shifted = bias - top.masked_fill(~self.padding, 0)
         if self.interpretation.padding_rows == "softmax":
-            return logits + torch.where(self.swamped, shifted, bias)
+            return logits + torch.where(self.rounded_away, shifted, bias)
         scores = logits.masked_fill(self.padding, 0) + shifted
         return scores.masked_fill(top == lowest, -math.inf) if self.interpretation.padding_rows == "zeros" else scores
 
@@ -177,7 +177,7 @@ class Rows:
         assert self.operands.grad_out is not None
         grad_out = self.operands.grad_out[..., self.rows, :]
         if self.interpretation.lost_normalizer:
-            return torch.where(self.swamped, grad_out * self.total, grad_out)
+            return torch.where(self.rounded_away, grad_out * self.total, grad_out)
         return grad_out
 
     @cached_property
@@ -239,7 +239,7 @@ def math_outputs(problem: Problem, device: torch.device) -> dict[str, Tensor]:
         empty = (mask == hidden).all(-1, keepdim=True)
         mask = mask.masked_fill(empty, shown)
     with sdpa_kernel(SDPBackend.MATH):
-        # Not through F, where a user's module may have replaced it.
+        # This bypasses torch.nn.functional, where a user's module may have replaced SDPA.
         out = torch._C._nn.scaled_dot_product_attention(q, k, v, mask, is_causal=problem.causal, scale=problem.scale)
     outputs = {"out": out.masked_fill(empty, 0)}
     if problem.grads:

@@ -1,6 +1,8 @@
-"""Follows a fused kernel's roundings through one block of rows. docs/verdict.md derives each term.
+"""Bounds the rounding errors of a fused attention kernel in one block of query rows. docs/verdict.md derives each term.
 
-An error is either `noise`, which adds in squares because its terms are independent, or `slack`, which adds up.
+An error is either `noise`, which adds in squares because its terms are independent, or `slack`, which adds linearly.
+`unit` is the unit roundoff. As in FlashAttention, P is the softmax weights, dP and dS are the gradients of the weights
+and scores, and delta = rowsum(grad_out * out). The backward rebuilds P from the saved log-sum-exp (lse).
 """
 
 import math
@@ -20,7 +22,7 @@ LOST_LSE = 1.0
 # A rebuilt weight is not normalized, so it can exceed 1. Its logarithm reaches this only in rows that are far past
 # LOST_LSE. The ceiling keeps exp() finite there, since infinity times 0 would turn a whole head's budget into NaN.
 MAX_LOG_WEIGHT = 20
-# Only a float64 mask of finfo.min brings a score's noise this far. The ceiling keeps its square finite, likewise.
+# Only a float64 mask of finfo.min brings a score's noise this far. The ceiling keeps its square finite.
 MAX_SCORE_NOISE = 1e100
 # A kernel converts three times on the way to a result: the weights or dS, a partial result, and the whole one.
 TRUNCATIONS = 3
@@ -80,8 +82,8 @@ class RowErrors:
         operands = precision.unit * (self.q_squares @ self.k_squares.mT).sqrt()
         # Equal features get equal rounding errors, which do not average out.
         uniform_q, uniform_k = map(_has_equal_features, (rows.q, self._operands.k))
-        coherent = precision.unit * (rows.q.sum(-1, keepdim=True) * self._operands.k.mean(-1).unsqueeze(-2)).abs()
-        operands = operands.maximum(coherent * (uniform_q | uniform_k.mT))
+        correlated = precision.unit * (rows.q.sum(-1, keepdim=True) * self._operands.k.mean(-1).unsqueeze(-2)).abs()
+        operands = operands.maximum(correlated * (uniform_q | uniform_k.mT))
         dot = self._dot(rows.q, self._operands.k) + self._flushed_terms(rows.q, self._operands.k)
         noise = abs(self._operands.scale) * (operands + dot)
         if cap := self._problem.softcap:  # The capped score is rounded, and tanh errs by two units of the accumulator.
@@ -97,7 +99,7 @@ class RowErrors:
         noise = self.logit + 2 * precision.accumulator * rows.scores.abs()
         if self._unfused:  # Such a kernel rounds the masked score, its distance from the maximum, and its exp.
             noise = noise.hypot(precision.unit * rows.scores.hypot(rows.log_p.abs() + 1))
-        # A rounded scale, or features of Q that all round alike, stretch a whole row by about half a unit.
+        # A rounded scale, or features of Q that all round alike, multiply a whole row by about 1 + unit / 2.
         noise = noise.maximum(precision.unit * rows.centered_logits.abs() / 2)
         if rows.bias is not None:
             # A kernel may round the bias. Entries equal to the row's largest move with it, which changes nothing
@@ -113,12 +115,12 @@ class RowErrors:
         return noise.clamp(max=MAX_SCORE_NOISE).masked_fill((rows.scores == -math.inf) | ignores_logits, 0)
 
     def _weight_change(self, noise: Tensor, shift: Tensor | float, ceiling: float) -> Tensor:
-        """Returns how far a weight can move. That is `p * noise` while it is small; beyond, a near tie can flip."""
-        reach = MAX_MOVE * noise
-        return (self.rows.log_p + reach + shift).clamp(max=ceiling).exp() * -(-reach).expm1() / MAX_MOVE
+        """Returns how far a weight can move. It is `p * noise` for small noise; large noise can flip a near tie."""
+        max_change = MAX_MOVE * noise
+        return (self.rows.log_p + max_change + shift).clamp(max=ceiling).exp() * -(-max_change).expm1() / MAX_MOVE
 
     def _log_total(self, change: Tensor) -> Tensor:
-        """Returns how far the log-sum-exp moves if the scores change by so much."""
+        """Returns how far the log-sum-exp moves if `change` is added to the scores."""
         of_keys = (self.rows.log_p + change).logsumexp(-1, keepdim=True)
         return of_keys if self.rows.sink_p is None else of_keys.logaddexp(self.rows.sink_p.log())
 
@@ -159,7 +161,7 @@ class RowErrors:
     def row_factor(self) -> Tensor:
         """Relative variance of an output row.
 
-        A kernel that splits the keys rounds twice, its partial outputs too, and weighs them by rounded log-sum-exps.
+        A kernel that splits the keys rounds both its partial and final outputs, and merges by rounded log-sum-exps.
         The clamp keeps the square finite beside a mask of finfo.min.
         """
         merged = (2 * self._precision.accumulator * self.rows.lse).clamp(-1e6, 1e6)
@@ -173,17 +175,17 @@ class RowErrors:
 
     @cached_property
     def _moved_share(self) -> Tensor:
-        """How far that share moves with an error that all scores have in common, which a sink keeps from cancelling.
+        """How far `keys_share` moves with an error that all scores have in common, which a sink keeps from cancelling.
 
-        It is the share times the sink's weight times the error while that is small; beyond, a near tie can flip.
+        It is the share times the sink's weight times the error, if the error is small. A large one can flip a near tie.
         """
         rows, sinks = self.rows, self._operands.sinks
         assert sinks is not None
         shared = (rows.scores.softmax(-1) * self.score).sum(-1, keepdim=True).nan_to_num()
         shared += self._precision.unit * (rows.p * rows.logits).sum(-1, keepdim=True).abs() / 2
-        lead, reach = rows.scores.logsumexp(-1, keepdim=True) - sinks, MAX_MOVE * shared
-        rise, fall = ((reach + side).sigmoid() * (-side).sigmoid() for side in (lead, -lead))
-        return rise.maximum(fall) * -(-reach).expm1() / MAX_MOVE
+        log_odds, max_change = rows.scores.logsumexp(-1, keepdim=True) - sinks, MAX_MOVE * shared
+        rise, fall = ((max_change + side).sigmoid() * (-side).sigmoid() for side in (log_odds, -log_odds))
+        return rise.maximum(fall) * -(-max_change).expm1() / MAX_MOVE
 
     @cached_property
     def lse(self) -> Tensor:
@@ -228,9 +230,9 @@ class RowErrors:
         summation = precision.sum_error(self._problem.v_dim) * terms.abs() + precision.underflow * rows.grad_out.abs()
         slack = (self.weight_slack * rows.dp.abs()).sum(-1, keepdim=True) + summation.sum(-1, keepdim=True)
         slack += TRUNCATIONS * precision.shrink * rows.delta.abs()
-        if precision.flush:  # The output lacks what V has lost.
+        if precision.flush:  # The output lacks the flushed subnormals of V.
             slack += (rows.grad_out.abs() * (rows.kept_p @ self.flushed(self._operands.v))).sum(-1, keepdim=True)
-        # All of this counts as noise later, and so is multiplied by the margin. Half of the slack is ample for that.
+        # All of this counts as noise later, which is multiplied by `budget.MARGIN`. So half of the slack is ample.
         return (variance + by_key.sum(-1, keepdim=True)).sqrt() + slack / 2
 
     @cached_property
@@ -241,7 +243,7 @@ class RowErrors:
     @cached_property
     def ds_variance(self) -> Tensor:
         variance = self.ds_shared.square() + (self.rows.p * self._dp).square()
-        # The shift may cancel over the keys, but not its rounding, which is all there is where dP hardly varies.
+        # `ds_shift` may cancel over the keys, but its rounding does not, and is the only error where dP hardly varies.
         variance += (self._precision.unit * self.ds_shift).square()
         cap = self._problem.softcap  # The slope of tanh changes by less than 2 / cap for each unit of the score.
         return variance + (2 * self.score / cap * self.rows.ds).square() if cap else variance
@@ -258,7 +260,7 @@ class RowErrors:
         step = precision.operand_underflow * max(scale, 1) + precision.floor * size.max()
         # dS may be made from weights that were already rounded.
         inherited = scale * (rows.p.clamp(max=precision.underflow) + FLUSH) * rows.dp_centered.abs()
-        if self._unfused:  # It rounds on both sides of the scale. The first can double dS.
+        if self._unfused:  # Such a kernel rounds before and after it scales. The first rounding can double dS.
             inherited += (2 * (size + inherited)).clamp(max=precision.underflow)
         if precision.flush:
             inherited += scale * rows.kept_p * self._flushed_terms(rows.grad_out, self._operands.v)

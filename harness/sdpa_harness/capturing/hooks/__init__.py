@@ -1,4 +1,4 @@
-"""Hooks each way in which a program reaches an attention kernel, and reports the calls to the recorders.
+"""Hooks each way in which a program reaches an attention kernel, and reports the calls to each active Recorder.
 
 `sdpa`, `multi_head`, `flex` and `registries` each cover one way. Their `install` is undone when its ExitStack closes.
 This module has what they share: reporting a call, hiding our work from the program, and putting a hook in place.
@@ -29,7 +29,7 @@ _BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(torch._C.DispatchKe
 class _ThreadState(threading.local):
     is_unrecorded = False
     reported_calls = 0
-    reached_torch = False  # SDPA or flex_attention was called or traced since a registry's entry began.
+    reached_torch = False  # SDPA or flex_attention was called or traced since a hook in `registries` reset this.
 
 
 thread = _ThreadState()
@@ -47,8 +47,8 @@ def unrecorded() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def hidden() -> Iterator[None]:
-    """Also hides our work from the program's modes and transforms. Selective checkpointing counts operators."""
+def hidden_from_program() -> Iterator[None]:
+    """Turns off our hooks and the program's modes and transforms, or selective checkpointing would count our ops."""
     with unrecorded(), torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
         yield
 
@@ -58,7 +58,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def matmul_conventions(q: Tensor, **others: Any) -> Conventions:
-    """Returns the conventions of a kernel that uses torch's float32 products, which a program may coarsen to TF32."""
+    """Returns how to judge a kernel that uses torch's float32 matmuls, which a program may have set to TF32."""
     # MATH upcasts, so the setting affects half inputs too, if it is coarser than their dtype.
     setting = float32_matmul_format(q.device) if q.is_floating_point() and q.dtype != torch.float64 else None
     is_coarser = setting and FORMATS[setting].unit > torch.finfo(q.dtype).eps / 2
@@ -75,8 +75,11 @@ def skip(kernel: str, reason: str, module_path: str | None = None) -> None:
 def record(observed: ObservedCall, out: Tensor | None = None, kept: Tensor | None = None) -> list[RecordedCall]:
     """Returns the call as each recorder has recorded it. Pass `out` if the kernel has run already."""
     thread.reported_calls += 1
-    with hidden():
-        recorded = [each for recorder in recorders if (each := recorder.record(observed))]
+    recorded = []
+    with hidden_from_program():
+        for recorder in recorders:
+            if recorded_call := recorder.record(observed):
+                recorded.append(recorded_call)
     if out is not None:
         notify(recorded, RecordedCall.forward, out, kept)
     return recorded
@@ -84,12 +87,12 @@ def record(observed: ObservedCall, out: Tensor | None = None, kept: Tensor | Non
 
 def notify(recorded: list[RecordedCall], method: Callable[..., None], *arguments: object) -> None:
     for each in recorded:
-        with hidden():
+        with hidden_from_program():
             method(each, *arguments)
 
 
 def record_and_run(observed: ObservedCall, run: Callable[[Call], Tensor], *, fused: bool) -> Tensor:
-    """Makes a call under eager autograd and follows its backward. If `run` raises Declined, the call is not counted."""
+    """Records and runs an eager call, and hooks its backward. If `run` raises Declined, the call is not counted."""
     recorded = record(observed)
     is_judged = any(each.check for each in recorded)
     call = with_own_gradients(observed.call, fused=fused) if is_judged else observed.call
@@ -135,7 +138,7 @@ def register_kernel(stack: ExitStack, op: Any, kernel: Callable[..., Any], key: 
 
 
 def clear_dispatch_cache(stack: ExitStack, op: Any) -> None:
-    """Clears it now and at the end, since the Python dispatcher remembers which kernel each key led to."""
+    """Clears the op's cache now and on exit, since the Python dispatcher remembers which kernel each key led to."""
     op._dispatch_cache.clear()
     stack.callback(op._dispatch_cache.clear)
 

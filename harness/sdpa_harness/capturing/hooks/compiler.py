@@ -1,8 +1,8 @@
-"""Lets the other hooks see the attention calls of code under torch.compile.
+"""Lets the hooks that record attention calls see those of code under torch.compile.
 
-Fused kernels stay calls, so Inductor only has to say which module each comes from. Other attention is decomposed into
-plain operators. For that, the graph gets a callback: a custom operator that calls a Python function at run time.
-A kernel that the compiler does not know, such as a forced backend, runs eagerly in another custom operator.
+Compiled code still calls fused kernels, so Inductor only has to name each call's module. Other attention is decomposed
+into plain operators, so the graph gets a callback: a custom operator that calls a Python function at run time.
+A kernel that the compiler does not know, as with `capture --backend`, runs eagerly in another custom operator.
 """
 
 import functools
@@ -99,7 +99,7 @@ def add_callback(function: Callable[..., object], *arguments: Any, upcast: bool 
     """Has the graph that is being traced call the function. Returns the handle of its result.
 
     Inductor rounds to half precision only what it stores. With `upcast`, half tensors are passed as float32, so that
-    the callback makes it round nothing that the program goes on to use. They may then lose their strides.
+    the callback adds no rounding to values that the program goes on to use. Upcast tensors may lose their strides.
     """
     leaves, structure = _pytree.tree_flatten(arguments)
     tensors = {at: leaf.detach() for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
@@ -109,7 +109,7 @@ def add_callback(function: Callable[..., object], *arguments: Any, upcast: bool 
     dtypes, positions = [each.dtype for each in tensors.values()], [*tensors, *sizes]
 
     def callback(real_tensors: list[Tensor], real_sizes: list[int]) -> Any:
-        with hooks.hidden():
+        with hooks.hidden_from_program():
             real = constants | dict(zip(positions, [*map(Tensor.to, real_tensors, dtypes), *real_sizes], strict=True))
         return function(*_pytree.tree_unflatten([real[at] for at in sorted(real)], structure))
 
@@ -150,7 +150,7 @@ def _callback_operator() -> Callable[..., Tensor]:
         return handle
 
     operator.register_fake(_new_handle)
-    # Without a side effect, it would be removed as dead code.
+    # Without a side effect, the operator would be removed as dead code.
     effects._register_effectful_op(torch.ops.sdpa_harness.callback.default, effects._EffectType.ORDERED)
     return operator
 
@@ -166,7 +166,7 @@ def add_eager_attention(call: Call) -> Tensor:
 
 @contextmanager
 def _with_autograd() -> Iterator[None]:
-    """Turns autograd on again inside a custom operator, whose kernel runs below it."""
+    """Turns autograd on again inside a custom operator, whose kernel runs below the autograd dispatch keys."""
     exclude, keys = torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey
     with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False), torch.enable_grad():
         yield

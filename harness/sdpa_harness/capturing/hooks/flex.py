@@ -19,11 +19,11 @@ from sdpa_harness.capturing.recorder import ObservedCall
 
 _FAR_ABOVE_ANY_CAP = 1e30
 
-Mod = tuple[Callable[..., Tensor], Sequence[Any]]  # It holds a score_mod or mask_mod, and the values it closes over.
+Mod = tuple[Callable[..., Tensor], Sequence[Any]]  # This is a score_mod or mask_mod, and the values it closes over.
 
 
 def install(stack: ExitStack) -> None:
-    if torch.__version__ >= "2.6":  # Its operator had other arguments before.
+    if torch.__version__ >= "2.6":  # Before 2.6, the flex_attention operator had other arguments.
         hooks.when_imported(stack, "torch._higher_order_ops.flex_attention", functools.partial(_hook_operator, stack))
 
 
@@ -31,7 +31,7 @@ def _hook_operator(stack: ExitStack, module: Any) -> None:
     original = module.FlexAttentionHOP.__call__
 
     def call_operator(operator: Any, *args: Any, **kwargs: Any) -> Any:
-        if hooks.thread.is_unrecorded:  # It calls itself again for each stage of dispatch.
+        if hooks.thread.is_unrecorded:  # The operator calls itself again for each stage of dispatch.
             return original(operator, *args, **kwargs)
         hooks.thread.reached_torch = True
         with hooks.unrecorded():
@@ -77,7 +77,7 @@ def _evaluate(mod: Mod, shape: Sequence[int], device: torch.device, *scores: Ten
     def at(item: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
         return mod[0](*(each[item, head, row, key] for each in scores), item, head, row, key, *mod[1])
 
-    # create_mask needs vmap and function modes, which `hooks.hidden` has turned off.
+    # create_mask needs vmap and function modes, which `hooks.hidden_from_program` has turned off.
     exclude, keys = torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey
     with (
         torch._C._EnableTorchFunction(),
@@ -100,7 +100,7 @@ def _in_blocks(counts: Tensor | None, indices: Tensor, sizes: Sequence[int], sha
 
 
 def _with_score_mod(call: Call, score_mod: Mod, visible: Tensor) -> Call:
-    """Measures the function's bias and softcap, and tests on the call's own scores that it does no more than that."""
+    """Measures the score_mod's bias and softcap, and tests on the call's own scores that it does nothing else."""
     dtype = torch.promote_types(call.q.dtype, torch.float32)
     k = call.k.repeat_interleave(call.q.shape[1] // call.k.shape[1], 1)
     scores = call.q.to(dtype) @ k.to(dtype).mT * call.options["scale"]

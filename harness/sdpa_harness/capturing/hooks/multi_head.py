@@ -1,6 +1,6 @@
 """Hooks the two paths of nn.MultiheadAttention that make no SDPA call: the one that returns weights, and the fast path.
 
-Both are recognised by the matrix products that they make.
+Both are recognised by their batched matmuls, and recorded as the SDPA call that would give the same output.
 """
 
 import functools
@@ -22,33 +22,33 @@ from sdpa_harness.capturing.recorder import ObservedCall
 
 _FORWARD = F.multi_head_attention_forward.__code__
 _FAST_PATH = torch.ops.aten._native_multi_head_attention.default
-_NEARBY_FRAMES = 10  # Our own frames and those of the program's modes lie between a product and its caller.
+_NEARBY_FRAMES = 10  # Our own frames and those of the program's modes lie between a matmul and its caller.
 _KEY_PADDING = 1  # This is the fast path's `mask_type` for a mask of the shape (batch, keys).
 
-# Each thread's operands wait here from the product of Q and K until the product with V.
+# This holds each thread's operands of Q @ K.mT until the matmul with V is seen.
 _score_operands = ContextVar[tuple[Tensor, ...]]("score_operands", default=())
-# While the fast path runs, this holds its arguments, then "qkv" too, and then "out".
+# While the fast path runs, this holds its arguments. The hooks add "qkv", and later "out".
 _fast_path = ContextVar[dict[str, Any] | None]("fast_path", default=None)
 
 
 def install(stack: ExitStack) -> None:
     for op in (torch.ops.aten.bmm.default, torch.ops.aten.baddbmm.default):
         autograd_kernel = functools.partial(op._op_dk, torch._C.DispatchKey.Autograd)
-        for key in AUTOGRAD_KEYS:  # torch.compile's tracer passes these too.
-            hooks.register_kernel(stack, op, functools.partial(_on_product, autograd_kernel), key)
-        hooks.before_kernel(stack, op, _on_product)  # Inference mode reaches only this one.
+        for key in AUTOGRAD_KEYS:  # torch.compile's tracer goes through these keys too.
+            hooks.register_kernel(stack, op, functools.partial(_on_matmul, autograd_kernel), key)
+        hooks.before_kernel(stack, op, _on_matmul)  # Inference mode skips the autograd keys above.
     hooks.before_kernel(stack, _FAST_PATH, _on_fast_path)
     hooks.before_kernel(stack, torch.ops.aten._transform_bias_rescale_qkv.default, _on_projections)
-    hooks.before_kernel(stack, torch.ops.aten.bmm.out, _on_product_in_place)
+    hooks.before_kernel(stack, torch.ops.aten.bmm.out, _on_matmul_in_place)
 
 
-def _on_product(next_kernel: Callable[..., Tensor], *operands: Tensor, **factors: Any) -> Tensor:
+def _on_matmul(next_kernel: Callable[..., Tensor], *operands: Tensor, **factors: Any) -> Tensor:
     if hooks.thread.is_unrecorded:
         return next_kernel(*operands, **factors)
     caller = next((each for each in itertools.islice(frames(), _NEARBY_FRAMES) if each.f_code is _FORWARD), None)
     with hooks.unrecorded():
         product = next_kernel(*operands, **factors)
-    # The projections may make products too. The variables that the caller has set so far tell which one this is.
+    # The projections may use bmm too. The local variables that the caller has set so far tell the matmuls apart.
     variables = caller.f_locals if caller else {}
     if "q_scaled" in variables and "attn_output_weights" not in variables:
         _score_operands.set(operands)
@@ -58,13 +58,13 @@ def _on_product(next_kernel: Callable[..., Tensor], *operands: Tensor, **factors
         if compiler.is_tracing() or not any(map(torch._C._functorch.is_functorch_wrapped_tensor, (q, v, product))):
             kept = weights != 0 if variables["dropout_p"] else None
             arguments = (variables["num_heads"], variables["dropout_p"], [q, transposed_k, v, *masks], kept, product)
-            compiler.call_at_run_time("multi-head", _record_products, *arguments, upcast=True)
+            compiler.call_at_run_time("multi-head", _record_matmuls, *arguments, upcast=True)
         else:
             hooks.skip("multi-head", "it is made under torch.func")
     return product
 
 
-def _record_products(
+def _record_matmuls(
     module_path: str | None, heads: int, dropout_p: float, inputs: list[Tensor], kept: Tensor | None, out: Tensor
 ) -> None:
     q, transposed_k, v, *masks = inputs
@@ -75,7 +75,7 @@ def _record_products(
     if not all(map(hooks.is_plain, (q, transposed_k, v))):
         hooks.skip("multi-head", f"it is made on the tensor subclass {type(q).__name__}")
         return
-    with hooks.hidden():
+    with hooks.hidden_from_program():
         mask = split_heads(masks[0]) if masks else None
         call = Call.of(*map(split_heads, (q, transposed_k.mT, v)), attn_mask=mask, dropout_p=dropout_p, scale=1.0)
         conventions = hooks.matmul_conventions(q, unfused=True, unrounded_inputs=bool(module_path))
@@ -93,7 +93,7 @@ def _on_fast_path(next_kernel: Callable[..., Any], *args: Any, **kwargs: Any) ->
         _fast_path.set(None)
     if "out" in given:
         _record_fast_path(given)
-    elif hooks.thread.reported_calls == before:  # On a GPU it may have called SDPA.
+    elif hooks.thread.reported_calls == before:  # On a GPU the fast path may have called SDPA.
         hooks.skip("multi-head-fast", "it is made inside one kernel")
     return results
 
@@ -105,14 +105,14 @@ def _on_projections(next_kernel: Callable[..., Any], *args: Any) -> Any:
     return qkv
 
 
-def _on_product_in_place(next_kernel: Callable[..., Tensor], *operands: Tensor, out: Tensor) -> Tensor:
+def _on_matmul_in_place(next_kernel: Callable[..., Tensor], *operands: Tensor, out: Tensor) -> Tensor:
     next_kernel(*operands, out=out)
     if (given := _fast_path.get()) and "qkv" in given:
         given["out"] = out
     return out
 
 
-@hooks.hidden()
+@hooks.hidden_from_program()
 def _record_fast_path(given: dict[str, Any]) -> None:
     query, mask = given["query"], given.get("mask")
     if mask is not None and given.get("mask_type") == _KEY_PADDING:

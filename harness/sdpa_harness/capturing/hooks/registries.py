@@ -1,6 +1,6 @@
-"""Hooks the entries of transformers' and diffusers' attention registries that bring a kernel of their own.
+"""Hooks the entries (attention functions) in transformers' and diffusers' registries that have their own kernel.
 
-Each call of such an entry is restated as an SDPA call. Where none means the same, CaseError gives the reason.
+Each call of such an entry is restated as an SDPA call. If no SDPA call is equivalent, CaseError gives the reason.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ _UNDERSTOOD = {
     *("attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa", "dropout", "scaling", "sliding_window", "softcap"),
     *("module", *_QKV, "attention_mask", "position_ids", "cache_position", "use_cache"),
 }
-# These change the result even where they reach an entry through its **kwargs.
+# These arguments change the result even where they reach an entry through its **kwargs.
 _UNSUPPORTED = ("s_aux", "position_bias", "head_mask", "cache", "cu_seq_lens_q")
 
 _entries: list["_HookedEntry"] = []  # A compiled graph can hold only the index of an entry.
@@ -53,7 +53,7 @@ def _wrap_table(stack: ExitStack, library: str, owner: Any, attribute: str) -> N
     original = getattr(owner, attribute)
 
     class Table(dict[Any, Entry]):
-        """It also wraps the entries that are registered later, and leaves them in the library's own table."""
+        """Wraps each entry as it is registered, and also stores it, unwrapped, in the library's own table."""
 
         def __setitem__(self, name: Any, function: Entry) -> None:
             original[name] = function
@@ -64,14 +64,17 @@ def _wrap_table(stack: ExitStack, library: str, owner: Any, attribute: str) -> N
     table = Table()
     table.update(original)
     hooks.patch(stack, owner, attribute, table)
-    # Entries that the program deletes from our table must leave the library's too.
-    stack.callback(lambda: [original.pop(name) for name in original.keys() - table.keys()])
+
+    @stack.callback
+    def remove_deleted_entries() -> None:
+        for name in original.keys() - table.keys():  # The program has deleted these from our table.
+            original.pop(name)
 
 
 def _wrap_entry(library: str, name: str, function: Entry) -> Entry:
     documented = documented_kernel(library, name)
     if (documented.sdpa or documented.label) and getattr(function, "__module__", "").startswith(f"{library}."):
-        return function  # It calls torch, where the other hooks see it.
+        return function  # This entry calls torch's attention, where the other hooks see the call.
     conventions = documented.support.conventions
     if documented.sdpa or documented.label or not documented.what:  # The user's own function may be any attention.
         conventions = replace(conventions, unfused=True, empty_rows="undefined")
@@ -152,7 +155,7 @@ class _HookedEntry:
 
     def record_compiled(self, path: str | None, out: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         try:
-            with hooks.hidden():
+            with hooks.hidden_from_program():
                 observed = self._restate(args, kwargs)
         except CaseError as error:
             hooks.skip(self.kernel, str(error), path)
@@ -218,7 +221,7 @@ def _with_transformers_mask(layer_is_causal: bool, mask: Any, kwargs: dict[str, 
     if is_causal and rows == keys:
         call = replace(call, options=call.options | {"is_causal": True})
     elif is_causal:
-        if mask is None:  # After a cache it aligns at the end, and in a static cache at the start.
+        if mask is None:  # Queries align with the last keys in a growing cache, but the first in a static cache.
             raise CaseError("it does not say where its queries lie among the keys")
         call = call.with_causal_mask(keys - rows)
     if (window := kwargs.get("sliding_window")) and window < keys:

@@ -1,7 +1,7 @@
-"""Hooks `scaled_dot_product_attention` and torch's kernels behind it.
+"""Hooks `scaled_dot_product_attention` and torch's kernels behind it, to record a program's calls.
 
 Eager code calls SDPA itself. Compiled and exported code calls a fused kernel directly, or has MATH decomposed.
-With `capture --backend`, SDPA calls go to that backend, and those that it declines go to torch's own choice.
+With `capture --backend`, SDPA calls go to that backend, and torch chooses the kernel for those it does not support.
 """
 
 import contextlib
@@ -87,7 +87,7 @@ def _on_sdpa(call: Call) -> Tensor:
         with contextlib.suppress(Declined):
             return _run_on_backend(call, forced)
     kernel = "default"
-    with contextlib.suppress(RuntimeError):  # The call itself will raise it again.
+    with contextlib.suppress(RuntimeError):  # The call itself will raise the same error.
         kernel = chosen_kernel(call.q, call.k, call.v, **call.options) or "default"
 
     def rerun(other: Call) -> Tensor:
@@ -107,8 +107,8 @@ def load_sdpa_backend(name: str) -> SdpaBackend:
 
 
 def _run_on_backend(call: Call, name: str) -> Tensor:
-    """Records an eager call and makes it on the backend. Raises Declined if that does not support it."""
-    with hooks.hidden():
+    """Records an eager call and makes it on the backend. Raises Declined if the backend does not support it."""
+    with hooks.hidden_from_program():
         backend = load_sdpa_backend(name)
         try:
             problem = describe(call).case.problem
@@ -156,7 +156,7 @@ def _hook_jagged(stack: ExitStack, module: Any) -> None:
 def _record_as_one_batch(call: Call, out: Tensor) -> Tensor:
     """Records a call on nested tensors, or one under torch.func, as a call on plain tensors. Returns `out`."""
     with torch._C._DisableFuncTorch(), torch.no_grad():
-        if call.q.is_nested:  # The added queries see no key, so their output is zero too.
+        if call.q.is_nested:  # The padding queries see no key, so their output is zero too.
             (q, q_lens), (k, kv_lens), (v, _), (plain_out, _) = map(_pad_with_zeros, (call.q, call.k, call.v, out))
             call = call.with_tensors(q=q, k=k, v=v).with_padding_mask(q_lens, kv_lens)
         else:
@@ -225,7 +225,7 @@ def _on_fused_forward(kernel: str, op: Any, next_kernel: Callable[..., Any], *ar
         return _on_packed_kernel(kernel, "a kernel for nested tensors", next_kernel, *args, **kwargs)
     options = {name: given.get(name) for name in ("dropout_p", "is_causal", "scale")}
     mask = given.get("attn_mask", given.get("attn_bias"))
-    with hooks.hidden():
+    with hooks.hidden_from_program():
         call = Call.of(q, k, v, attn_mask=mask, enable_gqa=q.shape[1] != k.shape[1], **options).mapped(Tensor.detach)
 
     def rerun(other: Call) -> Any:
@@ -251,12 +251,12 @@ def _on_fused_forward(kernel: str, op: Any, next_kernel: Callable[..., Any], *ar
     return results
 
 
-@hooks.hidden()
+@hooks.hidden_from_program()
 def _copy_bits(lse: Tensor) -> Tensor:
     return lse.new_empty(lse.shape).copy_(lse).flatten().view(torch.uint8)
 
 
-@hooks.hidden()
+@hooks.hidden_from_program()
 def _find_forward(out: Tensor, lse: Tensor) -> list[RecordedCall]:
     for tensor in (lse, out):
         recorded, bits = _awaiting_backward.get(tensor.untyped_storage(), ([], None))

@@ -1,4 +1,4 @@
-"""Starts recording in a Python process once it has imported torch. The `capture` command puts this on PYTHONPATH.
+"""Starts recording attention calls once a process has imported torch. `sdpa-harness capture` puts this on PYTHONPATH.
 
 Every Python process of the program runs this file, so it imports nothing of ours until torch has loaded. That is why
 the import hook is defined here, and the rest of the package imports it from here.
@@ -17,7 +17,7 @@ from typing import Any
 
 
 class ImportHook:
-    """A finder for sys.meta_path. It calls `then` with each matching module, unless another one imports it."""
+    """A finder for sys.meta_path. Calls `then` after each matching import that is not nested in another such import."""
 
     def __init__(self, matches: Callable[[str], bool], then: Callable[[Any], None]) -> None:
         self._matches, self._then, self._is_busy = matches, then, False
@@ -66,7 +66,7 @@ if __name__ == "sitecustomize":
     _hook = ImportHook(lambda name: name.partition(".")[0] in ("torch", "sdpa_harness", "sdpa_cases"), _start_recording)
     if "SDPA_HARNESS_CAPTURE" in os.environ:
         sys.meta_path.insert(0, _hook)
-    # This file hides any sitecustomize that the environment has, so that one is run too.
+    # This file hides any sitecustomize that the environment has, so run the environment's too.
     sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
     _this_module = sys.modules.pop(__name__)
     if importlib.util.find_spec(__name__):
