@@ -15,7 +15,7 @@ class UsageError(HarnessError):
 
 
 class DeviceBusy(UsageError):
-    """The device is there, but this process cannot open it. Another may hold it, or have filled it."""
+    """The device is there, but this process cannot open it. Another process may hold it or fill its memory."""
 
 
 class HarnessFault(HarnessError):
@@ -23,7 +23,7 @@ class HarnessFault(HarnessError):
 
 
 class WrongCall(AssertionError):
-    """The live check has found a wrong SDPA call."""
+    """An SDPA call of a running program gave a wrong result. `capture(check=True)` raises this error."""
 
 
 def message_of(error: BaseException) -> str:
@@ -34,7 +34,7 @@ def message_of(error: BaseException) -> str:
 
 
 def one_line(error: BaseException) -> str:
-    """Returns the error's type and message. One with no message, such as a bare assert, gets its source line."""
+    """Returns the error's type and message. Without a message, as after a bare assert, the source line is used."""
     message = message_of(error) or "".join(frame.line or "" for frame in traceback.extract_tb(error.__traceback__)[-1:])
     return short_line(f"{type(error).__name__}: {message}").removesuffix(":")
 

@@ -1,6 +1,6 @@
 """Defines the pytest plugin's options and fixtures.
 
-pytest loads this in every run on the machine, so the harness itself is imported only once a test or option asks for it.
+pytest loads this module whenever it starts, so the rest of the harness is imported only if a test or option needs it.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _REPEATABLE = ("case", "backend", "guard", "require", "known-issues")
 _TYPES = {"timeout": float, "repeat": int}
-# For a running test, this holds the function through which `assert_conforms` makes its checks.
+# For each running test, this list holds the function through which `assert_conforms` makes its checks.
 running_tests: list[Callable[..., JudgedCheck]] = []
 _RUN: pytest.StashKey[PytestRun] = pytest.StashKey()
 _VERDICTS: pytest.StashKey[list[JudgedCheck]] = pytest.StashKey()
@@ -36,7 +36,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
-    """Sets the earlier run aside if a conftest.py cannot be imported, since no session then starts to do so."""
+    """Moves old results out of --sdpa-out if a conftest.py cannot be imported, since no session starts to do that."""
     try:
         return (yield)
     except BaseException:
@@ -56,7 +56,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 class _ReportHook:
-    """Forwards test reports. Under xdist, only they tell the controller that the harness is in use."""
+    """Forwards test reports. Under xdist, the controller learns only from them that the harness is in use."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
@@ -81,7 +81,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
     if hasattr(config, "workerinput"):
         if config.option.sdpa_out:
-            _run(config)  # It must see which tests are deselected.
+            _run(config)  # The PytestRun must exist early enough to see which tests are deselected.
     elif any(config.getoption(f"--sdpa-{name}") is not None for name in HELP):
         from sdpa_harness.errors import HarnessError
 
@@ -122,7 +122,7 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    """A skip or an expected failure waits until the test has passed, so that it hides none of the test's errors."""
+    """Skips or xfails a test only after its body has passed, so that none of the test's own errors is hidden."""
     yield
     for judged in sorted(item.stash.get(_VERDICTS, ()), key=lambda judged: judged.verdict):
         if judged.why_expected:

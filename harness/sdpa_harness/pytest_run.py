@@ -1,4 +1,4 @@
-"""Makes and records the checks of one pytest run. Under xdist, workers check and the controller reports."""
+"""Runs and records the kernel checks of one pytest run. Under xdist, workers run them and the controller reports."""
 
 import contextlib
 import dataclasses
@@ -33,11 +33,11 @@ _SOME_TESTS = "pytest ran only some of its tests"
 
 
 class _Update(msgspec.Struct):
-    """What a test's report carries from the process that ran the test to the one that reports."""
+    """What a test's report carries from the process that ran the test to the process that writes the summary."""
 
     headers: list[RunHeader] = []
     results: list[Result] = []
-    origins: dict[str, str] = {}  # This says where each callable is defined, since its name varies with the test.
+    origins: dict[str, str] = {}  # Each backend's name varies with the test, so it is mapped to its definition.
     a_check_failed: bool = False
     skips_a_case: bool = False
     why_partial: str | None = None
@@ -50,7 +50,7 @@ class PytestRun:
         self._options = {name[5:]: value for name, value in vars(option).items() if name.startswith("sdpa_")}
         out = None if option.collectonly else option.sdpa_out
         self._out = config.invocation_params.dir / out if out else None
-        self._sessions: dict[str | None, Session] = {}  # Each suite that a marker names has one.
+        self._sessions: dict[str | None, Session] = {}  # There is a session for each suite that a marker names.
         self._sent: set[str | None] = set()  # The headers of these suites have been sent.
         self._update, self._received = _Update(), _Update()
         self._made: dict[CheckKey, list[Check]] = {}  # The running test has made these checks.
@@ -66,10 +66,10 @@ class PytestRun:
         claim.enter_context(claim_folder(self._out, inputs=[self._options["baseline"]]))
         self._config.add_cleanup(claim.close)
         session = self.session()
-        # With remote devices, only a worker can make the plan. With local ones, a mistake is then reported once.
+        # With remote devices, only a worker can make the plan. Otherwise it is made here, to report errors once.
         if all(spec.rpartition("*")[2] == "popen" for spec in self._config.getoption("tx", None) or ()):
             self._recorder = RunRecorder(session.plan.header, self._out)
-        session.close()  # It would hold GPU memory, and xdist's workers or a marker's suite have their own.
+        session.close()  # It would hold GPU memory, while xdist's workers and marked tests use other sessions.
 
     def session(self, node: pytest.Item | None = None) -> Session:
         """Returns the session of the suite that the test's marker names, unless an option names another."""
@@ -87,7 +87,7 @@ class PytestRun:
     def check(
         self, item: pytest.Item, backend: NameOrCallable, case: Case, guard: NameOrCallable | None
     ) -> JudgedCheck:
-        """Makes the check, and those that the session adds to it. Returns the verdict that the test gets."""
+        """Runs the check, and any that the session adds for a declined case. Returns the one with the worst verdict."""
         __tracebackhide__ = True
         session, params = self.session(item), item.callspec.params if hasattr(item, "callspec") else {}
         test_name = re.sub(f"-?{re.escape(case.id)}-?", "", item.name).removesuffix("[]")
@@ -155,10 +155,11 @@ class PytestRun:
         return report
 
     def record(self, report: pytest.TestReport) -> None:
-        """Takes in a test's report, in the process that reports."""
+        """Records the results that a test's report carries. Under xdist, only the controller calls this method."""
         update, received = msgspec.convert(getattr(report, "sdpa_update", {}), _Update), self._received
         for header in update.headers:
-            self._recorder = self._recorder or RunRecorder(header, self._out)
+            if self._recorder is None:
+                self._recorder = RunRecorder(header, self._out)
             first = next((each for each in received.headers if each.suite == header.suite), header)
             if why := header_mismatch(header, first):
                 received.fault = f"the workers differ: one has {why}"
@@ -168,9 +169,10 @@ class PytestRun:
             self._recorder.add(result)
         received.origins |= update.origins
         received.skips_a_case |= update.skips_a_case
-        received.fault = received.fault or (update.fault if self._reporting else None)
+        if self._reporting and not received.fault:
+            received.fault = update.fault
         self._why_partial = update.why_partial or self._why_partial
-        if report.failed and not update.a_check_failed:  # Its worker died, for instance.
+        if report.failed and not update.a_check_failed:  # The xdist worker may have died, for instance.
             self._why_partial = f"{report.nodeid} failed, and not by a check"
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
@@ -189,11 +191,11 @@ class PytestRun:
         if not (recorder.run.results or fault or header.required or self._out):
             return  # The tests used the cases, but made no check.
         baseline = find_baseline(header.baseline, header.environment.platform)
-        recorder.keep_copy(baseline.path if baseline else None)
+        recorder.copy_baseline(baseline.path if baseline else None)
         # pytest's exit code is about the selected tests, so a partial run is marked as incomplete only afterwards.
         run = recorder.finish(complete=not (fault or header.stopped_at_failures), why_not=fault or self._why_partial)
         code = Judgement(run, baseline).outcome.exit_code
-        # No single test sees that a gate's guard does worse than the same check without it.
+        # With --sdpa-gate, a guard must not make a check worse. No single test sees both results, so it is judged here.
         if (code == 2 and not header.stopped_at_failures) or (code == 1 and header.gate):
             session.exitstatus = code
         elif not self._reporting:

@@ -1,4 +1,4 @@
-"""Provides `assert_conforms`, which asserts in one call that a kernel is right on a case."""
+"""Provides `assert_conforms`, which asserts that an attention kernel matches the reference on one test case."""
 
 import atexit
 import functools
@@ -21,7 +21,7 @@ def assert_conforms(backend: NameOrCallable, case: Case | str, *, guard: NameOrC
     """Check one case in a worker process, and raise AssertionError if the kernel is wrong, raises, crashes or hangs.
 
     Under pytest, a declined case is skipped and a known issue is an expected failure, unless the test raises.
-    Elsewhere both just return. If `sdpa_case` lies outside what the kernel declares, the nearest case is checked.
+    Elsewhere both just return. If the kernel declares no support for `sdpa_case`, the nearest case is checked.
 
     Args:
         backend: a callable with the signature of `F.scaled_dot_product_attention`, or a backend's name.
@@ -31,7 +31,7 @@ def assert_conforms(backend: NameOrCallable, case: Case | str, *, guard: NameOrC
     __tracebackhide__ = True
     case = Case.from_id(case) if isinstance(case, str) else case
     guard = None if guard == "none" else guard
-    plugin = sys.modules.get("sdpa_harness.pytest_plugin")  # Only pytest imports it.
+    plugin = sys.modules.get("sdpa_harness.pytest_plugin")  # The module is loaded only under pytest.
     if plugin and plugin.running_tests:  # Then pytest's options apply, and the result is recorded.
         judged = plugin.running_tests[-1](backend, case, guard)
     else:

@@ -12,7 +12,7 @@ import typer
 from sdpa_harness import __version__
 from sdpa_harness.errors import HarnessError
 
-# Each command has a module and a summary. Only the typed command is imported, so that --help is quick.
+# Each command has a module and a summary. Only the chosen command is imported, so that --help is quick.
 _COMMANDS = {
     "run": ("run", "Check attention kernels against the reference and the baseline, with guards off and on."),
     "compare": ("reporting", "Show what has changed from OLD to NEW. Regressions exit with 1."),
@@ -57,7 +57,7 @@ def _options(_: bool = typer.Option(False, "--version", callback=_print_version,
 
 
 def main() -> None:
-    gc.set_threshold(1_000_000)  # Results hold no cycles, and there may be millions to walk.
+    gc.set_threshold(1_000_000)  # Collect rarely: there may be millions of results, and they hold no cycles.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A kernel's message may not fit the locale.
     # Exit code 1 means that a kernel is wrong, so every error of the harness exits with 2.

@@ -1,4 +1,4 @@
-"""Implements `list`. Each subcommand imports only what it needs, so that the plain ones are quick."""
+"""Implements `sdpa-harness list`. Each subcommand imports only what it needs, so that most of them start quickly."""
 
 from contextlib import closing
 from typing import Annotated

@@ -20,7 +20,7 @@ from sdpa_harness.results.records import Run
 from sdpa_harness.results.runs import REPORT_FILES, delete_own_files, merge_folders, read_run
 from sdpa_harness.runner.request import Request
 
-_HISTORY_LINES = 36  # A history's sections get this many lines of the terminal.
+_HISTORY_LINES = 36  # `history` shortens its sections to fit this many lines of the terminal.
 _FAIL_ON = f"Exit with 1 on this change too. Repeatable: {', '.join(change.value for change in Change)}."
 _FORMAT = f"Write only this: {', '.join(REPORT_FILES)}. Repeatable."
 _BASELINE = "A baseline, a folder of them, a run, or none. Default: the job's."
@@ -49,7 +49,7 @@ def compare(
     baseline = find_baseline(str(old), run.header.environment.platform)
     if baseline is None or baseline.results.keys().isdisjoint(result.key for result in run.results):
         raise UsageError(f"{old} and {new} have no check in common")
-    run.header.fail_on = []  # The job's --fail-on was about its own baseline.
+    run.header.fail_on = []  # The stored --fail-on applied to the run's original baseline, and not to `old`.
     _add_options(run, gate, require, fail_on)
     reports = [RunReport(Judgement(run, baseline, needs_baseline_checks=True))]
     raise Exit(show_reports(reports, [new], out, chosen, details))
@@ -73,14 +73,15 @@ def report(
         else:
             found = find_baseline(baseline, run.header.environment.platform)
             run.header.baseline = baseline
-            run.header.fail_on = run.header.fail_on if found else []
+            if not found:
+                run.header.fail_on = []
         _add_options(run, gate, require, fail_on)
         reports.append(RunReport(Judgement(run, found)))
     raise Exit(show_reports(reports, runs, out, chosen, details))
 
 
 def _add_options(run: Run, gate: str | None, require: Sequence[str] | None, fail_on: Sequence[Change] | None) -> None:
-    """Adds this command's options to the rules that the run has stored."""
+    """Adds this command's options to the options that are stored in the run's header."""
     guards = {*run.header.guards, *(each.guard for each in run.results if each.guard)}
     if gate is not None and gate not in guards:
         raise UsageError(f"the run has no guard {gate!r}; choose from {', '.join(sorted(guards)) or 'none'}")
@@ -130,7 +131,7 @@ def history(
     everything: Annotated[bool, Option("--all", help="Print every line, and what each backend supports.")] = False,
     by_version: Annotated[bool, Option("--by-version/--by-time", help=_BY_VERSION)] = False,
 ) -> None:
-    # These import pandas, which takes a second.
+    # These modules import pandas, which takes a second.
     from sdpa_harness.report.history import History
     from sdpa_harness.report.stored_runs import build_timelines, find_runs
 

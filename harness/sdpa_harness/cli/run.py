@@ -1,4 +1,4 @@
-"""Implements `run`, which executes checks and reports on them, and `baseline update`, which accepts a run."""
+"""Implements `run`, which checks kernels and reports, and `baseline update`, which stores results as the baseline."""
 
 import signal
 import sys
@@ -35,7 +35,7 @@ baseline_app = typer.Typer(no_args_is_help=True)
 
 
 def run(
-    context: typer.Context,  # Most options reach the Request through this.
+    context: typer.Context,  # Most options below are read through `context.params`.
     suite: Annotated[str | None, Option(metavar="NAME", help=HELP["suite"])] = None,
     case: Annotated[list[str] | None, Option(metavar="ID", help=HELP["case"])] = None,
     where: Annotated[list[str] | None, Option(metavar="AXIS=VALUES", help=WHERE)] = None,
@@ -70,7 +70,7 @@ def run(
 def _execute(request: Request, jobs: int | None, max_failures: int | None, out: Path | None, resume: bool) -> RunReport:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # A cancelled job leaves the same files as Ctrl-C.
     with _import_time_limit(request):
-        session = Session(request, jobs=jobs, head_start=True)
+        session = Session(request, jobs=jobs, start_early=True)
     with closing(session):
         try:
             plan = session.plan
@@ -78,7 +78,7 @@ def _execute(request: Request, jobs: int | None, max_failures: int | None, out: 
             raise HarnessError("interrupted") from None
         kept = _results_to_resume(out, plan) if resume and out else []
         recorder, baseline = RunRecorder(plan.header, out, kept), plan.judge.baseline
-        recorder.keep_copy(baseline.path if baseline else None)
+        recorder.copy_baseline(baseline.path if baseline else None)
         results = session.run_plan({result.key for result in kept})
         why_stopped = record_results(results, recorder, plan.judge, len(plan.checks), max_failures)
     done = recorder.run.results
@@ -108,7 +108,8 @@ def _results_to_resume(out: Path, plan: Plan) -> list[Result]:
         print(f"{outdated:,} results are made again: nothing proves that they still hold", file=sys.stderr)
     for result in kept:
         mark_known(result, plan.known_issues)
-        result.rerun = result.rerun and plan.header.command(result)
+        if result.rerun:
+            result.rerun = plan.header.command(result)
     return kept
 
 
@@ -155,7 +156,7 @@ def update(
         report = _execute(request, jobs=None, max_failures=None, out=None, resume=False)
         show_reports([report], paths=[None], out=None, formats=(), details=False)
         accepted = report.run
-    accepted.header.gate, accepted.header.fail_on = None, []  # Every check is recorded.
+    accepted.header.gate, accepted.header.fail_on = None, []  # A baseline records every check regardless.
     with open_for_update(baseline, accepted) as stored:
         report = RunReport(Judgement(accepted, stored))
         sections = [each for each in report.details if each.urgent]

@@ -1,1 +1,1 @@
-"""Shows judged runs to a person: in the terminal, as Markdown, HTML and tables, and as a history. It needs no torch."""
+"""Reports on runs in the terminal, as Markdown, HTML and tables, and as a history. Nothing here imports torch."""

@@ -73,7 +73,7 @@ def failure_lines(result: Result) -> list[str]:
     return [*lines, f"rerun: {result.rerun}"] if result.rerun else lines
 
 
-@functools.cache  # It searches all bug reports, and each format asks about every failure.
+@functools.cache  # The search covers all bug reports, and every output format repeats it for every failure.
 def bug_report_lines(case_id: str) -> list[str]:
     """Returns a line for each upstream bug report whose trigger this case has."""
     matching = {name: reports()[name] for name in names_of(case_id)}
@@ -95,7 +95,7 @@ def describe_location(finding: Finding) -> str:
             continue
         starts = [-(-mark * size // (len(marks) or 1)) for mark in range(len(marks) + 1)]  # This rounds up.
         spans = [(starts[match.start()], starts[match.end()] - 1) for match in re.finditer("#+", marks)]
-        if spans and finding.first:  # A mark covers several indices, and the first wrong one is known exactly.
+        if spans and finding.first:  # A character of `marks` covers several indices, but `first` is exact.
             spans[0] = (finding.first[dim], spans[0][1])
         text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in spans)
         if "." not in marks:
@@ -123,7 +123,7 @@ def describe_change(check: JudgedCheck) -> str:
 
 
 class Cause(NamedTuple):
-    """Checks that have one verdict, and fail or changed in the same way."""
+    """A group of checks that have the same verdict, and that failed or changed in the same way."""
 
     title: str
     change: Change | None
@@ -135,7 +135,7 @@ class Cause(NamedTuple):
 
 
 def find_causes(judgement: Judgement) -> list[Cause]:
-    """Returns causes that hold each failed or changed check once, the most important first."""
+    """Groups the failed or changed checks into causes, the most important first. Each check is in one cause."""
     similar: dict[tuple[Verdict, Change | None], dict[CheckKey, JudgedCheck]] = {}
     for check in judgement.checks:
         change = check.change or check.side_change

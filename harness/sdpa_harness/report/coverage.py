@@ -1,4 +1,4 @@
-"""Reports which axis values, pairs and triples each backend really executed, and what it declined."""
+"""Reports which axis values, and which pairs and triples of them, each backend executed or declined to run."""
 
 import functools
 from collections import Counter
@@ -13,15 +13,15 @@ from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.results.records import EXECUTED, Run, case_of
 
 _MAX_MISSING = 10
-_STRENGTHS = {"pairs": 2, "triples": 3}
+_TUPLE_SIZES = {"pairs": 2, "triples": 3}
 
 
 @dataclass
 class Coverage:
-    """The rows of factor values that one backend executed and declined."""
+    """The cases that one backend executed and declined. A row describes a case by its factors, such as its dtype."""
 
     backend: str
-    space: Space  # These are the rows that it is meant to support.
+    space: Space  # The space holds the rows that the backend is meant to support.
     executed: list[Row] = field(default_factory=list)
     declined: list[Row] = field(default_factory=list)
     reasons: Counter[str] = field(default_factory=Counter)
@@ -59,7 +59,7 @@ def coverage_of_run(run: Run) -> list[Coverage]:
 
 
 def _space_of(backend: str, run: Run) -> Space:
-    """`default` and kernels that declare no limits get the whole space, as `math` does."""
+    """Returns the rows that a backend should support: all, as for `math`, if it is `default` or declares no limits."""
     if supported := run.header.takes.get(backend):
         return space_within(supported)
     return kernel_space(backend if backend in KERNELS else "math")
@@ -74,7 +74,7 @@ def coverage_of_suite(cases: Iterable[Case]) -> list[Coverage]:
 
 def overview(coverages: Sequence[Coverage]) -> Section:
     rows = [[each.backend, f"{len(each.executed):,}", *each.shares] for each in coverages]
-    return Section("Coverage of what each kernel is meant to support", ["backend", "cases", *_STRENGTHS], rows)
+    return Section("Coverage of what each kernel is meant to support", ["backend", "cases", *_TUPLE_SIZES], rows)
 
 
 def details(coverage: Coverage) -> Section:
@@ -92,7 +92,7 @@ def details(coverage: Coverage) -> Section:
         }
         notes = (f"{why}: {', '.join(which)}" for why, which in never.items() if which)
         items.append(Item(f"{factor}: {'; '.join([ran or 'none', *notes])}"))
-    for name, strength in _STRENGTHS.items():
+    for name, strength in _TUPLE_SIZES.items():
         if missing := coverage.space.tuples(coverage.space.uncovered(coverage.executed, strength)):
             lines = [", ".join(f"{factor}={value}" for factor, value in each) for each in missing[:_MAX_MISSING]]
             items.append(Item(f"{len(missing):,} {name} are missing, such as", lines))

@@ -21,13 +21,13 @@ from sdpa_harness.results.runs import REPORT_FILES
 
 USUAL_FORMATS = ("markdown", "html")
 _MAX_MARKDOWN_BYTES = 65_000  # GitHub accepts 65,536 characters, and a workflow adds a line.
-# Markdown tries these limits in turn until it fits: on the items of an urgent section, on those of others, on lines.
+# These limits are tried in turn until the Markdown fits: (items per urgent section, per other section, lines per item).
 _MARKDOWN_LIMITS = ((21, 21, 40), (21, 5, 20), (8, 2, 16), (3, 0, 8), (1, 0, 4))
 _CUT_OFF = "\n\nThe rest does not fit here. report.html has it.\n"
 
 _FIELDS = ("case", "backend", "guard", "status", "known", "kernel", "ratio", "fingerprint", "reason", "rerun")
 _VERDICT_COLUMNS = ("fails_the_job", "changes", "findings", "messages")
-# Released columns keep their places, for scripts that count them. The run follows, and then new axes.
+# Columns of earlier releases keep their positions, which scripts rely on. The `run` column and newer axes follow.
 _RELEASED_COLUMNS = """
     dtype batch heads kv_heads q_len kv_len head_dim v_dim rank broadcast huge values causal scale mask window mask_type
     mask_shape mask_fill dropout invalid grads autograd q_repeats k_repeats v_repeats grad_out_repeats q_overlap

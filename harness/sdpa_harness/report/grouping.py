@@ -1,4 +1,4 @@
-"""Groups results by what they share, so that two hundred failures read as one line."""
+"""Groups results that fail in the same way, and titles each group with what sets its cases apart from passing ones."""
 
 import functools
 import math
@@ -14,7 +14,7 @@ from sdpa_harness.results.records import Result, case_of
 
 _MAX_LABELS = 4
 _MAX_PASSING = 2000  # A group is compared with a sample of about this many passing checks.
-_CHANCE = 0.003  # A title has a label only if its group is less likely than this to share that label by chance.
+_MAX_P_VALUE = 0.003  # A title has a label only if its group is less likely than this to share that label by chance.
 # A title may name the dtype, any other axis that is set and not listed here, and these conditions.
 _UNNAMED_AXES = frozenset([*SIZES, "dtype", "causal", "grads", "seed", "after", "pattern", "data", "requests"])
 _FACTS = (
@@ -34,9 +34,9 @@ class Group(NamedTuple):
 
 
 def group_results(
-    results: Iterable[Result], everything: Sequence[Result], identity: Callable[[Result], Hashable] = failure_of
+    results: Iterable[Result], all_results: Sequence[Result], identity: Callable[[Result], Hashable] = failure_of
 ) -> list[Group]:
-    """Returns a group for each backend, guard and identity, largest first. `everything` shows what sets each apart.
+    """Returns a group for each backend, guard and identity, largest first. Titles contrast it with `all_results`.
 
     A guarded result joins the same unguarded failure, and a result of `default` joins the kernel that it reached.
     """
@@ -51,7 +51,7 @@ def group_results(
         keys = ((backend, guard, cause) for guard in (None, result.guard) for backend in (kernel, result.backend))
         members.setdefault(next(key for key in keys if key in present), []).append(result)
     passing: dict[tuple[str, str | None], list[str]] = {(backend, guard): [] for backend, guard, _ in members}
-    for other in everything:
+    for other in all_results:
         cases = passing.get((other.backend, other.guard))
         if cases is not None and other.status == "pass" and (other.case, other.backend, other.guard) not in causes:
             cases.append(other.case)
@@ -78,13 +78,14 @@ def short_reason(result: Result) -> str:
 def _distinguishing_labels(group: Sequence[Result], passing: Sequence[str]) -> list[str]:
     """Returns a few labels that the whole group has, chosen greedily to rule out the most passing checks."""
     shared = frozenset.intersection(*(_labels(result.case) for result in group))
-    if all(any(each.tensor == "out" for each in result.findings) for result in group):  # grad_out cannot cause that.
+    if all(any(each.tensor == "out" for each in result.findings) for result in group):  # grad_out cannot affect out.
         shared = frozenset(label for label in shared if not label.startswith("grad_out"))
     left, chosen = list(map(_labels, passing[:: 1 + len(passing) // _MAX_PASSING])), list[str]()
     while shared and len(chosen) < _MAX_LABELS:
         counts = Counter(label for labels in left for label in labels & shared)
-        best = min(shared, key=lambda label: (counts[label], label.startswith("dtype"), label))  # One dtype beats two.
-        if ((counts[best] + 1) / (len(left) + 1)) ** len(group) > _CHANCE:
+        # In a tie, a single dtype such as fp16 wins over the label for both fp16 and bf16.
+        best = min(shared, key=lambda label: (counts[label], label.startswith("dtype"), label))
+        if ((counts[best] + 1) / (len(left) + 1)) ** len(group) > _MAX_P_VALUE:
             break
         chosen.append(best)
         left = [labels for labels in left if best in labels]
@@ -93,7 +94,7 @@ def _distinguishing_labels(group: Sequence[Result], passing: Sequence[str]) -> l
 
 @functools.lru_cache(maxsize=2**15)
 def _labels(case_id: str) -> frozenset[str]:
-    """Returns all that a title could say about the case."""
+    """Returns every label that a group's title could use for the case."""
     case = case_of(case_id)
     axes = (
         f"{axis}={value}"

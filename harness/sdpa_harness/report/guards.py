@@ -1,4 +1,4 @@
-"""Builds the report's sections on guards, which wrap attention to avoid a fault, and on runs of whole models."""
+"""Builds the report's sections on guards (workarounds that wrap SDPA), and on runs of whole models."""
 
 from sdpa_harness.guard_specs import specs_of
 from sdpa_harness.report.causes import format_checks, format_modules, group_by
@@ -12,8 +12,8 @@ _LEGEND = (
     "pairs are checks with the guard off and on; it fixes or misses those that fail without it, enables those that"
     " do not run without it, breaks those that pass, and moves some to another kernel"
 )
-_FEW_GUARDS = 2  # If a run has no more guards than this, the user has named them, and wants the whole table.
-_NARROW = 0.2  # An interval of added time this narrow, as a share of the unguarded time, is always worth showing.
+_FEW_GUARDS = 2  # With at most this many guards, the user has chosen them by name and wants the whole table.
+_NARROW = 0.2  # A range of added time is always shown if it spans at most this share of the unguarded time.
 
 
 def guards_section(judgement: Judgement) -> Section:
@@ -38,7 +38,7 @@ def guards_section(judgement: Judgement) -> Section:
 
 
 def _added_time(cost: Cost) -> str:
-    """Returns the interval if it is narrow, or if its ends are within a factor of two. Any other is noise."""
+    """Formats the range of added time. It is noise, shown as "-", unless narrow or within a factor of two."""
     if not (cost.seconds and cost.added_range):
         return "-"
     low, high = (end / cost.seconds for end in cost.added_range)
@@ -47,7 +47,7 @@ def _added_time(cost: Cost) -> str:
     return f"{round(100 * low):+,}% to {round(100 * high):+,}%"
 
 
-def guards_that_matter(judgement: Judgement) -> Section:
+def brief_guards_section(judgement: Judgement) -> Section:
     """Gives the whole table if the run has few guards. Otherwise each guard that changes a check has a line."""
     if len(judgement.run.header.guards) <= _FEW_GUARDS:
         return guards_section(judgement)
@@ -67,7 +67,7 @@ def guards_that_matter(judgement: Judgement) -> Section:
 
 
 def _caveats(judgement: Judgement) -> list[Item]:
-    """Says how far the verdict "not needed" holds."""
+    """Returns warnings about the limits of the verdict "not needed" in this run."""
     specs = [spec for each in judgement.guards if each.word == "not needed" for spec in specs_of(each.guard)]
     items = []
     if any(spec.is_users_code for spec in specs):

@@ -1,6 +1,7 @@
-"""Reports across stored runs: when each fault came or went, what drifts or lost support, and which guards can go.
+"""Reports across stored runs: when each fault came or went, what lost support, and which guards can be removed.
 
-It works on a table for each timeline, with a row for each check in each run. `check` numbers the distinct checks.
+A timeline is the runs of one platform and torch build, in order. Each is read as a table with a row for each check in
+each run, whose column `check` numbers the distinct checks. A check drifts if it uses ever more of its error budget.
 """
 
 import enum
@@ -25,9 +26,9 @@ from sdpa_harness.results.failures import covers, failure_of, has_worse_status
 from sdpa_harness.results.guard_verdicts import GuardVerdict
 from sdpa_harness.results.records import EXECUTED, CheckKey, Result, case_of
 
-_MAX_COMPARED = 5000  # This many passing checks are enough to find what sets a cause apart.
-_MIN_DRIFT = 0.1  # Gradients that are summed in another order move by less of the budget.
-_SMOOTHED_RUNS = 3  # With twice as many runs, each end of a drift is their median, so that one outlier is no drift.
+_MAX_COMPARED = 5000  # This many passing checks are enough to find what sets a group of failures apart.
+_MIN_DRIFT = 0.1  # Summing gradients in another order changes the error by less than this share of the budget.
+_SMOOTHED_RUNS = 3  # To ignore outliers, a long history compares the medians of this many first and last runs.
 _SUPPORT_AXES = ["dtype", "head_dim", "mask", "mask_type", "q_layout", "k_layout", "v_layout", "mask_layout"]
 _CAN_GO, _KEEP, _UNDECIDED = _ADVICE = ("Can go", "Keep", "No verdict")
 
@@ -85,7 +86,7 @@ class History:
 
 
 class _Trend(NamedTuple):
-    """What happened to a check over time. Checks with the same trend and the same failure are one cause."""
+    """What happened to a check over time. Checks with the same trend and the same failure share an entry."""
 
     heading: Heading
     template: str = ""
@@ -93,7 +94,7 @@ class _Trend(NamedTuple):
 
 
 def _faults(timeline: Timeline, table: pd.DataFrame) -> Iterator[Entry]:
-    """Yields the newest causes first, and among them those that are no known issue."""
+    """Yields an entry for each group of failures: the newest first, and known issues after others of the same age."""
     has_failed = table["check"].isin(table.loc[table["failure"].notna(), "check"])
     by_check: dict[CheckKey, dict[int, Result]] = defaultdict(dict)
     for run, result in _results(table[has_failed & table["status"].isin(EXECUTED)]):
@@ -149,13 +150,13 @@ def _trend(timeline: Timeline, by_run: dict[int, Result], latest_failure: Result
         return _Trend(Heading.BROKE, "it failed before, and got worse between {} and {}", worsened)
     if flips:
         return _Trend(Heading.BROKE, "last good {}, first bad {}", flips[-1])
-    if timeline.are_one_job(first, range(first)):
+    if timeline.are_parts_of_one_job(first, range(first)):
         return _Trend(Heading.ALWAYS)
     return _Trend(Heading.NEWLY_TESTED, "declined or not tested up to {}, first bad {}", (first - 1, first))
 
 
 def _last_worsening(by_run: dict[int, Result], runs: list[int]) -> tuple[int, int] | None:
-    """Compares each failure with the earlier ones as a baseline would. Returns the last two runs where it grew."""
+    """Compares each failure with the earlier ones as a baseline would. Returns the runs around the last worsening."""
     worsened, accepted = None, by_run[runs[0]]
     for earlier, later in itertools.pairwise(runs):
         result = by_run[later]
@@ -190,7 +191,7 @@ def _drifts(timeline: Timeline, table: pd.DataFrame) -> Iterator[Entry]:
     is_long = by_check.size() >= 2 * _SMOOTHED_RUNS
     then = by_check.head(_SMOOTHED_RUNS).groupby("check")["ratio"].median().where(is_long, by_check["ratio"].first())
     now = by_check.tail(_SMOOTHED_RUNS).groupby("check")["ratio"].median().where(is_long, by_check["ratio"].last())
-    # The share of the budget has doubled, or has used up half of the room that was left.
+    # A check drifts if its error has doubled, or has moved more than halfway to its budget.
     drifting = now[(now > then + _MIN_DRIFT) & ((now > 2 * then) | (now > (1 + then) / 2))]
     still_passing = latest[latest.index.isin(drifting.index) & (latest["status"] == "pass")]
     for backend, group in still_passing.groupby("backend", observed=True):
@@ -246,9 +247,9 @@ def _advice_on_guards(timeline: Timeline, table: pd.DataFrame) -> dict[str, _Adv
 
 
 def _advise(timeline: Timeline, verdicts: list[tuple[int, GuardVerdict]], last_pass: dict[Any, int]) -> _Advice:
-    """`verdicts` are one guard's, each with its run. `last_pass` has the checks that now pass unguarded."""
+    """Advises on one guard, from its verdict in each run. `last_pass` has the last run of each unguarded pass."""
     helped = [(at, each, case) for at, each in verdicts for case in (*each.fixes, *each.enables)]
-    # A check relies on the guard unless it has passed without it since, and has not failed again.
+    # A check relies on the guard unless it has since passed unguarded, and has not failed again.
     if relying := [(at, each) for at, each, case in helped if last_pass.get((case, each.backend), -1) < at]:
         reason = "needed" if any(each.fixes for _, each in relying) else "needed only for declined calls"
         last = relying[-1][0]

@@ -1,4 +1,4 @@
-// Starts the page, and keeps its controls in step with the view.
+// Starts the page, and keeps its controls in sync with the view (the filters, search and axes in the URL).
 const ALWAYS_OFFERED = ["backend", "verdict", "dtype"];
 const OFFERED_IF_VARIED = ["run", "guard", "status", "change", "side change", "known issue", "head_dim", "mask", "grads"];
 
@@ -15,7 +15,7 @@ function addControls(checks) {
   const varies = (name) => checks.values(name).length > 1;
   for (const name of [...ALWAYS_OFFERED, ...OFFERED_IF_VARIED.filter(varies)]) addFilter(checks, name);
 
-  // One search is one step for Back, however many keys it took.
+  // A search adds one entry to the browser's history, however many keys were typed.
   byId("search").oninput = ({ target: { value } }) =>
     changeView([["search", value || null]], { replaceLast: Boolean(value) && viewParameters().has("search") });
 
@@ -63,7 +63,7 @@ function goTo(element) {
   element.focus({ preventScroll: true });
 }
 
-// A link to a part of the page leaves the address alone, since the view would be lost with it.
+// A link to a part of the page leaves the URL unchanged, since the URL holds the reader's filters.
 function followLink(event) {
   const target = event.target.closest("a[href^='#']")?.getAttribute("href");
   if (!target || event.ctrlKey || event.metaKey || event.shiftKey) return;

@@ -1,6 +1,6 @@
 """Renders the HTML report, one file that needs no network.
 
-The first screen is rendered here. Every check is packed into compressed columns, which the page's scripts filter.
+The summary is static HTML. The individual checks are embedded as compressed columns, which the page's scripts filter.
 """
 
 import base64
@@ -20,7 +20,7 @@ from sdpa_cases.axes import AXES
 from sdpa_cases.generate.factors import row_of, tail
 from sdpa_harness.report import causes, coverage
 from sdpa_harness.report.grouping import short_reason
-from sdpa_harness.report.guards import guards_that_matter
+from sdpa_harness.report.guards import brief_guards_section
 from sdpa_harness.report.summary import RunReport, overall_outcome
 from sdpa_harness.report.templates import render
 from sdpa_harness.results.failures import error_size
@@ -56,9 +56,9 @@ def page(reports: Sequence[RunReport]) -> str:
         runs=runs,
         causes=found,
         shrink=next(filter(None, (report.shrink_command() for report in reports)), None),
-        guards=guards_that_matter(reports[0].judgement) if len(reports) == 1 else None,
+        guards=brief_guards_section(reports[0].judgement) if len(reports) == 1 else None,
         side_changes=(Change.KERNEL, Change.LESS_ACCURATE, Change.MORE_ACCURATE, Change.OUTPUT),
-        unlisted_changes=(Change.MISSING, Change.GUARD_VERDICT, Change.REFERENCE),  # They belong to no check.
+        unlisted_changes=(Change.MISSING, Change.GUARD_VERDICT, Change.REFERENCE),  # No check has these changes.
         verdicts=_VERDICTS,
         explain=_explain,
         coverage=coverage,
@@ -107,7 +107,7 @@ def _pictures(result: Result) -> tuple[str, ...]:
 
 
 def _picture(finding: Finding) -> str:
-    """Returns the JSON that page_pictures.js draws. A dim's `cell` is the number of indices that a mark stands for."""
+    """Returns the JSON that page_pictures.js draws. A dim's `cell` is the indices per character of `marks`."""
     names, tensor = causes.dim_names(finding), finding.tensor or "out"
     # A tensor may have more dims than there are names. Only its last ones are drawn.
     dims = list(zip(names, (finding.shape or ())[-len(names) :], finding.where[-len(names) :], strict=True))
@@ -133,7 +133,7 @@ def _worst_first(check: JudgedCheck) -> tuple[int, bool, int, float]:
 
 
 def _pack_checks(runs: Mapping[str, RunReport], found: Sequence[causes.Cause]) -> str | None:
-    """Returns gzipped JSON in base64, with the worst check first. The page filters by its facets and axes."""
+    """Returns gzipped JSON in base64, with the worst check first. `facets` and `axes` are the filter columns."""
     rows = [(check, name) for name, report in runs.items() for check in report.judgement.checks]
     if not rows:
         return None

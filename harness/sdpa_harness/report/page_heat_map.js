@@ -1,4 +1,4 @@
-// Draws the heat map. It ignores the filters on its own two sides, since choosing a cell is what sets them.
+// Draws the heat map. It ignores the filters on its row and column axes, since clicking a cell sets those filters.
 const MAX_SIDE = 60;
 
 function tallyCells(checks, view) {

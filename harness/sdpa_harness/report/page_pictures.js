@@ -14,7 +14,7 @@ function addShape(parent, tag, attributes, text = "") {
   return shape;
 }
 
-// The first index of a cell. Strips have cells of a fractional size, whose multiples may round up.
+// Returns a cell's first index. In a strip (a bar for one dim) the cell size is fractional, and multiples may round up.
 const startOf = (dim, cell) => Math.min(dim.size, Math.ceil(cell * dim.cell - 1e-6));
 
 function spanOf(dim, from, to) {
@@ -22,7 +22,7 @@ function spanOf(dim, from, to) {
   return first === last ? `${dim.name.replace(/s$/, "")} ${first}` : `${dim.name} ${first}-${last}`;
 }
 
-// Returns the cell edges to label: where wrong meets right, if that is seldom, and then both ends if there is room.
+// Returns the cell edges to label: those between wrong and right cells, if few, and both ends if there is room.
 function labelledEdges(edges, cells, length, room) {
   const inner = edges.filter((edge) => edge > 0);
   const chosen = [];
@@ -75,7 +75,7 @@ function drawPlane(parent, { rows, columns, bands }) {
   addShape(svg, "text", { transform: `translate(9 ${top + height / 2}) rotate(-90)` }, title(rows));
 }
 
-// A report can have thousands of pictures, so each waits until it is unfolded.
+// A report can have thousands of pictures, so each is drawn only when its <details> is opened.
 function drawUnfoldedPictures(root) {
   for (const place of root.querySelectorAll("[data-picture]:empty")) {
     if (!place.closest("details:not([open])")) drawPicture(place, JSON.parse(place.dataset.picture));

@@ -1,4 +1,4 @@
-// Holds the checks and the reader's view of them. The view lives in the address alone, so nothing can be out of step.
+// Holds the checks and the view (filters, search and heat map axes). Only the URL stores the view, so nothing is stale.
 const VIEW_PREFIX = "#checks?";
 const SEARCHED = ["case", "run", "backend", "guard", "status", "verdict", "known issue", "change", "what", "lines"];
 const compareNaturally = new Intl.Collator("en", { numeric: true }).compare;

@@ -20,7 +20,7 @@ class Section:
     rows: Sequence[Sequence[str]] = ()
     items: Sequence[Item] = ()
     urgent: bool = False  # An urgent section gets the most visible place, and is never folded away.
-    on_first_screen: bool = False  # The first screen has its rows, and the titles of its items.
+    on_first_screen: bool = False  # If set, the short summary shows the section's rows and the titles of its items.
 
     @property
     def height(self) -> int:

@@ -1,6 +1,6 @@
 """Finds stored runs, loads them as one pandas table, and orders them into a timeline for each platform and build.
 
-A Parquet copy beside each run saves parsing it again.
+Each run is cached as a Parquet file beside its results.jsonl, so that the JSON is parsed only once.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ from sdpa_harness.results.guard_verdicts import GuardVerdict, guard_verdicts, un
 from sdpa_harness.results.records import Result, RunHeader, case_of
 from sdpa_harness.results.runs import RESULTS_FILE, read_run, results_file
 
-_INACTIVE_AFTER = timedelta(days=7)  # A timeline has ended once only others of its platform have run for this long.
+_INACTIVE_AFTER = timedelta(days=7)  # A timeline is inactive if its last run is this far behind its platform's newest.
 _TEXT = pa.dictionary(pa.int32(), pa.string())
 _FIELDS = {
     **dict.fromkeys(("case", "backend", "guard", "status", "known", "kernel"), _TEXT),
@@ -45,8 +45,8 @@ class StoredRun:
     path: str
     header: RunHeader
     guards: list[GuardVerdict]
-    untested_kernels: dict[str, str]  # Each of these guards was written for a kernel that did not run.
-    stamp: str  # This has checksums of the run and of the code that judged it.
+    untested_kernels: dict[str, str]  # This maps a guard to the kernel that it was written for, if that did not run.
+    stamp: str  # The cache is valid while these checksums, of the run and of the code that judged it, are unchanged.
 
     @property
     def order(self) -> tuple[datetime, list[str | int]]:
@@ -78,7 +78,7 @@ def _files_under(path: Path) -> list[Path]:
 
 @functools.cache
 def _code_checksum() -> int:
-    """Covers the code that fills a copy: this file, results/, and the top-level modules with the guards' specs."""
+    """Covers the code that fills the cache: this file, results/, and the top-level modules with the guards' specs."""
     package = Path(__file__).parents[1]
     return sum(map(checksum, [Path(__file__), *package.glob("*.py"), *package.glob("results/*.py")]))
 
@@ -86,7 +86,7 @@ def _code_checksum() -> int:
 def _read(file: Path, columns: Sequence[str]) -> tuple[StoredRun, pa.Table]:
     copy_path, stamp = file.with_name(f"{file.name}.parquet"), f"{checksum(file)} {_code_checksum()}"
     path = str(file.parent if file.name == RESULTS_FILE else file)
-    # The run is the source of truth. A copy that is missing, damaged or out of date is made again.
+    # The run is the source of truth. A cache file that is missing, damaged or out of date is written again.
     with (
         contextlib.suppress(OSError, ValueError, KeyError, msgspec.DecodeError, pa.ArrowException),
         parquet.ParquetFile(copy_path, page_checksum_verification=True) as copy,
@@ -116,7 +116,7 @@ def _failure_columns(result: Result) -> tuple[str, str, str]:
 
 
 def read_table(runs: Sequence[StoredRun], columns: Sequence[str]) -> pd.DataFrame:
-    """Returns these columns of the runs' checks, and each one's index among the runs as `run`."""
+    """Returns these columns of the runs' checks, and a column `run` with the index of each check's run."""
     tables = [_read(results_file(Path(run.path)), columns)[1].replace_schema_metadata() for run in runs]
     indices = np.repeat(np.arange(len(runs), dtype=np.int32), [len(table) for table in tables])
     frame: pd.DataFrame = pa.concat_tables(tables).to_pandas(types_mapper={pa.int32(): pd.Int32Dtype()}.get)
@@ -141,7 +141,7 @@ def load(*runs: str | os.PathLike[str]) -> pd.DataFrame:
     cases = list(map(case_of, checks["case"].cat.categories))
     axes = pd.DataFrame([case.axes() for case in cases], columns=list(AXES))
     for name, axis in AXES.items():
-        # With 64 bits for every size, a month of nights would take another gigabyte.
+        # With 64 bits for every size, a month of nightly runs would take another gigabyte.
         fits = axis.type is int and not (axes[name] >= 2**31).any()
         dtype = "int32" if fits else {int: "int64", float: "float64", bool: "bool", str: "category"}[axis.type]
         axes[name] = axes[name].astype(pd.api.types.pandas_dtype(dtype))
@@ -181,14 +181,14 @@ class Timeline:
     def describe_changes(self, earlier: int, later: int) -> str:
         return f"changed: {', '.join(self.changes(earlier, later)) or 'nothing that a run records'}"
 
-    def are_one_job(self, run: int, others: range) -> bool:
+    def are_parts_of_one_job(self, run: int, others: range) -> bool:
         """Returns whether the other runs only tried other cases or backends on the same torch."""
         asked = [(each.header.selection, each.header.backends) for each in self.runs]
         return all(self.torch(other) == self.torch(run) and asked[other] != asked[run] for other in others)
 
     def is_current(self, run: int) -> bool:
-        """Returns whether no later run should have repeated this one's checks."""
-        return self.is_active and self.are_one_job(run, range(run + 1, len(self.runs)))
+        """Returns whether the run's results are still the latest: any later run tried other cases or backends."""
+        return self.is_active and self.are_parts_of_one_job(run, range(run + 1, len(self.runs)))
 
     @property
     def description(self) -> str:
@@ -213,7 +213,10 @@ def build_timelines(runs: Sequence[StoredRun], *, by_version: bool = False) -> l
 
 
 def _split_by_build(runs: Sequence[StoredRun]) -> dict[str, list[StoredRun]]:
-    """Splits stable from nightly torch. A build that alternates with the newest is apart until it misses two turns."""
+    """Splits the runs into stable and nightly torch.
+
+    A build that alternates with the newest build gets its own group, until it is absent for twice its longest gap.
+    """
     groups: dict[str, list[StoredRun]] = {}
     for channel in ("stable", "nightly"):
         own = [run for run in runs if _version(run).is_devrelease == (channel == "nightly")]

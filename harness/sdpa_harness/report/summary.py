@@ -1,4 +1,4 @@
-"""Builds the sections of a run's report from its judgement, and shortens them to a first screen.
+"""Builds the sections of a run's report from its verdicts, and shortens them to fit one terminal screen.
 
 The terminal, Markdown and HTML all show these sections. Nothing here decides a verdict.
 """
@@ -18,7 +18,7 @@ from sdpa_harness.origins import origin_of
 from sdpa_harness.report import coverage
 from sdpa_harness.report.causes import cause_items, find_causes, format_checks, group_by
 from sdpa_harness.report.grouping import short_reason, size
-from sdpa_harness.report.guards import guards_section, guards_that_matter, model_sections
+from sdpa_harness.report.guards import brief_guards_section, guards_section, model_sections
 from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.results.judge import Change, Judgement, Outcome, Verdict, environment_changes, moved_references
 from sdpa_harness.results.records import EXECUTED, FAILURES, LESS_SEVERE, Result, family_of
@@ -26,8 +26,8 @@ from sdpa_harness.results.runs import REPORT_FILES
 
 MAX_LINES = 35  # This is the height of the first screen. In a log, five lines of progress come before it.
 _ALL = sys.maxsize
-# The first screen tries these limits in turn until it fits. Each limits the causes, the causes that show an example,
-# the lines of an example, and the items of every other section.
+# These limits are tried in turn until the summary fits the screen. Each tuple limits the causes (groups of similar
+# failures), the causes that show an example, the lines of an example, and the items of every other section.
 _SCREEN_LIMITS = (
     *((_ALL, _ALL, _ALL, _ALL), (_ALL, _ALL, 4, 8), (_ALL, 3, 3, 6), (_ALL, 2, 3, 5), (_ALL, 1, 3, 3)),
     *((6, 1, 3, 3), (4, 1, 3, 2), (2, 1, 3, 1), (1, 1, 2, 1), (1, 0, 0, 1), (1, 0, 0, 0), (0, 0, 0, 0)),
@@ -65,7 +65,7 @@ class RunReport:
         self.judgement, self.run, self.baseline = judgement, judgement.run, judgement.baseline
         self.outcome, self.causes = judgement.outcome, find_causes(judgement)
         self.environment = environment_changes(self.baseline.header, self.run.header) if self.baseline else {}
-        self._skip_reasons: dict[str, Counter[str]] = defaultdict(Counter)  # This has the available backends.
+        self._skip_reasons: dict[str, Counter[str]] = defaultdict(Counter)  # Unavailable backends are left out.
         for result in self.run.results:
             if result.status not in EXECUTED and result.backend not in self.run.header.unavailable:
                 self._skip_reasons[result.backend][short_reason(result)] += 1
@@ -89,7 +89,7 @@ class RunReport:
 
     @cached_property
     def details(self) -> list[Section]:
-        """The sections that the HTML page shows as they are. It has a layout of its own for the others."""
+        """The sections that the HTML page shows as they are. The page lays out the other sections itself."""
         skipped = []
         for backend, reasons in sorted(self._skip_reasons.items()):
             lines = [f"{count:,}: {reason}" for reason, count in reasons.most_common(5)]
@@ -133,7 +133,7 @@ class RunReport:
             yield f"{name} is judged by its own conventions: {how}"
 
     def _not_tested(self) -> Iterator[str]:
-        """Yields what the run did not test, so that a green one is not taken for more than it is."""
+        """Yields what the run did not test, so that nobody reads too much into a passing run."""
         header, results = self.run.header, self.run.results
         if header.environment.is_stand_in:
             yield "No GPU kernel ran: the device is emulated, and only torch's host code is real"
@@ -152,7 +152,7 @@ class RunReport:
         totals = Counter(result.backend for result in results)
         if not (totals and all(origin_of(backend).is_users_code for backend in totals)):
             unavailable = group_by(header.unavailable, lambda backend: header.unavailable[backend])
-            # Backends of another device go last. They surprise nobody, and would hide one that a setting turned off.
+            # Backends of another device go last. They are expected, and would hide a backend that a setting turned off.
             for reason in sorted(unavailable, key=lambda reason: "and the device is" in reason):
                 yield f"unavailable: {', '.join(unavailable[reason])} ({reason})"
         for backend, reasons in sorted(self._skip_reasons.items()):
@@ -197,7 +197,7 @@ class RunReport:
             smallest = min(results, key=size)
             description = header.issues[name].description if name in header.issues else []
             items.append(Item(title, [*description, f"rerun: {smallest.rerun or header.command(smallest)}"]))
-        # An issue looks fixed only if each of its checks that the run has was seen to pass.
+        # An issue looks fixed only if every check that had it in the baseline, and is in this run, now passes.
         for old, checks in group_by(self.judgement.checks, lambda check: check.before and check.before.known).items():
             if old and old not in seen and all(check.result.status == "pass" for check in checks):
                 passed = f"the run passed the {format_checks(len(checks))} that it failed in the baseline"
@@ -246,7 +246,7 @@ class RunReport:
         """Returns the sections that a reader needs before the verdict, with the causes of that verdict last."""
         sections = self.summary.sections
         brief = [shorten(each, _ALL) for each in sections if each.on_first_screen and not each.urgent]
-        brief.append(guards_that_matter(self.judgement))
+        brief.append(brief_guards_section(self.judgement))
         return [each for each in brief if each.rows or each.items] + [each for each in sections if each.urgent]
 
     def first_screen(self, run_path: Path | None, page: Path | None) -> Summary:
@@ -264,7 +264,7 @@ class RunReport:
         return Summary(self.outcome, context, kept, steps)
 
     def shrink_command(self, run_path: Path | None = None) -> str | None:
-        """Returns the command for the whole stored run, or else for the first cause, or None if nothing new fails."""
+        """Returns a `shrink` command for the stored run or else its first failure, or None if nothing new fails."""
         examples = [cause.example for cause in self.causes]
         failed = [check.result for check in examples if check.fails_the_job and check.result.findings]
         if not failed:

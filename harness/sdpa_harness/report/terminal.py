@@ -11,7 +11,7 @@ from rich.table import Table
 
 from sdpa_harness.report.sections import Section, printable
 
-if TYPE_CHECKING:  # A plain list needs none of what a summary imports.
+if TYPE_CHECKING:  # The `list` command uses this module, and should not pay for the summary's imports.
     from sdpa_harness.report.summary import Summary
 
 _STYLE_OF_EXIT_CODE = ("bold green", "bold red", "bold yellow")
@@ -19,7 +19,7 @@ _STYLE_OF_EXIT_CODE = ("bold green", "bold red", "bold yellow")
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Stops printing. rich would exit with 1, which means a wrong kernel."""
+        """Stops printing. By default rich exits with 1, the code that is reserved for a wrong kernel."""
         self.quiet = True
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 

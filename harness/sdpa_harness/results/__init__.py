@@ -1,1 +1,1 @@
-"""Defines results, the files that hold them, and the judge that decides what they mean. Nothing here imports torch."""
+"""Defines results, the files that hold them, and the rules for passing a run. Nothing here imports torch."""

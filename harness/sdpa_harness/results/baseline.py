@@ -18,7 +18,7 @@ from sdpa_harness.results.runs import JOB_BASELINE, RESULTS_FILE, RUN_FORMAT, re
 
 SCHEMA = 3
 DEFAULT_FOLDER = Path("baselines")
-_RATIO_TOLERANCE = 0.2  # A ratio that moves by less keeps its stored value, so that a diff shows only real changes.
+_RATIO_TOLERANCE = 0.2  # A stored ratio (error / budget) is kept if it changes by less, so that diffs stay small.
 _SHARED_FIELDS = ("backend", "status", "kernel", "padding_rows", "known")  # A Result and an _Entry both have these.
 
 
@@ -158,7 +158,7 @@ def _nearest_file(folder: Path, platform: str) -> Path | None:
 
 
 def baseline_of_job(run_path: Path, header: RunHeader) -> Baseline | None:
-    """Returns the baseline that judged a stored run. If the job had none and did not say so, baselines/ is searched."""
+    """Returns the baseline that a stored run used. If it used none, baselines/ is searched, unless it gave "none"."""
     copy = results_file(run_path).with_name(JOB_BASELINE)
     if header.baseline_file and copy.exists():
         return Baseline(Path(header.baseline_file), read_run_or_baseline(copy))
@@ -173,7 +173,7 @@ def open_for_update(given: Path | None, run: Run) -> Iterator[Baseline]:
     """Locks and opens the baseline that a run belongs in. A path with no suffix is a folder."""
     path = source = given or DEFAULT_FOLDER
     platform = run.header.environment.platform
-    if path.is_dir() or not (path.suffix or path.exists()):  # A platform's first file starts from that of its family.
+    if path.is_dir() or not (path.suffix or path.exists()):  # A new file starts from the family's, e.g. cpu.jsonl.
         path, source = path / f"{platform}.jsonl", path / f"{family_of(platform)}.jsonl"
     with locked(path, wait=True):
         source = path if path.exists() else source

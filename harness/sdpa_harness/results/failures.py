@@ -1,6 +1,7 @@
 """Decides when two failures are the same, and when one has grown larger than the other.
 
 Baselines, guard verdicts, the groups of a report, shrinking and history all compare failures with these functions.
+A finding is one thing that was wrong in a check. Its size is measured in budgets (the error that rounding explains).
 """
 
 import functools
@@ -16,21 +17,21 @@ ERROR_KINDS = ("exception", "crash", "not_capturable", "process_state")  # These
 _MAX_LENGTH = 160
 _DTYPE = r"\b(?:torch\.|c10::)?(?:b?float\d*|half|double(?! free)|bf16|fp(?:16|32|64))\b"
 _HASH = r"(?<![a-z0-9])(?:(?=[a-z]*\d)[a-z0-9]{8,}|[a-f]{8,})(?:-[0-9a-f]{4,})*(?![A-Za-z0-9])"
-_NO_CODE = "".join(f"(?<!{word})" for word in ("[Ee]rror ", "rrno ", "[Cc]ode[ =]", "[Cc]ode: ", "tatus[ =]"))
+_NOT_AN_ERROR_CODE = "".join(f"(?<!{word})" for word in ("[Ee]rror ", "rrno ", "[Cc]ode[ =]", "[Cc]ode: ", "tatus[ =]"))
 # On another case, the same error quotes other paths, dtypes, generated names, addresses, sizes and shapes.
 _PLACEHOLDERS = [
     (re.compile(r"(?<![\w/:])(?:/[\w.+-]+){2,}"), "<path>"),
     (re.compile(_DTYPE, re.IGNORECASE), "<dtype>"),
     (re.compile(_HASH), "#"),
-    (re.compile(rf"\b0x[0-9a-f]+|(?<![\w#-]){_NO_CODE}-?\d+(?:[.x]\d+|e[-+]?\d+)*|(?<=[a-z]-)\d+"), "#"),
+    (re.compile(rf"\b0x[0-9a-f]+|(?<![\w#-]){_NOT_AN_ERROR_CODE}-?\d+(?:[.x]\d+|e[-+]?\d+)*|(?<=[a-z]-)\d+"), "#"),
     (re.compile(r"#(?:, ?#)*(?:,(?=\)))?"), "#"),
 ]
-_MEMORY_SIGNALS = re.compile(r"signal \d+ \((?:Abort|Bus error|Segmentation fault).*")  # One fault can raise any.
+_MEMORY_SIGNALS = re.compile(r"signal \d+ \((?:Abort|Bus error|Segmentation fault).*")  # One bug can cause any.
 
 _ERROR_GROWTH, _COUNT_GROWTH = 3, 2  # A finding has grown if its error or its count rises by more than this factor.
 _COUNT_SLACK = 4  # Different rounding pushes a few more elements over their budgets.
 _SEVERITY = {"nonfinite": 3, "mismatch": 2, "bias": 0, "noise": 0}  # Every other kind has 1.
-# An error of this many budgets is as large as the values themselves. Beyond that, its size is chance.
+# An error of this many budgets is as large as the values themselves. Beyond that, its size is arbitrary.
 _GARBAGE_RATIO = {"bf16": 2**7, "fp16": 2**10, "fp32": 2**23, "fp64": 2**52}
 
 
@@ -72,7 +73,7 @@ def faults(result: Result) -> list[Finding]:
 
 
 def main_finding(result: Result) -> Finding:
-    """Prefers a new fault to a known one, a severe one to a less severe one, and a cause to the wrong numbers."""
+    """Prefers a new fault to a known one, a severe one to a less severe one, and other kinds to wrong numbers."""
     return min(
         faults(result),
         key=lambda each: (bool(each.known), each.kind in LESS_SEVERE, each.kind in WRONG_NUMBERS, each.tensor != "out"),

@@ -74,7 +74,7 @@ def read_jsonl(path: Path, formats: Mapping[str, LineFormat]) -> tuple[RunHeader
                     if line_of.setdefault(key, number) != number and header.checks is not None:
                         raise ValueError(f"repeats a check of line {line_of[key]}: {key.backend} on {key.case}")
             except (msgspec.DecodeError, ValueError, RecursionError):
-                with as_usage_error(f"{path}, line {number}"):  # Entering this for every line would take seconds.
+                with as_usage_error(f"{path}, line {number}"):  # A `with` around every line would take seconds.
                     raise
     if header.checks not in (None, len(line_of)):
         counts = f"the file ends after {len(line_of):,} checks, and its header counts {header.checks:,}"
@@ -112,7 +112,7 @@ def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
 
 @contextmanager
 def locked(path: Path, *, wait: bool = False) -> Iterator[None]:
-    """Holds a lock on a hidden file beside the path. The lock ends with its process, however that ends."""
+    """Holds a lock on a hidden file beside the path. The lock is released even if the process is killed."""
     lock = path.with_name(f".{path.name}.lock")
     with ExitStack() as stack:
         with as_usage_error(path):

@@ -1,4 +1,4 @@
-"""Decides whether a guard is needed, from the pairs of checks with it off and on."""
+"""Decides whether a guard (a workaround that wraps SDPA) is needed, by comparing checks with the guard off and on."""
 
 import itertools
 from collections import defaultdict
@@ -16,12 +16,12 @@ class GuardVerdict:
     backend: str
     pairs: int = 0  # A pair is one case checked with the guard off and on.
     fixes: list[str] = field(default_factory=list)  # These cases fail without the guard, and pass with it.
-    enables: list[str] = field(default_factory=list)  # These are not executed without it, and pass with it.
-    misses: int = 0  # This many fail without the guard, and no worse with it.
-    breaks: int = 0  # This many are worse with it.
-    moves: int = 0  # This counts calls moved to another kernel, or onto one that had declined them.
-    passes: int = 0  # This many pairs are right with the guard and without it. Only they show that it is not needed.
-    is_ineffective: bool = False  # It misses a failure that it may be meant for.
+    enables: list[str] = field(default_factory=list)  # These cases run only with the guard, and then pass.
+    misses: int = 0  # This many cases fail without the guard, and fail no worse with it.
+    breaks: int = 0  # This many cases are worse with the guard.
+    moves: int = 0  # This counts calls moved to another kernel, or onto a kernel that had declined them.
+    passes: int = 0  # This many cases pass both ways. Only such cases show that the guard is not needed.
+    is_ineffective: bool = False  # The guard leaves a failure unfixed that it may be meant for.
     is_in_doubt: bool = False  # A check that might have needed the guard gave no answer.
     costs: list[Cost] = field(default_factory=list)
 
@@ -68,19 +68,19 @@ class GuardVerdict:
 
 
 def _is_right(result: Result) -> bool:
-    """On a capture, a less severe finding is no failure: the program's values hold no NaN that a kernel could lose."""
+    """Accepts less severe findings on a call captured from a program, whose inputs hold no NaN for a kernel to lose."""
     return result.status == "pass" or (result.captured is not None and result.is_less_severe)
 
 
 def _is_reproducible(result: Result) -> bool:
-    """Returns False for a failure that this case does not repeat by itself, which a guard can only seem to fix."""
+    """Returns False for a failure that does not recur when the case runs alone. A guard could only seem to fix it."""
     if result.reproducer not in (None, result.case):
         return False
     return not any(each.kind in ("not_reproduced", "outside_kernel") for each in result.findings)
 
 
 def untested_purposes(run: Run) -> dict[str, str]:
-    """Maps each built-in guard that the run did not try on the kernel it was written for to that kernel's name."""
+    """Maps a built-in guard to the kernel that it was written for, if the run never tried the two together."""
     family = family_of(run.header.environment.platform)
     ran = {(each.guard, each.backend, each.kernel) for each in run.results if each.guard and each.status in EXECUTED}
     untested = {}

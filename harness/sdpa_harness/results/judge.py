@@ -1,7 +1,8 @@
 """Gives each check its verdict and a run its exit code, and names how the run differs from its baseline.
 
-It reads nothing but a run and a baseline. The terminal, pytest and every report show what it decides.
-docs/green.md states the rules.
+The only inputs are a run and a baseline (earlier results that were accepted). The terminal, pytest and every report
+show these verdicts. A guard is a workaround that wraps SDPA. The gate is the guard that `--gate` names: the user ships
+with it, so only the checks as they would ship decide the exit code. docs/green.md states the rules.
 """
 
 import enum
@@ -20,9 +21,10 @@ from sdpa_harness.results.failures import covers, covers_finding, faults, has_wo
 from sdpa_harness.results.guard_verdicts import GuardVerdict, guard_verdicts
 from sdpa_harness.results.records import EXECUTED, CheckKey, Result, Run, RunHeader, case_of
 
-# Accuracy has changed when the share of the budget used moves by both. Gradients summed in another order stay below.
+# Accuracy has changed if the error, as a share of its budget, moves by both this factor and this step.
+# Summing gradients in another order moves it by less.
 _ACCURACY_FACTOR, _ACCURACY_STEP = 2, 0.1
-_MATH_TOLERANCE = 1e-9  # This is far above the rounding of float64, and far below any change of meaning.
+_MATH_TOLERANCE = 1e-9  # This is far above the rounding of float64, and far below any change in the formula.
 
 
 class Change(enum.Enum):
@@ -102,7 +104,7 @@ def environment_changes(old: RunHeader, new: RunHeader) -> dict[str, tuple[str, 
 
 
 def moved_references(old: RunHeader, new: RunHeader) -> dict[str, list[str]]:
-    """Maps "inputs" or "math" to the reference problems on which it has changed."""
+    """Maps "inputs" or "math" to the fixed problems whose generated inputs, or float64 MATH output, have changed."""
     moved: dict[str, list[str]] = {}
     for case, now in new.reference.items():
         then = old.reference.get(case, now)
@@ -116,9 +118,9 @@ def moved_references(old: RunHeader, new: RunHeader) -> dict[str, list[str]]:
 class Verdict(enum.IntEnum):
     """What a check means for the job, the worst first."""
 
-    FAILED = 0  # It is wrong, or it used to run and no longer does.
-    FAIL_ON = 1  # It has a change that --fail-on names.
-    NO_VERDICT = 2  # It had to give an answer and did not, so the run is incomplete.
+    FAILED = 0  # The result is wrong, or the check used to run and no longer does.
+    FAIL_ON = 1  # The check differs from the baseline in a way that --fail-on names.
+    NO_VERDICT = 2  # The check had to give an answer and did not, so the run is incomplete.
     EXPECTED_FAILURE = 3
     PASSED = 4
     NOT_EXECUTED = 5
@@ -127,7 +129,7 @@ class Verdict(enum.IntEnum):
 class JudgedCheck(Struct, gc=False):
     result: Result
     verdict: Verdict
-    why_expected: str | None  # It says why a failure does not fail the job.
+    why_expected: str | None  # This is the reason why a failure does not fail the job.
     before: Result | None  # This is the same check in the baseline.
     change: Change | None
     side_change: Change | None
@@ -159,7 +161,7 @@ class Outcome:
 
 
 class Judge:
-    """Judges the checks of one run, one at a time. `keys` are all of its checks, made or planned."""
+    """Judges the checks of one run, one at a time. `keys` are all of the run's checks, finished or planned."""
 
     def __init__(self, header: RunHeader, baseline: Baseline | None, keys: Iterable[CheckKey]) -> None:
         if header.fail_on and not baseline:
@@ -194,7 +196,7 @@ class Judge:
     ) -> tuple[Verdict, str | None]:
         if result.status == "pass" and not result.findings:
             return Verdict.PASSED, None
-        # A captured program makes this very call. If its numbers are wrong, so is the program, whoever is at fault.
+        # The call was captured from the user's program. Wrong numbers make that program wrong, even in a known issue.
         is_programs_call = (ungated or result).captured == "asked"
         used_to_run = (old and old.status == "pass") or (ungated and ungated.status in EXECUTED)
         if not result.is_wrong and not used_to_run:
@@ -246,7 +248,7 @@ class Judge:
 
 
 class Judgement:
-    """The verdicts on a whole run. With `needs_baseline_checks`, a run that lacks one of those is incomplete."""
+    """The verdicts on a whole run. With `needs_baseline_checks`, lacking a baseline's check makes it incomplete."""
 
     def __init__(self, run: Run, baseline: Baseline | None = None, *, needs_baseline_checks: bool = False) -> None:
         self.run, self.baseline, self.needs_baseline_checks = run, baseline, needs_baseline_checks
@@ -345,7 +347,7 @@ class Judgement:
         return f": {reasons[0]}" if reasons else ""
 
     def _required_but_missing(self, baseline: Baseline) -> Iterator[Result]:
-        """Yields the baseline's checks that the run must have. It may have another suite, shard or set of guards."""
+        """Yields the baseline's checks that the run wrongly lacks. Another suite, shard or set of guards is allowed."""
         header, cases = self.run.header, {result.case for result in self.run.results}
         has_same_cases = baseline.header.format == "run" and baseline.header.selection == header.selection
         for old in self.missing:
@@ -357,7 +359,7 @@ class Judgement:
 
 
 def _is_always_planned(check: Result, header: RunHeader) -> bool:
-    """The installed libraries decide which guarded checks a model gets, and which the avoid- guards get."""
+    """Returns False for guarded checks that depend on the installed libraries: those of models and `avoid-*` guards."""
     if check.guard is None:
         return True
     avoids_a_kernel = any(spec.avoids for spec in specs_of(check.guard))

@@ -1,4 +1,4 @@
-"""Loads known issues, which describe faults that are understood, and marks the findings that each one covers."""
+"""Loads known issues (kernel bugs that are described in TOML files), and marks the findings that each one explains."""
 
 import itertools
 import re
@@ -43,7 +43,7 @@ _KERNELS = (
 )
 _OTHER_KERNELS = re.compile(r"attention|ExecutionProvider$|^__cudnn\$|\+")  # These are named by their libraries.
 
-_parse_toml = cache(msgspec.toml.decode)  # It is slow, and a run may load the shipped files several times.
+_parse_toml = cache(msgspec.toml.decode)  # Parsing is slow, and a run may load the shipped files several times.
 _Names = Annotated[list[str], Meta(min_length=1)]
 
 
@@ -80,8 +80,8 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True, dict=True):
     tensors: _Names | None = None
     platforms: _Names | None = None
     message: str | _Names = ""
-    max_ratio: Annotated[float, Meta(gt=0)] = float("inf")  # A larger error, in budgets, is another fault.
-    varies_with: Literal["platform", "run"] | None = None  # A baseline cannot say where it shows, or how large it is.
+    max_ratio: Annotated[float, Meta(gt=0)] = float("inf")  # A larger error / budget is a different fault.
+    varies_with: Literal["platform", "run"] | None = None  # If set, the failing checks and the error's size vary.
     torch: str = ""
     libraries: dict[str, str] = {}
     details: dict[str, str] = {}  # These are shell patterns for what a run records of its environment.
@@ -91,7 +91,7 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True, dict=True):
     def __post_init__(self) -> None:
         for versions in (self.torch, *self.libraries.values()):
             SpecifierSet(versions)
-        _ = self.symptoms, self.conditions  # Making them checks their names.
+        _ = self.symptoms, self.conditions  # Computing these properties validates the names in them.
         for kernel in self.kernels or ():
             if not _OTHER_KERNELS.search(kernel):
                 require_choice("kernel", kernel, _KERNELS)
@@ -118,7 +118,7 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True, dict=True):
         return _allows(self.platforms, environment.platform) or _allows(self.platforms, family_of(environment.platform))
 
     def covers(self, result: Result, finding: Finding | None = None) -> bool:
-        """Returns whether this fault is expected on the check. In a model, the call behind the finding counts."""
+        """Returns whether this fault is expected on the check. For a model, it tests the finding's SDPA call."""
         case_id, kernel = (finding.call, finding.kernel) if finding and finding.call else (result.case, result.kernel)
         if result.backend not in self.backends or not _allows(self.kernels, kernel):
             return False
@@ -142,7 +142,7 @@ class _File(Struct, forbid_unknown_fields=True):
     schema: int
     prelude: str = ""  # Each reproduction of the file starts with this.
     issue: list[KnownIssue] = []
-    inherits: dict[str, _Names] = {}  # Each key has the issues of these backends too, from this file and earlier ones.
+    inherits: dict[str, _Names] = {}  # Each key is a backend that shares the listed backends' issues loaded so far.
 
 
 def _allows(allowed: list[str] | None, value: str | None) -> bool:
@@ -150,7 +150,7 @@ def _allows(allowed: list[str] | None, value: str | None) -> bool:
 
 
 def _require_backend(name: str, backends: Collection[str]) -> None:
-    """A registry's names are known only to a run that uses it."""
+    """Validates a backend's name. Names in a library's attention registry are known only if the run uses it."""
     library = origin_of(name).registry
     if not library:
         require_choice("backend", name, (*backends, "module:function"))
@@ -159,7 +159,7 @@ def _require_backend(name: str, backends: Collection[str]) -> None:
 
 
 def load_known_issues(files: Sequence[str | Path] = (), backends: Collection[str] = ()) -> list[KnownIssue]:
-    """Loads the shipped issues, unless a file is `none`, and the files. They may name these built-in `backends`."""
+    """Loads the shipped issues and `files`. A file `none` omits the shipped ones. `backends` are the valid names."""
     issues: dict[str, KnownIssue] = {}
     extra = [path for path in map(Path, files) if path.name != "none"]
     shipped = SHIPPED if len(extra) == len(files) else []

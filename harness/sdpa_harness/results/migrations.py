@@ -1,4 +1,4 @@
-"""Upgrades what earlier releases stored to today's records, as it is read. Nothing else knows the old formats."""
+"""Converts runs and baselines of earlier releases to the current records. No other module knows the old formats."""
 
 import re
 from collections.abc import Sequence

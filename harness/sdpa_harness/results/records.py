@@ -1,4 +1,8 @@
-"""Defines the records of a run as they are stored: its header, a result for each check, and their findings."""
+"""Defines the records of a run as they are stored: its header, a result for each check, and their findings.
+
+A check runs one case (an attention call) on one backend, with or without a guard (a workaround that wraps SDPA).
+A `ratio` is an error divided by its budget (the error that rounding can explain), so a ratio above 1 fails.
+"""
 
 import functools
 import math
@@ -19,7 +23,7 @@ FLASH_VARIABLE = "SDPA_HARNESS_FLASH"  # It names another flash attention for to
 
 Status = Literal["pass", "fail", "error", "crash", "timeout", "unsupported", "out_of_memory"]
 
-# These go from bad to worse: an exception, a silently wrong answer, a lost process.
+# These go from bad to worse: an exception, a silently wrong answer, a hang, a crash.
 FAILURES: tuple[Status, ...] = ("error", "fail", "timeout", "crash")
 EXECUTED: tuple[Status, ...] = ("pass", *FAILURES)
 
@@ -74,8 +78,8 @@ class CheckKey(NamedTuple):
 class Picture(Struct, frozen=True):
     """Where the wrong elements lie in a tensor's last two dims, in the item and head of its worst element."""
 
-    cell: tuple[int, int]  # A mark stands for this many rows and columns. Both are powers of two, as tiles are.
-    # Each band is a count of equal lines, and their marks: "." right, "+" partly wrong, "#" wrong, "!" not finite.
+    cell: tuple[int, int]  # A character stands for this many rows and columns. Both are powers of two, as tiles are.
+    # A band is (number of equal lines, the line). In a line: "." right, "+" partly wrong, "#" wrong, "!" not finite.
     bands: tuple[tuple[int, str], ...]
 
 
@@ -92,15 +96,15 @@ class Finding(Struct, omit_defaults=True):
     count: int | None = None  # This many elements are over their budgets.
     known: str | None = None
     shape: tuple[int, ...] | None = None
-    where: list[str] = []  # Each dim is cut into equal parts: "#" marks one with a wrong element, and "." the others.
+    where: list[str] = []  # Each dim has a string, with a character per equal part: "#" if it has an error, else ".".
     first: tuple[int, ...] | None = None  # This is each dim's lowest index with a wrong element.
-    # In a model, these name the layer, its call as a case, and the kernel that ran. For a call in inference
-    # or an earlier call, the last two do.
+    # In a model, these fields name the layer, its call as a case id, and the kernel that ran. A finding in the
+    # extra call without gradients, or in an earlier call, sets only `call` and `kernel`.
     module: str | None = None
     call: str | None = None
     kernel: str | None = None
     error: str | None = None  # This is the exception that was raised, with its type. The message ends in it.
-    signal: int | None = None  # The process died of this.
+    signal: int | None = None  # This signal killed the process.
     nan_in: tuple[str, tuple[int, ...]] | None = None  # This element of an input held the NaN that was lost.
     in_inference: bool = False  # The call was made without gradients, under torch.no_grad().
     picture: Picture | None = None
@@ -128,7 +132,7 @@ class Cost(Struct, kw_only=True):
     seconds: float  # The calls take this long without the guard.
     added_seconds: float
     added_bytes: int  # This is the most that the guard adds to any one call's peak.
-    added_range: tuple[float, float] | None = None  # These are the quartiles of the added seconds over the rounds.
+    added_range: tuple[float, float] | None = None  # These are the quartiles of repeated timings of the added seconds.
 
     @classmethod
     def total(cls, costs: Sequence["Cost"]) -> "Cost | None":
@@ -153,20 +157,21 @@ class Result(Struct, kw_only=True, gc=False):
     findings: list[Finding] = []
     known: str | None = None  # This is the id of a known issue. It is set only if every finding has one.
     kernel: str | None = None
-    ratio: float | None = None  # This is the largest error over budget, or None where that is not finite.
+    ratio: float | None = None  # This is the largest error / budget, or None if that is not finite.
     fingerprint: int | None = None  # This is a digest of a passing output. It changes when the rounding does.
-    padding_rows: str | None = None
-    reason: str | None = None  # It says why the check was not executed.
+    padding_rows: str | None = None  # This is how the kernel treats rows whose mask is hugely negative throughout.
+    reason: str | None = None  # This is why the check was not executed.
     reproducer: str | None = None  # This case id includes the earlier call on which a failure depends.
     rerun: str | None = None
     log: str | None = None  # This is the end of what a failing kernel printed, tracebacks included.
     modules: tuple[str, ...] = ()  # These modules made the captured call that fails.
     model: ModelRun | None = None
-    replay: str | None = None  # It is "graph" or "eager".
+    replay: str | None = None  # A call was replayed from a captured "graph", or by "eager" calls on the same buffers.
     cost: Cost | None = None
-    # A captured call is "asked" on `default` or a named backend, unguarded or with a named guard. Else it is "extra".
+    # This is set for a call captured from a program. It is "asked" if the backend is `default` or one that the user
+    # named, with no guard or a named one. Checks that the harness added are "extra".
     captured: Literal["asked", "extra"] | None = None
-    files: dict[str, int] | UnsetType = UNSET  # A user's code first read these here. The header gets them at the end.
+    files: dict[str, int] | UnsetType = UNSET  # These files were first read in this check. They move to the header.
 
     @property
     def key(self) -> CheckKey:
@@ -230,7 +235,7 @@ class Code(Struct, kw_only=True):
     harness: int
     source: int  # This covers the source files of the user's kernels and guards.
     binaries: int  # This covers their compiled libraries.
-    files: dict[str, int] = {}  # They read or loaded these files while the checks ran.
+    files: dict[str, int] = {}  # The user's code read or loaded these files while the checks ran.
 
 
 class IssueNote(Struct, omit_defaults=True):
@@ -263,18 +268,18 @@ class RunHeader(Struct, kw_only=True):
     format: Literal["run", "baseline"] = "run"
     harness: str
     environment: Environment
-    suite: str | None = None  # It is None for cases given by id.
+    suite: str | None = None  # The suite is None for cases given by id.
     where: list[str] = []  # Only the cases that meet these conditions were run.
     label: str | None = None
     started: datetime | None = None
-    commit: str | None = None  # This was checked out in the working directory.
+    commit: str | None = None  # This is the git HEAD of the working directory.
     guards: list[str] = []
     required: list[str] = []  # These backends had to execute a check.
-    backends: list[str] = []  # These were named. They have to execute a check too, though not in every shard.
-    gate: str | None = None
+    backends: list[str] = []  # The user named these backends. Each must execute a check, but not in every shard.
+    gate: str | None = None  # Only the checks as they would ship with this guard decide the exit code.
     fail_on: list[str] = []
     baseline: str | None = None  # This is the option as it was typed.
-    baseline_file: str | None = None  # This judged the job. A copy lies beside the run.
+    baseline_file: str | None = None  # The run was compared with this file. A copy is stored beside the run.
     known_issues: list[str] = []  # This is the option as it was typed.
     issues: dict[str, IssueNote] = {}
     timeout: float = DEFAULT_TIMEOUT
@@ -283,12 +288,12 @@ class RunHeader(Struct, kw_only=True):
     shard: str | None = None
     repeat: int = 0  # Each check made this many further calls, in search of races.
     takes: dict[str, dict[str, list[str]]] = {}  # For a backend that declares limits: each axis's supported values.
-    unused_keywords: dict[str, list[str]] = {}  # A backend has these features, and no case gave it any of them.
+    unused_keywords: dict[str, list[str]] = {}  # Each backend accepts these keywords, which no case passed to it.
     complete: bool = False
     checks: int | None = None  # This many lines follow. It is set once the run has ended.
-    unfinished: str | None = None  # It says why the run is not complete, where that is known.
-    stopped_at_failures: bool = False  # --max-failures ended it.
-    reach: Reach | None = None  # It is set if the time limit ended the run, which is then not complete.
+    unfinished: str | None = None  # This is why the run is not complete, if the reason is known.
+    stopped_at_failures: bool = False  # --max-failures ended the run.
+    reach: Reach | None = None  # This is set if the time limit ended the run, which is then not complete.
     code: Code | None = None
     reference: dict[str, ReferenceFingerprint] = {}
 
@@ -299,7 +304,7 @@ class RunHeader(Struct, kw_only=True):
 
     @property
     def selection(self) -> tuple[str | None, ...]:
-        """Runs that agree in this were asked for the same cases."""
+        """Two runs with an equal selection were asked for the same cases."""
         return (self.suite, self.shard, *self.where)
 
     def options(self, result: Result) -> list[tuple[str, str]]:

@@ -23,11 +23,11 @@ from sdpa_harness.results.migrations import upgrade_run
 from sdpa_harness.results.records import EXECUTED, RUN_SCHEMA, CheckKey, Reach, Result, Run, RunHeader
 
 RESULTS_FILE = "results.jsonl"
-JOB_BASELINE = "job-baseline.jsonl"  # With this copy, a report on another machine says what the job said.
+JOB_BASELINE = "job-baseline.jsonl"  # This copy of the baseline lets another machine reach the same verdicts.
 REPLACED = ".replaced"  # This subfolder holds the earlier run until a command's own run is on disk.
 REPORT_FILES = {"markdown": "report.md", "html": "report.html", "junit": "junit.xml", "csv": "results.csv"}
 RUN_FILES = (RESULTS_FILE, JOB_BASELINE, *REPORT_FILES.values())
-_MACHINE = ("cpu", "gpu", "driver")  # A job may be continued on another machine of its platform.
+_MACHINE = ("cpu", "gpu", "driver")  # These may differ, since a run may resume on another machine of its platform.
 # Every file that the harness writes with this name or suffix matches this pattern near its start.
 _SIGNATURES = {
     RESULTS_FILE: rb'\A.*"format": ?"run"',
@@ -53,7 +53,10 @@ def read_run(path: Path) -> Run:
 def _interned_key(result: Result) -> list[CheckKey]:
     """Returns the result's key. It also interns its names, which a million results share."""
     result.case, result.backend = sys.intern(result.case), sys.intern(result.backend)
-    result.guard, result.kernel = result.guard and sys.intern(result.guard), result.kernel and sys.intern(result.kernel)
+    if result.guard:
+        result.guard = sys.intern(result.guard)
+    if result.kernel:
+        result.kernel = sys.intern(result.kernel)
     return [result.key]
 
 
@@ -74,7 +77,7 @@ class RunRecorder:
                     (folder / name).unlink(missing_ok=True)
             remove_if_empty(folder / REPLACED)
 
-    def keep_copy(self, baseline: Path | None) -> None:
+    def copy_baseline(self, baseline: Path | None) -> None:
         if baseline and self._file:
             with as_usage_error(baseline):
                 shutil.copyfile(results_file(baseline), self._file.with_name(JOB_BASELINE))
@@ -110,7 +113,7 @@ class RunRecorder:
 
 
 def _combine(first: Result, second: Result) -> Result:
-    """Two tests may make the same check. Returns one result that loses the failure of neither."""
+    """Merges two results of one check, which two tests may both run. The failures of both are kept."""
     if not (first.is_wrong and second.is_wrong):
         return max(first, second, key=lambda result: (result.is_wrong, result.status in EXECUTED))
     findings = first.findings + [each for each in second.findings if each not in first.findings]
@@ -242,7 +245,7 @@ def merge_folders(shards: list[Path], out: Path) -> Run:
         if len({checksum(file.with_name(copy.name)) for file in resolved}) > 1:
             raise UsageError(f"the shards were judged against different baselines, or some lack their {copy.name}")
         recorder = RunRecorder(run.header, out, run.results)
-        recorder.keep_copy(copy if copy.exists() else None)
+        recorder.copy_baseline(copy if copy.exists() else None)
         return recorder.finish(complete=True)
 
 
@@ -271,7 +274,7 @@ def results_to_keep(folder: Path, header: RunHeader, planned: Collection[CheckKe
         if result.failed_outside_kernel or result.status == "out_of_memory":
             return False
         if origin_of(result.backend).is_users_code or origin_of(result.guard or "").is_users_code:
-            # A process that was lost could not say which files it had read.
+            # A process that crashed or hung could not report which files it had read.
             return is_same_code and result.status not in ("crash", "timeout")
         return result.status != "timeout" or header.timeout == old.timeout
 

@@ -1,6 +1,6 @@
-"""Holds what a worker process shares with its parent: a clock, a log, and the replies that it writes ahead.
+"""Holds what a worker process shares with its parent: a clock, a log, and the finished results of a batch.
 
-They lie in shared memory and in files, so they outlive a crash of the worker, and a write does not wake the parent.
+All are kept in shared memory or in files, so they outlive a crash of the worker, and a write does not wake the parent.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ class ParentState:
 
 class Activity(NamedTuple):
     since: float
-    timeouts: float  # A kernel's call may take this many times the timeout. It is 0 outside such a call.
+    timeouts: float  # A kernel's call may take this many times the timeout. The value is 0 outside such a call.
     made_a_call: bool
     is_importing: bool
 
@@ -70,14 +70,14 @@ class Clock:
         return Activity(*_CLOCK.unpack_from(self._memory))
 
     def overrun(self, timeout: float, imports: float, own_work: float) -> float | None:
-        """Returns the seconds allowed if they have passed: for a timed call, for imports, or for the work between."""
+        """Returns the limit that was exceeded, or None. The limits are for a kernel's call, imports, and other work."""
         activity = self.read()
         allowed = imports if activity.is_importing else own_work
         if activity.timeouts:
             allowed = timeout * activity.timeouts
         if time.monotonic() - activity.since <= allowed:
             return None
-        time.sleep(0.01)  # It may have been read halfway through a write.
+        time.sleep(0.01)  # Read again, since the worker may have been halfway through a write.
         return allowed if self.read() == activity else None
 
 
@@ -98,11 +98,11 @@ class Channel:
     def begin_part(self) -> None:
         self.clock.reset()
         os.ftruncate(self._log, 0)
-        os.chdir(self._parent.folder)  # The last part may have left it.
+        os.chdir(self._parent.folder)  # The previous part may have changed directory.
         sys.path[:0] = [entry for entry in self._parent.path if entry not in sys.path]
         if self._parent.folder not in sys.path:
             sys.path.insert(0, self._parent.folder)
 
     def reply_early(self, line: bytes) -> None:
-        """Writes one part's reply. The parent reads it after the last part's, or after the worker's death."""
+        """Writes one part's reply. The parent reads it when the whole request ends, or the worker dies."""
         os.write(self._early_replies, line)

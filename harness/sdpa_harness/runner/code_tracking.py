@@ -1,6 +1,6 @@
-"""Notes what a run's results depend on, so that `--resume` and `merge` do not mix results of different code.
+"""Tracks what a run's results depend on, so that `--resume` and `merge` do not mix results of different code.
 
-That is the harness's source, the user's modules, and the files and variables that those read while the checks run.
+They depend on the harness's source, the user's modules, and the files and environment variables that those read.
 """
 
 import functools
@@ -23,7 +23,7 @@ _BINARIES = frozenset({".so", ".dylib", ".cubin", ".ptx", ".hsaco"})
 _MAPS = Path("/proc/self/maps")
 _MAPPED_LIBRARY = re.compile(r" (/.*\.so[.0-9]*)$", re.MULTILINE)
 _OUR_FOLDERS = (Path(sdpa_cases.__file__).parent, Path(__file__).parents[1])
-# A run records the versions of what lies here, or these differ from machine to machine without changing a kernel.
+# These paths and variables are ignored: a run records their versions, or they vary by machine and affect no kernel.
 _SYSTEM_FOLDERS = re.compile(r"/(proc|sys|dev|etc|(usr/)?lib(64)?|usr/share|usr/local/nvidia)(/|$)")
 _CACHES = re.compile(r"/(__pycache__|\.triton|\.nv|torchinductor_[^/]*|[^/]*\.dist-info)/")
 _PER_MACHINE = re.compile(r"USER|HOSTNAME|PWD|CI|TE?MP|(SLURM|GITHUB|XDG)_.*|.*(HOME|PATH|DIR|RANK|VISIBLE_DEVICES)")
@@ -74,10 +74,10 @@ def start_watching() -> None:
     read_variable = os._Environ.__getitem__
 
     def read_and_note(environ: Any, name: Any) -> Any:
-        """Python has no audit event for this. Libraries read many variables, so only the user's own reads count."""
+        """Notes a read of os.environ, which has no audit event. Libraries read many, so only the user's reads count."""
         caller = sys._getframe(1)
         while caller.f_back and caller.f_globals.get("__name__") in ("os", "collections.abc"):
-            if caller.f_code.co_name not in ("get", "getenv", "__contains__"):  # It copies or lists them all.
+            if caller.f_code.co_name not in ("get", "getenv", "__contains__"):  # The whole environ is copied.
                 return read_variable(environ, name)
             caller = caller.f_back
         if _is_users_source(caller.f_code.co_filename) and not _PER_MACHINE.fullmatch(os.fsdecode(name)):
@@ -98,7 +98,7 @@ def _audit_hook(event: str, arguments: tuple[object, ...]) -> None:
         name = os.path.abspath(os.fsdecode(path))
         if not (isinstance(flags, int) and flags & (os.O_WRONLY | os.O_TRUNC | os.O_APPEND)):
             _opened.add(name)
-        elif name not in _opened:  # What this process wrote before it read it is no input.
+        elif name not in _opened:  # A file that this process writes before reading it is not an input.
             _ignored.add(name)
 
 
@@ -108,7 +108,7 @@ def _loaded_libraries() -> set[str]:
 
 
 def newly_read() -> list[str]:
-    """Returns what is new since the last call. A file under the working directory is relative to it."""
+    """Returns the files and variables first read since the last call. Paths in the working directory are relative."""
     new = (_loaded_libraries() | _opened) - _ignored
     # Python opens a module's bytecode, and not its source.
     new |= {re.sub(r"__pycache__/(\w+)\..*pyc$", r"\1.py", name) for name in new} - _ignored

@@ -1,4 +1,4 @@
-"""Answers a run's requests inside a worker: it runs checks, and tells the planner what only torch can know.
+"""Runs inside a worker process and answers the parent's requests: to run checks, or to inspect backends and guards.
 
 The fork server imports this module, and with it torch.
 """
@@ -62,7 +62,7 @@ def serve(connection: Connection, channel: Channel) -> None:
                 reply = globals()[function](channel, *args)
             except HarnessError as error:
                 reply = error
-            except CaseError as error:  # A capture's files are read late.
+            except CaseError as error:  # A capture's files are read on first use, which may be here.
                 reply = UsageError(str(error))
             except Exception:
                 reply = HarnessFault(traceback.format_exc())
@@ -90,7 +90,7 @@ def _set_up(check: Check, settings: Settings, channel: Channel) -> Setup:
 
 
 def _watch_files(*targets: Target | None) -> bool:
-    """If one of these is a user's importable code, starts to note the files that are read, and returns True."""
+    """If a target is a user's importable code, starts to track the files that are read, and returns True."""
     is_named = any(target and origin_of(target.name).is_users_code and not target.pickled for target in targets)
     if is_named:
         code_tracking.start_watching()
@@ -98,13 +98,13 @@ def _watch_files(*targets: Target | None) -> bool:
 
 
 def run_batch(channel: Channel, settings: Settings, checks: Sequence[Check]) -> Result:
-    """Runs checks until one goes wrong or a moment has passed. Returns the last result, and writes the others ahead."""
+    """Runs checks until one fails or `_BATCH_SECONDS` pass. Returns the last result, and sends the others by file."""
     deadline = time.monotonic() + _BATCH_SECONDS
     for number, check in enumerate(checks, 1):
         is_watched = _watch_files(check.backend, check.guard)
         result = run_check(_set_up(check, settings, channel))
         if is_watched and (files := code_tracking.newly_read()):
-            result.files = dict.fromkeys(files, 0)  # The parent takes each checksum, once for all workers.
+            result.files = dict.fromkeys(files, 0)  # The parent computes each checksum, once for all workers.
         parent_must_act = result.status not in ("pass", "unsupported") or check.measured
         if parent_must_act or number == len(checks) or time.monotonic() > deadline:
             break
@@ -163,11 +163,11 @@ def probe(
     if any(origin_of(name).registry for name in backends):
         users_modules += registries.plugins()
 
-    restore_switches(None)  # The environment is recorded as the checks have it.
+    restore_switches(None)  # Record the environment with the global torch settings that the checks run under.
     require_chosen_kernels(device)
     environment = describe_environment(device)
     if packages := {package for backend in backends.values() for package in backend.packages}:
-        # An import would fix whether Triton interprets, so versions come from metadata. Distribution names vary.
+        # Versions come from metadata, since an import would lock in Triton's interpreter mode. Distribution names vary.
         distributions = metadata.packages_distributions()
         for name in sorted(packages & distributions.keys()):
             environment.details[name] = metadata.version(distributions[name][0])
@@ -190,7 +190,7 @@ def probe(
 
 
 def _refuse_interpreter_beside_gpu_kernels(backends: dict[str, Backend]) -> None:
-    """Only torch's own backends are sure to have no Triton kernel, which the interpreter would take over unseen."""
+    """Triton's interpreter silently takes over all Triton kernels. Only torch's own backends are sure to have none."""
     interpreted = [name for name, each in backends.items() if each.always_interprets]
     others = [name for name, each in backends.items() if not (each.always_interprets or each.is_torchs_own)]
     if interpreted and others:
@@ -219,7 +219,7 @@ def _backend_facts(backend: Backend, device: torch.device, cases: Sequence[Case]
 def guarded_cases(guards: Sequence[str], cases: Sequence[Case], device: torch.device) -> dict[str, frozenset[str]]:
     """Returns each guard's case ids. A built-in guard runs where it alters a call, and a user's wherever it can."""
     found: dict[str, set[str]] = {guard: set() for guard in guards}
-    for case, guard in itertools.product(cases, guards):  # Going case by case keeps its placements cached.
+    for case, guard in itertools.product(cases, guards):  # Going case by case keeps its tensor layouts cached.
         if any(_runs_on(spec, case, device) for spec in specs_of(guard)):
             found[guard].add(case.id)
     return {guard: frozenset(ids) for guard, ids in found.items()}

@@ -1,4 +1,4 @@
-"""Turns a request into a plan: the run's header and its checks, in order. The command line and pytest share it."""
+"""Plans a run for the command line and pytest: its header, and its checks (a case, a backend and a guard) in order."""
 
 import itertools
 import subprocess
@@ -22,12 +22,12 @@ from sdpa_harness.runner.request import DEFAULT_SUITE, Request
 from sdpa_harness.runner.worker import Probe, Worker
 from sdpa_harness.targets import Target
 
-# A guard's cost is measured on at most this many cases: of a capture or of models, and of any other suite.
+# A guard's cost is measured on at most this many cases: more if they come from real programs or models, else fewer.
 _MEASURED_REAL_CASES, _MEASURED_CASES = 200, 12
 
 
 class TimeLimit:
-    """Implements `--minutes`: it puts the checks that cover most first, and says what was reached."""
+    """Implements `--minutes`: it puts the checks that cover most first, and reports how far the run got."""
 
     def __init__(self, minutes: float, started: float, checks: Sequence[Check], probe: Probe) -> None:
         """`started` is a reading of `time.monotonic`."""
@@ -51,7 +51,7 @@ class TimeLimit:
         cases = self._pairs.most_first({case: len(own) for case, own in self._checks.items()}, set(suite("smoke")))
         return [check for case in cases for check in self._checks[case]]
 
-    def stops_the_next_case(self) -> bool:
+    def stop_if_past_deadline(self) -> bool:
         if time.monotonic() >= self._deadline:
             self._has_stopped = True
         return self._has_stopped
@@ -74,7 +74,7 @@ class TimeLimit:
 
 
 class Plan:
-    """The checks of a request's cases. The worker answers what needs torch. `started` is as for `TimeLimit`."""
+    """The checks for a request's cases. Whatever needs torch is asked of `worker`. `started` is a monotonic time."""
 
     def __init__(self, request: Request, cases: list[Case], worker: Worker, started: float) -> None:
         self.probe = probe = worker.probe(
@@ -170,7 +170,7 @@ def _checks(request: Request, cases: list[Case], added: Mapping[str, Collection[
     common = set(cases)
     if any(added.values()):
         cases = in_running_order([*cases, *itertools.chain(*added.values())])
-    cases = request.chosen(cases)  # An added case may meet the conditions where its original does not.
+    cases = request.chosen(cases)  # An added case may match --where even if the case that it replaces does not.
     if request.where and not cases:
         raise UsageError(f"no case has {' and '.join(request.where)}")
     most_measured = _MEASURED_REAL_CASES if any(map(request.is_real, cases)) else _MEASURED_CASES
@@ -200,5 +200,5 @@ def _checks(request: Request, cases: list[Case], added: Mapping[str, Collection[
 
 
 def by_problem(checks: Sequence[Check]) -> list[list[Check]]:
-    """Groups adjacent checks of one problem, which share a reference and so belong on one worker."""
+    """Groups adjacent checks of one problem, which share a reference result and so belong on one worker."""
     return [list(group) for _, group in itertools.groupby(checks, key=lambda check: check.case.problem)]

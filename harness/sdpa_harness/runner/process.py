@@ -1,7 +1,7 @@
 """Starts worker processes, sends them requests, and replaces one that dies or hangs.
 
-The parent holds a `WorkerProcess`. That starts a fork server, `main`, which imports torch once and forks a worker on
-demand, so that replacing one is quick. The server never computes or opens a device, since a fork after either can hang.
+The parent holds a `WorkerProcess`. It starts a fork server, `main`, which imports torch once and forks a worker on
+demand, so that restarts are quick. The server never computes or opens a device, since a fork after either can hang.
 """
 
 import contextlib
@@ -27,9 +27,9 @@ from sdpa_harness.errors import HarnessFault
 from sdpa_harness.runner.channel import CLOCK_BYTES, Channel, Clock, ParentState
 
 IMPORT_SECONDS = 180.0
-OWN_WORK_SECONDS = 1800.0  # This limits the work between two timed calls.
-_PARENT_TICK, _SERVER_TICK = 0.25, 0.1  # They look at the worker this often, in seconds.
-_SERVE = "sdpa_harness.runner.handler:serve"  # A worker runs this. It is only named here, since it imports torch.
+OWN_WORK_SECONDS = 1800.0  # This limits the harness's own work between two calls of a kernel.
+_PARENT_POLL, _SERVER_POLL = 0.25, 0.1  # The parent and the fork server poll this often, in seconds.
+_SERVE = "sdpa_harness.runner.handler:serve"  # A worker runs this function. Importing it here would import torch.
 _PR_SET_PDEATHSIG = 1
 _FORK_IS_UNSAFE = sys.platform == "darwin"  # Apple's frameworks, Metal among them, do not work in a mere fork.
 
@@ -83,7 +83,7 @@ class WorkerProcess:
         for file in (self._log, self._early_replies):  # Writes must go to the end, even after it has been truncated.
             fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
         self._control, theirs = socket.socketpair()
-        self._control.settimeout(import_seconds(timeout))  # Its first reply comes after the imports.
+        self._control.settimeout(import_seconds(timeout))  # The server first replies after importing torch.
         self._replies = self._control.makefile("rb")
         with theirs, TemporaryFile() as shared:
             shared.truncate(CLOCK_BYTES)
@@ -107,7 +107,7 @@ class WorkerProcess:
         with contextlib.suppress(OSError):
             self._control.shutdown(socket.SHUT_RDWR)
         if not self._pid:
-            self._server.kill()  # It may still be importing, and has no worker to clean up.
+            self._server.kill()  # The server may still be importing, and has no worker to clean up.
 
     def close(self) -> None:
         self.interrupt()
@@ -139,7 +139,7 @@ class WorkerProcess:
             self._connection.send((None if parent_state == self._parent_state else parent_state, request))
             self._parent_state = parent_state
             while not (limit := self._clock.overrun(self._timeout, import_seconds(self._timeout), OWN_WORK_SECONDS)):
-                if self._connection.poll(min(_PARENT_TICK, self._timeout / 2)):
+                if self._connection.poll(min(_PARENT_POLL, self._timeout / 2)):
                     return self._connection.recv()
         except (EOFError, OSError):
             raise Lost(self.restart()) from None
@@ -147,9 +147,9 @@ class WorkerProcess:
             self.restart()
             raise
         os.kill(self._pid, signal.SIGUSR1)
-        self._connection.poll(0.5)  # This gives it time to print its stack and die.
+        self._connection.poll(0.5)  # This gives the worker time to print its stack and die.
         if (code := self.restart()) not in (-signal.SIGUSR1, -signal.SIGKILL):
-            # It had died already, while a process of its own kept the connection open.
+            # The worker had died already, while one of its child processes kept the connection open.
             raise Lost(code)
         if self._clock.read().is_importing:
             raise Lost(hung=import_timeout_message(self._timeout))
@@ -171,7 +171,7 @@ class WorkerProcess:
         return _DUMP_NOISE.sub(b"", text)[-_TAIL_BYTES:].decode(errors="replace").strip()
 
     def early_replies(self) -> bytes:
-        """Returns the whole lines that the worker wrote ahead while it answered the last request."""
+        """Returns the whole lines that the worker wrote to the reply file during the last request."""
         fd = self._early_replies.fileno()
         lines = os.pread(fd, os.fstat(fd).st_size, 0)
         return lines[: lines.rfind(b"\n") + 1]
@@ -190,7 +190,8 @@ def main(control_fd: int, clock_fd: int, replies_fd: int) -> NoReturn:
         while fds := _next_message(control, parent):
             if (pid := os.fork()) == 0:
                 control.close()
-                (_work_in_a_new_python if _FORK_IS_UNSAFE else work)(fds[0], clock_fd, replies_fd)
+                run_worker = _work_in_a_new_python if _FORK_IS_UNSAFE else work
+                run_worker(fds[0], clock_fd, replies_fd)
             os.close(fds[0])
             try:
                 control.sendall(b"%d\n" % pid)
@@ -205,7 +206,7 @@ def _next_message(control: socket.socket, parent: int) -> list[int]:
     """Returns the next message's file descriptors. While it waits, it keeps the worker's log from filling the disk."""
     with selectors.PollSelector() as selector:  # Unlike select, it takes descriptors above 1023.
         selector.register(control, selectors.EVENT_READ)
-        while not selector.select(_SERVER_TICK):
+        while not selector.select(_SERVER_POLL):
             if os.getppid() != parent:  # The harness has died, but a fork of it may hold the socket open.
                 raise ConnectionError
             if os.fstat(log := sys.stderr.fileno()).st_size > _MAX_LOG_BYTES:
@@ -218,7 +219,7 @@ def _next_message(control: socket.socket, parent: int) -> list[int]:
 def _reap(pid: int) -> int:
     os.kill(pid, signal.SIGKILL)
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)  # It may have started others, such as a compiler.
+        os.killpg(pid, signal.SIGKILL)  # The worker may have started other processes, such as a compiler.
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
@@ -239,7 +240,7 @@ def work(fd: int, clock_fd: int, replies_fd: int) -> NoReturn:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         signal.signal(signal.SIGFPE, signal.SIG_DFL)  # gmpy2, which sympy imports, would turn it into an abort.
         faulthandler.enable(sys.stderr, all_threads=False)
-        faulthandler.register(signal.SIGUSR1, sys.stderr, all_threads=False, chain=True)  # It shows where it hangs.
+        faulthandler.register(signal.SIGUSR1, sys.stderr, all_threads=False, chain=True)  # This locates a hang.
         pkgutil.resolve_name(_SERVE)(Connection(fd), Channel(Clock(clock_fd), replies_fd))
     except BaseException:
         traceback.print_exc()

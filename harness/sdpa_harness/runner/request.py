@@ -1,4 +1,4 @@
-"""Holds what a user asked for, and validates it as far as that is possible without torch."""
+"""Holds the options of a run, from the command line or pytest, and validates them as far as possible without torch."""
 
 import math
 import re
@@ -106,7 +106,7 @@ class Request:
             raise UsageError(str(error)) from None
 
     def chosen(self, cases: Sequence[Case]) -> list[Case]:
-        """Returns those that meet the conditions of `where`."""
+        """Returns the cases that meet the conditions of `where`."""
         try:
             return matching(cases, self.where)
         except CaseError as error:

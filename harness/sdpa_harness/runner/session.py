@@ -1,4 +1,4 @@
-"""Executes the checks of a request: it spreads them over workers, and reruns each new failure in a fresh process."""
+"""Executes a run's checks on worker processes, and reruns each new failure in a fresh process to confirm it."""
 
 import itertools
 import os
@@ -48,17 +48,17 @@ class Session:
         sessions_on_machine: int = 1,
         first_slot: int = 0,
         spread: bool = False,
-        head_start: bool = False,
+        start_early: bool = False,
     ) -> None:
         """If `jobs` is None there are up to two workers, or one for each GPU if that is more.
 
-        With `spread`, the work is not the request's own cases, so their number does not limit the jobs. With
-        `head_start`, a worker imports torch while the suite is built.
+        With `spread`, the caller brings its own work, so the number of the request's cases does not limit the jobs.
+        With `start_early`, a worker imports torch while the suite is built.
         """
         self.request, self._started, self._first_slot = request, time.monotonic(), first_slot
         if request.known_issues:  # A mistake in these files is reported before a worker has spent seconds on imports.
             load_known_issues(request.known_issues)
-        self._workers = [Worker(request.device, 1, request.timeout, first_slot, request.repeat)] if head_start else []
+        self._workers = [Worker(request.device, 1, request.timeout, first_slot, request.repeat)] if start_early else []
         try:
             self.cases = request.cases()
         except BaseException:
@@ -74,7 +74,7 @@ class Session:
         self._checksum = cache(checksum)
         self._confirmed: Counter[str] = Counter()
         self._case_objects = set(map(id, self.cases))
-        self._fitted: set[str] = set()  # A test has had a case replaced by the nearest one for these backends.
+        self._fitted: set[str] = set()  # For these backends, `run_fitted` has already replaced a declined case.
 
     def close(self) -> None:
         while self._workers:
@@ -111,9 +111,9 @@ class Session:
         return run_checks([check for check in self.plan.checks if check.key not in done], self.workers(), run)
 
     def _run_until_deadline(self, worker: Worker, checks: Sequence[Check]) -> Iterator[Result]:
-        """Starts no case after the deadline. A case that has started ends, so that its guards are judged."""
+        """Starts no case after the deadline. A started case finishes all its checks, so that its guards are judged."""
         for _, of_one_case in itertools.groupby(checks, key=lambda check: check.case):
-            if self.plan.time_limit and self.plan.time_limit.stops_the_next_case():
+            if self.plan.time_limit and self.plan.time_limit.stop_if_past_deadline():
                 return
             yield from self.run_on(worker, list(of_one_case))
 
@@ -121,7 +121,7 @@ class Session:
         return next(self.run_on(self.workers()[0], [check]))
 
     def run_fitted(self, check: Check) -> list[Result]:
-        """Makes a test's check. If the backend declines a case of a fitted suite, the nearest case is checked too."""
+        """Runs a test's check. If the backend declines a case of a fitted suite, the nearest supported one runs too."""
         worker, backend, results = self.workers()[0], check.backend, [self.run_check(check)]
         if results[0].status == "unsupported" and self.request.fitted_suite and self.is_suite_case(check.case):
             cases = [case for case in worker.nearest(backend, [check.case]) if case]
@@ -163,7 +163,7 @@ class Session:
 
 
 def confirm(worker: Worker, check: Check, failure: Result, history: Sequence[Case]) -> bool:
-    """Returns whether the failure repeats alone in a fresh process. If not, it adds findings that say what it needs.
+    """Returns whether the failure repeats alone in a fresh process. If not, adds findings that say when it occurs.
 
     `history` is what the process had run before the check.
     """
@@ -218,7 +218,7 @@ def run_checks(
     if alone:
         for worker in workers:
             worker.restart()
-        yield from spread(iter([alone]), workers, run)  # It is one job, so one worker has the machine.
+        yield from spread(iter([alone]), workers, run)  # As a single job, they run on one worker at a time.
 
 
 def spread(
@@ -230,7 +230,7 @@ def spread(
     If the caller stops early, the workers can only be closed.
     """
     remaining = list(workers)
-    left_over: list[tuple[Job, int]] = []  # Each of these jobs has given so many answers already.
+    left_over: list[tuple[Job, int]] = []  # Each unfinished job is paired with the number of answers that it has given.
     arrivals: queue.SimpleQueue[Answer | Future[None]] = queue.SimpleQueue()  # A thread's future marks its end.
 
     def drive(worker: Worker, jobs: Iterator[tuple[Job, int]], alone: bool) -> None:
@@ -248,7 +248,7 @@ def spread(
                 left_over.append((job, given))
                 return
 
-    jobs: Iterator[tuple[Job, int]] = zip(pending, itertools.repeat(0))  # Unlike a generator, threads can share it.
+    jobs: Iterator[tuple[Job, int]] = zip(pending, itertools.repeat(0))  # Threads can share a zip, but no generator.
     while True:
         active = remaining.copy() or workers[:1]
         with ThreadPoolExecutor(len(active)) as threads:

@@ -38,7 +38,7 @@ class Settings(NamedTuple):
 
 
 class BackendFacts(NamedTuple):
-    """What planning needs to know of a backend, since it cannot import one."""
+    """What the parent needs to know about a backend to plan a run. The parent cannot import the backend itself."""
 
     description: str
     why_unavailable: str | None
@@ -46,10 +46,10 @@ class BackendFacts(NamedTuple):
     is_packed: bool
     chooses_a_kernel: bool
     supports_every_call: bool
-    conventions: str  # It departs from torch's conventions in these ways.
-    features: list[str]  # Its signature names the keywords of these.
-    added_cases: list[Case]  # These are the nearest supported cases to those that it does not support.
-    declined: frozenset[str]  # It declares that it does not support the cases with these ids.
+    conventions: str  # The backend departs from torch's conventions in these ways.
+    features: list[str]  # The backend's signature has keywords for these features.
+    added_cases: list[Case]  # For cases that the backend does not support, these are the nearest that it does.
+    declined: frozenset[str]  # The backend declares that it does not support the cases with these ids.
     supported_values: SupportedValues  # Pairwise coverage counts only these values of each axis.
 
 
@@ -73,7 +73,7 @@ class Worker(WorkerProcess):
     def __init__(self, device: str | None, threads: int, timeout: float, slot: int = 0, repeat: int = 0) -> None:
         super().__init__(timeout)
         self._device, self._slot, self._repeat, self.threads = device, slot, repeat, threads
-        self.history: list[Case] = []  # The current process has run these.
+        self.history: list[Case] = []  # The current process has run these cases.
 
     def _call(self, function: str, *args: object) -> Any:
         """Calls this function of `runner.handler` in the worker process, and passes on its HarnessError."""
@@ -96,7 +96,7 @@ class Worker(WorkerProcess):
         cases: Sequence[Case] = (),
         fitted_suite: str | None = None,
     ) -> Probe:
-        """Loads the backends, and those that run on `of_suite` unasked. If `guards` is None, all built-in ones count.
+        """Loads `backends` and the default backends of the suite `of_suite`. `guards=None` means all built-in guards.
 
         With `fitted_suite`, the cases are those of that suite, and are adapted to what each of `backends` supports.
         """
@@ -115,8 +115,8 @@ class Worker(WorkerProcess):
     def run_all(self, checks: Sequence[Check]) -> Iterator[tuple[Result, list[Case]]]:
         """Yields each check's result and, for a failure, the cases that its process had run before."""
         pending = deque(checks)
-        while pending:  # Messages are costly, so checks go in batches. A failure ends one, and the caller can rerun it.
-            history = self.history  # This list outlives the process.
+        while pending:  # Messages are costly, so checks go in batches. A failure ends its batch, to allow a rerun.
+            history = self.history  # A restart replaces `self.history`, so the old list is kept here.
             try:
                 last: Result | Lost = self._call("run_batch", list(itertools.islice(pending, _BATCH_CHECKS)))
             except Lost as lost:
