@@ -1,4 +1,4 @@
-"""Implements `shrink` and `fuzz`, which diagnose failures and search for new ones."""
+"""Implements `shrink`, which reduces a failure to a small case and a script, and `fuzz`, which tries random cases."""
 
 import signal
 from collections.abc import Iterator
@@ -78,7 +78,7 @@ def shrink(
 ) -> None:
     backend, known_issues = backend or [], known_issues or []
     request = Request(guards=[guard or "none"], baseline="none", device=device, timeout=timeout, repeat=repeat)
-    from_run = "-lq" not in what and ("/" in what or Path(what).exists())  # Every case id holds "-lq".
+    from_run = "-lq" not in what and ("/" in what or Path(what).exists())  # Every case id contains "-lq".
     if from_run:
         run = read_run(Path(what))
         header, results = run.header, run.results
@@ -97,12 +97,13 @@ def shrink(
     else:
         request = replace(request, backends=backend, case_ids=[what], suite=suite, known_issues=known_issues)
     with _interruptible(), closing(Session(request, jobs=jobs, spread=True)) as session:
-        checks = checks if from_run else _failing_checks(session, guard)
+        if not from_run:
+            checks = _failing_checks(session, guard)
         diagnoses = _diagnose_all(session, checks, out, 60 * minutes)
     scripts = sum(each.reproduction is not None for each in diagnoses)
     verdict = f"{scripts} of {len(diagnoses)} failures have a verified reproduction"
-    if gone := sum(not each.rate[0] for each in diagnoses):
-        verdict += f"; {gone} did not come back"
+    if not_reproduced := sum(not each.rate[0] for each in diagnoses):
+        verdict += f"; {not_reproduced} did not come back"
     outcome = Outcome(0 if scripts == len(diagnoses) else 2, verdict if checks else "the run holds no failure")
     print_summary(Summary(outcome, []), plain_console())
     raise typer.Exit(outcome.exit_code)
@@ -135,10 +136,11 @@ def _diagnose_all(session: Session, checks: list[Check], out: Path, seconds: flo
             write_atomically(folder / REPORT, [bug_report.markdown(diagnosis, header.environment).encode()])
         yield diagnosis, folder
 
-    # These run one at a time, since all threads share the open captures, and a huge case needs all of the memory.
+    # Captures, models and huge cases run serially: threads share the open captures, and a huge case needs all memory.
     problems = (check.case.problem for check in checks)
-    alone = any(each.is_captured or each.huge or each.is_model for each in problems)
-    with closing(spread(iter(dict.fromkeys(checks)), session.workers()[: 1 if alone else None], diagnose_one)) as found:
+    serial = any(each.is_captured or each.huge or each.is_model for each in problems)
+    workers = session.workers()[:1] if serial else session.workers()
+    with closing(spread(iter(dict.fromkeys(checks)), workers, diagnose_one)) as found:
         for diagnosis, folder in found:
             diagnoses.append(diagnosis)
             print_section(Section(str(folder), items=[bug_report.terminal_item(diagnosis, folder, header)]), console)
@@ -146,11 +148,11 @@ def _diagnose_all(session: Session, checks: list[Check], out: Path, seconds: flo
 
 
 def _remove_earlier_reproductions(out: Path) -> None:
-    """Removes the files of an earlier `shrink`. A capture stays, since it may be what is shrunk now."""
+    """Removes the files of an earlier `shrink`. A capture file is kept, since it may be the input now."""
     with as_usage_error(out):
         earlier = [out, *(each for each in out.glob("*/") if each.is_dir() and each.name.isdecimal())]
         require_own_files(folder / name for folder in earlier for name in (SCRIPT, REPORT, CAPTURE))
-        for folder in earlier:  # Raw values have no header, so they count as ours if our script is beside them.
+        for folder in earlier:  # The values file has no header, so it counts as ours if our script is beside it.
             if (folder / VALUES_FILE).exists() and not (folder / SCRIPT).exists():
                 raise foreign_file_error(folder / VALUES_FILE)
         for folder in earlier:

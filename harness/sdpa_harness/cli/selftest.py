@@ -1,4 +1,4 @@
-"""Implements `selftest`, which checks the harness's verdict on correct kernels and planted faults."""
+"""Implements `selftest`: the harness must pass correct kernels, and fail those with a planted (deliberate) fault."""
 
 import itertools
 from contextlib import closing
@@ -30,7 +30,7 @@ def selftest(
         raise UsageError("give --quick, --random or --shrink, not several")
     request = Request(backends=["math"], guards=["none"], baseline="none", device=device)
     with closing(Session(request, jobs=jobs or min(2, usable_cores()))) as session:
-        session.workers()  # The workers import torch while this process does.
+        session.workers()  # Starting the workers now lets them import torch in parallel with this process.
         from sdpa_harness.selftest.scoring import SelfTest, summarize
         from sdpa_harness.selftest.shrinking import shrink_faults
 

@@ -1,1 +1,1 @@
-"""Shrinks a failure, finds its trigger and writes a script that shows it. It also fuzzes for new failures."""
+"""Shrinks a failing case, finds the conditions that it needs, and writes a script that shows it. Also has a fuzzer."""

@@ -1,4 +1,4 @@
-"""Puts a diagnosis into words, for the terminal and as a bug report."""
+"""Formats the diagnosis of a failure as text, for the terminal and as a Markdown bug report."""
 
 import shlex
 from pathlib import Path
@@ -14,7 +14,7 @@ from sdpa_harness.report.templates import FILTERS, render
 from sdpa_harness.results.failures import main_finding
 from sdpa_harness.results.records import Environment, Finding, RunHeader, case_of
 
-_TILES = (16, 32, 64, 128, 256, 512)
+_TILE_SIZES = (16, 32, 64, 128, 256, 512)
 
 
 def facts(diagnosis: Diagnosis) -> dict[str, str]:
@@ -43,8 +43,9 @@ def facts(diagnosis: Diagnosis) -> dict[str, str]:
 
 
 def _last_tile(finding: Finding) -> str:
+    """Returns a remark if the wrong elements begin at the last tile of rows or keys, and otherwise nothing."""
     for name, size, first in zip(dim_names(finding), finding.shape or (), finding.first or (), strict=False):
-        tiles = [tile for tile in _TILES if size > tile and first == (size - 1) // tile * tile]
+        tiles = [tile for tile in _TILE_SIZES if size > tile and first == (size - 1) // tile * tile]
         if name in ("rows", "keys") and tiles:
             return f"; only the last tile of {tiles[-1]} {name}"
     return ""
@@ -55,7 +56,7 @@ def terminal_item(diagnosis: Diagnosis, folder: Path, header: RunHeader) -> Item
     if diagnosis.smallest:
         has_values = any(call.problem.is_captured for call in case_of(diagnosis.smallest.case).calls())
         smallest = replace(diagnosis.smallest, captured="asked" if has_values else None)
-        known_issues = ["none"] if smallest.known else header.known_issues  # The rerun is to show the failure.
+        known_issues = ["none"] if smallest.known else header.known_issues  # The rerun must report the failure.
         header = replace(header, suite=str(folder / CAPTURE), known_issues=known_issues)
         lines.append(f"rerun: {header.command(smallest)}")
     if script := diagnosis.reproduction:

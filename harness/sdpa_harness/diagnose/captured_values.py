@@ -1,4 +1,4 @@
-"""Captures a model's calls, and cuts captured tensors down for shrinking. It runs in a worker."""
+"""Records a model's SDPA calls in a capture file, and slices recorded tensors to shrink them. Runs in a worker."""
 
 import zlib
 from dataclasses import replace
@@ -15,7 +15,7 @@ from sdpa_harness.capturing.describe import mask_axes
 from sdpa_harness.checks.calls import Setup
 from sdpa_harness.checks.model import grad_of_output
 
-_DIMS = {
+_DIMS_OF_AXIS = {
     "batch": dict.fromkeys(("q", "k", "v", "mask", "grad_out"), -4),
     "heads": dict.fromkeys(("q", "k", "v", "mask", "grad_out"), -3),
     "q_len": dict.fromkeys(("q", "mask", "grad_out"), -2),
@@ -24,7 +24,7 @@ _DIMS = {
 
 
 def capture_model(setup: Setup, path: Path) -> None:
-    from sdpa_harness.capturing.recording import capture  # It imports torch's compiler, which takes seconds.
+    from sdpa_harness.capturing.recording import capture  # This import is slow: it loads torch's compiler.
 
     problem = setup.case.problem
     runnable = models.build(problem, setup.device)
@@ -38,7 +38,7 @@ def cut(setup: Setup, axis: str, start: int, stop: int, path: Path) -> Case | No
     """Stores one range of the case's batch, heads, rows or keys as a capture. Returns its case, or None if invalid."""
     problem, tensors = setup.case.problem, dict(values(setup.case.problem))
     group = problem.heads // problem.kv_heads
-    for name, dim in _DIMS[axis].items():
+    for name, dim in _DIMS_OF_AXIS[axis].items():
         if name in tensors and tensors[name].dim() >= -dim and tensors[name].shape[dim] > 1:
             first, last = (start // group, -(-stop // group)) if axis == "heads" and name in "kv" else (start, stop)
             tensors[name] = tensors[name].narrow(dim, first, last - first)

@@ -1,4 +1,6 @@
-"""Diagnoses one failure: its smallest case, its trigger, the guards that fix it, and a reproduction."""
+"""Diagnoses one failure: finds its smallest case and its trigger (the conditions that it needs), tries the guards
+(workarounds that wrap SDPA) and other backends on it, and writes a script that reproduces it.
+"""
 
 import itertools
 import math
@@ -33,11 +35,11 @@ class Diagnosis:
     check: Check
     original: Result
     rate: tuple[int, int]  # These are the numbers of failures and of attempts.
-    smallest: Result | None = None  # It is None if the failure did not come back.
+    smallest: Result | None = None  # This is None if the failure could not be reproduced.
     trigger: Trigger | None = None
     explanation: str | None = None
     fixing_guards: list[str] = field(default_factory=list)
-    other_backends: dict[str, str] = field(default_factory=dict)  # This has the outcome on each, in words.
+    other_backends: dict[str, str] = field(default_factory=dict)  # Each backend maps to its outcome, in words.
     reproduction: Reproduction | None = None
     out_of_time: bool = False
 
@@ -76,7 +78,7 @@ def _diagnose(experiments: Experiments, folder: Path, scratch: Path) -> Diagnosi
         experiments.perform(captured_values.capture_model, check.case, scratch / "model.jsonl")
         for call in suite(scratch / "model.jsonl"):
             if experiments.run(replace(check, case=call)).status in FAILURES:
-                return replace(_diagnose(experiments.on(call), folder, scratch), check=check, original=original)
+                return replace(_diagnose(experiments.for_case(call), folder, scratch), check=check, original=original)
         return diagnosis
 
     simple, smallest = _shrink(experiments, scratch)
@@ -86,12 +88,12 @@ def _diagnose(experiments: Experiments, folder: Path, scratch: Path) -> Diagnosi
         if not all(map(experiments.is_same_failure, again)):
             experiments.always_restart, experiments.results = True, {check.case: original}
             simple, smallest = _shrink(experiments, scratch)
-    if experiments.out_of_time:  # Shrinking may have stopped at ordinary sizes, which can be larger.
+    if experiments.out_of_time:  # An unfinished shrink may have left a case that is larger than the original.
         smallest = min(smallest, check.case, key=lambda case: math.prod(case.problem.score_shape))
     else:
         diagnosis.trigger = find_trigger(experiments, simple)
     diagnosis.smallest, diagnosis.out_of_time = experiments.results[smallest], experiments.out_of_time
-    if smallest.problem.is_captured:  # A cut that keeps the whole batch copies the values into the folder.
+    if smallest.problem.is_captured:  # Slicing out the whole batch copies the values into the folder.
         path = (folder / CAPTURE).resolve()
         if kept := experiments.perform(captured_values.cut, smallest, "batch", 0, smallest.problem.batch, path):
             captured.open_capture(folder / CAPTURE)
@@ -109,14 +111,14 @@ def _diagnose(experiments: Experiments, folder: Path, scratch: Path) -> Diagnosi
 
 
 def _shrink(experiments: Experiments, scratch: Path) -> tuple[Case, Case]:
-    """Returns the simplest failing case of ordinary sizes, and the smallest failing case."""
+    """Returns the failing case with the fewest options at moderate sizes, and the smallest failing case."""
     simple = shrink.simplified(experiments, experiments.check.case)
-    start = _cut_down(experiments, simple, scratch) if simple.problem.is_captured else simple
+    start = _shrink_captured_tensors(experiments, simple, scratch) if simple.problem.is_captured else simple
     return simple, shrink.smallest(experiments, start)
 
 
-def _cut_down(experiments: Experiments, case: Case, scratch: Path) -> Case:
-    """Returns a case with its captured tensors cut down by bisection, for as long as it fails."""
+def _shrink_captured_tensors(experiments: Experiments, case: Case, scratch: Path) -> Case:
+    """Slices the captured tensors by bisection for as long as the case still fails, and returns the last such case."""
     paths = (scratch / f"{number}.jsonl" for number in itertools.count(len(list(scratch.iterdir()))))
     for axis in ("batch", "heads", "q_len", "kv_len"):
         step = case.axis(axis) // 2
@@ -146,7 +148,7 @@ def _fixing_guards(experiments: Experiments, simple: Case) -> list[str]:
 
 
 def _other_backends(experiments: Experiments, smallest: Case) -> dict[str, str]:
-    """Returns the outcome on each backend that supports this kind of case, and is torch's or shares a suite."""
+    """Returns the outcome on the other backends for such a case: torch's, and those that share a suite with ours."""
     own, is_packed = loading.BUILT_IN.get(experiments.check.backend.name), smallest.problem.is_packed
     suites = {"decode"} if is_packed else set(own.suites if own else ())
     related = (each for each in loading.BUILT_IN.values() if each.runs_by_default or suites & set(each.suites))
@@ -157,11 +159,11 @@ def _other_backends(experiments: Experiments, smallest: Case) -> dict[str, str]:
             result = experiments.run(Check(smallest, Target(name)))
             if result.status == "unsupported":
                 result = experiments.run(Check(experiments.check.case, Target(name)))
-            outcomes[name] = _comparison(result, experiments.results[smallest])
+            outcomes[name] = _describe_outcome(result, experiments.results[smallest])
     return outcomes
 
 
-def _comparison(other: Result, own: Result) -> str:
+def _describe_outcome(other: Result, own: Result) -> str:
     theirs, ours = failure_of(other), failure_of(own)
     if theirs is None:
         return {"pass": "right", "unsupported": "declines"}.get(other.status, "out of memory")

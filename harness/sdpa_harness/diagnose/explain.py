@@ -1,4 +1,4 @@
-"""Looks for a simple mistake, such as an ignored mask, that gives a kernel's wrong output. It runs in a worker."""
+"""Looks for a simple mistake, such as an ignored mask, that would explain a kernel's wrong output. Runs in a worker."""
 
 import contextlib
 import math
@@ -19,8 +19,8 @@ from sdpa_harness.oracle.reference import Interpretation, Operands
 
 Tensors = dict[str, Tensor]
 
-_TOLERANCE = 8  # A mistake must fit within this many roundings of the largest element.
-_MARGIN = 4  # The right answer must fit worse by this factor.
+_TOLERANCE = 8  # A mistake must match the output to within this many rounding errors of its largest element.
+_MARGIN = 4  # The right answer must be this many times further from the output than the mistake's answer is.
 _IGNORED_FEATURES: dict[str, dict[str, Any]] = {
     "the softcap is ignored": {"softcap": 0.0},
     "ALiBi is ignored": {"alibi": False},
@@ -32,12 +32,12 @@ _IGNORED_FEATURES: dict[str, dict[str, Any]] = {
 
 
 def explanation(setup: Setup) -> str | None:
-    """Returns the first mistake that fits the output, in words."""
+    """Returns a description of the first mistake that reproduces the kernel's output."""
     try:
         for earlier in setup.case.calls()[:-1]:
             Caller(setup.on(earlier)).answer()
         caller = Caller(setup)
-        for buffer in caller.inputs.buffers.values():  # NaN in the gaps would fit every wrong stride alike.
+        for buffer in caller.inputs.buffers.values():  # With NaN as padding, all wrong strides would look alike.
             buffer.copy_(torch.where(buffer != buffer, torch.randn(buffer.shape).to(buffer), buffer))
         outputs, _ = caller.well_formed(caller.answer(backward=False))
     except KernelRaised:
@@ -68,7 +68,7 @@ def explanation(setup: Setup) -> str | None:
 
 
 def _mistakes(problem: Problem, given: Tensors) -> Iterator[tuple[str, Problem, Tensors]]:
-    """Yields each mistake in words, with the call that a kernel which makes it computes instead."""
+    """Yields each mistake's description, and the problem and tensors on which a correct kernel gives that result."""
     if (mask := given.get("mask")) is not None:
         yield "the mask is ignored", problem, {name: given[name] for name in "qkv"}
         visible = mask if mask.dtype == torch.bool else mask > -(2**13)
@@ -89,7 +89,7 @@ def _mistakes(problem: Problem, given: Tensors) -> Iterator[tuple[str, Problem, 
         ignored |= {text: axes for text, axes in _IGNORED_FEATURES.items() if axes.keys() & problem.features.keys()}
     for text, axes in ignored.items():
         own = {axis: value for axis, value in axes.items() if axis in vars(problem)}  # Only ONNX cases have `past`.
-        with contextlib.suppress(CaseError):  # Some features are invalid without it.
+        with contextlib.suppress(CaseError):  # Other features of the case may require the ignored feature.
             yield text, replace(problem, **own), given
     scales = {
         "the default scale is used": None,

@@ -1,4 +1,4 @@
-"""Checks random cases until time is up. Most cases that a backend declines are simplified until it supports them."""
+"""Checks random cases until time is up. If a backend declines (does not support) a case, simpler ones are tried."""
 
 import itertools
 import time
@@ -15,8 +15,8 @@ from sdpa_harness.runner.session import Session, spread
 from sdpa_harness.runner.worker import Worker
 from sdpa_harness.targets import Target
 
-_KEEP_EVERY = 5  # One case in this many is not simplified.
-# Each removes something that fused kernels commonly decline.
+_UNSIMPLIFIED_EVERY = 5  # One case in this many is not simplified.
+# Each change removes something that fused kernels commonly decline.
 _SIMPLIFICATIONS: tuple[dict[str, Any], ...] = (
     {"rank": 4, "broadcast": "none"},
     {"dropout": 0.0},
@@ -43,7 +43,7 @@ def fuzz(session: Session, seed: int, seconds: float, count: int | None = None) 
         backend, drawn = limited[turn], random_case(seed, number)
         if round_number % 2:
             drawn = with_random_features(drawn, session.backends[backend].features) or drawn
-        may_simplify = round_number % _KEEP_EVERY and drawn.problem.invalid == "none"
+        may_simplify = round_number % _UNSIMPLIFIED_EVERY and drawn.problem.invalid == "none"
         for case in itertools.chain([drawn], simpler_cases(drawn) if may_simplify else ()):
             (result,) = session.run_on(worker, [Check(case, Target(backend))])
             if result.status != "unsupported":
@@ -60,7 +60,7 @@ def fuzz(session: Session, seed: int, seconds: float, count: int | None = None) 
 
 
 def simpler_cases(case: Case) -> Iterator[Case]:
-    """Yields variants of a case: with each simplification alone, and then with one after another."""
+    """Yields variants of a case: first with each simplification alone, and then with them applied cumulatively."""
     start = zlib.crc32(case.id.encode()) % len(_SIMPLIFICATIONS)
     changes = [{"v_dim": case.problem.head_dim}, *_SIMPLIFICATIONS[start:], *_SIMPLIFICATIONS[:start]]
     changes = [change for change in changes if case.problem.grads or "grads" not in change]

@@ -24,29 +24,29 @@ from sdpa_harness.results.runs import foreign_file_error
 from sdpa_harness.runner.process import OWN_WORK_SECONDS
 
 SCRIPT = "repro.py"
-_SEEDS = 3
-_FLAKY_CALLS = 500
-_RACE_FACTOR = 5  # A script makes this many times the calls that caught a race, so that it seldom misses.
+_SEEDS_PER_CASE = 3
+_FLAKY_CALLS = 500  # A script for a flaky failure calls the kernel at least this often.
+_RACE_FACTOR = 5  # A script repeats a call this many times as often as the run did, so it seldom misses a race.
 
 
 @dataclass(frozen=True)
 class Reproduction:
     case: Case
     source: str
-    output: str  # This is the error that it prints in a fresh process.
-    files: list[str]  # These files must be in its folder.
+    output: str  # This is the error that the script prints in a fresh process.
+    files: list[str]  # These files must be in the script's folder.
 
 
 def write_reproduction(experiments: Experiments, cases: Sequence[Case], folder: Path) -> Reproduction | None:
-    """Writes a script for the first of these failing cases that allows one, and prefers one without a values file."""
+    """Writes the first script that reproduces one of these cases. Random inputs are tried before stored inputs."""
     path = (folder / SCRIPT).resolve()
     conventions = experiments.perform(script_runs.conventions_of, cases[0]) or Conventions()
     adapters = copy_adapters(experiments.check.backend.name, folder)
     cases = list(dict.fromkeys(cases))
-    drawn = [(case, seed) for case in cases if can_draw_values(case.problem) for seed in range(_SEEDS)]
+    generated = [(case, seed) for case in cases if can_draw_values(case.problem) for seed in range(_SEEDS_PER_CASE)]
     stored = [(case, None) for case in cases if case.problem.is_dense and not case.problem.huge]
-    for case, seed in [*drawn, *stored]:
-        for script in _candidates(experiments, case, seed, conventions, path):
+    for case, seed in [*generated, *stored]:
+        for script in _candidate_scripts(experiments, case, seed, conventions, path):
             if output := _verified_output(experiments, script, path):
                 files = [VALUES_FILE, *adapters] if seed is None else adapters
                 return Reproduction(case, script.render(), output, files)
@@ -109,7 +109,7 @@ def _import_as(name: str, function: str) -> list[str]:
     return lines
 
 
-def _candidates(
+def _candidate_scripts(
     experiments: Experiments, case: Case, seed: int | None, conventions: Conventions, path: Path
 ) -> Iterator[Script]:
     """Yields the scripts that may show how the case fails, main finding first. With no seed, values are stored."""
@@ -169,7 +169,7 @@ def _verified_output(experiments: Experiments, script: Script, path: Path) -> st
         if outcome != script_runs.PASSED:
             return None
     write_atomically(path, [source.encode()])
-    experiments.worker.restart()  # A GPU in exclusive-process mode has room for one of the two.
+    experiments.worker.restart()  # A GPU in exclusive-process mode cannot serve both worker and script.
     return _output_of_a_fresh_process(path, script.finding)
 
 

@@ -1,7 +1,7 @@
 """Renders the text of a reproduction script, which needs only torch and the kernel.
 
 The text is in the Jinja templates of this folder, and in the functions of `standalone`. This module chooses the test
-that shows a finding, and works out the numbers that the templates need.
+that shows a finding (one thing that the kernel got wrong), and computes the numbers that the templates need.
 """
 
 import inspect
@@ -21,14 +21,14 @@ from sdpa_harness.report.templates import render
 from sdpa_harness.results.records import Finding
 
 VALUES_FILE = "values.bin"
-_MAX_LITERAL = 20  # A mask of up to this many elements is written out.
+_MAX_LITERAL = 20  # A mask of up to this many elements appears in the script as a literal.
 
-# A script gets those of these functions that it calls.
+# The source of each function below is copied into the scripts that call it.
 _BUFFERS = [tensors.poisoned_buffer, tensors.fenced_buffer, tensors.untouched_buffer]
 _STANDALONE = [function for _, function in inspect.getmembers(standalone, inspect.isfunction)]
 _HELPERS = {function.__name__: inspect.getsource(function) for function in _BUFFERS + _STANDALONE}
 
-# These say in torch how `sdpa_cases` makes each kind of values from normal noise.
+# These torch expressions make each kind of input values from normal noise, as `sdpa_cases` does.
 VALUE_FORMULAS: dict[str, dict[str, str]] = {
     "normal": {},
     "large": dict.fromkeys("qk", "3 * {normal}"),
@@ -49,10 +49,10 @@ class Script:
     finding: Finding
     kernel: str = ""  # This code defines `attention`. Without it, whoever runs the script has to supply that name.
     seed: int = 0
-    stored_sizes: dict[str, int] | None = None  # With these, values are read from VALUES_FILE instead of drawn.
+    stored_sizes: dict[str, int] | None = None  # If given, inputs of these sizes are read from VALUES_FILE.
     device: str = "cpu"
     conventions: Conventions = field(default_factory=Conventions)
-    limit: Limit | None = None  # Without one, a dense script computes `found` and `expected`, and asserts nothing.
+    limit: Limit | None = None  # If None, dense.py.jinja computes `found` and `expected`, and asserts nothing.
     timeout: float = 0
     calls: int = 0  # A rare fault needs this many calls to show.
     is_flaky: bool = False
@@ -113,11 +113,11 @@ class Script:
     def render(self) -> str:
         problem = self.case.problem
         if isinstance(problem, packed.PackedProblem):
-            body = _fill("packed.py.jinja", script=self, packing=packed.Packing(problem))
+            body = _render_template("packed.py.jinja", script=self, packing=packed.Packing(problem))
         else:
-            body = _fill("dense.py.jinja", script=self, earlier_calls=earlier_calls(self.case))
+            body = _render_template("dense.py.jinja", script=self, earlier_calls=earlier_calls(self.case))
         helpers = [source for name, source in _HELPERS.items() if f"{name}(" in body]
-        return _fill("script.py.jinja", script=self, helpers=helpers, body=body.strip())
+        return _render_template("script.py.jinja", script=self, helpers=helpers, body=body.strip())
 
 
 def can_draw_values(problem: Problem) -> bool:
@@ -164,7 +164,7 @@ def _dense_arguments(problem: Problem, conventions: Conventions) -> dict[str, ob
 
 def _drawn_values(problem: Problem, name: str, shape: object) -> str:
     formula = VALUE_FORMULAS[problem.values].get(name, "{normal}")
-    shift = round(math.sqrt(120 / math.sqrt(problem.head_dim or 1)), 2)  # It puts the scores near -120.
+    shift = round(math.sqrt(120 / math.sqrt(problem.head_dim or 1)), 2)  # This shift puts the scores near -120.
     return formula.format(normal=f"torch.randn({shape})", shift=shift, v_dim=problem.v_dim)
 
 
@@ -183,8 +183,8 @@ def _keys_in_reach(problem: Problem, row: int, conventions: Conventions) -> tupl
     return seen[0], seen[-1]
 
 
-def _fill(template: str, **values: object) -> str:
-    """Renders a template, which may use these modules and functions too."""
+def _render_template(template: str, **values: object) -> str:
+    """Renders a template with the given values, and with the modules and functions that all templates may use."""
     values |= {"features": features, "masks": masks, "packed": packed, "tensors": tensors, "VALUES_FILE": VALUES_FILE}
     values |= {"drawn_values": _drawn_values, "keys_in_reach": _keys_in_reach, "small_mask": _small_mask}
     return render(template, {"torch_dtype": torch_dtype}, Path(__file__).parent, **values)

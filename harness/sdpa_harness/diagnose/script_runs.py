@@ -29,7 +29,7 @@ from sdpa_harness.oracle.reference import Interpretation
 from sdpa_harness.results.failures import normalize_error
 
 PASSED = "passed"
-_ROUNDING_UP = 1.01  # A limit is printed with three digits.
+_ROUNDING_UP = 1.01  # A limit is printed with three digits, which must not round it down.
 _FACTOR_FOR_OTHER_VALUES = 4
 
 
@@ -74,7 +74,7 @@ def outcome(setup: Setup, source: str, path: Path, *, on_correct_kernel: bool = 
 
 
 def packed_limit(setup: Setup, tensor: str) -> Limit:
-    """Returns a limit that holds for any values of the case's kind, since a packed script draws its own."""
+    """Returns a limit that holds for any values of this kind, since a script for packed requests generates its own."""
     interpretation = Interpretation(conventions_of(setup))
     expectations = (Oracle(step, setup.device).expectation(interpretation) for step in setup.case.problem.steps)
     largest = max(float(each.tensors[tensor].budget.max()) for each in expectations)
@@ -82,7 +82,7 @@ def packed_limit(setup: Setup, tensor: str) -> Limit:
 
 
 def dense_limits(setup: Setup, source: str, path: Path, tensor: str) -> list[Limit]:
-    """Returns what the error budget allows on the script's own tensors, with the plainest measure first."""
+    """Returns limits on the error that rounding can explain for the script's tensors, simplest measure first."""
     try:
         names = _execute(setup, source, path, {})
     except Exception:
@@ -123,7 +123,7 @@ def dense_limits(setup: Setup, source: str, path: Path, tensor: str) -> list[Lim
 def _execute(setup: Setup, source: str, path: Path, given: dict[str, object]) -> dict[str, Any]:
     """Runs the script with the `given` names defined, and returns its variables."""
     names = {"__file__": str(path), **given}
-    sys.path.insert(0, str(path.parent))  # Python does this for a script.
+    sys.path.insert(0, str(path.parent))  # Python too puts a script's folder on the path.
     setup.timer.start_call()
     try:
         exec(compile(source, path.name, "exec"), names)

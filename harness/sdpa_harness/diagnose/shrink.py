@@ -1,4 +1,7 @@
-"""Shrinks a failing case by rerunning it with changes: first to few options at ordinary sizes, then to least sizes."""
+"""Shrinks a failing case by rerunning it with changes: first to few options at moderate sizes, then to minimal sizes.
+
+An axis is one parameter of a case. The budget is the error that rounding can explain, and a ratio is error / budget.
+"""
 
 import math
 import time
@@ -24,15 +27,15 @@ Change = dict[str, Any]
 _ATTEMPTS_IF_ALL_FAIL = 3
 _MAX_ATTEMPTS = 20
 _MAX_REPEATS = 30
-_FRESH_EVERY = 5  # One attempt in this many gets a fresh process.
+_RESTART_EVERY = 5  # One attempt in this many gets a fresh process.
 # These kinds of values make a small error large.
 _REVEALING_VALUES = ("normal", "count", "offset", "large", "wide", "negative", "pick", "pair")
-_REVEALING_AXES = ("grads", "causal", "mask", "scale")  # These axes may do no more than make the fault visible.
-_CLEAR_RATIO = 3  # An error of this many times the budget is no borderline failure.
-_NEAR_MISS = 0.75  # Correct kernels use less than this share of the error budget.
-# No size is 1 and no two are equal, so that every layout and every broadcast differs from the plain one.
-_ORDINARY = {"batch": 2, "heads": 3, "q_len": 19, "kv_len": 40, "head_dim": 16}
-_CHEAP_SCORES = 2**18
+_REVEALING_AXES = ("grads", "causal", "mask", "scale")  # These axes may only expose a fault, and not cause it.
+_CLEAR_FAILURE_RATIO = 3  # An error of this many times the budget is clearly a failure.
+_MAX_PASSING_RATIO = 0.75  # Correct kernels use less than this share of the error budget.
+# No size is 1 and no two are equal, so that every layout and every broadcast differs from a contiguous tensor.
+_MODERATE_SIZES = {"batch": 2, "heads": 3, "q_len": 19, "kv_len": 40, "head_dim": 16}
+_MAX_SCORES_TO_GROW = 2**18
 _SIMPLEST_FIRST = {
     name: (row.default, *row.simpler)
     for name, row in sorted(AXES.items(), key=lambda item: item[1].simplify)
@@ -45,7 +48,7 @@ _LOWERED_SIZES = (  # The sizes of one entry are lowered together.
 
 
 class Experiments:
-    """Runs one failing check on other cases, to learn whether they fail in the same way. `reproduce` comes first."""
+    """Runs one failing check on other cases, to learn whether they fail in the same way. Call `reproduce` first."""
 
     original: Result  # `reproduce` sets this to the first failure of the check itself.
 
@@ -54,7 +57,7 @@ class Experiments:
         self.results: dict[Case, Result] = {}
         self.always_restart = check.case.after is not None  # A kernel that remembers calls needs a new process.
         self.rate = (0, 0)  # These are the numbers of failures and of attempts.
-        self.least_ratio = 0.0  # A failure whose error is a smaller multiple of the budget does not count.
+        self.min_ratio = 0.0  # A failure whose error is a smaller multiple of the budget does not count.
         self._deadline, self._repeats = time.monotonic() + seconds, 1
 
     @property
@@ -66,7 +69,7 @@ class Experiments:
         return self.rate[0] < self.rate[1]
 
     def found_only(self, *kinds: str) -> bool:
-        """Returns whether the original failure has no findings but of these kinds."""
+        """Returns whether the original failure has only findings of these kinds."""
         return all(finding.kind in kinds for finding in self.original.findings)
 
     def run(self, check: Check, *, restart: bool = False) -> Result:
@@ -79,7 +82,7 @@ class Experiments:
     def perform(
         self, function: Callable[Concatenate[Setup, More], Reply], case: Case, *args: More.args, **kwargs: More.kwargs
     ) -> Reply | None:
-        """Calls the function in a fresh worker process. Returns None if that process was lost."""
+        """Calls the function in a fresh worker process. Returns None if that process died or hung."""
         self.worker.restart()
         return self.worker.perform(replace(self.check, case=case), function, *args, **kwargs)
 
@@ -87,7 +90,7 @@ class Experiments:
         """Repeats the check to measure how often it fails. Returns its first failure, or else its last result."""
         failures, attempts = list[Result](), 0
         while attempts < (_ATTEMPTS_IF_ALL_FAIL if len(failures) == attempts else _MAX_ATTEMPTS):
-            result = self.run(self.check, restart=attempts % _FRESH_EVERY == 0)
+            result = self.run(self.check, restart=attempts % _RESTART_EVERY == 0)
             attempts += 1
             if result.status in FAILURES:
                 failures.append(result)
@@ -119,7 +122,7 @@ class Experiments:
                 if self.results[case].status != "pass":
                     break
         result = self.results[case]
-        return self.is_same_failure(result) and not 1 < (result.ratio or 0) < self.least_ratio
+        return self.is_same_failure(result) and not 1 < (result.ratio or 0) < self.min_ratio
 
     def passes_clearly(self, case: Case) -> bool:
         """Returns whether the case passes because the fault is absent, and not because it is too small to see."""
@@ -127,8 +130,12 @@ class Experiments:
             return False
         result = self.results[case]
         if self.found_only("bias", "noise") and not has_independent_errors(case.problem):
-            return False  # These two tests are not made on such a case.
-        return result.status == "pass" and self._reached_the_same_kernel(result) and (result.ratio or 0) <= _NEAR_MISS
+            return False  # The statistical tests for bias and noise are skipped on such a case.
+        return (
+            result.status == "pass"
+            and self._reached_the_same_kernel(result)
+            and (result.ratio or 0) <= _MAX_PASSING_RATIO
+        )
 
     def first_failing(self, cases: Iterable[Case | None]) -> Case | None:
         return next(filter(self.fails, cases), None)
@@ -144,28 +151,28 @@ class Experiments:
             return None
         return self.first_failing(changed(case, values=values) for values in _REVEALING_VALUES)
 
-    def on(self, case: Case) -> "Experiments":
+    def for_case(self, case: Case) -> "Experiments":
         """Returns new experiments on another case, with the time that is left."""
         return Experiments(self.session, self.worker, replace(self.check, case=case), self._deadline - time.monotonic())
 
 
 def simplified(experiments: Experiments, case: Case) -> Case:
-    """Returns the case without the axes that the failure does not need, at ordinary sizes where it allows them."""
+    """Returns the case without the axes that the failure does not need, at moderate sizes if it still fails there."""
     # Next to a case that barely fails, any change would seem to matter. So such failures do not count here.
     ratio = experiments.original.ratio or math.inf
-    experiments.least_ratio = min(0.9 * ratio, _CLEAR_RATIO) if ratio > 1 else 0
+    experiments.min_ratio = min(0.9 * ratio, _CLEAR_FAILURE_RATIO) if ratio > 1 else 0
     seen = set()
     while case not in seen:
         seen.add(case)
         case = experiments.apply_if_failing(case, *without_a_step(case))
-        for simplify in (_drop_earlier_calls, _use_ordinary_sizes, _simplify_axes):
+        for simplify in (_drop_earlier_calls, _use_moderate_sizes, _simplify_axes):
             case = simplify(experiments, case)
-    experiments.least_ratio = 0
+    experiments.min_ratio = 0
     return case
 
 
 def smallest(experiments: Experiments, case: Case) -> Case:
-    """Returns the case with the fewest requests and the least sizes that still fail."""
+    """Returns the case with the fewest packed requests and the smallest sizes that still fail."""
     seen = set()
     while case not in seen:
         seen.add(case)
@@ -189,7 +196,7 @@ def without_a_request(case: Case) -> Iterator[Change]:
 
 
 def _drop_earlier_calls(experiments: Experiments, case: Case) -> Case:
-    """Keeps at most one earlier call if that is enough, and makes it as like the case as possible."""
+    """Keeps at most one earlier call if that is enough, and makes that call as similar to the last as possible."""
     if case.after is None:
         return case
     earlier = [replace(call, after=None) for call in case.after.calls()]
@@ -221,39 +228,39 @@ def _simplify_axes(experiments: Experiments, case: Case) -> Case:
     return case
 
 
-def _use_ordinary_sizes(experiments: Experiments, case: Case) -> Case:
+def _use_moderate_sizes(experiments: Experiments, case: Case) -> Case:
     grouped = case.problem.kv_heads != case.problem.heads
-    case = experiments.apply_if_failing(case, _ORDINARY)
+    case = experiments.apply_if_failing(case, _MODERATE_SIZES)
     if grouped:
         case = experiments.apply_if_failing(case, {"heads": 4, "kv_heads": 2})
-    for axis, size in _ORDINARY.items():
+    for axis, size in _MODERATE_SIZES.items():
         if axis != "heads" or not grouped:
             case = _lower_sizes(experiments, case, [axis], size)
-    case = _lower_sizes(experiments, case, ["q_len", "kv_len"], _ORDINARY["kv_len"])
-    for axis, size in _ORDINARY.items():
-        if case.axis(axis) < size and math.prod(case.problem.score_shape) < _CHEAP_SCORES:
+    case = _lower_sizes(experiments, case, ["q_len", "kv_len"], _MODERATE_SIZES["kv_len"])
+    for axis, size in _MODERATE_SIZES.items():
+        if case.axis(axis) < size and math.prod(case.problem.score_shape) < _MAX_SCORES_TO_GROW:
             case = experiments.apply_if_failing(case, {axis: size})
     return case
 
 
 def _lower_sizes(experiments: Experiments, case: Case, axes: list[str], floor: int) -> Case:
-    """Lowers some sizes by the same amount, as far as the failure stays."""
+    """Lowers some sizes by the same amount, for as long as the case still fails."""
     start = min(case.axis(axis) for axis in axes)
 
     def at(size: int) -> Case | None:
         return changed(case, **{axis: case.axis(axis) - start + size for axis in axes})
 
-    # Bisection alone would miss a fault that needs a remainder.
-    edges = {2**power + step for power in range(start.bit_length()) for step in (0, 1)}
+    # Bisection alone would miss a fault that shows only at some remainders modulo a tile size.
+    near_powers_of_two = {2**power + step for power in range(start.bit_length()) for step in (0, 1)}
     same_remainder = {start % 2**power + 2**power * step for power in range(3, start.bit_length()) for step in (0, 1)}
-    sizes = sorted(size for size in {floor, 3, *edges, *same_remainder} if floor <= size < start)
+    sizes = sorted(size for size in {floor, 3, *near_powers_of_two, *same_remainder} if floor <= size < start)
     failing = next((size for size in sizes if experiments.fails(at(size))), start)
     passing = max((size for size in sizes if size < failing), default=failing)
     return at(bisect(failing, passing, lambda size: experiments.fails(at(size)))) or case
 
 
 def bisect(failing: int, passing: int, fails: Callable[[int], bool]) -> int:
-    """Returns a failing size that lies next to a passing one, between these two."""
+    """Bisects between a failing and a passing size. Returns a failing size that is adjacent to a passing size."""
     while abs(failing - passing) > 1:
         middle = (failing + passing) // 2
         failing, passing = (middle, passing) if fails(middle) else (failing, middle)

@@ -1,4 +1,4 @@
-"""Holds the functions that are copied into reproduction scripts unchanged. They may use nothing but torch."""
+"""Defines functions whose source is copied into scripts that reproduce a failure. They may use nothing but torch."""
 
 import torch
 from torch import Tensor
@@ -40,7 +40,7 @@ def reference(
     mask: Tensor | None = None,
     offset: int | Tensor = 0,  # This is the position of the first query among the keys.
     left: float = torch.inf,  # A query sees this many keys before its position,
-    right: float = torch.inf,  # and this many after it. A causal one sees 0.
+    right: float = torch.inf,  # and this many after it. With a causal mask, `right` is 0.
     length: float | Tensor = torch.inf,  # The keys from here on are padding.
     softcap: float = 0,
     alibi_slopes: Tensor | None = None,

@@ -1,6 +1,6 @@
-"""Finds what a failure needs: conditions that hold for every failing experiment, and rule out the passing ones.
+"""Finds a failure's trigger: conditions that hold for every failing variation of a case, and exclude the passing ones.
 
-Each condition is made by parsing its text for `--where`, so what is printed selects exactly what was meant.
+Each condition is text in the syntax of the option `--where`, so the printed text selects exactly what was meant.
 """
 
 import functools
@@ -19,13 +19,13 @@ from sdpa_cases.suites.libraries import OPSETS
 from sdpa_harness.diagnose.shrink import Change, Experiments, bisect, without_a_request, without_a_step
 
 _MODULI = tuple(2**power for power in range(1, 10))
-_SCANNED = ("batch", "heads", "q_len", "kv_len", "head_dim")
+_SCANNED_AXES = ("batch", "heads", "q_len", "kv_len", "head_dim")
 _SIZES = (1, 2, 3, 4, 7, 8, 9, 16, 24, 32, 33, 64, 65, 96, 127, 128, 129, 256, 257)
-_LARGEST = {"batch": 4, "heads": 9, "head_dim": 129}  # Larger sizes are tried only near the case's own.
+_MAX_SIZE = {"batch": 4, "heads": 9, "head_dim": 129}  # Larger sizes are tried only near the case's own.
 _LISTED_AXES = ("dtype", "mask_type", "mask_fill", "invalid", "autograd", "rank", "broadcast", *FEATURES_BY_VALUE)
-# A list of these axes' failing values explains nothing, so it is given only where no other condition will do.
-_LAST_RESORTS = ("values", "mask", "scale", *(f"{tensor}_layout" for tensor in TENSORS))
-_MAX_LISTED = 4
+# A list of these axes' failing values explains nothing, so it is used only if no other condition works.
+_LAST_RESORT_AXES = ("values", "mask", "scale", *(f"{tensor}_layout" for tensor in TENSORS))
+_MAX_LISTED_VALUES = 4
 # A topic is what a condition is about, such as the mask or the layout.
 _AXIS_TOPICS = {"mask": "pattern", "mask_type": "mask", "mask_fill": "mask", **SIZE_NAMES, BOTH_LENGTHS: "lengths"}
 # A topic does not matter if no condition is about it, and the failure was seen with several of these values.
@@ -36,7 +36,7 @@ _TOPIC_VALUES: dict[str, Callable[[Case], Any]] = {
     "gradients": FACTS["backward"],
     "GQA": FACTS["gqa"],
     "layout": lambda case: case.layouts,
-    **{SIZE_NAMES[axis]: functools.partial(Case.axis, name=axis) for axis in _SCANNED},
+    **{SIZE_NAMES[axis]: functools.partial(Case.axis, name=axis) for axis in _SCANNED_AXES},
 }
 
 _parse = functools.lru_cache(maxsize=1024)(parse_condition)
@@ -66,14 +66,14 @@ def _join(words: list[str], last: str) -> str:
 
 
 def find_trigger(experiments: Experiments, base: Case) -> Trigger:
-    # A pass counts only near this case, since many faults cannot show at the sizes that the shrinker tried.
+    # Only passes of cases close to `base` count, since many faults cannot show at the sizes that shrinking tried.
     varied = [changed(base, **change) for change in _size_changes(base)]
-    for axis in _SCANNED:
+    for axis in _SCANNED_AXES:
         varied += _bisect_limits(experiments, base, axis, varied)
     varied += [changed(base, **change) for change in _other_changes(base)]
     passing = [case for case in dict.fromkeys(varied) if case and experiments.passes_clearly(case)]
-    passing = [case for case in passing if case.problem.kv_len != 1]  # One key leaves no softmax to go wrong.
-    if not base.problem.causal:  # With few rows, is_causal hides the late keys and any fault in them.
+    passing = [case for case in passing if case.problem.kv_len != 1]  # With one key the softmax is trivial.
+    if not base.problem.causal:  # With few rows, is_causal hides the last keys and any fault in them.
         passing = [case for case in passing if not (case.problem.causal and case.problem.q_len < case.problem.kv_len)]
 
     conditions, tested = _choose_conditions(experiments, base, passing), set[str]()
@@ -140,8 +140,10 @@ def _request_changes(case: Case) -> Iterator[Change]:
     yield from ({"block": size} for size in (1, 7, 16, 256))
     yield {"flattened": not case.axis("flattened")}
     yield {"requests": packed.format_requests([steps[0]] * len(steps))}
-    for rest in (0, 1):  # This many keys spill past the last full block.
-        padded = ([(queries, keys + (rest - keys) % block if keys else 0) for queries, keys in step] for step in steps)
+    for remainder in (0, 1):  # This many keys follow the last full block.
+        padded = (
+            [(queries, keys + (remainder - keys) % block if keys else 0) for queries, keys in step] for step in steps
+        )
         yield {"requests": packed.format_requests(padded)}
 
 
@@ -161,9 +163,9 @@ def _layout_changes(case: Case) -> Iterator[Change]:
 
 
 def _size_changes(case: Case) -> Iterator[Change]:
-    for axis in _SCANNED:
-        now, largest = case.axis(axis), _LARGEST.get(axis, _SIZES[-1])
-        longest_step = max(largest, now) // 2 if axis in _LARGEST else largest
+    for axis in _SCANNED_AXES:
+        now, largest = case.axis(axis), _MAX_SIZE.get(axis, _SIZES[-1])
+        longest_step = max(largest, now) // 2 if axis in _MAX_SIZE else largest
         near = {now + sign * step for step in (1, *_MODULI) if step <= longest_step for sign in (1, -1)}
         sizes = near | {size for size in _SIZES if size <= largest}
         yield from ({axis: size} for size in sorted(sizes) if size > 0)
@@ -188,7 +190,7 @@ def _bisect_limits(experiments: Experiments, base: Case, axis: str, varied: list
     return tried
 
 
-@functools.lru_cache(maxsize=2**16)  # Some facts build a mask, and each is asked many times.
+@functools.lru_cache(maxsize=2**16)  # Some facts build a mask, and each is evaluated many times.
 def _holds(condition: str, case: Case) -> bool:
     return _parse(condition).holds(case)
 
@@ -201,7 +203,7 @@ def _topic(condition: str) -> str:
 
 
 def shared_conditions(cases: Sequence[Case]) -> Iterator[str]:
-    """Yields the conditions that hold for all of these cases, the plainest first."""
+    """Yields the conditions that hold for all of these cases, the simplest first."""
 
     def values_of(axis: str) -> str:
         return ",".join(sorted({"default" if case.axis(axis) is None else str(case.axis(axis)) for case in cases}))
@@ -215,9 +217,9 @@ def shared_conditions(cases: Sequence[Case]) -> Iterator[str]:
         yield from _size_conditions(axis, {case.axis(axis) for case in cases})
     products = {case.problem.q_len * case.problem.kv_len for case in cases}
     rows, keys = min(case.problem.q_len for case in cases), min(case.problem.kv_len for case in cases)
-    if rows * keys < min(products) / 1.5:  # One length can make up for the other.
+    if rows * keys < min(products) / 1.5:  # The failure depends on the product of the two lengths.
         yield next(_size_conditions(BOTH_LENGTHS, products))
-    yield from (f"{axis}={values_of(axis)}" for axis in _LAST_RESORTS)
+    yield from (f"{axis}={values_of(axis)}" for axis in _LAST_RESORT_AXES)
 
 
 def _size_conditions(name: str, sizes: set[int]) -> Iterator[str]:
@@ -239,17 +241,17 @@ def _choose_conditions(experiments: Experiments, base: Case, passing: list[Case]
     if any(case.problem.values == "normal" for case in failing):  # Other values may well hide a fault.
         passing = [case for case in passing if case.problem.values == base.problem.values]
     rules_out = {each: {case for case in passing if not _holds(each, case)} for each in shared_conditions(failing)}
-    last_resorts = [each for each in rules_out if _parse(each).name in _LAST_RESORTS]
-    chosen, left = list[str](), set(passing)
+    last_resorts = [each for each in rules_out if _parse(each).name in _LAST_RESORT_AXES]
+    chosen, unexplained = list[str](), set(passing)
     for candidates in ([each for each in rules_out if each not in last_resorts], last_resorts):
         while True:
-            gains = {each: len(rules_out[each] & left) for each in candidates}
+            gains = {each: len(rules_out[each] & unexplained) for each in candidates}
             useful = [each for each, gain in gains.items() if gain and _is_informative(each, gain, chosen)]
             if not useful:
                 break
             chosen.append(max(useful, key=gains.__getitem__))
-            left -= rules_out[chosen[-1]]
-    for condition in list(chosen):  # Later choices may have made it needless.
+            unexplained -= rules_out[chosen[-1]]
+    for condition in list(chosen):  # Later choices may have made a condition redundant.
         preferred = [each for each in chosen if each not in last_resorts or _topic(each) == "pattern"]
         if rules_out[condition] <= set().union(*(rules_out[each] for each in preferred if each != condition)):
             chosen.remove(condition)
@@ -257,20 +259,20 @@ def _choose_conditions(experiments: Experiments, base: Case, passing: list[Case]
 
 
 def _is_informative(condition: str, passes_ruled_out: int, chosen: list[str]) -> bool:
-    """A last resort must list few values, none of them the default, and no plainer condition may have its topic."""
+    """Rejects a last-resort condition that lists many values or the default, or whose topic is already covered."""
     name, values, _ = _parse(condition)
-    if name not in _LAST_RESORTS or not isinstance(values, tuple):
+    if name not in _LAST_RESORT_AXES or not isinstance(values, tuple):
         return True
-    is_short = len(values) <= min(_MAX_LISTED, passes_ruled_out)
+    is_short = len(values) <= min(_MAX_LISTED_VALUES, passes_ruled_out)
     return is_short and DEFAULTS[name] not in values and _topic(condition) not in map(_topic, chosen)
 
 
 def _misleading_passes(experiments: Experiments, base: Case, condition: str, lacking: list[Case]) -> list[Case]:
-    """Tries to make passing cases fail without the condition. Returns those whose pass turns out to prove nothing."""
+    """Tries to make passing cases fail without the condition. Returns the cases whose pass proves nothing."""
     lacking = sorted(lacking, key=lambda case: _distance(base, case))
     is_statistical = experiments.found_only("bias", "noise", "dropout_rate", "dropout_correlated", "dropout_frozen")
     growth = 16 if is_statistical else 4  # It takes many elements to see a statistical fault.
-    for case in (*lacking[:1], *lacking[1 + len(lacking) // 3 :][:1]):  # It tries the nearest, and one further off.
+    for case in (*lacking[:1], *lacking[1 + len(lacking) // 3 :][:1]):  # Try the nearest case, and a farther one.
         changes: list[Change] = [{"seed": 1}]
         if case.problem.mask != "none":
             changes += [{"mask": "holes"}, {"mask": "dead_rows"}]

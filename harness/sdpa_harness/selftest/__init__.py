@@ -1,1 +1,1 @@
-"""Tests the harness itself: a tiled kernel must pass in its correct variants, and fail with each planted fault."""
+"""Tests the harness itself: correct variants of a tiled kernel must pass, and versions with a planted bug must fail."""

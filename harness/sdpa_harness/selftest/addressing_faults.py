@@ -1,6 +1,7 @@
-"""Plants faults in where the tiled kernel reads and writes: strides, masks, indices, and state between calls.
+"""Plants faults (deliberate bugs) in how a tiled kernel handles strides, masks, indices, and state between calls.
 
-Each public class is the correct kernel with one step replaced, and its docstring says how.
+The harness must catch each of them. Each public class is the correct kernel, `Tiled`, with one step replaced, and its
+docstring says how. `read` runs before the forward, and `store` produces the final output.
 """
 
 import math

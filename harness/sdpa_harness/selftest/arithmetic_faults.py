@@ -1,6 +1,7 @@
-"""Plants faults in what the tiled kernel computes: scales and roundings, gradients, and dropout.
+"""Plants faults (deliberate bugs) in what a tiled kernel computes: scales and roundings, gradients, and dropout.
 
-Each public class is the correct kernel with one step replaced, and its docstring says how.
+The harness must catch each of them. Each public class is the correct kernel, `Tiled`, with one step replaced, and its
+docstring says how. `peak` is a row's largest score, and `total` is its softmax denominator.
 """
 
 import math
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from sdpa_harness.selftest.tiled import Call, Tiled, tf32, truncated_for
 
-# numerics: these faults lie in scales, ranges and roundings.
+# numerics: these faults concern scales, ranges and roundings.
 
 
 class ScaleIgnored(Tiled):
@@ -83,7 +84,7 @@ class HalfAccumulator(Tiled):
     """Keeps the running sums in the inputs' dtype."""
 
     def accumulate(self, call: Call, running: Tensor, decay: Tensor, addend: Tensor) -> Tensor:
-        return (running * decay + addend).to(call.dtype).to(call.work)
+        return (running * decay + addend).to(call.dtype).to(call.acc_dtype)
 
 
 class OutputLosesTwoBits(Tiled):
@@ -229,7 +230,7 @@ class LseSavedInHalf(Tiled):
         return super().backward(call, grad_out)
 
 
-# dropout: these faults lie in dropout's rate, scale and randomness.
+# dropout: these faults concern dropout's rate, scale and randomness.
 
 
 class RateTooLow(Tiled):
@@ -237,7 +238,7 @@ class RateTooLow(Tiled):
 
     def keep(self, call: Call) -> Tensor:
         kept = torch.rand(call.score_shape, device=call.q.device) >= 0.9 * call.dropout
-        return kept.to(call.work) / (1 - call.dropout)
+        return kept.to(call.acc_dtype) / (1 - call.dropout)
 
 
 class NotRescaled(Tiled):
@@ -267,7 +268,7 @@ class NeverAdvances(Tiled):
     def keep(self, call: Call) -> Tensor:
         generator = torch.Generator(call.q.device).manual_seed(torch.initial_seed())
         kept = torch.rand(call.score_shape, generator=generator, device=call.q.device) >= call.dropout
-        return kept.to(call.work) / (1 - call.dropout)
+        return kept.to(call.acc_dtype) / (1 - call.dropout)
 
 
 class BackwardDrawsAgain(Tiled):

@@ -1,4 +1,7 @@
-"""Extends the tiled kernel with a window, a softcap, ALiBi, sinks and a log-sum-exp, and plants faults in these."""
+"""Adds a window, a softcap, ALiBi, sinks and a log-sum-exp to the tiled kernel, and plants deliberate bugs in them.
+
+`peak` is a row's largest score, `total` is its softmax denominator, and `base` is log2(e) with exp2 and otherwise 1.
+"""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +16,7 @@ from sdpa_harness.selftest.tiled import Call, Part, Tiled
 @dataclass(eq=False)
 class WithFeatures(Tiled):
     bottom_right: bool = False
-    rounds_before_sinks: bool = False  # It rescales a finished output, as a wrapper around a kernel without sinks does.
+    rounds_before_sinks: bool = False  # Sinks rescale the rounded output, as in a wrapper around a plain kernel.
 
     def __call__(
         self,
@@ -44,11 +47,11 @@ class WithFeatures(Tiled):
         return ((ahead < -left) & (left >= 0)) | ((ahead > right) & (right >= 0))
 
     def alibi(self, call: Call, slopes: Tensor) -> Tensor:
-        return -slopes[:, None, None].to(call.work) * self.ahead(call, self.causal_offset(call)).abs()
+        return -slopes[:, None, None].to(call.acc_dtype) * self.ahead(call, self.causal_offset(call)).abs()
 
     def bias(self, call: Call) -> Tensor:
         bias = super().bias(call)
-        bias = call.q.new_zeros(call.score_shape, dtype=call.work) if bias is None else bias
+        bias = call.q.new_zeros(call.score_shape, dtype=call.acc_dtype) if bias is None else bias
         if (slopes := call.features["slopes"]) is not None:
             bias = bias + self.alibi(call, slopes)
         return bias.masked_fill(self.outside_the_window(call, *call.features["window"]), -math.inf)
@@ -67,7 +70,7 @@ class WithFeatures(Tiled):
 
     def sinks(self, call: Call) -> Tensor:
         """Returns each head's sink as one more score."""
-        scores: Tensor = self.base * call.features["sinks"].to(call.work)[:, None, None]
+        scores: Tensor = self.base * call.features["sinks"].to(call.acc_dtype)[:, None, None]
         return scores
 
     def merged(self, call: Call, parts: list[Part]) -> Part:
@@ -92,7 +95,7 @@ class WithFeatures(Tiled):
     def sink_gradient(self, call: Call, grad_out: Tensor) -> Tensor:
         """Returns each row's contribution to the gradient of the sinks."""
         weights = self.exp(self.sinks(call) - call.saved["peak"]) / call.saved["total"]
-        return -weights * self.delta(call, grad_out.to(call.work))
+        return -weights * self.delta(call, grad_out.to(call.acc_dtype))
 
     def backward(self, call: Call, grad_out: Tensor) -> dict[str, Tensor]:
         gradients = super().backward(call, grad_out)
@@ -189,7 +192,7 @@ class AlibiWithoutAbs(WithFeatures):
     """Rewards later keys, which only a causal mask hides."""
 
     def alibi(self, call: Call, slopes: Tensor) -> Tensor:
-        return slopes[:, None, None].to(call.work) * self.ahead(call, 0)
+        return slopes[:, None, None].to(call.acc_dtype) * self.ahead(call, 0)
 
 
 class AlibiFromTheOtherCorner(_BottomRight):

@@ -1,4 +1,6 @@
-"""Implements a correct kernel for packed requests in plain torch, and plants faults in it."""
+"""Implements a correct kernel for packed requests (sequences of several lengths in one tensor, often with a paged KV
+cache) in plain torch. Its subclasses have planted faults (deliberate bugs) that the harness must catch.
+"""
 
 import itertools
 import math
@@ -10,9 +12,9 @@ from sdpa_harness.backends.packed import Batch
 
 
 class Paged:
-    """A paged kernel that, like an engine, prepares its own metadata for each step in buffers that never move."""
+    """A paged kernel that, like a serving engine, writes each step's metadata into buffers at fixed addresses."""
 
-    _replays_eagerly = True  # This holds on a GPU too, since it reads its lengths on the host.
+    _replays_eagerly = True  # It reads its lengths on the host, so even on a GPU it cannot run in a CUDA graph.
 
     def prepare(self, batch: Batch) -> None:
         batch.buffers.setdefault("lengths", torch.empty_like(batch.kv_lens)).copy_(batch.kv_lens)
@@ -32,9 +34,9 @@ class Paged:
         return cache[self.blocks(batch, row, -(-keys // cache.shape[1])) % len(cache)].flatten(0, 1)[:keys]
 
     def visible(self, batch: Batch, queries: int, keys: int, columns: Tensor) -> Tensor:
-        ahead = _ahead(queries, keys, columns)
-        visible = (columns < keys) & ((ahead <= 0) | (not batch.causal))
-        return visible if batch.window is None else visible & (ahead >= -batch.window)
+        offsets = _key_offsets(queries, keys, columns)
+        visible = (columns < keys) & ((offsets <= 0) | (not batch.causal))
+        return visible if batch.window is None else visible & (offsets >= -batch.window)
 
     def cache_scales(self, k_scale: Tensor, v_scale: Tensor) -> tuple[Tensor, Tensor]:
         return k_scale, v_scale
@@ -62,41 +64,41 @@ class Paged:
         k_scale: Tensor | None = None,
         v_scale: Tensor | None = None,
     ) -> Tensor | None:
-        work = torch.promote_types(query.dtype, torch.float32)
+        acc_dtype = torch.promote_types(query.dtype, torch.float32)
         lse = query.new_empty(query.shape[:2], dtype=torch.float32)
-        # Autograd adds up the rows' gradients in the dtype of what they read.
-        key, value = (each.to(work) if each.requires_grad else each for each in (key, value))
+        # Autograd sums the sequences' gradients in the dtype of K and V, so these are upcast first.
+        key, value = (each.to(acc_dtype) if each.requires_grad else each for each in (key, value))
         for row, tokens, keys in self.rows(batch):
-            q = query[tokens].to(work)
+            q = query[tokens].to(acc_dtype)
             if not keys or not len(q):
                 continue
-            k, v = (self.read(cache, batch, row, keys).to(work) for cache in (key, value))
+            k, v = (self.read(cache, batch, row, keys).to(acc_dtype) for cache in (key, value))
             if k_scale is not None and v_scale is not None:
                 k, v = map(torch.mul, (k, v), self.cache_scales(k_scale, v_scale))
             k, v = (self.per_query_head(each, q.shape[1]) for each in (k, v))
             scores, columns = torch.einsum("qhd,khd->hqk", q, k) * batch.scale, torch.arange(len(k), device=k.device)
             scores = batch.softcap * (scores / batch.softcap).tanh() if batch.softcap else scores
             if alibi_slopes is not None:
-                scores = scores - alibi_slopes[:, None, None] * _ahead(len(q), keys, columns).abs()
+                scores = scores - alibi_slopes[:, None, None] * _key_offsets(len(q), keys, columns).abs()
             scores = scores.masked_fill(~self.visible(batch, len(q), keys, columns), -math.inf)
             if sinks is not None:
                 scores = torch.cat([scores, self.sink_scores(sinks, batch)[:, None, None].expand(-1, len(q), 1)], -1)
             peak = scores.detach().amax(-1)
             weights = (scores - peak[..., None]).exp()
-            # Only the forward rounds the weights, or autograd would round their gradients too, before these cancel.
+            # Only the forward rounds the weights, or autograd would round their gradients before terms cancel.
             rounded = weights + (weights.to(query.dtype) - weights).detach()
             out[tokens] = torch.einsum("hqk,khd->qhd", rounded[..., : len(k)], v) / weights.sum(-1).T[..., None]
             lse[tokens] = self.lse(peak, weights.detach().sum(-1)).T
         return lse if return_lse else None
 
 
-def _ahead(queries: int, keys: int, columns: Tensor) -> Tensor:
+def _key_offsets(queries: int, keys: int, columns: Tensor) -> Tensor:
     """Returns how far each key lies after each query's position. The last query lies at the last key."""
     return columns - torch.arange(keys - queries, keys, device=columns.device)[:, None]
 
 
 class Flattening(Paged):
-    """Runs each causal request as rows of one token."""
+    """A correct variant that runs each token of a causal request as a sequence of its own."""
 
     def rows(self, batch: Batch) -> list[tuple[int, slice, int]]:
         if not batch.causal:
@@ -183,7 +185,7 @@ class WindowOneShort(Paged):
     """Counts the query's own key toward the window."""
 
     def visible(self, batch: Batch, queries: int, keys: int, columns: Tensor) -> Tensor:
-        is_oldest = _ahead(queries, keys, columns) == -(batch.window or keys)
+        is_oldest = _key_offsets(queries, keys, columns) == -(batch.window or keys)
         return super().visible(batch, queries, keys, columns) & ~is_oldest
 
 

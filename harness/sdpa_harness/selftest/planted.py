@@ -1,7 +1,7 @@
 """Lists the self-test's planted faults, which are kernels with a deliberate bug, and exposes each as a backend.
 
-triggers.toml names them. The fault `masks/empty-rows-give-nan` is the class `EmptyRowsGiveNan`, and the backend
-`sdpa_harness.selftest.planted:masks_empty_rows_give_nan`.
+triggers.toml lists their names. The fault `masks/empty-rows-give-nan` is the class `EmptyRowsGiveNan`, and the
+backend `sdpa_harness.selftest.planted:masks_empty_rows_give_nan`.
 """
 
 import functools

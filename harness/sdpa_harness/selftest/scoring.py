@@ -1,4 +1,4 @@
-"""Runs the correct variants and the planted faults through the harness, and reports misses and false alarms."""
+"""Runs the harness on correct kernels and on kernels with deliberate bugs, and reports misses and false alarms."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -31,12 +31,12 @@ from sdpa_harness.targets import Target
 
 OUR_RULE = "sdpa-harness"
 MAX_SHARE_OF_ZEROS = 0.01  # A kernel that returns zeros must pass less than this share of its checks.
-_QUICK_STRIDE = 11  # --quick runs the correct kernels on one in this many cases of `features` and `decode`.
+_QUICK_EVERY = 11  # --quick runs the correct kernels on one in this many cases of `features` and `decode`.
 
 
 def returns_zeros(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **options: object) -> torch.Tensor:
-    nothing = sum(0 * tensor[..., :0].sum() for tensor in (query, key, value))  # This gives it gradients, all zero.
-    return query.new_zeros(*query.shape[:3], value.shape[3]) + nothing
+    zero = sum(0 * tensor[..., :0].sum() for tensor in (query, key, value))  # This makes autograd return zeros.
+    return query.new_zeros(*query.shape[:3], value.shape[3]) + zero
 
 
 def _target(name: str, kernel: Callable[..., Any]) -> Target:
@@ -45,22 +45,23 @@ def _target(name: str, kernel: Callable[..., Any]) -> Target:
 
 @dataclass
 class Score:
-    # Each check of a correct kernel has used this share of its error budget. A failed one is entered as 0.
+    # For each correct kernel, this lists each check's error divided by the allowed error. A failed check counts as 0.
     budget_used: dict[str, list[float]] = field(default_factory=dict)
     false_alarms: list[Result] = field(default_factory=list)
-    catches: dict[str, Result] = field(default_factory=dict)  # This holds each fault's first catch.
+    catches: dict[str, Result] = field(default_factory=dict)  # Each fault maps to its first failing result.
     zeros: Counter[str] = field(default_factory=Counter)  # The keys are checks, passed and invariant_only.
-    # On these cases several rules for passing are compared: our error budget, and other projects' tolerances.
+    # Several rules for passing are compared on `compared_cases`: our error budget, and other projects' tolerances.
     compared_cases: set[Case] = field(default_factory=set)
     catches_by_rule: dict[str, set[str]] = field(default_factory=dict)
-    wrongly_rejecting: list[set[str]] = field(default_factory=list)  # These rules reject each correct check.
+    # For each check of a correct kernel, these are the rules that reject it.
+    wrongly_rejecting: list[set[str]] = field(default_factory=list)
 
 
 class SelfTest:
     def __init__(self, session: Session) -> None:
         self.score = Score(catches_by_rule={rule: set() for rule in (OUR_RULE, *tolerances.RULES)})
         self._session = session
-        self._known_issues = session.plan.known_issues  # Planning needs a worker, so it must come before they are busy.
+        self._known_issues = session.plan.known_issues  # Planning needs a worker, so it is done while they are idle.
         self._correct = {name: _target(name, declared(kernel)) for name, kernel in VARIANTS.items()}
         self._faults = {_target(name, planted(name)): name for name in FAULTS}
         self._zeros = _target("zeros", supports(unusual_calls=False)(returns_zeros))
@@ -71,20 +72,20 @@ class SelfTest:
         targets = [*self._correct.values(), Target("math"), Target("cpu"), self._zeros]
         checks = [Check(case, target) for case in cases for target in targets]
         featured_cases = list(filter(None, map(generate.with_random_features, cases)))
-        return checks + self._plan(featured_cases, [], FEATURE_VARIANTS, stride=1)
+        return checks + self._plan(featured_cases, [], FEATURE_VARIANTS, every=1)
 
     def plan_suites(self, *, quick: bool) -> list[Check]:
-        stride = _QUICK_STRIDE if quick else 1
+        every = _QUICK_EVERY if quick else 1
         dense = [case for case in suite("features") if not case.problem.is_packed]
         packed = [case for case in suite("decode") if case.problem.is_packed]
-        # The rarer kinds come first, or the faults that only they show would run on all other cases.
+        # The rarer kinds come first, or a fault that only they catch would first run on all the other cases.
         rare = [next(far_blocks()), *with_features(), *(case for case in packed if case.problem.is_replay)]
         packed = list(dict.fromkeys(rare + packed))
-        checks = self._plan_pr(quick=quick) + self._plan(dense, FEATURE_FAULTS, FEATURE_VARIANTS, stride)
-        return checks + self._plan(packed, PACKED_FAULTS, {"paged": Paged(), "flattening": Flattening()}, stride)
+        checks = self._plan_pr(quick=quick) + self._plan(dense, FEATURE_FAULTS, FEATURE_VARIANTS, every)
+        return checks + self._plan(packed, PACKED_FAULTS, {"paged": Paged(), "flattening": Flattening()}, every)
 
     def _plan_pr(self, *, quick: bool) -> list[Check]:
-        """Returns the checks with smoke first and then the most unusual sweeps, so that each fault is caught early."""
+        """Returns the checks of the suite `pr`. To catch faults early, `smoke` and then unusual cases come first."""
         cases, smoke, swept = suite("pr"), set(suite("smoke")), set(pr_sweeps())
         problems = list(dict.fromkeys(case.problem for case in cases))
         counts = Counter(axis for problem in problems for axis in vars(problem).items())
@@ -100,12 +101,12 @@ class SelfTest:
             checks += [Check(case, target) for target in (on_smoke if case in smoke else on_the_rest) + faulty]
         return checks
 
-    def _plan(self, cases: list[Case], faults: list[str], correct: dict[str, Any], stride: int) -> list[Check]:
-        """Returns the checks of the faults on every case, and of the correct kernels on one case in `stride`."""
+    def _plan(self, cases: list[Case], faults: list[str], correct: dict[str, Any], every: int) -> list[Check]:
+        """Returns the checks of the faults on all cases, and of the correct kernels on each `every`-th case."""
         faulty = [target for target, name in self._faults.items() if name in faults]
         checks, everything = [], faulty + [_target(name, declared(kernel)) for name, kernel in correct.items()]
         for number, case in enumerate(cases):
-            checks += [Check(case, target) for target in (faulty if number % stride else everything)]
+            checks += [Check(case, target) for target in (faulty if number % every else everything)]
         return checks
 
     def run(self, checks: Sequence[Check], advance: Callable[[], None]) -> None:

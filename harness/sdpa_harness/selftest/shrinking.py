@@ -1,4 +1,4 @@
-"""Shrinks each planted fault, and compares the trigger that is found with the one that was planted."""
+"""Tests `shrink`: for each planted fault (a deliberate bug), it must find the conditions that triggers.toml lists."""
 
 import fnmatch
 import re
@@ -20,7 +20,7 @@ from sdpa_harness.selftest.planted import FAULTS, TRIGGERS, backend_name
 from sdpa_harness.targets import Target
 
 MIN_SHARE_OF_MATCHES = 0.9
-# A fault needs some size, and some values, to show at all. Such conditions are true, though they were not planted.
+# Any fault needs a minimal size and suitable values to show. Such conditions are true, so they do not count as extra.
 _INCIDENTAL = re.compile(r"values .*|(batch|heads|KV heads|Lq|Lk|D|Dv) > [12]")
 
 

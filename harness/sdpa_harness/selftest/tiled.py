@@ -1,7 +1,7 @@
 """Implements a tiled attention kernel: online softmax over blocks of keys, and a backward that rebuilds the weights.
 
-The fields choose among correct ways to tile and round. Each step is a method, so that a subclass can plant a fault in
-one. For each row, `peak` is the largest score so far, and `total` is the softmax's denominator relative to it.
+The fields choose among correct ways to tile and round. Each step is a method, so that a subclass can replace it with a
+buggy version. For each row, `peak` is the largest score so far, and `total` is the sum of exp(score - peak).
 """
 
 import math
@@ -35,9 +35,9 @@ class Call:
         self.dropout, self.causal = dropout_p, is_causal
         self.scale: float = query.shape[-1] ** -0.5 if scale is None else scale
         self.dtype, self.rows = query.dtype, query.shape[2]
-        self.work = torch.promote_types(query.dtype, torch.float32)  # The kernel computes in this dtype.
+        self.acc_dtype = torch.promote_types(query.dtype, torch.float32)  # The kernel computes in this dtype.
         self.features: dict[str, Any] = {}  # These are the keywords that SDPA lacks.
-        self.saved: dict[str, Tensor] = {}  # The backward reads these.
+        self.saved: dict[str, Tensor] = {}  # The forward saves these for the backward.
 
     @property
     def keys(self) -> int:
@@ -58,7 +58,7 @@ class Tiled:
     prescale: str = ""  # If it is "q" or "k", that tensor is scaled beforehand, in the inputs' dtype.
     splits: int = 1  # More than 1 gives split-KV, with partial outputs in the inputs' dtype.
     tf32x3: bool = False
-    rounds_dropout: bool = False  # Dropout multiplies rounded weights by a rounded factor, as CUDA's efficient does.
+    rounds_dropout: bool = False  # Dropout rounds the weights and its factor, like CUDA's efficient attention.
     lag: float = 0.0  # The running maximum may fall this far behind before the sums are rescaled.
 
     def __call__(self, *args: Any, **options: Any) -> Tensor:
@@ -88,7 +88,7 @@ class Tiled:
         return tensor if group == 1 else tensor.repeat_interleave(group, dim=1)
 
     def per_kv_head(self, call: Call, gradient: Tensor) -> Tensor:
-        return torch.unflatten(self.narrowed(call, gradient), 1, (call.k.shape[1], -1)).sum(2)
+        return torch.unflatten(self.downcast(call, gradient), 1, (call.k.shape[1], -1)).sum(2)
 
     def causal_offset(self, call: Call) -> int:
         return 0
@@ -100,12 +100,14 @@ class Tiled:
         if mask is None:
             return None
         if mask.dtype == torch.bool:
-            mask = torch.zeros_like(mask, dtype=call.work).masked_fill(~mask, -math.inf)
-        return mask.to(call.work).expand(call.score_shape)
+            mask = torch.zeros_like(mask, dtype=call.acc_dtype).masked_fill(~mask, -math.inf)
+        return mask.to(call.acc_dtype).expand(call.score_shape)
 
     def keep(self, call: Call) -> Tensor:
         """Returns dropout's factor for each weight: 0 or 1 / (1 - p)."""
-        return (torch.rand(call.score_shape, device=call.q.device) >= call.dropout).to(call.work) / (1 - call.dropout)
+        return (torch.rand(call.score_shape, device=call.q.device) >= call.dropout).to(call.acc_dtype) / (
+            1 - call.dropout
+        )
 
     def blocks(self, call: Call) -> list[slice]:
         blocks = [slice(start, start + self.key_block) for start in range(0, call.keys, self.key_block)]
@@ -127,12 +129,12 @@ class Tiled:
     def exp(self, exponent: Tensor) -> Tensor:
         return exponent.exp2() if self.exp2 else exponent.exp()
 
-    def narrowed(self, call: Call, tensor: Tensor) -> Tensor:
+    def downcast(self, call: Call, tensor: Tensor) -> Tensor:
         """Converts to the inputs' dtype."""
         return tensor.to(call.dtype)
 
     def rounded(self, call: Call, weights: Tensor) -> Tensor:
-        return self.narrowed(call, weights).to(call.work) if self.round_weights else weights
+        return self.downcast(call, weights).to(call.acc_dtype) if self.round_weights else weights
 
     def dropped(self, call: Call, weights: Tensor, block: slice) -> Tensor:
         """Returns the weights as they go into a product: after dropout, and rounded."""
@@ -153,7 +155,7 @@ class Tiled:
         return out / total.masked_fill(total == 0, 1)
 
     def store(self, call: Call, out: Tensor) -> Tensor:
-        return self.narrowed(call, out)
+        return self.downcast(call, out)
 
     def forward(self, call: Call) -> Tensor:
         self.validate(call)
@@ -164,7 +166,7 @@ class Tiled:
         parts = [self._online_softmax(call, blocks[start : start + step]) for start in range(0, len(blocks), step)]
         out, peak, total = self.merged(call, parts)
         out = self.store(call, out)
-        # The maximum and the sum stay apart: a log-sum-exp would lose the sum beside a mask of -1e9.
+        # The maximum and the sum are saved separately: in a log-sum-exp, a mask of -1e9 would round the sum away.
         call.saved |= {"out": out.detach(), "peak": _finite(peak), "total": total.masked_fill(total == 0, 1)}
         return out
 
@@ -176,14 +178,14 @@ class Tiled:
         peak = peaks.amax(0)
         shares = totals * self.exp(peaks - _finite(peak))
         total = shares.sum(0)
-        return self.normalize(call, (self.narrowed(call, outs) * shares).sum(0), total), peak, total
+        return self.normalize(call, (self.downcast(call, outs) * shares).sum(0), total), peak, total
 
     def _load(self, call: Call) -> None:
-        loaded = {name: self.per_query_head(call, getattr(call, name)).to(call.work) for name in "qkv"}
+        loaded = {name: self.per_query_head(call, getattr(call, name)).to(call.acc_dtype) for name in "qkv"}
         call.saved |= {**loaded, "scoring_q": loaded["q"], "scoring_k": loaded["k"]}
         if self.prescale:
             scaled = loaded[self.prescale] * (call.scale * self.base)
-            call.saved[f"scoring_{self.prescale}"] = scaled.to(call.dtype).to(call.work)
+            call.saved[f"scoring_{self.prescale}"] = scaled.to(call.dtype).to(call.acc_dtype)
         if (bias := self.bias(call)) is not None:
             call.saved["bias"] = bias
         if call.dropout:
@@ -216,9 +218,9 @@ class Tiled:
         return self.product(call, ds, call.saved["k"][:, :, block])
 
     def backward(self, call: Call, grad_out: Tensor) -> dict[str, Tensor]:
-        saved, grad_out = call.saved, grad_out.to(call.work)
+        saved, grad_out = call.saved, grad_out.to(call.acc_dtype)
         delta = self.delta(call, grad_out)
-        dq, dk, dv = (torch.zeros(saved[name].shape, dtype=call.work, device=grad_out.device) for name in "qkv")
+        dq, dk, dv = (torch.zeros(saved[name].shape, dtype=call.acc_dtype, device=grad_out.device) for name in "qkv")
         learns_mask = call.mask is not None and call.mask.requires_grad
         dbias = grad_out.new_zeros(call.score_shape if learns_mask else 0)
         for block in self.blocks(call):
@@ -233,7 +235,7 @@ class Tiled:
             if learns_mask:
                 dbias[..., block] = ds
         gradients = {
-            "q": self.narrowed(call, call.scale * dq),
+            "q": self.downcast(call, call.scale * dq),
             "k": self.per_kv_head(call, dk),
             "v": self.per_kv_head(call, dv),
         }
@@ -245,7 +247,7 @@ class Tiled:
         step, total = self.row_block or call.rows, left.new_zeros(())
         for start in range(0, call.rows, step):
             rows = slice(start, start + step)
-            total = self.narrowed(call, total + scale * self.product(call, left[:, :, rows].mT, right[:, :, rows]))
+            total = self.downcast(call, total + scale * self.product(call, left[:, :, rows].mT, right[:, :, rows]))
         return total
 
 

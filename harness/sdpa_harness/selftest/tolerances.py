@@ -1,4 +1,4 @@
-"""Applies other projects' tolerances to a kernel's outputs, to compare them with our budget. It runs in a worker."""
+"""Judges a kernel's outputs by other projects' tolerances, for comparison with our error limits. Runs in a worker."""
 
 import functools
 import math
@@ -18,11 +18,11 @@ RULES = ("PyTorch", "flash-attention", "allclose(2e-2)")
 # These factors come from PyTorch's tests for efficient attention with a mask, and from flash-attention's main tests.
 _TORCH_FACTORS = {"out": 4, "dq": 160, "dk": 25, "dv": 8, "dmask": 45}
 _FLASH_FACTORS = {"out": 2, "dq": 3, "dk": 3, "dv": 3, "dmask": 3}
-_FLOOR = 1e-5
+_MIN_TOLERANCE = 1e-5
 
 
 def rejecting_rules(setup: Setup) -> set[str]:
-    """Returns the names of the rules that reject the check."""
+    """Returns the names of the tolerance rules under which the kernel's outputs fail."""
     caller = Caller(setup)
     try:
         outputs, malformed = caller.well_formed(caller.answer())
@@ -53,8 +53,8 @@ def _reference_and_limits(
     in_dtype = _attention_in_dtype(problem, device)
     limits = {
         name: {
-            "PyTorch": max(_FLOOR, _TORCH_FACTORS[name] * _largest_error(by_math[name], exact)),
-            "flash-attention": _FLOOR + _FLASH_FACTORS[name] * _largest_error(in_dtype[name], exact),
+            "PyTorch": max(_MIN_TOLERANCE, _TORCH_FACTORS[name] * _largest_error(by_math[name], exact)),
+            "flash-attention": _MIN_TOLERANCE + _FLASH_FACTORS[name] * _largest_error(in_dtype[name], exact),
         }
         for name, exact in reference.items()
     }

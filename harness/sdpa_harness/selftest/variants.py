@@ -20,12 +20,12 @@ class FlushesFp16(Tiled):
 class TruncatesBf16(Tiled):
     """Converts to bf16 by dropping bits, as Composable Kernel does."""
 
-    def narrowed(self, call: Call, tensor: Tensor) -> Tensor:
+    def downcast(self, call: Call, tensor: Tensor) -> Tensor:
         return truncated_for(call.dtype, tensor).to(call.dtype)
 
 
 class Unfused(Tiled):
-    """Spells attention out as a model's eager code does, with the scores in the inputs' dtype and autograd."""
+    """Computes attention as a model's eager code does: scores in the inputs' dtype, and gradients from autograd."""
 
     def apply(self, call: Call) -> Tensor:
         self.validate(call)
@@ -57,7 +57,7 @@ class _PrescalesKInBackward(Tiled):
     def backward(self, call: Call, grad_out: Tensor) -> dict[str, Tensor]:
         factor = call.scale * LOG2_E
         if factor:
-            call.saved["scoring_k"] = (call.saved["k"] * factor).to(call.dtype).to(call.work) / factor
+            call.saved["scoring_k"] = (call.saved["k"] * factor).to(call.dtype).to(call.acc_dtype) / factor
         return super().backward(call, grad_out)
 
 
@@ -65,16 +65,16 @@ class _RoundsAlibi(WithFeatures):
     """Builds ALiBi as a mask in the inputs' dtype, as models do for SDPA."""
 
     def alibi(self, call: Call, slopes: Tensor) -> Tensor:
-        return super().alibi(call, slopes).to(call.dtype).to(call.work)
+        return super().alibi(call, slopes).to(call.dtype).to(call.acc_dtype)
 
 
 class _AlibiByKey(WithFeatures):
-    """Under a causal mask it adds slope * key, which differs only by a constant in each row."""
+    """Under a causal mask it adds slope * key, which differs from ALiBi only by a constant in each row."""
 
     def alibi(self, call: Call, slopes: Tensor) -> Tensor:
         if not call.causal or call.features.get("sinks") is not None or call.features["return_lse"]:
             return super().alibi(call, slopes)
-        return slopes[:, None, None].to(call.work) * torch.arange(call.keys, device=slopes.device)
+        return slopes[:, None, None].to(call.acc_dtype) * torch.arange(call.keys, device=slopes.device)
 
 
 VARIANTS: dict[str, Tiled] = {
@@ -97,5 +97,6 @@ FEATURE_VARIANTS: dict[str, Tiled] = {
     "features-rounded-bias": _RoundsAlibi(key_block=256, prescale="k", row_block=32, rounds_before_sinks=True),
 }
 
-# These round least like the usual fused kernel. To save time they run on smoke and on random cases, not on all of pr.
+# These variants round least like a typical fused kernel. To save time, they run on the small suite `smoke` and on
+# random cases, but not on the rest of the suite `pr`.
 NOT_RUN_ON_PR = ("float32-weights", "normalizes-first", "flushes-fp16", "truncates-bf16", "unfused")
