@@ -100,8 +100,8 @@ def test_the_guide_captures_the_real_model_with_the_layout_in_question(follow, t
 @pytest.mark.slow
 def test_the_guide_says_needed_and_then_not_needed(checkouts, follow, tmp_path):
     assert follow(GUIDE[0]).returncode == 0
-    for line, word in zip(GUIDE[1:], ("needed", "not needed"), strict=True):
-        assert follow(line, "--out=out").returncode == 0
+    for line, word, code in zip(GUIDE[1:], ("needed", "not needed"), (1, 0), strict=True):
+        assert follow(line, "--out=out").returncode == code
         run = read_run(tmp_path / "out")
         assert [each.word for each in guard_verdicts(run)] == [word]
         assert "contiguous-qkv" not in untested_purposes(run)
