@@ -96,10 +96,10 @@ class Case:
 
     def inputs(self, device: str | torch.device = "cpu") -> Inputs:
         """Returns fresh tensors on `device`, with exactly this case's strides, offsets and shared storage."""
-        from sdpa_cases.tensors import filled_buffers, inputs_in
+        from sdpa_cases.tensors import filled_buffers, inputs_from_buffers
 
         placements = self.placements()
-        return inputs_in(filled_buffers(self.problem, placements, device), self.problem, placements)
+        return inputs_from_buffers(filled_buffers(self.problem, placements, device), self.problem, placements)
 
     def placements(self) -> dict[str, Placement]:
         """Returns each tensor's shape, strides and offset, as they would be in a call of rank 4."""

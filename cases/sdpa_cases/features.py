@@ -52,7 +52,7 @@ def per_head(problem: Problem) -> dict[str, list[float]]:
     return found
 
 
-def keys_ahead(problem: Problem, rows: slice, *, bottom_right: bool = False) -> NDArray[np.int64]:
+def key_distances(problem: Problem, rows: slice, *, bottom_right: bool = False) -> NDArray[np.int64]:
     """Returns how far each key lies after each query's position, as (batch, 1, rows, keys).
 
     `bottom_right` says that the kernel aligns the last query with the last key. A problem's own offset overrides it.
@@ -64,10 +64,10 @@ def keys_ahead(problem: Problem, rows: slice, *, bottom_right: bool = False) -> 
 
 
 def hidden_by_position(problem: Problem, rows: slice, *, bottom_right: bool = False) -> NDArray[np.bool_]:
-    """Returns which keys are hidden. The shape and the arguments are those of `keys_ahead`."""
+    """Returns which keys are hidden. The shape and the arguments are those of `key_distances`."""
     length, queries = _per_batch_item(problem.key_lengths), _per_batch_item(problem.query_lengths)
     key, row = np.arange(problem.kv_len), np.arange(problem.q_len)[rows, None]
-    ahead = keys_ahead(problem, rows, bottom_right=bottom_right)
+    ahead = key_distances(problem, rows, bottom_right=bottom_right)
     hidden = (key >= length) | (row >= queries) | (problem.is_causal & (ahead > 0))
     hidden |= (problem.left >= 0) & (ahead < -problem.left)
     hidden |= (problem.right >= 0) & (ahead > problem.right)

@@ -43,7 +43,7 @@ def fenced_buffer(extent: int, dtype: torch.dtype, device: str | torch.device) -
     return buffer.fill_(True if dtype == torch.bool else torch.nan)
 
 
-def untouched_buffer(extent: int, dtype: torch.dtype, device: str | torch.device) -> torch.Tensor:
+def uninitialized_buffer(extent: int, dtype: torch.dtype, device: str | torch.device) -> torch.Tensor:
     """Returns a buffer whose unused pages take no CPU memory. torch.empty would fill them in deterministic mode."""
     storage = torch.UntypedStorage((extent + -extent % 8 + 2 * MARGIN) * dtype.itemsize, device=device)
     return torch.empty(0, dtype=dtype, device=device).set_(storage)
@@ -109,7 +109,9 @@ def filled_buffers(problem: Problem, placements: Mapping[str, Placement], device
     return buffers
 
 
-def inputs_in(buffers: dict[str, torch.Tensor], problem: Problem, placements: Mapping[str, Placement]) -> Inputs:
+def inputs_from_buffers(
+    buffers: dict[str, torch.Tensor], problem: Problem, placements: Mapping[str, Placement]
+) -> Inputs:
     """Returns the call on these buffers, which `filled_buffers` made."""
     views, passed = {}, {}
     for tensor, placement in placements.items():
@@ -137,7 +139,7 @@ def inputs_in(buffers: dict[str, torch.Tensor], problem: Problem, placements: Ma
     return Inputs(q, k, v, options, passed.get("grad_out"), leaves, buffers, views, per_head)
 
 
-def stored_once(view: torch.Tensor) -> torch.Tensor:
+def without_expanded_dims(view: torch.Tensor) -> torch.Tensor:
     """Returns the view with its stride-0 dims cut to size 1, so that it can be written to."""
     if 0 not in view.stride():
         return view
@@ -163,7 +165,7 @@ def _view(buffer: torch.Tensor, placement: Placement) -> torch.Tensor:
 
 
 def write(problem: Problem, tensor: str, view: torch.Tensor) -> None:
-    view = stored_once(view)
+    view = without_expanded_dims(view)
     if problem.huge:
         RowTable(problem, tensor, view.device).fill(view)
     else:

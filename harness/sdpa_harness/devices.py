@@ -106,7 +106,7 @@ def synchronize(device: torch.device) -> None:
         module.synchronize(device)
 
 
-def read_at_once(*numbers: torch.Tensor) -> list[float]:
+def read_scalars(*numbers: torch.Tensor) -> list[float]:
     """Returns the values of scalar tensors. Read one by one, each would make the host wait for a GPU."""
     return torch.stack(numbers).tolist() if numbers[0].is_cuda else [number.item() for number in numbers]
 

@@ -109,7 +109,7 @@ class PytestRun:
                 result.rerun = self._rerun_command(item, result, case)  # A test's callable may have no importable name.
         self._update.results += results
         if origin_of(check.backend.name).is_users_code:
-            self._update.origins[check.backend.name] = check.backend.origin or check.backend.name
+            self._update.origins[check.backend.name] = check.backend.defined_at or check.backend.name
         self._update.why_partial = _SOME_TESTS if item.path in self._files_with_deselected else self._why_partial
         worst = min(map(session.plan.judge.check, results), key=lambda judged: judged.verdict)
         self._update.a_check_failed |= worst.fails_the_job

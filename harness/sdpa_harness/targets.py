@@ -29,7 +29,7 @@ class Target:
     name: str
     pickled: bytes | None = field(default=None, repr=False)
     module_files: tuple[tuple[str, str | None], ...] = ()  # pytest imports tests from places that are not on sys.path.
-    origin: str = ""  # The callable's name and line number, which are the same in every test that passes it.
+    defined_at: str = ""  # The callable's name and line number, which are the same in every test that passes it.
 
     @classmethod
     def of(cls, given: str | Callable[..., Any], place: str = "") -> "Target":
@@ -50,5 +50,5 @@ class Target:
         packages = (module.rsplit(".", depth)[0] for depth in range(module.count(".") + 1))
         files = tuple((package, getattr(sys.modules.get(package), "__file__", None)) for package in packages)
         importable = getattr(sys.modules.get(module), name.partition(":")[2], None) is given
-        origin = f"{name}:{getattr(getattr(named, '__code__', None), 'co_firstlineno', '')}"
-        return cls(name if importable else f"{name}@{place}".removesuffix("@"), pickled.getvalue(), files, origin)
+        defined_at = f"{name}:{getattr(getattr(named, '__code__', None), 'co_firstlineno', '')}"
+        return cls(name if importable else f"{name}@{place}".removesuffix("@"), pickled.getvalue(), files, defined_at)

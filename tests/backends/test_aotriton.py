@@ -13,7 +13,7 @@ from library_runs import issues_reproduced
 from sdpa_cases import suite
 from sdpa_harness.backends.loading import BUILT_IN
 from sdpa_harness.devices import HOST
-from sdpa_harness.results.guard_verdicts import guard_verdicts, untested_purposes
+from sdpa_harness.results.guard_verdicts import guard_verdicts, untested_target_kernels
 from sdpa_harness.results.runs import read_run
 
 VARIABLE = "SDPA_HARNESS_AOTRITON"
@@ -104,4 +104,4 @@ def test_the_guide_says_needed_and_then_not_needed(checkouts, follow, tmp_path):
         assert follow(line, "--out=out").returncode == code
         run = read_run(tmp_path / "out")
         assert [each.word for each in guard_verdicts(run)] == [word]
-        assert "contiguous-qkv" not in untested_purposes(run)
+        assert "contiguous-qkv" not in untested_target_kernels(run)

@@ -9,7 +9,7 @@ from builders import check_here, kinds
 from sample_kernels import correct
 from sdpa_cases import CaseError
 from sdpa_harness import packed, supports
-from sdpa_harness.backends import Answer, environment, torch_kernels
+from sdpa_harness.backends import CallResult, environment, torch_kernels
 from sdpa_harness.backends.loading import BUILT_IN
 from sdpa_harness.backends.torch_kernels import KernelWatch, reason_under
 from sdpa_harness.backends.user import declared_support
@@ -73,7 +73,7 @@ def test_only_the_forced_kernels_reasons_are_kept():
 @pytest.mark.parametrize("kernel", GPU_BACKENDS)
 def test_gpu_kernels_are_recognised_by_their_op(kernel):
     op = getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}_attention")
-    answer = Answer()
+    answer = CallResult()
     q = torch.empty(1, 2, 8, 16, dtype=torch.float16)
     with pytest.raises(RuntimeError, match="stopped before"), KernelWatch(answer, stop=True):
         op(q, q, q, *(() if kernel == "flash" else (None, False)))

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from folders import ROOT
 from sdpa_cases import Case
-from sdpa_harness.backends import Answer, Declined
+from sdpa_harness.backends import CallResult, Declined
 from sdpa_harness.backends.loading import load_backend
 from sdpa_harness.targets import Target
 
@@ -81,7 +81,7 @@ def backend(name):
 
 def meaning(name, axes, readings):
     case = Case.of(batch=1, heads=1, q_len=ROWS, kv_len=KEYS, **axes)
-    inputs, answer = case.inputs(), Answer()
+    inputs, answer = case.inputs(), CallResult()
     try:
         with sdpa_kernel(SDPBackend.MATH):
             backend(name).run(case.problem, inputs, None, answer, interleave=False)

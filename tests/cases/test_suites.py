@@ -12,7 +12,7 @@ from sdpa_cases import suite as build_suite
 from sdpa_cases.case import axis_choices
 from sdpa_cases.facts import is_misaligned
 from sdpa_cases.generate.covering import Space
-from sdpa_cases.generate.factors import TAILS, kernel_space, row_of
+from sdpa_cases.generate.factors import LENGTH_CLASSES, kernel_space, row_of
 from sdpa_cases.suites import SUITES, id_file, nightly
 from sdpa_cases.suites.families import MASK_SHAPES
 from sdpa_cases.suites.regressions import reports
@@ -139,7 +139,7 @@ def test_pr_has_every_named_value_and_length():
     seen = {pair for case in suite("pr") for pair in case.axes().items()}
     for axis in ("mask_type", "broadcast", "autograd", "invalid"):
         assert {(axis, value) for value in axis_choices(axis)} <= seen
-    assert set(itertools.product(("q_len", "kv_len"), itertools.chain([0], *TAILS.values()))) <= seen
+    assert set(itertools.product(("q_len", "kv_len"), itertools.chain([0], *LENGTH_CLASSES.values()))) <= seen
     assert {("rank", 2), ("rank", 3), ("rank", 5), ("batch", 0)} <= seen
 
 

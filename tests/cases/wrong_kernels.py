@@ -76,7 +76,7 @@ class PermutationTakenForTranspose(Tiled):
 class MaximumReadsPastTheKeys(Tiled):
     """Scores keys in vectors of 16, and lets the unused half of the last one into the maximum."""
 
-    def first_peak(self, call):
+    def initial_row_max(self, call):
         if call.keys % 16 == 8:
             return float((call.scale * call.q @ rest_of_last_tile(call.k, 16).mT).amax())
         return -math.inf

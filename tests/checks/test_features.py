@@ -8,7 +8,7 @@ from feature_kernels import bottom_right, top_left
 from sample_kernels import correct
 from sdpa_cases import Case, CaseError, suite
 from sdpa_harness import packed, supports
-from sdpa_harness.backends import Answer, Declined
+from sdpa_harness.backends import CallResult, Declined
 from sdpa_harness.backends.user import UserBackend, named_features
 from sdpa_harness.selftest.paged import Paged
 from sdpa_harness.selftest.planted import declared
@@ -44,7 +44,7 @@ def test_positions_follow_the_declared_corner(feature):
 def test_the_keywords_have_their_documented_forms():
     seen, case = [], Case.of(dtype="fp16", grads="qs", **ALL | {"right": -1})
     with pytest.raises(Declined):
-        UserBackend(recording(seen)).run(case.problem, case.inputs(), None, Answer(), interleave=False)
+        UserBackend(recording(seen)).run(case.problem, case.inputs(), None, CallResult(), interleave=False)
     ((window, softcap, slopes, sinks, return_lse),) = seen
     assert (window, softcap, return_lse) == ((5, -1), 1.5, True)
     assert [(each.shape, each.dtype) for each in (slopes, sinks)] == [((3,), torch.float32)] * 2

@@ -208,9 +208,9 @@ def test_the_cost_in_memory_is_that_of_the_copies(timed):
 
 
 def test_only_captures_and_models_are_timed():
-    assert Request(suite="models").is_real(suite("models")[0])
-    assert Request(suite="calls.jsonl").is_real(Case.of())
-    assert not Request(suite="pr").is_real(Case.of())
+    assert Request(suite="models").is_from_a_program(suite("models")[0])
+    assert Request(suite="calls.jsonl").is_from_a_program(Case.of())
+    assert not Request(suite="pr").is_from_a_program(Case.of())
 
 
 def table_row(**figures):

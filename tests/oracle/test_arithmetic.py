@@ -94,8 +94,8 @@ def test_a_platforms_arithmetic_applies_by_itself_and_is_reported(monkeypatch, c
         torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(gcnArchName=chip, name="x")
     )
     monkeypatch.setattr(environment, "uses_ck", lambda: uses_ck)
-    assert environment.with_platforms_arithmetic(Conventions(), GPU) == conventions
-    assert environment.with_platforms_arithmetic(Conventions(), CPU) == Conventions()
+    assert environment.with_platform_rounding(Conventions(), GPU) == conventions
+    assert environment.with_platform_rounding(Conventions(), CPU) == Conventions()
     run = make_run(details=environment.describe_environment(GPU).details)
     said = " ".join(review(run).context())
     assert ("flush" in said, "truncates" in said) == (conventions.flushes_fp16, conventions.truncates_bf16)

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from sdpa_harness.errors import DeviceBusy
-from sdpa_harness.runner.session import spread
+from sdpa_harness.runner.session import map_over_workers
 
 
 class Worker:
@@ -31,10 +31,10 @@ def work(worker, job):
 
 @pytest.mark.parametrize("others", [[0], [4], [0, 1, 5], [1, 2, 3, 4]])
 def test_every_answer_comes_once(others):
-    answers = spread(iter(range(20)), [*map(Worker, others), Worker(1000)], work)
+    answers = map_over_workers(iter(range(20)), [*map(Worker, others), Worker(1000)], work)
     assert sorted(answers) == list(itertools.product(range(20), range(3)))
 
 
 def test_the_error_stands_if_no_worker_can_open_the_device():
     with pytest.raises(DeviceBusy):
-        list(spread(iter(range(20)), [Worker(4), Worker(0), Worker(1)], work))
+        list(map_over_workers(iter(range(20)), [Worker(4), Worker(0), Worker(1)], work))

@@ -18,7 +18,7 @@ CHOSEN = [word for case in CASES for word in ("--case", case.id)] + ["--device",
 
 
 def ordered(cases, backends=("math",), first=()):
-    return Pairs(dict.fromkeys(cases, backends)).most_first(dict.fromkeys(cases, 1), first)
+    return Pairs(dict.fromkeys(cases, backends)).order_by_coverage(dict.fromkeys(cases, 1), first)
 
 
 @pytest.mark.parametrize("name", ["smoke", "decode", "features", "models"])

@@ -20,7 +20,7 @@ Conflict = tuple[list[FactorValue], list[FactorValue]]
 SupportedValues = dict[str, list[str]]  # For each factor, the values that a backend supports.
 
 SAME = "same"  # This value makes q_len equal to kv_len, or v_dim equal to head_dim.
-TAILS = {  # The classes of lengths, by how much of its last tile a length fills.
+LENGTH_CLASSES = {  # The classes of lengths, by how much of its last tile a length fills.
     "1": (1,),
     "short": (4, 7, 8, 9, 15, 16, 17),
     "whole": (128, 256, 640, 1024),
@@ -47,8 +47,8 @@ FACTORS: dict[str, tuple[str, ...]] = {
     "dtype": NAMED_AXES["dtype"],
     "batch": ("1", "2", "3"),
     "heads": ("1/1", "2/2", "3/3", "4/1", "4/2", "8/2", "12/2", "28/4", "32/2", "32/8"),
-    "q_len": (SAME, *TAILS),
-    "kv_len": tuple(TAILS),
+    "q_len": (SAME, *LENGTH_CLASSES),
+    "kv_len": tuple(LENGTH_CLASSES),
     "head_dim": ("1", "4", "8", "16", "32", "40", "64", "96", "128", "256", "512"),
     "v_dim": (SAME, "less", "more"),
     "form": ("4-D", "3-D", "5-D", *NAMED_AXES["broadcast"][1:]),
@@ -71,7 +71,7 @@ _INTERACTING = (_LAYOUTS, ("mask", "mask_type", "mask_shape"), ("kv_len",), ("dt
 
 
 def tail(length: int) -> str:
-    """Returns the class in TAILS to which a length belongs."""
+    """Returns the class in LENGTH_CLASSES to which a length belongs."""
     if length <= 32:
         return str(length) if length <= 1 else "short"
     if length % 64 == 0:
@@ -130,8 +130,10 @@ def _case_of(row: Row, rng: Rng, max_scores: int) -> Case:
     heads, kv_heads = map(int, row["heads"].split("/"))
     batch, head_dim = int(row["batch"]), int(row["head_dim"])
     scores_per_head = max_scores // (batch * heads * max(1, head_dim // 32))
-    keys = [length for length in TAILS[row["kv_len"]] if length >= _MIN_KEYS] or TAILS[row["kv_len"]]
-    lengths = [(q, kv) for kv in keys for q in TAILS.get(row["q_len"], [kv]) if q != kv or row["q_len"] == SAME]
+    keys = [length for length in LENGTH_CLASSES[row["kv_len"]] if length >= _MIN_KEYS] or LENGTH_CLASSES[row["kv_len"]]
+    lengths = [
+        (q, kv) for kv in keys for q in LENGTH_CLASSES.get(row["q_len"], [kv]) if q != kv or row["q_len"] == SAME
+    ]
     affordable = [(q, kv) for q, kv in lengths if max(q, 16) * max(kv, 16) <= scores_per_head]
     q_len, kv_len = rng.pick(affordable or [min(lengths, key=math.prod)])
     v_dims = {SAME: head_dim, "less": head_dim // 16 * 8 or head_dim // 2, "more": min(2 * head_dim, head_dim + 32)}

@@ -46,7 +46,7 @@ class Pairs:
             covered[pairs[pairs % len(self._backends) == self._backends[backend]] if backend else pairs] = True
         return int(np.count_nonzero(covered))
 
-    def most_first(self, checks: Mapping[Case, int], first: Collection[Case] = ()) -> list[Case]:
+    def order_by_coverage(self, checks: Mapping[Case, int], first: Collection[Case] = ()) -> list[Case]:
         """Returns the cases in order, given the number of checks of each. The cases in `first` come first."""
         remaining = {case: _cost(case, count) for case, count in checks.items()}
         leading = {case: remaining.pop(case) for case in list(remaining) if case in first}

@@ -12,7 +12,7 @@ from typing import Any
 from sdpa_cases.axes import DTYPES
 from sdpa_cases.case import Case, axis_choices, grid
 from sdpa_cases.generate import Rng
-from sdpa_cases.generate.factors import TAILS
+from sdpa_cases.generate.factors import LENGTH_CLASSES
 from sdpa_cases.suites import families
 from sdpa_cases.suites.decode import far_blocks
 from sdpa_cases.suites.families import ADDITIVE_HOLES, GPU_DTYPES, MODEL_MASKS, MODERNBERT, Axes, crossed, merged
@@ -233,7 +233,7 @@ def _values() -> Iterator[Case]:
 
 def _each_length(**axes: Any) -> Iterator[Case]:
     """Yields each exact length once as q_len and once as kv_len, as covering arrays cover only classes of lengths."""
-    lengths = list(itertools.chain(*TAILS.values()))
+    lengths = list(itertools.chain(*LENGTH_CLASSES.values()))
     yield from grid(**axes, batch=1, heads=2, q_len=lengths, kv_len=24)
     yield from grid(**axes, batch=1, heads=2, q_len=24, kv_len=lengths, v_layout="bshd")
 

@@ -35,7 +35,7 @@ def declining() -> Iterator[None]:
 
 
 @dataclass
-class Answer:
+class CallResult:
     """The results of one call of a backend. It is filled in during the call, so it survives an exception."""
 
     outputs: dict[str, Any] = field(default_factory=dict)  # The keys include out, lse and the gradients, such as dq.
@@ -43,10 +43,12 @@ class Answer:
     arguments: Hashable = None  # These are the arguments that torch's SDPA got, without their values, if known.
     declined: str | None = None  # This is the reason, if the call or its backward was declined.
     findings: list[Finding] = field(default_factory=list)  # These are errors that the backend itself detected.
-    watched: bool = True  # Whether to record the kernel with a dispatch mode. False if the kernel is already known.
+    records_kernel: bool = (
+        True  # Whether to record the kernel with a dispatch mode. False if the kernel is already known.
+    )
 
 
-class Stage:
+class StaticCall:
     """A call on static buffers, which a CUDA graph captures once and replays with new values at each step."""
 
     def __init__(self, inputs: Inputs, kernel: Callable[..., Any]) -> None:
@@ -62,7 +64,7 @@ class Stage:
         self._kernel()
 
     def collect(self) -> None:
-        """Puts the step's outputs into the Answer. By default they are already there, and a replay overwrites them."""
+        """Puts the step's outputs into the result. By default they are already there, and a replay overwrites them."""
 
     def buffers(self) -> dict[str, torch.Tensor]:
         """Returns the backend's own buffers, whose addresses must not change between steps."""
@@ -88,8 +90,10 @@ class Backend(BackendSpec, ABC):
         return False
 
     @abstractmethod
-    def run(self, problem: Problem, inputs: Inputs, guard: Guard | None, answer: Answer, *, interleave: bool) -> None:
-        """Computes the problem's outputs into `answer`, or raises Declined.
+    def run(
+        self, problem: Problem, inputs: Inputs, guard: Guard | None, result: CallResult, *, interleave: bool
+    ) -> None:
+        """Computes the problem's outputs into `result`, or raises Declined.
 
         `guard` is a workaround that wraps the call. With `interleave`, a second forward with other values runs between
         the forward and the backward, as a model's next layer would.
@@ -108,51 +112,53 @@ class Backend(BackendSpec, ABC):
         """Returns a function that repeats a call which has succeeded, with as little overhead as possible."""
 
         def again() -> dict[str, Any]:
-            answer = Answer(watched=False)
-            self.run(problem, inputs, guard, answer, interleave=False)
-            return answer.outputs
+            result = CallResult(records_kernel=False)
+            self.run(problem, inputs, guard, result, interleave=False)
+            return result.outputs
 
         return again
 
-    def stage(self, problem: Problem, inputs: Inputs, answer: Answer) -> Stage:
+    def prepare_static_call(self, problem: Problem, inputs: Inputs, result: CallResult) -> StaticCall:
         """Prepares the call for a CUDA graph. Raises Declined unless the backend declares support for replay."""
         self.require_features(problem)
         if self.support.replay == "nothing":
             raise Declined("declares no support for replay")
-        return Stage(inputs, lambda: self.run(problem, inputs, None, answer, interleave=False))
+        return StaticCall(inputs, lambda: self.run(problem, inputs, None, result, interleave=False))
 
 
 class SdpaBackend(Backend):
     """A backend with the signature of `F.scaled_dot_product_attention`, differentiated by autograd."""
 
     @abstractmethod
-    def attention(self, answer: Answer, problem: Problem) -> Attention:
-        """Returns the attention function, which records in `answer` what it observes. A guard may wrap it."""
+    def attention(self, result: CallResult, problem: Problem) -> Attention:
+        """Returns the attention function, which records in `result` what it observes. A guard may wrap it."""
 
-    def unwatched(self, problem: Problem) -> contextlib.AbstractContextManager[Attention]:
+    def uninstrumented(self, problem: Problem) -> contextlib.AbstractContextManager[Attention]:
         """Returns a context manager that yields the attention function without instrumentation, for timing."""
-        return contextlib.nullcontext(self.attention(Answer(), problem))
+        return contextlib.nullcontext(self.attention(CallResult(), problem))
 
-    def run(self, problem: Problem, inputs: Inputs, guard: Guard | None, answer: Answer, *, interleave: bool) -> None:
+    def run(
+        self, problem: Problem, inputs: Inputs, guard: Guard | None, result: CallResult, *, interleave: bool
+    ) -> None:
         self.require_features(problem)
-        attention: Attention = functools.partial(self.attention(answer, problem), **inputs.per_head)
+        attention: Attention = functools.partial(self.attention(result, problem), **inputs.per_head)
         if guard:
             attention = guard(attention)
         if problem.autograd == "func" and inputs.grad_out is not None:
-            _differentiate_functionally(attention, inputs, answer)
+            _differentiate_functionally(attention, inputs, result)
             return
         # With pin_memory, save_on_cpu saves contiguous copies, so the backward sees other strides than the forward.
         with save_on_cpu(pin_memory=True) if problem.autograd == "save_on_cpu" else contextlib.nullcontext():
-            out = answer.outputs["out"] = attention(inputs.q, inputs.k, inputs.v, **inputs.options)
+            out = result.outputs["out"] = attention(inputs.q, inputs.k, inputs.v, **inputs.options)
         # A guard corrects only `out`, so other outputs, such as lse, are dropped under a guard.
-        first = {"out": out} if guard else dict(answer.outputs)
-        answer.outputs = dict(first)
+        first = {"out": out} if guard else dict(result.outputs)
+        result.outputs = dict(first)
         if inputs.grad_out is not None and isinstance(out, torch.Tensor) and out.shape == inputs.grad_out.shape:
             if interleave:
                 with contextlib.suppress(Declined):
                     attention(_negated(inputs.q), inputs.k, _negated(inputs.v), **inputs.options)
-                answer.outputs = first
-            answer.outputs.update(self.backward(out, inputs.leaves, inputs.grad_out))
+                result.outputs = first
+            result.outputs.update(self.backward(out, inputs.leaves, inputs.grad_out))
 
     def backward(self, out: torch.Tensor, leaves: dict[str, torch.Tensor], grad_out: torch.Tensor) -> dict[str, Any]:
         if not out.requires_grad:
@@ -168,14 +174,14 @@ def _negated(view: torch.Tensor) -> torch.Tensor:
     return (-memory).as_strided(view.shape, view.stride(), view.storage_offset()).requires_grad_(view.requires_grad)
 
 
-def _differentiate_functionally(attention: Attention, inputs: Inputs, answer: Answer) -> None:
+def _differentiate_functionally(attention: Attention, inputs: Inputs, result: CallResult) -> None:
     def of_leaves(leaves: dict[str, torch.Tensor]) -> torch.Tensor:
         options = dict(inputs.options)
         if "dmask" in leaves:
             options["attn_mask"] = leaves["dmask"].expand(options["attn_mask"].shape)
         return attention(*(leaves.get(f"d{name}", getattr(inputs, name)) for name in "qkv"), **options)
 
-    answer.outputs["out"], vjp, *_ = torch.func.vjp(
+    result.outputs["out"], vjp, *_ = torch.func.vjp(
         of_leaves, {name: leaf.detach() for name, leaf in inputs.leaves.items()}
     )
-    answer.outputs.update(vjp(inputs.grad_out, create_graph=False)[0])
+    result.outputs.update(vjp(inputs.grad_out, create_graph=False)[0])

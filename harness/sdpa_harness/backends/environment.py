@@ -93,7 +93,7 @@ def describe_environment(device: torch.device) -> Environment:
     )
 
 
-def with_platforms_arithmetic(conventions: Conventions, device: torch.device) -> Conventions:
+def with_platform_rounding(conventions: Conventions, device: torch.device) -> Conventions:
     """Adds the rounding behaviour that all kernels on this platform share, such as flushing fp16 subnormals."""
     if device.type != "cuda" or not torch.version.hip:  # Only ROCm has such behaviour, and querying a GPU takes time.
         return conventions

@@ -16,9 +16,9 @@ from sdpa_cases.errors import as_flag, require_choice
 from sdpa_cases.features import CACHE_SCALES, KEYWORDS, per_head
 from sdpa_cases.packed import FEATURES, GARBAGE, PackedProblem, Packing, has_uniform_queries
 from sdpa_cases.problem import Problem
-from sdpa_cases.tensors import MARGIN, Inputs, new_buffer, untouched_buffer
+from sdpa_cases.tensors import MARGIN, Inputs, new_buffer, uninitialized_buffer
 from sdpa_cases.values import quantize, torch_dtype, values
-from sdpa_harness.backends import Answer, Backend, Declined, Stage, declining
+from sdpa_harness.backends import Backend, CallResult, Declined, StaticCall, declining
 from sdpa_harness.backends.spec import Support
 from sdpa_harness.backends.user import Kernel, attribute_of, declared_support, declaring
 from sdpa_harness.guards.built_in import Guard
@@ -67,7 +67,7 @@ class PackedBuffers:
         problem, placement, is_cache = self._problem, self._packing.placement(name), name in ("k", "v")
         dtype = torch.float8_e4m3fn if is_cache and problem.fp8_cache else torch_dtype(problem.dtype)
         if is_cache and problem.far:  # The blocks between block 0 and the used ones are never touched.
-            memory, block = untouched_buffer(placement.extent, dtype, self._device), placement.strides[0]
+            memory, block = uninitialized_buffer(placement.extent, dtype, self._device), placement.strides[0]
             start, end = memory[: MARGIN + block], memory[MARGIN + block * (1 + self._packing.skipped_blocks) :]
             self._watched |= {f"block 0 of {name}": start.fill_(math.nan), name: end.fill_(math.nan)}
             self._unused += [start[MARGIN:], end[:-MARGIN]]
@@ -162,26 +162,28 @@ class PackedBackend(Backend):
         is_eager = getattr(function, "_replays_eagerly", False)
         return cls(function=function, support=replace(support, features=features), replays_eagerly=is_eager)
 
-    def kernel(self, answer: Answer, problem: Problem) -> Callable[..., Any]:
+    def kernel(self, result: CallResult, problem: Problem) -> Callable[..., Any]:
         return self.load_function()
 
-    def run(self, problem: Problem, inputs: Inputs, guard: Guard | None, answer: Answer, *, interleave: bool) -> None:
-        stage = self.stage(problem, inputs, answer)
-        stage.load(problem, inputs.views)
-        stage.launch()
-        stage.collect()
+    def run(
+        self, problem: Problem, inputs: Inputs, guard: Guard | None, result: CallResult, *, interleave: bool
+    ) -> None:
+        static_call = self.prepare_static_call(problem, inputs, result)
+        static_call.load(problem, inputs.views)
+        static_call.launch()
+        static_call.collect()
 
     def repeater(self, problem: Problem, inputs: Inputs, guard: Guard | None) -> Callable[[], dict[str, Any]]:
-        stage = self.stage(problem, inputs, Answer(watched=False))
-        stage.load(problem, inputs.views)
+        static_call = self.prepare_static_call(problem, inputs, CallResult(records_kernel=False))
+        static_call.load(problem, inputs.views)
 
         def again() -> dict[str, Any]:
-            stage.launch()
-            return stage.outputs()
+            static_call.launch()
+            return static_call.outputs()
 
         return again
 
-    def stage(self, problem: Problem, inputs: Inputs, answer: Answer) -> "_PackedStage":
+    def prepare_static_call(self, problem: Problem, inputs: Inputs, result: CallResult) -> "_PackedStaticCall":
         if not isinstance(problem, PackedProblem):
             raise Declined("takes only packed requests")
         self.require_features(problem)
@@ -194,14 +196,14 @@ class PackedBackend(Backend):
             is_uniform = has_uniform_queries(problem.requests) or problem.flattened
             if support.replay == "nothing" or not is_uniform:
                 raise Declined("declares no support for this replay")
-        answer.kernel = self.kernel_name(inputs.q.device) or answer.kernel
-        return _PackedStage(self.kernel(answer, problem), problem, inputs, answer)
+        result.kernel = self.kernel_name(inputs.q.device) or result.kernel
+        return _PackedStaticCall(self.kernel(result, problem), problem, inputs, result)
 
 
-class _PackedStage(Stage):
-    def __init__(self, kernel: Callable[..., Any], problem: PackedProblem, inputs: Inputs, answer: Answer) -> None:
+class _PackedStaticCall(StaticCall):
+    def __init__(self, kernel: Callable[..., Any], problem: PackedProblem, inputs: Inputs, result: CallResult) -> None:
         super().__init__(inputs, kernel)
-        self._problem, self._answer = problem, answer
+        self._problem, self._result = problem, result
         self._buffers = PackedBuffers(problem, inputs.q.device)
         self._keywords: dict[str, Any] = {**inputs.per_head, **self._buffers.scales}
         if problem.lse:
@@ -236,12 +238,12 @@ class _PackedStage(Stage):
         return {name: None if found is None else dense(name, found) for name, found in self._packed.items()}
 
     def collect(self) -> None:
-        out, self._answer.findings = self._packed["out"], self._watch.findings()
+        out, self._result.findings = self._packed["out"], self._watch.findings()
         lse = self._packed.get("lse")
         if self._problem.lse and (malformed := check_form("lse", lse, out.shape[:2], torch.float32, out.device)):
-            self._answer.findings.append(malformed)
+            self._result.findings.append(malformed)
             del self._packed["lse"]
-        self._answer.outputs = self.outputs()
+        self._result.outputs = self.outputs()
 
     def buffers(self) -> dict[str, torch.Tensor]:
         batch = self._buffers.batch

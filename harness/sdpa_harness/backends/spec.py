@@ -126,7 +126,7 @@ class BackendSpec:
     kernel_name: Callable[[torch.device], str | None] = lambda device: None  # This is recorded as the kernel that ran.
     forced_kernel: str | None = None  # The torch kernel that must run. A check fails if a different one does.
     sdpa_flag: str | None = None  # This member of torch's SDPBackend forces that kernel.
-    is_torchs_own: bool = False  # It is a plain call of F.scaled_dot_product_attention.
+    is_plain_sdpa: bool = False  # It is a plain call of F.scaled_dot_product_attention.
     chooses_a_kernel: bool = False  # torch picks the kernel for each call.
     supports_every_call: bool = False
     time_factor: int = 1  # Each call gets this many times the timeout.

@@ -16,7 +16,7 @@ from sdpa_cases import Case
 from sdpa_cases.problem import Problem
 from sdpa_cases.tensors import call_options
 from sdpa_cases.values import torch_dtype
-from sdpa_harness.backends import Answer, Declined, SdpaBackend
+from sdpa_harness.backends import CallResult, Declined, SdpaBackend
 from sdpa_harness.backends.spec import Support
 from sdpa_harness.errors import one_line
 from sdpa_harness.guards.built_in import Attention, is_causal_bias
@@ -98,9 +98,9 @@ class ModeWithoutDynamo(TorchDispatchMode):
 class KernelWatch(ModeWithoutDynamo):
     """Records which attention kernel the dispatcher reaches. With `stop`, it raises in place of running that kernel."""
 
-    def __init__(self, answer: Answer, *, stop: bool = False) -> None:
+    def __init__(self, result: CallResult, *, stop: bool = False) -> None:
         super().__init__()
-        self._answer, self._stop = answer, stop
+        self._result, self._stop = result, stop
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op: str = func.overloadpacket.__name__
@@ -108,7 +108,7 @@ class KernelWatch(ModeWithoutDynamo):
             with self:
                 return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **(kwargs or {}))
         if op in _KERNEL_OF_OP or "attention" in op:
-            self._answer.kernel = _KERNEL_OF_OP.get(op, op)
+            self._result.kernel = _KERNEL_OF_OP.get(op, op)
             if self._stop:
                 raise RuntimeError(f"stopped before {op}")
         return func(*args, **(kwargs or {}))
@@ -120,7 +120,7 @@ class TorchBackend(SdpaBackend):
         support = Support(invalid_calls=True, replay="any")
         super().__init__(name, description, "torch.nn.functional:scaled_dot_product_attention", support)
         self.suites = ("decode", "huge", "fenced")
-        self.is_torchs_own = self.runs_by_default = True
+        self.is_plain_sdpa = self.runs_by_default = True
         self.sdpa_flag, self.heading = sdpa_flag, heading
         self.forced_kernel = name if sdpa_flag else None
         self.chooses_a_kernel, self.supports_every_call = not sdpa_flag, not heading
@@ -143,12 +143,12 @@ class TorchBackend(SdpaBackend):
 
     def _why_not_reached(self, device: torch.device) -> str | None:
         """Returns why forcing the kernel fails, or None. Some accelerators ignore torch's switches and run another."""
-        answer = Answer()
+        result = CallResult()
         try:
-            with self.forcing(), KernelWatch(answer, stop=True):  # Running the kernel could crash the process.
+            with self.forcing(), KernelWatch(result, stop=True):  # Running the kernel could crash the process.
                 F.scaled_dot_product_attention(*_simplest_call(device))
         except Exception as error:  # Each accelerator raises a different type.
-            if kernel := answer.kernel:
+            if kernel := result.kernel:
                 return None if kernel == self.forced_kernel else f"torch runs {kernel} in its place on {device}"
             if not self.heading:
                 return None
@@ -161,23 +161,23 @@ class TorchBackend(SdpaBackend):
         return default_kernel(case, device) == "math"
 
     @contextlib.contextmanager
-    def unwatched(self, problem: Problem) -> Iterator[Attention]:
+    def uninstrumented(self, problem: Problem) -> Iterator[Attention]:
         with self._forced(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield F.scaled_dot_product_attention
 
-    def attention(self, answer: Answer, problem: Problem) -> Attention:
+    def attention(self, result: CallResult, problem: Problem) -> Attention:
         def call(*tensors: Any, **options: Any) -> torch.Tensor:
             if not HAS_GQA and options.pop("enable_gqa", False):
                 raise Declined(f"torch {torch.__version__} has no enable_gqa")
             with self.forcing() if self.heading else self._forced():
-                if not answer.watched:
+                if not result.records_kernel:
                     return F.scaled_dot_product_attention(*tensors, **options)
                 # _fused_sdp_choice cannot take a causal bias. A call that passes it may still be refused by SDPA.
                 can_ask = tensors[0].device.type in _HAS_SDP_CHOICE and not is_causal_bias(options.get("attn_mask"))
                 if self.heading and can_ask:
                     torch._fused_sdp_choice(*tensors, **options)
-                return _watched_call(answer, *tensors, **options)
+                return _watched_call(result, *tensors, **options)
 
         return call
 
@@ -234,13 +234,13 @@ def chosen_kernel(query: torch.Tensor, *tensors: Any, **options: Any) -> str | N
     return "math"
 
 
-def _watched_call(answer: Answer, *tensors: Any, **options: Any) -> torch.Tensor:
-    answer.kernel, answer.arguments = None, _call_metadata(*tensors, **options)
+def _watched_call(result: CallResult, *tensors: Any, **options: Any) -> torch.Tensor:
+    result.kernel, result.arguments = None, _call_metadata(*tensors, **options)
     try:
-        with KernelWatch(answer):
+        with KernelWatch(result):
             return F.scaled_dot_product_attention(*tensors, **options)
     except RuntimeError:
-        if answer.kernel != "math":
+        if result.kernel != "math":
             raise
     # Any dispatch mode makes MATH add the mask out of place, which in torch 2.4 can raise where a plain call does not.
     return F.scaled_dot_product_attention(*tensors, **options)

@@ -15,7 +15,7 @@ from sdpa_cases.features import KEYWORDS
 from sdpa_cases.problem import Problem
 from sdpa_cases.tensors import Inputs
 from sdpa_cases.values import feature_keywords
-from sdpa_harness.backends import Answer, Declined, SdpaBackend, declining
+from sdpa_harness.backends import CallResult, Declined, SdpaBackend, declining
 from sdpa_harness.backends.spec import COMPILE_FACTOR, Support
 from sdpa_harness.devices import is_out_of_memory
 from sdpa_harness.errors import one_line
@@ -138,7 +138,7 @@ class UserBackend(SdpaBackend):
         support = replace(support, features=tuple(name for name in support.features if name != "fp8_cache"))
         super().__init__(function=function, support=support, keywords=_accepted_keywords(function))
 
-    def attention(self, answer: Answer, problem: Problem) -> Attention:
+    def attention(self, result: CallResult, problem: Problem) -> Attention:
         function, features = self.load_function(), feature_keywords(problem)
 
         def call(*tensors: Any, **options: Any) -> Any:
@@ -149,18 +149,20 @@ class UserBackend(SdpaBackend):
                 out = function(*tensors, **options)
             if problem.lse:  # If the kernel returns no log-sum-exp, None is recorded and later reported.
                 is_pair = isinstance(out, tuple | list) and len(out) == 2
-                out, answer.outputs["lse"] = out if is_pair else (out, None)
+                out, result.outputs["lse"] = out if is_pair else (out, None)
             return out
 
         return call
 
-    def run(self, problem: Problem, inputs: Inputs, guard: Guard | None, answer: Answer, *, interleave: bool) -> None:
+    def run(
+        self, problem: Problem, inputs: Inputs, guard: Guard | None, result: CallResult, *, interleave: bool
+    ) -> None:
         self.require_features(problem)
         # The declared support applies even under a guard (a wrapper), so that guarded and plain runs match up.
         if unsupported := self.support.first_unsupported(problem):
             raise Declined(f"declares no support for {unsupported}")
         try:
-            super().run(problem, inputs, guard, answer, interleave=interleave)
+            super().run(problem, inputs, guard, result, interleave=interleave)
         except Exception as error:
             # Few kernels are written for unusual calls (such as 3-D or empty inputs), and raising on those is harmless.
             may_raise = problem.unusual_form and self.support.unusual_calls is None
@@ -181,8 +183,8 @@ class LibraryBackend(UserBackend):
 
     time_factor: int = field(default=COMPILE_FACTOR, kw_only=True)
 
-    def attention(self, answer: Answer, problem: Problem) -> Attention:
-        adapter = super().attention(answer, problem)
+    def attention(self, result: CallResult, problem: Problem) -> Attention:
+        adapter = super().attention(result, problem)
         has_report = "report" in inspect.signature(self.load_function()).parameters
 
         def call(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -192,12 +194,12 @@ class LibraryBackend(UserBackend):
                 options["report"] = report
             with _without_recompiling():
                 out = adapter(query, key, value, **options)
-            answer.kernel = report.get("kernel") or self.kernel_name(query.device) or answer.kernel
-            answer.outputs |= {name: report.get(name) for name in problem.side_outputs if name != "lse"}
+            result.kernel = report.get("kernel") or self.kernel_name(query.device) or result.kernel
+            result.outputs |= {name: report.get(name) for name in problem.side_outputs if name != "lse"}
             traced, real = report.get("traced_shape", ((), ()))
             if traced != real:
                 message = f"out has the shape {real}, and {traced} when traced"
-                answer.findings = [Finding("traced_shape", message, "out")]
+                result.findings = [Finding("traced_shape", message, "out")]
             return out
 
         return call

@@ -21,7 +21,7 @@ from sdpa_cases.captured import pack_pattern
 from sdpa_cases.errors import TooLarge
 from sdpa_cases.layouts import Placement, layout_names, place
 from sdpa_cases.problem import MAX_TENSOR_ELEMENTS, Problem
-from sdpa_cases.tensors import stored_once
+from sdpa_cases.tensors import without_expanded_dims
 from sdpa_harness.capturing.intercept import Call
 
 _DTYPE_NAMES = {getattr(torch, long): short for short, long in DTYPES.items()}
@@ -99,7 +99,7 @@ def _describe(call: Call, rank: int) -> Described:
     pattern = None
     if "mask" in call.tensors:
         mask = call.tensors["mask"].detach()
-        placements["mask"], stored = _placement(mask), stored_once(mask)
+        placements["mask"], stored = _placement(mask), without_expanded_dims(mask)
         # The layout `expanded` describes such a mask by its stored elements, with the stride-0 dims cut to 1.
         is_expanded = mask.shape == problem.score_shape and stored.is_contiguous() and not mask.storage_offset()
         values["mask"] = stored if is_expanded and "mask" not in call.needs_grad else mask

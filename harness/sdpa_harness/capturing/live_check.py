@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sdpa_cases.tensors import stored_once
+from sdpa_cases.tensors import without_expanded_dims
 from sdpa_harness.capturing.describe import Described
 from sdpa_harness.capturing.intercept import Call
 from sdpa_harness.devices import device_fault, device_module
@@ -69,7 +69,9 @@ class LiveCheck:
     """Judges one call. It holds no tensor of the autograd graph, since the graph's hooks refer to this object."""
 
     def __init__(self, described: Described, conventions: Conventions, on_verdict: OnVerdict) -> None:
-        copies = {name: stored_once(view).clone().expand(view.shape) for name, view in described.values.items()}
+        copies = {
+            name: without_expanded_dims(view).clone().expand(view.shape) for name, view in described.values.items()
+        }
         self.described, self._conventions, self._on_verdict = replace(described, values=copies), conventions, on_verdict
         self._device = copies["q"].device
         # Every layer's dropout mask is kept until the backward, so it is packed into bits on the host.

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from sdpa_cases import CaseError, captured
 from sdpa_cases.captured import Line
-from sdpa_harness.backends.environment import describe_environment, with_platforms_arithmetic
+from sdpa_harness.backends.environment import describe_environment, with_platform_rounding
 from sdpa_harness.capturing import files
 from sdpa_harness.capturing.describe import Described, describe
 from sdpa_harness.capturing.intercept import Call
@@ -177,7 +177,7 @@ class RecordedCall:
             else:
                 self._fail(described, [f"{name} holds NaN or infinity before this call, so the cause lies earlier"])
         else:
-            conventions = with_platforms_arithmetic(observed.conventions, self._device)
+            conventions = with_platform_rounding(observed.conventions, self._device)
             self.check = LiveCheck(described, conventions, self._on_verdict)
             if self._dropout_p and observed.rerun and not described.case.problem.is_empty:
                 self._probe = dropout_probe(observed.call, observed.rerun)

@@ -2,7 +2,7 @@
 
 A check runs one test case on one backend, perhaps under a guard (a workaround that wraps SDPA). `Setup` loads them.
 `Caller` makes the case's tensors and calls the backend on them. `Progress` collects the findings (the faults found).
-A call is `watched` if a dispatch mode records which kernel it reaches.
+With `records_kernel`, a dispatch mode records which kernel a call reaches.
 """
 
 import contextlib
@@ -17,10 +17,10 @@ from torch import Tensor
 from sdpa_cases import Case
 from sdpa_cases.case import changed
 from sdpa_cases.problem import Problem, Shape
-from sdpa_cases.tensors import copy_of, filled_buffers, inputs_in, stored_once
+from sdpa_cases.tensors import copy_of, filled_buffers, inputs_from_buffers, without_expanded_dims
 from sdpa_cases.values import torch_dtype
-from sdpa_harness.backends import Answer, Backend, Declined, process_state
-from sdpa_harness.backends.environment import with_platforms_arithmetic
+from sdpa_harness.backends import Backend, CallResult, Declined, process_state
+from sdpa_harness.backends.environment import with_platform_rounding
 from sdpa_harness.backends.loading import load_backend, load_guard
 from sdpa_harness.backends.process_state import restore_switches
 from sdpa_harness.checks.check import Check
@@ -72,7 +72,7 @@ class Setup:
         Packed requests have such rows only as the padding of their dense form.
         """
         guards = getattr(self.guard, "guards", [self.guard])
-        own = with_platforms_arithmetic(self.backend.support.conventions, self.device)
+        own = with_platform_rounding(self.backend.support.conventions, self.device)
         if rescue_rows in guards and problem.mask != "none" and own.empty_rows != "zeros":
             # The guard sees only the mask, so a row that a window empties still gets the kernel's own answer.
             return replace(own, empty_rows="undefined" if problem.features else "zeros")
@@ -82,8 +82,8 @@ class Setup:
 class KernelRaised(Exception):
     """Wraps what a kernel raised, so that it cannot be mistaken for a fault of the harness."""
 
-    def __init__(self, error: BaseException, answer: Answer, call: Case, *, is_fatal: bool) -> None:
-        self.error, self.answer, self.call = error, answer, call
+    def __init__(self, error: BaseException, result: CallResult, call: Case, *, is_fatal: bool) -> None:
+        self.error, self.result, self.call = error, result, call
         self.is_fatal = is_fatal  # The process or the device is unfit for later calls.
         self.in_inference = False
 
@@ -103,7 +103,7 @@ class MalformedOutput(Exception):
 class Progress:
     """What a check has found so far. It is filled in along the way, so that an exception loses nothing."""
 
-    answer: Answer = field(default_factory=Answer)  # This is what the check's first call returned.
+    result: CallResult = field(default_factory=CallResult)  # This is what the check's first call returned.
     findings: list[Finding] = field(default_factory=list)
     ratio: float | None = None  # This is the largest error / allowed error, once the outputs are compared.
     details: dict[str, Any] = field(default_factory=dict)  # These are further fields of the Result.
@@ -120,18 +120,18 @@ class Progress:
 
 
 @contextlib.contextmanager
-def as_kernel(answer: Answer, setup: Setup) -> Iterator[None]:
+def as_kernel(result: CallResult, setup: Setup) -> Iterator[None]:
     """Treats the block as the kernel's own code: its time counts toward the timeout, and it raises KernelRaised."""
     before, error = process_state.read(), None
     setup.timer.start_call()
     try:
         yield
     except Declined as refusal:
-        answer.declined = short_line(str(refusal))
+        result.declined = short_line(str(refusal))
     except BaseException as raised:  # sys.exit() in a kernel is the kernel's fault too.
         error = raised
     try:
-        if not (answer.declined and setup.backend.is_torchs_own and not answer.kernel):  # torch launched nothing.
+        if not (result.declined and setup.backend.is_plain_sdpa and not result.kernel):  # torch launched nothing.
             raise_pending_errors(setup.device)
     except Exception as pending:
         error = error or pending
@@ -139,7 +139,7 @@ def as_kernel(answer: Answer, setup: Setup) -> Iterator[None]:
     if changes := process_state.changes_since(before):
         error = ProcessCorrupted(f"the call {' and '.join(changes)}")
     if error:
-        raise KernelRaised(error, answer, setup.case, is_fatal=bool(changes or device_fault(setup.device))) from None
+        raise KernelRaised(error, result, setup.case, is_fatal=bool(changes or device_fault(setup.device))) from None
 
 
 @contextlib.contextmanager
@@ -152,11 +152,11 @@ def ignoring_exceptions() -> Iterator[None]:
             raise
 
 
-def wrong_kernel(backend: Backend, answer: Answer) -> list[Finding]:
+def wrong_kernel(backend: Backend, result: CallResult) -> list[Finding]:
     """A backend that forces a kernel must have run that kernel."""
-    if backend.forced_kernel in (None, answer.kernel):
+    if backend.forced_kernel in (None, result.kernel):
         return []
-    return [Finding("wrong_kernel", f"{answer.kernel or 'no kernel'} ran, not {backend.forced_kernel}")]
+    return [Finding("wrong_kernel", f"{result.kernel or 'no kernel'} ran, not {backend.forced_kernel}")]
 
 
 @functools.lru_cache(maxsize=1)  # The checks of one case run consecutively.
@@ -186,45 +186,48 @@ class Caller:
         self.problem, self._placements = case.problem, case.placements()
         self.originals = {} if case.problem.huge else _originals(case, device)  # Kernels get only copies.
         copies = {name: copy_of(buffer, case.problem) for name, buffer in self.originals.items()}
-        self.inputs = inputs_in(copies, case.problem, self._placements) if copies else case.inputs(device)
+        self.inputs = inputs_from_buffers(copies, case.problem, self._placements) if copies else case.inputs(device)
         self.setup, self.conventions = setup, setup.conventions(self.problem)
         self._forward_inputs = replace(self.inputs, grad_out=None)
         self._tensor_device = self.inputs.q.device  # Unlike `setup.device`, this always has an index, as in cuda:0.
         self._kernel: str | None = None  # The last call reached this kernel.
 
-    def answer(
-        self, into: Answer | None = None, *, backward: bool = True, reseed: bool = True, interleave: bool = False
-    ) -> Answer:
+    def call(
+        self, into: CallResult | None = None, *, backward: bool = True, reseed: bool = True, interleave: bool = False
+    ) -> CallResult:
         """Makes one call. With `interleave`, a forward on other values comes before the backward."""
-        answer, setup = into or Answer(), self.setup
+        result, setup = into or CallResult(), self.setup
         inputs = self.inputs if backward else self._forward_inputs
         if reseed:
             self._reseed()
-        with as_kernel(answer, setup):
-            setup.backend.run(self.problem, inputs, setup.guard, answer, interleave=interleave)
-        self._kernel = answer.kernel
-        return answer
+        with as_kernel(result, setup):
+            setup.backend.run(self.problem, inputs, setup.guard, result, interleave=interleave)
+        self._kernel = result.kernel
+        return result
 
     def _reseed(self) -> None:
         if self.problem.dropout:
             # torch.manual_seed formats a stack trace for each accelerator that is not in use.
             (torch.default_generator if self.setup.device.type == "cpu" else torch).manual_seed(self.problem.seed)
 
-    def infer(self, *, watched: bool) -> Answer:
+    def infer(self, *, records_kernel: bool) -> CallResult:
         """Calls as a model does in inference: nothing needs a gradient, and gradients are off."""
-        answer, setup = Answer(watched=watched, kernel=None if watched else self._kernel), self.setup
+        result, setup = (
+            CallResult(records_kernel=records_kernel, kernel=None if records_kernel else self._kernel),
+            self.setup,
+        )
         problem, inputs = in_inference(setup.case).problem, self.inputs.for_inference()
         try:
-            with as_kernel(answer, setup), torch.no_grad():
-                setup.backend.run(problem, inputs, setup.guard, answer, interleave=False)
+            with as_kernel(result, setup), torch.no_grad():
+                setup.backend.run(problem, inputs, setup.guard, result, interleave=False)
         except KernelRaised as raised:
             raised.in_inference, raised.call = True, in_inference(setup.case)
             raise
-        return answer
+        return result
 
     def range_of_outputs(self, calls: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Returns each output's least and greatest elements over many calls, with no synchronization between them."""
-        setup, least, greatest = self.setup, Answer(), Answer()
+        setup, least, greatest = self.setup, CallResult(), CallResult()
         with as_kernel(least, setup):
             again = setup.backend.repeater(self.problem, self.inputs, setup.guard)
             for _ in range(calls + 1):
@@ -236,12 +239,12 @@ class Caller:
                         least.outputs[name], greatest.outputs[name] = found.clone(), found.clone()
                     torch.minimum(least.outputs[name], found, out=least.outputs[name])
                     torch.maximum(greatest.outputs[name], found, out=greatest.outputs[name])
-        return self.well_formed(least)[0], self.well_formed(greatest)[0]
+        return self.split_valid_outputs(least)[0], self.split_valid_outputs(greatest)[0]
 
-    def well_formed(self, answer: Answer) -> tuple[dict[str, Tensor], list[Finding]]:
+    def split_valid_outputs(self, result: CallResult) -> tuple[dict[str, Tensor], list[Finding]]:
         """Returns the outputs that can be judged, at rank 4, and what is wrong with the others."""
         specs, outputs, findings = _output_specs(self.problem), {}, []  # A replay changes the problem with each step.
-        for name, found in answer.outputs.items():
+        for name, found in result.outputs.items():
             found, (passed_shape, shape, dtype) = as_plain_tensor(found), specs[name]
             if finding := check_form(name, found, passed_shape, dtype, self._tensor_device):
                 findings.append(finding)
@@ -256,39 +259,39 @@ class Caller:
         return outputs, findings
 
     def first_call(self, progress: Progress) -> list[Finding]:
-        """Makes the check's first call, into `progress.answer`. Returns findings for any writes to its inputs."""
+        """Makes the check's first call, into `progress.result`. Returns findings for any writes to its inputs."""
         inputs = self.inputs
         watch = watch_by_checksum(inputs) if self.problem.huge else InputWatch.of(inputs, self.originals).findings
         with progress.on_exception(watch):
-            self.answer(into=progress.answer)
-        return watch() if "out" in progress.answer.outputs else []
+            self.call(into=progress.result)
+        return watch() if "out" in progress.result.outputs else []
 
     def inspect(self, progress: Progress, writes: list[Finding]) -> tuple[dict[str, Tensor], bool]:
         """Records every fault except wrong numbers. Returns the outputs, and whether they and the inputs are intact."""
-        answer = progress.answer
-        outputs, malformed = self.well_formed(answer)
-        progress.findings += malformed + answer.findings + writes + wrong_kernel(self.setup.backend, answer)
+        result = progress.result
+        outputs, malformed = self.split_valid_outputs(result)
+        progress.findings += malformed + result.findings + writes + wrong_kernel(self.setup.backend, result)
         return outputs, not (malformed or writes)
 
-    def call_again(self, *, backward: bool, reseed: bool = True, watched: bool = True) -> dict[str, Tensor]:
+    def call_again(self, *, backward: bool, reseed: bool = True, records_kernel: bool = True) -> dict[str, Tensor]:
         """Repeats a call that the backend has accepted. This time, another forward comes before the backward."""
-        answer = Answer(watched=watched, kernel=None if watched else self._kernel)
-        self.answer(answer, backward=backward, reseed=reseed, interleave=backward and not self.problem.huge)
-        if "out" not in answer.outputs:
-            raise Declined(answer.declined)
-        outputs, findings = self.well_formed(answer)
+        result = CallResult(records_kernel=records_kernel, kernel=None if records_kernel else self._kernel)
+        self.call(result, backward=backward, reseed=reseed, interleave=backward and not self.problem.huge)
+        if "out" not in result.outputs:
+            raise Declined(result.declined)
+        outputs, findings = self.split_valid_outputs(result)
         if findings:
             raise MalformedOutput(findings[0])
         return outputs
 
     def forward(self, *, reseed: bool = True) -> Tensor:
-        return self.call_again(backward=False, reseed=reseed, watched=False)["out"]
+        return self.call_again(backward=False, reseed=reseed, records_kernel=False)["out"]
 
     @contextlib.contextmanager
     def changing(self, names: str) -> Iterator[list[Tensor]]:
         """Yields some of Q, K and V to modify in place, which keeps their layout. Restores their values on exit."""
         try:
-            yield [stored_once(self.inputs.views[name]) for name in names]
+            yield [without_expanded_dims(self.inputs.views[name]) for name in names]
         finally:
             with contextlib.suppress(RuntimeError):  # After a device fault, raising here would hide the kernel's error.
                 for name in names:

@@ -13,7 +13,7 @@ class Check:
     case: Case
     backend: Target
     guard: Target | None = None
-    measured: bool = False  # The guard's cost is measured after this check.
+    measures_guard_cost: bool = False  # The guard's cost is measured after this check.
     is_extra: bool = False  # The backend or guard was added by default, and not named by the user.
 
     @property

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from sdpa_cases.problem import Problem
-from sdpa_harness.backends import Answer, SdpaBackend
+from sdpa_harness.backends import CallResult, SdpaBackend
 from sdpa_harness.backends.torch_kernels import ModeWithoutDynamo
 from sdpa_harness.capturing.describe import describe
 from sdpa_harness.capturing.intercept import Call
@@ -43,9 +43,9 @@ def measure_cost(setup: Setup, *, timed: bool) -> Cost | None:
             return
         call = call.mapped(lambda tensor: tensor.detach().requires_grad_() if tensor.requires_grad else tensor)
         # A call that raises or is declined gets no cost. The checks report it.
-        with ignoring_exceptions(), as_kernel(Answer(), setup), backend.unwatched(called) as unwatched:
-            bare = functools.partial(unwatched, **per_head)
-            traced = bare if backend.is_torchs_own else _without_dispatch_modes(bare)
+        with ignoring_exceptions(), as_kernel(CallResult(), setup), backend.uninstrumented(called) as uninstrumented:
+            bare = functools.partial(uninstrumented, **per_head)
+            traced = bare if backend.is_plain_sdpa else _without_dispatch_modes(bare)
             bare_peak = _peak_bytes(setup, call, traced)  # These two calls are also the warm-up.
             added_bytes = _peak_bytes(setup, call, guard(traced)) - bare_peak
             cost = Cost(calls=1, seconds=0.0, added_seconds=0.0, added_bytes=added_bytes)

@@ -12,7 +12,7 @@ import torch
 
 from sdpa_cases.problem import Problem
 from sdpa_harness import guards
-from sdpa_harness.backends import Answer
+from sdpa_harness.backends import CallResult
 from sdpa_harness.checks.calls import Caller, KernelRaised, Progress, Setup
 from sdpa_harness.checks.invariants import FirstCall, check_invariants, inference
 from sdpa_harness.devices import is_out_of_memory
@@ -24,19 +24,19 @@ from sdpa_harness.results.records import CheckKey, Finding, Kind
 
 
 def check_dense(setup: Setup, progress: Progress) -> None:
-    caller, answer = Caller(setup), progress.answer
+    caller, result = Caller(setup), progress.result
     _leave_garbage_in_allocator(caller)
-    with progress.on_exception(lambda: _judge_forward(caller, answer)):
+    with progress.on_exception(lambda: _judge_forward(caller, result)):
         writes = caller.first_call(progress)
-    if "out" not in answer.outputs:  # A kernel without a backward may still accept the call in inference.
-        progress.findings += inference(FirstCall(caller, answer, {}))
+    if "out" not in result.outputs:  # A kernel without a backward may still accept the call in inference.
+        progress.findings += inference(FirstCall(caller, result, {}))
         return
     outputs, is_intact = caller.inspect(progress, writes)
     if "out" not in outputs:
         return
 
-    call, key = FirstCall(caller, answer, outputs), setup.check.key
-    signature = None if progress.findings or answer.declined else _signature(setup, answer)
+    call, key = FirstCall(caller, result, outputs), setup.check.key
+    signature = None if progress.findings or result.declined else _signature(setup, result)
     duplicate = find_duplicate(call, signature)
     if duplicate:
         call.oracle, call.verdict = duplicate.oracle, duplicate.verdict
@@ -50,7 +50,7 @@ def check_dense(setup: Setup, progress: Progress) -> None:
 
     if call.has_verdict:
         progress.ratio, progress.details["padding_rows"] = call.verdict.ratio, call.verdict.padding_rows
-    if not (progress.findings or answer.declined):
+    if not (progress.findings or result.declined):
         fingerprint = functools.partial(output_fingerprint, outputs["out"])
         progress.details["fingerprint"] = call.oracle.memo.get(("fingerprint", call.verdict), [], fingerprint)
         if signature:
@@ -67,12 +67,12 @@ def _leave_garbage_in_allocator(caller: Caller) -> None:
     blocks.clear()
 
 
-def _judge_forward(caller: Caller, answer: Answer) -> list[Finding]:
+def _judge_forward(caller: Caller, result: CallResult) -> list[Finding]:
     """Judges the output of a call whose backward raised, or a known issue in the backward would hide a wrong output."""
-    if "out" not in answer.outputs or caller.problem.dropout:
+    if "out" not in result.outputs or caller.problem.dropout:
         return []
-    outputs, malformed = caller.well_formed(Answer({"out": answer.outputs["out"]}))
-    return malformed or FirstCall(caller, answer, outputs).verdict.findings
+    outputs, malformed = caller.split_valid_outputs(CallResult({"out": result.outputs["out"]}))
+    return malformed or FirstCall(caller, result, outputs).verdict.findings
 
 
 class _PassedCheck(NamedTuple):
@@ -101,31 +101,31 @@ def find_duplicate(call: FirstCall, signature: Hashable) -> _PassedCheck | None:
     return passed if passed.oracle.judge_once(call.outputs, call.caller.conventions) is passed.verdict else None
 
 
-def _signature(setup: Setup, answer: Answer) -> Hashable | None:
+def _signature(setup: Setup, result: CallResult) -> Hashable | None:
     """Returns a key shared by checks whose invariants would make the same calls, or None if they must always run."""
     case, guard = setup.case, setup.check.key.guard
     # A user's guard may do anything, and a search for races or for the effect of an earlier call needs every call.
-    if not setup.backend.is_torchs_own or guard not in (None, *guards.BUILT_IN) or setup.repeat or case.after:
+    if not setup.backend.is_plain_sdpa or guard not in (None, *guards.BUILT_IN) or setup.repeat or case.after:
         return None
-    if not (answer.kernel and answer.arguments):
+    if not (result.kernel and result.arguments):
         return None
     placements = case.placements()
     # The invariants write other values where a tensor is expanded, or shares its memory.
     aliasing = tuple((placements[name].shared, *(not stride for stride in placements[name].strides)) for name in "qkv")
     wrapper = None if guard and only_avoids_kernels(guard) else guard
-    return answer.kernel, answer.arguments, placements.get("grad_out"), aliasing, wrapper
+    return result.kernel, result.arguments, placements.get("grad_out"), aliasing, wrapper
 
 
 def check_empty(setup: Setup, progress: Progress) -> None:
     """A call with no batch, queries or keys must give zeros. torch may answer it before it chooses a kernel."""
-    caller, answer, backend = Caller(setup), progress.answer, setup.backend
+    caller, result, backend = Caller(setup), progress.result, setup.backend
     writes = caller.first_call(progress)
-    if "out" not in answer.outputs:
+    if "out" not in result.outputs:
         return
-    outputs, malformed = caller.well_formed(answer)
-    progress.findings += malformed + answer.findings + writes
+    outputs, malformed = caller.split_valid_outputs(result)
+    progress.findings += malformed + result.findings + writes
     if backend.forced_kernel not in (None, "math"):  # In every release, so that no upgrade seems to lose support.
-        answer.declined = "torch may answer an empty call without running this kernel"
+        result.declined = "torch may answer an empty call without running this kernel"
     for name, found in outputs.items():
         if (found != 0).any() and (name != "out" or backend.support.conventions.empty_rows == "zeros"):
             index = index_of_largest(found != 0)
@@ -136,13 +136,13 @@ def check_empty(setup: Setup, progress: Progress) -> None:
 
 def check_invalid(setup: Setup, progress: Progress) -> None:
     """An invalid call must raise, and leave its inputs alone."""
-    caller, answer = Caller(setup), progress.answer
+    caller, result = Caller(setup), progress.result
     try:
         writes = caller.first_call(progress)
     except KernelRaised as raised:
         if raised.is_fatal or is_out_of_memory(raised.error):
             raise
         return
-    if "out" in answer.outputs:
+    if "out" in result.outputs:
         message = f"it accepted the invalid call {caller.problem.invalid}, and should raise"
-        progress.findings += [*answer.findings, *writes, Finding("accepted_invalid", message)]
+        progress.findings += [*result.findings, *writes, Finding("accepted_invalid", message)]

@@ -49,12 +49,12 @@ _CGROUPS = (
 
 def check_huge(setup: Setup, progress: Progress) -> None:
     """Stops at the first test that fails. It overwrites grad_out and V, since copies would not fit."""
-    caller, answer = Caller(setup), progress.answer
+    caller, result = Caller(setup), progress.result
     writes = caller.first_call(progress)
-    if "out" not in answer.outputs:
+    if "out" not in result.outputs:
         return
     outputs, _ = caller.inspect(progress, writes)
-    answer.outputs.clear()  # Later calls need the memory.
+    result.outputs.clear()  # Later calls need the memory.
     if progress.findings:
         return
     _, rows = samples(setup.case)
@@ -74,7 +74,7 @@ def check_huge(setup: Setup, progress: Progress) -> None:
     except MalformedOutput as later:
         progress.findings.append(later.finding)
     except Declined as refusal:  # Only these calls test the rows that were not sampled, so a pass needs them.
-        answer.declined = str(refusal)
+        result.declined = str(refusal)
 
 
 def samples(case: Case) -> tuple[list[tuple[int, int]], list[int]]:

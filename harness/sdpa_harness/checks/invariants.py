@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from sdpa_cases.problem import Problem
-from sdpa_cases.tensors import stored_once
-from sdpa_harness.backends import Answer, Declined
+from sdpa_cases.tensors import without_expanded_dims
+from sdpa_harness.backends import CallResult, Declined
 from sdpa_harness.checks.calls import Caller, MalformedOutput, ignoring_exceptions, in_inference
-from sdpa_harness.devices import read_at_once
+from sdpa_harness.devices import read_scalars
 from sdpa_harness.oracle.bits import InputWatch, differs, index_of_largest, same, which_are_same
 from sdpa_harness.oracle.budget import Expectation, Expected
 from sdpa_harness.oracle.compare import Oracle, Verdict, as_plain_tensor, compare, in_context
@@ -48,8 +48,8 @@ class FirstCall:
     What is costly is computed when it is first asked for, so no invariant relies on another having run.
     """
 
-    def __init__(self, caller: Caller, answer: Answer, outputs: dict[str, Tensor]) -> None:
-        self.caller, self.problem, self.answer = caller, caller.problem, answer
+    def __init__(self, caller: Caller, result: CallResult, outputs: dict[str, Tensor]) -> None:
+        self.caller, self.problem, self.result = caller, caller.problem, result
         self.outputs = outputs  # These are copies at rank 4. There are none if the call was declined.
 
     @functools.cached_property
@@ -80,7 +80,7 @@ class FirstCall:
     @functools.cached_property
     def changed_outputs(self) -> dict[str, Tensor]:
         """The outputs that differ in a second call, with NaN in new tensors and another forward before its backward."""
-        call_again = functools.partial(self.caller.call_again, backward=bool(self.problem.grads), watched=False)
+        call_again = functools.partial(self.caller.call_again, backward=bool(self.problem.grads), records_kernel=False)
         try:
             with _nan_in_new_tensors():
                 again = call_again()
@@ -209,7 +209,7 @@ def hidden_keys(call: FirstCall) -> list[Finding]:
     may_hide_keys = problem.causal or problem.mask != "none" or problem.features
     if not may_hide_keys or problem.k_overlap or problem.v_overlap or not call.out_is_right:
         return []
-    stored = [stored_once(caller.inputs.views[name]).shape for name in "kv"]
+    stored = [without_expanded_dims(caller.inputs.views[name]).shape for name in "kv"]
     shared = tuple(dim for dim in range(3) if any(shape[dim] == 1 for shape in stored))
     found = _hidden_from_the_middle_row(call.oracle.operands, expectation, caller.conventions, shared)
     if not found:
@@ -270,7 +270,7 @@ def nan_propagates(call: FirstCall) -> list[Finding]:
                 stored = tuple(min(at, size - 1) for at, size in zip(position, tensor.shape, strict=True))
                 tensor[stored].fill_(math.nan)  # An assignment would make the host wait for a GPU.
                 elements[name, stored] = caller.forward()[index]
-    for (name, stored), found in zip(elements, read_at_once(*elements.values()) if elements else [], strict=True):
+    for (name, stored), found in zip(elements, read_scalars(*elements.values()) if elements else [], strict=True):
         if not math.isnan(found):
             message = f"with NaN in {name}{list(positions[name])}, out{list(index)} is {found:g}, not NaN"
             return [Finding("nan_lost", message, tensor="out", index=index, nan_in=(name, stored))]
@@ -287,8 +287,8 @@ def _last_ordinary_row(expectation: Expectation) -> tuple[int, ...] | None:
 
 def output_kept(call: FirstCall) -> list[Finding]:
     """The later calls have left the first call's output alone."""
-    out, copy = as_plain_tensor(call.answer.outputs["out"]), call.outputs["out"]
-    if call.answer.declined or same(out.detach().reshape_as(copy), copy):
+    out, copy = as_plain_tensor(call.result.outputs["out"]), call.outputs["out"]
+    if call.result.declined or same(out.detach().reshape_as(copy), copy):
         return []
     return [Finding("output_overwritten", "a later call changed the output of this one", tensor="out")]
 
@@ -305,13 +305,13 @@ def inference(call: FirstCall) -> list[Finding]:
     watch = InputWatch.of(caller.inputs, caller.originals)
     # A call that faults the device cannot be repeated to learn its kernel, so record the kernel now if it may differ.
     may_switch_kernel = not first or (bool(problem.grads) and backend.chooses_a_kernel)
-    outputs, found = caller.well_formed(caller.infer(watched=may_switch_kernel))
+    outputs, found = caller.split_valid_outputs(caller.infer(records_kernel=may_switch_kernel))
     pairs = [(each, first[name]) for name, each in outputs.items()] if first else []
     writes, has_same_bits = watch.findings_and_equality(pairs)
     if "out" in outputs and not (first and (has_same_bits or all(which_are_same(pairs)))):
         found += call.oracle.judge_once(outputs, caller.conventions).findings
     found = [in_context(each, "in inference") for each in found + writes]
-    kernel = caller.infer(watched=True).kernel if found else None
+    kernel = caller.infer(records_kernel=True).kernel if found else None
     for each in found:
         each.in_inference, each.call, each.kernel = True, in_inference(caller.setup.case).id, kernel
     return found
@@ -334,7 +334,7 @@ _WITHOUT_REPEATS = (output_kept, inference)  # These apply even if the backend w
 
 def check_invariants(call: FirstCall, findings: list[Finding]) -> None:
     """Adds to `findings` along the way, so that they survive an exception in a later call."""
-    can_repeat = not call.answer.declined
+    can_repeat = not call.result.declined
     for invariant in INVARIANTS:
         if any(each.kind in UNREPEATABLE for each in findings):
             return  # No two calls of such a kernel can be compared.
@@ -347,4 +347,4 @@ def check_invariants(call: FirstCall, findings: list[Finding]) -> None:
         except Declined as refusal:
             can_repeat = False
             if not call.has_verdict:  # A kernel may decline some values, so report that only if nothing was compared.
-                call.answer.declined = str(refusal)
+                call.result.declined = str(refusal)

@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from sdpa_cases import Case, models, noise
 from sdpa_cases.models import Runnable
 from sdpa_cases.problem import Problem
-from sdpa_harness.backends import Answer, Declined, SdpaBackend
+from sdpa_harness.backends import CallResult, Declined, SdpaBackend
 from sdpa_harness.capturing.describe import Described, describe
 from sdpa_harness.capturing.intercept import Call, intercepting
 from sdpa_harness.capturing.live_check import LiveCheck, hook_gradients, nonfinite_input, with_own_gradients
@@ -86,7 +86,7 @@ def check_model(setup: Setup, progress: Progress) -> None:
     problem = setup.case.problem
     model = built_model(problem, setup.device)
     if isinstance(model, str):
-        progress.answer.declined = model
+        progress.result.declined = model
         return
     router, progress.ratio = _Router(setup, progress), 0.0
     with progress.on_exception(lambda: router.writes):
@@ -95,9 +95,9 @@ def check_model(setup: Setup, progress: Progress) -> None:
         if problem.grads and router.accepted:
             router.backward(out, dict(model.runnable.model.named_parameters()))
     progress.findings += router.writes
-    progress.answer.kernel = "+".join(sorted(router.kernels)) or None
+    progress.result.kernel = "+".join(sorted(router.kernels)) or None
     if not router.accepted:
-        progress.answer.declined = router.refusals[0]
+        progress.result.declined = router.refusals[0]
     error = out.detach().cpu().double() - model.under_math
     difference = round_for_storage(float(error.abs().max() / model.under_math.abs().max()))
     progress.details["model"] = ModelRun(calls=router.accepted, declined=len(router.refusals), difference=difference)
@@ -117,12 +117,12 @@ class _Router:
 
     def forward(self, call: Call) -> Tensor:
         """A call that the backend declines or raises on goes to MATH, so that the model can go on."""
-        described, module, answer = describe(call), self._modules.current(), Answer()
+        described, module, result = describe(call), self._modules.current(), CallResult()
         backend, guard, problem, progress = self._backend, self._setup.guard, described.case.problem, self._progress
 
         def with_layer(judged: Described, findings: list[Finding]) -> list[Finding]:
             for finding in findings:
-                finding.module, finding.call, finding.kernel = module, judged.case.id, answer.kernel
+                finding.module, finding.call, finding.kernel = module, judged.case.id, result.kernel
             return findings
 
         def record(judged: Described, findings: list[Finding], ratio: float) -> None:
@@ -132,7 +132,7 @@ class _Router:
         if nonfinite_input(described.values):  # The NaN or infinity comes from an earlier call, already reported.
             return _on_math(call)
         check, aliased = LiveCheck(described, self._setup.conventions(problem), record), with_own_gradients(call)
-        attention, watch = backend.attention(answer, problem), InputWatch.of_storages(aliased.tensors)
+        attention, watch = backend.attention(result, problem), InputWatch.of_storages(aliased.tensors)
         with self._as_kernel("forward") as attempt:
             if unsupported := backend.support.first_unsupported(problem):
                 raise Declined(f"declares no support for {unsupported}")
@@ -145,9 +145,9 @@ class _Router:
         if attempt.findings:
             record(described, attempt.findings, math.inf)
             return _on_math(call)
-        if answer.kernel:
-            self.kernels.add(answer.kernel)
-        record(described, wrong_kernel(backend, answer), 0)
+        if result.kernel:
+            self.kernels.add(result.kernel)
+        record(described, wrong_kernel(backend, result), 0)
         if not check.forward(out):
             return _on_math(call)
         hook_gradients(aliased, out, check.start_backward, check.gradient)
@@ -156,7 +156,7 @@ class _Router:
         if call.needs_grad and not out.requires_grad:
             if backend.support.gradients:
                 record(described, [Finding("type", "out has no gradient", tensor="out")], math.inf)
-            progress.answer.declined = "its output has no gradient"
+            progress.result.declined = "its output has no gradient"
         return out
 
     def backward(self, out: Tensor, parameters: dict[str, Tensor]) -> None:
@@ -165,14 +165,14 @@ class _Router:
             self._backend.backward(out, parameters, grad_of_output(self._setup.case.problem, out))
         self._progress.findings += attempt.findings
         if attempt.declined is not None:
-            self._progress.answer.declined = attempt.declined
+            self._progress.result.declined = attempt.declined
         for watch in watches:
             self.writes += [in_context(each, "in the backward") for each in watch.findings()]
 
     @contextlib.contextmanager
-    def _as_kernel(self, part: str) -> Iterator[Answer]:
-        """Like `as_kernel`, but an exception that the model can survive becomes a finding of the yielded Answer."""
-        attempt = Answer()
+    def _as_kernel(self, part: str) -> Iterator[CallResult]:
+        """Like `as_kernel`, but an exception that the model can survive becomes a finding of the yielded CallResult."""
+        attempt = CallResult()
         try:
             with as_kernel(attempt, self._setup):
                 yield attempt

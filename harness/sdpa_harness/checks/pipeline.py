@@ -44,14 +44,14 @@ def _run(setup: Setup) -> Result:
         with room_for_huge_calls(setup):
             for earlier in setup.case.calls()[:-1]:
                 with ignoring_exceptions():  # An earlier call is judged only by its effect on the last call.
-                    Caller(setup.on(earlier)).answer()
+                    Caller(setup.on(earlier)).call()
             check_case(setup, progress)
     except KernelRaised as raised:
         return _result_of_exception(setup, raised, progress.findings)
 
-    answer, findings, ratio = progress.answer, progress.findings, round_for_storage(progress.ratio)
-    if answer.declined and not findings:  # A wrong forward still fails when only the backward is declined.
-        return setup.check.result(status="unsupported", reason=answer.declined)
+    result, findings, ratio = progress.result, progress.findings, round_for_storage(progress.ratio)
+    if result.declined and not findings:  # A wrong forward still fails when only the backward is declined.
+        return setup.check.result(status="unsupported", reason=result.declined)
     status = "pass"
     if findings:
         status = "error" if all(each.kind == "exception" for each in findings) else "fail"
@@ -60,7 +60,7 @@ def _run(setup: Setup) -> Result:
         with_garbage = Case.of(**setup.case.axes() | {"unused": "junk"})
         if _run(setup.on(with_garbage)).status == "pass":
             findings = [in_context(each, "it is right with finite garbage", "unused_nan") for each in findings]
-    return setup.check.result(status=status, findings=findings, kernel=answer.kernel, ratio=ratio, **progress.details)
+    return setup.check.result(status=status, findings=findings, kernel=result.kernel, ratio=ratio, **progress.details)
 
 
 def _function_for_kind(setup: Setup) -> Callable[[Setup, Progress], None]:
@@ -87,7 +87,7 @@ def _why_unsupported(setup: Setup) -> str | None:
 
 
 def _result_of_exception(setup: Setup, raised: KernelRaised, earlier: list[Finding]) -> Result:
-    error, kernel = raised.error, raised.answer.kernel
+    error, kernel = raised.error, raised.result.kernel
 
     def result(status: Status, finding: Finding) -> Result:
         if raised.in_inference or raised.call != setup.case:
@@ -103,7 +103,7 @@ def _result_of_exception(setup: Setup, raised: KernelRaised, earlier: list[Findi
     _log(error)
     if fault := device_fault(setup.device):  # Which call notices a fault varies, so report the device's own error.
         return result("crash", Finding.of_error("crash", f"left {setup.device} unusable: ", fault))
-    part = "backward" if raised.answer.outputs and setup.case.problem.grads else "forward"
+    part = "backward" if raised.result.outputs and setup.case.problem.grads else "forward"
     return result("error", Finding.of_error("exception", f"the {part} raised ", one_line(error)))
 
 

@@ -46,24 +46,24 @@ def check_replay(setup: Setup, progress: Progress) -> None:
 
 def _check_steps(setup: Setup, progress: Progress, steps: Sequence[Problem], *, is_graphed: bool) -> None:
     """Runs the steps in one new set of buffers, and ends at the first that is wrong."""
-    caller, answer, findings = Caller(setup), progress.answer, progress.findings
+    caller, result, findings = Caller(setup), progress.result, progress.findings
     for number, step in enumerate(steps, 1):
-        with as_kernel(answer, setup):
+        with as_kernel(result, setup):
             if number == 1:
-                stage = setup.backend.stage(setup.case.problem, caller.inputs, answer)
-            stage.load(step)
-        if answer.declined:
+                static_call = setup.backend.prepare_static_call(setup.case.problem, caller.inputs, result)
+            static_call.load(step)
+        if result.declined:
             return
         caller.problem, watch = step, InputWatch.of(caller.inputs).findings
-        with progress.on_exception(watch), as_kernel(answer, setup):
+        with progress.on_exception(watch), as_kernel(result, setup):
             if number == 1:
-                launch = capture_graph(stage.launch, setup.device) if is_graphed else stage.launch
+                launch = capture_graph(static_call.launch, setup.device) if is_graphed else static_call.launch
             if isinstance(launch, Finding):
                 findings.append(launch)
                 return
             launch()
-            stage.collect()
-        if answer.declined:
+            static_call.collect()
+        if result.declined:
             return
 
         outputs, _ = caller.inspect(progress, watch())
@@ -73,13 +73,13 @@ def _check_steps(setup: Setup, progress: Progress, steps: Sequence[Problem], *, 
             progress.ratio = max(progress.ratio or 0.0, verdict.ratio)
         wrote = any(each.kind in ("input_changed", "out_of_bounds_write") for each in findings)
         if number == 1:  # Views keep the first step's memory alive, so that no new buffer can land on its address.
-            first_buffers = {name: tensor.detach() for name, tensor in stage.buffers().items()}
+            first_buffers = {name: tensor.detach() for name, tensor in static_call.buffers().items()}
         elif findings and not wrote:
             alone = Progress()
             _check_steps(setup, alone, [step], is_graphed=False)
-            if not (alone.findings or alone.answer.declined):
+            if not (alone.findings or alone.result.declined):
                 findings = [in_context(each, "it is right in fresh buffers", "left_over") for each in findings]
-        for name, tensor in stage.buffers().items():
+        for name, tensor in static_call.buffers().items():
             if name not in first_buffers or tensor.data_ptr() != first_buffers[name].data_ptr():
                 message = f"the buffer {name} is not where the first step left it, so a graph would miss it"
                 findings.append(Finding("buffer_moved", message))

@@ -37,7 +37,7 @@ from sdpa_harness.results.runs import (
     require_own_files,
 )
 from sdpa_harness.runner.request import Request
-from sdpa_harness.runner.session import Session, spread
+from sdpa_harness.runner.session import Session, map_over_workers
 from sdpa_harness.runner.worker import Worker
 
 MAX_GROUPS = 20
@@ -96,7 +96,7 @@ def shrink(
         )
     else:
         request = replace(request, backends=backend, case_ids=[what], suite=suite, known_issues=known_issues)
-    with _interruptible(), closing(Session(request, jobs=jobs, spread=True)) as session:
+    with _interruptible(), closing(Session(request, jobs=jobs, use_all_jobs=True)) as session:
         if not from_run:
             checks = _failing_checks(session, guard)
         diagnoses = _diagnose_all(session, checks, out, 60 * minutes)
@@ -140,7 +140,7 @@ def _diagnose_all(session: Session, checks: list[Check], out: Path, seconds: flo
     problems = (check.case.problem for check in checks)
     serial = any(each.is_captured or each.huge or each.is_model for each in problems)
     workers = session.workers()[:1] if serial else session.workers()
-    with closing(spread(iter(dict.fromkeys(checks)), workers, diagnose_one)) as found:
+    with closing(map_over_workers(iter(dict.fromkeys(checks)), workers, diagnose_one)) as found:
         for diagnosis, folder in found:
             diagnoses.append(diagnosis)
             print_section(Section(str(folder), items=[bug_report.terminal_item(diagnosis, folder, header)]), console)
@@ -176,7 +176,7 @@ def fuzz(
     console = plain_console()
     unguarded = Request(guards=["none"], baseline="none", device=device, timeout=timeout)
     request = replace(unguarded, backends=backend or (), known_issues=known_issues or ())
-    with _interruptible(), claim_folder(out), closing(Session(request, jobs=jobs, spread=True)) as session:
+    with _interruptible(), claim_folder(out), closing(Session(request, jobs=jobs, use_all_jobs=True)) as session:
         delete_own_files([out / FINDINGS])
         recorder = RunRecorder(msgspec.structs.replace(session.plan.header, suite=f"fuzz, seed {seed}"), out)
         results = fuzzing.fuzz(session, seed, 60 * minutes, cases)

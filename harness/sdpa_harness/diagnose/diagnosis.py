@@ -75,7 +75,7 @@ def _diagnose(experiments: Experiments, folder: Path, scratch: Path) -> Diagnosi
     if original.status not in FAILURES:
         return diagnosis
     if check.case.problem.is_model:  # A model is diagnosed by its first wrong call.
-        experiments.perform(captured_values.capture_model, check.case, scratch / "model.jsonl")
+        experiments.call_in_worker(captured_values.capture_model, check.case, scratch / "model.jsonl")
         for call in suite(scratch / "model.jsonl"):
             if experiments.run(replace(check, case=call)).status in FAILURES:
                 return replace(_diagnose(experiments.for_case(call), folder, scratch), check=check, original=original)
@@ -95,14 +95,14 @@ def _diagnose(experiments: Experiments, folder: Path, scratch: Path) -> Diagnosi
     diagnosis.smallest, diagnosis.out_of_time = experiments.results[smallest], experiments.out_of_time
     if smallest.problem.is_captured:  # Slicing out the whole batch copies the values into the folder.
         path = (folder / CAPTURE).resolve()
-        if kept := experiments.perform(captured_values.cut, smallest, "batch", 0, smallest.problem.batch, path):
+        if kept := experiments.call_in_worker(captured_values.cut, smallest, "batch", 0, smallest.problem.batch, path):
             captured.open_capture(folder / CAPTURE)
             diagnosis.smallest = experiments.run(replace(check, case=kept))
 
     finding, problem = main_finding(experiments.results[simple]), simple.problem
     is_unusual = problem.huge or problem.is_empty or not problem.head_dim or problem.dropout or problem.is_replay
     if finding.kind in WRONG_NUMBERS and finding.tensor == "out" and not is_unusual:
-        diagnosis.explanation = experiments.perform(explain.explanation, simple)
+        diagnosis.explanation = experiments.call_in_worker(explain.explanation, simple)
     if not (experiments.is_flaky or check.guard):
         diagnosis.fixing_guards = _fixing_guards(experiments, simple)
     diagnosis.other_backends = _other_backends(experiments, smallest)
@@ -126,7 +126,7 @@ def _shrink_captured_tensors(experiments: Experiments, case: Case, scratch: Path
             size = case.axis(axis)
             for start, stop in ((0, size - step), (step, size)):
                 path = next(paths)
-                part = experiments.perform(captured_values.cut, case, axis, start, stop, path)
+                part = experiments.call_in_worker(captured_values.cut, case, axis, start, stop, path)
                 if part and captured.open_capture(path) and experiments.fails(part):
                     case, step = part, min(step, (stop - start) // 2)
                     break

@@ -35,11 +35,11 @@ def explanation(setup: Setup) -> str | None:
     """Returns a description of the first mistake that reproduces the kernel's output."""
     try:
         for earlier in setup.case.calls()[:-1]:
-            Caller(setup.on(earlier)).answer()
+            Caller(setup.on(earlier)).call()
         caller = Caller(setup)
         for buffer in caller.inputs.buffers.values():  # With NaN as padding, all wrong strides would look alike.
             buffer.copy_(torch.where(buffer != buffer, torch.randn(buffer.shape).to(buffer), buffer))
-        outputs, _ = caller.well_formed(caller.answer(backward=False))
+        outputs, _ = caller.split_valid_outputs(caller.call(backward=False))
     except KernelRaised:
         return None
     if "out" not in outputs:

@@ -11,7 +11,7 @@ from sdpa_cases.case import changed
 from sdpa_cases.generate import random_case, with_random_features
 from sdpa_harness.checks.check import Check
 from sdpa_harness.results.records import Result
-from sdpa_harness.runner.session import Session, spread
+from sdpa_harness.runner.session import Session, map_over_workers
 from sdpa_harness.runner.worker import Worker
 from sdpa_harness.targets import Target
 
@@ -56,7 +56,7 @@ def fuzz(session: Session, seed: int, seconds: float, count: int | None = None) 
         yield from session.run_on(worker, [Check(case, Target(name)) for name in backends if name != backend])
 
     numbers = itertools.takewhile(lambda _: time.monotonic() < deadline, range(count or 2**32))
-    return spread(numbers, session.workers(), check_one)
+    return map_over_workers(numbers, session.workers(), check_one)
 
 
 def simpler_cases(case: Case) -> Iterator[Case]:

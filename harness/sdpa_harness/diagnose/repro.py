@@ -21,7 +21,7 @@ from sdpa_harness.results.failures import main_finding, normalize_error
 from sdpa_harness.results.files import write_atomically
 from sdpa_harness.results.records import FLASH_VARIABLE, Environment, Finding
 from sdpa_harness.results.runs import foreign_file_error
-from sdpa_harness.runner.process import OWN_WORK_SECONDS
+from sdpa_harness.runner.process import SECONDS_BETWEEN_CALLS
 
 SCRIPT = "repro.py"
 _SEEDS_PER_CASE = 3
@@ -40,7 +40,7 @@ class Reproduction:
 def write_reproduction(experiments: Experiments, cases: Sequence[Case], folder: Path) -> Reproduction | None:
     """Writes the first script that reproduces one of these cases. Random inputs are tried before stored inputs."""
     path = (folder / SCRIPT).resolve()
-    conventions = experiments.perform(script_runs.conventions_of, cases[0]) or Conventions()
+    conventions = experiments.call_in_worker(script_runs.conventions_of, cases[0]) or Conventions()
     adapters = copy_adapters(experiments.check.backend.name, folder)
     cases = list(dict.fromkeys(cases))
     generated = [(case, seed) for case in cases if can_draw_values(case.problem) for seed in range(_SEEDS_PER_CASE)]
@@ -94,7 +94,7 @@ def kernel_code(check: Check, environment: Environment, conventions: Conventions
         lines += [*_import_as("guard", function), "attention = guard(attention)"]
     if check.case.problem.dtype == "fp32" and not (environment.device.startswith("cpu") or conventions.precision):
         lines.append('torch.set_float32_matmul_precision("highest")  # no TF32')
-        if not (built_in and built_in.is_torchs_own):
+        if not (built_in and built_in.is_plain_sdpa):
             lines += ["import os", 'os.environ["TRITON_F32_DEFAULT"] = "ieee"']
     return "\n".join(lines)
 
@@ -128,19 +128,19 @@ def _candidate_scripts(
         replays_a_graph=result.replay == "graph",
     )
     if base.problem.is_packed:
-        limit = experiments.perform(script_runs.packed_limit, case, base.tensor)
+        limit = experiments.call_in_worker(script_runs.packed_limit, case, base.tensor)
         yield replace(base, limit=limit or script_runs.Limit("largest", 0))
         return
     if not all(can_draw_values(call.problem) for call in earlier_calls(case)):
         return
     if seed is None:
-        if not (sizes := experiments.perform(script_runs.write_values, case, path.with_name(VALUES_FILE))):
+        if not (sizes := experiments.call_in_worker(script_runs.write_values, case, path.with_name(VALUES_FILE))):
             return
         base = replace(base, stored_sizes=sizes)
     for finding in sorted(result.findings, key=lambda each: each is not base.finding):
         script = replace(base, finding=finding)
         if script.test == "values":
-            limits = experiments.perform(script_runs.dense_limits, case, script.render(), path, script.tensor)
+            limits = experiments.call_in_worker(script_runs.dense_limits, case, script.render(), path, script.tensor)
             for limit in limits or []:
                 # One element's budget holds only for the very values that it was derived from.
                 if limit.measure != "element" or seed is None:
@@ -152,7 +152,7 @@ def _candidate_scripts(
 def _verified_output(experiments: Experiments, script: Script, path: Path) -> str | None:
     """Writes the script and returns its error, if it fails like the finding, and passes on a correct kernel."""
     case, source, exception = script.case, script.render(), _expected_exception(script.finding)
-    outcome = experiments.perform(script_runs.outcome, case, source, path)  # This is None if the worker died.
+    outcome = experiments.call_in_worker(script_runs.outcome, case, source, path)  # This is None if the worker died.
     if script.finding.error:
         fails_the_same = outcome == normalize_error(script.finding.error)
     elif exception:
@@ -165,7 +165,7 @@ def _verified_output(experiments: Experiments, script: Script, path: Path) -> st
     has_torchs_conventions = replace(script.conventions, flushes_fp16=False, truncates_bf16=False) == Conventions()
     if has_torchs_conventions and script_runs.torch_supports(case.problem):
         without_kernel = replace(script, kernel="").render()
-        outcome = experiments.perform(script_runs.outcome, case, without_kernel, path, on_correct_kernel=True)
+        outcome = experiments.call_in_worker(script_runs.outcome, case, without_kernel, path, on_correct_kernel=True)
         if outcome != script_runs.PASSED:
             return None
     write_atomically(path, [source.encode()])
@@ -184,7 +184,7 @@ def _output_of_a_fresh_process(path: Path, finding: Finding) -> str | None:
     """Runs the script as a user would, and returns its error. Returns None unless it fails like the finding."""
     command = [sys.executable, str(path)]
     environ = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    done = subprocess.run(command, env=environ, capture_output=True, errors="replace", timeout=OWN_WORK_SECONDS)
+    done = subprocess.run(command, env=environ, capture_output=True, errors="replace", timeout=SECONDS_BETWEEN_CALLS)
     exception = _expected_exception(finding)
     if not done.returncode or exception not in done.stderr or finding.signal not in (None, -done.returncode):
         return None

@@ -24,7 +24,7 @@ VALUES_FILE = "values.bin"
 _MAX_LITERAL = 20  # A mask of up to this many elements appears in the script as a literal.
 
 # The source of each function below is copied into the scripts that call it.
-_BUFFERS = [tensors.poisoned_buffer, tensors.fenced_buffer, tensors.untouched_buffer]
+_BUFFERS = [tensors.poisoned_buffer, tensors.fenced_buffer, tensors.uninitialized_buffer]
 _STANDALONE = [function for _, function in inspect.getmembers(standalone, inspect.isfunction)]
 _HELPERS = {function.__name__: inspect.getsource(function) for function in _BUFFERS + _STANDALONE}
 

@@ -1,6 +1,6 @@
 """Runs a reproduction script in a worker, to choose its error limit and to see how it ends.
 
-The scripts come straight from `Script.render`, never from a user. Each function is called through `Worker.perform`.
+The scripts come straight from `Script.render`, never from a user. Each function is called in a worker.
 """
 
 import math

@@ -79,12 +79,12 @@ class Experiments:
         mark_known(result, self.session.plan.known_issues)
         return result
 
-    def perform(
+    def call_in_worker(
         self, function: Callable[Concatenate[Setup, More], Reply], case: Case, *args: More.args, **kwargs: More.kwargs
     ) -> Reply | None:
         """Calls the function in a fresh worker process. Returns None if that process died or hung."""
         self.worker.restart()
-        return self.worker.perform(replace(self.check, case=case), function, *args, **kwargs)
+        return self.worker.call_in_worker(replace(self.check, case=case), function, *args, **kwargs)
 
     def reproduce(self) -> Result:
         """Repeats the check to measure how often it fails. Returns its first failure, or else its last result."""

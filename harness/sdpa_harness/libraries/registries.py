@@ -17,7 +17,7 @@ import torch
 
 from sdpa_cases import Case
 from sdpa_cases.problem import Problem
-from sdpa_harness.backends import Answer, Backend, declining, process_state, torch_kernels
+from sdpa_harness.backends import Backend, CallResult, declining, process_state, torch_kernels
 from sdpa_harness.backends.spec import PLAIN_CALLS, Support
 from sdpa_harness.backends.user import LibraryBackend
 from sdpa_harness.errors import UsageError, one_line
@@ -46,7 +46,7 @@ class Kernel:
     label: str | None = None  # This is recorded as the kernel that ran, since the entry has no other.
     is_flash_attn: bool = False  # The entry calls the flash-attn package, which tells which kernels it has.
     may_reach_torch: bool = False  # The entry's package calls torch's fused kernels for some calls.
-    why_unjudged: str | None = None  # This says why the kernel's results cannot be checked.
+    why_uncheckable: str | None = None  # This says why the kernel's results cannot be checked.
 
 
 FLASH = Kernel("FlashAttention", replace(support_with(causal="bottom_right"), dtypes=("fp16", "bf16")), "gpu")
@@ -134,7 +134,7 @@ class _Entry(LibraryBackend):
         from_library = self._adapter.why_unusable(self._entry, device) or ""
         if missing_device and "device" in from_library:  # Do not report the missing device twice.
             from_library = ""
-        return "; ".join(filter(None, (self._kernel.why_unjudged, missing_device, from_library))) or None
+        return "; ".join(filter(None, (self._kernel.why_uncheckable, missing_device, from_library))) or None
 
     def _torch_backend(self, device: torch.device) -> torch_kernels.TorchBackend | None:
         name = self._kernel.sdpa
@@ -147,22 +147,22 @@ class _Entry(LibraryBackend):
             return torch_backend.is_unfused(case, device)
         return self.support.conventions.unfused or self._kernel.label == "flex-eager"
 
-    def attention(self, answer: Answer, problem: Problem) -> Attention:
-        adapted = super().attention(answer, problem)
+    def attention(self, result: CallResult, problem: Problem) -> Attention:
+        adapted = super().attention(result, problem)
 
         def call(*tensors: torch.Tensor, **options: Any) -> torch.Tensor:
             device = tensors[0].device
             torch_backend = self._torch_backend(device)
             if self._kernel.is_flash_attn and device.type != "npu":  # On an NPU, transformers uses its own kernels.
-                answer.kernel = flash_attention.kernel_name(device)
+                result.kernel = flash_attention.kernel_name(device)
             elif self._kernel.label:
-                answer.kernel = self._kernel.label
+                result.kernel = self._kernel.label
             with contextlib.ExitStack() as stack:
                 if torch_backend and torch_backend.heading:
                     stack.enter_context(torch_kernels.declining_with_reason(torch_backend.heading))
                 # Other entries may compile, which a dispatch mode would prevent.
-                if (torch_backend or self._kernel.may_reach_torch) and answer.watched:
-                    stack.enter_context(torch_kernels.KernelWatch(answer))
+                if (torch_backend or self._kernel.may_reach_torch) and result.records_kernel:
+                    stack.enter_context(torch_kernels.KernelWatch(result))
                 return adapted(*tensors, **options, entry=self._entry)
 
         return call

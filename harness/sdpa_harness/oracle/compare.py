@@ -21,7 +21,7 @@ from torch import Tensor
 from sdpa_cases.facts import has_independent_errors
 from sdpa_cases.problem import Problem
 from sdpa_cases.values import values
-from sdpa_harness.devices import read_at_once, reference_device
+from sdpa_harness.devices import read_scalars, reference_device
 from sdpa_harness.errors import HarnessFault
 from sdpa_harness.oracle.bits import Memo, index_of_largest
 from sdpa_harness.oracle.budget import Expectation, Expected, expect
@@ -58,7 +58,7 @@ class Aggregates:
         in_each_row, size = judged.sum(-1), self._weights.abs()
         allowed = self._only_judged(size * (expected.allowed_bias + expected.slack)).sum()
         chance = _SIGMAS * _RMS_OF_A_ROUNDING * self._only_judged(size * expected.noise).sum(-1).square().sum().sqrt()
-        rows, self._count, self._weighted_squares, bias_limit, bias_of_cast = read_at_once(
+        rows, self._count, self._weighted_squares, bias_limit, bias_of_cast = read_scalars(
             in_each_row.count_nonzero(),
             in_each_row.sum(),
             (self._weights * expected.value).sum(),
@@ -137,7 +137,7 @@ def compare(name: str, found: Tensor, expected: Expected, aggregates: Aggregates
     found = found.detach().to(expected.value.device)
     error = found.double() - expected.value
     on_device = aggregates.sums(error) if aggregates else ()
-    ratio, *sums = read_at_once((error / expected.budget).abs_().max(), *on_device)
+    ratio, *sums = read_scalars((error / expected.budget).abs_().max(), *on_device)
     if not ratio <= 1:
         # Infinity is the right answer where the true value is within its budget of overflowing.
         largest, found = torch.finfo(found.dtype).max, found.double()
@@ -147,7 +147,7 @@ def compare(name: str, found: Tensor, expected: Expected, aggregates: Aggregates
         ratio = float(ratios.max())
         if ratio > 1:
             return _describe_mismatch(name, found, expected.value.expand_as(found), ratios)
-        sums = read_at_once(*aggregates.sums(error)) if aggregates else []
+        sums = read_scalars(*aggregates.sums(error)) if aggregates else []
     if aggregates is None:
         return Comparison(ratio)
     together = aggregates.compare(name, *sums)

@@ -53,7 +53,7 @@ class Conventions:
         if self.precision is not None:
             require_choice("precision", self.precision, FORMATS)
 
-    def departures(self) -> str:
+    def differences_from_torch(self) -> str:
         """Says where these differ from torch's, for reports."""
         return ", ".join(f"{name}={value}" for name, value in vars(self).items() if value != getattr(Conventions, name))
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sdpa_cases.features import hidden_by_position, keys_ahead, per_head
+from sdpa_cases.features import hidden_by_position, key_distances, per_head
 from sdpa_cases.problem import Problem
 from sdpa_cases.values import rotation_tensors, values_on
 from sdpa_harness.oracle.conventions import Conventions, Precision
@@ -82,7 +82,7 @@ class Operands:
     def alibi(self, rows: slice, conventions: Conventions) -> Tensor | None:
         if self.slopes is None:
             return None
-        ahead = keys_ahead(self.problem, rows, bottom_right=conventions.causal == "bottom_right")
+        ahead = key_distances(self.problem, rows, bottom_right=conventions.causal == "bottom_right")
         return -self.slopes * torch.from_numpy(ahead).to(self.q.device).unsqueeze(1).abs()
 
     def hidden(self, rows: slice, conventions: Conventions) -> Tensor:

@@ -3,7 +3,7 @@
 from sdpa_harness.guard_specs import specs_of
 from sdpa_harness.report.causes import format_checks, format_modules, group_by
 from sdpa_harness.report.sections import Item, Section
-from sdpa_harness.results.guard_verdicts import untested_purposes
+from sdpa_harness.results.guard_verdicts import untested_target_kernels
 from sdpa_harness.results.judge import Judgement
 from sdpa_harness.results.records import Cost, Run
 
@@ -73,7 +73,7 @@ def _caveats(judgement: Judgement) -> list[Item]:
     if any(spec.is_users_code for spec in specs):
         advice = "keep a guard until every platform that you ship on says the same"
         items.append(Item(f"the advice holds for {judgement.run.header.environment.platform} alone: {advice}"))
-    purposes, not_needed = untested_purposes(judgement.run), {spec.name for spec in specs}
+    purposes, not_needed = untested_target_kernels(judgement.run), {spec.name for spec in specs}
     if untested := [f"{guard} (for {kernel})" for guard, kernel in purposes.items() if guard in not_needed]:
         items.append(Item(f"no reason to drop {' or '.join(untested)}: that kernel did not run"))
     return items

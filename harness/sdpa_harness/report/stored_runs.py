@@ -27,7 +27,7 @@ from packaging.version import Version
 from sdpa_cases.axes import AXES
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.files import as_usage_error, checksum, write_atomically
-from sdpa_harness.results.guard_verdicts import GuardVerdict, guard_verdicts, untested_purposes
+from sdpa_harness.results.guard_verdicts import GuardVerdict, guard_verdicts, untested_target_kernels
 from sdpa_harness.results.records import Result, RunHeader, case_of
 from sdpa_harness.results.runs import RESULTS_FILE, read_run, results_file
 
@@ -101,7 +101,7 @@ def _read(file: Path, columns: Sequence[str]) -> tuple[StoredRun, pa.Table]:
     texts = [_failure_columns(result) if result.findings else (None, None, None) for result in run.results]
     for at, name in enumerate(("findings", "messages", "failure")):
         fields[name] = pa.array([each[at] for each in texts], _TEXT)
-    stored = StoredRun(path, run.header, guard_verdicts(run), untested_purposes(run), stamp)
+    stored = StoredRun(path, run.header, guard_verdicts(run), untested_target_kernels(run), stamp)
     table, buffer = pa.table(fields, metadata={"run": msgspec.json.encode(stored)}), pa.BufferOutputStream()
     parquet.write_table(table, buffer, compression="zstd", write_page_checksum=True)
     with contextlib.suppress(UsageError):  # In a read-only folder, the run is parsed each time.

@@ -79,7 +79,7 @@ def _is_reproducible(result: Result) -> bool:
     return not any(each.kind in ("not_reproduced", "outside_kernel") for each in result.findings)
 
 
-def untested_purposes(run: Run) -> dict[str, str]:
+def untested_target_kernels(run: Run) -> dict[str, str]:
     """Maps a built-in guard to the kernel that it was written for, if the run never tried the two together."""
     family = family_of(run.header.environment.platform)
     ran = {(each.guard, each.backend, each.kernel) for each in run.results if each.guard and each.status in EXECUTED}

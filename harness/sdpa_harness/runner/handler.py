@@ -105,7 +105,7 @@ def run_batch(channel: Channel, settings: Settings, checks: Sequence[Check]) -> 
         result = run_check(_set_up(check, settings, channel))
         if is_watched and (files := code_tracking.newly_read()):
             result.files = dict.fromkeys(files, 0)  # The parent computes each checksum, once for all workers.
-        parent_must_act = result.status not in ("pass", "unsupported") or check.measured
+        parent_must_act = result.status not in ("pass", "unsupported") or check.measures_guard_cost
         if parent_must_act or number == len(checks) or time.monotonic() > deadline:
             break
         channel.reply_early(json_line(result))
@@ -192,7 +192,7 @@ def probe(
 def _refuse_interpreter_beside_gpu_kernels(backends: dict[str, Backend]) -> None:
     """Triton's interpreter silently takes over all Triton kernels. Only torch's own backends are sure to have none."""
     interpreted = [name for name, each in backends.items() if each.always_interprets]
-    others = [name for name, each in backends.items() if not (each.always_interprets or each.is_torchs_own)]
+    others = [name for name, each in backends.items() if not (each.always_interprets or each.is_plain_sdpa)]
     if interpreted and others:
         raise UsageError(
             f"{interpreted[0]} turns Triton's interpreter on, which would keep {others[0]} off the GPU;"
@@ -208,7 +208,7 @@ def _backend_facts(backend: Backend, device: torch.device, cases: Sequence[Case]
         is_packed=backend.is_packed,
         chooses_a_kernel=backend.chooses_a_kernel,
         supports_every_call=backend.supports_every_call,
-        conventions=backend.support.conventions.departures(),
+        conventions=backend.support.conventions.differences_from_torch(),
         features=[] if backend.name or backend.is_packed else list(backend.support.features),
         added_cases=fitted.added,
         declined=frozenset(case.id for case in cases if any(backend.unguarded_support.unsupported(case.problem))),

@@ -48,7 +48,9 @@ class TimeLimit:
         return names
 
     def ordered(self) -> list[Check]:
-        cases = self._pairs.most_first({case: len(own) for case, own in self._checks.items()}, set(suite("smoke")))
+        cases = self._pairs.order_by_coverage(
+            {case: len(own) for case, own in self._checks.items()}, set(suite("smoke"))
+        )
         return [check for case in cases for check in self._checks[case]]
 
     def stop_if_past_deadline(self) -> bool:
@@ -173,7 +175,7 @@ def _checks(request: Request, cases: list[Case], added: Mapping[str, Collection[
     cases = request.chosen(cases)  # An added case may match --where even if the case that it replaces does not.
     if request.where and not cases:
         raise UsageError(f"no case has {' and '.join(request.where)}")
-    most_measured = _MEASURED_REAL_CASES if any(map(request.is_real, cases)) else _MEASURED_CASES
+    most_measured = _MEASURED_REAL_CASES if any(map(request.is_from_a_program, cases)) else _MEASURED_CASES
     measurable, measured = [case.id for case in cases if not (case.problem.huge or case.problem.is_empty)], {}
     for guard, guarded in probe.guarded_cases.items():  # The sample is spread out, and the same in every shard.
         ids = [case_id for case_id in measurable if case_id in guarded]

@@ -27,7 +27,7 @@ from sdpa_harness.errors import HarnessFault
 from sdpa_harness.runner.channel import CLOCK_BYTES, Channel, Clock, ParentState
 
 IMPORT_SECONDS = 180.0
-OWN_WORK_SECONDS = 1800.0  # This limits the harness's own work between two calls of a kernel.
+SECONDS_BETWEEN_CALLS = 1800.0  # This limits the harness's own work between two calls of a kernel.
 _PARENT_POLL, _SERVER_POLL = 0.25, 0.1  # The parent and the fork server poll this often, in seconds.
 _SERVE = "sdpa_harness.runner.handler:serve"  # A worker runs this function. Importing it here would import torch.
 _PR_SET_PDEATHSIG = 1
@@ -138,7 +138,9 @@ class WorkerProcess:
         try:
             self._connection.send((None if parent_state == self._parent_state else parent_state, request))
             self._parent_state = parent_state
-            while not (limit := self._clock.overrun(self._timeout, import_seconds(self._timeout), OWN_WORK_SECONDS)):
+            while not (
+                limit := self._clock.overrun(self._timeout, import_seconds(self._timeout), SECONDS_BETWEEN_CALLS)
+            ):
                 if self._connection.poll(min(_PARENT_POLL, self._timeout / 2)):
                     return self._connection.recv()
         except (EOFError, OSError):

@@ -81,7 +81,7 @@ class Request:
     def named_guards(self) -> list[str]:
         return [name for name in dict.fromkeys([*self.guards, self.gate]) if name is not None]
 
-    def is_real(self, case: Case) -> bool:
+    def is_from_a_program(self, case: Case) -> bool:
         """Returns whether a program or model made this call. Other cases are too small for timings to mean much."""
         return bool(self.capture) or case.problem.is_model
 

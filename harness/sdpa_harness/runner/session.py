@@ -26,7 +26,7 @@ from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.worker import BackendFacts, Worker
 
 Job = TypeVar("Job")
-Answer = TypeVar("Answer")
+Output = TypeVar("Output")
 
 _MAX_THREADS = 4  # More threads in a worker only slow small tensors down.
 # A fresh process costs seconds on a GPU. Once this many of a backend's failures have repeated, the rest are trusted.
@@ -47,12 +47,12 @@ class Session:
         jobs: int | None = 1,
         sessions_on_machine: int = 1,
         first_slot: int = 0,
-        spread: bool = False,
+        use_all_jobs: bool = False,
         start_early: bool = False,
     ) -> None:
         """If `jobs` is None there are up to two workers, or one for each GPU if that is more.
 
-        With `spread`, the caller brings its own work, so the number of the request's cases does not limit the jobs.
+        With `use_all_jobs`, the caller brings its own work, so the request's few cases do not limit the jobs.
         With `start_early`, a worker imports torch while the suite is built.
         """
         self.request, self._started, self._first_slot = request, time.monotonic(), first_slot
@@ -65,7 +65,7 @@ class Session:
             self.close()
             raise
         problems = {case.problem for case in self.cases if not case.problem.huge}
-        self._most_jobs = jobs if spread and jobs else max(1, len(problems))
+        self._most_jobs = jobs if use_all_jobs and jobs else max(1, len(problems))
         self._one_for_each_device = jobs is None
         self._jobs = min(jobs or min(2, usable_cores()), self._most_jobs)
         self._threads = min(_MAX_THREADS, max(1, usable_cores() // (self._jobs * sessions_on_machine)))
@@ -148,8 +148,8 @@ class Session:
                 result.rerun, result.modules = plan.header.command(result), tuple(request.modules.get(check.case, ()))
             if result.status not in ("pass", "fail"):
                 unanswered.add(check.key)
-            elif check.measured and check.key.unguarded() not in unanswered:
-                result.cost = worker.measure_cost(check, timed=request.is_real(check.case))
+            elif check.measures_guard_cost and check.key.unguarded() not in unanswered:
+                result.cost = worker.measure_cost(check, timed=request.is_from_a_program(check.case))
             yield result
 
     def _confirm(self, worker: Worker, check: Check, failure: Result, history: Sequence[Case]) -> None:
@@ -209,7 +209,7 @@ def run_checks(
     by_key = {check.key: check for check in checks}
     alone = [check for check in checks if check.case.problem.needs_much_memory]
     groups = by_problem([check for check in checks if not check.case.problem.needs_much_memory])
-    with closing(spread(iter(groups), workers, run)) as results:
+    with closing(map_over_workers(iter(groups), workers, run)) as results:
         for result in results:
             if result.status == "out_of_memory" and len(workers) > 1:
                 alone.append(by_key[result.key])
@@ -218,12 +218,12 @@ def run_checks(
     if alone:
         for worker in workers:
             worker.restart()
-        yield from spread(iter([alone]), workers, run)  # As a single job, they run on one worker at a time.
+        yield from map_over_workers(iter([alone]), workers, run)  # As a single job, they run on one worker at a time.
 
 
-def spread(
-    pending: Iterator[Job], workers: Sequence[Worker], work: Callable[[Worker, Job], Iterable[Answer]]
-) -> Generator[Answer, None, None]:
+def map_over_workers(
+    pending: Iterator[Job], workers: Sequence[Worker], work: Callable[[Worker, Job], Iterable[Output]]
+) -> Generator[Output, None, None]:
     """Gives each worker the next job when it is free, and yields their answers as they arrive.
 
     A worker that cannot open its device drops out and leaves its job to the others. Only the last one's failure counts.
@@ -231,14 +231,14 @@ def spread(
     """
     remaining = list(workers)
     left_over: list[tuple[Job, int]] = []  # Each unfinished job is paired with the number of answers that it has given.
-    arrivals: queue.SimpleQueue[Answer | Future[None]] = queue.SimpleQueue()  # A thread's future marks its end.
+    arrivals: queue.SimpleQueue[Output | Future[None]] = queue.SimpleQueue()  # A thread's future marks its end.
 
     def drive(worker: Worker, jobs: Iterator[tuple[Job, int]], alone: bool) -> None:
         for job, given in jobs:
             try:
-                for answer in itertools.islice(work(worker, job), given, None):
+                for output in itertools.islice(work(worker, job), given, None):
                     given += 1
-                    arrivals.put(answer)
+                    arrivals.put(output)
             except DeviceBusy:
                 if alone:
                     raise

@@ -143,7 +143,7 @@ class Worker(WorkerProcess):
         finding = Finding(status, what, signal=lost.signal) if is_in_call else records.outside_kernel_finding(what)
         return check.result(status=status, findings=[finding])
 
-    def perform(
+    def call_in_worker(
         self,
         check: Check,
         function: Callable[Concatenate["Setup", More], Reply],
@@ -160,7 +160,7 @@ class Worker(WorkerProcess):
         return cast(Reply, value)
 
     def measure_cost(self, check: Check, *, timed: bool = False) -> Cost | None:
-        return self.perform(check, _measure_cost, timed)
+        return self.call_in_worker(check, _measure_cost, timed)
 
 
 def _measure_cost(setup: "Setup", timed: bool) -> Cost | None:

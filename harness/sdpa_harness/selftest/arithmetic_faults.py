@@ -39,14 +39,14 @@ class ScaleFromPaddedHeadDim(Tiled):
 class MaximumStartsAtZero(Tiled):
     """Starts the running maximum at 0, so very negative rows underflow."""
 
-    def first_peak(self, call: Call) -> float:
+    def initial_row_max(self, call: Call) -> float:
         return 0
 
 
 class MaximumStartsFinite(Tiled):
     """Starts the running maximum at -50,000."""
 
-    def first_peak(self, call: Call) -> float:
+    def initial_row_max(self, call: Call) -> float:
         return -5e4
 
 

@@ -164,7 +164,7 @@ class SelfTest:
 
 
 def _rejecting_rules(worker: Worker, check: Check) -> set[str]:
-    rules = worker.perform(check, tolerances.rejecting_rules)
+    rules = worker.call_in_worker(check, tolerances.rejecting_rules)
     return set(tolerances.RULES) if rules is None else rules  # A crash fails under any rule.
 
 

@@ -14,7 +14,7 @@ from sdpa_harness.report.sections import Section
 from sdpa_harness.report.summary import Summary
 from sdpa_harness.results.judge import Outcome
 from sdpa_harness.results.records import Result, case_of
-from sdpa_harness.runner.session import Session, spread
+from sdpa_harness.runner.session import Session, map_over_workers
 from sdpa_harness.runner.worker import Worker
 from sdpa_harness.selftest.planted import FAULTS, TRIGGERS, backend_name
 from sdpa_harness.targets import Target
@@ -44,7 +44,7 @@ def shrink_faults(session: Session, catches: Mapping[str, Result], context: str)
             yield fault, diagnose(session, worker, check, Path(folder)), time.monotonic() - start
 
     rows, seconds, scripts, matches = [], [], 0, 0
-    for fault, diagnosis, took in sorted(spread(iter(catches), session.workers(), shrink_one)):
+    for fault, diagnosis, took in sorted(map_over_workers(iter(catches), session.workers(), shrink_one)):
         found = diagnosis.trigger.needs if diagnosis.trigger else []
         wrong = differences(fault, found)
         matches += diagnosis.trigger is not None and not wrong

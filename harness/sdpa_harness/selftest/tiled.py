@@ -145,7 +145,7 @@ class Tiled:
             weights, keep = self.rounded(call, weights), self.rounded(call, keep)
         return self.rounded(call, weights * keep)
 
-    def first_peak(self, call: Call) -> float:
+    def initial_row_max(self, call: Call) -> float:
         return -math.inf
 
     def accumulate(self, call: Call, running: Tensor, decay: Tensor, addend: Tensor) -> Tensor:
@@ -193,7 +193,7 @@ class Tiled:
 
     def _online_softmax(self, call: Call, blocks: list[slice]) -> Part:
         v = call.saved["v"]
-        peak = v.new_full((*call.q.shape[:3], 1), self.first_peak(call))
+        peak = v.new_full((*call.q.shape[:3], 1), self.initial_row_max(call))
         out = total = torch.zeros_like(peak)
         for block in blocks:
             scores = self.scores(call, block)

@@ -25,7 +25,7 @@ def rejecting_rules(setup: Setup) -> set[str]:
     """Returns the names of the tolerance rules under which the kernel's outputs fail."""
     caller = Caller(setup)
     try:
-        outputs, malformed = caller.well_formed(caller.answer())
+        outputs, malformed = caller.split_valid_outputs(caller.call())
     except KernelRaised:
         return set(RULES)
     reference, limits = _reference_and_limits(setup.case.problem, setup.device, setup.timer)
@@ -49,7 +49,7 @@ def _reference_and_limits(
 ) -> tuple[dict[str, Tensor], dict[str, dict[str, float]]]:
     """Returns the reference and each rule's tolerance: a multiple of the error of MATH or of same-dtype attention."""
     reference = {name: tensor.detach() for name, tensor in math_outputs(problem, torch.device("cpu")).items()}
-    by_math = Caller(Setup.load(Check(Case(problem), Target("math")), device, timer)).answer().outputs
+    by_math = Caller(Setup.load(Check(Case(problem), Target("math")), device, timer)).call().outputs
     in_dtype = _attention_in_dtype(problem, device)
     limits = {
         name: {

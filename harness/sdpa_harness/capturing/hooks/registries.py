@@ -79,7 +79,7 @@ def _wrap_entry(library: str, name: str, function: Entry) -> Entry:
     if documented.sdpa or documented.label or not documented.what:  # The user's own function may be any attention.
         conventions = replace(conventions, unfused=True, empty_rows="undefined")
     index = len(_entries)
-    entry = _HookedEntry(library, f"{library}-{name}", function, conventions, documented.why_unjudged)
+    entry = _HookedEntry(library, f"{library}-{name}", function, conventions, documented.why_uncheckable)
     _entries.append(entry)
 
     @functools.wraps(function)
@@ -120,7 +120,7 @@ class _HookedEntry:
     kernel: str
     function: Entry
     conventions: Conventions
-    why_unjudged: str | None
+    why_uncheckable: str | None
     calls_torch: bool = False  # The last call reached torch's attention, where another hook reported it.
 
     @disable_dynamo
@@ -170,8 +170,8 @@ class _HookedEntry:
         return result
 
     def _restate(self, args: Sequence[Any], kwargs: dict[str, Any]) -> ObservedCall:
-        if self.why_unjudged:
-            raise CaseError(self.why_unjudged)
+        if self.why_uncheckable:
+            raise CaseError(self.why_uncheckable)
         if self.library == "transformers" and not 4 <= len(args) <= 5:
             raise CaseError("it is not called with a module, Q, K and V")
         qkv = args[1:4] if self.library == "transformers" else [kwargs.get(name) for name in _QKV]

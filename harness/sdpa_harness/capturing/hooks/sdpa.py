@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
 from sdpa_cases import CaseError
-from sdpa_harness.backends import Answer, Declined, SdpaBackend
+from sdpa_harness.backends import CallResult, Declined, SdpaBackend
 from sdpa_harness.backends.loading import BUILT_IN, load_backend
 from sdpa_harness.backends.torch_kernels import TorchBackend, chosen_kernel
 from sdpa_harness.capturing import hooks
@@ -121,7 +121,7 @@ def _run_on_backend(call: Call, name: str) -> Tensor:
 
     @hooks.unrecorded()
     def run(call: Call) -> Tensor:
-        return call.run(backend.attention(Answer(watched=False), problem))
+        return call.run(backend.attention(CallResult(records_kernel=False), problem))
 
     if is_math := backend.forced_kernel == "math":
         conventions = hooks.matmul_conventions(call.q)

@@ -48,7 +48,7 @@ _KERNELS = {
     "_native_xla": Kernel("torch_xla's flash attention", device="xla"),
     "flex": Kernel("flex_attention, not compiled", label="flex-eager"),
     "xformers": Kernel("xformers", support_with(empty_rows="undefined"), "gpu", may_reach_torch=True),
-    "sage_blackwell.*": replace(_sage("fp8"), why_unjudged="multiplies in FP4, for which there is no budget"),
+    "sage_blackwell.*": replace(_sage("fp8"), why_uncheckable="multiplies in FP4, for which there is no budget"),
     # These cast a bf16 V to fp16, so they have the range of a kernel that multiplies in fp16.
     "sage_varlen|_sage_.*_pv_fp16.*": _sage("int8", limits=(support_with(precision="fp16").unsupported,)),
     # diffusers passes any other call to torch's SDPA, where the error tolerance for fp8 would accept almost anything.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sdpa_cases.problem import Problem
-from sdpa_harness.backends import Answer, torch_kernels
+from sdpa_harness.backends import CallResult, torch_kernels
 from sdpa_harness.backends.packed import PACKED_CALLS, PackedBackend
 from sdpa_harness.backends.spec import PLAIN_CALLS, WINDOWS
 from sdpa_harness.backends.user import LibraryBackend
@@ -25,11 +25,11 @@ _READS_LENGTHS_ON_HOST = replace(PACKED_CALLS, replay="nothing")  # A CUDA graph
 class _KernelRecordingBackend(PackedBackend):
     """Records which of torch's kernels the function reaches."""
 
-    def kernel(self, answer: Answer, problem: Problem) -> Callable[..., Any]:
+    def kernel(self, result: CallResult, problem: Problem) -> Callable[..., Any]:
         function = self.load_function()
 
         def watched(*arguments: Any) -> None:
-            with torch_kernels.KernelWatch(answer):
+            with torch_kernels.KernelWatch(result):
                 function(*arguments)
 
         return watched
@@ -48,8 +48,8 @@ class _GatherBackend(PackedBackend):
         self.suites, self.why_unusable = _PACKED_SUITES, dense.why_unavailable
         self._dense, self.forced_kernel, self.sdpa_flag = dense, dense.forced_kernel, dense.sdpa_flag
 
-    def kernel(self, answer: Answer, problem: Problem) -> Callable[..., Any]:
-        return functools.partial(self.load_function(), sdpa=self._dense.attention(answer, problem))
+    def kernel(self, result: CallResult, problem: Problem) -> Callable[..., Any]:
+        return functools.partial(self.load_function(), sdpa=self._dense.attention(result, problem))
 
 
 def _needs_varlen(device: torch.device) -> str | None:
