@@ -89,22 +89,22 @@ def _why_unsupported(setup: Setup) -> str | None:
 def _result_of_exception(setup: Setup, raised: KernelRaised, earlier: list[Finding]) -> Result:
     error, kernel = raised.error, raised.result.kernel
 
-    def result(status: Status, finding: Finding) -> Result:
+    def failure(status: Status, finding: Finding) -> Result:
         if raised.in_inference or raised.call != setup.case:
             finding.in_inference, finding.call, finding.kernel = raised.in_inference, raised.call.id, kernel
         return setup.check.result(status=status, findings=[finding, *earlier], kernel=kernel)
 
     if isinstance(error, ProcessCorrupted):
-        return result("fail", Finding("process_state", str(error)))
+        return failure("fail", Finding("process_state", str(error)))
     if is_out_of_memory(error):
         if any(each.kind != "exception" for each in earlier):
             return setup.check.result(status="fail", findings=earlier, kernel=kernel)
         return setup.check.result(status="out_of_memory", reason=one_line(error))
     _log(error)
     if fault := device_fault(setup.device):  # Which call notices a fault varies, so report the device's own error.
-        return result("crash", Finding.of_error("crash", f"left {setup.device} unusable: ", fault))
+        return failure("crash", Finding.of_error("crash", f"left {setup.device} unusable: ", fault))
     part = "backward" if raised.result.outputs and setup.case.problem.grads else "forward"
-    return result("error", Finding.of_error("exception", f"the {part} raised ", one_line(error)))
+    return failure("error", Finding.of_error("exception", f"the {part} raised ", one_line(error)))
 
 
 def _log(error: BaseException) -> None:
