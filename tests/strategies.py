@@ -2,7 +2,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 from sdpa_cases import Case
-from sdpa_cases.axes import DTYPES, NAMED_AXES
+from sdpa_cases.axes import AXIS_CHOICES, DTYPES
 from sdpa_cases.layouts import layout_names
 from sdpa_cases.problem import Problem
 from sdpa_cases.suites.families import MASK_SHAPES
@@ -21,7 +21,7 @@ def cases(draw):
         "heads": kv_heads * draw(st.integers(1, 3)),
         **{size: draw(st.integers(1, 40)) for size in ("q_len", "kv_len", "head_dim", "v_dim")},
         "scale": draw(st.sampled_from([None, 1, 0.3, 1e-5, 0, -0.5])),
-        "mask": draw(st.sampled_from(NAMED_AXES["mask"])),
+        "mask": draw(st.sampled_from(AXIS_CHOICES["mask"])),
         "grads": draw(st.sampled_from(["", "qkv", "k", "qv"])),
         "seed": draw(st.integers(0, 3)),
     }
@@ -33,7 +33,7 @@ def cases(draw):
         axes["window"] = draw(st.integers(0, 6)) if axes["mask"] == "window" else 0
         if axes["mask_type"] != "bool":
             axes["grads"] += draw(st.sampled_from(["", "m"]))
-            fills = [fill for fill in NAMED_AXES["mask_fill"] if (fill, axes["dtype"]) != ("-1e9", "fp16")]
+            fills = [fill for fill in AXIS_CHOICES["mask_fill"] if (fill, axes["dtype"]) != ("-1e9", "fp16")]
             axes["mask_fill"] = draw(st.sampled_from(fills))
     problem = Problem(**axes)
     for tensor in problem.tensors:

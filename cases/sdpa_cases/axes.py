@@ -225,5 +225,5 @@ def _table() -> dict[str, Axis]:
 AXES = _table()
 SIZES = ("batch", "heads", "kv_heads", "q_len", "kv_len", "head_dim", "v_dim")
 DEFAULTS = {name: row.default for name, row in AXES.items()}
-NAMED_AXES = {name: tuple(row.choices) for name, row in AXES.items() if row.choices and row.type is str}
+AXIS_CHOICES = {name: tuple(row.choices) for name, row in AXES.items() if row.choices and row.type is str}
 MASK_DEFAULTS = {name: DEFAULTS[name] for name in ("mask_type", "mask_shape", "mask_fill")}

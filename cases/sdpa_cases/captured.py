@@ -36,13 +36,13 @@ class Header(msgspec.Struct):
 class Line(msgspec.Struct, kw_only=True, omit_defaults=True):
     """One line of a capture: a call, a note, or a count of calls."""
 
-    module: str = ""
+    module: str = ""  # The path of the nn.Module that made the call.
     case: str | None = None
     data: str | None = None
     note: str | None = None
     wrong: list[str] = []  # What was wrong with the call, as checked while the program ran.
     backend: str = ""  # The backend on which to run the wrong call again.
-    kernel: str = ""
+    kernel: str = ""  # The kernel to which that backend dispatched.
     calls: int = 0
     judged: int = 0  # This many of the calls were compared with the reference.
     failed: int = 0  # This many of the judged calls were wrong.
@@ -116,17 +116,18 @@ def values_file(name: str) -> Path:
     for file in files:
         if file.is_file():
             return file
-    require(files, f"the data {name} lies beside a capture; name that as the suite")
+    require(files, f"the data {name} is stored with a capture; pass that file as the suite")
     raise CaseError(f"{files[-1]} is missing; copy that folder with the capture, or replay with --values generated")
 
 
 def tensors(problem: Problem) -> dict[str, torch.Tensor]:
-    """Returns the real tensors that the problem's axis `data` names."""
+    """Returns the real tensors that `problem.data` names."""
     import safetensors.torch
 
     file = values_file(problem.data)
     with errors_at(file):
-        if file.stat().st_size > MAX_VALUES_BYTES or digest(content := file.read_bytes()) != problem.data:
+        require(file.stat().st_size <= MAX_VALUES_BYTES, f"it is larger than the limit of {MAX_VALUES_BYTES:,} bytes")
+        if digest(content := file.read_bytes()) != problem.data:
             raise CaseError("its content does not match its name; it was cut off or changed")
         try:
             stored = safetensors.torch.load(content)

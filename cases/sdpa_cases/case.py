@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
-from sdpa_cases.axes import AXES, DEFAULTS, MASK_DEFAULTS, NAMED_AXES, SIZES, TENSORS
+from sdpa_cases.axes import AXES, AXIS_CHOICES, DEFAULTS, MASK_DEFAULTS, SIZES, TENSORS
 from sdpa_cases.errors import CaseError, require, require_choice
 from sdpa_cases.kinds import problem_of
 from sdpa_cases.layouts import Layouts, Placement, layout_names, needed_overlap, place
@@ -173,7 +173,7 @@ def axis_choices(axis: str) -> tuple[str, ...]:
     """Returns the values of an axis that takes one of a few names, and an empty tuple for any other axis."""
     if axis.endswith(_LAYOUT):
         return layout_names(axis.removesuffix(_LAYOUT))
-    return NAMED_AXES.get(axis, ())
+    return AXIS_CHOICES.get(axis, ())
 
 
 def grid(**axes: Any) -> list[Case]:

@@ -341,8 +341,8 @@ def _earlier_call_facts() -> Iterator[Fact]:
 
 
 # A trigger names the values of these features, and not just that they are in use.
-FEATURES_BY_VALUE = ("scores", "softmax", "opset")
-_FEATURES = [axis for axis, row in AXES.items() if row.is_feature and axis not in (*FEATURES_BY_VALUE, "and_causal")]
+ENUM_FEATURES = ("scores", "softmax", "opset")
+_FEATURES = [axis for axis, row in AXES.items() if row.is_feature and axis not in (*ENUM_FEATURES, "and_causal")]
 
 # Where several facts explain a failure equally well, its trigger names the first, so the simplest come first.
 _TABLE = [

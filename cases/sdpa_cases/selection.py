@@ -17,11 +17,11 @@ from sdpa_cases.facts import FACTS
 from sdpa_cases.layouts import parse_layout
 
 CASE_AXES = {**AXES, "after": Axis("", "after")}  # An earlier call is written as its id.
-BOTH_LENGTHS = "q_len*kv_len"
+LENGTH_PRODUCT = "q_len*kv_len"
 SIZE_NAMES = dict(
-    zip((*SIZES, BOTH_LENGTHS), ("batch", "heads", "KV heads", "Lq", "Lk", "D", "Dv", "Lq * Lk"), strict=True)
+    zip((*SIZES, LENGTH_PRODUCT), ("batch", "heads", "KV heads", "Lq", "Lk", "D", "Dv", "Lq * Lk"), strict=True)
 )
-_NAMES = {**CASE_AXES, BOTH_LENGTHS: Axis(0, ""), **dict.fromkeys(FACTS, Axis(False, ""))}
+_NAMES = {**CASE_AXES, LENGTH_PRODUCT: Axis(0, ""), **dict.fromkeys(FACTS, Axis(False, ""))}
 _FILLS: dict[object, str] = {-math.inf: "-inf", -1e9: "-1e9", -1e4: "-1e4"}
 _TYPE_NAMES: dict[type, str] = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
 # These words stand for None and "", since TOML has no null and an empty argument is awkward in a shell.
@@ -49,7 +49,7 @@ class Condition(NamedTuple):
     def holds(self, case: Case) -> bool:
         if self.name in FACTS:
             return FACTS[self.name](case) in self.allowed
-        value = case.problem.q_len * case.problem.kv_len if self.name == BOTH_LENGTHS else case.axis(self.name)
+        value = case.problem.q_len * case.problem.kv_len if self.name == LENGTH_PRODUCT else case.axis(self.name)
         return (value % self.modulus if self.modulus else value) in self.allowed
 
     @property

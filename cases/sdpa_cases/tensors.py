@@ -22,12 +22,12 @@ MARGIN = 1024  # This many elements pad each side of a buffer. A power of two ke
 # Reproduction scripts copy the next three functions, so they use only torch, MARGIN and their own imports.
 def poisoned_buffer(extent: int, dtype: torch.dtype, device: str | torch.device) -> torch.Tensor:
     """Returns a buffer full of NaN. A bool buffer is full of True, which shows keys that should be hidden."""
-    size = extent + -extent % 8 + 2 * MARGIN  # Whole words compare quickly.
+    size = extent + -extent % 8 + 2 * MARGIN  # A multiple of 8 elements can be compared as int64.
     return torch.full((size,), True if dtype == torch.bool else torch.nan, dtype=dtype, device=device)
 
 
 def fenced_buffer(extent: int, dtype: torch.dtype, device: str | torch.device) -> torch.Tensor:
-    """Returns a buffer after which mapped memory ends, at a multiple of 16 bytes. A GPU needs a memory checker."""
+    """Returns a buffer after which mapped memory ends, at a multiple of 16 bytes. On a GPU, use compute-sanitizer."""
     import ctypes
     import mmap
 
@@ -76,7 +76,7 @@ class Inputs:
     def for_inference(self) -> "Inputs":
         """Returns the same memory, with nothing that needs a gradient."""
 
-        def detached(given: dict[str, Any]) -> dict[str, Any]:
+        def detached(given: dict[str, Any]) -> dict[str, Any]:  # A CausalBias is a subclass, and stays as it is.
             return {name: each.detach() if type(each) is torch.Tensor else each for name, each in given.items()}
 
         tensors = detached({"q": self.q, "k": self.k, "v": self.v, "grad_out": None})
@@ -84,13 +84,13 @@ class Inputs:
 
 
 def new_buffer(problem: Problem, views: Collection[Placement], dtype: torch.dtype, device: Device) -> torch.Tensor:
-    if problem.fenced:
+    if problem.fenced:  # A view's `end` follows its last element, and its `extent` includes the gaps after that.
         return fenced_buffer(max(each.end for each in views), dtype, device)
     return poisoned_buffer(max(each.extent for each in views), dtype, device)
 
 
 def copy_of(buffer: torch.Tensor, problem: Problem) -> torch.Tensor:
-    if problem.fenced:
+    if problem.fenced:  # A view's `end` follows its last element, and its `extent` includes the gaps after that.
         return fenced_buffer(len(buffer) - MARGIN, buffer.dtype, buffer.device).copy_(buffer)
     return buffer.clone()
 

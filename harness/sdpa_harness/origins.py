@@ -1,12 +1,12 @@
-"""Tells from its name whether a backend or a guard is built in, a user's code, or an entry in a library's registry.
+"""Tells from its name where a backend or a guard (a workaround) comes from: built in, a user's code or a library.
 
-Stored results hold only the name. No other module parses these names.
+Stored results hold only the name, and no other module parses it. A guard `a+b` must be split into its parts first.
 """
 
 from typing import NamedTuple
 
 REGISTRIES = ("diffusers", "transformers")  # Each entry of these libraries' attention registries is a backend.
-EVERY_BACKEND = "*"  # As the name of a suite, this asks for all backends, those of the registries too.
+EVERY_BACKEND = "*"  # `list backends` gives this in place of a suite, to get every backend and not just one suite's.
 
 
 class Origin(NamedTuple):

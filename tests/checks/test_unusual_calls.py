@@ -4,14 +4,14 @@ import torch.nn.functional as F
 
 from builders import check_here, kinds
 from sample_kernels import correct
-from sdpa_cases.axes import NAMED_AXES
+from sdpa_cases.axes import AXIS_CHOICES
 from sdpa_harness import supports
 
 UNUSUAL = [
     {"rank": 2, "batch": 1, "heads": 1},
     {"rank": 3, "batch": 1, "causal": True},
     {"rank": 5, "batch": 4, "mask": "holes", "mask_shape": "b1qk", "mask_layout": "expanded"},
-    *({"broadcast": kind, "mask": "padding"} for kind in NAMED_AXES["broadcast"][1:]),
+    *({"broadcast": kind, "mask": "padding"} for kind in AXIS_CHOICES["broadcast"][1:]),
     {"autograd": "func"},
 ]
 

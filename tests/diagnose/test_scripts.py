@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from builders import check_here, make_environment, setup_of
 from sample_kernels import correct
 from sdpa_cases import Case
-from sdpa_cases.axes import NAMED_AXES
+from sdpa_cases.axes import AXIS_CHOICES
 from sdpa_cases.values import values
 from sdpa_harness import supports
 from sdpa_harness.checks.check import Check
@@ -71,7 +71,7 @@ def test_a_scripts_reference_agrees_with_the_oracle(axes, conventions, tmp_path)
         torch.testing.assert_close(expected, wanted, rtol=1e-6, atol=1e-7, msg=name)
 
 
-@pytest.mark.parametrize("mask", NAMED_AXES["mask"][1:])
+@pytest.mark.parametrize("mask", AXIS_CHOICES["mask"][1:])
 def test_a_script_builds_the_cases_mask_and_layouts(mask):
     case = Case.of(batch=5, kv_len=140, mask=mask, k_layout="packed_kv", v_layout="packed_kv", mask_layout="odd_rows")
     names, inputs = inputs_of(case), case.inputs()
@@ -85,7 +85,7 @@ def test_a_script_builds_the_cases_mask_and_layouts(mask):
         assert (names[name].stride(), names[name].storage_offset()) == (view.stride(), view.storage_offset())
 
 
-@pytest.mark.parametrize("invalid", NAMED_AXES["invalid"][1:])
+@pytest.mark.parametrize("invalid", AXIS_CHOICES["invalid"][1:])
 def test_a_script_makes_the_cases_invalid_call(invalid):
     case = Case.of(invalid=invalid, mask="holes" if "mask" in invalid else "none")
     names, inputs = inputs_of(case), case.inputs()

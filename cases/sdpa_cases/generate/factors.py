@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from sdpa_cases.axes import NAMED_AXES, SIZES, TENSORS
+from sdpa_cases.axes import AXIS_CHOICES, SIZES, TENSORS
 from sdpa_cases.case import Case, applicable_axes
 from sdpa_cases.generate import Rng
 from sdpa_cases.generate.covering import ABSENT, FactorValue, Row, Space
@@ -44,24 +44,24 @@ def _layouts(tensor: str) -> tuple[str, ...]:
 
 _LAYOUTS = {f"{tensor}_layout": _layouts(tensor) for tensor in TENSORS}
 FACTORS: dict[str, tuple[str, ...]] = {
-    "dtype": NAMED_AXES["dtype"],
+    "dtype": AXIS_CHOICES["dtype"],
     "batch": ("1", "2", "3"),
     "heads": ("1/1", "2/2", "3/3", "4/1", "4/2", "8/2", "12/2", "28/4", "32/2", "32/8"),
     "q_len": (SAME, *LENGTH_CLASSES),
     "kv_len": tuple(LENGTH_CLASSES),
     "head_dim": ("1", "4", "8", "16", "32", "40", "64", "96", "128", "256", "512"),
     "v_dim": (SAME, "less", "more"),
-    "form": ("4-D", "3-D", "5-D", *NAMED_AXES["broadcast"][1:]),
+    "form": ("4-D", "3-D", "5-D", *AXIS_CHOICES["broadcast"][1:]),
     # With `constant`, rounding can explain any finite output, so such a case would not test its other factors.
-    "values": tuple(kind for kind in NAMED_AXES["values"] if kind != "constant"),
+    "values": tuple(kind for kind in AXIS_CHOICES["values"] if kind != "constant"),
     "scale": tuple(_SCALES),
-    "mask": ("causal", *NAMED_AXES["mask"]),
+    "mask": ("causal", *AXIS_CHOICES["mask"]),
     "mask_type": (ABSENT, "bool", "additive", "fp32"),
     "mask_shape": (ABSENT, "qk", "hqk", "b11k", "b1qk", "1hqk", "bhqk", "b1q1"),
-    "mask_fill": (ABSENT, *NAMED_AXES["mask_fill"]),
+    "mask_fill": (ABSENT, *AXIS_CHOICES["mask_fill"]),
     "dropout": ("off", "on"),
     "grads": ("none", "qkv", "q", "k", "v", "qkvm", "m"),
-    "autograd": (ABSENT, *NAMED_AXES["autograd"]),
+    "autograd": (ABSENT, *AXIS_CHOICES["autograd"]),
     **_LAYOUTS,
 }
 _INTERACTING = (_LAYOUTS, ("mask", "mask_type", "mask_shape"), ("kv_len",), ("dtype",), ("values",), ("grads",))

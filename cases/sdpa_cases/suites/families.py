@@ -1,4 +1,7 @@
-"""The building blocks of the suites: lists of axes that vary one thing, and functions that combine them into cases."""
+"""The building blocks of the suites: families of cases that vary one thing, and functions that combine them.
+
+An axis is a parameter of a case, such as `dtype` or `v_layout`. sdpa_cases.layouts and .masks define the names below.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -66,7 +69,7 @@ def each_tensor_in(layouts: Sequence[str], **axes: Any) -> Iterator[Case]:
 
 
 def extreme_values(dtype: str, **axes: Any) -> list[Case]:
-    """Returns a case for each extreme kind of values that the dtype can hold, and that has one right answer."""
+    """Returns a case for each extreme kind of values that the dtype can hold, but not the ill-conditioned one."""
     left_out = ("normal", "constant", "wide") if dtype == "fp16" else ("normal", "constant")
     return grid(dtype=dtype, values=[kind for kind in axis_choices("values") if kind not in left_out], **axes)
 

@@ -101,8 +101,8 @@ class Support:
             yield from limit(problem)
 
 
-PLAIN_CALLS = Support(masks=("causal", "bool", "additive"), dropout=False, unusual_calls=False)
-WINDOWS = ("left", "right", "lengths", "and_causal")  # These features hide keys by their position.
+BASIC_SUPPORT = Support(masks=("causal", "bool", "additive"), dropout=False, unusual_calls=False)
+SLIDING_WINDOWS = ("left", "right", "lengths", "and_causal")  # These features hide keys by their position.
 
 
 @dataclass(eq=False)
@@ -112,7 +112,7 @@ class BackendSpec:
     name: str = ""  # Only a built-in backend has a name, a description and a function_name.
     description: str = ""
     function_name: str = ""  # This `module:function` is imported on first use, and by a reproduction script.
-    support: Support = PLAIN_CALLS
+    support: Support = BASIC_SUPPORT
     _: KW_ONLY
     function: Callable[..., Any] | None = None  # This is a user's own callable.
     keywords: set[str] | None = None  # These are its parameters, unless it accepts any keyword.

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from sdpa_cases import Case, CaseError
-from sdpa_cases.axes import DTYPES, NAMED_AXES
+from sdpa_cases.axes import AXIS_CHOICES, DTYPES
 from sdpa_cases.captured import pack_pattern
 from sdpa_cases.errors import TooLarge
 from sdpa_cases.layouts import Placement, layout_names, place
@@ -181,7 +181,7 @@ def _base_problem(dtype: torch.dtype, rank: int, given: _Items, q: Placement, k:
         problem = Problem(**axes)
     except TooLarge:
         problem = Problem(**axes, huge=True)
-    for broadcast in NAMED_AXES["broadcast"]:
+    for broadcast in AXIS_CHOICES["broadcast"]:
         if (problem.shape("q"), problem.shape("k")) == (q.shape, k.shape):
             break
         if problem.kv_heads == heads or broadcast.endswith("batch"):

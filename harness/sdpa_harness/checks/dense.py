@@ -1,7 +1,7 @@
 """Checks one attention call against the float64 reference, and then tests the invariants, such as repeatability.
 
 One step of packed requests (a serving batch of variable lengths) is such a call too. Empty and invalid calls compute
-no attention, and have simpler checks.
+no attention, and have simpler checks. A guard is a workaround that wraps the backend.
 """
 
 import functools

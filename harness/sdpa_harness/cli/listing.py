@@ -33,7 +33,7 @@ def backends(device: Annotated[str | None, Option(metavar="NAME", help=HELP["dev
 
 @list_app.command()
 def guards() -> None:
-    """The built-in guards."""
+    """The built-in guards, which are workarounds for faulty kernels."""
     from sdpa_harness.guards import BUILT_IN  # This imports torch.
 
     rows = [[name, guard.__doc__ or ""] for name, guard in BUILT_IN.items()]

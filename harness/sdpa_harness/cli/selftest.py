@@ -14,14 +14,14 @@ from sdpa_harness.report.terminal import plain_console, print_summary, progress
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session, usable_cores
 
-_QUICK_HELP = "Run the correct variants on smoke alone, and skip other projects' tolerances."
-_RANDOM_HELP = "Look for false alarms on N random cases instead, math and cpu too."
+_QUICK_HELP = "Run the correct kernels only on the suite smoke, and skip the comparison with others' tolerances."
+_RANDOM_HELP = "Look for false alarms on N random cases instead, also on the backends math and cpu."
 
 
 def selftest(
     quick: Annotated[bool, Option("--quick", help=_QUICK_HELP)] = False,
     random: Annotated[int | None, Option(metavar="N", min=1, max=10**6, help=_RANDOM_HELP)] = None,
-    shrink: Annotated[bool, Option("--shrink", help="Shrink each planted fault, and check its trigger.")] = False,
+    shrink: Annotated[bool, Option("--shrink", help="Shrink each planted fault, and check the cause found.")] = False,
     seed: Annotated[int, Option(metavar="S", help="Seed of the random cases.")] = 0,
     device: Annotated[str | None, Option(metavar="NAME", help=HELP["device"])] = None,
     jobs: Annotated[int | None, Option(metavar="N", min=1, max=256, help="Worker processes. Default: 2.")] = None,

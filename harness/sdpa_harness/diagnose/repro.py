@@ -73,7 +73,7 @@ def _function_name(backend: str) -> str:
 
 
 def kernel_code(check: Check, environment: Environment, conventions: Conventions) -> str:
-    """Returns the code that defines `attention`: the check's backend, wrapped in its guards."""
+    """Returns the code that defines `attention`: the check's backend, wrapped in its guards (workarounds)."""
     origin, built_in = origin_of(check.backend.name), BUILT_IN.get(check.backend.name)
     guards = specs_of(check.guard.name) if check.guard else ()
     plugins = registries.plugins() if origin.registry else []

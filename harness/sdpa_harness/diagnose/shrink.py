@@ -124,7 +124,7 @@ class Experiments:
         result = self.results[case]
         return self.is_same_failure(result) and not 1 < (result.ratio or 0) < self.min_ratio
 
-    def passes_clearly(self, case: Case) -> bool:
+    def passes_with_margin(self, case: Case) -> bool:
         """Returns whether the case passes because the fault is absent, and not because it is too small to see."""
         if self.fails(case) or case not in self.results:
             return False

@@ -1,6 +1,7 @@
 """Finds a failure's trigger: conditions that hold for every failing variation of a case, and exclude the passing ones.
 
 Each condition is text in the syntax of the option `--where`, so the printed text selects exactly what was meant.
+It tests an axis (a parameter of a case, defined in sdpa_cases.axes) or a fact (a yes-or-no property of a case).
 """
 
 import functools
@@ -10,11 +11,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sdpa_cases import Case, packed
-from sdpa_cases.axes import DEFAULTS, NAMED_AXES, SIZES, TENSORS
+from sdpa_cases.axes import AXIS_CHOICES, DEFAULTS, SIZES, TENSORS
 from sdpa_cases.case import changed
-from sdpa_cases.facts import FACTS, FEATURES_BY_VALUE, packed_steps
+from sdpa_cases.facts import ENUM_FEATURES, FACTS, packed_steps
 from sdpa_cases.layouts import layout_names
-from sdpa_cases.selection import BOTH_LENGTHS, SIZE_NAMES, parse_condition
+from sdpa_cases.selection import LENGTH_PRODUCT, SIZE_NAMES, parse_condition
 from sdpa_cases.suites.libraries import OPSETS
 from sdpa_harness.diagnose.shrink import Change, Experiments, bisect, without_a_request, without_a_step
 
@@ -22,12 +23,12 @@ _MODULI = tuple(2**power for power in range(1, 10))
 _SCANNED_AXES = ("batch", "heads", "q_len", "kv_len", "head_dim")
 _SIZES = (1, 2, 3, 4, 7, 8, 9, 16, 24, 32, 33, 64, 65, 96, 127, 128, 129, 256, 257)
 _MAX_SIZE = {"batch": 4, "heads": 9, "head_dim": 129}  # Larger sizes are tried only near the case's own.
-_LISTED_AXES = ("dtype", "mask_type", "mask_fill", "invalid", "autograd", "rank", "broadcast", *FEATURES_BY_VALUE)
+_AXES_WITH_VALUE_LISTS = ("dtype", "mask_type", "mask_fill", "invalid", "autograd", "rank", "broadcast", *ENUM_FEATURES)
 # A list of these axes' failing values explains nothing, so it is used only if no other condition works.
 _LAST_RESORT_AXES = ("values", "mask", "scale", *(f"{tensor}_layout" for tensor in TENSORS))
 _MAX_LISTED_VALUES = 4
 # A topic is what a condition is about, such as the mask or the layout.
-_AXIS_TOPICS = {"mask": "pattern", "mask_type": "mask", "mask_fill": "mask", **SIZE_NAMES, BOTH_LENGTHS: "lengths"}
+_AXIS_TOPICS = {"mask": "pattern", "mask_type": "mask", "mask_fill": "mask", **SIZE_NAMES, LENGTH_PRODUCT: "lengths"}
 # A topic does not matter if no condition is about it, and the failure was seen with several of these values.
 _TOPIC_VALUES: dict[str, Callable[[Case], Any]] = {
     "dtype": lambda case: case.problem.dtype,
@@ -71,7 +72,7 @@ def find_trigger(experiments: Experiments, base: Case) -> Trigger:
     for axis in _SCANNED_AXES:
         varied += _bisect_limits(experiments, base, axis, varied)
     varied += [changed(base, **change) for change in _other_changes(base)]
-    passing = [case for case in dict.fromkeys(varied) if case and experiments.passes_clearly(case)]
+    passing = [case for case in dict.fromkeys(varied) if case and experiments.passes_with_margin(case)]
     passing = [case for case in passing if case.problem.kv_len != 1]  # With one key the softmax is trivial.
     if not base.problem.causal:  # With few rows, is_causal hides the last keys and any fault in them.
         passing = [case for case in passing if not (case.problem.causal and case.problem.q_len < case.problem.kv_len)]
@@ -97,24 +98,24 @@ def _other_changes(case: Case) -> Iterator[Change]:
     """Yields the changes to try besides those of sizes. Invalid ones are skipped later."""
     problem = case.problem
     choices: dict[str, tuple[Any, ...]] = {
-        "dtype": NAMED_AXES["dtype"],
+        "dtype": AXIS_CHOICES["dtype"],
         "scale": (None, 1.0, 0.3, -0.5, 0.0) if problem.effective_scale < 0 else (None, 1.0, 0.3, -0.5),
-        "grads": ("", "q", "k", "v", "m", "qkv", "qkvm", "km", "s", "qkvs"),
+        "grads": ("", "q", "k", "v", "m", "qkv", "qkvm", "km", "s", "qkvs"),  # m is the mask, and s the sinks.
         "kv_heads": (1, problem.heads),
-        "values": NAMED_AXES["values"] if problem.values != "normal" else (),
-        "invalid": NAMED_AXES["invalid"] if problem.invalid != "none" else (),
+        "values": AXIS_CHOICES["values"] if problem.values != "normal" else (),
+        "invalid": AXIS_CHOICES["invalid"] if problem.invalid != "none" else (),
         **{axis: (DEFAULTS[axis],) for axis in ("dropout", "autograd", "rank", "broadcast", "data", "huge", "fenced")},
         "v_dim": (8, 24, problem.head_dim),
-        **{axis: NAMED_AXES.get(axis, (DEFAULTS[axis],)) for axis in problem.features if axis != "requests"},
-        "replays": (0,),
+        **{axis: AXIS_CHOICES.get(axis, (DEFAULTS[axis],)) for axis in problem.features if axis != "requests"},
+        "replays": (0,),  # This is the number of CUDA graph replays.
         "opset": OPSETS if case.axis("opset") else (),
     }
     if problem.mask != "none":
-        choices |= {axis: NAMED_AXES[axis] for axis in ("mask", "mask_type", "mask_fill")}
+        choices |= {axis: AXIS_CHOICES[axis] for axis in ("mask", "mask_type", "mask_fill")}
         shape = f"111{problem.mask_shape}"[-4:]
         flipped = (shape[:at] + ("bhqk"[at] if shape[at] == "1" else "1") + shape[at + 1 :] for at in range(4))
         choices["mask_shape"] = (*flipped, shape, shape[1:], shape[2:], shape[3:], "bhqk")
-        yield from ({"mask_type": "additive", "mask_fill": fill} for fill in NAMED_AXES["mask_fill"])
+        yield from ({"mask_type": "additive", "mask_fill": fill} for fill in AXIS_CHOICES["mask_fill"])
         yield {"mask_type": "fp32", "dtype": "fp16"}
         yield from ({"mask": mask, "mask_type": "additive"} for mask in ("holes", "padding"))
     yield from ({axis: value} for axis, values in choices.items() for value in values)
@@ -128,17 +129,18 @@ def _other_changes(case: Case) -> Iterator[Change]:
     if packed_steps(case):
         yield from _request_changes(case)
     yield from _layout_changes(case)
-    if case.after:
+    if case.after:  # This is an earlier call in the same process.
         alone = replace(case, after=None)
         yield case.after.axes() | {"after": alone}
         yield from ({"after": after} for after in (None, alone, changed(case.after, q_len=problem.q_len + 1)))
 
 
 def _request_changes(case: Case) -> Iterator[Change]:
+    """Varies a serving batch. Each of its steps is a list of requests, and a request is (queries, keys)."""
     steps, block = packed_steps(case), case.axis("block") or 16
     yield from itertools.chain(without_a_step(case), without_a_request(case))
     yield from ({"block": size} for size in (1, 7, 16, 256))
-    yield {"flattened": not case.axis("flattened")}
+    yield {"flattened": not case.axis("flattened")}  # This passes each query as a request of its own.
     yield {"requests": packed.format_requests([steps[0]] * len(steps))}
     for remainder in (0, 1):  # This many keys follow the last full block.
         padded = (
@@ -212,13 +214,13 @@ def shared_conditions(cases: Sequence[Case]) -> Iterator[str]:
     for case in cases:
         facts = [fact for fact in facts if _holds(fact, case)]
     yield from facts
-    yield from (f"{axis}={values_of(axis)}" for axis in _LISTED_AXES)
+    yield from (f"{axis}={values_of(axis)}" for axis in _AXES_WITH_VALUE_LISTS)
     for axis in SIZES:
         yield from _size_conditions(axis, {case.axis(axis) for case in cases})
     products = {case.problem.q_len * case.problem.kv_len for case in cases}
     rows, keys = min(case.problem.q_len for case in cases), min(case.problem.kv_len for case in cases)
     if rows * keys < min(products) / 1.5:  # The failure depends on the product of the two lengths.
-        yield next(_size_conditions(BOTH_LENGTHS, products))
+        yield next(_size_conditions(LENGTH_PRODUCT, products))
     yield from (f"{axis}={values_of(axis)}" for axis in _LAST_RESORT_AXES)
 
 
@@ -275,7 +277,7 @@ def _misleading_passes(experiments: Experiments, base: Case, condition: str, lac
     for case in (*lacking[:1], *lacking[1 + len(lacking) // 3 :][:1]):  # Try the nearest case, and a farther one.
         changes: list[Change] = [{"seed": 1}]
         if case.problem.mask != "none":
-            changes += [{"mask": "holes"}, {"mask": "dead_rows"}]
+            changes += [{"mask": "holes"}, {"mask": "dead_rows"}]  # These hide random keys, and whole rows.
         if case.problem.mask_fill != "-inf":
             changes.append({"mask_fill": "min"})
         larger = {axis: growth * case.axis(axis) for axis in ("batch", "q_len", "kv_len", "head_dim")}

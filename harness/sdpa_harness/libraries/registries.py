@@ -18,7 +18,7 @@ import torch
 from sdpa_cases import Case
 from sdpa_cases.problem import Problem
 from sdpa_harness.backends import Backend, CallResult, declining, process_state, torch_kernels
-from sdpa_harness.backends.spec import PLAIN_CALLS, Support
+from sdpa_harness.backends.spec import BASIC_SUPPORT, Support
 from sdpa_harness.backends.user import LibraryBackend
 from sdpa_harness.errors import UsageError, one_line
 from sdpa_harness.guards.built_in import Attention
@@ -32,7 +32,7 @@ _DEVICES = {"gpu": "a GPU", "cuda": "a CUDA or ROCm device", "npu": "an Ascend N
 
 
 def support_with(**conventions: Any) -> Support:
-    return replace(PLAIN_CALLS, dropout=True, conventions=Conventions(**conventions))
+    return replace(BASIC_SUPPORT, dropout=True, conventions=Conventions(**conventions))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from sdpa_cases import Case, noise
-from sdpa_cases.axes import NAMED_AXES
+from sdpa_cases.axes import AXIS_CHOICES
 from sdpa_cases.values import values
 from sdpa_harness.oracle.reference import math_outputs
 from sdpa_harness.results.records import ReferenceFingerprint
@@ -38,8 +38,8 @@ def _reference_cases() -> list[Case]:
     """Covers each kind of values and each mask. Where huge logits make outputs unstable, only inputs are compared."""
     plain = {"dtype": "bf16", "heads": 2, "q_len": 5, "kv_len": 9, "head_dim": 8}
     return [
-        *(Case.of(**plain, values=kind) for kind in NAMED_AXES["values"]),
-        *(Case.of(**plain, mask=mask, mask_type="additive", grads="qkvm") for mask in NAMED_AXES["mask"][1:]),
+        *(Case.of(**plain, values=kind) for kind in AXIS_CHOICES["values"]),
+        *(Case.of(**plain, mask=mask, mask_type="additive", grads="qkvm") for mask in AXIS_CHOICES["mask"][1:]),
         Case.of(**{**plain, "dtype": "fp16"}, kv_heads=1, causal=True, scale=-0.5, grads="qkv"),
         Case.of(**{**plain, "dtype": "fp64"}, mask="dead_rows", k_layout="overlapping", grads="qkv"),
     ]

@@ -36,7 +36,7 @@ class Group(NamedTuple):
 def group_results(
     results: Iterable[Result], all_results: Sequence[Result], identity: Callable[[Result], Hashable] = failure_of
 ) -> list[Group]:
-    """Returns a group for each backend, guard and identity, largest first. Titles contrast it with `all_results`.
+    """Returns a group for each backend, guard (workaround) and kind of failure. Titles contrast it with `all_results`.
 
     A guarded result joins the same unguarded failure, and a result of `default` joins the kernel that it reached.
     """

@@ -1,7 +1,8 @@
-"""Reports across stored runs: when each fault came or went, what lost support, and which guards can be removed.
+"""Reports across stored runs: when each fault came or went, what lost support, and which workarounds can go.
 
-A timeline is the runs of one platform and torch build, in order. Each is read as a table with a row for each check in
-each run, whose column `check` numbers the distinct checks. A check drifts if it uses ever more of its error budget.
+A guard is such a workaround. A timeline is the runs of one platform and torch build, in order. Each is read as a
+table with a row for each check in each run, whose column `check` numbers the distinct checks. A check drifts if it uses
+ever more of its error budget.
 """
 
 import enum

@@ -1,6 +1,6 @@
 """Builds the sections of a run's report from its verdicts, and shortens them to fit one terminal screen.
 
-The terminal, Markdown and HTML all show these sections. Nothing here decides a verdict.
+The terminal, Markdown and HTML all show these sections. Nothing here decides a verdict. A guard is a workaround.
 """
 
 import shlex

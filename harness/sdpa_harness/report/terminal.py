@@ -14,7 +14,7 @@ from sdpa_harness.report.sections import Section, printable
 if TYPE_CHECKING:  # The `list` command uses this module, and should not pay for the summary's imports.
     from sdpa_harness.report.summary import Summary
 
-_STYLE_OF_EXIT_CODE = ("bold green", "bold red", "bold yellow")
+_STYLE_OF_EXIT_CODE = ("bold green", "bold red", "bold yellow")  # The run passed, failed, or is incomplete.
 
 
 class _Console(Console):

@@ -34,7 +34,7 @@ class _Entry(Struct, kw_only=True, omit_defaults=True, gc=False):
     padding_rows: str | None = None
     known: str | None = None
     findings: list[Finding] = []
-    also: list[str] = []  # These further guards had the same result.
+    also: list[str] = []  # These further guards (workarounds) had the same result.
     # Earlier schemas had these four in place of `findings`.
     kinds: tuple[str, ...] = ()
     wrong: tuple[str, ...] = ()

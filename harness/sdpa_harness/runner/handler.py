@@ -1,6 +1,6 @@
 """Runs inside a worker process and answers the parent's requests: to run checks, or to inspect backends and guards.
 
-The fork server imports this module, and with it torch.
+A guard is a workaround that wraps a backend. The fork server imports this module, and with it torch.
 """
 
 import contextlib

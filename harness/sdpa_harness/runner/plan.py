@@ -1,4 +1,7 @@
-"""Plans a run for the command line and pytest: its header, and its checks (a case, a backend and a guard) in order."""
+"""Plans a run for the command line and pytest: its header, and its checks (a case, a backend and a guard) in order.
+
+A guard is a workaround that wraps the backend. Each case runs without one too.
+"""
 
 import itertools
 import subprocess

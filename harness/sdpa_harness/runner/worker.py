@@ -54,7 +54,7 @@ class BackendFacts(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """What a worker has found out about its machine, the backends and the guards."""
+    """What a worker has found out about its machine, the backends and the guards (workarounds)."""
 
     environment: records.Environment
     backends: dict[str, BackendFacts]

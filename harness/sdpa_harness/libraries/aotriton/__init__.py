@@ -8,7 +8,7 @@ from importlib import metadata, util
 
 import torch
 
-from sdpa_harness.backends.spec import PLAIN_CALLS
+from sdpa_harness.backends.spec import BASIC_SUPPORT
 from sdpa_harness.backends.user import LibraryBackend
 from sdpa_harness.libraries.aotriton.aotriton_attention import VARIABLE, source_folder
 
@@ -48,7 +48,7 @@ BACKENDS = [
         "aotriton",
         "torch's attention on ROCm, from AOTriton's source",
         f"{__name__}.aotriton_attention:attention",
-        replace(PLAIN_CALLS, dtypes=("fp16", "bf16", "fp32"), gradients=True),
+        replace(BASIC_SUPPORT, dtypes=("fp16", "bf16", "fp32"), gradients=True),
         packages=("triton",),
         why_unusable=_why_unusable,
         details=_details,

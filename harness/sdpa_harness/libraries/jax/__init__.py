@@ -10,7 +10,7 @@ import torch
 from packaging.version import Version
 
 from sdpa_cases.problem import Problem
-from sdpa_harness.backends.spec import PLAIN_CALLS, WINDOWS, Unsupported, equal_head_dims
+from sdpa_harness.backends.spec import BASIC_SUPPORT, SLIDING_WINDOWS, Unsupported, equal_head_dims
 from sdpa_harness.backends.user import LibraryBackend
 from sdpa_harness.oracle.conventions import Conventions
 
@@ -59,7 +59,7 @@ def _needs_interpreter(device: torch.device) -> str | None:
     return _needs_pallas(device) if device.type == "cpu" else f"is interpreted on a CPU, and the device is {device}"
 
 
-_PALLAS = replace(PLAIN_CALLS, dtypes=("bf16", "fp32"), masks=("causal",), gqa=False, gradients=True)
+_PALLAS = replace(BASIC_SUPPORT, dtypes=("bf16", "fp32"), masks=("causal",), gqa=False, gradients=True)
 _GPU = replace(
     _PALLAS,
     dtypes=("fp16", "bf16", "fp32"),
@@ -77,7 +77,7 @@ _SPLASH = replace(
     limits=(_whole_blocks,),
 )
 _XLA = replace(
-    PLAIN_CALLS, gradients=True, features=(*WINDOWS, "prescaled"), conventions=Conventions(empty_rows="mean")
+    BASIC_SUPPORT, gradients=True, features=(*SLIDING_WINDOWS, "prescaled"), conventions=Conventions(empty_rows="mean")
 )
 _CUDNN = replace(_XLA, conventions=Conventions(empty_rows="undefined"))
 

@@ -5,17 +5,17 @@ from dataclasses import replace
 
 import torch
 
-from sdpa_harness.backends.spec import PLAIN_CALLS, WINDOWS
+from sdpa_harness.backends.spec import BASIC_SUPPORT, SLIDING_WINDOWS
 from sdpa_harness.backends.user import LibraryBackend
 from sdpa_harness.oracle.conventions import Conventions
 
 _ADAPTER = f"{__name__}.onnx_attention"
 _SUPPORT = replace(
-    PLAIN_CALLS,
+    BASIC_SUPPORT,
     gradients=False,
-    conventions=Conventions(unfused=True),
-    features=(
-        *(*WINDOWS, "offset", "softcap", "past", "mask_keys", "merged_heads", "scores", "softmax", "opset"),
+    conventions=Conventions(unfused=True),  # Each intermediate result is rounded to the dtype.
+    features=(  # These are options of the operator, as sdpa_cases.axes names them, and one form of mask.
+        *(*SLIDING_WINDOWS, "offset", "softcap", "past", "mask_keys", "merged_heads", "scores", "softmax", "opset"),
         *("rotary", "rotary_dim", "position_ids", "a 1-D mask"),
     ),
 )

@@ -11,14 +11,14 @@ import torch
 from sdpa_cases.problem import Problem
 from sdpa_harness.backends import CallResult, torch_kernels
 from sdpa_harness.backends.packed import PACKED_CALLS, PackedBackend
-from sdpa_harness.backends.spec import PLAIN_CALLS, WINDOWS
+from sdpa_harness.backends.spec import BASIC_SUPPORT, SLIDING_WINDOWS
 from sdpa_harness.backends.user import LibraryBackend
 from sdpa_harness.oracle.conventions import Conventions
 
 _COMPILED, _PACKED, _MULTI_HEAD = (f"{__name__}.{name}_attention" for name in ("compiled", "packed", "multi_head"))
 _PACKED_SUITES = ("decode", "huge", "fenced")
-_FLEX_CALLS = replace(PLAIN_CALLS, features=(*WINDOWS, "offset", "softcap", "alibi", "sinks", "lse"))
-_MULTI_HEAD_CALLS = replace(PLAIN_CALLS, gqa=False, conventions=Conventions(unfused=True))
+_FLEX_CALLS = replace(BASIC_SUPPORT, features=(*SLIDING_WINDOWS, "offset", "softcap", "alibi", "sinks", "lse"))
+_MULTI_HEAD_CALLS = replace(BASIC_SUPPORT, gqa=False, conventions=Conventions(unfused=True))
 _READS_LENGTHS_ON_HOST = replace(PACKED_CALLS, replay="nothing")  # A CUDA graph cannot capture a read on the host.
 
 
@@ -76,7 +76,7 @@ BACKENDS = [
         "inductor-fused",
         "hand-written attention that Inductor rewrites into SDPA",
         f"{_COMPILED}:inductor_fused",
-        replace(PLAIN_CALLS, masks=("additive",), gqa=False),
+        replace(BASIC_SUPPORT, masks=("additive",), gqa=False),
     ),
     *(_GatherBackend(dense) for dense in torch_kernels.BACKENDS if dense.forced_kernel),
     _packed("nested", "SDPA on jagged nested tensors", f"{_PACKED}:nested", _READS_LENGTHS_ON_HOST),
