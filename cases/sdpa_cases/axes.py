@@ -7,6 +7,7 @@ of ONNX's operators, of packed requests and of whole models. docs/cases.md descr
 """
 
 import enum
+import numbers
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, fields
@@ -103,6 +104,8 @@ class Axis:
             if type(value) is not int or not self.minimum <= value < 2**power:
                 raise CaseError(f"{name} must be a whole number from {self.minimum} to 2^{power}, not {value!r}")
         elif self.type is float:
+            if not isinstance(value, numbers.Real):
+                raise CaseError(f"{name} must be a number, not {value!r}")
             return value + 0.0  # This turns an int into a float, and -0.0 into 0.0.
         elif name in _FORMATS and not (isinstance(value, str) and re.fullmatch(_FORMATS[name][0], value)):
             raise CaseError(f"{name} must be {_FORMATS[name][1]}, not {value!r}")

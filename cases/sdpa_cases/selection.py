@@ -85,7 +85,10 @@ def parse_condition(text: str) -> Condition:
     if not equals:
         raise CaseError(f"a condition is AXIS=VALUES, such as dtype=fp16,bf16, kv_len=128.. or gqa=true, not {text!r}")
     if (remainder := re.fullmatch(r"(\w+) *% *([1-9][0-9]{0,8})", name)) and remainder[1] in SIZES:
-        return parse_condition(f"{remainder[1]}={values}")._replace(modulus=int(remainder[2]))
+        condition, modulus = parse_condition(f"{remainder[1]}={values}"), int(remainder[2])
+        needed = condition.allowed.min if isinstance(condition.allowed, Bounds) else max(condition.allowed)
+        require(needed < modulus, f"{name} is always below {modulus}, so it cannot be {values}")
+        return condition._replace(modulus=modulus)
     if ".." not in values:
         return make_condition(name, [each.strip() for each in values.split(",")], all_text=True)
     ends = zip(("min", "max"), values.split("..", 1), strict=True)

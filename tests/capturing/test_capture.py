@@ -3,6 +3,7 @@ import shlex
 import shutil
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from folders import TESTS
 from sdpa_cases import Case, CaseError, captured, suite
 from sdpa_cases.suites.own import from_capture
 from sdpa_harness import WrongCall, capture
+from sdpa_harness.capturing import files
 from sdpa_harness.capturing.intercept import intercepting
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.runs import read_run
@@ -241,3 +243,14 @@ def test_offloading_that_changes_the_strides_is_part_of_the_case(path, pin_memor
         out.sum().backward()
     (case,) = (each for each in suite(path) if each.problem.grads)
     assert (case.problem.autograd, check_here("default", **case.axes()).status) == (autograd, "pass")
+
+
+def test_threads_that_make_the_first_calls_at_once_are_all_counted(tmp_path):
+    def count(counter, barrier):
+        barrier.wait()
+        counter.add("layer", "cpu", files.WRONG)
+
+    for _ in range(30):
+        with files.counting(tmp_path / "calls.jsonl") as (folder, lines), ThreadPoolExecutor(8) as pool:
+            list(pool.map(count, [files.CallCounter(folder)] * 8, [threading.Barrier(8)] * 8))
+        assert [line.failed for line in lines] == [8]

@@ -105,3 +105,15 @@ def test_the_self_test_gets_the_ordinary_calls_among_the_same_cases(drawn):
     ordinary = random_cases(100, 7)
     assert ordinary == [case for case in drawn if case in ordinary]
     assert not any(case.problem.unusual_form or case.after for case in ordinary)
+
+
+@pytest.mark.parametrize("text", ["kv_len%16=16", "kv_len%16=1,20", "q_len%8=8.."])
+def test_a_remainder_that_no_size_has_is_refused(text):
+    with pytest.raises(CaseError, match="is always below"):
+        matching([], [text])
+
+
+@pytest.mark.parametrize("axes", [{"scale": "x"}, {"softcap": None}, {"dropout": "0.1"}])
+def test_an_axis_of_numbers_refuses_anything_else(axes):
+    with pytest.raises(CaseError, match="must be a number"):
+        Case.of(**axes)

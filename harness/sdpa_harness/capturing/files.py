@@ -136,12 +136,14 @@ class CallCounter:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._process = folder, 0
+        self._lock = threading.Lock()
+        os.register_at_fork(after_in_child=self._lock._at_fork_reinit)  # type: ignore[attr-defined]
 
     def add(self, module: str, kernel: str, outcome: str, calls: int = 1) -> None:
-        if self._process != os.getpid():  # A forked child starts its own file.
-            self._open_file()
         key = (module, kernel, outcome)
         with self._lock:
+            if self._process != os.getpid():  # A forked child starts its own file.
+                self._open_file()
             if key not in self._offsets:
                 self._offsets[key] = self._file.tell()
                 self._file.write(b"%20d %b\n" % (0, json.dumps(key).encode()))
@@ -152,7 +154,7 @@ class CallCounter:
         # A process may outlive its capture. The folder is gone then, and nobody will read the counts.
         path = self._folder / f"{time.time_ns()}-{os.getpid()}" if self._folder.is_dir() else Path(os.devnull)
         self._file, self._counts, self._offsets = path.open("wb", buffering=0), Counter[_Key](), dict[_Key, int]()
-        self._lock, self._process = threading.Lock(), os.getpid()
+        self._process = os.getpid()
 
 
 @contextlib.contextmanager

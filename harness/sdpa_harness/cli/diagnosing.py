@@ -190,7 +190,7 @@ def fuzz(
             session.close()  # The search may have interrupted its workers. New ones start when they are needed.
             diagnoses = _diagnose_all(session, checks, out / "shrunk", DEFAULT_SECONDS)
             _write_findings(out, [each.smallest for each in diagnoses if each.smallest], checks)
-            console.print(f"\nFAILED: {len(checks)} groups of new failures; their cases are in {out / FINDINGS}")
+            console.print(f"\nFAILED: groups of new failures: {len(checks)}; their cases are in {out / FINDINGS}")
     raise typer.Exit(report.outcome.exit_code)
 
 
