@@ -125,8 +125,8 @@ def test_a_known_fault_does_not_excuse_a_wrong_answer_beside_it(run):
         "cudnn": "bf16-b1-h2-lq64-lk64-d64-values:negative-mask:all-mshape:b1qk-grad:qkv",
     }
     code, found = run(case=[PLAIN, *cases.values()], backend=FUSED, jobs=1, FAKE_WRONG_KERNEL=",".join(FUSED))
-    excused = {(each.backend, each.case) for each in found.results if each.known or each.status == "pass"}
-    assert (code, excused) == (1, set())
+    covered = {(each.backend, each.case) for each in found.results if each.known or each.status == "pass"}
+    assert (code, covered) == (1, set())
 
 
 def test_a_row_of_the_lowest_number_gives_zeros_on_efficient_but_for_fp16(run):

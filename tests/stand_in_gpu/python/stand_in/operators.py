@@ -1,4 +1,4 @@
-"""Each CUDA operator runs its CPU twin on the same memory, under the rules that hold on a GPU."""
+"""Each CUDA operator runs its CPU version on the same memory, under the rules that hold on a GPU."""
 
 import os
 
@@ -27,8 +27,8 @@ def kernels():
             op = getattr(getattr(torch.ops.aten, name), overload or "default")
             # The outer attention operators are host code, which calls the inner ones through the dispatcher.
             if not (op.is_view or name.startswith((*_HOST_ONLY, "_scaled_dot_product"))):
-                has_twin = has_kernel(qualified, "CPU") or has_kernel(qualified, "CompositeExplicitAutograd")
-                found[op] = Twin(op) if has_twin else _missing(op)
+                has_cpu_version = has_kernel(qualified, "CPU") or has_kernel(qualified, "CompositeExplicitAutograd")
+                found[op] = OnCpu(op) if has_cpu_version else _missing(op)
     return found
 
 
@@ -49,7 +49,7 @@ def _tensors_in(values):
     return found
 
 
-class Twin:
+class OnCpu:
     def __init__(self, op):
         arguments = op._schema.arguments
         self._op, self._name = op, op.overloadpacket.__name__
