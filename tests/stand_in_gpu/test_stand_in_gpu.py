@@ -117,7 +117,7 @@ def test_the_report_names_the_guard_that_fixes_a_fault(launch):
     assert re.search("efficient-saved-.*: 1 check on efficient; keep-saved-strides fixes 1 of the 1", done.stdout)
 
 
-def test_a_known_fault_does_not_excuse_a_wrong_answer_beside_it(run):
+def test_a_known_fault_does_not_cover_a_wrong_answer_beside_it(run):
     """Each case meets a known issue of its kernel, which is about another tensor or another kind of finding."""
     cases = {
         "efficient": "fp16-b2-h2-lq9-lk24-d16-grad:qkv-autograd:save_on_cpu",
