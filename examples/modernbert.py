@@ -1,12 +1,44 @@
-"""Runs ModernBERT on a text of about 70 tokens, which is more than one tile of keys."""
+"""ModernBERT, and a workaround for ROCm that replaces the `forward` of its attention modules. It needs transformers 5.
 
-import sys
+sdpa-harness run --model examples.modernbert:encoder --patch examples.modernbert:install_layout_guard
+"""
+
+import functools
 
 import torch
+import torch.nn.functional as F
 from transformers import AutoModel, AutoTokenizer
+from transformers.models.modernbert.modeling_modernbert import ModernBertAttention, apply_rotary_pos_emb
 
-name = sys.argv[1] if sys.argv[1:] else "answerdotai/ModernBERT-base"
-model = AutoModel.from_pretrained(name, attn_implementation="sdpa", dtype=torch.float16)
-text = "A kernel that steps through the values with the stride of the keys is right for the first tile alone. " * 3
-with torch.no_grad():
-    print(model(**AutoTokenizer.from_pretrained(name)(text, return_tensors="pt")).last_hidden_state.shape)
+NAME = "answerdotai/ModernBERT-base"
+# This makes about 50 tokens. One tile of 32 keys would hide the fault.
+TEXT = "A kernel that steps through the values with the stride of the keys is right for the first tile alone. " * 2
+
+
+def encoder(device):
+    model = AutoModel.from_pretrained(NAME, attn_implementation="sdpa").to(device)
+    return model, AutoTokenizer.from_pretrained(NAME)(TEXT, return_tensors="pt").to(device)
+
+
+def install_layout_guard(model, force=False):
+    """Gives ROCm's efficient kernel contiguous tensors. Other builds of torch keep the model's own code."""
+    if force or (torch.version.hip and torch.backends.cuda.mem_efficient_sdp_enabled()):
+        for module in model.modules():
+            if isinstance(module, ModernBertAttention):
+                module.forward = functools.partial(_forward, module)
+
+
+def force_layout_guard(model):
+    """Lets the guard act where ROCm's kernels run from their source, on any build of torch."""
+    install_layout_guard(model, force=True)
+
+
+def _forward(self, hidden_states, position_embeddings, attention_mask=None, **_):
+    # V stays a slice of this projection, while the rotation gives Q and K new memory with a shorter row stride.
+    query, key, value = self.Wqkv(hidden_states).unflatten(-1, (3, -1, self.head_dim)).permute(2, 0, 3, 1, 4)
+    query, key = apply_rotary_pos_emb(query, key, *position_embeddings)
+    dropout = self.attention_dropout if self.training else 0.0
+    out = F.scaled_dot_product_attention(
+        query.contiguous(), key.contiguous(), value.contiguous(), attention_mask, dropout
+    )
+    return self.out_drop(self.Wo(out.transpose(1, 2).flatten(2))), None

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from sdpa_cases.axes import AXES, AXIS_CHOICES, DEFAULTS, MASK_DEFAULTS, SIZES, TENSORS
 from sdpa_cases.errors import CaseError, require, require_choice
-from sdpa_cases.kinds import problem_of
+from sdpa_cases.kinds import UsersModelProblem, problem_of
 from sdpa_cases.layouts import Layouts, Placement, layout_names, needed_overlap, place
 from sdpa_cases.packed import check_request_sizes, resize_requests
 from sdpa_cases.problem import Problem
@@ -30,6 +30,7 @@ GRADIENT_AXES = ("autograd", "grad_out_layout", "grad_out_repeats", "grad_out_ov
 _EXAMPLE_ID = "bf16-b2-h4-lq33-lk65-d16-mask:padding-mshape:b11k-grad:qkv-v:bshd"
 _LAYOUT = "_layout"
 _AFTER = "-after-"
+USERS_MODEL = "model:"  # The id of a user's own model is this, and the name of its function.
 _ALWAYS_IN_ID = ("dtype", "batch", "heads", "q_len", "kv_len", "head_dim")
 _AXIS_OF_PREFIX = {row.prefix: name for name, row in AXES.items() if row.prefix}
 _FLAGS = "|".join(row.prefix for row in AXES.values() if row.type is bool)
@@ -66,6 +67,8 @@ class Case:
     @classmethod
     def from_id(cls, case_id: str) -> Case:
         try:
+            if case_id.startswith(USERS_MODEL):
+                return cls(UsersModelProblem(model=case_id.removeprefix(USERS_MODEL)))
             texts = case_id.split(_AFTER)
             require(len(texts) <= 1 + MAX_EARLIER_CALLS, f"a case may name at most {MAX_EARLIER_CALLS} earlier calls")
             case = cls.of(**_parse_id(texts.pop()))
@@ -77,6 +80,8 @@ class Case:
 
     @cached_property
     def id(self) -> str:
+        if self.problem.function:
+            return USERS_MODEL + self.problem.function
         return _format_id(self.axes()) + (_AFTER + self.after.id if self.after else "")
 
     def calls(self) -> list[Case]:

@@ -75,12 +75,33 @@ class ModelProblem(ModelAxes, Problem):
             raise TooLarge(f"a model may be {MAX_MODEL_WIDTH:,} wide, with {MAX_MODEL_SCORES:,} scores in a call")
 
 
+@dataclass(frozen=True, kw_only=True)
+class UsersModelProblem(ModelAxes, Problem):
+    """A user's own model. Its axis `model` names the function that makes it, and no other axis says anything of it."""
+
+    is_model = True
+    why_no_layouts = ModelProblem.why_no_layouts
+
+    def __post_init__(self) -> None:
+        require(":" in self.model, f"a model of your own is named as module:function, not {self.model!r}")
+        vars(self).update(kv_heads=self.heads, v_dim=self.head_dim)
+
+    @property
+    def function(self) -> str:  # type: ignore[override]
+        return self.model
+
+
 _KINDS = {ModelAxes: ModelProblem, PackedAxes: PackedProblem, OnnxAxes: OnnxProblem}
 _KIND_OF_AXIS: dict[str, type[Problem]] = {axis.name: kind for axes, kind in _KINDS.items() for axis in fields(axes)}
 
 
 def problem_of(**axes: Any) -> Problem:
     """Returns a problem of the kind whose axes are set. The axes of other kinds may be given with their defaults."""
+    if ":" in str(axes.get("model")):
+        problem = UsersModelProblem(model=axes["model"])
+        for name, value in axes.items():
+            require(value == problem.axis(name), f"a model of your own decides {name} itself")
+        return problem
     axes.setdefault("kv_len", axes.get("q_len", DEFAULTS["q_len"]))
     kind_specific = {}
     for name in _KIND_OF_AXIS:

@@ -24,7 +24,10 @@ _TIMESTEP = 500
 
 class Runnable(NamedTuple):
     model: nn.Module
-    run: Callable[[], Tensor]  # This runs the model, and returns the output without its padding positions.
+    forward: Callable[[Any], Tensor]  # This runs the model or its replacement, and drops the padding positions.
+
+    def run(self) -> Tensor:
+        return self.forward(self.model)
 
 
 def build(problem: Problem, device: torch.device) -> Runnable:
@@ -64,13 +67,13 @@ class _Builder:
         model, tokens, mask = self._llama(), self._tokens(self._problem.kv_len), self._mask
         prompt, config = self._problem.kv_len - self._problem.q_len, model.config
 
-        def run() -> Tensor:
+        def forward(model: Any) -> Tensor:
             # The cache is passed by position, since its name differs between releases.
             cache = StaticCache(config, config.max_position_embeddings) if static else DynamicCache(config=config)
             first = model(tokens[:, :prompt], None if mask is None else mask[:, :prompt], None, cache)[0]
             return self._unpadded(torch.cat([first, model(tokens[:, prompt:], mask, None, cache)[0]], dim=1))
 
-        return Runnable(model, run)
+        return Runnable(model, forward)
 
     def llama_static(self) -> Runnable:
         return self.llama_decode(static=True)
@@ -81,7 +84,7 @@ class _Builder:
         sizes = {"d_model": self._width, "d_ff": self._width, "d_kv": problem.head_dim, "num_heads": problem.heads}
         model = self._text_model("T5", None, num_layers=_LAYERS, **sizes)
         source, target = self._tokens(problem.kv_len), self._tokens(problem.q_len)
-        return Runnable(model, lambda: model(source, self._mask, decoder_input_ids=target)[0])
+        return Runnable(model, lambda model: model(source, self._mask, decoder_input_ids=target)[0])
 
     def whisper(self) -> Runnable:
         """Builds a Whisper whose encoder reads kv_len frames and whose decoder reads q_len tokens."""
@@ -91,7 +94,7 @@ class _Builder:
         lengths = {"max_source_positions": problem.kv_len, "max_target_positions": problem.q_len}
         model = self._text_model("Whisper", d_model=self._width, num_mel_bins=8, **lengths, **sizes)
         audio, tokens = self._normal("sound", problem.batch, 8, 2 * problem.kv_len), self._tokens(problem.q_len)
-        return Runnable(model, lambda: model(audio, decoder_input_ids=tokens)[0])
+        return Runnable(model, lambda model: model(audio, decoder_input_ids=tokens)[0])
 
     def unet(self) -> Runnable:
         """Builds a UNet in which q_len pixels attend to each other, and to a prompt of kv_len tokens."""
@@ -112,7 +115,7 @@ class _Builder:
         rows = max(count for count in range(1, math.isqrt(problem.q_len) + 1) if problem.q_len % count == 0)
         latent = self._normal("latent", problem.batch, _LATENT_CHANNELS, rows, problem.q_len // rows)
         prompt = self._normal("prompt", problem.batch, problem.kv_len, self._width)
-        return Runnable(model, lambda: model(latent, _TIMESTEP, prompt, encoder_attention_mask=self._mask)[0])
+        return Runnable(model, lambda model: model(latent, _TIMESTEP, prompt, encoder_attention_mask=self._mask)[0])
 
     def dit(self) -> Runnable:
         import diffusers
@@ -122,7 +125,7 @@ class _Builder:
         model = self._initialize(diffusers.DiTTransformer2DModel(sample_size=side, patch_size=1, **sizes))
         latent = self._normal("latent", problem.batch, _LATENT_CHANNELS, side, side)
         timesteps = torch.full((problem.batch,), _TIMESTEP, device=self._device)
-        return Runnable(model, lambda: model(latent, timesteps, self._tokens(1)[:, 0])[0])
+        return Runnable(model, lambda model: model(latent, timesteps, self._tokens(1)[:, 0])[0])
 
     def _text_model(self, family: str, attention: str | None = "sdpa", /, **sizes: Any) -> Any:
         import transformers
@@ -145,7 +148,7 @@ class _Builder:
 
     def _in_one_pass(self, model: Any, **options: Any) -> Runnable:
         tokens = self._tokens(self._problem.q_len)
-        return Runnable(model, lambda: self._unpadded(model(tokens, attention_mask=self._mask, **options)[0]))
+        return Runnable(model, lambda model: self._unpadded(model(tokens, attention_mask=self._mask, **options)[0]))
 
     def _normal(self, name: str, *shape: int) -> Tensor:
         numbers = torch.from_numpy(noise.normal(name, self._problem.seed, shape))

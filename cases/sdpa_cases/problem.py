@@ -37,6 +37,7 @@ class Problem(DenseAxes):
 
     is_packed: ClassVar[bool] = False  # True for a batch of requests without padding, as a serving engine has.
     is_model: ClassVar[bool] = False  # True for a whole model, which makes SDPA calls of its own.
+    function: ClassVar[str] = ""  # A user's own model comes from this function, named as `module:function`.
     why_no_layouts: ClassVar[str] = ""  # The error message for a layout, in a subclass that arranges its own memory.
 
     def __post_init__(self) -> None:

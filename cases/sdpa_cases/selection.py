@@ -47,6 +47,8 @@ class Condition(NamedTuple):
     modulus: int = 0  # If this is set, the condition is on the remainder of a size.
 
     def holds(self, case: Case) -> bool:
+        if case.problem.function and self.name != "model":  # Nothing else is known of a user's own model.
+            return False
         if self.name in FACTS:
             return FACTS[self.name](case) in self.allowed
         value = case.problem.q_len * case.problem.kv_len if self.name == LENGTH_PRODUCT else case.axis(self.name)

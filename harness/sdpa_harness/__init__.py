@@ -12,14 +12,15 @@ if TYPE_CHECKING:
     from sdpa_harness.capturing.recording import capture
     from sdpa_harness.errors import WrongCall
     from sdpa_harness.report.stored_runs import load
-    from sdpa_harness.testing import assert_conforms
+    from sdpa_harness.testing import assert_conforms, assert_model_conforms
 
 __version__ = "0.1.0"
-__all__ = ["WrongCall", "assert_conforms", "capture", "load", "packed", "supports"]
+__all__ = ["WrongCall", "assert_conforms", "assert_model_conforms", "capture", "load", "packed", "supports"]
 
 _HOMES = {
     "WrongCall": "sdpa_harness.errors",
     "assert_conforms": "sdpa_harness.testing",
+    "assert_model_conforms": "sdpa_harness.testing",
     "capture": "sdpa_harness.capturing.recording",
     "load": "sdpa_harness.report.stored_runs",
     "packed": "sdpa_harness.backends.packed",

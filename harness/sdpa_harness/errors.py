@@ -1,9 +1,14 @@
 """Defines the harness's errors, and turns any exception into a one-line message."""
 
+import os
+import re
+import sysconfig
 import traceback
 from collections.abc import Collection
 
 from sdpa_harness.origins import origin_of
+
+_PLUMBING = re.compile(r"/(sdpa_harness|sdpa_cases|torch)/|^<frozen ")
 
 
 class HarnessError(Exception):
@@ -42,6 +47,24 @@ def one_line(error: BaseException) -> str:
 def short_line(text: str) -> str:
     """Returns a kernel's message as one short line that can be encoded."""
     return " ".join(text.split())[:500].encode(errors="backslashreplace").decode()
+
+
+def users_frames(error: BaseException) -> list[str]:
+    """Returns the traceback's lines in the user's own code, and the library's line that raised, if it was one."""
+
+    def is_installed(frame: traceback.FrameSummary) -> bool:
+        return "-packages/" in frame.filename
+
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if not _PLUMBING.search(each.filename)]
+    frames = [
+        each for each in frames if is_installed(each) or not each.filename.startswith(sysconfig.get_path("stdlib"))
+    ]
+    own = [each for each in frames[:-1] if not is_installed(each)] or frames[:-1][:1]
+    return [f"{place_in_source(each.filename, each.lineno)}, in {each.name}: {each.line}" for each in own + frames[-1:]]
+
+
+def place_in_source(file: str, line: int | None) -> str:
+    return f"{file.removeprefix(f'{os.getcwd()}/').rpartition('-packages/')[2]}:{line}"
 
 
 def require_name(role: str, name: str, built_in: Collection[str]) -> None:

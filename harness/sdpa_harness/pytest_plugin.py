@@ -6,7 +6,7 @@ pytest loads this module whenever it starts, so the rest of the harness is impor
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import TYPE_CHECKING
 
 import pytest
@@ -19,10 +19,9 @@ if TYPE_CHECKING:
     from sdpa_harness.results.judge import JudgedCheck
     from sdpa_harness.testing import NameOrCallable
 
-_REPEATABLE = ("case", "backend", "guard", "require", "known-issues")
+_REPEATABLE = ("case", "model", "patch", "backend", "guard", "require", "known-issues")
 _TYPES = {"timeout": float, "repeat": int}
-# For each running test, this list holds the function through which `assert_conforms` makes its checks.
-running_tests: list[Callable[..., JudgedCheck]] = []
+running_tests: list[_RunningTest] = []
 _RUN: pytest.StashKey[PytestRun] = pytest.StashKey()
 _VERDICTS: pytest.StashKey[list[JudgedCheck]] = pytest.StashKey()
 
@@ -104,16 +103,33 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize("sdpa_check", checks, ids=[check.id for check in checks])
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
-    def check(backend: NameOrCallable, case: Case, guard: NameOrCallable | None) -> JudgedCheck:
+class _RunningTest:
+    """The assertions of `sdpa_harness.testing` make their checks through this, so that the run records them."""
+
+    def __init__(self, item: pytest.Item) -> None:
+        self._item = item
+
+    def check(self, backend: NameOrCallable, case: Case, guard: NameOrCallable | None) -> JudgedCheck:
         __tracebackhide__ = True
-        judged = _run(item.config).check(item, backend, case, guard)
-        item.stash[_VERDICTS].append(judged)
+        judged = _run(self._item.config).check(self._item, backend, case, guard)
+        self._item.stash[_VERDICTS].append(judged)
         return judged
 
+    def check_model(
+        self, model: NameOrCallable, patch: NameOrCallable | None, backend: NameOrCallable | None
+    ) -> list[JudgedCheck]:
+        __tracebackhide__ = True
+        checks = _run(self._item.config).check_model(self._item, model, patch, backend)
+        # A model that is wrong without its patch is no expected failure, and one that some backend declines is no skip.
+        shipped = [each for each in checks if bool(each.result.guard) == bool(patch)]
+        self._item.stash[_VERDICTS] += [each for each in shipped if each.why_expected]
+        return checks
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
     item.stash[_VERDICTS] = []
-    running_tests.append(check)
+    running_tests.append(_RunningTest(item))
     try:
         return (yield)
     finally:

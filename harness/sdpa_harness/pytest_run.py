@@ -27,7 +27,7 @@ from sdpa_harness.results.runs import RunRecorder, claim_folder, header_mismatch
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
 from sdpa_harness.targets import Target
-from sdpa_harness.testing import NameOrCallable
+from sdpa_harness.testing import NameOrCallable, judge_model
 
 _SOME_TESTS = "pytest ran only some of its tests"
 
@@ -38,10 +38,16 @@ class _Update(msgspec.Struct):
     headers: list[RunHeader] = []
     results: list[Result] = []
     origins: dict[str, str] = {}  # Each backend's name varies with the test, so it is mapped to its definition.
+    ships_with: dict[str, list[str | None]] = {}  # Each model maps to the patches that tests have named for it.
     a_check_failed: bool = False
     skips_a_case: bool = False
     why_partial: str | None = None
     fault: str | None = None
+
+
+def _add_patches(ships_with: dict[str, list[str | None]], more: dict[str, list[str | None]]) -> None:
+    for case, patches in more.items():
+        ships_with[case] = list(dict.fromkeys([*ships_with.get(case, ()), *patches]))
 
 
 class PytestRun:
@@ -77,12 +83,14 @@ class PytestRun:
         if marker and suite is None and not self._options["case"]:
             suite = next(iter((*marker.args, *marker.kwargs.values())), None)
         if suite not in self._sessions:
-            worker = getattr(self._config, "workerinput", {})
-            slot = int("0" + "".join(filter(str.isdigit, worker.get("workerid", ""))))
-            request = Request.from_options({**self._options, "suite": suite})
-            self._sessions[suite] = Session(request, sessions_on_machine=worker.get("workercount", 1), first_slot=slot)
+            self._sessions[suite] = self._open_session(Request.from_options({**self._options, "suite": suite}))
             self._config.add_cleanup(self._sessions[suite].close)
         return self._sessions[suite]
+
+    def _open_session(self, request: Request) -> Session:
+        worker = getattr(self._config, "workerinput", {})
+        slot = int("0" + "".join(filter(str.isdigit, worker.get("workerid", ""))))
+        return Session(request, sessions_on_machine=worker.get("workercount", 1), first_slot=slot)
 
     def check(
         self, item: pytest.Item, backend: NameOrCallable, case: Case, guard: NameOrCallable | None
@@ -100,20 +108,42 @@ class PytestRun:
         except HarnessError as error:
             self._update.fault = f"the harness failed: {error}"
             raise error.with_traceback(None) from None
-        suite = session.plan.header.suite if of_suite else None
-        if suite not in self._sent:
-            self._sent.add(suite)
-            self._update.headers.append(msgspec.structs.replace(session.plan.header, suite=suite))
         for result in results:
             if result.rerun and any(target and target.pickled for target in (check.backend, check.guard)):
                 result.rerun = self._rerun_command(item, result, case)  # A test's callable may have no importable name.
-        self._update.results += results
+        self._send(item, session.plan.header.suite if of_suite else None, results)
         if origin_of(check.backend.name).is_users_code:
             self._update.origins[check.backend.name] = check.backend.defined_at or check.backend.name
-        self._update.why_partial = _SOME_TESTS if item.path in self._files_with_deselected else self._why_partial
         worst = min(map(session.plan.judge.check, results), key=lambda judged: judged.verdict)
         self._update.a_check_failed |= worst.fails_the_job
         return worst
+
+    def check_model(
+        self, item: pytest.Item, model: NameOrCallable, patch: NameOrCallable | None, backend: NameOrCallable | None
+    ) -> list[JudgedCheck]:
+        __tracebackhide__ = True
+        try:
+            judgement = judge_model(self.session(item).request, model, patch, backend, item.name, self._open_session)
+        except HarnessError as error:
+            self._update.fault = str(error)
+            raise error.with_traceback(None) from None
+        for result in judgement.run.results:
+            if result.rerun and any(map(callable, (model, patch, backend))):
+                result.rerun = shlex.join(["pytest", self._path_of(item)])
+        self._send(item, None, judgement.run.results)
+        _add_patches(self._update.ships_with, judgement.run.header.ships_with)
+        self._update.a_check_failed |= any(each.fails_the_job for each in judgement.checks)
+        return judgement.checks
+
+    def _send(self, item: pytest.Item, suite: str | None, results: list[Result]) -> None:
+        if suite not in self._sent:
+            self._sent.add(suite)
+            self._update.headers.append(msgspec.structs.replace(self.session(item).plan.header, suite=suite))
+        self._update.results += results
+        self._update.why_partial = _SOME_TESTS if item.path in self._files_with_deselected else self._why_partial
+
+    def _path_of(self, item: pytest.Item) -> str:
+        return f"{os.path.relpath(item.path, self._config.invocation_params.dir)}::{item.nodeid.partition('::')[2]}"
 
     def _with_unique_name(self, check: Check) -> Check:
         """Two lambdas in one test have the same name, so the second gets a number."""
@@ -128,16 +158,15 @@ class PytestRun:
 
     def _rerun_command(self, item: pytest.Item, result: Result, asked: Case) -> str:
         header, case_id = self.session(item).plan.header, result.reproducer or result.case
-        test = f"{os.path.relpath(item.path, self._config.invocation_params.dir)}::{item.nodeid.partition('::')[2]}"
         options = [("case", case_id), *header.options(result), ("baseline", header.baseline)]
         words = (f"--sdpa-{name}={value}" for name, value in options if value and name not in ("backend", "guard"))
-        return shlex.join(["pytest", test.replace(asked.id, case_id), *words])
+        return shlex.join(["pytest", self._path_of(item).replace(asked.id, case_id), *words])
 
     def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
         for item in items:
             self._files_with_deselected.add(item.path)
             names = {*vars(getattr(item, "module", None) or object), *getattr(item, "fixturenames", ())}
-            if names & {"assert_conforms", "sdpa_harness", "sdpa_case", "sdpa_check"}:
+            if names & {"assert_conforms", "assert_model_conforms", "sdpa_harness", "sdpa_case", "sdpa_check"}:
                 self._why_partial = _SOME_TESTS
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
@@ -168,6 +197,7 @@ class PytestRun:
             assert self._recorder
             self._recorder.add(result)
         received.origins |= update.origins
+        _add_patches(received.ships_with, update.ships_with)
         received.skips_a_case |= update.skips_a_case
         if self._reporting and not received.fault:
             received.fault = update.fault
@@ -214,6 +244,11 @@ class PytestRun:
         executed = {origins.get(result.backend) for result in recorder.run.results if result.status in EXECUTED}
         header.required += sorted(name for name, origin in origins.items() if origin not in executed)
         header.backends = [name for name in header.backends if name in {each.backend for each in recorder.run.results}]
+        header.ships_with, header.idle_guards = self._received.ships_with, []  # Tests may have brought other cases.
+        patches = sorted({patch for each in header.ships_with.values() for patch in each if patch} - {*header.patches})
+        header.patches = [*header.patches, *patches]
+        if header.ships_with:  # A model's test names its own guards.
+            header.guards = sorted({result.guard for result in recorder.run.results if result.guard})
         return header
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:

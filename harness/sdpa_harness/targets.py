@@ -1,4 +1,4 @@
-"""Names a backend or a guard in a form that can be sent to a worker process. This module loads without torch."""
+"""Names a backend, a guard or a model in a form that can be sent to a worker process. It loads without torch."""
 
 import functools
 import importlib
@@ -30,6 +30,7 @@ class Target:
     pickled: bytes | None = field(default=None, repr=False)
     module_files: tuple[tuple[str, str | None], ...] = ()  # pytest imports tests from places that are not on sys.path.
     defined_at: str = ""  # The callable's name and line number, which are the same in every test that passes it.
+    is_patch: bool = False  # It is a guard that takes a model, and not an attention function.
 
     @classmethod
     def of(cls, given: str | Callable[..., Any], place: str = "") -> "Target":

@@ -17,6 +17,7 @@ LAYERS = [
     ["backends"],
     ["libraries"],
     ["capturing"],
+    ["models"],
     ["checks"],
     ["runner"],
     ["report"],

@@ -16,7 +16,7 @@ from sdpa_harness import guards
 from sdpa_harness.backends import Backend, process_state, torch_kernels
 from sdpa_harness.backends.packed import PackedBackend
 from sdpa_harness.backends.user import UserBackend, declared_support
-from sdpa_harness.errors import UsageError, one_line, require_name
+from sdpa_harness.errors import UsageError, one_line, require_name, users_frames
 from sdpa_harness.guards.built_in import Guard
 from sdpa_harness.origins import EVERY_BACKEND, REGISTRIES, origin_of
 from sdpa_harness.targets import Target
@@ -71,12 +71,13 @@ def load_guard(target: Target) -> Guard:
     require_name("guard", target.name, [*guards.BUILT_IN, "none"])
     guard = _load_callable("guard", target)
     rule = f"the guard {target.name} must take an attention function and return one"
+    hint = "; a function that takes a model is a --patch"
     try:
         guarded = guard(lambda *args, **kwargs: None)
     except Exception as error:
-        raise UsageError(f"{rule}, but raised {one_line(error)}") from None
+        raise UsageError(f"{rule}, but raised {one_line(error)}{hint}") from None
     if not callable(guarded):
-        raise UsageError(f"{rule}, but returned {type(guarded).__name__}")
+        raise UsageError(f"{rule}, but returned {type(guarded).__name__}{hint}")
     return guard
 
 
@@ -85,8 +86,11 @@ def select_sdpa_for(backend: Target) -> None:
     F.scaled_dot_product_attention = _sdpa_history[-1] if origin_of(backend.name).is_users_code else _ORIGINAL_SDPA
 
 
-def _load_callable(role: str, target: Target) -> Callable[..., Any]:
-    before = process_state.read()
+@functools.lru_cache(maxsize=256)
+def resolve_callable(role: str, target: Target) -> Callable[..., Any]:
+    """Imports a user's function, with whatever its import does to the process."""
+    if not origin_of(target.name).is_users_code:
+        raise UsageError(f"a {role} is named as module:function, not {target.name!r}")
     try:
         if target.pickled:  # The pickle comes from the parent process, never from a file.
             sys.meta_path.append(_ModuleFiles(dict(target.module_files)))
@@ -94,9 +98,16 @@ def _load_callable(role: str, target: Target) -> Callable[..., Any]:
         else:
             found = pkgutil.resolve_name(target.name)
     except (Exception, SystemExit) as error:
-        raise UsageError(f"cannot load the {role} {target.name}: {one_line(error)}{_hint(target, error)}") from None
+        message = f"cannot load the {role} {target.name}: {one_line(error)}{_hint(target, error)}"
+        raise UsageError("\n".join([message, *users_frames(error)])) from None
     if not callable(found):
         raise UsageError(f"the {role} {target.name} is {type(found).__name__}, which cannot be called")
+    return found
+
+
+def _load_callable(role: str, target: Target) -> Callable[..., Any]:
+    before = process_state.read()
+    found = resolve_callable(role, target)
     if F.scaled_dot_product_attention is not before[process_state.REPLACED_SDPA]:
         _sdpa_history.append(F.scaled_dot_product_attention)
     changes = [each for each in process_state.changes_since(before) if each not in process_state.HARMLESS_ON_IMPORT]

@@ -19,10 +19,11 @@ from sdpa_cases.values import torch_dtype
 from sdpa_harness.backends import CallResult, Declined, SdpaBackend
 from sdpa_harness.backends.spec import Support
 from sdpa_harness.errors import one_line
-from sdpa_harness.guards.built_in import Attention, is_causal_bias
+from sdpa_harness.guards.built_in import Attention, is_causal_bias, is_enabled
 
 HAS_GQA = "enable_gqa" in str(torch.ops.aten.scaled_dot_product_attention.default._schema)
 _HAS_SDP_CHOICE = ("cpu", "cuda", "xpu")  # On these devices torch tells which kernel it would choose.
+_FASTEST_FIRST = ("cpu", "overrideable", "flash", "cudnn", "efficient", "math")
 _KERNEL_OF_OP = {
     "_safe_softmax": "math",
     "_softmax": "math",
@@ -232,6 +233,25 @@ def chosen_kernel(query: torch.Tensor, *tensors: Any, **options: Any) -> str | N
         if backend.sdpa_flag == flag.name and not _needed_device(backend.name, query.device):
             return backend.name
     return "math"
+
+
+def why_not_faster(kernel: str, query: torch.Tensor, *tensors: Any, **options: Any) -> str:
+    """Returns torch's reasons for passing over each kernel that is usually faster than the one that ran."""
+    if kernel not in _FASTEST_FIRST or query.device.type not in _HAS_SDP_CHOICE:
+        return ""
+    reasons = []
+    for name in _FASTEST_FIRST[: _FASTEST_FIRST.index(kernel)]:
+        if BY_NAME[name].why_unavailable(query.device):
+            continue
+        if not is_enabled("flash" if name == "cpu" else name):
+            reasons.append(f"{name}: the program has turned it off")
+            continue
+        try:
+            with contextlib.suppress(IndexError, RuntimeError), BY_NAME[name].forcing():
+                torch._fused_sdp_choice(query, *tensors, **options)
+        except Declined as declined:
+            reasons.append(f"{name}: {declined}")
+    return "; ".join(reasons)
 
 
 def _watched_call(result: CallResult, *tensors: Any, **options: Any) -> torch.Tensor:

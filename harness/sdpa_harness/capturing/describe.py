@@ -23,9 +23,9 @@ from sdpa_cases.layouts import Placement, layout_names, place
 from sdpa_cases.problem import MAX_TENSOR_ELEMENTS, Problem
 from sdpa_cases.tensors import without_expanded_dims
 from sdpa_harness.capturing.intercept import Call
+from sdpa_harness.guards.built_in import HIDDEN_BELOW
 
 _DTYPE_NAMES = {getattr(torch, long): short for short, long in DTYPES.items()}
-_HIDDEN_BELOW = -(2**13)  # An additive mask below this hides its key. That includes -1e4 as bf16 rounds it.
 _FAR_OFFSET = 2**24  # A view that starts further into its storage keeps only its alignment.
 _ALIGNMENT = 2**12  # That alignment is kept modulo this many elements.
 _cached = functools.lru_cache(maxsize=256)  # A model's layers repeat a few calls.
@@ -198,7 +198,7 @@ def mask_axes(mask: Tensor, problem: Problem) -> tuple[dict[str, Any], bytes]:
     dims = zip("bhqk"[-mask.dim() :], mask.shape, problem.score_shape[-mask.dim() :], strict=True)
     shape = "".join(letter if size == full != 1 else "1" for letter, size, full in dims)
     axes = {"mask": "captured", "mask_shape": shape}
-    visible = mask if mask.dtype == torch.bool else ~(mask < _HIDDEN_BELOW)
+    visible = mask if mask.dtype == torch.bool else ~(mask < HIDDEN_BELOW)
     if mask.dtype != torch.bool:
         axes["mask_type"] = "fp32" if mask.dtype == torch.float32 else "additive"
         axes["mask_fill"] = _nearest_fill(mask.masked_fill(visible, -math.inf))

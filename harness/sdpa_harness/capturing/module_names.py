@@ -49,6 +49,13 @@ class ModuleNames:
         self._by_id: dict[int, str] = {}
         self._by_path: dict[str, str] = {}
 
+    def add(self, model: nn.Module) -> None:
+        """Names the model's modules now. A module that has a name keeps it, even if a patch has wrapped its model."""
+        self._name_all(model, type(model).__name__)
+
+    def of(self, module: nn.Module) -> str | None:
+        return self._by_id.get(id(module))
+
     def current(self, module_path: str | None = None) -> str:
         """Returns the name of the innermost running module, or a file and line if there is none."""
         modules, line, stack = [], None, list(frames())

@@ -54,9 +54,14 @@ class Setup:
     repeat: int = 0  # A check makes this many further calls, in search of races.
 
     @classmethod
-    def load(cls, check: Check, device: torch.device, timer: Timer, repeat: int = 0) -> "Setup":
-        backend, guard = load_backend(check.backend), load_guard(check.guard) if check.guard else None
-        restore_switches(backend.support.conventions.precision)
+    def load(
+        cls, check: Check, device: torch.device, timer: Timer, repeat: int = 0, *, keep_switches: bool = False
+    ) -> "Setup":
+        """A patch is not loaded here, since even its import may change the process."""
+        backend = load_backend(check.backend)
+        guard = load_guard(check.guard) if check.guard and not check.patch else None
+        if not keep_switches:
+            restore_switches(backend.support.conventions.precision)
         return cls(check, backend, guard, device, timer, repeat)
 
     @property
@@ -66,13 +71,15 @@ class Setup:
     def on(self, case: Case) -> "Setup":
         return replace(self, check=replace(self.check, case=case))
 
-    def conventions(self, problem: Problem) -> Conventions:
+    def conventions(self, problem: Problem, matmul_format: str | None = None) -> Conventions:
         """Returns the backend's and the platform's conventions, unless a guard fills the rows with no visible key.
 
-        Packed requests have such rows only as the padding of their dense form.
+        Packed requests have such rows only as the padding of their dense form. A model may have set torch's float32
+        matrix products to a coarser `matmul_format`.
         """
         guards = getattr(self.guard, "guards", [self.guard])
         own = with_platform_rounding(self.backend.support.conventions, self.device)
+        own = replace(own, precision=own.precision or matmul_format)
         if rescue_rows in guards and problem.mask != "none" and own.empty_rows != "zeros":
             # The guard sees only the mask, so a row that a window empties still gets the kernel's own answer.
             return replace(own, empty_rows="undefined" if problem.features else "zeros")

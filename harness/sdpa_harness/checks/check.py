@@ -15,6 +15,16 @@ class Check:
     guard: Target | None = None
     measures_guard_cost: bool = False  # The guard's cost is measured after this check.
     is_extra: bool = False  # The backend or guard was added by default, and not named by the user.
+    pickled_model: Target | None = None  # A test has passed the function of a user's model itself, and not its name.
+
+    @property
+    def model(self) -> Target | None:
+        """The function that makes a user's own model, if the case is one."""
+        return (self.pickled_model or Target(self.case.problem.function)) if self.case.problem.function else None
+
+    @property
+    def patch(self) -> Target | None:
+        return self.guard if self.guard and self.guard.is_patch else None
 
     @property
     def key(self) -> CheckKey:

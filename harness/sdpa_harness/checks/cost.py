@@ -1,4 +1,7 @@
-"""Measures the memory that a guard (a workaround that wraps SDPA) adds to an attention call and, if asked, the time."""
+"""Measures the memory that a guard (a workaround that wraps SDPA) adds to an attention call and, if asked, the time.
+
+A patch can act anywhere in a model, so its cost is that of a whole run.
+"""
 
 import contextlib
 import functools
@@ -15,23 +18,27 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from sdpa_cases.problem import Problem
-from sdpa_harness.backends import CallResult, SdpaBackend
+from sdpa_harness.backends import CallResult, Declined, SdpaBackend
 from sdpa_harness.backends.torch_kernels import ModeWithoutDynamo
-from sdpa_harness.capturing.describe import describe
-from sdpa_harness.capturing.intercept import Call
+from sdpa_harness.capturing.intercept import Call, intercepting
 from sdpa_harness.checks.calls import Setup, as_kernel, ignoring_exceptions
-from sdpa_harness.checks.model import visit_calls
+from sdpa_harness.checks.model import as_shipped, case_of_call, reference_of, visit_calls
 from sdpa_harness.devices import synchronize
 from sdpa_harness.guards.built_in import Attention
+from sdpa_harness.models.isolation import original_torch
+from sdpa_harness.models.loading import Model
+from sdpa_harness.models.reference import on_math
 from sdpa_harness.results.records import Cost
 
-_MIN_ROUNDS, _MAX_ROUNDS = 3, 7
+_MIN_ROUNDS, _MAX_ROUNDS, _MODEL_ROUNDS = 3, 7, 5
 _ENOUGH_SECONDS = 0.02  # Rounds beyond the minimum are made only for calls so quick that all rounds take less.
 
 
 def measure_cost(setup: Setup, *, timed: bool) -> Cost | None:
     """Returns the guard's cost on the check's case. This is a separate step: the unguarded kernel may crash."""
     backend, guard, problem = setup.backend, setup.guard, setup.case.problem
+    if setup.check.patch:
+        return None if backend.always_interprets else _cost_of_patch(setup)
     if not guard or not isinstance(backend, SdpaBackend) or problem.invalid != "none":
         return None
     if problem.mask_type == "causal_bias":  # In torch 2.4, reading any attribute of such a mask raises.
@@ -53,12 +60,53 @@ def measure_cost(setup: Setup, *, timed: bool) -> Cost | None:
                 _add_times(cost, functools.partial(_time_call, setup, call), bare, guard(bare))
             costs.append(cost)
 
+    def measure_models_call(call: Call) -> None:
+        if case := case_of_call(call):
+            measure(call, case.problem)
+
     if problem.is_model:
-        visit_calls(problem, setup.device, lambda call: measure(call, describe(call).case.problem))
+        visit_calls(reference_of(setup).model, measure_models_call)
     else:
         inputs = setup.case.inputs(setup.device)
         measure(Call(inputs.q, inputs.k, inputs.v, inputs.options), problem, **inputs.per_head)
     return Cost.total(costs)
+
+
+def _cost_of_patch(setup: Setup) -> Cost | None:
+    """A patch cannot be undone, so the runs cannot alternate. The range spans all of their timings."""
+    with ignoring_exceptions():
+        off, bare_peak = _measure_model(setup, reference_of(setup).model)
+        with as_shipped(setup) as model:
+            on, peak = _measure_model(setup, model)
+        added_range = (round(min(on) - max(off), 7), round(max(on) - min(off), 7))
+        times = {"seconds": round(min(off), 7), "added_seconds": round(min(on) - min(off), 7)}
+        return Cost(calls=1, **times, added_bytes=peak - bare_peak, added_range=added_range)
+    return None
+
+
+def _measure_model(setup: Setup, model: Model) -> tuple[list[float], int]:
+    """Returns the seconds of several runs on the backend, and the peak bytes of one."""
+    backend, seconds, allocations = setup.backend, list[float](), _Allocations()
+    assert isinstance(backend, SdpaBackend)
+    attention = backend.attention(CallResult(records_kernel=False), Problem())
+
+    def attend(call: Call) -> Tensor:
+        setup.timer.start_call()
+        with contextlib.suppress(Declined), original_torch():
+            case = None if backend.is_plain_sdpa else case_of_call(call)
+            if not (case and backend.support.first_unsupported(case.problem)):
+                return call.run(attention if backend.is_plain_sdpa else _without_dispatch_modes(attention))
+        return on_math(call)
+
+    modes: list[Any] = [allocations, *[contextlib.nullcontext()] * _MODEL_ROUNDS]  # The first run is the warm-up too.
+    for mode in modes:
+        run, _ = model.start()
+        with as_kernel(CallResult(), setup), intercepting(attend), mode:
+            start = time.perf_counter()
+            run()
+            synchronize(setup.device)
+            seconds.append(time.perf_counter() - start)
+    return seconds[1:], allocations.peak
 
 
 def _time_call(setup: Setup, call: Call, attention: Attention) -> float:
@@ -95,7 +143,7 @@ def _without_dispatch_modes(attention: Attention) -> Attention:
 
 
 def _peak_bytes(setup: Setup, call: Call, attention: Attention) -> int:
-    with _Allocations(call) as allocations:
+    with _Allocations() as allocations:
         _time_call(setup, call, attention)
     return int(allocations.peak)
 
@@ -103,16 +151,25 @@ def _peak_bytes(setup: Setup, call: Call, attention: Attention) -> int:
 class _Allocations(ModeWithoutDynamo):
     """Tracks the most bytes that new tensors hold at once. A kernel's own scratch memory is not seen."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._sizes = {StorageWeakRef(tensor.untyped_storage()): 0 for tensor in call.tensors.values()}
+        self._earlier: set[StorageWeakRef] = set()  # These storages, such as weights, were there before.
+        self._sizes: dict[StorageWeakRef, int] = {}
         self.peak = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._earlier.update(_storages((args, kwargs)).keys() - self._sizes.keys())
         result = func(*args, **(kwargs or {}))
-        for leaf in tree_leaves(result):
-            if type(leaf) is Tensor:
-                with contextlib.suppress(NotImplementedError):  # The tensor has no storage.
-                    self._sizes.setdefault(StorageWeakRef(leaf.untyped_storage()), leaf.untyped_storage().nbytes())
-        self.peak = max(self.peak, sum(size for storage, size in self._sizes.items() if not storage.expired()))
+        sizes = self._sizes | {ref: size for ref, size in _storages(result).items() if ref not in self._earlier}
+        self._sizes = {ref: size for ref, size in sizes.items() if not ref.expired()}
+        self.peak = max(self.peak, sum(self._sizes.values()))
         return result
+
+
+def _storages(values: object) -> dict[StorageWeakRef, int]:
+    sizes = {}
+    for leaf in tree_leaves(values):
+        if type(leaf) in (Tensor, torch.nn.Parameter):
+            with contextlib.suppress(NotImplementedError):  # The tensor has no storage.
+                sizes[StorageWeakRef(leaf.untyped_storage())] = leaf.untyped_storage().nbytes()
+    return sizes

@@ -19,7 +19,7 @@ from sdpa_harness.devices import is_out_of_memory
 from sdpa_harness.guard_specs import only_avoids_kernels
 from sdpa_harness.oracle.bits import index_of_largest
 from sdpa_harness.oracle.compare import Oracle, Verdict, format_number
-from sdpa_harness.oracle.fingerprints import output_fingerprint
+from sdpa_harness.oracle.fingerprints import digest_of, output_fingerprint
 from sdpa_harness.results.records import CheckKey, Finding, Kind
 
 
@@ -53,6 +53,7 @@ def check_dense(setup: Setup, progress: Progress) -> None:
     if not (progress.findings or result.declined):
         fingerprint = functools.partial(output_fingerprint, outputs["out"])
         progress.details["fingerprint"] = call.oracle.memo.get(("fingerprint", call.verdict), [], fingerprint)
+        progress.details["digest"] = digest_of(outputs["out"])
         if signature:
             passed = _PassedCheck(key, call.oracle, call.verdict, set())
             passed = _passed_checks(caller.problem, setup.device).setdefault(signature, passed)

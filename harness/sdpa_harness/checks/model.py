@@ -1,183 +1,193 @@
-"""Checks a whole model. Each of its SDPA calls goes to the backend, and is compared with the float64 reference.
+"""Checks a whole model, perhaps under a patch or a guard. Each SDPA call goes to the backend, and is judged alone.
 
-The model first runs on SDPA's MATH backend, to learn its output and which calls it makes. No call is repeated for
-further tests, since an extra call would change the model's state.
+The model first runs unpatched on SDPA's MATH backend, before the patch is even imported. The patched model must
+compute the same there. No call is repeated for further tests, since an extra call would change the model's state.
 """
 
 import contextlib
 import functools
-import math
+import zlib
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sdpa_cases import Case, models, noise
-from sdpa_cases.models import Runnable
-from sdpa_cases.problem import Problem
-from sdpa_harness.backends import CallResult, Declined, SdpaBackend
-from sdpa_harness.capturing.describe import Described, describe
-from sdpa_harness.capturing.intercept import Call, intercepting
-from sdpa_harness.capturing.live_check import LiveCheck, hook_gradients, nonfinite_input, with_own_gradients
-from sdpa_harness.capturing.module_names import ModuleNames
-from sdpa_harness.checks.calls import KernelRaised, Progress, Setup, as_kernel, wrong_kernel
+from sdpa_cases import Case, CaseError
+from sdpa_harness.backends.loading import resolve_callable
+from sdpa_harness.capturing.describe import describe
+from sdpa_harness.capturing.hooks import hidden_from_program
+from sdpa_harness.capturing.intercept import Call
+from sdpa_harness.checks.calls import KernelRaised, Progress, Setup
+from sdpa_harness.checks.model_calls import Router
 from sdpa_harness.devices import HOST, device_fault, is_out_of_memory
-from sdpa_harness.errors import UsageError, one_line
-from sdpa_harness.oracle.bits import InputWatch
-from sdpa_harness.oracle.compare import in_context
-from sdpa_harness.results.records import Finding, ModelRun, round_for_storage
+from sdpa_harness.errors import HarnessError, UsageError, one_line, users_frames
+from sdpa_harness.models.isolation import original_torch
+from sdpa_harness.models.loading import Model, built_in_model, users_model
+from sdpa_harness.models.reference import Effect, Reference, on_math
+from sdpa_harness.models.tracing import Trace, trace
+from sdpa_harness.results.records import Finding, ModelRun
+from sdpa_harness.targets import Target
+
+_NO_CALL = (
+    "makes no call of scaled_dot_product_attention, so there is nothing to judge. Load a transformers model with"
+    ' attn_implementation="sdpa". nn.MultiheadAttention makes none with need_weights=True, or on its fast path, which'
+    " torch.backends.mha.set_fastpath_enabled(False) turns off"
+)
 
 
-class BuiltModel(NamedTuple):
-    runnable: Runnable
-    under_math: Tensor
-    calls: list[Case]
+def _load(case: Case, function: Target | None, device: torch.device) -> Model:
+    return users_model(function, device) if function else built_in_model(case.problem, device)
 
 
-@functools.lru_cache(maxsize=64)  # The models are small, and planning builds them all.
-def built_model(problem: Problem, device: torch.device) -> BuiltModel | str:
-    """Returns the model, or the reason why there is none."""
-    calls: list[Case] = []
-    collect = functools.partial(_on_math, visit=lambda call: calls.append(describe(call).case))
+@contextlib.contextmanager
+def _unpatched(case: Case, device: torch.device) -> Iterator[None]:
+    """Turns an exception of the unpatched model on MATH into an error that names its cause. No kernel is to blame."""
     try:
-        runnable = models.build(problem, device)
-        with torch.no_grad(), intercepting(collect):
-            under_math = runnable.run().cpu().double()
-    except ImportError as error:
-        return f"needs pip install 'sdpa-harness[models]'. {one_line(error)}"
-    except Exception as error:
-        if is_out_of_memory(error) or device_fault(device):
+        yield
+    except HarnessError:
+        raise
+    except (Exception, SystemExit) as error:
+        if device_fault(device) or (is_out_of_memory(error) and not case.problem.function):
             raise
+        if case.problem.function:
+            frames = "\n".join(users_frames(error))
+            raise UsageError(f"the model {case.problem.function} raised {one_line(error)}\n{frames}") from None
+        if isinstance(error, ImportError):
+            raise _Unavailable(f"needs pip install 'sdpa-harness[models]'. {one_line(error)}") from None
         if device != HOST:  # The model has already run on the CPU, during planning.
-            return f"the model does not run under MATH on {device}. {one_line(error)}"
-        raise UsageError(f"{Case(problem).id} does not run under MATH: {one_line(error)}") from None
-    if not calls:
-        return "this model makes no SDPA call here"
-    return BuiltModel(runnable, under_math, list(dict.fromkeys(calls)))
+            raise _Unavailable(f"the model does not run under MATH on {device}. {one_line(error)}") from None
+        raise UsageError(f"{case.id} does not run under MATH: {one_line(error)}") from None
 
 
-def calls_in_model(problem: Problem) -> list[Case]:
-    """Returns the calls of a run on the host, since a fault of the device would end the planning."""
-    model = built_model(problem, HOST)
-    return [] if isinstance(model, str) else model.calls
+class _Unavailable(HarnessError):
+    """A built-in model cannot run here, which makes its checks unsupported."""
 
 
-def visit_calls(problem: Problem, device: torch.device, visit: Callable[[Call], None]) -> None:
-    """Runs a model that is known to run here under MATH, and passes each of its calls to `visit`."""
-    model = built_model(problem, device)
-    assert not isinstance(model, str)
-    with torch.set_grad_enabled(bool(problem.grads)), intercepting(functools.partial(_on_math, visit=visit)):
-        model.runnable.run()
+def _require_calls(case: Case, model: Model, count: int) -> None:
+    if not count and case.problem.function:
+        raise UsageError(f"the model {case.problem.function} {_NO_CALL}\n{model.source}")
+    if not count:
+        raise _Unavailable("this model makes no SDPA call here")
 
 
-def _on_math(call: Call, visit: Callable[[Call], None] = lambda call: None) -> Tensor:
-    visit(call)
-    with sdpa_kernel(SDPBackend.MATH):
-        return call.run()
+@functools.lru_cache(maxsize=64)  # Planning asks once for each guard.
+def calls_in_model(case: Case, function: Target | None, device: torch.device) -> list[Case]:
+    """Returns a model's distinct calls. A built-in one runs on the host, as a device's fault would end the planning."""
+    calls: list[Case | None] = []
+    device = device if function else HOST
+    with contextlib.suppress(_Unavailable), _unpatched(case, device):
+        model = _load(case, function, device)
+        visit_calls(model, lambda call: calls.append(case_of_call(call)))
+        _require_calls(case, model, len(calls))
+    return [call for call in dict.fromkeys(calls) if call]
 
 
-def grad_of_output(problem: Problem, out: Tensor) -> Tensor:
-    return torch.from_numpy(noise.normal("grad_out", problem.seed, out.shape)).float().to(out)
+def case_of_call(call: Call) -> Case | None:
+    with contextlib.suppress(CaseError), hidden_from_program():
+        return describe(call).case
+    return None
+
+
+def visit_calls(model: Model, visit: Callable[[Call], None]) -> None:
+    """Runs a model on MATH, and passes each of its calls to `visit`."""
+
+    def attend(call: Call, layer: str) -> Tensor:
+        visit(call)
+        return on_math(call)
+
+    trace(model, attend, set())
+
+
+@functools.lru_cache(maxsize=1)  # The checks of one model run consecutively.
+def _reference(case: Case, function: Target | None, device: torch.device) -> Reference:
+    with _unpatched(case, device):
+        reference = Reference(_load(case, function, device), device)
+        _require_calls(case, reference.model, len(reference.plain.signatures))
+        if not reference.is_repeatable and (change := reference.effect_of(None).finding):
+            raise UsageError(
+                f"{case.id} gives other results when it runs again, so no two runs can be compared: {change.message}."
+                " Create its caches and generators in the function that runs it, and leave its weights alone"
+            )
+    return reference
+
+
+def reference_of(setup: Setup) -> Reference:
+    return _reference(setup.case, setup.check.model, setup.device)
+
+
+@contextlib.contextmanager
+def as_shipped(setup: Setup) -> Iterator[Model]:
+    """Yields the check's model, with its patch if it has one."""
+    model, patch = reference_of(setup).model, setup.check.patch
+    if not patch:
+        yield model
+        return
+    _reference.cache_clear()
+    with model.patched(resolve_callable("patch", patch)):
+        yield model
 
 
 def check_model(setup: Setup, progress: Progress) -> None:
-    problem = setup.case.problem
-    model = built_model(problem, setup.device)
-    if isinstance(model, str):
-        progress.result.declined = model
+    try:
+        reference = reference_of(setup)
+    except _Unavailable as reason:
+        progress.result.declined = str(reason)
         return
-    router, progress.ratio = _Router(setup, progress), 0.0
-    with progress.on_exception(lambda: router.writes):
-        with torch.set_grad_enabled(bool(problem.grads)), intercepting(router.forward):
-            out = model.runnable.run()
-        if problem.grads and router.accepted:
-            router.backward(out, dict(model.runnable.model.named_parameters()))
-    progress.findings += router.writes
-    progress.result.kernel = "+".join(sorted(router.kernels)) or None
-    if not router.accepted:
-        progress.result.declined = router.refusals[0]
-    error = out.detach().cpu().double() - model.under_math
-    difference = round_for_storage(float(error.abs().max() / model.under_math.abs().max()))
-    progress.details["model"] = ModelRun(calls=router.accepted, declined=len(router.refusals), difference=difference)
+    router, effect, found = Router(setup, progress, reference), None, Trace()
+    with contextlib.ExitStack() as stack:
+        try:
+            if setup.check.guard:
+                effect = _effect_on_math(setup, reference, stack)
+                progress.findings += filter(None, [effect.finding])
+                progress.details["idle"] = effect.is_idle
+            found = router.run()
+            stack.close()
+        except (HarnessError, KernelRaised):
+            raise
+        except (Exception, SystemExit) as error:
+            if router.fault or is_out_of_memory(error) or device_fault(setup.device):
+                raise
+            progress.findings.append(_raised("patch" if setup.check.patch else "guard", error))
+    with original_torch(), hidden_from_program():
+        distances = reference.distances(found)
+    digests = [each.digest for key, each in found.items() if key.role != "gradient"]
+    if reference.is_repeatable and not progress.findings:
+        progress.details["digest"] = zlib.crc32(repr(digests).encode())
+    progress.details["model"] = ModelRun(
+        calls=router.accepted,
+        declined=len(router.refusals),
+        layers=list(router.layers.values()),
+        largest_scores=router.largest_scores,
+        checksum=reference.model.checksum,
+        effect=effect.word if effect else None,
+        **distances,
+    )
+    if setup.check.backend.name != "math":
+        progress.details["on_math"] = tuple(
+            sorted(name for name in router.layers if "math" in router.layers[name].kernels)
+        )
 
 
-class _Router:
-    """Sends each of a model's calls to the backend, and judges it as it happens."""
-
-    def __init__(self, setup: Setup, progress: Progress) -> None:
-        assert isinstance(setup.backend, SdpaBackend)
-        self._setup, self._backend, self._progress, self._modules = setup, setup.backend, progress, ModuleNames()
-        self._with_gradients: list[Call] = []  # The backward could write to the inputs of these calls.
-        self.accepted = 0
-        self.refusals: list[str] = []
-        self.kernels: set[str] = set()
-        self.writes: list[Finding] = []
-
-    def forward(self, call: Call) -> Tensor:
-        """A call that the backend declines or raises on goes to MATH, so that the model can go on."""
-        described, module, result = describe(call), self._modules.current(), CallResult()
-        backend, guard, problem, progress = self._backend, self._setup.guard, described.case.problem, self._progress
-
-        def with_layer(judged: Described, findings: list[Finding]) -> list[Finding]:
-            for finding in findings:
-                finding.module, finding.call, finding.kernel = module, judged.case.id, result.kernel
-            return findings
-
-        def record(judged: Described, findings: list[Finding], ratio: float) -> None:
-            progress.ratio = max(progress.ratio or 0.0, ratio)
-            progress.findings += with_layer(judged, findings)
-
-        if nonfinite_input(described.values):  # The NaN or infinity comes from an earlier call, already reported.
-            return _on_math(call)
-        check, aliased = LiveCheck(described, self._setup.conventions(problem), record), with_own_gradients(call)
-        attention, watch = backend.attention(result, problem), InputWatch.of_storages(aliased.tensors)
-        with self._as_kernel("forward") as attempt:
-            if unsupported := backend.support.first_unsupported(problem):
-                raise Declined(f"declares no support for {unsupported}")
-            out = aliased.run(guard(attention) if guard else attention)
-        if attempt.declined is not None:
-            self.refusals.append(attempt.declined)
-            return _on_math(call)
-        self.accepted += 1
-        self.writes += with_layer(described, watch.findings())
-        if attempt.findings:
-            record(described, attempt.findings, math.inf)
-            return _on_math(call)
-        if result.kernel:
-            self.kernels.add(result.kernel)
-        record(described, wrong_kernel(backend, result), 0)
-        if not check.forward(out):
-            return _on_math(call)
-        hook_gradients(aliased, out, check.start_backward, check.gradient)
-        if call.needs_grad:
-            self._with_gradients.append(call)
-        if call.needs_grad and not out.requires_grad:
-            if backend.support.gradients:
-                record(described, [Finding("type", "out has no gradient", tensor="out")], math.inf)
-            progress.result.declined = "its output has no gradient"
-        return out
-
-    def backward(self, out: Tensor, parameters: dict[str, Tensor]) -> None:
-        watches = [InputWatch.of_storages(call.tensors) for call in self._with_gradients]
-        with self._as_kernel("backward") as attempt:
-            self._backend.backward(out, parameters, grad_of_output(self._setup.case.problem, out))
-        self._progress.findings += attempt.findings
-        if attempt.declined is not None:
-            self._progress.result.declined = attempt.declined
-        for watch in watches:
-            self.writes += [in_context(each, "in the backward") for each in watch.findings()]
+def _effect_on_math(setup: Setup, reference: Reference, stack: contextlib.ExitStack) -> Effect:
+    """Applies the patch until the stack closes. Its code is timed like a kernel's, so a crash or a hang is its own."""
 
     @contextlib.contextmanager
-    def _as_kernel(self, part: str) -> Iterator[CallResult]:
-        """Like `as_kernel`, but an exception that the model can survive becomes a finding of the yielded CallResult."""
-        attempt = CallResult()
-        try:
-            with as_kernel(attempt, self._setup):
-                yield attempt
-        except KernelRaised as raised:
-            if is_out_of_memory(raised.error) or raised.is_fatal:
-                raise
-            attempt.declined = None  # An error on the device may follow a refusal.
-            attempt.findings.append(Finding.of_error("exception", f"the {part} raised ", one_line(raised.error)))
+    def untimed() -> Iterator[None]:
+        setup.timer.end_call()
+        yield
+        setup.timer.start_call()
+
+    if setup.check.patch:
+        resolve_callable("patch", setup.check.patch)  # An import is not timed.
+    setup.timer.start_call()
+    try:
+        stack.enter_context(as_shipped(setup))
+        return reference.effect_of(setup.guard, around_kernel=untimed)
+    finally:
+        setup.timer.end_call()
+
+
+def _raised(role: str, error: BaseException) -> Finding:
+    frames = users_frames(error)
+    print(*frames, one_line(error), sep="\n")  # The result keeps what a failing check has printed.
+    return Finding.of_error("exception", f"the {role} raised ", one_line(error))

@@ -3,20 +3,22 @@
 import contextlib
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
 from sdpa_cases import Case, CaseError
 from sdpa_cases.values import torch_dtype
-from sdpa_harness.backends import SdpaBackend
 from sdpa_harness.checks.calls import Caller, KernelRaised, ProcessCorrupted, Progress, Setup, ignoring_exceptions
 from sdpa_harness.checks.dense import check_dense, check_empty, check_invalid
 from sdpa_harness.checks.huge import check_huge, room_for_huge_calls, why_it_cannot_fit
+from sdpa_harness.checks.idle import WatchedGuard
 from sdpa_harness.checks.model import check_model
 from sdpa_harness.checks.replay import check_replay
 from sdpa_harness.devices import device_fault, is_out_of_memory, why_dtype_unsupported
 from sdpa_harness.errors import HarnessError, one_line
 from sdpa_harness.oracle.compare import in_context
+from sdpa_harness.origins import origin_of
 from sdpa_harness.results.records import Finding, Result, Status, outside_kernel_finding, round_for_storage
 
 
@@ -40,6 +42,8 @@ def _run(setup: Setup) -> Result:
     if reason := why_it_cannot_fit(setup):
         return setup.check.result(status="out_of_memory", reason=reason)
     check_case, progress = _function_for_kind(setup), Progress()
+    if check_case is not check_model and setup.guard and origin_of(setup.check.key.guard or "").is_users_code:
+        setup = replace(setup, guard=WatchedGuard(setup.guard))
     try:
         with room_for_huge_calls(setup):
             for earlier in setup.case.calls()[:-1]:
@@ -47,7 +51,9 @@ def _run(setup: Setup) -> Result:
                     Caller(setup.on(earlier)).call()
             check_case(setup, progress)
     except KernelRaised as raised:
-        return _result_of_exception(setup, raised, progress.findings)
+        failed = _result_of_exception(setup, raised, progress.findings)
+        failed.idle = _is_idle(setup, progress)
+        return failed
 
     result, findings, ratio = progress.result, progress.findings, round_for_storage(progress.ratio)
     if result.declined and not findings:  # A wrong forward still fails when only the backward is declined.
@@ -60,12 +66,17 @@ def _run(setup: Setup) -> Result:
         with_garbage = Case.of(**setup.case.axes() | {"unused": "junk"})
         if _run(setup.on(with_garbage)).status == "pass":
             findings = [in_context(each, "it is right with finite garbage", "unused_nan") for each in findings]
-    return setup.check.result(status=status, findings=findings, kernel=result.kernel, ratio=ratio, **progress.details)
+    details = progress.details | {"idle": _is_idle(setup, progress)}
+    return setup.check.result(status=status, findings=findings, kernel=result.kernel, ratio=ratio, **details)
+
+
+def _is_idle(setup: Setup, progress: Progress) -> bool:
+    return setup.guard.is_idle if isinstance(setup.guard, WatchedGuard) else progress.details.get("idle", False)
 
 
 def _function_for_kind(setup: Setup) -> Callable[[Setup, Progress], None]:
     problem = setup.case.problem
-    if problem.is_model and isinstance(setup.backend, SdpaBackend):
+    if problem.is_model:
         return check_model
     if problem.is_replay:
         return check_replay
@@ -81,6 +92,8 @@ def _why_unsupported(setup: Setup) -> str | None:
     reason = setup.backend.why_unavailable(device) or why_dtype_unsupported(torch_dtype(problem.dtype), device)
     if not reason and "fp8_cache" in problem.features:
         reason = why_dtype_unsupported(torch.float8_e4m3fn, device)
+    if not reason and problem.is_model and setup.backend.is_packed:
+        reason = "takes packed requests, and a model calls SDPA"
     if not reason and setup.guard and not problem.can_be_guarded:
         reason = "a guard wraps one SDPA call, not requests or a replay"
     return reason

@@ -68,6 +68,7 @@ def shrink(
     out: Annotated[Path, Option(metavar="DIR", help="For repro.py and bug-report.md.")] = Path("shrunk"),
     backend: Backends = None,
     guard: Annotated[str | None, Option(metavar="NAME", help="For a case that fails only under this guard.")] = None,
+    patch: Annotated[str | None, Option(metavar="NAME", help="For a model that fails under this patch.")] = None,
     suite: Annotated[str | None, Option(metavar="FILE", help="The capture that the case comes from.")] = None,
     device: Device = None,
     known_issues: KnownIssues = None,
@@ -78,13 +79,13 @@ def shrink(
 ) -> None:
     backend, known_issues = backend or [], known_issues or []
     request = Request(guards=[guard or "none"], baseline="none", device=device, timeout=timeout, repeat=repeat)
-    from_run = "-lq" not in what and ("/" in what or Path(what).exists())  # Every case id contains "-lq".
+    from_run = "-lq" not in what and ("/" in what or Path(what).exists())  # The id of a call contains "-lq".
     if from_run:
         run = read_run(Path(what))
         header, results = run.header, run.results
         if not header.complete:
             plain_console().print(f"the run did not finish, so it may lack failures; it has {len(results):,} checks")
-        checks = one_of_each_group([each for each in results if not backend or each.backend in backend])
+        checks = one_of_each_group([each for each in results if not backend or each.backend in backend], header.patches)
         capture = header.suite if header.suite and is_capture(header.suite) else None
         request = replace(
             request,
@@ -96,9 +97,10 @@ def shrink(
         )
     else:
         request = replace(request, backends=backend, case_ids=[what], suite=suite, known_issues=known_issues)
+        request = replace(request, patches=[patch] if patch else [])
     with _interruptible(), closing(Session(request, jobs=jobs, use_all_jobs=True)) as session:
         if not from_run:
-            checks = _failing_checks(session, guard)
+            checks = _failing_checks(session, patch or guard)
         diagnoses = _diagnose_all(session, checks, out, 60 * minutes)
     scripts = sum(each.reproduction is not None for each in diagnoses)
     verdict = f"{scripts} of {len(diagnoses)} failures have a verified reproduction"
@@ -118,7 +120,7 @@ def _failing_checks(session: Session, guard: str | None) -> list[Check]:
         return planned
     results = [session.run_check(check) for check in planned]
     executed = [check for check, result in zip(planned, results, strict=True) if result.status == "pass"]
-    return one_of_each_group(results) or (executed or planned)[-1:]
+    return one_of_each_group(results, session.request.patches) or (executed or planned)[-1:]
 
 
 def _diagnose_all(session: Session, checks: list[Check], out: Path, seconds: float) -> list[Diagnosis]:

@@ -38,6 +38,8 @@ def run(
     context: typer.Context,  # Most options below are read through `context.params`.
     suite: Annotated[str | None, Option(metavar="NAME", help=HELP["suite"])] = None,
     case: Annotated[list[str] | None, Option(metavar="ID", help=HELP["case"])] = None,
+    model: Annotated[list[str] | None, Option(metavar="MODULE:FUNCTION", help=HELP["model"])] = None,
+    patch: Annotated[list[str] | None, Option(metavar="MODULE:FUNCTION", help=HELP["patch"])] = None,
     where: Annotated[list[str] | None, Option(metavar="AXIS=VALUES", help=WHERE)] = None,
     values: Annotated[str | None, Option(metavar="KIND", help=HELP["values"])] = None,
     backend: Annotated[list[str] | None, Option(metavar="NAME", help=HELP["backend"])] = None,

@@ -7,13 +7,13 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from sdpa_cases import Case, CaseError, captured, models
+from sdpa_cases import Case, CaseError, captured
 from sdpa_cases.case import applicable_axes
 from sdpa_cases.values import values
 from sdpa_harness.capturing import files
 from sdpa_harness.capturing.describe import mask_axes
 from sdpa_harness.checks.calls import Setup
-from sdpa_harness.checks.model import grad_of_output
+from sdpa_harness.checks.model import as_shipped
 
 _DIMS_OF_AXIS = {
     "batch": dict.fromkeys(("q", "k", "v", "mask", "grad_out"), -4),
@@ -26,12 +26,10 @@ _DIMS_OF_AXIS = {
 def capture_model(setup: Setup, path: Path) -> None:
     from sdpa_harness.capturing.recording import capture  # This import is slow: it loads torch's compiler.
 
-    problem = setup.case.problem
-    runnable = models.build(problem, setup.device)
-    with capture(path, values=True), torch.set_grad_enabled(bool(problem.grads)):
-        out = runnable.run()
-        if problem.grads:
-            out.backward(grad_of_output(problem, out))
+    with as_shipped(setup) as model:
+        run, _ = model.start()
+        with capture(path, values=True):
+            run()
 
 
 def cut(setup: Setup, axis: str, start: int, stop: int, path: Path) -> Case | None:

@@ -44,12 +44,13 @@ class Diagnosis:
     out_of_time: bool = False
 
 
-def one_of_each_group(results: Sequence[Result]) -> list[Check]:
+def one_of_each_group(results: Sequence[Result], patches: Sequence[str] = ()) -> list[Check]:
     """Returns one check for each group of failures, with new failures before known issues."""
     groups = group_results([result for result in results if result.status in FAILURES], results)
     examples = sorted((group.example for group in groups), key=lambda result: result.known is not None)
+    guards = {each.guard: Target(each.guard, is_patch=each.guard in patches) for each in examples if each.guard}
     return [
-        Check(case_of(each.reproducer or each.case), Target(each.backend), Target(each.guard) if each.guard else None)
+        Check(case_of(each.reproducer or each.case), Target(each.backend), guards.get(each.guard or ""))
         for each in examples
     ]
 
@@ -75,10 +76,13 @@ def _diagnose(experiments: Experiments, folder: Path, scratch: Path) -> Diagnosi
     if original.status not in FAILURES:
         return diagnosis
     if check.case.problem.is_model:  # A model is diagnosed by its first wrong call.
+        if check.patch and not any(finding.call for finding in original.findings) and original.model:
+            return diagnosis  # The patch is at fault, and no kernel.
         experiments.call_in_worker(captured_values.capture_model, check.case, scratch / "model.jsonl")
         for call in suite(scratch / "model.jsonl"):
-            if experiments.run(replace(check, case=call)).status in FAILURES:
-                return replace(_diagnose(experiments.for_case(call), folder, scratch), check=check, original=original)
+            on_call = experiments.for_case(call)
+            if on_call.run(on_call.check).status in FAILURES:
+                return replace(_diagnose(on_call, folder, scratch), check=check, original=original)
         return diagnosis
 
     simple, smallest = _shrink(experiments, scratch)

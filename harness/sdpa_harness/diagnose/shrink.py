@@ -152,8 +152,9 @@ class Experiments:
         return self.first_failing(changed(case, values=values) for values in _REVEALING_VALUES)
 
     def for_case(self, case: Case) -> "Experiments":
-        """Returns new experiments on another case, with the time that is left."""
-        return Experiments(self.session, self.worker, replace(self.check, case=case), self._deadline - time.monotonic())
+        """Returns new experiments on another case, with the time that is left. A patch has already shaped that call."""
+        check = replace(self.check, case=case, guard=None if self.check.patch else self.check.guard)
+        return Experiments(self.session, self.worker, check, self._deadline - time.monotonic())
 
 
 def simplified(experiments: Experiments, case: Case) -> Case:

@@ -204,12 +204,12 @@ def keep_saved_strides(attention: Attention) -> Attention:
 
 # Guards that change the inputs' values into mathematically equivalent ones.
 
-_HIDDEN_BELOW = -(2**13)  # A mask value below this hides its key. The common fill -1e4 is below it, even in bf16.
+HIDDEN_BELOW = -(2**13)  # A mask value below this hides its key. The common fill -1e4 is below it, even in bf16.
 
 
 def _shift_filled_rows(mask: Tensor, row_max: Tensor) -> Tensor:
     """Shifts each row that holds only a finite fill value so that its maximum is 0. Softmax ignores the shift."""
-    return mask - torch.where((row_max < _HIDDEN_BELOW) & row_max.isfinite(), row_max, 0)
+    return mask - torch.where((row_max < HIDDEN_BELOW) & row_max.isfinite(), row_max, 0)
 
 
 @_as_guard

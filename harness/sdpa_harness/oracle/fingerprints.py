@@ -34,6 +34,18 @@ def output_fingerprint(out: torch.Tensor) -> int:
     return round(_projection(out) / torch.finfo(out.dtype).eps * 64) % 10_000
 
 
+def digest_of(tensor: torch.Tensor) -> int:
+    """Returns a checksum of the tensor's bits, whatever its layout."""
+    flat = tensor.detach().cpu().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
+    return zlib.crc32(flat.view(torch.uint8).numpy().data)
+
+
+def sample_of(tensor: torch.Tensor, most: int) -> torch.Tensor:
+    """Copies at most this many evenly spaced elements to the CPU. An odd step visits every column of a matrix."""
+    flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).detach().flatten()
+    return flat[:: math.ceil(flat.numel() / most) | 1].to("cpu", copy=True)
+
+
 def _reference_cases() -> list[Case]:
     """Covers each kind of values and each mask. Where huge logits make outputs unstable, only inputs are compared."""
     plain = {"dtype": "bf16", "heads": 2, "q_len": 5, "kv_len": 9, "head_dim": 8}

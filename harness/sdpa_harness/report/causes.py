@@ -52,21 +52,28 @@ def failure_label(result: Result) -> str:
     finding = main_finding(result)
     if finding.kind in ERROR_KINDS and finding.message:
         return f"{finding.kind} ({textwrap.shorten(finding.message, 200, placeholder='...')})"
-    return symptom(finding)
+    return "it changes what the model computes" if finding.kind == "changes_model" else symptom(finding)
 
 
 def failure_lines(result: Result) -> list[str]:
     lines = [] if result.findings else [f"{result.status}: {result.reason}"]
-    for finding in result.findings:
+    # A fault of a model's kernel shows in most layers, and in each step of a loop.
+    first_call = next(((each.module, each.call) for each in result.findings if each.module), None)
+    shown = [each for each in result.findings if not each.module or (each.module, each.call) == first_call]
+    if later := [each for each in result.findings if each not in shown]:
+        shown += filter(lambda each: each not in shown, [main_finding(result)])
+    for finding in {(each.module, each.kind, each.tensor, each.message): each for each in shown}.values():
         message = finding.message or f"{finding.kind} in {finding.tensor or 'the call'}"  # A baseline keeps no message.
         lines.append(f"in {finding.module}: {message}" if finding.module else message)
     lines += [describe_location(finding) for finding in result.findings if finding.where][:1]
     lines += [f"the first wrong call: {finding.call}" for finding in result.findings if finding.module is not None][:1]
+    if later:
+        lines.append(f"later calls are wrong too, in {format_modules([each.module or '' for each in later])}")
     if result.modules:
         lines.append(f"made by {format_modules(result.modules)}")
-    if result.model and result.model.difference is None:
+    if result.model and result.model.difference is None and not result.model.why_no_distance:
         lines.append("the model's output is not finite")
-    elif result.model:
+    elif result.model and result.model.difference:
         lines.append(f"the model's output differs from MATH's by {result.model.difference:.2g} of its largest element")
     lines += [f"| {line}" for line in (result.log or "").splitlines()[-_LOG_LINES:] if line.strip()]
     lines += bug_report_lines(result.case)
@@ -160,6 +167,11 @@ def _split_by_cause(checks: dict[CheckKey, JudgedCheck], change: Change | None, 
 def _cause_label(check: JudgedCheck, change: Change | None) -> str:
     result, before = check.result, check.before or check.result
     if change is Change.KERNEL:
+        then, now = before.on_math, result.on_math
+        if then is not None and now is not None and then != now:
+            if fallen := [layer for layer in now if layer not in then]:
+                return f"{format_modules(fallen)} fell back to MATH"
+            return f"{format_modules([layer for layer in then if layer not in now])} left MATH"
         return f"{before.kernel} became {result.kernel}"
     if change is Change.PADDING_ROWS:
         return f"{before.padding_rows} became {result.padding_rows}"

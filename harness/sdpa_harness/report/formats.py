@@ -68,8 +68,9 @@ def csv_table(reports: Sequence[RunReport]) -> str:
 
     @functools.lru_cache(maxsize=1)  # A case's results follow each other.
     def end_of_row(case_id: str, run: str) -> list[object]:
-        values = {**case_of(case_id).axes(), "run": run}
-        return _csv_cells(values[name] for name in _LATER_COLUMNS)
+        case = case_of(case_id)
+        values = {**({"model": case.problem.function} if case.problem.function else case.axes()), "run": run}
+        return _csv_cells(values.get(name) for name in _LATER_COLUMNS)
 
     for report, name in zip(reports, number_repeats(report.run.header.name for report in reports), strict=True):
         environment = report.run.header.environment

@@ -96,6 +96,8 @@ def _distinguishing_labels(group: Sequence[Result], passing: Sequence[str]) -> l
 def _labels(case_id: str) -> frozenset[str]:
     """Returns every label that a group's title could use for the case."""
     case = case_of(case_id)
+    if case.problem.function:
+        return frozenset([f"model={case.problem.function}"])
     axes = (
         f"{axis}={value}"
         for axis, value in case.axes().items()

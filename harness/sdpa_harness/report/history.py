@@ -260,7 +260,8 @@ def _advise(timeline: Timeline, verdicts: list[tuple[int, GuardVerdict]], last_p
     current = {at for at in range(len(timeline.runs)) if timeline.is_current(at)}
     newest = [(at, each) for at, each in verdicts if at in current]
     if not any(each.pairs for _, each in newest):
-        return _Advice(_UNDECIDED, "untested in the newest run")
+        word = "idle" if any(each.word == "idle" for _, each in newest) else "untested"
+        return _Advice(_UNDECIDED, f"{word} in the newest run")
     if any(each.is_in_doubt for _, each in newest):
         return _Advice(_UNDECIDED, "inconclusive")
     if any(each.is_ineffective or each.word == "ineffective" for _, each in newest):

@@ -187,6 +187,8 @@ def _axis_values(case_id: str) -> dict[str, str]:
         top = 1 << (axes[name] - 1).bit_length()  # A range ends at a power of two, as in 65-128.
         values[f"{name} range"] = str(axes[name]) if axes[name] <= 2 else f"{top // 2 + 1}-{top}"
         values[f"{name} last tile"] = tail(axes[name])
+    if case.problem.function:  # The other axes say nothing of a user's own model.
+        return dict.fromkeys(values, _NONE) | {"model": case.problem.function}
     return values
 
 

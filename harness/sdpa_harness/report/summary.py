@@ -16,12 +16,13 @@ from typing import NamedTuple
 from sdpa_cases.suites import COVERING
 from sdpa_harness.origins import origin_of
 from sdpa_harness.report import coverage
-from sdpa_harness.report.causes import cause_items, find_causes, format_checks, group_by
+from sdpa_harness.report.causes import cause_items, find_causes, format_checks, format_modules, group_by
 from sdpa_harness.report.grouping import short_reason, size
-from sdpa_harness.report.guards import brief_guards_section, guards_section, model_sections
+from sdpa_harness.report.guards import brief_guards_section, guards_section
+from sdpa_harness.report.models import model_sections
 from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.results.judge import Change, Judgement, Outcome, Verdict, environment_changes, moved_references
-from sdpa_harness.results.records import EXECUTED, FAILURES, LESS_SEVERE, Result, family_of
+from sdpa_harness.results.records import EXECUTED, FAILURES, LESS_SEVERE, Result, case_of, family_of
 from sdpa_harness.results.runs import REPORT_FILES
 
 MAX_LINES = 35  # This is the height of the first screen. In a log, five lines of progress come before it.
@@ -111,6 +112,8 @@ class RunReport:
         """Yields the lines that say what ran, where, and under which rules."""
         header, environment = self.run.header, self.run.header.environment
         cases = f"suite {header.suite}" if header.suite else "chosen cases"
+        if not header.suite and all(case_of(each.case).problem.function for each in self.run.results):
+            cases = format_modules([each.case.replace(":", " ", 1) for each in self.run.results]) or cases
         if header.where:
             cases += f" where {' and '.join(header.where)}"
         if header.shard:
@@ -240,6 +243,7 @@ class RunReport:
                 else:  # Known issues have a section of their own.
                     title, causes = "Failures that do not count", [c for c in causes if not c.example.result.known]
                 notable = change in (None, Change.FIXED, Change.NEW_FAILURE, Change.WORSE)
+                notable |= change is Change.KERNEL and any(cause.example.result.model for cause in causes)
                 yield Section(title, items=cause_items(causes, self.run.header), urgent=urgent, on_first_screen=notable)
 
     def key_sections(self) -> list[Section]:
@@ -267,6 +271,7 @@ class RunReport:
         """Returns a `shrink` command for the stored run or else its first failure, or None if nothing new fails."""
         examples = [cause.example for cause in self.causes]
         failed = [check.result for check in examples if check.fails_the_job and check.result.findings]
+        failed = [each for each in failed if not each.model or any(finding.call for finding in each.findings)]
         if not failed:
             return None
         if run_path:

@@ -19,7 +19,8 @@ from sdpa_harness.results.runs import JOB_BASELINE, RESULTS_FILE, RUN_FORMAT, re
 SCHEMA = 3
 DEFAULT_FOLDER = Path("baselines")
 _RATIO_TOLERANCE = 0.2  # A stored ratio (error / budget) is kept if it changes by less, so that diffs stay small.
-_SHARED_FIELDS = ("backend", "status", "kernel", "padding_rows", "known")  # A Result and an _Entry both have these.
+# A Result and an _Entry both have these.
+_SHARED_FIELDS = ("backend", "status", "kernel", "padding_rows", "known", "idle", "on_math")
 
 
 class _Entry(Struct, kw_only=True, omit_defaults=True, gc=False):
@@ -33,6 +34,8 @@ class _Entry(Struct, kw_only=True, omit_defaults=True, gc=False):
     fp: int | None = None  # This is the fingerprint. Its name is short, since most lines hold several.
     padding_rows: str | None = None
     known: str | None = None
+    idle: bool = False
+    on_math: tuple[str, ...] | None = None
     findings: list[Finding] = []
     also: list[str] = []  # These further guards (workarounds) had the same result.
     # Earlier schemas had these four in place of `findings`.
@@ -60,7 +63,7 @@ class _CaseLine(Struct):
             for each in faults(result):
                 kept = Finding(each.kind, error_signature(each), each.tensor, known=each.known, count=each.count)
                 nonfinite = each.found if isinstance(each.found, str) else None
-                entry.findings.append(replace(kept, ratio=_round(each.ratio), found=nonfinite))
+                entry.findings.append(replace(kept, ratio=_round(each.ratio), found=nonfinite, module=each.module))
             first = entries.setdefault(json_line(entry), replace(entry, guard=result.guard))
             if result.guard and result.guard != first.guard:
                 first.also.append(result.guard)

@@ -99,8 +99,9 @@ def is_same_fault(old: Finding, new: Finding) -> bool:
 
 def covers_finding(old: Result, new: Finding) -> bool:
     """Returns whether the old result has the same finding, about as large or larger."""
-    dtype = case_of(old.case).problem.dtype
-    return any(is_same_fault(each, new) and not _has_grown(each, new, dtype) for each in old.findings)
+    dtype = case_of(new.call if new.module and new.call else old.case).problem.dtype
+    in_same_layer = (each for each in old.findings if each.module in (None, new.module))
+    return any(is_same_fault(each, new) and not _has_grown(each, new, dtype) for each in in_same_layer)
 
 
 def _has_grown(old: Finding, new: Finding, dtype: str) -> bool:

@@ -21,6 +21,9 @@ class GuardVerdict:
     breaks: int = 0  # This many cases are worse with the guard.
     moves: int = 0  # This counts calls moved to another kernel, or onto a kernel that had declined them.
     passes: int = 0  # This many cases pass both ways. Only such cases show that the guard is not needed.
+    changes: int = 0  # Of those, this many have other bits in their output with the guard.
+    idle: int = 0  # The guard changed nothing in this many further cases, which are no pairs.
+    has_nothing_to_alter: bool = False  # The backend ran, and the guard is known to alter none of the cases.
     is_ineffective: bool = False  # The guard leaves a failure unfixed that it may be meant for.
     is_in_doubt: bool = False  # A check that might have needed the guard gave no answer.
     costs: list[Cost] = field(default_factory=list)
@@ -33,14 +36,19 @@ class GuardVerdict:
         if off.status not in EXECUTED and on.status not in EXECUTED:
             self.is_in_doubt |= "out_of_memory" in (off.status, on.status)
             return
+        if is_idle(off, on):
+            self.idle += 1
+            self.is_in_doubt |= not _is_right(off)  # The guard may be meant for this failure, and have missed the call.
+            return
         self.pairs += 1
-        self.moves += off.kernel != on.kernel
+        self.moves += (off.kernel, off.on_math) != (on.kernel, on.on_math)
         if on.cost:
             self.costs.append(on.cost)
         is_users_code = any(spec.is_users_code for spec in specs_of(self.guard))
         may_worsen = is_users_code or not on.known  # A built-in guard may move a call to another known issue.
-        if _is_right(on) and _is_right(off):
+        if _is_right(on) and _is_right(off) and not _accepts_more_calls(off, on):
             self.passes += 1
+            self.changes += None not in (off.digest, on.digest) and off.digest != on.digest
         elif _is_right(on):
             (self.fixes if off.is_wrong else self.enables).append(on.case)
         elif _is_right(off) or not off.is_wrong or (may_worsen and on.is_wrong and not covers(off, on)):
@@ -57,7 +65,7 @@ class GuardVerdict:
     @property
     def word(self) -> str:
         if not self.pairs:
-            return "untested"
+            return "idle" if self.idle or self.has_nothing_to_alter else "untested"
         if self.fixes or self.enables:
             return "mixed" if self.breaks else "needed"
         if self.breaks:
@@ -65,6 +73,17 @@ class GuardVerdict:
         if self.is_ineffective or not self.passes:
             return "ineffective"
         return "inconclusive" if self.is_in_doubt else "not needed"
+
+
+def is_idle(off: Result, on: Result) -> bool:
+    """A guard that leaves the arguments alone may still act by torch's switches, which shows only in the result."""
+    return on.idle and all(
+        getattr(off, name) == getattr(on, name) for name in ("status", "kernel", "on_math", "digest")
+    )
+
+
+def _accepts_more_calls(off: Result, on: Result) -> bool:
+    return bool(off.model and on.model and on.model.declined < off.model.declined and on.model.calls > off.model.calls)
 
 
 def _is_right(result: Result) -> bool:
@@ -106,6 +125,8 @@ def guard_verdicts(run: Run) -> list[GuardVerdict]:
         verdict = GuardVerdict(guard, backend, is_in_doubt=is_partial)
         off, on = by_case[None, backend], by_case[guard, backend]
         other_failures = {each for key, each in failures.items() if key.backend == backend and key.case not in on}
+        if guard in run.header.idle_guards and not on:
+            verdict.has_nothing_to_alter = any(each.status in EXECUTED for each in off.values())
         for case in on:
             if case in off:
                 verdict.add(off[case], on[case], other_failures)

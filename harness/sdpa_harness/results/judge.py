@@ -88,6 +88,8 @@ def _side_change(old: Result, new: Result) -> Change | None:
     """Returns a change of kernel, accuracy or output, which can occur while the status stays the same."""
     if old.kernel and new.kernel and old.kernel != new.kernel:
         return Change.KERNEL
+    if old.on_math is not None and new.on_math is not None and old.on_math != new.on_math:
+        return Change.KERNEL
     if not (old.status == new.status == "pass" and old.padding_rows == new.padding_rows):
         return None
     if old.ratio is not None and new.ratio is not None:
@@ -178,6 +180,8 @@ class Judge:
     def would_ship(self, result: Result) -> bool:
         """With a gate, a check counts if it has the gate's guard, or is unguarded and that guard does not alter it."""
         gate = self.header.gate
+        if result.case in self.header.ships_with:
+            return result.guard in self.header.ships_with[result.case]
         return gate is None or (result.guard in (gate, None) and result.key not in self._replaced_by_gate)
 
     def check(self, result: Result, ungated: Result | None = None) -> JudgedCheck:
@@ -196,8 +200,9 @@ class Judge:
     ) -> tuple[Verdict, str | None]:
         if result.status == "pass" and not result.findings:
             return Verdict.PASSED, None
-        # The call was captured from the user's program. Wrong numbers make that program wrong, even in a known issue.
+        # The call is made by the user's program. Wrong numbers make that program wrong, even in a known issue.
         is_programs_call = (ungated or result).captured == "asked"
+        gate = self.header.gate or " or ".join(filter(None, self.header.ships_with.get(result.case, ())))
         used_to_run = (old and old.status == "pass") or (ungated and ungated.status in EXECUTED)
         if not result.is_wrong and not used_to_run:
             is_unanswered = result.status == "out_of_memory" or self.header.gate  # A gate accepts no declined call.
@@ -205,10 +210,11 @@ class Judge:
                 return Verdict.NO_VERDICT, None
             return Verdict.NOT_EXECUTED, None
         if not self.would_ship(result):
-            return Verdict.EXPECTED_FAILURE, f"not as shipped with {self.header.gate}"
+            return Verdict.EXPECTED_FAILURE, f"not as shipped with {gate}"
         if result.captured and result.is_less_severe:
             return Verdict.EXPECTED_FAILURE, "the program's own call is right"
-        if is_covered and not is_programs_call:
+        is_accepted_model = old and old.is_wrong and case_of(result.case).problem.function
+        if is_covered and (is_accepted_model or not is_programs_call):
             why = f"known issue {result.known}" if result.known else "failing in the baseline too"
             return Verdict.EXPECTED_FAILURE, why
         return (Verdict.NO_VERDICT if result.failed_outside_kernel else Verdict.FAILED), None
@@ -256,9 +262,12 @@ class Judgement:
 
     @cached_property
     def checks(self) -> list[JudgedCheck]:
-        results, gate = self.run.results, self.run.header.gate
-        ungated = {result.key._replace(guard=gate): result for result in results if gate and result.guard is None}
-        return [self._judge.check(result, ungated.get(result.key) if gate else None) for result in results]
+        results, header, ungated = self.run.results, self.run.header, {}
+        for result in results if header.gate or header.ships_with else ():
+            for gate in header.ships_with.get(result.case, [header.gate]):
+                if gate and result.guard is None:
+                    ungated[result.key._replace(guard=gate)] = result
+        return [self._judge.check(result, ungated.get(result.key) if ungated else None) for result in results]
 
     @cached_property
     def guards(self) -> list[GuardVerdict]:
@@ -268,7 +277,7 @@ class Judgement:
     def guard_changes(self) -> list[tuple[GuardVerdict, GuardVerdict]]:
         """The old and new verdicts on guards that differ, judged on the checks that both sides have."""
         pairs = [(check.before, check.result) for check in self.checks if check.before]
-        changed = {new.backend for old, new in pairs if old.status != new.status}
+        changed = {new.backend for old, new in pairs if (old.status, old.idle) != (new.status, new.idle)}
         before = guard_verdicts(Run(self.run.header, [old for old, _ in pairs if old.backend in changed]))
         after = guard_verdicts(Run(self.run.header, [new for _, new in pairs if new.backend in changed]))
         return [(old, new) for old, new in zip(before, after, strict=True) if old.word != new.word]
@@ -321,10 +330,14 @@ class Judgement:
         if baseline and not baseline.header.complete:
             yield f"{baseline.path} is a run that did not finish, so it cannot serve as a baseline"
         if unjudged := [check.result for check in self.checks if check.verdict is Verdict.NO_VERDICT]:
-            how = "are captured calls that did not run"
+            how = "are a program's calls that did not run"
             if unjudged[0].failed_outside_kernel:
                 how = "broke off outside a kernel's call"
             yield f"{len(unjudged):,} of {len(run.results):,} checks {how}, and have no verdict"
+        checksums = {(each.case, each.model.checksum) for each in run.results if each.model and each.model.checksum}
+        for case, count in Counter(case for case, _ in checksums).most_common(1):
+            if count > 1:
+                yield f"{case} got other weights or inputs in each process; seed the generator that draws them"
         if was_cut_short:
             return
         active = {result.backend for result in executed}

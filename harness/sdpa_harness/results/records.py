@@ -34,7 +34,7 @@ _Kind = Literal[
     "input_changed", "out_of_bounds_write", "output_overwritten", "stale_memory", "not_repeatable",
     "shared_state", "earlier_call", "hidden_keys", "nan_lost", "weights_sum", "dv_sum", "accepted_invalid",
     "dropout_rate", "dropout_scale", "dropout_correlated", "dropout_frozen", "dropout_backward",
-    "unused_nan", "left_over", "buffer_moved", "not_capturable",
+    "unused_nan", "left_over", "buffer_moved", "not_capturable", "changes_model",
     "exception", "crash", "timeout", "not_reproduced", "process_state", "outside_kernel",
 ]  # fmt: skip
 if TYPE_CHECKING:
@@ -119,10 +119,29 @@ def outside_kernel_finding(what: str) -> Finding:
     return Finding("outside_kernel", f"outside a kernel's call, {what}. {why}")
 
 
-class ModelRun(Struct, kw_only=True):
+class Layer(Struct, omit_defaults=True):
+    """The SDPA calls of one module of a model."""
+
+    name: str
+    calls: int = 0
+    ratio: float | None = 0.0  # This is the largest error / budget, or None if that is not finite.
+    kernels: dict[str, str] = {}  # Each kernel that ran maps to the reasons why no faster one did.
+
+
+class ModelRun(Struct, kw_only=True, omit_defaults=True):
     calls: int  # The backend executed this many calls.
     declined: int
     difference: float | None  # This is the distance from MATH's output over its largest element; None if not finite.
+    layers: list[Layer] = []
+    largest_scores: int = 0
+    checksum: int | None = None  # This covers the weights and the inputs, which must be the same in every check.
+    # On MATH, the model with the check's guard is equal to the one without it, differs by rounding, or is wrong.
+    effect: Literal["equal", "rounding", "wrong"] | None = None
+    # This run and the unguarded one on MATH are so far from the model in a higher precision, in what is `compared`.
+    distance: float | None = None
+    math_distance: float | None = None
+    compared: str | None = None
+    why_no_distance: str | None = None
 
 
 class Cost(Struct, kw_only=True):
@@ -159,6 +178,9 @@ class Result(Struct, kw_only=True, gc=False):
     kernel: str | None = None
     ratio: float | None = None  # This is the largest error / budget, or None if that is not finite.
     fingerprint: int | None = None  # This is a digest of a passing output. It changes when the rounding does.
+    digest: int | None = None  # This covers all bits of a passing output, to tell whether a guard changes them.
+    idle: bool = False  # The user's guard changed neither the calls nor their outputs.
+    on_math: tuple[str, ...] | None = None  # These layers of a model fell back to MATH.
     padding_rows: str | None = None  # This is how the kernel treats rows whose mask is hugely negative throughout.
     reason: str | None = None  # This is why the check was not executed.
     reproducer: str | None = None  # This case id includes the earlier call on which a failure depends.
@@ -168,8 +190,8 @@ class Result(Struct, kw_only=True, gc=False):
     model: ModelRun | None = None
     replay: str | None = None  # A call was replayed from a captured "graph", or by "eager" calls on the same buffers.
     cost: Cost | None = None
-    # This is set for a call captured from a program. It is "asked" if the backend is `default` or one that the user
-    # named, with no guard or a named one. Checks that the harness added are "extra".
+    # This is set for a user's model, and for a call captured from a program. It is "asked" if the backend is `default`
+    # or one that the user named, with no guard or a named one. Checks that the harness added are "extra".
     captured: Literal["asked", "extra"] | None = None
     files: dict[str, int] | UnsetType = UNSET  # These files were first read in this check. They move to the header.
 
@@ -274,6 +296,9 @@ class RunHeader(Struct, kw_only=True):
     started: datetime | None = None
     commit: str | None = None  # This is the git HEAD of the working directory.
     guards: list[str] = []
+    patches: list[str] = []  # These of the guards act on a model.
+    idle_guards: list[str] = []  # These built-in guards would alter no call of the run's cases, so they have no check.
+    ships_with: dict[str, list[str | None]] = {}  # A test has made these guards the gate of this case.
     required: list[str] = []  # These backends had to execute a check.
     backends: list[str] = []  # The user named these backends. Each must execute a check, but not in every shard.
     gate: str | None = None  # Only the checks as they would ship with this guard decide the exit code.
@@ -309,8 +334,9 @@ class RunHeader(Struct, kw_only=True):
 
     def options(self, result: Result) -> list[tuple[str, str]]:
         """Returns the options, other than the case, that repeat a check as this run made it."""
-        options = [("backend", result.backend), ("guard", result.guard or "none"), ("device", self.environment.device)]
-        if self.suite and result.captured:
+        guard = ("patch" if result.guard in self.patches else "guard", result.guard or "none")
+        options = [("backend", result.backend), guard, ("device", self.environment.device)]
+        if self.suite and result.captured and not case_of(result.case).problem.function:
             options.insert(0, ("suite", self.suite))
         if self.repeat:
             options.append(("repeat", str(self.repeat)))
@@ -320,7 +346,11 @@ class RunHeader(Struct, kw_only=True):
 
     def command(self, result: Result) -> str:
         """Returns the command that repeats a check, and judges it by the same rules."""
-        options = [("case", result.reproducer or result.case), *self.options(result)]
+        function = case_of(result.case).problem.function
+        options = [
+            ("model", function) if function else ("case", result.reproducer or result.case),
+            *self.options(result),
+        ]
         if self.baseline:
             options.append(("baseline", self.baseline))
         if self.gate and self.gate == result.guard:

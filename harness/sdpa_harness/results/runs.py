@@ -20,7 +20,7 @@ from sdpa_harness.results import files
 from sdpa_harness.results.failures import has_worse_status
 from sdpa_harness.results.files import as_usage_error, checksum, json_line, remove_if_empty, write_atomically
 from sdpa_harness.results.migrations import upgrade_run
-from sdpa_harness.results.records import EXECUTED, RUN_SCHEMA, CheckKey, Reach, Result, Run, RunHeader
+from sdpa_harness.results.records import EXECUTED, RUN_SCHEMA, CheckKey, Reach, Result, Run, RunHeader, case_of
 
 RESULTS_FILE = "results.jsonl"
 JOB_BASELINE = "job-baseline.jsonl"  # This copy of the baseline lets another machine reach the same verdicts.
@@ -272,6 +272,8 @@ def results_to_keep(folder: Path, header: RunHeader, planned: Collection[CheckKe
 
     def is_valid(result: Result) -> bool:
         if result.failed_outside_kernel or result.status == "out_of_memory":
+            return False
+        if case_of(result.case).problem.function or result.guard in header.patches:  # Their files are not tracked.
             return False
         if origin_of(result.backend).is_users_code or origin_of(result.guard or "").is_users_code:
             # A process that crashed or hung could not report which files it had read.

@@ -9,7 +9,7 @@ import itertools
 import sys
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
 from multiprocessing.connection import Connection
 from typing import Any
@@ -24,7 +24,7 @@ from sdpa_cases.values import torch_dtype
 from sdpa_harness.backends import Backend, loading, process_state
 from sdpa_harness.backends.environment import activate_chosen_flash, describe_environment, require_chosen_kernels
 from sdpa_harness.backends.fitting import Fit, fit, nearest
-from sdpa_harness.backends.loading import load_backend, load_guard, select_sdpa_for
+from sdpa_harness.backends.loading import load_backend, load_guard, resolve_callable, select_sdpa_for
 from sdpa_harness.backends.process_state import restore_switches
 from sdpa_harness.backends.torch_kernels import default_kernel
 from sdpa_harness.checks.calls import Setup
@@ -47,6 +47,7 @@ from sdpa_harness.targets import Target
 
 _open_device = functools.cache(open_device)
 _default_kernel = functools.cache(default_kernel)
+_loaded_models: set[Target] = set()
 _BATCH_SECONDS = 0.25  # Finished results may wait this long.
 
 
@@ -81,10 +82,14 @@ def _apply_settings(settings: Settings) -> torch.device:
 
 
 def _set_up(check: Check, settings: Settings, channel: Channel) -> Setup:
-    device = _apply_settings(settings)
+    # A user's model has the process to itself, and keeps what it has set there, as it would when it ships.
+    device, has_model = _apply_settings(settings), check.model in _loaded_models
     with channel.clock.importing():
-        setup = Setup.load(check, device, channel.clock, settings.repeat)
-    select_sdpa_for(check.backend)
+        setup = Setup.load(check, device, channel.clock, settings.repeat, keep_switches=has_model)
+    if not has_model:
+        select_sdpa_for(check.backend)
+    if check.model:
+        _loaded_models.add(check.model)
     channel.clock.allow(setup.backend.time_factor)
     return setup
 
@@ -101,7 +106,7 @@ def run_batch(channel: Channel, settings: Settings, checks: Sequence[Check]) -> 
     """Runs checks until one fails or `_BATCH_SECONDS` pass. Returns the last result, and sends the others by file."""
     deadline = time.monotonic() + _BATCH_SECONDS
     for number, check in enumerate(checks, 1):
-        is_watched = _watch_files(check.backend, check.guard)
+        is_watched = not (check.model or check.patch) and _watch_files(check.backend, check.guard)
         result = run_check(_set_up(check, settings, channel))
         if is_watched and (files := code_tracking.newly_read()):
             result.files = dict.fromkeys(files, 0)  # The parent computes each checksum, once for all workers.
@@ -146,19 +151,22 @@ def probe(
     guard_targets: Sequence[Target] | None,
     cases: Sequence[Case],
     fitted_suite: str | None,
+    callables: Mapping[str, Target],
 ) -> Probe:
     device, modules_before = _apply_settings(settings), set(sys.modules)
     _watch_files(*backend_targets, *(guard_targets or ()))
     with channel.clock.importing():
         named = {target.name: load_backend(target) for target in backend_targets}
         for target in guard_targets or ():
-            load_guard(target)
+            if not target.is_patch:
+                load_guard(target)
     imported = sys.modules.keys() - modules_before
     backends = (loading.backends_for_suite(of_suite) if of_suite else {}) | named
     if device.type != "cpu" and not of_suite:
         _refuse_interpreter_beside_gpu_kernels(backends)
     guards = list(BUILT_IN) if guard_targets is None else [target.name for target in guard_targets]
     names = [*backends, *(spec.name for guard in guards for spec in specs_of(guard))]
+    names += [case.problem.function for case in cases if case.problem.function]
     users_modules = [origin.module for origin in map(origin_of, names) if origin.is_users_code]
     if any(origin_of(name).registry for name in backends):
         users_modules += registries.plugins()
@@ -178,12 +186,22 @@ def probe(
     if fitted_suite:
         fits |= {name: fit(named[name], cases, all_pairs=fitted_suite in COVERING) for name in named}
     cases = [*cases, *(case for each in fits.values() for case in each.added)]
+    facts = {name: _backend_facts(backend, device, cases, fits[name]) for name, backend in backends.items()}
+    reference, patches = reference_fingerprints(), [target for target in guard_targets or () if target.is_patch]
+    for case in cases:  # A user's model or patch may change the process, so those are loaded last.
+        if case.problem.function:
+            _calls_of(case, device, callables)
+    guarded = guarded_cases(guards, cases, device, callables)
+    with channel.clock.importing():
+        for patch in patches:
+            resolve_callable("patch", patch)
+            guarded[patch.name] = frozenset(case.id for case in cases if case.problem.is_model)
     return Probe(
         environment,
-        backends={name: _backend_facts(backend, device, cases, fits[name]) for name, backend in backends.items()},
+        backends=facts,
         built_in_backends=loading.known_names(backends),
-        guarded_cases=guarded_cases(guards, cases, device),
-        reference=reference_fingerprints(),
+        guarded_cases=guarded,
+        reference=reference,
         devices=len(device_indices(device)),
         code=code_tracking.code_checksums(users_modules, imported if users_modules else ()),
     )
@@ -216,21 +234,30 @@ def _backend_facts(backend: Backend, device: torch.device, cases: Sequence[Case]
     )
 
 
-def guarded_cases(guards: Sequence[str], cases: Sequence[Case], device: torch.device) -> dict[str, frozenset[str]]:
+def guarded_cases(
+    guards: Sequence[str], cases: Sequence[Case], device: torch.device, callables: Mapping[str, Target] | None = None
+) -> dict[str, frozenset[str]]:
     """Returns each guard's case ids. A built-in guard runs where it alters a call, and a user's wherever it can."""
     found: dict[str, set[str]] = {guard: set() for guard in guards}
     for case, guard in itertools.product(cases, guards):  # Going case by case keeps its tensor layouts cached.
-        if any(_runs_on(spec, case, device) for spec in specs_of(guard)):
+        if any(_runs_on(spec, case, device, callables or {}) for spec in specs_of(guard)):
             found[guard].add(case.id)
     return {guard: frozenset(ids) for guard, ids in found.items()}
 
 
-def _runs_on(spec: GuardSpec, case: Case, device: torch.device) -> bool:
+def _calls_of(case: Case, device: torch.device, callables: Mapping[str, Target]) -> list[Case]:
+    if not case.problem.is_model:
+        return [case]
+    name = case.problem.function
+    return calls_in_model(case, callables.get(name, Target(name)) if name else None, device)
+
+
+def _runs_on(spec: GuardSpec, case: Case, device: torch.device, callables: Mapping[str, Target]) -> bool:
     if not case.problem.can_be_guarded or spec.for_invalid_calls != (case.problem.invalid != "none"):
         return False
     if spec.is_users_code:
         return True
-    calls = calls_in_model(case.problem) if case.problem.is_model else [case]
+    calls = _calls_of(case, device, callables)
     if spec.alters:
         return any(map(spec.alters, calls))
     if spec.avoids:

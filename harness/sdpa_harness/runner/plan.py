@@ -82,12 +82,16 @@ class Plan:
     """The checks for a request's cases. Whatever needs torch is asked of `worker`. `started` is a monotonic time."""
 
     def __init__(self, request: Request, cases: list[Case], worker: Worker, started: float) -> None:
+        if request.patches and not any(case.problem.is_model for case in cases):
+            raise UsageError("a patch acts on a model; name one with --model, or choose --suite models")
+        guards = [request.target(name) for name in request.named_guards if name != "none"]
         self.probe = probe = worker.probe(
-            list(map(Target, request.backends or request.required)),
+            list(map(request.target, request.backends or request.required)),
             of_suite=None if request.backends else request.suite or DEFAULT_SUITE,
-            guards=[Target(name) for name in request.named_guards if name != "none"] if request.named_guards else None,
+            guards=guards if request.named_guards else None,
             cases=cases,
             fitted_suite=request.fitted_suite if request.backends else None,
+            callables=request.callables,
         )
         issues = load_known_issues(request.known_issues, probe.built_in_backends)
         self.known_issues = [issue for issue in issues if issue.applies_in(probe.environment)]
@@ -106,6 +110,10 @@ class Plan:
 
         self.header = _header(request, cases, probe, baseline, self.known_issues)
         checks = _checks(request, cases, added_cases, probe)
+        if any(check.case.problem.can_be_guarded for check in checks):
+            planned = {check.guard.name for check in checks if check.guard}
+            self.header.idle_guards = [name for name in probe.guarded_cases if name not in planned]
+        checks = [check for group in by_problem(checks)[request.shard_slice()] for check in group]
         self.judge = Judge(self.header, baseline, (check.key for check in checks))
         self.time_limit = TimeLimit(request.minutes, started, checks, probe) if request.minutes else None
         self.checks = self.time_limit.ordered() if self.time_limit else checks
@@ -150,6 +158,7 @@ def _header(
         started=datetime.now(timezone.utc),
         commit=subprocess.getoutput("git rev-parse --verify --quiet HEAD 2>/dev/null") or None,
         guards=list(probe.guarded_cases),
+        patches=list(dict.fromkeys(request.patches)),
         required=list(request.required),
         backends=list(request.backends),
         gate=request.gate,
@@ -171,7 +180,7 @@ def _header(
 
 
 def _checks(request: Request, cases: list[Case], added: Mapping[str, Collection[Case]], probe: Probe) -> list[Check]:
-    """Returns the shard's checks. `added` has each backend to run, with the cases that it gets besides `cases`."""
+    """Returns all shards' checks. `added` has each backend to run, with the cases that it gets besides `cases`."""
     common = set(cases)
     if any(added.values()):
         cases = in_running_order([*cases, *itertools.chain(*added.values())])
@@ -186,22 +195,25 @@ def _checks(request: Request, cases: list[Case], added: Mapping[str, Collection[
     named, checks = {"default", *request.backends, *request.required}, []
     for case in cases:
         guards = [guard for guard, guarded in probe.guarded_cases.items() if case.id in guarded]
+        model = request.callables.get(case.problem.function)
         for name in added:
-            facts = probe.backends[name]
+            facts, backend = probe.backends[name], request.target(name)
             if case not in common and case not in added[name]:
                 continue
             comes_with_the_suite = name not in request.backends and request.suite in facts.suites
             if comes_with_the_suite and facts.is_packed != case.problem.is_packed:
                 continue
-            checks.append(Check(case, Target(name), is_extra=name not in named))
+            checks.append(Check(case, backend, is_extra=name not in named, pickled_model=model))
             for guard in guards:
                 # Avoiding a kernel matters only if the backend lets torch choose one, as a user's may.
                 is_named = guard in request.named_guards
                 may_choose = facts.chooses_a_kernel or (is_named and name not in probe.built_in_backends)
                 if may_choose or not only_avoids_kernels(guard):
                     is_extra = name not in named or not is_named
-                    checks.append(Check(case, Target(name), Target(guard), case.id in measured[guard], is_extra))
-    return [check for group in by_problem(checks)[request.shard_slice()] for check in group]
+                    checks.append(
+                        Check(case, backend, request.target(guard), case.id in measured[guard], is_extra, model)
+                    )
+    return checks
 
 
 def by_problem(checks: Sequence[Check]) -> list[list[Check]]:

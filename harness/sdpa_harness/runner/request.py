@@ -3,24 +3,29 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import sdpa_cases
 from sdpa_cases import Case, CaseError
+from sdpa_cases.case import USERS_MODEL
 from sdpa_cases.selection import matching
 from sdpa_cases.suites import FITTED, in_running_order, is_capture
 from sdpa_cases.suites.own import from_capture
 from sdpa_cases.suites.regressions import find_case
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.records import DEFAULT_TIMEOUT
+from sdpa_harness.targets import Target
 
 DEFAULT_SUITE = "smoke"
 MAX_TIMEOUT = 86400
 MAX_REPEAT = 10**6
-_FIELD_OF_OPTION = {"case": "case_ids", "backend": "backends", "guard": "guards", "require": "required"}
+_FIELD_OF_OPTION = {
+    **{"case": "case_ids", "backend": "backends", "guard": "guards", "require": "required"},
+    **{"model": "models", "patch": "patches"},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +34,9 @@ class Request:
     case_ids: Sequence[str] = ()
     backends: Sequence[str] = ()
     guards: Sequence[str] = ()
+    models: Sequence[str] = ()
+    patches: Sequence[str] = ()
+    callables: Mapping[str, Target] = field(default_factory=dict)  # A test has passed these functions themselves.
     device: str | None = None
     required: Sequence[str] = ()
     gate: str | None = None
@@ -47,7 +55,7 @@ class Request:
     def from_options(cls, options: Mapping[str, Any]) -> "Request":
         """Reads the options of `run` under their own names. It skips those that are None, or no part of a request."""
         given = {_FIELD_OF_OPTION.get(name, name): value for name, value in options.items() if value is not None}
-        return cls(**{field.name: given[field.name] for field in fields(cls) if field.name in given})
+        return cls(**{each.name: given[each.name] for each in fields(cls) if each.name in given})
 
     def __post_init__(self) -> None:
         if self.suite and self.case_ids and not self.capture:
@@ -58,6 +66,8 @@ class Request:
             raise UsageError(f"{left_out[0]} is required, but the chosen backends are {', '.join(self.backends)}")
         if self.gate in ("none", ""):
             raise UsageError("a gate is a guard; for unguarded checks alone, choose the guard 'none'")
+        if both := set(self.patches) & set(self.guards):
+            raise UsageError(f"{both.pop()} is given as a guard and as a patch; a patch is one that takes a model")
         if not 0 < self.timeout <= MAX_TIMEOUT:
             raise UsageError(f"the timeout must be above 0 and at most {MAX_TIMEOUT} seconds, not {self.timeout:g}")
         if not 0 <= self.repeat <= MAX_REPEAT:
@@ -75,11 +85,14 @@ class Request:
     def suite_name(self) -> str | None:
         if self.case_ids:
             return self.capture
-        return DEFAULT_SUITE if self.suite is None else self.suite
+        return DEFAULT_SUITE if self.suite is None and not self.models else self.suite
 
     @property
     def named_guards(self) -> list[str]:
-        return [name for name in dict.fromkeys([*self.guards, self.gate]) if name is not None]
+        return [name for name in dict.fromkeys([*self.guards, *self.patches, self.gate]) if name is not None]
+
+    def target(self, name: str) -> Target:
+        return replace(self.callables.get(name, Target(name)), is_patch=name in self.patches)
 
     def is_from_a_program(self, case: Case) -> bool:
         """Returns whether a program or model made this call. Other cases are too small for timings to mean much."""
@@ -98,17 +111,21 @@ class Request:
     def cases(self) -> list[Case]:
         try:
             if self.modules and not self.case_ids:
-                return in_running_order(self.modules)
-            if self.case_ids or self.suite_name is None:
-                return list(dict.fromkeys(map(find_case, self.case_ids)))
-            return sdpa_cases.suite(self.suite_name)
+                cases = in_running_order(self.modules)
+            elif self.case_ids or self.suite_name is None:
+                cases = list(map(find_case, self.case_ids))
+            else:
+                cases = sdpa_cases.suite(self.suite_name)
+            return list(dict.fromkeys([*cases, *(Case.from_id(USERS_MODEL + name) for name in self.models)]))
         except CaseError as error:
             raise UsageError(str(error)) from None
 
     def chosen(self, cases: Sequence[Case]) -> list[Case]:
-        """Returns the cases that meet the conditions of `where`."""
+        """Returns the cases that meet the conditions of `where`. A model that is named is always chosen."""
         try:
-            return matching(cases, self.where)
+            return list(
+                dict.fromkeys([*matching(cases, self.where), *(each for each in cases if each.problem.function)])
+            )
         except CaseError as error:
             raise UsageError(str(error)) from None
 

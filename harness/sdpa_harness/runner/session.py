@@ -17,6 +17,7 @@ from typing import TypeVar
 from sdpa_cases import Case
 from sdpa_harness.checks.check import Check
 from sdpa_harness.errors import DeviceBusy
+from sdpa_harness.origins import origin_of
 from sdpa_harness.results.failures import symptom
 from sdpa_harness.results.files import checksum
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
@@ -24,6 +25,7 @@ from sdpa_harness.results.records import FAILURES, UNREPEATABLE, CheckKey, Findi
 from sdpa_harness.runner.plan import Plan, by_problem, no_longer_supported
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.worker import BackendFacts, Worker
+from sdpa_harness.targets import Target
 
 Job = TypeVar("Job")
 Output = TypeVar("Output")
@@ -142,13 +144,16 @@ class Session:
                 mark_known(result, plan.known_issues)
             if result.files:
                 result.files = {file: self._checksum(Path(file)) for file in result.files}
-            if request.capture and (request.case_ids or check.case in request.modules):
+            if result.status in ("crash", "timeout") and check.guard and origin_of(check.guard.name).is_users_code:
+                # The process could not tell whether the guard had acted, but a run on MATH can.
+                result.idle = worker.run(replace(check, backend=Target("math"))).idle
+            if check.model or (request.capture and (request.case_ids or check.case in request.modules)):
                 result.captured = "extra" if check.is_extra else "asked"
             if result.is_wrong or (result.status != "pass" and plan.judge.check(result).fails_the_job):
                 result.rerun, result.modules = plan.header.command(result), tuple(request.modules.get(check.case, ()))
             if result.status not in ("pass", "fail"):
                 unanswered.add(check.key)
-            elif check.measures_guard_cost and check.key.unguarded() not in unanswered:
+            elif check.measures_guard_cost and check.key.unguarded() not in unanswered and not result.idle:
                 result.cost = worker.measure_cost(check, timed=request.is_from_a_program(check.case))
             yield result
 
@@ -196,6 +201,8 @@ def confirm(worker: Worker, check: Check, failure: Result, history: Sequence[Cas
 
 def _suspected_calls(case: Case, history: Sequence[Case]) -> list[Case]:
     """Returns earlier calls to try: the case's own, the first and last of equal shape, and the very last."""
+    if case.problem.function:  # A user's model has its process to itself.
+        return []
     calls = [replace(call, after=None) for earlier in history for call in earlier.calls()]
     alike = [call for call in calls if all(call.problem.shape(name) == case.problem.shape(name) for name in "qkv")]
     suspects = (case.after, *alike[:1], *alike[-1:], *calls[-1:])

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, NamedTuple, ParamSpec, cast
 
@@ -74,6 +74,7 @@ class Worker(WorkerProcess):
         super().__init__(timeout)
         self._device, self._slot, self._repeat, self.threads = device, slot, repeat, threads
         self.history: list[Case] = []  # The current process has run these cases.
+        self._owner: object = None  # The process serves only checks with this `_owner_of`.
 
     def _call(self, function: str, *args: object) -> Any:
         """Calls this function of `runner.handler` in the worker process, and passes on its HarnessError."""
@@ -84,8 +85,17 @@ class Worker(WorkerProcess):
         return reply
 
     def restart(self) -> int:
-        self.history = []
+        self.history, self._owner = [], None
         return super().restart()
+
+    def _reserve_for(self, owner: object) -> None:
+        if owner != self._owner:
+            self.restart()
+        self._owner = owner
+
+    def _release(self, check: Check) -> None:
+        if check.patch:  # A patch may be global and impossible to undo.
+            self.restart()
 
     def probe(
         self,
@@ -95,15 +105,19 @@ class Worker(WorkerProcess):
         guards: Sequence[Target] | None = (),
         cases: Sequence[Case] = (),
         fitted_suite: str | None = None,
+        callables: Mapping[str, Target] | None = None,
     ) -> Probe:
         """Loads `backends` and the default backends of the suite `of_suite`. `guards=None` means all built-in guards.
 
         With `fitted_suite`, the cases are those of that suite, and are adapted to what each of `backends` supports.
         """
+        has_models = any(case.problem.function for case in cases) or any(guard.is_patch for guard in guards or ())
+        self._reserve_for(object() if has_models else None)  # No check may follow in a process that has loaded those.
         try:
-            return cast(Probe, self._call("probe", backends, of_suite, guards, cases, fitted_suite))
+            return cast(Probe, self._call("probe", backends, of_suite, guards, cases, fitted_suite, callables or {}))
         except Lost as lost:
-            raise UsageError(f"while loading the backends and guards, the process {lost}\n{self.log_tail()}") from None
+            what = "models, patches and backends" if has_models else "backends and guards"
+            raise UsageError(f"while loading the {what}, the process {lost}\n{self.log_tail()}") from None
 
     def nearest(self, backend: Target, cases: Sequence[Case]) -> list[Case | None]:
         """Returns, for each case, the nearest one that the backend supports."""
@@ -116,9 +130,13 @@ class Worker(WorkerProcess):
         """Yields each check's result and, for a failure, the cases that its process had run before."""
         pending = deque(checks)
         while pending:  # Messages are costly, so checks go in batches. A failure ends its batch, to allow a rerun.
+            self._reserve_for(_owner_of(pending[0]))
+            batch = itertools.takewhile(lambda each: not (each.model or each.patch), pending)
             history = self.history  # A restart replaces `self.history`, so the old list is kept here.
             try:
-                last: Result | Lost = self._call("run_batch", list(itertools.islice(pending, _BATCH_CHECKS)))
+                last: Result | Lost = self._call(
+                    "run_batch", list(itertools.islice(batch, _BATCH_CHECKS)) or [pending[0]]
+                )
             except Lost as lost:
                 last = lost
             for reply in [*_RESULTS.decode_lines(self.early_replies()), last]:
@@ -132,6 +150,7 @@ class Worker(WorkerProcess):
                 is_corrupted = any(finding.kind in _NEED_A_RESTART for finding in result.findings)
                 if is_corrupted or result.status in ("crash", "out_of_memory"):
                     self.restart()
+                self._release(check)
                 yield result, before
 
     def _crash_or_timeout(self, check: Check, lost: Lost, *, fresh: bool) -> Result:
@@ -151,16 +170,24 @@ class Worker(WorkerProcess):
         **kwargs: More.kwargs,
     ) -> Reply | None:
         """Returns what the function returns in the worker, or None if the process died or hung."""
+        self._reserve_for(_owner_of(check))
         try:
             value, is_corrupted = self._call("run_task", check, function, args, kwargs)
         except Lost:
             return None
+        finally:
+            self._release(check)
         if is_corrupted:
             self.restart()
         return cast(Reply, value)
 
     def measure_cost(self, check: Check, *, timed: bool = False) -> Cost | None:
         return self.call_in_worker(check, _measure_cost, timed)
+
+
+def _owner_of(check: Check) -> object:
+    """A user's model may change its process as it likes, so it gets one of its own for each backend."""
+    return (check.model, check.backend) if check.model else None
 
 
 def _measure_cost(setup: "Setup", timed: bool) -> Cost | None:
