@@ -23,11 +23,11 @@ from sdpa_harness.backends.torch_kernels import ModeWithoutDynamo
 from sdpa_harness.capturing.intercept import Call, intercepting
 from sdpa_harness.checks.calls import Setup, as_kernel, ignoring_exceptions
 from sdpa_harness.checks.model import as_shipped, case_of_call, reference_of, visit_calls
+from sdpa_harness.checks.model_calls import backend_for_call
 from sdpa_harness.devices import synchronize
 from sdpa_harness.guards.built_in import Attention
-from sdpa_harness.models.isolation import original_torch
-from sdpa_harness.models.loading import Model
-from sdpa_harness.models.reference import on_math
+from sdpa_harness.models.isolation import compiling, original_torch
+from sdpa_harness.models.reference import Reference, on_math
 from sdpa_harness.results.records import Cost
 
 _MIN_ROUNDS, _MAX_ROUNDS, _MODEL_ROUNDS = 3, 7, 5
@@ -75,24 +75,24 @@ def measure_cost(setup: Setup, *, timed: bool) -> Cost | None:
 def _cost_of_patch(setup: Setup) -> Cost | None:
     """A patch cannot be undone, so the runs cannot alternate. The range spans all of their timings."""
     with ignoring_exceptions():
-        off, bare_peak = _measure_model(setup, reference_of(setup).model)
-        with as_shipped(setup) as model:
-            on, peak = _measure_model(setup, model)
+        off, bare_peak = _measure_model(setup, reference := reference_of(setup))
+        with as_shipped(setup):
+            on, peak = _measure_model(setup, reference)
         added_range = (round(min(on) - max(off), 7), round(max(on) - min(off), 7))
         times = {"seconds": round(min(off), 7), "added_seconds": round(min(on) - min(off), 7)}
         return Cost(calls=1, **times, added_bytes=peak - bare_peak, added_range=added_range)
     return None
 
 
-def _measure_model(setup: Setup, model: Model) -> tuple[list[float], int]:
+def _measure_model(setup: Setup, reference: Reference) -> tuple[list[float], int]:
     """Returns the seconds of several runs on the backend, and the peak bytes of one."""
     backend, seconds, allocations = setup.backend, list[float](), _Allocations()
     assert isinstance(backend, SdpaBackend)
-    attention = backend.attention(CallResult(records_kernel=False), Problem())
 
     def attend(call: Call) -> Tensor:
         setup.timer.start_call()
-        with contextlib.suppress(Declined), original_torch():
+        attention = backend_for_call(backend, reference).attention(CallResult(records_kernel=False), Problem())
+        with contextlib.suppress(Declined), original_torch(), compiling(is_allowed=True):
             case = None if backend.is_plain_sdpa else case_of_call(call)
             if not (case and backend.support.first_unsupported(case.problem)):
                 return call.run(attention if backend.is_plain_sdpa else _without_dispatch_modes(attention))
@@ -100,7 +100,7 @@ def _measure_model(setup: Setup, model: Model) -> tuple[list[float], int]:
 
     modes: list[Any] = [allocations, *[contextlib.nullcontext()] * _MODEL_ROUNDS]  # The first run is the warm-up too.
     for mode in modes:
-        run, _ = model.start()
+        run, _ = reference.model.start()
         with as_kernel(CallResult(), setup), intercepting(attend), mode:
             start = time.perf_counter()
             run()

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdpa_harness.capturing.intercept import Call
 from sdpa_harness.guards.built_in import Attention, Guard, options_by_name
+
+_OFF_IF_0 = ("dropout_p", "is_causal", "enable_gqa")
 
 
 class WatchedGuard:
@@ -49,8 +50,7 @@ class WatchedGuard:
 def _call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Returns the arguments by name, without those that have SDPA's defaults."""
     named = dict(zip(("query", "key", "value"), args, strict=False)) | options_by_name(args[3:], kwargs)
-    call = Call.of(*(named.pop(name, None) for name in ("query", "key", "value")), **named)
-    return {"q": call.q, "k": call.k, "v": call.v, **call.options}
+    return {name: each for name, each in named.items() if each is not None and (name not in _OFF_IF_0 or each)}
 
 
 def _is_same_call(one: dict[str, Any], other: dict[str, Any]) -> bool:

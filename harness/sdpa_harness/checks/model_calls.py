@@ -99,14 +99,16 @@ class Router:
                 out = _JudgedCall(self, layer, described).forward(call)
             except CaseError as reason:
                 # A wrong call may have made this one's inputs NaN. Otherwise a call without a verdict is no pass.
-                self.progress.result.declined = f"a call of {name} cannot be judged: {reason}"
+                result = self.progress.result
+                result.declined = result.declined or f"a call of {name} cannot be judged: {reason}"
                 out = None
         return on_math(call) if out is None else out
 
-    def backend_for_call(self) -> SdpaBackend:
-        """A forced kernel that the patch has turned off would never get the call, so torch chooses another."""
-        switch = "flash" if self.backend.forced_kernel == "cpu" else self.backend.forced_kernel
-        return BY_NAME["default"] if switch in self.reference.plain.kernels - enabled_kernels() else self.backend
+
+def backend_for_call(backend: SdpaBackend, reference: Reference) -> SdpaBackend:
+    """A forced kernel that the patch has turned off would never get the call, so torch chooses another."""
+    switch = "flash" if backend.forced_kernel == "cpu" else backend.forced_kernel
+    return BY_NAME["default"] if switch in reference.plain.kernels - enabled_kernels() else backend
 
 
 def _count_scores(call: Call) -> int:
@@ -168,7 +170,7 @@ class _JudgedCall:
         return out
 
     def _attention(self, *tensors: Any, **options: Any) -> Tensor:
-        self._backend = self._router.backend_for_call()
+        self._backend = backend_for_call(self._router.backend, self._router.reference)
         out = self._backend.attention(self._result, self._described.case.problem)(*tensors, **options)
         if self._backend.chooses_a_kernel and (kernel := self._result.kernel) and not self._layer.kernels.get(kernel):
             self._why_not_faster = why_not_faster(kernel, *tensors, **options)

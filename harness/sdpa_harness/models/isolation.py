@@ -24,5 +24,15 @@ def original_torch() -> Iterator[None]:
                 elif owner is torch.Tensor and name not in originals and hasattr(torch._C.TensorBase, name):
                     stack.callback(setattr, owner, name, vars(owner)[name])
                     delattr(owner, name)
-        stack.enter_context(torch._dynamo.config.patch(disable=False))  # A backend may be compiled.
+        yield
+
+
+@contextlib.contextmanager
+def compiling(is_allowed: bool) -> Iterator[None]:
+    """A model runs eagerly, since a compiled graph hides its calls. A backend inside it may still be compiled."""
+    if hasattr(torch.compiler, "set_stance"):
+        switch = torch.compiler.set_stance("default" if is_allowed else "force_eager")
+    else:  # Stances came with torch 2.6.
+        switch = torch._dynamo.config.patch(disable=not is_allowed)
+    with switch:
         yield

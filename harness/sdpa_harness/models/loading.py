@@ -18,6 +18,7 @@ from sdpa_cases.problem import Problem
 from sdpa_harness.backends.loading import resolve_callable
 from sdpa_harness.capturing.module_names import ModuleNames
 from sdpa_harness.errors import UsageError, place_in_source
+from sdpa_harness.models.isolation import compiling
 from sdpa_harness.oracle.fingerprints import digest_of, sample_of
 from sdpa_harness.targets import Target
 
@@ -67,7 +68,7 @@ class Model:
         _seed()
 
         def run() -> Any:
-            with torch.enable_grad(), torch._dynamo.config.patch(disable=True):  # A compiled graph hides its calls.
+            with torch.enable_grad(), compiling(is_allowed=False):
                 return self._function(self.model, *args, **kwargs)
 
         return run, leaves

@@ -160,7 +160,10 @@ class Reference:
         with original_torch(), hidden_from_program():
             if finding := next(self._changes(run.trace, precise), None):
                 return Effect("wrong", False, finding)
-            is_equal = _digests(run.trace, "output", "gradient") == _digests(self.plain.trace, "output", "gradient")
+        results = ("output", "gradient")
+        is_equal = _has_float_output(run.trace) and _digests(run.trace, *results) == _digests(
+            self.plain.trace, *results
+        )
         return Effect("equal" if is_equal else "rounding", is_idle=has_same_calls and not self.is_repeatable)
 
     def _changes(self, own: Trace, precise: Trace | None) -> Iterator[Finding]:
@@ -180,8 +183,8 @@ class Reference:
 
     def _has_same_outputs(self, found: Trace, expected: Trace) -> bool:
         keys = [key for key in expected if key.role == "output"]
-        if not any(expected[key].sample.is_floating_point() for key in keys):
-            return False  # Tokens can stay the same by chance.
+        if not _has_float_output(expected):
+            return False
         limit = _EXACT * torch.finfo(self._high).eps
         return all(_have_same_shape(key, found, expected) and _distance(found, expected, key) <= limit for key in keys)
 
@@ -241,6 +244,11 @@ class Reference:
             "distance": round_for_storage(_relative(ours, exact)),
             "math_distance": round_for_storage(_relative(theirs, exact)),
         }
+
+
+def _has_float_output(run: Trace) -> bool:
+    """Only such an output shows a small change. Tokens can stay the same by chance."""
+    return any(key.role == "output" and each.sample.is_floating_point() for key, each in run.items())
 
 
 def _digests(run: Trace, *roles: str) -> dict[Key, int]:

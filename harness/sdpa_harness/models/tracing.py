@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from sdpa_harness.capturing.hooks import hidden_from_program
 from sdpa_harness.capturing.intercept import Call, intercepting
-from sdpa_harness.models.isolation import original_torch
+from sdpa_harness.models.isolation import compiling, original_torch
 from sdpa_harness.models.loading import Model
 from sdpa_harness.models.precision import is_in_backward
 from sdpa_harness.oracle.fingerprints import digest_of, sample_of
@@ -59,7 +59,7 @@ def trace(
 
     def on_call(call: Call) -> Tensor:
         layers.add(layer := model.names.current())
-        with original_torch():
+        with original_torch(), compiling(is_allowed=True):
             return attend(call, layer)
 
     def after_module(module: nn.Module, args: object, output: object) -> None:

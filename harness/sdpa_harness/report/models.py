@@ -40,7 +40,9 @@ def _row(result: Result, model: ModelRun) -> list[str]:
 
 
 def _share(ratio: float | None) -> str:
-    return "not finite" if ratio is None else f"{ratio:,.2f}"
+    if ratio is None:
+        return "not finite"
+    return f"{ratio:.2f}" if ratio < 100 else f"{ratio:.3g}"
 
 
 def _notes_on_distance(runs: list[tuple[Result, ModelRun]]) -> Iterator[Item]:

@@ -85,6 +85,10 @@ class RunReport:
         return tallies
 
     @cached_property
+    def _has_only_users_models(self) -> bool:
+        return bool(self.run.results) and all(case_of(each.case).problem.function for each in self.run.results)
+
+    @cached_property
     def coverages(self) -> list[coverage.Coverage]:
         return coverage.coverage_of_run(self.run)
 
@@ -112,8 +116,8 @@ class RunReport:
         """Yields the lines that say what ran, where, and under which rules."""
         header, environment = self.run.header, self.run.header.environment
         cases = f"suite {header.suite}" if header.suite else "chosen cases"
-        if not header.suite and all(case_of(each.case).problem.function for each in self.run.results):
-            cases = format_modules([each.case.replace(":", " ", 1) for each in self.run.results]) or cases
+        if self._has_only_users_models:
+            cases = format_modules([f"model {case_of(each.case).problem.function}" for each in self.run.results])
         if header.where:
             cases += f" where {' and '.join(header.where)}"
         if header.shard:
@@ -181,7 +185,9 @@ class RunReport:
             legend.append(f"less severe: right numbers, but {' or '.join(LESS_SEVERE[k] for k in sorted(kinds))}")
         if "known" in present:
             legend.append("known: wrong, and covered by a known issue")
-        return Section("Backends", columns, rows, [Item("; ".join(legend))] if legend else [], on_first_screen=True)
+        is_repeated = self._has_only_users_models and all(each.model for each in self.run.results)  # By their tables.
+        notes = [Item("; ".join(legend))] if legend else []
+        return Section("Backends", columns, rows, notes, on_first_screen=not is_repeated)
 
     def _known_issues_section(self) -> Section:
         header, seen, items = self.run.header, dict[str, list[Result]](), []

@@ -20,6 +20,7 @@ from sdpa_harness.errors import DeviceBusy
 from sdpa_harness.origins import origin_of
 from sdpa_harness.results.failures import symptom
 from sdpa_harness.results.files import checksum
+from sdpa_harness.results.guard_verdicts import is_idle
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
 from sdpa_harness.results.records import FAILURES, UNREPEATABLE, CheckKey, Finding, Result
 from sdpa_harness.runner.plan import Plan, by_problem, no_longer_supported
@@ -136,7 +137,7 @@ class Session:
     def run_on(self, worker: Worker, checks: Sequence[Check]) -> Iterator[Result]:
         """Runs the checks, and completes each result with what only the parent knows."""
         plan, request = self.plan, self.request
-        unanswered: set[CheckKey] = set()  # A guard's cost needs an answer with the guard and one without it.
+        unguarded: dict[CheckKey, Result] = {}
         for check, (result, history) in zip(checks, worker.run_all(checks), strict=True):
             mark_known(result, plan.known_issues)
             if result.status in FAILURES and not result.known:
@@ -151,9 +152,15 @@ class Session:
                 result.captured = "extra" if check.is_extra else "asked"
             if result.is_wrong or (result.status != "pass" and plan.judge.check(result).fails_the_job):
                 result.rerun, result.modules = plan.header.command(result), tuple(request.modules.get(check.case, ()))
-            if result.status not in ("pass", "fail"):
-                unanswered.add(check.key)
-            elif check.measures_guard_cost and check.key.unguarded() not in unanswered and not result.idle:
+            if not check.guard:
+                unguarded[check.key] = result
+            off = unguarded.get(check.key.unguarded(), result)
+            # A guard's cost needs an answer with the guard and one without it.
+            if (
+                check.measures_guard_cost
+                and {off.status, result.status} <= {"pass", "fail"}
+                and not is_idle(off, result)
+            ):
                 result.cost = worker.measure_cost(check, timed=request.is_from_a_program(check.case))
             yield result
 
