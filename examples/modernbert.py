@@ -42,3 +42,9 @@ def _forward(self, hidden_states, position_embeddings, attention_mask=None, **_)
         query.contiguous(), key.contiguous(), value.contiguous(), attention_mask, dropout
     )
     return self.out_drop(self.Wo(out.transpose(1, 2).flatten(2))), None
+
+
+if __name__ == "__main__":  # For `sdpa-harness capture`.
+    model, inputs = encoder("cpu")
+    with torch.no_grad():
+        model(**inputs)

@@ -244,7 +244,9 @@ class PytestRun:
         executed = {origins.get(result.backend) for result in recorder.run.results if result.status in EXECUTED}
         header.required += sorted(name for name, origin in origins.items() if origin not in executed)
         header.backends = [name for name in header.backends if name in {each.backend for each in recorder.run.results}]
-        header.ships_with, header.idle_guards = self._received.ships_with, []  # Tests may have brought other cases.
+        if not (header.suite or self._options["case"]):  # The tests have brought other cases than those planned.
+            header.idle_guards = []
+        header.ships_with = self._received.ships_with
         patches = sorted({patch for each in header.ships_with.values() for patch in each if patch} - {*header.patches})
         header.patches = [*header.patches, *patches]
         if header.ships_with:  # A model's test names its own guards.

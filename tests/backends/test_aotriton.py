@@ -10,10 +10,9 @@ import pytest
 
 from folders import ROOT
 from library_runs import issues_reproduced
-from sdpa_cases import suite
 from sdpa_harness.backends.loading import BUILT_IN
 from sdpa_harness.devices import HOST
-from sdpa_harness.results.guard_verdicts import guard_verdicts, untested_target_kernels
+from sdpa_harness.results.guard_verdicts import guard_verdicts
 from sdpa_harness.results.runs import read_run
 
 VARIABLE = "SDPA_HARNESS_AOTRITON"
@@ -27,7 +26,7 @@ TRIGGERS = {
     "aotriton-zero-scale-with-mask": f"fp16-{SMALL}-scale:0-mask:all-grad:qkv",
 }
 RIGHT = ["bf16-b1-h2-hkv1-lq70-lk40-d24-causal-grad:qkv", f"bf16-{SMALL}-mask:holes-mtype:additive-grad:qkvm"]
-GUIDE = re.findall(r"^.*sdpa-harness (?:capture|run) .*$", (ROOT / "docs/modernbert.md").read_text(), re.MULTILINE)
+GUIDE = re.findall(r"^.*sdpa-harness run .*$", (ROOT / "docs/modernbert.md").read_text(), re.MULTILINE)
 
 
 @pytest.fixture
@@ -87,21 +86,24 @@ def follow(cli, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_guide_captures_the_real_model_with_the_layout_in_question(follow, tmp_path):
-    pytest.importorskip("transformers")
-    done = follow(GUIDE[0])
-    if "OSError" in done.stderr:
+def test_the_guides_patch_is_needed_on_a_planted_fault_and_idle_with_its_condition(follow, tmp_path):
+    pytest.importorskip("transformers", minversion="5")
+    (tmp_path / "planted.py").write_text(
+        "from sdpa_harness.selftest.planted import FAULTS\nattention = FAULTS['layout/value-with-key-row-stride']()"
+    )
+    both = ("--patch=examples.modernbert:install_layout_guard", "--out=out")
+    done = follow(GUIDE[0].replace("--backend aotriton", "--backend planted:attention"), *both)
+    if "raised OSError" in done.stderr:
         pytest.skip("the model cannot be downloaded here")
-    cases = suite(tmp_path / "modernbert.jsonl")
-    assert (done.returncode, len(cases)) == (0, 2)
-    assert all(case.layouts.v == "packed_qkv" != case.layouts.k and case.problem.kv_len > 64 for case in cases)
+    assert "in ModernBertModel.layers.0.attn: out[" in done.stdout
+    assert {each.guard.rpartition(":")[2]: each.word for each in guard_verdicts(read_run(tmp_path / "out"))} == {
+        "force_layout_guard": "needed",
+        "install_layout_guard": "idle",
+    }
 
 
 @pytest.mark.slow
-def test_the_guide_says_needed_and_then_not_needed(checkouts, follow, tmp_path):
-    assert follow(GUIDE[0]).returncode == 0
-    for line, word, code in zip(GUIDE[1:], ("needed", "not needed"), (1, 0), strict=True):
+def test_the_guide_says_needed_then_not_needed_then_idle(checkouts, follow, tmp_path):
+    for line, word, code in zip(GUIDE, ("needed", "not needed", "idle"), (1, 0, 1), strict=True):
         assert follow(line, "--out=out").returncode == code
-        run = read_run(tmp_path / "out")
-        assert [each.word for each in guard_verdicts(run)] == [word]
-        assert "contiguous-qkv" not in untested_target_kernels(run)
+        assert [each.word for each in guard_verdicts(read_run(tmp_path / "out"))] == [word]

@@ -2,28 +2,36 @@
 
 import re
 import shlex
-import sys
+import shutil
 
 import pytest
 
 from folders import ROOT
+from sdpa_harness.results.guard_verdicts import guard_verdicts
+from sdpa_harness.results.runs import read_run
 
 pytestmark = pytest.mark.slow
 
 PAGE = (ROOT / "docs/ascend-mask.md").read_text()
-MODEL, GLUE = re.findall("```python\n(.*?)```", PAGE, re.DOTALL)
-*ON_A_CPU, ON_AN_NPU = "".join(re.findall("```sh\n(.*?)```", PAGE, re.DOTALL)).splitlines()
+KERNEL, GLUE = re.findall("```python\n(.*?)```", PAGE, re.DOTALL)
+ON_A_CPU, ON_THE_IMITATION, ON_AN_NPU = "".join(re.findall("```sh\n(.*?)```", PAGE, re.DOTALL)).splitlines()
+SILENTLY_WRONG = ON_THE_IMITATION.replace("no_broadcast:attention", "mine:masks_only_the_first_row")
 
 
-def test_the_commands_for_a_cpu_end_as_the_page_says(cli, tmp_path):
+@pytest.mark.parametrize(
+    ("line", "code", "word"),
+    [(ON_A_CPU, 0, "not needed"), (ON_THE_IMITATION, 1, "needed"), (SILENTLY_WRONG, 1, "needed")],
+)
+def test_the_commands_for_a_cpu_end_as_the_page_says(cli, tmp_path, line, code, word):
     pytest.importorskip("diffusers")
-    (tmp_path / MODEL.split()[1]).write_text(MODEL)
-    commands = ([sys.executable if word == "python" else word for word in shlex.split(line)] for line in ON_A_CPU)
-    _, listed, replayed = done = [cli(*words[1:]) for words in commands]
-    assert [each.returncode for each in done] == [0, 0, 0], [each.stdout + each.stderr for each in done]
-    assert re.fullmatch(r"bf16-b2-h2-lq64-lk12-\S*-mtype:additive-mshape:bh1k-fill:-1e4\S*\n", listed.stdout)
-    assert "no reason to drop expand-mask" in replayed.stdout
-    assert ON_A_CPU[-1].replace("--device cpu", "--device npu") == ON_AN_NPU
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    (tmp_path / KERNEL.split()[1]).write_text(KERNEL)
+    done = cli(*shlex.split(line)[1:], "--out=out")
+    assert done.returncode == code, done.stdout + done.stderr
+    assert [each.word for each in guard_verdicts(read_run(tmp_path / "out"))] == [word]
+    assert "equal, bit for bit" in done.stdout
+    assert ("transformer_blocks.0.attn2: " in done.stdout) == (word == "needed")
+    assert ON_A_CPU.replace("--device cpu", "--device npu") == ON_AN_NPU
 
 
 def test_the_glue_prints_what_the_page_shows(capsys):

@@ -151,7 +151,7 @@ def test_a_mistake_in_known_issues_is_reported_before_a_worker_starts(cli_here, 
 def test_every_field_of_a_request_is_set_by_an_option(cli_here, monkeypatch):
     options = "--suite c.jsonl --case c --backend b --guard g --device d --require b --gate g --fail-on fixed"
     options += " --baseline old --known-issues k.toml --shard 1/2 --timeout 5 --values real --repeat 2"
-    options += " --where dtype=fp16 --label l --minutes 3"
+    options += " --where dtype=fp16 --label l --minutes 3 --model m:f --patch p:f"
     requests = []
     monkeypatch.setattr("sdpa_harness.cli.run.Session", lambda request, **_: requests.append(request))
     cli_here("run", *options.split())

@@ -12,6 +12,7 @@ from sdpa_harness.results.guard_verdicts import guard_verdicts
 from sdpa_harness.results.runs import read_run
 
 pytest_plugins = ["builders"]
+pytestmark = pytest.mark.slow  # Each check of a model starts a process.
 
 FAULTY = "--backend=team:wrong_on_a_strided_value"
 
@@ -178,7 +179,6 @@ def test_a_mistake_is_refused_before_any_check(cli_here, words, message):
     assert message in done.stderr
 
 
-@pytest.mark.slow
 def test_shrink_reduces_the_first_wrong_call_as_the_patch_makes_it(run, cli_here, tmp_path):
     (tmp_path / "worse.py").write_text(
         "import team\n"
@@ -225,7 +225,7 @@ def test_a_patch_that_does_not_engage():
 """
 
 
-@pytest.mark.parametrize("workers", ["0", pytest.param("2", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("workers", ["0", "2"])
 def test_pytest_judges_the_model_as_it_ships_and_stores_the_same_verdict(run_pytest, cli, tmp_path, workers):
     done = run_pytest(TESTS_OF_A_TEAM, "--sdpa-out=out", "-n", workers)
     assert (done.returncode, "1 failed, 2 passed" in done.stdout) == (1, True), done.stdout

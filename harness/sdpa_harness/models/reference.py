@@ -2,7 +2,7 @@
 
 A model amplifies rounding, and a token that rounding has flipped changes all that follows. So a patch is judged in a
 higher precision, where only a change to the formula remains. A patch may act in one dtype alone, so the first pass
-through the layers is compared in the model's own dtype too. docs/models.md states the limits.
+through the layers is compared in the model's own dtype too. docs/own-model.md states the limits.
 """
 
 import contextlib
