@@ -319,3 +319,15 @@ def test_outputs_are_compared_on_the_device(launch):
     assert 1 <= traffic["synchronizations"] <= 14
     assert 0 < traffic["bytes to the host"] <= 30_000
     assert traffic["cuDNN calls"] >= 4 * traffic["cuDNN plans"] > 0
+
+
+def test_a_teams_model_trains_on_each_kernel_and_the_first_screen_says_why_it_does_not_get_flash(launch, tmp_path):
+    shutil.copy(TESTS / "team_models.py", tmp_path / "team.py")
+    done = launch("sdpa-harness", "run", "--model=team:training", "--patch=team:fold_scale", "--out=out")
+    statuses = {(each.backend, each.status) for each in read_run(tmp_path / "out").results}
+    assert statuses == {
+        ("flash", "unsupported"),
+        *((name, "pass") for name in ("cudnn", "default", "efficient", "math")),
+    }
+    assert "not flash: Flash Attention does not support non-null attn_mask" in done.stdout
+    assert "changes the model's results within rounding" in done.stdout

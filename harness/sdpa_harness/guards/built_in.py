@@ -248,13 +248,13 @@ def fold_scale(attention: Attention, query: Tensor, key: Tensor, value: Tensor, 
 # Guards that keep a call away from a kernel.
 
 _SWITCH_LOCK = threading.RLock()  # torch's switches belong to the process, so threads could undo each other's setting.
-_FUSED_KERNELS = {
+FUSED_KERNELS = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
     "cudnn": SDPBackend.CUDNN_ATTENTION,
 }
 if hasattr(SDPBackend, "OVERRIDEABLE"):  # This is XPU's own kernel, which older releases lack.
-    _FUSED_KERNELS["overrideable"] = SDPBackend.OVERRIDEABLE
+    FUSED_KERNELS["overrideable"] = SDPBackend.OVERRIDEABLE
 
 
 def is_enabled(kernel: str) -> bool:
@@ -269,7 +269,7 @@ is_enabled._dynamo_marked_constant = True  # type: ignore[attr-defined]
 def _avoiding(kernel: str, attention: Attention, *, on_cpu: bool = False) -> Attention:
     def guarded(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         def call() -> Tensor:
-            others = [flag for name, flag in _FUSED_KERNELS.items() if name != kernel and is_enabled(name)]
+            others = [flag for name, flag in FUSED_KERNELS.items() if name != kernel and is_enabled(name)]
             with sdpa_kernel([*others, SDPBackend.MATH]):
                 return attention(query, key, value, *args, **kwargs)
 

@@ -18,7 +18,7 @@ from sdpa_harness.capturing.hooks import hidden_from_program, is_plain
 from sdpa_harness.capturing.intercept import Call
 from sdpa_harness.devices import device_fault
 from sdpa_harness.errors import one_line
-from sdpa_harness.guards.built_in import HIDDEN_BELOW, Guard, is_enabled, options_by_name
+from sdpa_harness.guards.built_in import FUSED_KERNELS, HIDDEN_BELOW, Guard, is_enabled, options_by_name
 from sdpa_harness.models.isolation import original_torch
 from sdpa_harness.models.loading import Model
 from sdpa_harness.models.precision import higher_precision
@@ -35,7 +35,7 @@ _HUGE = 1e30  # Such a value marks a masked element, and depends on the dtype.
 
 
 def enabled_kernels() -> frozenset[str]:
-    return frozenset(filter(is_enabled, ("flash", "efficient", "cudnn", "overrideable")))
+    return frozenset(filter(is_enabled, FUSED_KERNELS))
 
 
 def on_math(call: Call) -> Tensor:

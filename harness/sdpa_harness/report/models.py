@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from sdpa_cases.case import USERS_MODEL
 from sdpa_harness.origins import origin_of
 from sdpa_harness.report.causes import format_modules, group_by
 from sdpa_harness.report.sections import Item, Section
@@ -12,7 +13,8 @@ _ROUNDING_FACTOR = 2  # An output up to this many times as far away as MATH's do
 
 
 def model_sections(run: Run) -> Iterator[Section]:
-    by_model = group_by((each for each in run.results if each.model), lambda each: case_of(each.case).problem.function)
+    of_models = (each for each in run.results if each.model or each.case.startswith(USERS_MODEL))
+    by_model = group_by(of_models, lambda each: case_of(each.case).problem.function)
     if built_in := by_model.pop("", None):
         yield from _built_in_sections(built_in)
     for name, results in by_model.items():
@@ -21,11 +23,13 @@ def model_sections(run: Run) -> Iterator[Section]:
         shown = [each for each in results if each.guard in asked or origin_of(each.guard or "").is_users_code]
         runs = [(each, each.model) for each in shown if each.model]
         notes = [*_notes_on_distance(runs), *_notes_on_kernels(runs)]
-        yield Section(f"Model {name}", _COLUMNS, [_row(*each) for each in runs], notes, on_first_screen=True)
+        yield Section(f"Model {name}", _COLUMNS, list(map(_row, shown)), notes, on_first_screen=True)
         yield _layers_section(name, runs)
 
 
-def _row(result: Result, model: ModelRun) -> list[str]:
+def _row(result: Result) -> list[str]:
+    if not (model := result.model):
+        return [result.backend, result.guard or "-", result.status, *["-"] * (len(_COLUMNS) - 3)]
     total = model.calls + model.declined
     calls = f"{model.calls:,} of {total:,}" if model.declined else f"{total:,}"
     first_wrong = next((finding.module for finding in result.findings if finding.module), "-")
@@ -52,7 +56,7 @@ def _notes_on_distance(runs: list[tuple[Result, ModelRun]]) -> Iterator[Item]:
         where = "" if len(group) == len(measured) else f" on {', '.join(names)}"
         what = f"distance{where} is the rms error of {compared}, against the model in a higher precision"
         yield Item(f"{what}; MATH's own is {group[0][1].math_distance:.2g}")
-    if not measured:
+    if runs and not measured:
         yield Item(f"no distance from a higher precision: {runs[0][1].why_no_distance}")
 
 

@@ -13,6 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from sdpa_cases.case import USERS_MODEL
 from sdpa_cases.suites import COVERING
 from sdpa_harness.origins import origin_of
 from sdpa_harness.report import coverage
@@ -33,6 +34,12 @@ _SCREEN_LIMITS = (
     *((_ALL, _ALL, _ALL, _ALL), (_ALL, _ALL, 4, 8), (_ALL, 3, 3, 6), (_ALL, 2, 3, 5), (_ALL, 1, 3, 3)),
     *((6, 1, 3, 3), (4, 1, 3, 2), (2, 1, 3, 1), (1, 1, 2, 1), (1, 0, 0, 1), (1, 0, 0, 0), (0, 0, 0, 0)),
 )
+_LIMITS_WITH_A_MODEL = (
+    6,
+    3,
+    8,
+    8,
+)  # A user's model and patch get their answers, even if those need more than a screen.
 _ROWS_PER_ITEM = 4  # A table is shortened later than a list, since its rows are the backends that ran.
 _REPLAYS = {"graph": "of one captured graph", "eager": "eager calls on the same buffers, as this device has no graphs"}
 _WARNINGS = {
@@ -85,8 +92,12 @@ class RunReport:
         return tallies
 
     @cached_property
+    def _of_users_models(self) -> list[Result]:
+        return [each for each in self.run.results if each.case.startswith(USERS_MODEL)]
+
+    @property
     def _has_only_users_models(self) -> bool:
-        return bool(self.run.results) and all(case_of(each.case).problem.function for each in self.run.results)
+        return 0 < len(self._of_users_models) == len(self.run.results)
 
     @cached_property
     def coverages(self) -> list[coverage.Coverage]:
@@ -185,9 +196,8 @@ class RunReport:
             legend.append(f"less severe: right numbers, but {' or '.join(LESS_SEVERE[k] for k in sorted(kinds))}")
         if "known" in present:
             legend.append("known: wrong, and covered by a known issue")
-        is_repeated = self._has_only_users_models and all(each.model for each in self.run.results)  # By their tables.
         notes = [Item("; ".join(legend))] if legend else []
-        return Section("Backends", columns, rows, notes, on_first_screen=not is_repeated)
+        return Section("Backends", columns, rows, notes, on_first_screen=not self._has_only_users_models)
 
     def _known_issues_section(self) -> Section:
         header, seen, items = self.run.header, dict[str, list[Result]](), []
@@ -265,7 +275,7 @@ class RunReport:
         steps, sections = [f"for more: {where}, and --details prints it all"], self.key_sections()
         if shrink := self.shrink_command(run_path):
             steps.insert(0, f"to find the trigger: {shrink}")
-        for causes, examples, lines, others in _SCREEN_LIMITS:
+        for causes, examples, lines, others in [_LIMITS_WITH_A_MODEL] if self._of_users_models else _SCREEN_LIMITS:
             kept = [shorten(each, others) for each in sections if others and not each.urgent]
             kept += [shorten(each, causes, examples, lines) for each in sections if each.urgent]
             context = [item.title for item in _first_items(list(map(Item, self.summary.context)), max(others, 2))]
