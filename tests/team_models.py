@@ -5,11 +5,15 @@ import functools
 import os
 import random
 import time
+import types
+from unittest import mock
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+from sdpa_harness import supports
 
 SDPA = F.scaled_dot_product_attention
 LENGTH, WIDTH, HEADS, VOCABULARY = 40, 32, 2, 50
@@ -58,6 +62,29 @@ def encoder(device, dtype=torch.float32, dropout=0.0):
 
 bf16_encoder = functools.partial(encoder, dtype=torch.bfloat16)
 fp64_encoder = functools.partial(encoder, dtype=torch.float64)
+
+
+def long_encoder(device):
+    """Hides only 3 of 512 keys, which changes less than bf16's rounding does."""
+    mask = torch.arange(512, device=device) < torch.tensor([512, 509], device=device).view(2, 1, 1, 1)
+    return Encoder().to(device, torch.bfloat16), (torch.randint(VOCABULARY, (2, 512), device=device), mask)
+
+
+def with_a_hidden_item(device):
+    model, (tokens, mask) = encoder(device)
+    return model, (tokens, mask & torch.tensor([True, False]).view(2, 1, 1, 1))
+
+
+def with_a_plain_object_as_output(device):
+    return *encoder(device), lambda model, *inputs: types.SimpleNamespace(logits=model(*inputs))
+
+
+def without_an_output(device):
+    return *encoder(device), lambda model, *inputs: print(model(*inputs).shape)
+
+
+def on_another_device(device):
+    return encoder("meta")
 
 
 def generating(device):
@@ -199,6 +226,34 @@ raising_in_the_forward = _replacing_attend(lambda q, k, v, mask: {}["window"])
 crashing = _replacing_attend(lambda q, k, v, mask: os.abort())
 
 
+eager_with_dropout = _replacing_attend(
+    lambda q, k, v, mask: F.dropout((q @ k.mT * 0.3 / 1.2).masked_fill(~mask, -torch.inf).softmax(-1), 0.25) @ v
+)
+wrong_when_decoding_in_bf16 = _replacing_attend(
+    lambda q, k, v, mask: SDPA(q, k, -v if q.shape[2] > LENGTH and q.dtype == torch.bfloat16 else v, mask)
+)
+
+
+def fold_scale_into_weights(model):
+    for layer in _layers(model):
+        layer.qkv.weight.data[:WIDTH] *= 0.3
+        layer.qkv.bias.data[:WIDTH] *= 0.3
+        layer.attend = lambda q, k, v, mask: SDPA(q, k, v, mask, scale=0.25 / 0.3)
+
+
+def zero_the_head(model):
+    model.head.weight.data.zero_()
+
+
+def by_mock(model):
+    return mock.patch.object(Attention, "attend", lambda self, q, k, v, mask: SDPA(q, k, v.contiguous(), mask))
+
+
+def returning_what_it_replaced(model):
+    contiguous(model)
+    return Attention.attend
+
+
 def only_on_rocm(model):
     if torch.version.hip:
         contiguous(model)
@@ -263,6 +318,16 @@ def mask_dropping_decorator(attention):
     return lambda q, k, v, **options: attention(q, k, v)
 
 
+def grad_out_copying_decorator(attention):
+    def guarded(q, k, v, **options):
+        out = attention(q, k, v, **options)
+        if out.requires_grad:
+            out.register_hook(torch.Tensor.contiguous)
+        return out
+
+    return guarded
+
+
 def chunking_decorator(attention):
     """Cuts only a call of more than 2,000 scores into chunks of queries."""
 
@@ -282,6 +347,11 @@ def wrong_on_a_strided_value(query, key, value, **options):
 
 def with_wrong_value_gradient(query, key, value, **options):
     return SDPA(query, key, 2 * value - value.detach(), **options)
+
+
+@supports(empty_rows="undefined")
+def with_nan_in_empty_rows(query, key, value, attn_mask):
+    return SDPA(query, key, value, attn_mask).masked_fill(~attn_mask.any(-1, keepdim=True), torch.nan)
 
 
 def declining_everything(query, key, value, **options):

@@ -26,9 +26,6 @@ class Runnable(NamedTuple):
     model: nn.Module
     forward: Callable[[Any], Tensor]  # This runs the model or its replacement, and drops the padding positions.
 
-    def run(self) -> Tensor:
-        return self.forward(self.model)
-
 
 def build(problem: Problem, device: torch.device) -> Runnable:
     """Returns the problem's model, ready to run. Raises ImportError if the model's library is missing."""

@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import sys
+import zlib
 from collections.abc import Generator, Sequence
 from typing import Any
 
@@ -22,8 +23,8 @@ from sdpa_harness.report.summary import RunReport
 from sdpa_harness.report.terminal import plain_console, print_summary
 from sdpa_harness.results.baseline import find_baseline
 from sdpa_harness.results.judge import JudgedCheck, Judgement
-from sdpa_harness.results.records import EXECUTED, CheckKey, Result, RunHeader
-from sdpa_harness.results.runs import RunRecorder, claim_folder, header_mismatch
+from sdpa_harness.results.records import EXECUTED, CheckKey, Gates, Result, RunHeader
+from sdpa_harness.results.runs import RunRecorder, claim_folder, header_mismatch, join_gates
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
 from sdpa_harness.targets import Target
@@ -38,16 +39,11 @@ class _Update(msgspec.Struct):
     headers: list[RunHeader] = []
     results: list[Result] = []
     origins: dict[str, str] = {}  # Each backend's name varies with the test, so it is mapped to its definition.
-    ships_with: dict[str, list[str | None]] = {}  # Each model maps to the patches that tests have named for it.
+    ships_with: Gates = {}
     a_check_failed: bool = False
     skips_a_case: bool = False
     why_partial: str | None = None
     fault: str | None = None
-
-
-def _add_patches(ships_with: dict[str, list[str | None]], more: dict[str, list[str | None]]) -> None:
-    for case, patches in more.items():
-        ships_with[case] = list(dict.fromkeys([*ships_with.get(case, ()), *patches]))
 
 
 class PytestRun:
@@ -122,6 +118,10 @@ class PytestRun:
         self, item: pytest.Item, model: NameOrCallable, patch: NameOrCallable | None, backend: NameOrCallable | None
     ) -> list[JudgedCheck]:
         __tracebackhide__ = True
+        shard = self.session(item).request.shard_slice()
+        if zlib.crc32(item.nodeid.encode()) % shard.step != shard.start:
+            self._send(item, None, [])  # All shards must store the same suite.
+            pytest.skip("another shard has this model")
         try:
             judgement = judge_model(self.session(item).request, model, patch, backend, item.name, self._open_session)
         except HarnessError as error:
@@ -131,7 +131,7 @@ class PytestRun:
             if result.rerun and any(map(callable, (model, patch, backend))):
                 result.rerun = shlex.join(["pytest", self._path_of(item)])
         self._send(item, None, judgement.run.results)
-        _add_patches(self._update.ships_with, judgement.run.header.ships_with)
+        self._update.ships_with = join_gates(self._update.ships_with, judgement.run.header.ships_with)
         self._update.a_check_failed |= any(each.fails_the_job for each in judgement.checks)
         return judgement.checks
 
@@ -197,7 +197,7 @@ class PytestRun:
             assert self._recorder
             self._recorder.add(result)
         received.origins |= update.origins
-        _add_patches(received.ships_with, update.ships_with)
+        received.ships_with = join_gates(received.ships_with, update.ships_with)
         received.skips_a_case |= update.skips_a_case
         if self._reporting and not received.fault:
             received.fault = update.fault
@@ -249,8 +249,6 @@ class PytestRun:
         header.ships_with = self._received.ships_with
         patches = sorted({patch for each in header.ships_with.values() for patch in each if patch} - {*header.patches})
         header.patches = [*header.patches, *patches]
-        if header.ships_with:  # A model's test names its own guards.
-            header.guards = sorted({result.guard for result in recorder.run.results if result.guard})
         return header
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:

@@ -44,11 +44,11 @@ def test_the_report_names_the_layer_and_the_guard_that_is_needed(axes, kernel, g
 @torch.no_grad()
 def test_the_installed_guard_restores_the_model(axes, kernel, guard, layer):
     runnable = build(axes)
-    right = runnable.run()
+    right = runnable.forward(runnable.model)
     with intercepting(lambda call: call.run(kernel)):
-        assert (runnable.run() - right).abs().max() > 0.01
+        assert (runnable.forward(runnable.model) - right).abs().max() > 0.01
         with install(runnable.model, guard, force=True) as handle:
-            torch.testing.assert_close(runnable.run(), right, atol=1e-4, rtol=1e-4)
+            torch.testing.assert_close(runnable.forward(runnable.model), right, atol=1e-4, rtol=1e-4)
             assert any(layer.endswith(name) or name.endswith(layer) for name in handle.modules)
 
 
@@ -82,7 +82,7 @@ def test_the_newer_dispatcher_of_diffusers_gets_an_expanded_mask():
 def test_each_model_passes_on_stock_torch_with_more_than_256_keys(case):
     runnable, keys = build(case.axes()), []
     with torch.no_grad(), intercepting(lambda call: keys.append(call.k.shape[2]) or call.run()):
-        runnable.run()
+        runnable.forward(runnable.model)
     result = check_here("default", **case.axes())
     if not keys:
         assert (case.axis("model"), result.status) == ("t5", "unsupported")  # in transformers 4

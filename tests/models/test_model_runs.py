@@ -88,6 +88,11 @@ def test_a_backend_that_never_ran_gives_no_advice(run):
     assert (done.returncode, done.verdicts) == (2, {"declining_everything": "untested"})
 
 
+def test_a_model_that_no_backend_could_judge_makes_the_run_incomplete(run):
+    done = run("--backend=default", "--guard=none", "--model=team:with_nan_weights")
+    assert (done.returncode, "no backend executed model:team:with_nan_weights" in done.stdout) == (2, True)
+
+
 def test_a_patch_that_drops_the_mask_fails_its_gate_though_every_call_is_right(run):
     done = run("--backend=default", "--gate=team:drop_mask", patch="drop_mask")
     assert (done.returncode, done.verdicts) == (1, {"default": "harmful"})
@@ -111,10 +116,12 @@ def test_a_patch_that_turns_a_kernel_off_acts_on_the_backend_that_forces_it(run)
         ("crashing", "crash", "died of signal 6"),
     ],
 )
-def test_a_patch_that_breaks_the_model_is_harmful_and_shows_its_own_frames(run, patch, status, words):
+def test_a_patch_that_breaks_the_model_is_harmful_and_shows_its_own_frames(run, cli_here, patch, status, words):
     done = run("--backend=default", patch=patch)
     assert (done.returncode, done.verdicts, done.run.results[1].status) == (1, {"default": "harmful"}, status)
     assert words in done.stdout
+    if status == "crash":
+        assert "no single call of the model fails by itself" in cli_here("shrink", "out").stdout
 
 
 def test_random_weights_are_the_same_in_every_check_or_the_run_is_incomplete(run):
@@ -170,6 +177,7 @@ def test_a_model_runs_beside_a_suite_and_the_patch_acts_on_the_model_alone(run):
         (["--model=team:encodr"], "cannot load the model team:encodr"),
         (["--model=team:encoder", "--patch=contiguous-qkv"], "a patch is named as module:function"),
         (["--model=team:encoder", "--gate=team:raising"], "a function that takes a model is a --patch"),
+        (["--model=team:on_another_device"], "model:team:on_another_device makes a call on meta"),
         (["--model=team:missing_its_weights"], "team.py:"),
     ],
 )
@@ -233,3 +241,15 @@ def test_pytest_judges_the_model_as_it_ships_and_stores_the_same_verdict(run_pyt
     words = {each.word for each in guard_verdicts(read_run(tmp_path / "out"))}
     assert words == {"needed", "idle", "untested"}
     assert "FAILED: 1 of 5 executed" in cli("report", "out").stdout
+
+
+def test_pytest_shards_share_out_the_models_and_can_be_merged(run_pytest, cli):
+    models = ["encoder", "bf16_encoder", "long_encoder", "fp64_encoder"]
+    source = TESTS_OF_A_TEAM.partition("def ")[0] + "".join(
+        f"def test_{name}(): assert_model_conforms('team:{name}', patch=team.while_entered, backend=KERNEL)\n"
+        for name in models
+    )
+    for shard in (1, 2):
+        assert run_pytest(source, f"--sdpa-shard={shard}/2", f"--sdpa-out=part{shard}").returncode == 0
+    assert cli("merge", "part1", "part2", "--out=whole").returncode == 0
+    assert "OK: nothing new is wrong in 4 executed checks" in cli("report", "whole").stdout

@@ -3,7 +3,7 @@
 import pytest
 
 import team_models
-from builders import setup_of
+from builders import check_here, setup_of
 from sdpa_cases import Case
 from sdpa_harness.checks import model as model_checks
 from sdpa_harness.checks.check import Check
@@ -39,6 +39,15 @@ def check(model, patch=None, backend="default", guard=None):
         ("pipeline", "fold_scale", "rounding"),
         ("generating", "fold_scale", "rounding"),
         ("generating", "unmask_hidden_rows", "rounding"),
+        ("encoder", "by_mock", "equal"),
+        ("encoder", "returning_what_it_replaced", "equal"),
+        ("long_encoder", "fold_scale", "rounding"),
+        ("long_encoder", "fold_scale_into_weights", "rounding"),
+        ("training_with_dropout", "eager_with_dropout", "rounding"),
+        ("training_with_dropout", "contiguous", "wrong"),
+        ("long_encoder", "drop_mask", "wrong"),
+        ("generating", "wrong_when_decoding_in_bf16", "wrong"),
+        ("with_a_plain_object_as_output", "zero_the_head", "wrong"),
         ("encoder", "drop_mask", "wrong"),
         ("encoder", "downcast", "wrong"),
         ("encoder", "by_a_wrapper", "wrong"),
@@ -106,6 +115,22 @@ def test_a_call_that_cannot_be_judged_is_no_pass():
     result = check("with_nan_weights")
     assert result.status == "unsupported"
     assert "Encoder.layers.1 cannot be judged: its q holds NaN" in result.reason
+
+
+def test_nan_that_a_kernel_may_give_to_an_empty_row_must_not_reach_the_next_layer():
+    result = check("with_a_hidden_item", backend="team_models:with_nan_in_empty_rows")
+    assert (result.status, [finding.kind for finding in result.findings]) == ("fail", ["nonfinite"])
+
+
+def test_a_patch_cannot_be_judged_on_a_model_that_returns_nothing():
+    with pytest.raises(UsageError, match="returns no tensor"):
+        check("without_an_output", "contiguous")
+
+
+@pytest.mark.parametrize(("layout", "is_idle"), [("contiguous", True), ("bshd", False)])
+def test_a_decorator_may_act_in_the_backward_alone(layout, is_idle):
+    result = check_here("default", team_models.grad_out_copying_decorator, grads="qkv", grad_out_layout=layout)
+    assert (result.status, result.idle) == ("pass", is_idle)
 
 
 def test_a_layer_that_falls_to_math_has_torchs_reason(monkeypatch):

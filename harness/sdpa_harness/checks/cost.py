@@ -27,7 +27,8 @@ from sdpa_harness.checks.model_calls import backend_for_call
 from sdpa_harness.devices import synchronize
 from sdpa_harness.guards.built_in import Attention
 from sdpa_harness.models.isolation import compiling, original_torch
-from sdpa_harness.models.reference import Reference, on_math
+from sdpa_harness.models.on_math import on_math
+from sdpa_harness.models.reference import Reference
 from sdpa_harness.results.records import Cost
 
 _MIN_ROUNDS, _MAX_ROUNDS, _MODEL_ROUNDS = 3, 7, 5

@@ -37,7 +37,7 @@ class WatchedGuard:
             self._calls += 1
             try:
                 out = guarded(*args, **kwargs)
-                return out
+                return self._watching_backward(out, outcomes[0]) if len(outcomes) == 1 else out
             finally:
                 if len(passed_on) == 1 and _is_same_call(_call(args, kwargs), _call(*passed_on[0])):
                     self._idle_calls += _has_same_values(out, outcomes[0] if outcomes else None)
@@ -45,6 +45,20 @@ class WatchedGuard:
                 outcomes.clear()
 
         return watched
+
+    def _watching_backward(self, out: Any, kernels_out: Any) -> Any:
+        """A guard may act on grad_out alone. Through an alias, our hook sees that before any hook of the guard."""
+        if not (_are_alike(out, kernels_out) and out.grad_fn and kernels_out.grad_fn):
+            return out
+        given, position, out = list[Tensor](), kernels_out.output_nr, torch.ops.aten.alias(out)
+
+        def before_kernel(gradients: tuple[Tensor | None, ...]) -> None:
+            self._calls += 1
+            self._idle_calls += bool(given) and _is_same_argument(given.pop(), gradients[position])
+
+        out.register_hook(given.append)
+        kernels_out.grad_fn.register_prehook(before_kernel)
+        return out
 
 
 def _call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -21,9 +21,11 @@ from sdpa_harness.checks.calls import KernelRaised, Progress, Setup
 from sdpa_harness.checks.model_calls import Router
 from sdpa_harness.devices import HOST, device_fault, is_out_of_memory
 from sdpa_harness.errors import HarnessError, UsageError, one_line, users_frames
+from sdpa_harness.models.effect import Effect, effect_of
 from sdpa_harness.models.isolation import original_torch
 from sdpa_harness.models.loading import Model, built_in_model, users_model
-from sdpa_harness.models.reference import Effect, Reference, on_math
+from sdpa_harness.models.on_math import on_math
+from sdpa_harness.models.reference import Reference
 from sdpa_harness.models.tracing import Trace, trace
 from sdpa_harness.results.records import Finding, ModelRun
 from sdpa_harness.targets import Target
@@ -40,14 +42,15 @@ def _load(case: Case, function: Target | None, device: torch.device) -> Model:
 
 
 @contextlib.contextmanager
-def _unpatched(case: Case, device: torch.device) -> Iterator[None]:
+def _unpatched(case: Case, device: torch.device, *, is_planning: bool = False) -> Iterator[None]:
     """Turns an exception of the unpatched model on MATH into an error that names its cause. No kernel is to blame."""
     try:
         yield
     except HarnessError:
         raise
     except (Exception, SystemExit) as error:
-        if device_fault(device) or (is_out_of_memory(error) and not case.problem.function):
+        # A check that runs out of memory is tried again with no other job running.
+        if device_fault(device) or (is_out_of_memory(error) and not (is_planning and case.problem.function)):
             raise
         if case.problem.function:
             frames = "\n".join(users_frames(error))
@@ -75,9 +78,15 @@ def calls_in_model(case: Case, function: Target | None, device: torch.device) ->
     """Returns a model's distinct calls. A built-in one runs on the host, as a device's fault would end the planning."""
     calls: list[Case | None] = []
     device = device if function else HOST
-    with contextlib.suppress(_Unavailable), _unpatched(case, device):
+
+    def visit(call: Call) -> None:
+        if call.q.device.type != device.type:  # Its results would count as those of this device's kernels.
+            raise UsageError(f"{case.id} makes a call on {call.q.device}; move the model and its inputs to {device}")
+        calls.append(case_of_call(call))
+
+    with contextlib.suppress(_Unavailable), _unpatched(case, device, is_planning=True):
         model = _load(case, function, device)
-        visit_calls(model, lambda call: calls.append(case_of_call(call)))
+        visit_calls(model, visit)
         _require_calls(case, model, len(calls))
     return [call for call in dict.fromkeys(calls) if call]
 
@@ -103,7 +112,7 @@ def _reference(case: Case, function: Target | None, device: torch.device) -> Ref
     with _unpatched(case, device):
         reference = Reference(_load(case, function, device), device)
         _require_calls(case, reference.model, len(reference.plain.signatures))
-        if not reference.is_repeatable and (change := reference.effect_of(None).finding):
+        if not reference.is_repeatable and (change := effect_of(reference, None).finding):
             raise UsageError(
                 f"{case.id} gives other results when it runs again, so no two runs can be compared: {change.message}."
                 " Create its caches and generators in the function that runs it, and leave its weights alone"
@@ -133,6 +142,8 @@ def check_model(setup: Setup, progress: Progress) -> None:
     except _Unavailable as reason:
         progress.result.declined = str(reason)
         return
+    if setup.check.patch and all(key.role == "layer" for key in reference.plain.trace):
+        raise UsageError(f"{setup.case.id} returns no tensor, number or text, so a patch's effect cannot be judged")
     router, effect, found = Router(setup, progress, reference), None, Trace()
     with contextlib.ExitStack() as stack:
         try:
@@ -149,7 +160,7 @@ def check_model(setup: Setup, progress: Progress) -> None:
                 raise
             progress.findings.append(_raised("patch" if setup.check.patch else "guard", error))
     with original_torch(), hidden_from_program():
-        distances = reference.distances(found)
+        distances = reference.measure(found)
     digests = [each.digest for key, each in found.items() if key.role != "gradient"]
     if reference.is_repeatable and not progress.findings:
         progress.details["digest"] = zlib.crc32(repr(digests).encode())
@@ -160,6 +171,7 @@ def check_model(setup: Setup, progress: Progress) -> None:
         largest_scores=router.largest_scores,
         checksum=reference.model.checksum,
         effect=effect.word if effect else None,
+        why_coarse=effect.why_coarse if effect else None,
         **distances,
     )
     if setup.check.backend.name != "math":
@@ -182,7 +194,7 @@ def _effect_on_math(setup: Setup, reference: Reference, stack: contextlib.ExitSt
     setup.timer.start_call()
     try:
         stack.enter_context(as_shipped(setup))
-        return reference.effect_of(setup.guard, around_kernel=untimed)
+        return effect_of(reference, setup.guard, around_kernel=untimed)
     finally:
         setup.timer.end_call()
 

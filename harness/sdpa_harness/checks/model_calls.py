@@ -25,7 +25,8 @@ from sdpa_harness.checks.calls import KernelRaised, Progress, Setup, as_kernel, 
 from sdpa_harness.devices import device_fault, is_out_of_memory
 from sdpa_harness.errors import message_of, one_line, users_frames
 from sdpa_harness.models.isolation import original_torch
-from sdpa_harness.models.reference import Reference, enabled_kernels, on_math
+from sdpa_harness.models.on_math import enabled_kernels, on_math
+from sdpa_harness.models.reference import Reference
 from sdpa_harness.models.tracing import Trace, trace
 from sdpa_harness.oracle.bits import InputWatch
 from sdpa_harness.oracle.compare import in_context
@@ -89,6 +90,7 @@ class Router:
             self.setup.timer.start_call()
 
     def _attend(self, call: Call, name: str) -> Tensor:
+        out = None
         with self.as_harness():
             layer = self.layers.setdefault(name, Layer(name))
             layer.calls += 1
@@ -96,13 +98,25 @@ class Router:
             try:
                 with hidden_from_program():
                     described = _describe_if_judgeable(call)
-                out = _JudgedCall(self, layer, described).forward(call)
+                    nonfinite = nonfinite_input(described.values)
+                if nonfinite:
+                    self._report_nonfinite(name, nonfinite)
+                else:
+                    out = _JudgedCall(self, layer, described).forward(call)
             except CaseError as reason:
-                # A wrong call may have made this one's inputs NaN. Otherwise a call without a verdict is no pass.
-                result = self.progress.result
+                result = self.progress.result  # A call without a verdict is no pass.
                 result.declined = result.declined or f"a call of {name} cannot be judged: {reason}"
-                out = None
         return on_math(call) if out is None else out
+
+    def _report_nonfinite(self, layer: str, nonfinite: str) -> None:
+        """A kernel may declare that a query without a key gets any answer. NaN there can still ruin the model."""
+        if self.reference.plain.has_nonfinite_input:
+            raise CaseError(f"its {nonfinite} holds NaN or infinity")
+        if not self.progress.findings:
+            message = (
+                f"{nonfinite} of {layer} holds NaN or infinity, unlike on MATH, so an earlier call has brought it in"
+            )
+            self.progress.findings.append(Finding("nonfinite", message, "out"))
 
 
 def backend_for_call(backend: SdpaBackend, reference: Reference) -> SdpaBackend:
@@ -121,8 +135,6 @@ def _describe_if_judgeable(call: Call) -> Described:
     described = describe(call)
     if described.case.problem.huge or call.options.get("dropout_p", 0) >= 1:
         raise CaseError("it is huge" if described.case.problem.huge else "it drops every weight")
-    if name := nonfinite_input(described.values):
-        raise CaseError(f"its {name} holds NaN or infinity")
     return described
 
 

@@ -2,6 +2,7 @@
 (workarounds that wrap SDPA) and other backends on it, and writes a script that reproduces it.
 """
 
+import contextlib
 import itertools
 import math
 import tempfile
@@ -9,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from sdpa_cases import Case, captured, suite
+from sdpa_cases import Case, CaseError, captured, suite
 from sdpa_harness.backends import loading
 from sdpa_harness.checks.check import Check
 from sdpa_harness.diagnose import captured_values, explain, shrink
@@ -76,10 +77,11 @@ def _diagnose(experiments: Experiments, folder: Path, scratch: Path) -> Diagnosi
     if original.status not in FAILURES:
         return diagnosis
     if check.case.problem.is_model:  # A model is diagnosed by its first wrong call.
-        if check.patch and not any(finding.call for finding in original.findings) and original.model:
-            return diagnosis  # The patch is at fault, and no kernel.
-        experiments.call_in_worker(captured_values.capture_model, check.case, scratch / "model.jsonl")
-        for call in suite(scratch / "model.jsonl"):
+        calls = []
+        with contextlib.suppress(CaseError):  # A patch may crash or raise before it makes a call.
+            experiments.call_in_worker(captured_values.capture_model, check.case, scratch / "model.jsonl")
+            calls = suite(scratch / "model.jsonl")
+        for call in calls:
             on_call = experiments.for_case(call)
             if on_call.run(on_call.check).status in FAILURES:
                 return replace(_diagnose(on_call, folder, scratch), check=check, original=original)

@@ -84,12 +84,22 @@ class Model:
                 raise TypeError("a patch that yields needs @contextlib.contextmanager")
             if isinstance(returned, contextlib.AbstractContextManager) and not isinstance(returned, nn.Module):
                 returned = stack.enter_context(returned)
-            # A patch may also return a count, or a function without parameters that undoes it.
-            is_model = isinstance(returned, nn.Module) or (
-                callable(returned) and inspect.signature(returned).parameters
-            )
+                is_model = self._is_like_the_model(returned)
+            else:
+                is_model = self._is_like_the_model(returned) or self._takes_the_inputs(returned)
             self._use(returned if is_model else self.model)
             yield
+
+    def _is_like_the_model(self, returned: Any) -> bool:
+        return isinstance(returned, nn.Module | type(self.model)) and not inspect.isroutine(returned)
+
+    def _takes_the_inputs(self, returned: Any) -> bool:
+        """Tells a function that stands for the model from one that the patch has replaced, or that undoes it."""
+        args, kwargs = self._inputs
+        with contextlib.suppress(TypeError, ValueError):
+            signature = inspect.signature(returned)
+            return bool(signature.parameters and signature.bind(*args, **kwargs))
+        return False
 
 
 class _SavedState:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -17,9 +18,12 @@ from sdpa_harness.backends.torch_kernels import ModeWithoutDynamo
 
 
 @contextlib.contextmanager
-def higher_precision(low: torch.dtype, high: torch.dtype) -> Iterator[None]:
-    """Computes every operator in `high`, whichever dtype its tensors have or it asks for. `low` is the model's own."""
-    with _WidenOperators(low, high), _WidenMixedArguments(high):
+def higher_precision(low: torch.dtype, high: torch.dtype, constants: set[int]) -> Iterator[None]:
+    """Computes every operator in `high`, whichever dtype its tensors have or it asks for. `low` is the model's own.
+
+    `constants` gains a checksum of each narrower tensor that is read, whose rounding no precision can undo.
+    """
+    with _WidenOperators(low, high, constants), _WidenMixedArguments(high):
         yield
 
 
@@ -43,9 +47,10 @@ class _WidenMixedArguments(TorchFunctionMode):
 
 
 class _WidenOperators(ModeWithoutDynamo):
-    def __init__(self, low: torch.dtype, high: torch.dtype) -> None:
+    def __init__(self, low: torch.dtype, high: torch.dtype, constants: set[int]) -> None:
         super().__init__()
         self._low, self._high, self._widen = low, high, functools.partial(_widened, high)
+        self._constants, self._seen = constants, set[StorageWeakRef]()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -53,6 +58,9 @@ class _WidenOperators(ModeWithoutDynamo):
         # Autograd insists that a gradient ends up in the dtype of its weight.
         if is_view or (is_in_backward() and not torch.is_grad_enabled() and len(_float_dtypes(args, kwargs)) <= 1):
             return func(*args, **kwargs)
+        for tensor in tree_leaves((args, kwargs)):
+            if isinstance(tensor, Tensor) and _is_narrower(self._high, tensor) and torch._C._has_storage(tensor):
+                self._note_constant(tensor)
         if func._schema.is_mutable:
             # The tensor that is written keeps its dtype, and operators such as index_copy_ need the others to match.
             if func.overloadpacket.__name__.endswith("_") and isinstance(args[0], Tensor) and _is_float(args[0]):
@@ -61,6 +69,13 @@ class _WidenOperators(ModeWithoutDynamo):
         is_random = torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.__name__
         args, kwargs = tree_map(self._narrowed if is_random else self._widen, (args, kwargs))
         return tree_map(self._widen, func(*args, **kwargs))
+
+    def _note_constant(self, tensor: Tensor) -> None:
+        """A sum of bytes is the same for every copy and every view of a weight."""
+        if (storage := StorageWeakRef(tensor.untyped_storage())) not in self._seen:
+            self._seen.add(storage)
+            memory = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+            self._constants.add(int(memory.sum()))
 
     def _narrowed(self, value: Any) -> Any:
         """Random numbers are drawn in the model's own dtype, so that they are the same numbers."""
@@ -86,5 +101,9 @@ def _as_dtype(dtype: torch.dtype, value: Any) -> Any:
     return value.to(dtype) if isinstance(value, Tensor) else dtype
 
 
+def _is_narrower(high: torch.dtype, value: Any) -> bool:
+    return _is_float(value) and bool(_dtype_of(value).itemsize < high.itemsize)
+
+
 def _widened(high: torch.dtype, value: Any) -> Any:
-    return _as_dtype(high, value) if _is_float(value) and _dtype_of(value).itemsize < high.itemsize else value
+    return _as_dtype(high, value) if _is_narrower(high, value) else value

@@ -36,7 +36,11 @@ class Recorded(NamedTuple):
     shape: torch.Size
     sample: Tensor
     digest: int
-    is_in_first_pass: bool  # No layer has run twice yet, so rounding cannot have chosen another token.
+    passes: int  # By then, some layer had run this many times.
+    tokens: int | None  # This is a checksum of what the model has embedded since its first layer ran, if anything.
+
+    def follows_same_token(self, other: "Recorded | None") -> bool:
+        return other is not None and self.tokens is not None and self.tokens == other.tokens
 
 
 Trace = dict[Key, Recorded]
@@ -44,26 +48,31 @@ Attend = Callable[[Call, str], Tensor]  # This computes a call, and gets the nam
 
 
 def trace(
-    model: Model, attend: Attend, layers: set[str], mode: contextlib.AbstractContextManager[None] | None = None
+    model: Model, attend: Attend, layers: set[str], mode: contextlib.AbstractContextManager[Any] | None = None
 ) -> Trace:
     """`layers` names the modules to record, and gains each that calls SDPA. The model runs within `mode`."""
     recorded: Trace = {}
     passes: Counter[str] = Counter()
+    embedded: list[int] = []
 
     def add(key: Key, description: str, tensor: Tensor) -> None:
         with original_torch(), hidden_from_program():
             tensor = tensor.detach()
             tensor = tensor.to_padded_tensor(0) if tensor.is_nested else tensor.to_dense()
-            sample, is_first = sample_of(tensor, _MAX_ELEMENTS[key.role]), max(passes.values(), default=0) <= 1
-            recorded[key] = Recorded(description, tensor.shape, sample, digest_of(tensor), is_first)
+            sample, tokens = sample_of(tensor, _MAX_ELEMENTS[key.role]), hash(tuple(embedded)) if embedded else None
+            most = max(passes.values(), default=0)
+            recorded[key] = Recorded(description, tensor.shape, sample, digest_of(tensor), most, tokens)
 
     def on_call(call: Call) -> Tensor:
         layers.add(layer := model.names.current())
         with original_torch(), compiling(is_allowed=True):
             return attend(call, layer)
 
-    def after_module(module: nn.Module, args: object, output: object) -> None:
+    def after_module(module: nn.Module, args: tuple[Any, ...], output: object) -> None:
         name = model.names.of(module)
+        if isinstance(module, nn.Embedding) and args and 1 <= max(passes.values(), default=0) <= 2:
+            with original_torch(), hidden_from_program():
+                embedded.append(digest_of(args[0]))
         if name and name in layers and not is_in_backward():  # A checkpoint runs a layer again in the backward.
             passes[name] += 1
             if passes[name] <= _MAX_PASSES and (first := next(_tensors_of(output, name), None)):
@@ -72,13 +81,22 @@ def trace(
     run, leaves = model.start()
     with register_module_forward_hook(after_module), intercepting(on_call), mode or contextlib.nullcontext():
         output = run()
-    for number, (description, tensor) in enumerate(_tensors_of(output, "output")):
+    outputs = list(_tensors_of(output, "output")) or _tensors_of(getattr(output, "__dict__", None), "output")
+    for number, (description, tensor) in enumerate(outputs):
         add(Key("output", "", number), description, tensor)
     for name, leaf in leaves.items():
         if leaf.requires_grad and any(each.grad is not None for each in leaves.values()):
             gradient = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
             add(Key("gradient", name), f"the gradient of {name}", gradient)
     return recorded
+
+
+def digests(run: Trace, *roles: str) -> dict[Key, int]:
+    return {key: each.digest for key, each in run.items() if not roles or key.role in roles}
+
+
+def have_same_shape(key: Key, *runs: Trace) -> bool:
+    return all(key in run for run in runs) and len({run[key].shape for run in runs}) == 1
 
 
 def _tensors_of(value: Any, path: str) -> Iterator[tuple[str, Tensor]]:

@@ -31,7 +31,7 @@ def guards_section(judgement: Judgement) -> Section:
     cost_columns = {"added time": _added_time} if is_timed else {}
     cost_columns["added memory"] = lambda cost: f"{cost.added_bytes / 2**20:+,.2f} MB"
     for each in judgement.guards:
-        if each.pairs or each.idle or (each.word == "idle" and len(header.guards) <= _FEW_GUARDS):
+        if each.pairs or each.idle or (each.word == "idle" and _has_few_guards(judgement)):
             word = f"{each.word} on {header.environment.platform}" if each.word == "not needed" else each.word
             counts = (
                 each.pairs,
@@ -54,6 +54,10 @@ def guards_section(judgement: Judgement) -> Section:
     return Section(title, [*_COLUMNS, *cost_columns], rows, notes)
 
 
+def _has_few_guards(judgement: Judgement) -> bool:
+    return len(judgement.run.header.guards) <= _FEW_GUARDS or bool(judgement.run.header.patches)
+
+
 def _added_time(cost: Cost) -> str:
     """Formats the range of added time. It is noise, shown as "-", unless narrow or within a factor of two."""
     if not (cost.seconds and cost.added_range):
@@ -66,7 +70,7 @@ def _added_time(cost: Cost) -> str:
 
 def brief_guards_section(judgement: Judgement) -> Section:
     """Gives the whole table if the run has few guards. Otherwise each guard that changes a check has a line."""
-    if len(judgement.run.header.guards) <= _FEW_GUARDS:
+    if _has_few_guards(judgement):
         return guards_section(judgement)
     effective = [each for each in judgement.guards if each.fixes or each.enables or each.breaks]
     by_verdict = group_by(sorted(effective, key=lambda each: -len(each.fixes)), lambda each: (each.guard, each.word))
@@ -126,6 +130,8 @@ def _effect_notes(verdicts: list[GuardVerdict], guarded: list[Result]) -> Iterat
         if cases := [case for case in effects if effects[case] == effect]:
             which = "" if len(effects) == 1 else f" ({cases[0] if len(cases) == 1 else f'{len(cases)} models'})"
             yield Item(f"on MATH, {guard} {phrase}{which}")
+    for reason in {result.model.why_coarse for result in acting if result.model and result.model.why_coarse}:
+        yield Item(f"that rests on the start of the run in the model's own dtype alone, since {reason}")
     if changed := [f"{each.changes:,} of {each.passes:,} on {each.backend}" for each in verdicts if each.changes]:
         yield Item(f"{guard} changes right outputs within rounding: {', '.join(changed)}")
     elif not effects and any(each.passes for each in verdicts) and any(result.digest for result in acting):

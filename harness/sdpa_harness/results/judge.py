@@ -14,6 +14,7 @@ from functools import cached_property
 
 from msgspec import Struct
 
+from sdpa_cases.case import USERS_MODEL
 from sdpa_harness.errors import UsageError
 from sdpa_harness.guard_specs import specs_of
 from sdpa_harness.results.baseline import Baseline
@@ -277,7 +278,9 @@ class Judgement:
     def guard_changes(self) -> list[tuple[GuardVerdict, GuardVerdict]]:
         """The old and new verdicts on guards that differ, judged on the checks that both sides have."""
         pairs = [(check.before, check.result) for check in self.checks if check.before]
-        changed = {new.backend for old, new in pairs if (old.status, old.idle) != (new.status, new.idle)}
+        changed = {new.backend for old, new in pairs if old.status != new.status}
+        # Files from before there were patches do not say whether a guard was idle.
+        changed |= {new.backend for old, new in pairs if old.idle != new.idle and new.guard in self.run.header.patches}
         before = guard_verdicts(Run(self.run.header, [old for old, _ in pairs if old.backend in changed]))
         after = guard_verdicts(Run(self.run.header, [new for _, new in pairs if new.backend in changed]))
         return [(old, new) for old, new in zip(before, after, strict=True) if old.word != new.word]
@@ -347,6 +350,10 @@ class Judgement:
             if backend not in active:
                 role = "required" if backend in header.required else "named"
                 yield f"the {role} backend {backend} executed nothing{self._why_not_executed(backend)}"
+        ran = {result.case for result in executed}
+        for result in run.results:
+            if result.case.startswith(USERS_MODEL) and result.case not in ran and self._judge.would_ship(result):
+                yield f"no backend executed {result.case}: {result.reason}"
         if not executed:
             yield f"no check was executed{self._why_not_executed()}"
         if baseline and (absent := Counter(old.backend for old in self._required_but_missing(baseline))):

@@ -22,6 +22,7 @@ STAND_IN = "stand-in"  # The name of an emulated platform ends in this.
 FLASH_VARIABLE = "SDPA_HARNESS_FLASH"  # It names another flash attention for torch to use, such as FA3.
 
 Status = Literal["pass", "fail", "error", "crash", "timeout", "unsupported", "out_of_memory"]
+Gates = dict[str, list[str | None]]  # For each model, tests have made these patches its gate. None is no patch.
 
 # These go from bad to worse: an exception, a silently wrong answer, a hang, a crash.
 FAILURES: tuple[Status, ...] = ("error", "fail", "timeout", "crash")
@@ -137,6 +138,7 @@ class ModelRun(Struct, kw_only=True, omit_defaults=True):
     checksum: int | None = None  # This covers the weights and the inputs, which must be the same in every check.
     # On MATH, the model with the check's guard is equal to the one without it, differs by rounding, or is wrong.
     effect: Literal["equal", "rounding", "wrong"] | None = None
+    why_coarse: str | None = None  # This is why the effect could not be judged in a higher precision too.
     # This run and the unguarded one on MATH are so far from the model in a higher precision, in what is `compared`.
     distance: float | None = None
     math_distance: float | None = None
@@ -298,7 +300,7 @@ class RunHeader(Struct, kw_only=True):
     guards: list[str] = []
     patches: list[str] = []  # These of the guards act on a model.
     idle_guards: list[str] = []  # These built-in guards would alter no call of the run's cases, so they have no check.
-    ships_with: dict[str, list[str | None]] = {}  # A test has made these guards the gate of this case.
+    ships_with: Gates = {}
     required: list[str] = []  # These backends had to execute a check.
     backends: list[str] = []  # The user named these backends. Each must execute a check, but not in every shard.
     gate: str | None = None  # Only the checks as they would ship with this guard decide the exit code.

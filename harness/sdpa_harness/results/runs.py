@@ -20,7 +20,7 @@ from sdpa_harness.results import files
 from sdpa_harness.results.failures import has_worse_status
 from sdpa_harness.results.files import as_usage_error, checksum, json_line, remove_if_empty, write_atomically
 from sdpa_harness.results.migrations import upgrade_run
-from sdpa_harness.results.records import EXECUTED, RUN_SCHEMA, CheckKey, Reach, Result, Run, RunHeader, case_of
+from sdpa_harness.results.records import EXECUTED, RUN_SCHEMA, CheckKey, Gates, Reach, Result, Run, RunHeader, case_of
 
 RESULTS_FILE = "results.jsonl"
 JOB_BASELINE = "job-baseline.jsonl"  # This copy of the baseline lets another machine reach the same verdicts.
@@ -201,6 +201,10 @@ def header_mismatch(one: RunHeader, other: RunHeader) -> str | None:
     return _first_difference(_all_settings(one), _all_settings(other))
 
 
+def join_gates(one: Gates, other: Gates) -> Gates:
+    return {case: list(dict.fromkeys([*one.get(case, ()), *other.get(case, ())])) for case in one | other}
+
+
 def merge_shards(shards: Mapping[Path, Run]) -> Run:
     first_path, first = next(iter(shards.items()))
     count = (first.header.shard or "1/1").partition("/")[2]
@@ -217,6 +221,8 @@ def merge_shards(shards: Mapping[Path, Run]) -> Run:
         if not shard.header.complete:
             raise UsageError(f"{path} did not finish; continue it with --resume")
         header.issues = header.issues | shard.header.issues
+        header.patches = list(dict.fromkeys([*header.patches, *shard.header.patches]))
+        header.ships_with = join_gates(header.ships_with, shard.header.ships_with)
         header.required = list(dict.fromkeys([*header.required, *shard.header.required]))
         if header.code and shard.header.code:
             for file, crc in shard.header.code.files.items():
