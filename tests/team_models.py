@@ -83,8 +83,8 @@ def without_an_output(device):
     return *encoder(device), lambda model, *inputs: print(model(*inputs).shape)
 
 
-def on_another_device(device):
-    return encoder("meta")
+def left_on_the_cpu(device):
+    return encoder("cpu")
 
 
 def generating(device):

@@ -177,7 +177,6 @@ def test_a_model_runs_beside_a_suite_and_the_patch_acts_on_the_model_alone(run):
         (["--model=team:encodr"], "cannot load the model team:encodr"),
         (["--model=team:encoder", "--patch=contiguous-qkv"], "a patch is named as module:function"),
         (["--model=team:encoder", "--gate=team:raising"], "a function that takes a model is a --patch"),
-        (["--model=team:on_another_device"], "model:team:on_another_device makes a call on meta"),
         (["--model=team:missing_its_weights"], "team.py:"),
     ],
 )

@@ -331,3 +331,9 @@ def test_a_teams_model_trains_on_each_kernel_and_the_first_screen_says_why_it_do
     }
     assert "not flash: Flash Attention does not support non-null attn_mask" in done.stdout
     assert "changes the model's results within rounding" in done.stdout
+
+
+def test_a_model_that_stays_on_the_cpu_is_no_result_of_the_gpu(launch, tmp_path):
+    shutil.copy(TESTS / "team_models.py", tmp_path / "team.py")
+    done = launch("sdpa-harness", "run", "--model=team:left_on_the_cpu")
+    assert (done.returncode, "makes a call on cpu; move the model" in done.stderr) == (2, True)
