@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from sdpa_harness import supports
 
@@ -100,6 +101,30 @@ def _train(model, tokens, mask):
 
 def training(device):
     return *bf16_encoder(device), _train
+
+
+class Checkpointed(Attention):
+    """Its convolution refuses mixed dtypes, and its recomputation ends in the SDPA call."""
+
+    def __init__(self):
+        super().__init__()
+        self.mix = nn.Conv1d(LENGTH, LENGTH, 1)
+
+    def forward(self, x, mask):
+        def core(x):
+            return self.attend(*self.qkv(self.mix(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4), mask)
+
+        return self.out(checkpoint(core, x, use_reentrant=False).transpose(1, 2).flatten(2))
+
+
+def checkpointed(device):
+    model, inputs = encoder(device)
+    model.layers = nn.ModuleList([Checkpointed(), Checkpointed()])
+    return model.to(device, torch.bfloat16), inputs, _train
+
+
+def training_in_fp64(device):
+    return *fp64_encoder(device), _train
 
 
 def training_with_dropout(device):

@@ -1,5 +1,7 @@
 """What a patch does to a model, judged on MATH. The checks run here, so these patches leave the process alone."""
 
+import re
+
 import pytest
 
 import team_models
@@ -46,6 +48,11 @@ def check(model, patch=None, backend="default", guard=None):
         ("training_with_dropout", "eager_with_dropout", "rounding"),
         ("training_with_dropout", "contiguous", "wrong"),
         ("long_encoder", "drop_mask", "wrong"),
+        ("checkpointed", "fold_scale", "rounding"),
+        ("checkpointed", "detach_keys", "wrong"),
+        ("training_in_fp64", "fold_scale", "rounding"),
+        ("training_in_fp64", "detach_keys", "wrong"),
+        ("generating", "fold_scale_into_weights", "rounding"),
         ("generating", "wrong_when_decoding_in_bf16", "wrong"),
         ("with_a_plain_object_as_output", "zero_the_head", "wrong"),
         ("encoder", "drop_mask", "wrong"),
@@ -66,6 +73,7 @@ def test_a_patch_fails_exactly_if_it_changes_more_than_the_rounding(model, patch
     assert (result.model.effect, result.idle) == (effect, False)
     assert result.status == ("fail" if effect == "wrong" else "pass")
     assert {finding.kind for finding in result.findings} <= {"changes_model"}
+    assert bool(result.model.why_no_distance) == bool(re.search("fp64|dropout", model))
 
 
 def test_a_wrong_patch_is_shown_at_the_first_layer_that_it_changes():

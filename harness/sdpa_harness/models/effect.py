@@ -15,7 +15,7 @@ from sdpa_harness.capturing.hooks import hidden_from_program
 from sdpa_harness.guards.built_in import Guard
 from sdpa_harness.models.isolation import original_torch
 from sdpa_harness.models.on_math import MathRun
-from sdpa_harness.models.reference import NEGLIGIBLE, PreciseRun, Reference
+from sdpa_harness.models.reference import NEGLIGIBLE, PreciseRun, Reference, rms
 from sdpa_harness.models.tracing import Key, Trace, digests, have_same_shape
 from sdpa_harness.results.records import Finding, round_for_storage
 
@@ -24,6 +24,7 @@ from sdpa_harness.results.records import Finding, round_for_storage
 _OWN_FACTOR, _PRECISE_FACTOR, _EXACT_FACTOR = 8, 2, 1 / 64
 _MAX_ROUNDING = 1 / 32  # A larger error may come from another token, and would hide a wrong patch.
 _FEW_ELEMENTS = 64  # The rounding error of fewer elements can be near 0 by chance.
+_TOKEN_DTYPES = (torch.int32, torch.int64)
 _SAME_OUTPUT = 128  # In the higher precision, outputs within this many epsilons are the same.
 
 
@@ -54,25 +55,37 @@ def effect_of(reference: Reference, guard: Guard | None, **options: Any) -> Effe
 
 def _changes(reference: Reference, own: Trace, precise: PreciseRun) -> Iterator[Finding]:
     """Yields what differs by more than rounding explains, the earliest first."""
-    plain, expected, rearranged = reference.plain.trace, reference.precise.trace, set()
-    if precise.trace:
-        # A layer may hand over other values, for padding say, if nothing of that reaches the model's outputs.
-        has_same_outputs = _has_same_outputs(reference, precise.trace)
-        for key in expected:
-            limit = _precise_limit(
-                reference, key, has_new_constants=not precise.constants <= reference.precise.constants
-            )
-            if finding := _compare(reference, precise.trace, expected, key, limit):
-                if has_same_outputs and key.role == "layer":
-                    rearranged.add(key)
-                else:
-                    yield finding
-    for key, each in plain.items():
-        # The first step of `generate` follows no choice of a token, and the second only one, which can be seen.
-        is_comparable = each.passes <= 1 or (each.passes == 2 and each.follows_same_token(own.get(key)))
-        is_telling = each.sample.numel() >= _FEW_ELEMENTS or not expected
-        if is_comparable and is_telling and each.sample.is_floating_point() and key not in rearranged:
+    plain, changes = reference.plain.trace, _changes_in_higher_precision(reference, precise)
+    # A layer may hand over other values, for padding say, if nothing of that reaches the model's outputs.
+    has_same_outputs = _has_same_outputs(reference, precise.trace)
+    yield from (finding for key, finding in changes.items() if not (has_same_outputs and key.role == "layer"))
+    for key in _before_any_flip(plain, own):
+        is_telling = plain[key].sample.numel() >= _FEW_ELEMENTS or not reference.precise.trace
+        if is_telling and key not in changes:
             yield from filter(None, [_compare(reference, own, plain, key, _own_limit(reference, key))])
+
+
+def _changes_in_higher_precision(reference: Reference, precise: PreciseRun) -> dict[Key, Finding]:
+    found, expected = precise.trace, reference.precise.trace
+    if not found:
+        return {}
+    start = [key for key in _before_any_flip(expected, found) if have_same_shape(key, found, expected)]
+    # Weights that the patch has changed keep their rounding in any precision, so they can flip a token there too.
+    has_new_constants = not precise.constants <= reference.precise.constants
+    rounds = has_new_constants and any(reference.distance(found, expected, key) > NEGLIGIBLE for key in start)
+    keys = start if rounds else expected
+    findings = {key: _compare(reference, found, expected, key, _precise_limit(reference, key, rounds)) for key in keys}
+    return {key: finding for key, finding in findings.items() if finding}
+
+
+def _before_any_flip(run: Trace, other: Trace) -> list[Key]:
+    """The first step of `generate` follows no choice of a token. The second follows one, which can be compared."""
+    floats = {key: each for key, each in run.items() if each.sample.is_floating_point()}
+    return [
+        key
+        for key, each in floats.items()
+        if each.passes <= 1 or (each.passes == 2 and each.follows_same_token(other.get(key)))
+    ]
 
 
 def _rounding_error(reference: Reference, key: Key) -> float:
@@ -84,20 +97,25 @@ def _rounding_error(reference: Reference, key: Key) -> float:
     )
 
 
-def _precise_limit(reference: Reference, key: Key, *, has_new_constants: bool) -> float:
+def _precise_limit(reference: Reference, key: Key, has_rounded_constants: bool) -> float:
+    if reference.precise.trace[key].sample.dtype in _TOKEN_DTYPES:  # A token is the same, or it is not.
+        return 0
     rounding = _rounding_error(reference, key)
     if key.role == "gradient":  # A gradient that is 0 in exact arithmetic holds nothing but rounding.
         return _PRECISE_FACTOR * rounding
     limit = _PRECISE_FACTOR * min(rounding, _MAX_ROUNDING)
-    if key.role == "layer" and reference.precise.trace[key].passes == 1 and not has_new_constants:
+    if key.role == "layer" and reference.precise.trace[key].passes == 1 and not has_rounded_constants:
         return min(limit, max(_EXACT_FACTOR * rounding, NEGLIGIBLE))
     return limit
 
 
 def _own_limit(reference: Reference, key: Key) -> float:
     plain, precise = reference.plain.trace, reference.precise.trace
+    if not precise and key.role == "gradient":  # Its rounding error may be as large as that of the largest gradient.
+        sizes = {each: rms(plain[each].sample.double()) for each in plain if each.role == "gradient"}
+        return math.sqrt(reference.eps) * max(sizes.values()) / sizes[key] if sizes[key] else math.inf
     if not precise:
-        return math.inf if key.role == "gradient" else math.sqrt(reference.eps)
+        return math.sqrt(reference.eps)
     if key.role == "layer" and not plain[key].follows_same_token(precise.get(key)):
         key = key._replace(number=1)
     return _OWN_FACTOR * _rounding_error(reference, key)
@@ -111,6 +129,9 @@ def _compare(reference: Reference, found: Trace, expected: Trace, key: Key, limi
         return Finding("changes_model", message) if key.role == "output" else None  # It may replace a layer or weight.
     if (distance := reference.distance(found, expected, key)) <= limit:
         return None
+    if expected[key].sample.dtype in _TOKEN_DTYPES:
+        count = int((found[key].sample != expected[key].sample).sum())
+        return Finding("changes_model", f"{what} in {count:,} of {expected[key].sample.numel():,} elements")
     how = f"by {distance:.2g} of its size" if distance < math.inf else "to NaN or infinity"
     return Finding(
         "changes_model", f"{what} {how}; the limit is {limit:.2g}", ratio=round_for_storage(distance / limit)

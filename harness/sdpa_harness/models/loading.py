@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from sdpa_cases import models, noise
 from sdpa_cases.problem import Problem
@@ -68,7 +69,8 @@ class Model:
         _seed()
 
         def run() -> Any:
-            with torch.enable_grad(), compiling(is_allowed=False):
+            # A checkpoint would stop its recomputation by raising inside a kernel's call.
+            with torch.enable_grad(), compiling(is_allowed=False), set_checkpoint_early_stop(False):
                 return self._function(self.model, *args, **kwargs)
 
         return run, leaves

@@ -7,6 +7,7 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from sdpa_harness.backends.torch_kernels import ModeWithoutDynamo
+from sdpa_harness.devices import is_out_of_memory
 
 
 @contextlib.contextmanager
@@ -23,8 +25,15 @@ def higher_precision(low: torch.dtype, high: torch.dtype, constants: set[int]) -
 
     `constants` gains a checksum of each narrower tensor that is read, whose rounding no precision can undo.
     """
-    with _WidenOperators(low, high, constants), _WidenMixedArguments(high):
-        yield
+    engine = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        with _WidenMixedArguments(high):  # The mode has ended for a backward, in which a checkpoint runs its forward.
+            return engine(*args, **kwargs)
+
+    with mock.patch.object(torch.autograd, "_engine_run_backward", run_backward):  # noqa: SIM117
+        with _WidenOperators(low, high, constants), _WidenMixedArguments(high):
+            yield
 
 
 def is_in_backward() -> bool:
@@ -53,32 +62,44 @@ class _WidenOperators(ModeWithoutDynamo):
         self._constants, self._seen = constants, set[StorageWeakRef]()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        try:
+            return self._run_widened(func, args, kwargs or {})
+        except RuntimeError as error:
+            if is_out_of_memory(error) or func._schema.is_mutable:
+                raise
+        # The operator lacks the higher precision, as the grouped product of a mixture of experts lacks float64.
+        args, kwargs = tree_map(self._narrowed, (args, kwargs or {}))
+        self._note_constants(args, kwargs)
+        return tree_map(self._widen, func(*args, **kwargs))
+
+    def _run_widened(self, func: Any, args: Any, kwargs: Any) -> Any:
         is_view = func.is_view and func.overloadpacket is not torch.ops.aten.to
         # Autograd insists that a gradient ends up in the dtype of its weight.
         if is_view or (is_in_backward() and not torch.is_grad_enabled() and len(_float_dtypes(args, kwargs)) <= 1):
             return func(*args, **kwargs)
-        for tensor in tree_leaves((args, kwargs)):
-            if isinstance(tensor, Tensor) and _is_narrower(self._high, tensor) and torch._C._has_storage(tensor):
-                self._note_constant(tensor)
+        self._note_constants(args, kwargs)
         if func._schema.is_mutable:
             # The tensor that is written keeps its dtype, and operators such as index_copy_ need the others to match.
             if func.overloadpacket.__name__.endswith("_") and isinstance(args[0], Tensor) and _is_float(args[0]):
                 args = (args[0], *tree_map(functools.partial(_as_dtype, args[0].dtype), args[1:]))
             return func(*args, **kwargs)
+        # Random numbers are drawn in the model's own dtype, so that they are the same numbers.
         is_random = torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.__name__
         args, kwargs = tree_map(self._narrowed if is_random else self._widen, (args, kwargs))
         return tree_map(self._widen, func(*args, **kwargs))
 
-    def _note_constant(self, tensor: Tensor) -> None:
+    def _note_constants(self, *arguments: Any) -> None:
         """A sum of bytes is the same for every copy and every view of a weight."""
-        if (storage := StorageWeakRef(tensor.untyped_storage())) not in self._seen:
-            self._seen.add(storage)
-            memory = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-            self._constants.add(int(memory.sum()))
+        for tensor in tree_leaves(arguments):
+            is_constant = (
+                isinstance(tensor, Tensor) and _is_narrower(self._high, tensor) and torch._C._has_storage(tensor)
+            )
+            if is_constant and (storage := StorageWeakRef(tensor.untyped_storage())) not in self._seen:
+                self._seen.add(storage)
+                memory = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+                self._constants.add(int(memory.sum()))
 
     def _narrowed(self, value: Any) -> Any:
-        """Random numbers are drawn in the model's own dtype, so that they are the same numbers."""
         return _as_dtype(self._low, value) if _dtype_of(value) is self._high else value
 
 

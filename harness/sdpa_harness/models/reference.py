@@ -64,7 +64,7 @@ class Reference:
             values = base[key].sample.double()
             defined[key] = values.abs() < _HUGE
             if have_same_shape(key, moved, base):
-                size = _rms(values[defined[key]])
+                size = rms(values[defined[key]])
                 defined[key] &= (moved[key].sample.double() - values).abs() <= min(self.eps / 8, NEGLIGIBLE) * size
             if have_same_shape(key, plain, base):
                 defined[key] &= plain[key].sample.double().abs() < _HUGE
@@ -109,10 +109,10 @@ def _what_to_compare(found: Trace, plain: Trace, precise: Trace) -> tuple[list[K
     return layers[-1:], f"the first output of {layers[-1].name}" if layers else ""
 
 
-def _rms(values: Tensor) -> float:
+def rms(values: Tensor) -> float:
     return float(values.square().mean().sqrt()) if values.numel() else 0.0
 
 
 def _relative(found: Tensor, expected: Tensor) -> float:
-    error = _rms(found - expected)
-    return error / (_rms(expected) or error or 1) if error < math.inf else math.inf  # NaN counts as infinite.
+    error = rms(found - expected)
+    return error / (rms(expected) or error or 1) if error < math.inf else math.inf  # NaN counts as infinite.
