@@ -123,6 +123,11 @@ def checkpointed(device):
     return model.to(device, torch.bfloat16), inputs, _train
 
 
+def summing_over_padding(device):
+    model, (tokens, mask) = with_a_hidden_item(device)
+    return model, (tokens, ~mask * torch.finfo(torch.float32).min), lambda model, *inputs: model(*inputs).square().sum()
+
+
 def training_in_fp64(device):
     return *fp64_encoder(device), _train
 

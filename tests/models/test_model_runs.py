@@ -137,6 +137,12 @@ def test_without_a_patch_the_built_in_guards_run_and_one_that_alters_nothing_is_
     assert (words["contiguous-qkv"], words["repeat-kv"]) == ("needed", "idle")
 
 
+def test_a_built_in_guard_that_changes_the_model_fails_the_run_only_if_it_is_named(run):
+    done = run("--backend=default", model="summing_over_padding")
+    assert (done.returncode, "rescue-rows is harmful" in done.stdout) == (0, True)
+    assert run("--backend=default", "--guard=rescue-rows", model="summing_over_padding").returncode == 1
+
+
 def test_a_new_fall_to_math_is_a_change_against_the_baseline(run, cli_here, monkeypatch):
     words = ("--backend=default", "--guard=none")
     monkeypatch.setenv("FALLING", "0")

@@ -48,6 +48,7 @@ def check(model, patch=None, backend="default", guard=None):
         ("training_with_dropout", "eager_with_dropout", "rounding"),
         ("training_with_dropout", "contiguous", "wrong"),
         ("long_encoder", "drop_mask", "wrong"),
+        ("summing_over_padding", "unmask_hidden_rows", "wrong"),
         ("checkpointed", "fold_scale", "rounding"),
         ("checkpointed", "detach_keys", "wrong"),
         ("training_in_fp64", "fold_scale", "rounding"),

@@ -65,7 +65,9 @@ class Reference:
             defined[key] = values.abs() < _HUGE
             if have_same_shape(key, moved, base):
                 size = rms(values[defined[key]])
-                defined[key] &= (moved[key].sample.double() - values).abs() <= min(self.eps / 8, NEGLIGIBLE) * size
+                is_unmoved = (moved[key].sample.double() - values).abs() <= min(self.eps / 8, NEGLIGIBLE) * size
+                if is_unmoved.any() or key.role != "output":  # A loss that depends on such a query is no padding.
+                    defined[key] &= is_unmoved
             if have_same_shape(key, plain, base):
                 defined[key] &= plain[key].sample.double().abs() < _HUGE
         return defined

@@ -214,6 +214,8 @@ class Judge:
             return Verdict.EXPECTED_FAILURE, f"not as shipped with {gate}"
         if result.captured and result.is_less_severe:
             return Verdict.EXPECTED_FAILURE, "the program's own call is right"
+        if result.captured == "extra" and _only_changes_model(result):
+            return Verdict.EXPECTED_FAILURE, "the model does not ship with this guard"
         is_accepted_model = old and old.is_wrong and case_of(result.case).problem.function
         if is_covered and (is_accepted_model or not is_programs_call):
             why = f"known issue {result.known}" if result.known else "failing in the baseline too"
@@ -376,6 +378,12 @@ class Judgement:
                     yield old
             elif old.status in EXECUTED and old.backend in header.unavailable and old.case in cases and not old.guard:
                 yield old
+
+
+def _only_changes_model(result: Result) -> bool:
+    """Returns whether a built-in guard's one fault is that it does not suit the model. No kernel is wrong then."""
+    is_built_in = result.guard and not any(spec.is_users_code for spec in specs_of(result.guard))
+    return bool(is_built_in) and {finding.kind for finding in result.findings} == {"changes_model"}
 
 
 def _is_always_planned(check: Result, header: RunHeader) -> bool:
