@@ -66,15 +66,17 @@ class _Sum:
     shared: Tensor  # The sum of those errors, if they all have one direction.
     shift: Tensor  # The same sum for the error that comes from delta.
     slack: Tensor
+    from_scale: Tensor  # How far the sum moves, with its sign, if the scale of the scores is too large by one unit.
 
     def __add__(self, other: "_Sum") -> "_Sum":
         return _Sum(*(ours + theirs for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
 
-    def expected(self, precision: Precision, roundings: int, sensitivity: Tensor | float) -> Expected:
+    def expected(self, precision: Precision, roundings: int) -> Expected:
         rounding = roundings * precision.unit**2 * (self.value.square() + self.squares)
         noise = (rounding + self.variance + self.shared.square() + self.shift.square()).sqrt()
         slack = self.slack + 2 * roundings * precision.underflow + TRUNCATIONS * precision.shrink * self.value.abs()
-        return Expected(self.value, noise, slack, precision.unit * sensitivity * self.value.abs())
+        # A rounded scale, or products that all shrink, change a gradient through the weights and also as a factor.
+        return Expected(self.value, noise, slack, self.from_scale.abs() + precision.unit * self.value.abs())
 
 
 def expect(operands: Operands, interpretation: Interpretation, keep: Tensor | None = None) -> Expectation:
@@ -86,33 +88,30 @@ def expect(operands: Operands, interpretation: Interpretation, keep: Tensor | No
 
     for rows in operands.blocks(interpretation, keep):
         errors = RowErrors(rows)
-        # A gradient's relative change with the scale, which a kernel may round: once directly, and through the weights.
-        sensitivity = 1 + (rows.p * rows.centered_logits.square()).sum(-1, keepdim=True)
         ordinary = ~(rows.padding | rows.empty) & (rows.p > 0).any(-1, keepdim=True)
         top_keys = rows.p.argmax(-1, keepdim=True)
-        _store(by_row, rows, padding=rows.padding, ordinary=ordinary, top_keys=top_keys, sensitivity=sensitivity)
+        _store(by_row, rows, padding=rows.padding, ordinary=ordinary, top_keys=top_keys)
         block = {"out": _out(errors), "weights_sum": _weights_sum(errors)}
         if "scores" in problem.side_outputs:
             block["scores"] = _scores(errors)
         if problem.lse:
             block["lse"] = _lse(errors)
         if "dq" in problem.gradients:
-            block["dq"] = _dq(errors).expected(precision, -(-problem.kv_len // KEYS_PER_ROUNDING), sensitivity)
+            block["dq"] = _dq(errors).expected(precision, -(-problem.kv_len // KEYS_PER_ROUNDING))
         for name, expected in block.items():
             _store(outputs[name], rows, **vars(expected))
         for name, part in _sums_over_rows(errors):
             sums[name] = sums[name] + part if name in sums else part
 
     tensors = {name: Expected(**parts) for name, parts in outputs.items()} | _returned_operands(operands, precision)
-    sensitivity = by_row["sensitivity"].mean()
     roundings = problem.heads // problem.kv_heads * -(-problem.q_len // ROWS_PER_ROUNDING)
     for name, total in sums.items():
         if name in ("dmask", "dsinks"):
             coarser = replace(precision, unit=max(precision.unit, FORMATS[problem.dtype_of(name[1:])].unit))
-            tensors[name] = total.expected(coarser, 2, sensitivity)
+            tensors[name] = total.expected(coarser, 2)
         else:
             # Kernels round each head's share before they add up a group, so the shares' errors add too.
-            tensors[name] = total.expected(precision, roundings, sensitivity).mapped(Tensor.sum, 2)
+            tensors[name] = total.expected(precision, roundings).mapped(Tensor.sum, 2)
     if problem.broadcast != "none":  # The errors add over a broadcast too.
         for name in tensors.keys() & {"dq", "dk", "dv", "dv_sum"}:
             shape = (*problem.shape(name[1])[:2], *tensors[name].value.shape[2:])
@@ -165,12 +164,20 @@ def _weights_sum(errors: RowErrors) -> Expected:
 
 
 def _product(
-    errors: RowErrors, left: Tensor, right: Tensor, squares: Tensor, variance: Tensor, shared: Tensor, slack: Tensor
+    errors: RowErrors,
+    left: Tensor,
+    right: Tensor,
+    squares: Tensor,
+    variance: Tensor,
+    shared: Tensor,
+    slack: Tensor,
+    from_scale: Tensor,
 ) -> _Sum:
     """Returns `left @ right` with its errors. `squares` are those of `right`, and the rest are the errors of `left`."""
     value = left @ right
     slack = slack @ right.abs() + (left.abs() @ errors.flushed(right) if errors.rows.precision.flush else 0)
-    return _Sum(value, left.square() @ squares, variance @ squares, shared @ right, torch.zeros_like(value), slack)
+    shift = torch.zeros_like(value)
+    return _Sum(value, left.square() @ squares, variance @ squares, shared @ right, shift, slack, from_scale @ right)
 
 
 def _dq(errors: RowErrors) -> _Sum:
@@ -179,7 +186,9 @@ def _dq(errors: RowErrors) -> _Sum:
     ds, shared, shift = (scale * rows.through_softcap(each) for each in (rows.ds, errors.ds_shared, errors.ds_shift))
     variance = scale**2 * errors.ds_variance * operands.key_copies
     slack = errors.ds_slack(abs(scale)) + summation * (scale * rows.ds).abs()
-    product = _product(errors, ds, operands.k, errors.k_squares, variance, shared, slack)
+    product = _product(
+        errors, ds, operands.k, errors.k_squares, variance, shared, slack, scale * errors.dlogits_from_scale
+    )
     return replace(product, shift=shift @ operands.k, slack=product.slack + errors.unjudged_gradients)
 
 
@@ -202,7 +211,9 @@ def _dk(errors: RowErrors, summation: float) -> _Sum:
     ds, shared, shift = (scale * rows.through_softcap(each).mT for each in (rows.ds, errors.ds_shared, errors.ds_shift))
     variance = scale**2 * (errors.ds_variance + errors.ds_shift.square()).mT
     slack = (errors.ds_slack(abs(scale)) + summation * (scale * rows.ds).abs()).mT
-    product = _product(errors, ds, rows.q, errors.q_squares, variance, shared, slack)
+    product = _product(
+        errors, ds, rows.q, errors.q_squares, variance, shared, slack, scale * errors.dlogits_from_scale.mT
+    )
     unjudged = errors.unjudged_gradients.amax(-2, keepdim=True)
     return replace(product, shift=shift @ rows.q, slack=product.slack + unjudged)
 
@@ -214,13 +225,15 @@ def _dv(errors: RowErrors, summation: float) -> tuple[_Sum, _Sum]:
     slack = errors.lost_weight + summation * rows.kept_p
     unjudged = errors.unjudged_gradients.amax(-2, keepdim=True)
 
-    def product(p: Tensor, noise: Tensor, slack: Tensor) -> _Sum:
-        total = _product(errors, p.mT, rows.grad_out, errors.grad_out_squares, noise.square().mT, noise.mT, slack.mT)
+    def product(p: Tensor, noise: Tensor, slack: Tensor, from_scale: Tensor) -> _Sum:
+        of_weights = (each.mT for each in (noise.square(), noise, slack, from_scale))
+        total = _product(errors, p.mT, rows.grad_out, errors.grad_out_squares, *of_weights)
         of_dropout = errors.dropout_factor * total.value.abs() if rows.operands.dropout else 0.0
         return replace(total, slack=total.slack + unjudged + of_dropout)
 
-    dv = product(rows.kept_p, noise, slack)
-    dv_sum = product(*(each.sum(-1, keepdim=True) for each in (rows.kept_p, noise, slack)))
+    by_score = (rows.kept_p, noise, slack, rows.dropped(errors.p_from_scale))
+    dv = product(*by_score)
+    dv_sum = product(*(each.sum(-1, keepdim=True) for each in by_score))
     # Each element of dV is rounded separately, before the sum.
     own_roundings = (rows.operands.key_copies.mT * dv.squares).sum(-2, keepdim=True) + dv_sum.squares
     own_underflow = 2 * precision.underflow * rows.operands.problem.kv_len * -(-rows.q.shape[-2] // ROWS_PER_ROUNDING)
@@ -242,7 +255,8 @@ def _dmask(errors: RowErrors) -> _Sum:
 
     slack = errors.ds_slack(1) + rows.precision.sum_error(terms) * rows.ds.abs() + errors.unjudged_gradients
     variance = errors.ds_variance * rows.operands.key_copies + errors.ds_shift.square()
-    return _Sum(*map(summed, (rows.ds, rows.ds.square(), variance, errors.ds_shared, errors.ds_shift, slack)))
+    parts = (rows.ds, rows.ds.square(), variance, errors.ds_shared, errors.ds_shift, slack, errors.ds_from_scale)
+    return _Sum(*map(summed, parts))
 
 
 def _dsinks(errors: RowErrors) -> _Sum:
@@ -255,7 +269,8 @@ def _dsinks(errors: RowErrors) -> _Sum:
     slack += (rows.sink_p.clamp(max=precision.underflow) + FLUSH) * rows.delta.abs() + precision.underflow
     # The errors of delta have random signs, unless the rows of grad_out are alike.
     aligned = from_delta * bool(problem.grad_out_repeats or problem.grad_out_overlap)
-    parts = (terms, terms.square(), from_weight.square() + from_delta.square(), from_weight, aligned, slack)
+    from_scale = torch.zeros_like(terms)  # Only the test for bias needs it, and that leaves this gradient out.
+    parts = (terms, terms.square(), from_weight.square() + from_delta.square(), from_weight, aligned, slack, from_scale)
     return _Sum(*(each.flatten(1, 2).sum_to_size(problem.shape("sinks")) for each in parts))
 
 

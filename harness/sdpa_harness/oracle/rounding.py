@@ -253,6 +253,32 @@ class RowErrors:
         """Error of dS from that of delta, which a whole row shares."""
         return self.rows.p * self.delta
 
+    @cached_property
+    def p_from_scale(self) -> Tensor:
+        """How far each weight moves, with its sign, if the scale of the scores is too large by one unit.
+
+        A weight far below its row's largest moves by many units, and all such weights move in the same direction.
+        """
+        rows = self.rows
+        ignores_logits = rows.empty | (rows.padding & (rows.interpretation.padding_rows != "softmax"))
+        move = (self._precision.unit * rows.through_softcap(rows.uncapped)).masked_fill_(ignores_logits, 0)
+        return rows.p * (move - (rows.p * move).sum(-1, keepdim=True))
+
+    @cached_property
+    def ds_from_scale(self) -> Tensor:
+        """The same for dS, which moves with its weight and with delta."""
+        rows, move = self.rows, self.p_from_scale
+        return move * rows.dp_centered - rows.p * (move * rows.dp).sum(-1, keepdim=True)
+
+    @cached_property
+    def dlogits_from_scale(self) -> Tensor:
+        """The same for the gradient before the softcap, whose slope moves too."""
+        rows, cap = self.rows, self._problem.softcap
+        if not cap:
+            return self.ds_from_scale
+        of_slope = -2 * self._precision.unit * rows.logits * rows.uncapped / cap**2
+        return rows.through_softcap(self.ds_from_scale + of_slope * rows.ds)
+
     def ds_slack(self, scale: float) -> Tensor:
         """Underflow of `scale * dS`, which a kernel may round before or after it applies the scale."""
         rows, precision = self.rows, self._precision

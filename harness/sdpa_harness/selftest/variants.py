@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sdpa_harness.selftest.features import WithFeatures
-from sdpa_harness.selftest.tiled import LOG2_E, Call, Part, Tiled, truncated_for
+from sdpa_harness.selftest.tiled import LOG2_E, Call, Part, Tiled, tf32, truncated_for
 
 
 class FlushesFp16(Tiled):
@@ -37,6 +37,26 @@ class Unfused(Tiled):
         is_empty = (scores == -math.inf).all(-1, keepdim=True)
         weights = scores.masked_fill(is_empty, 0).softmax(-1).masked_fill(is_empty, 0)
         return (weights * self.keep(call) if call.dropout else weights).to(call.dtype) @ v
+
+
+class _ThreeTf32Products(Tiled):
+    """Builds a float32 product from three TF32 ones, as CUTLASS's OpMultiplyAddFastF32 does.
+
+    The high parts are truncated, so the omitted product of the low parts has the sign of the whole. That makes a
+    product too small by 2^-24 of itself on average.
+    """
+
+    def product(self, call: Call, left: Tensor, right: Tensor) -> Tensor:
+        if call.dtype != torch.float32:
+            return left @ right
+        (left_high, left_low), (right_high, right_low) = map(self._split, (left, right))
+        return left_low @ right_high + left_high @ right_low + left_high @ right_high
+
+    @staticmethod
+    def _split(tensor: Tensor) -> tuple[Tensor, Tensor]:
+        high = tf32(tensor)
+        # CUTLASS adds half of the last place before it truncates the low part, which rounds that to nearest.
+        return high, tf32(((tensor - high).view(torch.int32) + 2**12).view(torch.float32))
 
 
 class _NormalizesFirst(Tiled):
@@ -84,7 +104,7 @@ VARIANTS: dict[str, Tiled] = {
     "prescaled-k-lagging-max": Tiled(key_block=128, prescale="k", lag=5),
     "prescaled-k-in-backward": _PrescalesKInBackward(key_block=256, exp2=True),
     "split-kv": Tiled(key_block=64, splits=4),
-    "3xtf32-half-sums": Tiled(key_block=256, tf32x3=True, row_block=32, rounds_dropout=True),
+    "3xtf32-half-sums": _ThreeTf32Products(key_block=256, row_block=32, rounds_dropout=True),
     "normalizes-first": _NormalizesFirst(key_block=512),
     "flushes-fp16": FlushesFp16(key_block=128, exp2=True),
     "truncates-bf16": TruncatesBf16(key_block=128, splits=2),
