@@ -175,9 +175,8 @@ def check_model(setup: Setup, progress: Progress) -> None:
         **distances,
     )
     if setup.check.backend.name != "math":
-        progress.details["on_math"] = tuple(
-            sorted(name for name in router.layers if "math" in router.layers[name].kernels)
-        )
+        fallen = (layer.name for layer in router.layers.values() if "math" in layer.kernels)
+        progress.details["on_math"] = tuple(sorted(fallen))
 
 
 def _effect_on_math(setup: Setup, reference: Reference, stack: contextlib.ExitStack) -> Effect:

@@ -90,11 +90,9 @@ def _before_any_flip(run: Trace, other: Trace) -> list[Key]:
 
 def _rounding_error(reference: Reference, key: Key) -> float:
     plain, precise = reference.plain.trace, reference.precise.trace
-    return (
-        max(reference.distance(plain, precise, key), reference.eps)
-        if have_same_shape(key, plain, precise)
-        else math.inf
-    )
+    if not have_same_shape(key, plain, precise):
+        return math.inf
+    return max(reference.distance(plain, precise, key), reference.eps)
 
 
 def _precise_limit(reference: Reference, key: Key, has_rounded_constants: bool) -> float:
@@ -133,9 +131,8 @@ def _compare(reference: Reference, found: Trace, expected: Trace, key: Key, limi
         count = int((found[key].sample != expected[key].sample).sum())
         return Finding("changes_model", f"{what} in {count:,} of {expected[key].sample.numel():,} elements")
     how = f"by {distance:.2g} of its size" if distance < math.inf else "to NaN or infinity"
-    return Finding(
-        "changes_model", f"{what} {how}; the limit is {limit:.2g}", ratio=round_for_storage(distance / limit)
-    )
+    message = f"{what} {how}; the limit is {limit:.2g}"
+    return Finding("changes_model", message, ratio=round_for_storage(distance / limit))
 
 
 def _has_same_outputs(reference: Reference, found: Trace) -> bool:

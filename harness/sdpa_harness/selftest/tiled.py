@@ -57,7 +57,6 @@ class Tiled:
     round_weights: bool = True  # P and dS are rounded to the inputs' dtype before their products.
     prescale: str = ""  # If it is "q" or "k", that tensor is scaled beforehand, in the inputs' dtype.
     splits: int = 1  # More than 1 gives split-KV, with partial outputs in the inputs' dtype.
-    tf32x3: bool = False
     rounds_dropout: bool = False  # Dropout rounds the weights and its factor, like CUDA's efficient attention.
     lag: float = 0.0  # The running maximum may fall this far behind before the sums are rescaled.
 
@@ -114,10 +113,7 @@ class Tiled:
         return blocks[::-1] if self.reverse else blocks
 
     def product(self, call: Call, left: Tensor, right: Tensor) -> Tensor:
-        if not (self.tf32x3 and call.dtype == torch.float32):
-            return left @ right
-        left_high, right_high = tf32(left), tf32(right)
-        return tf32(left - left_high) @ right_high + left_high @ tf32(right - right_high) + left_high @ right_high
+        return left @ right
 
     def scores(self, call: Call, block: slice) -> Tensor:
         saved = call.saved
