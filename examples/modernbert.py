@@ -11,8 +11,8 @@ from transformers import AutoModel, AutoTokenizer
 from transformers.models.modernbert.modeling_modernbert import ModernBertAttention, apply_rotary_pos_emb
 
 NAME = "answerdotai/ModernBERT-base"
-# This makes about 50 tokens. One tile of 32 keys would hide the fault.
-TEXT = "A kernel that steps through the values with the stride of the keys is right for the first tile alone. " * 2
+# This makes about 70 tokens. A single tile of keys would hide the fault.
+TEXT = "A kernel that steps through the values with the stride of the keys is right for the first tile alone. " * 3
 
 
 def encoder(device):
