@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from folders import ROOT
+from folders import ROOT, TESTS
 from library_runs import issues_reproduced
 from sdpa_harness.backends.loading import BUILT_IN
 from sdpa_harness.devices import HOST
@@ -88,11 +88,9 @@ def follow(cli, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_guides_patch_is_needed_on_a_planted_fault_and_idle_with_its_condition(follow, tmp_path):
     pytest.importorskip("transformers", minversion="5")
-    (tmp_path / "planted.py").write_text(
-        "from sdpa_harness.selftest.planted import FAULTS\nattention = FAULTS['layout/value-with-key-row-stride']()"
-    )
+    shutil.copy(TESTS / "team_models.py", tmp_path / "planted.py")
     both = ("--patch=examples.modernbert:install_layout_guard", "--out=out")
-    done = follow(GUIDE[0].replace("--backend aotriton", "--backend planted:attention"), *both)
+    done = follow(GUIDE[0].replace("--backend aotriton", "--backend planted:wrong_on_a_strided_value"), *both)
     if "raised OSError" in done.stderr:
         pytest.skip("the model cannot be downloaded here")
     assert "in ModernBertModel.layers.0.attn: out[" in done.stdout

@@ -32,6 +32,7 @@ from sdpa_harness.models.reference import Reference
 from sdpa_harness.results.records import Cost
 
 _MIN_ROUNDS, _MAX_ROUNDS, _MODEL_ROUNDS = 3, 7, 5
+_DRIFT = 0.1  # A machine's speed can change by this share between two series of runs.
 _ENOUGH_SECONDS = 0.02  # Rounds beyond the minimum are made only for calls so quick that all rounds take less.
 
 
@@ -74,12 +75,13 @@ def measure_cost(setup: Setup, *, timed: bool) -> Cost | None:
 
 
 def _cost_of_patch(setup: Setup) -> Cost | None:
-    """A patch cannot be undone, so the runs cannot alternate. The range spans all of their timings."""
+    """A patch cannot be undone, so the runs cannot alternate. The range spans their timings, and any drift."""
     with ignoring_exceptions():
         off, bare_peak = _measure_model(setup, reference := reference_of(setup))
         with as_shipped(setup):
             on, peak = _measure_model(setup, reference)
-        added_range = (round(min(on) - max(off), 7), round(max(on) - min(off), 7))
+        drift = _DRIFT * min(off)
+        added_range = (round(min(on) - max(off) - drift, 7), round(max(on) - min(off) + drift, 7))
         times = {"seconds": round(min(off), 7), "added_seconds": round(min(on) - min(off), 7)}
         return Cost(calls=1, **times, added_bytes=peak - bare_peak, added_range=added_range)
     return None

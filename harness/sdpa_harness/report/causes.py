@@ -75,7 +75,8 @@ def failure_lines(result: Result) -> list[str]:
         lines.append("the model's output is not finite")
     elif result.model and result.model.difference:
         lines.append(f"the model's output differs from MATH's by {result.model.difference:.2g} of its largest element")
-    lines += [f"| {line}" for line in (result.log or "").splitlines()[-_LOG_LINES:] if line.strip()]
+    if not result.model or any(finding.kind in ERROR_KINDS for finding in result.findings):  # Loading a model is noisy.
+        lines += [f"| {line}" for line in (result.log or "").splitlines()[-_LOG_LINES:] if line.strip()]
     lines += bug_report_lines(result.case)
     return [*lines, f"rerun: {result.rerun}"] if result.rerun else lines
 
