@@ -123,6 +123,12 @@ def checkpointed(device):
     return model.to(device, torch.bfloat16), inputs, _train
 
 
+def changing_its_output_in_place(device):
+    model, inputs = encoder(device)
+    model.layers[0].attend = lambda q, k, v, mask: SDPA(q, k, v, mask).mul_(2)
+    return model, inputs, _train
+
+
 def summing_over_padding(device):
     model, (tokens, mask) = with_a_hidden_item(device)
     return model, (tokens, ~mask * torch.finfo(torch.float32).min), lambda model, *inputs: model(*inputs).square().sum()

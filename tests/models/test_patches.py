@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 
 import team_models
 from builders import check_here, setup_of
@@ -115,6 +116,10 @@ def test_a_backward_is_judged_only_if_the_model_makes_one():
     assert check("training", backend="sample_kernels:forward_only").status == "unsupported"
 
 
+def test_a_model_may_change_a_calls_output_in_place_where_autograd_allows_that():
+    assert check("changing_its_output_in_place", backend="math").status == "pass"
+
+
 def test_dropout_is_judged_on_the_weights_that_it_kept():
     assert check("training_with_dropout").status == "pass"
     assert check("training_with_dropout", backend="team_models:wrong_on_a_strided_value").status == "fail"
@@ -126,6 +131,7 @@ def test_a_call_that_cannot_be_judged_is_no_pass():
     assert "Encoder.layers.1 cannot be judged: its q holds NaN" in result.reason
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="MATH gives NaN there too")
 def test_nan_that_a_kernel_may_give_to_an_empty_row_must_not_reach_the_next_layer():
     result = check("with_a_hidden_item", backend="team_models:with_nan_in_empty_rows")
     assert (result.status, [finding.kind for finding in result.findings]) == ("fail", ["nonfinite"])

@@ -51,13 +51,17 @@ def check_dense(setup: Setup, progress: Progress) -> None:
     if call.has_verdict:
         progress.ratio, progress.details["padding_rows"] = call.verdict.ratio, call.verdict.padding_rows
     if not (progress.findings or result.declined):
-        fingerprint = functools.partial(output_fingerprint, outputs["out"])
-        progress.details["fingerprint"] = call.oracle.memo.get(("fingerprint", call.verdict), [], fingerprint)
-        progress.details["digest"] = digest_of(outputs["out"])
+        checksums = functools.partial(_checksums, outputs["out"])
+        progress.details |= call.oracle.memo.get(("checksums", call.verdict), [], checksums)
         if signature:
             passed = _PassedCheck(key, call.oracle, call.verdict, set())
             passed = _passed_checks(caller.problem, setup.device).setdefault(signature, passed)
             passed.in_inference.add((key.backend, key.guard))
+
+
+def _checksums(out: torch.Tensor) -> dict[str, int]:
+    on_host = out.cpu()
+    return {"fingerprint": output_fingerprint(on_host), "digest": digest_of(on_host)}
 
 
 def _leave_garbage_in_allocator(caller: Caller) -> None:

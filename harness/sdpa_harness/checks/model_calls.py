@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sdpa_cases import CaseError
@@ -179,6 +180,9 @@ class _JudgedCall:
             if router.backend.support.gradients:
                 self._record(described, [Finding("type", "out has no gradient", tensor="out")], math.inf)
             router.progress.result.declined = "its output has no gradient"
+        if out.requires_grad:  # Through an alias, the watch begins before any hook that the kernel has put on `out`.
+            out = torch.ops.aten.alias(out)
+            out.register_hook(self._watch_inputs)
         return out
 
     def _attention(self, *tensors: Any, **options: Any) -> Tensor:
@@ -209,10 +213,14 @@ class _JudgedCall:
         if layer.ratio is not None:
             layer.ratio = round_for_storage(max(layer.ratio, ratio), digits=3)
 
-    def _start_backward(self, needs_grad: Sequence[str], grad_out: Tensor) -> None:
+    def _watch_inputs(self, grad_out: Tensor) -> None:
         self._router.is_in_backward = True
         with self._router.as_harness(), hidden_from_program():
             self._watch = InputWatch.of_storages(self._described.values)
+
+    def _start_backward(self, needs_grad: Sequence[str], grad_out: Tensor) -> None:
+        self._router.is_in_backward = True
+        with self._router.as_harness(), hidden_from_program():
             self._check.start_backward(needs_grad, grad_out)
 
     def _gradient(self, name: str, gradient: Tensor | None) -> None:
