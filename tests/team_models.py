@@ -270,6 +270,16 @@ wrong_when_decoding_in_bf16 = _replacing_attend(
 )
 
 
+wrong_late_in_bf16 = _replacing_attend(
+    lambda q, k, v, mask: SDPA(q, k, -v if q.shape[2] > LENGTH + 12 and q.dtype == torch.bfloat16 else v, mask)
+)
+
+
+def generating_longer(device):
+    generate, inputs = generating(device)
+    return generate, inputs | {"steps": 16}
+
+
 def fold_scale_into_weights(model):
     for layer in _layers(model):
         layer.qkv.weight.data[:WIDTH] *= 0.3

@@ -1,8 +1,8 @@
 """Decides whether a patch or a guard changes what a model computes, by comparing both on MATH.
 
 A model amplifies rounding, and a token that rounding has flipped changes all that follows. So the two are compared in
-a higher precision, where only a change to the formula remains. A patch may act in one dtype alone, so the start of the
-run is compared in the model's own dtype too. docs/own-model.md states the limits.
+a higher precision, where only a change to the formula remains. A patch may act in one dtype alone, so they are compared
+in the model's own dtype too, until a token flips. docs/own-model.md states the limits.
 """
 
 import math
@@ -79,13 +79,10 @@ def _changes_in_higher_precision(reference: Reference, precise: PreciseRun) -> d
 
 
 def _before_any_flip(run: Trace, other: Trace) -> list[Key]:
-    """The first step of `generate` follows no choice of a token. The second follows one, which can be compared."""
+    """Returns the float tensors of the first pass, and the layers' later ones while both runs chose the same tokens."""
     floats = {key: each for key, each in run.items() if each.sample.is_floating_point()}
-    return [
-        key
-        for key, each in floats.items()
-        if each.passes <= 1 or (each.passes == 2 and each.follows_same_token(other.get(key)))
-    ]
+    later = {key for key in floats if key.role == "layer" and run[key].follows_same_tokens(other.get(key))}
+    return [key for key, each in floats.items() if each.passes <= 1 or key in later]
 
 
 def _rounding_error(reference: Reference, key: Key) -> float:
@@ -114,9 +111,13 @@ def _own_limit(reference: Reference, key: Key) -> float:
         return math.sqrt(reference.eps) * max(sizes.values()) / sizes[key] if sizes[key] else math.inf
     if not precise:
         return math.sqrt(reference.eps)
-    if key.role == "layer" and not plain[key].follows_same_token(precise.get(key)):
-        key = key._replace(number=1)
-    return _OWN_FACTOR * _rounding_error(reference, key)
+    if key.role != "layer":
+        return _OWN_FACTOR * _rounding_error(reference, key)
+    # One step of decoding has few elements, and the precise run may have chosen other tokens by then.
+    passes = (
+        [key._replace(number=1), key] if plain[key].follows_same_tokens(precise.get(key)) else [key._replace(number=1)]
+    )
+    return _OWN_FACTOR * max(_rounding_error(reference, each) for each in passes)
 
 
 def _compare(reference: Reference, found: Trace, expected: Trace, key: Key, limit: float) -> Finding | None:

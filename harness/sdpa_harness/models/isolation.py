@@ -18,6 +18,8 @@ def original_torch() -> Iterator[None]:
         for owner, originals in _ORIGINALS:
             replaced = [name for name, now in vars(owner).items() if now is not originals.get(name, _ABSENT)]
             for name in replaced:
+                if str(getattr(vars(owner)[name], "__module__", "")).startswith("sdpa_harness."):
+                    continue  # Our own wrapper changes no result, and a model's threads would race to remove it.
                 if callable(originals.get(name)):
                     stack.callback(setattr, owner, name, vars(owner)[name])
                     setattr(owner, name, originals[name])

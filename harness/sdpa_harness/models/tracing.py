@@ -6,6 +6,7 @@ import numbers
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ from sdpa_harness.oracle.fingerprints import digest_of, sample_of
 Role = Literal["layer", "output", "gradient"]
 # Of a larger tensor, this many evenly spaced elements are kept. Its digest covers them all.
 _MAX_ELEMENTS: dict[Role, int] = {"layer": 2**16, "output": 2**21, "gradient": 2**12}
-_MAX_PASSES = 8  # A layer that runs in a loop, as in `generate`, is recorded this many times.
+_MAX_LAYER_ELEMENTS = 2**19  # A layer that runs in a loop, as in `generate`, is recorded until it has given so many.
 
 
 class Key(NamedTuple):
@@ -37,9 +38,9 @@ class Recorded(NamedTuple):
     sample: Tensor
     digest: int
     passes: int  # By then, some layer had run this many times.
-    tokens: int | None  # This is a checksum of what the model has embedded since its first layer ran, if anything.
+    tokens: int | None  # This is a checksum of the tokens and beams that the model has chosen so far, if any.
 
-    def follows_same_token(self, other: "Recorded | None") -> bool:
+    def follows_same_tokens(self, other: "Recorded | None") -> bool:
         return other is not None and self.tokens is not None and self.tokens == other.tokens
 
 
@@ -53,15 +54,25 @@ def trace(
     """`layers` names the modules to record, and gains each that calls SDPA. The model runs within `mode`."""
     recorded: Trace = {}
     passes: Counter[str] = Counter()
-    embedded: list[int] = []
+    elements: Counter[str] = Counter()
+    choices: list[int] = []
 
     def add(key: Key, description: str, tensor: Tensor) -> None:
         with original_torch(), hidden_from_program():
             tensor = tensor.detach()
             tensor = tensor.to_padded_tensor(0) if tensor.is_nested else tensor.to_dense()
-            sample, tokens = sample_of(tensor, _MAX_ELEMENTS[key.role]), hash(tuple(embedded)) if embedded else None
+            sample, tokens = sample_of(tensor, _MAX_ELEMENTS[key.role]), hash(tuple(choices)) if choices else None
             most = max(passes.values(), default=0)
             recorded[key] = Recorded(description, tensor.shape, sample, digest_of(tensor), most, tokens)
+
+    def note_choice(indices: Tensor) -> None:
+        with original_torch(), hidden_from_program():
+            choices.append(digest_of(indices))
+
+    def index_select(tensor: Tensor, dim: int, index: Tensor) -> Tensor:
+        if choices:  # Beam search reorders its cache in this way. Two runs can choose one token for different beams.
+            note_choice(index)
+        return torch.index_select(tensor, dim, index)
 
     def on_call(call: Call) -> Tensor:
         layers.add(layer := model.names.current())
@@ -70,16 +81,22 @@ def trace(
 
     def after_module(module: nn.Module, args: tuple[Any, ...], output: object) -> None:
         name = model.names.of(module)
-        if isinstance(module, nn.Embedding) and args and 1 <= max(passes.values(), default=0) <= 2:
-            with original_torch(), hidden_from_program():
-                embedded.append(digest_of(args[0]))
+        if isinstance(module, nn.Embedding) and args and passes:
+            note_choice(args[0])
         if name and name in layers and not is_in_backward():  # A checkpoint runs a layer again in the backward.
             passes[name] += 1
-            if passes[name] <= _MAX_PASSES and (first := next(_tensors_of(output, name), None)):
+            if elements[name] < _MAX_LAYER_ELEMENTS and (first := next(_tensors_of(output, name), None)):
+                elements[name] += min(first[1].numel(), _MAX_ELEMENTS["layer"])
                 add(Key("layer", name, passes[name]), f"the output of {name}", first[1])
 
     run, leaves = model.start()
-    with register_module_forward_hook(after_module), intercepting(on_call), mode or contextlib.nullcontext():
+    watching_beams = mock.patch.object(Tensor, "index_select", index_select)
+    with (
+        register_module_forward_hook(after_module),
+        watching_beams,
+        intercepting(on_call),
+        mode or contextlib.nullcontext(),
+    ):
         output = run()
     outputs = list(_tensors_of(output, "output")) or _tensors_of(getattr(output, "__dict__", None), "output")
     for number, (description, tensor) in enumerate(outputs):

@@ -131,7 +131,7 @@ def _effect_notes(verdicts: list[GuardVerdict], guarded: list[Result]) -> Iterat
             which = "" if len(effects) == 1 else f" ({cases[0] if len(cases) == 1 else f'{len(cases)} models'})"
             yield Item(f"on MATH, {guard} {phrase}{which}")
     for reason in {result.model.why_coarse for result in acting if result.model and result.model.why_coarse}:
-        yield Item(f"that rests on the start of the run in the model's own dtype alone, since {reason}")
+        yield Item(f"that rests on the model's own dtype alone, since {reason}")
     if changed := [f"{each.changes:,} of {each.passes:,} on {each.backend}" for each in verdicts if each.changes]:
         yield Item(f"{guard} changes right outputs within rounding: {', '.join(changed)}")
     elif not effects and any(each.passes for each in verdicts) and any(result.digest for result in acting):
