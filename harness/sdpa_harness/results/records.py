@@ -297,6 +297,7 @@ class RunHeader(Struct, kw_only=True):
     label: str | None = None
     started: datetime | None = None
     commit: str | None = None  # This is the git HEAD of the working directory.
+    job_url: str | None = None  # This is the page of the CI job that made the run.
     guards: list[str] = []
     patches: list[str] = []  # These of the guards act on a model.
     idle_guards: list[str] = []  # These built-in guards would alter no call of the run's cases, so they have no check.

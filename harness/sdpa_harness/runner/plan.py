@@ -4,6 +4,7 @@ A guard is a workaround that wraps the backend. Each case runs without one too.
 """
 
 import itertools
+import os
 import subprocess
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -157,6 +158,7 @@ def _header(
         label=request.label,
         started=datetime.now(timezone.utc),
         commit=subprocess.getoutput("git rev-parse --verify --quiet HEAD 2>/dev/null") or None,
+        job_url=_job_url(),
         guards=list(probe.guarded_cases),
         patches=list(dict.fromkeys(request.patches)),
         required=list(request.required),
@@ -177,6 +179,12 @@ def _header(
         reference=probe.reference,
         code=probe.code,
     )
+
+
+def _job_url() -> str | None:
+    if "GITHUB_RUN_ID" in os.environ:
+        return os.path.expandvars("$GITHUB_SERVER_URL/$GITHUB_REPOSITORY/actions/runs/$GITHUB_RUN_ID")
+    return os.environ.get("CI_JOB_URL")  # GitLab sets this.
 
 
 def _checks(request: Request, cases: list[Case], added: Mapping[str, Collection[Case]], probe: Probe) -> list[Check]:
