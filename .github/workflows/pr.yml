@@ -11,26 +11,18 @@ jobs:
   check:
     runs-on: ubuntu-latest
     timeout-minutes: 30
-    env:
-      SUITE: pr
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - name: Install
-        run: |
+      # The harness is editable, so that --base sees the shipped known issues that a pull request adds.
+      - run: |
           pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
-          pip install .
-      - name: Check
-        run: sdpa-harness run --suite "$SUITE" --device cpu --require cpu --out out/run
-      - name: Summarize
-        if: ${{ !cancelled() }}
-        run: cat out/run/report.md >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
-        if: ${{ !cancelled() }}
+          pip install --editable .
+      - uses: ./
         with:
-          name: sdpa-run
-          path: out
+          args: --suite pr --device cpu --require cpu
+          comment: false

@@ -25,7 +25,7 @@ LAYERS = [
     ["selftest"],
     ["testing"],
     ["pytest_run"],
-    ["cli", "pytest_plugin"],
+    ["cli", "github", "pytest_plugin"],
     ["__main__", "__init__"],
 ]
 RANK = {part: rank for rank, parts in enumerate(LAYERS) for part in parts}
