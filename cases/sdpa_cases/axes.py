@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any
 
-from sdpa_cases.errors import CaseError, as_flag
+from sdpa_cases.errors import CaseError, as_flag, unknown
 
 TENSORS = ("q", "k", "v", "mask", "grad_out")
 DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
@@ -96,7 +96,7 @@ class Axis:
             if "fp32" in self.choices and value not in self.choices:
                 value = dtype_name(value)
             if not isinstance(value, self.type) or value not in (*self.choices, *self.from_capture):
-                raise CaseError(f"unknown {name} {value!r}; choose from {', '.join(map(str, self.choices))}")
+                raise CaseError(unknown(name, value, list(map(str, self.choices))))
         elif self.type is bool:
             return as_flag(name, value)
         elif self.type is int:

@@ -1,6 +1,7 @@
 """Defines the errors for invalid cases and suites, and helpers that raise them."""
 
 import contextlib
+import difflib
 from collections.abc import Collection, Iterator
 
 import msgspec
@@ -19,9 +20,20 @@ def require(condition: object, message: str) -> None:
         raise CaseError(message)
 
 
+def suggestion(value: object, choices: Collection[str]) -> str:
+    """Returns words to follow a mistyped name, or none if no choice is like it."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    similar = difflib.get_close_matches(str(value).lower(), by_lower_case, n=1)
+    return f" (did you mean {by_lower_case[similar[0]]}?)" if similar else ""
+
+
+def unknown(what: str, value: object, choices: Collection[str]) -> str:
+    return f"unknown {what} {value!r}{suggestion(value, choices)}; choose from {', '.join(choices)}"
+
+
 def require_choice(what: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
-        raise CaseError(f"unknown {what} {value!r}; choose from {', '.join(choices)}")
+        raise CaseError(unknown(what, value, choices))
 
 
 def as_flag(what: str, value: object) -> bool:

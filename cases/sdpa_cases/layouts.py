@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdpa_cases.axes import TENSORS
-from sdpa_cases.errors import CaseError, TooLarge, require
+from sdpa_cases.errors import CaseError, TooLarge, require, unknown
 from sdpa_cases.problem import MAX_HUGE_TENSOR_ELEMENTS, MAX_TENSOR_ELEMENTS, Problem, Shape
 
 _NUMBER = "(?:0|[1-9][0-9]{0,17})"
@@ -172,7 +172,7 @@ def parse_layout(tensor: str, layout: object) -> tuple[str, int]:
     match = _LAYOUT.fullmatch(layout) if isinstance(layout, str) else None
     if not match or not (match["base"] in layout_names(tensor) or match["base"][0].isdigit()):
         raise CaseError(
-            f"unknown {tensor} layout {layout!r}; choose from {', '.join(layout_names(tensor))},"
+            f"{unknown(f'{tensor} layout', layout, layout_names(tensor))},"
             " or strides such as 768x16x64x1; add +8 for an offset of 8 elements"
         )
     return match["base"], int(match["offset"] or 0)

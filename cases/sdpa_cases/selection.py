@@ -12,7 +12,7 @@ import msgspec
 
 from sdpa_cases.axes import AXES, SIZES, Axis
 from sdpa_cases.case import Case
-from sdpa_cases.errors import CaseError, require
+from sdpa_cases.errors import CaseError, require, suggestion
 from sdpa_cases.facts import FACTS
 from sdpa_cases.layouts import parse_layout
 
@@ -134,5 +134,6 @@ def axis_value(axis: str, given: object, *, all_text: bool = False) -> Any:
 
 def _axis_named(name: str) -> Axis:
     if name not in _NAMES:
-        raise CaseError(f"unknown axis {name!r}; choose from {', '.join(CASE_AXES)}, or a fact of docs/baselines.md")
+        choices = f"{', '.join(CASE_AXES)}, or a fact of docs/baselines.md"
+        raise CaseError(f"unknown axis {name!r}{suggestion(name, _NAMES)}; choose from {choices}")
     return _NAMES[name]

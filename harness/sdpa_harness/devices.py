@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
+from sdpa_cases.errors import suggestion
 from sdpa_harness.errors import DeviceBusy, UsageError, message_of, one_line, short_line
 
 HOST = torch.device("cpu")
+_DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu")
 
 # Outside torch's CUDA allocator, each library has its own message and exception type for a failed allocation.
 _OUT_OF_MEMORY = (
@@ -75,8 +77,25 @@ def open_device(name: str | None, slot: int = 0) -> torch.device:
         found = accelerator()
         chips = [f"{found}:{index}" for index in range(device_module(found).device_count())] if found else []
         choices = ", ".join(["cpu", *chips])
-        raise UsageError(f"cannot use the device {name!r} ({one_line(error)[:120]}); choose from {choices}") from None
+        raise UsageError(
+            f"cannot use the device {name!r}: {_why_unusable(name, error)}; choose from {choices}"
+        ) from None
     return device
+
+
+def _why_unusable(name: str, error: Exception) -> str:
+    kind, _, index = name.partition(":")
+    if kind == "cuda" and not torch.backends.cuda.is_built():
+        return f"there is no GPU for torch {torch.__version__}, which is built without CUDA"
+    if kind in ("gpu", "rocm", "hip"):
+        return "torch calls a GPU cuda, on ROCm too"
+    if not hasattr(module := device_module(kind), "is_available"):
+        return f"torch knows no such device{suggestion(kind, _DEVICE_TYPES)}"
+    if not module.is_available():
+        return f"torch {torch.__version__} finds no such GPU on this machine"
+    if index.isdecimal() and hasattr(module, "device_count") and int(index) >= module.device_count():
+        return f"this machine has {module.device_count()}, counted from 0"
+    return one_line(error)[:120]
 
 
 def why_dtype_unsupported(dtype: torch.dtype, device: torch.device) -> str | None:

@@ -4,11 +4,13 @@ import os
 import re
 import sysconfig
 import traceback
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
+from sdpa_cases.errors import unknown
 from sdpa_harness.origins import origin_of
 
-_PLUMBING = re.compile(r"/(sdpa_harness|sdpa_cases|torch)/|^<frozen ")
+_PLUMBING = re.compile(r"/(sdpa_harness|sdpa_cases|torch)/|^<(frozen |string>)")
+_MAX_FRAMES = 6
 
 
 class HarnessError(Exception):
@@ -50,17 +52,24 @@ def short_line(text: str) -> str:
 
 
 def users_frames(error: BaseException) -> list[str]:
-    """Returns the traceback's lines in the user's own code, and the library's line that raised, if it was one."""
+    return frames_to_show(traceback.extract_tb(error.__traceback__))
 
-    def is_installed(frame: traceback.FrameSummary) -> bool:
-        return "-packages/" in frame.filename
 
-    frames = [each for each in traceback.extract_tb(error.__traceback__) if not _PLUMBING.search(each.filename)]
-    frames = [
-        each for each in frames if is_installed(each) or not each.filename.startswith(sysconfig.get_path("stdlib"))
-    ]
-    own = [each for each in frames[:-1] if not is_installed(each)] or frames[:-1][:1]
-    return [f"{place_in_source(each.filename, each.lineno)}, in {each.name}: {each.line}" for each in own + frames[-1:]]
+def frames_to_show(stack: Sequence[traceback.FrameSummary]) -> list[str]:
+    """Returns the stack's lines in the user's own code, and the library's line that raised, if it was one."""
+
+    def package_of(frame: traceback.FrameSummary) -> str:
+        """Is empty for a file that is not installed."""
+        return frame.filename.partition("-packages/")[2].partition("/")[0]
+
+    frames = [each for each in stack if not _PLUMBING.search(each.filename)]
+    frames = [each for each in frames if package_of(each) or not each.filename.startswith(sysconfig.get_path("stdlib"))]
+    # The user's code may be installed too. It is then the package that the harness called.
+    own = [each for each in frames[:-1] if package_of(each) in ("", package_of(frames[0]))]
+    lines = (
+        f"{place_in_source(each.filename, each.lineno)}, in {each.name}: {each.line}" for each in own + frames[-1:]
+    )
+    return [short_line(line).removesuffix(":") for line in dict.fromkeys(lines)][-_MAX_FRAMES:]
 
 
 def place_in_source(file: str, line: int | None) -> str:
@@ -69,4 +78,4 @@ def place_in_source(file: str, line: int | None) -> str:
 
 def require_name(role: str, name: str, built_in: Collection[str]) -> None:
     if name not in built_in and not origin_of(name).is_users_code:
-        raise UsageError(f"unknown {role} {name!r}; choose from {', '.join(built_in)}, or module:function")
+        raise UsageError(f"{unknown(role, name, built_in)}, or module:function")

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Generator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 _REPEATABLE = ("case", "model", "patch", "backend", "guard", "require", "known-issues")
 _TYPES = {"timeout": float, "repeat": int}
+_PYPROJECT = Path("pyproject.toml")
 running_tests: list[_RunningTest] = []
 _RUN: pytest.StashKey[PytestRun] = pytest.StashKey()
 _VERDICTS: pytest.StashKey[list[JudgedCheck]] = pytest.StashKey()
@@ -74,18 +76,27 @@ def _run(config: pytest.Config) -> PytestRun:
     return config.stash[_RUN]
 
 
+def _has_settings() -> bool:
+    """Spares other projects the harness's imports."""
+    return _PYPROJECT.is_file() and b"tool.sdpa" in _PYPROJECT.read_bytes()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_sessionstart(session: pytest.Session) -> None:
     # This runs before xdist starts its workers, so that a mistake is reported once.
     config = session.config
     if hasattr(config, "workerinput"):
-        if config.option.sdpa_out:
+        if config.option.sdpa_out or _has_settings():
             _run(config)  # The PytestRun must exist early enough to see which tests are deselected.
-    elif any(config.getoption(f"--sdpa-{name}") is not None for name in HELP):
+        return
+    has_option = any(config.getoption(f"--sdpa-{name}") is not None for name in HELP)
+    if has_option or _has_settings():
         from sdpa_harness.errors import HarnessError
 
         try:
-            _run(config).start_reporting()
+            run = _run(config)  # This reads the settings. They alone start nothing, as no test may use the harness.
+            if has_option:
+                run.start_reporting()
         except HarnessError as error:
             pytest.exit(f"sdpa-harness: {error}", returncode=2)
 

@@ -27,6 +27,7 @@ from sdpa_harness.results.records import EXECUTED, CheckKey, Gates, Result, RunH
 from sdpa_harness.results.runs import RunRecorder, claim_folder, header_mismatch, join_gates
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
+from sdpa_harness.settings import SETTINGS_FILE, read_settings, with_settings
 from sdpa_harness.targets import Target
 from sdpa_harness.testing import NameOrCallable, judge_model
 
@@ -49,8 +50,11 @@ class _Update(msgspec.Struct):
 class PytestRun:
     def __init__(self, config: pytest.Config) -> None:
         self._config, option = config, config.option
-        self._options = {name[5:]: value for name, value in vars(option).items() if name.startswith("sdpa_")}
-        out = None if option.collectonly else option.sdpa_out
+        given = {name[5:]: value for name, value in vars(option).items() if name.startswith("sdpa_")}
+        self._settings = read_settings(config.invocation_params.dir / SETTINGS_FILE)
+        self._options = with_settings(given, self._settings) | {"minutes": None}
+        self._may_use_markers = not (given["suite"] or given["case"])
+        out = None if option.collectonly else self._options.get("out")
         self._out = config.invocation_params.dir / out if out else None
         self._sessions: dict[str | None, Session] = {}  # There is a session for each suite that a marker names.
         self._sent: set[str | None] = set()  # The headers of these suites have been sent.
@@ -63,10 +67,13 @@ class PytestRun:
         self._recorder: RunRecorder | None = None
         self._report: RunReport | None = None
 
-    def start_reporting(self) -> None:
+    def _claim_folder(self) -> None:
         claim, self._reporting = contextlib.ExitStack(), True
-        claim.enter_context(claim_folder(self._out, inputs=[self._options["baseline"]]))
+        claim.enter_context(claim_folder(self._out, inputs=[self._options.get("baseline")]))
         self._config.add_cleanup(claim.close)
+
+    def start_reporting(self) -> None:
+        self._claim_folder()
         session = self.session()
         # With remote devices, only a worker can make the plan. Otherwise it is made here, to report errors once.
         if all(spec.rpartition("*")[2] == "popen" for spec in self._config.getoption("tx", None) or ()):
@@ -75,11 +82,11 @@ class PytestRun:
 
     def session(self, node: pytest.Item | None = None) -> Session:
         """Returns the session of the suite that the test's marker names, unless an option names another."""
-        suite, marker = self._options["suite"], node and node.get_closest_marker("sdpa_suite")
-        if marker and suite is None and not self._options["case"]:
-            suite = next(iter((*marker.args, *marker.kwargs.values())), None)
-        if suite not in self._sessions:
-            self._sessions[suite] = self._open_session(Request.from_options({**self._options, "suite": suite}))
+        options, marker = self._options, node and node.get_closest_marker("sdpa_suite")
+        if marker and self._may_use_markers:
+            options = with_settings({"suite": next(iter((*marker.args, *marker.kwargs.values())), None)}, options)
+        if (suite := options.get("suite")) not in self._sessions:
+            self._sessions[suite] = self._open_session(Request.from_options(options))
             self._config.add_cleanup(self._sessions[suite].close)
         return self._sessions[suite]
 
@@ -186,6 +193,11 @@ class PytestRun:
     def record(self, report: pytest.TestReport) -> None:
         """Records the results that a test's report carries. Under xdist, only the controller calls this method."""
         update, received = msgspec.convert(getattr(report, "sdpa_update", {}), _Update), self._received
+        if self._settings and not self._reporting and (update.headers or update.fault):
+            try:
+                self._claim_folder()
+            except HarnessError as error:
+                pytest.exit(f"sdpa-harness: {error}", returncode=2)
         for header in update.headers:
             if self._recorder is None:
                 self._recorder = RunRecorder(header, self._out)
@@ -226,7 +238,7 @@ class PytestRun:
         run = recorder.finish(complete=not (fault or header.stopped_at_failures), why_not=fault or self._why_partial)
         code = Judgement(run, baseline).outcome.exit_code
         # With --sdpa-gate, a guard must not make a check worse. No single test sees both results, so it is judged here.
-        if (code == 2 and not header.stopped_at_failures) or (code == 1 and header.gate):
+        if (code == 2 and not header.stopped_at_failures) or (code == 1 and (header.gate or header.fail_on)):
             session.exitstatus = code
         elif not self._reporting:
             return
@@ -244,7 +256,7 @@ class PytestRun:
         executed = {origins.get(result.backend) for result in recorder.run.results if result.status in EXECUTED}
         header.required += sorted(name for name, origin in origins.items() if origin not in executed)
         header.backends = [name for name in header.backends if name in {each.backend for each in recorder.run.results}]
-        if not (header.suite or self._options["case"]):  # The tests have brought other cases than those planned.
+        if not (header.suite or self._options.get("case")):  # The tests have brought other cases than those planned.
             header.idle_guards = []
         header.ships_with = self._received.ships_with
         patches = sorted({patch for each in header.ships_with.values() for patch in each if patch} - {*header.patches})

@@ -86,6 +86,7 @@ def judge_model(
         case_ids=(),
         values=None,
         shard=None,
+        where=(),
         gate=None,
         guards=["none"],
         models=[model_name],

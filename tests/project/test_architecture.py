@@ -13,7 +13,7 @@ LAYERS = [
     ["origins", "option_help", "__version__"],
     ["errors", "guard_specs"],
     ["guards", "targets", "results", "devices"],
-    ["oracle"],
+    ["oracle", "settings"],
     ["backends"],
     ["libraries"],
     ["capturing"],

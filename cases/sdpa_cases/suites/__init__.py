@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from sdpa_cases.case import Case
-from sdpa_cases.errors import CaseError
+from sdpa_cases.errors import CaseError, unknown
 from sdpa_cases.facts import is_misaligned
 from sdpa_cases.problem import Problem
 from sdpa_cases.suites.decode import decode, with_features
@@ -66,7 +66,7 @@ def suite(name: str | os.PathLike[str]) -> list[Case]:
         return in_running_order(from_capture(name))
     if ":" in name:
         return in_running_order(from_module(name))
-    raise CaseError(f"unknown suite {name!r}; choose from {', '.join(SUITES)}, a .toml file, a capture, or module:name")
+    raise CaseError(f"{unknown('suite', name, SUITES)}, a .toml file, a capture, or module:name")
 
 
 def in_running_order(cases: Iterable[Case]) -> list[Case]:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch.nn.functional as F
 
+from sdpa_cases.errors import suggestion
 from sdpa_harness import guards
 from sdpa_harness.backends import Backend, process_state, torch_kernels
 from sdpa_harness.backends.packed import PackedBackend
@@ -68,7 +69,7 @@ def load_guard(target: Target) -> Guard:
         return guards.BUILT_IN[target.name]
     if "+" in target.name and not target.pickled:
         return guards.compose(*(load_guard(Target(part)) for part in target.name.split("+")))
-    require_name("guard", target.name, [*guards.BUILT_IN, "none"])
+    require_name("guard", target.name, guards.BUILT_IN)
     guard = _load_callable("guard", target)
     rule = f"the guard {target.name} must take an attention function and return one"
     hint = "; a function that takes a model is a --patch"
@@ -117,13 +118,17 @@ def _load_callable(role: str, target: Target) -> Callable[..., Any]:
 
 
 def _hint(target: Target, error: BaseException) -> str:
-    module = origin_of(target.name).module
+    module, attribute, *_ = origin_of(target.name)
     if isinstance(error, AttributeError) and module in sys.modules:
         members = vars(sys.modules[module]).items()
         own = [name for name, member in members if callable(member) and getattr(member, "__module__", None) == module]
-        return f"; choose from {', '.join(own)}" if own else ""
+        return f"{suggestion(attribute, own)}; choose from {', '.join(own)}" if own else ""
     if "/" in module or module.endswith(".py"):
         return "; name a module as in an import, such as kernels.flash:attention"
+    if isinstance(error, ModuleNotFoundError) and error.name and f"{module}.".startswith(f"{error.name}."):
+        package = error.name.rpartition(".")[0]
+        siblings = pkgutil.iter_modules(getattr(sys.modules.get(package), "__path__", None))
+        return suggestion(error.name.rpartition(".")[2], [each.name for each in siblings])
     return ""
 
 

@@ -158,7 +158,7 @@ def check_model(setup: Setup, progress: Progress) -> None:
         except (Exception, SystemExit) as error:
             if router.fault or is_out_of_memory(error) or device_fault(setup.device):
                 raise
-            progress.findings.append(_raised("patch" if setup.check.patch else "guard", error))
+            progress.findings.append(Finding.of_exception("patch" if setup.check.patch else "guard", error))
     with original_torch(), hidden_from_program():
         distances = reference.measure(found)
     digests = [each.digest for key, each in found.items() if key.role != "gradient"]
@@ -196,9 +196,3 @@ def _effect_on_math(setup: Setup, reference: Reference, stack: contextlib.ExitSt
         return effect_of(reference, setup.guard, around_kernel=untimed)
     finally:
         setup.timer.end_call()
-
-
-def _raised(role: str, error: BaseException) -> Finding:
-    frames = users_frames(error)
-    print(*frames, one_line(error), sep="\n")  # The result keeps what a failing check has printed.
-    return Finding.of_error("exception", f"the {role} raised ", one_line(error))

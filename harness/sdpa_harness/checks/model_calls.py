@@ -24,7 +24,7 @@ from sdpa_harness.capturing.live_check import (
 )
 from sdpa_harness.checks.calls import KernelRaised, Progress, Setup, as_kernel, wrong_kernel
 from sdpa_harness.devices import device_fault, is_out_of_memory
-from sdpa_harness.errors import message_of, one_line, users_frames
+from sdpa_harness.errors import message_of
 from sdpa_harness.models.isolation import original_torch
 from sdpa_harness.models.on_math import enabled_kernels, on_math
 from sdpa_harness.models.reference import Reference
@@ -73,9 +73,8 @@ class Router:
         if self.is_in_backward and isinstance(error, NotImplementedError | Declined):
             progress.result.declined = message_of(error) or "raised NotImplementedError"
         elif self.is_in_backward or not (progress.findings or progress.result.declined):
-            print(*users_frames(error), one_line(error), sep="\n")  # The result keeps what a failing check printed.
             part = "backward" if self.is_in_backward else "model"
-            progress.findings.append(Finding.of_error("exception", f"the {part} raised ", one_line(error)))
+            progress.findings.append(Finding.of_exception(part, error))
 
     @contextlib.contextmanager
     def as_harness(self) -> Iterator[None]:
@@ -240,4 +239,4 @@ class _JudgedCall:
             if is_out_of_memory(raised.error) or raised.is_fatal:
                 raise
             attempt.declined = None  # An error on the device may follow a refusal.
-            attempt.findings.append(Finding.of_error("exception", "the forward raised ", one_line(raised.error)))
+            attempt.findings.append(Finding.of_exception("forward", raised.error))

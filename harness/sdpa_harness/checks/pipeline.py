@@ -117,7 +117,7 @@ def _result_of_exception(setup: Setup, raised: KernelRaised, earlier: list[Findi
     if fault := device_fault(setup.device):  # Which call notices a fault varies, so report the device's own error.
         return failure("crash", Finding.of_error("crash", f"left {setup.device} unusable: ", fault))
     part = "backward" if raised.result.outputs and setup.case.problem.grads else "forward"
-    return failure("error", Finding.of_error("exception", f"the {part} raised ", one_line(error)))
+    return failure("error", Finding.of_exception(part, error))
 
 
 def _log(error: BaseException) -> None:

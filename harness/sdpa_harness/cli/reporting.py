@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from sdpa_cases.errors import suggestion, unknown
 from sdpa_harness.errors import UsageError
 from sdpa_harness.option_help import HELP
 from sdpa_harness.report.coverage import coverage_of_run, coverage_of_suite, details, overview
@@ -84,7 +85,8 @@ def _add_options(run: Run, gate: str | None, require: Sequence[str] | None, fail
     """Adds this command's options to the options that are stored in the run's header."""
     guards = {*run.header.guards, *(each.guard for each in run.results if each.guard)}
     if gate is not None and gate not in guards:
-        raise UsageError(f"the run has no guard {gate!r}; choose from {', '.join(sorted(guards)) or 'none'}")
+        choices = ", ".join(sorted(guards)) or "none"
+        raise UsageError(f"the run has no guard {gate!r}{suggestion(gate, guards)}; choose from {choices}")
     run.header.gate = gate or run.header.gate
     run.header.required += require or ()
     run.header.fail_on += [change.value for change in fail_on or ()]
@@ -95,8 +97,8 @@ def _prepare_formats(out: Path | None, formats: list[str] | None) -> list[str]:
     if formats and not out:
         raise UsageError("--format needs --out")
     chosen = formats or list(REPORT_FILES)
-    if unknown := set(chosen) - REPORT_FILES.keys():
-        raise UsageError(f"unknown format {min(unknown)!r}; choose from {', '.join(REPORT_FILES)}, one to a --format")
+    if others := set(chosen) - REPORT_FILES.keys():
+        raise UsageError(f"{unknown('format', min(others), REPORT_FILES)}, one to a --format")
     if out:
         delete_own_files(out / REPORT_FILES[name] for name in chosen)
     return chosen
@@ -165,8 +167,11 @@ def coverage(
     if not found:
         raise UsageError(f"{run}: holds no unguarded check of a valid call")
     names = [each.backend for each in found]
-    if unknown := [name for name in backend or () if name not in names]:
-        raise UsageError(f"no checks of the backend {unknown[0]!r}; choose from {', '.join(names)}")
+    for name in backend or ():
+        if name not in names:
+            raise UsageError(
+                f"no checks of the backend {name!r}{suggestion(name, names)}; choose from {', '.join(names)}"
+            )
     chosen, console = [each for each in found if each.backend in (backend or names)], plain_console()
     if not run:
         console.print(f"suite {suite}, judged from torch's source: nothing was executed")

@@ -22,12 +22,13 @@ from sdpa_harness.results.baseline import open_for_update
 from sdpa_harness.results.failures import covers
 from sdpa_harness.results.judge import Judge, JudgedCheck, Judgement
 from sdpa_harness.results.known_issues import mark_known
-from sdpa_harness.results.records import DEFAULT_TIMEOUT, FAILURES, Result
+from sdpa_harness.results.records import FAILURES, Result
 from sdpa_harness.results.runs import RunRecorder, claim_folder, read_run, results_to_keep
 from sdpa_harness.runner.plan import Plan
 from sdpa_harness.runner.process import import_seconds, import_timeout_message
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
+from sdpa_harness.settings import read_settings, with_settings
 
 _JOBS = "Worker processes. Default: 2, or one for each GPU."
 _MINUTES = "Run the cases that cover most first, and stop after this long."
@@ -48,11 +49,12 @@ def run(
     require: Annotated[list[str] | None, Option(metavar="NAME", help=HELP["require"])] = None,
     gate: Annotated[str | None, Option(metavar="GUARD", help=HELP["gate"])] = None,
     baseline: Annotated[str | None, Option(metavar="PATH", help=HELP["baseline"])] = None,
+    base: Annotated[str | None, Option(metavar="REF", help=HELP["base"])] = None,
     known_issues: Annotated[list[Path] | None, Option(metavar="FILE", help=HELP["known-issues"])] = None,
     jobs: Annotated[int | None, Option(metavar="N", min=1, max=256, help=_JOBS)] = None,
     shard: Annotated[str | None, Option(metavar="I/N", help=HELP["shard"])] = None,
-    timeout: Annotated[float, Option(metavar="S", help=HELP["timeout"])] = DEFAULT_TIMEOUT,
-    repeat: Annotated[int, Option(metavar="N", help=HELP["repeat"])] = 0,
+    timeout: Annotated[float | None, Option(metavar="S", help=f"{HELP['timeout']} Default: 60.")] = None,
+    repeat: Annotated[int | None, Option(metavar="N", help=HELP["repeat"])] = None,
     max_failures: Annotated[int | None, Option(metavar="N", min=1, help="Stop after this many new failures.")] = None,
     minutes: Annotated[float | None, Option(metavar="N", help=_MINUTES)] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help=HELP["out"])] = None,
@@ -61,12 +63,18 @@ def run(
     fail_on: FailOn = None,
     details: Details = False,
 ) -> None:
+    given = context.params | {"fail_on": [change.value for change in fail_on or ()]}
+    try:
+        options = with_settings(given | {"resume": resume or None, "details": details or None}, read_settings())
+    except UsageError:
+        with claim_folder(out, inputs=[baseline]):  # The earlier run must not pass for this one.
+            raise
+    out, resume = Path(options["out"]) if "out" in options else None, options.get("resume", False)
     if resume and not out:
         raise UsageError("--resume needs --out, the folder of the run to continue")
-    with claim_folder(out, inputs=[baseline]):
-        request = Request.from_options(context.params | {"fail_on": [change.value for change in fail_on or ()]})
-        report = _execute(request, jobs, max_failures, out, resume)
-        raise typer.Exit(show_reports([report], [out], out, USUAL_FORMATS, details))
+    with claim_folder(out, inputs=[options.get("baseline")]):
+        report = _execute(Request.from_options(options), options.get("jobs"), options.get("max_failures"), out, resume)
+        raise typer.Exit(show_reports([report], [out], out, USUAL_FORMATS, options.get("details", False)))
 
 
 def _execute(request: Request, jobs: int | None, max_failures: int | None, out: Path | None, resume: bool) -> RunReport:
@@ -108,10 +116,14 @@ def _results_to_resume(out: Path, plan: Plan) -> list[Result]:
     kept, outdated = results_to_keep(out, plan.header, {check.key for check in plan.checks})
     if outdated:
         print(f"{outdated:,} results are made again: nothing proves that they still hold", file=sys.stderr)
+    by_key = {result.key: result for result in kept}
     for result in kept:
         mark_known(result, plan.known_issues)
         if result.rerun:
             result.rerun = plan.header.command(result)
+        result.newly_accepted = plan.is_newly_accepted(
+            result, by_key.get(result.key.unguarded()) if result.guard else None
+        )
     return kept
 
 
@@ -151,11 +163,15 @@ def update(
     """Accept a run, failures included, as its platform's baseline. Checks that it lacks are kept."""
     if run and (suite or backend or device):
         raise UsageError("give a run's folder, or --suite, --backend and --device for a new run, not both")
+    settings = read_settings()
+    if settings.get("baseline", "none") != "none":
+        baseline = baseline or Path(settings["baseline"])
     if run:
         accepted = read_run(run)
     else:
-        request = Request(suite=suite, backends=backend or (), device=device, baseline="none")
-        report = _execute(request, jobs=None, max_failures=None, out=None, resume=False)
+        options = with_settings({"suite": suite, "backend": backend, "device": device, "baseline": "none"}, settings)
+        request = Request.from_options(options | {"base": None, "shard": None, "minutes": None})
+        report = _execute(request, options.get("jobs"), max_failures=None, out=None, resume=False)
         show_reports([report], paths=[None], out=None, formats=(), details=False)
         accepted = report.run
     accepted.header.gate, accepted.header.fail_on = None, []  # A baseline records every check regardless.

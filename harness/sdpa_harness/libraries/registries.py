@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from sdpa_cases import Case
+from sdpa_cases.errors import unknown
 from sdpa_cases.problem import Problem
 from sdpa_harness.backends import Backend, CallResult, declining, process_state, torch_kernels
 from sdpa_harness.backends.spec import BASIC_SUPPORT, Support
@@ -80,7 +81,7 @@ class Registry:
             return LibraryBackend(name, description, function_of(library), why_unusable=lambda device: adapter)
         if name not in self.names():
             hint = f"for an entry of your own, name the module that registers it in {PLUGINS}"
-            raise UsageError(f"unknown backend {name!r}; choose from {', '.join(self.names())}; {hint}")
+            raise UsageError(f"{unknown('backend', name, self.names())}; {hint}")
         return _Entry(self, adapter, name.removeprefix(f"{library}-"))
 
 

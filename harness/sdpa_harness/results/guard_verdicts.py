@@ -30,7 +30,7 @@ class GuardVerdict:
 
     def add(self, off: Result, on: Result, other_failures: Collection[Failure | None]) -> None:
         """Counts a pair. `other_failures` are the backend's failures on cases that the guard does not alter."""
-        if not (_is_reproducible(off) and _is_reproducible(on)):
+        if not (is_reproducible(off) and is_reproducible(on)):
             self.is_in_doubt = True
             return
         if off.status not in EXECUTED and on.status not in EXECUTED:
@@ -91,7 +91,7 @@ def _is_right(result: Result) -> bool:
     return result.status == "pass" or (result.captured is not None and result.is_less_severe)
 
 
-def _is_reproducible(result: Result) -> bool:
+def is_reproducible(result: Result) -> bool:
     """Returns False for a failure that does not recur when the case runs alone. A guard could only seem to fix it."""
     if result.reproducer not in (None, result.case):
         return False

@@ -17,6 +17,7 @@ from msgspec import Struct
 from sdpa_cases.case import USERS_MODEL
 from sdpa_harness.errors import UsageError
 from sdpa_harness.guard_specs import specs_of
+from sdpa_harness.origins import origin_of
 from sdpa_harness.results.baseline import Baseline
 from sdpa_harness.results.failures import covers, covers_finding, faults, has_worse_status, is_same_fault
 from sdpa_harness.results.guard_verdicts import GuardVerdict, guard_verdicts
@@ -372,7 +373,10 @@ class Judgement:
         """Yields the baseline's checks that the run wrongly lacks. Another suite, shard or set of guards is allowed."""
         header, cases = self.run.header, {result.case for result in self.run.results}
         has_same_cases = baseline.header.format == "run" and baseline.header.selection == header.selection
+        tried = {(result.backend, result.guard) for result in self.run.results}
         for old in self.missing:
+            if old.guard and origin_of(old.backend).is_users_code and (old.backend, old.guard) not in tried:
+                continue  # A user's kernel gets only the guards that are named.
             if self.needs_baseline_checks:
                 if (has_same_cases or old.case in cases) and _is_always_planned(old, header):
                     yield old

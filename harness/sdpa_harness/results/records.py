@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 from msgspec import UNSET, Struct, UnsetType
 
 from sdpa_cases import Case
+from sdpa_harness.errors import one_line, users_frames
 
 RUN_SCHEMA = 2
 DEFAULT_TIMEOUT = 60.0
@@ -105,6 +106,7 @@ class Finding(Struct, omit_defaults=True):
     call: str | None = None
     kernel: str | None = None
     error: str | None = None  # This is the exception that was raised, with its type. The message ends in it.
+    frames: tuple[str, ...] = ()  # The user's code raised, crashed or hung in these lines, the innermost last.
     signal: int | None = None  # This signal killed the process.
     nan_in: tuple[str, tuple[int, ...]] | None = None  # This element of an input held the NaN that was lost.
     in_inference: bool = False  # The call was made without gradients, under torch.no_grad().
@@ -113,6 +115,11 @@ class Finding(Struct, omit_defaults=True):
     @classmethod
     def of_error(cls, kind: Kind, context: str, error: str) -> "Finding":
         return cls(kind, context + error, error=error)
+
+    @classmethod
+    def of_exception(cls, who: str, error: BaseException) -> "Finding":
+        message, frames = one_line(error), tuple(users_frames(error))
+        return cls("exception", f"the {who} raised {message}", error=message, frames=frames)
 
 
 def outside_kernel_finding(what: str) -> Finding:
@@ -187,6 +194,8 @@ class Result(Struct, kw_only=True, gc=False):
     reason: str | None = None  # This is why the check was not executed.
     reproducer: str | None = None  # This case id includes the earlier call on which a failure depends.
     rerun: str | None = None
+    fixed_by: tuple[str, ...] = ()  # A user's kernel failed, and passed with each of these built-in guards.
+    newly_accepted: bool = False  # The check would fail the job under the base branch's rules, and not under the run's.
     log: str | None = None  # This is the end of what a failing kernel printed, tracebacks included.
     modules: tuple[str, ...] = ()  # These modules made the captured call that fails.
     model: ModelRun | None = None
@@ -308,6 +317,9 @@ class RunHeader(Struct, kw_only=True):
     fail_on: list[str] = []
     baseline: str | None = None  # This is the option as it was typed.
     baseline_file: str | None = None  # The run was compared with this file. A copy is stored beside the run.
+    base_changes: list[
+        str
+    ] = []  # The baselines, known issues and settings differ from the base branch's in these ways.
     known_issues: list[str] = []  # This is the option as it was typed.
     issues: dict[str, IssueNote] = {}
     timeout: float = DEFAULT_TIMEOUT

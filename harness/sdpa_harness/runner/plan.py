@@ -22,6 +22,7 @@ from sdpa_harness.results.baseline import Baseline, find_baseline
 from sdpa_harness.results.judge import Judge
 from sdpa_harness.results.known_issues import KnownIssue, load_known_issues
 from sdpa_harness.results.records import EXECUTED, Reach, Result, RunHeader, case_of
+from sdpa_harness.runner.base_branch import BaseBranch
 from sdpa_harness.runner.request import DEFAULT_SUITE, Request
 from sdpa_harness.runner.worker import Probe, Worker
 from sdpa_harness.targets import Target
@@ -111,13 +112,23 @@ class Plan:
 
         self.header = _header(request, cases, probe, baseline, self.known_issues)
         checks = _checks(request, cases, added_cases, probe)
-        if any(check.case.problem.can_be_guarded for check in checks):
+        if all(map(request.only_diagnoses, added_cases)):
+            self.header.guards = []
+        elif any(check.case.problem.can_be_guarded for check in checks):
             planned = {check.guard.name for check in checks if check.guard}
             self.header.idle_guards = [name for name in probe.guarded_cases if name not in planned]
         checks = [check for group in by_problem(checks)[request.shard_slice()] for check in group]
         self.judge = Judge(self.header, baseline, (check.key for check in checks))
+        self.base = BaseBranch(request.base, self.header, (check.key for check in checks)) if request.base else None
+        self.header.base_changes = self.base.changes if self.base else []
         self.time_limit = TimeLimit(request.minutes, started, checks, probe) if request.minutes else None
         self.checks = self.time_limit.ordered() if self.time_limit else checks
+
+    def is_newly_accepted(self, result: Result, ungated: Result | None) -> bool:
+        """`ungated` is the same check without its guard."""
+        if not (self.base and self.base.would_fail(result, ungated)):
+            return False
+        return not self.judge.check(result, ungated if result.guard == self.header.gate else None).fails_the_job
 
 
 def _refuse_missing_backends(request: Request, probe: Probe, worker: Worker) -> None:
@@ -212,7 +223,7 @@ def _checks(request: Request, cases: list[Case], added: Mapping[str, Collection[
             if comes_with_the_suite and facts.is_packed != case.problem.is_packed:
                 continue
             checks.append(Check(case, backend, is_extra=name not in named, pickled_model=model))
-            for guard in guards:
+            for guard in () if request.only_diagnoses(name) else guards:
                 # Avoiding a kernel matters only if the backend lets torch choose one, as a user's may.
                 is_named = guard in request.named_guards
                 may_choose = facts.chooses_a_kernel or (is_named and name not in probe.built_in_backends)

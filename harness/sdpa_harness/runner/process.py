@@ -23,7 +23,7 @@ from multiprocessing.connection import Connection
 from tempfile import TemporaryFile
 from typing import Any, NoReturn
 
-from sdpa_harness.errors import HarnessFault
+from sdpa_harness.errors import HarnessFault, frames_to_show
 from sdpa_harness.runner.channel import CLOCK_BYTES, Channel, Clock, ParentState
 
 IMPORT_SECONDS = 180.0
@@ -36,6 +36,7 @@ _FORK_IS_UNSAFE = sys.platform == "darwin"  # Apple's frameworks, Metal among th
 _TAIL_BYTES = 2000  # A result keeps this much of the log.
 _READ_BYTES = 2**16
 _MAX_LOG_BYTES = 2**22
+_DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)', re.MULTILINE)
 # This matches the end of Python's dump after a crash, which would crowd out the frames of the code under test.
 _DUMP_NOISE = re.compile(
     rb'^(Extension modules: .*|  File "(.*sdpa_harness/(runner|checks)/\w+\.py|<string>)", line \d+ in .*)\n?',
@@ -171,6 +172,12 @@ class WorkerProcess:
     def log_tail(self) -> str:
         text = _end_of_file(self._log.fileno())
         return _DUMP_NOISE.sub(b"", text)[-_TAIL_BYTES:].decode(errors="replace").strip()
+
+    def dumped_frames(self) -> list[str]:
+        """Returns the user's frames in the stack that Python has dumped on a crash or a hang."""
+        dump = _end_of_file(self._log.fileno()).decode(errors="replace").rpartition("(most recent call first)")[2]
+        found = _DUMPED_FRAME.findall(dump)
+        return frames_to_show([traceback.FrameSummary(file, int(line), name) for file, line, name in reversed(found)])
 
     def early_replies(self) -> bytes:
         """Returns the whole lines that the worker wrote to the reply file during the last request."""

@@ -15,7 +15,9 @@ from sdpa_cases.selection import matching
 from sdpa_cases.suites import FITTED, in_running_order, is_capture
 from sdpa_cases.suites.own import from_capture
 from sdpa_cases.suites.regressions import find_case
-from sdpa_harness.errors import UsageError
+from sdpa_harness.errors import UsageError, require_name
+from sdpa_harness.guard_specs import BUILT_IN_SPECS
+from sdpa_harness.origins import origin_of
 from sdpa_harness.results.records import DEFAULT_TIMEOUT
 from sdpa_harness.targets import Target
 
@@ -42,6 +44,7 @@ class Request:
     gate: str | None = None
     fail_on: Sequence[str] = ()
     baseline: str | None = None
+    base: str | None = None
     known_issues: Sequence[str | Path] = ()
     shard: str | None = None
     timeout: float = DEFAULT_TIMEOUT
@@ -64,8 +67,12 @@ class Request:
             raise UsageError("values are real or generated, and need a capture as the suite")
         if self.backends and (left_out := [name for name in self.required if name not in self.backends]):
             raise UsageError(f"{left_out[0]} is required, but the chosen backends are {', '.join(self.backends)}")
-        if self.gate in ("none", ""):
+        if self.gate in ("all", "none", ""):
             raise UsageError("a gate is a guard; for unguarded checks alone, choose the guard 'none'")
+        for name in (*self.guards, self.gate):
+            if name and name not in ("all", "none", *self.patches, *self.callables):
+                for part in name.split("+"):
+                    require_name("guard", part, [*BUILT_IN_SPECS, "all", "none"])
         if both := set(self.patches) & set(self.guards):
             raise UsageError(f"{both.pop()} is given as a guard and as a patch; a patch is one that takes a model")
         if not 0 < self.timeout <= MAX_TIMEOUT:
@@ -89,7 +96,12 @@ class Request:
 
     @property
     def named_guards(self) -> list[str]:
-        return [name for name in dict.fromkeys([*self.guards, *self.patches, self.gate]) if name is not None]
+        guards = (each for name in self.guards for each in (BUILT_IN_SPECS if name == "all" else [name]))
+        return [name for name in dict.fromkeys([*guards, *self.patches, self.gate]) if name is not None]
+
+    def only_diagnoses(self, backend: str) -> bool:
+        """Built-in guards were not written for a user's kernel. Unless named, they are tried only on its failures."""
+        return not self.named_guards and origin_of(backend).is_users_code
 
     def target(self, name: str) -> Target:
         return replace(self.callables.get(name, Target(name)), is_patch=name in self.patches)

@@ -17,10 +17,11 @@ from typing import TypeVar
 from sdpa_cases import Case
 from sdpa_harness.checks.check import Check
 from sdpa_harness.errors import DeviceBusy
+from sdpa_harness.guard_specs import only_avoids_kernels
 from sdpa_harness.origins import origin_of
 from sdpa_harness.results.failures import symptom
 from sdpa_harness.results.files import checksum
-from sdpa_harness.results.guard_verdicts import is_idle
+from sdpa_harness.results.guard_verdicts import is_idle, is_reproducible
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
 from sdpa_harness.results.records import FAILURES, UNREPEATABLE, CheckKey, Finding, Result
 from sdpa_harness.runner.plan import Plan, by_problem, no_longer_supported
@@ -102,8 +103,9 @@ class Session:
         return self.plan.probe.backends
 
     def cases_of_shard(self) -> list[Case]:
-        problems = set(list(dict.fromkeys(case.problem for case in self.cases))[self.request.shard_slice()])
-        return [case for case in self.cases if case.problem in problems]
+        cases = self.request.chosen(self.cases)
+        problems = set(list(dict.fromkeys(case.problem for case in cases))[self.request.shard_slice()])
+        return [case for case in cases if case.problem in problems]
 
     def is_suite_case(self, case: object) -> bool:
         """Returns whether this very object is one of the suite's. An equal case that a test has made is not."""
@@ -152,6 +154,9 @@ class Session:
                 result.captured = "extra" if check.is_extra else "asked"
             if result.is_wrong or (result.status != "pass" and plan.judge.check(result).fails_the_job):
                 result.rerun, result.modules = plan.header.command(result), tuple(request.modules.get(check.case, ()))
+            result.newly_accepted = plan.is_newly_accepted(result, unguarded.get(check.key.unguarded()))
+            if not check.guard and result.status in ("fail", "error") and request.only_diagnoses(result.backend):
+                result.fixed_by = self._guards_that_fix(worker, check, result)
             if not check.guard:
                 unguarded[check.key] = result
             off = unguarded.get(check.key.unguarded(), result)
@@ -163,6 +168,16 @@ class Session:
             ):
                 result.cost = worker.measure_cost(check, timed=request.is_from_a_program(check.case))
             yield result
+
+    def _guards_that_fix(self, worker: Worker, check: Check, failure: Result) -> tuple[str, ...]:
+        """A failure that comes and goes would only seem to be fixed, and an expected one needs no diagnosis."""
+        if not is_reproducible(failure) or any(finding.kind in UNREPEATABLE for finding in failure.findings):
+            return ()
+        if not self.plan.judge.check(failure).fails_the_job:
+            return ()
+        guards = [name for name, cases in self.plan.probe.guarded_cases.items() if check.case.id in cases]
+        trials = [replace(check, guard=Target(name)) for name in guards if not only_avoids_kernels(name)]
+        return tuple(result.guard or "" for result, _ in worker.run_all(trials) if result.status == "pass")
 
     def _confirm(self, worker: Worker, check: Check, failure: Result, history: Sequence[Case]) -> None:
         if any(finding.kind in UNREPEATABLE for finding in failure.findings):

@@ -160,6 +160,7 @@ class Worker(WorkerProcess):
         status: Literal["timeout", "crash"] = "timeout" if lost.hung else "crash"
         what, is_in_call = f"the process {lost}", activity.timeouts > 0
         finding = Finding(status, what, signal=lost.signal) if is_in_call else records.outside_kernel_finding(what)
+        finding.frames = tuple(self.dumped_frames())
         return check.result(status=status, findings=[finding])
 
     def call_in_worker(
