@@ -72,8 +72,13 @@ def frames_to_show(stack: Sequence[traceback.FrameSummary]) -> list[str]:
     return [short_line(line).removesuffix(":") for line in dict.fromkeys(lines)][-_MAX_FRAMES:]
 
 
+def relative_path(file: str) -> str:
+    """A path within the working directory is then valid in another checkout too."""
+    return file.removeprefix(f"{os.getcwd()}/")
+
+
 def place_in_source(file: str, line: int | None) -> str:
-    return f"{file.removeprefix(f'{os.getcwd()}/').rpartition('-packages/')[2]}:{line}"
+    return f"{relative_path(file).rpartition('-packages/')[2]}:{line}"
 
 
 def require_name(role: str, name: str, built_in: Collection[str]) -> None:

@@ -18,6 +18,7 @@ from sdpa_cases import Case
 from sdpa_harness.checks.check import Check
 from sdpa_harness.errors import HarnessError
 from sdpa_harness.origins import origin_of
+from sdpa_harness.report.briefing import Briefing
 from sdpa_harness.report.formats import write_reports
 from sdpa_harness.report.summary import RunReport
 from sdpa_harness.report.terminal import plain_console, print_summary
@@ -266,6 +267,6 @@ class PytestRun:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._report:
             text = io.StringIO()
-            print_summary(self._report.summary, plain_console(text))
+            print_summary(Briefing([self._report]).whole_report(), plain_console(text))
             terminalreporter.section("sdpa-harness")
             terminalreporter.write(text.getvalue())

@@ -28,8 +28,8 @@ from sdpa_harness.oracle.dropout import Dropout, check_weights, recover_weights
 from sdpa_harness.oracle.reference import Operands
 from sdpa_harness.results.records import UNREPEATABLE, Finding
 
-WEIGHTS_SUM = "with V = 1, which gives the sum of a row's weights"
-DV_SUM = "summed over the keys, which gives the sum of grad_out"
+WEIGHTS_SUM = "the attention weights of a row do not sum to 1. With V = 1"
+DV_SUM = "the gradient of V does not sum over the keys to the sum of grad_out. After summing"
 _RETRIES = 4
 _ALLOWED_LEAK = 1e-20  # A fast exp may give a hidden key the smallest normal number as its weight, instead of 0.
 

@@ -21,6 +21,7 @@ from sdpa_harness.diagnose.repro import SCRIPT
 from sdpa_harness.diagnose.script import VALUES_FILE
 from sdpa_harness.errors import HarnessError, UsageError
 from sdpa_harness.option_help import HELP
+from sdpa_harness.report.briefing import Briefing
 from sdpa_harness.report.formats import write_reports
 from sdpa_harness.report.sections import Section
 from sdpa_harness.report.summary import RunReport, Summary
@@ -185,7 +186,7 @@ def fuzz(
         cut_short = record_results(results, recorder, session.plan.judge, None, MAX_FUZZ_FAILURES)
         report = RunReport(Judgement(recorder.finish(complete=not cut_short, why_not=cut_short)))
         write_reports([report], out)
-        print_summary(report.summary, console)
+        print_summary(Briefing([report]).whole_report(), console)
         checks = one_of_each_group([each for each in report.run.results if not each.known])
         _write_findings(out, [], checks)
         if checks and not cut_short:

@@ -9,10 +9,11 @@ from typer import Argument, Exit, Option
 from sdpa_cases.errors import suggestion, unknown
 from sdpa_harness.errors import UsageError
 from sdpa_harness.option_help import HELP
+from sdpa_harness.report.briefing import Briefing
 from sdpa_harness.report.coverage import coverage_of_run, coverage_of_suite, details, overview
 from sdpa_harness.report.formats import write_reports
 from sdpa_harness.report.sections import printable
-from sdpa_harness.report.summary import RunReport, overall_outcome
+from sdpa_harness.report.summary import RunReport
 from sdpa_harness.report.terminal import plain_console, print_section, print_summary
 from sdpa_harness.results.baseline import baseline_of_job, find_baseline, read_run_or_baseline
 from sdpa_harness.results.files import write_atomically
@@ -110,13 +111,11 @@ def show_reports(
     """Writes and prints the reports on the runs that are stored at `paths`. Returns the exit code."""
     if out:
         write_reports(reports, out, formats)
-    console, outcome = plain_console(), overall_outcome(reports)
-    for each, path in zip(reports, paths, strict=True):
-        screen = each.first_screen(path if path and path.is_dir() else None, out if "html" in formats else None)
-        print_summary(each.summary if details else screen, console)
-    if len(reports) > 1:
-        console.print(f"\n{outcome.word}: {outcome.verdict}")
-    return outcome.exit_code
+    briefing = Briefing(reports)
+    _, path = max(zip(reports, paths, strict=True), key=lambda pair: pair[0].outcome.exit_code)
+    screen = briefing.first_screen(path if path and path.is_dir() else None, out if "html" in formats else None)
+    print_summary(briefing.whole_report() if details else screen, plain_console())
+    return briefing.outcome.exit_code
 
 
 def merge(

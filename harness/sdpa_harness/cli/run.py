@@ -121,9 +121,8 @@ def _results_to_resume(out: Path, plan: Plan) -> list[Result]:
         mark_known(result, plan.known_issues)
         if result.rerun:
             result.rerun = plan.header.command(result)
-        result.newly_accepted = plan.is_newly_accepted(
-            result, by_key.get(result.key.unguarded()) if result.guard else None
-        )
+        ungated = by_key.get(result.key.unguarded()) if result.guard else None
+        result.newly_accepted = plan.is_newly_accepted(result, ungated)
     return kept
 
 
@@ -177,7 +176,7 @@ def update(
     accepted.header.gate, accepted.header.fail_on = None, []  # A baseline records every check regardless.
     with open_for_update(baseline, accepted) as stored:
         report = RunReport(Judgement(accepted, stored))
-        sections = [each for each in report.details if each.urgent]
+        sections = [each for each in report.baseline_sections() if each.on_first_screen and (each.rows or each.items)]
         stored.accept(accepted)
     new = [cause for cause in report.causes if any(map(_is_newly_accepted, cause.members))]
     count = sum(_is_newly_accepted(check) for cause in new for check in cause.members)

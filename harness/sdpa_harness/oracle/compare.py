@@ -83,9 +83,9 @@ class Aggregates:
         if bias > noise:
             direction = "large" if regression > 0 else "small"
             excess = abs(regression / self._weighted_squares)
-            message = f"{name} is {excess:.3%} too {direction} on average: {bias:.3g} times the limit"
+            message = f"{name} is {excess:.3%} too {direction} on average, which is more than rounding can explain"
             return Comparison(bias, Finding("bias", message, tensor=name, ratio=bias))
-        message = f"the rms error of {name} is {noise:.3g} times the limit, though no element is over its budget"
+        message = f"the rms error of {name} is {noise:.3g} times what rounding can explain, though no one element is"
         return Comparison(noise, Finding("noise", message, tensor=name, ratio=noise))
 
     def limits(self) -> tuple[float, float]:
@@ -162,7 +162,7 @@ def _describe_mismatch(name: str, found: Tensor, expected: Tensor, ratios: Tenso
     digits = 17 if abs(worst - wanted) < 1e-4 * abs(wanted) else 6
     message = f"{name}{list(index)} is {format_number(worst, digits)}; expected {wanted:.{digits}g}"
     if math.isfinite(ratio):
-        message += f". The error is {ratio:.3g} times its budget"
+        message += f". The error is {ratio:.3g} times what rounding can explain"
     along_dims = [np.flatnonzero(wrong.any(tuple({*range(wrong.ndim)} - {dim}))).tolist() for dim in range(wrong.ndim)]
     finding = Finding(
         "mismatch" if finite else "nonfinite",

@@ -8,15 +8,20 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from sdpa_cases.suites.regressions import names_of, reports
+from sdpa_harness.origins import origin_of
 from sdpa_harness.report.grouping import group_results, short_reason
-from sdpa_harness.report.sections import Item
-from sdpa_harness.results.failures import ERROR_KINDS, failure_of, main_finding, symptom
+from sdpa_harness.report.sections import Item, Quoting
+from sdpa_harness.report.wording import describe_fault
+from sdpa_harness.results.failures import ERROR_KINDS, failure_of, faults, main_finding
 from sdpa_harness.results.judge import Change, JudgedCheck, Judgement, Verdict
 from sdpa_harness.results.records import CheckKey, Finding, Result, RunHeader
 
 MAX_ITEMS = 20  # A section lists at most this many causes.
 _LOG_LINES = 6
 _MAX_SPANS = 3
+_NOT_EXECUTED = {"unsupported": "it declines the call", "out_of_memory": "it runs out of memory"}
+# The log may begin in the middle of a traceback.
+_TRACEBACK = re.compile(r'^(Traceback \(most|Stack \(most|Fatal Python error|  File ").*', re.MULTILINE | re.DOTALL)
 _T = TypeVar("_T")
 _K = TypeVar("_K")
 
@@ -32,9 +37,9 @@ def format_checks(count: int) -> str:
     return f"{count:,} check{'' if count == 1 else 's'}"
 
 
-def format_modules(modules: Sequence[str], most: int = 3) -> str:
+def format_modules(modules: Sequence[str], most: int = 3, separator: str = ", ") -> str:
     names = list(dict.fromkeys(modules))
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+    return separator.join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def number_repeats(names: Iterable[str]) -> Iterator[str]:
@@ -51,20 +56,47 @@ def failure_label(result: Result) -> str:
         return result.status
     finding = main_finding(result)
     if finding.kind in ERROR_KINDS and finding.message:
-        return f"{finding.kind} ({textwrap.shorten(finding.message, 200, placeholder='...')})"
-    return "it changes what the model computes" if finding.kind == "changes_model" else symptom(finding)
+        return textwrap.shorten(finding.message, 200, placeholder="...")
+    return describe_fault(finding)
+
+
+def _message(finding: Finding) -> str:
+    message = finding.message or describe_fault(finding)  # A baseline keeps no message.
+    message = f"in {finding.module}: {message}" if finding.module else message
+    if finding.error and message.endswith(finding.error):
+        return Quoting.of(message.removesuffix(finding.error), finding.error)
+    return message
+
+
+def evidence(check: JudgedCheck) -> Iterator[str]:
+    """Says in a few lines how wrong a check is, the most telling first."""
+    result = check.result
+    if not result.findings:
+        yield Quoting.of("the reason is: ", result.reason) if result.reason else describe_change(check)
+        return
+    finding = main_finding(result)
+    yield _message(finding)
+    if finding.known and check.fails_the_job:
+        yield f"it looks like the known issue {finding.known}, which does not excuse it here"
+    yield from (each.message for each in result.findings if each not in faults(result))
+    yield from (Quoting.of("in ", frame) for frame in reversed(finding.frames[-2:]))
+    if check.change is Change.WORSE:
+        yield describe_change(check)
+    if result.modules:
+        yield f"the call is made by {format_modules(result.modules)}"
+    if any("." in marks for marks in finding.where) and (finding.count or 0) > 1:
+        yield describe_location(finding)
 
 
 def failure_lines(result: Result) -> list[str]:
-    lines = [] if result.findings else [f"{result.status}: {result.reason}"]
+    lines: list[str] = [] if result.findings else [Quoting.of(f"{result.status}: ", result.reason or "")]
     # A fault of a model's kernel shows in most layers, and in each step of a loop.
     first_call = next(((each.module, each.call) for each in result.findings if each.module), None)
     shown = [each for each in result.findings if not each.module or (each.module, each.call) == first_call]
     if later := [each for each in result.findings if each not in shown]:
         shown += filter(lambda each: each not in shown, [main_finding(result)])
     for finding in {(each.module, each.kind, each.tensor, each.message): each for each in shown}.values():
-        message = finding.message or f"{finding.kind} in {finding.tensor or 'the call'}"  # A baseline keeps no message.
-        lines.append(f"in {finding.module}: {message}" if finding.module else message)
+        lines += [_message(finding), *(Quoting.of("in ", frame) for frame in reversed(finding.frames))]
     lines += [describe_location(finding) for finding in result.findings if finding.where][:1]
     lines += [f"the first wrong call: {finding.call}" for finding in result.findings if finding.module is not None][:1]
     if later:
@@ -76,9 +108,18 @@ def failure_lines(result: Result) -> list[str]:
     elif result.model and result.model.difference:
         lines.append(f"the model's output differs from MATH's by {result.model.difference:.2g} of its largest element")
     if not result.model or any(finding.kind in ERROR_KINDS for finding in result.findings):  # Loading a model is noisy.
-        lines += [f"| {line}" for line in (result.log or "").splitlines()[-_LOG_LINES:] if line.strip()]
-    lines += bug_report_lines(result.case)
+        lines += [Quoting.of("it printed: ", line) for line in _printed(result)[-_LOG_LINES:]]
+    if not origin_of(result.backend).is_users_code:  # The reports are on other kernels.
+        lines += bug_report_lines(result.case)
     return [*lines, f"rerun: {result.rerun}"] if result.rerun else lines
+
+
+def _printed(result: Result) -> list[str]:
+    """Returns the lines of the log. A traceback is left out if the findings have its frames."""
+    log = result.log or ""
+    if any(finding.frames for finding in result.findings):
+        log = _TRACEBACK.sub("", log)
+    return [line for line in log.splitlines() if line.strip()]
 
 
 @functools.cache  # The search covers all bug reports, and every output format repeats it for every failure.
@@ -121,13 +162,13 @@ def describe_change(check: JudgedCheck) -> str:
     def state(result: Result) -> str:
         text = result.status if result.kernel in (None, result.backend) else f"{result.status} on {result.kernel}"
         if result.ratio:
-            text += f" at {result.ratio:.3g} of its budget"
+            text += f" at {result.ratio:.3g} times the allowed error"
         counts = [finding.count for finding in result.findings if finding.count]
         return f"{text}, {counts[0]:,} wrong elements" if counts else text
 
     if check.before is None or check.changes in ([], [Change.STILL_FAILING]):
         return ""
-    return f"baseline: {state(check.before)}; now: {state(check.result)}"
+    return f"in the baseline: {state(check.before)}; now: {state(check.result)}"
 
 
 class Cause(NamedTuple):
@@ -138,31 +179,38 @@ class Cause(NamedTuple):
     example: JudgedCheck
     members: Sequence[JudgedCheck]
 
+    @property
+    def identity(self) -> Hashable:
+        """Causes of different runs are one if this is equal."""
+        result = self.example.result
+        return (self.title, self.change, self.example.verdict, failure_of(result) or short_reason(result))
+
     def importance(self) -> tuple[int, bool, int]:
         return (self.example.verdict, self.example.result.is_less_severe, -len(self.members))
 
 
 def find_causes(judgement: Judgement) -> list[Cause]:
     """Groups the failed or changed checks into causes, the most important first. Each check is in one cause."""
-    similar: dict[tuple[Verdict, Change | None], dict[CheckKey, JudgedCheck]] = {}
+    similar: dict[tuple[Verdict, bool, Change | None], dict[CheckKey, JudgedCheck]] = {}
     for check in judgement.checks:
         change = check.change or check.side_change
         if check.verdict is Verdict.FAIL_ON:
             change = next(each for each in check.changes if each.value in judgement.run.header.fail_on)
-        if check.verdict <= Verdict.EXPECTED_FAILURE or change not in (None, Change.ADDED):
-            similar.setdefault((check.verdict, change), {})[check.result.key] = check
+        if check.verdict <= Verdict.EXPECTED_FAILURE or check.is_newly_accepted or change not in (None, Change.ADDED):
+            similar.setdefault((check.verdict, check.is_newly_accepted, change), {})[check.result.key] = check
     results = judgement.run.results
-    causes = [cause for (_, change), checks in similar.items() for cause in _split_by_cause(checks, change, results)]
+    causes = [cause for (*_, change), checks in similar.items() for cause in _split_by_cause(checks, change, results)]
     return sorted(causes, key=Cause.importance)
 
 
 def _split_by_cause(checks: dict[CheckKey, JudgedCheck], change: Change | None, run: list[Result]) -> Iterator[Cause]:
     def identity(result: Result) -> Hashable:
-        return (failure_of(result) or _cause_label(checks[result.key], change), checks[result.key].why_expected)
+        check = checks[result.key]
+        return (failure_of(result) or (_cause_label(check, change), short_reason(result)), check.why_expected)
 
     for group in group_results([check.result for check in checks.values()], run, identity):
         example, members = checks[group.example.key], [checks[result.key] for result in group.members]
-        yield Cause(f"{group.title}: {_cause_label(example, change)}", change, example, members)
+        yield Cause(group.title(_cause_label(example, change)), change, example, members)
 
 
 def _cause_label(check: JudgedCheck, change: Change | None) -> str:
@@ -178,23 +226,29 @@ def _cause_label(check: JudgedCheck, change: Change | None) -> str:
         return f"{before.padding_rows} became {result.padding_rows}"
     if change is Change.FIXED:
         return f"was known issue {before.known}" if before.known else f"was {before.status}"
+    needs_attention = check.fails_the_job or check.is_newly_accepted
     if result.findings:
-        return failure_label(result)
+        return failure_label(result) if result.known and not needs_attention else describe_fault(main_finding(result))
+    if needs_attention and result.status in _NOT_EXECUTED and check.verdict is not Verdict.FAIL_ON:
+        return _NOT_EXECUTED[result.status]
     return short_reason(result) or (change.title if change else result.status)
+
+
+def count_in_words(checks: Sequence[JudgedCheck]) -> str:
+    return format_checks(len(checks)) + (" whose numbers are right" if checks[0].result.is_less_severe else "")
 
 
 def cause_items(causes: Sequence[Cause], header: RunHeader, most: int = MAX_ITEMS) -> list[Item]:
     items = []
     for title, _, check, members in causes[:most]:
         result, lines = check.result, [describe_change(check)]
-        if check.why_expected not in (None, failure_label(result)):
+        if check.why_expected and check.why_expected not in title:
             title += f" ({check.why_expected})"
-        title += f": {format_checks(len(members))}" + (", whose numbers are right" if result.is_less_severe else "")
         if result.findings or result.reason:
             lines += failure_lines(result)
         if not result.rerun:
             lines.append(f"rerun: {header.command(result)}")
-        items.append(Item(title, [line for line in lines if line]))
+        items.append(Item(title, [line for line in lines if line], count_in_words(members)))
     if rest := causes[most:]:
         items.append(Item(f"and {len(rest):,} more groups, of {format_checks(sum(len(c.members) for c in rest))}"))
     return items

@@ -5,25 +5,23 @@ import functools
 import io
 import operator
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
 from sdpa_cases.axes import AXES
-from sdpa_harness.report.causes import failure_label, failure_lines, number_repeats
+from sdpa_harness.report.causes import failure_label, failure_lines, group_by, number_repeats
+from sdpa_harness.report.comment import markdown
 from sdpa_harness.report.page import page
 from sdpa_harness.report.sections import printable
-from sdpa_harness.report.summary import RunReport, overall_outcome, shorten
-from sdpa_harness.report.templates import FILTERS, render
+from sdpa_harness.report.summary import RunReport
 from sdpa_harness.results.files import write_atomically
+from sdpa_harness.results.judge import JudgedCheck
 from sdpa_harness.results.records import case_of
 from sdpa_harness.results.runs import REPORT_FILES
 
 USUAL_FORMATS = ("markdown", "html")
-_MAX_MARKDOWN_BYTES = 65_000  # GitHub accepts 65,536 characters, and a workflow adds a line.
-# These limits are tried in turn until the Markdown fits: (items per urgent section, per other section, lines per item).
-_MARKDOWN_LIMITS = ((21, 21, 40), (21, 5, 20), (8, 2, 16), (3, 0, 8), (1, 0, 4))
-_CUT_OFF = "\n\nThe rest does not fit here. report.html has it.\n"
+_MAX_JUNIT_BYTES = 25 * 10**6  # GitLab reads no file above 30 MB.
 
 _FIELDS = ("case", "backend", "guard", "status", "known", "kernel", "ratio", "fingerprint", "reason", "rerun")
 _VERDICT_COLUMNS = ("fails_the_job", "changes", "findings", "messages")
@@ -43,22 +41,6 @@ def write_reports(reports: Sequence[RunReport], folder: Path, formats: Iterable[
     renderers = {"markdown": markdown, "html": page, "junit": junit, "csv": csv_table}
     for name in formats:
         write_atomically(folder / REPORT_FILES[name], [renderers[name](reports).encode(errors="backslashreplace")])
-
-
-def markdown(reports: Sequence[RunReport]) -> str:
-    worst_first = sorted(reports, key=lambda report: -report.outcome.exit_code)
-    for urgent, others, lines in _MARKDOWN_LIMITS:
-        parts = []
-        for report in worst_first:
-            key = report.key_sections()
-            shown = [shorten(each, others) for each in key if others and not each.urgent]
-            shown += [shorten(each, urgent, urgent, lines) for each in key if each.urgent]
-            folded = [each for each in report.summary.sections if others and each not in key]
-            parts.append((report, shown, [shorten(each, others, others, lines) for each in folded]))
-        text = render("report.md.jinja", FILTERS, outcome=overall_outcome(reports), parts=parts)
-        if len(text.encode()) <= _MAX_MARKDOWN_BYTES:
-            return text
-    return text.encode()[: _MAX_MARKDOWN_BYTES - len(_CUT_OFF)].rpartition(b"\n")[0].decode() + _CUT_OFF
 
 
 def csv_table(reports: Sequence[RunReport]) -> str:
@@ -95,14 +77,29 @@ def _escape_formula(text: str) -> str:
 
 
 def junit(reports: Sequence[RunReport]) -> str:
+    """Gives each check a test. If that is too large, a test stands for a cause, or for a backend's other checks."""
+    text = _junit(reports, lambda report: ((check, check.result.case) for check in report.judgement.checks))
+    return text if len(text.encode(errors="backslashreplace")) <= _MAX_JUNIT_BYTES else _junit(reports, _grouped_tests)
+
+
+def _grouped_tests(report: RunReport) -> Iterator[tuple[JudgedCheck, str]]:
+    causes = [cause for cause in report.causes if cause.example.fails_the_job]
+    for cause, title in zip(causes, number_repeats(cause.title for cause in causes), strict=True):
+        yield cause.example, title
+    others = (check for check in report.judgement.checks if not check.fails_the_job)
+    for (*_, verdict), checks in group_by(others, lambda each: (*each.result.key[1:], each.verdict)).items():
+        yield checks[0], f"all checks: {verdict.name.lower().replace('_', ' ')}"
+
+
+def _junit(reports: Sequence[RunReport], tests_of: Callable[[RunReport], Iterable[tuple[JudgedCheck, str]]]) -> str:
     root = ElementTree.Element("testsuites", name="sdpa-harness")
     for report in reports:
         name, outcome = printable(report.run.header.environment.title), report.outcome
         suite = ElementTree.SubElement(root, "testsuite", name=name)
-        for check in report.judgement.checks:
+        for check, title in tests_of(report):
             result = check.result
             target = printable(f"{result.backend}-{result.guard}" if result.guard else result.backend)
-            test = ElementTree.SubElement(suite, "testcase", classname=f"{name}.{target}", name=printable(result.case))
+            test = ElementTree.SubElement(suite, "testcase", classname=f"{name}.{target}", name=printable(title))
             if check.fails_the_job:
                 failure = ElementTree.SubElement(test, "failure", type=result.status)
                 failure.set("message", printable(failure_label(result)))

@@ -1,36 +1,30 @@
 """Groups results that fail in the same way, and titles each group with what sets its cases apart from passing ones."""
 
-import functools
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from typing import NamedTuple
 
-from sdpa_cases.axes import DEFAULTS, SIZES
-from sdpa_cases.selection import parse_condition
+from sdpa_harness.report.wording import RANK_OF_CLAUSE, clauses_of
 from sdpa_harness.results.failures import failure_of
 from sdpa_harness.results.records import Result, case_of
 
-_MAX_LABELS = 4
+_MAX_CLAUSES = 4
 _MAX_PASSING = 2000  # A group is compared with a sample of about this many passing checks.
-_MAX_P_VALUE = 0.003  # A title has a label only if its group is less likely than this to share that label by chance.
-# A title may name the dtype, any other axis that is set and not listed here, and these conditions.
-_UNNAMED_AXES = frozenset([*SIZES, "dtype", "causal", "grads", "seed", "after", "pattern", "data", "requests"])
-_FACTS = (
-    *("is_causal", "replay", "backward", "has_mask", "bool_mask", "mask_query_dim_1", "mask_key_dim_1", "gqa"),
-    *("kv_strides_differ", "v_dim_differs", "fewer_queries_than_keys", "more_queries_than_keys", "empty_rows"),
-    *("rows_overlap", "explicit_scale"),
-)
-_RANGES = ("q_len=1", "kv_len=..15", "kv_len=129..", "kv_len=513..", "dtype=fp16,bf16")
-_WHERE = (*(f"{fact}=true" for fact in _FACTS), *_RANGES)
-_CONDITIONS = {re.sub("^an? ", "", each.phrase): each for each in map(parse_condition, _WHERE)}
+# A condition that holds for this share of a group is named, if it leaves this many times fewer passing checks.
+_MOST, _SHARPER = 0.75, 4
+_MAX_P_VALUE = 0.003  # A title has a clause only if its group is less likely than this to share it by chance.
 
 
 class Group(NamedTuple):
-    title: str
+    who: str
+    when: str  # This is the condition as it ends a title, or empty.
     example: Result  # This is the group's smallest case.
     members: Sequence[Result]
+
+    def title(self, what: str) -> str:
+        return f"{self.who}: {what}{self.when}"
 
 
 def group_results(
@@ -40,7 +34,7 @@ def group_results(
 
     A guarded result joins the same unguarded failure, and a result of `default` joins the kernel that it reached.
     """
-    causes = {result.key: (result, result.known or identity(result)) for result in results}
+    causes = {result.key: (result, (result.known or identity(result), _model_of(result))) for result in results}
     present = {(key.backend, key.guard, cause) for key, (_, cause) in causes.items()}
     members: dict[tuple[str, str | None, Hashable], list[Result]] = {}
     first_backend: dict[Hashable, str] = {}
@@ -59,9 +53,14 @@ def group_results(
     for (backend, guard, _), group in members.items():
         own = [result for result in group if (result.backend, result.guard) == (backend, guard)] or group
         names = " and ".join(dict.fromkeys([backend, *(result.backend for result in group)]))
-        title = [f"{names} with {guard}" if guard else names, *_distinguishing_labels(own, passing[backend, guard])]
-        groups.append(Group(", ".join(title), min(own, key=size), group))
-    return sorted(groups, key=lambda group: (-len(group.members), group.title))
+        when, own = _condition(own, passing[backend, guard])
+        groups.append(Group(f"{names} with {guard}" if guard else names, when, min(own, key=size), group))
+    return sorted(groups, key=lambda group: (-len(group.members), group.who, group.when))
+
+
+def _model_of(result: Result) -> str:
+    """A user's model has groups of its own. In another group, it would leave the cases with nothing in common."""
+    return case_of(result.case).problem.function
 
 
 def size(result: Result) -> tuple[int, int, str]:
@@ -75,32 +74,38 @@ def short_reason(result: Result) -> str:
     return re.split(r"[.,] (?:Got|but got)|\. ", result.reason or "")[0][:150]
 
 
-def _distinguishing_labels(group: Sequence[Result], passing: Sequence[str]) -> list[str]:
-    """Returns a few labels that the whole group has, chosen greedily to rule out the most passing checks."""
-    shared = frozenset.intersection(*(_labels(result.case) for result in group))
+def _condition(group: list[Result], passing: Sequence[str]) -> tuple[str, list[Result]]:
+    """Returns what sets the group apart from the passing cases, and the members of which that is true."""
+    if model := _model_of(group[0]):
+        return f" in the model {model}", group
+    others = list(map(clauses_of, passing[:: 1 + len(passing) // _MAX_PASSING]))
+    clauses, left = _distinguishing_clauses(group, others)
+    # A second fault with the same symptom adds a few members, which would hide the condition of all the rest.
+    counts = Counter(clause for result in group for clause in clauses_of(result.case))
+    if left and (common := {clause for clause, count in counts.items() if _MOST * len(group) <= count < len(group)}):
+        rarest = _rarest(common, others)[0]
+        most = [result for result in group if rarest in clauses_of(result.case)]
+        their_clauses, their_left = _distinguishing_clauses(most, others)
+        if their_clauses and _SHARPER * (their_left + 1) <= left:
+            return f", mostly when {' and '.join(their_clauses)}", most
+    return f" when {' and '.join(clauses)}" if clauses else "", group
+
+
+def _rarest(clauses: Set[str], cases: Iterable[frozenset[str]]) -> tuple[str, int]:
+    counts = Counter(clause for each in cases for clause in each & clauses)
+    best = min(clauses, key=lambda clause: (counts[clause], RANK_OF_CLAUSE.get(clause, math.inf), clause))
+    return best, counts[best]
+
+
+def _distinguishing_clauses(group: Sequence[Result], left: list[frozenset[str]]) -> tuple[list[str], int]:
+    """Greedily chooses clauses that are true of the whole group. Also counts the passing cases that meet them."""
+    shared, chosen = frozenset.intersection(*(clauses_of(result.case) for result in group)), list[str]()
     if all(any(each.tensor == "out" for each in result.findings) for result in group):  # grad_out cannot affect out.
-        shared = frozenset(label for label in shared if not label.startswith("grad_out"))
-    left, chosen = list(map(_labels, passing[:: 1 + len(passing) // _MAX_PASSING])), list[str]()
-    while shared and len(chosen) < _MAX_LABELS:
-        counts = Counter(label for labels in left for label in labels & shared)
-        # In a tie, a single dtype such as fp16 wins over the label for both fp16 and bf16.
-        best = min(shared, key=lambda label: (counts[label], label.startswith("dtype"), label))
-        if ((counts[best] + 1) / (len(left) + 1)) ** len(group) > _MAX_P_VALUE:
+        shared = frozenset(clause for clause in shared if not clause.startswith("grad_out"))
+    while shared and len(chosen) < _MAX_CLAUSES:
+        best, count = _rarest(shared, left)
+        if ((count + 1) / (len(left) + 1)) ** len(group) > _MAX_P_VALUE:
             break
         chosen.append(best)
-        left = [labels for labels in left if best in labels]
-    return chosen
-
-
-@functools.lru_cache(maxsize=2**15)
-def _labels(case_id: str) -> frozenset[str]:
-    """Returns every label that a group's title could use for the case."""
-    case = case_of(case_id)
-    if case.problem.function:
-        return frozenset([f"model={case.problem.function}"])
-    axes = (
-        f"{axis}={value}"
-        for axis, value in case.axes().items()
-        if axis not in _UNNAMED_AXES and value != DEFAULTS[axis] and not axis.endswith("_overlap")
-    )
-    return frozenset([case.problem.dtype, *axes, *(label for label, each in _CONDITIONS.items() if each.holds(case))])
+        left = [clauses for clauses in left if best in clauses]
+    return chosen, len(left)

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator
 
 from sdpa_harness.guard_specs import specs_of
+from sdpa_harness.origins import origin_of
 from sdpa_harness.report.causes import format_checks, group_by
 from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.results.guard_verdicts import GuardVerdict, untested_target_kernels
 from sdpa_harness.results.judge import Judgement
-from sdpa_harness.results.records import EXECUTED, Cost, Result, case_of
+from sdpa_harness.results.records import EXECUTED, Cost, Result, case_of, family_of
 
 _COLUMNS = ("guard", "backend", "verdict", "pairs", "fixes", "enables", "misses", "breaks", "moves", "changes")
 _LEGEND = (
@@ -45,7 +46,7 @@ def guards_section(judgement: Judgement) -> Section:
             cost = Cost.total(each.costs)
             cost_cells = [describe(cost) if cost else "-" for describe in cost_columns.values()]
             rows.append([each.guard, each.backend, word, *(f"{count:,}" for count in counts), *cost_cells])
-        else:
+        elif each.word == "idle" or _has_few_guards(judgement) or not origin_of(each.backend).is_users_code:
             unlisted.setdefault((each.word, each.backend), []).append(each.guard)
     notes = [*_notes(judgement), Item(_LEGEND)] if rows else []
     for (word, backend), guards in unlisted.items():
@@ -142,10 +143,14 @@ def _caveats(judgement: Judgement) -> list[Item]:
     """Returns warnings about the limits of the verdict "not needed" in this run."""
     specs = [spec for each in judgement.guards if each.word == "not needed" for spec in specs_of(each.guard)]
     items = []
-    if any(spec.is_users_code for spec in specs):
+    header = judgement.run.header
+    if specs:
         advice = "keep a guard until every platform that you ship on says the same"
-        items.append(Item(f"the advice holds for {judgement.run.header.environment.platform} alone: {advice}"))
-    purposes, not_needed = untested_target_kernels(judgement.run), {spec.name for spec in specs}
+        items.append(Item(f"the advice holds for {header.environment.platform} alone: {advice}"))
+    # Another platform's kernel concerns only a user who has chosen its guard.
+    family, is_chosen = family_of(header.environment.platform), _has_few_guards(judgement)
+    not_needed = {spec.name for spec in specs if spec.meant_for and (is_chosen or spec.meant_for.family == family)}
+    purposes = untested_target_kernels(judgement.run)
     if untested := [f"{guard} (for {kernel})" for guard, kernel in purposes.items() if guard in not_needed]:
         items.append(Item(f"no reason to drop {' or '.join(untested)}: that kernel did not run"))
     return items

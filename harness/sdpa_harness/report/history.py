@@ -119,7 +119,7 @@ def _faults(timeline: Timeline, table: pd.DataFrame) -> Iterator[Entry]:
             elif trend.heading is not Heading.FIXED and not example.known:
                 lines.append(f"rerun: {example.rerun or timeline.runs[-1].header.command(example)}")
             states = [[each[run].is_wrong for each in members if run in each] for run in range(len(timeline.runs))]
-            title = f"{timeline.title}: {group.title}: {failure_label(example)}: {format_checks(len(members))}"
+            title = f"{timeline.title}: {group.title(failure_label(example))}: {format_checks(len(members))}"
             yield Entry(trend.heading, title, lines, timeline, [sum(row) if row else None for row in states])
 
 

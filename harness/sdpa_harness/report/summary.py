@@ -1,14 +1,12 @@
-"""Builds the sections of a run's report from its verdicts, and shortens them to fit one terminal screen.
+"""Builds the sections of a run's report from its verdicts.
 
 The terminal, Markdown and HTML all show these sections. Nothing here decides a verdict. A guard is a workaround.
 """
 
 import shlex
-import sys
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -21,26 +19,10 @@ from sdpa_harness.report.causes import cause_items, find_causes, format_checks, 
 from sdpa_harness.report.grouping import short_reason, size
 from sdpa_harness.report.guards import brief_guards_section, guards_section
 from sdpa_harness.report.models import model_sections
-from sdpa_harness.report.sections import Item, Section
+from sdpa_harness.report.sections import Item, Quoting, Section
 from sdpa_harness.results.judge import Change, Judgement, Outcome, Verdict, environment_changes, moved_references
 from sdpa_harness.results.records import EXECUTED, FAILURES, LESS_SEVERE, Result, case_of, family_of
-from sdpa_harness.results.runs import REPORT_FILES
 
-MAX_LINES = 35  # This is the height of the first screen. In a log, five lines of progress come before it.
-_ALL = sys.maxsize
-# These limits are tried in turn until the summary fits the screen. Each tuple limits the causes (groups of similar
-# failures), the causes that show an example, the lines of an example, and the items of every other section.
-_SCREEN_LIMITS = (
-    *((_ALL, _ALL, _ALL, _ALL), (_ALL, _ALL, 4, 8), (_ALL, 3, 3, 6), (_ALL, 2, 3, 5), (_ALL, 1, 3, 3)),
-    *((6, 1, 3, 3), (4, 1, 3, 2), (2, 1, 3, 1), (1, 1, 2, 1), (1, 0, 0, 1), (1, 0, 0, 0), (0, 0, 0, 0)),
-)
-_LIMITS_WITH_A_MODEL = (
-    6,
-    3,
-    8,
-    8,
-)  # A user's model and patch get their answers, even if those need more than a screen.
-_ROWS_PER_ITEM = 4  # A table is shortened later than a list, since its rows are the backends that ran.
 _REPLAYS = {"graph": "of one captured graph", "eager": "eager calls on the same buffers, as this device has no graphs"}
 _WARNINGS = {
     "inputs": "the generated values have changed, so equal ids are no longer equal cases",
@@ -92,12 +74,22 @@ class RunReport:
         return tallies
 
     @cached_property
-    def _of_users_models(self) -> list[Result]:
+    def of_users_models(self) -> list[Result]:
         return [each for each in self.run.results if each.case.startswith(USERS_MODEL)]
 
     @property
     def _has_only_users_models(self) -> bool:
-        return 0 < len(self._of_users_models) == len(self.run.results)
+        return 0 < len(self.of_users_models) == len(self.run.results)
+
+    @property
+    def ran_on_a_gpu(self) -> bool:
+        environment = self.run.header.environment
+        return family_of(environment.platform) != "cpu" and not environment.is_stand_in
+
+    @property
+    def platform_in_words(self) -> str:
+        environment, label = self.run.header.environment, self.run.header.label
+        return f"{environment.platform} with torch {environment.torch}" + (f" ({label})" if label else "")
 
     @cached_property
     def coverages(self) -> list[coverage.Coverage]:
@@ -106,22 +98,23 @@ class RunReport:
     @cached_property
     def details(self) -> list[Section]:
         """The sections that the HTML page shows as they are. The page lays out the other sections itself."""
-        skipped = []
-        for backend, reasons in sorted(self._skip_reasons.items()):
-            lines = [f"{count:,}: {reason}" for reason, count in reasons.most_common(5)]
-            skipped.append(Item(f"{backend}: {format_checks(reasons.total())}", lines))
-        sections = [Section("Not executed, by commonest reason", items=skipped), *model_sections(self.run)]
-        sections += [guards_section(self.judgement), self._known_issues_section(), *self._baseline_sections()]
+        sections = [*model_sections(self.run), guards_section(self.judgement)]
+        sections += [self._known_issues_section(), *self.baseline_sections()]
         return [each for each in sections if each.rows or each.items]
 
     @cached_property
-    def summary(self) -> Summary:
+    def sections(self) -> list[Section]:
         not_tested = Section("Not tested", items=[Item(line) for line in self.not_tested], on_first_screen=True)
-        sections = [self._backends_section(), not_tested]
+        sections = [*self._cause_sections(failing=True), self._backends_section(), not_tested]
         if self.run.header.suite in COVERING:
             sections.append(coverage.overview(self.coverages))
-        sections += [*self.details, *self._cause_sections()]
-        return Summary(self.outcome, list(self.context()), [each for each in sections if each.rows or each.items])
+        skipped = []
+        for backend, reasons in sorted(self._skip_reasons.items()):
+            lines = [Quoting.of(f"{count:,}: ", reason) for reason, count in reasons.most_common(5)]
+            skipped.append(Item(f"{backend}: {format_checks(reasons.total())}", lines))
+        sections.append(Section("Not executed, by commonest reason", items=skipped))
+        sections += [*self.details, *self._cause_sections(failing=False)]
+        return [each for each in sections if each.rows or each.items]
 
     def context(self) -> Iterator[str]:
         """Yields the lines that say what ran, where, and under which rules."""
@@ -169,15 +162,18 @@ class RunReport:
             yield f"{backend} was never given {', '.join(keywords)}: --suite features tests that"
         totals = Counter(result.backend for result in results)
         if not (totals and all(origin_of(backend).is_users_code for backend in totals)):
-            unavailable = group_by(header.unavailable, lambda backend: header.unavailable[backend])
             # Backends of another device go last. They are expected, and would hide a backend that a setting turned off.
-            for reason in sorted(unavailable, key=lambda reason: "and the device is" in reason):
-                yield f"unavailable: {', '.join(unavailable[reason])} ({reason})"
+            elsewhere = [name for name, reason in header.unavailable.items() if "and the device is" in reason]
+            others = [name for name in header.unavailable if name not in elsewhere]
+            for reason, names in group_by(others, lambda name: header.unavailable[name]).items():
+                yield f"unavailable: {', '.join(names)} ({reason})"
+            if elsewhere:
+                yield f"unavailable: {', '.join(elsewhere)} (for other devices than {header.environment.device})"
         for backend, reasons in sorted(self._skip_reasons.items()):
             line = f"{backend} did not execute {reasons.total():,} of {totals[backend]:,} checks"
             reason = textwrap.shorten(reasons.most_common(1)[0][0], 72, placeholder="...")
             how_often = "most often" if len(reasons) > 1 else "because"
-            yield f"{line}, {how_often}: {reason}" if reason else line
+            yield Quoting.of(f"{line}, {how_often}: ", reason) if reason else line
 
     def _backends_section(self) -> Section:
         present = {status for tally in self.backends.values() for status in tally.statuses}
@@ -223,7 +219,7 @@ class RunReport:
                 items.append(Item(f"{old}: looks fixed, since {passed}"))
         return Section("Known issues", items=items, on_first_screen=True)
 
-    def _baseline_sections(self) -> Iterator[Section]:
+    def baseline_sections(self) -> Iterator[Section]:
         judgement, header = self.judgement, self.run.header
         if not self.baseline:
             return
@@ -231,57 +227,37 @@ class RunReport:
         warnings = [Item(f"warning: {_WARNINGS[what]}", [f"such as {cases[0]}"]) for what, cases in moved.items()]
         warnings += [Item(f"warning: {_WARNINGS[key]}") for key in ("harness", "platform") if key in self.environment]
         rows = [[name, *values] for name, values in self.environment.items()]
-        yield Section("Environment", ["what", "baseline", "now"], rows, warnings, urgent=True)
+        yield Section("Environment", ["what", "baseline", "now"], rows, warnings, on_first_screen=True)
 
-        failed = Counter(check.change for check in judgement.checks if check.verdict is Verdict.FAILED)
-        rows, notes = [], []
-        for change, count in judgement.changes.items():
-            failing = count if change.value in header.fail_on else failed[change]
-            rows.append([change.title, f"{count:,}", f"{failing:,}" if failing else "-"])
+        line = "; ".join(f"{change.title}: {count:,}" for change, count in judgement.changes.items())
         if judgement.changes.keys() <= {Change.STILL_FAILING, Change.MISSING}:
-            notes.append(Item(f"{format_checks(len(self.run.results))}, each as in the baseline"))
-        yield Section("Against the baseline", ["change", "count", "of which fail the job"], rows, notes, urgent=True)
+            line = f"{format_checks(len(self.run.results))}, each as in the baseline" + (f" ({line})" if line else "")
+        yield Section("Against the baseline", items=[Item(line)], on_first_screen=True)
 
         rows = [[now.guard, now.backend, then.word, now.word] for then, now in judgement.guard_changes]
         is_named = Change.GUARD_VERDICT.value in header.fail_on
-        yield Section(Change.GUARD_VERDICT.title, ["guard", "backend", "baseline", "now"], rows, urgent=is_named)
+        columns = ["guard", "backend", "baseline", "now"]
+        yield Section(Change.GUARD_VERDICT.title, columns, rows, on_first_screen=is_named)
 
-    def _cause_sections(self) -> Iterator[Section]:
-        """Each change has a section for the causes that do not fail the job, and an urgent one for those that do."""
-        groups = group_by(self.causes, lambda cause: (cause.example.fails_the_job, cause.change))
-        for urgent in (False, True):
-            for change in (None, *Change):
-                causes = groups.get((urgent, change), [])
-                if change:
-                    title = f"{change.title}: {format_checks(sum(len(cause.members) for cause in causes))}"
-                elif urgent:
-                    title = "Failures"
-                else:  # Known issues have a section of their own.
-                    title, causes = "Failures that do not count", [c for c in causes if not c.example.result.known]
-                notable = change in (None, Change.FIXED, Change.NEW_FAILURE, Change.WORSE)
-                notable |= change is Change.KERNEL and any(cause.example.result.model for cause in causes)
-                yield Section(title, items=cause_items(causes, self.run.header), urgent=urgent, on_first_screen=notable)
+    def _cause_sections(self, *, failing: bool) -> Iterator[Section]:
+        """Each change has a section for the causes that fail the job, and one for those that do not."""
+        groups = group_by((c for c in self.causes if c.example.fails_the_job == failing), lambda cause: cause.change)
+        for change in (None, *Change):
+            causes = groups.get(change, [])
+            if change:
+                title = f"{change.title}: {format_checks(sum(len(cause.members) for cause in causes))}"
+            elif failing:
+                title = "Failures"
+            else:  # Known issues have a section of their own.
+                title, causes = "Failures that do not count", [c for c in causes if not c.example.result.known]
+            notable = change in (None, Change.FIXED, Change.NEW_FAILURE, Change.WORSE)
+            notable |= change is Change.KERNEL and any(cause.example.result.model for cause in causes)
+            yield Section(title, items=cause_items(causes, self.run.header), on_first_screen=notable and not failing)
 
-    def key_sections(self) -> list[Section]:
-        """Returns the sections that a reader needs before the verdict, with the causes of that verdict last."""
-        sections = self.summary.sections
-        brief = [shorten(each, _ALL) for each in sections if each.on_first_screen and not each.urgent]
-        brief.append(brief_guards_section(self.judgement))
-        return [each for each in brief if each.rows or each.items] + [each for each in sections if each.urgent]
-
-    def first_screen(self, run_path: Path | None, page: Path | None) -> Summary:
-        """`run_path` is where the run is stored, and `page` is the folder of its HTML report, if they exist."""
-        where = f"open {page / REPORT_FILES['html']}" if page else "--out DIR writes an HTML page"
-        steps, sections = [f"for more: {where}, and --details prints it all"], self.key_sections()
-        if shrink := self.shrink_command(run_path):
-            steps.insert(0, f"to find the trigger: {shrink}")
-        for causes, examples, lines, others in [_LIMITS_WITH_A_MODEL] if self._of_users_models else _SCREEN_LIMITS:
-            kept = [shorten(each, others) for each in sections if others and not each.urgent]
-            kept += [shorten(each, causes, examples, lines) for each in sections if each.urgent]
-            context = [item.title for item in _first_items(list(map(Item, self.summary.context)), max(others, 2))]
-            if len(context) + sum(each.height for each in kept) + 2 + len(steps) <= MAX_LINES:
-                break
-        return Summary(self.outcome, context, kept, steps)
+    def brief_sections(self) -> list[Section]:
+        """Returns what the terminal's first screen has besides the failures."""
+        brief = [*(each for each in self.sections if each.on_first_screen), brief_guards_section(self.judgement)]
+        return [each for each in brief if each.rows or each.items]
 
     def shrink_command(self, run_path: Path | None = None) -> str | None:
         """Returns a `shrink` command for the stored run or else its first failure, or None if nothing new fails."""
@@ -297,10 +273,15 @@ class RunReport:
         return shlex.join(["sdpa-harness", "shrink", failed[0].reproducer or failed[0].case, *words])
 
 
-def overall_outcome(reports: Sequence[RunReport]) -> Outcome:
-    if len(reports) == 1:
+def overall_outcome(reports: Sequence[RunReport], gaps: Sequence[str] = ()) -> Outcome:
+    """`gaps` say which runs are missing."""
+    if not reports:
+        return Outcome(2, "there is no run to report on")
+    if len(reports) == 1 and not gaps:
         return reports[0].outcome
     counts = ", ".join(f"{n} {word}" for word, n in Counter(report.outcome.word for report in reports).items())
+    if gaps:
+        return Outcome(2, f"not all that was asked for ran; of the runs that are here: {counts}")
     return Outcome(max(report.outcome.exit_code for report in reports), f"of {len(reports)} runs, {counts}")
 
 
@@ -310,20 +291,3 @@ def _status_column(result: Result) -> str:
     if result.known:
         return "known"
     return "no verdict" if result.failed_outside_kernel else result.status
-
-
-def shorten(section: Section, most: int, examples: int = 0, lines: int = 0) -> Section:
-    """Keeps `most` items. The first `examples` keep `lines` lines each, always with the last: the rerun command."""
-    items = [replace(item, lines=[]) for item in section.items]
-    for at, item in enumerate(section.items[:examples]):
-        items[at] = replace(item, lines=[*item.lines[:-1][: lines - 1], *item.lines[-1:]])
-    items = _first_items(items, most)
-    most_rows = max(2, _ROWS_PER_ITEM * most)
-    if len(section.rows) <= most_rows + 1:  # One more row needs no more room than saying that it is left out.
-        return replace(section, items=items)
-    left_out = Item(f"and {len(section.rows) - most_rows:,} more rows")
-    return replace(section, rows=section.rows[:most_rows], items=[left_out, *items])
-
-
-def _first_items(items: list[Item], most: int) -> list[Item]:
-    return items if len(items) <= most + 1 else [*items[:most], Item(f"and {len(items) - most:,} more")]

@@ -30,10 +30,16 @@ def plain_console(file: IO[str] | None = None) -> Console:
 
 
 def print_summary(summary: "Summary", console: Console) -> None:
+    urgent = [section for section in summary.sections if section.urgent]
+    for section in urgent:
+        print_section(section, console, gap="" if section is urgent[0] else "\n")
+    if urgent and summary.context:
+        console.print()
     for line in summary.context:
         console.print(printable(line))
-    for section in sorted(summary.sections, key=lambda section: section.urgent):  # Urgent ones print last.
-        print_section(section, console)
+    for section in summary.sections:
+        if not section.urgent:
+            print_section(section, console)
     outcome = summary.outcome
     verdict = "\n".join(map(printable, outcome.verdict.splitlines()))  # A fault of the harness has a traceback.
     console.print(f"\n{outcome.word}: {verdict}", style=_STYLE_OF_EXIT_CODE[outcome.exit_code])
@@ -41,15 +47,16 @@ def print_summary(summary: "Summary", console: Console) -> None:
         console.print(f" {printable(step)}")
 
 
-def print_section(section: Section, console: Console) -> None:
-    console.print(f"\n{printable(section.title)}", style="bold underline")
+def print_section(section: Section, console: Console, gap: str = "\n") -> None:
+    console.print(f"{gap}{printable(section.title)}", style="bold underline")
     if section.rows:
         table = Table(*section.columns, box=None, padding=(0, 1))
         for row in section.rows:
             table.add_row(*map(printable, row))
         console.print(table)
     for item in section.items:
-        console.print(f" {printable(item.title)}", style="bold" if item.lines else None)
+        title = f"{item.title}: {item.remark}" if item.remark else item.title
+        console.print(f" {printable(title)}", style="bold" if item.lines else None)
         for line in item.lines:
             console.print(f"     {printable(line)}")
 

@@ -143,6 +143,10 @@ class JudgedCheck(Struct, gc=False):
         return self.verdict < Verdict.EXPECTED_FAILURE
 
     @property
+    def is_newly_accepted(self) -> bool:
+        return self.result.newly_accepted and not self.fails_the_job
+
+    @property
     def changes(self) -> list[Change]:
         return [change for change in (self.change, self.side_change) if change]
 
@@ -309,6 +313,8 @@ class Judgement:
         success = f"nothing new is wrong in {len(executed):,} executed checks"
         if header.gate:
             success += f", as they would ship with {header.gate}"
+        if accepted := sum(check.is_newly_accepted for check in self.checks):
+            success = f"this change accepts {accepted:,} checks that would fail on its base branch; otherwise {success}"
         if header.reach:
             success += f"; this is not a whole run, as {header.reach.limit} ended it"
         why_failed = self._why_failed(len(executed))
@@ -318,6 +324,8 @@ class Judgement:
         failed = [check.result for check in self.checks if check.verdict is Verdict.FAILED]
         if not failed:
             named = [f"{each.title} ({n:,})" for each, n in self.changes.items() if each in self._judge.fail_on]
+            if Change.GUARD_VERDICT in self._judge.fail_on:
+                named += [f"{new.guard} on {new.backend} is now {new.word}" for _, new in self.guard_changes[:3]]
             return f"no regression, but changes that --fail-on names: {', '.join(named)}" if named else None
         wrong, reasons = sum(result.is_wrong for result in failed), []
         if wrong:

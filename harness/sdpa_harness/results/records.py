@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 from msgspec import UNSET, Struct, UnsetType
 
 from sdpa_cases import Case
-from sdpa_harness.errors import one_line, users_frames
+from sdpa_harness.errors import one_line, relative_path, users_frames
 
 RUN_SCHEMA = 2
 DEFAULT_TIMEOUT = 60.0
@@ -357,7 +357,8 @@ class RunHeader(Struct, kw_only=True):
             options.append(("repeat", str(self.repeat)))
         if self.timeout != DEFAULT_TIMEOUT:
             options.append(("timeout", f"{self.timeout:g}"))
-        return options + [("known-issues", file) for file in self.known_issues]
+        options += [("known-issues", file) for file in self.known_issues]
+        return [(name, relative_path(value)) for name, value in options]
 
     def command(self, result: Result) -> str:
         """Returns the command that repeats a check, and judges it by the same rules."""
@@ -367,7 +368,7 @@ class RunHeader(Struct, kw_only=True):
             *self.options(result),
         ]
         if self.baseline:
-            options.append(("baseline", self.baseline))
+            options.append(("baseline", relative_path(self.baseline)))
         if self.gate and self.gate == result.guard:
             options.append(("gate", self.gate))
         variables = [] if self.environment.device == "cpu" else self.environment.variables
