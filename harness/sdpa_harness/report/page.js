@@ -61,14 +61,18 @@ function draw(checks) {
 function goTo(element) {
   element.scrollIntoView();
   element.focus({ preventScroll: true });
+  if (element.id === "checks") enterAt(currentCell()); // On a phone, the filters may fill the screen.
 }
 
 // A link to a part of the page leaves the URL unchanged, since the URL holds the reader's filters.
-function followLink(event) {
+function followLink(checks, event) {
   const target = event.target.closest("a[href^='#']")?.getAttribute("href");
   if (!target || event.ctrlKey || event.metaKey || event.shiftKey) return;
   event.preventDefault();
-  if (target.startsWith(VIEW_PREFIX)) location.hash = target;
+  if (target.startsWith(VIEW_PREFIX)) {
+    location.hash = target;
+    draw(checks); // The event comes too late for goTo, which needs the new map.
+  }
   goTo(byId(target.slice(1).split("?")[0]));
 }
 
@@ -82,7 +86,7 @@ async function start() {
   byId("explorer").hidden = false;
   draw(checks);
   addEventListener("hashchange", () => draw(checks));
-  addEventListener("click", followLink);
+  addEventListener("click", (event) => followLink(checks, event));
   if (location.hash.startsWith(VIEW_PREFIX)) goTo(byId("checks"));
 }
 

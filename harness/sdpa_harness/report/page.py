@@ -25,7 +25,7 @@ from sdpa_harness.report.summary import RunReport, overall_outcome
 from sdpa_harness.report.templates import render
 from sdpa_harness.results.failures import error_size
 from sdpa_harness.results.judge import Change, JudgedCheck, Verdict
-from sdpa_harness.results.records import FAILURES, Finding, Result, RunHeader, case_of, round_for_storage
+from sdpa_harness.results.records import EXECUTED, FAILURES, Finding, Result, RunHeader, case_of, round_for_storage
 
 _SCRIPTS = ("page_text.js", "page_pictures.js", "page_view.js", "page_heat_map.js", "page_list.js", "page.js")
 _NONE = "none"
@@ -155,6 +155,7 @@ def _pack_checks(runs: Mapping[str, RunReport], found: Sequence[causes.Cause]) -
     }
     details = {
         "case": _column(result.case for result in results),
+        "executed": _column(result.status in EXECUTED for result in results),
         "ratio": _column(_round_error(_largest_error(result)) for result in results),
         **{name.replace("_", " "): _column(map(attrgetter(name), explanations)) for name in _Explanation._fields},
         "pictures": _column(map(_pictures, results)),

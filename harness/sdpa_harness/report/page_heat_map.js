@@ -9,23 +9,24 @@ function tallyCells(checks, view) {
     if (!lines.has(ys[row])) lines.set(ys[row], new Map());
     const cells = lines.get(ys[row]);
     // Checks come worst first, so the first of a cell is its worst.
-    if (!cells.has(xs[row])) cells.set(xs[row], { worst: row, count: 0, sameVerdict: 0 });
+    if (!cells.has(xs[row])) cells.set(xs[row], { worst: row, count: 0, ran: 0, sameVerdict: 0 });
     const cell = cells.get(xs[row]);
     cell.count += 1;
+    if (checks.value("executed", row)) cell.ran += 1;
     if (verdicts[row] === verdicts[cell.worst]) cell.sameVerdict += 1;
     columns.add(xs[row]);
   }
   return { lines, columns };
 }
 
-function drawCell(parent, checks, { worst, count, sameVerdict }) {
+function drawCell(parent, checks, { worst, count, ran, sameVerdict }) {
   const verdict = checks.value("verdict", worst);
   const { style, one, many } = checks.verdicts[verdict];
   const ratio = verdict === "pass" ? checks.value("ratio", worst) : null;
   const button = add(parent, "button", "", style);
   const countText = `${formatNumber(sameVerdict)} ${sameVerdict === 1 ? one : many}`;
   add(button, "b", ratio === null ? countText : errorText(ratio));
-  add(button, "span", `${ratio === null ? "of" : "in"} ${formatCount(count, "check")}`);
+  add(button, "span", `${formatNumber(ran)} of ${formatCount(count, "check")} ran`);
   button.style.setProperty("--depth", verdict === "pass" ? Math.min(ratio ?? 0, 1) : sameVerdict / count);
   button.tabIndex = -1;
   return button;
@@ -45,11 +46,12 @@ function drawHeatMap(checks, view) {
   table.replaceChildren();
   if (!lines.size) return;
   const head = add(table, "tr");
-  add(head, "th", `${view.rows} \\ ${view.columns}`, "quiet");
-  for (const x of xs) add(head, "th", columnNames[x]).scope = "col";
+  const addLabel = (line, scope, text) => add(Object.assign(add(line, "th"), { scope }), "div", text);
+  addLabel(head, "", `${view.rows} \\ ${view.columns}`).className = "quiet";
+  for (const x of xs) addLabel(head, "col", columnNames[x]);
   for (const y of ys) {
     const line = add(table, "tr");
-    add(line, "th", rowNames[y]).scope = "row";
+    addLabel(line, "row", rowNames[y]);
     for (const x of xs) {
       const [place, cell] = [add(line, "td"), lines.get(y).get(x)];
       if (!cell) continue;
@@ -62,25 +64,36 @@ function drawHeatMap(checks, view) {
     }
   }
   const again = focused && table.querySelector(`[data-cell="${focused}"]`);
-  const entry = again || table.querySelector("[aria-pressed=true]") || table.querySelector("button");
-  if (entry) entry.tabIndex = 0;
+  // The map opens on the chosen cell, or else on the first one of the worst colour.
+  const wanted = ["[aria-pressed=true]", ...Object.values(checks.verdicts).map(({ style }) => `.${style}`)];
+  const pageTop = scrollY;
+  enterAt(again || wanted.map((selector) => table.querySelector(selector)).find(Boolean));
+  scrollTo(scrollX, pageTop); // Only the map scrolls, since the reader may be elsewhere on the page.
   if (again) again.focus({ preventScroll: true });
 }
 
-// The whole map is one stop for Tab, and the arrow keys move within it.
+const currentCell = () => byId("heat").querySelector("[tabindex='0']");
+
+// Makes a cell the map's one stop for Tab, and scrolls it into view, clear of the labels.
+function enterAt(cell) {
+  if (!cell) return;
+  currentCell()?.setAttribute("tabindex", -1);
+  cell.tabIndex = 0;
+  const corner = byId("heat").rows[0].cells[0];
+  byId("map").style.scrollPadding = `${corner.offsetHeight}px 0 0 ${corner.offsetWidth}px`;
+  cell.scrollIntoView({ block: "nearest", inline: "nearest" });
+}
+
+// Left and right stay in a row. Up and down go to the nearest cell of the next row, so gaps cut no cell off.
 function moveInHeatMap(event) {
   const step = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[event.key];
   const from = event.target.closest("td");
   if (!step || !from || event.altKey || event.metaKey) return;
   event.preventDefault();
-  let [y, x, place] = [from.parentElement.rowIndex, from.cellIndex, from];
-  do {
-    y += step[0];
-    x += step[1];
-    place = byId("heat").rows[y]?.cells[x];
-  } while (place && !place.querySelector("button"));
-  if (!place) return;
-  for (const stop of byId("heat").querySelectorAll("[tabindex='0']")) stop.tabIndex = -1;
-  place.firstChild.tabIndex = 0;
-  place.firstChild.focus();
+  const [next] = [...byId("heat").querySelectorAll("td:has(button)")]
+    .map((to) => ({ to, y: to.parentElement.rowIndex - from.parentElement.rowIndex, x: to.cellIndex - from.cellIndex }))
+    .filter(({ y, x }) => (y ? y * step[0] : x * step[1]) > 0)
+    .sort((one, other) => Math.abs(one.y) - Math.abs(other.y) || Math.abs(one.x) - Math.abs(other.x));
+  next?.to.firstChild.focus({ preventScroll: true });
+  enterAt(next?.to.firstChild);
 }
