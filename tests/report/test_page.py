@@ -8,7 +8,7 @@ import pytest
 import builders
 from builders import CASE, check_here, make_result, make_run
 from sample_kernels import correct
-from sdpa_cases import grid
+from sdpa_cases import Case, grid
 from sdpa_harness.report.formats import write_reports
 from sdpa_harness.results.known_issues import KnownIssue
 from sdpa_harness.results.records import Finding, outside_kernel_finding
@@ -133,7 +133,12 @@ def test_failures_that_are_no_wrong_answers_are_counted_too(show):
     assert page.title() == "SDPA harness: INCOMPLETE"
     counts = page.locator("#ran .counts").all_inner_texts()
     assert counts == ["1 fails --fail-on", "required, and has no check", "1 has no verdict"]
-    for words in ("less accurate", "the disk was full", "only in the baseline (1)"):
+    for words in (
+        "less accurate",
+        "the disk was full",
+        "only in the baseline (1)",
+        f"default: 1 check, such as {CASE}",
+    ):
         expect(page.locator("#broken")).to_contain_text(words)
 
     page = show(review([]))
@@ -148,8 +153,8 @@ def test_the_heat_map_shows_sizes_and_each_cell_lists_what_it_counts(show, regre
     page.select_option("#columns", "backend")
     expect(page.locator("#heat [scope=row]")).to_have_text(["8", "16", "128"])
     cells = page.locator("#heat button")
-    expect(cells.nth(0).locator("*")).to_have_text(["2 accounted for", "of 80 checks"])
-    expect(cells.nth(4).locator("*")).to_have_text(["80 fail the job", "of 80 checks"])
+    expect(cells.nth(0).locator("*")).to_have_text(["2 accounted for", "80 of 80 ran"])
+    expect(cells.nth(4).locator("*")).to_have_text(["80 fail the job", "0 of 80 ran"])
 
     cells.nth(4).click()
     expect_listed(page, 80)
@@ -160,9 +165,20 @@ def test_the_heat_map_shows_sizes_and_each_cell_lists_what_it_counts(show, regre
     page.select_option("#rows", "q_len")
     page.locator(".chip").first.click()
     expect_listed(page, 240)
-    expect(cells.nth(1).locator("*")).to_have_text(["25% of budget", "in 6 checks"])
+    expect(cells.nth(1).locator("*")).to_have_text(["25% of budget", "6 of 6 ran"])
     cells.nth(1).click()
     expect_listed(page, 6)
+
+
+def test_a_cell_of_any_colour_says_how_many_of_its_checks_ran(show):
+    results = [make_result("fail", backend="a"), make_result("fail", backend="b", known=ISSUE.id), passing(backend="c")]
+    for backend in "abcd":
+        results += [
+            make_result("unsupported", CASES[0].id, backend),
+            make_result("out_of_memory", CASES[1].id, backend),
+        ]
+    page = show(review(results), view="#checks?rows=backend&columns=guard")
+    expect(page.locator("#heat span")).to_have_text(["1 of 3 ran"] * 3 + ["0 of 2 ran"])
 
 
 def test_the_worst_come_first(show):
@@ -241,6 +257,89 @@ def test_the_keyboard_enters_uses_and_leaves_the_heat_map(show, regressed):
     expect(page.locator("#list summary").first).to_be_focused()
     page.keyboard.press("Enter")
     expect(page.locator("#list .explanation")).to_be_visible()
+
+
+@pytest.mark.parametrize("sides", ["rows=q_len&columns=head_dim", "rows=head_dim&columns=q_len"])
+def test_the_arrow_keys_reach_every_cell_of_a_sparse_map(show, sides):
+    # The last two cells share no row or column with any other.
+    places = [(1, 8), (1, 32), (3, 8), (3, 64), (2, 16), (4, 128)]
+    results = [make_result("fail", Case.of(q_len=rows, head_dim=dim).id) for rows, dim in places]
+    page = show(review(results), view=f"#checks?{sides}")
+    page.focus("#columns")
+    page.keyboard.press("Tab")
+    reached = [page.locator(":focus").get_attribute("data-cell")]
+    for cell in reached:
+        for key in ("ArrowUp", "ArrowDown", "ArrowLeft", "ArrowRight"):
+            page.focus(f"[data-cell='{cell}']")
+            page.keyboard.press(key)
+            reached += {page.locator(":focus").get_attribute("data-cell")} - set(reached)
+    assert len(reached) == len(places)
+
+
+def is_uncovered(element):
+    """Returns whether all of the element is on the screen, with nothing drawn over it."""
+    return element.evaluate("""element => {
+        const { left, top, width, height } = element.getBoundingClientRect(), steps = [0.05, 0.25, 0.5, 0.75, 0.95];
+        const at = (x, y) => document.elementFromPoint(left + x * width, top + y * height);
+        return steps.every(x => steps.every(y => element.contains(at(x, y))));
+    }""")
+
+
+@pytest.mark.parametrize("sides", ["q_len&columns=kv_len", "backend&columns=kv_len", "q_len&columns=backend"])
+def test_a_phone_opens_on_a_red_cell_whose_labels_stay_readable(show, tab, sides):
+    *right, wrong = grid(q_len=range(1, 31), kv_len=range(1, 11))
+    results = [*(passing(case.id) for case in right), make_result("fail", wrong.id, "module" * 30)]
+    tab[0].set_viewport_size(PHONE)
+    page = show(review(results), view=f"#checks?rows={sides}")
+    labels = [page.locator(f"#heat [scope={scope}]").last for scope in ("row", "col")]
+    assert [is_uncovered(each) for each in (page.locator("#heat .bad"), *labels)] == [True] * 3
+    page.locator("#heat .bad").focus()
+    for key in ["ArrowUp"] * 20 + ["ArrowLeft"] * 5:
+        page.keyboard.press(key)
+        assert is_uncovered(page.locator(":focus"))
+
+
+def test_the_map_finds_its_red_cell_without_moving_the_page(show, tab):
+    cases = grid(kv_len=[2**power for power in range(10)])
+    tab[0].set_viewport_size({"width": 360, "height": 400})
+    page = show(review([*(passing(case.id) for case in cases[:-1]), make_result("fail", cases[-1].id)]))
+    assert page.evaluate("scrollY") == 0
+    page.locator("nav a").first.click()
+    assert is_uncovered(page.locator("#heat .bad"))
+
+
+def test_a_search_for_the_words_on_a_cause_finds_its_checks(show):
+    cases = grid(v_layout=["contiguous", "bshd"], q_len=range(5, 25))
+    results = [passing(case.id) for case in cases if "bshd" not in case.id]
+    results += [make_result("fail", case.id) for case in cases if "bshd" in case.id]
+    results += [make_result("fail", backend="mild", kind="nan_lost"), make_result("fail", known=ISSUE.id)]
+    page = show(review(results))
+    cards = page.locator(".cause > summary").all()
+    assert len(cards) == 3
+    searches = [(" ".join(card.locator("span").all_inner_texts()), card.locator("a").inner_text()) for card in cards]
+    for words, count in [*searches, (f'"{ISSUE.explanation}"', "1 check")]:
+        page.fill("#search", "nothing-has-this")
+        expect_listed(page, 0)
+        page.fill("#search", words)
+        expect_listed(page, count.split()[0])
+
+
+def test_a_changed_verdict_names_its_guard(show):
+    guarded = make_result(guard="mine:guard")
+    page = show(review([passing(), guarded], [make_result("fail"), guarded], {"fail_on": ["guard-verdict"]}))
+    for place in ("#broken", "aside"):
+        expect(page.locator(place).get_by_text("mine:guard on cpu: was needed, is now not needed")).to_be_visible()
+
+
+def test_a_reason_is_whole(show):
+    advice = "Pad the head dim with zeros, and slice the output afterwards. " * 4
+    reasons = [f"No kernel fits. Got {dim}. {advice}That is all." for dim in (8, 16)] + ["No kernel fits. Use fp16."]
+    results = [make_result("unsupported", case.id, reason=each) for case, each in zip(CASES, reasons, strict=False)]
+    page = show(review([passing(), *results]), view="#checks?status=unsupported")
+    expect(page.locator("#list .error")).to_have_text(reasons)
+    page.click("#untested summary")
+    lines = [f"2 checks, such as: {reasons[0]}", f"1 check: {reasons[2]}"]
+    assert page.locator("#untested details li").all_inner_texts() == lines
 
 
 def test_it_fits_a_phone_and_follows_dark_mode(show, regressed):

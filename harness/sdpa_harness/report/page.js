@@ -77,7 +77,6 @@ function followLink(checks, event) {
 }
 
 async function start() {
-  addLinksAndButtons(document);
   drawUnfoldedPictures(document);
   addEventListener("toggle", (event) => drawUnfoldedPictures(event.target), { capture: true });
   if (!byId("checks")) return;

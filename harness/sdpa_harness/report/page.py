@@ -9,6 +9,7 @@ import hashlib
 import itertools
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from operator import attrgetter, itemgetter
@@ -19,16 +20,16 @@ from urllib.parse import urlencode
 from sdpa_cases.axes import AXES
 from sdpa_cases.generate.factors import row_of, tail
 from sdpa_harness.report import causes, coverage
-from sdpa_harness.report.grouping import short_reason
 from sdpa_harness.report.guards import brief_guards_section
 from sdpa_harness.report.summary import RunReport, overall_outcome
 from sdpa_harness.report.templates import render
 from sdpa_harness.results.failures import error_size
-from sdpa_harness.results.judge import Change, JudgedCheck, Verdict
-from sdpa_harness.results.records import EXECUTED, FAILURES, Finding, Result, RunHeader, case_of, round_for_storage
+from sdpa_harness.results.judge import Change, JudgedCheck, Judgement, Verdict, moved_references
+from sdpa_harness.results.records import EXECUTED, FAILURES, Finding, Result, Run, RunHeader, case_of, round_for_storage
 
 _SCRIPTS = ("page_text.js", "page_pictures.js", "page_view.js", "page_heat_map.js", "page_list.js", "page.js")
 _NONE = "none"
+_LESS_SEVERE = "the numbers are right"
 # Each verdict has a CSS class, and words for one check and for several.
 _VERDICTS = {
     Verdict.FAILED: {"style": "bad", "one": "fails the job", "many": "fail the job"},
@@ -48,7 +49,6 @@ def page(reports: Sequence[RunReport]) -> str:
     found.sort(key=lambda pair: pair[1].importance())
     titles = causes.number_repeats(cause.title for _, cause in found)
     found = [(name, cause._replace(title=title)) for (name, cause), title in zip(found, titles, strict=True)]
-    script = "\n".join(['"use strict";', *(Path(__file__).with_name(name).read_text("utf-8") for name in _SCRIPTS)])
     return render(
         "page.html.jinja",
         PAGE_FILTERS,
@@ -58,14 +58,49 @@ def page(reports: Sequence[RunReport]) -> str:
         shrink=next(filter(None, (report.shrink_command() for report in reports)), None),
         guards=brief_guards_section(reports[0].judgement) if len(reports) == 1 else None,
         side_changes=(Change.KERNEL, Change.LESS_ACCURATE, Change.MORE_ACCURATE, Change.OUTPUT),
-        unlisted_changes=(Change.MISSING, Change.GUARD_VERDICT, Change.REFERENCE),  # No check has these changes.
+        unlisted_changes=_unlisted_changes,
+        whole_reasons=_whole_reasons,
+        less_severe=_LESS_SEVERE,
         verdicts=_VERDICTS,
         explain=_explain,
         coverage=coverage,
         data=_pack_checks(runs, [cause for _, cause in found]),
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        script=inline_script(*_SCRIPTS),
     )
+
+
+def inline_script(*names: str) -> dict[str, str]:
+    """Returns these files as one script, with the hash by which a page's security policy allows it and no other."""
+    text = "\n".join(['"use strict";', *(Path(__file__).with_name(name).read_text("utf-8") for name in names)])
+    return {"text": text, "hash": base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}
+
+
+def _unlisted_changes(judgement: Judgement) -> dict[Change, list[str]]:
+    """No check has these changes, so the page cannot link them to its list. It names what changed instead."""
+    missing = causes.group_by(judgement.missing, attrgetter("backend"))
+    moved = moved_references(judgement.baseline.header, judgement.run.header) if judgement.baseline else {}
+    return {
+        Change.MISSING: [
+            f"{backend}: {causes.format_checks(len(own))}, such as {own[0].case}"
+            + (f" with {own[0].guard}" if own[0].guard else "")
+            for backend, own in missing.items()
+        ],
+        Change.GUARD_VERDICT: [
+            f"{now.guard} on {now.backend}: was {then.word}, is now {now.word}" for then, now in judgement.guard_changes
+        ],
+        Change.REFERENCE: [f"the {what} of {', '.join(cases)}" for what, cases in moved.items()],
+    }
+
+
+def _whole_reasons(run: Run) -> dict[str, list[str]]:
+    """Says why each backend left checks out. Reasons that differ only in their numbers share a line."""
+    skipped = (each for each in run.results if each.reason and each.status not in EXECUTED)
+    groups = causes.group_by(skipped, lambda each: (each.backend, re.sub(r"\b\d+\b", "", each.reason or "")))
+    lines = defaultdict(list)
+    for (backend, _), own in sorted(groups.items(), key=lambda item: (item[0][0], -len(item[1]))):
+        such_as = ", such as" if any(each.reason != own[0].reason for each in own) else ""
+        lines[backend].append(f"{causes.format_checks(len(own))}{such_as}: {own[0].reason}")
+    return lines
 
 
 def _view_link(filters: dict[str, str | None]) -> str:
@@ -93,7 +128,9 @@ def _explain(check: JudgedCheck, header: RunHeader) -> _Explanation:
     # A picture is more exact than words, and the command has a button of its own.
     omitted = {f"rerun: {result.rerun}", *(causes.describe_location(each) for each in result.findings if each.picture)}
     lines = causes.failure_lines(result) if result.findings or result.reason else []
-    what = label if result.is_wrong else short_reason(result) or result.status
+    what = label if result.is_wrong else result.reason or result.status
+    if result.is_less_severe:
+        what += f", but {_LESS_SEVERE}"
     rerun = None if check.verdict is Verdict.NOT_EXECUTED else result.rerun or header.command(result)
     return _Explanation(what, tuple(why), tuple(line for line in lines if line not in omitted), in_baseline, rerun)
 

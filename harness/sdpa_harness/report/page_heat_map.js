@@ -26,7 +26,7 @@ function drawCell(parent, checks, { worst, count, ran, sameVerdict }) {
   const button = add(parent, "button", "", style);
   const countText = `${formatNumber(sameVerdict)} ${sameVerdict === 1 ? one : many}`;
   add(button, "b", ratio === null ? countText : errorText(ratio));
-  add(button, "span", `${formatNumber(ran)} of ${formatCount(count, "check")} ran`);
+  add(button, "span", `${formatNumber(ran)} of ${formatNumber(count)} ran`);
   button.style.setProperty("--depth", verdict === "pass" ? Math.min(ratio ?? 0, 1) : sameVerdict / count);
   button.tabIndex = -1;
   return button;

@@ -1,6 +1,6 @@
 // Draws the list of single checks.
 const LISTED = 100;
-const FACTS = ["run", "status", "kernel", "change", "side change", "known issue"];
+const FACTS = ["cause", "run", "status", "kernel", "change", "side change", "known issue"];
 
 function errorText(ratio) {
   if (ratio === "inf") return "not finite";

@@ -53,3 +53,5 @@ function addLinksAndButtons(root) {
   root.querySelectorAll(".text").forEach(linkAddresses);
   root.querySelectorAll(".command").forEach(prepareCommand);
 }
+
+addLinksAndButtons(document);

@@ -1,6 +1,6 @@
 // Holds the checks and the view (filters, search and heat map axes). Only the URL stores the view, so nothing is stale.
 const VIEW_PREFIX = "#checks?";
-const SEARCHED = ["case", "run", "backend", "guard", "status", "verdict", "known issue", "change", "what", "lines"];
+const SEARCHED_DETAILS = ["case", "what", "why", "lines", "in baseline"];
 const compareNaturally = new Intl.Collator("en", { numeric: true }).compare;
 
 // Each column has its distinct `values`, and in `rows` the number of each check's value. The worst check is first.
@@ -45,7 +45,7 @@ class Checks {
   }
 
   containsWord(word) {
-    const columns = SEARCHED.map((name) => {
+    const columns = [...this.facets, ...SEARCHED_DETAILS].map((name) => {
       const column = this.columns.get(name);
       column.lowercase ??= column.values.map((value) => String(value).toLowerCase());
       return [column.rows, column.lowercase.map((text) => text.includes(word))];
@@ -59,7 +59,7 @@ class Checks {
       const [numbers, wanted] = [this.numbers(name), this.values(name).indexOf(value)];
       rows = rows.filter((row) => numbers[row] === wanted);
     }
-    for (const word of search.toLowerCase().match(/\S+/g) ?? []) rows = rows.filter(this.containsWord(word));
+    for (const word of search.toLowerCase().match(/[^\s"]+/g) ?? []) rows = rows.filter(this.containsWord(word));
     return rows;
   }
 }
