@@ -7,9 +7,13 @@ ever more of its error budget.
 
 import enum
 import itertools
+import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import msgspec
 import pandas as pd
@@ -19,13 +23,14 @@ from sdpa_cases.generate.factors import row_of
 from sdpa_harness.guard_specs import specs_of
 from sdpa_harness.report.causes import failure_label, format_checks, group_by
 from sdpa_harness.report.grouping import group_results
-from sdpa_harness.report.page import PAGE_FILTERS
+from sdpa_harness.report.page import PAGE_FILTERS, inline_script
 from sdpa_harness.report.sections import Item, Section
-from sdpa_harness.report.stored_runs import Timeline, read_table
+from sdpa_harness.report.stored_runs import StoredRun, Text, Timeline, read_table
 from sdpa_harness.report.templates import FILTERS, render
 from sdpa_harness.results.failures import covers, failure_of, has_worse_status
 from sdpa_harness.results.guard_verdicts import GuardVerdict
 from sdpa_harness.results.records import EXECUTED, CheckKey, Result, case_of
+from sdpa_harness.results.runs import REPORT_FILES
 
 _MAX_COMPARED = 5000  # This many passing checks are enough to find what sets a group of failures apart.
 _MIN_DRIFT = 0.1  # Summing gradients in another order changes the error by less than this share of the budget.
@@ -54,6 +59,7 @@ class Entry(NamedTuple):
     lines: list[str]
     timeline: Timeline | None = None
     counts: Sequence[int | None] = ()  # This many checks fail in each run. None means that none was executed.
+    executed: Sequence[str] = ()  # This says how many of the checks were executed in each run.
     shares: Sequence[float] = ()  # This is a drifting check's share of its budget in each run.
 
 
@@ -82,8 +88,38 @@ class History:
                 items[most:] = [Item(f"and {len(items) - most:,} more")]
             yield Section(heading.value, items=items)
 
-    def document(self, name: str) -> str:
-        return render(f"{name}.jinja", FILTERS | PAGE_FILTERS, history=self)
+    def document(self, file: str | Path) -> str:
+        """Returns the text of history.md or history.html. The page's links are relative to the file's folder."""
+        file, runs = Path(file), [run for timeline in self.timelines for run in timeline.runs]
+        # The Markdown is read in a job's summary, where a relative link leads nowhere.
+        urls = {run.path: (file.suffix == ".html" and _report_url(run, file.parent)) or _job_url(run) for run in runs}
+
+        def links(text: str) -> list[tuple[str, str | None]]:
+            groups = itertools.groupby(Text(text).parts, lambda part: part[1] and urls[part[1].path])
+            return [("".join(words for words, _ in group), url) for url, group in groups]
+
+        filters = FILTERS | PAGE_FILTERS | {"links": links, "linked": lambda text: _markdown(links(text))}
+        return render(f"{file.name}.jinja", filters, history=self, script=inline_script("page_text.js"))
+
+
+def _report_url(run: StoredRun, folder: Path) -> str | None:
+    report = Path(run.path, REPORT_FILES["html"])
+    return quote(os.fsencode(os.path.relpath(report, folder))) if report.is_file() else None
+
+
+def _job_url(run: StoredRun) -> str | None:
+    """The URL is data from a file. It must be a web address, and no character of it may end a Markdown link."""
+    url = run.header.job_url or ""
+    return quote(url, safe="%/:?#[]@!$&*+,;=") if re.match("https?://", url, re.IGNORECASE) else None
+
+
+def _markdown(parts: list[tuple[str, str | None]]) -> str:
+    """Puts each part in a code span, except for plain words between links."""
+    spans = []
+    for words, url in parts:
+        span, is_plain = FILTERS["code"](words), len(parts) > 1 and re.fullmatch("[a-z ,;()]*", words)
+        spans.append(f"[{span}]({url})" if url else words if is_plain else span)
+    return "".join(spans)
 
 
 class _Trend(NamedTuple):
@@ -111,7 +147,7 @@ def _faults(timeline: Timeline, table: pd.DataFrame) -> Iterator[Entry]:
     for trend in sorted(trends, key=lambda trend: -max(trend.runs, default=0)):
         for group in sorted(group_results(trends[trend], passing), key=lambda group: bool(group.example.known)):
             example, members = group.example, [by_check[each.key] for each in group.members]
-            lines = [trend.template.format(*(timeline.names[run] for run in trend.runs))] if trend.template else []
+            lines: list[str] = [timeline.phrase(trend.template, *trend.runs)] if trend.template else []
             if len(trend.runs) > 1:
                 lines.append(timeline.describe_changes(*trend.runs[:2]))
             if trend.heading is Heading.FIXED and failure_of(example) in unfixed:
@@ -120,7 +156,8 @@ def _faults(timeline: Timeline, table: pd.DataFrame) -> Iterator[Entry]:
                 lines.append(f"rerun: {example.rerun or timeline.runs[-1].header.command(example)}")
             states = [[each[run].is_wrong for each in members if run in each] for run in range(len(timeline.runs))]
             title = f"{timeline.title}: {group.title}: {failure_label(example)}: {format_checks(len(members))}"
-            yield Entry(trend.heading, title, lines, timeline, [sum(row) if row else None for row in states])
+            executed = [f"{len(row):,} of {format_checks(len(members))} ran" for row in states]
+            yield Entry(trend.heading, title, lines, timeline, [sum(row) if row else None for row in states], executed)
 
 
 def _results(rows: pd.DataFrame) -> Iterator[tuple[int, Result]]:
@@ -179,7 +216,7 @@ def _lost_support(timeline: Timeline, table: pd.DataFrame) -> Iterator[Entry]:
     lost = declined[declined["run"] > declined["executed"]].drop_duplicates("check")
     for (backend, *_), group in lost.groupby(["backend", "executed", "run"], observed=True):
         before, after = int(group["executed"].iloc[0]), int(group["run"].iloc[0])
-        lines = [f"last run in {timeline.names[before]}, declined in {timeline.names[after]}"]
+        lines: list[str] = [timeline.phrase("last run in {}, declined in {}", before, after)]
         rerun = _rerun_line(timeline, after, min(group["case"], key=len), backend)
         lines += [timeline.describe_changes(before, after), rerun]
         yield Entry(Heading.DECLINED, f"{timeline.title}: {backend} declines {format_checks(len(group))}", lines)
@@ -203,7 +240,7 @@ def _drifts(timeline: Timeline, table: pd.DataFrame) -> Iterator[Entry]:
         dtypes = ", ".join(sorted({case_of(case).problem.dtype for case in group["case"]}))
         title = f"{timeline.title}: {backend}: {format_checks(len(group))} in {dtypes}"
         title += f", the worst from {then[worst]:.0%} to {now[worst]:.0%} of its budget"
-        lines = [f"most between {timeline.names[before]} and {timeline.names[after]}"]
+        lines: list[str] = [timeline.phrase("most between {} and {}", before, after)]
         lines += [timeline.describe_changes(before, after), _rerun_line(timeline, -1, group["case"][worst], backend)]
         yield Entry(Heading.DRIFTING, title, lines, timeline, shares=shares.reindex(range(len(timeline.runs))).tolist())
 
@@ -255,7 +292,7 @@ def _advise(timeline: Timeline, verdicts: list[tuple[int, GuardVerdict]], last_p
         reason = "needed" if any(each.fixes for _, each in relying) else "needed only for declined calls"
         last = relying[-1][0]
         if not timeline.is_current(last):
-            reason += f" (last seen in {timeline.names[last]})"
+            reason = Text(reason, timeline.phrase(" (last seen in {})", last))
         return _Advice(_KEEP, reason)
     current = {at for at in range(len(timeline.runs)) if timeline.is_current(at)}
     newest = [(at, each) for at, each in verdicts if at in current]
@@ -267,9 +304,9 @@ def _advise(timeline: Timeline, verdicts: list[tuple[int, GuardVerdict]], last_p
     if any(each.is_ineffective or each.word == "ineffective" for _, each in newest):
         return _Advice(_UNDECIDED, "ineffective")
     since = [at for at, each in verdicts if helped and at > helped[-1][0] and each.pairs]
-    reason = f"not needed since {timeline.names[since[0]]}" if since else "not needed in any run"
+    reason = timeline.phrase("not needed since {}", since[0]) if since else "not needed in any run"
     if any(each.breaks for _, each in newest):
-        reason += " (harmful)"
+        reason = Text(reason, " (harmful)")
     untested = [timeline.runs[at].untested_kernels for at, _ in newest]
     parts = [spec.name for spec in specs_of(newest[0][1].guard) if all(spec.name in each for each in untested)]
     return _Advice(_CAN_GO, reason, untested[0][parts[0]] if parts else None)
@@ -277,19 +314,21 @@ def _advise(timeline: Timeline, verdicts: list[tuple[int, GuardVerdict]], last_p
 
 def _guard_entries(by_timeline: dict[str, dict[str, _Advice]]) -> Iterator[Entry]:
     """Joins the advice of all active timelines. Guards with the same advice share an entry."""
-    guards: dict[tuple[str, str], list[str]] = defaultdict(list)
+    guards: dict[tuple[str, Text], list[str]] = defaultdict(list)
     for guard in sorted({guard for own in by_timeline.values() for guard in own}):
         advice = {title: own.get(guard, _Advice(_UNDECIDED, "untested")) for title, own in by_timeline.items()}
         actions, _, untested_kernels = zip(*advice.values(), strict=True)
         by_reason: dict[str, list[str]] = defaultdict(list)
         for title, each in sorted(advice.items(), key=lambda item: item[1].action != _KEEP):
             by_reason[each.reason].append(title)
-        text = "; ".join(f"{reason} on {' and '.join(own)}" for reason, own in by_reason.items())
+        parts = [part for reason, own in by_reason.items() for part in ("; ", reason, f" on {' and '.join(own)}")]
+        text = Text(*parts[1:])
         if all(untested_kernels):
-            guards[_UNDECIDED, f"{text}, but it was written for {untested_kernels[0]}, which did not run"].append(guard)
+            text = Text(text, f", but it was written for {untested_kernels[0]}, which did not run")
+            guards[_UNDECIDED, text].append(guard)
         elif set(actions) == {_CAN_GO}:
-            guards[_CAN_GO, f"{text}; this says nothing of other platforms"].append(guard)
+            guards[_CAN_GO, Text(text, "; this says nothing of other platforms")].append(guard)
         else:
             guards[_KEEP if _KEEP in actions else _UNDECIDED, text].append(guard)
     for action, text in sorted(guards, key=lambda pair: _ADVICE.index(pair[0])):
-        yield Entry(Heading.GUARDS, f"{action}: {', '.join(guards[action, text])}: {text}", [])
+        yield Entry(Heading.GUARDS, Text(f"{action}: {', '.join(guards[action, text])}: ", text), [])

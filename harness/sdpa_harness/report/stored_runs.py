@@ -56,6 +56,17 @@ class StoredRun:
         return (started.replace(tzinfo=started.tzinfo or timezone.utc), name)
 
 
+class Text(str):
+    """A string that remembers which of its parts name a run, so that a document can link them."""
+
+    parts: list[tuple[str, StoredRun | None]]
+
+    def __new__(cls, *parts: str, run: StoredRun | None = None) -> "Text":
+        text = super().__new__(cls, "".join(parts))
+        text.parts = [each for part in parts for each in (part.parts if isinstance(part, Text) else [(part, run)])]
+        return text
+
+
 def find_runs(paths: Iterable[Path]) -> list[StoredRun]:
     """Returns the runs in these files and folders, the earliest first. A run and its copy count once."""
     files = {file.resolve(): file for given in sorted(paths, reverse=True) for file in _files_under(given)}
@@ -159,7 +170,7 @@ class Timeline:
     is_active: bool = True
 
     @functools.cached_property
-    def names(self) -> list[str]:
+    def names(self) -> list[Text]:
         """Each run's label. A missing or repeated label is made unique with the run's torch, date or path."""
         uses = Counter((run.header.label, detail) for run in self.runs for detail in ("", *_name_details(run)))
         names = []
@@ -168,8 +179,13 @@ class Timeline:
             detail = next((each for each in _name_details(run) if uses[label, each] == 1), run.path)
             if label and uses[label, ""] > 1:
                 label = f"{label} ({detail})"
-            names.append(label or detail)
+            names.append(Text(label or detail, run=run))
         return names
+
+    def phrase(self, template: str, *runs: int) -> Text:
+        """Fills each {} of the template with the name of a run."""
+        pairs = zip(template.split("{}"), [*(self.names[run] for run in runs), ""], strict=True)
+        return Text(*itertools.chain(*pairs))
 
     def torch(self, run: int) -> str:
         return self.runs[run].header.environment.torch
@@ -191,12 +207,12 @@ class Timeline:
         return self.is_active and self.are_parts_of_one_job(run, range(run + 1, len(self.runs)))
 
     @property
-    def description(self) -> str:
+    def description(self) -> Text:
         count = f"{len(self.runs):,} run{'s' if len(self.runs) > 1 else ''}"
-        text = f"{self.title}: {count}, {self.names[0]} to {self.names[-1]}"
-        if unfinished := [name for name, run in zip(self.names, self.runs, strict=True) if not run.header.complete]:
-            text += f"; {unfinished[-1]} did not finish"
-        return text if self.is_active else f"{text}; no longer run"
+        parts = [f"{self.title}: {count}", self.phrase(", {} to {}", 0, -1)]
+        if unfinished := [at for at, run in enumerate(self.runs) if not run.header.complete]:
+            parts.append(self.phrase("; {} did not finish", unfinished[-1]))
+        return Text(*parts, "" if self.is_active else "; no longer run")
 
 
 def build_timelines(runs: Sequence[StoredRun], *, by_version: bool = False) -> list[Timeline]:
