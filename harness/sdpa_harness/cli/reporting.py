@@ -148,7 +148,7 @@ def history(
     for section in [*found.sections(), *found.support_tables] if everything else found.sections(most):
         print_section(section, console)
     for file in files:
-        write_atomically(file, [found.document(file.name).encode(errors="backslashreplace")])
+        write_atomically(file, [found.document(file).encode(errors="backslashreplace")])
     if out:
         console.print(f"\nEach cause run by run, and what each backend supports: {printable(str(files[1]))}")
     elif not everything:
