@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from typing import NamedTuple
 
-from sdpa_harness.report.wording import RANK_OF_CLAUSE, clauses_of
-from sdpa_harness.results.failures import failure_of
-from sdpa_harness.results.records import Result, case_of
+from sdpa_harness.report.wording import RANK_OF_CLAUSE, SIZE_CLAUSES, clauses_of
+from sdpa_harness.results.failures import failure_of, main_finding
+from sdpa_harness.results.records import GRADIENTS, Result, case_of
 
 _MAX_CLAUSES = 4
 _MAX_PASSING = 2000  # A group is compared with a sample of about this many passing checks.
@@ -78,6 +78,8 @@ def _condition(group: list[Result], passing: Sequence[str]) -> tuple[str, list[R
     """Returns what sets the group apart from the passing cases, and the members of which that is true."""
     if model := _model_of(group[0]):
         return f" in the model {model}", group
+    if all(result.findings and main_finding(result).tensor in GRADIENTS for result in group):
+        passing = [case for case in passing if case_of(case).problem.grads]  # The others could not have failed.
     others = list(map(clauses_of, passing[:: 1 + len(passing) // _MAX_PASSING]))
     clauses, left = _distinguishing_clauses(group, others)
     # A second fault with the same symptom adds a few members, which would hide the condition of all the rest.
@@ -104,7 +106,9 @@ def _distinguishing_clauses(group: Sequence[Result], left: list[frozenset[str]])
         shared = frozenset(clause for clause in shared if not clause.startswith("grad_out"))
     while shared and len(chosen) < _MAX_CLAUSES:
         best, count = _rarest(shared, left)
-        if ((count + 1) / (len(left) + 1)) ** len(group) > _MAX_P_VALUE:
+        # Many cases of a suite have the same sizes, so they are no independent evidence on a size.
+        sizes = {(problem.score_shape, problem.head_dim) for problem in (case_of(each.case).problem for each in group)}
+        if ((count + 1) / (len(left) + 1)) ** len(sizes if best in SIZE_CLAUSES else group) > _MAX_P_VALUE:
             break
         chosen.append(best)
         left = [clauses for clauses in left if best in clauses]

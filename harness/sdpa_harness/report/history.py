@@ -22,6 +22,7 @@ from sdpa_cases.generate.covering import ABSENT
 from sdpa_cases.generate.factors import row_of
 from sdpa_harness.guard_specs import specs_of
 from sdpa_harness.report.causes import failure_label, format_checks, group_by
+from sdpa_harness.report.escaping import code, line, prose
 from sdpa_harness.report.grouping import group_results
 from sdpa_harness.report.page import PAGE_FILTERS, inline_script
 from sdpa_harness.report.sections import Item, Section
@@ -114,11 +115,12 @@ def _job_url(run: StoredRun) -> str | None:
 
 
 def _markdown(parts: list[tuple[str, str | None]]) -> str:
-    """Puts each part in a code span, except for plain words between links."""
     spans = []
     for words, url in parts:
-        span, is_plain = FILTERS["code"](words), len(parts) > 1 and re.fullmatch("[a-z ,;()]*", words)
-        spans.append(f"[{span}]({url})" if url else words if is_plain else span)
+        if words.startswith("rerun: "):
+            spans.append(f"rerun: {code(words.removeprefix('rerun: '))}")
+        else:  # The spaces beside a link must stay.
+            spans.append(f"[{code(words)}]({url})" if url else re.sub(r"\S.*\S|\S", lambda m: prose(m[0]), line(words)))
     return "".join(spans)
 
 
