@@ -6,12 +6,14 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from sdpa_cases.errors import suggestion, unknown
 from sdpa_harness.errors import UsageError
 from sdpa_harness.option_help import HELP
+from sdpa_harness.report.briefing import Briefing
 from sdpa_harness.report.coverage import coverage_of_run, coverage_of_suite, details, overview
 from sdpa_harness.report.formats import write_reports
 from sdpa_harness.report.sections import printable
-from sdpa_harness.report.summary import RunReport, overall_outcome
+from sdpa_harness.report.summary import RunReport
 from sdpa_harness.report.terminal import plain_console, print_section, print_summary
 from sdpa_harness.results.baseline import baseline_of_job, find_baseline, read_run_or_baseline
 from sdpa_harness.results.files import write_atomically
@@ -84,7 +86,8 @@ def _add_options(run: Run, gate: str | None, require: Sequence[str] | None, fail
     """Adds this command's options to the options that are stored in the run's header."""
     guards = {*run.header.guards, *(each.guard for each in run.results if each.guard)}
     if gate is not None and gate not in guards:
-        raise UsageError(f"the run has no guard {gate!r}; choose from {', '.join(sorted(guards)) or 'none'}")
+        choices = ", ".join(sorted(guards)) or "none"
+        raise UsageError(f"the run has no guard {gate!r}{suggestion(gate, guards)}; choose from {choices}")
     run.header.gate = gate or run.header.gate
     run.header.required += require or ()
     run.header.fail_on += [change.value for change in fail_on or ()]
@@ -95,8 +98,8 @@ def _prepare_formats(out: Path | None, formats: list[str] | None) -> list[str]:
     if formats and not out:
         raise UsageError("--format needs --out")
     chosen = formats or list(REPORT_FILES)
-    if unknown := set(chosen) - REPORT_FILES.keys():
-        raise UsageError(f"unknown format {min(unknown)!r}; choose from {', '.join(REPORT_FILES)}, one to a --format")
+    if others := set(chosen) - REPORT_FILES.keys():
+        raise UsageError(f"{unknown('format', min(others), REPORT_FILES)}, one to a --format")
     if out:
         delete_own_files(out / REPORT_FILES[name] for name in chosen)
     return chosen
@@ -108,13 +111,11 @@ def show_reports(
     """Writes and prints the reports on the runs that are stored at `paths`. Returns the exit code."""
     if out:
         write_reports(reports, out, formats)
-    console, outcome = plain_console(), overall_outcome(reports)
-    for each, path in zip(reports, paths, strict=True):
-        screen = each.first_screen(path if path and path.is_dir() else None, out if "html" in formats else None)
-        print_summary(each.summary if details else screen, console)
-    if len(reports) > 1:
-        console.print(f"\n{outcome.word}: {outcome.verdict}")
-    return outcome.exit_code
+    briefing = Briefing(reports)
+    _, path = max(zip(reports, paths, strict=True), key=lambda pair: pair[0].outcome.exit_code)
+    screen = briefing.first_screen(path if path and path.is_dir() else None, out if "html" in formats else None)
+    print_summary(briefing.whole_report() if details else screen, plain_console())
+    return briefing.outcome.exit_code
 
 
 def merge(
@@ -147,7 +148,7 @@ def history(
     for section in [*found.sections(), *found.support_tables] if everything else found.sections(most):
         print_section(section, console)
     for file in files:
-        write_atomically(file, [found.document(file.name).encode(errors="backslashreplace")])
+        write_atomically(file, [found.document(file).encode(errors="backslashreplace")])
     if out:
         console.print(f"\nEach cause run by run, and what each backend supports: {printable(str(files[1]))}")
     elif not everything:
@@ -165,8 +166,11 @@ def coverage(
     if not found:
         raise UsageError(f"{run}: holds no unguarded check of a valid call")
     names = [each.backend for each in found]
-    if unknown := [name for name in backend or () if name not in names]:
-        raise UsageError(f"no checks of the backend {unknown[0]!r}; choose from {', '.join(names)}")
+    for name in backend or ():
+        if name not in names:
+            raise UsageError(
+                f"no checks of the backend {name!r}{suggestion(name, names)}; choose from {', '.join(names)}"
+            )
     chosen, console = [each for each in found if each.backend in (backend or names)], plain_console()
     if not run:
         console.print(f"suite {suite}, judged from torch's source: nothing was executed")

@@ -17,6 +17,7 @@ from msgspec import Struct
 from sdpa_cases.case import USERS_MODEL
 from sdpa_harness.errors import UsageError
 from sdpa_harness.guard_specs import specs_of
+from sdpa_harness.origins import origin_of
 from sdpa_harness.results.baseline import Baseline
 from sdpa_harness.results.failures import covers, covers_finding, faults, has_worse_status, is_same_fault
 from sdpa_harness.results.guard_verdicts import GuardVerdict, guard_verdicts
@@ -140,6 +141,10 @@ class JudgedCheck(Struct, gc=False):
     @property
     def fails_the_job(self) -> bool:
         return self.verdict < Verdict.EXPECTED_FAILURE
+
+    @property
+    def is_newly_accepted(self) -> bool:
+        return self.result.newly_accepted and not self.fails_the_job
 
     @property
     def changes(self) -> list[Change]:
@@ -308,6 +313,8 @@ class Judgement:
         success = f"nothing new is wrong in {len(executed):,} executed checks"
         if header.gate:
             success += f", as they would ship with {header.gate}"
+        if accepted := sum(check.is_newly_accepted for check in self.checks):
+            success = f"this change accepts {accepted:,} checks that would fail on its base branch; otherwise {success}"
         if header.reach:
             success += f"; this is not a whole run, as {header.reach.limit} ended it"
         why_failed = self._why_failed(len(executed))
@@ -317,6 +324,8 @@ class Judgement:
         failed = [check.result for check in self.checks if check.verdict is Verdict.FAILED]
         if not failed:
             named = [f"{each.title} ({n:,})" for each, n in self.changes.items() if each in self._judge.fail_on]
+            if Change.GUARD_VERDICT in self._judge.fail_on:
+                named += [f"{new.guard} on {new.backend} is now {new.word}" for _, new in self.guard_changes[:3]]
             return f"no regression, but changes that --fail-on names: {', '.join(named)}" if named else None
         wrong, reasons = sum(result.is_wrong for result in failed), []
         if wrong:
@@ -372,7 +381,10 @@ class Judgement:
         """Yields the baseline's checks that the run wrongly lacks. Another suite, shard or set of guards is allowed."""
         header, cases = self.run.header, {result.case for result in self.run.results}
         has_same_cases = baseline.header.format == "run" and baseline.header.selection == header.selection
+        tried = {(result.backend, result.guard) for result in self.run.results}
         for old in self.missing:
+            if old.guard and origin_of(old.backend).is_users_code and (old.backend, old.guard) not in tried:
+                continue  # A user's kernel gets only the guards that are named.
             if self.needs_baseline_checks:
                 if (has_same_cases or old.case in cases) and _is_always_planned(old, header):
                     yield old
