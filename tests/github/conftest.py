@@ -1,5 +1,4 @@
 import pytest
-
 from mock_github import MockGitHub
 from team_repository import Repository
 

@@ -5,10 +5,10 @@ import re
 
 import cmarkgfm
 from markdown_it import MarkdownIt
-
-from folders import ROOT
 from mock_github import BOT, HOME
 from workflow_runner import WorkflowRun, git
+
+from folders import ROOT
 
 KERNEL = """
 import torch

@@ -5,12 +5,12 @@ import subprocess
 import sys
 
 import pytest
-
-from folders import ROOT
 from mock_github import FORK
 from team_repository import CHECK, COMMENT, KERNEL, WRONG_KERNEL, Rendered, examples
-from warm_python import SOURCE_PATH
 from workflow_runner import git
+
+from folders import ROOT
+from warm_python import SOURCE_PATH
 
 SINGLE, MATRIX = examples(CHECK)
 USE = "      - uses: OWNER/sdpa-harness@main\n"
@@ -28,7 +28,10 @@ def recorded_baseline(repository, kernel):
     (clone / "my_kernel.py").write_text(kernel)
     command = [sys.executable, "-m", "sdpa_harness", "baseline", "update"]
     subprocess.run(command, cwd=clone, env=os.environ | {"PYTHONPATH": SOURCE_PATH}, check=True)
-    return {"my_kernel.py": kernel, **{f"baselines/{file.name}": file.read_text() for file in clone.glob("baselines/*")}}
+    return {
+        "my_kernel.py": kernel,
+        **{f"baselines/{file.name}": file.read_text() for file in clone.glob("baselines/*")},
+    }
 
 
 @pytest.mark.slow
@@ -66,7 +69,14 @@ def test_one_comment_follows_a_pull_request(repository, github):
 @pytest.mark.slow
 def test_a_new_known_issue_is_shown_as_accepted(repository):
     settings = (repository.folder / "pyproject.toml").read_text() + 'known-issues = ["issues.toml"]\n'
-    issue = '[[issue]]\nid = "too-large"\nsummary = "Off by a tenth"\nbackends = ["my_kernel:attention"]\n'
+    issue = """
+        schema = 1
+        [[issue]]
+        id = "too-large"
+        explanation = "It is off by a tenth."
+        backends = ["my_kernel:attention"]
+        findings = ["mismatch"]
+    """
     run = repository.push({"my_kernel.py": WRONG_KERNEL, "pyproject.toml": settings, "issues.toml": issue}).execute()
     assert (run.exit_codes, repository.comment.verdict) == ([0], "ACCEPTS")
 
@@ -209,7 +219,10 @@ def test_jobs_that_end_together_leave_one_comment_with_both_runs(repository, git
 @pytest.mark.slow
 def test_a_job_may_use_the_action_twice_and_in_a_subfolder(repository, github):
     second = f"{USE}        with: {{ working-directory: other }}\n"
-    files = {f"other/{name}": (repository.folder / name).read_text() for name in ("pyproject.toml", "tiny.toml", "my_model.py")}
+    files = {
+        f"other/{name}": (repository.folder / name).read_text()
+        for name in ("pyproject.toml", "tiny.toml", "my_model.py")
+    }
     run = repository.push(files | {CHECK: SINGLE + second, "other/my_kernel.py": WRONG_KERNEL}).execute()
     assert (run.exit_codes, repository.comment.verdict, len(run.artifacts)) == ([1], "FAILED", 2)
 

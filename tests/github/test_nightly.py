@@ -8,12 +8,12 @@ import sys
 
 import pytest
 import yaml
+from mock_github import FORK
+from team_repository import NIGHTLY, WRONG_KERNEL, Rendered, examples
 
 from folders import ROOT
-from mock_github import FORK
 from sdpa_harness.errors import UsageError
 from sdpa_harness.github import nightly
-from team_repository import NIGHTLY, WRONG_KERNEL, Rendered, examples
 
 (EXAMPLE,) = examples(NIGHTLY)
 TINY = EXAMPLE.replace("    with:\n", "    with:\n      args: --suite tiny.toml\n")
@@ -50,7 +50,10 @@ def test_two_nights_of_two_legs(repository, github):
     assert "my_kernel:attention" in report.text
     assert second.log.count("::warning::") == 1
     assert history in second.jobs[-1].summary
-    (cuda,), (rocm,) = ([line for line in history.splitlines() if f"{leg} on" in line and " run" in line][:1] for leg in ("cuda", "rocm"))
+    (cuda,), (rocm,) = (
+        [line for line in history.splitlines() if f"{leg} on" in line and " run" in line][:1]
+        for leg in ("cuda", "rocm")
+    )
     assert "1 run" in cuda
     assert "2 runs" in rocm
 

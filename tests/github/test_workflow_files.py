@@ -7,10 +7,10 @@ import subprocess
 import msgspec
 import pytest
 import yaml
+from team_repository import CHECK, COMMENT, NIGHTLY, examples
 
 from folders import ROOT
 from sdpa_harness.github.nightly import Leg
-from team_repository import CHECK, COMMENT, NIGHTLY, examples
 from warm_python import REAL_PYTHON, SOURCE_PATH
 
 WORKFLOWS = {path.stem: yaml.safe_load(path.read_text()) for path in (ROOT / ".github/workflows").glob("*.yml")}
@@ -39,7 +39,9 @@ def test_the_manual_has_a_row_for_each_input_and_key():
 
 
 def test_the_steps_import_no_torch():
-    code = "import sys; from sdpa_harness.github import comment, nightly, pull_request; sys.exit('torch' in sys.modules)"
+    code = (
+        "import sys; from sdpa_harness.github import comment, nightly, pull_request; sys.exit('torch' in sys.modules)"
+    )
     assert subprocess.run([REAL_PYTHON, "-c", code], env=os.environ | {"PYTHONPATH": SOURCE_PATH}).returncode == 0
 
 

@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import yaml
-
 from expressions import as_text, expand, should_run
-from folders import ROOT
 from mock_github import HOME
+
+from folders import ROOT
 from warm_python import SOURCE_PATH
 
 
@@ -81,7 +81,9 @@ class WorkflowRun:
                 continue
             permissions = spec.get("permissions", granted)
             if "uses" in spec:
-                called = yaml.safe_load((ROOT / spec["uses"].removeprefix("OWNER/sdpa-harness/").split("@")[0]).read_text())
+                called = yaml.safe_load(
+                    (ROOT / spec["uses"].removeprefix("OWNER/sdpa-harness/").split("@")[0]).read_text()
+                )
                 declared = called[True]["workflow_call"]["inputs"]  # YAML reads the key `on` as true.
                 for each in called["jobs"].values():
                     assert each["permissions"].items() <= permissions.items(), "GitHub would not start this workflow"
@@ -90,7 +92,9 @@ class WorkflowRun:
             if self.head["repo"] != HOME and self.context["event_name"] == "pull_request":
                 permissions = dict.fromkeys(permissions, "read")
             axes = expand(spec.get("strategy", {}).get("matrix", {}), contexts)
-            rows = axes.get("include") or [dict(zip(axes, row, strict=True)) for row in itertools.product(*axes.values())]
+            rows = axes.get("include") or [
+                dict(zip(axes, row, strict=True)) for row in itertools.product(*axes.values())
+            ]
             jobs = []
             for index, matrix in enumerate(rows):
                 if self._starts(name, matrix):
@@ -142,7 +146,9 @@ class WorkflowRun:
         return first_failure, contexts
 
     def _run_script(self, job, step, action):
-        files = {name: job.folder / name for name in ("GITHUB_OUTPUT", "GITHUB_ENV", "GITHUB_PATH", "GITHUB_STEP_SUMMARY")}
+        files = {
+            name: job.folder / name for name in ("GITHUB_OUTPUT", "GITHUB_ENV", "GITHUB_PATH", "GITHUB_STEP_SUMMARY")
+        }
         for file in files.values():
             file.write_text("")
         env = job.env | files | {"GITHUB_ACTION_PATH": action} | step.get("env", {})

@@ -132,7 +132,7 @@ def history() -> int:
     if timelines:
         found, out = History(timelines), job.temporary("sdpa-report")
         for name in ("history.md", "history.html"):
-            write_atomically(out / name, [found.document(name).encode(errors="backslashreplace")])
+            write_atomically(out / name, [found.document(out / name).encode(errors="backslashreplace")])
         job.summarize((out / "history.md").read_text("utf-8"))
     return 0
 
