@@ -4,9 +4,10 @@ import json
 import os
 import shlex
 import sys
+from typing import Any
 
 # Each target has a kind of GPU, which is also its runner's label, and the other keys of its legs.
-TARGETS = {
+TARGETS: dict[str, tuple[str, dict[str, Any]]] = {
     "cuda": ("cuda", {"platform": "cuda-sm[0-9]+", "args": "--require cudnn"}),
     "rocm-aotriton": ("rocm", {"platform": "rocm-gfx[0-9a-f]+", "env": {"TORCH_ROCM_FA_PREFER_CK": "0"}}),
     "rocm-ck": ("rocm", {"platform": "rocm-gfx[0-9a-f]+-ck", "env": {"TORCH_ROCM_FA_PREFER_CK": "1"}}),
@@ -14,7 +15,7 @@ TARGETS = {
 STABLE, NIGHTLY = (json.loads(os.environ[name])["include"] for name in ("STABLE_BUILDS", "NIGHTLY_BUILDS"))
 
 
-def newest_shared_build(kind: str) -> dict[str, str]:
+def newest_shared_build(kind: str) -> Any:
     """Both channels get the same toolkit, so that a difference between them comes from torch."""
     nightly = {each["desired_cuda"] for each in NIGHTLY}
     shared = [each for each in STABLE if each["gpu_arch_type"] == kind and each["desired_cuda"] in nightly]

@@ -44,6 +44,9 @@ def examples(path):
     return [block.partition("\n")[2] for block in blocks if block.startswith(f"# {path}\n")]
 
 
+SETTINGS = examples("pyproject.toml")[0].replace('"pr"', '"tiny.toml"')
+
+
 class Rendered:
     """Markdown as GitHub shows it."""
 
@@ -58,7 +61,7 @@ class Repository:
         self.github, self.folder, self.jobs_folder = github, github.git_folder, jobs_folder
         git(self.folder, "init", "-q", "--initial-branch=main")
         files = {path: examples(path)[0] for path in (CHECK, COMMENT, NIGHTLY)}
-        files["pyproject.toml"] = examples("pyproject.toml")[0].replace('"pr"', '"tiny.toml"')
+        files["pyproject.toml"] = re.sub("model = .*\n", "", SETTINGS)  # The model would add seconds to each run.
         self.commit(files | {"my_kernel.py": KERNEL, "my_model.py": MODEL, "tiny.toml": SUITE})
 
     def commit(self, files):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from mock_github import FORK
-from team_repository import CHECK, COMMENT, KERNEL, WRONG_KERNEL, Rendered, examples
+from team_repository import CHECK, COMMENT, KERNEL, SETTINGS, WRONG_KERNEL, Rendered, examples
 from workflow_runner import git
 
 from folders import ROOT
@@ -37,7 +37,8 @@ def recorded_baseline(repository, kernel):
 @pytest.mark.slow
 def test_one_comment_follows_a_pull_request(repository, github):
     assert len(SINGLE.splitlines()) <= 10
-    assert len(examples("pyproject.toml")[0].splitlines()) <= 5
+    assert len(SETTINGS.splitlines()) <= 5
+    repository.commit({"pyproject.toml": SETTINGS})
 
     good = repository.push({"README.md": "A kernel."}).execute()
     assert (good.exit_codes, repository.comment.verdict) == ([0], "OK")
@@ -72,12 +73,13 @@ def test_a_new_known_issue_is_shown_as_accepted(repository):
     issue = """
         schema = 1
         [[issue]]
-        id = "too-large"
-        explanation = "It is off by a tenth."
+        id = "no-transpose"
+        explanation = "The keys are not transposed."
         backends = ["my_kernel:attention"]
-        findings = ["mismatch"]
+        findings = ["exception"]
     """
-    run = repository.push({"my_kernel.py": WRONG_KERNEL, "pyproject.toml": settings, "issues.toml": issue}).execute()
+    kernel = KERNEL.replace("key.mT", "key")
+    run = repository.push({"my_kernel.py": kernel, "pyproject.toml": settings, "issues.toml": issue}).execute()
     assert (run.exit_codes, repository.comment.verdict) == ([0], "ACCEPTS")
 
 

@@ -3,6 +3,7 @@
 import datetime
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ import pytest
 import yaml
 from mock_github import FORK
 from team_repository import NIGHTLY, WRONG_KERNEL, Rendered, examples
+from workflow_runner import git
 
 from folders import ROOT
 from sdpa_harness.errors import UsageError
@@ -50,12 +52,7 @@ def test_two_nights_of_two_legs(repository, github):
     assert "my_kernel:attention" in report.text
     assert second.log.count("::warning::") == 1
     assert history in second.jobs[-1].summary
-    (cuda,), (rocm,) = (
-        [line for line in history.splitlines() if f"{leg} on" in line and " run" in line][:1]
-        for leg in ("cuda", "rocm")
-    )
-    assert "1 run" in cuda
-    assert "2 runs" in rocm
+    assert re.findall(r"(cuda|rocm) on \S+: (\d) run", history) == [("cuda", "1"), ("rocm", "2")]
 
     second.execute(lambda name, matrix: name != "shard" or matrix["shard"] == "2/2")
     assert (second.exit_codes, Rendered(published(second, "report.md")).verdict) == ([0, 0, 1], "FAILED")
@@ -78,12 +75,9 @@ def test_a_leg_that_is_not_what_it_should_be_is_a_gap(repository):
     assert (run.exit_codes, report.verdict) == ([0, 0, 1, 2, 2], "INCOMPLETE")
     for cause in ("does not match rocm-.*", "uninstalled has no result", "my_kernel:missing"):
         assert cause in report.text
-    assert git_config(run.jobs[3]) == "*"
-
-
-def git_config(job):
-    command = ["git", "config", "--file", job.folder / "home/.gitconfig", "safe.directory"]
-    return subprocess.check_output(command, text=True).strip()
+    homes = [job.folder / "home" for job in run.jobs]
+    (in_container,) = [home for home in homes if (home / ".gitconfig").exists()]
+    assert (in_container, git(in_container, "config", "--file=.gitconfig", "safe.directory")) == (homes[3], "*")
 
 
 @pytest.fixture
@@ -109,7 +103,7 @@ def plan(tmp_path, monkeypatch):
         ("[{name: a, runner: r, install: i, platform: '('}]", "no regular expression"),
         ("[{name: a, runner: r, install: i}, {name: A, runner: r, install: i}]", "two are named a"),
         ("[{name: a, runner: r, install: i, shards: 256}, {name: b, runner: r, install: i}]", "at most 256"),
-        ("[]", "length >= 1"),
+        ("[]", "the list is empty"),
         ("[{name: a", "legs: "),
     ],
 )

@@ -17,7 +17,7 @@ from urllib3 import Retry
 from sdpa_harness.errors import HarnessError, UsageError
 from sdpa_harness.results.files import MEGABYTE
 
-MAX_ARTIFACT_BYTES = 1024 * MEGABYTE  # This holds both packed and unpacked.
+MAX_ARTIFACT_BYTES = 1024 * MEGABYTE  # The limit applies to an artifact both packed and unpacked.
 PLAIN_NAME = "[A-Za-z0-9][A-Za-z0-9._-]*"
 Json = dict[str, Any]
 

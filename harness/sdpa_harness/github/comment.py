@@ -10,7 +10,7 @@ from pathlib import Path
 from sdpa_harness.errors import HarnessError
 from sdpa_harness.github import job
 from sdpa_harness.github.api import GitHub, Json
-from sdpa_harness.report.formats import markdown
+from sdpa_harness.report.comment import markdown
 
 _AUTHOR = "github-actions[bot]"
 _ARTIFACT = re.compile(r"sdpa-run\.(?P<job>[\w-]+)\.(?P<index>\d{1,3})-of-(?P<total>\d{1,3})\.\d+(\.(?P<name>.+))?")

@@ -85,7 +85,9 @@ def _cause(stderr: str) -> str:
     """Returns the harness's message, the text in typer's box, or else the last line, as of a traceback."""
     text = Text.from_ansi(stderr).plain.strip().replace(f"{os.getcwd()}/", "")
     *before, message = re.split("^sdpa-harness: |^╭─ Error", text, flags=re.MULTILINE)
-    return re.sub("[─│╮╰╯]", "", message) if before else text.rpartition("\n")[2]
+    if not before:
+        return text.rpartition("\n")[2]
+    return re.sub("[─│╮╰╯]", "", message)
 
 
 def leave_error(folder: Path, cause: str) -> UsageError:

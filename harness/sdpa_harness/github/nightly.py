@@ -11,7 +11,8 @@ from msgspec import Meta, Struct
 from sdpa_harness.errors import HarnessError, UsageError
 from sdpa_harness.github import job
 from sdpa_harness.github.api import PLAIN_NAME, GitHub, Json
-from sdpa_harness.report.formats import markdown, write_reports
+from sdpa_harness.report.comment import markdown
+from sdpa_harness.report.formats import write_reports
 from sdpa_harness.report.summary import RunReport, overall_outcome
 from sdpa_harness.results.files import as_usage_error, write_atomically
 from sdpa_harness.results.runs import REPORT_FILES, RESULTS_FILE, merge_folders, read_run
@@ -45,13 +46,15 @@ class Leg(Struct, forbid_unknown_fields=True):
 
 def _legs() -> list[Leg]:
     with as_usage_error("legs"):
-        legs = msgspec.yaml.decode(os.environ["LEGS"], type=Annotated[list[Leg], Meta(min_length=1)])
+        legs = msgspec.yaml.decode(os.environ["LEGS"], type=list[Leg])
+    if not legs:
+        raise UsageError("legs: the list is empty")
     names = [leg.name.lower() for leg in legs]  # The names of artifacts ignore case.
     if repeated := [name for name in names if names.count(name) > 1]:
         raise UsageError(f"legs: two are named {repeated[0]}")
     if sum(leg.shards for leg in legs) > _MAX_JOBS:
         raise UsageError(f"legs: GitHub runs at most {_MAX_JOBS} shards in all")
-    return list(legs)
+    return legs
 
 
 def _runs_artifact() -> str:
@@ -139,7 +142,8 @@ def history() -> int:
 
 def _earlier_nights(github: GitHub) -> list[Json]:
     """Returns the newest artifacts of this branch. A fork's pull request can upload one of the same name."""
-    here, by_run = (int(os.environ["GITHUB_REPOSITORY_ID"]), os.environ["GITHUB_REF_NAME"]), {}
+    here = (int(os.environ["GITHUB_REPOSITORY_ID"]), os.environ["GITHUB_REF_NAME"])
+    by_run: dict[int, Json] = {}
     found = github.items("actions/artifacts", "artifacts", name=_runs_artifact())
     for artifact in sorted(found, key=lambda each: each["created_at"], reverse=True):
         run = artifact["workflow_run"]
