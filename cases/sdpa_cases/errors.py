@@ -21,14 +21,14 @@ def require(condition: object, message: str) -> None:
 
 
 def suggestion(value: object, choices: Collection[str]) -> str:
-    """Returns words to follow a mistyped name, or none if no choice is like it."""
+    """Returns a question to end the message on a mistyped name, or nothing if no choice is like it."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     similar = difflib.get_close_matches(str(value).lower(), by_lower_case, n=1)
-    return f" (did you mean {by_lower_case[similar[0]]}?)" if similar else ""
+    return f". Did you mean {by_lower_case[similar[0]]}?" if similar else ""
 
 
-def unknown(what: str, value: object, choices: Collection[str]) -> str:
-    return f"unknown {what} {value!r}{suggestion(value, choices)}; choose from {', '.join(choices)}"
+def unknown(what: str, value: object, choices: Collection[str], more: str = "") -> str:
+    return f"unknown {what} {value!r}; choose from {', '.join(choices)}{more}{suggestion(value, choices)}"
 
 
 def require_choice(what: str, value: object, choices: Collection[str]) -> None:

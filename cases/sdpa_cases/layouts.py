@@ -171,10 +171,8 @@ def parse_layout(tensor: str, layout: object) -> tuple[str, int]:
     """Returns the layout's name or strides, and its offset in elements."""
     match = _LAYOUT.fullmatch(layout) if isinstance(layout, str) else None
     if not match or not (match["base"] in layout_names(tensor) or match["base"][0].isdigit()):
-        raise CaseError(
-            f"{unknown(f'{tensor} layout', layout, layout_names(tensor))},"
-            " or strides such as 768x16x64x1; add +8 for an offset of 8 elements"
-        )
+        more = ", or strides such as 768x16x64x1; add +8 for an offset of 8 elements"
+        raise CaseError(unknown(f"{tensor} layout", layout, layout_names(tensor), more))
     return match["base"], int(match["offset"] or 0)
 
 

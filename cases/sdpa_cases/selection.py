@@ -135,5 +135,5 @@ def axis_value(axis: str, given: object, *, all_text: bool = False) -> Any:
 def _axis_named(name: str) -> Axis:
     if name not in _NAMES:
         choices = f"{', '.join(CASE_AXES)}, or a fact of docs/baselines.md"
-        raise CaseError(f"unknown axis {name!r}{suggestion(name, _NAMES)}; choose from {choices}")
+        raise CaseError(f"unknown axis {name!r}; choose from {choices}{suggestion(name, _NAMES)}")
     return _NAMES[name]

@@ -76,10 +76,10 @@ def open_device(name: str | None, slot: int = 0) -> torch.device:
             ) from None
         found = accelerator()
         chips = [f"{found}:{index}" for index in range(device_module(found).device_count())] if found else []
-        choices = ", ".join(["cpu", *chips])
-        raise UsageError(
-            f"cannot use the device {name!r}: {_why_unusable(name, error)}; choose from {choices}"
-        ) from None
+        why, choices = _why_unusable(name, error), ", ".join(["cpu", *chips])
+        if not device_module(kind := name.partition(":")[0]):
+            choices += suggestion(kind, _DEVICE_TYPES)
+        raise UsageError(f"cannot use the device {name!r}: {why}; choose from {choices}") from None
     return device
 
 
@@ -90,9 +90,9 @@ def _why_unusable(name: str, error: Exception) -> str:
     if kind in ("gpu", "rocm", "hip"):
         return "torch calls a GPU cuda, on ROCm too"
     if not hasattr(module := device_module(kind), "is_available"):
-        return f"torch knows no such device{suggestion(kind, _DEVICE_TYPES)}"
+        return "torch knows no such device"
     if not module.is_available():
-        return f"torch {torch.__version__} finds no such GPU on this machine"
+        return f"there is no GPU for torch {torch.__version__} of this kind on this machine"
     if index.isdecimal() and hasattr(module, "device_count") and int(index) >= module.device_count():
         return f"this machine has {module.device_count()}, counted from 0"
     return one_line(error)[:120]

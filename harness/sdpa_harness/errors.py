@@ -66,9 +66,8 @@ def frames_to_show(stack: Sequence[traceback.FrameSummary]) -> list[str]:
     frames = [each for each in frames if package_of(each) or not each.filename.startswith(sysconfig.get_path("stdlib"))]
     # The user's code may be installed too. It is then the package that the harness called.
     own = [each for each in frames[:-1] if package_of(each) in ("", package_of(frames[0]))]
-    lines = (
-        f"{place_in_source(each.filename, each.lineno)}, in {each.name}: {each.line}" for each in own + frames[-1:]
-    )
+    own += frames[-1:]
+    lines = (f"{place_in_source(each.filename, each.lineno)}, in {each.name}: {each.line}" for each in own)
     return [short_line(line).removesuffix(":") for line in dict.fromkeys(lines)][-_MAX_FRAMES:]
 
 
@@ -83,4 +82,4 @@ def place_in_source(file: str, line: int | None) -> str:
 
 def require_name(role: str, name: str, built_in: Collection[str]) -> None:
     if name not in built_in and not origin_of(name).is_users_code:
-        raise UsageError(f"{unknown(role, name, built_in)}, or module:function")
+        raise UsageError(unknown(role, name, built_in, ", or module:function"))

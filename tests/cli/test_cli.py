@@ -5,6 +5,7 @@ from dataclasses import fields
 
 import pytest
 
+from rendered import outside_code
 from sdpa_cases import Case
 from sdpa_cases.suites.families import MODERNBERT
 from sdpa_harness.guards import BUILT_IN
@@ -27,7 +28,7 @@ def test_a_part_of_smoke_is_clean_but_for_known_issues(cli_here, tmp_path):
     assert {result.backend for result in results} == {"math", "cpu", "default"}
     assert any(result.known for result in results)
     for text in (done.stdout, (tmp_path / "out/report.md").read_text()):
-        assert "no baseline for cpu-" in text
+        assert "no baseline for cpu-" in text.replace("`", "").lower()
         assert all(result.known in text for result in results if result.known)
 
 
@@ -41,7 +42,7 @@ def test_smoke_has_checks_for_each_guard_that_can_act_on_a_cpu():
 def test_a_failure_comes_with_a_command_that_reruns_it(cli_here, tmp_path):
     done = cli_here("run", "--backend", "mine:v_with_k_row_stride", *TWO_CASES)
     assert done.returncode == 1
-    assert "contiguous-qkv is needed on mine:v_with_k_row_stride" in done.stdout
+    assert "the workaround contiguous-qkv fixes this" in done.stdout
     (command,) = (line.partition("rerun: ")[2] for line in done.stdout.splitlines() if "rerun: " in line)
     assert cli_here(*shlex.split(command)[1:], "--out", "again").returncode == 1
     assert [(result.case, result.status) for result in read_run(tmp_path / "again").results] == [(STRIDED, "fail")]
@@ -89,7 +90,7 @@ def test_a_baseline_accepts_failures_and_shows_what_changed(cli_here, tmp_path):
     assert run_with("v_with_k_row_stride").returncode == 0
     changed = run_with("masks_only_the_first_row", "--baseline", baseline)
     assert changed.returncode == 1
-    assert "new failure: 1 check" in changed.stdout
+    assert "which passed in the baseline" in changed.stdout
     assert "fixed: 1 check" in changed.stdout
 
 
@@ -109,9 +110,8 @@ def test_a_kernels_words_stay_text(cli_here, tmp_path):
     done = cli_here("run", "--backend", "mine:raises", "--case", FIVE_ROWS, "--out", "out")
     assert "[bold]size[/bold]" in done.stdout
     assert "\x1b" not in done.stdout
-    quoting = [line for line in (tmp_path / "out/report.md").read_text().splitlines() if "@someone" in line]
-    assert quoting
-    assert all(line.startswith(("    ", "`` ")) for line in quoting)
+    comment = (tmp_path / "out/report.md").read_text()
+    assert ("@someone" in comment, "@someone" in outside_code(comment)) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -149,9 +149,9 @@ def test_a_mistake_in_known_issues_is_reported_before_a_worker_starts(cli_here, 
 
 
 def test_every_field_of_a_request_is_set_by_an_option(cli_here, monkeypatch):
-    options = "--suite c.jsonl --case c --backend b --guard g --device d --require b --gate g --fail-on fixed"
+    options = "--suite c.jsonl --case c --backend b --guard m:g --device d --require b --gate m:g --fail-on fixed"
     options += " --baseline old --known-issues k.toml --shard 1/2 --timeout 5 --values real --repeat 2"
-    options += " --where dtype=fp16 --label l --minutes 3 --model m:f --patch p:f"
+    options += " --where dtype=fp16 --label l --minutes 3 --model m:f --patch p:f --base main"
     requests = []
     monkeypatch.setattr("sdpa_harness.cli.run.Session", lambda request, **_: requests.append(request))
     cli_here("run", *options.split())
@@ -177,3 +177,34 @@ def test_list_backends_says_why_not(cli_here):
 def test_listing(cli_here, what, shown):
     done = cli_here("list", what)
     assert (done.returncode, shown in done.stdout) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--backend=flsh", "Did you mean flash?"),
+        ("--backend=mine:corect", "Did you mean correct?"),
+        ("--backend=mien:correct", "Did you mean mine?"),
+        ("--guard=cast-mask+contigous-qkv", "Did you mean contiguous-qkv?"),
+        ("--gate=repeat_kv", "Did you mean repeat-kv?"),
+        ("--suite=Smoke", "Did you mean smoke?"),
+        ("--where=kvlen=3", "Did you mean kv_len?"),
+        ("--where=v_layout=paded", "Did you mean padded?"),
+        ("--device=cdua", "Did you mean cuda?"),
+        ("--device=rocm", "torch calls a GPU cuda"),
+        ("--device=cuda", "no GPU for torch"),
+    ],
+)
+def test_a_mistyped_name_gets_a_suggestion(cli_here, option, message):
+    done = cli_here("run", option)
+    assert (done.returncode, message in done.stderr, "AttributeError: module 'torch" in done.stderr) == (2, True, False)
+
+
+def test_built_in_guards_run_on_a_users_kernel_only_when_named(cli_here, tmp_path):
+    cases = [f"--case=fp32-b2-h3-lq4-lk4-d8-{layout}" for layout in ("q:bshd", "v:padded")]
+    words = ["run", "--backend=mine:v_with_k_row_stride", "--backend=math", *cases, "--jobs=1"]
+    cli_here(*words, "--out=new")
+    own = [each for each in read_run(tmp_path / "new").results if each.backend != "math"]
+    assert [(each.guard, each.fixed_by) for each in own] == [(None, ()), (None, ("contiguous-qkv",))]
+    assert "contiguous-qkv is needed on mine:v_with_k_row_stride" in cli_here(*words, "--guard=all", "--out=old").stdout
+    assert cli_here("compare", "old", "new").returncode == 0

@@ -35,7 +35,7 @@ def test_the_terminal_is_short_and_the_files_have_the_rest(cli_here, tmp_path):
     assert len(lines) <= 40
     assert lines[5] == "     last good n10, first bad n11"
     assert "first bad n1\n" not in done.stdout
-    assert "first bad n1`" in (tmp_path / "out/history.md").read_text()
+    assert "first bad n1\n" in (tmp_path / "out/history.md").read_text()
 
     done = cli_here("history", "absent", "--out", "out")
     assert (done.returncode, done.stderr) == (2, "sdpa-harness: absent: No such file or directory\n")
@@ -86,7 +86,7 @@ def test_markdown_links_each_night_that_it_names_to_its_job(tmp_path):
     html = MarkdownIt().render(markdown)
     bad, first = (f'<a href="{JOB}/{label}"><code>{label}</code></a>' for label in ("bad", "first"))
     assert f"last bad {bad}, first good {first}" in html
-    assert f"not needed since </code>{first}" in html
+    assert f"not needed since {first}" in html
     assert "javascript" not in markdown
 
 

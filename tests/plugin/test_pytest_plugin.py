@@ -131,7 +131,7 @@ def test_assert_conforms_accepts_closures_and_guards():
         return sample_kernels.correct(*tensors) / factor
 
     assert_conforms(scaled, FIVE_ROWS, guard=sample_kernels.doubles_output)
-    with pytest.raises(AssertionError, match=r"out\[\d+, \d+, \d+, \d+\] is .* times its budget"):
+    with pytest.raises(AssertionError, match=r"out\[\d+, \d+, \d+, \d+\] is .* times what rounding can explain"):
         assert_conforms(scaled, FIVE_ROWS)
 
 

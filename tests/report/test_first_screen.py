@@ -4,9 +4,9 @@ import pytest
 
 from builders import judge, make_result, make_run, review
 from sdpa_cases import Case
+from sdpa_harness.report.briefing import MAX_LINES, Briefing
 from sdpa_harness.report.formats import markdown
 from sdpa_harness.report.guards import guards_section
-from sdpa_harness.report.summary import MAX_LINES
 from sdpa_harness.report.terminal import plain_console, print_summary
 from sdpa_harness.results.guard_verdicts import guard_verdicts
 from sdpa_harness.results.records import FINDING_KINDS, Cost
@@ -19,7 +19,7 @@ A, B, C = (Case.of(q_len=rows).id for rows in (3, 4, 5))
 
 def screen(run):
     text = io.StringIO()
-    print_summary(review(run).first_screen(None, None), plain_console(text))
+    print_summary(Briefing([review(run)]).first_screen(), plain_console(text))
     return text.getvalue()
 
 
@@ -33,10 +33,8 @@ def test_it_fits_one_screen_and_keeps_its_order_however_much_is_wrong(backends, 
     results += [make_result("unsupported", C, f"kernel{number}", reason="no") for number in range(backends)]
     run = make_run(*results)
     assert len(screen(run).splitlines()) <= MAX_LINES
-    for text, verdict in ((screen(run), "FAILED: "), (markdown([review(run)]), "**FAILED:**")):
-        places = [
-            text.index(each) for each in ("suite smoke", "No GPU kernel ran", "rerun: again", verdict, " shrink ")
-        ]
+    for text in (screen(run), markdown([review(run)])):
+        places = [text.index(each) for each in ("kernel0: wrong output", "again", "uite smoke", "No GPU kernel ran")]
         assert places == sorted(places)
 
 
@@ -49,11 +47,11 @@ def test_less_severe_findings_are_told_from_wrong_numbers_and_come_after_them():
     text = screen(make_run(*(make_result("fail", case, kind="nan_lost") for case in (A, B)), make_result("fail", C)))
     header, row = (line.split() for line in text.splitlines() if line.startswith((" backend", " cpu  ")))
     assert (header[1:6], row[1:5]) == (["pass", "less", "severe", "known", "fail"], ["0", "2", "0", "1"])
-    assert text.index("wrong output: 1 check") < text.index("nan_lost: 2 checks, whose numbers are right")
+    assert text.index("wrong output: 1 check") < text.index("NaN in an input is lost: 2 checks whose numbers are right")
 
 
 def test_the_table_counts_a_regression_that_is_no_failure():
-    table, untested = review(make_run(make_result("unsupported")), [make_result()]).summary.sections[:2]
+    table, untested = review(make_run(make_result("unsupported")), [make_result()]).sections[1:3]
     assert (table.columns[-1], table.rows[0][-1]) == ("fail the job", "1")
     assert untested.items[-1].title == "cpu did not execute 1 of 1 checks"
 
@@ -63,7 +61,20 @@ def test_of_many_guards_only_those_that_act_get_a_line():
     results = [make_result("fail", A), make_result("pass", A, guard="cast-mask"), make_result("pass", B)]
     text = screen(make_run(*results, *(make_result("pass", B, guard=each) for each in guards[1:]), guards=guards))
     assert "cast-mask is needed on cpu: it fixes 1 check and breaks 0" in text
-    assert "no effect on cpu-test: repeat-kv, contiguous-qkv\n no reason to drop contiguous-qkv" in text
+    assert "no effect on cpu-test: repeat-kv, contiguous-qkv\n the advice holds for cpu-test alone" in text
+
+
+@pytest.mark.parametrize(
+    ("platform", "guards", "is_said"),
+    [("cpu-test", 3, False), ("cuda-sm90", 3, False), ("rocm-gfx942", 3, True), ("cpu-test", 1, True)],
+)
+def test_rocm_is_mentioned_only_on_rocm_or_to_one_who_chose_its_guard(platform, guards, is_said):
+    names = ["contiguous-qkv", "repeat-kv", "cast-mask"][:guards]
+    run = make_run(
+        *(make_result(guard=each, kernel="math") for each in (None, *names)), guards=names, platform=platform
+    )
+    run.header.unavailable = {"other": "needs a CUDA or ROCm device, and the device is this"}
+    assert ["ROCm" in text for text in (screen(run), markdown([review(run)]))] == [is_said] * 2
 
 
 @pytest.mark.parametrize(

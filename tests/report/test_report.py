@@ -1,14 +1,17 @@
 import csv
 import io
-import re
 from xml.etree import ElementTree
+
+import pytest
 
 from builders import check_here, make_result, make_run, review
 from sample_kernels import correct
-from sdpa_cases import grid
+from sdpa_cases import grid, suite
+from sdpa_cases.selection import matching
 from sdpa_harness.report.causes import failure_lines
-from sdpa_harness.report.formats import csv_table, junit, markdown
-from sdpa_harness.results.records import Finding
+from sdpa_harness.report.formats import csv_table, junit
+from sdpa_harness.report.wording import describe_fault
+from sdpa_harness.results.records import FINDING_KINDS, Finding
 
 HOSTILE = "=cmd|' /C x'!A0 @me <b>`a`</b> [x](http://y) ]]> \x00\x1b\n# title"
 
@@ -23,8 +26,11 @@ def test_failures_are_grouped_by_what_sets_them_apart():
         make_result("fail" if case.problem.dtype == "bf16" and case.problem.grads else "pass", case.id, rerun=case.id)
         for case in cases
     ]
-    (group,) = review_of(results).summary.sections[-1].items
-    assert group.title == "cpu, backward, bf16: wrong output: 6 checks"
+    (group,) = review_of(results).sections[0].items
+    assert (group.title, group.remark) == (
+        "cpu: wrong output when the dtype is bf16 and gradients are needed",
+        "6 checks",
+    )
     assert group.lines[-1] == "rerun: bf16-b2-h3-lq4-lk4-d16-grad:qkv"
 
 
@@ -34,8 +40,8 @@ def test_one_fault_is_one_group_across_guards_and_the_default_backend():
         for backend in ("cpu", "default")
         for guard in (None, "expand-mask")
     ]
-    (group,) = review_of(results).summary.sections[-1].items
-    assert group.title == "cpu and default: wrong output: 4 checks"
+    (group,) = review_of(results).sections[0].items
+    assert (group.title, group.remark) == ("cpu and default: wrong output", "4 checks")
 
 
 def test_a_failure_says_where_in_the_tensor_it_lies():
@@ -48,35 +54,45 @@ def test_a_failure_says_where_in_the_tensor_it_lies():
     assert "where in out: item 1 (of 0-1); all heads; rows 64-95 (of 0-95); all features" in lines
 
 
-def test_markdown_puts_the_verdict_first_and_names_in_code_spans():
-    text = markdown([review_of([make_result("fail", backend="@me:`a`|<b>")])])
-    assert text.startswith("# SDPA harness: FAILED")
-    assert "| `` @me:`a`\\|<b> `` |" in text
+def test_a_second_fault_with_the_same_symptom_does_not_hide_the_condition():
+    cases = grid(q_len=list(range(20, 60)), v_layout=["contiguous", "padded"])
+    is_wrong = [case.layouts.v == "padded" or case.problem.q_len == 20 for case in cases]
+    results = [make_result("fail" if wrong else "pass", case.id) for case, wrong in zip(cases, is_wrong, strict=True)]
+    (cause,) = review_of(results).causes
+    assert cause.title == "cpu: wrong output, mostly when K and V strides differ"
+    assert cause.example.result.case.endswith("v:padded")
 
 
-def test_no_users_text_is_live_in_markdown():
-    failure = make_result("error", backend=HOSTILE, guard=HOSTILE, log=HOSTILE, kernel=HOSTILE)
-    failure.findings = [Finding("exception", HOSTILE)]
-    run = make_run(failure, make_result("unsupported", reason=HOSTILE), platform=HOSTILE)
-    run.header.suite = HOSTILE
-    text = markdown([review(run)] * 2)
-    live = [re.sub(r"(`+).*?(?<!`)\1(?!`)", "", line) for line in text.splitlines() if not line.startswith("    ")]
-    assert "@me" in text
-    assert not [line for line in live if re.search("@me|<b>|http|# title", line)]
+@pytest.mark.parametrize(
+    ("where", "words"),
+    [
+        ("kv_len=129..", "there are more than 128 keys"),
+        ("kv_len%16=1..", "the number of keys is no multiple of 16"),
+        ("is_causal=true and lengths_differ=true", "the call is causal and the numbers of queries and keys differ"),
+        ("mask_broadcasts_rows=true", "the mask has one row for all queries"),
+        ("v_not_contiguous=true", "V is not contiguous"),
+        ("gqa=true", "K and V have fewer heads than Q"),
+        ("dtype=bf16 and has_mask=true", "the dtype is bf16 and there is a mask"),
+    ],
+)
+def test_the_condition_of_a_fault_is_found_in_the_default_suite(where, words):
+    wrong = set(matching(suite("smoke"), [where]))
+    (cause,) = review_of([make_result("fail" if case in wrong else "pass", case.id) for case in suite("smoke")]).causes
+    assert cause.title == f"cpu: wrong output when {words}"
 
 
-def test_markdown_fits_a_comment_however_much_failed():
-    def failure(number):
-        result = make_result("error", backend=f"kernel{number}", rerun=f"command{number}")
-        result.findings = [Finding("exception", "\N{SNOWMAN}" * 500)] * 5
-        return result
+def test_every_kind_of_finding_has_words():
+    assert [kind for kind in FINDING_KINDS if " " not in describe_fault(Finding(kind, ""))] == []
 
-    crowded = review_of(map(failure, range(25)))
-    for runs in (1, 6, 150):
-        text = markdown([crowded] * runs)
-        assert len(text.encode()) < 65_536
-        assert text.startswith("# SDPA harness: FAILED")
-        assert "rerun: command0" in text or "does not fit" in text
+
+def test_a_junit_file_that_would_be_too_large_has_a_test_for_each_cause(monkeypatch):
+    cases = grid(seed=list(range(200)))
+    report = review_of([make_result("fail" if at % 2 else "pass", case.id) for at, case in enumerate(cases)])
+    monkeypatch.setattr("sdpa_harness.report.formats._MAX_JUNIT_BYTES", 5000)
+    text = junit([report])
+    assert len(text) < 5000
+    tests = {test.get("name"): len(test) for test in ElementTree.fromstring(text).iter("testcase")}
+    assert tests == {"cpu: wrong output": 1, "all checks: passed": 0}
 
 
 def test_junit_counts_what_fails_the_job_and_keeps_text():

@@ -10,6 +10,7 @@ from sdpa_cases import Case
 from sdpa_harness.checks.check import Check
 from sdpa_harness.diagnose import shrink
 from sdpa_harness.diagnose.diagnosis import one_of_each_group
+from sdpa_harness.report.briefing import Briefing
 from sdpa_harness.results.baseline import find_baseline
 from sdpa_harness.results.failures import failure_of, is_same_fault
 from sdpa_harness.results.migrations import upgrade_result
@@ -53,8 +54,8 @@ def failure(message, rows=4):
 
 def test_a_report_has_one_group_for_each_cause():
     results = [failure(message, rows) for rows, message in enumerate((each for line in CAUSES for each in line), 1)]
-    (section,) = (each for each in review(make_run(*results)).summary.sections if each.urgent)
-    assert sorted(int(item.title.split()[-2]) for item in section.items) == sorted(map(len, CAUSES))
+    (section,) = Briefing([review(make_run(*results))]).sections
+    assert sorted(int(item.remark.split()[0]) for item in section.items) == sorted(map(len, CAUSES))
     assert any("query is not correctly aligned" in item.title for item in section.items)
     assert len(one_of_each_group(results)) == len(CAUSES)
 

@@ -309,7 +309,7 @@ def test_one_unexplained_finding_keeps_a_result_unknown():
 def test_an_issue_looks_fixed_only_if_each_check_that_it_failed_now_passes(before, now, looks_fixed):
     cases = [Case.of(q_len=rows).id for rows in (3, 4)]
     old = [make_result(before, case, known="theirs" if before == "fail" else None) for case in cases]
-    summary = review(make_run(make_result(case=cases[0]), make_result(now, cases[1])), old).summary
+    summary = review(make_run(make_result(case=cases[0]), make_result(now, cases[1])), old).sections
     assert ("theirs: looks fixed" in str(summary)) == looks_fixed
 
 

@@ -109,7 +109,7 @@ def test_nothing_covers_the_wrong_numbers_of_a_captured_program(cli_here):
 def test_nan_that_was_injected_and_lost_is_only_mentioned_on_a_capture(cli_here, kernel):
     kernel("out = out.nan_to_num()")
     done = cli_here(*capture(), *OWN)
-    assert (done.returncode, "nan_lost" in done.stdout) == (0, True)
+    assert (done.returncode, "NaN in an input is lost" in done.stdout) == (0, True)
     assert cli_here("run", "--case", CASE, *OWN).returncode == 1
 
 
@@ -220,7 +220,7 @@ def test_a_gate_holds_its_guard_against_the_same_check_without_it(before, now, e
 
 
 def test_advice_to_drop_a_guard_names_its_platform():
-    summary = str(review(make_run(make_result(), make_result(guard="mine:guard"))).summary)
+    summary = str(review(make_run(make_result(), make_result(guard="mine:guard"))).sections)
     assert "not needed on cpu-test" in summary
     assert "holds for cpu-test alone" in summary
 
@@ -286,7 +286,7 @@ def test_one_fault_is_one_group_whatever_it_does_to_the_numbers():
     ]
     results[0].findings.append(replace(results[0].findings[0], tensor="dv"))
     (cause,) = review(make_run(*results)).causes
-    assert cause.title in ("cpu, K and V strides differ: wrong output", "cpu, v_layout=padded: wrong output")
+    assert cause.title == "cpu: wrong output when K and V strides differ"
 
 
 def test_one_failing_case_names_no_axis():

@@ -66,7 +66,7 @@ def suite(name: str | os.PathLike[str]) -> list[Case]:
         return in_running_order(from_capture(name))
     if ":" in name:
         return in_running_order(from_module(name))
-    raise CaseError(f"{unknown('suite', name, SUITES)}, a .toml file, a capture, or module:name")
+    raise CaseError(unknown("suite", name, SUITES, ", a .toml file, a capture, or module:name"))
 
 
 def in_running_order(cases: Iterable[Case]) -> list[Case]:

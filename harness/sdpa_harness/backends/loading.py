@@ -122,7 +122,7 @@ def _hint(target: Target, error: BaseException) -> str:
     if isinstance(error, AttributeError) and module in sys.modules:
         members = vars(sys.modules[module]).items()
         own = [name for name, member in members if callable(member) and getattr(member, "__module__", None) == module]
-        return f"{suggestion(attribute, own)}; choose from {', '.join(own)}" if own else ""
+        return f"; choose from {', '.join(own)}{suggestion(attribute, own)}" if own else ""
     if "/" in module or module.endswith(".py"):
         return "; name a module as in an import, such as kernels.flash:attention"
     if isinstance(error, ModuleNotFoundError) and error.name and f"{module}.".startswith(f"{error.name}."):

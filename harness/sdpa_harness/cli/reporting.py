@@ -87,7 +87,7 @@ def _add_options(run: Run, gate: str | None, require: Sequence[str] | None, fail
     guards = {*run.header.guards, *(each.guard for each in run.results if each.guard)}
     if gate is not None and gate not in guards:
         choices = ", ".join(sorted(guards)) or "none"
-        raise UsageError(f"the run has no guard {gate!r}{suggestion(gate, guards)}; choose from {choices}")
+        raise UsageError(f"the run has no guard {gate!r}; choose from {choices}{suggestion(gate, guards)}")
     run.header.gate = gate or run.header.gate
     run.header.required += require or ()
     run.header.fail_on += [change.value for change in fail_on or ()]
@@ -99,7 +99,7 @@ def _prepare_formats(out: Path | None, formats: list[str] | None) -> list[str]:
         raise UsageError("--format needs --out")
     chosen = formats or list(REPORT_FILES)
     if others := set(chosen) - REPORT_FILES.keys():
-        raise UsageError(f"{unknown('format', min(others), REPORT_FILES)}, one to a --format")
+        raise UsageError(unknown("format", min(others), REPORT_FILES, ", one to a --format"))
     if out:
         delete_own_files(out / REPORT_FILES[name] for name in chosen)
     return chosen
@@ -168,9 +168,8 @@ def coverage(
     names = [each.backend for each in found]
     for name in backend or ():
         if name not in names:
-            raise UsageError(
-                f"no checks of the backend {name!r}{suggestion(name, names)}; choose from {', '.join(names)}"
-            )
+            choices = ", ".join(names) + suggestion(name, names)
+            raise UsageError(f"no checks of the backend {name!r}; choose from {choices}")
     chosen, console = [each for each in found if each.backend in (backend or names)], plain_console()
     if not run:
         console.print(f"suite {suite}, judged from torch's source: nothing was executed")

@@ -81,7 +81,7 @@ class Registry:
             return LibraryBackend(name, description, function_of(library), why_unusable=lambda device: adapter)
         if name not in self.names():
             hint = f"for an entry of your own, name the module that registers it in {PLUGINS}"
-            raise UsageError(f"{unknown('backend', name, self.names())}; {hint}")
+            raise UsageError(unknown("backend", name, self.names(), f"; {hint}"))
         return _Entry(self, adapter, name.removeprefix(f"{library}-"))
 
 

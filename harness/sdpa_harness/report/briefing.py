@@ -83,9 +83,11 @@ class Briefing:
             if (cause.example.is_newly_accepted if newly_accepted else cause.example.fails_the_job)
         ]
         found.sort(key=lambda pair: pair[1].importance())
-        return [self._cause_item(alike) for alike in group_by(found, lambda pair: pair[1].identity).values()]
+        groups = group_by(found, lambda pair: pair[1].identity).values()
+        headlines = Counter(alike[0][1].headline for alike in groups)
+        return [self._cause_item(alike, is_unique=headlines[alike[0][1].headline] == 1) for alike in groups]
 
-    def _cause_item(self, alike: list[tuple[str, Cause]]) -> Item:
+    def _cause_item(self, alike: list[tuple[str, Cause]], *, is_unique: bool) -> Item:
         name, cause = alike[0]
         report, members = self.runs[name], [check for _, each in alike for check in each.members]
         where = report.platform_in_words
@@ -101,7 +103,8 @@ class Briefing:
             remark += ", which passed in the baseline" + (f" with torch {then}" if then != now else "")
         lines = [*evidence(cause.example), *_remedies(report, cause)]
         command = cause.example.result.rerun or report.run.header.command(cause.example.result)
-        return Item(cause.title, [*lines[: 2 if self.is_matrix else 3], f"rerun: {command}"], remark)
+        lines = [*lines[: 2 if self.is_matrix else 3], f"rerun: {command}"]
+        return Item(cause.headline if is_unique else cause.title, lines, remark)
 
     @cached_property
     def matrix(self) -> Section:

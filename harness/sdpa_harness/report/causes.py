@@ -178,12 +178,13 @@ class Cause(NamedTuple):
     change: Change | None
     example: JudgedCheck
     members: Sequence[JudgedCheck]
+    headline: str  # This is the title without the error's message.
 
     @property
     def identity(self) -> Hashable:
         """Causes of different runs are one if this is equal."""
         result = self.example.result
-        return (self.title, self.change, self.example.verdict, failure_of(result) or short_reason(result))
+        return (self.headline, self.change, self.example.verdict, failure_of(result) or short_reason(result))
 
     def importance(self) -> tuple[int, bool, int]:
         return (self.example.verdict, self.example.result.is_less_severe, -len(self.members))
@@ -210,7 +211,15 @@ def _split_by_cause(checks: dict[CheckKey, JudgedCheck], change: Change | None, 
 
     for group in group_results([check.result for check in checks.values()], run, identity):
         example, members = checks[group.example.key], [checks[result.key] for result in group.members]
-        yield Cause(group.title(_cause_label(example, change)), change, example, members)
+        headline, message = group.title(_cause_label(example, change)), _error_or_reason(example.result)
+        title = f"{headline} ({message})" if message and message not in headline else headline
+        yield Cause(title, change, example, members, headline)
+
+
+def _error_or_reason(result: Result) -> str:
+    if not result.findings:
+        return short_reason(result)
+    return failure_label(result) if main_finding(result).kind in ERROR_KINDS else ""
 
 
 def _cause_label(check: JudgedCheck, change: Change | None) -> str:
@@ -240,7 +249,7 @@ def count_in_words(checks: Sequence[JudgedCheck]) -> str:
 
 def cause_items(causes: Sequence[Cause], header: RunHeader, most: int = MAX_ITEMS) -> list[Item]:
     items = []
-    for title, _, check, members in causes[:most]:
+    for title, _, check, members, _ in causes[:most]:
         result, lines = check.result, [describe_change(check)]
         if check.why_expected and check.why_expected not in title:
             title += f" ({check.why_expected})"

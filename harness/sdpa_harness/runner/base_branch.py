@@ -80,9 +80,8 @@ class BaseBranch:
             ]
         self._issues = [issue for issue in issues if issue.applies_in(header.environment)]
         notes = {issue.id: issue.note for issue in self._issues}
-        self._judge = Judge(
-            replace(header, gate=on_base("gate", header.gate), fail_on=[], issues=notes), baseline, keys
-        )
+        their_header = replace(header, gate=on_base("gate", header.gate), fail_on=[], issues=notes)
+        self._judge = Judge(their_header, baseline, keys)
 
     def would_fail(self, result: Result, ungated: Result | None) -> bool:
         """Returns whether the check fails the job under the base branch's rules."""
