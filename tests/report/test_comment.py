@@ -74,7 +74,12 @@ def test_a_matrix_says_why_a_run_has_no_verdict():
 def test_a_passing_comment_says_what_is_fixed_and_whether_the_teams_workaround_is_needed():
     run = make_run(make_result(), make_result(guard="mine:guard"))
     _, verdict, _ = lines_in_view(markdown([review(run, [make_result("fail")])]))
-    assert "This fixes 1 check that failed in the baseline. The workaround mine:guard is not needed on cpu." in verdict
+    assert "This fixes 1 check that failed in the baseline." in verdict
+    assert verdict.endswith("The workaround mine:guard is not needed on cpu-test.")
+    results = [make_result(backend="math"), make_result(backend="math", guard="mine:guard")]
+    results += [make_result("fail", known="theirs"), make_result(guard="mine:guard")]
+    _, verdict, _ = lines_in_view(markdown([review(run), review(make_run(*results, rules={"label": "rocm"}))]))
+    assert verdict.endswith("is not needed on cpu-test, torch 2.13.0+cpu, and needed on rocm.")
 
 
 def test_our_sentences_are_prose():

@@ -34,6 +34,9 @@ _SCREEN_LIMITS = (
     *((6, 1, 3), (4, 1, 2), (2, 1, 1), (1, 1, 1), (1, 1, 0), (1, 0, 0)),
 )
 _LIMITS_WITH_A_MODEL = (6, 3, 8)  # A user's model and patch get their answers, even if those need more than a screen.
+# A platform's verdict on a guard is the first of these that any of its backends has.
+_GUARD_VERDICTS = ("mixed", "needed", "harmful", "ineffective", "inconclusive", "not needed", "idle", "untested")
+_PLAINER = {"idle": "idle (it changes no call)", "mixed": "needed but also harmful"}
 _IN_THE_BASELINE = {
     Change.WORSE: "failed less badly in the baseline",
     Change.OTHER_FAILURE: "failed in another way in the baseline",
@@ -127,10 +130,15 @@ class Briefing:
             yield "No GPU kernel ran"
         if fixed := sum(report.judgement.changes.get(Change.FIXED, 0) for report in reports):
             yield f"This fixes {format_checks(fixed)} that failed in the baseline"
-        own = (each for report in reports for each in report.judgement.guards if _is_users(each.guard, report))
-        for guard, verdicts in group_by(own, lambda each: each.guard).items():
-            words = group_by(verdicts, lambda each: each.word)
-            said = [f"{word} on {format_modules([each.backend for each in words[word]])}" for word in words]
+        advice: dict[str, dict[str, list[str]]] = {}  # For each guard and verdict, these are the platforms.
+        for name, report in self.runs.items():
+            own = [each for each in report.judgement.guards if _is_users(each.guard, report)]
+            for guard, verdicts in group_by(own, lambda each: each.guard).items():
+                word = min((each.word for each in verdicts), key=_GUARD_VERDICTS.index)
+                where = name if self.is_matrix else report.run.header.environment.platform
+                advice.setdefault(guard, {}).setdefault(word, []).append(where)
+        for guard, places in advice.items():
+            said = [f"{_PLAINER.get(word, word)} on {format_modules(places[word], separator='; ')}" for word in places]
             yield f"The workaround {guard} is {', and '.join(said)}"
 
     def whole_report(self) -> Summary:

@@ -109,6 +109,8 @@ def failure_lines(result: Result) -> list[str]:
         lines.append(f"the model's output differs from MATH's by {result.model.difference:.2g} of its largest element")
     if not result.model or any(finding.kind in ERROR_KINDS for finding in result.findings):  # Loading a model is noisy.
         lines += [Quoting.of("it printed: ", line) for line in _printed(result)[-_LOG_LINES:]]
+    if result.fixed_by:
+        lines.append(f"it passes with the workaround {' or '.join(result.fixed_by)}")
     if not origin_of(result.backend).is_users_code:  # The reports are on other kernels.
         lines += bug_report_lines(result.case)
     return [*lines, f"rerun: {result.rerun}"] if result.rerun else lines
