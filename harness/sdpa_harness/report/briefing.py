@@ -34,6 +34,9 @@ _SCREEN_LIMITS = (
     *((6, 1, 3), (4, 1, 2), (2, 1, 1), (1, 1, 1), (1, 1, 0), (1, 0, 0)),
 )
 _LIMITS_WITH_A_MODEL = (6, 3, 8)  # A user's model and patch get their answers, even if those need more than a screen.
+# A platform's verdict on a guard is the first of these that any of its backends has.
+_GUARD_VERDICTS = ("mixed", "needed", "harmful", "ineffective", "inconclusive", "not needed", "idle", "untested")
+_PLAINER = {"idle": "idle (it changes no call)", "mixed": "needed but also harmful"}
 _IN_THE_BASELINE = {
     Change.WORSE: "failed less badly in the baseline",
     Change.OTHER_FAILURE: "failed in another way in the baseline",
@@ -83,9 +86,11 @@ class Briefing:
             if (cause.example.is_newly_accepted if newly_accepted else cause.example.fails_the_job)
         ]
         found.sort(key=lambda pair: pair[1].importance())
-        return [self._cause_item(alike) for alike in group_by(found, lambda pair: pair[1].identity).values()]
+        groups = group_by(found, lambda pair: pair[1].identity).values()
+        headlines = Counter(alike[0][1].headline for alike in groups)
+        return [self._cause_item(alike, is_unique=headlines[alike[0][1].headline] == 1) for alike in groups]
 
-    def _cause_item(self, alike: list[tuple[str, Cause]]) -> Item:
+    def _cause_item(self, alike: list[tuple[str, Cause]], *, is_unique: bool) -> Item:
         name, cause = alike[0]
         report, members = self.runs[name], [check for _, each in alike for check in each.members]
         where = report.platform_in_words
@@ -101,7 +106,8 @@ class Briefing:
             remark += ", which passed in the baseline" + (f" with torch {then}" if then != now else "")
         lines = [*evidence(cause.example), *_remedies(report, cause)]
         command = cause.example.result.rerun or report.run.header.command(cause.example.result)
-        return Item(cause.title, [*lines[: 2 if self.is_matrix else 3], f"rerun: {command}"], remark)
+        lines = [*lines[: 2 if self.is_matrix else 3], f"rerun: {command}"]
+        return Item(cause.headline if is_unique else cause.title, lines, remark)
 
     @cached_property
     def matrix(self) -> Section:
@@ -124,10 +130,15 @@ class Briefing:
             yield "No GPU kernel ran"
         if fixed := sum(report.judgement.changes.get(Change.FIXED, 0) for report in reports):
             yield f"This fixes {format_checks(fixed)} that failed in the baseline"
-        own = (each for report in reports for each in report.judgement.guards if _is_users(each.guard, report))
-        for guard, verdicts in group_by(own, lambda each: each.guard).items():
-            words = group_by(verdicts, lambda each: each.word)
-            said = [f"{word} on {format_modules([each.backend for each in words[word]])}" for word in words]
+        advice: dict[str, dict[str, list[str]]] = {}  # For each guard and verdict, these are the platforms.
+        for name, report in self.runs.items():
+            own = [each for each in report.judgement.guards if _is_users(each.guard, report)]
+            for guard, verdicts in group_by(own, lambda each: each.guard).items():
+                word = min((each.word for each in verdicts), key=_GUARD_VERDICTS.index)
+                where = name if self.is_matrix else report.run.header.environment.platform
+                advice.setdefault(guard, {}).setdefault(word, []).append(where)
+        for guard, places in advice.items():
+            said = [f"{_PLAINER.get(word, word)} on {format_modules(places[word], separator='; ')}" for word in places]
             yield f"The workaround {guard} is {', and '.join(said)}"
 
     def whole_report(self) -> Summary:

@@ -109,6 +109,8 @@ def failure_lines(result: Result) -> list[str]:
         lines.append(f"the model's output differs from MATH's by {result.model.difference:.2g} of its largest element")
     if not result.model or any(finding.kind in ERROR_KINDS for finding in result.findings):  # Loading a model is noisy.
         lines += [Quoting.of("it printed: ", line) for line in _printed(result)[-_LOG_LINES:]]
+    if result.fixed_by:
+        lines.append(f"it passes with the workaround {' or '.join(result.fixed_by)}")
     if not origin_of(result.backend).is_users_code:  # The reports are on other kernels.
         lines += bug_report_lines(result.case)
     return [*lines, f"rerun: {result.rerun}"] if result.rerun else lines
@@ -178,12 +180,13 @@ class Cause(NamedTuple):
     change: Change | None
     example: JudgedCheck
     members: Sequence[JudgedCheck]
+    headline: str  # This is the title without the error's message.
 
     @property
     def identity(self) -> Hashable:
         """Causes of different runs are one if this is equal."""
         result = self.example.result
-        return (self.title, self.change, self.example.verdict, failure_of(result) or short_reason(result))
+        return (self.headline, self.change, self.example.verdict, failure_of(result) or short_reason(result))
 
     def importance(self) -> tuple[int, bool, int]:
         return (self.example.verdict, self.example.result.is_less_severe, -len(self.members))
@@ -210,7 +213,15 @@ def _split_by_cause(checks: dict[CheckKey, JudgedCheck], change: Change | None, 
 
     for group in group_results([check.result for check in checks.values()], run, identity):
         example, members = checks[group.example.key], [checks[result.key] for result in group.members]
-        yield Cause(group.title(_cause_label(example, change)), change, example, members)
+        headline, message = group.title(_cause_label(example, change)), _error_or_reason(example.result)
+        title = f"{headline} ({message})" if message and message not in headline else headline
+        yield Cause(title, change, example, members, headline)
+
+
+def _error_or_reason(result: Result) -> str:
+    if not result.findings:
+        return short_reason(result)
+    return failure_label(result) if main_finding(result).kind in ERROR_KINDS else ""
 
 
 def _cause_label(check: JudgedCheck, change: Change | None) -> str:
@@ -240,7 +251,7 @@ def count_in_words(checks: Sequence[JudgedCheck]) -> str:
 
 def cause_items(causes: Sequence[Cause], header: RunHeader, most: int = MAX_ITEMS) -> list[Item]:
     items = []
-    for title, _, check, members in causes[:most]:
+    for title, _, check, members, _ in causes[:most]:
         result, lines = check.result, [describe_change(check)]
         if check.why_expected and check.why_expected not in title:
             title += f" ({check.why_expected})"
