@@ -60,7 +60,7 @@ jobs:
       - name: Make a fresh environment
         if: ${{ !matrix.container }}
         run: |
-          python3 -m venv "$RUNNER_TEMP/venv"
+          python3 -m venv --clear "$RUNNER_TEMP/venv"
           echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
       - name: Install the leg's packages
         if: matrix.install
@@ -72,12 +72,14 @@ jobs:
         env:
           SDPA_ARGS: ${{ inputs.args }} ${{ matrix.args }}
           SDPA_SHARD: ${{ matrix.shard }}
+          # A self-hosted runner cannot delete what an earlier job wrote as a container's root, so the name is new.
+          SDPA_FOLDER: ${{ runner.temp }}/${{ matrix.artifact }}.${{ github.run_id }}.${{ github.run_attempt }}
         run: '"$SDPA_PYTHON" -m sdpa_harness.github shard'
       - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: ${{ matrix.artifact }}
-          path: ${{ runner.temp }}/sdpa-shard
+          path: ${{ runner.temp }}/${{ matrix.artifact }}.${{ github.run_id }}.${{ github.run_attempt }}
           overwrite: ${{ github.run_attempt != '1' }}
           retention-days: 7
 

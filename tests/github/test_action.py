@@ -10,6 +10,8 @@ from team_repository import CHECK, COMMENT, KERNEL, SETTINGS, WRONG_KERNEL, Rend
 from workflow_runner import git
 
 from folders import ROOT
+from sdpa_harness.errors import UsageError
+from sdpa_harness.github import job
 from warm_python import SOURCE_PATH
 
 SINGLE, MATRIX = examples(CHECK)
@@ -200,7 +202,8 @@ def test_a_wrong_comment_input_is_refused(repository, value, message):
 
 @pytest.mark.slow
 def test_a_matrix_is_one_comment(repository):
-    run = repository.push({CHECK: MATRIX}).execute(lambda name, matrix: matrix["torch"] == "2.8.0")
+    run = repository.push({CHECK: MATRIX.replace("ubuntu-latest", "self-hosted")})
+    run.execute(lambda name, matrix: matrix["torch"] == "2.8.0")
     assert (run.exit_codes, repository.comment.verdict) == ([0], "INCOMPLETE")
     assert "1 of the 2 jobs" in repository.comment.text
     assert (run.execute().exit_codes, repository.comment.verdict) == ([0, 0], "OK")
@@ -246,3 +249,11 @@ def test_our_own_workflows_check_with_one_token_and_post_with_another(repository
     run = repository.push({"README.md": "A kernel."}).execute()
     assert (run.exit_codes, github.comments) == ([0], [])
     assert (repository.after(run).execute().exit_codes, repository.comment.verdict) == ([0], "OK")
+
+
+def test_a_job_without_torch_is_told_so(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(UsageError):
+        job.run_checks("", [], tmp_path)
+    with pytest.raises(UsageError, match="python3 has no torch"):
+        job.read_report(tmp_path)

@@ -105,8 +105,10 @@ class WorkflowRun:
 
     def _run_job(self, name, spec, contexts, permissions):
         folder = Path(tempfile.mkdtemp(dir=self.folder))
-        for part in ("work", "temp", "bin", "home"):
-            (folder / part).mkdir()
+        # At worst, a self-hosted runner keeps the temporary files of all its earlier jobs.
+        temp = (folder if expand(spec["runs-on"], contexts) == "ubuntu-latest" else self.folder) / "temp"
+        for part in (folder / "work", folder / "bin", folder / "home", temp):
+            part.mkdir(exist_ok=True)
         (folder / "event.json").write_text(json.dumps(self.event))
         scripts = {
             "python3": f'[ "$2" = venv ] && exec echo "python3 $*"\nexec "{sys.executable}" "$@"',
@@ -119,11 +121,11 @@ class WorkflowRun:
         env = {key: value for key, value in os.environ.items() if not key.startswith(("GITHUB_", "GIT_", "PYTEST_"))}
         env |= {f"GITHUB_{key.upper()}": str(value) for key, value in context.items()}
         env |= {"PATH": f"{folder / 'bin'}:{env['PATH']}", "PYTHONPATH": SOURCE_PATH, "HOME": str(folder / "home")}
-        env |= {"GITHUB_ACTIONS": "true", "RUNNER_TEMP": str(folder / "temp"), "CUDA_VISIBLE_DEVICES": ""}
+        env |= {"GITHUB_ACTIONS": "true", "RUNNER_TEMP": str(temp), "CUDA_VISIBLE_DEVICES": ""}
         env |= {"no_proxy": "127.0.0.1"} | expand(spec.get("env", {}), contexts)
         context["token"] = self.github.token(permissions)
         container = {"id": "1"} if expand(spec.get("container"), contexts) else None
-        contexts |= {"github": context, "runner": {"temp": folder / "temp"}, "job": {"container": container}}
+        contexts |= {"github": context, "runner": {"temp": temp}, "job": {"container": container}}
         self.jobs.append(job := Job(name, contexts["matrix"], folder, context, env))
         job.exit_code, contexts = self._run_steps(job, spec["steps"], contexts, action=None)
         job.outputs = expand(spec.get("outputs", {}), contexts)

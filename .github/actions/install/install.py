@@ -41,7 +41,7 @@ def install() -> str:
 if sys.version_info < (3, 10):  # noqa: UP036
     sys.exit(f"sdpa-harness needs Python 3.10 or later, and the job's python3 is {sys.version.split()[0]}")
 if os.environ["CONTAINER"] and shutil.which("git"):
-    # Another user owns the checkout, so git refuses to read it. The container's home lasts for this job only.
+    # Another user owns the checkout, so git refuses to read it. The container's home is a temporary folder.
     subprocess.run(["git", "config", "--global", "--add", "safe.directory", "*"], check=True)
 with open(os.environ["GITHUB_ENV"], "a") as variables:
     print(f"SDPA_PYTHON={sys.executable if find_spec('sdpa_harness') else install()}", file=variables)

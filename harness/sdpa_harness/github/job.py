@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import sys
 from collections import deque
+from importlib.util import find_spec
 from pathlib import Path
 
 from rich.text import Text
@@ -29,7 +30,6 @@ def event() -> Json:
 
 
 def temporary(name: str) -> Path:
-    """Returns a path in the folder that the runner empties for each job."""
     return Path(os.environ["RUNNER_TEMP"], name)
 
 
@@ -65,6 +65,8 @@ def _append(variable: str, text: str) -> None:
 
 def run_checks(typed: str, options: list[str], folder: Path) -> int:
     """Runs `sdpa-harness run` and returns its exit code. If it leaves no report, the folder says why."""
+    if not find_spec("torch"):
+        raise leave_error(folder, "the job's python3 has no torch; install it in an earlier step")
     try:
         words = [*shlex.split(typed), *options, f"--out={folder}"]
     except ValueError as error:

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -74,7 +75,9 @@ def plan() -> int:
 
 
 def shard() -> int:
-    code = job.run_checks(os.environ["SDPA_ARGS"], [f"--shard={os.environ['SDPA_SHARD']}"], job.temporary("sdpa-shard"))
+    code = job.run_checks(
+        os.environ["SDPA_ARGS"], [f"--shard={os.environ['SDPA_SHARD']}"], Path(os.environ["SDPA_FOLDER"])
+    )
     return 0 if code == 1 else code  # A wrong kernel is left to the report, which sees all shards.
 
 

@@ -20,10 +20,12 @@ def prepare() -> int:
             f"checks do not run on {name}, where a fork's code would get a token that can write."
             " Run them on pull_request, and post from workflow_run with `comment: only`"
         )
-    use = len(list(job.temporary("sdpa-runs").glob("*"))) + 1  # A job may use the action more than once.
     place = f"{os.environ['GITHUB_JOB']}.{int(os.environ['JOB_INDEX']) + 1}-of-{os.environ['JOB_TOTAL']}"
+    # A self-hosted runner cannot delete what an earlier job wrote as a container's root, so each job has its own folder.
+    parent = job.temporary(f"sdpa.{place}.{os.environ['GITHUB_RUN_ID']}.{os.environ['GITHUB_RUN_ATTEMPT']}")
+    use = len(list(parent.glob("*"))) + 1  # A job may use the action more than once.
     artifact = f"sdpa-run.{place}.{use}.{job.plain_name(os.environ['NAME'])}".rstrip(".")
-    folder = job.temporary("sdpa-runs") / artifact
+    folder = parent / artifact
     folder.mkdir(parents=True)
     job.set_output("artifact", artifact)
     job.set_output("folder", folder)
