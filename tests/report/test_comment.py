@@ -10,7 +10,7 @@ from rendered import html_of, lines_in_view, outside_code, text_of
 from sdpa_cases import grid
 from sdpa_harness.report.comment import markdown
 from sdpa_harness.report.escaping import cell, prose, without_paths
-from sdpa_harness.results.records import Finding
+from sdpa_harness.results.records import FINDING_KINDS, Finding
 
 pytest_plugins = ["builders"]
 
@@ -176,3 +176,14 @@ def test_the_users_frames_are_shown_and_no_path_of_the_runner(cli_here, tmp_path
     assert f"In theirs.py:11, in helper: {action}" in lines_in_view(text)
     assert "--known-issues known.toml" in text
     assert not re.search(rf"{re.escape(tmp_path.name)}|sdpa_harness/|site-packages", text)
+
+
+def test_a_fault_of_two_backends_is_one_cause():
+    _, cause, *rest = lines_in_view(markdown([leg(broken=["flash", "efficient"])]))
+    assert cause.startswith("efficient and flash: wrong output when K and V strides differ. 40 checks")
+    assert not any("wrong output" in line for line in rest)
+
+
+def test_a_kernel_that_is_wrong_in_many_ways_still_takes_15_lines():
+    results = [make_result("fail", case.id, kind=kind) for case, kind in zip(CASES, FINDING_KINDS, strict=False)]
+    assert len(lines_in_view(markdown([review(make_run(*results))]))) <= 15

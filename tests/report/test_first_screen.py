@@ -34,7 +34,7 @@ def test_it_fits_one_screen_and_keeps_its_order_however_much_is_wrong(backends, 
     run = make_run(*results)
     assert len(screen(run).splitlines()) <= MAX_LINES
     for text in (screen(run), markdown([review(run)])):
-        places = [text.index(each) for each in ("kernel0: wrong output", "again", "uite smoke", "No GPU kernel ran")]
+        places = [text.index(each) for each in (": wrong output", "again", "uite smoke", "No GPU kernel ran")]
         assert places == sorted(places)
 
 

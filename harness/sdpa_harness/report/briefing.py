@@ -18,6 +18,7 @@ from sdpa_harness.report.causes import (
     format_modules,
     group_by,
     number_repeats,
+    with_message,
 )
 from sdpa_harness.report.sections import Item, Section, first_items, shorten
 from sdpa_harness.report.summary import RunReport, Summary, overall_outcome
@@ -78,7 +79,7 @@ class Briefing:
         return [section for section in sections if section.items]
 
     def _causes(self, *, newly_accepted: bool) -> list[Item]:
-        """Runs that fail in the same way under the same condition share an item."""
+        """Runs and backends that fail in the same way under the same condition share an item."""
         found = [
             (name, cause)
             for name, report in self.runs.items()
@@ -86,11 +87,15 @@ class Briefing:
             if (cause.example.is_newly_accepted if newly_accepted else cause.example.fails_the_job)
         ]
         found.sort(key=lambda pair: pair[1].importance())
-        groups = group_by(found, lambda pair: pair[1].identity).values()
-        headlines = Counter(alike[0][1].headline for alike in groups)
-        return [self._cause_item(alike, is_unique=headlines[alike[0][1].headline] == 1) for alike in groups]
+        items, seen = [], set[tuple[str, str | None]]()
+        for alike in group_by(found, lambda pair: pair[1].identity).values():
+            targets = {(backend, cause.group.guard) for _, cause in alike for backend in cause.group.backends}
+            # One bug often shows in several ways, so a backend's further causes get less room.
+            items.append(self._cause_item(alike, is_minor=targets <= seen))
+            seen |= targets
+        return sorted(items, key=lambda item: item.is_minor)
 
-    def _cause_item(self, alike: list[tuple[str, Cause]], *, is_unique: bool) -> Item:
+    def _cause_item(self, alike: list[tuple[str, Cause]], *, is_minor: bool) -> Item:
         name, cause = alike[0]
         report, members = self.runs[name], [check for _, each in alike for check in each.members]
         where = report.platform_in_words
@@ -107,7 +112,9 @@ class Briefing:
         lines = [*evidence(cause.example), *_remedies(report, cause)]
         command = cause.example.result.rerun or report.run.header.command(cause.example.result)
         lines = [*lines[: 2 if self.is_matrix else 3], f"rerun: {command}"]
-        return Item(cause.headline if is_unique else cause.title, lines, remark)
+        backends = [backend for _, each in alike for backend in each.group.backends]
+        title = cause.group._replace(backends=backends).title(cause.what)
+        return Item(with_message(title, cause.example.result) if is_minor else title, lines, remark, is_minor)
 
     @cached_property
     def matrix(self) -> Section:

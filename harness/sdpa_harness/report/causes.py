@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from sdpa_cases.suites.regressions import names_of, reports
 from sdpa_harness.origins import origin_of
-from sdpa_harness.report.grouping import group_results, short_reason
+from sdpa_harness.report.grouping import Group, group_results, short_reason
 from sdpa_harness.report.sections import Item, Quoting
 from sdpa_harness.report.wording import describe_fault
 from sdpa_harness.results.failures import ERROR_KINDS, failure_of, faults, main_finding
@@ -180,13 +180,14 @@ class Cause(NamedTuple):
     change: Change | None
     example: JudgedCheck
     members: Sequence[JudgedCheck]
-    headline: str  # This is the title without the error's message.
+    group: Group
+    what: str  # This is the fault in words, without the error's message.
 
     @property
     def identity(self) -> Hashable:
-        """Causes of different runs are one if this is equal."""
-        result = self.example.result
-        return (self.headline, self.change, self.example.verdict, failure_of(result) or short_reason(result))
+        """Causes of different runs or backends are one if this is equal."""
+        failure = failure_of(self.example.result) or short_reason(self.example.result)
+        return (self.what, self.group.guard, self.group.when, self.change, self.example.verdict, failure)
 
     def importance(self) -> tuple[int, bool, int]:
         return (self.example.verdict, self.example.result.is_less_severe, -len(self.members))
@@ -213,15 +214,16 @@ def _split_by_cause(checks: dict[CheckKey, JudgedCheck], change: Change | None, 
 
     for group in group_results([check.result for check in checks.values()], run, identity):
         example, members = checks[group.example.key], [checks[result.key] for result in group.members]
-        headline, message = group.title(_cause_label(example, change)), _error_or_reason(example.result)
-        title = f"{headline} ({message})" if message and message not in headline else headline
-        yield Cause(title, change, example, members, headline)
+        what = _cause_label(example, change)
+        yield Cause(with_message(group.title(what), example.result), change, example, members, group, what)
 
 
-def _error_or_reason(result: Result) -> str:
-    if not result.findings:
-        return short_reason(result)
-    return failure_label(result) if main_finding(result).kind in ERROR_KINDS else ""
+def with_message(title: str, result: Result) -> str:
+    """Adds the error or the reason, which may be all that tells two causes apart."""
+    message = short_reason(result)
+    if result.findings:
+        message = failure_label(result) if main_finding(result).kind in ERROR_KINDS else ""
+    return title if message in title else f"{title} ({message})"
 
 
 def _cause_label(check: JudgedCheck, change: Change | None) -> str:
@@ -251,7 +253,7 @@ def count_in_words(checks: Sequence[JudgedCheck]) -> str:
 
 def cause_items(causes: Sequence[Cause], header: RunHeader, most: int = MAX_ITEMS) -> list[Item]:
     items = []
-    for title, _, check, members, _ in causes[:most]:
+    for title, _, check, members, *_ in causes[:most]:
         result, lines = check.result, [describe_change(check)]
         if check.why_expected and check.why_expected not in title:
             title += f" ({check.why_expected})"

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from urllib.parse import quote
 
 from sdpa_harness.report.briefing import Briefing
@@ -10,7 +11,7 @@ from sdpa_harness.report.sections import Item, Section, shorten
 from sdpa_harness.report.summary import RunReport
 
 MAX_BYTES = 65_000  # GitHub accepts 65,536 characters, and the action adds a marker.
-_CAUSES_IN_VIEW, _EXAMPLES_IN_VIEW, _ROWS_IN_VIEW = 6, 3, 6
+_CAUSES_IN_VIEW, _EXAMPLES_IN_VIEW, _ROWS_IN_VIEW = 4, 3, 6
 # These limits on the folded part are tried in turn until it fits: (items of a section, lines of an item).
 _FOLD_LIMITS = ((21, 40), (5, 20), (2, 8), (0, 0))
 # A sentence may start with a name, such as cpu, whose case must stay.
@@ -38,7 +39,7 @@ def _in_view(briefing: Briefing, link: str | None, commit: str | None) -> Iterat
         elif section is not briefing.sections[0]:
             yield f"## {section.title}"
         for item in shorten(section, _CAUSES_IN_VIEW, _EXAMPLES_IN_VIEW).items:
-            yield from _item(item)
+            yield from _item(replace(item, lines=[]) if item.is_minor else item)
         yield ""
     if briefing.is_matrix and briefing.sections and len(briefing.runs) <= _ROWS_IN_VIEW:
         yield from _table(briefing.matrix)

@@ -10,7 +10,7 @@ from sdpa_harness.report.wording import RANK_OF_CLAUSE, SIZE_CLAUSES, clauses_of
 from sdpa_harness.results.failures import failure_of, main_finding
 from sdpa_harness.results.records import GRADIENTS, Result, case_of
 
-_MAX_CLAUSES = 4
+_MAX_CLAUSES, _MAX_BACKENDS = 4, 4
 _MAX_PASSING = 2000  # A group is compared with a sample of about this many passing checks.
 # A condition that holds for this share of a group is named, if it leaves this many times fewer passing checks.
 _MOST, _SHARPER = 0.75, 4
@@ -18,13 +18,18 @@ _MAX_P_VALUE = 0.003  # A title has a clause only if its group is less likely th
 
 
 class Group(NamedTuple):
-    who: str
+    backends: Sequence[str]
+    guard: str | None
     when: str  # This is the condition as it ends a title, or empty.
     example: Result  # This is the group's smallest case.
     members: Sequence[Result]
 
     def title(self, what: str) -> str:
-        return f"{self.who}: {what}{self.when}"
+        *others, last = dict.fromkeys(self.backends)
+        if len(others) > _MAX_BACKENDS:
+            others, last = others[:_MAX_BACKENDS], f"{len(others) + 1 - _MAX_BACKENDS} more"
+        who = f"{', '.join(others)} and {last}" if others else last
+        return f"{who}{f' with {self.guard}' if self.guard else ''}: {what}{self.when}"
 
 
 def group_results(
@@ -52,10 +57,10 @@ def group_results(
     groups = []
     for (backend, guard, _), group in members.items():
         own = [result for result in group if (result.backend, result.guard) == (backend, guard)] or group
-        names = " and ".join(dict.fromkeys([backend, *(result.backend for result in group)]))
+        backends = list(dict.fromkeys([backend, *(result.backend for result in group)]))
         when, own = _condition(own, passing[backend, guard])
-        groups.append(Group(f"{names} with {guard}" if guard else names, when, min(own, key=size), group))
-    return sorted(groups, key=lambda group: (-len(group.members), group.who, group.when))
+        groups.append(Group(backends, guard, when, min(own, key=size), group))
+    return sorted(groups, key=lambda group: (-len(group.members), group.title("")))
 
 
 def _model_of(result: Result) -> str:

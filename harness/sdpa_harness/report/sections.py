@@ -26,6 +26,7 @@ class Item:
     title: str
     lines: Sequence[str] = ()
     remark: str = ""  # This follows the title, with less emphasis.
+    is_minor: bool = False  # A comment shows only the title of such an item.
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ _FAULTS: dict[Kind, str] = {
     "dropout_backward": "the backward drops other weights than the forward",
     "left_over": "a step uses data left over from an earlier one",
     "buffer_moved": "a buffer moves between steps",
-    "changes_model": "it changes what the model computes",
+    "changes_model": "it changes what is computed",
     "exception": "it raises an exception",
     "crash": "it crashes",
     "timeout": "it hangs",
