@@ -21,7 +21,7 @@ def prepare() -> int:
             " Run them on pull_request, and post from workflow_run with `comment: only`"
         )
     place = f"{os.environ['GITHUB_JOB']}.{int(os.environ['JOB_INDEX']) + 1}-of-{os.environ['JOB_TOTAL']}"
-    # A self-hosted runner cannot delete what an earlier job wrote as a container's root, so each job has its own folder.
+    # A self-hosted runner cannot delete what a container's root wrote in an earlier job, so the name is new.
     parent = job.temporary(f"sdpa.{place}.{os.environ['GITHUB_RUN_ID']}.{os.environ['GITHUB_RUN_ATTEMPT']}")
     use = len(list(parent.glob("*"))) + 1  # A job may use the action more than once.
     artifact = f"sdpa-run.{place}.{use}.{job.plain_name(os.environ['NAME'])}".rstrip(".")
