@@ -45,7 +45,7 @@ def test_a_patch_that_cures_the_model_is_needed_and_can_be_the_gate(run, cli_her
         ("model:team:encoder", "team:contiguous"),
     ]
     for text in (done.stdout, (tmp_path / "out/report.md").read_text()):
-        assert "in Encoder.layers.0: out[" in text
+        assert "n Encoder.layers.0: out[" in text.replace("`", "")
         assert "equal, bit for bit" in text
     assert cli_here("report", "out", "--gate=team:contiguous", "--out=page").returncode == 0
     row = next(csv.DictReader((tmp_path / "page/results.csv").read_text().splitlines()))
@@ -133,8 +133,9 @@ def test_random_weights_are_the_same_in_every_check_or_the_run_is_incomplete(run
 
 
 def test_without_a_patch_the_built_in_guards_run_and_one_that_alters_nothing_is_idle(run):
-    words = {each.guard: each.word for each in guard_verdicts(run(FAULTY).run)}
-    assert (words["contiguous-qkv"], words["repeat-kv"]) == ("needed", "idle")
+    words = {each.guard: each.word for each in guard_verdicts(run("--backend=math").run)}
+    assert (words["contiguous-qkv"], words["repeat-kv"]) == ("not needed", "idle")
+    assert [each.fixed_by for each in run(FAULTY).run.results] == [("contiguous-qkv",)]
 
 
 def test_a_built_in_guard_that_changes_the_model_fails_the_run_only_if_it_is_named(run):

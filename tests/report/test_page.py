@@ -97,7 +97,7 @@ def test_the_first_screen_names_what_broke_and_how_to_repeat_it(show, regressed)
         "168 of 400 executed checks show something new that is wrong, and 80 of"
     )
     expect(wrong.locator("summary")).to_have_text(re.compile(r"mine.*wrong output\s+new failure\s*168 checks"))
-    expect(lost.locator("summary")).to_have_text(re.compile(r"cpu.*Head Dim too large\s+lost support\s*80 checks"))
+    expect(lost.locator("summary")).to_have_text(re.compile(r"cpu.*Head Dim too large\)\s+lost support\s*80 checks"))
     for part in (wrong.locator(".command"), lost.locator(".command"), page.get_by_text("No GPU kernel ran").nth(1)):
         expect(part).to_be_in_viewport(ratio=1)
     expect(lost.locator("code")).to_have_text(re.compile("^sdpa-harness run --case .*-d128 --backend cpu "))
@@ -195,7 +195,7 @@ def test_the_worst_come_first(show):
     page = show(review(results))
     expect(page.locator("#count")).to_have_text("157 of 157 checks; the worst 100 are listed")
     errors = page.locator("#list .error").all_inner_texts()
-    assert errors[:2] == ["crash (wrong)", "wrong output, not finite"]
+    assert errors[:2] == ["wrong", "wrong output, not finite"]
     assert [int(re.search(r"(\d+). budget", text)[1]) for text in errors[2:]] == list(range(151, 53, -1))
     page.click("#more")
     assert page.locator("#list .who").all_inner_texts()[-5:] == ["raises", "mild", "known", "close", "exact"]
@@ -205,7 +205,9 @@ def test_the_worst_come_first(show):
 def test_a_check_without_a_stored_command_has_one_to_copy(show, regressed):
     page = show(regressed, view="#checks?status=unsupported&q_len=10&dtype=bf16")
     page.click("#list summary")
-    expect(page.locator("#list .explanation")).to_contain_text("baseline: pass at 0.25 of its budget; now: unsupported")
+    expect(page.locator("#list .explanation")).to_contain_text(
+        "baseline: pass at 0.25 times the allowed error; now: unsupported"
+    )
     page.locator("#list").get_by_role("button", name="Copy").click()
     expect(page.locator("#list button")).to_have_text("Copied")
     command = "sdpa-harness run --case bf16-b2-h3-lq10-lk10-d128 --backend cpu --guard none --device cpu"

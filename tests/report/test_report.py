@@ -9,7 +9,7 @@ from sample_kernels import correct
 from sdpa_cases import grid, suite
 from sdpa_cases.selection import matching
 from sdpa_harness.report.causes import failure_lines
-from sdpa_harness.report.formats import csv_table, junit
+from sdpa_harness.report.formats import csv_table, junit, write_reports
 from sdpa_harness.report.wording import describe_fault
 from sdpa_harness.results.records import FINDING_KINDS, Finding
 
@@ -105,6 +105,14 @@ def test_junit_counts_what_fails_the_job_and_keeps_text():
     assert partial.get("failures") == "0"
     cut_short = review(make_run(make_result(), complete=False, rules={"unfinished": "it was killed"}))
     assert ElementTree.fromstring(junit([cut_short])).find(".//error").get("message").endswith("it was killed")
+
+
+def test_no_file_reads_as_ok_while_a_run_is_missing(tmp_path):
+    write_reports([review_of([make_result()])], tmp_path, ["markdown", "html", "junit"], gaps=["rocm left no run"])
+    for name in ("report.md", "report.html"):
+        text = (tmp_path / name).read_text()
+        assert ("SDPA harness: INCOMPLETE" in text, "rocm left no run" in text) == (True, True)
+    assert ElementTree.parse(tmp_path / "junit.xml").find(".//error").get("message") == "rocm left no run"
 
 
 def test_csv_has_the_axes_and_no_formula():

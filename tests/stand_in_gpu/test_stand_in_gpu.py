@@ -156,7 +156,7 @@ def test_fa3_is_switched_on_in_every_worker_and_recorded(run, launch, tmp_path):
     of_flash = {each.case: each.known or each.status for each in found.results if each.backend == "flash"}
     assert (code, [of_flash[case] for case in cases]) == (0, ["pass", "pass", "flash-3-and-4-dropout-raises"])
     assert found.header.environment.platform == "cuda-sm90-fa3-stand-in"
-    assert "with SDPA_HARNESS_FLASH=FA3" in (tmp_path / "out/report.md").read_text()
+    assert "with `SDPA_HARNESS_FLASH=FA3`" in (tmp_path / "out/report.md").read_text()
     assert len(list(tmp_path.glob("fa3-ran-in-*"))) == 2  # The fault of efficient has cost one process.
 
     refused = launch("sdpa-harness", "run", "--case", PLAIN, FAKE_OLD_GPU="1", **variables)

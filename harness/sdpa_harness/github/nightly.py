@@ -94,7 +94,7 @@ def report() -> int:
     out = job.temporary("sdpa-report")
     write_atomically(out / REPORT_FILES["markdown"], [text.encode(errors="backslashreplace")])
     if reports:
-        write_reports(reports, out, REPORT_FILES.keys() - {"markdown"})
+        write_reports(reports, out, REPORT_FILES.keys() - {"markdown"}, gaps)
     outcome = overall_outcome(reports, gaps)
     if outcome.exit_code:
         job.annotate("error", f"{outcome.word}: {outcome.verdict}")

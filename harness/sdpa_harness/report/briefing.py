@@ -54,14 +54,14 @@ class Briefing:
         self.runs = dict(sorted(zip(names, reports, strict=True), key=lambda pair: -pair[1].outcome.exit_code))
         self.is_matrix = len(reports) > 1
         self._accepted = sum(check.is_newly_accepted for each in reports for check in each.judgement.checks)
-        self._rule_changes = list(dict.fromkeys(line for each in reports for line in each.run.header.base_changes))
+        self.rule_changes = list(dict.fromkeys(line for each in reports for line in each.run.header.base_changes))
 
     @property
     def headline(self) -> str:
         """A change that makes itself green by its own rules passes, but does not read as OK."""
         if self._accepted and not self.outcome.exit_code:
             return f"ACCEPTS {format_checks(self._accepted)} that would fail"
-        return "RULES CHANGED" if self._rule_changes and not self.outcome.exit_code else self.outcome.word
+        return "RULES CHANGED" if self.rule_changes and not self.outcome.exit_code else self.outcome.word
 
     @cached_property
     def sections(self) -> list[Section]:
@@ -73,7 +73,7 @@ class Briefing:
         sections = [
             Section("What broke", items=broken, urgent=True),
             Section("Newly accepted, although it would fail on the base branch", items=accepted, urgent=True),
-            Section("This change edits the rules that judge it", items=list(map(Item, self._rule_changes))),
+            Section("This change edits the rules that judge it", items=list(map(Item, self.rule_changes))),
             Section("No verdict" if self.outcome.exit_code == 2 else "Also", items=list(map(Item, missing))),
         ]
         return [section for section in sections if section.items]

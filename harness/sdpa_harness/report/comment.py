@@ -15,7 +15,7 @@ _CAUSES_IN_VIEW, _EXAMPLES_IN_VIEW, _ROWS_IN_VIEW = 4, 3, 6
 # These limits on the folded part are tried in turn until it fits: (items of a section, lines of an item).
 _FOLD_LIMITS = ((21, 40), (5, 20), (2, 8), (0, 0))
 # A sentence may start with a name, such as cpu, whose case must stay.
-_FIRST_WORD = re.compile(r"^(?:an?|the|it|in|of|on|no|with|each|nothing|where|later|suite|chosen)\b ")
+_FIRST_WORD = re.compile(r"^(?:an?|the|it|in|of|on|no|with|each|nothing|where|later|suite|chosen|there|not|this)\b ")
 
 
 def markdown(
@@ -47,7 +47,7 @@ def _in_view(briefing: Briefing, link: str | None, commit: str | None) -> Iterat
     if commit:
         closing.append(f"This is commit {code(commit[:7])}.")
     if link:
-        closing.append(f"[The job]({quote(link, safe=':/?=&%#')}) has the full report.")
+        closing.append(f"[The job]({quote(link, safe=':/?=&%#')}) has more.")
     yield " ".join(closing)
 
 

@@ -37,10 +37,14 @@ _LATER_COLUMNS = tuple(dict.fromkeys([*_RELEASED_COLUMNS.split(), "run", *AXES])
 _FORMULA = re.compile(r"(?=\s*[=+@-])(?!-[0-9e.]+$)")
 
 
-def write_reports(reports: Sequence[RunReport], folder: Path, formats: Iterable[str] = USUAL_FORMATS) -> None:
-    renderers = {"markdown": markdown, "html": page, "junit": junit, "csv": csv_table}
+def write_reports(
+    reports: Sequence[RunReport], folder: Path, formats: Iterable[str] = USUAL_FORMATS, gaps: Sequence[str] = ()
+) -> None:
+    """`gaps` say which runs are missing."""
+    renderers: dict[str, Callable[..., str]] = {"markdown": markdown, "html": page, "junit": junit}
     for name in formats:
-        write_atomically(folder / REPORT_FILES[name], [renderers[name](reports).encode(errors="backslashreplace")])
+        text = csv_table(reports) if name == "csv" else renderers[name](reports, gaps)
+        write_atomically(folder / REPORT_FILES[name], [text.encode(errors="backslashreplace")])
 
 
 def csv_table(reports: Sequence[RunReport]) -> str:
@@ -76,10 +80,11 @@ def _escape_formula(text: str) -> str:
     return f"'{text}" if _FORMULA.match(text) else text
 
 
-def junit(reports: Sequence[RunReport]) -> str:
+def junit(reports: Sequence[RunReport], gaps: Sequence[str] = ()) -> str:
     """Gives each check a test. If that is too large, a test stands for a cause, or for a backend's other checks."""
-    text = _junit(reports, lambda report: ((check, check.result.case) for check in report.judgement.checks))
-    return text if len(text.encode(errors="backslashreplace")) <= _MAX_JUNIT_BYTES else _junit(reports, _grouped_tests)
+    text = _junit(reports, gaps, lambda report: ((check, check.result.case) for check in report.judgement.checks))
+    fits = len(text.encode(errors="backslashreplace")) <= _MAX_JUNIT_BYTES
+    return text if fits else _junit(reports, gaps, _grouped_tests)
 
 
 def _grouped_tests(report: RunReport) -> Iterator[tuple[JudgedCheck, str]]:
@@ -91,7 +96,11 @@ def _grouped_tests(report: RunReport) -> Iterator[tuple[JudgedCheck, str]]:
         yield checks[0], f"all checks: {verdict.name.lower().replace('_', ' ')}"
 
 
-def _junit(reports: Sequence[RunReport], tests_of: Callable[[RunReport], Iterable[tuple[JudgedCheck, str]]]) -> str:
+def _junit(
+    reports: Sequence[RunReport],
+    gaps: Sequence[str],
+    tests_of: Callable[[RunReport], Iterable[tuple[JudgedCheck, str]]],
+) -> str:
     root = ElementTree.Element("testsuites", name="sdpa-harness")
     for report in reports:
         name, outcome = printable(report.run.header.environment.title), report.outcome
@@ -113,5 +122,8 @@ def _junit(reports: Sequence[RunReport], tests_of: Callable[[RunReport], Iterabl
         suite.set("tests", str(len(suite)))
         for total, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
             suite.set(total, str(len(list(suite.iter(tag)))))
+    for gap in map(printable, gaps):
+        suite = ElementTree.SubElement(root, "testsuite", name="missing runs", tests="1", errors="1")
+        ElementTree.SubElement(ElementTree.SubElement(suite, "testcase", name=gap), "error", message=gap)
     ElementTree.indent(root)
     return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, encoding="unicode") + "\n"

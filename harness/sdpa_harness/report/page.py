@@ -20,8 +20,9 @@ from urllib.parse import urlencode
 from sdpa_cases.axes import AXES
 from sdpa_cases.generate.factors import row_of, tail
 from sdpa_harness.report import causes, coverage
+from sdpa_harness.report.briefing import Briefing
 from sdpa_harness.report.guards import brief_guards_section
-from sdpa_harness.report.summary import RunReport, overall_outcome
+from sdpa_harness.report.summary import RunReport
 from sdpa_harness.report.templates import render
 from sdpa_harness.results.failures import error_size
 from sdpa_harness.results.judge import Change, JudgedCheck, Judgement, Verdict, moved_references
@@ -41,7 +42,8 @@ _VERDICTS = {
 }
 
 
-def page(reports: Sequence[RunReport]) -> str:
+def page(reports: Sequence[RunReport], gaps: Sequence[str] = ()) -> str:
+    briefing = Briefing(reports, gaps)
     headers = [report.run.header for report in reports]
     names = (f"{each.label} ({each.environment.title})" if each.label else each.environment.title for each in headers)
     runs = dict(zip(causes.number_repeats(names), reports, strict=True))
@@ -52,7 +54,9 @@ def page(reports: Sequence[RunReport]) -> str:
     return render(
         "page.html.jinja",
         PAGE_FILTERS,
-        outcome=overall_outcome(reports),
+        outcome=briefing.outcome,
+        headline=briefing.headline,
+        warnings=[*gaps, *briefing.rule_changes],
         runs=runs,
         causes=found,
         shrink=next(filter(None, (report.shrink_command() for report in reports)), None),
