@@ -30,9 +30,10 @@ runs:
       id: prepare
       if: inputs.comment != 'only'
       shell: bash
-      working-directory: ${{ inputs.working-directory }}
+      working-directory: ${{ runner.temp }} # Python imports from the working directory, and this step has the token.
       env:
         GITHUB_TOKEN: ${{ github.token }}
+        PROJECT: ${{ inputs.working-directory }}
         COMMENT: ${{ inputs.comment }}
         NAME: ${{ inputs.name }}
         JOB_INDEX: ${{ strategy.job-index || 0 }}

@@ -54,6 +54,15 @@ jobs:
     permissions:
       contents: read
     steps:
+      # An empty folder is not uploaded. If this job then failed early, an earlier attempt's run would stand in for it.
+      - name: Make the run's folder
+        env:
+          # A self-hosted runner cannot delete what an earlier job wrote as a container's root, so the name is new.
+          NAME: ${{ matrix.artifact }}.${{ github.run_id }}.${{ github.run_attempt }}
+        run: |
+          mkdir -p "$RUNNER_TEMP/$NAME"
+          date > "$RUNNER_TEMP/$NAME/started.txt"
+          echo "SDPA_FOLDER=$RUNNER_TEMP/$NAME" >> "$GITHUB_ENV"
       - uses: actions/checkout@v6
         with:
           persist-credentials: false
@@ -72,8 +81,6 @@ jobs:
         env:
           SDPA_ARGS: ${{ inputs.args }} ${{ matrix.args }}
           SDPA_SHARD: ${{ matrix.shard }}
-          # A self-hosted runner cannot delete what an earlier job wrote as a container's root, so the name is new.
-          SDPA_FOLDER: ${{ runner.temp }}/${{ matrix.artifact }}.${{ github.run_id }}.${{ github.run_attempt }}
         run: '"$SDPA_PYTHON" -m sdpa_harness.github shard'
       - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}

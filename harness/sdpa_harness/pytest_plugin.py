@@ -41,13 +41,14 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
     try:
         return (yield)
     except BaseException:
-        if (option := early_config.known_args_namespace).sdpa_out:
+        if (option := early_config.known_args_namespace).sdpa_out or _has_settings():
             from sdpa_harness.errors import HarnessError
-            from sdpa_harness.results.runs import claim_folder
+            from sdpa_harness.results.runs import set_aside
+            from sdpa_harness.settings import read_settings
 
-            folder = early_config.invocation_params.dir / option.sdpa_out
-            with contextlib.suppress(HarnessError), claim_folder(folder, inputs=[option.sdpa_baseline]):
-                pass
+            with contextlib.suppress(HarnessError):
+                if out := option.sdpa_out or read_settings().get("out"):
+                    set_aside(early_config.invocation_params.dir / out, option.sdpa_baseline)
         raise
 
 

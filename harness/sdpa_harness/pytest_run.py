@@ -25,7 +25,7 @@ from sdpa_harness.report.terminal import plain_console, print_summary
 from sdpa_harness.results.baseline import find_baseline
 from sdpa_harness.results.judge import JudgedCheck, Judgement
 from sdpa_harness.results.records import EXECUTED, CheckKey, Gates, Result, RunHeader
-from sdpa_harness.results.runs import RunRecorder, claim_folder, header_mismatch, join_gates
+from sdpa_harness.results.runs import RunRecorder, claim_folder, header_mismatch, join_gates, set_aside
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
 from sdpa_harness.settings import SETTINGS_FILE, read_settings, with_settings
@@ -180,6 +180,8 @@ class PytestRun:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
             self._why_partial = f"pytest could not collect {report.nodeid}"
+            if not self._reporting and not hasattr(self._config, "workerinput"):
+                set_aside(self._out, self._options.get("baseline"))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Function) -> Generator[None, Any, Any]:

@@ -22,10 +22,11 @@ _TYPES: dict[str, Any] = {
     **{"jobs": Annotated[int, Meta(ge=1, le=256)], "max-failures": Annotated[int, Meta(ge=1)]},
 }
 # An option replaces the setting of its name, and those that would contradict it or make it run something else.
+# A command that repeats one check must not replace the run that `out` holds either.
 _ALSO_REPLACES = {
     "suite": ("case", "values"),
-    "case": ("suite", "values", "model", "patch", "where", "shard"),
-    "model": ("suite", "values", "case", "where", "shard"),
+    "case": ("suite", "values", "model", "patch", "where", "shard", "out", "resume"),
+    "model": ("suite", "values", "case", "where", "shard", "out", "resume"),
     "backend": ("require",),
     "guard": ("patch", "gate"),
     "patch": ("guard", "gate"),

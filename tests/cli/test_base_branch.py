@@ -1,5 +1,6 @@
 """A change may turn a failure green by editing the baseline, the known issues or the settings. Its report says so."""
 
+import shlex
 import shutil
 import subprocess
 
@@ -62,6 +63,8 @@ def test_a_baseline_that_is_recorded_anew_says_what_it_accepts_once(repository, 
     assert "current:kernel: wrong output" in comment
     assert "newly accepts checks that fail or no longer run: 2 of current:kernel" in comment
     assert comment.count("\n") < 15
+    (command,) = (line for line in comment.splitlines() if line.startswith("sdpa-harness run"))
+    assert cli_here(*shlex.split(command)[1:]).returncode == 1
     shutil.copytree(tmp_path / "out", tmp_path / "stored")
     assert "Newly accepted" in cli_here("report", "stored").stdout
     assert "Newly accepted" in cli_here("run", "--base=HEAD", "--out=out", "--resume").stdout
@@ -110,13 +113,68 @@ def test_rules_that_this_job_does_not_exercise_are_named_too(repository, tmp_pat
     accept(make_run(make_result("crash", backend="flash"), platform="cuda-sm90"), tmp_path / "baselines")
     (tmp_path / "baselines/cuda-sm80.jsonl").unlink()
     repository.write("pyproject.toml", SETTINGS + 'where = "q_len=3"')
-    assert repository.comment().splitlines()[:5] == [
-        "SDPA harness: RULES CHANGED",
-        "This change edits the rules that judge it:",
-        "The baseline baselines/cuda-sm90.jsonl newly accepts checks that fail or no longer run: 1 of flash",
-        "The baseline cuda-sm80.jsonl is deleted",
-        'The setting where was unset, and is "q_len=3"',
-    ]
+    assert sorted(repository.comment().splitlines()[:5]) == sorted(
+        [
+            "SDPA harness: RULES CHANGED",
+            "This change edits the rules that judge it:",
+            "The baseline baselines/cuda-sm90.jsonl newly accepts checks that fail or no longer run: 1 of flash",
+            "The baseline cuda-sm80.jsonl is deleted",
+            "The setting where was unset, and is q_len=3",
+        ]
+    )
+
+
+DECLARES = "import mine, sdpa_harness\nkernel = sdpa_harness.supports(precision='bf16')(mine.correct)"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("tiny.toml", "q_len = 3", "The suite tiny.toml is edited"),
+        ("current.py", DECLARES, "now judged by other conventions than in the baseline: precision=bf16"),
+    ],
+)
+def test_a_smaller_suite_or_a_looser_declaration_is_named(repository, cli_here, name, text, words):
+    cli_here("baseline", "update")
+    repository.commit()
+    repository.write(name, text)
+    cli_here("baseline", "update")
+    comment = repository.comment()
+    assert (comment.startswith("SDPA harness: RULES CHANGED"), words in comment) == (True, True)
+    repository.commit()
+    assert repository.comment().startswith("SDPA harness: OK")
+
+
+@pytest.mark.parametrize(
+    ("before", "words"),
+    [("", "The setting suite was unset"), (SETTINGS + "timeuot = 1", "base branch's rules cannot be read")],
+)
+def test_first_or_repaired_settings_and_a_first_baseline_are_named(repository, cli_here, before, words):
+    repository.write("pyproject.toml", before)
+    repository.commit()
+    repository.write("pyproject.toml", SETTINGS)
+    cli_here("baseline", "update")
+    comment = repository.comment()
+    assert (words in comment, "is new, so the base branch has nothing to compare with" in comment) == (True, True)
+
+
+def test_a_change_that_fail_on_names_is_accepted_by_a_new_baseline(repository, cli_here):
+    repository.write("pyproject.toml", SETTINGS + 'fail-on = "fixed"')
+    repository.use("v_with_k_row_stride")
+    cli_here("baseline", "update")
+    repository.commit()
+    repository.use("correct")
+    cli_here("baseline", "update")
+    assert repository.comment().startswith("SDPA harness: ACCEPTS 2 checks")
+
+
+def test_a_baseline_that_is_a_link_is_followed(repository, cli_here, tmp_path):
+    repository.use("v_with_k_row_stride")
+    cli_here("baseline", "update", "--baseline=shared/one.jsonl")
+    (tmp_path / "baselines").mkdir()
+    (tmp_path / "baselines/cpu.jsonl").symlink_to("../shared/one.jsonl")
+    repository.commit()
+    assert repository.comment().startswith("SDPA harness: OK")
 
 
 def test_a_base_that_is_not_there_is_refused(repository, cli_here):

@@ -115,6 +115,17 @@ def test_pytest_is_left_alone_until_a_test_uses_the_harness_but_refuses_a_bad_se
     assert (done.returncode, "Did you mean suite?" in done.stderr) == (2, True)
 
 
+@pytest.mark.parametrize("broken", ["checks/test_other.py", "conftest.py"])
+def test_an_earlier_run_is_set_aside_if_pytest_cannot_import_a_file(run_pytest, settle, tmp_path, broken):
+    settle(out="out")
+    for folder in ("out", "checks"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "out/report.md").write_text("# SDPA harness: OK")
+    (tmp_path / broken).write_text("import missing_extension")
+    assert run_pytest("def test_other():\n    pass").returncode
+    assert not (tmp_path / "out/report.md").exists()
+
+
 def test_a_tests_marker_outranks_the_suite_of_the_settings(run_pytest, settle):
     settle(suite="pr")
     source = "import pytest\n@pytest.mark.sdpa_suite('tiny.toml')\ndef test_case(sdpa_case):\n    pass"
@@ -123,10 +134,13 @@ def test_a_tests_marker_outranks_the_suite_of_the_settings(run_pytest, settle):
 
 def test_a_failures_command_repeats_that_check_alone_whatever_the_settings(cli_here, settle, tmp_path):
     rules = {"patch": ["team:patch"], "gate": "team:patch", "require": ["math"], "where": ["v_layout=padded"]}
-    settle(suite="tiny.toml", backend=[WRONG, "math"], model=["team:load"], jobs=1, **rules)
-    assert cli_here("run", "--out=out").returncode == 1
+    settle(suite="tiny.toml", backend=[WRONG, "math"], model=["team:load"], jobs=1, out="out", **rules)
+    assert cli_here("run").returncode == 1
     failures = [each for each in read_run(tmp_path / "out").results if each.rerun and not each.guard]
     assert {each.case.startswith("model:") for each in failures} == {False, True}
     for failure in (failures[0], failures[-1]):
         assert cli_here(*shlex.split(failure.rerun)[1:], "--out=again").returncode == 1
         assert statuses(tmp_path / "again") == {failure.key: "fail"}
+    whole = statuses(tmp_path / "out")
+    cli_here(*shlex.split(failures[0].rerun)[1:])
+    assert statuses(tmp_path / "out") == whole

@@ -1,14 +1,13 @@
 """Another team's repository, with a kernel and a model, set up from the examples in docs/ci.md."""
 
-import html
 import re
 
-import cmarkgfm
 from markdown_it import MarkdownIt
 from mock_github import BOT, HOME
 from workflow_runner import WorkflowRun, git
 
 from folders import ROOT
+from rendered import html_of, text_of
 
 KERNEL = """
 import torch
@@ -51,8 +50,8 @@ class Rendered:
     """Markdown as GitHub shows it."""
 
     def __init__(self, markdown):
-        self.html = cmarkgfm.github_flavored_markdown_to_html(markdown, options=cmarkgfm.Options.CMARK_OPT_UNSAFE)
-        self.text = html.unescape(re.sub("<[^>]*>", "", self.html)).strip()
+        self.html = html_of(markdown)
+        self.text = text_of(self.html).strip()
         self.verdict = re.match(r"SDPA harness: ([A-Z]+)", self.text)[1]
 
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 from mock_github import FORK
@@ -165,6 +166,31 @@ def test_a_fork_gets_its_comment_from_the_second_workflow(repository, github):
     assert repository.comment.verdict == "INCOMPLETE"
 
 
+@pytest.mark.slow
+def test_the_second_workflow_tells_a_job_that_died_from_one_that_was_skipped(repository, github):
+    skipped = SINGLE.replace("    runs-on:", "    if: github.event_name == 'push'\n    runs-on:")
+    repository.after(repository.push({CHECK: skipped}, source=FORK).execute()).execute()
+    assert github.comments == []
+    dying = "  gpu:\n    runs-on: ubuntu-latest\n    steps:\n      - run: exit 1\n" + USE
+    repository.after(repository.push({CHECK: SINGLE + dying}, source=FORK).execute()).execute()
+    assert repository.comment.verdict == "INCOMPLETE"
+
+
+@pytest.mark.slow
+def test_the_harness_is_installed_beside_the_jobs_packages(tmp_path, cold_start):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "job"], check=True)
+    # A plain path gives the job all our packages but the harness, whose editable install needs its own .pth file.
+    (packages,) = tmp_path.glob("job/lib/*/site-packages")
+    (packages / "ours.pth").write_text(sysconfig.get_path("purelib"))
+    environ = {"RUNNER_TEMP": str(tmp_path), "GITHUB_ENV": str(tmp_path / "env"), "CONTAINER": "", "PIP_NO_INDEX": "1"}
+    script = ROOT / ".github/actions/install/install.py"
+    subprocess.run([tmp_path / "job/bin/python", script], env=environ, cwd=tmp_path, check=True)
+    python = (tmp_path / "env").read_text().strip().removeprefix("SDPA_PYTHON=")
+    command = [python, "-m", "sdpa_harness", "run", "--case=fp32-b1-h1-lq4-lk4-d8", "--backend=math"]
+    assert subprocess.run(command, env={}, cwd=tmp_path).returncode == 0
+    assert [file.name for file in packages.iterdir()] == ["ours.pth"]
+
+
 def test_a_fork_s_artifact_is_only_data(repository, github):
     run = repository.push({"my_kernel.py": KERNEL}, source=FORK)
     text = '<img src="x"> [a link](https://example.invalid)'
@@ -185,7 +211,7 @@ def test_a_fork_s_artifact_is_only_data(repository, github):
 
 @pytest.mark.parametrize("event", ["pull_request_target", "workflow_run"])
 def test_no_checks_run_where_a_fork_would_get_a_token_that_can_write(repository, github, event):
-    run = repository.push({"my_kernel.py": KERNEL}, source=FORK, event="pull_request_target")
+    run = repository.push({"requests.py": "raise SystemExit(7)"}, source=FORK, event="pull_request_target")
     if event == "workflow_run":
         run = repository.after(repository.push({"my_kernel.py": KERNEL}, source=FORK), workflow=CHECK)
     assert run.execute().exit_codes == [2]

@@ -80,6 +80,16 @@ def test_a_leg_that_is_not_what_it_should_be_is_a_gap(repository):
     assert (in_container, git(in_container, "config", "--file=.gitconfig", "safe.directory")) == (homes[3], "*")
 
 
+@pytest.mark.slow
+def test_a_leg_that_fails_early_in_a_second_attempt_is_a_gap(repository):
+    workflow = yaml.safe_load(TINY)
+    legs = [{"name": "a", "runner": "any", "install": 'test "$GITHUB_RUN_ATTEMPT" = 1'}]
+    workflow["jobs"]["nightly"]["with"]["legs"] = json.dumps(legs)
+    repository.commit({NIGHTLY: yaml.safe_dump(workflow)})
+    run = repository.start(NIGHTLY, "schedule")
+    assert [Rendered(run.execute().jobs[-1].summary).verdict for _ in range(2)] == ["OK", "INCOMPLETE"]
+
+
 @pytest.fixture
 def plan(tmp_path, monkeypatch):
     def jobs_of(legs):

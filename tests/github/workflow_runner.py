@@ -190,14 +190,16 @@ class WorkflowRun:
         return 0
 
     def _upload(self, job, given):
+        folder = Path(given["path"])
+        files = {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+        if not files:
+            return 0
         if earlier := self.artifacts.get(given["name"]):
             if given.get("overwrite") != "true":
                 job.log += f"an artifact named {given['name']} already exists\n"
                 return 1
             self.github.artifacts.remove(earlier)
-        folder = Path(given["path"])
-        if files := {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}:
-            self.github.add_artifact(self.facts, given["name"], files)
+        self.github.add_artifact(self.facts, given["name"], files)
         return 0
 
 

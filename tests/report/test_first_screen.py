@@ -47,7 +47,7 @@ def test_less_severe_findings_are_told_from_wrong_numbers_and_come_after_them():
     text = screen(make_run(*(make_result("fail", case, kind="nan_lost") for case in (A, B)), make_result("fail", C)))
     header, row = (line.split() for line in text.splitlines() if line.startswith((" backend", " cpu  ")))
     assert (header[1:6], row[1:5]) == (["pass", "less", "severe", "known", "fail"], ["0", "2", "0", "1"])
-    assert text.index("wrong output: 1 check") < text.index("NaN in an input is lost: 2 checks whose numbers are right")
+    assert text.index("wrong output: 1 check") < text.index("NaN in an input is lost: 2 checks (a lesser fault")
 
 
 def test_the_table_counts_a_regression_that_is_no_failure():

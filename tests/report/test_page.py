@@ -96,8 +96,8 @@ def test_the_first_screen_names_what_broke_and_how_to_repeat_it(show, regressed)
     expect(page.locator("#verdict")).to_contain_text(
         "168 of 400 executed checks show something new that is wrong, and 80 of"
     )
-    expect(wrong.locator("summary")).to_have_text(re.compile(r"mine.*wrong output\s+new failure\s*168 checks"))
-    expect(lost.locator("summary")).to_have_text(re.compile(r"cpu.*Head Dim too large\)\s+lost support\s*80 checks"))
+    expect(wrong.locator("summary")).to_have_text(re.compile(r"mine: wrong output.*\s+new failure\s*168 checks"))
+    expect(lost.locator("summary")).to_have_text(re.compile(r"cpu.*Head Dim too large\s+lost support\s*80 checks"))
     for part in (wrong.locator(".command"), lost.locator(".command"), page.get_by_text("No GPU kernel ran").nth(1)):
         expect(part).to_be_in_viewport(ratio=1)
     expect(lost.locator("code")).to_have_text(re.compile("^sdpa-harness run --case .*-d128 --backend cpu "))

@@ -80,7 +80,7 @@ def test_a_stored_error_without_words_holds_the_same_error_with_its_line(error, 
 
 def test_a_title_quotes_the_error_as_it_was_raised():
     raised = "the forward raised TypeError: AttnProcessor2_0 got 3 arguments"
-    assert raised in review(make_run(failure(raised))).causes[0].title
+    assert raised.partition("raised ")[2] in review(make_run(failure(raised))).causes[0].title
 
 
 def test_a_bare_assert_is_told_apart_by_its_line():

@@ -4,6 +4,7 @@ The harness goes into a temporary environment on top of the job's. So pip needs 
 self-hosted runner does not keep an old harness for its next job.
 """
 
+import ast
 import os
 import re
 import shutil
@@ -27,14 +28,19 @@ def install() -> str:
     sites = [path for path in sys.path if path in (site.getusersitepackages(), *site.getsitepackages())]
     (packages / "job.pth").write_text("".join(f"import site; site.addsitedir({path!r})\n" for path in sites))
 
-    pip = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-    subprocess.run([*pip, "--no-deps", SOURCE], check=True)
+    # The packages are copied. A build would need a new setuptools, and leave a container's files in the source.
+    for package in ("harness/sdpa_harness", "cases/sdpa_cases"):
+        shutil.copytree(SOURCE / package, packages / Path(package).name)
+    # Python 3.10 cannot read TOML, and this array is a Python list too.
+    listed = re.findall(
+        r"^dependencies = (\[.*?^\])", (SOURCE / "pyproject.toml").read_text(), re.MULTILINE | re.DOTALL
+    )
     # pip never hears of torch. It would replace a vendor's 2.4.0a0, and a job that only reports needs none.
-    (harness,) = metadata.distributions(name="sdpa-harness", path=[str(packages)])
-    needed = [each for each in harness.requires or () if not re.match(r"torch\b|.*\bextra ==", each)]
+    needed = [each for each in ast.literal_eval(listed[0]) if not re.match(r"torch\b", each)]
     if find_spec("torch") and find_spec("numpy"):  # This torch may work with no other numpy.
         needed.append(f"numpy=={metadata.version('numpy')}")
-    subprocess.run([*pip, "--no-warn-conflicts", *needed], check=True)
+    pip = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "--no-warn-conflicts"]
+    subprocess.run([*pip, *needed], check=True, cwd=folder)  # Python imports from the working directory.
     return python
 
 

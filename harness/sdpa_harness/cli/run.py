@@ -23,7 +23,7 @@ from sdpa_harness.results.failures import covers
 from sdpa_harness.results.judge import Judge, JudgedCheck, Judgement
 from sdpa_harness.results.known_issues import mark_known
 from sdpa_harness.results.records import FAILURES, Result
-from sdpa_harness.results.runs import RunRecorder, claim_folder, read_run, results_to_keep
+from sdpa_harness.results.runs import RunRecorder, claim_folder, read_run, results_to_keep, set_aside
 from sdpa_harness.runner.plan import Plan
 from sdpa_harness.runner.process import import_seconds, import_timeout_message
 from sdpa_harness.runner.request import Request
@@ -67,8 +67,8 @@ def run(
     try:
         options = with_settings(given | {"resume": resume or None, "details": details or None}, read_settings())
     except UsageError:
-        with claim_folder(out, inputs=[baseline]):  # The earlier run must not pass for this one.
-            raise
+        set_aside(out, baseline)
+        raise
     out, resume = Path(options["out"]) if "out" in options else None, options.get("resume", False)
     if resume and not out:
         raise UsageError("--resume needs --out, the folder of the run to continue")

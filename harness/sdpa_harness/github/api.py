@@ -28,6 +28,7 @@ class GitHub:
         self._session = requests.Session()
         self._session.auth = _authorize  # requests drops the header when a download is redirected to another host.
         retry = Retry(3, backoff_factor=1, status_forcelist=(500, 502, 503, 504), raise_on_status=False)
+        retry = retry.new(allowed_methods=("GET", "PATCH", "DELETE"))  # A POST that is repeated could comment twice.
         for scheme in ("http://", "https://"):
             self._session.mount(scheme, HTTPAdapter(max_retries=retry))
 

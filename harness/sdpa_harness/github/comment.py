@@ -11,6 +11,7 @@ from sdpa_harness.errors import HarnessError
 from sdpa_harness.github import job
 from sdpa_harness.github.api import GitHub, Json
 from sdpa_harness.report.comment import markdown
+from sdpa_harness.report.summary import overall_outcome
 
 _AUTHOR = "github-actions[bot]"
 _ARTIFACT = re.compile(r"sdpa-run\.(?P<job>[\w-]+)\.(?P<index>\d{1,3})-of-(?P<total>\d{1,3})\.\d+(\.(?P<name>.+))?")
@@ -26,7 +27,7 @@ def update() -> int:
             # The event names no pull request of a fork, and an artifact could name any.
             source = run["head_repository"]
             head = {"label": f"{source['owner']['login']}:{run['head_branch']}", "sha": run["head_sha"], "repo": source}
-            _post(run["id"], run["path"], head, number=None, own=None)
+            _post(run["id"], run["path"], head, number=None, own=None, has_failed=run["conclusion"] != "success")
         return 0
     own, run_id = Path(os.environ["FOLDER"]), os.environ["GITHUB_RUN_ID"]
     pull = event["pull_request"] if os.environ["GITHUB_EVENT_NAME"] == "pull_request" else None
@@ -44,7 +45,10 @@ def update() -> int:
     return 0
 
 
-def _post(run_id: str, workflow: str, head: Json, number: int | None, own: Path | None) -> None:
+def _post(
+    run_id: str, workflow: str, head: Json, number: int | None, own: Path | None, has_failed: bool = False
+) -> None:
+    """`has_failed` says that the workflow has ended, and not with success."""
     github, marker = GitHub(), f"<!-- sdpa-harness: {job.workflow_name(workflow)} -->\n"
     posted, artifacts = None, dict[str, Json]()
 
@@ -59,7 +63,9 @@ def _post(run_id: str, workflow: str, head: Json, number: int | None, own: Path 
         if (listed := {each["id"] for each in artifacts.values()}) == posted:
             return
         names = sorted({*artifacts, own.name} if own else artifacts)
-        body = marker + _render(names, fetch, _missing_jobs(names), run_id, head["sha"])
+        if not names and not has_failed:  # The job with the action was skipped, as by a filter on paths.
+            return
+        body = marker + _render(names, fetch, _missing_jobs(names), run_id, head["sha"], has_failed)
         for pull in github.items("pulls", state="open", head=head["label"]):
             if _identity(pull["head"]) == _identity(head) and number in (None, pull["number"]):
                 _write_comment(github, pull["number"], marker, body)
@@ -71,14 +77,19 @@ def _identity(head: Json) -> tuple[int | None, str]:
     return (head["repo"] or {}).get("id"), head["sha"]
 
 
-def _render(names: list[str], fetch: Callable[[str], Path], gaps: list[str], run_id: str, commit: str) -> str:
+def _render(
+    names: list[str], fetch: Callable[[str], Path], gaps: list[str], run_id: str, commit: str, has_failed: bool = False
+) -> str:
     reports, unreadable = [], []
     for name in names:
         try:
             reports.append(job.read_report(fetch(name)))
         except HarnessError as error:
             unreadable.append(job.gap(_title(name), error))
-    return markdown(reports, [*unreadable, *gaps], link=job.run_url(run_id), commit=commit)
+    gaps = [*unreadable, *gaps]
+    if has_failed and not overall_outcome(reports, gaps).exit_code:
+        gaps = ["Another job of this workflow did not succeed, and may have left no run."]
+    return markdown(reports, gaps, link=job.run_url(run_id), commit=commit)
 
 
 def _title(artifact: str) -> str:

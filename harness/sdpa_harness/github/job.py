@@ -118,4 +118,4 @@ def read_report(folder: Path) -> RunReport:
 
 
 def gap(name: str, error: Exception) -> str:
-    return f"{name} has no result: {str(error).replace(os.environ['RUNNER_TEMP'] + '/', '').rstrip('.')}."
+    return f"{name} has no result: {str(error).replace(os.environ['RUNNER_TEMP'] + '/', '')}"

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+import shutil
 from pathlib import Path
 from typing import Annotated
 
@@ -75,9 +76,8 @@ def plan() -> int:
 
 
 def shard() -> int:
-    code = job.run_checks(
-        os.environ["SDPA_ARGS"], [f"--shard={os.environ['SDPA_SHARD']}"], Path(os.environ["SDPA_FOLDER"])
-    )
+    options = [] if (part := os.environ["SDPA_SHARD"]) == "1/1" else [f"--shard={part}"]
+    code = job.run_checks(os.environ["SDPA_ARGS"], options, Path(os.environ["SDPA_FOLDER"]))
     return 0 if code == 1 else code  # A wrong kernel is left to the report, which sees all shards.
 
 
@@ -111,7 +111,10 @@ def _merge(leg: Leg, github: GitHub, artifacts: dict[str, Json]) -> RunReport:
     if not re.fullmatch(leg.platform, platform):
         raise UsageError(f"it ran on {platform}, which does not match {leg.platform}")
     folder = job.temporary("sdpa-runs") / leg.name
-    merge_folders(shards, folder)
+    if leg.shards == 1:  # Then a run that was cut short, as by --minutes, is reported as far as it got.
+        shutil.copytree(shards[0], folder, dirs_exist_ok=True)
+    else:
+        merge_folders(shards, folder)
     merged = job.read_report(folder)
     merged.run.header.label = leg.name  # The stored run has no label, so that the history names it by its date.
     return merged

@@ -49,13 +49,16 @@ def _fetch_base(base: str) -> str:
 
 
 def _git(*words: str, stdin: str = "") -> str:
+    project = Path(os.environ["GITHUB_WORKSPACE"], os.environ["PROJECT"])
     key = f"http.{os.environ['GITHUB_SERVER_URL']}/.extraheader"
     secret = base64.b64encode(f"x-access-token:{os.environ['GITHUB_TOKEN']}".encode()).decode()
     # The empty value drops the header that actions/checkout may have stored, since GitHub refuses two.
     environ = os.environ | {"GIT_CONFIG_COUNT": "2", "GIT_CONFIG_KEY_0": key, "GIT_CONFIG_KEY_1": key}
     environ |= {"GIT_CONFIG_VALUE_0": "", "GIT_CONFIG_VALUE_1": f"Authorization: basic {secret}"}
     try:
-        done = subprocess.run(["git", *words], env=environ, input=stdin, capture_output=True, errors="replace")
+        done = subprocess.run(
+            ["git", "-C", project, *words], env=environ, input=stdin, capture_output=True, errors="replace"
+        )
     except FileNotFoundError:
         raise UsageError("git is not installed; install it before actions/checkout") from None
     if done.returncode:

@@ -162,7 +162,8 @@ def _describe_mismatch(name: str, found: Tensor, expected: Tensor, ratios: Tenso
     digits = 17 if abs(worst - wanted) < 1e-4 * abs(wanted) else 6
     message = f"{name}{list(index)} is {format_number(worst, digits)}; expected {wanted:.{digits}g}"
     if math.isfinite(ratio):
-        message += f". The error is {float(f'{ratio:.3g}'):,g} times what rounding can explain"
+        times = f"{float(f'{ratio:.3g}'):,.10g}" if ratio < 1e9 else "over a billion"
+        message += f". The error is {times} times what rounding can explain"
     along_dims = [np.flatnonzero(wrong.any(tuple({*range(wrong.ndim)} - {dim}))).tolist() for dim in range(wrong.ndim)]
     finding = Finding(
         "mismatch" if finite else "nonfinite",

@@ -9,7 +9,10 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+import msgspec
+
 from sdpa_harness.guard_specs import specs_of
+from sdpa_harness.origins import origin_of
 from sdpa_harness.report.causes import (
     Cause,
     count_in_words,
@@ -22,7 +25,7 @@ from sdpa_harness.report.causes import (
 )
 from sdpa_harness.report.sections import Item, Section, first_items, shorten
 from sdpa_harness.report.summary import RunReport, Summary, overall_outcome
-from sdpa_harness.results.judge import Change, Verdict
+from sdpa_harness.results.judge import Change, JudgedCheck, Verdict
 from sdpa_harness.results.records import EXECUTED
 from sdpa_harness.results.runs import REPORT_FILES
 
@@ -53,12 +56,11 @@ class Briefing:
         names = number_repeats(each.run.header.label or each.run.header.environment.title for each in reports)
         self.runs = dict(sorted(zip(names, reports, strict=True), key=lambda pair: -pair[1].outcome.exit_code))
         self.is_matrix = len(reports) > 1
-        self._accepted = sum(check.is_newly_accepted for each in reports for check in each.judgement.checks)
+        self._accepted = sum(each.accepted for each in reports)
         self.rule_changes = list(dict.fromkeys(line for each in reports for line in each.run.header.base_changes))
 
     @property
     def headline(self) -> str:
-        """A change that makes itself green by its own rules passes, but does not read as OK."""
         if self._accepted and not self.outcome.exit_code:
             return f"ACCEPTS {format_checks(self._accepted)} that would fail"
         return "RULES CHANGED" if self.rule_changes and not self.outcome.exit_code else self.outcome.word
@@ -109,9 +111,8 @@ class Briefing:
         elif all(check.before and check.before.status == "pass" for check in members) and report.baseline:
             then, now = report.environment.get("torch", ("", ""))
             remark += ", which passed in the baseline" + (f" with torch {then}" if then != now else "")
-        lines = [*evidence(cause.example), *_remedies(report, cause)]
-        command = cause.example.result.rerun or report.run.header.command(cause.example.result)
-        lines = [*lines[: 2 if self.is_matrix else 3], f"rerun: {command}"]
+        lines = [*filter(None, evidence(cause.example)), *_remedies(report, cause)]
+        lines = [*lines[: 2 if self.is_matrix else 3], f"rerun: {_command(report, cause.example)}"]
         backends = [backend for _, each in alike for backend in each.group.backends]
         title = cause.group._replace(backends=backends).title(cause.what)
         return Item(with_message(title, cause.example.result) if is_minor else title, lines, remark, is_minor)
@@ -120,8 +121,7 @@ class Briefing:
     def matrix(self) -> Section:
         backends = sorted({backend for report in self.runs.values() for backend in report.backends})
         rows = [
-            [name, *(_cell(report, backend) for backend in backends), report.outcome.word]
-            for name, report in self.runs.items()
+            [name, *(_cell(report, backend) for backend in backends), report.word] for name, report in self.runs.items()
         ]
         return Section("Platforms", ["platform", *backends, "verdict"], rows)
 
@@ -132,7 +132,11 @@ class Briefing:
             yield self.outcome.verdict
             return
         where = format_modules(list(self.runs), separator="; ") if self.is_matrix else reports[0].platform_in_words
-        yield f"{self.outcome.verdict}, on {where}"
+        yield self.outcome.verdict if self.is_matrix and self.sections else f"{self.outcome.verdict}, on {where}"
+        declared = (each for report in reports for each in report.run.header.conventions.items())
+        for backend, conventions in dict.fromkeys(declared):
+            if origin_of(backend).is_users_code:
+                yield f"{backend} is judged by what it declares: {conventions}"
         if not any(report.ran_on_a_gpu for report in reports):
             yield "No GPU kernel ran"
         if fixed := sum(report.judgement.changes.get(Change.FIXED, 0) for report in reports):
@@ -174,6 +178,15 @@ class Briefing:
             if len(lines) + sum(each.height for each in kept) + 2 + len(steps) <= MAX_LINES:
                 break
         return Summary(self.outcome, lines, kept, steps)
+
+
+def _command(report: RunReport, check: JudgedCheck) -> str:
+    """The command for an accepted failure leaves out the rules that excuse it, or it would show nothing."""
+    result, header = check.result, report.run.header
+    if check.is_newly_accepted and result.is_wrong and not (result.rerun or "").startswith("pytest"):
+        issues = ["none"] if any(finding.known for finding in result.findings) else []
+        return msgspec.structs.replace(header, baseline="none", known_issues=issues).command(result)
+    return result.rerun or header.command(result)
 
 
 def _needs_verdict(report: RunReport) -> bool:

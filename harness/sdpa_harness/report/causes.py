@@ -222,8 +222,9 @@ def with_message(title: str, result: Result) -> str:
     """Adds the error or the reason, which may be all that tells two causes apart."""
     message = short_reason(result)
     if result.findings:
-        message = failure_label(result) if main_finding(result).kind in ERROR_KINDS else ""
-    return title if message in title else f"{title} ({message})"
+        finding = main_finding(result)
+        message = (finding.error or finding.message)[:200] if finding.kind in ERROR_KINDS else ""
+    return title if message in title else Quoting.of(f"{title}: ", message)
 
 
 def _cause_label(check: JudgedCheck, change: Change | None) -> str:
@@ -242,26 +243,30 @@ def _cause_label(check: JudgedCheck, change: Change | None) -> str:
     needs_attention = check.fails_the_job or check.is_newly_accepted
     if result.findings:
         return failure_label(result) if result.known and not needs_attention else describe_fault(main_finding(result))
+    if check.is_newly_accepted and result.status == "pass":
+        return "it differs from the base branch in a way that --fail-on names"
     if needs_attention and result.status in _NOT_EXECUTED and check.verdict is not Verdict.FAIL_ON:
         return _NOT_EXECUTED[result.status]
     return short_reason(result) or (change.title if change else result.status)
 
 
 def count_in_words(checks: Sequence[JudgedCheck]) -> str:
-    return format_checks(len(checks)) + (" whose numbers are right" if checks[0].result.is_less_severe else "")
+    lesser = " (a lesser fault, as valid and finite inputs give right numbers)"
+    return format_checks(len(checks)) + (lesser if checks[0].result.is_less_severe else "")
 
 
 def cause_items(causes: Sequence[Cause], header: RunHeader, most: int = MAX_ITEMS) -> list[Item]:
     items = []
     for title, _, check, members, *_ in causes[:most]:
         result, lines = check.result, [describe_change(check)]
+        remark = count_in_words(members)
         if check.why_expected and check.why_expected not in title:
-            title += f" ({check.why_expected})"
+            remark += f" ({check.why_expected})"
         if result.findings or result.reason:
             lines += failure_lines(result)
         if not result.rerun:
             lines.append(f"rerun: {header.command(result)}")
-        items.append(Item(title, [line for line in lines if line], count_in_words(members)))
+        items.append(Item(title, [line for line in lines if line], remark))
     if rest := causes[most:]:
         items.append(Item(f"and {len(rest):,} more groups, of {format_checks(sum(len(c.members) for c in rest))}"))
     return items

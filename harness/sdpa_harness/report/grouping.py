@@ -11,6 +11,7 @@ from sdpa_harness.results.failures import failure_of, main_finding
 from sdpa_harness.results.records import GRADIENTS, Result, case_of
 
 _MAX_CLAUSES, _MAX_BACKENDS = 4, 4
+_MIN_MEMBERS = 3  # Among so many clauses, any two cases share a rare one.
 _MAX_PASSING = 2000  # A group is compared with a sample of about this many passing checks.
 # A condition that holds for this share of a group is named, if it leaves this many times fewer passing checks.
 _MOST, _SHARPER = 0.75, 4
@@ -83,6 +84,8 @@ def _condition(group: list[Result], passing: Sequence[str]) -> tuple[str, list[R
     """Returns what sets the group apart from the passing cases, and the members of which that is true."""
     if model := _model_of(group[0]):
         return f" in the model {model}", group
+    if len(group) < _MIN_MEMBERS:
+        return "", group
     if all(result.findings and main_finding(result).tensor in GRADIENTS for result in group):
         passing = [case for case in passing if case_of(case).problem.grads]  # The others could not have failed.
     others = list(map(clauses_of, passing[:: 1 + len(passing) // _MAX_PASSING]))

@@ -81,6 +81,17 @@ class RunReport:
     def _has_only_users_models(self) -> bool:
         return 0 < len(self.of_users_models) == len(self.run.results)
 
+    @cached_property
+    def accepted(self) -> int:
+        return sum(check.is_newly_accepted for check in self.judgement.checks)
+
+    @property
+    def word(self) -> str:
+        """A change that makes itself green by its own rules passes, but does not read as OK."""
+        if self.outcome.exit_code or not (self.accepted or self.run.header.base_changes):
+            return self.outcome.word
+        return "ACCEPTS" if self.accepted else "RULES CHANGED"
+
     @property
     def ran_on_a_gpu(self) -> bool:
         environment = self.run.header.environment
@@ -279,7 +290,7 @@ def overall_outcome(reports: Sequence[RunReport], gaps: Sequence[str] = ()) -> O
         return Outcome(2, "there is no run to report on")
     if len(reports) == 1 and not gaps:
         return reports[0].outcome
-    counts = ", ".join(f"{n} {word}" for word, n in Counter(report.outcome.word for report in reports).items())
+    counts = ", ".join(f"{n} {word}" for word, n in Counter(report.word for report in reports).items())
     if gaps:
         return Outcome(2, f"not all that was asked for ran; of the runs that are here: {counts}")
     return Outcome(max(report.outcome.exit_code for report in reports), f"of {len(reports)} runs, {counts}")

@@ -110,6 +110,9 @@ class Baseline:
             self.results[result.key] = replace(result, ratio=ratio)
         header = {"schema": SCHEMA, "format": "baseline", "checks": len(self.results)}
         header |= {name: getattr(run.header, name) for name in ("harness", "environment", "reference")}
+        ran = {result.backend for result in run.results}
+        kept = {backend: words for backend, words in self.header.conventions.items() if backend not in ran}
+        header["conventions"] = kept | run.header.conventions
         issues = self.header.issues | run.header.issues
         header["issues"] = {name: replace(note, description=[]) for name, note in issues.items() if note.varies_with}
         ordered = sorted(self.results.values(), key=lambda result: result.key.order())

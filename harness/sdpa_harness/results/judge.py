@@ -310,11 +310,11 @@ class Judgement:
     def outcome(self) -> Outcome:
         header = self.run.header
         executed = [each for each in self.run.results if each.status in EXECUTED and self._judge.would_ship(each)]
-        success = f"nothing new is wrong in {len(executed):,} executed checks"
+        success = f"nothing new is wrong in {len(executed):,} executed check{_plural(len(executed))}"
         if header.gate:
             success += f", as they would ship with {header.gate}"
         if accepted := sum(check.is_newly_accepted for check in self.checks):
-            success = f"this change accepts {accepted:,} checks that would fail on its base branch; otherwise {success}"
+            success = f"this change accepts {accepted:,} failing check{_plural(accepted)}; otherwise {success}"
         if header.reach:
             success += f"; this is not a whole run, as {header.reach.limit} ended it"
         why_failed = self._why_failed(len(executed))
@@ -390,6 +390,10 @@ class Judgement:
                     yield old
             elif old.status in EXECUTED and old.backend in header.unavailable and old.case in cases and not old.guard:
                 yield old
+
+
+def _plural(count: int) -> str:
+    return "" if count == 1 else "s"
 
 
 def _only_changes_model(result: Result) -> bool:

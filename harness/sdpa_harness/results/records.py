@@ -317,9 +317,7 @@ class RunHeader(Struct, kw_only=True):
     fail_on: list[str] = []
     baseline: str | None = None  # This is the option as it was typed.
     baseline_file: str | None = None  # The run was compared with this file. A copy is stored beside the run.
-    base_changes: list[
-        str
-    ] = []  # The baselines, known issues and settings differ from the base branch's in these ways.
+    base_changes: list[str] = []  # The run's rules differ from the base branch's in these ways.
     known_issues: list[str] = []  # This is the option as it was typed.
     issues: dict[str, IssueNote] = {}
     timeout: float = DEFAULT_TIMEOUT

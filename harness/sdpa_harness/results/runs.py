@@ -8,7 +8,7 @@ import shutil
 import sys
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from msgspec import UNSET
@@ -158,6 +158,12 @@ def claim_folder(folder: Path | None, inputs: Iterable[str | Path | None] = ()) 
         require_own_files(folder / name for name in RUN_FILES)
         _move_run(folder, folder / REPLACED)
         yield
+
+
+def set_aside(folder: Path | None, baseline: str | None) -> None:
+    """For a command that fails before it has claimed its folder, whose earlier run must not pass for the new one."""
+    with suppress(UsageError), claim_folder(folder, inputs=[baseline]):
+        pass
 
 
 def _move_run(source: Path, target: Path) -> None:

@@ -4,6 +4,7 @@ A change is judged by its own baseline, known issues and settings. It can theref
 those, and its reviewer must be told.
 """
 
+import os
 import subprocess
 import tempfile
 from collections import Counter
@@ -14,12 +15,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from sdpa_harness.errors import UsageError, short_line
+from sdpa_harness.origins import origin_of
 from sdpa_harness.results.baseline import DEFAULT_FOLDER, Baseline, find_baseline, read_run_or_baseline
 from sdpa_harness.results.judge import Judge, Judgement
 from sdpa_harness.results.known_issues import SHIPPED, KnownIssue, load_known_issues, mark_known
 from sdpa_harness.results.records import CheckKey, Result, RunHeader
 from sdpa_harness.settings import SETTINGS_FILE, read_settings
 
+_LINK_MODE = "120000"
+_FIRST_SCHEMA_WITH_CONVENTIONS = 3
 _NO_EFFECT_ON_VERDICTS = ("base", "details", "jobs", "label", "out", "resume")
 
 
@@ -48,12 +52,18 @@ class _Commit:
         if not path.resolve().is_relative_to(self._root):
             return path
         inside = path.resolve().relative_to(self._root)
-        names = _git("ls-tree", "-rz", "--name-only", "--full-tree", self._id, str(inside)).decode().split("\0")[:-1]
-        if not names and not subprocess.run(["git", "check-ignore", "--quiet", "--", path.resolve()]).returncode:
+        entries = _git("ls-tree", "-rz", "--full-tree", self._id, str(inside)).decode().split("\0")[:-1]
+        if not entries and not subprocess.run(["git", "check-ignore", "--quiet", "--", path.resolve()]).returncode:
             return path
-        for name in names:
-            (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (self._folder / name).write_bytes(_git("cat-file", "--filters", f"{self._id}:{name}"))
+        for facts, _, name in (entry.partition("\t") for entry in entries):
+            if not os.path.lexists(copy := self._folder / name):
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                content = _git("cat-file", "--filters", f"{self._id}:{name}")
+                if facts.startswith(_LINK_MODE):
+                    copy.symlink_to(content.decode())
+                    self.version_of((self._root / name).parent / content.decode())
+                else:
+                    copy.write_bytes(content)
         return self._folder / inside
 
 
@@ -61,26 +71,35 @@ class BaseBranch:
     """The base branch's rules for a run with this header and these checks. `changes` says how the run's differ."""
 
     def __init__(self, ref: str, header: RunHeader, keys: Iterable[CheckKey]) -> None:
+        self.changes: list[str] = []
         with tempfile.TemporaryDirectory() as folder:
-            commit = _Commit(ref, Path(folder))
-            ours, theirs = read_settings(), read_settings(commit.version_of(SETTINGS_FILE))
+            commit, ours, theirs = _Commit(ref, Path(folder)), read_settings(), dict[str, Any]()
 
             def on_base(name: str, value: Any) -> Any:
                 """An option that the command line gave is taken to be the same on the base branch."""
                 return theirs.get(name) if (value or None) == (ours.get(name) or None) else value
 
-            issues = _known_issues(commit, on_base("known_issues", header.known_issues) or [])
+            try:
+                theirs = read_settings(commit.version_of(SETTINGS_FILE))
+                issues = _known_issues(commit, on_base("known_issues", header.known_issues) or [])
+                self.changes += _changed_settings(ours, theirs)
+                self.changes += _changed_issues(load_known_issues(header.known_issues), issues)
+            except UsageError as error:  # The change may be the very one that repairs them.
+                issues = _known_issues(commit, [])
+                self.changes.append(f"the base branch's rules cannot be read: {str(error).replace(f'{folder}/', '')}")
             their_choice = on_base("baseline", header.baseline)
             place = None if their_choice == "none" else commit.version_of(Path(their_choice or DEFAULT_FOLDER))
             baseline = _baseline_in(place, header.environment.platform)
-            self.changes = [
-                *_changed_baselines(header.baseline, place),
-                *_changed_issues(load_known_issues(header.known_issues), issues),
-                *_changed_settings(ours, theirs),
-            ]
+            self.changes += _changed_baselines(header.baseline, place)
+            self.changes += _changed_suite(commit, header.suite)
+            self.changes += _changed_conventions(header, baseline)
         self._issues = [issue for issue in issues if issue.applies_in(header.environment)]
-        notes = {issue.id: issue.note for issue in self._issues}
-        their_header = replace(header, gate=on_base("gate", header.gate), fail_on=[], issues=notes)
+        their_header = replace(
+            header,
+            gate=on_base("gate", header.gate),
+            fail_on=(baseline and on_base("fail_on", header.fail_on)) or [],
+            issues={issue.id: issue.note for issue in self._issues},
+        )
         self._judge = Judge(their_header, baseline, keys)
 
     def would_fail(self, result: Result, ungated: Result | None) -> bool:
@@ -94,7 +113,8 @@ class BaseBranch:
 def _known_issues(commit: _Commit, files: Sequence[str]) -> list[KnownIssue]:
     """The shipped files are part of the repository if the harness itself is under review."""
     own = [Path(file) for file in files if Path(file).name != "none"]
-    versions = map(commit.version_of, [*SHIPPED, *own] if len(own) == len(files) else own)
+    shipped = [file if "-packages/" in str(file) else commit.version_of(file) for file in SHIPPED]
+    versions = [*(shipped if len(own) == len(files) else ()), *map(commit.version_of, own)]
     return load_known_issues(["none", *(file for file in versions if file.exists())])
 
 
@@ -121,11 +141,29 @@ def _changed_baselines(choice: str | None, on_base: Path | None) -> Iterator[str
         if counts := Counter(check.result.backend for check in judgement.checks if check.fails_the_job):
             backends = ", ".join(f"{count:,} of {backend}" for backend, count in counts.most_common())
             yield f"the baseline {file} newly accepts checks that fail or no longer run: {backends}"
+        elif not before:
+            yield f"the baseline {file} is new, so the base branch has nothing to compare with"
         lost = sum(result.status == "pass" and not result.guard for result in judgement.missing)
         if lost and before and before.header.environment.platform == run.header.environment.platform:
             yield f"the baseline {file} no longer holds {lost:,} of the checks that passed"
     for name in old_files if place.is_dir() or not place.exists() else ():
         yield f"the baseline {name} is deleted"
+
+
+def _changed_suite(commit: _Commit, suite: str | None) -> Iterator[str]:
+    module = origin_of(suite or "").module
+    file = Path(module.replace(".", "/") + ".py" if module else suite or "")
+    if file.is_file() and (old := commit.version_of(file)).is_file() and old.read_bytes() != file.read_bytes():
+        yield f"the suite {file} is edited"
+
+
+def _changed_conventions(header: RunHeader, baseline: Baseline | None) -> Iterator[str]:
+    """A kernel's own declaration, such as a lower precision, changes what counts as right."""
+    if baseline and baseline.header.schema >= _FIRST_SCHEMA_WITH_CONVENTIONS:
+        known = {key.backend for key in baseline.results}
+        for backend, conventions in header.conventions.items():
+            if backend in known and conventions != baseline.header.conventions.get(backend):
+                yield f"{backend} is now judged by other conventions than in the baseline: {conventions}"
 
 
 def _changed_issues(ours: Sequence[KnownIssue], theirs: Sequence[KnownIssue]) -> Iterator[str]:
@@ -142,8 +180,8 @@ def _changed_issues(ours: Sequence[KnownIssue], theirs: Sequence[KnownIssue]) ->
 
 def _changed_settings(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator[str]:
     def words(value: Any) -> str:
-        return f'"{", ".join(value) if isinstance(value, list) else value}"' if value else "unset"
+        return " and ".join(value) if isinstance(value, list) and value else str(value or "unset")
 
-    for name in sorted({*ours, *theirs} - {*_NO_EFFECT_ON_VERDICTS}) if theirs else ():
+    for name in sorted({*ours, *theirs} - {*_NO_EFFECT_ON_VERDICTS}):
         if ours.get(name) != theirs.get(name):
             yield f"the setting {name.replace('_', '-')} was {words(theirs.get(name))}, and is {words(ours.get(name))}"
