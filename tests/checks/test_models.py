@@ -36,7 +36,7 @@ def test_the_report_names_the_layer_and_the_guard_that_is_needed(axes, kernel, g
     assert off.findings[0].module.endswith(layer)
     sections = review(make_run(off, on)).sections
     assert [guard, "needed"] in [row[:3:2] for section in sections for row in section.rows]
-    assert f"{layer}: out[" in sections[-1].items[0].lines[0]
+    assert f"{layer}: out[" in sections[0].items[0].lines[0]
 
 
 @pytest.mark.slow

@@ -1,30 +1,44 @@
 """Evaluates the part of GitHub's expression language that our workflows use."""
 
+import functools
 import json
+import operator
 import re
 
-_TOKEN = re.compile(r"'[^']*'|&&|\|\||[=!]=|![\w.()-]+|[A-Za-z][\w.-]*\(?")
+_TOKEN = re.compile(r"'[^']*'|&&|\|\||[=!]=|[!()]|[\w.-]+\(?")
+_FUNCTIONS = {"(": lambda inner: inner, "fromJSON(": json.loads, "cancelled(": lambda _: False}
+# These go from the loosest binding to the tightest.
+_OPERATORS = [{"||": lambda a, b: a or b}, {"&&": lambda a, b: a and b}, {"==": operator.eq, "!=": operator.ne}]
 _EXPRESSION = re.compile(r"\$\{\{(.*?)\}\}")
 
 
 def evaluate(expression, contexts):
-    def look_up(path):
-        first, *names = path.split(".")
-        value = contexts[first]
-        for name in names:
-            value = (value or {}).get(name)
+    tokens = _TOKEN.findall(expression)
+
+    def operand():
+        token = tokens.pop(0)
+        if token == "!":
+            return not operand()
+        if token.endswith("("):
+            inner = None if tokens[0] == ")" else binary(0)
+            tokens.pop(0)
+            return _FUNCTIONS[token](inner)
+        if token[0] == "'":
+            return token[1:-1]
+        if token.isdecimal():
+            return int(token)
+        first, *names = token.split(".")
+        return functools.reduce(lambda value, name: (value or {}).get(name), names, contexts[first])
+
+    def binary(level):
+        if level == len(_OPERATORS):
+            return operand()
+        value = binary(level + 1)
+        while tokens and tokens[0] in _OPERATORS[level]:
+            value = _OPERATORS[level][tokens.pop(0)](value, binary(level + 1))
         return value
 
-    def to_python(found):
-        token = found[0]
-        if token in ("&&", "||"):
-            return {"&&": "and", "||": "or"}[token]
-        if token[0] == "'" or token in ("==", "!=") or token.endswith("("):
-            return token
-        return f"(not {_TOKEN.sub(to_python, token[1:])})" if token[0] == "!" else f"look_up({token!r})"
-
-    functions = {"look_up": look_up, "fromJSON": json.loads, "cancelled": lambda: False}
-    return eval(_TOKEN.sub(to_python, expression.strip()), functions)
+    return binary(0)
 
 
 def as_text(value):

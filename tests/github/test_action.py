@@ -168,7 +168,7 @@ def test_a_fork_gets_its_comment_from_the_second_workflow(repository, github):
 
 @pytest.mark.slow
 def test_the_second_workflow_tells_a_job_that_died_from_one_that_was_skipped(repository, github):
-    skipped = SINGLE.replace("    runs-on:", "    if: github.event_name == 'push'\n    runs-on:")
+    skipped = SINGLE.replace("    runs-on:", "    if: inputs.never\n    runs-on:")
     repository.after(repository.push({CHECK: skipped}, source=FORK).execute()).execute()
     assert github.comments == []
     dying = "  gpu:\n    runs-on: ubuntu-latest\n    steps:\n      - run: exit 1\n" + USE

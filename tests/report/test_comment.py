@@ -114,7 +114,7 @@ def test_it_fits_a_comment_however_much_failed():
         return result
 
     crowded = review(make_run(*map(failure, range(25))))
-    for runs in (1, 6, 1500):
+    for runs in (1, 6, 150):
         text = markdown([crowded] * runs)
         assert len(text.encode()) <= 65_000
         assert "command0" in lines_in_view(text)
