@@ -79,7 +79,7 @@ def test_a_passing_comment_says_what_is_fixed_and_whether_the_teams_workaround_i
     results = [make_result(backend="math"), make_result(backend="math", guard="mine:guard")]
     results += [make_result("fail", known="theirs"), make_result(guard="mine:guard")]
     _, verdict, _ = lines_in_view(markdown([review(run), review(make_run(*results, rules={"label": "rocm"}))]))
-    assert verdict.endswith("is not needed on cpu-test, torch 2.13.0+cpu, and needed on rocm.")
+    assert verdict.endswith("is not needed on cpu-test, torch 2.13.0+cpu, and needed on rocm (cpu-test).")
 
 
 def test_our_sentences_are_prose():

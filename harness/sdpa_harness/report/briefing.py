@@ -53,7 +53,7 @@ class Briefing:
 
     def __init__(self, reports: Sequence[RunReport], gaps: Sequence[str] = ()) -> None:
         self.outcome, self._gaps = overall_outcome(reports, gaps), gaps
-        names = number_repeats(each.run.header.label or each.run.header.environment.title for each in reports)
+        names = number_repeats(map(_name, reports))
         self.runs = dict(sorted(zip(names, reports, strict=True), key=lambda pair: -pair[1].outcome.exit_code))
         self.is_matrix = len(reports) > 1
         self._accepted = sum(each.accepted for each in reports)
@@ -178,6 +178,11 @@ class Briefing:
             if len(lines) + sum(each.height for each in kept) + 2 + len(steps) <= MAX_LINES:
                 break
         return Summary(self.outcome, lines, kept, steps)
+
+
+def _name(report: RunReport) -> str:
+    environment, label = report.run.header.environment, report.run.header.label
+    return f"{label} ({environment.platform})" if label else environment.title
 
 
 def _command(report: RunReport, check: JudgedCheck) -> str:
