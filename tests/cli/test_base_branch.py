@@ -170,11 +170,33 @@ def test_a_change_that_fail_on_names_is_accepted_by_a_new_baseline(repository, c
 
 def test_a_baseline_that_is_a_link_is_followed(repository, cli_here, tmp_path):
     repository.use("v_with_k_row_stride")
-    cli_here("baseline", "update", "--baseline=shared/one.jsonl")
+    cli_here("baseline", "update", "--baseline=common/one.jsonl")
     (tmp_path / "baselines").mkdir()
-    (tmp_path / "baselines/cpu.jsonl").symlink_to("../shared/one.jsonl")
+    (tmp_path / "baselines/cpu.jsonl").symlink_to("../common/one.jsonl")
     repository.commit()
     assert repository.comment().startswith("SDPA harness: OK")
+
+
+MODEL = """import torch
+ROWS = 80
+class Layer(torch.nn.Module):
+    def forward(self, x):
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x)
+def load(device):
+    return Layer(), (torch.ones(1, 2, ROWS, 16),)
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "word"),
+    [("= 80", "= 8", "RULES CHANGED"), ("1, 2, ROWS", "1, 1, ROWS", "RULES CHANGED"), ("x, x, x", "x, x, -x", "OK")],
+)
+def test_other_inputs_for_a_model_are_named_and_an_edit_to_its_layers_is_not(repository, old, new, word):
+    repository.write("pyproject.toml", SETTINGS + 'model = "net:load"')
+    repository.write("net.py", MODEL)
+    repository.commit()
+    repository.write("net.py", MODEL.replace(old, new))
+    assert repository.comment().startswith(f"SDPA harness: {word}\n")
 
 
 def test_a_base_that_is_not_there_is_refused(repository, cli_here):

@@ -4,11 +4,12 @@ A change is judged by its own baseline, known issues and settings. It can theref
 those, and its reviewer must be told.
 """
 
+import ast
 import os
 import subprocess
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from sdpa_harness.origins import origin_of
 from sdpa_harness.results.baseline import DEFAULT_FOLDER, Baseline, find_baseline, read_run_or_baseline
 from sdpa_harness.results.judge import Judge, Judgement
 from sdpa_harness.results.known_issues import SHIPPED, KnownIssue, load_known_issues, mark_known
-from sdpa_harness.results.records import CheckKey, Result, RunHeader
+from sdpa_harness.results.records import CheckKey, Result, RunHeader, case_of
 from sdpa_harness.settings import SETTINGS_FILE, read_settings
 
 _LINK_MODE = "120000"
@@ -70,7 +71,7 @@ class _Commit:
 class BaseBranch:
     """The base branch's rules for a run with this header and these checks. `changes` says how the run's differ."""
 
-    def __init__(self, ref: str, header: RunHeader, keys: Iterable[CheckKey]) -> None:
+    def __init__(self, ref: str, header: RunHeader, keys: Sequence[CheckKey]) -> None:
         self.changes: list[str] = []
         with tempfile.TemporaryDirectory() as folder:
             commit, ours, theirs = _Commit(ref, Path(folder)), read_settings(), dict[str, Any]()
@@ -91,7 +92,7 @@ class BaseBranch:
             place = None if their_choice == "none" else commit.version_of(Path(their_choice or DEFAULT_FOLDER))
             baseline = _baseline_in(place, header.environment.platform)
             self.changes += _changed_baselines(header.baseline, place)
-            self.changes += _changed_suite(commit, header.suite)
+            self.changes += _changed_cases(commit, header.suite, keys)
             self.changes += _changed_conventions(header, baseline)
         self._issues = [issue for issue in issues if issue.applies_in(header.environment)]
         their_header = replace(
@@ -150,11 +151,36 @@ def _changed_baselines(choice: str | None, on_base: Path | None) -> Iterator[str
         yield f"the baseline {name} is deleted"
 
 
-def _changed_suite(commit: _Commit, suite: str | None) -> Iterator[str]:
-    module = origin_of(suite or "").module
-    file = Path(module.replace(".", "/") + ".py" if module else suite or "")
-    if file.is_file() and (old := commit.version_of(file)).is_file() and old.read_bytes() != file.read_bytes():
+def _edited_files(commit: _Commit, name: str) -> Iterator[tuple[Path, bytes]]:
+    """Yields the file that a path or a `module:attribute` names, with its former content, if that differs."""
+    module = origin_of(name).module.replace(".", "/")
+    places = [Path(root, module + end) for root in (".", "src") for end in (".py", "/__init__.py")]
+    for file in filter(Path.is_file, places if module else [Path(name)]):
+        if (old := commit.version_of(file)).is_file() and old.read_bytes() != file.read_bytes():
+            yield file, old.read_bytes()
+
+
+def _changed_cases(commit: _Commit, suite: str | None, keys: Sequence[CheckKey]) -> Iterator[str]:
+    """A model's file changes in most pull requests, so only the function that gives its inputs is compared."""
+    for file, _ in _edited_files(commit, suite or ""):
         yield f"the suite {file} is edited"
+    for model in filter(None, dict.fromkeys(case_of(key.case).problem.function for key in keys)):
+        function = origin_of(model).attribute
+        for file, before in _edited_files(commit, model):
+            if _definition(before, function) != _definition(file.read_bytes(), function):
+                yield f"the function {model}, which gives the model and its inputs, is edited"
+
+
+def _definition(source: bytes, name: str) -> list[str]:
+    """Returns a function's syntax tree and those of the module's assignments, which may hold its sizes."""
+    try:
+        body = ast.parse(source).body
+    except SyntaxError:
+        return []
+    wanted = (
+        each for each in body if isinstance(each, ast.Assign | ast.AnnAssign) or getattr(each, "name", "") == name
+    )
+    return list(map(ast.dump, wanted))
 
 
 def _changed_conventions(header: RunHeader, baseline: Baseline | None) -> Iterator[str]:

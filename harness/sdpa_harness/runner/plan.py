@@ -119,7 +119,7 @@ class Plan:
             self.header.idle_guards = [name for name in probe.guarded_cases if name not in planned]
         checks = [check for group in by_problem(checks)[request.shard_slice()] for check in group]
         self.judge = Judge(self.header, baseline, (check.key for check in checks))
-        self.base = BaseBranch(request.base, self.header, (check.key for check in checks)) if request.base else None
+        self.base = BaseBranch(request.base, self.header, [check.key for check in checks]) if request.base else None
         self.header.base_changes = self.base.changes if self.base else []
         self.time_limit = TimeLimit(request.minutes, started, checks, probe) if request.minutes else None
         self.checks = self.time_limit.ordered() if self.time_limit else checks
