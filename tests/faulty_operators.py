@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 
+import pytest
 import torch
 
 FUSED = "_scaled_dot_product_flash_attention_for_cpu"
@@ -11,6 +12,8 @@ FUSED = "_scaled_dot_product_flash_attention_for_cpu"
 @contextlib.contextmanager
 def corrupted(name, corrupt, key="CPU"):
     """While the block lasts, the CPU kernel of an operator gives `corrupt(results, *arguments)`."""
+    if not hasattr(torch.library, "get_kernel"):
+        pytest.skip("planting a fault below a kernel needs torch 2.9")
     kernel = torch.library.get_kernel(f"aten::{name}", key)
 
     def faulty(keys, *args, **kwargs):

@@ -48,6 +48,7 @@ class Line(msgspec.Struct, kw_only=True, omit_defaults=True):
     failed: int = 0  # This many of the judged calls were wrong.
     backwards: int = 0  # This many of the judged calls had their backward judged too.
     unjudged: str = ""  # Why the calls were not judged.
+    unwatched: str = ""  # A way to a kernel that could not be hooked, and why.
     rank: int | None = None  # Says that the calls of this rank of a distributed job are in the file.
     pattern: bytes | None = None  # The bits of a mask. Only the first line that uses the mask holds them.
 

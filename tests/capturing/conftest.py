@@ -3,7 +3,7 @@ import logging
 import pytest
 
 from sdpa_cases import captured
-from sdpa_harness.capturing.recording import Totals
+from sdpa_harness.results.captures import Totals
 
 
 @pytest.fixture(autouse=True)

@@ -17,6 +17,7 @@ from folders import TESTS
 from sdpa_cases import Case, CaseError, captured, suite
 from sdpa_cases.suites.own import from_capture
 from sdpa_harness import WrongCall, capture
+from sdpa_harness.backends.torch_kernels import HAS_GQA
 from sdpa_harness.capturing import files
 from sdpa_harness.capturing.intercept import intercepting
 from sdpa_harness.errors import UsageError
@@ -61,9 +62,11 @@ def test_a_replay_has_the_shapes_strides_offsets_sharing_and_mask_of_the_call(pa
     plain = (case for case in suite("smoke") if case.problem.invalid == "none" and case.problem.mask_shape != "k")
     replayable = [case for case in plain if case.problem.rank < 5 and case.problem.mask_type != "causal_bias"]
     for case in [*UNUSUAL, *replayable[::3]]:
-        with capture(path):
+        if case.problem.kv_heads != case.problem.heads and not HAS_GQA:
+            continue
+        with capture(path, values=True):  # Otherwise a mask with holes is drawn anew.
             inputs = call_of(case)
-        replayed = list(from_capture(str(path)))[-1].inputs()
+        replayed = list(from_capture(str(path), "generated"))[-1].inputs()
         assert layouts_of(replayed) == layouts_of(inputs), case
         if "attn_mask" in inputs.options:
             ours, theirs = (each.options["attn_mask"].detach() for each in (replayed, inputs))
@@ -246,11 +249,11 @@ def test_offloading_that_changes_the_strides_is_part_of_the_case(path, pin_memor
 
 
 def test_threads_that_make_the_first_calls_at_once_are_all_counted(tmp_path):
-    def count(counter, barrier):
+    def count(draft, barrier):
         barrier.wait()
-        counter.add("layer", "cpu", files.WRONG)
+        draft.count("layer", "cpu", files.WRONG)
 
     for _ in range(30):
-        with files.counting(tmp_path / "calls.jsonl") as (folder, lines), ThreadPoolExecutor(8) as pool:
-            list(pool.map(count, [files.CallCounter(folder)] * 8, [threading.Barrier(8)] * 8))
+        with files.replacing(tmp_path / "calls.jsonl") as (draft, lines), ThreadPoolExecutor(8) as pool:
+            list(pool.map(count, [files.Draft(draft.path)] * 8, [threading.Barrier(8)] * 8))
         assert [line.failed for line in lines] == [8]

@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
-from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from faulty_operators import FUSED, corrupted, last_row_zeroed
@@ -15,7 +14,10 @@ X = torch.randn(2, 17, 32, generator=torch.Generator().manual_seed(0))
 LAYERS = {f"Model.layers.{number}" for number in (0, 1)}
 INDUCTOR = pytest.param("inductor", marks=pytest.mark.slow)
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning"),
+    pytest.mark.skipif(torch.__version__ < "2.8", reason="test_no_harm.py has compiled code on an older torch"),
+]
 
 
 class Layer(nn.Module):
@@ -150,12 +152,16 @@ def test_math_is_forced_on_compiled_code(path, counts):
     assert (+counts().kernels, counts().judged) == ({"compiled": 1}, 1)
 
 
-@pytest.mark.slow
-def test_flex_attention_under_inductor(path, lines, counts):
+@pytest.mark.parametrize(
+    ("compiler", "kernel"), [("aot_eager", "flex-eager"), pytest.param("inductor", "flex", marks=pytest.mark.slow)]
+)
+def test_compiled_flex_attention(compiler, kernel, path, lines, counts):
+    from torch.nn.attention.flex_attention import flex_attention
+
     model = Model(flex_attention, score_mod=lambda score, b, h, row, key: score + (key - row) / 8)
     with capture(path, check=True), torch.no_grad():
-        torch.compile(model)(X)
-    assert (+counts().kernels, counts().judged, modules(lines)) == ({"flex": 2}, 2, LAYERS)
+        torch.compile(model, backend=compiler)(X)
+    assert (+counts().kernels, counts().judged, modules(lines)) == ({kernel: 2}, 2, LAYERS)
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -163,14 +169,33 @@ def test_compiled_multi_head_attention(training, path, counts):
     layer = torch.compile(
         nn.MultiheadAttention(32, 2, dropout=0.2, batch_first=True).train(training), backend="aot_eager"
     )
-    with capture(path, check=True, keep_going=False), torch.set_grad_enabled(training):
-        layer(X, X, X, torch.arange(17) >= torch.tensor([[17], [9]]))
-        with pytest.raises(WrongCall, match=r"(?i)is nan"):
-            layer(X, X, X, torch.arange(17) >= torch.tensor([[17], [0]]))
+    with pytest.raises(WrongCall, match="is NaN"), capture(path, check=True), torch.set_grad_enabled(training):
+        _ = [layer(X, X, X, torch.arange(17) >= torch.tensor([[17], [shortest]])) for shortest in (9, 0)]
     assert (counts().seen, counts().judged, counts().failed) == (2, 2, 1)
 
 
 def test_a_program_exported_within_a_capture_holds_nothing_of_ours(path, counts):
     with capture(path, check=True):
         program = torch.export.export(Model(layers=1, dropout_p=0.2), (X,)).run_decompositions()
-    assert (counts().seen, "sdpa_harness" in str(program.graph)) == (0, False)
+        Model(layers=1)(X)
+    assert (counts().seen, "sdpa_harness" in str(program.graph)) == (1, False)
+
+
+@pytest.mark.slow
+def test_cached_code_is_watched_and_holds_nothing_of_ours(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
+
+    def compiled_step():
+        torch._dynamo.reset()
+        with (
+            torch._inductor.config.patch(fx_graph_cache=True),
+            torch._functorch.config.patch(enable_autograd_cache=True),
+        ):
+            return step(torch.compile(Model(layers=1, dropout_p=0.2)))
+
+    before = compiled_step()
+    for _ in range(2):
+        with capture(path, check=True) as result:
+            assert all(map(torch.equal, compiled_step(), before))
+        assert (result.judged, result.backwards) == (1, 1)
+    assert all(map(torch.equal, compiled_step(), before))

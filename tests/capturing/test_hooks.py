@@ -8,12 +8,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import sample_kernels
 from faulty_operators import FUSED, corrupted, last_row_zeroed
 from sdpa_harness import WrongCall, capture
 from sdpa_harness.capturing.intercept import intercepting
+
+HAS_FLEX = torch.__version__ >= "2.6"
+if HAS_FLEX:
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 sdpa = F.scaled_dot_product_attention
 Q, K, V = torch.randn(3, 2, 4, 17, 16, generator=torch.Generator().manual_seed(0))
@@ -75,6 +78,7 @@ JUDGED = {
     "fast path of an encoder": torch.no_grad()(lambda: encoder()(TOKENS, torch.ones(17, 17).triu(1).bool())),
     "fast path on nested tensors": torch.no_grad()(lambda: encoder()(TOKENS, src_key_padding_mask=PADDING)),
 }
+JUDGED = {name: program for name, program in JUDGED.items() if HAS_FLEX or not name.startswith("flex")}
 
 
 @pytest.mark.parametrize("program", JUDGED.values(), ids=JUDGED)
@@ -117,6 +121,7 @@ def test_an_item_that_is_all_padding_shows_the_nan_of_multi_head_attention(train
         layer(TOKENS, TOKENS, TOKENS, torch.arange(17) >= torch.tensor([[17], [0]]))
 
 
+@pytest.mark.skipif(not HAS_FLEX, reason="flex_attention is watched from torch 2.6")
 def test_what_no_case_expresses_is_counted_and_named(path, counts):
     with capture(path, check=True):
         sdpa(Q, K, V)
@@ -171,22 +176,41 @@ def draws_again_for_the_backward(q, k, v, dropout_p):
     return out.detach() + (other - other.detach())
 
 
-@pytest.mark.parametrize("kernel", [forgets_to_rescale, drops_twice_as_many, draws_again_for_the_backward])
+def ignores_dropout(q, k, v, dropout_p):
+    return sdpa(q, k, v)
+
+
+@pytest.mark.parametrize(
+    "kernel", [forgets_to_rescale, drops_twice_as_many, draws_again_for_the_backward, ignores_dropout]
+)
 def test_a_fault_in_dropout_is_caught(kernel, path):
-    with pytest.raises(WrongCall), capture(path, check=True), intercepting(lambda call: call.run(kernel)):
+    with pytest.raises(WrongCall), capture(path, check=True, backend=f"{__name__}:{kernel.__name__}"):
         sdpa(*requiring_grad(), dropout_p=0.2).backward(V)
 
 
-def test_dropout_from_a_generator_of_its_own_is_not_judged(path, counts):
-    generator = torch.Generator()
+@pytest.mark.parametrize("kernel", [forgets_to_rescale, drops_twice_as_many, ignores_dropout])
+def test_a_fault_in_the_dropout_of_math_is_caught(kernel, path):
+    with pytest.raises(WrongCall), capture(path, check=True), intercepting(lambda call: call.run(kernel)):
+        sdpa(*requiring_grad(), dropout_p=0.2)
 
-    def kernel(q, k, v, dropout_p):
-        weights = (q @ k.mT / math.sqrt(16)).softmax(-1)
-        return weights * (torch.rand(weights.shape, generator=generator) > dropout_p) / (1 - dropout_p) @ v
 
-    with capture(path, check=True), intercepting(lambda call: call.run(kernel)):
-        sdpa(Q, K, V, dropout_p=0.2)
-    assert +counts().reasons == {"its dropout cannot be repeated": 1}
+OWN_GENERATOR = torch.Generator()
+
+
+def draws_from_its_own_generator(q, k, v, dropout_p=0.0):
+    weights = (q @ k.mT / math.sqrt(16)).softmax(-1)
+    return weights * (torch.rand(weights.shape, generator=OWN_GENERATOR) >= dropout_p) / (1 - dropout_p) @ v
+
+
+def test_dropout_from_a_generator_of_its_own_is_not_judged_and_keeps_its_stream(path):
+    def program(attention):
+        OWN_GENERATOR.manual_seed(0)
+        return [attention(Q, K, V, dropout_p=rate) for rate in (0.0, 0.2, 0.2)]
+
+    with capture(path, check=True, backend=f"{__name__}:draws_from_its_own_generator") as result:
+        checked = program(sdpa)
+    assert result.reasons == {"its dropout cannot be repeated": 2}
+    assert all(map(torch.equal, checked, program(draws_from_its_own_generator)))
 
 
 def test_the_backward_of_a_direct_call_is_judged(path):
@@ -201,7 +225,7 @@ def test_the_backward_of_a_direct_call_is_judged(path):
 def test_nothing_stays_hooked(path, counts):
     with capture(path):
         sdpa(Q, K, V)
-    for name in ("3-D Q", "direct call of a kernel", "jagged nested", "flex", "weights", "fast path"):  # Each hook.
+    for name in JUDGED.keys() & {"3-D Q", "direct call of a kernel", "jagged nested", "flex", "weights", "fast path"}:
         JUDGED[name]()
     assert counts().seen == 1
     assert sample_kernels.correct(Q, K, V).allclose(sdpa(Q, K, V), atol=1e-5)

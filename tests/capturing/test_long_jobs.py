@@ -1,10 +1,8 @@
 """Counts, samples, forced backends, ranks, and the replay of a wrong call."""
 
-import json
 import multiprocessing
 import os
 import re
-import runpy
 import shlex
 import sys
 
@@ -17,12 +15,9 @@ import sample_kernels
 from folders import TESTS
 from sdpa_harness import WrongCall, capture
 from sdpa_harness.capturing.intercept import intercepting
-from sdpa_harness.capturing.recording import recording
 from sdpa_harness.cli.capture import _replay_advice
 from sdpa_harness.errors import UsageError
 from warm_python import SOURCE_PATH
-
-pytest_plugins = ["builders"]
 
 X = torch.randn(2, 2, 9, 16, generator=torch.Generator().manual_seed(0))
 TORCHRUN = ["torch.distributed.run", "--standalone", "--nproc-per-node=2"]
@@ -97,17 +92,9 @@ with contextlib.suppress(Exception): torch.nn.functional.scaled_dot_product_atte
 """
 
 
-def test_a_swallowed_wrong_call_fails_the_command_and_its_replay(cli_here, cli, monkeypatch, tmp_path):
-    def run_here(command, settings):  # A new process takes seconds, and test_capture.py starts one.
-        _, arguments = json.loads(settings)
-        with recording(**arguments):
-            runpy.run_path(command[1])
-        return 0
-
-    monkeypatch.setattr("sdpa_harness.cli.capture._run_program", run_here)
-    monkeypatch.setenv("PYTHONPATH", SOURCE_PATH)
+def test_a_swallowed_wrong_call_fails_the_command_and_its_replay(cli, tmp_path):
     (tmp_path / "script.py").write_text(SWALLOWS_A_WRONG_CALL)
-    done = cli_here("capture", "--check", "--", sys.executable, "script.py")
+    done = cli("capture", "--check", "--", sys.executable, "script.py")
     assert done.returncode == 1
     assert "in script.py:3: fp32-b1-h1-lq32-lk32-d16" in done.stdout
     assert "known issue cpu-causal-nonpositive-scale" in done.stdout

@@ -1,6 +1,7 @@
 """Kernels that a model reaches through the registry of transformers or diffusers."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
@@ -77,9 +78,24 @@ def test_an_entry_that_calls_torch_is_judged_by_that_call_alone(compiles, llama,
 
 def test_an_argument_that_no_case_expresses_is_named(llama, path, counts):
     model = llama(own_kernel)
-    with capture(path, check=True):
+    with capture(path):
         model(TOKENS, s_aux=torch.zeros(4))
     assert +counts().reasons == {"it has the argument s_aux": 2}
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [({"sliding_window": (16, 16)}, "its sliding_window is not one length"), ({"softcap": "off"}, "")],
+    ids=["Moonshine's window", "a word for a number"],
+)
+def test_an_argument_of_another_type_does_no_harm(arguments, reason, compiles, llama, path):
+    model = llama(own_kernel)
+    model.forward = functools.partial(model.forward, **arguments)
+    with capture(path) as result:
+        recorded = run(model, compiles)
+    assert (result.seen, result.cases, reason in str(result)) == (2, [], True)
+    assert all(map(torch.equal, recorded, run(model, compiles)))
 
 
 @pytest.mark.parametrize("kernel", [sample_kernels.correct, sample_kernels.unscaled])
@@ -91,6 +107,6 @@ def test_an_entry_of_diffusers(kernel, path, counts, monkeypatch):
 
     name = dispatch.AttentionBackendName.XFORMERS
     monkeypatch.setitem(dispatch._AttentionBackendRegistry._backends, name, entry)
-    with capture(path, check=True), contextlib.suppress(WrongCall):
+    with contextlib.suppress(WrongCall), capture(path, check=True):
         dispatch.dispatch_attention_fn(*torch.randn(3, 2, 9, 4, 16), backend=name)
     assert (+counts().kernels, counts().failed) == ({"diffusers-xformers": 1}, kernel is sample_kernels.unscaled)

@@ -5,7 +5,6 @@ A case's parameters are its axes. Its `Problem` holds those that are not layouts
 
 import contextlib
 import functools
-import inspect
 import itertools
 import math
 from collections.abc import Sequence
@@ -23,6 +22,7 @@ from sdpa_cases.layouts import Placement, layout_names, place
 from sdpa_cases.problem import MAX_TENSOR_ELEMENTS, Problem
 from sdpa_cases.tensors import without_expanded_dims
 from sdpa_harness.capturing.intercept import Call
+from sdpa_harness.capturing.saved_tensors import autograd_axis
 from sdpa_harness.guards.built_in import HIDDEN_BELOW
 
 _DTYPE_NAMES = {getattr(torch, long): short for short, long in DTYPES.items()}
@@ -42,6 +42,11 @@ class Described:
     pattern: bytes | None = None  # These bits tell which keys the mask leaves visible.
     note: str | None = None  # This says how the case differs from the call.
     autograd: str = "plain"  # The case gets this axis only once it has a backward.
+
+    def copied(self) -> "Described":
+        """Returns the call with tensors of its own, which neither change with the program's nor keep those alive."""
+        copies = {name: without_expanded_dims(view).clone().expand(view.shape) for name, view in self.values.items()}
+        return replace(self, values=copies)
 
     def with_backward(self, needs_grad: Sequence[str], grad_out: Tensor) -> "Described":
         view = _as_4d(grad_out.detach())
@@ -108,15 +113,7 @@ def _describe(call: Call, rank: int) -> Described:
     case, note = _case(problem, tuple(axes.items()), call.options.get("dropout_p"), tuple(placements.items()), sharing)
     if pattern is not None and case.problem.shape("mask") != values["mask"].shape:
         raise _UnsupportedBroadcast(f"its mask has the shape {list(values['mask'].shape)}")
-    return Described(case, values, problem.at_rank(problem.shape("grad_out")), pattern, note, _autograd_axis())
-
-
-def _autograd_axis() -> str:
-    """Tells whether save_on_cpu will give the backward contiguous copies. Before 2.8, torch does not show its hooks."""
-    hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)(False)
-    if not hooks or not getattr(hooks[0], "__qualname__", "").startswith("save_on_cpu."):
-        return "plain"
-    return "save_on_cpu" if inspect.getclosurevars(hooks[0]).nonlocals.get("pin_memory") else "plain"
+    return Described(case, values, problem.at_rank(problem.shape("grad_out")), pattern, note, autograd_axis())
 
 
 @_cached

@@ -6,7 +6,6 @@ autocast, and after any guard (a workaround that wraps SDPA).
 
 import contextlib
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -15,17 +14,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
+from sdpa_harness.capturing import dispatch
 from sdpa_harness.guards.built_in import Attention, options_by_name
 
-disable_dynamo = _disable_dynamo  # Unlike torch.compiler.disable, this imports the compiler only on first use.
-
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
-_DEVICE_KEYS = ("CPU", "CUDA", "XPU", "MPS", "PrivateUse1")
-AUTOGRAD_KEYS = tuple(f"Autograd{key}" for key in _DEVICE_KEYS)
 # Inference mode skips the autograd keys, and vmap would decompose the call before it reached either.
-_KEYS = (*_DEVICE_KEYS, *AUTOGRAD_KEYS, "AutogradNestedTensor", "FuncTorchVmapMode")
+_KEYS = (*dispatch.AUTOGRAD_KEYS, "AutogradNestedTensor", dispatch.ABOVE_DEVICES, "FuncTorchVmapMode")
 
 
 @dataclass(frozen=True)
@@ -86,26 +81,26 @@ _handlers_running = ContextVar("handlers_running", default=0)  # Each thread has
 
 @contextlib.contextmanager
 def intercepting(handler: Callable[[Call], Tensor]) -> Iterator[None]:
-    """Sends the block's SDPA calls to the handler. The handler's own calls go on to the next handler, or to torch."""
-    library = torch.library.Library("aten", "IMPL")
-    if not _handlers:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # torch warns that vmap's own kernel is overridden.
-            for key in _KEYS:
-                library.impl(SDPA, _kernel, key)
-    _handlers.append(handler)
-    try:
-        yield
-    finally:
-        _handlers.remove(handler)
-        library._destroy()
+    """Sends the block's SDPA calls to the handler. The handler's own calls go on to the next handler, or the kernel."""
+    with contextlib.nullcontext() if _handlers else dispatch.hooking(SDPA, _on_call, _KEYS, dispatch.COMPOSITE):
+        _handlers.append(handler)
+        try:
+            yield
+        finally:
+            _handlers.remove(handler)
 
 
-@disable_dynamo
-def _kernel(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
+def is_replaced_on(device: torch.device) -> bool:
+    """Tells a handler whether a library has registered its own kernel for the whole operator."""
+    key = device.type.upper() if device.type in ("cpu", "cuda", "xpu", "mps") else "PrivateUse1"
+    keys = {*dispatch.replacing_keys(f"Autograd{key}"), f"{dispatch.COMPOSITE}[alias] (inactive)"}
+    return any(hook.registered & keys for hook in dispatch.hooks_of(SDPA))
+
+
+def _on_call(next_kernel: Attention, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     running = _handlers_running.get()
-    if not (remaining := _handlers[running:]):
-        return SDPA._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, q, k, v, *args, **kwargs)
+    if not (remaining := _handlers[running:]) or q.is_meta:
+        return next_kernel(q, k, v, *args, **kwargs)
     _handlers_running.set(running + 1)
     try:
         return remaining[0](Call.of(q, k, v, **options_by_name(args, kwargs)))

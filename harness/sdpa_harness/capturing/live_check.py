@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sdpa_cases.tensors import without_expanded_dims
 from sdpa_harness.capturing.describe import Described
 from sdpa_harness.capturing.intercept import Call
 from sdpa_harness.devices import device_fault, device_module
@@ -55,8 +54,7 @@ def hook_gradients(
     position = out.output_nr
 
     def before(gradients: tuple[Tensor | None, ...]) -> None:
-        # The gradients of a vectorized Jacobian have no storage.
-        if (grad_out := gradients[position]) is not None and torch._C._has_storage(grad_out):
+        if (grad_out := gradients[position]) is not None and _has_storage(grad_out):
             on_grad_out(needs_grad, grad_out)
 
     out.grad_fn.register_prehook(before)
@@ -65,15 +63,20 @@ def hook_gradients(
             call.tensors[name].register_hook(functools.partial(on_gradient, name))
 
 
+def _has_storage(tensor: Tensor) -> bool:
+    try:
+        tensor.untyped_storage()
+    except RuntimeError:  # The gradients of a vectorized Jacobian have none.
+        return False
+    return True
+
+
 class LiveCheck:
     """Judges one call. It holds no tensor of the autograd graph, since the graph's hooks refer to this object."""
 
     def __init__(self, described: Described, conventions: Conventions, on_verdict: OnVerdict) -> None:
-        copies = {
-            name: without_expanded_dims(view).clone().expand(view.shape) for name, view in described.values.items()
-        }
-        self.described, self._conventions, self._on_verdict = replace(described, values=copies), conventions, on_verdict
-        self._device = copies["q"].device
+        self.described, self._conventions, self._on_verdict = described.copied(), conventions, on_verdict
+        self._device = described.values["q"].device
         # Every layer's dropout mask is kept until the backward, so it is packed into bits on the host.
         self._kept_bits: np.ndarray | None = None
         self._dropout_p: float | None = None
@@ -85,7 +88,7 @@ class LiveCheck:
         """Judges the output, given the weights that dropout kept. Returns whether shape, dtype and device are right."""
         described, problem = self.described, self.described.case.problem
         if kept is not None:
-            self._kept_bits, self._dropout_p = np.packbits(kept.cpu().numpy()), dropout_p
+            self._kept_bits, self._dropout_p = np.packbits(kept.bool().cpu().numpy()), dropout_p
         dtype = described.values["q"].dtype
         if malformed := check_form("out", out, torch.Size(described.out_shape), dtype, self._device):
             self._on_verdict(described, [malformed], math.inf)
@@ -100,6 +103,13 @@ class LiveCheck:
         else:
             self._on_verdict(described, [], 0.0)
         return True
+
+    def has_dropped_nothing(self, out: Tensor) -> bool:
+        """Returns whether the output is that of the same call without dropout."""
+        problem = replace(self.described.case.problem, dropout=0.0)
+        outputs = {"out": out.detach().reshape(problem.shape("grad_out"))}
+        oracle = Oracle(problem, self._device, None, self.described.values)
+        return bool(out.any()) and not oracle.judge(outputs, self._conventions, aggregates=False).findings
 
     def start_backward(self, needs_grad: Sequence[str], grad_out: Tensor) -> None:
         self._awaited = {}
@@ -121,6 +131,11 @@ class LiveCheck:
         verdict = oracle.judge(outputs, self._conventions, aggregates=False)
         if not (verdict.findings and _may_have_overflowed(gradient, described, verdict)):
             self._on_verdict(described, verdict.findings, verdict.ratio)
+
+    def is_finished(self) -> bool:
+        """Returns whether all gradients have come, in a backward after which no other can follow."""
+        keeps_graph = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", torch.is_grad_enabled)
+        return not self._awaited and not keeps_graph()
 
     def report_device_fault(self, described: Described) -> bool:
         """Reports a crash if the kernel has left the device unusable, and returns whether it has."""
@@ -146,40 +161,43 @@ def _may_have_overflowed(gradient: Tensor, described: Described, verdict: Verdic
     return max(dp, *sums) > torch.finfo(torch.float16).max / 4
 
 
-def dropout_probe(call: Call, rerun: Callable[[Call], Tensor]) -> Callable[[Tensor], Tensor | None]:
-    """Saves the random state before a call. Returns a function from the call's output to the weights that it kept.
+class DropoutProbe:
+    """Saves the random state before a call, and later calls its kernel again from that state."""
 
-    That function gives None if the kernel does not repeat the output, as when it has a generator of its own.
-    """
-    call, device = call.mapped(Tensor.detach), call.q.device
-    module, which = (torch, []) if device.type == "cpu" else (device_module(device.type), [device])
-    state_before_call = module.get_rng_state(*which)
+    def __init__(self, call: Call, rerun: Callable[[Call], Tensor]) -> None:
+        self._call, self._rerun, device = call.mapped(Tensor.detach), rerun, call.q.device
+        self._module = torch if device.type == "cpu" else device_module(device.type)
+        self._which = [] if device.type == "cpu" else [device]
+        self._state_before_call = self._module.get_rng_state(*self._which)
 
-    def run(call: Call) -> Tensor:
-        programs_state = module.get_rng_state(*which)
-        try:
-            module.set_rng_state(state_before_call, *which)
-            return rerun(call)
-        finally:
-            module.set_rng_state(programs_state, *which)
+    def has_drawn(self) -> bool:
+        """Returns whether the call has used the device's generator."""
+        return not torch.equal(self._state_before_call, self._module.get_rng_state(*self._which))
 
-    def kept_weights(out: Tensor) -> Tensor | None:
-        again, out = run(call), out.detach()
+    def kept_weights(self, out: Tensor) -> Tensor | None:
+        """Returns None if the kernel does not repeat its output."""
+        again, out = self._run(self._call), out.detach()
         # A kernel may round differently when it has no backward to prepare.
         rounding = torch.finfo(out.dtype).eps * float(out.nan_to_num(0, 0, 0).abs().max())
         if again.shape != out.shape or not torch.allclose(again, out, rtol=0, atol=rounding, equal_nan=True):
             return None
         # With equal scores and no hidden key, only dropout can make a weight zero.
-        blank = call.mapped(lambda each: torch.full_like(each, each.dtype == torch.bool))
-        return recover_weights(blank.v, lambda: run(blank) != 0)
+        blank = self._call.mapped(lambda each: torch.full_like(each, each.dtype == torch.bool))
+        return recover_weights(blank.v, lambda: self._run(blank) != 0)
 
-    return kept_weights
+    def _run(self, call: Call) -> Tensor:
+        programs_state = self._module.get_rng_state(*self._which)
+        try:
+            self._module.set_rng_state(self._state_before_call, *self._which)
+            return self._rerun(call)
+        finally:
+            self._module.set_rng_state(programs_state, *self._which)
 
 
 def check_dropout_rate(kept: Tensor, described: Described, dropout_p: float) -> Finding | None:
     """Tests the share of kept weights, among those on which neither causality nor a mask has an effect."""
     problem, mask = described.case.problem, described.values.get("mask")
-    kept = kept.reshape(problem.score_shape)
+    kept = kept.bool().reshape(problem.score_shape)
     visible = torch.ones_like(kept)
     if mask is not None:
         visible &= mask if mask.dtype == torch.bool else mask == 0

@@ -5,6 +5,7 @@ for reaching the module from a variable, such as L['self'].layers.1.attn.
 """
 
 import functools
+import inspect
 import linecache
 import operator
 import re
@@ -13,6 +14,7 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import nn
@@ -21,17 +23,29 @@ PATH_COMMENT = "called by "  # Inductor's code gets this comment, with a module 
 _LINES_AFTER_COMMENT = 4
 
 _NOT_THE_PROGRAM = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/", "<eval_with_key>")
-_MODULE_CALLS = (nn.Module._call_impl.__code__, nn.Module._wrapped_call_impl.__code__)
+_MODULE_CALL = nn.Module.__call__.__code__
 _INDUCTORS_CODE = "torch._inductor.runtime.compile_tasks"
 # These are left out of names, so that a layer has one name however its model is run.
 _WRAPPERS = ("OptimizedModule", "DistributedDataParallel")
 
 
 def frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
+    """Yields the callers' frames. A frame that held itself would keep all their tensors alive, so it is left out."""
+    frame: FrameType | None = sys._getframe(2)
     while frame:
         yield frame
         frame = frame.f_back
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13, `f_locals` leaves a copy in the frame, which would keep alive what the program deletes."""
+    in_frame, code = frame.f_locals, frame.f_code
+    variables = dict(in_frame)
+    # The references are the frame's, ours and the argument. With more, the program or a debugger uses the copy.
+    if type(in_frame) is dict and code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(in_frame) <= 3:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            in_frame.pop(name, None)
+    return variables
 
 
 def module_path_of(node: torch.fx.Node) -> str:
@@ -61,7 +75,7 @@ class ModuleNames:
         modules, line, stack = [], None, list(frames())
         for frame in stack:
             code = frame.f_code
-            owner = frame.f_locals.get("self") if code in _MODULE_CALLS or code.co_name == "forward" else None
+            owner = variables_of(frame).get("self") if code is _MODULE_CALL or code.co_name == "forward" else None
             if isinstance(owner, torch.fx.GraphModule):
                 module_path = module_path or _path_in_graph(owner, frame)
             elif isinstance(owner, nn.Module):
@@ -119,7 +133,7 @@ def _modules_along(steps: tuple[str, ...], stack: list[FrameType]) -> list[nn.Mo
     for frame in stack:
         code = frame.f_code
         is_local = steps[0] in (*code.co_varnames, *code.co_freevars, *code.co_cellvars)
-        objects = [(frame.f_locals if is_local else frame.f_globals).get(steps[0])]
+        objects = [(variables_of(frame) if is_local else frame.f_globals).get(steps[0])]
         while objects[-1] is not None and len(objects) < len(steps):
             objects.append(_child(objects[-1], steps[len(objects)]))
         if isinstance(objects[-1], nn.Module):

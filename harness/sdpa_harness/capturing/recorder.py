@@ -3,33 +3,34 @@
 With `check`, each call is also judged: its output and gradients are compared with the float64 reference.
 """
 
+import contextlib
+import functools
 import math
-import os
-import threading
-import zlib
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
-from sdpa_cases import CaseError, captured
+from sdpa_cases import CaseError
 from sdpa_cases.captured import Line
 from sdpa_harness.backends.environment import describe_environment, with_platform_rounding
-from sdpa_harness.capturing import files
+from sdpa_harness.capturing import files, masks, saved_tensors
 from sdpa_harness.capturing.describe import Described, describe
 from sdpa_harness.capturing.intercept import Call
-from sdpa_harness.capturing.live_check import LiveCheck, check_dropout_rate, dropout_probe, nonfinite_input
+from sdpa_harness.capturing.live_check import DropoutProbe, LiveCheck, check_dropout_rate, nonfinite_input
 from sdpa_harness.capturing.module_names import ModuleNames
+from sdpa_harness.capturing.writer import CaptureWriter
 from sdpa_harness.errors import WrongCall
 from sdpa_harness.oracle.conventions import Conventions
+from sdpa_harness.results.captures import FULL
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
 from sdpa_harness.results.records import Finding, Result
 
-MAX_CASES = 5000
+REGISTERED = "registered"  # This names a library's kernel for the whole SDPA operator.
+UNREPEATABLE = "its dropout cannot be repeated"
 _MAX_SIGNATURES = 2**16  # Beyond this many, sampling forgets which signatures it has seen.
 
 
@@ -47,95 +48,28 @@ class ObservedCall:
     module_path: str | None = None  # Compiled code gives this, since its nn.Modules have no stack frames.
 
 
-class CaptureWriter:
-    """Appends each module's distinct calls to a capture, within the capture's size limits."""
-
-    def __init__(self, path: Path, stores_values: bool) -> None:
-        self._path, self.stores_values, self._lock = path, stores_values, threading.RLock()
-        os.register_at_fork(after_in_child=self._lock._at_fork_reinit)  # type: ignore[attr-defined]
-        self._modules_by_case: dict[str, set[str]] = {}
-        self._patterns: set[str] = set()
-        self._notes: set[tuple[str, str]] = set()
-        self._bytes = self._values_bytes = 0
-
-    def add_call(self, module: str, described: Described, wrong: Sequence[str] = (), backend: str = "") -> None:
-        """A wrong call is always written, with its messages and the backend that would replay it."""
-        case_id, pattern = described.case.id, described.pattern
-        with self._lock:
-            if not wrong and module in self._modules_by_case.get(case_id, ()):
-                return
-            is_full = len(self._modules_by_case) >= MAX_CASES or self._bytes > captured.MAX_FILE_BYTES // 2
-            if not wrong and is_full and case_id not in self._modules_by_case:
-                limit = f"a capture holds at most {MAX_CASES:,} distinct ones, in 128 MB"
-                self.add_note("", f"later calls not recorded: {limit}")
-                return
-            self._modules_by_case.setdefault(case_id, set()).add(module)
-            line = Line(module=module, case=case_id, note=described.note, wrong=list(wrong), backend=backend)
-            if self.stores_values and described.values:
-                line.data = self._store_values(module, described)
-            if pattern is not None and (digest := captured.digest(pattern)) not in self._patterns:
-                self._patterns.add(digest)
-                line.pattern = zlib.compress(pattern)
-            self._bytes += files.append(self._path, line)
-
-    def add_note(self, module: str, note: str) -> None:
-        if (module, note) not in self._notes and len(self._notes) < MAX_CASES:
-            self._notes.add((module, note))
-            files.append(self._path, Line(module=module, note=note))
-
-    def _store_values(self, module: str, described: Described) -> str | None:
-        size = sum(tensor.numel() * tensor.element_size() for tensor in described.values.values())
-        if self._values_bytes + size > captured.MAX_VALUES_BYTES or described.case.problem.huge:
-            self.add_note("", f"some values not stored: the limit is {captured.MAX_VALUES_BYTES // 2**30} GB")
-            return None
-        if name := nonfinite_input(described.values):
-            self.add_note(module, f"values not stored: {name} holds NaN or infinity")
-            return None
-        self._values_bytes += size
-        tensors = described.values.items()
-        copies = {name: each.new_empty(each.shape, device="cpu").copy_(each) for name, each in tensors}
-        return files.store_values(self._path, safetensors.torch.save(copies))
-
-
 class Recorder:
     """Records one process's calls for one capture. `sdpa_harness.capture` explains the options."""
 
     def __init__(
-        self, path: Path, counters: Path, values: bool, check: bool, keep_going: bool, sample: int, backend: str | None
+        self, draft: files.Draft, values: bool, check: bool, keep_going: bool, sample: int, backend: str | None
     ) -> None:
-        self.writer, self.counter = CaptureWriter(path, values), files.CallCounter(counters)
+        self.draft, self.writer = draft, CaptureWriter(draft, values)
         self.check, self.keep_going, self.sample, self.backend = check, keep_going, sample, backend
         self.calls = 0
         self.first_wrong: dict[str, Line] = {}  # The keys are modules.
+        self.with_backward: set[tuple[str, str]] = set()  # For each of these modules and cases, one has been written.
         self._names, self._signatures, self._calls_by_module = ModuleNames(), set[Hashable](), Counter[str]()
 
-    def skip(self, kernel: str, reason: str, module_path: str | None) -> None:
-        """Counts a call that cannot be recorded, and notes why."""
+    def count(self, kernel: str, module_path: str | None) -> "RecordedCall":
+        """This is all that a call needs in order to be counted, so it cannot fail."""
+        module = "unknown"
+        with contextlib.suppress(Exception):
+            module = self._names.current(module_path)
         self.calls += 1
-        module = self._names.current(module_path)
-        self.counter.add(module, kernel, reason)
-        self.writer.add_note(module, f"not recorded: {reason}")
+        return RecordedCall(self, module, kernel)
 
-    def record(self, observed: ObservedCall) -> "RecordedCall | None":
-        """Returns None if the call is only counted. Where they can, hooks call this before a kernel can crash."""
-        module = self._names.current(observed.module_path)
-        try:
-            # Reading a tensor would abort the capture of a CUDA graph.
-            if observed.call.q.is_cuda and torch.cuda.is_current_stream_capturing():
-                raise CaseError("it is made in a CUDA graph, whose replays cannot be seen")
-            if not self._is_sampled(module, observed):
-                self.calls += 1
-                self.counter.add(module, observed.kernel, "it is not in the sample")
-                return None
-            described = describe(observed.complete(observed.call))
-        except CaseError as error:
-            self.skip(observed.kernel, str(error), observed.module_path)
-            return None
-        self.calls += 1
-        self.writer.add_call(module, described)
-        return RecordedCall(self, module, observed, described)
-
-    def _is_sampled(self, module: str, observed: ObservedCall) -> bool:
+    def is_sampled(self, module: str, observed: ObservedCall) -> bool:
         """Samples every Nth call, and the first with each signature (all that decides a kernel's code path)."""
         if self.sample == 1:
             return True
@@ -153,82 +87,136 @@ class Recorder:
 
 
 class RecordedCall:
-    """Follows one recorded call through its forward and its backward, and counts it under its latest outcome."""
+    """Follows one call through its forward and its backward, and counts it under its latest outcome.
 
-    def __init__(self, recorder: Recorder, module: str, observed: ObservedCall, described: Described) -> None:
-        self._recorder, self._module, self._number, self._kernel = recorder, module, recorder.calls, observed.kernel
-        self._described = described if recorder.writer.stores_values else replace(described, values={})
-        self._device, self._dropout_p = observed.call.q.device, observed.call.options.get("dropout_p", 0.0)
-        self._outcome, self._counted_backward = "it did not return", False
-        recorder.counter.add(module, self._kernel, self._outcome)
+    It holds none of the program's tensors beyond the forward, and is in no reference cycle, so it frees its own early.
+    """
+
+    def __init__(self, recorder: Recorder, module: str, kernel: str) -> None:
+        self._recorder, self._module, self._number, self._kernel = recorder, module, recorder.calls, kernel
+        self._outcome, self._counted_backward, self._is_folded = "it did not return", False, False
+        self.described: Described | None = None  # This stays None if the call is only counted.
         self.check: LiveCheck | None = None
-        self._probe: Callable[[Tensor], Tensor | None] | None = None
-        if not recorder.check:
-            self._set_outcome("no check was asked for")
-        elif described.case.problem.huge:
+        self.trusts_saved_tensors = True
+        self._probe: DropoutProbe | None = None
+        recorder.draft.count(module, kernel, self._outcome)
+
+    def start(self, observed: ObservedCall) -> None:
+        """Where they can, hooks call this before a kernel can crash. CaseError says why a call is only counted."""
+        recorder, call = self._recorder, observed.call
+        self._device, self._dropout_p = call.q.device, call.options.get("dropout_p", 0.0)
+        # Reading a tensor would abort the capture of a CUDA graph.
+        if call.q.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise CaseError("it is made in a CUDA graph, whose replays cannot be seen")
+        if not recorder.is_sampled(self._module, observed):
+            self._set_outcome("it is not in the sample")
+            return
+        described = describe(observed.complete(call))
+        if not recorder.writer.stores_values:
+            described = masks.without_data(described)
+        self._is_folded = recorder.writer.fold(self._module, described)
+        has_room = self._is_folded or recorder.writer.add_call(self._module, described)
+        needs_values = recorder.writer.stores_values and (self._module, described.case.id) not in recorder.with_backward
+        self.described = described.copied() if needs_values else replace(described, values={})
+        if recorder.check:
+            self._start_check(observed, described)
+        else:
+            self._set_outcome("no check was asked for" if has_room else FULL)
+
+    def _start_check(self, observed: ObservedCall, described: Described) -> None:
+        if described.case.problem.huge:
             self._set_outcome("it is huge")
         elif self._dropout_p >= 1:
             self._set_outcome("it drops every weight")
         elif self._dropout_p and not (observed.rerun or observed.reports_dropout):
-            self._set_outcome("its dropout cannot be repeated")
+            self._set_outcome(UNREPEATABLE)
         elif name := nonfinite_input(described.values):
-            if recorder.first_wrong and recorder.keep_going:
+            if self._recorder.first_wrong and self._recorder.keep_going:
                 self._set_outcome("its inputs hold NaN or infinity, after a wrong call")
             else:
                 self._fail(described, [f"{name} holds NaN or infinity before this call, so the cause lies earlier"])
         else:
             conventions = with_platform_rounding(observed.conventions, self._device)
-            self.check = LiveCheck(described, conventions, self._on_verdict)
+            on_verdict = functools.partial(RecordedCall._on_verdict, weakref.proxy(self))
+            self.check = LiveCheck(described, conventions, on_verdict)
+            self.trusts_saved_tensors = not saved_tensors.may_be_changed()
             if self._dropout_p and observed.rerun and not described.case.problem.is_empty:
-                self._probe = dropout_probe(observed.call, observed.rerun)
+                self._probe = DropoutProbe(observed.call, observed.rerun)
+
+    def give_up(self, reason: str) -> None:
+        """Counts the call as not judged, unless it has been found wrong."""
+        if self._outcome != files.WRONG:
+            self._set_outcome(reason)
+        if not self.described:
+            self._recorder.writer.add_note(self._module, f"not recorded: {reason}")
+        self.check = self._probe = None
 
     def cancel(self) -> None:
         """Takes the call out of the counts, since it will be reported again."""
-        self._recorder.counter.add(self._module, self._kernel, self._outcome, -1)
+        self._recorder.draft.count(self._module, self._kernel, self._outcome, -1)
         self.check = None
 
     def check_device(self) -> None:
         if self.check and self.check.report_device_fault(self.check.described):
             self.check = None
 
-    def forward(self, out: Tensor, kept: Tensor | None = None) -> None:
-        """`kept` tells which weights dropout kept, where the hook can see them."""
+    def forward(self, out: Tensor, kept: Tensor | None = None, is_drawn: bool = False) -> None:
+        """`kept` tells which weights dropout kept. Unless it is the drawn mask itself, it lacks those that are zero."""
         probe, self._probe = self._probe, None  # The probe holds the program's tensors, so release it early.
         if not self.check:
             return
-        if probe:
-            if (kept := probe(out)) is None:
-                self._set_outcome("its dropout cannot be repeated")
-                return
-            if finding := check_dropout_rate(kept, self.check.described, self._dropout_p):
-                self._on_verdict(self.check.described, [finding], math.inf)
+        described = self.check.described
+        if self._dropout_p and not described.case.problem.is_empty:
+            if probe and probe.has_drawn():  # Another call of a kernel with its own generator would advance that one.
+                kept, is_drawn = probe.kept_weights(out), True
+            if kept is None and self.check.has_dropped_nothing(out):
+                kept, is_drawn = out.new_ones(described.case.problem.score_shape, dtype=torch.bool), True
+                if not check_dropout_rate(kept, described, self._dropout_p):  # So few weights may all be kept.
+                    kept = None
+            if kept is None or kept.numel() != math.prod(described.case.problem.score_shape):
+                raise CaseError(UNREPEATABLE)
+            if is_drawn and (finding := check_dropout_rate(kept, described, self._dropout_p)):
+                self._on_verdict(described, [finding], math.inf)
                 return
         self.check.forward(out, kept, self._dropout_p)
 
     def start_backward(self, needs_grad: Sequence[str], grad_out: Tensor) -> None:
+        if not self.described:
+            return
+        described, self.described = self.described, replace(self.described, values={})
         try:
-            self._recorder.writer.add_call(self._module, self._described.with_backward(needs_grad, grad_out))
+            described = described.with_backward(needs_grad, grad_out)
         except CaseError as error:
             self._recorder.writer.add_note(self._module, f"backward not recorded: {error}")
             return
+        if not self._is_folded:
+            has_room = self._recorder.writer.add_call(self._module, described)
+            if not (has_room or self._recorder.check):
+                self._set_outcome(FULL)
+            elif has_room and "q" in described.values:
+                self._recorder.with_backward.add((self._module, self.described.case.id))
         if self.check:
             self.check.start_backward(needs_grad, grad_out)
 
     def gradient(self, name: str, gradient: Tensor | None) -> None:
-        if self.check:
+        if self.check and not self.trusts_saved_tensors:
+            self._recorder.writer.add_unwatched("backwards whose saved tensors a hook may have changed")
+            self.check = None
+        elif self.check:
             self.check.gradient(name, gradient)
+            if self.check.is_finished():  # A program may keep its loss, and with that the graph and its hooks.
+                self.check = None
 
     def _on_verdict(self, described: Described, findings: list[Finding], _ratio: float) -> None:
         is_backward = bool(described.case.problem.grads)
         if is_backward and not self._counted_backward:
             self._counted_backward = True
-            self._recorder.counter.add(self._module, self._kernel, files.BACKWARD)
-        if findings and self._module in self._recorder.first_wrong and self._recorder.keep_going:
-            self._set_outcome(files.WRONG)
-        elif findings:
-            self._fail(described, self._explain(described, findings), backend=self._kernel)
-        elif not is_backward:
-            self._set_outcome(files.RIGHT)
+            self._recorder.draft.count(self._module, self._kernel, files.BACKWARD)
+        if findings or not is_backward:
+            self._set_outcome(files.WRONG if findings else files.RIGHT)
+        if findings and not (self._module in self._recorder.first_wrong and self._recorder.keep_going):
+            backend = "default" if self._kernel == REGISTERED else self._kernel
+            self._fail(described, self._explain(described, findings), backend)
 
     def _explain(self, described: Described, findings: list[Finding]) -> list[str]:
         environment, kernel = describe_environment(self._device), self._kernel
@@ -247,6 +235,6 @@ class RecordedCall:
             raise WrongCall("\n".join([f"call {self._number:,}, in {self._module}: {described.case.id}", *messages]))
 
     def _set_outcome(self, outcome: str) -> None:
-        self._recorder.counter.add(self._module, self._kernel, outcome)
-        self._recorder.counter.add(self._module, self._kernel, self._outcome, -1)
+        self._recorder.draft.count(self._module, self._kernel, outcome)
+        self._recorder.draft.count(self._module, self._kernel, self._outcome, -1)
         self._outcome = outcome

@@ -15,9 +15,9 @@ from sdpa_harness.capturing.describe import Described, describe
 from sdpa_harness.capturing.hooks import hidden_from_program, is_plain, matmul_conventions
 from sdpa_harness.capturing.intercept import Call
 from sdpa_harness.capturing.live_check import (
+    DropoutProbe,
     LiveCheck,
     check_dropout_rate,
-    dropout_probe,
     hook_gradients,
     nonfinite_input,
     with_own_gradients,
@@ -156,12 +156,12 @@ class _JudgedCall:
             self._check = LiveCheck(described, conventions, self._record)
             watch = InputWatch.of_storages(aliased.tensors)
         has_dropout = dropout_p and not described.case.problem.is_empty
-        probe = dropout_probe(call, lambda other: other.run(attention)) if has_dropout else None
+        probe = DropoutProbe(call, lambda other: other.run(attention)) if has_dropout else None
         with self._as_kernel() as attempt:
             if unsupported := router.backend.support.first_unsupported(described.case.problem):
                 raise Declined(f"declares no support for {unsupported}")
             out = aliased.run(attention)
-            kept = probe(out) if probe else None
+            kept = probe.kept_weights(out) if probe else None
         if attempt.declined is not None:
             router.refusals.append(attempt.declined)
             self._note_kernel("math", f"{setup.check.backend.name}: {attempt.declined}")

@@ -1,9 +1,6 @@
 """Implements `capture`, which runs a program, records its attention calls and reports on them."""
 
-import json
-import os
 import shlex
-import signal
 import subprocess
 import sys
 from collections import defaultdict
@@ -15,19 +12,17 @@ import typer
 from typer import Argument, Option
 
 import sdpa_cases
-from sdpa_cases.captured import Line, open_capture
+from sdpa_cases.captured import Line
 from sdpa_harness.capturing import files
-from sdpa_harness.capturing.recording import Totals, validated_options, wrong_layers
-from sdpa_harness.errors import UsageError
-from sdpa_harness.origins import origin_of
+from sdpa_harness.capturing.program import run_program
+from sdpa_harness.capturing.recording import validated_options
+from sdpa_harness.errors import relative_path
 from sdpa_harness.report.causes import format_modules
 from sdpa_harness.report.sections import Item, Section
 from sdpa_harness.report.summary import Summary
 from sdpa_harness.report.terminal import plain_console, print_summary
-from sdpa_harness.results.files import as_usage_error
-from sdpa_harness.results.judge import Outcome
+from sdpa_harness.results.captures import Totals, judge_capture, wrong_layers
 
-_STARTUP = Path(files.__file__).with_name("startup")  # Its sitecustomize starts recording in each process.
 _MAX_LISTED = 20
 
 
@@ -45,58 +40,17 @@ def capture(
     ] = None,
 ) -> None:
     options = validated_options(values, check, keep_going, sample, backend)
-    roots = [str(Path(sdpa_cases.__file__).parents[1]), str(_STARTUP.parents[2])]
-    if backend and origin_of(backend).is_users_code:
-        roots.append(os.getcwd())
-    with files.writing(out) as draft:
-        with files.counting(draft.path) as (counters, _):
-            arguments = {"path": str(draft.path), "counters": str(counters), **options}
-            status = _run_program(command, json.dumps([roots, arguments]))
-        # A program that was killed may lack most of its calls. A shell reports that as 128 plus the signal.
-        draft.is_incomplete = not 0 <= status <= 128 and draft.path != out.resolve()
-        try:
-            lines = list(open_capture(draft.path).lines.values())
-        except sdpa_cases.CaseError as error:
-            raise UsageError(str(error)) from None
-    sections = _sections(lines, out.with_name(draft.path.name) if draft.is_incomplete else out)
-    outcome = _outcome(lines, status, check, backend)
+    with files.writing(out) as (draft, lines):
+        stop = run_program(command, draft, options)
+        draft.has_ended_well = not stop
+    sections = _sections(lines, out if draft.path == out.resolve() else Path(relative_path(str(draft.path))))
+    outcome = judge_capture(lines, check, backend, stop=stop, loss=draft.loss)
     print_summary(Summary(outcome, [], sections), plain_console())
     raise typer.Exit(outcome.exit_code)
 
 
-def _run_program(command: list[str], settings: str) -> int:
-    search_path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
-    environ = {**os.environ, "PYTHONPATH": search_path, "SDPA_HARNESS_CAPTURE": settings}
-    with as_usage_error(f"cannot run {command[0]}"):
-        program = subprocess.Popen(command, env=environ)
-    signal.signal(signal.SIGINT, lambda *_: None)  # The program gets Ctrl-C too, and decides whether to stop.
-    signal.signal(signal.SIGTERM, lambda *_: program.terminate())
-    return program.wait()
-
-
-def _outcome(lines: list[Line], status: int, check: bool, backend: str | None) -> Outcome:
-    totals, has_cases = Totals(lines), any(line.case for line in lines)
-    if totals.failed:  # A wrong call ends the program on purpose, so its status does not matter.
-        return Outcome(1, f"a call is wrong; {totals}")
-    if status:
-        failure = f"the program died of signal {-status}" if status < 0 else f"the program exited with {status}"
-        if has_cases:
-            failure += "; its calls up to then are kept"
-    elif not totals.seen:
-        failure = "no attention call was seen; transformers' eager attention makes none"
-    elif not has_cases:
-        failure = "no call could be recorded"
-    elif check and not totals.judged:
-        failure = "no call could be judged"
-    elif backend and not totals.kernels[backend]:
-        failure = f"{backend} took no call"
-    else:
-        return Outcome(0, str(totals))
-    return Outcome(2, f"{failure}; {totals}")
-
-
 def _sections(lines: list[Line], path: Path) -> list[Section]:
-    kernels = [(kernel, f"{calls:,}") for kernel, calls in (+Totals(lines).kernels).most_common()]
+    kernels = [(kernel, f"{calls:,}") for kernel, calls in Totals(lines).kernels.most_common()]
     layer_columns = ("layer", "wrong", "judged", "first finding")
     sections = [
         Section("Distinct calls", items=_items_with_modules(lines, "case")),

@@ -13,8 +13,10 @@ from sdpa_cases.case import applicable_axes
 from sdpa_cases.values import values
 from sdpa_harness.capturing import files
 from sdpa_harness.capturing.describe import mask_axes
+from sdpa_harness.capturing.recording import capture
 from sdpa_harness.checks.calls import Setup
 from sdpa_harness.checks.model import as_shipped
+from sdpa_harness.errors import UsageError
 
 _DIMS_OF_AXIS = {
     "batch": dict.fromkeys(("q", "k", "v", "mask", "grad_out"), -4),
@@ -25,8 +27,6 @@ _DIMS_OF_AXIS = {
 
 
 def capture_model(setup: Setup, path: Path) -> None:
-    from sdpa_harness.capturing.recording import capture  # This import is slow: it loads torch's compiler.
-
     # The check has reported what the patch raises.
     with contextlib.suppress(Exception), as_shipped(setup) as model:
         run, _ = model.start()
@@ -55,10 +55,13 @@ def cut(setup: Setup, axis: str, start: int, stop: int, path: Path) -> Case | No
             case, line.pattern = replace(case, problem=replace(case.problem, **named, window=0)), zlib.compress(bits)
         if any(case.problem.shape(name) != each.shape for name, each in tensors.items()):
             return None
-        with files.replacing(path) as temporary:
-            line.data = files.store_values(temporary.path, safetensors.torch.save(tensors))
+        with files.replacing(path) as (draft, _):
+            line.data = draft.store_values(safetensors.torch.save(tensors))
             line.case = replace(case, problem=replace(case.problem, data=""), after=None).id
-            files.append(temporary.path, line)
+            draft.append(line)
+            draft.has_ended_well = True
+        if draft.loss or not line.data:
+            raise UsageError(f"{path}: {draft.loss}")
         return replace(case, problem=replace(case.problem, data=line.data))
     except CaseError:
         return None

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sdpa_harness.capturing.hooks import hidden_from_program, is_plain
-from sdpa_harness.capturing.intercept import Call
+from sdpa_harness.capturing.intercept import SDPA, Call
 from sdpa_harness.capturing.live_check import nonfinite_input
 from sdpa_harness.guards.built_in import FUSED_KERNELS, HIDDEN_BELOW, Guard, is_enabled, options_by_name
 from sdpa_harness.models.loading import Model
@@ -26,7 +26,7 @@ def enabled_kernels() -> frozenset[str]:
 
 def on_math(call: Call) -> Tensor:
     with sdpa_kernel(SDPBackend.MATH):
-        return call.run()
+        return call.run(SDPA.decompose)  # A library may have registered its own kernel for the operator.
 
 
 class MathRun:

@@ -1,39 +1,124 @@
 """Hooks each way in which a program reaches an attention kernel, and reports the calls to each active Recorder.
 
-`sdpa`, `multi_head`, `flex` and `registries` each cover one way. Their `install` is undone when its ExitStack closes.
-This module has what they share: reporting a call, hiding our work from the program, and putting a hook in place.
+Each module here covers one way. Its `install` is undone when its ExitStack closes. This module has what they share:
+reporting a call, hiding our work from the program, and the boundary that keeps our failures from it.
 """
 
 import contextlib
 import functools
-import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sdpa_cases import CaseError
 from sdpa_harness.backends import Declined
 from sdpa_harness.backends.environment import float32_matmul_format
-from sdpa_harness.capturing.intercept import Call, disable_dynamo
+from sdpa_harness.capturing import dispatch, saved_tensors
+from sdpa_harness.capturing.dispatch import Kernel
+from sdpa_harness.capturing.intercept import Call
 from sdpa_harness.capturing.live_check import hook_gradients, with_own_gradients
 from sdpa_harness.capturing.recorder import ObservedCall, RecordedCall, Recorder
-from sdpa_harness.capturing.startup.sitecustomize import ImportHook
+from sdpa_harness.devices import is_out_of_memory
+from sdpa_harness.errors import WrongCall, one_line
 from sdpa_harness.oracle.conventions import FORMATS, Conventions
-
-_BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+from sdpa_harness.oracle.fingerprints import digest_of
 
 
 class _ThreadState(threading.local):
     is_unrecorded = False
     reported_calls = 0
     reached_torch = False  # SDPA or flex_attention was called or traced since a hook in `registries` reset this.
+    dropout_masks: list[Tensor] | None = None  # While this is a list, `dropout` adds each mask that is drawn.
 
 
 thread = _ThreadState()
 recorders: list[Recorder] = []  # There are several if a captured program has a `capture` block of its own.
+unwatched: list[str] = []  # These ways to a kernel could not be hooked.
+# All threads share the random generators and the kernel switches. Whoever needs them undisturbed holds this lock.
+shared_state = dispatch.lock_for_forks()
+
+
+def harmless(kernel: str, hook: Kernel, programs_call: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+    """Returns `hook(programs_call, *arguments)`. Every hook is entered here.
+
+    Only a wrong call and what the program's own call raises get past this. After any other error, the call is counted
+    as not judged, and is made if the hook has not made it yet.
+    """
+    results: list[Any] = []
+    has_raised, reported_calls = False, thread.reported_calls
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        nonlocal has_raised
+        try:
+            results.append(programs_call(*args, **kwargs))
+        except Exception as error:
+            has_raised = not isinstance(error, Declined)
+            raise
+        return results[-1]
+
+    try:
+        return hook(run, *args, **kwargs)
+    except Exception as error:
+        if has_raised or isinstance(error, WrongCall):
+            raise
+        if thread.reported_calls == reported_calls:
+            skip(kernel, _reason(error))
+    with unrecorded():
+        return results[-1] if results else programs_call(*args, **kwargs)
+
+
+def notify(recorded: list[RecordedCall], method: Callable[..., None], *arguments: object) -> None:
+    """Takes a step with a call that has been counted. If that fails, the call is not judged."""
+    for each in recorded:
+        try:
+            with hidden_from_program():
+                method(each, *arguments)
+        except WrongCall:
+            raise
+        except Exception as error:
+            each.give_up(_reason(error))
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, CaseError):
+        return str(error)
+    return "the harness ran out of memory" if is_out_of_memory(error) else f"the harness raised {one_line(error)[:120]}"
+
+
+def try_to_watch(way: str, install: Callable[..., None], *arguments: object) -> None:
+    """A release of torch or of a library may lack what a hook needs. The capture then says what it has not watched."""
+    try:
+        install(*arguments)
+    except Exception as error:
+        unwatched.append(f"{way} ({one_line(error)[:120]})")
+        report_unwatched()
+
+
+def report_unwatched() -> None:
+    for recorder in list(recorders):
+        for way in unwatched:
+            recorder.writer.add_unwatched(way)
+
+
+def when_imported(stack: ExitStack, name: str, then: Callable[[ExitStack, Any], None]) -> None:
+    dispatch.when_imported(stack, name, functools.partial(try_to_watch, f"calls through {name}", then, stack))
+
+
+def before_kernel(
+    stack: ExitStack, op: Any, kernel: str, hook: Kernel, keys: tuple[str, ...] = (dispatch.ABOVE_DEVICES,)
+) -> None:
+    """Calls `hook(next_kernel, *arguments)` just above the device's kernel, for eager, compiled and exported code."""
+
+    def on_call(next_kernel: Kernel, /, *args: Any, **kwargs: Any) -> Any:
+        if thread.is_unrecorded or args[0].is_meta:
+            return next_kernel(*args, **kwargs)
+        return harmless(kernel, hook, next_kernel, *args, **kwargs)
+
+    stack.enter_context(dispatch.hooking(op, on_call, keys))
 
 
 @contextlib.contextmanager
@@ -53,8 +138,21 @@ def hidden_from_program() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def with_dispatch_keys(*names: str) -> Iterator[None]:
+    """Turns on again what has been turned off further up the stack."""
+    with ExitStack() as stack:
+        for name in names:
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(getattr(torch.DispatchKey, name), False))
+        yield
+
+
 def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta
+
+
+def is_under_torch_func(*tensors: Tensor) -> bool:
+    return any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors))
 
 
 def matmul_conventions(q: Tensor, **others: Any) -> Conventions:
@@ -65,94 +163,73 @@ def matmul_conventions(q: Tensor, **others: Any) -> Conventions:
     return Conventions(precision=setting if is_coarser else None, **others)
 
 
+def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {parameter.name: arg for parameter, arg in zip(op._schema.arguments, args, strict=False)} | kwargs
+
+
+def _count(kernel: str, module_path: str | None) -> list[RecordedCall]:
+    thread.reported_calls += 1
+    return [recorder.count(kernel, module_path) for recorder in list(recorders)]
+
+
 def skip(kernel: str, reason: str, module_path: str | None = None) -> None:
     """Counts a call that cannot be recorded."""
-    thread.reported_calls += 1
-    for recorder in recorders:
-        recorder.skip(kernel, reason, module_path)
+    for each in _count(kernel, module_path):
+        each.give_up(reason)
 
 
 def record(observed: ObservedCall, out: Tensor | None = None, kept: Tensor | None = None) -> list[RecordedCall]:
-    """Returns the call as each recorder has recorded it. Pass `out` if the kernel has run already."""
-    thread.reported_calls += 1
-    recorded = []
-    with hidden_from_program():
-        for recorder in recorders:
-            if recorded_call := recorder.record(observed):
-                recorded.append(recorded_call)
+    """Returns the call as each recorder has it. Pass `out` if the kernel has run already."""
+    recorded = _count(observed.kernel, observed.module_path)
+    notify(recorded, RecordedCall.start, observed)
     if out is not None:
         notify(recorded, RecordedCall.forward, out, kept)
     return recorded
 
 
-def notify(recorded: list[RecordedCall], method: Callable[..., None], *arguments: object) -> None:
-    for each in recorded:
-        with hidden_from_program():
-            method(each, *arguments)
+def own_random_stream(observed: ObservedCall) -> contextlib.AbstractContextManager[Any]:
+    """A call with dropout may be repeated from the same random state. No other thread must draw in the meantime."""
+    may_repeat = observed.rerun and "dropout_p" in observed.call.options and any(each.check for each in recorders)
+    return shared_state if may_repeat else contextlib.nullcontext()
 
 
 def record_and_run(observed: ObservedCall, run: Callable[[Call], Tensor], *, fused: bool) -> Tensor:
     """Records and runs an eager call, and hooks its backward. If `run` raises Declined, the call is not counted."""
-    recorded = record(observed)
-    is_judged = any(each.check for each in recorded)
-    call = with_own_gradients(observed.call, fused=fused) if is_judged else observed.call
-    try:
-        out = run(call)
-    except Declined:
-        notify(recorded, RecordedCall.cancel)
-        raise
-    finally:
-        notify(recorded, RecordedCall.check_device)
-    notify(recorded, RecordedCall.forward, out)
-    if recorded and isinstance(out, Tensor):
+    with own_random_stream(observed):
+        recorded = record(observed)
+        judged = [each for each in recorded if each.check]
+        call = with_own_gradients(observed.call, fused=fused) if judged else observed.call
+        masks: list[Tensor] = []
+        thread.dropout_masks = masks if judged and observed.reports_dropout else None
+        try:
+            with _comparing_saved_tensors(judged):
+                out = run(call)
+        except Declined:
+            notify(recorded, RecordedCall.cancel)
+            raise
+        finally:
+            thread.dropout_masks = None
+            notify(judged, RecordedCall.check_device)
+        notify(judged, RecordedCall.forward, out, masks[0] if len(masks) == 1 else None, True)
+    if any(each.described for each in recorded) and isinstance(out, Tensor):
         on_grad_out = functools.partial(notify, recorded, RecordedCall.start_backward)
-        on_gradient = functools.partial(notify, recorded, RecordedCall.gradient)
-        hook_gradients(call, out, on_grad_out, on_gradient if any(each.check for each in recorded) else None)
+        on_gradient = functools.partial(notify, judged, RecordedCall.gradient)
+        hook_gradients(call, out, on_grad_out, on_gradient if judged else None)
     return out
 
 
-def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {parameter.name: arg for parameter, arg in zip(op._schema.arguments, args, strict=False)} | kwargs
+def _comparing_saved_tensors(judged: list[RecordedCall]) -> contextlib.AbstractContextManager[None]:
+    def trust(is_trusted: bool) -> None:
+        for each in judged:
+            each.trusts_saved_tensors = is_trusted
+
+    if not judged or not (programs_hooks := saved_tensors.visible_hooks()):
+        return contextlib.nullcontext()
+    trust(True)
+    return saved_tensors.comparing(programs_hooks, _checksum, functools.partial(trust, False))
 
 
-def before_kernel(stack: ExitStack, op: Any, hook: Callable[..., Any]) -> None:
-    """Calls `hook(next_kernel, *arguments)` just above the device's kernel, for eager, compiled and exported code.
-
-    No kernel is replaced, so the program and its libraries may still register their own.
-    """
-
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        next_kernel = functools.partial(op.redispatch, keys & _BELOW_BACKEND_SELECT)
-        if thread.is_unrecorded or not is_plain(args[0]):
-            return next_kernel(*args, **kwargs)
-        return hook(next_kernel, *args, **kwargs)
-
-    register_kernel(stack, op, kernel, "BackendSelect", with_keyset=True)
-
-
-def register_kernel(stack: ExitStack, op: Any, kernel: Callable[..., Any], key: str, **options: bool) -> None:
-    library = torch.library.Library("aten", "IMPL")
-    clear_dispatch_cache(stack, op)
-    stack.callback(library._destroy)
-    library.impl(op, disable_dynamo(kernel), key, **options)
-
-
-def clear_dispatch_cache(stack: ExitStack, op: Any) -> None:
-    """Clears the op's cache now and on exit, since the Python dispatcher remembers which kernel each key led to."""
-    op._dispatch_cache.clear()
-    stack.callback(op._dispatch_cache.clear)
-
-
-def patch(stack: ExitStack, owner: Any, name: str, new: Any) -> None:
-    stack.callback(setattr, owner, name, getattr(owner, name))
-    setattr(owner, name, new)
-
-
-def when_imported(stack: ExitStack, name: str, then: Callable[[Any], None]) -> None:
-    """Calls `then` with the module, now or once the program has imported it."""
-    if name in sys.modules:
-        then(sys.modules[name])
-    else:
-        hook = ImportHook(lambda imported: imported == name, then)
-        sys.meta_path.insert(0, hook)
-        stack.callback(sys.meta_path.remove, hook)
+def _checksum(tensor: Tensor) -> Hashable:
+    with contextlib.suppress(Exception), hidden_from_program():
+        return digest_of(tensor)
+    return object()  # This equals no other, so the backward is not judged.

@@ -7,27 +7,22 @@ A kernel that the compiler does not know, as with `capture --backend`, runs eage
 
 import functools
 import itertools
+import uuid
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
-import torch._dynamo
-import torch._functorch.config
-import torch._inductor.config
 from torch import Tensor
-from torch._higher_order_ops import effects
 from torch.fx import traceback as fx_traceback
-from torch.utils import _python_dispatch, _pytree
 
-from sdpa_harness.capturing import hooks
+from sdpa_harness.capturing import dispatch, hooks
 from sdpa_harness.capturing.intercept import Call
-from sdpa_harness.capturing.module_names import PATH_COMMENT, frames, module_path_of
+from sdpa_harness.capturing.module_names import PATH_COMMENT, frames, module_path_of, variables_of
 
 IS_SUPPORTED = torch.__version__ >= "2.8"
 
-_Mode = torch._C._TorchDispatchModeKey
 _ALLOW_CALLBACKS = ("tag_activation_checkpoint", "wrap")  # Other higher-order operators allow no side effects.
 _CHECKPOINT_MODE, _RECOMPUTE_MODE = "_CachingTorchDispatchMode", "_CachedTorchDispatchMode"
 
@@ -37,17 +32,18 @@ _objects = weakref.WeakKeyDictionary[Any, Any]()
 
 
 def install(stack: ExitStack) -> None:
-    if not IS_SUPPORTED:
-        stack.enter_context(torch._dynamo.config.patch(disable=True))
-        return
-    # Code that was compiled without callbacks must not run here, and code with them must not run elsewhere.
-    torch._dynamo.reset_code_caches()
-    stack.callback(torch._dynamo.reset_code_caches)
-    hooks.patch(stack, torch._inductor.config, "fx_graph_cache", False)
-    hooks.patch(stack, torch._inductor.config, "fx_graph_remote_cache", False)
-    hooks.patch(stack, torch._functorch.config, "enable_autograd_cache", False)
-    hooks.patch(stack, torch._functorch.config, "enable_remote_autograd_cache", False)
-    hooks.when_imported(stack, "torch._inductor.ir", functools.partial(_add_path_comments, stack))
+    """The compiler reads its settings on import, so the program must be the one to import it."""
+    if IS_SUPPORTED:
+        hooks.when_imported(stack, "torch._dynamo", _compile_afresh)
+        hooks.when_imported(stack, "torch._inductor.ir", _add_path_comments)
+
+
+def _compile_afresh(stack: ExitStack, dynamo: Any) -> None:
+    """Code that was compiled without callbacks must not run here, and code with them must not run elsewhere."""
+    config = torch.compiler.config
+    dispatch.patch(stack, config, "cache_key_tag", config.cache_key_tag + uuid.uuid4().hex)
+    dynamo.reset_code_caches()  # torch.compiler.reset would also forget which shapes are dynamic.
+    stack.callback(dynamo.reset_code_caches)
 
 
 def _add_path_comments(stack: ExitStack, ir: Any) -> None:
@@ -56,35 +52,51 @@ def _add_path_comments(stack: ExitStack, ir: Any) -> None:
 
     def codegen_comment(kernel: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
         original(kernel, wrapper, *args, **kwargs)
-        if any(word in str(kernel.op_overload) for word in ("attention", "transformer", "rng_state")):
-            paths = (module_path_of(node) for node in (kernel.fx_node, *kernel.origins))
-            wrapper.writeline(f"{wrapper.comment} {PATH_COMMENT}{next(filter(None, paths), '')}")
+        with suppress(Exception):  # Without the comment, a call is named after an outer module.
+            if any(word in str(kernel.op_overload) for word in ("attention", "transformer", "rng_state")):
+                paths = (module_path_of(node) for node in (kernel.fx_node, *kernel.origins))
+                wrapper.writeline(f"{wrapper.comment} {PATH_COMMENT}{next(filter(None, paths), '')}")
 
-    hooks.patch(stack, ir.ExternKernel, "codegen_comment", codegen_comment)
+    dispatch.patch(stack, ir.ExternKernel, "codegen_comment", codegen_comment)
+
+
+def _is_active(mode: str) -> bool:
+    return bool(torch._C._get_dispatch_mode(getattr(torch._C._TorchDispatchModeKey, mode)))
 
 
 def is_tracing() -> bool:
     """Returns whether tensors are placeholders now, as they are while torch.compile or torch.export traces."""
-    return any(torch._C._get_dispatch_mode(mode) for mode in (_Mode.FAKE, _Mode.FUNCTIONAL, _Mode.PROXY))
+    return any(map(_is_active, ("FAKE", "FUNCTIONAL", "PROXY")))
+
+
+def _running_nodes() -> list[torch.fx.Node]:
+    """Returns the nodes of the program's graph that torch.compile is tracing, from the innermost on."""
+    is_exporting = getattr(torch.compiler, "is_exporting", bool)()
+    if is_exporting or not _is_active("FUNCTIONAL") or not torch._guards.CompileContext.try_get():
+        return []
+    # Inductor traces its own patterns too. They are functions, so no node is running.
+    running = (variables_of(frame).get("n") for frame in frames() if frame.f_code.co_name == "run_node")
+    return list(dict.fromkeys(node for node in running if isinstance(node, torch.fx.Node)))
+
+
+def count_once(kernel: str, reason: str) -> None:
+    """Counts a call that is being traced, and that cannot be watched when it runs."""
+    if _is_active("PROXY") and (nodes := _running_nodes()):
+        hooks.skip(kernel, f"{reason}, so it is counted once, however often it runs", module_path_of(nodes[0]))
 
 
 def traced_module_path(kernel: str) -> str | None:
     """Returns the path of the module that torch.compile is tracing, or None if no callback can be added here."""
-    if not torch._C._get_dispatch_mode(_Mode.FUNCTIONAL) or torch.compiler.is_exporting():
+    if not (nodes := _running_nodes()):
         return None
-    running = (frame.f_locals.get("n") for frame in frames() if frame.f_code.co_name == "run_node")
-    nodes = list(dict.fromkeys(node for node in running if isinstance(node, torch.fx.Node)))
-    # Inductor traces its own patterns too. They are functions, so no node is running.
-    if not nodes or not torch._guards.CompileContext.try_get():
+    if not IS_SUPPORTED:
+        count_once(kernel, "it is compiled by a torch before 2.8")
         return None
-    path = module_path_of(nodes[0])
     for outer in (node.target for node in nodes[1:]):
-        if isinstance(outer, torch._ops.HigherOrderOperator) and outer.name() not in _ALLOW_CALLBACKS:
-            if torch._C._get_dispatch_mode(_Mode.PROXY):
-                reason = f"it is compiled inside {outer.name()}, so it is counted once, however often it runs"
-                hooks.skip(kernel, reason, path)
+        if getattr(outer, "namespace", None) == "higher_order" and str(outer) not in _ALLOW_CALLBACKS:
+            count_once(kernel, f"it is compiled inside {outer}")
             return None
-    return path
+    return module_path_of(nodes[0])
 
 
 def call_at_run_time(kernel: str, function: Callable[..., object], *arguments: Any, upcast: bool = False) -> None:
@@ -101,6 +113,8 @@ def add_callback(function: Callable[..., object], *arguments: Any, upcast: bool 
     Inductor rounds to half precision only what it stores. With `upcast`, half tensors are passed as float32, so that
     the callback adds no rounding to values that the program goes on to use. Upcast tensors may lose their strides.
     """
+    from torch.utils import _python_dispatch, _pytree
+
     leaves, structure = _pytree.tree_flatten(arguments)
     tensors = {at: leaf.detach() for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
     sizes: dict[int, Any] = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, torch.SymInt)}
@@ -108,12 +122,12 @@ def add_callback(function: Callable[..., object], *arguments: Any, upcast: bool 
     constants = {at: leaf for at, leaf in enumerate(leaves) if at not in tensors and at not in sizes}
     dtypes, positions = [each.dtype for each in tensors.values()], [*tensors, *sizes]
 
-    def callback(real_tensors: list[Tensor], real_sizes: list[int]) -> Any:
+    def callback(_run: Callable[..., None], real_tensors: list[Tensor], real_sizes: list[int]) -> Any:
         with hooks.hidden_from_program():
             real = constants | dict(zip(positions, [*map(Tensor.to, real_tensors, dtypes), *real_sizes], strict=True))
         return function(*_pytree.tree_unflatten([real[at] for at in sorted(real)], structure))
 
-    _callbacks.append(callback)
+    _callbacks.append(functools.partial(hooks.harmless, "compiled", callback, lambda *_: None))
     passed = list(tensors.values())
     if upcast:
         passed = [each.float() if each.dtype in (torch.float16, torch.bfloat16) else each for each in passed]
@@ -123,7 +137,7 @@ def add_callback(function: Callable[..., object], *arguments: Any, upcast: bool 
         for _ in itertools.takewhile(lambda mode: mode in (_CHECKPOINT_MODE, _RECOMPUTE_MODE), reversed(modes)):
             stack.enter_context(_python_dispatch._pop_mode_temporarily())
         meta = {name: each for name, each in fx_traceback.current_meta.items() if name != "recompute"}
-        hooks.patch(stack, fx_traceback, "current_meta", meta)
+        dispatch.patch(stack, fx_traceback, "current_meta", meta)
         operator = _new_handle if _RECOMPUTE_MODE in modes else _callback_operator()
         return operator(len(_callbacks) - 1, passed, list(sizes.values()))
 
@@ -132,7 +146,7 @@ def notify_at_run_time(handle: Tensor, method: Callable[..., None], *arguments: 
     """Has the graph that is being traced call `hooks.notify`, for the calls that an earlier callback has recorded."""
 
     def notify(real_handle: Tensor, *real_arguments: Any) -> None:
-        hooks.notify(_objects.get(real_handle.untyped_storage(), []), method, *real_arguments)
+        hooks.notify(_objects.get(real_handle.untyped_storage()) or [], method, *real_arguments)
 
     add_callback(notify, handle, *arguments, upcast=True)
 
@@ -143,6 +157,8 @@ def _new_handle(index: int, tensors: list[Tensor], sizes: list[int]) -> Tensor:
 
 @functools.cache
 def _callback_operator() -> Callable[..., Tensor]:
+    from torch._higher_order_ops import effects
+
     @torch.library.custom_op("sdpa_harness::callback", mutates_args=())
     def operator(index: int, tensors: list[Tensor], sizes: list[int]) -> Tensor:
         handle = _new_handle(index, tensors, sizes)
@@ -167,8 +183,7 @@ def add_eager_attention(call: Call) -> Tensor:
 @contextmanager
 def _with_autograd() -> Iterator[None]:
     """Turns autograd on again inside a custom operator, whose kernel runs below the autograd dispatch keys."""
-    exclude, keys = torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey
-    with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False), torch.enable_grad():
+    with hooks.with_dispatch_keys("AutogradFunctionality", "ADInplaceOrView"), torch.enable_grad():
         yield
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from sdpa_cases import CaseError
 from sdpa_cases.problem import MAX_TENSOR_ELEMENTS
-from sdpa_harness.capturing import hooks
+from sdpa_harness.capturing import dispatch, hooks
 from sdpa_harness.capturing.hooks import compiler
 from sdpa_harness.capturing.intercept import Call
 from sdpa_harness.capturing.recorder import ObservedCall
@@ -21,37 +22,48 @@ _FAR_ABOVE_ANY_CAP = 1e30
 
 Mod = tuple[Callable[..., Tensor], Sequence[Any]]  # This is a score_mod or mask_mod, and the values it closes over.
 
+# A graph that no compiler has lowered, as with aot_eager, runs the operator eagerly and then reports the same call.
+_eager_outputs = weakref.WeakSet[torch.UntypedStorage]()
+
 
 def install(stack: ExitStack) -> None:
     if torch.__version__ >= "2.6":  # Before 2.6, the flex_attention operator had other arguments.
-        hooks.when_imported(stack, "torch._higher_order_ops.flex_attention", functools.partial(_hook_operator, stack))
+        hooks.when_imported(stack, "torch._higher_order_ops.flex_attention", _hook_operator)
 
 
 def _hook_operator(stack: ExitStack, module: Any) -> None:
     original = module.FlexAttentionHOP.__call__
 
-    def call_operator(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    def call_operator(*args: Any, **kwargs: Any) -> Any:
         if hooks.thread.is_unrecorded:  # The operator calls itself again for each stage of dispatch.
-            return original(operator, *args, **kwargs)
-        hooks.thread.reached_torch = True
-        with hooks.unrecorded():
-            results = original(operator, *args, **kwargs)
-        given: list[Any] = [*args, *kwargs.values(), (), ()]  # The last two arguments are optional.
-        q, k, v, score_mod, block_mask, scale, _, score_values, mask_values = given[:9]
-        blocks = (*block_mask[2:6], *block_mask[-3:-1])  # Partial and full blocks' counts and indices, and their size.
-        mods = (score_mod, score_values), (block_mask[-1], mask_values)
-        compiler.call_at_run_time("flex", _record, (q, k, v, results[0]), float(scale), blocks, *mods)
-        return results
+            return original(*args, **kwargs)
+        return hooks.harmless("flex", _on_call, original, *args, **kwargs)
 
-    hooks.patch(stack, module.FlexAttentionHOP, "__call__", call_operator)
+    dispatch.patch(stack, module.FlexAttentionHOP, "__call__", call_operator)
+
+
+def _on_call(run: Callable[..., Any], operator: Any, *args: Any, **kwargs: Any) -> Any:
+    hooks.thread.reached_torch = True
+    with hooks.unrecorded():
+        results = run(operator, *args, **kwargs)
+    given: list[Any] = [*args, *kwargs.values(), (), ()]  # The last two arguments are optional.
+    q, k, v, score_mod, block_mask, scale, _, score_values, mask_values = given[:9]
+    blocks = (*block_mask[2:6], *block_mask[-3:-1])  # Partial and full blocks' counts and indices, and their size.
+    mods = (score_mod, score_values), (block_mask[-1], mask_values)
+    compiler.call_at_run_time("flex", _record, (q, k, v, results[0]), float(scale), blocks, *mods)
+    return results
 
 
 def _record(
     module_path: str | None, tensors: Sequence[Tensor], scale: float, blocks: Sequence[Any], score: Mod, mask: Mod
 ) -> None:
     kernel = "flex-eager" if module_path is None else "flex"
-    if any(not hooks.is_plain(each) or torch._C._functorch.is_functorch_wrapped_tensor(each) for each in tensors):
+    if not all(map(hooks.is_plain, tensors)) or hooks.is_under_torch_func(*tensors):
         hooks.skip(kernel, "it is made on a tensor subclass, or under torch.func", module_path)
+        return
+    if module_path is None:
+        _eager_outputs.add(tensors[3].untyped_storage())
+    elif tensors[3].untyped_storage() in _eager_outputs:
         return
 
     def complete(call: Call) -> Call:
@@ -78,13 +90,8 @@ def _evaluate(mod: Mod, shape: Sequence[int], device: torch.device, *scores: Ten
         return mod[0](*(each[item, head, row, key] for each in scores), item, head, row, key, *mod[1])
 
     # create_mask needs vmap and function modes, which `hooks.hidden_from_program` has turned off.
-    exclude, keys = torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey
-    with (
-        torch._C._EnableTorchFunction(),
-        exclude(keys.FuncTorchDynamicLayerFrontMode, False),
-        exclude(keys.FuncTorchDynamicLayerBackMode, False),
-        torch.no_grad(),
-    ):
+    vmap_keys = ("FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode")
+    with torch._C._EnableTorchFunction(), hooks.with_dispatch_keys(*vmap_keys), torch.no_grad():
         return create_mask(at, *shape, device=device)  # type: ignore[misc]
 
 

@@ -3,7 +3,6 @@
 Both are recognised by their batched matmuls, and recorded as the SDPA call that would give the same output.
 """
 
-import functools
 import itertools
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,15 +13,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sdpa_harness.capturing import hooks
+from sdpa_harness.capturing import dispatch, hooks
 from sdpa_harness.capturing.hooks import compiler
-from sdpa_harness.capturing.intercept import AUTOGRAD_KEYS, Call
-from sdpa_harness.capturing.module_names import frames
+from sdpa_harness.capturing.intercept import Call
+from sdpa_harness.capturing.module_names import frames, variables_of
 from sdpa_harness.capturing.recorder import ObservedCall
 
 _FORWARD = F.multi_head_attention_forward.__code__
 _FAST_PATH = torch.ops.aten._native_multi_head_attention.default
-_NEARBY_FRAMES = 10  # Our own frames and those of the program's modes lie between a matmul and its caller.
+_NEARBY_FRAMES = 16  # Our own frames and those of the program's modes lie between a matmul and its caller.
 _KEY_PADDING = 1  # This is the fast path's `mask_type` for a mask of the shape (batch, keys).
 
 # This holds each thread's operands of Q @ K.mT until the matmul with V is seen.
@@ -32,30 +31,27 @@ _fast_path = ContextVar[dict[str, Any] | None]("fast_path", default=None)
 
 
 def install(stack: ExitStack) -> None:
-    for op in (torch.ops.aten.bmm.default, torch.ops.aten.baddbmm.default):
-        autograd_kernel = functools.partial(op._op_dk, torch._C.DispatchKey.Autograd)
-        for key in AUTOGRAD_KEYS:  # torch.compile's tracer goes through these keys too.
-            hooks.register_kernel(stack, op, functools.partial(_on_matmul, autograd_kernel), key)
-        hooks.before_kernel(stack, op, _on_matmul)  # Inference mode skips the autograd keys above.
-    hooks.before_kernel(stack, _FAST_PATH, _on_fast_path)
-    hooks.before_kernel(stack, torch.ops.aten._transform_bias_rescale_qkv.default, _on_projections)
-    hooks.before_kernel(stack, torch.ops.aten.bmm.out, _on_matmul_in_place)
+    aten = torch.ops.aten
+    # torch.compile's tracer goes through the autograd keys too, and inference mode skips them.
+    for op in (aten.bmm.default, aten.baddbmm.default):
+        hooks.before_kernel(stack, op, "multi-head", _on_matmul, (*dispatch.AUTOGRAD_KEYS, dispatch.ABOVE_DEVICES))
+    hooks.before_kernel(stack, _FAST_PATH, "multi-head-fast", _on_fast_path)
+    hooks.before_kernel(stack, aten._transform_bias_rescale_qkv.default, "multi-head-fast", _on_projections)
+    hooks.before_kernel(stack, aten.bmm.out, "multi-head-fast", _on_matmul_in_place)
 
 
 def _on_matmul(next_kernel: Callable[..., Tensor], *operands: Tensor, **factors: Any) -> Tensor:
-    if hooks.thread.is_unrecorded:
-        return next_kernel(*operands, **factors)
     caller = next((each for each in itertools.islice(frames(), _NEARBY_FRAMES) if each.f_code is _FORWARD), None)
     with hooks.unrecorded():
         product = next_kernel(*operands, **factors)
     # The projections may use bmm too. The local variables that the caller has set so far tell the matmuls apart.
-    variables = caller.f_locals if caller else {}
+    variables = variables_of(caller) if caller else {}
     if "q_scaled" in variables and "attn_output_weights" not in variables:
         _score_operands.set(operands)
     elif _score_operands.get() and "attn_output_weights" in variables:
         (*masks, q, transposed_k), (weights, v) = _score_operands.get(), operands
         _score_operands.set(())
-        if compiler.is_tracing() or not any(map(torch._C._functorch.is_functorch_wrapped_tensor, (q, v, product))):
+        if compiler.is_tracing() or not hooks.is_under_torch_func(q, v, product):
             kept = weights != 0 if variables["dropout_p"] else None
             arguments = (variables["num_heads"], variables["dropout_p"], [q, transposed_k, v, *masks], kept, product)
             compiler.call_at_run_time("multi-head", _record_matmuls, *arguments, upcast=True)
@@ -121,7 +117,7 @@ def _record_fast_path(given: dict[str, Any]) -> None:
         mask = ~mask
     call = Call.of(*given["qkv"], attn_mask=mask, scale=1.0)
     if query.is_nested:
-        lengths = query._nested_tensor_size()[:, 0].tolist()
+        lengths = [len(item) for item in query.unbind()]
         call = call.with_padding_mask(lengths, lengths)
     observed = ObservedCall(call, "multi-head-fast", hooks.matmul_conventions(call.q, unfused=True))
     hooks.record(observed, given["out"].view(call.q.shape))

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from sdpa_cases import CaseError
 from sdpa_harness.backends import Declined
-from sdpa_harness.capturing import hooks
+from sdpa_harness.capturing import dispatch, hooks
 from sdpa_harness.capturing.hooks import compiler
-from sdpa_harness.capturing.intercept import Call, disable_dynamo
+from sdpa_harness.capturing.intercept import Call
 from sdpa_harness.capturing.recorder import ObservedCall
 from sdpa_harness.libraries.registries import documented_kernel
 from sdpa_harness.oracle.conventions import Conventions
@@ -37,14 +37,19 @@ _entries: list["_HookedEntry"] = []  # A compiled graph can hold only the index 
 
 
 def install(stack: ExitStack) -> None:
-    def in_transformers(module: Any) -> None:
+    def in_transformers(stack: ExitStack, module: Any) -> None:
         if hasattr(module, "AttentionInterface"):
             _wrap_table(stack, "transformers", module.AttentionInterface, "_global_mapping")
             _wrap_table(stack, "transformers", module.ALL_ATTENTION_FUNCTIONS, "_local_mapping")
 
-    def in_diffusers(module: Any) -> None:
+    def in_diffusers(stack: ExitStack, module: Any) -> None:
         _wrap_table(stack, "diffusers", module._AttentionBackendRegistry, "_backends")
 
+    def in_dynamo(stack: ExitStack, _dynamo: Any) -> None:
+        torch.compiler.allow_in_graph([_before_traced_entry, _after_traced_entry])
+        dispatch.patch(stack, _HookedEntry, "run_eagerly", torch.compiler.disable(_HookedEntry.run_eagerly))
+
+    hooks.when_imported(stack, "torch._dynamo", in_dynamo)
     hooks.when_imported(stack, "transformers.modeling_utils", in_transformers)
     hooks.when_imported(stack, "diffusers.models.attention_dispatch", in_diffusers)
 
@@ -63,7 +68,7 @@ def _wrap_table(stack: ExitStack, library: str, owner: Any, attribute: str) -> N
 
     table = Table()
     table.update(original)
-    hooks.patch(stack, owner, attribute, table)
+    dispatch.patch(stack, owner, attribute, table)
 
     @stack.callback
     def remove_deleted_entries() -> None:
@@ -102,15 +107,16 @@ def _traceable(argument: Any) -> Any:
     return argument if argument is None or isinstance(argument, Tensor | int | float | str) else "an object"
 
 
-@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _before_traced_entry() -> None:
     hooks.thread.reached_torch = False
 
 
-@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _after_traced_entry(index: int, out: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-    if not hooks.thread.reached_torch:
+    def add_callback(_run: Entry) -> None:
         compiler.call_at_run_time(_entries[index].kernel, _entries[index].record_compiled, out, args, kwargs)
+
+    if not hooks.thread.reached_torch:
+        hooks.harmless(_entries[index].kernel, add_callback, lambda: None)
     return out
 
 
@@ -123,14 +129,16 @@ class _HookedEntry:
     why_uncheckable: str | None
     calls_torch: bool = False  # The last call reached torch's attention, where another hook reported it.
 
-    @disable_dynamo
     def run_eagerly(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return hooks.harmless(self.kernel, self._on_call, self._call, *args, **kwargs)
+
+    def _on_call(self, run_entry: Entry, /, *args: Any, **kwargs: Any) -> Any:
         try:
             if self.calls_torch:
                 raise CaseError("its entry calls torch only at times")
             observed = self._restate(args, kwargs)
         except CaseError as error:
-            result = self._call(*args, **kwargs)
+            result = run_entry(*args, **kwargs)
             if not self.calls_torch:
                 hooks.skip(self.kernel, str(error))
             return result
@@ -143,7 +151,7 @@ class _HookedEntry:
             return function(*args, **kwargs | dict(zip(_QKV, qkv, strict=True)))
 
         def run(call: Call) -> Tensor:
-            results.append(call_with_qkv(self._call, call))
+            results.append(call_with_qkv(run_entry, call))
             if self.calls_torch:
                 raise Declined("another hook has reported the call")
             return _sdpa_output(results[0])
@@ -224,7 +232,9 @@ def _with_transformers_mask(layer_is_causal: bool, mask: Any, kwargs: dict[str, 
         if mask is None:  # Queries align with the last keys in a growing cache, but the first in a static cache.
             raise CaseError("it does not say where its queries lie among the keys")
         call = call.with_causal_mask(keys - rows)
-    if (window := kwargs.get("sliding_window")) and window < keys:
+    if (window := kwargs.get("sliding_window")) and not isinstance(window, int):
+        raise CaseError("its sliding_window is not one length")
+    if window and window < keys:
         key = torch.arange(keys, device=call.q.device)
         call = call.masked((key - key[keys - rows :, None]).abs() < window)
     if mask is not None:

@@ -1,103 +1,95 @@
-"""Hooks `scaled_dot_product_attention` and torch's kernels behind it, to record a program's calls.
+"""Hooks `scaled_dot_product_attention`, and MATH where a compiler decomposes it, to record a program's calls.
 
-Eager code calls SDPA itself. Compiled and exported code calls a fused kernel directly, or has MATH decomposed.
 With `capture --backend`, SDPA calls go to that backend, and torch chooses the kernel for those it does not support.
 """
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 
 from sdpa_cases import CaseError
 from sdpa_harness.backends import CallResult, Declined, SdpaBackend
 from sdpa_harness.backends.loading import BUILT_IN, load_backend
 from sdpa_harness.backends.torch_kernels import TorchBackend, chosen_kernel
-from sdpa_harness.capturing import hooks
+from sdpa_harness.capturing import dispatch, hooks
 from sdpa_harness.capturing.describe import describe
 from sdpa_harness.capturing.hooks import compiler
-from sdpa_harness.capturing.intercept import SDPA, Call, intercepting
+from sdpa_harness.capturing.intercept import Call, intercepting, is_replaced_on
 from sdpa_harness.capturing.live_check import hook_gradients, with_own_gradients
-from sdpa_harness.capturing.recorder import ObservedCall, RecordedCall
+from sdpa_harness.capturing.recorder import REGISTERED, UNREPEATABLE, ObservedCall, RecordedCall
 from sdpa_harness.errors import UsageError
 from sdpa_harness.guards.built_in import options_by_name
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.targets import Target
 
-_MATH = torch.ops.aten._scaled_dot_product_attention_math.default
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_FUSED_KERNELS = {
-    "_scaled_dot_product_flash_attention_for_cpu": "cpu",
-    "_scaled_dot_product_flash_attention": "flash",
-    "_scaled_dot_product_efficient_attention": "efficient",
-    "_scaled_dot_product_cudnn_attention": "cudnn",
-    "_scaled_dot_product_fused_attention_overrideable": "overrideable",
-}
-_TENSOR_PARAMETERS = {"query": "q", "key": "k", "value": "v", "attn_mask": "mask", "attn_bias": "mask"}
-
-# A fused backward gets its forward's output and log-sum-exp, and nothing else ties the two together. A compiler may
-# copy either one, or reuse its memory, so a forward is found by either storage and confirmed by the log-sum-exp's bits.
-_awaiting_backward = weakref.WeakKeyDictionary[Any, tuple[list[RecordedCall], Tensor | None]]()
+Run = Callable[..., Tensor]  # This makes the program's call. It is `Call.run`, as `hooks.harmless` passes it.
 
 
 def install(stack: ExitStack) -> None:
-    hooks.clear_dispatch_cache(stack, SDPA)
-    stack.enter_context(intercepting(_on_sdpa))
-    _MATH.py_kernels[_COMPOSITE] = _on_traced_math  # Only tracers use the kernels of this table.
-    hooks.clear_dispatch_cache(stack, _MATH)
-    stack.callback(_MATH.py_kernels.pop, _COMPOSITE)
-    hooks.when_imported(stack, "torch.nested._internal.ops", functools.partial(_hook_jagged, stack))
-    for name, kernel in _FUSED_KERNELS.items():
-        if hasattr(torch.ops.aten, f"{name}_backward"):  # Older releases of torch lack some kernels.
-            forward, backward = (getattr(torch.ops.aten, each).default for each in (name, f"{name}_backward"))
-            hooks.before_kernel(stack, forward, functools.partial(_on_fused_forward, kernel, forward))
-            hooks.before_kernel(stack, backward, functools.partial(_on_fused_backward, backward))
-    for kernel in ("flash", "efficient", "cudnn"):
-        name = f"_{kernel}_attention_forward"
-        if op := getattr(torch.ops.aten, name, None):
-            hooks.before_kernel(stack, op.default, functools.partial(_on_packed_kernel, kernel, name))
+    stack.enter_context(intercepting(_on_call))
+    hooks.when_imported(stack, "torch._dynamo", _hook_traced_math)
+    hooks.when_imported(stack, "torch.nested._internal.ops", _hook_jagged)
 
 
-def _on_sdpa(call: Call) -> Tensor:
+def _on_call(call: Call) -> Tensor:
     hooks.thread.reached_torch = True
-    if hooks.thread.is_unrecorded:
-        return call.run()
     forced = next((recorder.backend for recorder in reversed(hooks.recorders) if recorder.backend), None)
+    # torch's kernels are forced by switches, which no other thread's call must see.
+    with hooks.shared_state if forced and isinstance(BUILT_IN.get(forced), TorchBackend) else contextlib.nullcontext():
+        if hooks.thread.is_unrecorded:
+            return call.run()
+        out: Tensor = hooks.harmless("default", functools.partial(_on_sdpa, forced), Call.run, call)
+        return out
+
+
+def _on_sdpa(forced: str | None, run: Run, call: Call) -> Tensor:
+    is_replaced = is_replaced_on(call.q.device)
     if compiler.is_tracing():
-        return _trace_on_backend(call, forced) if forced else call.run()
+        if is_replaced:
+            compiler.count_once(REGISTERED, "it is compiled with a library's kernel")
+        return _trace_on_backend(run, call, forced) if forced else run(call)
     if subclasses := [type(each).__name__ for each in call.tensors.values() if not hooks.is_plain(each)]:
         # A subclass such as DTensor may hand plain tensors to a fused kernel, whose hook reports them.
         before = hooks.thread.reported_calls
-        out = call.run()
+        out = run(call)
         if hooks.thread.reported_calls == before:
             hooks.skip("math", f"it is made on the tensor subclass {subclasses[0]}")
         return out
-    if call.q.is_nested or any(map(_functorch.is_functorch_wrapped_tensor, call.tensors.values())):
+    if call.q.is_nested or hooks.is_under_torch_func(*call.tensors.values()):
         with hooks.unrecorded():
-            return _record_as_one_batch(call, call.run())
-    if forced:
+            return _record_as_one_batch(call, run(call))
+    # A library's kernel for the whole operator ignores the switches that force one of torch's.
+    if forced and not (is_replaced and isinstance(BUILT_IN.get(forced), TorchBackend)):
         with contextlib.suppress(Declined):
-            return _run_on_backend(call, forced)
-    kernel = "default"
-    with contextlib.suppress(RuntimeError):  # The call itself will raise the same error.
-        kernel = chosen_kernel(call.q, call.k, call.v, **call.options) or "default"
+            return _run_on_backend(run, call, forced)
+    if is_replaced:  # Nothing is known of its arithmetic.
+        observed = ObservedCall(call, REGISTERED, hooks.matmul_conventions(call.q, unfused=True), rerun=Call.run)
+    else:
+        observed = _on_torchs_choice(call)
+    return hooks.record_and_run(observed, hooks.unrecorded()(run), fused=observed.kernel != "math")
+
+
+def _on_torchs_choice(call: Call) -> ObservedCall:
+    def kernel_for(call: Call) -> str:
+        with contextlib.suppress(RuntimeError):  # The call itself will raise the same error.
+            return chosen_kernel(call.q, call.k, call.v, **call.options) or "default"
+        return "default"
 
     def rerun(other: Call) -> Tensor:
-        flag = BUILT_IN[kernel].sdpa_flag  # torch might choose another kernel for tensors that need no gradient.
-        with sdpa_kernel(getattr(SDPBackend, flag)) if flag else contextlib.nullcontext():
-            return other.run()
+        if kernel_for(other) != kernel:  # Tensors that need no gradient, for one, may suit another kernel.
+            raise CaseError(UNREPEATABLE)
+        return other.run()
 
-    conventions = hooks.matmul_conventions(call.q) if kernel in ("math", "default") else Conventions()
-    observed = ObservedCall(call, kernel, conventions, rerun=rerun)
-    return hooks.record_and_run(observed, hooks.unrecorded()(Call.run), fused=kernel != "math")
+    if (kernel := kernel_for(call)) == "math":
+        return ObservedCall(call, kernel, hooks.matmul_conventions(call.q), reports_dropout=True)
+    conventions = hooks.matmul_conventions(call.q) if kernel == "default" else Conventions()
+    return ObservedCall(call, kernel, conventions, rerun=rerun)
 
 
 def load_sdpa_backend(name: str) -> SdpaBackend:
@@ -106,7 +98,7 @@ def load_sdpa_backend(name: str) -> SdpaBackend:
     return backend
 
 
-def _run_on_backend(call: Call, name: str) -> Tensor:
+def _run_on_backend(run: Run, call: Call, name: str) -> Tensor:
     """Records an eager call and makes it on the backend. Raises Declined if the backend does not support it."""
     with hooks.hidden_from_program():
         backend = load_sdpa_backend(name)
@@ -119,38 +111,38 @@ def _run_on_backend(call: Call, name: str) -> Tensor:
         if aligns_differently or backend.why_unavailable(call.q.device) or backend.support.first_unsupported(problem):
             raise Declined
 
-    @hooks.unrecorded()
-    def run(call: Call) -> Tensor:
-        return call.run(backend.attention(CallResult(records_kernel=False), problem))
-
+    attention = hooks.unrecorded()(backend.attention(CallResult(records_kernel=False), problem))
     if is_math := backend.forced_kernel == "math":
-        conventions = hooks.matmul_conventions(call.q)
-    return hooks.record_and_run(ObservedCall(call, name, conventions, rerun=run), run, fused=not is_math)
+        observed = ObservedCall(call, name, hooks.matmul_conventions(call.q), reports_dropout=True)
+    else:
+        observed = ObservedCall(call, name, conventions, rerun=lambda other: other.run(attention))
+    return hooks.record_and_run(observed, lambda call: run(call, attention), fused=not is_math)
 
 
-def _trace_on_backend(call: Call, name: str) -> Tensor:
+def _trace_on_backend(run: Run, call: Call, name: str) -> Tensor:
     """Puts a call of the backend into the graph that is being traced. The compiler knows only torch's own kernels."""
     if not compiler.IS_SUPPORTED or torch.compiler.is_exporting():
-        return call.run()
+        return run(call)
     if not isinstance(backend := BUILT_IN.get(name), TorchBackend):
         return compiler.add_eager_attention(call)
     with contextlib.suppress(Declined), backend.forcing():
         return call.run()
-    return call.run()
+    return run(call)
 
 
 def _hook_jagged(stack: ExitStack, module: Any) -> None:
     """Nested tensors of the jagged layout choose their kernel in Python."""
     original = module.jagged_scaled_dot_product_attention
 
-    def attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def on_call(run: Run, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if hooks.thread.is_unrecorded or compiler.is_tracing():
-            return original(query, key, value, *args, **kwargs)
+            return run(query, key, value, *args, **kwargs)
         call = Call.of(query, key, value, **options_by_name(args, kwargs))
         with hooks.unrecorded():
-            return _record_as_one_batch(call, call.run(original))
+            return _record_as_one_batch(call, call.run(run))
 
-    hooks.patch(stack, module, "jagged_scaled_dot_product_attention", attention)
+    attention = functools.partial(hooks.harmless, "default", on_call, original)
+    dispatch.patch(stack, module, "jagged_scaled_dot_product_attention", attention)
 
 
 def _record_as_one_batch(call: Call, out: Tensor) -> Tensor:
@@ -184,23 +176,32 @@ def _with_vmap_dims(call: Call, out: Tensor) -> tuple[Call, Tensor]:
 
 def _unwrap(tensor: Tensor) -> tuple[Tensor, list[int]]:
     """Returns the plain tensor inside torch.func's wrappers, and the levels of vmap that its leading dims belong to."""
-    if not _functorch.is_functorch_wrapped_tensor(tensor):
+    if not hooks.is_under_torch_func(tensor):
         return tensor, []
-    inner, levels = _unwrap(_functorch.get_unwrapped(tensor))
-    if not _functorch.is_batchedtensor(tensor):
+    functorch = torch._C._functorch
+    inner, levels = _unwrap(functorch.get_unwrapped(tensor))
+    if not functorch.is_batchedtensor(tensor):
         return inner, levels
-    moved = inner.movedim(len(levels) + _functorch.maybe_get_bdim(tensor), len(levels))
-    return moved, [*levels, _functorch.maybe_get_level(tensor)]
+    moved = inner.movedim(len(levels) + functorch.maybe_get_bdim(tensor), len(levels))
+    return moved, [*levels, functorch.maybe_get_level(tensor)]
 
 
-def _on_traced_math(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
-    math = functools.partial(_MATH._op_dk, _COMPOSITE)
+def _hook_traced_math(stack: ExitStack, _dynamo: Any) -> None:
+    op, key = torch.ops.aten._scaled_dot_product_attention_math.default, torch.DispatchKey.CompositeImplicitAutograd
+    math = dispatch.kernel_at(op, dispatch.COMPOSITE)
+    op.py_impl(key)(functools.partial(hooks.harmless, "compiled", _on_traced_math, math))  # Only tracers use these.
+    stack.callback(dispatch.forget_dispatch, op)
+    stack.callback(op.py_kernels.pop, key)
+
+
+def _on_traced_math(math: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
     if (module_path := compiler.traced_module_path("compiled")) is None:
         return math(q, k, v, *args, **kwargs)
     options = dict(zip(("attn_mask", "dropout_p", "is_causal", "dropout_mask"), args, strict=False))
     call = Call.of(q, k, v, **options, **kwargs)
     has_subclass = any(type(each).__name__ != "FunctionalTensor" for each in call.tensors.values())
     if "dropout_mask" in call.options or has_subclass:
+        compiler.count_once("compiled", "it is compiled on a tensor subclass, or with a given dropout mask")
         return math(q, k, v, *args, **kwargs)
 
     def record(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], *results: Tensor) -> list[RecordedCall]:
@@ -217,69 +218,3 @@ def _on_traced_math(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) 
     on_gradient = functools.partial(compiler.notify_at_run_time, handle, RecordedCall.gradient)
     hook_gradients(call, out, on_grad_out, on_gradient if is_judged else None)
     return out, weights
-
-
-def _on_fused_forward(kernel: str, op: Any, next_kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    given, (q, k, v) = hooks.named_arguments(op, args, kwargs), args[:3]
-    if q.is_nested:
-        return _on_packed_kernel(kernel, "a kernel for nested tensors", next_kernel, *args, **kwargs)
-    options = {name: given.get(name) for name in ("dropout_p", "is_causal", "scale")}
-    mask = given.get("attn_mask", given.get("attn_bias"))
-    with hooks.hidden_from_program():
-        call = Call.of(q, k, v, attn_mask=mask, enable_gqa=q.shape[1] != k.shape[1], **options).mapped(Tensor.detach)
-
-    def rerun(other: Call) -> Any:
-        new = {name: other.tensors[ours] for name, ours in _TENSOR_PARAMETERS.items() if given.get(name) is not None}
-        return next_kernel(**given | new)[0]
-
-    def complete(call: Call) -> Call:
-        # Flash attention aligns causality at the bottom right. SDPA gives it no call in which that matters.
-        extra_keys = k.shape[2] - q.shape[2]
-        return call.with_causal_mask(extra_keys) if kernel == "flash" and options["is_causal"] and extra_keys else call
-
-    recorded = hooks.record(ObservedCall(call, kernel, complete=complete, rerun=rerun))
-    try:
-        with hooks.unrecorded():
-            results = next_kernel(*args, **kwargs)
-    finally:
-        hooks.notify(recorded, RecordedCall.check_device)
-    out, lse = results[:2]
-    hooks.notify(recorded, RecordedCall.forward, out)
-    if recorded and lse is not None:
-        bits = _copy_bits(lse) if any(each.check for each in recorded) else None
-        _awaiting_backward[out.untyped_storage()] = _awaiting_backward[lse.untyped_storage()] = recorded, bits
-    return results
-
-
-@hooks.hidden_from_program()
-def _copy_bits(lse: Tensor) -> Tensor:
-    return lse.new_empty(lse.shape).copy_(lse).flatten().view(torch.uint8)
-
-
-@hooks.hidden_from_program()
-def _find_forward(out: Tensor, lse: Tensor) -> list[RecordedCall]:
-    for tensor in (lse, out):
-        recorded, bits = _awaiting_backward.get(tensor.untyped_storage(), ([], None))
-        if recorded and (bits is None or torch.equal(bits, _copy_bits(lse))):
-            return recorded
-    return []
-
-
-def _on_fused_backward(op: Any, next_kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    given = hooks.named_arguments(op, args, kwargs)
-    recorded = _find_forward(given["out"], given["logsumexp"])
-    names, wanted = ("q", "k", "v", "mask"), given.get("grad_input_mask", (True, True, True, False))
-    needs_grad = [name for name, is_wanted in zip(names, wanted, strict=True) if is_wanted]
-    hooks.notify(recorded, RecordedCall.start_backward, needs_grad, args[0])
-    with hooks.unrecorded():
-        gradients = next_kernel(*args, **kwargs)
-    for name, gradient in zip(names, gradients, strict=False):
-        hooks.notify(recorded, RecordedCall.gradient, name, gradient)
-    return gradients
-
-
-def _on_packed_kernel(kernel: str, name: str, next_kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Only counts the call of a kernel for packed sequences."""
-    hooks.skip(kernel, f"it calls {name} directly")
-    with hooks.unrecorded():
-        return next_kernel(*args, **kwargs)

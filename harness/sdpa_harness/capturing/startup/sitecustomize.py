@@ -1,7 +1,7 @@
 """Starts recording attention calls once a process has imported torch. `sdpa-harness capture` puts this on PYTHONPATH.
 
 Every Python process of the program runs this file, so it imports nothing of ours until torch has loaded. That is why
-the import hook is defined here, and the rest of the package imports it from here.
+the import hook and `mark_lost` are defined here, and the rest of the package imports them from here.
 """
 
 import atexit
@@ -13,7 +13,10 @@ import pkgutil
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from typing import Any
+
+INTACT, LOST = "intact", "lost: "  # These name an empty file in a capture's hidden folder.
 
 
 class ImportHook:
@@ -45,18 +48,26 @@ class ImportHook:
             self._is_busy = False
 
 
+def mark_lost(folder: str, reason: str) -> None:
+    """Tells whoever ends the capture that it lacks something. Renaming a file works on a full disk too."""
+    with contextlib.suppress(OSError):
+        Path(folder, INTACT).rename(Path(folder, LOST + reason.replace("/", " ")[:120]))
+        print(f"sdpa-harness: the capture will be incomplete, and the program goes on: {reason}", file=sys.stderr)
+
+
 def _start_recording(_module: object) -> None:
     """Records with the settings that the command has passed, for the rest of the process's life."""
     if "torch" not in sys.modules or _hook not in sys.meta_path:
         return
     sys.meta_path.remove(_hook)
-    roots, arguments = json.loads(os.environ["SDPA_HARNESS_CAPTURE"])
+    roots, path, scratch, options = json.loads(os.environ["SDPA_HARNESS_CAPTURE"])
     sys.path += [root for root in roots if root not in sys.path]
     stack = contextlib.ExitStack()
     try:
-        stack.enter_context(pkgutil.resolve_name("sdpa_harness.capturing.recording:recording")(**arguments))
-    except ImportError as error:
-        sys.exit(f"sdpa-harness: cannot record in {sys.executable} ({error}); install sdpa-harness there")
+        draft = pkgutil.resolve_name("sdpa_harness.capturing.files:Draft")(Path(path))
+        stack.enter_context(pkgutil.resolve_name("sdpa_harness.capturing.recording:recording")(draft, **options))
+    except Exception as error:
+        mark_lost(scratch, f"install sdpa-harness where {Path(sys.argv[0]).name} runs ({error})")
     atexit.register(stack.close)
 
 

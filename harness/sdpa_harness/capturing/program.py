@@ -1,0 +1,72 @@
+"""Runs the program of the `capture` command, with the signals and open files that it would have had without it."""
+
+import contextlib
+import functools
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import sdpa_cases
+from sdpa_harness.capturing.files import Draft
+from sdpa_harness.origins import origin_of
+from sdpa_harness.results.files import as_usage_error
+
+_STARTUP = Path(__file__).with_name("startup")  # Its sitecustomize starts recording in each process.
+_STOPS = (signal.SIGINT, signal.SIGTERM)
+# A scheduler or a user sends these to a job. Each would end this process otherwise.
+_PASSED_ON = (*_STOPS, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU)
+_POLL_SECONDS = 0.02
+# This process has those signals blocked, and answers whether one is pending. A scheduler signals a job's one by one.
+_WITNESS = """
+import signal, sys, time
+for number in map(int, sys.stdin):
+    time.sleep(0.1)
+    print(number in signal.sigpending() and bool(signal.sigwait([number])), flush=True)
+"""
+
+
+def run_program(command: list[str], draft: Draft, options: dict[str, Any]) -> str | None:
+    """Returns how the program has failed or was stopped, or None if it ran to its end."""
+    roots = [str(Path(sdpa_cases.__file__).parents[1]), str(_STARTUP.parents[2])]
+    if options["backend"] and origin_of(options["backend"]).is_users_code:
+        roots.append(os.getcwd())
+    search_path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
+    settings = json.dumps([roots, str(draft.path), str(draft.scratch), options])
+    environ = {**os.environ, "PYTHONPATH": search_path, "SDPA_HARNESS_CAPTURE": settings}
+    with as_usage_error(f"cannot run {command[0]}"):
+        # The program inherits what the shell has opened for it, as with <(...).
+        program = subprocess.Popen(command, env=environ, close_fds=False)
+    received = _wait_passing_signals(program)
+    if status := program.returncode:
+        return f"the program died of signal {-status}" if status < 0 else f"the program exited with {status}"
+    return next((f"the program was stopped by {each.name}" for each in _STOPS if each in received), None)
+
+
+def _wait_passing_signals(program: "subprocess.Popen[bytes]") -> list[int]:
+    """Returns the signals that came. One that was sent to the whole job, as Ctrl-C is, has reached the program already.
+
+    A second one would often stop it at once. So a signal is passed on only if an idle child has not got it too.
+    """
+    received: list[int] = []
+    handlers = {number: signal.signal(number, lambda number, _: received.append(number)) for number in _PASSED_ON}
+    block = functools.partial(signal.pthread_sigmask, signal.SIG_BLOCK, _PASSED_ON)
+    command, pipe, handled = [sys.executable, "-I", "-S", "-c", _WITNESS], subprocess.PIPE, 0
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0, preexec_fn=block) as witness:
+        assert witness.stdin
+        assert witness.stdout
+        while program.poll() is None:
+            time.sleep(_POLL_SECONDS)
+            for number in received[handled:]:
+                handled += 1
+                with contextlib.suppress(BrokenPipeError):
+                    witness.stdin.write(b"%d\n" % number)
+                if witness.stdout.readline() != b"True\n":
+                    program.send_signal(number)
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+    return received

@@ -1,0 +1,57 @@
+"""Tells whether a backward gets the tensors that its forward has saved. A program's saved-tensor hooks may change them.
+
+Hooks that offload or recompute give the same values back. After hooks that compress, no gradient can be judged.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import disable_saved_tensors_hooks, saved_tensors_hooks
+
+Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+
+def visible_hooks() -> Hooks | None:
+    """Returns the pack and unpack hooks that are active. Before 2.8, torch does not show them."""
+    top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return top_hooks(False) if top_hooks else None
+
+
+def autograd_axis() -> str:
+    """Tells whether save_on_cpu will give the backward contiguous copies."""
+    hooks = visible_hooks()
+    if not hooks or not getattr(hooks[0], "__qualname__", "").startswith("save_on_cpu."):
+        return "plain"
+    return "save_on_cpu" if inspect.getclosurevars(hooks[0]).nonlocals.get("pin_memory") else "plain"
+
+
+def may_be_changed() -> bool:
+    """Returns whether hooks are active that are not known to be torch's own."""
+    if hooks := visible_hooks():
+        return getattr(hooks[0], "__module__", None) not in ("torch.autograd.graph", "torch.utils.checkpoint")
+    try:
+        with disable_saved_tensors_hooks("a hook is active"):
+            return False
+    except RuntimeError:
+        return True
+
+
+@contextlib.contextmanager
+def comparing(hooks: Hooks, checksum: Callable[[Tensor], Hashable], on_change: Callable[[], None]) -> Iterator[None]:
+    """Puts the program's hooks back on top, and calls `on_change` whenever they unpack other values than they got."""
+
+    def pack(tensor: Tensor) -> tuple[Hashable, Any]:
+        return checksum(tensor), hooks[0](tensor)
+
+    def unpack(packed: tuple[Hashable, Any]) -> Tensor:
+        tensor = hooks[1](packed[1])
+        if checksum(tensor) != packed[0]:
+            on_change()
+        return tensor
+
+    with saved_tensors_hooks(pack, unpack):
+        yield
