@@ -74,7 +74,8 @@ def test_a_replay_has_the_shapes_strides_offsets_sharing_and_mask_of_the_call(pa
 
 
 def test_real_values_come_back_and_are_judged(path):
-    case = Case.of(dtype="bf16", values="large", mask="dead_rows", grads="qkv", v_layout="packed_qkv")
+    mask = "dead_rows" if torch.__version__ >= "2.5" else "holes"  # Before that, a row without a key gave NaN.
+    case = Case.of(dtype="bf16", values="large", mask=mask, grads="qkv", v_layout="packed_qkv")
     with capture(path, values=True):
         inputs = call_of(case)
     real = suite(path)[-1]

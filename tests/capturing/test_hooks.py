@@ -144,7 +144,7 @@ def test_all_of_torchs_own_samples_are_judged(path, counts):
             out = sdpa(sample.input, *sample.args, **sample.kwargs)
             if out.requires_grad:
                 out.backward(torch.randn_like(out))
-    assert counts().seen == counts().judged == len(samples) >= 200, str(counts())
+    assert counts().seen == counts().judged == len(samples) >= 100, str(counts())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

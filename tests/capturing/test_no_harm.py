@@ -205,7 +205,7 @@ def plugins_kernel(q, k, v):
     return ((q / 4) @ k.mT).softmax(-1) @ v
 
 
-KEYS = ["CPU", "AutogradCPU", "CompositeImplicitAutograd", "CompositeExplicitAutograd"]
+KEYS = ["CPU", "AutogradCPU", "CompositeImplicitAutograd"]
 
 
 def in_order(is_first, registration, block):
@@ -228,6 +228,14 @@ def test_a_librarys_kernel_for_the_whole_operator_runs_and_is_judged(key, is_fir
     outer, inner = in_order(is_first, registered(sample_kernels.unscaled, key), capture(path, check=True))
     with pytest.raises(WrongCall, match="kernel: registered"), outer, inner:
         sdpa(Q, K, V)
+
+
+def test_a_kernel_that_autograd_passes_by_is_passed_by_here_too(path):
+    with registered(plugins_kernel, "CompositeExplicitAutograd"):
+        plain = step()
+        with capture(path, check=True):
+            checked = step()
+    assert are_equal(checked, plain)
 
 
 @pytest.mark.parametrize("key", KEYS)

@@ -88,7 +88,8 @@ class OperatorHook:
         if self._read_table() == self._table:
             return False
         with _lock:
-            if is_in_use := self in _hooks.values():
+            is_in_use = self in _hooks.values()
+            if is_in_use and self._read_table() != self._table:  # Another thread may have done it by now.
                 self.register()
         return is_in_use
 
@@ -98,20 +99,23 @@ class OperatorHook:
     def _kernel_below(self, key: str, has_kernel: bool) -> Kernel | None:
         """Returns what the key leads to without the hook, or None if the hook must leave the key alone."""
         if not has_kernel:
-            return self._redispatch if key == ABOVE_DEVICES else None
+            return None if key.startswith("Autograd") else functools.partial(self._redispatch, key)
+        has_librarys_kernel = key in (*AUTOGRAD_KEYS, ABOVE_DEVICES) and key in self.registered
+        if self._alias == COMPOSITE and key in AUTOGRAD_KEYS and self.registered & device_keys(key):
+            # A library's kernel for the device has taken the composite one's place.
+            has_librarys_kernel |= "Autograd[alias]" in self.registered
+            if not has_librarys_kernel:
+                return None  # The call goes on to ABOVE_DEVICES.
         if _CAN_GET_KERNELS:
             return torch.library.get_kernel(self.op, key).call_boxed
-        if key in (*AUTOGRAD_KEYS, ABOVE_DEVICES) and key in self.registered:
+        if has_librarys_kernel:
             self.has_missed = True
-            return None
-        # A library's kernel for the device takes a composite one's place. ABOVE_DEVICES then gets the call.
-        if self._alias == COMPOSITE and key in AUTOGRAD_KEYS and self.registered & replacing_keys(key):
             return None
         kernel = kernel_at(self.op, self._alias)
         return lambda _keys, *args, **kwargs: kernel(*args, **kwargs)
 
-    def _redispatch(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self.op.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args, **kwargs)
+    def _redispatch(self, key: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.op.redispatch(keys.remove(getattr(torch.DispatchKey, key)), *args, **kwargs)
 
     def _call(self, key: str, below: Kernel, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         may_be_stale = self._alias == COMPOSITE or self.registered & {key, "Autograd[alias] (inactive)"}
@@ -122,9 +126,9 @@ class OperatorHook:
         return below(keys, *args, **kwargs)
 
 
-def replacing_keys(autograd_key: str) -> set[str]:
-    """A kernel at any of these keys runs in place of a composite operator's own, on this key's device."""
-    return {autograd_key, autograd_key.removeprefix("Autograd"), "CompositeExplicitAutograd[alias]"}
+def device_keys(autograd_key: str) -> set[str]:
+    """Returns the keys at which a kernel for this key's device may be registered."""
+    return {autograd_key.removeprefix("Autograd"), "CompositeExplicitAutograd[alias]"}
 
 
 def kernel_at(op: Any, key: str) -> Kernel:

@@ -93,7 +93,7 @@ def intercepting(handler: Callable[[Call], Tensor]) -> Iterator[None]:
 def is_replaced_on(device: torch.device) -> bool:
     """Tells a handler whether a library has registered its own kernel for the whole operator."""
     key = device.type.upper() if device.type in ("cpu", "cuda", "xpu", "mps") else "PrivateUse1"
-    keys = {*dispatch.replacing_keys(f"Autograd{key}"), f"{dispatch.COMPOSITE}[alias] (inactive)"}
+    keys = {f"Autograd{key}", *dispatch.device_keys(key), f"{dispatch.COMPOSITE}[alias] (inactive)"}
     return any(hook.registered & keys for hook in dispatch.hooks_of(SDPA))
 
 
