@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import itertools
+import sys
 import threading
 import warnings
 import weakref
@@ -177,6 +178,40 @@ def test_the_programs_own_error_reaches_it(path):
     with capture(path) as result, pytest.raises(RuntimeError) as captured:
         sdpa(Q, K[..., :8], V)
     assert (str(captured.value), result.seen) == (str(plain.value), 1)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("_dispatch_dump", "_dispatch_dump_table", "_DisableTorchDispatch", "_DisableFuncTorch", "_get_dispatch_mode"),
+        *("_TorchDispatchModeKey", "_functorch.is_functorch_wrapped_tensor", "_functorch.maybe_get_bdim"),
+    ],
+)
+def test_without_a_private_name_of_torchs_less_is_watched_and_that_is_said(name, path, monkeypatch):
+    """Only our modules miss the name, since a release that dropped it would not use it either."""
+
+    class Without:
+        def __init__(self, module, missing):
+            self.module, (self.first, _, self.rest) = module, missing.partition(".")
+
+        def __getattr__(self, attribute):
+            if attribute != self.first:
+                return getattr(self.module, attribute)
+            if not self.rest:
+                raise AttributeError(attribute)
+            return Without(getattr(self.module, attribute), self.rest)
+
+    with capture(path):  # This imports the hooks.
+        plain = attention_of_each_kind()
+    for module_name, module in list(sys.modules.items()):
+        if module_name.startswith("sdpa_harness.capturing") and hasattr(module, "torch"):
+            monkeypatch.setattr(module, "torch", Without(torch, f"_C.{name}"))
+    if not CAN_GET_KERNELS and threading.active_count() > 1:
+        pytest.skip("before torch 2.9, the hooks stay while other threads run")
+    with contextlib.suppress(AssertionError), capture(path, check=True) as result:
+        checked = attention_of_each_kind()
+    assert (are_equal(checked, plain), result.failed) == (True, 0)
+    assert result.unwatched or name.rpartition(".")[2] in result.verdict
 
 
 def test_a_hook_that_torch_does_not_allow_is_named(path, monkeypatch):
