@@ -1,5 +1,6 @@
 """The command's program gets what it would get without us, and an earlier capture outlives a run that went badly."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -66,6 +67,13 @@ def test_a_block_that_raises_leaves_the_earlier_capture(error, is_kept, rank, ea
     with pytest.raises(type(error)), capture(tmp_path / "capture.jsonl", values=True) as result:
         fail()
     assert (earlier(), result.exit_code, len(suite(result.path))) == (is_kept, 2 if is_kept else 0, 1)
+
+
+def test_a_run_without_a_call_leaves_an_earlier_partial_capture(earlier, tmp_path):
+    for calls in (1, 0):
+        with contextlib.suppress(ZeroDivisionError), capture(tmp_path / "capture.jsonl"):
+            _ = [F.scaled_dot_product_attention(*torch.ones(3, 1, 1, 9, 8)) for _ in range(calls)], 1 / 0
+    assert (earlier(), len(suite(tmp_path / "capture.partial.jsonl"))) == (True, 1)
 
 
 # A limit on the size of files cuts a write short and fails the next, as a full disk does.
@@ -166,12 +174,16 @@ print(len(received))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["to us", "to the whole job"])
 @pytest.mark.parametrize(
-    ("numbers", "code"), [([signal.SIGUSR1, signal.SIGHUP], 0), ([signal.SIGTERM], 2), ([signal.SIGINT], 2)]
+    ("send", "start"),
+    [(os.kill, ""), (os.killpg, ""), (os.killpg, "os.setpgid(0, 0)")],
+    ids=["to us", "to the whole job", "to a group that the program has left"],
 )
-def test_a_signal_reaches_the_program_once(send, numbers, code, cold_start, earlier, tmp_path):
-    (tmp_path / "script.py").write_text(START + WAITS)
+@pytest.mark.parametrize(
+    ("numbers", "code"), [([signal.SIGUSR1, signal.SIGHUP], 0), ([signal.SIGINT, signal.SIGTERM], 2)]
+)
+def test_a_signal_reaches_the_program_once(send, start, numbers, code, cold_start, earlier, tmp_path):
+    (tmp_path / "script.py").write_text(START + start + WAITS)
     command = [sys.executable, "-m", "sdpa_harness", "capture", "--check", "--", sys.executable, "script.py"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     environ = os.environ | {"PYTHONPATH": SOURCE_PATH}

@@ -133,6 +133,27 @@ def test_longer_steps_keep_a_length_on_each_side_of_an_edge(path):
     assert [length for length in lengths_in(path) if 450 < length < 590] == [453, 513]
 
 
+def test_a_shorter_loop_does_not_displace_the_longest_length(path):
+    with capture(path):
+        decode("a growing cache", [*range(1, 300), *range(1, 42)])
+    assert lengths_in(path)[-1] == 299
+
+
+def test_a_loop_whose_masks_are_drawn_is_folded(path):
+    keys = torch.arange(1200)[None]
+    with capture(path) as result:
+        for length in range(5, 600):
+            sdpa(CACHE[:, :, :1], CACHE, CACHE, (keys < length) & ((keys < 4) | (keys > length // 2)))
+    assert len(result.cases) < 80
+
+
+def test_each_backward_of_a_loop_is_kept(path):
+    with capture(path):
+        for length in range(33, 62):
+            sdpa(*[torch.ones(1, 1, length, 8, requires_grad=True)] * 3).sum().backward()
+    assert [case.problem.kv_len for case in suite(path) if case.problem.grads] == list(range(33, 62))
+
+
 def test_a_window_that_moves_through_a_cache_is_folded(path):
     with capture(path) as result:
         for start in range(1000):

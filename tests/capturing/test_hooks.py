@@ -213,6 +213,19 @@ def test_dropout_from_a_generator_of_its_own_is_not_judged_and_keeps_its_stream(
     assert all(map(torch.equal, checked, program(draws_from_its_own_generator)))
 
 
+def rounds_its_own_dropout(q, k, v, dropout_p=0.0):
+    return draws_from_its_own_generator(q.float(), k.float(), v.float(), dropout_p).to(q.dtype)
+
+
+@pytest.mark.parametrize(("rate", "keys"), [(0.1, 4096), (0.01, 1024), (0.01, 256), (0.002, 4096)])
+def test_dropout_that_is_lost_in_the_rounding_is_no_fault(rate, keys, path):
+    q, k, v = (torch.randn(3, 1, 2, keys, 16, generator=torch.Generator().manual_seed(0)) / 4).bfloat16()
+    with capture(path, check=True, backend=f"{__name__}:rounds_its_own_dropout") as result:
+        sdpa(q[:, :, :32], k, v + 1, dropout_p=rate)
+        sdpa(Q, K, V)
+    assert result.reasons == {"its dropout cannot be repeated": 1}
+
+
 def test_the_backward_of_a_direct_call_is_judged(path):
     with (
         corrupted(f"{FUSED}_backward", last_row_zeroed),

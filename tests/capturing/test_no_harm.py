@@ -3,10 +3,13 @@
 import contextlib
 import gc
 import itertools
+import signal
 import sys
 import threading
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -18,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 import sample_kernels
 from faulty_operators import FUSED, corrupted, last_row_zeroed
 from sdpa_harness import WrongCall, capture
-from sdpa_harness.capturing import hooks, module_names, recorder, writer
+from sdpa_harness.capturing import files, hooks, module_names, recorder, writer
 from sdpa_harness.oracle.compare import Oracle
 
 sdpa = F.scaled_dot_product_attention
@@ -172,6 +175,67 @@ def test_a_call_is_judged_even_if_its_module_cannot_be_named(path, monkeypatch, 
     assert (result.judged, lines()[0].module) == (1, "unknown")
 
 
+class Preempted(Exception):
+    pass
+
+
+def deletes_its_arguments(number, frame):
+    del number, frame
+    raise Preempted
+
+
+def uninstalls_itself(*_):
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    raise Preempted
+
+
+@pytest.mark.parametrize("handler", [deletes_its_arguments, uninstalls_itself])
+@pytest.mark.parametrize(
+    ("owner", "name"), [(Oracle, "judge"), (module_names, "frames"), (files, "_write_at"), (hooks, "hook_gradients")]
+)
+def test_what_a_signal_handler_raises_in_our_code_reaches_the_program(owner, name, handler, path):
+    previous = signal.signal(signal.SIGUSR1, handler)
+    interrupted = mock.patch.object(owner, name, side_effect=lambda *_, **__: signal.raise_signal(signal.SIGUSR1))
+    try:
+        with pytest.raises(Preempted), capture(path, check=True), interrupted:
+            step()
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+
+
+def test_a_wrong_call_stops_the_program_even_if_it_cannot_be_explained_or_stored(path, monkeypatch):
+    monkeypatch.setattr(recorder, "describe_environment", None)
+    with (
+        pytest.raises(WrongCall, match=r"call 1, in .*\nout\["),
+        capture(path, check=True, backend="sample_kernels:unscaled"),
+    ):
+        sdpa(Q, K, V)
+
+
+def test_a_backward_after_its_block_leaves_the_next_capture_alone(path):
+    with capture(path, check=True):
+        out = sdpa(Q.clone().requires_grad_(), K, V)
+    with capture(path, check=True) as result:
+        out.sum().backward()
+        sdpa(Q, K, V)
+    assert (result.exit_code, result.seen, result.backwards) == (0, 1, 0)
+
+
+def draws_in_a_worker(q, k, v, dropout_p=0.0):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(with_dropout, q, k, v, dropout_p).result(timeout=30)
+
+
+def test_a_kernel_may_wait_for_a_thread_that_draws(path):
+    def program(attention):
+        torch.manual_seed(0)
+        return attention(Q, K, V), attention(Q, K, V, dropout_p=0.2), torch.get_rng_state()
+
+    with capture(path, check=True, backend=f"{__name__}:draws_in_a_worker") as result:
+        checked = program(sdpa)
+    assert (result.reasons, are_equal(checked, program(draws_in_a_worker))) == ({recorder.UNREPEATABLE: 1}, True)
+
+
 def test_the_programs_own_error_reaches_it(path):
     with pytest.raises(RuntimeError) as plain:
         sdpa(Q, K[..., :8], V)
@@ -263,6 +327,17 @@ def test_a_librarys_kernel_for_the_whole_operator_runs_and_is_judged(key, is_fir
     outer, inner = in_order(is_first, registered(sample_kernels.unscaled, key), capture(path, check=True))
     with pytest.raises(WrongCall, match="kernel: registered"), outer, inner:
         sdpa(Q, K, V)
+
+
+def test_a_librarys_kernel_adds_up_one_tensors_gradients_as_without_us(path):
+    def gradient():
+        x = Q.clone().requires_grad_()
+        return torch.autograd.grad(sdpa(x, x, x), x, V)
+
+    with registered(plugins_kernel, "CPU"):
+        with capture(path, check=True) as result:
+            checked = gradient()
+        assert (are_equal(checked, gradient()), "gets one tensor twice" in result.verdict) == (True, True)
 
 
 def test_a_kernel_that_autograd_passes_by_is_passed_by_here_too(path):
@@ -471,6 +546,43 @@ def test_a_wrong_backward_is_caught_under_hooks_that_lose_nothing(attention, pat
         capture(path, check=True),
     ):
         step(attention)
+
+
+class LosesItsGradients(torch.autograd.Function):
+    """Like the efficient kernel without dropout, it saves a seed that it has not set."""
+
+    seeds = itertools.count()
+
+    @staticmethod
+    def forward(ctx, q, k, v):
+        ctx.save_for_backward(q, k, v, torch.tensor(next(LosesItsGradients.seeds)))
+        return plugins_kernel(q, k, v)
+
+    @staticmethod
+    def backward(ctx, _):
+        return tuple(map(torch.zeros_like, ctx.saved_tensors[:3]))
+
+
+@pytest.mark.skipif(not CAN_GET_KERNELS, reason="a kernel at an autograd key is watched from torch 2.9")
+def test_a_seed_that_differs_in_a_recomputation_hides_no_fault(path):
+    with (
+        pytest.raises(WrongCall, match=r"d[qkv]\["),
+        registered(LosesItsGradients.apply, "AutogradCPU"),
+        capture(path, check=True),
+    ):
+        step(checkpointed)
+
+
+def takes_only_dropout(q, k, v, dropout_p=0.0):
+    if not dropout_p:
+        raise NotImplementedError
+    return v
+
+
+def test_a_backend_must_have_a_judged_call_of_its_own(path):
+    block = capture(path, check=True, backend=f"{__name__}:takes_only_dropout")
+    with pytest.raises(AssertionError, match="takes_only_dropout could be judged"), block:
+        _ = [sdpa(Q, K, V, dropout_p=rate) for rate in (0.0, 0.2)]
 
 
 def declines(*_, **__):

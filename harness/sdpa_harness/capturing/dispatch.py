@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 
+from sdpa_harness.capturing.signals import raise_if_programs
 from sdpa_harness.capturing.startup.sitecustomize import ImportHook
 
 Kernel = Callable[..., Any]
@@ -58,7 +59,8 @@ class OperatorHook:
         self.remove()
         try:
             self._library = self._new_library()
-        except Exception:
+        except Exception as error:
+            raise_if_programs(error)
             self.has_missed = True
         self._table = self._read_table()
 

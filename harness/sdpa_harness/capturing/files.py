@@ -11,6 +11,7 @@ import os
 import shutil
 import threading
 import time
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +21,7 @@ import psutil
 
 from sdpa_cases import CaseError, captured
 from sdpa_cases.captured import Line
+from sdpa_harness.capturing.signals import raise_if_programs
 from sdpa_harness.capturing.startup.sitecustomize import INTACT, LOST, mark_lost
 from sdpa_harness.errors import UsageError
 from sdpa_harness.results.files import as_usage_error, json_line, locked, write_atomically
@@ -45,6 +47,7 @@ class Draft:
     def _start_process(self) -> None:
         self._pid, self._name, self._lock = os.getpid(), f"{time.time_ns()}-{os.getpid()}", threading.RLock()
         self._counts, self._offsets, self._counter_bytes = Counter[_Key](), dict[_Key, int](), 0
+        self._files: dict[str, int] = {}  # They stay open, since closing one is slow on a network's disk.
 
     @contextlib.contextmanager
     def noting_loss(self) -> Iterator[None]:
@@ -55,8 +58,9 @@ class Draft:
             try:
                 yield
             except Exception as error:
+                raise_if_programs(error)
                 if not self.loss:
-                    self.loss = getattr(error, "strerror", None) or str(error).rpartition(": ")[2]
+                    self.loss = getattr(error, "strerror", None) or str(error).rpartition(": ")[2] or repr(error)
                     mark_lost(str(self.scratch), self.loss)
 
     def start(self) -> None:
@@ -92,10 +96,10 @@ class Draft:
             return name
         return None
 
-    def set_latest(self, slot: int, line: Line) -> None:
-        """Overwrites the line in one of this process's slots. Each slot's last line is added to the capture."""
+    def set_latest(self, line: Line) -> None:
+        """Stores a line in place of this process's previous one. The capture gets the last, even after a crash."""
         with self.noting_loss():
-            self._write_scratch(f"{self._name}-{slot}.latest", json_line(line), 0)
+            self._write_scratch("latest", json_line(line), 0)
 
     def count(self, module: str, kernel: str, outcome: str, calls: int = 1) -> None:
         """A process's file has a line for each counter: its value, in a fixed width, and then its key."""
@@ -104,19 +108,18 @@ class Draft:
             self._counts[key] += calls
             value = b"%20d" % self._counts[key]
             if key in self._offsets:
-                self._write_scratch(f"{self._name}.counts", value, self._offsets[key])
+                self._write_scratch("counts", value, self._offsets[key])
             else:
                 line = b"%b %b\n" % (value, json.dumps(key).encode())
-                self._write_scratch(f"{self._name}.counts", line, self._counter_bytes)
+                self._write_scratch("counts", line, self._counter_bytes)
                 self._offsets[key] = self._counter_bytes
                 self._counter_bytes += len(line)
 
-    def _write_scratch(self, name: str, content: bytes, offset: int) -> None:
-        descriptor = os.open(self.scratch / name, os.O_WRONLY | os.O_CREAT, 0o666)
-        try:
-            _write_at(descriptor, content, offset)
-        finally:
-            os.close(descriptor)
+    def _write_scratch(self, suffix: str, content: bytes, offset: int) -> None:
+        if suffix not in self._files:
+            self._files[suffix] = os.open(self.scratch / f"{self._name}.{suffix}", os.O_WRONLY | os.O_CREAT, 0o666)
+            weakref.finalize(self, os.close, self._files[suffix]).atexit = False  # The last calls may come after that.
+        _write_at(self._files[suffix], content, offset)
 
     def finish(self) -> list[Line]:
         """Adds what all processes have left in the hidden folder. Returns all lines, even any that found no room."""
@@ -198,7 +201,7 @@ def replacing(path: Path) -> Iterator[tuple[Draft, list[Line]]]:
     with locked(path.resolve()):
         earlier, path = _read_earlier(path), path.resolve()
         draft_path = path.with_name(f"{path.stem}.partial.jsonl") if earlier else path
-        _read_earlier(draft_path)  # The draft must not overwrite another kind of file either.
+        earlier_draft = _read_earlier(draft_path)  # The draft must not overwrite another kind of file either.
         write_atomically(draft_path, [])
         draft, lines, pid = Draft(draft_path), list[Line](), os.getpid()
         draft.start()
@@ -210,6 +213,8 @@ def replacing(path: Path) -> Iterator[tuple[Draft, list[Line]]]:
                 with draft.noting_loss():
                     if earlier and _may_replace(draft, draft.path.read_bytes()):
                         _replace(path, draft, earlier)
+                    elif earlier_draft and not lines:
+                        write_atomically(draft.path, [earlier_draft])
                     elif earlier and not lines:
                         draft.path.unlink()
 

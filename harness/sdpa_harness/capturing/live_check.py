@@ -14,11 +14,14 @@ from torch import Tensor
 
 from sdpa_harness.capturing.describe import Described
 from sdpa_harness.capturing.intercept import Call
+from sdpa_harness.capturing.signals import suppressing_ours
 from sdpa_harness.devices import device_fault, device_module
 from sdpa_harness.oracle.compare import Oracle, Verdict, check_form
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.oracle.dropout import recover_weights, wrong_rate
 from sdpa_harness.results.records import Finding
+
+_FAR_BEYOND_ROUNDING = 8  # If one mask's effect is within the allowed error, two masks differ by less than this.
 
 # This is called for the output and each gradient, with the call, the findings and the largest error / allowed error.
 OnVerdict = Callable[[Described, list[Finding], float], None]
@@ -64,11 +67,10 @@ def hook_gradients(
 
 
 def _has_storage(tensor: Tensor) -> bool:
-    try:
+    with suppressing_ours(RuntimeError):
         tensor.untyped_storage()
-    except RuntimeError:  # The gradients of a vectorized Jacobian have none.
-        return False
-    return True
+        return True
+    return False  # The gradients of a vectorized Jacobian have none.
 
 
 class LiveCheck:
@@ -104,12 +106,18 @@ class LiveCheck:
             self._on_verdict(described, [], 0.0)
         return True
 
-    def has_dropped_nothing(self, out: Tensor) -> bool:
-        """Returns whether the output is that of the same call without dropout."""
-        problem = replace(self.described.case.problem, dropout=0.0)
+    def ignored_dropout(self, out: Tensor, dropout_p: float) -> Finding | None:
+        """Finds an output that is right for no dropout, where any mask would have moved it far beyond rounding."""
+        described, problem = self.described, self.described.case.problem
         outputs = {"out": out.detach().reshape(problem.shape("grad_out"))}
-        oracle = Oracle(problem, self._device, None, self.described.values)
-        return bool(out.any()) and not oracle.judge(outputs, self._conventions, aggregates=False).findings
+        some_mask = torch.from_numpy(np.random.default_rng(0).random(problem.score_shape, np.float32) >= dropout_p)
+        without_dropout = Oracle(replace(problem, dropout=0.0), self._device, None, described.values)
+        if without_dropout.judge(outputs, self._conventions, aggregates=False).findings:
+            return None
+        with_mask = Oracle(problem, self._device, some_mask, described.values, dropout_p)
+        if with_mask.judge(outputs, self._conventions, aggregates=False).ratio < _FAR_BEYOND_ROUNDING:
+            return None
+        return check_dropout_rate(torch.ones_like(some_mask, device=self._device), described, dropout_p)
 
     def start_backward(self, needs_grad: Sequence[str], grad_out: Tensor) -> None:
         self._awaited = {}

@@ -41,13 +41,13 @@ def run_program(command: list[str], draft: Draft, options: dict[str, Any]) -> st
     with as_usage_error(f"cannot run {command[0]}"):
         # The program inherits what the shell has opened for it, as with <(...).
         program = subprocess.Popen(command, env=environ, close_fds=False)
-    received = _wait_passing_signals(program)
+    received = _wait_passing_signals(program, command)
     if status := program.returncode:
         return f"the program died of signal {-status}" if status < 0 else f"the program exited with {status}"
     return next((f"the program was stopped by {each.name}" for each in _STOPS if each in received), None)
 
 
-def _wait_passing_signals(program: "subprocess.Popen[bytes]") -> list[int]:
+def _wait_passing_signals(program: "subprocess.Popen[bytes]", words: list[str]) -> list[int]:
     """Returns the signals that came. One that was sent to the whole job, as Ctrl-C is, has reached the program already.
 
     A second one would often stop it at once. So a signal is passed on only if an idle child has not got it too.
@@ -55,7 +55,8 @@ def _wait_passing_signals(program: "subprocess.Popen[bytes]") -> list[int]:
     received: list[int] = []
     handlers = {number: signal.signal(number, lambda number, _: received.append(number)) for number in _PASSED_ON}
     block = functools.partial(signal.pthread_sigmask, signal.SIG_BLOCK, _PASSED_ON)
-    command, pipe, handled = [sys.executable, "-I", "-S", "-c", _WITNESS], subprocess.PIPE, 0
+    # With the program's words in its own command, the witness is also found by `pkill -f`.
+    command, pipe, handled = [sys.executable, "-I", "-S", "-c", _WITNESS, *words], subprocess.PIPE, 0
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0, preexec_fn=block) as witness:
         assert witness.stdin
         assert witness.stdout
@@ -65,7 +66,8 @@ def _wait_passing_signals(program: "subprocess.Popen[bytes]") -> list[int]:
                 handled += 1
                 with contextlib.suppress(BrokenPipeError):
                     witness.stdin.write(b"%d\n" % number)
-                if witness.stdout.readline() != b"True\n":
+                has_left_our_group = program.poll() is None and os.getpgid(program.pid) != os.getpgrp()
+                if witness.stdout.readline() != b"True\n" or has_left_our_group:
                     program.send_signal(number)
     for number, handler in handlers.items():
         signal.signal(number, handler)

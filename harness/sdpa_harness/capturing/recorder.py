@@ -3,7 +3,6 @@
 With `check`, each call is also judged: its output and gradients are compared with the float64 reference.
 """
 
-import contextlib
 import functools
 import math
 import weakref
@@ -22,6 +21,7 @@ from sdpa_harness.capturing.describe import Described, describe
 from sdpa_harness.capturing.intercept import Call
 from sdpa_harness.capturing.live_check import DropoutProbe, LiveCheck, check_dropout_rate, nonfinite_input
 from sdpa_harness.capturing.module_names import ModuleNames
+from sdpa_harness.capturing.signals import suppressing_ours
 from sdpa_harness.capturing.writer import CaptureWriter
 from sdpa_harness.errors import WrongCall
 from sdpa_harness.oracle.conventions import Conventions
@@ -64,7 +64,7 @@ class Recorder:
     def count(self, kernel: str, module_path: str | None) -> "RecordedCall":
         """This is all that a call needs in order to be counted, so it cannot fail."""
         module = "unknown"
-        with contextlib.suppress(Exception):
+        with suppressing_ours():
             module = self._names.current(module_path)
         self.calls += 1
         return RecordedCall(self, module, kernel)
@@ -93,8 +93,8 @@ class RecordedCall:
     """
 
     def __init__(self, recorder: Recorder, module: str, kernel: str) -> None:
-        self._recorder, self._module, self._number, self._kernel = recorder, module, recorder.calls, kernel
-        self._outcome, self._counted_backward, self._is_folded = "it did not return", False, False
+        self.recorder, self._module, self._number, self._kernel = recorder, module, recorder.calls, kernel
+        self._outcome, self._counted_backward = "it did not return", False
         self.described: Described | None = None  # This stays None if the call is only counted.
         self.check: LiveCheck | None = None
         self.trusts_saved_tensors = True
@@ -103,7 +103,7 @@ class RecordedCall:
 
     def start(self, observed: ObservedCall) -> None:
         """Where they can, hooks call this before a kernel can crash. CaseError says why a call is only counted."""
-        recorder, call = self._recorder, observed.call
+        recorder, call = self.recorder, observed.call
         self._device, self._dropout_p = call.q.device, call.options.get("dropout_p", 0.0)
         # Reading a tensor would abort the capture of a CUDA graph.
         if call.q.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -111,11 +111,10 @@ class RecordedCall:
         if not recorder.is_sampled(self._module, observed):
             self._set_outcome("it is not in the sample")
             return
-        described = describe(observed.complete(call))
-        if not recorder.writer.stores_values:
-            described = masks.without_data(described)
-        self._is_folded = recorder.writer.fold(self._module, described)
-        has_room = self._is_folded or recorder.writer.add_call(self._module, described)
+        real = describe(observed.complete(call))
+        described = real if recorder.writer.stores_values else masks.without_data(real)
+        is_folded = recorder.writer.fold(self._module, described, real.pattern)
+        has_room = is_folded or recorder.writer.add_call(self._module, described)
         needs_values = recorder.writer.stores_values and (self._module, described.case.id) not in recorder.with_backward
         self.described = described.copied() if needs_values else replace(described, values={})
         if recorder.check:
@@ -131,7 +130,7 @@ class RecordedCall:
         elif self._dropout_p and not (observed.rerun or observed.reports_dropout):
             self._set_outcome(UNREPEATABLE)
         elif name := nonfinite_input(described.values):
-            if self._recorder.first_wrong and self._recorder.keep_going:
+            if self.recorder.first_wrong and self.recorder.keep_going:
                 self._set_outcome("its inputs hold NaN or infinity, after a wrong call")
             else:
                 self._fail(described, [f"{name} holds NaN or infinity before this call, so the cause lies earlier"])
@@ -148,12 +147,15 @@ class RecordedCall:
         if self._outcome != files.WRONG:
             self._set_outcome(reason)
         if not self.described:
-            self._recorder.writer.add_note(self._module, f"not recorded: {reason}")
+            self.recorder.writer.add_note(self._module, f"not recorded: {reason}")
+        self.end_check()
+
+    def end_check(self) -> None:
         self.check = self._probe = None
 
     def cancel(self) -> None:
         """Takes the call out of the counts, since it will be reported again."""
-        self._recorder.draft.count(self._module, self._kernel, self._outcome, -1)
+        self.recorder.draft.count(self._module, self._kernel, self._outcome, -1)
         self.check = None
 
     def check_device(self) -> None:
@@ -167,17 +169,19 @@ class RecordedCall:
             return
         described = self.check.described
         if self._dropout_p and not described.case.problem.is_empty:
+            if kept is not None and kept.numel() != math.prod(described.case.problem.score_shape):
+                raise CaseError(UNREPEATABLE)  # MATH has drawn one mask for all that V is broadcast over.
             if probe and probe.has_drawn():  # Another call of a kernel with its own generator would advance that one.
                 kept, is_drawn = probe.kept_weights(out), True
-            if kept is None and self.check.has_dropped_nothing(out):
-                kept, is_drawn = out.new_ones(described.case.problem.score_shape, dtype=torch.bool), True
-                if not check_dropout_rate(kept, described, self._dropout_p):  # So few weights may all be kept.
-                    kept = None
-            if kept is None or kept.numel() != math.prod(described.case.problem.score_shape):
-                raise CaseError(UNREPEATABLE)
-            if is_drawn and (finding := check_dropout_rate(kept, described, self._dropout_p)):
+            if kept is None:
+                finding = self.check.ignored_dropout(out, self._dropout_p)
+            else:
+                finding = check_dropout_rate(kept, described, self._dropout_p) if is_drawn else None
+            if finding:
                 self._on_verdict(described, [finding], math.inf)
                 return
+            if kept is None:
+                raise CaseError(UNREPEATABLE)
         self.check.forward(out, kept, self._dropout_p)
 
     def start_backward(self, needs_grad: Sequence[str], grad_out: Tensor) -> None:
@@ -187,20 +191,19 @@ class RecordedCall:
         try:
             described = described.with_backward(needs_grad, grad_out)
         except CaseError as error:
-            self._recorder.writer.add_note(self._module, f"backward not recorded: {error}")
+            self.recorder.writer.add_note(self._module, f"backward not recorded: {error}")
             return
-        if not self._is_folded:
-            has_room = self._recorder.writer.add_call(self._module, described)
-            if not (has_room or self._recorder.check):
-                self._set_outcome(FULL)
-            elif has_room and "q" in described.values:
-                self._recorder.with_backward.add((self._module, self.described.case.id))
+        has_room = self.recorder.writer.add_call(self._module, described)
+        if not (has_room or self.recorder.check):
+            self._set_outcome(FULL)
+        elif has_room and "q" in described.values:
+            self.recorder.with_backward.add((self._module, self.described.case.id))
         if self.check:
             self.check.start_backward(needs_grad, grad_out)
 
     def gradient(self, name: str, gradient: Tensor | None) -> None:
         if self.check and not self.trusts_saved_tensors:
-            self._recorder.writer.add_unwatched("backwards whose saved tensors a hook may have changed")
+            self.recorder.writer.add_unwatched("backwards whose saved tensors a hook may have changed")
             self.check = None
         elif self.check:
             self.check.gradient(name, gradient)
@@ -211,12 +214,15 @@ class RecordedCall:
         is_backward = bool(described.case.problem.grads)
         if is_backward and not self._counted_backward:
             self._counted_backward = True
-            self._recorder.draft.count(self._module, self._kernel, files.BACKWARD)
+            self.recorder.draft.count(self._module, self._kernel, files.BACKWARD)
         if findings or not is_backward:
             self._set_outcome(files.WRONG if findings else files.RIGHT)
-        if findings and not (self._module in self._recorder.first_wrong and self._recorder.keep_going):
+        if findings and not (self._module in self.recorder.first_wrong and self.recorder.keep_going):
             backend = "default" if self._kernel == REGISTERED else self._kernel
-            self._fail(described, self._explain(described, findings), backend)
+            messages = [finding.message for finding in findings]
+            with suppressing_ours():
+                messages += self._explain(described, findings)
+            self._fail(described, messages, backend)
 
     def _explain(self, described: Described, findings: list[Finding]) -> list[str]:
         environment, kernel = describe_environment(self._device), self._kernel
@@ -224,17 +230,18 @@ class RecordedCall:
         result = Result(case=described.case.id, backend=kernel, guard=None, status="fail", kernel=kernel)
         result.findings = findings
         mark_known(result, issues)
-        messages = [*(finding.message for finding in findings), f"kernel: {kernel}, on {environment.title}"]
+        messages = [f"kernel: {kernel}, on {environment.title}"]
         return messages + [f"known issue {each.id}: {each.explanation}" for each in issues if each.id == result.known]
 
     def _fail(self, described: Described, messages: list[str], backend: str = "") -> None:
         self._set_outcome(files.WRONG)
-        self._recorder.first_wrong.setdefault(self._module, Line(module=self._module, wrong=messages))
-        self._recorder.writer.add_call(self._module, described, messages, backend)
-        if not self._recorder.keep_going:
+        self.recorder.first_wrong.setdefault(self._module, Line(module=self._module, wrong=messages))
+        with suppressing_ours():
+            self.recorder.writer.add_call(self._module, described, messages, backend)
+        if not self.recorder.keep_going:
             raise WrongCall("\n".join([f"call {self._number:,}, in {self._module}: {described.case.id}", *messages]))
 
     def _set_outcome(self, outcome: str) -> None:
-        self._recorder.draft.count(self._module, self._kernel, outcome)
-        self._recorder.draft.count(self._module, self._kernel, self._outcome, -1)
+        self.recorder.draft.count(self._module, self._kernel, outcome)
+        self.recorder.draft.count(self._module, self._kernel, self._outcome, -1)
         self._outcome = outcome

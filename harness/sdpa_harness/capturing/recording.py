@@ -14,6 +14,7 @@ from typing import Any
 
 from sdpa_cases.captured import Line
 from sdpa_harness.capturing import files
+from sdpa_harness.capturing.signals import suppressing_ours
 from sdpa_harness.errors import UsageError, WrongCall
 from sdpa_harness.results.captures import Totals, judge_capture, why_untested, wrong_layers
 from sdpa_harness.results.judge import Outcome
@@ -133,7 +134,8 @@ def recording(draft: files.Draft, **options: Any) -> Iterator[dict[str, Line]]:
     finally:
         for name in dispatch.missed_operators():
             recorder.writer.add_unwatched(f"a kernel of {name} that this torch lets no hook reach")
-        with _lock, contextlib.suppress(Exception):
+        recorder.writer.finish()
+        with _lock, suppressing_ours():
             hooks.recorders.remove(recorder)
             if not hooks.recorders:
                 _installed_ways.clear()

@@ -29,10 +29,14 @@ def autograd_axis() -> str:
     return "save_on_cpu" if inspect.getclosurevars(hooks[0]).nonlocals.get("pin_memory") else "plain"
 
 
+def _are_torchs(hooks: Hooks) -> bool:
+    return getattr(hooks[0], "__module__", None) in ("torch.autograd.graph", "torch.utils.checkpoint")
+
+
 def may_be_changed() -> bool:
     """Returns whether hooks are active that are not known to be torch's own."""
     if hooks := visible_hooks():
-        return getattr(hooks[0], "__module__", None) not in ("torch.autograd.graph", "torch.utils.checkpoint")
+        return not _are_torchs(hooks)
     try:
         with disable_saved_tensors_hooks("a hook is active"):
             return False
@@ -45,11 +49,14 @@ def comparing(hooks: Hooks, checksum: Callable[[Tensor], Hashable], on_change: C
     """Puts the program's hooks back on top, and calls `on_change` whenever they unpack other values than they got."""
 
     def pack(tensor: Tensor) -> tuple[Hashable, Any]:
-        return checksum(tensor), hooks[0](tensor)
+        # A checkpoint recomputes from inputs that outer hooks may have changed. What a kernel saves besides its
+        # inputs may be uninitialised, as a seed is without dropout, and so may differ in any case.
+        is_compared = not _are_torchs(hooks) or tensor.requires_grad or tensor.dim() == 4
+        return checksum(tensor) if is_compared else None, hooks[0](tensor)
 
     def unpack(packed: tuple[Hashable, Any]) -> Tensor:
         tensor = hooks[1](packed[1])
-        if checksum(tensor) != packed[0]:
+        if packed[0] is not None and checksum(tensor) != packed[0]:
             on_change()
         return tensor
 

@@ -26,23 +26,22 @@ _lock = lock_for_forks()
 class _Run:
     """A module's calls that differ only in their lengths."""
 
-    slot: int
     position: tuple[int, int]  # These are the latest call's last visible key, and where its K starts in a cache.
     steps: int = 0
-    folded_case: str | None = None
+    is_folding: bool = False  # The latest call was left out.
+    longest: tuple[tuple[int, int], Line] | None = None  # Of the calls that were left out, this one came furthest.
 
-    def folds(self, case_id: str, position: tuple[int, int]) -> bool:
+    def folds(self, position: tuple[int, int]) -> bool:
         previous, self.position = self.position, position
-        if previous == position:
-            return case_id == self.folded_case
+        if previous == position:  # A module may run twice in a step, as with classifier-free guidance.
+            return self.is_folding
         before, now = next(pair for pair in zip(previous, position, strict=True) if pair[0] != pair[1])
         is_step = 0 < now - before <= _MAX_STEP
         if self.steps < _UNFOLDED_STEPS:
             self.steps = self.steps + 1 if is_step else 0
             return False
-        is_folded = is_step and not any(before <= edge <= now + 1 for edge in _TILE_EDGES)
-        self.folded_case = case_id if is_folded else None
-        return is_folded
+        self.is_folding = is_step and not any(before <= edge <= now + 1 for edge in _TILE_EDGES)
+        return self.is_folding
 
 
 class CaptureWriter:
@@ -56,14 +55,14 @@ class CaptureWriter:
         self._notes: set[tuple[str, str]] = set()
         self._bytes = self._values_bytes = 0
 
-    def fold(self, module: str, described: Described) -> bool:
-        """Returns whether a forward is left out as one more step of a loop. The loop's last step is still kept."""
+    def fold(self, module: str, described: Described, real_pattern: bytes | None) -> bool:
+        """Returns whether a forward is left out as one more step of a loop. `finish` adds the longest of those."""
         case, k = described.case, described.values["k"]
         if case.problem.is_empty:
             return False
         length = case.problem.kv_len
-        if described.pattern is not None and (shape := case.problem.shape("mask"))[-1] > 1:
-            last_rows = masks.visible_keys(described.pattern, shape)[:, -1]  # A static cache grows in its mask.
+        if real_pattern is not None and (shape := case.problem.shape("mask"))[-1] > 1:
+            last_rows = masks.visible_keys(real_pattern, shape)[:, -1]  # A static cache grows in its mask.
             length -= int(last_rows[:, ::-1].any(0).argmax())
         position = length, int(k.storage_offset()) // max(k.stride(2), 1)
         # Explicit strides and a mask's pattern change with the lengths.
@@ -72,13 +71,22 @@ class CaptureWriter:
         family = (module, layouts, axes, case.problem.q_len == 1, case.problem.pattern.endswith(".0"))
         with _lock:
             if family not in self._runs and len(self._runs) < MAX_CASES:
-                self._runs[family] = _Run(len(self._runs), position)
-            if not (run := self._runs.get(family)) or not run.folds(case.id, position):
+                self._runs[family] = _Run(position)
+            if not (run := self._runs.get(family)) or not run.folds(position):
                 return False
-            self.add_note("", "a loop's lengths are folded: its first, its last and those at tiles' edges are kept")
+            self.add_note("", "a loop's lengths are folded: its first, its longest and those at tiles' edges are kept")
             pattern = None if described.pattern is None else zlib.compress(described.pattern)
-            self._draft.set_latest(run.slot, Line(module=module, case=case.id, note=described.note, pattern=pattern))
+            line = Line(module=module, case=case.id, note=described.note, pattern=pattern)
+            self._draft.set_latest(line)
+            if not run.longest or position > run.longest[0]:
+                run.longest = position, line
         return True
+
+    def finish(self) -> None:
+        with _lock:
+            for _, line in (run.longest for run in self._runs.values() if run.longest):
+                if line.module not in self._modules_by_case.get(str(line.case), ()):
+                    self._draft.append(line)
 
     def add_call(self, module: str, described: Described, wrong: Sequence[str] = (), backend: str = "") -> bool:
         """Returns False if the capture is full. A wrong call is always written, with the backend that replays it."""

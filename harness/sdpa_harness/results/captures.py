@@ -19,6 +19,7 @@ class Totals:
         self.cases = list(dict.fromkeys(line.case for line in lines if line.case))
         self.unwatched = list(dict.fromkeys(line.unwatched for line in lines if line.unwatched))
         self.reasons, self.kernels = Counter[str](), Counter[str]()
+        self.judged_kernels = {line.kernel for line in lines if line.judged}
         for line in lines:
             self.reasons += {line.unjudged: line.calls - line.judged}
             self.kernels += {line.kernel: line.calls}
@@ -60,8 +61,11 @@ def why_untested(totals: Totals, check: bool, backend: str | None) -> str | None
         return "no attention call was seen; transformers' eager attention makes none"
     if check and not totals.judged:
         return "no call could be judged"
-    if backend and not (totals.kernels[backend] or (backend == "math" and totals.kernels["compiled"])):
+    kernels = {backend, "compiled"} if backend == "math" else {backend}
+    if backend and kernels.isdisjoint(totals.kernels):
         return f"{backend} took no call"
+    if backend and check and kernels.isdisjoint(totals.judged_kernels):
+        return f"no call of {backend} could be judged"
     return None
 
 

@@ -21,7 +21,9 @@ from sdpa_harness.capturing import dispatch, saved_tensors
 from sdpa_harness.capturing.dispatch import Kernel
 from sdpa_harness.capturing.intercept import Call
 from sdpa_harness.capturing.live_check import hook_gradients, with_own_gradients
-from sdpa_harness.capturing.recorder import ObservedCall, RecordedCall, Recorder
+from sdpa_harness.capturing.recorder import UNREPEATABLE, ObservedCall, RecordedCall, Recorder
+from sdpa_harness.capturing.shared_state import SharedState
+from sdpa_harness.capturing.signals import raise_if_programs, suppressing_ours
 from sdpa_harness.devices import is_out_of_memory
 from sdpa_harness.errors import WrongCall, one_line
 from sdpa_harness.oracle.conventions import FORMATS, Conventions
@@ -38,15 +40,14 @@ class _ThreadState(threading.local):
 thread = _ThreadState()
 recorders: list[Recorder] = []  # There are several if a captured program has a `capture` block of its own.
 unwatched: list[str] = []  # These ways to a kernel could not be hooked.
-# All threads share the random generators and the kernel switches. Whoever needs them undisturbed holds this lock.
-shared_state = dispatch.lock_for_forks()
+shared_state = SharedState()
 
 
 def harmless(kernel: str, hook: Kernel, programs_call: Kernel, /, *args: Any, **kwargs: Any) -> Any:
-    """Returns `hook(programs_call, *arguments)`. Every hook is entered here.
+    """Returns `hook(programs_call, *arguments)`. Every hook on attention is entered here.
 
-    Only a wrong call and what the program's own call raises get past this. After any other error, the call is counted
-    as not judged, and is made if the hook has not made it yet.
+    Only a wrong call and the program's own errors get past this. After any other error, the call is counted as
+    not judged, and is made if the hook has not made it yet.
     """
     results: list[Any] = []
     has_raised, reported_calls = False, thread.reported_calls
@@ -65,6 +66,7 @@ def harmless(kernel: str, hook: Kernel, programs_call: Kernel, /, *args: Any, **
     except Exception as error:
         if has_raised or isinstance(error, WrongCall):
             raise
+        raise_if_programs(error)
         if thread.reported_calls == reported_calls:
             skip(kernel, _reason(error))
     with unrecorded():
@@ -74,12 +76,15 @@ def harmless(kernel: str, hook: Kernel, programs_call: Kernel, /, *args: Any, **
 def notify(recorded: list[RecordedCall], method: Callable[..., None], *arguments: object) -> None:
     """Takes a step with a call that has been counted. If that fails, the call is not judged."""
     for each in recorded:
+        if each.recorder not in recorders:  # A backward may come after its capture has ended.
+            continue
         try:
             with hidden_from_program():
                 method(each, *arguments)
         except WrongCall:
             raise
         except Exception as error:
+            raise_if_programs(error)
             each.give_up(_reason(error))
 
 
@@ -94,6 +99,7 @@ def try_to_watch(way: str, install: Callable[..., None], *arguments: object) -> 
     try:
         install(*arguments)
     except Exception as error:
+        raise_if_programs(error)
         unwatched.append(f"{way} ({one_line(error)[:120]})")
         report_unwatched()
 
@@ -187,22 +193,31 @@ def record(observed: ObservedCall, out: Tensor | None = None, kept: Tensor | Non
     return recorded
 
 
-def own_random_stream(observed: ObservedCall) -> contextlib.AbstractContextManager[Any]:
+def _may_be_repeated(observed: ObservedCall) -> bool:
+    return bool(observed.rerun) and "dropout_p" in observed.call.options and any(each.check for each in recorders)
+
+
+def own_random_stream(observed: ObservedCall) -> contextlib.AbstractContextManager[None]:
     """A call with dropout may be repeated from the same random state. No other thread must draw in the meantime."""
-    may_repeat = observed.rerun and "dropout_p" in observed.call.options and any(each.check for each in recorders)
-    return shared_state if may_repeat else contextlib.nullcontext()
+    return shared_state.held() if _may_be_repeated(observed) else contextlib.nullcontext()
 
 
-def record_and_run(observed: ObservedCall, run: Callable[[Call], Tensor], *, fused: bool) -> Tensor:
-    """Records and runs an eager call, and hooks its backward. If `run` raises Declined, the call is not counted."""
+def record_and_run(observed: ObservedCall, run: Callable[[Call], Tensor], *, fused: bool | None) -> Tensor:
+    """Records and runs an eager call, and hooks its backward. If `run` raises Declined, the call is not counted.
+
+    `fused` is None for a kernel that may be either.
+    """
+    intrusions, may_be_repeated = shared_state.intrusions, _may_be_repeated(observed)
     with own_random_stream(observed):
         recorded = record(observed)
         judged = [each for each in recorded if each.check]
-        call = with_own_gradients(observed.call, fused=fused) if judged else observed.call
+        with_backward = judged if fused is not None or not _repeats_a_tensor(observed.call, judged) else []
+        call = with_own_gradients(observed.call, fused=fused is not False) if with_backward else observed.call
         masks: list[Tensor] = []
         thread.dropout_masks = masks if judged and observed.reports_dropout else None
+        may_wait = shared_state.in_programs_kernel() if may_be_repeated else contextlib.nullcontext()
         try:
-            with _comparing_saved_tensors(judged):
+            with may_wait, _comparing_saved_tensors(with_backward):
                 out = run(call)
         except Declined:
             notify(recorded, RecordedCall.cancel)
@@ -210,12 +225,24 @@ def record_and_run(observed: ObservedCall, run: Callable[[Call], Tensor], *, fus
         finally:
             thread.dropout_masks = None
             notify(judged, RecordedCall.check_device)
+        if may_be_repeated and shared_state.intrusions != intrusions:
+            notify(judged, RecordedCall.give_up, UNREPEATABLE)
         notify(judged, RecordedCall.forward, out, masks[0] if len(masks) == 1 else None, True)
     if any(each.described for each in recorded) and isinstance(out, Tensor):
+        if not with_backward:
+            notify(judged, RecordedCall.end_check)
         on_grad_out = functools.partial(notify, recorded, RecordedCall.start_backward)
-        on_gradient = functools.partial(notify, judged, RecordedCall.gradient)
-        hook_gradients(call, out, on_grad_out, on_gradient if judged else None)
+        on_gradient = functools.partial(notify, with_backward, RecordedCall.gradient)
+        hook_gradients(call, out, on_grad_out, on_gradient if with_backward else None)
     return out
+
+
+def _repeats_a_tensor(call: Call, judged: list[RecordedCall]) -> bool:
+    """To tell such a tensor's gradients apart would change the order of their sum, unless that order is known."""
+    repeats = len({id(call.tensors[name]) for name in call.needs_grad}) < len(call.needs_grad)
+    for each in judged if repeats else []:
+        each.recorder.writer.add_unwatched("backwards of a library's kernel that gets one tensor twice")
+    return repeats
 
 
 def _comparing_saved_tensors(judged: list[RecordedCall]) -> contextlib.AbstractContextManager[None]:
@@ -230,6 +257,6 @@ def _comparing_saved_tensors(judged: list[RecordedCall]) -> contextlib.AbstractC
 
 
 def _checksum(tensor: Tensor) -> Hashable:
-    with contextlib.suppress(Exception), hidden_from_program():
+    with suppressing_ours(), hidden_from_program():
         return digest_of(tensor)
     return object()  # This equals no other, so the backward is not judged.

@@ -10,7 +10,7 @@ import itertools
 import uuid
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from torch.fx import traceback as fx_traceback
 from sdpa_harness.capturing import dispatch, hooks
 from sdpa_harness.capturing.intercept import Call
 from sdpa_harness.capturing.module_names import PATH_COMMENT, frames, module_path_of, variables_of
+from sdpa_harness.capturing.signals import suppressing_ours
 
 IS_SUPPORTED = torch.__version__ >= "2.8"
 
@@ -52,7 +53,7 @@ def _add_path_comments(stack: ExitStack, ir: Any) -> None:
 
     def codegen_comment(kernel: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
         original(kernel, wrapper, *args, **kwargs)
-        with suppress(Exception):  # Without the comment, a call is named after an outer module.
+        with suppressing_ours():  # Without the comment, a call is named after an outer module.
             if any(word in str(kernel.op_overload) for word in ("attention", "transformer", "rng_state")):
                 paths = (module_path_of(node) for node in (kernel.fx_node, *kernel.origins))
                 wrapper.writeline(f"{wrapper.comment} {PATH_COMMENT}{next(filter(None, paths), '')}")

@@ -29,7 +29,7 @@ def install(stack: ExitStack) -> None:
 
 
 def _on_draw(name: str, next_kernel: dispatch.Kernel, /, *args: Any, **kwargs: Any) -> Any:
-    with hooks.shared_state:
+    with hooks.shared_state.held():
         drawn = next_kernel(*args, **kwargs)
     if hooks.thread.dropout_masks is not None and name in ("bernoulli_.float", "native_dropout"):
         hooks.thread.dropout_masks.append(drawn[1] if name == "native_dropout" else drawn)

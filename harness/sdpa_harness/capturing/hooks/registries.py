@@ -158,7 +158,7 @@ class _HookedEntry:
 
         observed = replace(observed, rerun=lambda call: _sdpa_output(call_with_qkv(self.function, call)))
         with contextlib.suppress(Declined):
-            hooks.record_and_run(observed, run, fused=True)
+            hooks.record_and_run(observed, run, fused=None)
         return results[0]
 
     def record_compiled(self, path: str | None, out: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> None:

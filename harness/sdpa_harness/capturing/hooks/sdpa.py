@@ -23,6 +23,7 @@ from sdpa_harness.capturing.hooks import compiler
 from sdpa_harness.capturing.intercept import Call, intercepting, is_replaced_on
 from sdpa_harness.capturing.live_check import hook_gradients, with_own_gradients
 from sdpa_harness.capturing.recorder import REGISTERED, UNREPEATABLE, ObservedCall, RecordedCall
+from sdpa_harness.capturing.signals import suppressing_ours
 from sdpa_harness.errors import UsageError
 from sdpa_harness.guards.built_in import options_by_name
 from sdpa_harness.oracle.conventions import Conventions
@@ -41,7 +42,8 @@ def _on_call(call: Call) -> Tensor:
     hooks.thread.reached_torch = True
     forced = next((recorder.backend for recorder in reversed(hooks.recorders) if recorder.backend), None)
     # torch's kernels are forced by switches, which no other thread's call must see.
-    with hooks.shared_state if forced and isinstance(BUILT_IN.get(forced), TorchBackend) else contextlib.nullcontext():
+    uses_switches = forced and isinstance(BUILT_IN.get(forced), TorchBackend)
+    with hooks.shared_state.held() if uses_switches else contextlib.nullcontext():
         if hooks.thread.is_unrecorded:
             return call.run()
         out: Tensor = hooks.harmless("default", functools.partial(_on_sdpa, forced), Call.run, call)
@@ -70,14 +72,14 @@ def _on_sdpa(forced: str | None, run: Run, call: Call) -> Tensor:
             return _run_on_backend(run, call, forced)
     if is_replaced:  # Nothing is known of its arithmetic.
         observed = ObservedCall(call, REGISTERED, hooks.matmul_conventions(call.q, unfused=True), rerun=Call.run)
-    else:
-        observed = _on_torchs_choice(call)
+        return hooks.record_and_run(observed, hooks.unrecorded()(run), fused=None)
+    observed = _on_torchs_choice(call)
     return hooks.record_and_run(observed, hooks.unrecorded()(run), fused=observed.kernel != "math")
 
 
 def _on_torchs_choice(call: Call) -> ObservedCall:
     def kernel_for(call: Call) -> str:
-        with contextlib.suppress(RuntimeError):  # The call itself will raise the same error.
+        with suppressing_ours(RuntimeError):  # The call itself will raise the same error.
             return chosen_kernel(call.q, call.k, call.v, **call.options) or "default"
         return "default"
 
