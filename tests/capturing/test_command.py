@@ -1,10 +1,12 @@
 """The command's program gets what it would get without us, and an earlier capture outlives a run that went badly."""
 
 import contextlib
+import errno
 import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -108,6 +110,17 @@ print(result.exit_code, result.judged, result.failed)
     assert (done.stdout.strip(), earlier()) == ("2 2 0" if kernel == "correct" else "1 2 2", True)
 
 
+def test_a_block_starts_on_a_disk_that_takes_no_new_file(path, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    for name in ("write_bytes", "mkdir"):
+        monkeypatch.setattr(Path, name, refuse)
+    with capture(path, check=True) as result:
+        F.scaled_dot_product_attention(*torch.ones(3, 1, 1, 9, 8))
+    assert (result.exit_code, result.judged, "Disk quota exceeded" in result.verdict) == (2, 1, True)
+
+
 def test_the_folder_for_temporary_files_is_not_used(path, monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
     with capture(path, check=True, values=True) as result:
@@ -180,7 +193,7 @@ print(len(received))
     ids=["to us", "to the whole job", "to a group that the program has left"],
 )
 @pytest.mark.parametrize(
-    ("numbers", "code"), [([signal.SIGUSR1, signal.SIGHUP], 0), ([signal.SIGINT, signal.SIGTERM], 2)]
+    ("numbers", "code"), [([signal.SIGUSR1, signal.SIGHUP], 0), ([signal.SIGINT, signal.SIGINT, signal.SIGTERM], 2)]
 )
 def test_a_signal_reaches_the_program_once(send, start, numbers, code, cold_start, earlier, tmp_path):
     (tmp_path / "script.py").write_text(START + start + WAITS)

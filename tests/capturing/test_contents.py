@@ -23,6 +23,7 @@ LEFT_PADDED = (KEY <= ROW) & (KEY >= LENGTHS)
 DESCRIBED = {
     "padding": KEY < LENGTHS,
     "padding of rows and keys": (KEY < LENGTHS) & (ROW < LENGTHS),
+    "left padding in a static cache": (KEY >= LENGTHS) & (KEY < 50),
     "causal": KEY <= ROW,
     "causal with left padding": LEFT_PADDED,
     "padding rows that see all": LEFT_PADDED | (ROW < LENGTHS),
@@ -85,6 +86,19 @@ def test_any_other_mask_is_drawn_like_it(kind, is_additive, path):
     assert (~drawn.any(-1)).sum() == (~real.any(-1)).sum()
     assert torch.equal(visible(real.flip(0, 1)), drawn)  # So the capture cannot tell which of the two it was.
     assert torch.equal(visible(real, values=True), real)
+
+
+@pytest.mark.parametrize("kind", ["each node's parent", "chosen heads", "tiny graphs"])
+def test_data_that_lies_along_the_batch_is_not_kept(kind, path):
+    noise = torch.rand(32, 4, 3, 16, generator=torch.Generator().manual_seed(0))
+    mask, keys = {
+        "each node's parent": (noise[:, :1, :1] == noise[:, :1, :1].amax(-1, keepdim=True), 16),
+        "chosen heads": (noise[:, :, :1, :1] < 0.5, 16),
+        "tiny graphs": (noise[:, :1, :, :2] < 0.5, 2),
+    }[kind]
+    with capture(path):
+        sdpa(noise, *[torch.ones(32, 4, keys, 16)] * 2, mask)
+    assert (suite(path)[0].inputs().options["attn_mask"] & mask).sum() < 0.8 * mask.sum()
 
 
 def test_the_check_uses_the_real_mask_and_a_wrong_call_does_not_store_it(path):

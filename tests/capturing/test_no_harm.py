@@ -80,6 +80,21 @@ def test_a_thread_that_draws_gets_fresh_numbers_and_causes_no_alarm(backend, pat
     assert len(set(itertools.chain(*batches))) == 2 * len(batches)
 
 
+DISTURBED_CALLS = itertools.count()
+
+
+def disturbed_in_its_third_call(q, k, v, dropout_p=0.0):
+    if dropout_p and next(DISTURBED_CALLS) == 2:
+        torch.rand(5)  # Another thread may draw with an operator that no hook holds back.
+    return with_dropout(q, k, v, dropout_p)
+
+
+def test_a_draw_between_the_repeated_calls_causes_no_alarm(path):
+    with capture(path, check=True, backend=f"{__name__}:disturbed_in_its_third_call") as result:
+        _ = [sdpa(Q, K, V, dropout_p=0.2) for _ in range(2)]
+    assert (result.judged, result.reasons) == (1, {recorder.UNREPEATABLE: 1})
+
+
 def test_the_check_of_math_never_sets_the_generator(path, monkeypatch):
     monkeypatch.delattr(torch, "set_rng_state")
     with capture(path, check=True) as result:
@@ -340,6 +355,12 @@ def test_a_librarys_kernel_adds_up_one_tensors_gradients_as_without_us(path):
         assert (are_equal(checked, gradient()), "gets one tensor twice" in result.verdict) == (True, True)
 
 
+def test_a_kernel_above_the_hooks_is_named(path):
+    with registered(plugins_kernel, "AutocastCPU"), capture(path, check=True) as result:
+        sdpa(Q, K, V)
+    assert "not watched: a kernel of aten::scaled_dot_product_attention" in result.verdict
+
+
 def test_a_kernel_that_autograd_passes_by_is_passed_by_here_too(path):
     with registered(plugins_kernel, "CompositeExplicitAutograd"):
         plain = step()
@@ -526,7 +547,7 @@ def test_no_kernel_is_blamed_for_compressed_activations(compression, how, dropou
         checked = train()
         sdpa(Q, K, V)
     assert (result.exit_code, result.backwards, are_equal(checked, train())) == (0, 0, True)
-    assert how == "compiled" or "not watched: backwards whose saved tensors" in result.verdict
+    assert (how == "compiled" and not SEES_HOOKS) or "not watched: backwards whose saved tensors" in result.verdict
 
 
 @pytest.mark.skipif(not SEES_HOOKS, reason="torch does not show its saved-tensor hooks")
@@ -546,6 +567,31 @@ def test_a_wrong_backward_is_caught_under_hooks_that_lose_nothing(attention, pat
         capture(path, check=True),
     ):
         step(attention)
+
+
+@pytest.mark.parametrize("how", ["a hook on one tensor", "through data"])
+def test_no_kernel_is_blamed_for_another_change_of_its_saved_tensors(how, path):
+    def attention(q, k, v):
+        out = sdpa(q, k, v)
+        if how == "through data":
+            k.data.mul_(2)
+        else:
+            out.grad_fn._raw_saved_query.register_hooks(torch.Tensor.bfloat16, torch.Tensor.float)
+        return out
+
+    with capture(path, check=True) as result:
+        checked = step(attention)
+    assert (are_equal(checked, step(attention)), "not watched: backwards" in result.verdict) == (True, True)
+
+
+@pytest.mark.skipif(not SEES_HOOKS, reason="torch does not show its saved-tensor hooks")
+def test_a_hook_that_spares_leaves_gets_the_programs_own(path):
+    def sparing_leaves():
+        return saved_tensors_hooks(lambda each: each if each.is_leaf else each.bfloat16(), torch.Tensor.float)
+
+    with capture(path, check=True):
+        checked = step(with_hooks(sparing_leaves))
+    assert are_equal(checked, step(with_hooks(sparing_leaves)))
 
 
 class LosesItsGradients(torch.autograd.Function):

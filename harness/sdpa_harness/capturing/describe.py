@@ -43,9 +43,12 @@ class Described:
     note: str | None = None  # This says how the case differs from the call.
     autograd: str = "plain"  # The case gets this axis only once it has a backward.
 
-    def copied(self) -> "Described":
+    def copied(self, device: torch.device | None = None) -> "Described":
         """Returns the call with tensors of its own, which neither change with the program's nor keep those alive."""
-        copies = {name: without_expanded_dims(view).clone().expand(view.shape) for name, view in self.values.items()}
+        copies = {
+            name: without_expanded_dims(view).to(device or view.device, copy=True).expand(view.shape)
+            for name, view in self.values.items()
+        }
         return replace(self, values=copies)
 
     def with_backward(self, needs_grad: Sequence[str], grad_out: Tensor) -> "Described":

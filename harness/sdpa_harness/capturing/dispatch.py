@@ -66,6 +66,8 @@ class OperatorHook:
 
     def _new_library(self) -> torch.library.Library:
         self.registered = {line.partition(":")[0] for line in self._read_table().splitlines()}
+        # A library's kernel at an autocast key lies above the hook, and need not pass the call on.
+        self.has_missed |= any(key.startswith("Autocast") and key.endswith("(inactive)") for key in self.registered)
         computed = torch._C._dispatch_dump_table(self.op.name()).splitlines()
         with_kernel = {line.partition(":")[0] for line in computed if ": fallthrough " not in line}
         kernels = {key: self._kernel_below(key, key in with_kernel) for key in self._keys}

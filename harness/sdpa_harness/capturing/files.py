@@ -5,6 +5,7 @@ happens inside the program's call. This module does not import torch.
 """
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
@@ -198,11 +199,14 @@ def _merge_rank(draft: Draft, path: Path, rank: int) -> None:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[tuple[Draft, list[Line]]]:
     """Yields a draft, and a list that gets its lines at the end. The draft's path then says where it has stayed."""
-    with locked(path.resolve()):
+    with contextlib.ExitStack() as stack:
+        with _unless_disk_is_full():
+            stack.enter_context(locked(path.resolve()))
         earlier, path = _read_earlier(path), path.resolve()
         draft_path = path.with_name(f"{path.stem}.partial.jsonl") if earlier else path
         earlier_draft = _read_earlier(draft_path)  # The draft must not overwrite another kind of file either.
-        write_atomically(draft_path, [])
+        with _unless_disk_is_full(), as_usage_error(draft_path):
+            draft_path.write_bytes(b"")
         draft, lines, pid = Draft(draft_path), list[Line](), os.getpid()
         draft.start()
         try:
@@ -217,6 +221,16 @@ def replacing(path: Path) -> Iterator[tuple[Draft, list[Line]]]:
                         write_atomically(draft.path, [earlier_draft])
                     elif earlier and not lines:
                         draft.path.unlink()
+
+
+@contextlib.contextmanager
+def _unless_disk_is_full() -> Iterator[None]:
+    """A bad path is refused. A full disk is no reason to stop a program, and the draft's first write will note it."""
+    try:
+        yield
+    except UsageError as error:
+        if getattr(error.__context__, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
+            raise
 
 
 def _may_replace(draft: Draft, content: bytes) -> bool:

@@ -119,8 +119,21 @@ class LiveCheck:
             return None
         return check_dropout_rate(torch.ones_like(some_mask, device=self._device), described, dropout_p)
 
+    def move_to(self, device: torch.device) -> None:
+        """Until the backward, the copies can wait on the host. A program may need all of its accelerator's memory."""
+        if self.described.values["q"].device != device:
+            self.described = self.described.copied(device)
+            self._out = None if self._out is None else self._out.to(device)
+
+    def has_same_values(self, saved: dict[str, Tensor]) -> bool:
+        """Returns whether a backward has got the forward's tensors. Any that torch has padded are passed over."""
+        ours = {**self.described.values, "out": self._out}
+        pairs = [(ours[name], each) for name, each in saved.items()]
+        return all(one is None or one.shape != other.shape or one.equal(other.to(one)) for one, other in pairs)
+
     def start_backward(self, needs_grad: Sequence[str], grad_out: Tensor) -> None:
         self._awaited = {}
+        self.move_to(self._device)
         # A non-finite grad_out is not judged, since loss scaling overflows on purpose.
         if self._out is not None and not self._is_second_order and grad_out.isfinite().all():
             described = self.described.with_backward(needs_grad, grad_out)
@@ -177,6 +190,7 @@ class DropoutProbe:
         self._module = torch if device.type == "cpu" else device_module(device.type)
         self._which = [] if device.type == "cpu" else [device]
         self._state_before_call = self._module.get_rng_state(*self._which)
+        self._final_states: set[bytes] = set()  # There are several if something else has used the generator meanwhile.
 
     def has_drawn(self) -> bool:
         """Returns whether the call has used the device's generator."""
@@ -191,7 +205,8 @@ class DropoutProbe:
             return None
         # With equal scores and no hidden key, only dropout can make a weight zero.
         blank = self._call.mapped(lambda each: torch.full_like(each, each.dtype == torch.bool))
-        return recover_weights(blank.v, lambda: self._run(blank) != 0)
+        kept = recover_weights(blank.v, lambda: self._run(blank) != 0)
+        return kept if len(self._final_states) == 1 else None
 
     def _run(self, call: Call) -> Tensor:
         programs_state = self._module.get_rng_state(*self._which)
@@ -199,6 +214,7 @@ class DropoutProbe:
             self._module.set_rng_state(self._state_before_call, *self._which)
             return self._rerun(call)
         finally:
+            self._final_states.add(self._module.get_rng_state(*self._which).numpy().tobytes())
             self._module.set_rng_state(programs_state, *self._which)
 
 

@@ -23,17 +23,17 @@ def visible_keys(bits: bytes, shape: tuple[int, ...]) -> NDArray[np.bool_]:
 
 def lengths_describe(visible: NDArray[np.bool_]) -> bool:
     """Returns whether a mask holds only padding, causality, a window, a prefix or the lengths of packed sequences."""
-    if not visible.size:
-        return True
     counts, starts = visible.sum(-1), visible.argmax(-1)
     ends = np.where(counts, visible.shape[-1] - visible[..., ::-1].argmax(-1), 0)
     if (ends - starts != counts).any():  # A row has a hole.
         return False
+    if visible.shape[1] == 1:  # Left padding in a cache that is not full yet gives spans with a common end.
+        return len(np.unique(ends[(starts > 0) & (ends < visible.shape[-1])])) <= 1
     start_steps, end_steps = np.diff(starts), np.diff(ends)
     slides = (start_steps >= 0) & (start_steps <= 1) & (end_steps >= 0) & (end_steps <= 1)
     grows = (start_steps == 0) & (end_steps >= 0)
     starts_a_sequence = starts[:, 1:] == ends[:, :-1]
-    return bool((~(slides | grows | starts_a_sequence)).sum(-1).max() <= _MAX_BREAKS)
+    return bool((~(slides | grows | starts_a_sequence)).sum(-1).max() <= min(_MAX_BREAKS, visible.shape[1] // 4))
 
 
 def without_data(described: Described) -> Described:
@@ -49,7 +49,9 @@ def without_data(described: Described) -> Described:
 @functools.lru_cache(maxsize=2)  # A model's layers share one or two masks.
 def _drawn_like(bits: bytes, shape: tuple[int, ...]) -> tuple[str, bytes] | None:
     """Only the number of rows that see no key and two digits of the density carry over."""
-    if lengths_describe(visible := visible_keys(bits, shape)):
+    visible = visible_keys(bits, shape)
+    by_head = visible.reshape(shape) if len(shape) == 4 else visible[:, None]
+    if not visible.size or ((by_head == by_head[:, :1]).all() and lengths_describe(visible)):
         return None
     counts, keys = visible.sum(-1).ravel(), visible.shape[-1]
     keys_per_row = float(f"{counts[counts > 0].mean():.2g}")

@@ -18,15 +18,23 @@ from sdpa_harness.results.files import as_usage_error
 
 _STARTUP = Path(__file__).with_name("startup")  # Its sitecustomize starts recording in each process.
 _STOPS = (signal.SIGINT, signal.SIGTERM)
-# A scheduler or a user sends these to a job. Each would end this process otherwise.
-_PASSED_ON = (*_STOPS, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU)
+# A scheduler or a user sends these to a job.
+_NAMES = ("SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGURG")
+_REAL_TIME = range(getattr(signal, "SIGRTMIN", 1), getattr(signal, "SIGRTMAX", 0) + 1)
+_PASSED_ON = (*_STOPS, *(getattr(signal, name) for name in _NAMES), *_REAL_TIME)
 _POLL_SECONDS = 0.02
-# This process has those signals blocked, and answers whether one is pending. A scheduler signals a job's one by one.
+# This process starts with those signals blocked. It reads a number, and answers whether that signal has come.
 _WITNESS = """
 import signal, sys, time
+received = []
+for number in (blocked := signal.pthread_sigmask(signal.SIG_BLOCK, [])):
+    signal.signal(number, lambda number, _: received.append(number))
+signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked)
 for number in map(int, sys.stdin):
-    time.sleep(0.1)
-    print(number in signal.sigpending() and bool(signal.sigwait([number])), flush=True)
+    time.sleep(0.1)  # A scheduler signals a job's processes one by one.
+    print(has_come := number in received, flush=True)
+    if has_come:
+        received.remove(number)
 """
 
 

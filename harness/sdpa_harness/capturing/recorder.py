@@ -5,6 +5,7 @@ With `check`, each call is also judged: its output and gradients are compared wi
 
 import functools
 import math
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -23,6 +24,7 @@ from sdpa_harness.capturing.live_check import DropoutProbe, LiveCheck, check_dro
 from sdpa_harness.capturing.module_names import ModuleNames
 from sdpa_harness.capturing.signals import suppressing_ours
 from sdpa_harness.capturing.writer import CaptureWriter
+from sdpa_harness.devices import HOST
 from sdpa_harness.errors import WrongCall
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.results.captures import FULL
@@ -101,9 +103,9 @@ class RecordedCall:
         self._probe: DropoutProbe | None = None
         recorder.draft.count(module, kernel, self._outcome)
 
-    def start(self, observed: ObservedCall) -> None:
+    def start(self, observed: ObservedCall, may_have_backward: bool) -> None:
         """Where they can, hooks call this before a kernel can crash. CaseError says why a call is only counted."""
-        recorder, call = self.recorder, observed.call
+        recorder, call, self._may_have_backward = self.recorder, observed.call, may_have_backward
         self._device, self._dropout_p = call.q.device, call.options.get("dropout_p", 0.0)
         # Reading a tensor would abort the capture of a CUDA graph.
         if call.q.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -116,7 +118,7 @@ class RecordedCall:
         is_folded = recorder.writer.fold(self._module, described, real.pattern)
         has_room = is_folded or recorder.writer.add_call(self._module, described)
         needs_values = recorder.writer.stores_values and (self._module, described.case.id) not in recorder.with_backward
-        self.described = described.copied() if needs_values else replace(described, values={})
+        self.described = described.copied(HOST) if needs_values and may_have_backward else replace(described, values={})
         if recorder.check:
             self._start_check(observed, described)
         else:
@@ -183,6 +185,8 @@ class RecordedCall:
             if kept is None:
                 raise CaseError(UNREPEATABLE)
         self.check.forward(out, kept, self._dropout_p)
+        if self._may_have_backward:
+            self.check.move_to(HOST)
 
     def start_backward(self, needs_grad: Sequence[str], grad_out: Tensor) -> None:
         if not self.described:
@@ -201,11 +205,19 @@ class RecordedCall:
         if self.check:
             self.check.start_backward(needs_grad, grad_out)
 
-    def gradient(self, name: str, gradient: Tensor | None) -> None:
+    def compare_saved_tensors(self, saved: dict[str, Tensor]) -> None:
+        """A program can also change them with a hook on one tensor, or through `.data`."""
+        if self.check and not self.check.has_same_values(saved):
+            self.trusts_saved_tensors = False
+
+    def end_check_unless_trusted(self) -> None:
         if self.check and not self.trusts_saved_tensors:
-            self.recorder.writer.add_unwatched("backwards whose saved tensors a hook may have changed")
-            self.check = None
-        elif self.check:
+            self.recorder.writer.add_unwatched("backwards whose saved tensors the program may have changed")
+            self.end_check()
+
+    def gradient(self, name: str, gradient: Tensor | None) -> None:
+        self.end_check_unless_trusted()
+        if self.check:
             self.check.gradient(name, gradient)
             if self.check.is_finished():  # A program may keep its loss, and with that the graph and its hooks.
                 self.check = None
@@ -238,8 +250,11 @@ class RecordedCall:
         self.recorder.first_wrong.setdefault(self._module, Line(module=self._module, wrong=messages))
         with suppressing_ours():
             self.recorder.writer.add_call(self._module, described, messages, backend)
+        text = "\n".join([f"call {self._number:,}, in {self._module}: {described.case.id}", *messages])
         if not self.recorder.keep_going:
-            raise WrongCall("\n".join([f"call {self._number:,}, in {self._module}: {described.case.id}", *messages]))
+            raise WrongCall(text)
+        if self.recorder.draft.loss:  # The report may not learn of the call.
+            print(f"sdpa-harness: a call is wrong: {text}", file=sys.stderr)
 
     def _set_outcome(self, outcome: str) -> None:
         self.recorder.draft.count(self._module, self._kernel, outcome)

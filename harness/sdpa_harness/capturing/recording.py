@@ -133,7 +133,7 @@ def recording(draft: files.Draft, **options: Any) -> Iterator[dict[str, Line]]:
         yield recorder.first_wrong
     finally:
         for name in dispatch.missed_operators():
-            recorder.writer.add_unwatched(f"a kernel of {name} that this torch lets no hook reach")
+            recorder.writer.add_unwatched(f"a kernel of {name} that no hook can reach")
         recorder.writer.finish()
         with _lock, suppressing_ours():
             hooks.recorders.remove(recorder)

@@ -45,14 +45,19 @@ def may_be_changed() -> bool:
 
 
 @contextlib.contextmanager
-def comparing(hooks: Hooks, checksum: Callable[[Tensor], Hashable], on_change: Callable[[], None]) -> Iterator[None]:
-    """Puts the program's hooks back on top, and calls `on_change` whenever they unpack other values than they got."""
+def comparing(
+    hooks: Hooks, originals: dict[int, Tensor], checksum: Callable[[Tensor], Hashable], on_change: Callable[[], None]
+) -> Iterator[None]:
+    """Puts the program's hooks back on top, and calls `on_change` whenever they unpack other values than they got.
+
+    `originals` has the program's tensor for the id of each alias of ours. A hook may treat a parameter differently.
+    """
 
     def pack(tensor: Tensor) -> tuple[Hashable, Any]:
         # A checkpoint recomputes from inputs that outer hooks may have changed. What a kernel saves besides its
         # inputs may be uninitialised, as a seed is without dropout, and so may differ in any case.
         is_compared = not _are_torchs(hooks) or tensor.requires_grad or tensor.dim() == 4
-        return checksum(tensor) if is_compared else None, hooks[0](tensor)
+        return checksum(tensor) if is_compared else None, hooks[0](originals.get(id(tensor), tensor))
 
     def unpack(packed: tuple[Hashable, Any]) -> Tensor:
         tensor = hooks[1](packed[1])
@@ -60,5 +65,8 @@ def comparing(hooks: Hooks, checksum: Callable[[Tensor], Hashable], on_change: C
             on_change()
         return tensor
 
-    with saved_tensors_hooks(pack, unpack):
-        yield
+    try:
+        with saved_tensors_hooks(pack, unpack):
+            yield
+    finally:
+        originals.clear()  # The graph keeps `pack`, and must not keep these with it.

@@ -7,7 +7,7 @@ reporting a call, hiding our work from the program, and the boundary that keeps 
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -34,6 +34,7 @@ class _ThreadState(threading.local):
     is_unrecorded = False
     reported_calls = 0
     reached_torch = False  # SDPA or flex_attention was called or traced since a hook in `registries` reset this.
+    in_backward: Sequence[RecordedCall] = ()  # The next fused backward is that of this eager call.
     dropout_masks: list[Tensor] | None = None  # While this is a list, `dropout` adds each mask that is drawn.
 
 
@@ -73,7 +74,7 @@ def harmless(kernel: str, hook: Kernel, programs_call: Kernel, /, *args: Any, **
         return results[-1] if results else programs_call(*args, **kwargs)
 
 
-def notify(recorded: list[RecordedCall], method: Callable[..., None], *arguments: object) -> None:
+def notify(recorded: Sequence[RecordedCall], method: Callable[..., None], *arguments: object) -> None:
     """Takes a step with a call that has been counted. If that fails, the call is not judged."""
     for each in recorded:
         if each.recorder not in recorders:  # A backward may come after its capture has ended.
@@ -187,7 +188,7 @@ def skip(kernel: str, reason: str, module_path: str | None = None) -> None:
 def record(observed: ObservedCall, out: Tensor | None = None, kept: Tensor | None = None) -> list[RecordedCall]:
     """Returns the call as each recorder has it. Pass `out` if the kernel has run already."""
     recorded = _count(observed.kernel, observed.module_path)
-    notify(recorded, RecordedCall.start, observed)
+    notify(recorded, RecordedCall.start, observed, True)
     if out is not None:
         notify(recorded, RecordedCall.forward, out, kept)
     return recorded
@@ -209,7 +210,8 @@ def record_and_run(observed: ObservedCall, run: Callable[[Call], Tensor], *, fus
     """
     intrusions, may_be_repeated = shared_state.intrusions, _may_be_repeated(observed)
     with own_random_stream(observed):
-        recorded = record(observed)
+        recorded = _count(observed.kernel, observed.module_path)
+        notify(recorded, RecordedCall.start, observed, bool(observed.call.needs_grad))
         judged = [each for each in recorded if each.check]
         with_backward = judged if fused is not None or not _repeats_a_tensor(observed.call, judged) else []
         call = with_own_gradients(observed.call, fused=fused is not False) if with_backward else observed.call
@@ -217,7 +219,7 @@ def record_and_run(observed: ObservedCall, run: Callable[[Call], Tensor], *, fus
         thread.dropout_masks = masks if judged and observed.reports_dropout else None
         may_wait = shared_state.in_programs_kernel() if may_be_repeated else contextlib.nullcontext()
         try:
-            with may_wait, _comparing_saved_tensors(with_backward):
+            with may_wait, _comparing_saved_tensors(with_backward, call, observed.call):
                 out = run(call)
         except Declined:
             notify(recorded, RecordedCall.cancel)
@@ -231,10 +233,15 @@ def record_and_run(observed: ObservedCall, run: Callable[[Call], Tensor], *, fus
     if any(each.described for each in recorded) and isinstance(out, Tensor):
         if not with_backward:
             notify(judged, RecordedCall.end_check)
-        on_grad_out = functools.partial(notify, recorded, RecordedCall.start_backward)
+        on_grad_out = functools.partial(_start_backward, recorded, bool(fused))
         on_gradient = functools.partial(notify, with_backward, RecordedCall.gradient)
         hook_gradients(call, out, on_grad_out, on_gradient if with_backward else None)
     return out
+
+
+def _start_backward(recorded: list[RecordedCall], fused: bool, needs_grad: Sequence[str], grad_out: Tensor) -> None:
+    thread.in_backward = [each for each in recorded if each.check and fused]
+    notify(recorded, RecordedCall.start_backward, needs_grad, grad_out)
 
 
 def _repeats_a_tensor(call: Call, judged: list[RecordedCall]) -> bool:
@@ -245,7 +252,9 @@ def _repeats_a_tensor(call: Call, judged: list[RecordedCall]) -> bool:
     return repeats
 
 
-def _comparing_saved_tensors(judged: list[RecordedCall]) -> contextlib.AbstractContextManager[None]:
+def _comparing_saved_tensors(
+    judged: list[RecordedCall], aliased: Call, original: Call
+) -> contextlib.AbstractContextManager[None]:
     def trust(is_trusted: bool) -> None:
         for each in judged:
             each.trusts_saved_tensors = is_trusted
@@ -253,7 +262,8 @@ def _comparing_saved_tensors(judged: list[RecordedCall]) -> contextlib.AbstractC
     if not judged or not (programs_hooks := saved_tensors.visible_hooks()):
         return contextlib.nullcontext()
     trust(True)
-    return saved_tensors.comparing(programs_hooks, _checksum, functools.partial(trust, False))
+    originals = {id(alias): original.tensors[name] for name, alias in aliased.tensors.items()}
+    return saved_tensors.comparing(programs_hooks, originals, _checksum, functools.partial(trust, False))
 
 
 def _checksum(tensor: Tensor) -> Hashable:

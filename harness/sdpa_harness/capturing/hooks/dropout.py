@@ -17,7 +17,7 @@ _RANDOM_OPERATORS = (
     *("bernoulli_.float", "bernoulli_.Tensor", "native_dropout", "uniform_", "normal_", "exponential_", "cauchy_"),
     *("random_", "random_.from", "random_.to", "geometric_", "log_normal_", "multinomial", "poisson", "binomial"),
     *("normal.Tensor_Tensor", "normal.Tensor_float", "normal.float_Tensor", "randperm.generator_out"),
-    *("_standard_gamma", "_sample_dirichlet"),
+    *("_standard_gamma", "_sample_dirichlet", "rrelu_with_noise", "rrelu_with_noise_"),
 )
 
 

@@ -67,6 +67,7 @@ def _on_fused_forward(kernel: str, op: Any, next_kernel: Callable[..., Any], *ar
             hooks.notify(recorded, RecordedCall.check_device)
         out, lse = results[:2]
         hooks.notify(recorded, RecordedCall.forward, out)
+    hooks.notify(recorded, RecordedCall.end_check_unless_trusted)
     if any(each.described for each in recorded) and lse is not None:
         bits = _copy_bits(lse) if any(each.check for each in recorded) else None
         _awaiting_backward[out.untyped_storage()] = _awaiting_backward[lse.untyped_storage()] = recorded, bits
@@ -93,6 +94,9 @@ def _on_fused_backward(op: Any, next_kernel: Callable[..., Any], *args: Any, **k
     names, wanted = ("q", "k", "v", "mask"), given.get("grad_input_mask", (True, True, True, False))
     needs_grad = [name for name, is_wanted in zip(names, wanted, strict=True) if is_wanted]
     hooks.notify(recorded, RecordedCall.start_backward, needs_grad, args[0])
+    eager, hooks.thread.in_backward = hooks.thread.in_backward, ()
+    saved = {"q": given["query"], "k": given["key"], "v": given["value"], "out": given["out"]}
+    hooks.notify(eager, RecordedCall.compare_saved_tensors, saved)
     with hooks.unrecorded():
         gradients = next_kernel(*args, **kwargs)
     for name, gradient in zip(names, gradients, strict=False):

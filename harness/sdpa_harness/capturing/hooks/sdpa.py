@@ -209,7 +209,9 @@ def _on_traced_math(math: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, *
     def record(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], *results: Tensor) -> list[RecordedCall]:
         call, conventions = Call(q, k, v, options), hooks.matmul_conventions(q, unrounded_inputs=True)
         observed = ObservedCall(call, "compiled", conventions, reports_dropout=True, module_path=module_path)
-        return hooks.record(observed, *results)
+        recorded = hooks.record(observed, *results)
+        hooks.notify(recorded, RecordedCall.end_check_unless_trusted)
+        return recorded
 
     is_judged = any(recorder.check for recorder in hooks.recorders)
     call = with_own_gradients(call)
