@@ -619,6 +619,16 @@ def test_a_seed_that_differs_in_a_recomputation_hides_no_fault(path):
         step(checkpointed)
 
 
+def scales_first_and_doubles_dv(q, k, v):
+    return sdpa(q / 4, k, 2 * v - v.detach(), scale=1.0)
+
+
+def test_a_kernel_that_hands_other_tensors_to_torch_has_its_backward_judged(path):
+    block = capture(path, check=True, backend=f"{__name__}:scales_first_and_doubles_dv")
+    with pytest.raises(WrongCall, match=r"dv\["), block:
+        step()
+
+
 def takes_only_dropout(q, k, v, dropout_p=0.0):
     if not dropout_p:
         raise NotImplementedError

@@ -17,6 +17,7 @@ from torch import Tensor
 from sdpa_cases import CaseError
 from sdpa_harness.backends import Declined
 from sdpa_harness.backends.environment import float32_matmul_format
+from sdpa_harness.backends.torch_kernels import BY_NAME
 from sdpa_harness.capturing import dispatch, saved_tensors
 from sdpa_harness.capturing.dispatch import Kernel
 from sdpa_harness.capturing.intercept import Call
@@ -233,14 +234,15 @@ def record_and_run(observed: ObservedCall, run: Callable[[Call], Tensor], *, fus
     if any(each.described for each in recorded) and isinstance(out, Tensor):
         if not with_backward:
             notify(judged, RecordedCall.end_check)
-        on_grad_out = functools.partial(_start_backward, recorded, bool(fused))
+        on_grad_out = functools.partial(_start_backward, recorded, bool(fused) and observed.kernel in BY_NAME)
         on_gradient = functools.partial(notify, with_backward, RecordedCall.gradient)
         hook_gradients(call, out, on_grad_out, on_gradient if with_backward else None)
     return out
 
 
-def _start_backward(recorded: list[RecordedCall], fused: bool, needs_grad: Sequence[str], grad_out: Tensor) -> None:
-    thread.in_backward = [each for each in recorded if each.check and fused]
+def _start_backward(recorded: list[RecordedCall], is_torchs: bool, needs_grad: Sequence[str], grad_out: Tensor) -> None:
+    """Only where torch has chosen a fused kernel itself must that kernel's backward get the call's own tensors."""
+    thread.in_backward = [each for each in recorded if each.check and is_torchs]
     notify(recorded, RecordedCall.start_backward, needs_grad, grad_out)
 
 
