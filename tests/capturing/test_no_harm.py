@@ -355,6 +355,19 @@ def test_a_librarys_kernel_adds_up_one_tensors_gradients_as_without_us(path):
         assert (are_equal(checked, gradient()), "gets one tensor twice" in result.verdict) == (True, True)
 
 
+@pytest.mark.parametrize("key", KEYS)
+def test_a_librarys_kernel_in_compiled_code_is_judged_or_counted(key, path):
+    def compiled_step():
+        torch._dynamo.reset()
+        return torch.compile(lambda *qkv: sdpa(*qkv), backend="aot_eager")(Q, K, V)
+
+    with registered(plugins_kernel, key):
+        with capture(path) as result:
+            recorded = compiled_step()
+        assert torch.equal(recorded, compiled_step())
+    assert result.seen or result.unwatched
+
+
 def test_a_kernel_above_the_hooks_is_named(path):
     with registered(plugins_kernel, "AutocastCPU"), capture(path, check=True) as result:
         sdpa(Q, K, V)
