@@ -368,9 +368,11 @@ def test_a_librarys_kernel_in_compiled_code_is_judged_or_counted(key, path):
     assert result.seen or result.unwatched
 
 
-def test_a_kernel_above_the_hooks_is_named(path):
-    with registered(plugins_kernel, "AutocastCPU"), capture(path, check=True) as result:
+def test_a_kernel_above_the_hooks_is_named_and_the_check_is_not_ok(path):
+    plugin, block = registered(plugins_kernel, "AutocastCPU"), capture(path, check=True)
+    with pytest.raises(AssertionError, match="may have gone unseen"), plugin, block as result:
         sdpa(Q, K, V)
+    assert result.exit_code == 2
     assert "not watched: a kernel of aten::scaled_dot_product_attention" in result.verdict
 
 
@@ -384,7 +386,9 @@ def test_a_kernel_that_autograd_passes_by_is_passed_by_here_too(path):
 
 @pytest.mark.parametrize("key", KEYS)
 def test_a_library_may_remove_its_kernel_again(key, path):
-    with capture(path, check=True) as result:
+    is_watched = CAN_GET_KERNELS or key != "AutogradCPU"
+    unseen = contextlib.nullcontext() if is_watched else pytest.raises(AssertionError, match="may have gone unseen")
+    with unseen, capture(path, check=True) as result:
         with registered(plugins_kernel, key), torch.inference_mode():
             sdpa(Q, K, V)
         out = sdpa(Q, K, V)

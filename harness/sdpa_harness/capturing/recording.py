@@ -16,7 +16,7 @@ from sdpa_cases.captured import Line
 from sdpa_harness.capturing import files
 from sdpa_harness.capturing.signals import suppressing_ours
 from sdpa_harness.errors import UsageError, WrongCall
-from sdpa_harness.results.captures import Totals, judge_capture, why_untested, wrong_layers
+from sdpa_harness.results.captures import OUT_OF_REACH, Totals, judge_capture, why_untested, wrong_layers
 from sdpa_harness.results.judge import Outcome
 
 # Each of these modules in `hooks` watches one way to a kernel.
@@ -133,7 +133,7 @@ def recording(draft: files.Draft, **options: Any) -> Iterator[dict[str, Line]]:
         yield recorder.first_wrong
     finally:
         for name in dispatch.missed_operators():
-            recorder.writer.add_unwatched(f"a kernel of {name} that no hook can reach")
+            recorder.writer.add_unwatched(OUT_OF_REACH.format(name))
         recorder.writer.finish()
         with _lock, suppressing_ours():
             hooks.recorders.remove(recorder)

@@ -10,6 +10,7 @@ from sdpa_cases.captured import Line
 from sdpa_harness.results.judge import Outcome
 
 FULL = "the capture is full"  # This is the reason for a call that is neither recorded nor judged.
+OUT_OF_REACH = "a kernel of {} that no hook can reach"
 
 
 class Totals:
@@ -61,6 +62,8 @@ def why_untested(totals: Totals, check: bool, backend: str | None) -> str | None
         return "no attention call was seen; transformers' eager attention makes none"
     if check and not totals.judged:
         return "no call could be judged"
+    if check and OUT_OF_REACH.format("aten::scaled_dot_product_attention") in totals.unwatched:
+        return "some calls may have gone unseen"
     kernels = {backend, "compiled"} if backend == "math" else {backend}
     if backend and kernels.isdisjoint(totals.kernels):
         return f"{backend} took no call"
