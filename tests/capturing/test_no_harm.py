@@ -166,6 +166,8 @@ def test_a_failure_of_ours_is_a_call_that_is_not_judged(owner, name, error, reas
     def fail(*_, **__):
         raise error
 
+    with capture(path):  # This imports the hooks, which use some of these names as they load.
+        sdpa(Q, K, V)
     monkeypatch.setattr(owner, name, fail)
     with pytest.raises(AssertionError, match="no call could be judged"), capture(path, check=True) as result:
         checked = attention_of_each_kind()
@@ -392,8 +394,17 @@ def test_a_library_may_remove_its_kernel_again(key, path):
         with registered(plugins_kernel, key), torch.inference_mode():
             sdpa(Q, K, V)
         out = sdpa(Q, K, V)
-    assert (result.seen, result.judged) == (2, 2)
+        sdpa(Q, K, V, dropout_p=0.2)  # MATH reaches no other hook.
+    assert (result.seen, result.judged) == (3, 3)
     assert torch.equal(out, sdpa(Q, K, V))
+
+
+def test_the_first_call_after_a_library_has_left_is_seen(path):
+    with capture(path, check=True) as result:
+        with registered(plugins_kernel, "CPU"):
+            sdpa(Q, K, V)
+        sdpa(Q, K, V, dropout_p=0.2)
+    assert (result.kernels, result.judged) == ({"registered": 1, "math": 1}, 2)
 
 
 @pytest.mark.parametrize("is_first", [True, False], ids=["before the block", "in the block"])

@@ -51,6 +51,7 @@ class OperatorHook:
         self.function: Kernel | None = None  # Without one, the hook passes each call on.
         self.registered: set[str] = set()  # torch or a library has a kernel of its own at each of these keys.
         self.has_missed = False  # Some kernel could not be hooked, such as a library's before torch 2.9.
+        self.has_gaps = False  # No call at some key reaches the hook, so it cannot notice that a library has left.
         self._library: torch.library.Library | None = None
         self._table = ""
 
@@ -71,6 +72,7 @@ class OperatorHook:
         computed = torch._C._dispatch_dump_table(self.op.name()).splitlines()
         with_kernel = {line.partition(":")[0] for line in computed if ": fallthrough " not in line}
         kernels = {key: self._kernel_below(key, key in with_kernel) for key in self._keys}
+        self.has_gaps = any(kernels[key] is None for key in kernels if key in AUTOGRAD_KEYS)
         library = torch.library.Library("aten", "IMPL")
         overriding = {"allow_override": True} if _CAN_GET_KERNELS else {}
         for key, below in kernels.items():
@@ -105,23 +107,27 @@ class OperatorHook:
         if not has_kernel:
             return None if key.startswith("Autograd") else functools.partial(self._redispatch, key)
         has_librarys_kernel = key in (*AUTOGRAD_KEYS, ABOVE_DEVICES) and key in self.registered
+        default = self._alias
         if self._alias == COMPOSITE and key in AUTOGRAD_KEYS and self.registered & device_keys(key):
-            # A library's kernel for the device has taken the composite one's place.
+            # A library's kernel for the device has taken the composite one's place, below autograd's fallback.
             has_librarys_kernel |= "Autograd[alias]" in self.registered
-            if not has_librarys_kernel:
-                return None  # The call goes on to ABOVE_DEVICES.
+            default = "AutogradOther"
+            if not has_librarys_kernel and key.removeprefix("Autograd") not in self.registered:
+                return None  # torch leaves this key as it was for a kernel of all devices, and a hook would change it.
         if _CAN_GET_KERNELS:
             return torch.library.get_kernel(self.op, key).call_boxed
         if has_librarys_kernel:
             self.has_missed = True
             return None
-        kernel = kernel_at(self.op, self._alias)
+        kernel = kernel_at(self.op, default)
         return lambda _keys, *args, **kwargs: kernel(*args, **kwargs)
 
     def _redispatch(self, key: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.op.redispatch(keys.remove(getattr(torch.DispatchKey, key)), *args, **kwargs)
 
     def _call(self, key: str, below: Kernel, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for other in [each for each in list(_hooks.values()) if each.has_gaps and each is not self]:
+            other.refresh()
         may_be_stale = self._alias == COMPOSITE or self.registered & {key, "Autograd[alias] (inactive)"}
         if may_be_stale and self.refresh():
             return self.op.redispatch(keys, *args, **kwargs)
@@ -136,7 +142,7 @@ def device_keys(autograd_key: str) -> set[str]:
 
 
 def kernel_at(op: Any, key: str) -> Kernel:
-    """Returns the kernel that is registered at exactly this key."""
+    """Returns the kernel that is registered at exactly this key, or else the key's fallback."""
     return functools.partial(op._op_dk, getattr(torch.DispatchKey, key))
 
 
@@ -157,9 +163,10 @@ def hooking(
             _hooks[op, keys] = hook
             if len(_hooks) == 1:
                 _watch_libraries(_watchers)
-        elif hook.has_missed:  # It has stayed since an earlier capture.
-            hook.has_missed = False
-            hook.register()
+        else:  # It has stayed since an earlier capture.
+            hook.has_missed, has_missed = False, hook.has_missed
+            if not hook.refresh() and has_missed:
+                hook.register()
         hook.function = function
     try:
         yield
