@@ -23,17 +23,21 @@ _NAMES = ("SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGU
 _REAL_TIME = range(getattr(signal, "SIGRTMIN", 1), getattr(signal, "SIGRTMAX", 0) + 1)
 _PASSED_ON = (*_STOPS, *(getattr(signal, name) for name in _NAMES), *_REAL_TIME)
 _POLL_SECONDS = 0.02
-# This process starts with those signals blocked. It reads a number, and answers whether that signal has come.
+# This process starts with those signals blocked. It reads a number and a time, and answers whether it got that signal.
 _WITNESS = """
 import signal, sys, time
-received = []
+received, latest = [], {}
+def note(number, frame):
+    received.append(number)
+    latest[number] = time.time()
 for number in (blocked := signal.pthread_sigmask(signal.SIG_BLOCK, [])):
-    signal.signal(number, lambda number, _: received.append(number))
+    signal.signal(number, note)
 signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked)
-for number in map(int, sys.stdin):
+for number, when in (map(float, line.split()) for line in sys.stdin):
     time.sleep(0.1)  # A scheduler signals a job's processes one by one.
-    print(has_come := number in received, flush=True)
-    if has_come:
+    # Two of a kind in quick succession may have merged into one here.
+    print(number in received or latest.get(number, 0) > when - 0.1, flush=True)
+    if number in received:
         received.remove(number)
 """
 
@@ -60,8 +64,12 @@ def _wait_passing_signals(program: "subprocess.Popen[bytes]", words: list[str]) 
 
     A second one would often stop it at once. So a signal is passed on only if an idle child has not got it too.
     """
-    received: list[int] = []
-    handlers = {number: signal.signal(number, lambda number, _: received.append(number)) for number in _PASSED_ON}
+    received: list[tuple[int, float]] = []
+
+    def note(number: int, _frame: object) -> None:
+        received.append((number, time.time()))
+
+    handlers = {number: signal.signal(number, note) for number in _PASSED_ON}
     block = functools.partial(signal.pthread_sigmask, signal.SIG_BLOCK, _PASSED_ON)
     # With the program's words in its own command, the witness is also found by `pkill -f`.
     command, pipe, handled = [sys.executable, "-I", "-S", "-c", _WITNESS, *words], subprocess.PIPE, 0
@@ -70,13 +78,13 @@ def _wait_passing_signals(program: "subprocess.Popen[bytes]", words: list[str]) 
         assert witness.stdout
         while program.poll() is None:
             time.sleep(_POLL_SECONDS)
-            for number in received[handled:]:
+            for number, when in received[handled:]:
                 handled += 1
                 with contextlib.suppress(BrokenPipeError):
-                    witness.stdin.write(b"%d\n" % number)
+                    witness.stdin.write(b"%d %f\n" % (number, when))
                 has_left_our_group = program.poll() is None and os.getpgid(program.pid) != os.getpgrp()
                 if witness.stdout.readline() != b"True\n" or has_left_our_group:
                     program.send_signal(number)
     for number, handler in handlers.items():
         signal.signal(number, handler)
-    return received
+    return [number for number, _ in received]
