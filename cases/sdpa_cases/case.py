@@ -230,7 +230,7 @@ def _with_dependent_changes(old: dict[str, Any], changes: dict[str, Any]) -> dic
     if old["requests"] and "requests" not in changes:
         axes["requests"] = resize_requests(old["requests"], axes["batch"], axes["q_len"], axes["kv_len"])
     if not axes["block"]:
-        axes.update(shuffled=False, far=0)
+        axes.update(shuffled=False, far=0, cache="separate")
     if not axes["sinks"]:
         axes["grads"] = axes["grads"].replace("s", "")
     for size, default_from in (("kv_heads", "heads"), ("v_dim", "head_dim")):

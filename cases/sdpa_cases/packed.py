@@ -17,7 +17,7 @@ from sdpa_cases import noise
 from sdpa_cases.axes import PackedAxes
 from sdpa_cases.errors import CaseError, TooLarge, require
 from sdpa_cases.layouts import Placement
-from sdpa_cases.problem import MAX_STEPS, Problem
+from sdpa_cases.problem import MAX_STEPS, Problem, Shape
 
 MAX_REQUESTS = 256
 MAX_PADDING = 4096
@@ -103,7 +103,7 @@ class PackedProblem(PackedAxes, Problem):
     """The requests of one or more steps. The dense axes describe a padded call that holds them all."""
 
     is_packed = True
-    why_no_layouts = "requests are laid out by the axes block, shuffled and fused"
+    why_no_layouts = "requests are laid out by the axes block, shuffled, cache and fused"
     causal_offset = None
 
     @property
@@ -139,6 +139,9 @@ class PackedProblem(PackedAxes, Problem):
             raise CaseError(f"{need} one step, no cache, flattening or NaN, and plain autograd for grads")
         if self.far > MAX_FAR or (self.far and self.fenced):
             raise CaseError(f"{need} far of at most {MAX_FAR}, and no fence with it")
+        if self.cache != "separate" and (self.far or self.fused):
+            raise CaseError(f"{need} neither far nor fused with the cache {self.cache}")
+        require(self.cache != "interleaved" or self.v_dim == self.head_dim, f"{need} a V of K's shape if interleaved")
         require(self.causal or self.left < 0, f"{need} causal for a window")
         if self.causal and any(each.queries > each.keys for each in itertools.chain(*self.requests_by_step)):
             raise CaseError(f"{need} no more queries than keys if causal")
@@ -214,8 +217,22 @@ class Packing:
         problem = self._problem
         outer, heads = ((self.tokens,), problem.heads) if name in ("q", "out") else (self.cache, problem.kv_heads)
         shape = (*outer, heads, problem.head_dim if name in ("q", "k") else problem.v_dim)
+        if name in ("k", "v") and problem.cache != "separate":
+            return self._cache_placement(name, shape)
         wider = (*outer, heads + problem.kv_heads * (2 if name == "q" else 1), shape[-1])
         return Placement.dense(shape, tuple(range(len(shape))), wider if problem.fused and name != "out" else ())
+
+    def _cache_placement(self, name: str, shape: Shape) -> Placement:
+        problem, (blocks, block, heads, _) = self._problem, shape
+        if problem.cache == "heads_first":
+            return Placement.dense(shape, order=(0, 2, 1, 3))
+        if problem.cache == "interleaved":  # K and V are the halves of (blocks, 2, block, heads, features).
+            whole = Placement.dense(shape, allocated=(blocks, 2 * block, heads, problem.head_dim))
+            start_of_v = block * heads * problem.head_dim
+        else:
+            whole = Placement.dense(shape, allocated=(blocks, block, heads, problem.head_dim + problem.v_dim))
+            start_of_v = problem.head_dim
+        return replace(whole, offset=start_of_v if name == "v" else 0, shared="kv")
 
     def step(self, step: PackedProblem, *, sharing: bool = True) -> Step:
         """Returns one step's metadata and slots. Without `sharing`, each request has its own blocks for the prefix."""

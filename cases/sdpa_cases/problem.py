@@ -63,6 +63,8 @@ class Problem(DenseAxes):
             _check_replays(self)
         if self.features:
             _check_features(self)
+        if self.same_bits != "none":
+            _check_same_bits(self)
 
     def axis(self, name: str) -> Any:
         """Returns the value of any axis. An axis that belongs to another kind of problem has its default."""
@@ -131,8 +133,8 @@ class Problem(DenseAxes):
 
     @property
     def can_be_guarded(self) -> bool:
-        """Whether a guard (a workaround that wraps one SDPA call) can apply. Replays and packed requests have none."""
-        return not (self.is_replay or self.is_packed)
+        """Whether a guard (a workaround that wraps one SDPA call) can apply."""
+        return not (self.is_replay or self.is_packed) and self.same_bits == "none"
 
     @property
     def query_lengths(self) -> list[int]:
@@ -337,6 +339,24 @@ def _check_replays(problem: Problem) -> None:
     special = problem.features or problem.unusual_form or problem.huge or problem.dropout or problem.data
     if special or (problem.invalid, problem.autograd) != ("none", "plain"):
         raise CaseError("replays need a plain SDPA call, without dropout or captured data")
+
+
+def _check_same_bits(problem: Problem) -> None:
+    kind = problem.same_bits
+    has_features = problem.softcap or problem.alibi or problem.sinks or max(problem.left, problem.right) >= 0
+    is_special = problem.unusual_form or problem.huge or problem.dropout or problem.is_replay or problem.is_captured
+    if has_features or is_special or problem.invalid != "none" or (problem.features and not problem.is_packed):
+        raise CaseError("same_bits needs a plain call, without features, dropout or captured data")
+    is_prefill = problem.causal and problem.batch == 1 and problem.q_len == problem.kv_len > 1
+    is_padded = problem.mask == "padding" and problem.mask_shape.endswith("k") and problem.mask_fill == "-inf"
+    has_padding = problem.axis("host_excess") if problem.is_packed else is_prefill or is_padded
+    is_met, need = {
+        "backward": (problem.grads, "grads"),
+        "batch": (problem.batch > 1 and problem.mask == "none", "a batch of two or more, and no mask"),
+        "padded": (has_padding, "one causal prompt, the mask 'padding', or requests with host_excess"),
+        "decode": (is_prefill, "one causal prompt"),
+    }[kind]
+    require(is_met, f"same_bits {kind} needs {need}")
 
 
 def _check_features(problem: Problem) -> None:

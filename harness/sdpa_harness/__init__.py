@@ -7,8 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sdpa_harness.backends.packed import packed
-    from sdpa_harness.backends.user import supports
+    from sdpa_harness.backends.declarations import packed, supports
     from sdpa_harness.capturing.recording import capture
     from sdpa_harness.errors import WrongCall
     from sdpa_harness.report.stored_runs import load
@@ -23,8 +22,8 @@ _HOMES = {
     "assert_model_conforms": "sdpa_harness.testing",
     "capture": "sdpa_harness.capturing.recording",
     "load": "sdpa_harness.report.stored_runs",
-    "packed": "sdpa_harness.backends.packed",
-    "supports": "sdpa_harness.backends.user",
+    "packed": "sdpa_harness.backends.declarations",
+    "supports": "sdpa_harness.backends.declarations",
 }
 
 

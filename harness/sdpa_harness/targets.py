@@ -31,6 +31,7 @@ class Target:
     module_files: tuple[tuple[str, str | None], ...] = ()  # pytest imports tests from places that are not on sys.path.
     defined_at: str = ""  # The callable's name and line number, which are the same in every test that passes it.
     is_patch: bool = False  # It is a guard that takes a model, and not an attention function.
+    declaration: tuple[tuple[str, Any], ...] = ()  # These keywords of `supports` are tried on top of the kernel's own.
 
     @classmethod
     def of(cls, given: str | Callable[..., Any], place: str = "") -> "Target":

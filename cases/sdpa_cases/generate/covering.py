@@ -113,17 +113,24 @@ class Space:
         known = self._indices(values)
         return len(known) == len(values) and bool(self._fits[known[:, None], known].all())
 
-    def cover(self, earlier: Iterable[Row], strength: int, max_cost: int = 0) -> Iterator[Row]:
+    def cover(
+        self, earlier: Iterable[Row], strength: int, max_cost: int = 0, *, partial: bool = False, share: float = 1
+    ) -> Iterator[Row]:
         """Yields rows that cover what `earlier` does not. Integer arithmetic keeps them the same on every machine.
 
         Each row starts from one uncovered tuple and grows by the value that covers most, while its costs add up to no
         more than `max_cost`. Where no value covers anything, a value that is not `avoided` is chosen.
+        With `partial`, an earlier row counts even if some of its values lie outside the space. The rows end once they
+        cover this `share` of all tuples.
         """
-        missing = self.uncovered(filter(self.admits, earlier), strength)
+        missing = self.uncovered(earlier if partial else filter(self.admits, earlier), strength)
+        may_lack = (1 - share) * self.count(self.uncovered([], strength))
         starts, count = _ascending_tuples(missing), itertools.count()
         # The names of the two random streams are part of their seeds, so other names would give other arrays.
         for start in starts[np.argsort(_tie_breaks("seeds", 0, len(starts)), kind="stable")].tolist():
             if missing[tuple(start)]:
+                if may_lack and self.count(missing) <= may_lack:
+                    return
                 score = self._preferred * _TIE_BREAKS + _tie_breaks("taste", next(count), len(self.values))
                 chosen = self._grow_row(start, missing, score, max_cost)
                 self._mark_covered(missing, np.array(chosen))

@@ -15,8 +15,16 @@ from sdpa_cases.generate.covering import ABSENT, FactorValue, Flags, Integers, R
 from sdpa_cases.generate.factors import FACTORS, HIDING_VALUES, KERNELS, kernel_space, row_of
 
 # These axes count although they have no factor. Other axes without one only choose values or restate a layout.
-_EXTRA_AXES = (*(name for name, row in AXES.items() if row.is_feature), "model", "huge", "fenced", "replays")
+_EXTRA_AXES = (
+    *(name for name, row in AXES.items() if row.is_feature),
+    "model",
+    "huge",
+    "fenced",
+    "replays",
+    "same_bits",
+)
 _PATH_FACTORS = ("dtype", "head_dim", "mask", "grads", "values")  # These choose a kernel's code path.
+MAX_CHEAP_TILES = 128
 _ROUNDS = 6  # Each round covers all pairs again with the remaining cases. After six rounds, order matters little.
 
 
@@ -46,8 +54,17 @@ class Pairs:
             covered[pairs[pairs % len(self._backends) == self._backends[backend]] if backend else pairs] = True
         return int(np.count_nonzero(covered))
 
-    def order_by_coverage(self, checks: Mapping[Case, int], first: Collection[Case] = ()) -> list[Case]:
-        """Returns the cases in order, given the number of checks of each. The cases in `first` come first."""
+    def order_by_coverage(
+        self, checks: Mapping[Case, int], first: Collection[Case] = (), *, cheap_first: bool = False
+    ) -> list[Case]:
+        """Returns the cases in order, given the number of checks of each. The cases in `first` come first.
+
+        With `cheap_first`, long cases come last even so. That suits a slow kernel, such as an interpreted one.
+        """
+        if cheap_first:
+            cheap = {case: count for case, count in checks.items() if tiles(case) <= MAX_CHEAP_TILES}
+            long = sorted((case for case in checks if case not in cheap), key=tiles)
+            return [*self.order_by_coverage(cheap, first), *long]
         remaining = {case: _cost(case, count) for case, count in checks.items()}
         leading = {case: remaining.pop(case) for case in list(remaining) if case in first}
         missing = np.ones(self._size, dtype=np.bool_)
@@ -113,6 +130,14 @@ def _may_support(backend: str, case: Case, row: Row) -> bool:
     if backend not in KERNELS or not case.problem.is_dense:
         return True
     return kernel_space(backend, misaligned=True).allows(list(filter(_is_in_factors, row.items())))
+
+
+def tiles(case: Case) -> int:
+    """Counts the tiles of 64 by 64 scores that a kernel walks. A backward walks them twice more."""
+    problem = case.problem
+    lengths = (each for step in problem.steps for each in zip(step.query_lengths, step.key_lengths, strict=True))
+    per_head = sum(math.ceil(queries / 64) * math.ceil(keys / 64) for queries, keys in lengths)
+    return per_head * problem.heads * (3 if problem.grads else 1)
 
 
 def _cost(case: Case, checks: int) -> float:

@@ -8,6 +8,7 @@ from functools import partial
 
 from sdpa_cases.case import Case
 from sdpa_cases.suites.families import DECODE_LENGTHS, GROUPS, Axes, crossed
+from sdpa_cases.suites.plain import plain_requests
 
 _BATCHES = (
     "7x20.1x20.0x0",  # Speculative decoding, decode and an idle slot.
@@ -30,6 +31,7 @@ _crossed = partial(crossed, dtype="fp16", heads=4, kv_heads=2, head_dim=32, caus
 
 def decode() -> Iterator[Case]:
     """Packed requests, paged caches, flattening, features, and replay through stable buffers."""
+    yield from plain_requests()
     batches: list[Axes] = [{"requests": _BATCHES, "flattened": [False, True], "pad_tokens": 2}]
     paged: list[Axes] = [{"block": 16, "shuffled": True}]
     yield from _crossed(batches, _CACHES, [{"dtype": _DTYPES, "unused": ["junk", "nan"]}])
@@ -68,7 +70,31 @@ def decode() -> Iterator[Case]:
     yield from _crossed([{"requests": _BATCHES, "fenced": True, "head_dim": [64, 80]}], _CACHES[:2])
     # Only these reach cuDNN through torch's varlen_attn: over 128 queries, with no causality and no GQA.
     yield from _crossed([{"requests": _PREFILL, "causal": False, "kv_heads": 4, "dtype": ["fp16", "bf16"]}])
+    yield from _paged_decode()
     yield from with_features()
+
+
+def _paged_decode() -> Iterator[Case]:
+    """Yields each block size with each way of storing a cache, each kind of values, NaN and a fence."""
+    variants: list[Axes] = [
+        {"cache": ["interleaved", "shared_rows", "heads_first"]},
+        {"dtype": "bf16", "values": ["wide", "large", "negative", "offset", "pick", "count"]},
+        {"values": "overflow"},
+        {"unused": "nan"},
+        {"fenced": True, "shuffled": False},
+    ]
+    blocks: list[Axes] = [{"block": [8, 16, 32, 64, 128, 256]}]
+    yield from _crossed(blocks, variants, requests="1x70.1x20.1x128.1x260", shuffled=True, head_dim=64)
+    others: list[Axes] = [{"requests": _BATCHES[3]}, {"requests": _LONG, "dtype": "bf16"}, {"requests": _REPLAYS[1]}]
+    yield from _crossed(others, variants[:1], block=16, shuffled=True)
+    yield from _crossed([{"cache": "shared_rows", "head_dim": 192, "v_dim": 128}], requests="1x20.1x45", block=16)
+    bits: list[Axes] = [
+        {"requests": "1x2100.1x40.1x700.1x1100", "same_bits": "batch"},
+        {"requests": "1x1100", "host_excess": 3000, "same_bits": "padded"},
+        {"requests": "520x520", "heads": 2, "kv_heads": 1, "same_bits": "decode"},
+        {"requests": "300x300", "heads": 2, "kv_heads": 1, "same_bits": "backward", "grads": "qkv", "block": 0},
+    ]
+    yield from _crossed(bits, dtype=["bf16", "fp32"], head_dim=64, block=16)
 
 
 def with_features() -> Iterator[Case]:

@@ -83,6 +83,35 @@ def compiled() -> Iterator[Case]:
         {"grads": "qkv"},
     ]
     yield from crossed(variants, heads=2, q_len=130, kv_len=200)  # There are two blocks of keys, the last one ragged.
+    # Inductor chooses templates and tiles by the dtype and the head dim, and compiles the backward apart.
+    prefill: Axes = {"dtype": "bf16", "batch": 1, "heads": 2, "q_len": 64, "head_dim": 64, "causal": True}
+    longer: Axes = {"dtype": "fp16", "q_len": 256, "head_dim": 128}
+    learned: Axes = {"causal": False, "mask": "all", "mask_type": "additive", "mask_shape": "1hqk", "grads": "qkvm"}
+    models: list[Axes] = [
+        {"grads": "qkv"},
+        {**longer, "causal": [False, True], "grads": ["", "qkv"]},
+        {**learned, "batch": 2, "dtype": ["bf16", "fp32"]},
+        {"batch": 2, "heads": 8, "kv_heads": 2, "q_len": 1, "kv_len": 300, "head_dim": 128, "causal": False},
+        {**BSHD, "batch": 2, "q_len": 77, "head_dim": 80, "causal": False, "mask": "padding", "mask_shape": "b11k"},
+        {"compile_mode": "autotune", "q_len": 256, "grads": ["", "qkv"]},
+        {
+            "block_mask": "broadcast",
+            "batch": 2,
+            "q_len": 200,
+            "causal": False,
+            "mask": "holes",
+            "mask_shape": ["11qk", "b1qk", "1hqk"],
+        },
+        {"block_mask": "indexed", "batch": 2, "q_len": 300, "left": [-1, 70], "grads": ["", "qkv"]},
+        {"block_mask": "indexed", "batch": 3, "q_len": 130, "kv_len": 300, "lengths": "ragged", "offset": "end"},
+    ]
+    yield from crossed(models, **prefill)
+    # The earlier call compiles the code, or makes the BlockMask, which the case's own call reuses on other sizes.
+    for grads in ("", "qkv"):
+        dynamic = prefill | {"compile_mode": "dynamic", "batch": 2, "grads": grads}
+        yield Case.of(**dynamic | {"batch": 3, "q_len": 300}, after=Case.of(**dynamic | {"q_len": 256}))
+    indexed = prefill | {"block_mask": "indexed", "q_len": 260, "left": 130}
+    yield Case.of(**indexed | {"batch": 3, "heads": 4}, after=Case.of(**indexed))
     # With as many heads as keys, a confusion of the two dims passes every check of shapes.
     yield from grid(**BSHD, batch=1, heads=8, q_len=8, kv_len=[8, 12])
 

@@ -16,6 +16,7 @@ from sdpa_cases.generate.factors import LENGTH_CLASSES
 from sdpa_cases.suites import families
 from sdpa_cases.suites.decode import far_blocks
 from sdpa_cases.suites.families import ADDITIVE_HOLES, GPU_DTYPES, MODEL_MASKS, MODERNBERT, Axes, crossed, merged
+from sdpa_cases.suites.plain import plain_calls
 from sdpa_cases.suites.regressions import reported_cases
 
 _HALF = ("fp16", "bf16")
@@ -30,7 +31,8 @@ _TRAIN_AND_INFER = ("qkv", "")  # Kernels take another code path for inference, 
 
 
 def smoke() -> Iterator[Case]:
-    """Each layout, mask shape, kind of values and flag at least once, at small sizes."""
+    """The plainest calls, and each layout, mask shape, kind of values and flag at least once, at small sizes."""
+    yield from plain_calls()
     # These have more than one block of keys, since a stride fault may not affect the first block.
     yield from crossed(families.MODEL_LAYOUTS, dtype="fp32", q_len=133, heads=2, head_dim=32)
     yield from crossed(families.MODEL_LAYOUTS, dtype="fp16", q_len=72, heads=2, head_dim=64, causal=True, grads="qkv")
@@ -80,9 +82,15 @@ def smoke() -> Iterator[Case]:
     yield Case.of(dtype="fp16", batch=1, heads=1, q_len=1, kv_len=8200, head_dim=64, mask="padding")
     yield Case.of(dtype="fp16", batch=1, heads=2, q_len=33, kv_len=72, head_dim=64, values="negative", grads="qkv")
     yield from families.after_a_similar_call(dtype="fp16", q_len=41, kv_len=56)
+    # A larger call leaves its data in a workspace that is rounded up to whole tiles.
+    larger = Case.of(dtype="fp16", batch=3, heads=2, q_len=64, kv_len=128, values="offset", grads="qkv")
+    yield Case.of(dtype="fp16", heads=2, q_len=45, kv_len=100, grads="qkv", after=larger)
+    yield from _same_bits(dtype="bf16", heads=1, head_dim=64, length=512)
+    yield Case.of(batch=4, heads=2, q_len=1, kv_len=1100, head_dim=32, same_bits="batch")
 
     yield from families.each_tensor_in(["misaligned"], dtype="fp16", kv_len=40)
     yield Case.of(dtype="fp16", kv_len=40, v_layout="odd_rows", grads="qkv")
+    yield Case.of(**families.qkv_layouts("misaligned", "misaligned", "misaligned"), heads=2, q_len=64, head_dim=64)
     yield from families.each_tensor_in(["misaligned"], **ADDITIVE_HOLES, dtype="bf16", kv_len=40, grads="qkv")
 
 
@@ -155,6 +163,14 @@ def pr_sweeps() -> Iterator[Case]:
     axes: Axes = {"dtype": ["fp32", "bf16"], "batch": 1, "heads": 1, "q_len": 32, "kv_len": 64, "grads": "qkv"}
     yield from grid(**axes, head_dim=128, values="offset", v_repeats="d", grad_out_repeats="bhld")
     yield from grid(**axes, head_dim=512, q_repeats="d", k_repeats="d")
+    whole_tiles: Axes = {"batch": 1, "heads": 1, "causal": [False, True], "grads": "qkv"}
+    yield from grid(**whole_tiles, dtype=GPU_DTYPES, q_len=[128, 256], head_dim=[64, 128])
+    yield from grid(**whole_tiles | {"heads": 2}, dtype=_HALF, q_len=256, head_dim=64)
+    yield from grid(**whole_tiles, dtype=_HALF, q_len=2048, head_dim=64)
+    yield from _same_bits(dtype="fp16", heads=1, head_dim=128, length=1024)
+    yield from _same_bits(dtype="fp32", heads=1, head_dim=64, length=512)
+    # Only so many heads fill a GPU, which then splits the keys less than it does for one request.
+    yield Case.of(dtype="bf16", batch=32, heads=4, q_len=1, kv_len=1100, head_dim=64, k_repeats="h", same_bits="batch")
 
 
 def nightly_sweeps() -> Iterator[Case]:
@@ -179,6 +195,15 @@ def _each(axis: str, values: Sequence[object]) -> list[Axes]:
 
 def _lengths(*pairs: tuple[int, int]) -> list[Axes]:
     return [{"q_len": q_len, "kv_len": kv_len} for q_len, kv_len in pairs]
+
+
+def _same_bits(*, length: int, **axes: Any) -> Iterator[Case]:
+    """Yields the cases of the table of determinism, at lengths at which kernels split the keys."""
+    yield Case.of(**axes, batch=1, q_len=length, causal=True, grads="qkv", same_bits="backward")
+    yield from grid(**axes, batch=1, q_len=length, causal=True, same_bits=["padded", "decode"])
+    decode: Axes = {**axes, "heads": 2, "q_len": 1, "kv_len": 2 * length + 76}
+    yield Case.of(**decode, batch=4, same_bits="batch")
+    yield Case.of(**decode, batch=1, mask="padding", mask_shape="b11k", same_bits="padded")
 
 
 def _layouts_and_sizes(**axes: Any) -> Iterator[Case]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from sdpa_cases.case import Case
 from sdpa_cases.generate.factors import MISALIGNED_PAIRS, PAIRS, TRIPLES, CoveringArray, missing_feature_cases
+from sdpa_cases.generate.model_calls import missing_model_calls
 from sdpa_cases.suites import features, id_file, nightly, pr, sweeps
 
 
@@ -22,6 +23,7 @@ def _missing(listed: list[Case], wanted: Iterable[Case], *arrays: CoveringArray)
 
 def additions() -> dict[str, list[Case]]:
     to_pr = _missing(pr(), sweeps.pr_sweeps(), PAIRS)
+    to_pr += missing_model_calls([*pr(), *to_pr])
     to_nightly = _missing([*nightly(), *to_pr], sweeps.nightly_sweeps(), TRIPLES, MISALIGNED_PAIRS)
     to_features = _missing(features(), sweeps.feature_sweeps())
     to_features += missing_feature_cases([*features(), *to_features])

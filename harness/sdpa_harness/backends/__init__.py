@@ -158,14 +158,15 @@ class SdpaBackend(Backend):
                 with contextlib.suppress(Declined):
                     attention(_negated(inputs.q), inputs.k, _negated(inputs.v), **inputs.options)
                 result.outputs = first
-            result.outputs.update(self.backward(out, inputs.leaves, inputs.grad_out))
+            result.outputs.update(self.backward(out, inputs))
 
-    def backward(self, out: torch.Tensor, leaves: dict[str, torch.Tensor], grad_out: torch.Tensor) -> dict[str, Any]:
+    def backward(self, out: torch.Tensor, inputs: Inputs, *, retain_graph: bool = False) -> dict[str, Any]:
         if not out.requires_grad:
-            return dict.fromkeys(leaves)
+            return dict.fromkeys(inputs.leaves)
         # Unlike .backward(), this returns each gradient as the kernel made it.
-        gradients = torch.autograd.grad(out, list(leaves.values()), grad_out, allow_unused=True, materialize_grads=True)
-        return dict(zip(leaves, gradients, strict=True))
+        leaves = list(inputs.leaves.values())
+        gradients = torch.autograd.grad(out, leaves, inputs.grad_out, retain_graph, materialize_grads=True)
+        return dict(zip(inputs.leaves, gradients, strict=True))
 
 
 def _negated(view: torch.Tensor) -> torch.Tensor:

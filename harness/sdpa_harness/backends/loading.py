@@ -15,8 +15,9 @@ import torch.nn.functional as F
 from sdpa_cases.errors import suggestion
 from sdpa_harness import guards
 from sdpa_harness.backends import Backend, process_state, torch_kernels
+from sdpa_harness.backends.declarations import declared_support
 from sdpa_harness.backends.packed import PackedBackend
-from sdpa_harness.backends.user import UserBackend, declared_support
+from sdpa_harness.backends.user import UserBackend
 from sdpa_harness.errors import UsageError, one_line, require_name, users_frames
 from sdpa_harness.guards.built_in import Guard
 from sdpa_harness.origins import EVERY_BACKEND, REGISTRIES, origin_of
@@ -59,8 +60,10 @@ def load_backend(target: Target) -> Backend:
     if library := origin_of(target.name).registry:
         return _library(library).REGISTRY.backend(target.name)  # type: ignore[no-any-return]
     require_name("backend", target.name, [*BUILT_IN, *(f"{library}-NAME" for library in REGISTRIES)])
-    function = _load_callable("backend", target)
-    return PackedBackend.of(function) if declared_support(function).packed else UserBackend(function)
+    with process_state.garbage_in_new_memory():
+        function = _load_callable("backend", target)
+    support = declared_support(function, dict(target.declaration))
+    return PackedBackend.of(function, support) if support.packed else UserBackend(function, support)
 
 
 @functools.lru_cache(maxsize=64)

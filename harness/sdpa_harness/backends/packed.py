@@ -7,20 +7,19 @@ A step is one call, with new lengths and values in the same buffers. The dense f
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from sdpa_cases.errors import as_flag, require_choice
 from sdpa_cases.features import CACHE_SCALES, KEYWORDS, per_head
-from sdpa_cases.packed import FEATURES, GARBAGE, PackedProblem, Packing, has_uniform_queries
+from sdpa_cases.packed import FEATURES, GARBAGE, PackedProblem, Packing
 from sdpa_cases.problem import Problem
 from sdpa_cases.tensors import MARGIN, Inputs, new_buffer, uninitialized_buffer
 from sdpa_cases.values import quantize, torch_dtype, values
 from sdpa_harness.backends import Backend, CallResult, Declined, StaticCall, declining
+from sdpa_harness.backends.declarations import attribute_of
 from sdpa_harness.backends.spec import Support
-from sdpa_harness.backends.user import Kernel, attribute_of, declared_support, declaring
 from sdpa_harness.guards.built_in import Guard
 from sdpa_harness.oracle.bits import InputWatch, margins, same
 from sdpa_harness.oracle.compare import check_form
@@ -55,6 +54,7 @@ class PackedBuffers:
         self._problem, self._packing, self._device = problem, Packing(problem), device
         self._garbage = math.nan if problem.unused == "nan" else GARBAGE
         self._watched: dict[str, Tensor] = {}
+        self._shared: dict[str, Tensor] = {}  # K and V may lie in one buffer.
         self._unused: list[Tensor] = []  # Each step fills these with garbage before it writes its values.
         self.tensors = {name: self._allocate(name) for name in ("q", "k", "v", "out")}
         first = self._packing.step(problem.steps[0]).metadata
@@ -71,14 +71,17 @@ class PackedBuffers:
             start, end = memory[: MARGIN + block], memory[MARGIN + block * (1 + self._packing.skipped_blocks) :]
             self._watched |= {f"block 0 of {name}": start.fill_(math.nan), name: end.fill_(math.nan)}
             self._unused += [start[MARGIN:], end[:-MARGIN]]
+        elif placement.shared in self._shared:
+            memory = self._shared[placement.shared]
         else:
-            memory = new_buffer(problem, [placement], dtype, self._device)
+            views = [self._packing.placement(each) for each in ("kv" if placement.shared else [name])]
+            memory = self._shared[placement.shared or name] = new_buffer(problem, views, dtype, self._device)
             if name == "out":
                 self._watched[name] = memory[:MARGIN] if problem.fenced else margins(memory)
             else:
                 self._watched[name] = memory
                 self._unused.append(memory[MARGIN:][: placement.extent])
-        return memory.as_strided(placement.shape, placement.strides, MARGIN)
+        return memory.as_strided(placement.shape, placement.strides, MARGIN + placement.offset)
 
     def load(self, step: PackedProblem, dense: Mapping[str, Tensor]) -> None:
         """Writes a step's metadata and values into the buffers. `out` keeps what the step before left in it."""
@@ -106,7 +109,7 @@ class PackedBuffers:
             cache, used = self.tensors[name], dense[name].to(self._device)[self._keys[0], :, self._keys[1]]
             if step.fp8_cache:  # Few operators support fp8, so it is moved as bytes.
                 cache, used = cache.view(torch.uint8), quantize(used, CACHE_SCALES[name]).view(torch.uint8)
-            cache.view(-1, *cache.shape[-2:])[self._slots] = used
+            cache[(self._slots // step.block, self._slots % step.block) if step.block else self._slots] = used
 
     def _write_tokens(self, packed: Tensor, dense: Tensor) -> Tensor:
         item, row = self._tokens
@@ -132,32 +135,10 @@ class PackedBuffers:
         return InputWatch(views, self._watched | whole)
 
 
-def packed(
-    *, replay: Literal["any", "uniform", "nothing"] = "nothing", nan_in_unused: bool = True, backward: bool = False
-) -> Callable[[Kernel], Kernel]:
-    """Declare a kernel for packed requests: `kernel(query, key, value, out, batch)`, which writes to `out`.
-
-    If it has a method or attribute `prepare`, that is called with the batch before each step, outside any graph.
-    It gets the keywords `sinks`, `alibi_slopes`, `return_lse`, `k_scale` and `v_scale` if its signature names them.
-
-    Args:
-        replay: what a captured call can be replayed on: any split of the tokens, only batches whose requests all have
-            the same number of queries, or nothing.
-        nan_in_unused: whether it tolerates NaN in unused slots and padding tokens, or only finite garbage.
-        backward: whether autograd can differentiate what it writes to `out`.
-    """
-    require_choice("replay", replay, ("any", "uniform", "nothing"))
-    nan_in_unused, backward = as_flag("nan_in_unused", nan_in_unused), as_flag("backward", backward)
-    return declaring(
-        "_sdpa_harness_packed", packed=True, replay=replay, nan_in_unused=nan_in_unused, gradients=backward
-    )
-
-
 class PackedBackend(Backend):
     @classmethod
-    def of(cls, function: Callable[..., Any]) -> "PackedBackend":
+    def of(cls, function: Callable[..., Any], support: Support) -> "PackedBackend":
         """Returns the backend for a user's function that is marked with `@packed`."""
-        support = declared_support(function)
         features = tuple(name for name in FEATURES if name in BATCH_FEATURES or name in support.features)
         is_eager = getattr(function, "_replays_eagerly", False)
         return cls(function=function, support=replace(support, features=features), replays_eagerly=is_eager)
@@ -187,15 +168,8 @@ class PackedBackend(Backend):
         if not isinstance(problem, PackedProblem):
             raise Declined("takes only packed requests")
         self.require_features(problem)
-        support = self.support
-        if unsupported := support.first_unsupported(problem):
+        if unsupported := self.support.first_unsupported(problem):
             raise Declined(f"declares no support for {unsupported}")
-        if problem.unused == "nan" and not support.nan_in_unused:
-            raise Declined("declares no support for NaN in unused slots")
-        if problem.is_replay and support.replay != "any":
-            is_uniform = has_uniform_queries(problem.requests) or problem.flattened
-            if support.replay == "nothing" or not is_uniform:
-                raise Declined("declares no support for this replay")
         result.kernel = self.kernel_name(inputs.q.device) or result.kernel
         return _PackedStaticCall(self.kernel(result, problem), problem, inputs, result)
 

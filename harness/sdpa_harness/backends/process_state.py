@@ -1,12 +1,16 @@
 """Keeps one kernel from affecting later calls: resets torch's switches, and detects changes to other global state."""
 
+import contextlib
+import ctypes
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
 
+GARBAGE_BYTE = 0x7B  # It makes a large and finite number in every float dtype.
+_M_PERTURB = -6
 REPLACED_SDPA = "replaced F.scaled_dot_product_attention"
 _DTYPE, _DETERMINISTIC = "changed the default dtype", "changed deterministic mode"
 HARMLESS_ON_IMPORT = (REPLACED_SDPA, _DTYPE, _DETERMINISTIC)  # Made on import, these affect all calls equally.
@@ -43,6 +47,29 @@ def read() -> dict[str, object]:
 
 def changes_since(before: dict[str, object]) -> list[str]:
     return [change for change, reader in _READERS.items() if reader() != before[change]]
+
+
+@contextlib.contextmanager
+def deterministic_mode(*, strict: bool) -> Iterator[None]:
+    """In this mode torch fills uninitialised tensors with NaN. Unless it is strict, torch keeps the same kernels."""
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    # The public setter imports Inductor, which takes seconds.
+    torch._C._set_deterministic_algorithms(True, warn_only=not strict)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
+
+
+@contextlib.contextmanager
+def garbage_in_new_memory() -> Iterator[None]:
+    """Makes glibc fill what it allocates. Scratch memory that a kernel keeps would otherwise start as zeros."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda option, value: 0)
+    mallopt(_M_PERTURB, GARBAGE_BYTE ^ 0xFF)
+    try:
+        yield
+    finally:
+        mallopt(_M_PERTURB, 0)
 
 
 _CUDA = torch.backends.cuda

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sdpa_cases import Case
@@ -115,10 +116,22 @@ class KernelWatch(ModeWithoutDynamo):
         return func(*args, **(kwargs or {}))
 
 
+class SdpaSpy(TorchFunctionMode):
+    """Raises in place of a call of SDPA, and records which kernel torch would choose for it."""
+
+    kernel: str | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch._C._nn.scaled_dot_product_attention:
+            self.kernel = chosen_kernel(*args, **(kwargs or {}))
+            raise Declined("stopped before SDPA")
+        return func(*args, **(kwargs or {}))
+
+
 class TorchBackend(SdpaBackend):
     def __init__(self, name: str, description: str, sdpa_flag: str | None = None, heading: str = "") -> None:
         """`heading` is the kernel's name in torch's warnings. Only fused kernels, which can refuse calls, have one."""
-        support = Support(invalid_calls=True, replay="any")
+        support = Support(invalid_calls=True, replay="any", deterministic=True)
         super().__init__(name, description, "torch.nn.functional:scaled_dot_product_attention", support)
         self.suites = ("decode", "huge", "fenced")
         self.is_plain_sdpa = self.runs_by_default = True

@@ -1,142 +1,44 @@
-"""Defines `@supports`, and the backends that call a user's function or a library adapter with SDPA's signature."""
+"""Defines the backends that call a user's function, or a library's adapter, on dense tensors."""
 
 import contextlib
-import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeVar
+from typing import Any
 
 import torch
 
-from sdpa_cases.axes import DTYPES, dtype_name
-from sdpa_cases.errors import as_flag, require_choice
-from sdpa_cases.features import KEYWORDS
 from sdpa_cases.problem import Problem
 from sdpa_cases.tensors import Inputs
 from sdpa_cases.values import feature_keywords
 from sdpa_harness.backends import CallResult, Declined, SdpaBackend, declining
+from sdpa_harness.backends.declarations import declared_support
+from sdpa_harness.backends.sdpa_signature import (
+    renamed_parameters,
+    signature_of,
+    takes_any_keyword,
+    with_sdpa_signature,
+)
 from sdpa_harness.backends.spec import COMPILE_FACTOR, Support
 from sdpa_harness.devices import is_out_of_memory
 from sdpa_harness.errors import one_line
 from sdpa_harness.guards.built_in import Attention, Guard, options_by_name
-from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.results.records import Finding
-
-Kernel = TypeVar("Kernel", bound=Callable[..., Any])
-_OPTIONAL = ("dtypes", "head_dims", "masks", "gradients", "unusual_calls")  # For these, None means "not declared".
-
-
-def supports(
-    *,
-    dtypes: Collection[object] | None = None,
-    head_dims: Collection[int] | None = None,
-    masks: Collection[str] | None = None,
-    gqa: bool = True,
-    gradients: bool | None = None,
-    mask_gradient: bool = True,
-    sink_gradient: bool = True,
-    dropout: bool = True,
-    invalid_calls: bool = False,
-    unusual_calls: bool | None = None,
-    replay: bool = False,
-    precision: str | None = None,
-    unfused: bool = False,
-    flushes_fp16: bool = False,
-    truncates_bf16: bool = False,
-    causal: Literal["top_left", "bottom_right"] = "top_left",
-    empty_rows: Literal["zeros", "mean", "undefined"] = "zeros",
-) -> Callable[[Kernel], Kernel]:
-    """Declare which calls a kernel supports and which conventions it follows. Other calls are `unsupported`.
-
-    Where a built-in suite holds such a call, the nearest one that the kernel supports is checked too.
-
-    Args:
-        dtypes: torch dtypes, or the names fp16, bf16, fp32 and fp64.
-        head_dims: sizes that the last dim of Q, K and V may have.
-        masks: any of "causal", "bool", "additive" and "causal_bias". The last is passed only if it is named.
-        gqa: whether K and V may have fewer heads than Q.
-        gradients: whether it has a backward. If declared True, an output without a gradient fails.
-        mask_gradient: whether its backward includes an additive mask.
-        sink_gradient: whether its backward includes the sinks.
-        dropout: whether it supports `dropout_p`.
-        invalid_calls: True asks for the cases that are invalid calls, on which it must raise.
-        unusual_calls: whether it supports inputs that are not 4-D, are empty or broadcast, a 1-D mask, and
-            torch.func. Unless declared, any exception declines them.
-        replay: whether a CUDA or HIP graph can capture it, and replay it on changed values.
-        precision: the format in which an approximate kernel multiplies: tf32, fp16, bf16, fp8, fp8_e5m2 or int8.
-        unfused: whether it keeps its scores and weights in the inputs' dtype, as a model's eager attention does.
-        flushes_fp16: whether its matrix products read fp16 subnormals as 0.
-        truncates_bf16: whether it rounds toward zero when it converts to bf16.
-        causal: the corner of the score matrix through which the diagonal of `is_causal` runs.
-        empty_rows: what a query that sees no key gets: zeros, the mean of V, or anything.
-    """
-    declared: dict[str, Any] = dict(locals())  # These are the keywords. Each is a field of Support or of Conventions.
-    for name, given in declared.items():
-        if name in ("precision", "causal", "empty_rows") or (given is None and name in _OPTIONAL):
-            continue
-        if name not in ("dtypes", "head_dims", "masks"):
-            declared[name] = as_flag(name, given)
-        elif isinstance(given, str) or not isinstance(given, Collection):
-            raise TypeError(f"{name} must be a list, such as [{given!r}]")
-        else:
-            declared[name] = tuple(map(dtype_name, given) if name == "dtypes" else given)
-    for mask in masks or ():
-        require_choice("mask kind", mask, ("causal", "bool", "additive", "causal_bias"))
-    for dtype in declared["dtypes"] or ():
-        require_choice("dtype", str(dtype), DTYPES)
-    declared |= {"precision": dtype_name(precision), "replay": "any" if replay else "nothing"}
-    conventions = {name: declared.pop(name) for name in vars(Conventions()) if name in declared}
-    return declaring("_sdpa_harness_support", **declared, conventions=Conventions(**conventions))
-
-
-def declaring(attribute: str, **fields: Any) -> Callable[[Kernel], Kernel]:
-    """Returns a decorator that stores fields of Support in this attribute of a kernel."""
-
-    def declare(kernel: Kernel) -> Kernel:
-        setattr(kernel, attribute, fields)
-        return kernel
-
-    return declare
-
-
-def declared_support(kernel: Callable[..., Any]) -> Support:
-    """Returns what `@supports` and `@packed` declare, in either order, with the features that the signature names."""
-    fields = attribute_of(kernel, "_sdpa_harness_support", {}) | attribute_of(kernel, "_sdpa_harness_packed", {})
-    return Support(**fields, features=named_features(kernel))
-
-
-def attribute_of(kernel: object, name: str, default: object = None) -> Any:
-    """Returns the kernel's attribute. A partial that lacks it inherits it from the function inside."""
-    if isinstance(kernel, functools.partial):
-        default = attribute_of(kernel.func, name, default)
-    return getattr(kernel, name, default)
-
-
-def named_features(kernel: Callable[..., Any]) -> tuple[str, ...]:
-    """Returns the features (such as softcap) whose keywords the kernel takes. Modules and decorators are unwrapped."""
-    try:
-        parameters = inspect.signature(kernel.forward if isinstance(kernel, torch.nn.Module) else kernel).parameters
-    except (ValueError, TypeError):
-        return ()
-    named = {name for name, each in parameters.items() if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}
-    return tuple(feature for feature, needed in KEYWORDS.items() if named.issuperset(needed))
-
-
-def _accepted_keywords(function: Attention) -> set[str] | None:
-    """Returns the function's parameter names, or None if it accepts any keyword or has no signature."""
-    with contextlib.suppress(ValueError, TypeError):
-        parameters = inspect.signature(function, follow_wrapped=False).parameters
-        if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):
-            return set(parameters)
-    return None
 
 
 class UserBackend(SdpaBackend):
-    def __init__(self, function: Attention) -> None:
-        support = declared_support(function)
+    def __init__(self, function: Attention, support: Support | None = None) -> None:
+        support, signature = support or declared_support(function), signature_of(function)
         support = replace(support, features=tuple(name for name in support.features if name != "fp8_cache"))
-        super().__init__(function=function, support=support, keywords=_accepted_keywords(function))
+        flash_attn, takes_any = bool(support.signature), takes_any_keyword(signature)
+        infers_gqa = bool(support.gqa) and "enable_gqa" not in signature.parameters and (flash_attn or not takes_any)
+        keywords = {*signature.parameters, *renamed_parameters(signature, flash_attn).values()}
+        if infers_gqa:
+            keywords.add("enable_gqa")
+        adaptation = {"bshd": support.dim_order == "bshd", "flash_attn": flash_attn, "infers_gqa": infers_gqa}
+        adapted = with_sdpa_signature(function, **adaptation)
+        super().__init__(function=adapted, support=support, keywords=None if takes_any else keywords)
+        self.adaptation = None if adapted is function else adaptation
 
     def attention(self, result: CallResult, problem: Problem) -> Attention:
         function, features = self.load_function(), feature_keywords(problem)
@@ -170,11 +72,28 @@ class UserBackend(SdpaBackend):
                 raise
             raise Declined(f"raised on {problem.unusual_form}. {one_line(error)}") from error
 
-    def backward(self, out: torch.Tensor, leaves: dict[str, torch.Tensor], grad_out: torch.Tensor) -> dict[str, Any]:
+    def backward(self, out: torch.Tensor, inputs: Inputs, *, retain_graph: bool = False) -> dict[str, Any]:
         if not out.requires_grad and not self.support.gradients:
             raise Declined("its output has no gradient")
         with declining():
-            return super().backward(out, leaves, grad_out)
+            if not _has_reentrant_checkpoint(out):
+                return super().backward(out, inputs, retain_graph=retain_graph)
+            out.backward(inputs.grad_out, retain_graph=retain_graph)  # torch.autograd.grad refuses such a graph.
+        gradients = {}
+        for name, leaf in inputs.leaves.items():
+            gradients[name], leaf.grad = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad, None
+        return gradients
+
+
+def _has_reentrant_checkpoint(out: torch.Tensor) -> bool:
+    pending, seen = {out.grad_fn}, set()
+    while pending:
+        seen.add(node := pending.pop())
+        if node:
+            if node.name() == "CheckpointFunctionBackward":
+                return True
+            pending |= {following for following, _ in node.next_functions if following not in seen}
+    return False
 
 
 @dataclass(eq=False)
@@ -204,10 +123,10 @@ class LibraryBackend(UserBackend):
 
         return call
 
-    def backward(self, out: torch.Tensor, leaves: dict[str, torch.Tensor], grad_out: torch.Tensor) -> dict[str, Any]:
+    def backward(self, out: torch.Tensor, inputs: Inputs, *, retain_graph: bool = False) -> dict[str, Any]:
         try:
             with _without_recompiling():
-                return super().backward(out, leaves, grad_out)
+                return super().backward(out, inputs, retain_graph=retain_graph)
         except RuntimeError as error:
             if "NotImplementedError" not in str(error):  # torch.compile wraps it in a RuntimeError.
                 raise
@@ -216,9 +135,9 @@ class LibraryBackend(UserBackend):
 
 @contextlib.contextmanager
 def _without_recompiling() -> Iterator[None]:
-    """Keeps deterministic mode off and gradients on. Some tests toggle both, which would make Dynamo recompile."""
+    """Keeps gradients on, and deterministic mode off unless it is strict. Toggling either makes Dynamo recompile."""
     before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-    torch._C._set_deterministic_algorithms(False, warn_only=False)
+    torch._C._set_deterministic_algorithms(before == (True, False), warn_only=False)
     try:
         with torch.enable_grad():
             yield

@@ -19,10 +19,11 @@ from sdpa_cases.case import changed
 from sdpa_cases.problem import Problem, Shape
 from sdpa_cases.tensors import copy_of, filled_buffers, inputs_from_buffers, without_expanded_dims
 from sdpa_cases.values import torch_dtype
-from sdpa_harness.backends import Backend, CallResult, Declined, process_state
+from sdpa_harness.backends import Backend, CallResult, Declined, SdpaBackend, process_state
 from sdpa_harness.backends.environment import with_platform_rounding
 from sdpa_harness.backends.loading import load_backend, load_guard
 from sdpa_harness.backends.process_state import restore_switches
+from sdpa_harness.backends.torch_kernels import SdpaSpy
 from sdpa_harness.checks.check import Check
 from sdpa_harness.devices import device_fault, raise_pending_errors
 from sdpa_harness.errors import short_line
@@ -212,6 +213,14 @@ class Caller:
         self._kernel = result.kernel
         return result
 
+    def backward(self, result: CallResult, *, retain_graph: bool = False) -> CallResult:
+        """Differentiates the output of a dense call that was made without its backward."""
+        gradients, backend = CallResult(), self.setup.backend
+        assert isinstance(backend, SdpaBackend)
+        with as_kernel(gradients, self.setup):
+            gradients.outputs = backend.backward(result.outputs["out"], self.inputs, retain_graph=retain_graph)
+        return gradients
+
     def _reseed(self) -> None:
         if self.problem.dropout:
             # torch.manual_seed formats a stack trace for each accelerator that is not in use.
@@ -304,3 +313,11 @@ class Caller:
                 for name in names:
                     buffer = self._placements[name].shared or name
                     self.inputs.buffers[buffer].copy_(self.originals[buffer])
+
+
+def torch_kernel_behind(setup: Setup) -> str | None:
+    """Returns the kernel that torch chooses if the backend calls SDPA. The call is stopped there, as it may crash."""
+    caller, spy = Caller(setup), SdpaSpy()
+    with ignoring_exceptions(), spy:
+        caller.call(backward=False)
+    return spy.kernel

@@ -97,7 +97,7 @@ def _measure_model(setup: Setup, reference: Reference) -> tuple[list[float], int
         attention = backend_for_call(backend, reference).attention(CallResult(records_kernel=False), Problem())
         with contextlib.suppress(Declined), original_torch(), compiling(is_allowed=True):
             case = None if backend.is_plain_sdpa else case_of_call(call)
-            if not (case and backend.support.first_unsupported(case.problem)):
+            if not (case and backend.support.first_unsupported_in(case)):
                 return call.run(attention if backend.is_plain_sdpa else _without_dispatch_modes(attention))
         return on_math(call)
 

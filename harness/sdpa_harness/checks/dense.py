@@ -4,6 +4,7 @@ One step of packed requests (a serving batch of variable lengths) is such a call
 no attention, and have simpler checks. A guard is a workaround that wraps the backend.
 """
 
+import contextlib
 import functools
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -13,8 +14,11 @@ import torch
 from sdpa_cases.problem import Problem
 from sdpa_harness import guards
 from sdpa_harness.backends import CallResult
+from sdpa_harness.backends.process_state import GARBAGE_BYTE, garbage_in_new_memory
 from sdpa_harness.checks.calls import Caller, KernelRaised, Progress, Setup
-from sdpa_harness.checks.invariants import FirstCall, check_invariants, inference
+from sdpa_harness.checks.determinism import check_same_bits
+from sdpa_harness.checks.first_call import FirstCall
+from sdpa_harness.checks.invariants import check_invariants, inference
 from sdpa_harness.devices import is_out_of_memory
 from sdpa_harness.guard_specs import only_avoids_kernels
 from sdpa_harness.oracle.bits import index_of_largest
@@ -26,7 +30,9 @@ from sdpa_harness.results.records import CheckKey, Finding, Kind
 def check_dense(setup: Setup, progress: Progress) -> None:
     caller, result = Caller(setup), progress.result
     _leave_garbage_in_allocator(caller)
-    with progress.on_exception(lambda: _judge_forward(caller, result)):
+    may_keep_scratch = not (setup.backend.name or caller.problem.needs_much_memory)
+    garbage = garbage_in_new_memory() if may_keep_scratch else contextlib.nullcontext()
+    with progress.on_exception(lambda: _judge_forward(caller, result)), garbage:
         writes = caller.first_call(progress)
     if "out" not in result.outputs:  # A kernel without a backward may still accept the call in inference.
         progress.findings += inference(FirstCall(caller, result, {}))
@@ -47,6 +53,8 @@ def check_dense(setup: Setup, progress: Progress) -> None:
             progress.findings += call.verdict.findings
         if is_intact:  # Otherwise further calls would show only the consequences.
             check_invariants(call, progress.findings)
+        if caller.problem.same_bits != "none" and call.out_is_right and not result.declined:
+            check_same_bits(call, progress)
 
     if call.has_verdict:
         progress.ratio, progress.details["padding_rows"] = call.verdict.ratio, call.verdict.padding_rows
@@ -67,8 +75,7 @@ def _checksums(out: torch.Tensor) -> dict[str, int]:
 def _leave_garbage_in_allocator(caller: Caller) -> None:
     """Frees blocks of garbage in the sizes that a kernel asks for. An allocator may or may not hand them out next."""
     q, k, v = caller.inputs.q, caller.inputs.k, caller.inputs.v
-    # The byte 0x7B makes a large and finite number in every float dtype.
-    blocks = [torch.full((each.nbytes,), 0x7B, dtype=torch.uint8, device=q.device) for each in (q, q, k, v)]
+    blocks = [torch.full((each.nbytes,), GARBAGE_BYTE, dtype=torch.uint8, device=q.device) for each in (q, q, k, v)]
     blocks.clear()
 
 
@@ -112,7 +119,7 @@ def _signature(setup: Setup, result: CallResult) -> Hashable | None:
     # A user's guard may do anything, and a search for races or for the effect of an earlier call needs every call.
     if not setup.backend.is_plain_sdpa or guard not in (None, *guards.BUILT_IN) or setup.repeat or case.after:
         return None
-    if not (result.kernel and result.arguments):
+    if not (result.kernel and result.arguments) or case.problem.same_bits != "none":
         return None
     placements = case.placements()
     # The invariants write other values where a tensor is expanded, or shares its memory.

@@ -9,97 +9,28 @@ import contextlib
 import functools
 import math
 import zlib
-from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from sdpa_cases.problem import Problem
 from sdpa_cases.tensors import without_expanded_dims
-from sdpa_harness.backends import CallResult, Declined
-from sdpa_harness.checks.calls import Caller, MalformedOutput, ignoring_exceptions, in_inference
+from sdpa_harness.backends import Declined
+from sdpa_harness.checks.calls import MalformedOutput, ignoring_exceptions, in_inference
+from sdpa_harness.checks.first_call import FirstCall
+from sdpa_harness.checks.state import STATE_INVARIANTS, tests_state
 from sdpa_harness.devices import read_scalars
 from sdpa_harness.oracle.bits import InputWatch, differs, index_of_largest, same, which_are_same
 from sdpa_harness.oracle.budget import Expectation, Expected
-from sdpa_harness.oracle.compare import Oracle, Verdict, as_plain_tensor, compare, in_context
+from sdpa_harness.oracle.compare import as_plain_tensor, compare, in_context
 from sdpa_harness.oracle.conventions import Conventions
-from sdpa_harness.oracle.dropout import Dropout, check_weights, recover_weights
 from sdpa_harness.oracle.reference import Operands
-from sdpa_harness.results.records import UNREPEATABLE, Finding
+from sdpa_harness.results.records import LESS_SEVERE, UNREPEATABLE, Finding
 
 WEIGHTS_SUM = "the attention weights of a row do not sum to 1. With V = 1"
 DV_SUM = "the gradient of V does not sum over the keys to the sum of grad_out. After summing"
 _RETRIES = 4
 _ALLOWED_LEAK = 1e-20  # A fast exp may give a hidden key the smallest normal number as its weight, instead of 0.
-
-
-@functools.lru_cache(maxsize=1)  # The checks of one problem run consecutively.
-@torch.enable_grad()
-def _oracle_for(problem: Problem, device: torch.device) -> Oracle:
-    oracle = Oracle(problem, device)
-    oracle.check_reference()
-    return oracle
-
-
-class FirstCall:
-    """A check's first call, and all that the invariants share.
-
-    What is costly is computed when it is first asked for, so no invariant relies on another having run.
-    """
-
-    def __init__(self, caller: Caller, result: CallResult, outputs: dict[str, Tensor]) -> None:
-        self.caller, self.problem, self.result = caller, caller.problem, result
-        self.outputs = outputs  # These are copies at rank 4. There are none if the call was declined.
-
-    @functools.cached_property
-    def dropout(self) -> Dropout:
-        oracle, conventions = _oracle_for(self.problem, self.caller.setup.device), self.caller.conventions
-        with self.caller.changing("qv") as (q, v):
-            q.zero_()  # Otherwise a weight that underflows would look dropped.
-            weights = recover_weights(v, self.caller.forward)
-        return oracle.memo.get(("dropout", conventions), [weights], lambda: check_weights(weights, oracle, conventions))
-
-    @functools.cached_property
-    def oracle(self) -> Oracle:
-        return self.dropout.oracle if self.problem.dropout else _oracle_for(self.problem, self.caller.setup.device)
-
-    @functools.cached_property
-    def verdict(self) -> Verdict:
-        return self.oracle.judge_once(self.outputs, self.caller.conventions)
-
-    @property
-    def has_verdict(self) -> bool:
-        """With dropout, a check can end before there is a reference to compare with."""
-        return "verdict" in vars(self)
-
-    @property
-    def out_is_right(self) -> bool:
-        return all(each.tensor != "out" for each in self.verdict.findings)
-
-    @functools.cached_property
-    def changed_outputs(self) -> dict[str, Tensor]:
-        """The outputs that differ in a second call, with NaN in new tensors and another forward before its backward."""
-        call_again = functools.partial(self.caller.call_again, backward=bool(self.problem.grads), records_kernel=False)
-        try:
-            with _nan_in_new_tensors():
-                again = call_again()
-        except Declined:  # oneDNN declines in deterministic mode, and the other invariants still apply to it.
-            again = call_again()
-        unchanged = which_are_same([(tensor, self.outputs[name]) for name, tensor in again.items()])
-        return {name: again[name] for name, is_same in zip(again, unchanged, strict=True) if not is_same}
-
-
-@contextlib.contextmanager
-def _nan_in_new_tensors() -> Iterator[None]:
-    """In deterministic mode torch fills uninitialised tensors with NaN. With warn_only, it keeps the same kernels."""
-    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-    # The public setter imports Inductor, which takes seconds.
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
 
 
 def repeatable(call: FirstCall) -> list[Finding]:
@@ -251,6 +182,8 @@ def nan_propagates(call: FirstCall) -> list[Finding]:
     problem, caller = call.problem, call.caller
     if caller.conventions.precision or problem.dropout or not call.out_is_right:
         return []  # An integer format has no NaN, and dropout may drop the NaN.
+    if not caller.setup.backend.support.propagates_nan:
+        return []
     last = _last_ordinary_row(call.verdict.expectation)
     if not last:
         return []
@@ -335,7 +268,9 @@ _WITHOUT_REPEATS = (output_kept, inference)  # These apply even if the backend w
 def check_invariants(call: FirstCall, findings: list[Finding]) -> None:
     """Adds to `findings` along the way, so that they survive an exception in a later call."""
     can_repeat = not call.result.declined
-    for invariant in INVARIANTS:
+    for invariant in (*INVARIANTS, *(STATE_INVARIANTS if tests_state(call) else ())):
+        if invariant in STATE_INVARIANTS and any(each.kind not in LESS_SEVERE for each in findings):
+            return  # They would only repeat the finding.
         if any(each.kind in UNREPEATABLE for each in findings):
             return  # No two calls of such a kernel can be compared.
         try:

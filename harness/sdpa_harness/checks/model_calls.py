@@ -158,7 +158,7 @@ class _JudgedCall:
         has_dropout = dropout_p and not described.case.problem.is_empty
         probe = DropoutProbe(call, lambda other: other.run(attention)) if has_dropout else None
         with self._as_kernel() as attempt:
-            if unsupported := router.backend.support.first_unsupported(described.case.problem):
+            if unsupported := router.backend.support.first_unsupported_in(described.case):
                 raise Declined(f"declares no support for {unsupported}")
             out = aliased.run(attention)
             kept = probe.kept_weights(out) if probe else None

@@ -17,14 +17,19 @@ from sdpa_harness.checks.model import check_model
 from sdpa_harness.checks.replay import check_replay
 from sdpa_harness.devices import device_fault, is_out_of_memory, why_dtype_unsupported
 from sdpa_harness.errors import HarnessError, one_line
+from sdpa_harness.libraries import triton_interpreter
 from sdpa_harness.oracle.compare import in_context
 from sdpa_harness.origins import origin_of
-from sdpa_harness.results.records import Finding, Result, Status, outside_kernel_finding, round_for_storage
+from sdpa_harness.results.records import EXECUTED, Finding, Result, Status, outside_kernel_finding, round_for_storage
 
 
 def run_check(setup: Setup) -> Result:
     try:
-        return _run(setup)
+        launches = triton_interpreter.launches
+        result = _run(setup)
+        if triton_interpreter.launches > launches and result.status in EXECUTED:
+            result.kernel = result.kernel or "triton-interpreter"
+        return result
     except Exception as error:
         if is_out_of_memory(error):
             return setup.check.result(status="out_of_memory", reason=one_line(error))
@@ -48,7 +53,8 @@ def _run(setup: Setup) -> Result:
         with room_for_huge_calls(setup):
             for earlier in setup.case.calls()[:-1]:
                 with ignoring_exceptions():  # An earlier call is judged only by its effect on the last call.
-                    Caller(setup.on(earlier)).call()
+                    if not any(setup.backend.support.unsupported_layouts(earlier)):
+                        Caller(setup.on(earlier)).call()
             check_case(setup, progress)
     except KernelRaised as raised:
         failed = _result_of_exception(setup, raised, progress.findings)
@@ -95,7 +101,9 @@ def _why_unsupported(setup: Setup) -> str | None:
     if not reason and problem.is_model and setup.backend.is_packed:
         reason = "takes packed requests, and a model calls SDPA"
     if not reason and setup.guard and not problem.can_be_guarded:
-        reason = "a guard wraps one SDPA call, not requests or a replay"
+        reason = "a guard wraps one SDPA call, not requests, a replay or a comparison of bits"
+    if not reason and (layout := next(setup.backend.support.unsupported_layouts(setup.case), None)):
+        reason = f"declares no support for {layout.what}"
     return reason
 
 

@@ -18,6 +18,7 @@ import torch
 from sdpa_cases import Case
 from sdpa_cases.errors import unknown
 from sdpa_cases.problem import Problem
+from sdpa_cases.tensors import Inputs
 from sdpa_harness.backends import Backend, CallResult, declining, process_state, torch_kernels
 from sdpa_harness.backends.spec import BASIC_SUPPORT, Support
 from sdpa_harness.backends.user import LibraryBackend
@@ -168,6 +169,6 @@ class _Entry(LibraryBackend):
 
         return call
 
-    def backward(self, out: torch.Tensor, leaves: dict[str, torch.Tensor], grad_out: torch.Tensor) -> dict[str, Any]:
+    def backward(self, out: torch.Tensor, inputs: Inputs, *, retain_graph: bool = False) -> dict[str, Any]:
         with declining(), refusals.declining(*(() if self._kernel.sdpa else refusals.BEHIND_REGISTRIES)):
-            return super().backward(out, leaves, grad_out)
+            return super().backward(out, inputs, retain_graph=retain_graph)

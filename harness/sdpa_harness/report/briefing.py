@@ -23,7 +23,7 @@ from sdpa_harness.report.causes import (
     number_repeats,
     with_message,
 )
-from sdpa_harness.report.sections import Item, Section, first_items, shorten
+from sdpa_harness.report.sections import Item, Quoting, Section, first_items, shorten
 from sdpa_harness.report.summary import RunReport, Summary, overall_outcome
 from sdpa_harness.results.judge import Change, JudgedCheck, Verdict
 from sdpa_harness.results.records import EXECUTED
@@ -74,11 +74,18 @@ class Briefing:
         broken, accepted = self._causes(newly_accepted=False), self._causes(newly_accepted=True)
         sections = [
             Section("What broke", items=broken, urgent=True),
+            Section("It may only lack a declaration", items=self._declarations()),
             Section("Newly accepted, although it would fail on the base branch", items=accepted, urgent=True),
             Section("This change edits the rules that judge it", items=list(map(Item, self.rule_changes))),
             Section("No verdict" if self.outcome.exit_code == 2 else "Also", items=list(map(Item, missing))),
         ]
         return [section for section in sections if section.items]
+
+    def _declarations(self) -> list[Item]:
+        failed = (check.result for each in self.runs.values() for check in each.judgement.checks if check.fails_the_job)
+        suggested = sorted((each for each in failed if each.declaration), key=lambda each: len(each.declaration or ""))
+        longest = {each.backend: each.declaration or "" for each in suggested}
+        return [Item(Quoting.of(f"if {backend} is meant so, add ", text)) for backend, text in longest.items()]
 
     def _causes(self, *, newly_accepted: bool) -> list[Item]:
         """Runs and backends that fail in the same way under the same condition share an item."""

@@ -11,10 +11,10 @@ from sdpa_cases.suites.regressions import names_of, reports
 from sdpa_harness.origins import origin_of
 from sdpa_harness.report.grouping import Group, group_results, short_reason
 from sdpa_harness.report.sections import Item, Quoting
-from sdpa_harness.report.wording import describe_fault
+from sdpa_harness.report.wording import COMPARISONS, describe_fault
 from sdpa_harness.results.failures import ERROR_KINDS, failure_of, faults, main_finding
 from sdpa_harness.results.judge import Change, JudgedCheck, Judgement, Verdict
-from sdpa_harness.results.records import CheckKey, Finding, Result, RunHeader
+from sdpa_harness.results.records import CheckKey, Finding, Result, RunHeader, case_of
 
 MAX_ITEMS = 20  # A section lists at most this many causes.
 _LOG_LINES = 6
@@ -111,6 +111,8 @@ def failure_lines(result: Result) -> list[str]:
         lines += [Quoting.of("it printed: ", line) for line in _printed(result)[-_LOG_LINES:]]
     if result.fixed_by:
         lines.append(f"it passes with the workaround {' or '.join(result.fixed_by)}")
+    if result.declaration:
+        lines.append(Quoting.of("if it is meant so, add to its declaration: ", result.declaration))
     if not origin_of(result.backend).is_users_code:  # The reports are on other kernels.
         lines += bug_report_lines(result.case)
     return [*lines, f"rerun: {result.rerun}"] if result.rerun else lines
@@ -236,6 +238,9 @@ def _cause_label(check: JudgedCheck, change: Change | None) -> str:
                 return f"{format_modules(fallen)} fell back to MATH"
             return f"{format_modules([layer for layer in then if layer not in now])} left MATH"
         return f"{before.kernel} became {result.kernel}"
+    if change is Change.DETERMINISM:
+        comparison = COMPARISONS[case_of(result.case).problem.same_bits]
+        return f"the bits now {'stay the same' if result.same_bits else 'differ'} ({comparison})"
     if change is Change.PADDING_ROWS:
         return f"{before.padding_rows} became {result.padding_rows}"
     if change is Change.FIXED:

@@ -20,6 +20,7 @@ from sdpa_harness.report.grouping import short_reason, size
 from sdpa_harness.report.guards import brief_guards_section, guards_section
 from sdpa_harness.report.models import model_sections
 from sdpa_harness.report.sections import Item, Quoting, Section
+from sdpa_harness.report.wording import COMPARISONS
 from sdpa_harness.results.judge import Change, Judgement, Outcome, Verdict, environment_changes, moved_references
 from sdpa_harness.results.records import EXECUTED, FAILURES, LESS_SEVERE, Result, case_of, family_of
 
@@ -109,7 +110,7 @@ class RunReport:
     @cached_property
     def details(self) -> list[Section]:
         """The sections that the HTML page shows as they are. The page lays out the other sections itself."""
-        sections = [*model_sections(self.run), guards_section(self.judgement)]
+        sections = [*model_sections(self.run), guards_section(self.judgement), self._determinism_section()]
         sections += [self._known_issues_section(), *self.baseline_sections()]
         return [each for each in sections if each.rows or each.items]
 
@@ -206,6 +207,14 @@ class RunReport:
         notes = [Item("; ".join(legend))] if legend else []
         return Section("Backends", columns, rows, notes, on_first_screen=not self._has_only_users_models)
 
+    def _determinism_section(self) -> Section:
+        answered, rows = (each for each in self.run.results if each.same_bits is not None), []
+        for backend, results in sorted(group_by(answered, lambda each: each.backend).items()):
+            by_kind = group_by(results, lambda each: case_of(each.case).problem.same_bits)
+            rows.append([backend, *(_same_bits_cell(by_kind.get(kind, [])) for kind in COMPARISONS)])
+        columns = ["backend", *COMPARISONS.values()]
+        return Section("Determinism: do the bits stay the same?", columns, rows, on_first_screen=len(rows) == 1)
+
     def _known_issues_section(self) -> Section:
         header, seen, items = self.run.header, dict[str, list[Result]](), []
         for result in self.run.results:
@@ -294,6 +303,12 @@ def overall_outcome(reports: Sequence[RunReport], gaps: Sequence[str] = ()) -> O
     if gaps:
         return Outcome(2, f"not all that was asked for ran; of the runs that are here: {counts}")
     return Outcome(max(report.outcome.exit_code for report in reports), f"of {len(reports)} runs, {counts}")
+
+
+def _same_bits_cell(results: list[Result]) -> str:
+    if differing := sorted({case_of(each.case).problem.dtype for each in results if not each.same_bits}):
+        return f"no ({', '.join(differing)})"
+    return "yes" if results else "-"
 
 
 def _status_column(result: Result) -> str:

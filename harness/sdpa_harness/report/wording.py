@@ -8,6 +8,13 @@ from sdpa_cases.selection import parse_condition
 from sdpa_harness.results.failures import WRONG_NUMBERS, symptom
 from sdpa_harness.results.records import LESS_SEVERE, Finding, Kind, case_of
 
+# These are the columns of the table of determinism, by the value of the axis `same_bits`.
+COMPARISONS = {
+    "backward": "strict backward",
+    "batch": "alone or batched",
+    "padded": "padded",
+    "decode": "prefill or decode",
+}
 _FAULTS: dict[Kind, str] = {
     **LESS_SEVERE,
     "lost_normalizer": "gradients of padding rows are too large",
@@ -18,7 +25,7 @@ _FAULTS: dict[Kind, str] = {
     "wrong_kernel": "another kernel ran than the one that was forced",
     "input_changed": "it changes an input",
     "out_of_bounds_write": "it writes outside its tensors",
-    "output_overwritten": "a later call overwrites its output",
+    "output_overwritten": "a later call overwrites its results",
     "stale_memory": "it reads uninitialized memory",
     "not_repeatable": "equal calls give different results",
     "shared_state": "a second forward spoils the first one's gradients",
@@ -28,7 +35,12 @@ _FAULTS: dict[Kind, str] = {
     "dropout_correlated": "dropout repeats its pattern",
     "dropout_frozen": "dropout is the same in every call",
     "dropout_backward": "the backward drops other weights than the forward",
-    "left_over": "a step uses data left over from an earlier one",
+    "left_over": "it uses data left over from an earlier call",
+    "second_backward": "a second backward through the same graph is wrong",
+    "autocast": "it is wrong under autocast",
+    "inference_mode": "it is wrong in inference mode",
+    "not_deterministic": "its gradients vary in strict deterministic mode",
+    "not_batch_invariant": "it is not batch invariant, as it declares",
     "buffer_moved": "a buffer moves between steps",
     "changes_model": "it changes what is computed",
     "exception": "it raises an exception",

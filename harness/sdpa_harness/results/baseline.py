@@ -20,7 +20,7 @@ SCHEMA = 3
 DEFAULT_FOLDER = Path("baselines")
 _RATIO_TOLERANCE = 0.2  # A stored ratio (error / budget) is kept if it changes by less, so that diffs stay small.
 # A Result and an _Entry both have these.
-_SHARED_FIELDS = ("backend", "status", "kernel", "padding_rows", "known", "idle", "on_math")
+_SHARED_FIELDS = ("status", "kernel", "padding_rows", "known", "idle", "on_math", "same_bits")
 
 
 class _Entry(Struct, kw_only=True, omit_defaults=True, gc=False):
@@ -36,13 +36,18 @@ class _Entry(Struct, kw_only=True, omit_defaults=True, gc=False):
     known: str | None = None
     idle: bool = False
     on_math: tuple[str, ...] | None = None
+    same_bits: bool | None = None
     findings: list[Finding] = []
     also: list[str] = []  # These further guards (workarounds) had the same result.
+    like: list[str] = []  # These further backends had the same result, with the same guards.
     # Earlier schemas had these four in place of `findings`.
     kinds: tuple[str, ...] = ()
     wrong: tuple[str, ...] = ()
     found: tuple[str, ...] = ()
     errors: tuple[str, ...] = ()
+
+    def backends_and_guards(self) -> Iterator[tuple[str, str | None]]:
+        return itertools.product((self.backend, *self.like), (self.guard, *self.also))
 
 
 def _round(ratio: float | None) -> float | None:
@@ -55,11 +60,11 @@ class _CaseLine(Struct):
 
     @classmethod
     def of(cls, case: str, results: Iterable[Result]) -> "_CaseLine":
-        """Merges results that differ only in their guard. They must be sorted, so that the unguarded one is first."""
+        """Merges results that differ only in their guard or backend. They must be sorted, unguarded ones first."""
         entries: dict[bytes, _Entry] = {}
         for result in results:
             shared = {name: getattr(result, name) for name in _SHARED_FIELDS}
-            entry = _Entry(**shared, ratio=_round(result.ratio), fp=result.fingerprint)
+            entry = _Entry(**shared, backend=result.backend, ratio=_round(result.ratio), fp=result.fingerprint)
             for each in faults(result):
                 kept = Finding(each.kind, error_signature(each), each.tensor, known=each.known, count=each.count)
                 nonfinite = each.found if isinstance(each.found, str) else None
@@ -67,20 +72,27 @@ class _CaseLine(Struct):
             first = entries.setdefault(json_line(entry), replace(entry, guard=result.guard))
             if result.guard and result.guard != first.guard:
                 first.also.append(result.guard)
-        return cls(case, list(entries.values()))
+        merged: dict[bytes, _Entry] = {}
+        for entry in entries.values():
+            first = merged.setdefault(json_line(replace(entry, backend="")), entry)
+            if first is not entry:
+                first.like = [*first.like, entry.backend]
+        return cls(case, list(merged.values()))
 
     def keys(self) -> list[CheckKey]:
-        return [CheckKey(self.case, each.backend, guard) for each in self.checks for guard in (each.guard, *each.also)]
+        return [CheckKey(self.case, *names) for each in self.checks for names in each.backends_and_guards()]
 
     def results(self) -> Iterator[Result]:
         for each in self.checks:
             shared = {name: getattr(each, name) for name in _SHARED_FIELDS}
-            result = Result(case=self.case, guard=None, ratio=each.ratio, fingerprint=each.fp, **shared)
+            result = Result(
+                case=self.case, backend=each.backend, guard=None, ratio=each.ratio, fingerprint=each.fp, **shared
+            )
             result.findings = each.findings
             if result.is_wrong and not each.findings:
                 result.findings = old_baseline_findings(each.kinds, each.wrong, each.found, each.errors)
                 upgrade_result(result)
-            yield from (replace(result, guard=guard) for guard in (each.guard, *each.also))
+            yield from (replace(result, backend=backend, guard=guard) for backend, guard in each.backends_and_guards())
 
 
 class Baseline:

@@ -41,6 +41,7 @@ class Change(enum.Enum):
     GAINED_SUPPORT = "gained-support"
     OUT_OF_MEMORY = "out-of-memory"
     KERNEL = "other-kernel"
+    DETERMINISM = "determinism"
     LESS_ACCURATE = "less-accurate"
     MORE_ACCURATE = "more-accurate"
     PADDING_ROWS = "padding-rows"
@@ -57,6 +58,7 @@ class Change(enum.Enum):
 
 _TITLES = {
     "other-kernel": "another kernel chosen",
+    "determinism": "determinism changed",
     "padding-rows": "padding rows changed",
     "output-changed": "output changed within budget",
     "added": "not in the baseline",
@@ -87,7 +89,9 @@ def _main_change(old: Result | None, new: Result, *, is_covered: bool) -> Change
 
 
 def _side_change(old: Result, new: Result) -> Change | None:
-    """Returns a change of kernel, accuracy or output, which can occur while the status stays the same."""
+    """Returns a change of determinism, kernel, accuracy or output, which can occur while the status stays the same."""
+    if {old.same_bits, new.same_bits} == {True, False}:
+        return Change.DETERMINISM
     if old.kernel and new.kernel and old.kernel != new.kernel:
         return Change.KERNEL
     if old.on_math is not None and new.on_math is not None and old.on_math != new.on_math:

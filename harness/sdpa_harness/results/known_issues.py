@@ -120,7 +120,10 @@ class KnownIssue(Struct, kw_only=True, forbid_unknown_fields=True, dict=True):
     def covers(self, result: Result, finding: Finding | None = None) -> bool:
         """Returns whether this fault is expected on the check. For a model, it tests the finding's SDPA call."""
         case_id, kernel = (finding.call, finding.kernel) if finding and finding.call else (result.case, result.kernel)
-        if result.backend not in self.backends or not _allows(self.kernels, kernel):
+        backend = result.backend
+        if finding and finding.torch_kernel and backend not in self.backends:
+            backend = kernel = finding.torch_kernel
+        if backend not in self.backends or not _allows(self.kernels, kernel):
             return False
         if not _allows(self.guards, result.guard):
             return False

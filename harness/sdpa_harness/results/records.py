@@ -37,6 +37,7 @@ _Kind = Literal[
     "shared_state", "earlier_call", "hidden_keys", "nan_lost", "weights_sum", "dv_sum", "accepted_invalid",
     "dropout_rate", "dropout_scale", "dropout_correlated", "dropout_frozen", "dropout_backward",
     "unused_nan", "left_over", "buffer_moved", "not_capturable", "changes_model",
+    "second_backward", "autocast", "inference_mode", "not_deterministic", "not_batch_invariant",
     "exception", "crash", "timeout", "not_reproduced", "process_state", "outside_kernel",
 ]  # fmt: skip
 if TYPE_CHECKING:
@@ -111,6 +112,7 @@ class Finding(Struct, omit_defaults=True):
     nan_in: tuple[str, tuple[int, ...]] | None = None  # This element of an input held the NaN that was lost.
     in_inference: bool = False  # The call was made without gradients, under torch.no_grad().
     picture: Picture | None = None
+    torch_kernel: str | None = None  # A user's function calls this kernel of torch's, which has the same finding.
 
     @classmethod
     def of_error(cls, kind: Kind, context: str, error: str) -> "Finding":
@@ -191,10 +193,12 @@ class Result(Struct, kw_only=True, gc=False):
     idle: bool = False  # The user's guard changed neither the calls nor their outputs.
     on_math: tuple[str, ...] | None = None  # These layers of a model fell back to MATH.
     padding_rows: str | None = None  # This is how the kernel treats rows whose mask is hugely negative throughout.
+    same_bits: bool | None = None  # This answers the case's axis `same_bits`, if the backend took the further calls.
     reason: str | None = None  # This is why the check was not executed.
     reproducer: str | None = None  # This case id includes the earlier call on which a failure depends.
     rerun: str | None = None
     fixed_by: tuple[str, ...] = ()  # A user's kernel failed, and passed with each of these built-in guards.
+    declaration: str | None = None  # A user's kernel failed, and is right on plain calls if it declares this too.
     newly_accepted: bool = False  # The check would fail the job under the base branch's rules, and not under the run's.
     log: str | None = None  # This is the end of what a failing kernel printed, tracebacks included.
     modules: tuple[str, ...] = ()  # These modules made the captured call that fails.

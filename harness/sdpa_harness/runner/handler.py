@@ -18,14 +18,14 @@ import torch
 import torch.fx.experimental.symbolic_shapes  # Autograd would import it in every worker, which takes a second.
 
 from sdpa_cases import Case, CaseError, captured
-from sdpa_cases.suites import COVERING
 from sdpa_cases.tensors import call_options
 from sdpa_cases.values import torch_dtype
 from sdpa_harness.backends import Backend, loading, process_state
 from sdpa_harness.backends.environment import activate_chosen_flash, describe_environment, require_chosen_kernels
-from sdpa_harness.backends.fitting import Fit, fit, nearest
+from sdpa_harness.backends.fitting import Fit, features_to_add, fit, nearest, stand_ins
 from sdpa_harness.backends.loading import load_backend, load_guard, resolve_callable, select_sdpa_for
 from sdpa_harness.backends.process_state import restore_switches
+from sdpa_harness.backends.spec import COMPILE_FACTOR
 from sdpa_harness.backends.torch_kernels import default_kernel
 from sdpa_harness.checks.calls import Setup
 from sdpa_harness.checks.check import Check
@@ -35,7 +35,7 @@ from sdpa_harness.devices import device_fault, device_indices, is_out_of_memory,
 from sdpa_harness.errors import HarnessError, HarnessFault, UsageError
 from sdpa_harness.guard_specs import GuardSpec, specs_of
 from sdpa_harness.guards.built_in import BUILT_IN, Guard
-from sdpa_harness.libraries import registries
+from sdpa_harness.libraries import registries, triton_on_cpu
 from sdpa_harness.oracle.fingerprints import reference_fingerprints
 from sdpa_harness.origins import origin_of
 from sdpa_harness.results.files import json_line
@@ -81,16 +81,23 @@ def _apply_settings(settings: Settings) -> torch.device:
     return device
 
 
+def _prepare_for(backend: Target, device: torch.device) -> None:
+    if device.type == "cpu" and origin_of(backend.name).is_users_code:
+        triton_on_cpu.enable_on_import()
+
+
 def _set_up(check: Check, settings: Settings, channel: Channel) -> Setup:
     # A user's model has the process to itself, and keeps what it has set there, as it would when it ships.
     device, has_model = _apply_settings(settings), check.model in _loaded_models
     with channel.clock.importing():
+        _prepare_for(check.backend, device)
         setup = Setup.load(check, device, channel.clock, settings.repeat, keep_switches=has_model)
     if not has_model:
         select_sdpa_for(check.backend)
     if check.model:
         _loaded_models.add(check.model)
-    channel.clock.allow(setup.backend.time_factor)
+    is_interpreted = triton_on_cpu.has_kernels() and origin_of(check.backend.name).is_users_code
+    channel.clock.allow(COMPILE_FACTOR if is_interpreted else setup.backend.time_factor)
     return setup
 
 
@@ -136,11 +143,20 @@ def run_task(
         raise
 
 
-def nearest_cases(channel: Channel, settings: Settings, target: Target, cases: Sequence[Case]) -> list[Case | None]:
-    _apply_settings(settings)
+def _load(channel: Channel, settings: Settings, target: Target) -> Backend:
+    device = _apply_settings(settings)
     with channel.clock.importing():
-        backend = load_backend(target)
+        _prepare_for(target, device)
+        return load_backend(target)
+
+
+def nearest_cases(channel: Channel, settings: Settings, target: Target, cases: Sequence[Case]) -> list[Case | None]:
+    backend = _load(channel, settings, target)
     return [nearest(backend, case) for case in cases]
+
+
+def stand_ins_for(channel: Channel, settings: Settings, target: Target, case: Case, suite: str) -> list[Case]:
+    return stand_ins(_load(channel, settings, target), case, suite)
 
 
 def probe(
@@ -155,8 +171,8 @@ def probe(
 ) -> Probe:
     device, modules_before = _apply_settings(settings), set(sys.modules)
     _watch_files(*backend_targets, *(guard_targets or ()))
+    named = {target.name: _load(channel, settings, target) for target in backend_targets}
     with channel.clock.importing():
-        named = {target.name: load_backend(target) for target in backend_targets}
         for target in guard_targets or ():
             if not target.is_patch:
                 load_guard(target)
@@ -184,7 +200,7 @@ def probe(
 
     fits = dict.fromkeys(backends, Fit([], {}))
     if fitted_suite:
-        fits |= {name: fit(named[name], cases, all_pairs=fitted_suite in COVERING) for name in named}
+        fits |= {name: fit(named[name], cases, fitted_suite) for name in named}
     cases = [*cases, *(case for each in fits.values() for case in each.added)]
     facts = {name: _backend_facts(backend, device, cases, fits[name]) for name, backend in backends.items()}
     reference, patches = reference_fingerprints(), [target for target in guard_targets or () if target.is_patch]
@@ -227,9 +243,9 @@ def _backend_facts(backend: Backend, device: torch.device, cases: Sequence[Case]
         chooses_a_kernel=backend.chooses_a_kernel,
         supports_every_call=backend.supports_every_call,
         conventions=backend.support.conventions.differences_from_torch(),
-        features=[] if backend.name or backend.is_packed else list(backend.support.features),
+        features=features_to_add(backend),
         added_cases=fitted.added,
-        declined=frozenset(case.id for case in cases if any(backend.unguarded_support.unsupported(case.problem))),
+        declined=frozenset(case.id for case in cases if backend.unguarded_support.first_unsupported_in(case)),
         supported_values=fitted.supported_values,
     )
 

@@ -12,8 +12,10 @@ from datetime import datetime, timezone
 
 from sdpa_cases import Case, suite
 from sdpa_cases.features import KEYWORDS
+from sdpa_cases.generate.factors import KERNELS
 from sdpa_cases.generate.order import Pairs
 from sdpa_cases.suites import in_running_order
+from sdpa_cases.suites.plain import plain_calls, plain_requests
 from sdpa_harness import __version__
 from sdpa_harness.checks.check import Check
 from sdpa_harness.errors import UsageError
@@ -52,11 +54,23 @@ class TimeLimit:
                 names.add("math" if facts.supports_every_call else check.backend.name)
         return names
 
-    def ordered(self) -> list[Check]:
-        cases = self._pairs.order_by_coverage(
-            {case: len(own) for case, own in self._checks.items()}, set(suite("smoke"))
-        )
-        return [check for case in cases for check in self._checks[case]]
+    def ordered(self, worker: Worker) -> list[Check]:
+        """The plainest cases that a backend takes come first, and then `smoke`."""
+        backends = dict.fromkeys(check.backend for own in self._checks.values() for check in own)
+        plain, smoke = [*plain_calls(), *plain_requests()], suite("smoke")
+        others = [
+            each for each in backends if each.name not in KERNELS and not self._backends[each.name].chooses_a_kernel
+        ]
+        fitted = zip(plain, *(worker.nearest(backend, plain) for backend in others), strict=True)
+        counts = {case: len(own) for case, own in self._checks.items()}
+        cases = [
+            case
+            for case in itertools.chain(*fitted)
+            if case in counts and self._supporting_backends(self._checks[case])
+        ]
+        first = {*smoke, *(case for backend in others for case in worker.nearest(backend, smoke) if case)}
+        cases += self._pairs.order_by_coverage(counts, first, cheap_first=bool(others))
+        return [check for case in dict.fromkeys(cases) for check in self._checks[case]]
 
     def stop_if_past_deadline(self) -> bool:
         if time.monotonic() >= self._deadline:
@@ -110,7 +124,9 @@ class Plan:
             if name in request.backends and request.fitted_suite and facts.declined:
                 added_cases[name] |= dict.fromkeys(no_longer_supported(worker, Target(name), None, baseline, cases))
 
-        self.header = _header(request, cases, probe, baseline, self.known_issues)
+        self.header = _header(
+            request, [*cases, *itertools.chain(*added_cases.values())], probe, baseline, self.known_issues
+        )
         checks = _checks(request, cases, added_cases, probe)
         if all(map(request.only_diagnoses, added_cases)):
             self.header.guards = []
@@ -122,7 +138,7 @@ class Plan:
         self.base = BaseBranch(request.base, self.header, [check.key for check in checks]) if request.base else None
         self.header.base_changes = self.base.changes if self.base else []
         self.time_limit = TimeLimit(request.minutes, started, checks, probe) if request.minutes else None
-        self.checks = self.time_limit.ordered() if self.time_limit else checks
+        self.checks = self.time_limit.ordered(worker) if self.time_limit else checks
 
     def is_newly_accepted(self, result: Result, ungated: Result | None) -> bool:
         """`ungated` is the same check without its guard."""

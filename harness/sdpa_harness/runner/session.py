@@ -19,11 +19,12 @@ from sdpa_harness.checks.check import Check
 from sdpa_harness.errors import DeviceBusy
 from sdpa_harness.guard_specs import only_avoids_kernels
 from sdpa_harness.origins import origin_of
-from sdpa_harness.results.failures import symptom
+from sdpa_harness.results.failures import covers_finding, symptom
 from sdpa_harness.results.files import checksum
 from sdpa_harness.results.guard_verdicts import is_idle, is_reproducible
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
-from sdpa_harness.results.records import FAILURES, UNREPEATABLE, CheckKey, Finding, Result
+from sdpa_harness.results.records import EXECUTED, FAILURES, UNREPEATABLE, CheckKey, Finding, Result
+from sdpa_harness.runner.mix_ups import MixUps
 from sdpa_harness.runner.plan import Plan, by_problem, no_longer_supported
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.worker import BackendFacts, Worker
@@ -77,6 +78,7 @@ class Session:
             worker.threads = self._threads
         self._checksum = cache(checksum)
         self._confirmed: Counter[str] = Counter()
+        self._mix_ups = MixUps()
         self._case_objects = set(map(id, self.cases))
         self._fitted: set[str] = set()  # For these backends, `run_fitted` has already replaced a declined case.
 
@@ -126,11 +128,11 @@ class Session:
         return next(self.run_on(self.workers()[0], [check]))
 
     def run_fitted(self, check: Check) -> list[Result]:
-        """Runs a test's check. If the backend declines a case of a fitted suite, the nearest supported one runs too."""
+        """Runs a test's check. For a case of a fitted suite, the cases that are fitted to the backend run too."""
         worker, backend, results = self.workers()[0], check.backend, [self.run_check(check)]
-        if results[0].status == "unsupported" and self.request.fitted_suite and self.is_suite_case(check.case):
-            cases = [case for case in worker.nearest(backend, [check.case]) if case]
-            if backend.name not in self._fitted:
+        if self.request.fitted_suite and self.is_suite_case(check.case):
+            cases = worker.stand_ins(backend, check.case, self.request.fitted_suite)
+            if results[0].status == "unsupported" and backend.name not in self._fitted:
                 self._fitted.add(backend.name)
                 cases += no_longer_supported(worker, backend, check.key.guard, self.plan.judge.baseline, self.cases)
             results += [self.run_check(replace(check, case=case)) for case in cases if case != check.case]
@@ -141,10 +143,16 @@ class Session:
         plan, request = self.plan, self.request
         unguarded: dict[CheckKey, Result] = {}
         for check, (result, history) in zip(checks, worker.run_all(checks), strict=True):
+            is_users_kernel = origin_of(result.backend).is_users_code and check.case.problem.is_dense
+            if is_users_kernel and result.status in ("fail", "error", "crash"):
+                mark_torchs_findings(worker, check, result)
             mark_known(result, plan.known_issues)
             if result.status in FAILURES and not result.known:
                 self._confirm(worker, check, result, history)
                 mark_known(result, plan.known_issues)
+            if is_users_kernel and not check.guard and result.status in EXECUTED:
+                is_new_failure = result.is_wrong and plan.judge.check(result).fails_the_job
+                result.declaration = self._mix_ups.suggest(worker, check, is_new_failure)
             if result.files:
                 result.files = {file: self._checksum(Path(file)) for file in result.files}
             if result.status in ("crash", "timeout") and check.guard and origin_of(check.guard.name).is_users_code:
@@ -187,6 +195,15 @@ class Session:
             return
         if confirm(worker, check, failure, history):
             self._confirmed[failure.backend] += 1
+
+
+def mark_torchs_findings(worker: Worker, check: Check, failure: Result) -> None:
+    """If a user's function calls torch's SDPA, marks the findings that the same kernel has without that function."""
+    if kernel := worker.torch_kernel_behind(check):
+        torchs = worker.run(replace(check, backend=Target(kernel)))
+        for finding in failure.findings:
+            if covers_finding(torchs, finding):
+                finding.torch_kernel = kernel
 
 
 def confirm(worker: Worker, check: Check, failure: Result, history: Sequence[Case]) -> bool:

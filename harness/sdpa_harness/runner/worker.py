@@ -123,6 +123,10 @@ class Worker(WorkerProcess):
         """Returns, for each case, the nearest one that the backend supports."""
         return list(self._call("nearest_cases", backend, cases))
 
+    def stand_ins(self, backend: Target, case: Case, suite: str) -> list[Case]:
+        """Returns the cases that the backend gets for this case of a fitted suite."""
+        return list(self._call("stand_ins_for", backend, case, suite))
+
     def run(self, check: Check) -> Result:
         return next(self.run_all([check]))[0]
 
@@ -184,6 +188,15 @@ class Worker(WorkerProcess):
 
     def measure_cost(self, check: Check, *, timed: bool = False) -> Cost | None:
         return self.call_in_worker(check, _measure_cost, timed)
+
+    def torch_kernel_behind(self, check: Check) -> str | None:
+        return self.call_in_worker(check, _torch_kernel_behind)
+
+
+def _torch_kernel_behind(setup: "Setup") -> str | None:
+    from sdpa_harness.checks.calls import torch_kernel_behind  # It imports torch, which the parent must not.
+
+    return torch_kernel_behind(setup)
 
 
 def _owner_of(check: Check) -> object:

@@ -12,8 +12,7 @@ from typing import Any
 
 import msgspec
 
-from sdpa_harness.backends.packed import packed
-from sdpa_harness.backends.user import supports
+from sdpa_harness.backends.declarations import packed, supports
 from sdpa_harness.selftest import addressing_faults, arithmetic_faults, features, paged
 from sdpa_harness.selftest.tiled import KEY_BLOCK
 from sdpa_harness.selftest.variants import FlushesFp16, TruncatesBf16, Unfused

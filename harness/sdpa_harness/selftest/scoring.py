@@ -12,7 +12,7 @@ import torch
 from sdpa_cases import Case, generate, suite
 from sdpa_cases.suites.decode import far_blocks, with_features
 from sdpa_cases.suites.sweeps import pr_sweeps
-from sdpa_harness.backends.user import supports
+from sdpa_harness.backends.declarations import supports
 from sdpa_harness.checks.check import Check
 from sdpa_harness.report.causes import MAX_ITEMS, failure_lines
 from sdpa_harness.report.sections import Item, Section

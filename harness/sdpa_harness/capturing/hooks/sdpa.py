@@ -105,12 +105,12 @@ def _run_on_backend(run: Run, call: Call, name: str) -> Tensor:
     with hooks.hidden_from_program():
         backend = load_sdpa_backend(name)
         try:
-            problem = describe(call).case.problem
+            case = describe(call).case
         except CaseError:
             raise Declined from None
-        conventions = backend.support.conventions
+        problem, conventions = case.problem, backend.support.conventions
         aligns_differently = problem.causal and problem.q_len != problem.kv_len and conventions.causal != "top_left"
-        if aligns_differently or backend.why_unavailable(call.q.device) or backend.support.first_unsupported(problem):
+        if aligns_differently or backend.why_unavailable(call.q.device) or backend.support.first_unsupported_in(case):
             raise Declined
 
     attention = hooks.unrecorded()(backend.attention(CallResult(records_kernel=False), problem))

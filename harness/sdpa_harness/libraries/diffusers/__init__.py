@@ -1,6 +1,5 @@
 """Describes the kernels behind the entries of diffusers' registry of attention backends."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
@@ -8,17 +7,11 @@ from typing import Any
 import torch
 
 from sdpa_cases.axes import DTYPES
-from sdpa_cases.problem import Problem
 from sdpa_cases.values import torch_dtype
-from sdpa_harness.backends.spec import Support, Unsupported
+from sdpa_harness.backends.spec import Support
 from sdpa_harness.libraries.registries import FLASH, Kernel, Registry, support_with
 
 _HEAD_DIMS = range(1, 513)
-
-
-def _equal_lengths(problem: Problem) -> Iterator[Unsupported]:
-    if problem.q_len != problem.kv_len:
-        yield Unsupported("unequal lengths", [{"q_len": problem.kv_len}])
 
 
 def _sage(precision: str, **fields: Any) -> Kernel:
@@ -52,7 +45,7 @@ _KERNELS = {
     # These cast a bf16 V to fp16, so they have the range of a kernel that multiplies in fp16.
     "sage_varlen|_sage_.*_pv_fp16.*": _sage("int8", limits=(support_with(precision="fp16").unsupported,)),
     # diffusers passes any other call to torch's SDPA, where the error tolerance for fp8 would accept almost anything.
-    "aiter_sage_hub": _sage("fp8", dtypes=("bf16",), head_dims=(128,), masks=(), gqa=False, limits=(_equal_lengths,)),
+    "aiter_sage_hub": _sage("fp8", dtypes=("bf16",), head_dims=(128,), masks=(), gqa=False, equal_lengths=True),
     "_?sage.*": _sage("fp8"),  # These multiply the weights and V in fp8 on a GPU that can.
     "flash|flash_varlen": replace(FLASH, is_flash_attn=True),
     "_flash_3": _FLASH_FORWARD,  # diffusers wraps it in an operator that has no backward.

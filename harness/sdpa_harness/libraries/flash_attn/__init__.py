@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from sdpa_harness.backends.packed import BATCH_FEATURES, PackedBackend
-from sdpa_harness.backends.spec import COMPILE_FACTOR, Support, equal_head_dims
+from sdpa_harness.backends.spec import COMPILE_FACTOR, Support
 from sdpa_harness.backends.user import LibraryBackend
 from sdpa_harness.errors import one_line
 from sdpa_harness.libraries.flash_attn import flash_attention
@@ -22,7 +22,7 @@ _INSTALL_FOR_A_CPU = (
 )
 # Only the Triton kernels support float32.
 _DTYPES = ("fp16", "bf16") if find_spec("flash_attn_2_cuda") else ("fp16", "bf16", "fp32")
-_CALLS = Support(dtypes=_DTYPES, head_dims=range(1, 257), gradients=True, limits=(equal_head_dims,))
+_CALLS = Support(dtypes=_DTYPES, head_dims=range(1, 257), gradients=True, equal_head_dims=True)
 _DENSE = replace(
     _CALLS,
     masks=("causal",),

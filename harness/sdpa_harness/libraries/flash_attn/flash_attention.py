@@ -4,7 +4,6 @@ import functools
 import importlib
 import os
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -23,13 +22,8 @@ class _AsIfOnGpu(Tensor):
 def _interpreted() -> Any:
     triton_interpreter.enable()
     triton_interpreter.check_addresses("flash_attn")
-    import triton
-
     os.environ["FLASH_ATTENTION_TRITON_AMD_ENABLE"] = "TRUE"
-    # Some tuning keys name no argument, which Triton 3.9 refuses. With one configuration per kernel, no key is needed.
-    autotune = triton.autotune
-    with mock.patch.object(triton, "autotune", lambda configs, **_: autotune(configs, key=[])):
-        package = importlib.import_module("flash_attn.flash_attn_interface")
+    package = importlib.import_module("flash_attn.flash_attn_interface")
     # The package registers its operators, and accepts slopes, only for tensors on a GPU.
     for name in ("forward", "backward", "varlen_forward", "varlen_backward"):
         operator = getattr(package, f"_flash_attn_{name}")
@@ -60,6 +54,7 @@ def dense(query: Tensor, key: Tensor, value: Tensor, return_lse: bool = False, *
     options.pop("enable_gqa", None)  # flash-attn infers GQA from the shapes.
     options["softmax_scale"], options["causal"] = options.pop("scale", None), options.pop("is_causal", False)
     options["alibi_slopes"] = _for_each_row(options.get("alibi_slopes"), len(query))
+    options["deterministic"] = torch.are_deterministic_algorithms_enabled()
     q, k, v = (each.transpose(1, 2) for each in (query, key, value))
     with refusals.declining("flash-attn"):
         found = _package(query.device).flash_attn_func(q, k, v, **options, return_attn_probs=return_lse)

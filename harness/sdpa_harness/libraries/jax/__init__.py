@@ -10,7 +10,7 @@ import torch
 from packaging.version import Version
 
 from sdpa_cases.problem import Problem
-from sdpa_harness.backends.spec import BASIC_SUPPORT, SLIDING_WINDOWS, Unsupported, equal_head_dims
+from sdpa_harness.backends.spec import BASIC_SUPPORT, SLIDING_WINDOWS, Unsupported
 from sdpa_harness.backends.user import LibraryBackend
 from sdpa_harness.oracle.conventions import Conventions
 
@@ -65,9 +65,10 @@ _GPU = replace(
     dtypes=("fp16", "bf16", "fp32"),
     head_dims=range(9, 257),  # The kernel pads a head dim to a power of 2, which must be at least 16.
     features=("lse",),
-    limits=(equal_head_dims, functools.partial(_whole_blocks, short=_GPU_SHORT_LENGTHS), _square_backward),
+    equal_head_dims=True,
+    limits=(functools.partial(_whole_blocks, short=_GPU_SHORT_LENGTHS), _square_backward),
 )
-_TPU = replace(_PALLAS, head_dims=(*range(1, 129), 256, 384, 512), limits=(equal_head_dims, _whole_blocks))
+_TPU = replace(_PALLAS, head_dims=(*range(1, 129), 256, 384, 512), limits=(_whole_blocks,))
 _SPLASH = replace(
     _PALLAS,
     masks=("causal", "bool"),

@@ -17,7 +17,10 @@ from sdpa_harness.oracle.conventions import Conventions
 
 _COMPILED, _PACKED, _MULTI_HEAD = (f"{__name__}.{name}_attention" for name in ("compiled", "packed", "multi_head"))
 _PACKED_SUITES = ("decode", "huge", "fenced")
-_FLEX_CALLS = replace(BASIC_SUPPORT, features=(*SLIDING_WINDOWS, "offset", "softcap", "alibi", "sinks", "lse"))
+_FLEX_CALLS = replace(
+    BASIC_SUPPORT, features=(*SLIDING_WINDOWS, "offset", "softcap", "alibi", "sinks", "lse", "block_mask")
+)
+_COMPILED_CALLS = replace(BASIC_SUPPORT, features=("compile_mode",))
 _MULTI_HEAD_CALLS = replace(BASIC_SUPPORT, gqa=False, conventions=Conventions(unfused=True))
 _READS_LENGTHS_ON_HOST = replace(PACKED_CALLS, replay="nothing")  # A CUDA graph cannot capture a read on the host.
 
@@ -62,7 +65,13 @@ _compiled = functools.partial(LibraryBackend, suites=("compiled",), oldest_torch
 _packed = functools.partial(_KernelRecordingBackend, suites=_PACKED_SUITES)
 
 BACKENDS = [
-    _compiled("flex", "flex_attention, compiled", f"{_COMPILED}:flex", _FLEX_CALLS, kernel_name=lambda device: "flex"),
+    _compiled(
+        "flex",
+        "flex_attention, compiled",
+        f"{_COMPILED}:flex",
+        replace(_FLEX_CALLS, features=(*_FLEX_CALLS.features, "compile_mode")),
+        kernel_name=lambda device: "flex",
+    ),
     _compiled(
         "flex-eager",
         "flex_attention, not compiled",
@@ -71,7 +80,7 @@ BACKENDS = [
         suites=("compiled", "features"),
         kernel_name=lambda device: "flex-eager",
     ),
-    _compiled("compiled", "SDPA under torch.compile", f"{_COMPILED}:compiled"),
+    _compiled("compiled", "SDPA under torch.compile", f"{_COMPILED}:compiled", _COMPILED_CALLS),
     _compiled(
         "inductor-fused",
         "hand-written attention that Inductor rewrites into SDPA",

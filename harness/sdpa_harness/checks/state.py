@@ -1,0 +1,131 @@
+"""The invariants on state: what a kernel keeps between calls, and torch's modes, must not change its results.
+
+They take five more forwards and three more backwards. Such faults seldom depend on sizes, so only small calls get them.
+"""
+
+import contextlib
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from sdpa_cases.tensors import inputs_from_buffers
+from sdpa_harness.backends import CallResult
+from sdpa_harness.checks.calls import Caller, as_kernel, ignoring_exceptions, in_inference
+from sdpa_harness.checks.first_call import FirstCall
+from sdpa_harness.oracle.bits import same
+from sdpa_harness.oracle.compare import as_plain_tensor, in_context
+from sdpa_harness.origins import origin_of
+from sdpa_harness.results.records import Finding, Kind
+
+MAX_SCORES = 2**15
+_AUTOCAST_ERROR = 1 / 16  # Under autocast, results may differ by this share of their largest element without a test.
+
+
+def tests_state(call: FirstCall) -> bool:
+    """The built-in guards keep no state, so the check without them is enough."""
+    guard = call.caller.setup.check.key.guard
+    has_built_in_guard = guard and not origin_of(guard).is_users_code
+    return math.prod(call.problem.score_shape) <= MAX_SCORES and not (call.problem.dropout or has_built_in_guard)
+
+
+def _judged(call: FirstCall, result: CallResult, context: str, kind: Kind) -> list[Finding]:
+    outputs, findings = call.caller.split_valid_outputs(result)
+    if changed := {name: found for name, found in outputs.items() if not same(found, call.outputs[name])}:
+        # `out` tells the oracle how the kernel treats fully masked rows.
+        findings += call.oracle.judge_once({"out": call.outputs["out"]} | changed, call.caller.conventions).findings
+    return [in_context(each, context, kind) for each in findings]
+
+
+def _unwatched() -> CallResult:
+    return CallResult(records_kernel=False)
+
+
+def _has_plain_backward(call: FirstCall) -> bool:
+    return bool(call.problem.grads) and call.problem.autograd == "plain" and call.problem.is_dense
+
+
+def no_left_over(call: FirstCall) -> list[Finding]:
+    """A call is right after one on the same tensors with other contents, as with a static cache.
+
+    That shows a mask or K that is cached by identity, and scratch memory that is read before it is written.
+    """
+    caller = Caller(call.caller.setup)  # The kernel has seen none of these tensors.
+    factor = -1 if caller.conventions.precision else -16  # An approximate kernel may carry a scale over on purpose.
+    for name, buffer in caller.inputs.buffers.items():
+        if name == "mask":
+            buffer.fill_(buffer.dtype == torch.bool)  # This shows every key.
+        else:
+            buffer.mul_(factor)
+    with ignoring_exceptions():
+        caller.call(_unwatched(), backward=False)
+    for name, buffer in caller.inputs.buffers.items():
+        buffer.copy_(caller.originals[name])
+    context = "after a call on the same tensors, which were then changed in place"
+    return _judged(call, caller.call(_unwatched(), backward=False), context, "left_over")
+
+
+def second_backward(call: FirstCall) -> list[Finding]:
+    """A backward leaves earlier gradients alone, and with `retain_graph` it can be repeated. It may refuse that."""
+    caller = call.caller
+    if not _has_plain_backward(call):
+        return []
+    with ignoring_exceptions():
+        result = caller.call(_unwatched(), backward=False)
+        # With the negated grad_out, a workspace ends up holding other numbers than the first call returned.
+        grad_out = caller.inputs.buffers["grad_out"].neg_()
+        try:
+            caller.backward(result, retain_graph=True)
+        finally:
+            grad_out.neg_()
+        for name in call.problem.gradients:
+            kept, copy = as_plain_tensor(call.result.outputs[name]), call.outputs[name]
+            if not same(kept.reshape_as(copy), copy):
+                return [Finding("output_overwritten", f"a later backward changed the {name} of this one", tensor=name)]
+        return _judged(call, caller.backward(result), "in a second backward, with retain_graph", "second_backward")
+    return []
+
+
+def inference_mode(call: FirstCall) -> list[Finding]:
+    """The output is right under `torch.inference_mode`, where tensors have no version counter. It may refuse that."""
+    caller, setup, result = call.caller, call.caller.setup, _unwatched()
+    if setup.backend.time_factor > 1:
+        return []  # A library would compile again.
+    problem = in_inference(setup.case).problem
+    with ignoring_exceptions():
+        with as_kernel(result, setup), torch.inference_mode():
+            buffers = {name: buffer.clone() for name, buffer in caller.originals.items()}
+            inputs = inputs_from_buffers(buffers, call.problem, setup.case.placements()).for_inference()
+            setup.backend.run(problem, inputs, setup.guard, result, interleave=False)
+        return _judged(call, result, "in inference mode", "inference_mode")
+    return []
+
+
+def autocast(call: FirstCall) -> list[Finding]:
+    """Under autocast, a user's code is as right as unfused attention in half precision. It may refuse that."""
+    caller, setup, problem = call.caller, call.caller.setup, call.problem
+    is_users_code = not setup.backend.name or setup.guard
+    if not is_users_code or problem.dtype == "fp64" or problem.values != "normal" or problem.data:
+        return []
+    if call.verdict.padding_rows:
+        return []  # Their fill may become -inf in half precision.
+    half, outputs = "fp16" if problem.dtype == "fp16" else "bf16", dict[str, Tensor]()
+    with ignoring_exceptions(), contextlib.suppress(RuntimeError):  # Some devices have no autocast.
+        with torch.autocast(setup.device.type, torch.float16 if half == "fp16" else torch.bfloat16):
+            result = caller.call(_unwatched(), backward=False)
+        if "out" in result.outputs and _has_plain_backward(call):
+            result.outputs |= caller.backward(result).outputs
+        outputs, _ = caller.split_valid_outputs(result)  # Autocast may change the dtype.
+    if all(_is_near(found, call.outputs[name]) for name, found in outputs.items()):
+        return []
+    coarse = replace(caller.conventions, unfused=True, precision=caller.conventions.precision or half)
+    return [in_context(each, "under autocast", "autocast") for each in call.oracle.judge(outputs, coarse).findings]
+
+
+def _is_near(found: Tensor, first: Tensor) -> bool:
+    return bool((found - first).abs().max() <= _AUTOCAST_ERROR * first.abs().max())
+
+
+# A kernel may keep a tensor from inference mode, which is of no use to a backward. So that mode comes last.
+STATE_INVARIANTS = (second_backward, no_left_over, autocast, inference_mode)
