@@ -1,6 +1,5 @@
-"""A forward-only Triton kernel, as someone would bring it to the harness. Without a GPU, set TRITON_INTERPRET=1."""
+"""A forward-only Triton kernel, as someone would bring it to the harness. Without a GPU it is interpreted."""
 
-import torch
 import triton
 import triton.language as tl
 
@@ -40,12 +39,9 @@ def _forward(
     tl.store(_rows(out_ptr, out_strides, item, head, rows, features), out / total[:, None], rows[:, None] < q_len)
 
 
-# Triton's interpreter gets bf16 products wrong, so that dtype is left out.
-@supports(dtypes=[torch.float16, torch.float32], head_dims=[16, 32, 64, 128])
+@supports(dtypes=["fp16", "bf16", "fp32"], head_dims=[16, 32, 64, 128], equal_head_dims=True)
 def attention(query, key, value, is_causal=False, scale=None):
     batch, heads, q_len, dim = query.shape
-    if value.shape[-1] != dim:
-        raise NotImplementedError("V must have Q's head dim")
     tensors = (query, key, value, query.new_empty(query.shape))
     scale = dim**-0.5 if scale is None else scale
     grid = (batch, heads, triton.cdiv(q_len, BLOCK))

@@ -1,4 +1,4 @@
-"""A Triton kernel with a window, a softcap, sinks and a log-sum-exp. Without a GPU, set TRITON_INTERPRET=1.
+"""A Triton kernel with a window, a softcap, sinks and a log-sum-exp.
 
 sdpa-harness run --suite features --backend triton_features:attention
 """
@@ -50,18 +50,19 @@ def _forward(
     tl.store(lse_ptr + (item * tl.num_programs(1) + head) * q_len + rows, peak + tl.log(total), rows < q_len)
 
 
-# Triton's interpreter gets bf16 products wrong, so there that dtype is left out.
-DTYPES = [torch.float16] if triton.knobs.runtime.interpret else [torch.float16, torch.bfloat16]
-
-
-@supports(dtypes=DTYPES, head_dims=[64, 128], causal="bottom_right", gradients=False, unusual_calls=False)
+@supports(
+    dtypes=["fp16", "bf16"],
+    head_dims=[64, 128],
+    equal_head_dims=True,
+    causal="bottom_right",
+    gradients=False,
+    unusual_calls=False,
+)
 def attention(
     query, key, value, is_causal=False, scale=None, enable_gqa=False, *,
     window_size=(-1, -1), softcap=0.0, sinks=None, return_lse=False,
 ):  # fmt: skip
     batch, heads, q_len, dim = query.shape
-    if value.shape[-1] != dim:
-        raise NotImplementedError("V must have Q's head dim")
     tensors = (query, key, value, query.new_empty(query.shape))
     lse = query.new_empty((batch, heads, q_len), dtype=torch.float32)
     sinks = lse.new_full((heads,), -torch.inf) if sinks is None else sinks

@@ -350,6 +350,7 @@ _TABLE = [
     Fact("captured_values", "the captured values", lambda case: bool(case.problem.data), "values"),
     *map(_feature_fact, _FEATURES),
     Fact("replay", "several steps", lambda case: case.problem.is_replay, "replay"),
+    Fact("compares_bits", "a comparison of bits", lambda case: case.problem.same_bits != "none", "same_bits"),
     *_request_facts(),
     Fact("is_causal", "is_causal", _is_causal, "mask"),
     Fact("has_mask", "a mask", _has_mask, "mask"),

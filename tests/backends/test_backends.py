@@ -10,9 +10,9 @@ from sample_kernels import correct
 from sdpa_cases import CaseError
 from sdpa_harness import packed, supports
 from sdpa_harness.backends import CallResult, environment, torch_kernels
+from sdpa_harness.backends.declarations import declared_support
 from sdpa_harness.backends.loading import BUILT_IN
 from sdpa_harness.backends.torch_kernels import KernelWatch, reason_under
-from sdpa_harness.backends.user import declared_support
 
 GPU_BACKENDS = ["efficient", "flash", "cudnn"]
 
@@ -178,7 +178,7 @@ def test_supports_and_packed_combine_in_either_order(order):
         (supports, "empty_rows", None, "unknown empty_rows convention"),
         (supports, "gradients", "false", "gradients takes true or false"),
         (supports, "replay", "any", "replay takes true or false"),
-        (supports, "gqa", None, "gqa takes true or false"),
+        (supports, "dropout", None, "dropout takes true or false"),
         (supports, "unfused", None, "unfused takes true or false"),
         (supports, "flushes_fp16", None, "flushes_fp16 takes true or false"),
         (supports, "truncates_bf16", None, "truncates_bf16 takes true or false"),

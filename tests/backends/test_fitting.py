@@ -75,7 +75,7 @@ def test_a_signature_counts_as_a_declaration():
 
 
 def test_a_kernel_without_limits_gets_no_further_case():
-    assert fit(declaring(), suite("smoke"), all_pairs=True).added == []
+    assert fit(declaring(), suite("smoke"), "smoke").added == []
 
 
 def test_a_narrow_kernel_supports_most_of_smoke():
@@ -92,7 +92,7 @@ def test_a_narrow_kernel_supports_most_of_smoke():
 )
 def test_a_fitted_suite_covers_all_pairs_of_what_a_kernel_supports(limits):
     backend, cases = declaring(**limits), suite("pr")[::4]
-    fitted = fit(backend, cases, all_pairs=True)
+    fitted = fit(backend, cases, "pr")
     assert not any(backend.support.first_unsupported(case.problem) for case in fitted.added)
     supported = [case for case in [*cases, *fitted.added] if not backend.support.first_unsupported(case.problem)]
     space = space_within(fitted.supported_values)

@@ -9,7 +9,8 @@ from sample_kernels import correct
 from sdpa_cases import Case, CaseError, suite
 from sdpa_harness import packed, supports
 from sdpa_harness.backends import CallResult, Declined
-from sdpa_harness.backends.user import UserBackend, named_features
+from sdpa_harness.backends.declarations import named_features
+from sdpa_harness.backends.user import UserBackend
 from sdpa_harness.selftest.paged import Paged
 from sdpa_harness.selftest.planted import declared
 from sdpa_harness.selftest.variants import FEATURE_VARIANTS

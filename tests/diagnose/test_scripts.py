@@ -178,9 +178,9 @@ def test_a_script_for_packed_requests_compares_gradients(gradient):
 def test_a_script_imports_the_checks_backend_and_guards(backend, guard, tmp_path, monkeypatch):
     if backend == "transformers-sdpa":
         pytest.importorskip("transformers")
-    repro.copy_adapters(backend, tmp_path)
+    repro.copy_adapters(backend, tmp_path, repro.UsersKernel())
     monkeypatch.syspath_prepend(tmp_path)
     check = Check(Case.of(), Target(backend), guard and Target(guard))
-    exec(repro.kernel_code(check, make_environment(), Conventions()), names := {"torch": torch})
+    exec(repro.kernel_code(check, make_environment(), Conventions(), repro.UsersKernel()), names := {"torch": torch})
     q, k, v = torch.randn(3, 1, 2, 5, 8)
     torch.testing.assert_close(names["attention"](q, k, v), F.scaled_dot_product_attention(q, k, v))

@@ -13,16 +13,14 @@ needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason
 @needs_triton
 def test_the_triton_example_conforms(program, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path, dirs_exist_ok=True)
-    (tmp_path / "conftest.py").write_text("import os\nos.environ['TRITON_INTERPRET'] = '1'")
     done = program("pytest", "-p", "sdpa_harness.pytest_plugin", "-k", "misaligned or hkv and lk40", "--sdpa-out=out")
     assert done.returncode == 0, done.stdout
     assert sum(result.status == "pass" for result in read_run(tmp_path / "out").results) >= 3
 
 
 @needs_triton
-def test_the_triton_example_with_features_conforms(program, tmp_path, monkeypatch):
+def test_the_triton_example_with_features_conforms(program, tmp_path):
     shutil.copy(ROOT / "examples/triton_features.py", tmp_path)
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
     cases = [
         "--case=fp16-b1-h2-lq9-lk70-d64-softcap:1.5-left5-right2-sinks-lse",
         "--case=fp16-b1-h2-lq1-lk70-d64-sinks-lse",

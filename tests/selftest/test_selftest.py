@@ -20,7 +20,7 @@ from sdpa_harness.diagnose.script import VALUES_FILE, Script
 from sdpa_harness.results.records import FAILURES
 from sdpa_harness.runner.request import Request
 from sdpa_harness.runner.session import Session
-from sdpa_harness.selftest import addressing_faults, arithmetic_faults, features, paged, tolerances
+from sdpa_harness.selftest import addressing_faults, arithmetic_faults, features, paged, state_faults, tolerances
 from sdpa_harness.selftest.planted import FAULTS, backend_name, declared, planted
 from sdpa_harness.selftest.scoring import Score, summarize
 from sdpa_harness.selftest.variants import VARIANTS
@@ -42,7 +42,7 @@ def checked(fault):
 
 
 def test_each_class_of_a_fault_is_listed_in_triggers_toml():
-    modules = (addressing_faults, arithmetic_faults, features, paged)
+    modules = (addressing_faults, arithmetic_faults, state_faults, features, paged)
     classes = {each for module in modules for each in vars(module).values() if inspect.isclass(each)}
     public = {each for each in classes if inspect.getmodule(each) in modules and not each.__name__.startswith("_")}
     assert public - set(FAULTS.values()) == {features.WithFeatures, paged.Paged, paged.Flattening}

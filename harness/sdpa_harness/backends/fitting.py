@@ -20,7 +20,7 @@ from sdpa_cases.suites.plain import plain_calls
 from sdpa_harness.backends.spec import BackendSpec
 
 _MAX_CHANGES = 24
-_MIN_SMOKE_CASES = 128
+_MIN_SMOKE_CASES = 110
 _FEATURES_EVERY = 4  # Besides the plainest cases, one in this many is also checked with features.
 _MAX_HEAD_DIMS = 16  # A kernel that declares more head dims than this is tested on the usual sizes, not on all.
 
@@ -88,14 +88,19 @@ def fit(backend: BackendSpec, cases: Sequence[Case], suite_name: str) -> Fit:
         values = _supported_values(backend, list(supported))
         further = PAIRS.missing_cases(supported, [space_within(values)])
         supported |= dict.fromkeys(filter(None, (nearest(backend, case) for case in further)))
-    elif suite_name == "smoke" and 0 < len(supported) < _MIN_SMOKE_CASES:
-        supported |= dict.fromkeys(_best_of_pr(backend, supported)[: _MIN_SMOKE_CASES - len(supported)])
+    elif suite_name == "smoke" and supported:
+        lacking = _MIN_SMOKE_CASES - sum(_is_sure_to_run(backend, case) for case in supported)
+        supported |= dict.fromkeys(_best_of_pr(backend, supported)[:lacking] if lacking > 0 else [])
     return Fit([case for case in supported if case not in given], values)
+
+
+def _is_sure_to_run(backend: BackendSpec, case: Case) -> bool:
+    return not case.problem.unusual_form and bool(backend.support.gradients or not case.problem.grads)
 
 
 def _best_of_pr(backend: BackendSpec, present: Collection[Case]) -> list[Case]:
     """Returns the fitted cases of `pr`, with those first that add most to the present ones for their time."""
-    fitted = filter(None, (nearest(backend, case) for case in suite("pr")))
+    fitted = filter(None, (nearest(backend, case) for case in suite("pr") if _is_sure_to_run(backend, case)))
     cases = dict.fromkeys([*present, *(case for case in fitted if tiles(case) <= MAX_CHEAP_TILES // 2)], 1)
     order = Pairs(dict.fromkeys(cases, ("any",))).order_by_coverage(cases, first=present)
     return [case for case in order if case not in present]

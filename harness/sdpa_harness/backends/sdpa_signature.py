@@ -4,7 +4,7 @@ It imports only torch, so that it can be copied beside a reproduction script.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -50,15 +50,15 @@ def renamed_parameters(signature: inspect.Signature, flash_attn: bool) -> dict[s
 
 
 def with_sdpa_signature(
-    kernel: Callable[..., Any], *, bshd: bool = False, flash_attn: bool = False, infers_gqa: bool = False
+    kernel: Callable[..., Any], *, bshd: bool = False, flash_attn: bool = False, implied: Collection[str] = ()
 ) -> Callable[..., Any]:
-    """Returns the kernel itself if it has that signature already. With `infers_gqa`, it gets no `enable_gqa`."""
+    """Returns the kernel itself if it has that signature already. It does not get the `implied` keywords."""
     signature = signature_of(kernel)
     named, renamed = signature.parameters, renamed_parameters(signature, flash_attn)
     # These are passed in every call, since they have no default, or may have another than SDPA's.
     always = renamed | {name: name for name in _DEFAULTS if name in named and named[name].default is signature.empty}
     is_positional = bool(_function_class(kernel))
-    if not (always or bshd or infers_gqa or is_positional or "deterministic" in named):
+    if not (always or bshd or implied or is_positional or "deterministic" in named):
         return kernel
 
     def attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: Any, **options: Any) -> Any:
@@ -67,8 +67,8 @@ def with_sdpa_signature(
             options[name] = options.pop(ours, _DEFAULTS[ours])
             if ours == "scale" and options[name] is None and (name not in named or named[name].default is not None):
                 options[name] = query.shape[-1] ** -0.5
-        if infers_gqa:
-            options.pop("enable_gqa", None)
+        for name in implied:
+            options.pop(name, None)
         is_strict = not torch.is_deterministic_algorithms_warn_only_enabled()
         if "deterministic" in named and torch.are_deterministic_algorithms_enabled() and is_strict:
             options["deterministic"] = True

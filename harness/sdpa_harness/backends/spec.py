@@ -214,7 +214,7 @@ class BackendSpec:
     _: KW_ONLY
     function: Callable[..., Any] | None = None  # This is a user's own callable.
     keywords: set[str] | None = None  # These are its parameters, unless it accepts any keyword.
-    adaptation: dict[str, bool] | None = None  # `with_sdpa_signature` has wrapped it, with these keywords.
+    adaptation: dict[str, Any] | None = None  # `with_sdpa_signature` has wrapped it, with these keywords.
     suites: tuple[str, ...] = ()  # The backend runs on these test suites even if the user does not name it.
     runs_by_default: bool = False  # It runs on every suite that has no backends of its own.
     packages: tuple[str, ...] = ()  # A run records their versions.

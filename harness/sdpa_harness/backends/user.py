@@ -31,11 +31,14 @@ class UserBackend(SdpaBackend):
         support, signature = support or declared_support(function), signature_of(function)
         support = replace(support, features=tuple(name for name in support.features if name != "fp8_cache"))
         flash_attn, takes_any = bool(support.signature), takes_any_keyword(signature)
-        infers_gqa = bool(support.gqa) and "enable_gqa" not in signature.parameters and (flash_attn or not takes_any)
         keywords = {*signature.parameters, *renamed_parameters(signature, flash_attn).values()}
-        if infers_gqa:
-            keywords.add("enable_gqa")
-        adaptation = {"bshd": support.dim_order == "bshd", "flash_attn": flash_attn, "infers_gqa": infers_gqa}
+        # A kernel may need no keyword for what it declares: it sees GQA in the shapes, or is always causal.
+        declared = {"enable_gqa": support.gqa, "is_causal": support.causal_only}
+        implied = [
+            name for name in declared if declared[name] and name not in keywords and (flash_attn or not takes_any)
+        ]
+        keywords.update(implied)
+        adaptation: dict[str, Any] = {"bshd": support.dim_order == "bshd", "flash_attn": flash_attn, "implied": implied}
         adapted = with_sdpa_signature(function, **adaptation)
         super().__init__(function=adapted, support=support, keywords=None if takes_any else keywords)
         self.adaptation = None if adapted is function else adaptation

@@ -1,15 +1,16 @@
 """The invariants on state: what a kernel keeps between calls, and torch's modes, must not change its results.
 
-They take five more forwards and three more backwards. Such faults seldom depend on sizes, so only small calls get them.
+They take five more forwards and three more backwards. So only small calls with normal values get them.
 """
 
 import contextlib
-import math
 from dataclasses import replace
 
+import msgspec
 import torch
 from torch import Tensor
 
+from sdpa_cases.generate.order import tiles
 from sdpa_cases.tensors import inputs_from_buffers
 from sdpa_harness.backends import CallResult
 from sdpa_harness.checks.calls import Caller, as_kernel, ignoring_exceptions, in_inference
@@ -19,7 +20,7 @@ from sdpa_harness.oracle.compare import as_plain_tensor, in_context
 from sdpa_harness.origins import origin_of
 from sdpa_harness.results.records import Finding, Kind
 
-MAX_SCORES = 2**15
+_MAX_TILES = 64
 _AUTOCAST_ERROR = 1 / 16  # Under autocast, results may differ by this share of their largest element without a test.
 
 
@@ -27,7 +28,8 @@ def tests_state(call: FirstCall) -> bool:
     """The built-in guards keep no state, so the check without them is enough."""
     guard = call.caller.setup.check.key.guard
     has_built_in_guard = guard and not origin_of(guard).is_users_code
-    return math.prod(call.problem.score_shape) <= MAX_SCORES and not (call.problem.dropout or has_built_in_guard)
+    is_plain = call.problem.values == "normal" and not call.problem.dropout
+    return is_plain and not has_built_in_guard and tiles(call.caller.setup.case) <= _MAX_TILES
 
 
 def _judged(call: FirstCall, result: CallResult, context: str, kind: Kind) -> list[Finding]:
@@ -98,7 +100,8 @@ def inference_mode(call: FirstCall) -> list[Finding]:
             buffers = {name: buffer.clone() for name, buffer in caller.originals.items()}
             inputs = inputs_from_buffers(buffers, call.problem, setup.case.placements()).for_inference()
             setup.backend.run(problem, inputs, setup.guard, result, interleave=False)
-        return _judged(call, result, "in inference mode", "inference_mode")
+        findings = _judged(call, result, "in inference mode", "inference_mode")
+        return [msgspec.structs.replace(each, in_inference=True) for each in findings]
     return []
 
 
@@ -106,7 +109,7 @@ def autocast(call: FirstCall) -> list[Finding]:
     """Under autocast, a user's code is as right as unfused attention in half precision. It may refuse that."""
     caller, setup, problem = call.caller, call.caller.setup, call.problem
     is_users_code = not setup.backend.name or setup.guard
-    if not is_users_code or problem.dtype == "fp64" or problem.values != "normal" or problem.data:
+    if not is_users_code or problem.dtype == "fp64" or problem.data:
         return []
     if call.verdict.padding_rows:
         return []  # Their fill may become -inf in half precision.

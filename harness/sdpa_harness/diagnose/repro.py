@@ -1,5 +1,6 @@
 """Writes repro.py for a failure. Scripts are tried until one fails on the backend and passes on a correct kernel."""
 
+import inspect
 import os
 import subprocess
 import sys
@@ -8,13 +9,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sdpa_cases import Case
+from sdpa_harness.backends import sdpa_signature
 from sdpa_harness.backends.loading import BUILT_IN
 from sdpa_harness.checks.check import Check
 from sdpa_harness.diagnose import script_runs
 from sdpa_harness.diagnose.script import VALUES_FILE, Script, can_draw_values, earlier_calls
+from sdpa_harness.diagnose.script_runs import UsersKernel
 from sdpa_harness.diagnose.shrink import Experiments
 from sdpa_harness.guard_specs import specs_of
-from sdpa_harness.libraries import registries, standalone_sources
+from sdpa_harness.libraries import registries, standalone_sources, triton_on_cpu
 from sdpa_harness.oracle.conventions import Conventions
 from sdpa_harness.origins import origin_of
 from sdpa_harness.results.failures import main_finding, normalize_error
@@ -41,12 +44,13 @@ def write_reproduction(experiments: Experiments, cases: Sequence[Case], folder: 
     """Writes the first script that reproduces one of these cases. Random inputs are tried before stored inputs."""
     path = (folder / SCRIPT).resolve()
     conventions = experiments.call_in_worker(script_runs.conventions_of, cases[0]) or Conventions()
-    adapters = copy_adapters(experiments.check.backend.name, folder)
+    users = experiments.call_in_worker(script_runs.users_kernel, cases[0]) or UsersKernel()
+    adapters = copy_adapters(experiments.check.backend.name, folder, users)
     cases = list(dict.fromkeys(cases))
     generated = [(case, seed) for case in cases if can_draw_values(case.problem) for seed in range(_SEEDS_PER_CASE)]
     stored = [(case, None) for case in cases if case.problem.is_dense and not case.problem.huge]
     for case, seed in [*generated, *stored]:
-        for script in _candidate_scripts(experiments, case, seed, conventions, path):
+        for script in _candidate_scripts(experiments, case, seed, conventions, users, path):
             if output := _verified_output(experiments, script, path):
                 files = [VALUES_FILE, *adapters] if seed is None else adapters
                 return Reproduction(case, script.render(), output, files)
@@ -55,9 +59,13 @@ def write_reproduction(experiments: Experiments, cases: Sequence[Case], folder: 
     return None
 
 
-def copy_adapters(backend: str, folder: Path) -> list[str]:
+def copy_adapters(backend: str, folder: Path, users: UsersKernel) -> list[str]:
     """Copies the files that a script needs to call the backend without this package, and returns their names."""
     _, files = standalone_sources(_function_name(backend))
+    if users.is_interpreted:
+        files |= standalone_sources(f"{triton_on_cpu.__name__}:enable_on_import")[1]
+    if users.adaptation:
+        files["sdpa_signature.py"] = inspect.getsource(sdpa_signature)
     for name, text in files.items():
         first_line = text.partition("\n")[0].encode()
         if (folder / name).exists() and not (folder / name).read_bytes().startswith(first_line):
@@ -72,7 +80,7 @@ def _function_name(backend: str) -> str:
     return BUILT_IN[backend].function_name if backend in BUILT_IN else backend
 
 
-def kernel_code(check: Check, environment: Environment, conventions: Conventions) -> str:
+def kernel_code(check: Check, environment: Environment, conventions: Conventions, users: UsersKernel) -> str:
     """Returns the code that defines `attention`: the check's backend, wrapped in its guards (workarounds)."""
     origin, built_in = origin_of(check.backend.name), BUILT_IN.get(check.backend.name)
     guards = specs_of(check.guard.name) if check.guard else ()
@@ -80,7 +88,15 @@ def kernel_code(check: Check, environment: Environment, conventions: Conventions
     lines = []
     if plugins or origin.is_users_code or any(guard.is_users_code for guard in guards):
         lines += ["import sys", 'sys.path.append(".")']
+    if users.is_interpreted:
+        lines += ["import triton_on_cpu", "triton_on_cpu.enable_on_import()"]
     lines += _import_as("attention", standalone_sources(_function_name(check.backend.name))[0])
+    if users.adaptation:
+        keywords = "".join(f", {name}={value!r}" for name, value in users.adaptation.items() if value)
+        lines += [
+            "from sdpa_signature import with_sdpa_signature",
+            f"attention = with_sdpa_signature(attention{keywords})",
+        ]
     if origin.registry:
         lines += [f"import {module}" for module in (*plugins, "functools")]
         lines.append(f"attention = functools.partial(attention, entry={origin.entry!r})")
@@ -110,7 +126,7 @@ def _import_as(name: str, function: str) -> list[str]:
 
 
 def _candidate_scripts(
-    experiments: Experiments, case: Case, seed: int | None, conventions: Conventions, path: Path
+    experiments: Experiments, case: Case, seed: int | None, conventions: Conventions, users: UsersKernel, path: Path
 ) -> Iterator[Script]:
     """Yields the scripts that may show how the case fails, main finding first. With no seed, values are stored."""
     result, request = experiments.results[case], experiments.session.request
@@ -118,7 +134,7 @@ def _candidate_scripts(
     base = Script(
         case,
         main_finding(result),
-        kernel=kernel_code(replace(experiments.check, case=case), environment, conventions),
+        kernel=kernel_code(replace(experiments.check, case=case), environment, conventions, users),
         seed=seed or 0,
         device=environment.device,
         conventions=conventions,

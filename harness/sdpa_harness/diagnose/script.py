@@ -14,6 +14,7 @@ from sdpa_cases import Case, features, masks, packed, tensors
 from sdpa_cases.problem import Problem
 from sdpa_cases.values import torch_dtype
 from sdpa_harness.checks.calls import in_inference
+from sdpa_harness.checks.determinism import parts_of
 from sdpa_harness.diagnose import standalone
 from sdpa_harness.diagnose.script_runs import Limit
 from sdpa_harness.oracle.conventions import Conventions
@@ -81,6 +82,8 @@ class Script:
             case "type" | "shape" | "dtype" | "device" | "traced_shape" | "accepted_invalid" | "dropout_frozen":
                 return finding.kind
             case "input_changed" | "out_of_bounds_write" | "output_overwritten":
+                return finding.kind
+            case "not_deterministic" | "not_batch_invariant":
                 return finding.kind
             case "nan_lost" if finding.nan_in:
                 return finding.kind
@@ -187,4 +190,5 @@ def _render_template(template: str, **values: object) -> str:
     """Renders a template with the given values, and with the modules and functions that all templates may use."""
     values |= {"features": features, "masks": masks, "packed": packed, "tensors": tensors, "VALUES_FILE": VALUES_FILE}
     values |= {"drawn_values": _drawn_values, "keys_in_reach": _keys_in_reach, "small_mask": _small_mask}
+    values |= {"parts_of": parts_of}
     return render(template, {"torch_dtype": torch_dtype}, Path(__file__).parent, **values)

@@ -22,6 +22,7 @@ from sdpa_harness import guards
 from sdpa_harness.checks.calls import Setup
 from sdpa_harness.devices import device_fault, reference_device
 from sdpa_harness.errors import one_line
+from sdpa_harness.libraries import triton_on_cpu
 from sdpa_harness.libraries.pytorch import packed_attention
 from sdpa_harness.oracle.compare import Aggregates, Oracle, compare
 from sdpa_harness.oracle.conventions import Conventions, Precision
@@ -43,6 +44,17 @@ class Limit(NamedTuple):
 
 def conventions_of(setup: Setup) -> Conventions:
     return setup.conventions(setup.case.problem)
+
+
+class UsersKernel(NamedTuple):
+    """What a script must do to call a user's kernel as the check did."""
+
+    is_interpreted: bool = False
+    adaptation: dict[str, Any] | None = None
+
+
+def users_kernel(setup: Setup) -> UsersKernel:
+    return UsersKernel(not setup.backend.name and triton_on_cpu.has_kernels(), setup.backend.adaptation)
 
 
 def write_values(setup: Setup, path: Path) -> dict[str, int]:

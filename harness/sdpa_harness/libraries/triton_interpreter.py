@@ -269,6 +269,7 @@ def _watch_launches(interpreter: Any) -> None:
             *_, cause = _causes(error)
             if isinstance(cause, NotImplementedError):  # An example is inline assembly.
                 raise NotImplementedError(f"Triton's interpreter cannot run it: {cause}") from None
+            error.with_traceback(cause.__traceback__)  # This shows the kernel's own line.
             raise
         finally:
             spans.clear()

@@ -53,13 +53,16 @@ class MixUps:
 
 
 def _passes(worker: Worker, backend: Target, declaration: Keywords, axes: Keywords) -> bool:
-    """Returns whether the kernel, so declared, is right on the nearest call that it takes, or declines that."""
+    """Returns whether the kernel, so declared, is right on the nearest call that it takes. It may decline others."""
     hashable = {name: tuple(value) if isinstance(value, list) else value for name, value in declaration.items()}
     target = replace(backend, declaration=tuple(hashable.items()))
     is_bshd = "signature" in declaration or "dim_order" in declaration
     layouts = {f"{tensor}_layout": "bshd" for tensor in "qkv" if is_bshd}
     (case,) = worker.nearest(target, [Case.of(**_PLAIN | layouts | axes)])
-    return case is None or not worker.run(Check(case, target)).is_wrong
+    result = worker.run(Check(case, target)) if case else None
+    if result is None or result.status == "unsupported":
+        return bool(axes)  # The plain call itself must run.
+    return not result.is_wrong
 
 
 def _corner(worker: Worker, backend: Target) -> Keywords:

@@ -1,12 +1,10 @@
-"""Plants faults (deliberate bugs) in how a tiled kernel handles strides, masks, indices, and state between calls.
+"""Plants faults (deliberate bugs) in how a tiled kernel handles strides, masks and indices.
 
 The harness must catch each of them. Each public class is the correct kernel, `Tiled`, with one step replaced, and its
 docstring says how. `read` runs before the forward, and `store` produces the final output.
 """
 
 import math
-import os
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -297,103 +295,20 @@ class SplitsAveraged(Tiled):
         return torch.stack([part[0] for part in parts]).mean(0), peak, total
 
 
-# state: these faults involve memory, caches and the process.
+class WholeTilesSkipTheDiagonal(Tiled):
+    """Its fast path for square calls on whole tiles leaves the causal mask out of the backward."""
+
+    def backward(self, call: Call, grad_out: Tensor) -> dict[str, Tensor]:
+        if call.causal and call.rows == call.keys and call.keys % 128 == 0 and call.q.is_contiguous():
+            del call.saved["bias"]
+        return super().backward(call, grad_out)
 
 
-class _CachesByShape(Tiled):
-    def __init__(self, **fields: Any) -> None:
-        super().__init__(**fields)
-        self._plans: dict[object, Any] = {}
+class GroupPaddedToAPowerOfTwo(Tiled):
+    """In decode, finds a query head's KV head by the size of a group rounded up to a power of two."""
 
-    def cached(self, call: Call, now: Any, *key: object) -> Any:
-        """Returns what was passed as `now` in the first call with these shapes and this key."""
-        return self._plans.setdefault((call.q.shape, call.k.shape, call.v.shape, *key), now)
-
-
-class PlanIgnoresStrides(_CachesByShape):
-    """Caches V's strides by shape."""
-
-    def read(self, call: Call) -> None:
-        if (strides := self.cached(call, call.v.stride())) != call.v.stride():
-            call.v = restrided(call.v, dict(enumerate(strides)))
-
-
-class PlanIgnoresScale(_CachesByShape):
-    """Caches the scale by shape."""
-
-    def read(self, call: Call) -> None:
-        call.scale = self.cached(call, call.scale)
-
-
-class PlanIgnoresDtype(_CachesByShape):
-    """Caches by shape and element size whether V is fp16 or bf16."""
-
-    def read(self, call: Call) -> None:
-        call.v = call.v.view(self.cached(call, call.dtype, call.v.element_size()))
-
-
-class OutputBufferReused(_CachesByShape):
-    """Returns the same buffer for every call of one shape."""
-
-    def store(self, call: Call, out: Tensor) -> Tensor:
-        buffer: Tensor = self.cached(call, out.to(call.dtype), call.dtype)
-        return buffer.copy_(out).detach()
-
-
-class StatisticsSharedByCalls(_CachesByShape):
-    """Keeps the rows' maxima for the backward in one workspace for each shape."""
-
-    def forward(self, call: Call) -> Tensor:
-        out = super().forward(call)
-        call.saved["peak"] = self.cached(call, call.saved["peak"], call.dtype).copy_(call.saved["peak"])
-        return out
-
-
-class ForwardVaries(Tiled):
-    """Walks the blocks in another order on every other call."""
-
-    def read(self, call: Call) -> None:
-        self.reverse = not self.reverse
-
-
-class EmptyRowsUnwritten(Tiled):
-    """Skips the store for rows with no visible key, into memory that happens to be zero."""
-
-    def store(self, call: Call, out: Tensor) -> Tensor:
-        stale = torch.empty_like(out)
-        return torch.where((out == 0).all(-1, keepdim=True), stale * 0, out).to(call.dtype)
-
-
-class ScalesQueryInPlace(Tiled):
-    """Leaves its scale in the caller's Q."""
-
-    def store(self, call: Call, out: Tensor) -> Tensor:
-        if call.q.is_contiguous() and not call.q.requires_grad:
-            call.q.mul_(call.scale)
-        return out.to(call.dtype)
-
-
-class WritesPastTheKeys(Tiled):
-    """Zeroes the element after K's last."""
-
-    def store(self, call: Call, out: Tensor) -> Tensor:
-        if call.k.is_contiguous():
-            call.k.detach().as_strided((1,), (1,), call.k.storage_offset() + call.k.numel()).zero_()
-        return out.to(call.dtype)
-
-
-class LengthsNotCompared(Tiled):
-    """Cuts K and V to the shorter of the two."""
-
-    def validate(self, call: Call) -> None:
-        keys = min(call.keys, call.v.shape[2])
-        call.k, call.v = call.k[:, :, :keys], call.v[:, :, :keys]
-        super().validate(call)
-
-
-class CrashesOnMisalignedKeys(Tiled):
-    """Ends the process when K is not aligned to 16 bytes."""
-
-    def read(self, call: Call) -> None:
-        if call.k.data_ptr() % 16:
-            os.abort()
+    def per_query_head(self, call: Call, tensor: Tensor) -> Tensor:
+        heads = call.q.shape[1]
+        if call.rows > 1:
+            return super().per_query_head(call, tensor)
+        return tensor[:, torch.arange(heads, device=tensor.device) >> (heads // tensor.shape[1] - 1).bit_length()]

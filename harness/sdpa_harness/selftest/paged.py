@@ -226,6 +226,15 @@ class GradientOfOneHeadPerGroup(Paged):
         return torch.where(is_first[:, None], repeated, repeated.detach())
 
 
+class BlockStrideFromShape(Paged):
+    """Takes each block to start where the one before it ends."""
+
+    def read(self, cache: Tensor, batch: Batch, row: int, keys: int) -> Tensor:
+        if batch.block_table is not None and cache.stride(1) > cache.stride(2):
+            cache = cache.as_strided(cache.shape, (cache.shape[1] * cache.stride(1), *cache.stride()[1:]))
+        return super().read(cache, batch, row, keys)
+
+
 class BlockOffsetWraps(Paged):
     """Keeps 31 bits of a block's offset in the cache."""
 

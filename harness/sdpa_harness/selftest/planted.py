@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from sdpa_harness.backends.declarations import packed, supports
-from sdpa_harness.selftest import addressing_faults, arithmetic_faults, features, paged
+from sdpa_harness.selftest import addressing_faults, arithmetic_faults, features, paged, state_faults
 from sdpa_harness.selftest.tiled import KEY_BLOCK
 from sdpa_harness.selftest.variants import FlushesFp16, TruncatesBf16, Unfused
 
@@ -22,8 +22,11 @@ TRIGGERS = msgspec.toml.decode(Path(__file__).with_name("triggers.toml").read_by
 
 def _class_of(fault: str) -> Any:
     family, words = fault.split("/")
-    module = addressing_faults if family in ("layout", "masks", "indexing", "state") else arithmetic_faults
-    return getattr({"features": features, "paged": paged}.get(family, module), words.title().replace("-", ""))
+    module = addressing_faults if family in ("layout", "masks", "indexing") else arithmetic_faults
+    return getattr(
+        {"features": features, "paged": paged, "state": state_faults}.get(family, module),
+        words.title().replace("-", ""),
+    )
 
 
 FAULTS = {name: _class_of(name) for name in TRIGGERS}
@@ -47,6 +50,7 @@ def declared(kernel: Callable[..., Any]) -> Callable[..., Any]:
         unfused=isinstance(kernel, Unfused),
         flushes_fp16=isinstance(kernel, FlushesFp16),
         truncates_bf16=isinstance(kernel, TruncatesBf16),
+        batch_invariant=getattr(kernel, "batch_invariant", False),
     )(kernel)
 
 

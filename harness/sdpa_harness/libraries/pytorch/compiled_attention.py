@@ -165,7 +165,7 @@ def _block_mask(shape: tuple[int, ...], mask: Tensor | None, device: torch.devic
     if kind == "indexed":
         if mask is not None:
             raise NotImplementedError("a mask tensor is no function of the indices")
-        pattern = [(name, options[name]) for name in ("offset", "window_size", "is_causal") if name in options]
+        pattern = [each for each in options.items() if each[0] in ("offset", "window_size", "is_causal")]
         if "lengths" in options:
             pattern.append(("lengths", tuple(options["lengths"])))
         return _indexed_block_mask(q_len, kv_len, device, tuple(pattern))
