@@ -41,3 +41,9 @@ def half_only(query, key, value, **options):
     assert query.dtype == torch.float16
     assert {query.shape[-1], value.shape[-1]} <= {64, 128}
     return torch.nn.functional.scaled_dot_product_attention(query, key, value, **options)
+
+
+def flash_attn_func(q, k, v, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None):
+    features = {"window_size": window_size, "softcap": softcap, "alibi_slopes": alibi_slopes}
+    tensors = (each.transpose(1, 2) for each in (q, k, v))
+    return bottom_right(*tensors, is_causal=causal, scale=softmax_scale, **features).transpose(1, 2)

@@ -125,7 +125,8 @@ LISTS = {
     "formats.md#a-check": lambda: fields(records.Result),
     "formats.md#a-finding": lambda: fields(records.Finding),
     "verdict.md#findings verdict.md#invariants verdict.md#dropout verdict.md#failures-that-depend-on-an-earlier-call "
-    "decode.md#replay": lambda: records.FINDING_KINDS,
+    "verdict.md#state verdict.md#promises decode.md#replay": lambda: records.FINDING_KINDS,
+    "verdict.md#determinism-and-batch-invariance": lambda: choices("same_bits"),
     "running.md#backends libraries.md#onnx-xla-and-compiled-attention decode.md#backends flash-attn.md#backends "
     "pallas.md#backends": lambda: BACKENDS,
 }

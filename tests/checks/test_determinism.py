@@ -1,0 +1,136 @@
+import itertools
+
+import pytest
+import torch
+
+from builders import accept, check_here, judge, kinds, make_result, make_run, review
+from sample_kernels import correct
+from sdpa_cases import Case, CaseError, suite
+from sdpa_harness import packed, supports
+from sdpa_harness.results.judge import Change
+from sdpa_harness.selftest.paged import Paged
+
+BACKWARD = {"same_bits": "backward", "grads": "qkv"}
+PROMPT = {"batch": 1, "q_len": 16, "causal": True}
+COMPARISONS = {
+    "batch": ({"same_bits": "batch"}, lambda q, k, mask: len(q) == 1),
+    "mask": ({"same_bits": "padded", "mask": "padding", "mask_shape": "b11k"}, lambda q, k, mask: mask is None),
+    "tokens": ({"same_bits": "padded", **PROMPT}, lambda q, k, mask: k.shape[2] < 16),
+    "decode": ({"same_bits": "decode", **PROMPT}, lambda q, k, mask: q.shape[2] == 1),
+}
+
+
+def one_step_up(tensor):
+    return tensor + (tensor.detach().nextafter(2 * tensor.detach()) - tensor.detach())
+
+
+def invariant_unless(differs):
+    """Rounding from float64 hides the order of the sums."""
+
+    def kernel(query, key, value, attn_mask=None, is_causal=False):
+        out = correct(query.double(), key.double(), value.double(), attn_mask, is_causal=is_causal).to(query.dtype)
+        return one_step_up(out) if differs(query, key, attn_mask) else out
+
+    return kernel
+
+
+@pytest.mark.parametrize("name", COMPARISONS)
+def test_other_bits_are_recorded_and_fail_only_a_kernel_that_has_promised_the_same(name):
+    axes, differs = COMPARISONS[name]
+    promised = supports(batch_invariant=True)
+    same = check_here(promised(invariant_unless(lambda *_: False)), **axes)
+    silent, broken = (
+        check_here(invariant_unless(differs), **axes),
+        check_here(promised(invariant_unless(differs)), **axes),
+    )
+    assert (same.status, same.same_bits) == ("pass", True)
+    assert (silent.status, silent.same_bits) == ("pass", False)
+    assert (kinds(broken), broken.same_bits) == ({("not_batch_invariant", "out")}, False)
+
+
+def varying_backward(is_careful):
+    calls = itertools.count()
+
+    def kernel(query, key, value, deterministic=False):
+        if query.requires_grad and not is_careful(deterministic) and next(calls) % 2:
+            query = query.view_as(query)
+            query.register_hook(one_step_up)
+        return correct(query, key, value)
+
+    return kernel
+
+
+def refuses(deterministic):
+    if deterministic:
+        raise RuntimeError("it has no deterministic implementation")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "status", "same_bits"),
+    [
+        (varying_backward(lambda deterministic: deterministic), "pass", True),
+        (varying_backward(lambda deterministic: False), "fail", False),
+        (supports(deterministic=False)(varying_backward(lambda deterministic: False)), "pass", False),
+        (varying_backward(refuses), "pass", None),
+        ("cpu", "pass", True),
+    ],
+)
+def test_accepting_strict_mode_is_a_promise(kernel, status, same_bits):
+    result = check_here(kernel, **BACKWARD)
+    assert (result.status, result.same_bits) == (status, same_bits)
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_the_path_of_strict_mode_is_judged():
+    def kernel(query, key, value, deterministic=False):
+        return correct(query, key, value + deterministic * (value - value.detach()))
+
+    assert "in strict deterministic mode: dv" in check_here(kernel, **BACKWARD).findings[0].message
+
+
+def test_a_kernel_that_does_not_decode_gives_no_answer():
+    kernel = supports(equal_lengths=True, batch_invariant=True)(invariant_unless(lambda *_: False))
+    result = check_here(kernel, same_bits="decode", **PROMPT)
+    assert (result.status, result.same_bits) == ("pass", None)
+
+
+class _SplitsByTheLongest(Paged):
+    def __call__(self, query, key, value, out, batch):
+        super().__call__(query, key, value, out, batch)
+        out.copy_(one_step_up(out) if batch.max_keys > 30 else out)
+
+
+@pytest.mark.parametrize(
+    "axes",
+    [{"same_bits": "batch", "requests": "1x40.1x20"}, {"same_bits": "padded", "requests": "1x20", "host_excess": 20}],
+)
+def test_packed_requests_are_compared_too(axes):
+    assert check_here(packed()(Paged()), block=16, **axes).same_bits is True
+    assert check_here(packed()(_SplitsByTheLongest()), block=16, **axes).same_bits is False
+
+
+@pytest.mark.parametrize("name", ["smoke", "decode"])
+def test_a_suite_asks_all_four_questions_at_lengths_that_kernels_split(name):
+    asked = {case.problem.same_bits for case in suite(name) if case.problem.kv_len > 256}
+    assert asked == {"none", "backward", "batch", "padded", "decode"}
+
+
+@pytest.mark.parametrize(
+    "axes", [{"same_bits": "backward"}, {"same_bits": "batch", "batch": 1}, {"same_bits": "decode"}]
+)
+def test_a_case_that_cannot_answer_is_refused(axes):
+    with pytest.raises(CaseError, match=r"same_bits \w+ needs"):
+        Case.of(**axes)
+
+
+def test_the_table_is_reported_and_kept_in_the_baseline(tmp_path):
+    backward, batch = Case.of(**BACKWARD).id, Case.of(same_bits="batch").id
+
+    def run(is_invariant):
+        answers = [make_result(case=backward, same_bits=True), make_result(case=batch, same_bits=is_invariant)]
+        return make_run(*answers, make_result(case=batch, backend="math", same_bits=True))
+
+    (table,) = [each for each in review(run(False)).sections if each.title.startswith("Determinism")]
+    assert table.rows == [["cpu", "yes", "no (fp32)", "-", "-"], ["math", "-", "yes", "-", "-"]]
+    judgement = judge(run(False), accept(run(True), tmp_path))
+    assert (judgement.changes, judgement.outcome.exit_code) == ({Change.DETERMINISM: 1}, 0)
