@@ -1,12 +1,11 @@
 """Makes Triton's interpreter compute what its compiler would, so that GPU kernels run unedited on a CPU.
 
-It patches the internals of Triton 3.9. Call `enable` before the first kernel is imported.
+It patches the internals of Triton 3.3 to 3.9. Call `enable` before the first kernel is imported.
 """
 
 import builtins
 import copy
 import ctypes
-import dataclasses
 import functools
 import inspect
 import os
@@ -45,7 +44,8 @@ def _compute_in_bfloat16(interpreter: Any, tl: Any) -> None:
     Each operation gets its operands in float32, and its result is rounded once.
     """
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
-    cast, atomic, reduce = builder.cast_impl, builder.create_atomic_rmw, interpreter.ReduceScanOpInterface.apply
+    reductions = interpreter.ReduceScanOpInterface
+    cast, atomic, reduce = builder.cast_impl, builder.create_atomic_rmw, reductions.apply
 
     def is_bf16(x: Any) -> bool:
         return isinstance(x, handle) and x.dtype.scalar.is_bf16()
@@ -86,8 +86,9 @@ def _compute_in_bfloat16(interpreter: Any, tl: Any) -> None:
 
     dot = builder.create_dot
     builder.create_dot = lambda self, x, y, *rest: dot(self, widened(x), widened(y), *rest)
+    builder.get_bf16 = lambda self, value: cast_impl(self, self.get_fp32(value), tl.bfloat16)
     builder.cast_impl, builder.create_atomic_rmw = cast_impl, create_atomic_rmw
-    interpreter.ReduceScanOpInterface.apply = apply
+    reductions.apply = apply
     for name in ("unary_op", "binary_op", "ternary_op", "create_fma", "create_erf", "create_rsqrt"):
         setattr(builder, name, in_float32(getattr(builder, name)))
 
@@ -219,14 +220,15 @@ def _take_the_first_configuration() -> None:
 
 def _skip_needless_work(interpreter: Any) -> None:
     """The interpreter patches triton.language anew for each nested call, and prepares assertions that are off."""
-    builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    vars(interpreter.interpreter_builder.options)["sanitize_overflow"] = False
     patch, patched = interpreter._patch_lang, set()
 
     def once(function: Any) -> Any:
         if function.__module__ not in patched:
             patched.add(function.__module__)
             patch(function)
+            # Older releases call int() on an array, which NumPy 2.4 refuses.
+            interpreter.tl.tensor.__index__ = lambda x: int(x.handle.data.item())
         return SimpleNamespace(restore=lambda: None)  # It has nothing to undo.
 
     interpreter._patch_lang = once

@@ -48,7 +48,6 @@ class _AfterTritonImport(importlib.abc.MetaPathFinder):
             execute = spec.loader.exec_module
 
             def execute_and_enable(module: Any) -> None:
-                os.environ["TRITON_INTERPRET"] = "1"
                 execute(module)
                 _enable()
 
@@ -61,6 +60,8 @@ def _package_of(frame: FrameType) -> str:
 
 
 def _enable() -> None:
+    if torch.torch_version.TorchVersion(sys.modules["triton"].__version__) < "3.3":
+        return  # Its interpreter has other internals.
     triton_interpreter.enable()
     _answer_for_the_device()
     from triton.runtime.interpreter import InterpretedFunction
@@ -109,6 +110,7 @@ def _answer_for_the_device() -> None:
         SimpleNamespace(
             get_current_target=lambda: target,
             get_active_torch_device=lambda: torch.device("cpu"),
+            get_benchmarker=lambda: None,
             get_current_device=lambda: 0,
             get_current_stream=lambda device=None: 0,
             utils=SimpleNamespace(get_device_properties=lambda device: limits | {"warpSize": target.warp_size}),
