@@ -198,6 +198,9 @@ def no_window(q, k, v, window_size=(-1, -1), softcap=0.0):
 def only_sdpa(*tensors, **options):
     return F.scaled_dot_product_attention(*tensors, **options)
 
+def hides_nan(*tensors, **options):
+    return only_sdpa(*tensors, **options).nan_to_num()
+
 def spoils_sdpa(*tensors, **options):
     return only_sdpa(*tensors, **options) * float("nan")
 
@@ -253,8 +256,9 @@ def test_so_does_the_test_in_the_readme(run_pytest, their_kernels):
     assert "-left" in done.stdout or "-right" in done.stdout
 
 
-@pytest.mark.parametrize(("kernel", "is_torchs"), [("only_sdpa", True), ("spoils_sdpa", False), ("like_sdpa", False)])
-def test_only_a_function_that_calls_sdpa_shares_its_known_faults(cli_here, their_kernels, tmp_path, kernel, is_torchs):
+@pytest.mark.parametrize("kernel", ["only_sdpa", "spoils_sdpa", "like_sdpa", "hides_nan"])
+def test_only_a_function_that_calls_sdpa_shares_its_known_faults(cli_here, their_kernels, tmp_path, kernel):
+    is_torchs = kernel == "only_sdpa"
     query = torch.ones(1, 1, 32, 16)
     if not F.scaled_dot_product_attention(query, query, query, is_causal=True, scale=0.0).isnan().any():
         pytest.skip("this torch lacks the fault")

@@ -15,7 +15,7 @@ from sdpa_harness.checks.check import Check
 from sdpa_harness.checks.huge import samples
 from sdpa_harness.checks.pipeline import run_check
 from sdpa_harness.results.known_issues import load_known_issues, mark_known
-from sdpa_harness.selftest import addressing_faults, arithmetic_faults
+from sdpa_harness.selftest import addressing_faults, arithmetic_faults, state_faults
 from sdpa_harness.selftest.tiled import Tiled
 from sdpa_harness.targets import Target
 
@@ -52,11 +52,11 @@ WRONG = {
     arithmetic_faults.ProductOverflowsHalf: ["onnxruntime-28195"],
     arithmetic_faults.ScaleIgnored: ["pytorch-174049"],
     arithmetic_faults.ScaleLosesItsSign: ["pytorch-105202"],
-    addressing_faults.EmptyRowsUnwritten: ["vllm-37442"],
-    addressing_faults.LengthsNotCompared: ["pytorch-193728"],
-    addressing_faults.PlanIgnoresDtype: ["flashinfer-4014"],
-    addressing_faults.PlanIgnoresScale: ["flashinfer-4015"],
-    addressing_faults.PlanIgnoresStrides: ["flashinfer-4270"],
+    state_faults.EmptyRowsUnwritten: ["vllm-37442"],
+    state_faults.LengthsNotCompared: ["pytorch-193728"],
+    state_faults.PlanIgnoresDtype: ["flashinfer-4014"],
+    state_faults.PlanIgnoresScale: ["flashinfer-4015"],
+    state_faults.PlanIgnoresStrides: ["flashinfer-4270"],
     wrong.BackwardSwapsHeadsAndRows: ["diffusers-14338"],
     wrong.BatchOffsetsMissing: ["flashinfer-3800"],
     wrong.BiasGradientStoredInHalf: ["jax-32242"],

@@ -145,7 +145,7 @@ def test_a_graph_replays_any_split_and_refutes_a_false_claim():
 
 def test_dense_and_packed_kernels_decline_each_others_cases():
     assert "marked with @sdpa_harness.packed" in check_here("sample_kernels:correct", **UNEVEN).reason
-    assert check_here(packed()(Paged())).reason == "takes only packed requests"
+    assert check_here(packed()(Paged())).reason == "takes only packed requests, as in the suite decode"
 
 
 def test_the_example_kernel_passes_the_example_suite(monkeypatch):

@@ -81,6 +81,33 @@ def test_accepting_strict_mode_is_a_promise(kernel, status, same_bits):
     assert not torch.are_deterministic_algorithms_enabled()
 
 
+def test_flash_attns_signature_includes_its_switch_for_determinism():
+    kernel = varying_backward(lambda deterministic: deterministic)
+
+    @supports(signature="flash_attn", dim_order="bhsd")
+    def wrapper(*tensors, **options):
+        return kernel(*tensors, options.get("deterministic", False))
+
+    result = check_here(wrapper, **BACKWARD)
+    assert (result.status, result.same_bits) == ("pass", True)
+
+
+@pytest.mark.parametrize(
+    ("axes", "is_malformed"),
+    [
+        ({"same_bits": "batch"}, lambda query: True),
+        ({"same_bits": "batch"}, lambda query: len(query) == 1),
+        (BACKWARD, lambda query: torch.get_deterministic_debug_mode() == 2),
+    ],
+)
+def test_a_malformed_output_fails_in_any_of_the_calls(axes, is_malformed):
+    def kernel(query, key, value):
+        return correct(query, key, value).to(torch.float64 if is_malformed(query) else query.dtype)
+
+    result = check_here(kernel, **axes)
+    assert (result.status, kinds(result)) == ("fail", {("dtype", "out")})
+
+
 def test_the_path_of_strict_mode_is_judged():
     def kernel(query, key, value, deterministic=False):
         return correct(query, key, value + deterministic * (value - value.detach()))

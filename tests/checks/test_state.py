@@ -81,6 +81,7 @@ def under_autocast(query):
         (keeps_its_maximum, {}, ("left_over", "out")),
         (wrong_if(under_autocast), {}, ("autocast", "out")),
         (wrong_if(under_autocast), {"dtype": "fp16", **MASKED}, ("autocast", "out")),
+        (lambda *tensors: correct(*tensors).squeeze(0 if under_autocast(0) else ()), {"batch": 1}, ("autocast", "out")),
         (wrong_if(lambda query: torch.is_inference_mode_enabled()), MASKED, ("inference_mode", "out")),
         (wrong_if(torch.is_inference), {}, ("inference_mode", "out")),
     ],
@@ -114,6 +115,18 @@ class _PagedWrongInInferenceMode(Paged):
 def test_a_packed_kernel_is_called_in_inference_mode_too():
     result = check_here(packed()(_PagedWrongInInferenceMode()), requests="1x20", block=16)
     assert kinds(result) == {("inference_mode", "out")}
+
+
+@pytest.mark.parametrize("axes", [{}, {"dtype": "bf16", "cache": "interleaved"}])
+def test_a_packed_kernel_that_caches_its_keys_by_identity_is_found(axes):
+    kept = {}
+
+    @packed()
+    def kernel(query, key, value, out, batch):
+        Paged().prepare(batch)
+        Paged()(query, kept.setdefault(id(key), (key, key.clone()))[1], value, out, batch)
+
+    assert kinds(check_here(kernel, requests="1x20", block=16, **axes)) == {("left_over", "out")}
 
 
 def raises_if(refuses):

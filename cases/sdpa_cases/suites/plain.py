@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 
 from sdpa_cases.case import Case, grid
-from sdpa_cases.suites.families import BSHD, Axes, crossed
+from sdpa_cases.suites.families import BSHD, MODERNBERT, Axes, crossed
 
 
 def plain_calls() -> Iterator[Case]:
-    """Yields contiguous calls on whole tiles, which take a kernel's fast path, and decode with real counts of heads."""
+    """Yields calls on whole tiles, which take a kernel's fast path, two that are not, and decode with real heads."""
     training: Axes = {"batch": 1, "head_dim": 64, "grads": "qkv", "causal": [False, True]}
     yield from grid(**training, dtype="fp16", heads=1, q_len=128)
+    yield Case.of(dtype="fp16", batch=2, heads=3, q_len=70, kv_len=33, head_dim=16, grads="qkv")
+    yield Case.of(**MODERNBERT, dtype="fp16", batch=2, heads=2, q_len=72, head_dim=64, causal=True, grads="qkv")
     yield from grid(**training, dtype="bf16", heads=2, q_len=64)
     yield from grid(**training | {"batch": 2}, **BSHD, grad_out_layout="bshd", dtype="bf16", heads=2, q_len=128)
     yield Case.of(dtype="fp32", batch=2, heads=2, q_len=64, head_dim=32, grads="qkv")

@@ -15,7 +15,17 @@ Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 _SUPPORTS, _PACKED = "_sdpa_harness_supports", "_sdpa_harness_packed"
 _LISTS = ("dtypes", "head_dims", "masks", "block_sizes")
-_OPTIONAL = (*_LISTS, "gqa", "gradients", "unusual_calls", "precision", "causal", "dim_order", "signature")
+_OPTIONAL = (
+    *_LISTS,
+    "gqa",
+    "gradients",
+    "unusual_calls",
+    "precision",
+    "causal",
+    "dim_order",
+    "signature",
+    "equal_head_dims",
+)
 _CHOICES: dict[str, tuple[str, ...]] = {
     "signature": ("flash_attn",),
     "dim_order": ("bhsd", "bshd"),
@@ -23,7 +33,14 @@ _CHOICES: dict[str, tuple[str, ...]] = {
     "dtypes": tuple(DTYPES),
 }
 # flash-attn's signature stands for these declarations, unless others are given.
-_FLASH_ATTN = {"dim_order": "bshd", "causal": "bottom_right", "masks": ("causal",), "gqa": True, "unusual_calls": False}
+_FLASH_ATTN = {
+    "dim_order": "bshd",
+    "causal": "bottom_right",
+    "masks": ("causal",),
+    "gqa": True,
+    "unusual_calls": False,
+    "equal_head_dims": True,
+}
 
 
 def supports(
@@ -32,7 +49,7 @@ def supports(
     dim_order: Literal["bhsd", "bshd"] | None = None,
     dtypes: Collection[object] | None = None,
     head_dims: Collection[int] | None = None,
-    equal_head_dims: bool = False,
+    equal_head_dims: bool | None = None,
     equal_lengths: bool = False,
     length_multiple: int = 1,
     decode_only: bool = False,
@@ -179,7 +196,7 @@ def declared_support(kernel: Callable[..., Any], further: Mapping[str, Any] | No
     fields = {"deterministic": True, **attribute_of(kernel, _SUPPORTS, {}), **attribute_of(kernel, _PACKED, {})}
     fields |= further or {}
     if fields.get("signature"):
-        fields = _FLASH_ATTN | fields | {"equal_head_dims": True}
+        fields = _FLASH_ATTN | fields
     conventions = _conventions(fields)
     return Support(**fields, conventions=conventions, features=named_features(kernel))
 

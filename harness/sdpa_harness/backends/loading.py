@@ -60,8 +60,7 @@ def load_backend(target: Target) -> Backend:
     if library := origin_of(target.name).registry:
         return _library(library).REGISTRY.backend(target.name)  # type: ignore[no-any-return]
     require_name("backend", target.name, [*BUILT_IN, *(f"{library}-NAME" for library in REGISTRIES)])
-    with process_state.garbage_in_new_memory():
-        function = _load_callable("backend", target)
+    function = _load_callable("backend", target)
     support = declared_support(function, dict(target.declaration))
     return PackedBackend.of(function, support) if support.packed else UserBackend(function, support)
 

@@ -166,7 +166,7 @@ class PackedBackend(Backend):
 
     def prepare_static_call(self, problem: Problem, inputs: Inputs, result: CallResult) -> "_PackedStaticCall":
         if not isinstance(problem, PackedProblem):
-            raise Declined("takes only packed requests")
+            raise Declined("takes only packed requests, as in the suite decode")
         self.require_features(problem)
         if unsupported := self.support.first_unsupported(problem):
             raise Declined(f"declares no support for {unsupported}")

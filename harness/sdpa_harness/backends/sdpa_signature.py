@@ -58,7 +58,8 @@ def with_sdpa_signature(
     # These are passed in every call, since they have no default, or may have another than SDPA's.
     always = renamed | {name: name for name in _DEFAULTS if name in named and named[name].default is signature.empty}
     is_positional = bool(_function_class(kernel))
-    if not (always or bshd or implied or is_positional or "deterministic" in named):
+    has_switch = "deterministic" in named or (flash_attn and takes_any_keyword(signature))
+    if not (always or bshd or implied or is_positional or has_switch):
         return kernel
 
     def attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: Any, **options: Any) -> Any:
@@ -70,7 +71,7 @@ def with_sdpa_signature(
         for name in implied:
             options.pop(name, None)
         is_strict = not torch.is_deterministic_algorithms_warn_only_enabled()
-        if "deterministic" in named and torch.are_deterministic_algorithms_enabled() and is_strict:
+        if has_switch and torch.are_deterministic_algorithms_enabled() and is_strict:
             options["deterministic"] = True
         tensors = [each.transpose(1, 2) if bshd else each for each in (query, key, value)]
         if is_positional:

@@ -53,8 +53,8 @@ def check_dense(setup: Setup, progress: Progress) -> None:
             progress.findings += call.verdict.findings
         if is_intact:  # Otherwise further calls would show only the consequences.
             check_invariants(call, progress.findings)
-        if caller.problem.same_bits != "none" and call.out_is_right and not result.declined:
-            check_same_bits(call, progress)
+            if caller.problem.same_bits != "none" and call.out_is_right and not result.declined:
+                check_same_bits(call, progress)
 
     if call.has_verdict:
         progress.ratio, progress.details["padding_rows"] = call.verdict.ratio, call.verdict.padding_rows

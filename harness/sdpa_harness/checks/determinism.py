@@ -14,7 +14,7 @@ from sdpa_cases.case import changed
 from sdpa_cases.problem import Problem
 from sdpa_harness.backends import CallResult, Declined
 from sdpa_harness.backends.process_state import deterministic_mode
-from sdpa_harness.checks.calls import Caller, Progress, ignoring_exceptions
+from sdpa_harness.checks.calls import Caller, MalformedOutput, Progress, ignoring_exceptions
 from sdpa_harness.checks.first_call import FirstCall
 from sdpa_harness.oracle.bits import differs, index_of_largest
 from sdpa_harness.oracle.compare import in_context
@@ -51,7 +51,7 @@ def parts_of(problem: Problem) -> Iterator[Part]:
 def check_same_bits(call: FirstCall, progress: Progress) -> None:
     """Leaves the answer open if the kernel declines one of the calls, or raises, as it may in strict mode."""
     support, kind = call.caller.setup.backend.support, call.problem.same_bits
-    with ignoring_exceptions(), contextlib.suppress(Declined):
+    with ignoring_exceptions(), contextlib.suppress(Declined), _reporting_malformed_outputs(progress):
         if kind == "backward":
             first, *later = (_strict_call(call.caller) for _ in range(_BACKWARDS))
             if not call.verdict.findings:  # Strict mode may take another code path.
@@ -70,12 +70,23 @@ def check_same_bits(call: FirstCall, progress: Progress) -> None:
             progress.findings.append(finding)
 
 
+@contextlib.contextmanager
+def _reporting_malformed_outputs(progress: Progress) -> Iterator[None]:
+    try:
+        yield
+    except MalformedOutput as later:
+        progress.findings.append(later.finding)
+
+
 def _strict_call(caller: Caller) -> dict[str, Tensor]:
     with deterministic_mode(strict=True):
         result = caller.call(CallResult(records_kernel=False))
     if result.declined:
         raise Declined(result.declined)
-    return caller.split_valid_outputs(result)[0]
+    outputs, malformed = caller.split_valid_outputs(result)
+    if malformed:
+        raise MalformedOutput(malformed[0])
+    return outputs
 
 
 def _rows_of(tensor: Tensor, part: Part) -> Tensor:

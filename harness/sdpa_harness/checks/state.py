@@ -13,6 +13,7 @@ from torch import Tensor
 from sdpa_cases.generate.order import tiles
 from sdpa_cases.tensors import inputs_from_buffers
 from sdpa_harness.backends import CallResult
+from sdpa_harness.backends.packed import PackedBackend
 from sdpa_harness.checks.calls import Caller, as_kernel, ignoring_exceptions, in_inference
 from sdpa_harness.checks.first_call import FirstCall
 from sdpa_harness.oracle.bits import same
@@ -55,6 +56,11 @@ def no_left_over(call: FirstCall) -> list[Finding]:
     """
     caller = Caller(call.caller.setup)  # The kernel has seen none of these tensors.
     factor = -1 if caller.conventions.precision else -16  # An approximate kernel may carry a scale over on purpose.
+    result = _after_other_requests(caller, factor) if call.problem.is_packed else _after_other_tensors(caller, factor)
+    return _judged(call, result, "after a call on the same tensors, which were then changed in place", "left_over")
+
+
+def _after_other_tensors(caller: Caller, factor: int) -> CallResult:
     for name, buffer in caller.inputs.buffers.items():
         if name == "mask":
             buffer.fill_(buffer.dtype == torch.bool)  # This shows every key.
@@ -64,8 +70,22 @@ def no_left_over(call: FirstCall) -> list[Finding]:
         caller.call(_unwatched(), backward=False)
     for name, buffer in caller.inputs.buffers.items():
         buffer.copy_(caller.originals[name])
-    context = "after a call on the same tensors, which were then changed in place"
-    return _judged(call, caller.call(_unwatched(), backward=False), context, "left_over")
+    return caller.call(_unwatched(), backward=False)
+
+
+def _after_other_requests(caller: Caller, factor: int) -> CallResult:
+    """A packed call gets new buffers each time, so these two are made as steps of one."""
+    setup, result, inputs = caller.setup, _unwatched(), caller.inputs.for_inference()
+    assert isinstance(setup.backend, PackedBackend)
+    problem = in_inference(setup.case).problem
+    with as_kernel(result, setup):
+        steps = setup.backend.prepare_static_call(problem, inputs, result)
+        for each in (factor, 1):
+            setup.timer.start_call()
+            steps.load(problem, {name: inputs.views[name] * each for name in "qkv"})
+            steps.launch()
+        steps.collect()
+    return result
 
 
 def second_backward(call: FirstCall) -> list[Finding]:
@@ -119,7 +139,9 @@ def autocast(call: FirstCall) -> list[Finding]:
             result = caller.call(_unwatched(), backward=False)
         if "out" in result.outputs and _has_plain_backward(call):
             result.outputs |= caller.backward(result).outputs
-        outputs, _ = caller.split_valid_outputs(result)  # Autocast may change the dtype.
+        outputs, malformed = caller.split_valid_outputs(result)
+        if wrong := [each for each in malformed if each.kind != "dtype"]:  # Autocast may change the dtype.
+            return [in_context(each, "under autocast", "autocast") for each in wrong]
     if all(_is_near(found, call.outputs[name]) for name, found in outputs.items()):
         return []
     coarse = replace(caller.conventions, unfused=True, precision=caller.conventions.precision or half)

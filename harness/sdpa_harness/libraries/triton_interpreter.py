@@ -19,7 +19,12 @@ import torch
 
 launches = 0  # The interpreter has started this many kernels.
 _checked_packages: set[str] = set()
-_NOT_IN_NUMPY = {"rsqrt": lambda x: 1 / np.sqrt(x), "rcp_rn": np.reciprocal, "div_rn": np.divide}
+_UNLIKE_NUMPY = {
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "rcp_rn": np.reciprocal,
+    "div_rn": np.divide,
+    "round": lambda x: np.trunc(x + np.copysign(np.float64(0.5), x)),
+}
 
 
 @functools.cache
@@ -114,24 +119,29 @@ def _accept_what_the_compiler_does(interpreter: Any, tl: Any) -> None:
     # Kernels inherit the interpreter's globals, and give range() hints for scheduling.
     interpreter.range = lambda *bounds, **hints: builtins.range(*bounds)
 
-    def elementwise(function: Any, first: Any, *others: Any) -> Any:
-        data = function(
-            first.handle.data, *(each.handle.data if isinstance(each, tl.tensor) else each for each in others)
-        )
-        dtype = tl.int1 if data.dtype == bool else first.dtype
-        data = data if data.dtype == bool else data.astype(first.handle.data.dtype)
-        return tl.tensor(
-            interpreter.TensorHandle(data, dtype), tl.block_type(dtype, first.shape) if first.shape else dtype
-        )
+    def elementwise(function: Any, *operands: Any) -> Any:
+        tensors = [each if isinstance(each, tl.tensor) else tl.full([], each, tl.float32) for each in operands]
+        like = max(tensors, key=lambda each: len(each.shape))
+        if like.dtype.is_bf16():
+            return elementwise(function, *(each.to(tl.float32) for each in tensors)).to(like.dtype)
+        data = function(*(each.handle.data for each in tensors))
+        dtype = tl.int1 if data.dtype == bool else like.dtype
+        data = data if data.dtype == bool else data.astype(like.handle.data.dtype)
+        full_type = tl.block_type(dtype, list(data.shape)) if like.shape else dtype
+        return tl.tensor(interpreter.TensorHandle(data, dtype), full_type)
 
     for name, stub in inspect.getmembers(libdevice, inspect.isfunction):
         numpy_name = name.removeprefix("fast_").removesuffix("f") if name.startswith("fast_") else name
-        function = _NOT_IN_NUMPY.get(name) or getattr(np, numpy_name, None)
+        function = _UNLIKE_NUMPY.get(name) or getattr(np, numpy_name, None)
         if function:
             for module in (libdevice, cuda.libdevice, hip.libdevice):
                 setattr(module, name, functools.partial(elementwise, function))
         else:
             setattr(libdevice, name, getattr(cuda.libdevice, name, stub))  # The stub would silently return None.
+    # In Triton 2, tl.math was libdevice.
+    tl.math.max, tl.math.min = (lambda x, y: tl.maximum(x, y)), (lambda x, y: tl.minimum(x, y))
+    for name in vars(libdevice).keys() - vars(tl.math).keys():
+        setattr(tl.math, name, getattr(libdevice, name))
 
 
 class _BlockPointer(NamedTuple):
@@ -157,6 +167,7 @@ class _BlockPointer(NamedTuple):
 
     def addresses(self, tl: Any, checked_dims: Any) -> tuple[Any, Any]:
         pointers, mask = self.base, None
+        checked_dims = [checked_dims] if isinstance(checked_dims, int) else checked_dims or ()
         for dim, size in enumerate(self.block_shape):
             index = (self.offsets[dim] + tl.arange(0, size)).to(tl.int64)
             index = index.reshape([size if other == dim else 1 for other in range(len(self.block_shape))])
@@ -185,6 +196,7 @@ def _restore_block_pointers(interpreter: Any, tl: Any) -> None:
         return store(pointers, value, mask)
 
     tl.load, tl.store, tl.make_block_ptr = load_block, store_block, _BlockPointer
+    _BlockPointer.load, _BlockPointer.store = load_block, store_block  # type: ignore[attr-defined]
     tl.advance = lambda base, offsets: base.advance(offsets)
 
 
@@ -292,10 +304,10 @@ def _watch_launches(interpreter: Any) -> None:
     def add_check(name: str, verb: str, pointers_at: int, mask_at: int) -> None:
         access = getattr(builder, name)
 
-        def checked(self: Any, *args: Any) -> Any:
+        def checked(self: Any, *args: Any, **hints: Any) -> Any:
             if spans:
                 check(verb, args[pointers_at].data, args[mask_at].data)
-            return access(self, *args)
+            return access(self, *args, **hints)
 
         setattr(builder, name, checked)
 

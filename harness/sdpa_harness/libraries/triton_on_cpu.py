@@ -11,10 +11,11 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
-from types import FrameType, SimpleNamespace
+from types import FrameType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
+import torch.utils._device
 
 from sdpa_harness.libraries import triton_interpreter
 
@@ -140,8 +141,19 @@ def _take_the_cpu_for_cuda() -> None:
 
         _mislead(owner, name, redirected)
 
+    torch.utils._device._device_constructors()  # `with torch.device(...)` must remember the real functions.
     for name in (*_FACTORIES, *(f"{each}_like" for each in _FACTORIES), "arange", "tensor", "as_tensor"):
         redirect(torch, name)
+        torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")  # TorchScript knows it by its id.
     redirect(torch.Tensor, "to")
     _mislead(torch.Tensor, "cuda", lambda tensor, *args, **kwargs: tensor)
-    torch.Tensor.is_cuda = property(lambda tensor: _package_of(sys._getframe(1)) in _kernel_packages)  # type: ignore[assignment]
+    torch.Tensor.is_cuda = property(lambda tensor: _is_host_code(sys._getframe(1)))  # type: ignore[assignment]
+
+
+def _is_host_code(frame: FrameType) -> bool:
+    """Returns whether the code is in a kernel's package, or has imported from one, be it first or later."""
+    if _package_of(frame) in _NEVER_MISLED:
+        return False
+    imported = [each for each in frame.f_globals.values() if isinstance(each, ModuleType | FunctionType | type)]
+    modules = [each.__name__ if isinstance(each, ModuleType) else str(each.__module__) for each in imported]
+    return any(name.partition(".")[0] in _kernel_packages for name in (_package_of(frame), *modules))

@@ -82,8 +82,11 @@ def _apply_settings(settings: Settings) -> torch.device:
 
 
 def _prepare_for(backend: Target, device: torch.device) -> None:
+    """Imports a user's kernel under patches to the whole process, which only a worker may make."""
     if device.type == "cpu" and origin_of(backend.name).is_users_code:
         triton_on_cpu.enable_on_import()
+        with process_state.garbage_in_new_memory():
+            load_backend(backend)
 
 
 def _set_up(check: Check, settings: Settings, channel: Channel) -> Setup:

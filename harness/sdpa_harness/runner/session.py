@@ -202,7 +202,8 @@ def mark_torchs_findings(worker: Worker, check: Check, failure: Result) -> None:
     if kernel := worker.torch_kernel_behind(check):
         torchs = worker.run(replace(check, backend=Target(kernel)))
         for finding in failure.findings:
-            if covers_finding(torchs, finding):
+            # Wrong numbers in place of torch's NaN are the function's own doing.
+            if covers_finding(torchs, finding) and any(each.kind == finding.kind for each in torchs.findings):
                 finding.torch_kernel = kernel
 
 
