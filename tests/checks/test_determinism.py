@@ -48,6 +48,32 @@ def test_other_bits_are_recorded_and_fail_only_a_kernel_that_has_promised_the_sa
     assert (kinds(broken), broken.same_bits) == ({("not_batch_invariant", "out")}, False)
 
 
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.parametrize(("splits_alone", "status"), [(4, "pass"), (16, "fail")])
+def test_half_precision_does_not_hide_another_split_of_the_keys(dtype, splits_alone, status):
+    @supports(batch_invariant=True)
+    def kernel(query, key, value):
+        weights = (query.double() @ key.double().mT / 8).softmax(-1)
+        splits = splits_alone if len(query) == 1 else 4
+        parts = zip(weights.chunk(splits, -1), value.double().chunk(splits, -2), strict=True)
+        return sum((each @ values).float() for each, values in parts).to(query.dtype)
+
+    result = check_here(kernel, dtype=dtype, batch=4, heads=2, q_len=1, kv_len=1100, head_dim=64, same_bits="batch")
+    assert result.status == status
+
+
+@pytest.mark.parametrize(("vary", "status"), [(one_step_up, "pass"), (lambda out: out + 0.01, "fail")])
+def test_a_kernel_that_promises_nothing_may_vary_its_output_within_the_budget(vary, status):
+    calls = itertools.count()
+
+    @supports(deterministic=False)
+    def kernel(query, key, value):
+        out = correct(query, key, value)
+        return vary(out) if next(calls) % 2 else out
+
+    assert check_here(kernel).status == status
+
+
 def varying_backward(is_careful):
     calls = itertools.count()
 

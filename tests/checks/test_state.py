@@ -54,6 +54,10 @@ def caches_the_keys(query, key, value, by=id):
     return correct(query, cached(key, by), value)
 
 
+def by_version_if_any(tensor):
+    return id(tensor), tensor.is_inference() or tensor._version
+
+
 def keeps_its_maximum(query, key, value):
     scores = query @ key.mT / 4
     KEPT["peak"] = peak = KEPT.get("peak", torch.zeros(())).fmax(scores.amax(-1, keepdim=True))
@@ -78,6 +82,7 @@ def under_autocast(query):
         (caches_the_mask, {"mask": "padding", "mask_type": "additive", "mask_shape": "b11k"}, ("left_over", "out")),
         (functools.partial(caches_the_mask, by=torch.Tensor.data_ptr), MASKED, ("left_over", "out")),
         (caches_the_keys, {"q_len": 1, "kv_len": 600}, ("left_over", "out")),
+        (functools.partial(caches_the_keys, by=by_version_if_any), {}, ("inference_mode", "out")),
         (keeps_its_maximum, {}, ("left_over", "out")),
         (wrong_if(under_autocast), {}, ("autocast", "out")),
         (wrong_if(under_autocast), {"dtype": "fp16", **MASKED}, ("autocast", "out")),

@@ -107,6 +107,7 @@ def supports(
         empty_rows: what a query that sees no key gets: zeros, the mean of V, or anything.
         propagates_nan: whether NaN in an input reaches the output.
         deterministic: whether its gradients repeat bit for bit if it accepts torch's strict deterministic mode.
+            With False, its output may vary within the budget too.
         batch_invariant: whether a request gets the same bits alone, in a batch, padded, and in prefill and decode.
     """
     fields = _checked(dict(locals()))

@@ -61,10 +61,13 @@ def check_same_bits(call: FirstCall, progress: Progress) -> None:
             finding = _first_difference(pairs, "not_deterministic", "from call to call in strict deterministic mode")
             is_promised = support.deterministic
         else:
-            whole, pairs = call.caller.forward(), []
-            for part in parts_of(call.problem):
-                pairs.append(("out", _rows_of(whole, part), _on_its_own(call.caller, part)))
-            finding, is_promised = _first_difference(pairs, "not_batch_invariant", _HOW[kind]), support.batch_invariant
+            finding, is_promised = _together_and_apart(call.caller), support.batch_invariant
+            # Rounding the output to half precision hides most changes in the order of the sums.
+            if not finding and call.problem.dtype in ("fp16", "bf16"):
+                with call.caller.changing("kv") as (k, v):
+                    cancel_in_pairs(k, v, next(parts_of(call.problem)).keys)
+                    finding = _together_and_apart(call.caller)
+                finding = finding and in_context(finding, "with values that cancel in pairs")
         progress.details["same_bits"] = finding is None
         if finding and is_promised:
             progress.findings.append(finding)
@@ -87,6 +90,21 @@ def _strict_call(caller: Caller) -> dict[str, Tensor]:
     if malformed:
         raise MalformedOutput(malformed[0])
     return outputs
+
+
+def cancel_in_pairs(k: Tensor, v: Tensor, keys: int) -> None:
+    """Gives each key a twin with the opposite value. The output is then only the rounding of its sums."""
+    half = keys // 2
+    k[:, :, half : 2 * half] = k[:, :, :half].flip(2)
+    v[:, :, :half] *= 1024  # This keeps the output above fp16's underflow.
+    v[:, :, half : 2 * half] = -v[:, :, :half].flip(2)
+    v[:, :, 2 * half :] = 0
+
+
+def _together_and_apart(caller: Caller) -> Finding | None:
+    whole = caller.forward()
+    pairs = [("out", _rows_of(whole, part), _on_its_own(caller, part)) for part in parts_of(caller.problem)]
+    return _first_difference(pairs, "not_batch_invariant", _HOW[caller.problem.same_bits])
 
 
 def _rows_of(tensor: Tensor, part: Part) -> Tensor:

@@ -43,6 +43,11 @@ def repeatable(call: FirstCall) -> list[Finding]:
             return [Finding("stale_memory", message, tensor=name, index=index)]
     if "out" not in call.changed_outputs:
         return []
+    if _may_vary(call):
+        found = (
+            [] if call.verdict.findings else call.oracle.judge(call.changed_outputs, call.caller.conventions).findings
+        )
+        return [in_context(each, "in a second call", "not_repeatable") for each in found]
     # A kernel may take another path in deterministic mode, so only calls made exactly like the first one count.
     first = call.outputs["out"]
     for _ in range(_RETRIES):
@@ -53,6 +58,12 @@ def repeatable(call: FirstCall) -> list[Finding]:
             message = f"the same call gave out{list(index)} = {float(first[index])!r}, then {float(second[index])!r}"
             return [Finding("not_repeatable", message, tensor="out", index=index)]
     return []
+
+
+def _may_vary(call: FirstCall) -> bool:
+    """A user's kernel that declares `deterministic=False` may sum its output with atomics too."""
+    backend = call.caller.setup.backend
+    return not (backend.name or backend.support.deterministic)
 
 
 def fair_dropout(call: FirstCall) -> list[Finding]:
@@ -91,7 +102,7 @@ def no_races(call: FirstCall) -> list[Finding]:
     for name in least:
         # One NaN among the calls makes both ends of the range NaN.
         differing = differs(least[name], greatest[name]) | (least[name].isnan() > call.outputs[name].isnan())
-        if name not in call.problem.gradients and differing.any():
+        if name not in call.problem.gradients and not _may_vary(call) and differing.any():
             at = index_of_largest(differing)
             span = f"from {float(least[name][at])!r} to {float(greatest[name][at])!r}"
             return [Finding("not_repeatable", f"in {calls:,} more calls, {name}{list(at)} ranged {span}", name, at)]

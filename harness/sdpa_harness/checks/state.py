@@ -1,6 +1,6 @@
 """The invariants on state: what a kernel keeps between calls, and torch's modes, must not change its results.
 
-They take five more forwards and three more backwards. So only small calls with normal values get them.
+They take six more forwards and three more backwards. So only small calls with normal values get them.
 """
 
 import contextlib
@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from sdpa_cases.generate.order import tiles
-from sdpa_cases.tensors import inputs_from_buffers
+from sdpa_cases.problem import Problem
+from sdpa_cases.tensors import copy_of, inputs_from_buffers
 from sdpa_harness.backends import CallResult
 from sdpa_harness.backends.packed import PackedBackend
-from sdpa_harness.checks.calls import Caller, as_kernel, ignoring_exceptions, in_inference
+from sdpa_harness.checks.calls import as_kernel, ignoring_exceptions, in_inference
 from sdpa_harness.checks.first_call import FirstCall
 from sdpa_harness.oracle.bits import same
 from sdpa_harness.oracle.compare import as_plain_tensor, in_context
@@ -54,37 +55,39 @@ def no_left_over(call: FirstCall) -> list[Finding]:
 
     That shows a mask or K that is cached by identity, and scratch memory that is read before it is written.
     """
-    caller = Caller(call.caller.setup)  # The kernel has seen none of these tensors.
-    factor = -1 if caller.conventions.precision else -16  # An approximate kernel may carry a scale over on purpose.
-    result = _after_other_requests(caller, factor) if call.problem.is_packed else _after_other_tensors(caller, factor)
+    result = _after_other_contents(call, call.problem)
     return _judged(call, result, "after a call on the same tensors, which were then changed in place", "left_over")
 
 
-def _after_other_tensors(caller: Caller, factor: int) -> CallResult:
-    for name, buffer in caller.inputs.buffers.items():
+def _after_other_contents(call: FirstCall, problem: Problem) -> CallResult:
+    """Makes two forwards on tensors that the kernel has not seen. Only the second has the case's values."""
+    setup, originals, result = call.caller.setup, call.caller.originals, _unwatched()
+    buffers = {name: copy_of(buffer, problem) for name, buffer in originals.items()}
+    inputs = replace(inputs_from_buffers(buffers, call.problem, setup.case.placements()), grad_out=None)
+    inputs = inputs if problem.grads else inputs.for_inference()
+    factor = (
+        -1 if call.caller.conventions.precision else -16
+    )  # An approximate kernel may carry a scale over on purpose.
+    if isinstance(setup.backend, PackedBackend):  # It would get new buffers in each call.
+        with as_kernel(result, setup):
+            steps = setup.backend.prepare_static_call(problem, inputs, result)
+            for each in (factor, 1):
+                setup.timer.start_call()
+                steps.load(problem, {name: view.detach() * each for name, view in inputs.views.items()})
+                steps.launch()
+            steps.collect()
+        return result
+    for name, buffer in buffers.items():
         if name == "mask":
             buffer.fill_(buffer.dtype == torch.bool)  # This shows every key.
         else:
             buffer.mul_(factor)
-    with ignoring_exceptions():
-        caller.call(_unwatched(), backward=False)
-    for name, buffer in caller.inputs.buffers.items():
-        buffer.copy_(caller.originals[name])
-    return caller.call(_unwatched(), backward=False)
-
-
-def _after_other_requests(caller: Caller, factor: int) -> CallResult:
-    """A packed call gets new buffers each time, so these two are made as steps of one."""
-    setup, result, inputs = caller.setup, _unwatched(), caller.inputs.for_inference()
-    assert isinstance(setup.backend, PackedBackend)
-    problem = in_inference(setup.case).problem
+    with ignoring_exceptions(), as_kernel(other := _unwatched(), setup):
+        setup.backend.run(problem, inputs, setup.guard, other, interleave=False)
+    for name, buffer in buffers.items():
+        buffer.copy_(originals[name])
     with as_kernel(result, setup):
-        steps = setup.backend.prepare_static_call(problem, inputs, result)
-        for each in (factor, 1):
-            setup.timer.start_call()
-            steps.load(problem, {name: inputs.views[name] * each for name in "qkv"})
-            steps.launch()
-        steps.collect()
+        setup.backend.run(problem, inputs, setup.guard, result, interleave=False)
     return result
 
 
@@ -110,16 +113,13 @@ def second_backward(call: FirstCall) -> list[Finding]:
 
 
 def inference_mode(call: FirstCall) -> list[Finding]:
-    """The output is right under `torch.inference_mode`, where tensors have no version counter. It may refuse that."""
-    caller, setup, result = call.caller, call.caller.setup, _unwatched()
+    """Nothing is left over in inference mode, where tensors have no version counter. It may refuse that mode."""
+    setup = call.caller.setup
     if setup.backend.time_factor > 1:
         return []  # A library would compile again.
-    problem = in_inference(setup.case).problem
     with ignoring_exceptions():
-        with as_kernel(result, setup), torch.inference_mode():
-            buffers = {name: buffer.clone() for name, buffer in caller.originals.items()}
-            inputs = inputs_from_buffers(buffers, call.problem, setup.case.placements()).for_inference()
-            setup.backend.run(problem, inputs, setup.guard, result, interleave=False)
+        with torch.inference_mode():
+            result = _after_other_contents(call, in_inference(setup.case).problem)
         findings = _judged(call, result, "in inference mode", "inference_mode")
         return [msgspec.structs.replace(each, in_inference=True) for each in findings]
     return []

@@ -14,7 +14,7 @@ from sdpa_cases import Case, features, masks, packed, tensors
 from sdpa_cases.problem import Problem
 from sdpa_cases.values import torch_dtype
 from sdpa_harness.checks.calls import in_inference
-from sdpa_harness.checks.determinism import parts_of
+from sdpa_harness.checks.determinism import cancel_in_pairs, parts_of
 from sdpa_harness.diagnose import standalone
 from sdpa_harness.diagnose.script_runs import Limit
 from sdpa_harness.oracle.conventions import Conventions
@@ -26,7 +26,7 @@ _MAX_LITERAL = 20  # A mask of up to this many elements appears in the script as
 
 # The source of each function below is copied into the scripts that call it.
 _BUFFERS = [tensors.poisoned_buffer, tensors.fenced_buffer, tensors.uninitialized_buffer]
-_STANDALONE = [function for _, function in inspect.getmembers(standalone, inspect.isfunction)]
+_STANDALONE = [function for _, function in inspect.getmembers(standalone, inspect.isfunction)] + [cancel_in_pairs]
 _HELPERS = {function.__name__: inspect.getsource(function) for function in _BUFFERS + _STANDALONE}
 
 # These torch expressions make each kind of input values from normal noise, as `sdpa_cases` does.
