@@ -65,6 +65,12 @@ def keeps_its_maximum(query, key, value):
     return weights @ value / weights.sum(-1, keepdim=True)
 
 
+def keeps_its_scale(query, key, value, scale=0.25):
+    KEPT["scale"] = scale
+    query = _Backward.apply(lambda gradient, calls: gradient * KEPT["scale"] / scale, query)
+    return correct(query, key, value, scale=scale)
+
+
 def wrong_if(is_wrong):
     return lambda *tensors, **options: correct(*tensors, **options) + is_wrong(tensors[0])
 
@@ -83,6 +89,7 @@ def under_autocast(query):
         (functools.partial(caches_the_mask, by=torch.Tensor.data_ptr), MASKED, ("left_over", "out")),
         (caches_the_keys, {"q_len": 1, "kv_len": 600}, ("left_over", "out")),
         (functools.partial(caches_the_keys, by=by_version_if_any), {}, ("inference_mode", "out")),
+        (keeps_its_scale, {"scale": 0.5, "grads": "qkv"}, ("shared_state", "dq")),
         (keeps_its_maximum, {}, ("left_over", "out")),
         (wrong_if(under_autocast), {}, ("autocast", "out")),
         (wrong_if(under_autocast), {"dtype": "fp16", **MASKED}, ("autocast", "out")),
@@ -122,16 +129,19 @@ def test_a_packed_kernel_is_called_in_inference_mode_too():
     assert kinds(result) == {("inference_mode", "out")}
 
 
-@pytest.mark.parametrize("axes", [{}, {"dtype": "bf16", "cache": "interleaved"}])
-def test_a_packed_kernel_that_caches_its_keys_by_identity_is_found(axes):
+@pytest.mark.parametrize("stale", ["key", "kv_lens", "block_table"])
+def test_a_packed_kernel_that_caches_by_identity_is_found(stale):
     kept = {}
 
     @packed()
     def kernel(query, key, value, out, batch):
+        given = {"key": key, **vars(batch)}
+        given[stale] = kept.setdefault(id(given[stale]), (given[stale], given[stale].clone()))[1]
+        key, batch = given.pop("key"), type(batch)(**given)
         Paged().prepare(batch)
-        Paged()(query, kept.setdefault(id(key), (key, key.clone()))[1], value, out, batch)
+        Paged()(query, key, value, out, batch)
 
-    assert kinds(check_here(kernel, requests="1x20", block=16, **axes)) == {("left_over", "out")}
+    assert kinds(check_here(kernel, requests="1x20.1x30", block=16)) == {("left_over", "out")}
 
 
 def raises_if(refuses):

@@ -155,10 +155,18 @@ class SdpaBackend(Backend):
         result.outputs = dict(first)
         if inputs.grad_out is not None and isinstance(out, torch.Tensor) and out.shape == inputs.grad_out.shape:
             if interleave:
-                with contextlib.suppress(Declined):
-                    attention(_negated(inputs.q), inputs.k, _negated(inputs.v), **inputs.options)
+                self._call_as_the_next_layer(attention, inputs)
                 result.outputs = first
             result.outputs.update(self.backward(out, inputs))
+
+    def _call_as_the_next_layer(self, attention: Attention, inputs: Inputs) -> None:
+        tensors = _negated(inputs.q), inputs.k, _negated(inputs.v)
+        with contextlib.suppress(Declined):
+            attention(*tensors, **inputs.options)
+        plainer = {name: given for name, given in inputs.options.items() if name not in ("is_causal", "scale")}
+        if not self.name and len(plainer) < len(inputs.options):  # A user's kernel may keep these in a global.
+            with contextlib.suppress(Exception):  # It need not support that call.
+                attention(*tensors, **plainer)
 
     def backward(self, out: torch.Tensor, inputs: Inputs, *, retain_graph: bool = False) -> dict[str, Any]:
         if not out.requires_grad:

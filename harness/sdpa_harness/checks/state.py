@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sdpa_cases.generate.order import tiles
+from sdpa_cases.packed import PackedProblem
 from sdpa_cases.problem import Problem
 from sdpa_cases.tensors import copy_of, inputs_from_buffers
 from sdpa_harness.backends import CallResult
@@ -71,9 +72,10 @@ def _after_other_contents(call: FirstCall, problem: Problem) -> CallResult:
     if isinstance(setup.backend, PackedBackend):  # It would get new buffers in each call.
         with as_kernel(result, setup):
             steps = setup.backend.prepare_static_call(problem, inputs, result)
-            for each in (factor, 1):
+            other_values = {name: view.detach().flip(0) * factor for name, view in inputs.views.items()}
+            for step, values in ((_in_other_places(problem), other_values), (problem, inputs.views)):
                 setup.timer.start_call()
-                steps.load(problem, {name: view.detach() * each for name, view in inputs.views.items()})
+                steps.load(step, values)
                 steps.launch()
             steps.collect()
         return result
@@ -89,6 +91,13 @@ def _after_other_contents(call: FirstCall, problem: Problem) -> CallResult:
     with as_kernel(result, setup):
         setup.backend.run(problem, inputs, setup.guard, result, interleave=False)
     return result
+
+
+def _in_other_places(problem: Problem) -> Problem:
+    """Returns the same packed requests in reverse order and in other blocks, so that they fit the same buffers."""
+    assert isinstance(problem, PackedProblem)
+    requests = ".".join(reversed(problem.requests.split(".")))
+    return replace(problem, requests=requests, shuffled=bool(problem.block) and not problem.shuffled)
 
 
 def second_backward(call: FirstCall) -> list[Finding]:
