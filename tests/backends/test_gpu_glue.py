@@ -130,7 +130,7 @@ def test_what_the_glue_passes_on_rightly_passes(kernels, backend, case_id):
         ("diffusers-sage", "bf16-b1-h1-lq4-lk4-d64-q:stride2", "Last dim of qkv"),
         ("diffusers-sage_varlen", f"{SMALL}-values:wide", "beyond the range of fp16"),
         ("diffusers-aiter_fa2_hub", f"{SMALL}-k:stride2", "contiguous last dimension"),
-        ("diffusers-aiter_sage_hub", "bf16-b1-h1-lq4-lk8-d128", "unequal lengths"),
+        ("diffusers-aiter_sage_hub", "bf16-b1-h1-lq4-lk8-d128", "Lq != Lk"),
         (FA2, f"{SQUARE}-{PADDING}", "only a bool mask of padding tokens"),
         (FA2, f"{SMALL}-mask:holes", "only a bool mask of padding tokens"),
         (FA4, "bf16-b1-h1-lq4-lk4-d20", "is not supported on SM90"),

@@ -43,7 +43,8 @@ class Attention:
         grad_scores = weights * (grad_out @ self._v.mT * kept - (grad_out * out.float()).sum(-1, keepdim=True))
         rounded = self._rounded(grad_scores)
         blocks = list(zip(rounded.split(_KEY_BLOCK, -1), self._k.split(_KEY_BLOCK, -2), strict=True))
-        random.shuffle(blocks)  # Atomic additions come in any order.
+        if torch.get_deterministic_debug_mode() < 2:  # Except in strict mode, atomic additions come in any order.
+            random.shuffle(blocks)
         grad_q = sum(part @ keys for part, keys in blocks) * self.scale
         grad_k = rounded.mT @ self.q.float() * self.scale
         grad_v = self._dropped(weights).mT @ grad_out
