@@ -10,6 +10,7 @@ import cloudpickle
 import torch
 
 from sdpa_cases import Case, generate, suite
+from sdpa_cases.generate.order import Pairs, tiles
 from sdpa_cases.suites.decode import far_blocks, with_features
 from sdpa_cases.suites.sweeps import pr_sweeps
 from sdpa_harness.backends.declarations import supports
@@ -31,6 +32,7 @@ from sdpa_harness.targets import Target
 
 OUR_RULE = "sdpa-harness"
 MAX_SHARE_OF_ZEROS = 0.01  # A kernel that returns zeros must pass less than this share of its checks.
+_TINY_TILES, _VARIED_CASES = 16, 100
 _QUICK_EVERY = 11  # --quick runs the correct kernels on one in this many cases of `features` and `decode`.
 
 
@@ -85,7 +87,7 @@ class SelfTest:
         return checks + self._plan(packed, PACKED_FAULTS, {"paged": Paged(), "flattening": Flattening()}, every)
 
     def _plan_pr(self, *, quick: bool) -> list[Check]:
-        """Returns the checks of the suite `pr`. To catch faults early, `smoke` and then unusual cases come first."""
+        """Returns the checks of the suite `pr`. To catch faults early, `smoke`, varied, tiny and rare cases lead."""
         cases, smoke, swept = suite("pr"), set(suite("smoke")), set(pr_sweeps())
         problems = list(dict.fromkeys(case.problem for case in cases))
         counts = Counter(axis for problem in problems for axis in vars(problem).items())
@@ -97,7 +99,11 @@ class SelfTest:
             # A tolerance on one call's outputs can judge neither dropout nor the effect of an earlier call.
             self.score.compared_cases = {case for case in smoke if not (case.problem.dropout or case.after)}
         checks, faulty = [], [target for target, name in self._faults.items() if name in DENSE_FAULTS]
-        for case in sorted(cases, key=lambda case: (case not in smoke, case not in swept, rank[case.problem])):
+        by_coverage = Pairs(dict.fromkeys(cases, ("any",))).order_by_coverage(dict.fromkeys(cases, 1), first=smoke)
+        varied = set(by_coverage[: len(smoke) + _VARIED_CASES])
+        tiny = {case for case in swept if tiles(case) <= _TINY_TILES and not case.problem.grads}
+        groups = (smoke, varied, tiny, swept)
+        for case in sorted(cases, key=lambda case: ([case not in each for each in groups], rank[case.problem])):
             checks += [Check(case, target) for target in (on_smoke if case in smoke else on_the_rest) + faulty]
         return checks
 
@@ -118,9 +124,12 @@ class SelfTest:
                 else:
                     yield self._run_correct_or_zeros(worker, check)
 
-        with closing(run_checks(checks, self._session.workers(), run_each)) as results:
-            for result in results:
-                self._count(result)
+        # This case needs much memory, so it would run last, and its fault would first run on all the others.
+        far = next(far_blocks())
+        for part in ([each for each in checks if each.case == far], [each for each in checks if each.case != far]):
+            with closing(run_checks(part, self._session.workers(), run_each)) as results:
+                for result in results:
+                    self._count(result)
 
     def _run_fault(self, worker: Worker, check: Check) -> None:
         """Runs the check, unless its fault has been caught already."""
