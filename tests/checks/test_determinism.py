@@ -74,6 +74,22 @@ def test_a_kernel_that_promises_nothing_may_vary_its_output_within_the_budget(va
     assert check_here(kernel).status == status
 
 
+@pytest.mark.parametrize("is_invariant", [True, False])
+def test_the_default_run_holds_the_promise_to_a_batch_that_fills_a_gpu(cli, tmp_path, is_invariant):
+    (tmp_path / "promised.py").write_text(f"""
+import sdpa_harness
+
+@sdpa_harness.supports(batch_invariant=True, dtypes=["bf16"])
+def attention(query, key, value):
+    weights = (query.double() @ key.double().mT * query.shape[-1] ** -0.5).softmax(-1)
+    splits = 8 if {is_invariant} or query.shape[0] * query.shape[1] < 108 else 1
+    parts = zip(weights.chunk(splits, -1), value.double().chunk(splits, -2))
+    return sum((each @ values).float() for each, values in parts).to(query.dtype)
+""")
+    done = cli("run", "--backend=promised:attention", "--where=same_bits=batch")
+    assert (done.returncode, "not batch invariant" in done.stdout) == (1 - is_invariant, not is_invariant), done.stdout
+
+
 def varying_backward(is_careful):
     calls = itertools.count()
 

@@ -68,6 +68,9 @@ def stand_ins(backend: BackendSpec, case: Case, suite_name: str) -> list[Case]:
     fitted = nearest(backend, case)
     if not fitted:
         return []
+    if backend.support.batch_invariant and suite_name == "smoke" and fitted.problem.same_bits == "batch":
+        # A kernel may split the keys otherwise only once the batch fills a GPU. That case is too slow to give to all.
+        return [fitted, *filter(None, [changed(fitted, batch=32, heads=4, kv_heads=4)])]
     features = features_to_add(backend) if suite_name in ("smoke", *COVERING) else []
     if not features or not (case in _plain_calls() or zlib.crc32(case.id.encode()[::-1]) % _FEATURES_EVERY == 0):
         return [fitted]
