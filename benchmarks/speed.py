@@ -1,4 +1,4 @@
-"""Measures figures of docs/speed.md: `python benchmarks/speed.py [PART...] [--shard 1/4]`, on an idle machine."""
+"""Measures the speed in docs/contributing.md: `python benchmarks/speed.py [PART...]`, on an idle machine."""
 
 import argparse
 import contextlib
@@ -32,47 +32,54 @@ PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
 
 
-def timed(command, environ=None, until=None, exit_codes=(0,)):
-    """Wall seconds, and the peak of the process tree's proportional memory in GB. `until` may end it early."""
+def timed(command, environ=None, until=None, exit_codes=(0,), memory=False):
+    """Returns the wall seconds, and with `memory` the process tree's peak in GB. `until` may end it early.
+
+    Both looking for that and reading the memory take some of the cores from the command.
+    """
     with tempfile.TemporaryFile("w+") as log:
         start, peak = time.perf_counter(), 0
         process = psutil.Popen(list(map(str, command)), env=os.environ | (environ or {}), stdout=log, stderr=log)
         for tick in itertools.count():
-            if process.poll() is not None:
+            if (process.poll() if until or memory else process.wait()) is not None:
                 break
             if until and until():
                 seconds = time.perf_counter() - start
                 process.terminate()
                 process.wait()
                 return seconds, peak
-            if tick % 200 == 199:
+            if memory and tick % 20 == 19:
                 with contextlib.suppress(psutil.Error):
                     tree = [process, *process.children(recursive=True)]
                     peak = max(peak, sum(each.memory_full_info().pss for each in tree) / 2**30)
-            time.sleep(0.005)
+            time.sleep(0.05 if memory else 0.005)
         if process.returncode not in exit_codes:
             log.seek(0)
             raise SystemExit(f"{command} exited with {process.returncode}:\n{log.read()[-3000:]}")
         return time.perf_counter() - start, peak
 
 
-def side_by_side(options):
-    harness, _ = timed([*RUN, "--suite", "pr", "--shard", options.shard, "--jobs", 2, "--out", "pr"])
-    halves = [
-        subprocess.Popen([sys.executable, HERE / "floor.py", "pr", str(half)], env=os.environ | ONE_THREAD)
-        for half in (0, 1)
-    ]
-    if any(half.wait() for half in halves):
+def on_both_halves(*words):
+    command, environ = [sys.executable, HERE / "floor.py", *words], os.environ | ONE_THREAD
+    halves = [subprocess.Popen([*command, str(half)], env=environ, stdout=subprocess.PIPE) for half in (0, 1)]
+    printed = [half.communicate()[0] for half in halves]
+    if any(half.returncode for half in halves):
         raise SystemExit("the floor could not be measured")
-    parts = [json.loads(Path(f"floor{half}.json").read_text()) for half in (0, 1)]
-    mean = {name: statistics.mean(part[name] for part in parts) for name in parts[0]}
-    yield f"pr, shard {options.shard}: {len(read_run(Path('pr')).results):,} checks", f"{harness:.0f} s"
-    yield "a reference and a budget for each problem", f"{mean['budgets']:.0f} s"
-    for calls in ("all calls", "calls made"):
-        floor = mean[calls] + mean["budgets"]
-        yield f"the floor with budgets, for {calls}", f"{floor:.0f} s: pr takes {harness / floor:.2f} times that"
-    default, _ = timed(RUN)
-    yield "the default run", f"{default:.1f} s: {default / harness:.2f} of pr's shard"
+    return printed
+
+
+def side_by_side(options):
+    """The run and its floor alternate, since a shared machine's speed drifts by the minute."""
+    runs, floors = [], []
+    for _ in range(options.rounds):
+        runs.append(timed([*RUN, "--suite", "pr", "--shard", options.shard, "--jobs", 2, "--out", "pr"])[0])
+        if not floors:
+            on_both_halves("count", "pr")
+        floors.append(statistics.mean(sum(json.loads(half).values()) for half in on_both_halves("time")))
+    checks = len(read_run(Path("pr")).results)
+    yield f"pr, shard {options.shard}: {checks:,} checks", ", ".join(f"{each:.0f} s" for each in runs)
+    yield "its floor", ", ".join(f"{each:.0f} s" for each in floors)
+    yield "pr against its floor", f"{sum(runs) / sum(floors):.2f} times"
 
 
 def jobs(options):
@@ -85,19 +92,17 @@ def jobs(options):
     )
 
 
+def first_result(number):
+    file = Path(f"first{number}/results.jsonl")
+    return timed([*RUN, "--out", file.parent], until=lambda: file.exists() and file.read_bytes().count(b"\n") > 1)[0]
+
+
 def start_up(options):
     for words in (["--help"], ["list", "suites"]):
         yield " ".join(words), f"{statistics.median(timed([*HARNESS, *words])[0] for _ in range(7)):.2f} s"
-    for name in ("smoke", "pr"):
-        file = Path(f"first-{name}/results.jsonl")
-
-        def has_a_result(file=file):
-            return file.exists() and file.read_bytes().count(b"\n") > 1
-
-        yield (
-            f"first result of {name}",
-            f"{timed([*RUN, '--suite', name, '--out', file.parent], until=has_a_result)[0]:.1f} s",
-        )
+    rounds = [(timed([sys.executable, "-c", "import torch"])[0], first_result(number)) for number in range(9)]
+    importing, first = map(statistics.median, zip(*rounds, strict=True))
+    yield "first result of the default run", f"{first:.1f} s: {first / importing:.2f} times `import torch`"
     Path("test_unrelated.py").write_text("def test_sum():\n    assert 1 + 1 == 2\n")
     command, alone = [*PYTEST, "test_unrelated.py"], {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     rounds = [
@@ -122,7 +127,9 @@ def recovery(options):
 
 def long_case(options):
     case = Case.of(dtype="bf16", batch=1, heads=1, q_len=16384, head_dim=64, causal=True, grads="qkv")
-    seconds, peak = timed([*RUN, "--case", case.id, "--backend", "cpu", "--guard", "none", "--timeout", 600])
+    seconds, peak = timed(
+        [*RUN, "--case", case.id, "--backend", "cpu", "--guard", "none", "--timeout", 600], memory=True
+    )
     yield case.id, f"{peak:.2f} GB, {seconds:.0f} s"
 
 
@@ -130,7 +137,7 @@ def scaling(options):
     figures = []
     for count in (1000, 10_000):
         Path("seeds.toml").write_text(f'grads = "qkv"\nq_len = 40\nseed = {list(range(count))}\n')
-        figures.append(timed([*RUN, "--suite", "seeds.toml", "--guard", "none", "--out", "seeds"]))
+        figures.append(timed([*RUN, "--suite", "seeds.toml", "--guard", "none", "--out", "seeds"], memory=True))
     (few, little), (many, much) = figures
     yield "30,000 checks against 3,000", f"{many / few:.1f} times the time; {much:.2f} GB against {little:.2f} GB"
 
@@ -165,7 +172,7 @@ def million(options):
         "Markdown": ["report", "whole", "--baseline", "none", "--out", "report", "--format", "markdown"],
     }
     for name, words in commands.items():
-        seconds, peak = timed([*HARNESS, *words], exit_codes=(0, 1))
+        seconds, peak = timed([*HARNESS, *words], exit_codes=(0, 1), memory=True)
         yield f"{name} on a million results", f"{seconds:.0f} s, {peak:.2f} GB"
 
 
@@ -175,6 +182,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; default: all")
     parser.add_argument("--shard", default="1/1", help="the share of pr for side_by_side and jobs")
+    parser.add_argument("--rounds", type=int, default=3, help="how often side_by_side times the run and its floor")
     arguments, table = parser.parse_args(), Table("what", "measured")
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)

@@ -125,7 +125,7 @@ class Problem(DenseAxes):
     @property
     def steps(self) -> Sequence["Problem"]:
         """The calls of a replay, which reuses its buffers with new values as a CUDA graph does, or the one call."""
-        return [replace(self, replays=0, seed=self.seed + at) for at in range(self.replays or 1)]
+        return [replace(self, replays=0, seed=self.seed + at) for at in range(self.replays)] or [self]
 
     @property
     def is_replay(self) -> bool:

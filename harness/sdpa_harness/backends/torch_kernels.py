@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -38,6 +38,38 @@ _KERNEL_OF_OP = {
     "_cudnn_attention_forward": "cudnn",  # varlen_attn calls it directly.
     "_scaled_dot_product_fused_attention_overrideable": "overrideable",
 }
+_NO_KERNEL = (
+    "No available kernel",
+    "No viable backend",
+)  # torch's error starts with one of these if it refuses a call.
+_SWITCH_NAMES = {
+    "MATH": "math",
+    "FLASH_ATTENTION": "flash",
+    "EFFICIENT_ATTENTION": "mem_efficient",
+    "CUDNN_ATTENTION": "cudnn",
+    "OVERRIDEABLE": "overrideable",
+}
+_SWITCHES = {
+    flag: (getattr(torch._C, f"_get_{name}_sdp_enabled"), getattr(torch._C, f"_set_sdp_use_{name}"))
+    for flag, name in _SWITCH_NAMES.items()
+    if hasattr(SDPBackend, flag)
+}
+
+
+class _OnlyKernel:
+    """Does what `sdpa_kernel` does for one kernel, which takes as long as a small call."""
+
+    def __init__(self, flag: str) -> None:
+        self._flag = flag
+
+    def __enter__(self) -> None:
+        self._before = [(write, read()) for read, write in _SWITCHES.values()]
+        for flag, (_, write) in _SWITCHES.items():
+            write(flag == self._flag)
+
+    def __exit__(self, *_: object) -> None:
+        for write, was_on in self._before:
+            write(was_on)
 
 
 @contextlib.contextmanager
@@ -50,7 +82,7 @@ def declining_with_reason(heading: str) -> Iterator[None]:
             warnings.simplefilter("always")
             yield
     except RuntimeError as error:
-        if not str(error).startswith(("No available kernel", "No viable backend")):
+        if not str(error).startswith(_NO_KERNEL):
             raise
         raise Declined(reason_under(heading, (str(warning.message) for warning in caught))) from None
     finally:
@@ -184,9 +216,14 @@ class TorchBackend(SdpaBackend):
         def call(*tensors: Any, **options: Any) -> torch.Tensor:
             if not HAS_GQA and options.pop("enable_gqa", False):
                 raise Declined(f"torch {torch.__version__} has no enable_gqa")
+            if not result.records_kernel:  # Catching warnings is slow, and a call that is repeated is seldom refused.
+                try:
+                    with self._forced():
+                        return F.scaled_dot_product_attention(*tensors, **options)
+                except RuntimeError as error:
+                    if not str(error).startswith(_NO_KERNEL):
+                        raise
             with self.forcing() if self.heading else self._forced():
-                if not result.records_kernel:
-                    return F.scaled_dot_product_attention(*tensors, **options)
                 # _fused_sdp_choice cannot take a causal bias. A call that passes it may still be refused by SDPA.
                 can_ask = tensors[0].device.type in _HAS_SDP_CHOICE and not is_causal_bias(options.get("attn_mask"))
                 if self.heading and can_ask:
@@ -202,7 +239,7 @@ class TorchBackend(SdpaBackend):
             yield
 
     def _forced(self) -> contextlib.AbstractContextManager[Any]:
-        return sdpa_kernel(getattr(SDPBackend, self.sdpa_flag)) if self.sdpa_flag else contextlib.nullcontext()
+        return _OnlyKernel(self.sdpa_flag) if self.sdpa_flag else contextlib.nullcontext()
 
 
 def _needed_device(kernel: str, device: torch.device) -> str | None:

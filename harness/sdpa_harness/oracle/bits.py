@@ -1,5 +1,6 @@
 """Compares tensors bit for bit: outputs with earlier outputs, and inputs with what they held before a call."""
 
+import ctypes
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -15,21 +16,25 @@ Value = TypeVar("Value")
 Pairs = Sequence[tuple[Tensor, Tensor]]
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memcmp", ctypes.CDLL(None))
+)
 _CACHED = 6  # A problem gets about one distinct output for each kernel, and for each guard that changes roundings.
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    """The memory of a subclass or a lazily negated view need not hold its values, so its bits are not compared."""
-    return type(tensor) is Tensor and not tensor.is_neg()
+    """The memory of a subclass, a lazily negated view or a lazy zero need not hold its values."""
+    return type(tensor) is Tensor and not (tensor.is_neg() or tensor._is_zerotensor())
 
 
 def _integers(tensor: Tensor) -> Tensor:
     return tensor.detach().view(_INTEGERS[tensor.element_size()])
 
 
-def _bytes(tensor: Tensor) -> bytes:
-    """On a CPU, bytes compare ten times as fast as `torch.equal`."""
-    return _integers(tensor.contiguous()).numpy(force=True).tobytes()
+def _equal_on_host(one: Tensor, other: Tensor) -> bool:
+    """Compares the bits of two plain tensors. memcmp is ten times as fast as `torch.equal`."""
+    one, other = one.cpu().contiguous(), other.cpu().contiguous()
+    return one.nbytes == other.nbytes and not _memcmp(one.data_ptr(), other.data_ptr(), one.nbytes)
 
 
 def _equal_integers(pairs: Pairs) -> list[bool]:
@@ -49,7 +54,7 @@ def which_are_same(pairs: Pairs) -> list[bool]:
     if all(each.is_cuda and _is_plain(each) for pair in pairs for each in pair):
         equal_bits = _equal_integers([(_integers(one), _integers(other)) for one, other in pairs])
     else:
-        equal_bits = [_is_plain(one) and _is_plain(other) and _bytes(one) == _bytes(other) for one, other in pairs]
+        equal_bits = [_is_plain(one) and _is_plain(other) and _equal_on_host(one, other) for one, other in pairs]
     return [equal or not differs(*pair).any() for pair, equal in zip(pairs, equal_bits, strict=True)]
 
 
@@ -79,13 +84,13 @@ class Memo:
             content = torch.cat([_integers(each).reshape(-1) for each in tensors])
             matches: Iterable[bool] = _equal_integers([(earlier, content) for earlier, _ in entries])
         else:
-            content = list(map(_bytes, tensors))
-            matches = (earlier == content for earlier, _ in entries)
+            content = [each.cpu() for each in tensors]
+            matches = (all(map(_equal_on_host, earlier, content)) for earlier, _ in entries)
         for (_, value), is_match in zip(entries, matches, strict=True):
             if is_match:
                 return value  # type: ignore[no-any-return]
         value = compute()
-        entries.append((content, value))
+        entries.append((content if on_gpu else [each.detach().clone() for each in content], value))
         return value
 
 
@@ -120,8 +125,11 @@ class InputWatch:
             if _geometry(view) != geometry
         ]
         watched = {} if found else self._buffers
-        pairs = [*watched.values(), *((one.view(-1), other.view(-1)) for one, other in outputs)]
-        kept = _equal_integers([(_wide_integers(now), _wide_integers(before)) for now, before in pairs])
+        if all(now.is_cpu for now, _ in (*watched.values(), *outputs)):
+            kept = [_equal_on_host(now, before) for now, before in (*watched.values(), *outputs)]
+        else:
+            pairs = [*watched.values(), *((one.view(-1), other.view(-1)) for one, other in outputs)]
+            kept = _equal_integers([(_wide_integers(now), _wide_integers(before)) for now, before in pairs])
         changed = [name for name, is_kept in zip(watched, kept, strict=False) if not is_kept]
         if changed:
             found.append(self._locate_write(changed[0], *watched[changed[0]]))

@@ -224,15 +224,16 @@ def _rotated_operand(problem: Problem, name: str, x: Tensor) -> tuple[Tensor, Te
 
 def math_outputs(problem: Problem, device: torch.device) -> dict[str, Tensor]:
     """Returns the output and gradients of torch's MATH backend in float64."""
-    leaves = {
-        name: (tensor.double() if tensor.is_floating_point() else tensor).clone(memory_format=torch.contiguous_format)
-        for name, tensor in values_on(problem, device).items()
-    }
+    leaves = {}
+    for name, tensor in values_on(problem, device).items():
+        dtype = torch.float64 if tensor.is_floating_point() else tensor.dtype
+        leaves[name] = tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
     for name in problem.gradients.values():
         leaves[name].requires_grad_()
     # Older releases have no enable_gqa, and give NaN for a row with no visible key. Neither is needed here.
     q, k, v = (leaves[name].expand(problem.full_shape(name)) for name in "qkv")
-    k, v = (tensor.repeat_interleave(problem.heads // problem.kv_heads, dim=1) for tensor in (k, v))
+    if problem.heads != problem.kv_heads:
+        k, v = (tensor.repeat_interleave(problem.heads // problem.kv_heads, dim=1) for tensor in (k, v))
     mask, empty = leaves.get("mask"), torch.zeros((), dtype=torch.bool, device=device)
     if mask is not None:
         hidden, shown = (False, True) if mask.dtype == torch.bool else (-math.inf, 0.0)

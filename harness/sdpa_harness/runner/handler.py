@@ -5,7 +5,6 @@ A guard is a workaround that wraps a backend. The fork server imports this modul
 
 import contextlib
 import functools
-import itertools
 import sys
 import time
 import traceback
@@ -46,7 +45,6 @@ from sdpa_harness.runner.worker import BackendFacts, Probe, Settings
 from sdpa_harness.targets import Target
 
 _open_device = functools.cache(open_device)
-_default_kernel = functools.cache(default_kernel)
 _loaded_models: set[Target] = set()
 _BATCH_SECONDS = 0.25  # Finished results may wait this long.
 
@@ -258,9 +256,12 @@ def guarded_cases(
 ) -> dict[str, frozenset[str]]:
     """Returns each guard's case ids. A built-in guard runs where it alters a call, and a user's wherever it can."""
     found: dict[str, set[str]] = {guard: set() for guard in guards}
-    for case, guard in itertools.product(cases, guards):  # Going case by case keeps its tensor layouts cached.
-        if any(_runs_on(spec, case, device, callables or {}) for spec in specs_of(guard)):
-            found[guard].add(case.id)
+    specs = [(guard, spec) for guard in guards for spec in specs_of(guard)]
+    for case in cases:  # Going case by case keeps its tensor layouts cached.
+        if case.problem.can_be_guarded:
+            for guard, spec in specs:
+                if _runs_on(spec, case, device, callables or {}):
+                    found[guard].add(case.id)
     return {guard: frozenset(ids) for guard, ids in found.items()}
 
 
@@ -272,7 +273,7 @@ def _calls_of(case: Case, device: torch.device, callables: Mapping[str, Target])
 
 
 def _runs_on(spec: GuardSpec, case: Case, device: torch.device, callables: Mapping[str, Target]) -> bool:
-    if not case.problem.can_be_guarded or spec.for_invalid_calls != (case.problem.invalid != "none"):
+    if spec.for_invalid_calls != (case.problem.invalid != "none"):
         return False
     if spec.is_users_code:
         return True
@@ -281,18 +282,23 @@ def _runs_on(spec: GuardSpec, case: Case, device: torch.device, callables: Mappi
         return any(map(spec.alters, calls))
     if spec.avoids:
         is_on_its_device = (spec.avoids == "cpu") == (device.type == "cpu")
-        return is_on_its_device and any(_default_kernel(call, device) == spec.avoids for call in calls)
+        return is_on_its_device and any(default_kernel(call, device) == spec.avoids for call in calls)
     return any(alters_arguments(BUILT_IN[spec.name], call) for call in calls)
 
 
-def alters_arguments(guard: Guard, case: Case) -> bool:
-    """Returns whether the guard passes on anything but the very arguments that it got. Meta tensors are enough."""
+@functools.lru_cache(maxsize=1)  # Each guard is asked about one case in turn.
+def _meta_arguments(case: Case) -> tuple[list[torch.Tensor], dict[str, Any]]:
     views = {}
     for name, place in case.call_placements().items():
         if (name, case.problem.mask_type) != ("mask", "causal_bias"):
             buffer = torch.empty(place.end, dtype=torch_dtype(case.problem.dtype_of(name)), device="meta")
             views[name] = buffer.as_strided(place.shape, place.strides, place.offset)
-    tensors, options = [views[name] for name in "qkv"], call_options(case.problem, views.get("mask"))
+    return [views[name] for name in "qkv"], call_options(case.problem, views.get("mask"))
+
+
+def alters_arguments(guard: Guard, case: Case) -> bool:
+    """Returns whether the guard passes on anything but the very arguments that it got. Meta tensors are enough."""
+    tensors, options = _meta_arguments(case)
     passed: list[Any] = []
 
     def spy(*args: Any, **kwargs: Any) -> Any:

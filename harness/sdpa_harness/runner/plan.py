@@ -228,11 +228,12 @@ def _checks(request: Request, cases: list[Case], added: Mapping[str, Collection[
         ids = [case_id for case_id in measurable if case_id in guarded]
         measured[guard] = set(ids[:: 1 + len(ids) // most_measured])
     named, checks = {"default", *request.backends, *request.required}, []
+    targets = {name: request.target(name) for name in (*added, *probe.guarded_cases)}
     for case in cases:
         guards = [guard for guard, guarded in probe.guarded_cases.items() if case.id in guarded]
         model = request.callables.get(case.problem.function)
         for name in added:
-            facts, backend = probe.backends[name], request.target(name)
+            facts, backend = probe.backends[name], targets[name]
             if case not in common and case not in added[name]:
                 continue
             comes_with_the_suite = name not in request.backends and request.suite in facts.suites
@@ -245,9 +246,7 @@ def _checks(request: Request, cases: list[Case], added: Mapping[str, Collection[
                 may_choose = facts.chooses_a_kernel or (is_named and name not in probe.built_in_backends)
                 if may_choose or not only_avoids_kernels(guard):
                     is_extra = name not in named or not is_named
-                    checks.append(
-                        Check(case, backend, request.target(guard), case.id in measured[guard], is_extra, model)
-                    )
+                    checks.append(Check(case, backend, targets[guard], case.id in measured[guard], is_extra, model))
     return checks
 
 

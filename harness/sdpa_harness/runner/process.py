@@ -193,8 +193,10 @@ def _end_of_file(fd: int) -> bytes:
 def main(control_fd: int, clock_fd: int, replies_fd: int) -> NoReturn:
     """Runs the fork server, which answers `WorkerProcess._command` until the control socket closes."""
     control, parent = socket.socket(fileno=control_fd), os.getppid()
+    gc.disable()  # Importing torch leaves little garbage, and looking for it takes a fifth of the time.
     pkgutil.resolve_name(_SERVE)
     gc.freeze()  # Otherwise each worker's collector would walk, and so copy, all imported objects.
+    gc.enable()
     with contextlib.suppress(OSError):
         while fds := _next_message(control, parent):
             if (pid := os.fork()) == 0:
