@@ -1,6 +1,17 @@
 """A small UNet with a padded prompt, and a workaround for Ascend NPUs that wraps diffusers' attention processor.
 
-sdpa-harness run --model examples.ascend_mask:unet --patch examples.ascend_mask:install_mask_expansion
+A padded prompt gives cross-attention a mask with one row for all queries, which the workaround expands. To learn
+whether it is still needed, run this on a machine with torch_npu, at the dtypes and sizes that you ship:
+
+sdpa-harness run --model examples.ascend_mask:unet --patch examples.ascend_mask:install_mask_expansion --backend default
+
+On a CPU, it shows only that the patch changes no result. Name the backend that your own model reaches:
+
+- `default`, if it calls SDPA itself, as this UNet does.
+- `diffusers-native`, if it calls `dispatch_attention_fn`, as Flux and LTX do.
+- `diffusers-_native_npu`, after `set_attention_backend("_native_npu")`. There diffusers 0.43 expands the row itself.
+  It also inverts an additive mask, which the workaround does not fix and a bool mask avoids. That is the known issue
+  `diffusers-npu-inverts-additive-masks`.
 """
 
 import functools

@@ -38,8 +38,8 @@ class Line(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     module: str = ""  # The path of the nn.Module that made the call.
     case: str | None = None
-    data: str | None = None
-    note: str | None = None
+    data: str | None = None  # The hash that names the safetensors file with the call's values.
+    note: str | None = None  # Why something was left out.
     wrong: list[str] = []  # What was wrong with the call, as checked while the program ran.
     backend: str = ""  # The backend on which to run the wrong call again.
     kernel: str = ""  # The kernel to which that backend dispatched.
@@ -50,7 +50,7 @@ class Line(msgspec.Struct, kw_only=True, omit_defaults=True):
     unjudged: str = ""  # Why the calls were not judged.
     unwatched: str = ""  # A way to a kernel that could not be hooked, and why.
     rank: int | None = None  # Says that the calls of this rank of a distributed job are in the file.
-    pattern: bytes | None = None  # The bits of a mask. Only the first line that uses the mask holds them.
+    pattern: bytes | None = None  # A mask's bits, deflated, in base64. Only the first line that uses it has them.
 
 
 class Capture(msgspec.Struct):

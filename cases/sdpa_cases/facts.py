@@ -1,7 +1,7 @@
 """The table of facts: properties of a case that no single axis states, such as "a row with no visible key".
 
 `--where` and known issues refer to a fact by name. Triggers (what a failure needs) and reports use its phrase.
-Users store the names, so a name must keep its meaning. docs/baselines.md lists them.
+Users store the names, so a name must keep its meaning. docs/reference.md lists them.
 """
 
 import functools

@@ -134,6 +134,6 @@ def axis_value(axis: str, given: object, *, all_text: bool = False) -> Any:
 
 def _axis_named(name: str) -> Axis:
     if name not in _NAMES:
-        choices = f"{', '.join(CASE_AXES)}, or a fact of docs/baselines.md"
+        choices = f"{', '.join(CASE_AXES)}, or a fact of docs/reference.md"
         raise CaseError(f"unknown axis {name!r}; choose from {choices}{suggestion(name, _NAMES)}")
     return _NAMES[name]

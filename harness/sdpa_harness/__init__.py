@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from sdpa_harness.report.stored_runs import load
     from sdpa_harness.testing import assert_conforms, assert_model_conforms
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["WrongCall", "assert_conforms", "assert_model_conforms", "capture", "load", "packed", "supports"]
 
 _HOMES = {

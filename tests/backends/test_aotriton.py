@@ -26,7 +26,7 @@ TRIGGERS = {
     "aotriton-zero-scale-with-mask": f"fp16-{SMALL}-scale:0-mask:all-grad:qkv",
 }
 RIGHT = ["bf16-b1-h2-hkv1-lq70-lk40-d24-causal-grad:qkv", f"bf16-{SMALL}-mask:holes-mtype:additive-grad:qkvm"]
-GUIDE = re.findall(r"^.*sdpa-harness run .*$", (ROOT / "docs/modernbert.md").read_text(), re.MULTILINE)
+GUIDE = re.findall(r"^SDPA_HARNESS_AOTRITON=.*$", (ROOT / "docs/own-model.md").read_text(), re.MULTILINE)
 
 
 @pytest.fixture

@@ -36,7 +36,7 @@ def test_torch_gives_the_reason_for_declining_every_time():
 
 def test_a_forced_backend_that_fell_back_has_not_passed(monkeypatch):
     monkeypatch.setattr(
-        torch_kernels, "sdpa_kernel", lambda flag: torch.nn.attention.sdpa_kernel(torch_kernels.SDPBackend.MATH)
+        torch_kernels, "_OnlyKernel", lambda flag: torch.nn.attention.sdpa_kernel(torch_kernels.SDPBackend.MATH)
     )
     assert kinds(check_here("cpu")) == {("wrong_kernel", None)}
 

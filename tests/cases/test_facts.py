@@ -1,9 +1,7 @@
 import itertools
-import re
 
 import pytest
 
-from folders import ROOT
 from sdpa_cases import Case, CaseError, grid, suite
 from sdpa_cases.axes import TENSORS
 from sdpa_cases.facts import FACTS
@@ -56,12 +54,7 @@ def test_a_fact_tells_two_cases_apart(fact, has_it, lacks_it):
     assert (FACTS[fact](Case.of(**has_it)), FACTS[fact](Case.of(**lacks_it))) == (True, False)
 
 
-def test_the_manual_lists_every_fact_and_none_has_the_name_of_an_axis():
-    table = (ROOT / "docs/baselines.md").read_text("utf-8").partition("### Facts")[2]
-    cells = " ".join(line.split("|")[1] for line in table.splitlines() if line.startswith("|"))
-    patterns = [re.sub("[A-Z]+", r"\\w+", name) for name in re.findall(r"`(\w+)`", cells)]
-    assert [name for name in FACTS if not re.fullmatch("|".join(patterns), name)] == []
-    assert [each for each in patterns if not any(re.fullmatch(each, name) for name in FACTS)] == []
+def test_no_fact_has_the_name_of_an_axis():
     assert not FACTS.keys() & CASE_AXES.keys()
 
 

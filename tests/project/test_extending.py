@@ -1,4 +1,4 @@
-"""Runs the examples of docs/extending.md. Those that build something in are applied to a copy of the source."""
+"""Runs the examples of docs/contributing.md. Those that build something in are applied to a copy of the source."""
 
 import csv
 import os
@@ -12,12 +12,13 @@ import pytest
 from folders import ROOT
 from sdpa_harness.results.runs import read_run
 
-EXAMPLES = re.findall("```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
+EXAMPLES = re.findall("```python\n(.*?)```", (ROOT / "docs/contributing.md").read_text(), re.DOTALL)
 
 
-def test_a_users_backend_guard_and_layout_run_together(cli, tmp_path):
-    (tmp_path / "docs.py").write_text("\n".join(each for each in EXAMPLES if not each.startswith("#")))
-    done = cli("run", "--suite=docs:cases", "--backend=docs:attention", "--guard=docs:copy_value", "--out=out")
+def test_a_users_guard_runs_on_cases_with_stated_strides(cli, tmp_path):
+    cases = "from sdpa_cases import grid\ncases = grid(q_len=[8, 9], kv_len=17, v_layout='272x544x16x1')"
+    (tmp_path / "docs.py").write_text("\n".join([*(each for each in EXAMPLES if not each.startswith("#")), cases]))
+    done = cli("run", "--suite=docs:cases", "--backend=math", "--guard=docs:copy_value", "--out=out")
     assert [result.status for result in read_run(tmp_path / "out").results] == ["pass"] * 4, done.stdout
 
 

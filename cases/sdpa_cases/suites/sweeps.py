@@ -2,7 +2,7 @@
 
 Most sweeps vary one thing and keep the rest plain, so that a failure shows its own cause. The others hold what the
 covering arrays (generated cases with every pair of parameter values) leave out: exact sizes, unusual calls, and each
-code path of a kernel. docs/suites.md lists the paths.
+code path of a kernel.
 """
 
 import itertools

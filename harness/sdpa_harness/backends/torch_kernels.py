@@ -38,10 +38,6 @@ _KERNEL_OF_OP = {
     "_cudnn_attention_forward": "cudnn",  # varlen_attn calls it directly.
     "_scaled_dot_product_fused_attention_overrideable": "overrideable",
 }
-_NO_KERNEL = (
-    "No available kernel",
-    "No viable backend",
-)  # torch's error starts with one of these if it refuses a call.
 _SWITCH_NAMES = {
     "MATH": "math",
     "FLASH_ATTENTION": "flash",
@@ -57,7 +53,7 @@ _SWITCHES = {
 
 
 class _OnlyKernel:
-    """Does what `sdpa_kernel` does for one kernel, which takes as long as a small call."""
+    """Enables one kernel alone. `sdpa_kernel` does the same, but takes as long as a small call."""
 
     def __init__(self, flag: str) -> None:
         self._flag = flag
@@ -82,7 +78,7 @@ def declining_with_reason(heading: str) -> Iterator[None]:
             warnings.simplefilter("always")
             yield
     except RuntimeError as error:
-        if not str(error).startswith(_NO_KERNEL):
+        if not str(error).startswith(("No available kernel", "No viable backend")):
             raise
         raise Declined(reason_under(heading, (str(warning.message) for warning in caught))) from None
     finally:
@@ -216,14 +212,9 @@ class TorchBackend(SdpaBackend):
         def call(*tensors: Any, **options: Any) -> torch.Tensor:
             if not HAS_GQA and options.pop("enable_gqa", False):
                 raise Declined(f"torch {torch.__version__} has no enable_gqa")
-            if not result.records_kernel:  # Catching warnings is slow, and a call that is repeated is seldom refused.
-                try:
-                    with self._forced():
-                        return F.scaled_dot_product_attention(*tensors, **options)
-                except RuntimeError as error:
-                    if not str(error).startswith(_NO_KERNEL):
-                        raise
             with self.forcing() if self.heading else self._forced():
+                if not result.records_kernel:
+                    return F.scaled_dot_product_attention(*tensors, **options)
                 # _fused_sdp_choice cannot take a causal bias. A call that passes it may still be refused by SDPA.
                 can_ask = tensors[0].device.type in _HAS_SDP_CHOICE and not is_causal_bias(options.get("attn_mask"))
                 if self.heading and can_ask:

@@ -1,6 +1,6 @@
 """The error budget: each output of the reference, with the error that a correct kernel may have in each element.
 
-`rounding` gives the errors of the intermediates, and this module adds them up. docs/verdict.md derives each term.
+`rounding` gives the errors of the intermediates, and this module adds them up. docs/verdict.md has the outline.
 `noise` is independent errors, which add in squares, and `slack` is errors that add linearly. `unit` is the unit
 roundoff. As in FlashAttention, P is the softmax weights, dS the scores' gradient, and delta = rowsum(grad_out * out).
 A padding row is one whose additive mask is hugely negative for every key.

@@ -1,4 +1,4 @@
-"""Bounds the rounding errors of a fused attention kernel in one block of query rows. docs/verdict.md derives each term.
+"""Bounds the rounding errors of a fused attention kernel in one block of query rows. docs/verdict.md has the outline.
 
 An error is either `noise`, which adds in squares because its terms are independent, or `slack`, which adds linearly.
 `unit` is the unit roundoff. As in FlashAttention, P is the softmax weights, dP and dS are the gradients of the weights

@@ -6,7 +6,7 @@ from sdpa_cases.case import USERS_MODEL
 from sdpa_harness.origins import origin_of
 from sdpa_harness.report.causes import format_modules, group_by
 from sdpa_harness.report.sections import Item, Section
-from sdpa_harness.results.records import Layer, ModelRun, Result, Run, case_of
+from sdpa_harness.results.records import GRADIENTS, Layer, ModelRun, Result, Run, case_of
 
 _COLUMNS = ("backend", "with", "result", "calls", "budget used", "first wrong layer", "distance", "which is")
 _ROUNDING_FACTOR = 2  # An output up to this many times as far away as MATH's does not show a wrong call.
@@ -40,7 +40,10 @@ def _row(result: Result) -> list[str]:
         return [*start, "not finite", "a bug"]
     # If every call is right, the model has only amplified their rounding, however far it has come.
     is_rounding = not result.findings or model.distance <= _ROUNDING_FACTOR * model.math_distance
-    return [*start, f"{model.distance:.2g}", "rounding" if is_rounding else "a bug"]
+    meaning = "rounding" if is_rounding else "a bug"
+    if is_rounding and any(finding.tensor in GRADIENTS for finding in result.findings):
+        meaning = "rounding, but gradients are wrong"
+    return [*start, f"{model.distance:.2g}", meaning]
 
 
 def _share(ratio: float | None) -> str:

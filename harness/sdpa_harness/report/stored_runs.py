@@ -137,7 +137,7 @@ def read_table(runs: Sequence[StoredRun], columns: Sequence[str]) -> pd.DataFram
 def load(*runs: str | os.PathLike[str]) -> pd.DataFrame:
     """Returns a row for each check of these runs, with the run's label, the result and the case's axes.
 
-    Each argument is a run's folder, its results.jsonl, or a folder of runs. docs/history.md lists the columns.
+    Each argument is a run's folder, its results.jsonl, or a folder of runs. docs/reports.md lists the columns.
     """
     found = find_runs(map(Path, runs))
     checks, headers = read_table(found, [*_FIELDS, "findings", "messages"]), [run.header for run in found]

@@ -2,7 +2,7 @@
 
 The only inputs are a run and a baseline (earlier results that were accepted). The terminal, pytest and every report
 show these verdicts. A guard is a workaround that wraps SDPA. The gate is the guard that `--gate` names: the user ships
-with it, so only the checks as they would ship decide the exit code. docs/green.md states the rules.
+with it, so only the checks as they would ship decide the exit code. docs/verdict.md states the rules.
 """
 
 import enum

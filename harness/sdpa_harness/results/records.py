@@ -92,12 +92,12 @@ class Finding(Struct, omit_defaults=True):
     kind: Kind
     message: str
     tensor: str | None = None
-    index: tuple[int, ...] | None = None
+    index: tuple[int, ...] | None = None  # This is the worst element.
     found: float | str | None = None  # NaN and infinity are stored as text, since JSON lacks them.
     expected: float | None = None
     ratio: float | None = None
     count: int | None = None  # This many elements are over their budgets.
-    known: str | None = None
+    known: str | None = None  # This known issue explains it.
     shape: tuple[int, ...] | None = None
     where: list[str] = []  # Each dim has a string, with a character per equal part: "#" if it has an error, else ".".
     first: tuple[int, ...] | None = None  # This is each dim's lowest index with a wrong element.
@@ -111,7 +111,7 @@ class Finding(Struct, omit_defaults=True):
     signal: int | None = None  # This signal killed the process.
     nan_in: tuple[str, tuple[int, ...]] | None = None  # This element of an input held the NaN that was lost.
     in_inference: bool = False  # The call was made without gradients, under torch.no_grad().
-    picture: Picture | None = None
+    picture: Picture | None = None  # This maps the wrong elements in the last two dims.
     torch_kernel: str | None = None  # A user's function calls this kernel of torch's, which has the same finding.
 
     @classmethod
@@ -186,7 +186,7 @@ class Result(Struct, kw_only=True, gc=False):
     status: Status
     findings: list[Finding] = []
     known: str | None = None  # This is the id of a known issue. It is set only if every finding has one.
-    kernel: str | None = None
+    kernel: str | None = None  # This kernel really ran.
     ratio: float | None = None  # This is the largest error / budget, or None if that is not finite.
     fingerprint: int | None = None  # This is a digest of a passing output. It changes when the rounding does.
     digest: int | None = None  # This covers all bits of a passing output, to tell whether a guard changes them.
@@ -196,15 +196,15 @@ class Result(Struct, kw_only=True, gc=False):
     same_bits: bool | None = None  # This answers the case's axis `same_bits`, if the backend took the further calls.
     reason: str | None = None  # This is why the check was not executed.
     reproducer: str | None = None  # This case id includes the earlier call on which a failure depends.
-    rerun: str | None = None
+    rerun: str | None = None  # This command repeats a failure.
     fixed_by: tuple[str, ...] = ()  # A user's kernel failed, and passed with each of these built-in guards.
     declaration: str | None = None  # A user's kernel failed, and is right on plain calls if it declares this too.
     newly_accepted: bool = False  # The check would fail the job under the base branch's rules, and not under the run's.
     log: str | None = None  # This is the end of what a failing kernel printed, tracebacks included.
     modules: tuple[str, ...] = ()  # These modules made the captured call that fails.
-    model: ModelRun | None = None
+    model: ModelRun | None = None  # This has a model's layers, its distances, and the effect of its patch.
     replay: str | None = None  # A call was replayed from a captured "graph", or by "eager" calls on the same buffers.
-    cost: Cost | None = None
+    cost: Cost | None = None  # The guard adds this time and memory. Only some checks measure it.
     # This is set for a user's model, and for a call captured from a program. It is "asked" if the backend is `default`
     # or one that the user named, with no guard or a named one. Checks that the harness added are "extra".
     captured: Literal["asked", "extra"] | None = None
@@ -304,7 +304,7 @@ class RunHeader(Struct, kw_only=True):
     schema: int = RUN_SCHEMA
     format: Literal["run", "baseline"] = "run"
     harness: str
-    environment: Environment
+    environment: Environment  # This has the platform, the libraries' versions, and the switches that choose kernels.
     suite: str | None = None  # The suite is None for cases given by id.
     where: list[str] = []  # Only the cases that meet these conditions were run.
     label: str | None = None
@@ -314,7 +314,7 @@ class RunHeader(Struct, kw_only=True):
     guards: list[str] = []
     patches: list[str] = []  # These of the guards act on a model.
     idle_guards: list[str] = []  # These built-in guards would alter no call of the run's cases, so they have no check.
-    ships_with: Gates = {}
+    ships_with: Gates = {}  # For each model that a test passed, these patches are its gate.
     required: list[str] = []  # These backends had to execute a check.
     backends: list[str] = []  # The user named these backends. Each must execute a check, but not in every shard.
     gate: str | None = None  # Only the checks as they would ship with this guard decide the exit code.
@@ -323,7 +323,7 @@ class RunHeader(Struct, kw_only=True):
     baseline_file: str | None = None  # The run was compared with this file. A copy is stored beside the run.
     base_changes: list[str] = []  # The run's rules differ from the base branch's in these ways.
     known_issues: list[str] = []  # This is the option as it was typed.
-    issues: dict[str, IssueNote] = {}
+    issues: dict[str, IssueNote] = {}  # This describes each known issue that a finding names.
     timeout: float = DEFAULT_TIMEOUT
     unavailable: dict[str, str] = {}  # This maps a backend to the reason.
     conventions: dict[str, str] = {}  # This maps a backend to how its conventions differ from torch's.
@@ -336,8 +336,8 @@ class RunHeader(Struct, kw_only=True):
     unfinished: str | None = None  # This is why the run is not complete, if the reason is known.
     stopped_at_failures: bool = False  # --max-failures ended the run.
     reach: Reach | None = None  # This is set if the time limit ended the run, which is then not complete.
-    code: Code | None = None
-    reference: dict[str, ReferenceFingerprint] = {}
+    code: Code | None = None  # These are checksums of the harness, and of the user's code and what it read.
+    reference: dict[str, ReferenceFingerprint] = {}  # These are the fingerprints of some fixed problems.
 
     @property
     def name(self) -> str:
