@@ -115,7 +115,7 @@ def test_a_row_with_a_value_that_hides_faults_covers_only_the_pairs_with_it():
 
 
 @pytest.mark.parametrize(
-    ("name", "count", "digest"), [("pr", 2811, "13d28b754506110a"), ("nightly", 6112, "f1f64b891624ee23")]
+    ("name", "count", "digest"), [("pr", 4234, "b332e7d6a678a45e"), ("nightly", 6112, "f1f64b891624ee23")]
 )
 def test_every_released_case_is_still_there(name, count, digest):
     released = id_file(name).read_text().split()[:count]

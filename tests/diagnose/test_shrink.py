@@ -175,8 +175,8 @@ def test_a_found_trigger_is_compared_with_the_planted_one():
 
 def test_a_crash_in_a_run_gets_a_script_and_a_report(cli_here, tmp_path):
     crash = make_result("crash", Case.of(q_len=5, causal=True).id, "sample_kernels:segfaults", kind="crash")
-    store(make_run(crash), tmp_path / "run")
-    assert cli_here("shrink", "run", "--backend", crash.backend, "--minutes", 0, "--out", "out").returncode == 0
+    store(make_run(crash), tmp_path / "a-lq5")  # A folder's name may look like a case's.
+    assert cli_here("shrink", "a-lq5", "--backend", crash.backend, "--minutes", 0, "--out", "out").returncode == 0
     report, script = ((tmp_path / "out" / name).read_text() for name in ("bug-report.md", "repro.py"))
     assert script in report
     assert torch.__version__ in report

@@ -142,7 +142,7 @@ def test_resuming_notices_a_data_file_or_a_variable(resume, tmp_path, monkeypatc
     (tmp_path / "tuned.py").write_text(
         "import mine, os\ndef kernel(q, k, v):\n"
         "    try:\n        factor = open('.cache/new.txt').read()\n"
-        "    except OSError:\n        factor = os.getenv('FACTOR') or open('edited.txt').read()\n"
+        "    except OSError:\n        factor = os.getenv('LORA_RANK') or open('edited.txt').read()\n"
         "    text = open('edited.txt').read(); open('edited.txt', 'w').write(text)\n"
         "    with open('log.txt', 'a+') as log: print(os.getenv('LOCAL_RANK'), file=log)\n"
         "    return mine.correct(q, k, v) * float(factor)\n"
@@ -155,7 +155,7 @@ def test_resuming_notices_a_data_file_or_a_variable(resume, tmp_path, monkeypatc
     assert "made again" not in resume(*words).stderr
     (tmp_path / "edited.txt").write_text("2")
     assert resume(*words).returncode == 1
-    monkeypatch.setenv("FACTOR", "1")
+    monkeypatch.setenv("LORA_RANK", "1")
     assert resume(*words).returncode == 0
     (tmp_path / ".cache/new.txt").write_text("2")
     assert resume(*words).returncode == 1

@@ -1,5 +1,6 @@
 """Implements `shrink`, which reduces a failure to a small case and a script, and `fuzz`, which tries random cases."""
 
+import os
 import signal
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -74,13 +75,14 @@ def shrink(
     device: Device = None,
     known_issues: KnownIssues = None,
     jobs: Jobs = 2,
-    timeout: Timeout = DEFAULT_TIMEOUT,
+    timeout: Annotated[float | None, Option(metavar="S", help=f"{HELP['timeout']} Default: as in the run.")] = None,
     minutes: ShrinkMinutes = DEFAULT_SECONDS / 60,
     repeat: Annotated[int, Option(metavar="N", help=f"{HELP['repeat']} Default: as in the run.")] = 0,
 ) -> None:
     backend, known_issues = backend or [], known_issues or []
-    request = Request(guards=[guard or "none"], baseline="none", device=device, timeout=timeout, repeat=repeat)
-    from_run = "-lq" not in what and ("/" in what or Path(what).exists())  # The id of a call contains "-lq".
+    request = Request(guards=[guard or "none"], baseline="none", device=device, repeat=repeat)
+    request = request if timeout is None else replace(request, timeout=timeout)
+    from_run = "/" in what or os.path.exists(what)  # Unlike Path.exists, this takes an id that is too long for a name.
     if from_run:
         run = read_run(Path(what))
         header, results = run.header, run.results
@@ -94,7 +96,7 @@ def shrink(
             suite=(suite or capture) if any(check.case.problem.is_captured for check in checks) else None,
             repeat=repeat or header.repeat,
             known_issues=known_issues or header.known_issues,
-            timeout=header.timeout if timeout == DEFAULT_TIMEOUT else timeout,
+            timeout=header.timeout if timeout is None else timeout,
         )
     else:
         request = replace(request, backends=backend, case_ids=[what], suite=suite, known_issues=known_issues)

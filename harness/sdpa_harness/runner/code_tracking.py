@@ -26,7 +26,10 @@ _OUR_FOLDERS = (Path(sdpa_cases.__file__).parent, Path(__file__).parents[1])
 # These paths and variables are ignored: a run records their versions, or they vary by machine and affect no kernel.
 _SYSTEM_FOLDERS = re.compile(r"/(proc|sys|dev|etc|(usr/)?lib(64)?|usr/share|usr/local/nvidia)(/|$)")
 _CACHES = re.compile(r"/(__pycache__|\.triton|\.nv|torchinductor_[^/]*|[^/]*\.dist-info)/")
-_PER_MACHINE = re.compile(r"USER|HOSTNAME|PWD|CI|TE?MP|(SLURM|GITHUB|XDG)_.*|.*(HOME|PATH|DIR|RANK|VISIBLE_DEVICES)")
+_PER_MACHINE = re.compile(
+    r"USER|HOSTNAME|PWD|CI|TE?MP|TMPDIR|(SLURM|GITHUB|XDG)_.*|.*_(VISIBLE_DEVICES|CACHE_DIR)|(LOCAL_|GROUP_|NODE_)?RANK"
+    r"|((CUDA|ROCM|HF|TORCH|TRITON)_)?(HOME|PATH)|(LD_LIBRARY_|PYTHON)PATH"
+)
 
 _opened: set[str] = set()
 _variables: set[str] = set()
