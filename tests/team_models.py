@@ -134,6 +134,11 @@ def summing_over_padding(device):
     return model, (tokens, ~mask * torch.finfo(torch.float32).min), lambda model, *inputs: model(*inputs).square().sum()
 
 
+def training_on_padding(device):
+    """Its loss includes queries that see no key, and only the gradients leave the run."""
+    return *with_a_hidden_item(device), lambda model, *inputs: model(*inputs).square().sum().backward()
+
+
 def training_in_fp64(device):
     return *fp64_encoder(device), _train
 

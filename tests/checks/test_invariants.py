@@ -11,7 +11,7 @@ from builders import check_here, kinds
 from sample_kernels import correct
 from sdpa_cases import Case
 from sdpa_harness import supports
-from sdpa_harness.selftest.planted import FAULTS
+from sdpa_harness.selftest.planted import FAULTS, declared
 from sdpa_harness.selftest.tiled import Tiled
 from sdpa_harness.selftest.variants import VARIANTS
 
@@ -95,6 +95,12 @@ def test_splits_may_be_merged_by_their_log_sum_exps(dtype):
 def test_equal_features_may_all_round_the_same_way():
     case = Case.from_id("bf16-b1-h3-lq2-lk1-d256-values:negative-grad:qkv-krep:bhld-seed369728")
     assert check_here(VARIANTS["prescaled-k-in-backward"], **case.axes()).findings == []
+
+
+@pytest.mark.parametrize(("v_dim", "status"), [(128, "pass"), (512, "unsupported")])
+def test_an_unfused_kernel_is_not_blamed_where_dp_overflows_fp16(v_dim, status):
+    axes = {"dtype": "fp16", "values": "offset", "grads": "q", "grad_out_repeats": "d", "v_dim": v_dim}
+    assert check_here(declared(VARIANTS["unfused"]), **axes).status == status
 
 
 def test_an_input_transposed_in_place_is_noticed():

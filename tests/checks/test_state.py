@@ -9,8 +9,11 @@ import torch
 
 from builders import check_here, kinds
 from sample_kernels import correct
+from sdpa_cases import Case
 from sdpa_harness import packed
 from sdpa_harness.selftest.paged import Paged
+from sdpa_harness.selftest.planted import declared
+from sdpa_harness.selftest.variants import VARIANTS
 
 MASKED = {"mask": "holes", "grads": "qkv"}
 KEPT = {}
@@ -168,3 +171,8 @@ def by_version(tensor):
 )
 def test_a_kernel_that_is_right_or_refuses_passes(kernel, dtype):
     assert check_here(importable(kernel), dtype=dtype, scale=None, **MASKED).status == "pass"
+
+
+def test_under_autocast_a_gradient_of_0_may_hold_other_rounding():
+    case = Case.from_id("fp16-b5-h1-lq40-lk23-d72-grad:qkv-seed951-v:1856x72x0x1")  # All rows of V are equal.
+    assert check_here(declared(VARIANTS["flushes-fp16"]), **case.axes()).status == "pass"

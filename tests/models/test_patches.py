@@ -53,6 +53,8 @@ def check(model, patch=None, backend="default", guard=None):
         ("generating_longer", "fold_scale", "rounding"),
         ("generating_longer", "fold_scale_into_weights", "rounding"),
         ("summing_over_padding", "unmask_hidden_rows", "wrong"),
+        ("training_on_padding", "fold_scale", "rounding"),
+        ("training_on_padding", "detach_keys", "wrong"),
         ("checkpointed", "fold_scale", "rounding"),
         ("checkpointed", "detach_keys", "wrong"),
         ("training_in_fp64", "fold_scale", "rounding"),

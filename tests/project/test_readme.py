@@ -48,6 +48,7 @@ def test_the_kernel_fails_and_gets_its_trigger(paste):
     run, shrink = paste("A kernel")
     assert (run.returncode, shrink.returncode) == (1, 0), shrink.stdout + shrink.stderr
     assert "trigger: needs V's row stride to exceed K's" in shrink.stdout
+    assert ("known issue: cpu-nan-lost" in shrink.stdout) == ("cpu-nan-lost" in run.stdout)  # It is torch's fault.
 
 
 def test_the_pull_request_is_green_and_has_a_history(paste, tmp_path):

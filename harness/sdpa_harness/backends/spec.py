@@ -118,8 +118,12 @@ class Support:
             yield Unsupported("calls that are not causal", [{"mask": "none", "causal": True}])
         if self.dim_order == "bshd" and problem.rank != 4:
             yield Unsupported(f"{problem.rank}-D inputs")
-        if self.conventions.unfused and problem.dtype == "fp16" and problem.values in _LARGEST_VALUE:
-            yield Unsupported("scores beyond the range of fp16", [{"values": "large"}])
+        if self.conventions.unfused and problem.dtype == "fp16":
+            if problem.values in _LARGEST_VALUE:
+                yield Unsupported("scores beyond the range of fp16", [{"values": "large"}])
+            # With equal features in grad_out, each term of dP has one sign, and may be as large as 400.
+            if problem.values == "offset" and "d" in problem.grad_out_repeats and problem.v_dim > 128:
+                yield Unsupported("a gradient of the weights beyond the range of fp16", [{"values": "large"}])
         if self.unusual_calls is False and problem.unusual_form and problem.unusual_form not in self.features:
             yield Unsupported(problem.unusual_form)
         if self.gqa is False and problem.kv_heads != problem.heads:

@@ -19,6 +19,7 @@ from sdpa_harness.backends.packed import PackedBackend
 from sdpa_harness.checks.calls import as_kernel, ignoring_exceptions, in_inference
 from sdpa_harness.checks.first_call import FirstCall
 from sdpa_harness.oracle.bits import same
+from sdpa_harness.oracle.budget import Expected
 from sdpa_harness.oracle.compare import as_plain_tensor, in_context
 from sdpa_harness.origins import origin_of
 from sdpa_harness.results.records import Finding, Kind
@@ -151,13 +152,16 @@ def autocast(call: FirstCall) -> list[Finding]:
         outputs, malformed = caller.split_valid_outputs(result)
         if wrong := [each for each in malformed if each.kind != "dtype"]:  # Autocast may change the dtype.
             return [in_context(each, "under autocast", "autocast") for each in wrong]
-    if all(_is_near(found, call.outputs[name]) for name, found in outputs.items()):
+    expected = call.verdict.expectation.tensors
+    if all(_is_near(found, call.outputs[name], expected[name]) for name, found in outputs.items()):
         return []
     coarse = replace(caller.conventions, unfused=True, precision=caller.conventions.precision or half)
     return [in_context(each, "under autocast", "autocast") for each in call.oracle.judge(outputs, coarse).findings]
 
 
-def _is_near(found: Tensor, first: Tensor) -> bool:
+def _is_near(found: Tensor, first: Tensor, expected: Expected) -> bool:
+    if (expected.value.abs() <= expected.budget).all():  # A gradient of 0 holds only rounding, which autocast changes.
+        return bool(found.isfinite().all())
     return bool((found - first).abs().max() <= _AUTOCAST_ERROR * first.abs().max())
 
 

@@ -56,7 +56,9 @@ def terminal_item(diagnosis: Diagnosis, folder: Path, header: RunHeader) -> Item
     if diagnosis.smallest:
         has_values = any(call.problem.is_captured for call in case_of(diagnosis.smallest.case).calls())
         smallest = replace(diagnosis.smallest, captured="asked" if has_values else None)
-        known_issues = ["none"] if smallest.known else header.known_issues  # The rerun must report the failure.
+        known_issues = header.known_issues
+        if smallest.known or diagnosis.original.known:
+            known_issues = ["none"]  # The rerun must report the failure.
         header = replace(header, suite=str(folder / CAPTURE), known_issues=known_issues)
         lines.append(f"rerun: {header.command(smallest)}")
     if script := diagnosis.reproduction:

@@ -3,6 +3,7 @@
 """
 
 import contextlib
+import copy
 import itertools
 import math
 import tempfile
@@ -18,12 +19,14 @@ from sdpa_harness.diagnose.repro import Reproduction, write_reproduction
 from sdpa_harness.diagnose.shrink import Experiments
 from sdpa_harness.diagnose.trigger import Trigger, find_trigger
 from sdpa_harness.guard_specs import only_avoids_kernels
+from sdpa_harness.origins import origin_of
 from sdpa_harness.report.causes import failure_label
 from sdpa_harness.report.grouping import group_results
 from sdpa_harness.results.failures import WRONG_NUMBERS, failure_of, main_finding
 from sdpa_harness.results.files import as_usage_error
+from sdpa_harness.results.known_issues import mark_known
 from sdpa_harness.results.records import FAILURES, Result, case_of
-from sdpa_harness.runner.session import Session
+from sdpa_harness.runner.session import Session, mark_torchs_findings
 from sdpa_harness.runner.worker import Worker
 from sdpa_harness.targets import Target
 
@@ -87,6 +90,10 @@ def _diagnose(experiments: Experiments, folder: Path, scratch: Path) -> Diagnosi
                 return replace(_diagnose(on_call, folder, scratch), check=check, original=original)
         return diagnosis
 
+    if origin_of(check.backend.name).is_users_code and check.case.problem.is_dense:
+        diagnosis.original = copy.deepcopy(original)  # The experiments compare with the unmarked one.
+        mark_torchs_findings(experiments.worker, check, diagnosis.original)
+        mark_known(diagnosis.original, experiments.session.plan.known_issues)
     simple, smallest = _shrink(experiments, scratch)
     if not (experiments.always_restart or experiments.is_flaky):
         # These cases may have failed only because of what earlier experiments left behind in the process.

@@ -66,7 +66,8 @@ class Reference:
             if have_same_shape(key, moved, base):
                 size = rms(values[defined[key]])
                 is_unmoved = (moved[key].sample.double() - values).abs() <= min(self.eps / 8, NEGLIGIBLE) * size
-                if is_unmoved.any() or key.role != "output":  # A loss that depends on such a query is no padding.
+                # A loss that depends on such a query is no padding, and neither are its gradients.
+                if is_unmoved.any() or key.role == "layer":
                     defined[key] &= is_unmoved
             if have_same_shape(key, plain, base):
                 defined[key] &= plain[key].sample.double().abs() < _HUGE

@@ -13,7 +13,7 @@ _MAX_LINE = 2000
 _PATH = r"(?:/[\w.+@~-]+)"
 _WORDS = re.compile(r"\w+\[[0-9, ]*\]\S*|\S+")  # An element, such as out[0, 1], is one word.
 _PLAIN = re.compile(r"""[^\W\d_]+(?:['-][^\W\d_]+)*[0-9]{0,2}|[-+]?[0-9][0-9,.]*(?:e[-+]?[0-9]+|-[0-9]+)?%?""")
-_PUNCTUATED = re.compile(r"""([("]?)(.+?)("?\)?[,.:;]?)""")
+_PUNCTUATED = re.compile(r"""([("]?)(.+?)("?\)?[,.:;?]?)""")
 _OPENS_A_BLOCK = re.compile(r"^(?:[0-9]+(?=[.)](?: |$))|(?=[-+>=](?: |$)))")  # Such as a list, at the start of a line.
 _SIGNS = ("=", "<", ">", "+", "-", "/", "%", ",", ";", ":", ")", ");", "),")
 
